@@ -1,0 +1,149 @@
+"""The SQLite file: its schema, and how it is opened without harm to anything that is not ours."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+from tilewright.errors import DatabaseError, InputError
+from tilewright.records.record import FORMAT_VERSION
+
+APPLICATION_ID = int.from_bytes(b"TLWR")
+# A merge of millions of records holds the lock for a while.
+_LOCK_SECONDS = 300
+
+# The file keeps SQLite's rollback journal, not a write-ahead log: it is then one file that can be
+# copied or made read-only, and reading it creates nothing.
+_SCHEMA = (
+    """CREATE TABLE workloads (id INTEGER PRIMARY KEY, operator TEXT NOT NULL, size INTEGER NOT NULL,
+    hardware TEXT NOT NULL, threads INTEGER NOT NULL, UNIQUE (operator, size, hardware, threads))""",
+    "CREATE TABLE runs (id INTEGER PRIMARY KEY, data TEXT NOT NULL UNIQUE)",
+    """CREATE TABLE records (id INTEGER PRIMARY KEY, hash TEXT NOT NULL UNIQUE,
+    workload INTEGER NOT NULL REFERENCES workloads, run INTEGER NOT NULL REFERENCES runs,
+    created TEXT NOT NULL, stage TEXT NOT NULL, status TEXT NOT NULL, knobs TEXT NOT NULL,
+    seconds REAL, samples TEXT NOT NULL, baseline_seconds REAL, error REAL, predicted REAL,
+    log TEXT NOT NULL)""",
+    "CREATE INDEX ranking ON records (workload, stage, status, seconds / baseline_seconds)",
+    "CREATE INDEX unsafe ON records (workload, knobs) WHERE status IN ('wrong', 'crash')",
+)
+
+
+def path_of(name: str, value: str | os.PathLike[str]) -> Path:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value) or not str(value):
+        raise InputError(f"{name} must be a path, not {value!r}")
+    return Path(value)
+
+
+def connect(path: Path, *, write: bool, create: bool) -> sqlite3.Connection:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, not a record database")
+    if not path.exists() and not create:
+        raise InputError(f"there is no database at {path}")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot create {path}: there is no folder {path.parent}")
+    if path.exists() and not path.is_file():
+        raise _not_ours(path)
+    uri = path.absolute().as_uri()
+    with reporting(path):
+        if path.exists():
+            _refuse_foreign(path, uri)
+        # A reader asks for write access too, where it can get it, to roll back a killed writer.
+        connection = _open(f"{uri}?mode={'rwc' if create else 'rw'}")
+        try:
+            if write and _is_empty(connection):
+                _initialise(connection)
+            if _is_empty(connection):  # created, but killed before its first commit
+                connection.close()
+                _initialise(connection := _open("file::memory:"))
+            _check(connection, path)
+            connection.execute(f"PRAGMA query_only = {int(not write)}")
+        except BaseException:
+            connection.close()
+            raise
+    return connection
+
+
+@contextlib.contextmanager
+def reporting(path: Path) -> Iterator[None]:
+    """Turn SQLite's errors into ours, with the file's name."""
+    try:
+        yield
+    except sqlite3.Error as error:
+        name = getattr(error, "sqlite_errorname", "")
+        if name == "SQLITE_NOTADB":
+            raise _not_ours(path) from None
+        if name.startswith("SQLITE_CORRUPT"):
+            raise InputError(f"{path} is corrupt ({error}); it was left as it is") from None
+        raise DatabaseError(f"{path}: {error}") from None
+
+
+@contextlib.contextmanager
+def transaction(connection: sqlite3.Connection) -> Iterator[None]:
+    connection.execute("BEGIN IMMEDIATE")
+    try:
+        yield
+        connection.execute("COMMIT")
+    finally:
+        if connection.in_transaction:
+            connection.execute("ROLLBACK")
+
+
+def _open(uri: str) -> sqlite3.Connection:
+    connection = sqlite3.connect(uri, uri=True, timeout=_LOCK_SECONDS, isolation_level=None)
+    connection.execute("PRAGMA trusted_schema = OFF")
+    return connection
+
+
+def _pragma(connection: sqlite3.Connection, name: str) -> int:
+    return int(connection.execute(f"PRAGMA {name}").fetchone()[0])
+
+
+def _is_empty(connection: sqlite3.Connection) -> bool:
+    return _pragma(connection, "schema_version") == 0 and _pragma(connection, "application_id") == 0
+
+
+def _initialise(connection: sqlite3.Connection) -> None:
+    with transaction(connection):
+        if _is_empty(connection):  # another writer may have been first
+            for statement in _SCHEMA:
+                connection.execute(statement)
+            connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def _refuse_foreign(path: Path, uri: str) -> None:
+    """Look before opening: a real connection would replay another program's journal or log."""
+    if path.stat().st_size == 1:  # SQLite takes this for an empty file, and would overwrite it
+        raise _not_ours(path)
+    # A file in the middle of a write can look damaged from here, so errors are left to the real open.
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(_open(f"{uri}?immutable=1")) as glance:
+        if not _is_empty(glance):
+            _check_header(glance, path)
+
+
+def _check_header(connection: sqlite3.Connection, path: Path) -> None:
+    if _pragma(connection, "application_id") != APPLICATION_ID:
+        raise _not_ours(path)
+    if (version := _pragma(connection, "user_version")) > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade Tilewright"
+        )
+
+
+def _check(connection: sqlite3.Connection, path: Path) -> None:
+    _check_header(connection, path)
+    # Users may add indexes and views of their own. A trigger would run someone's SQL on our writes.
+    found = connection.execute("SELECT type, sql FROM sqlite_master WHERE sql IS NOT NULL").fetchall()
+    if not _words(_SCHEMA) <= _words(tuple(sql for _, sql in found)) or any(kind == "trigger" for kind, _ in found):
+        raise InputError(f"{path} is corrupt (its schema was altered); it was left as it is")
+
+
+def _words(statements: tuple[str, ...]) -> set[str]:
+    return {"".join(statement.split()) for statement in statements}
+
+
+def _not_ours(path: Path) -> InputError:
+    return InputError(f"{path} is not a Tilewright database; it was left as it is")

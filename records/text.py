@@ -1,0 +1,41 @@
+"""Values and tables for people. Whatever a name holds, it is shown and never interpreted."""
+
+from __future__ import annotations
+
+import sys
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def duration(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * scale:.4g} {unit}"
+
+
+def times(ratio: float | None) -> str | None:
+    return None if ratio is None else f"{ratio:.2f}×"
+
+
+def printable(value: object) -> str:
+    """Control characters as escapes, so that text cannot drive the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(value))
+
+
+def print_table(rows: Sequence[Mapping[str, Any]], *, stderr: bool = False) -> None:
+    """Aligned columns, a row on a line so that it can be searched. Columns with no value are left out."""
+    columns = [name for name in (rows[0] if rows else ()) if any(row[name] is not None for row in rows)]
+    cells = [
+        columns,
+        *(["-" if row[name] is None else printable(row[name]) for name in columns] for row in rows),
+    ]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    for line in cells if rows else ():
+        padded = (cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True))
+        print("  ".join(padded).rstrip(), file=sys.stderr if stderr else sys.stdout)
+
+
+def _width(cell: str) -> int:
+    return len(cell) if cell.isascii() else sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in cell)

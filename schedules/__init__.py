@@ -1,0 +1,1 @@
+"""From an operator and its knobs to TIR."""

@@ -1,0 +1,1 @@
+"""Schedules and micro-kernels for CPUs."""

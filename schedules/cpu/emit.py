@@ -1,0 +1,147 @@
+"""A thin layer over TVM's IR builder, for kernels that are written as explicit vector code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+Expr = Any  # a TIR expression, or a Python number where the value is known
+
+
+def index(value: Expr) -> Expr:
+    """Indices are 64 bits wide, so an operand may have more than 2^31 elements."""
+    return tirx.IntImm("int64", value) if isinstance(value, int) else value
+
+
+def let(value: Expr) -> Expr:
+    """Compute `value` once, here."""
+    return value if isinstance(value, int) else T.Bind(value)
+
+
+def opaque(value: Expr) -> Expr:
+    """An index that TVM's simplifier cannot see through: on nested divisions it runs for minutes."""
+    if isinstance(value, int):
+        return value
+    cell = Memory.stack("int64", 1)
+    cell.store(0, value)
+    return let(cell.load(0))
+
+
+def minimum(a: Expr, b: Expr) -> Expr:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else T.min(index(a), index(b))
+
+
+@contextmanager
+def loop(start: Expr, stop: Expr) -> Iterator[Expr]:
+    with T.serial(index(0), index(let(stop - start))) as step:
+        yield step + start
+
+
+@contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    if condition is True:
+        yield
+    else:
+        with T.If(condition), T.Then():
+            yield
+
+
+@contextmanager
+def lanes_of(count: int) -> Iterator[Expr]:
+    """Scalar code over the yielded lane becomes one vector operation."""
+    if count == 1:
+        yield index(0)
+    else:
+        with T.vectorized(index(0), index(count)) as lane:
+            yield lane
+
+
+@contextmanager
+def tasks(count: Expr, threads: int) -> Iterator[Expr]:
+    """A loop whose iterations up to `threads` threads share, by the launcher's work stealing."""
+    if threads == 1:
+        with loop(0, count) as task:
+            yield task
+    else:
+        T.evaluate(tirx.call_extern("int32", "tilewright_plan", index(count), tirx.const(threads, "int32")))
+        with T.parallel(index(0), index(count)) as task:
+            yield task
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+def splat(value: Expr, lanes: int) -> Expr:
+    return value if lanes == 1 else tirx.Broadcast(value, lanes)
+
+
+def zeros(dtype: str, lanes: int) -> Expr:
+    return splat(tirx.const(0, dtype), lanes)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A flat array. bfloat16 is held as its bits, since TVM would expand it lane by lane."""
+
+    buffer: Any
+    dtype: str
+
+    @classmethod
+    def of(cls, parameter: Any, dtype: str, elements: Expr) -> Memory:
+        shape = (index(elements),)
+        return cls(T.decl_buffer(shape, _storage(dtype), data=parameter.data, align=1, layout=None), dtype)
+
+    @classmethod
+    def workspace(cls, dtype: str, elements: Expr) -> Memory:
+        """Scratch from the launcher, private to the thread that runs this statement."""
+        return cls(T.alloc_buffer((index(elements),), _storage(dtype), layout=None), dtype)
+
+    @classmethod
+    def stack(cls, dtype: str, elements: int) -> Memory:
+        """A small array, which LLVM keeps in registers if every index is a constant."""
+        notes = {"disable_lower_builtin": True}
+        return cls(T.alloc_buffer((elements,), _storage(dtype), layout=None, annotations=notes), dtype)
+
+    @property
+    def storage(self) -> str:
+        return _storage(self.dtype)
+
+    def load(self, offset: Expr, lanes: int = 1) -> Expr:
+        return tirx.BufferLoad(self.buffer, [_span(offset, lanes)])
+
+    def store(self, offset: Expr, value: Expr, lanes: int = 1) -> None:
+        T.buffer_store(self.buffer, value, [_span(offset, lanes)])
+
+    def load_float(self, offset: Expr, lanes: int = 1) -> Expr:
+        value, wide = self.load(offset, lanes), vector_type("float32", lanes)
+        if self.dtype == "bfloat16":
+            return tirx.reinterpret(wide, value.astype(vector_type("uint32", lanes)) << 16)
+        return value.astype(wide)
+
+    def store_float(self, offset: Expr, value: Expr) -> None:
+        """Store a float32 scalar, rounded to nearest even."""
+        if self.dtype == "bfloat16":
+            bits = let(tirx.reinterpret("uint32", value))
+            rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
+            # Rounding would carry some NaNs into infinity or zero.
+            value = tirx.Select((bits & 0x7FFFFFFF) > 0x7F800000, tirx.const(0x7FC0, "uint32"), rounded)
+        self.store(offset, value.astype(self.storage))
+
+    def prefetch(self, offset: Expr, level: int, write: bool = False) -> None:
+        """Ask for a line in cache `level`. An address past the end is harmless."""
+        address = tirx.address_of(self.load(offset))
+        T.evaluate(tirx.call_intrin("void", "tirx.prefetch", address, int(write), 4 - level, 1))
+
+
+def _storage(dtype: str) -> str:
+    return "uint16" if dtype == "bfloat16" else dtype
+
+
+def _span(offset: Expr, lanes: int) -> Expr:
+    return index(offset) if lanes == 1 else tirx.Ramp(index(offset), index(1), lanes)

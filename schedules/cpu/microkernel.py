@@ -1,0 +1,163 @@
+"""The innermost loops of a matrix product: a tile of sums held in vector registers over a run of K."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from tilewright.schedules.cpu.emit import Expr, Memory, let, loop, splat, vector_type, when, zeros
+
+# Two multiply-add units with a latency of four cycles need this many independent sums.
+_SUMS_IN_FLIGHT = 8
+# TVM's LLVM back end has no bfloat type, so the intrinsic is reached through a wrapper that is inlined.
+_PAIR_DOT = """
+declare <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float>, <32 x bfloat>, <32 x bfloat>)
+define <16 x float> @pair_dot(<16 x float> %sum, <16 x i32> %x, <16 x i32> %w) {
+  %a = bitcast <16 x i32> %x to <32 x bfloat>
+  %b = bitcast <16 x i32> %w to <32 x bfloat>
+  %r = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float> %sum, <32 x bfloat> %a, <32 x bfloat> %b)
+  ret <16 x float> %r
+}
+"""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Part of a matrix: `stride` elements lie between rows of x, and between steps or columns of a panel."""
+
+    memory: Memory
+    start: Expr
+    stride: int
+
+
+@dataclass(frozen=True)
+class Fma:
+    """Multiply-add in float32, one k at a time. Narrower weights are widened as they are loaded."""
+
+    lanes: int
+
+    def vector(self, memory: Memory, offset: Expr) -> Expr:
+        return memory.load_float(offset, self.lanes)
+
+    def broadcast(self, memory: Memory, offset: Expr) -> Expr:
+        return splat(memory.load_float(offset), self.lanes)
+
+    def accumulate(self, total: Expr, x: Expr, weight: Expr) -> Expr:
+        return x * weight + total
+
+    def declare(self) -> AbstractContextManager[Any]:
+        """The scope in which `accumulate` may be used."""
+        return nullcontext()
+
+
+@dataclass(frozen=True)
+class PairDot(Fma):
+    """AVX-512 `vdpbf16ps`: each lane adds the products of two bfloat16 pairs to a float32 sum."""
+
+    def vector(self, memory: Memory, offset: Expr) -> Expr:
+        return memory.load(offset, 2 * self.lanes)
+
+    def broadcast(self, memory: Memory, offset: Expr) -> Expr:
+        return splat(tirx.reinterpret("uint32", memory.load(offset, 2)), self.lanes)
+
+    def accumulate(self, total: Expr, x: Expr, weight: Expr) -> Expr:
+        words = (tirx.reinterpret("uint32x16", operand) for operand in (x, weight))
+        return tirx.call_pure_extern(total.ty, "pair_dot", total, *words)
+
+    def declare(self) -> AbstractContextManager[Any]:
+        scope: AbstractContextManager[Any] = T.attr(0, "pragma_import_llvm", _PAIR_DOT)
+        return scope
+
+
+def chains_for(rows: int, vectors: int, unroll: int) -> int:
+    """Copies of a small tile's sums, which take turns so that no multiply-add waits for the last."""
+    return max(1, min(unroll, _SUMS_IN_FLIGHT // (rows * vectors)))
+
+
+def register_tile(
+    unit: Fma,
+    x: Operand,
+    weight: Operand,
+    shape: tuple[int, int],
+    steps: Expr,
+    unroll: int,
+    prefetch: Callable[[Expr, int], None],
+) -> list[list[Expr]]:
+    """Sum `steps` outer products, and return the sums by row and vector.
+
+    `prefetch(step, count)` is called before each run of `count` steps.
+    """
+    rows, vectors = shape
+    lanes = unit.lanes
+    per_step = weight.stride // (vectors * lanes)
+    chains = chains_for(rows, vectors, unroll)
+    sums = [[[Memory.stack("float32", lanes) for _ in range(vectors)] for _ in range(rows)] for _ in range(chains)]
+    for register in (register for chain in sums for row in chain for register in row):
+        register.store(0, zeros("float32", lanes), lanes)
+
+    def run(first: Expr, count: int) -> None:
+        x_at, weight_at = let(x.start + first * per_step), let(weight.start + first * weight.stride)
+        for step in range(count):
+            at = step * weight.stride
+            loaded = [let(unit.vector(weight.memory, weight_at + (at + v * lanes * per_step))) for v in range(vectors)]
+            for r, row in enumerate(sums[step % chains]):
+                value = let(unit.broadcast(x.memory, x_at + (r * x.stride + step * per_step)))
+                for register, column in zip(row, loaded, strict=True):
+                    register.store(0, unit.accumulate(register.load(0, lanes), value, column), lanes)
+
+    runs = let(steps // unroll)
+    with loop(0, runs) as number:
+        prefetch(number * unroll, unroll)
+        run(number * unroll, unroll)
+    if unroll > 1 and not (isinstance(steps, int) and steps % unroll == 0):
+        with loop(runs * unroll, steps) as step:
+            run(step, 1)
+    return [
+        [functools.reduce(operator.add, (chain[r][v].load(0, lanes) for chain in sums)) for v in range(vectors)]
+        for r in range(rows)
+    ]
+
+
+def dot_products(
+    unit: Fma, x: Operand, weight: Operand, columns: int, per_vector: int, length: Expr, ragged: int
+) -> list[Expr]:
+    """One row of x times `columns` columns that are stored along K and padded with zeros.
+
+    `ragged` is what `length` leaves over after whole vectors, if it leaves anything.
+    """
+    lanes = unit.lanes
+    sums = [Memory.stack("float32", lanes) for _ in range(columns)]
+    for register in sums:
+        register.store(0, zeros("float32", lanes), lanes)
+
+    def run(value: Expr, at: Expr) -> None:
+        for c, register in enumerate(sums):
+            column = unit.vector(weight.memory, weight.start + at + c * weight.stride)
+            register.store(0, unit.accumulate(register.load(0, lanes), value, column), lanes)
+
+    whole = let(length // per_vector)
+    with loop(0, whole) as step:
+        run(let(unit.vector(x.memory, x.start + step * per_vector)), step * per_vector)
+    if ragged:
+        with when(length % per_vector != 0):
+            # What follows the row in memory may be a NaN, or not be mapped.
+            end = Memory.stack(x.memory.dtype, per_vector)
+            end.store(0, zeros(end.storage, per_vector), per_vector)
+            end.store(0, x.memory.load(x.start + whole * per_vector, ragged), ragged)
+            run(let(unit.vector(end, 0)), whole * per_vector)
+    return [_sum_lanes(register.load(0, lanes), lanes) for register in sums]
+
+
+def _sum_lanes(vector: Expr, lanes: int) -> Expr:
+    while lanes > 1:
+        vector, lanes = let(vector), lanes // 2
+        low, high = (tirx.Shuffle([vector], list(range(start, start + lanes))) for start in (0, lanes))
+        vector = (low + high).astype(vector_type("float32", lanes))
+    return vector

@@ -1,0 +1,64 @@
+"""The linear layer in TE."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import te, tirx
+
+from tilewright.search_space.operators.linear import Linear
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A product and the pointwise work after it."""
+
+    inputs: dict[str, Any]  # placeholders by name, in call order
+    product: Any  # (m, n), float32
+    result: Any  # the epilogue in float32, in the output's shape
+    output: Any  # the result, rounded once to the operator's dtype
+
+
+def define(op: Linear) -> Contraction:
+    m = te.var("m", "int64") if op.dynamic else op.m
+    inputs = {
+        spec.name: te.placeholder([m if extent is None else extent for extent in spec.shape], spec.dtype, spec.name)
+        for spec in op.inputs
+    }
+
+    def read(name: str, *index: Any) -> Any:
+        return inputs[name][index].astype("float32")
+
+    def term(i: Any, j: Any) -> Any:
+        return read("x", i, k) * (read("weight", j, k) if op.weight_layout == "nk" else read("weight", k, j))
+
+    def epilogue(first: Any, second: Any) -> Any:
+        i, j = (second, first) if op.transpose_output else (first, second)
+        value = product[i, j] * op.alpha
+        if op.bias and op.beta != 0:  # as in torch.addmm, beta = 0 ignores even a NaN
+            value = value + read("bias", j) * op.beta
+        for step in op.steps:
+            value = value + read("residual", first, second) if step == "residual" else activate(step, value)
+        return value
+
+    k = te.reduce_axis((0, op.k), "k")
+    product = te.compute((m, op.n), lambda i, j: te.sum(term(i, j), axis=k), "product")
+    shape = (op.n, m) if op.transpose_output else (m, op.n)
+    result = te.compute(shape, epilogue, "result")
+    output = te.compute(shape, lambda i, j: result[i, j].astype(op.dtype), "out")
+    return Contraction(inputs, product, result, output)
+
+
+def activate(name: str, x: Any) -> Any:
+    if name == "relu":
+        return tirx.Select(x < 0.0, tirx.const(0, "float32"), x)  # max(NaN, 0) would be 0
+    if name == "gelu":
+        return x * 0.5 * (te.erf(x * math.sqrt(0.5)) + 1.0)
+    if name == "gelu_tanh":
+        # (1 + tanh(u)) / 2 = 1 / (1 + exp(-2u)), which does not cancel for negative u.
+        scale = -2 * math.sqrt(2 / math.pi)
+        return x / (te.exp(x * (x * x * (scale * 0.044715) + scale)) + 1.0)
+    assert name == "silu"
+    return x / (te.exp(x * -1.0) + 1.0)

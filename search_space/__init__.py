@@ -1,0 +1,1 @@
+"""Operator specs, hardware, and the knobs that a search enumerates. Needs neither TVM nor torch."""

@@ -1,0 +1,146 @@
+"""How a matrix product is cut up: weight panels, register tiles and the tasks that threads share.
+
+The arithmetic works on Python ints and on TIR expressions alike, so the space, the weight packer and
+the generated code cannot disagree about it.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+# Blocks and slices of K start on a multiple of this, which is whole vectors of any element type.
+K_CHUNK = 32
+
+
+def ceil_div(total: Any, part: int) -> Any:
+    return (total + (part - 1)) // part
+
+
+def round_up(total: int, multiple: int) -> int:
+    return -(-total // multiple) * multiple
+
+
+def share(total: Any, parts: Any, index: Any) -> tuple[Any, Any]:
+    """Start and stop of one of `parts` consecutive ranges whose lengths differ by at most one."""
+    return total * index // parts, total * (index + 1) // parts
+
+
+@dataclass(frozen=True)
+class Strip:
+    """`count` neighbouring weight panels of one shape."""
+
+    first: int  # index of the first panel
+    count: int
+    column: int  # first output column
+    columns: int  # output columns of each panel
+    width: int  # stored columns of each panel, padding included
+    offset: int  # elements before the strip in the packed weight
+    along_k: bool = False  # stored as (width, k) for dot products, not as (k, width)
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The packed weight: panels of `vectors` registers' width, each contiguous over all of K.
+
+    `pairs` interleaves two consecutive k of a column, for instructions that multiply two at once.
+    """
+
+    n: int
+    k: int
+    lanes: int
+    vectors: int
+    pairs: int = 0
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def step(self) -> int:
+        """Elements of K that one multiply-add consumes."""
+        return 1 + self.pairs
+
+    def depth(self, strip: Strip) -> int:
+        """The stored length of K, zero padding included."""
+        return round_up(self.k, self.lanes * self.step if strip.along_k else self.step)
+
+    @functools.cached_property
+    def strips(self) -> tuple[Strip, ...]:
+        # A last vector with few live lanes costs k multiply-adds a row. Its columns as dot products
+        # cost two loads for each vector of K and about eight operations to sum the lanes.
+        spare = self.n % self.lanes
+        dots = spare if spare * (2 * self.k / self.lanes + 8) < 0.75 * self.k else 0
+        full, rest = divmod(self.n - dots, self.width)
+        shapes = [
+            (full, self.width, self.width, False),
+            (1, rest, round_up(rest, self.lanes), False),
+            (1, dots, dots, True),
+        ]
+        strips: list[Strip] = []
+        first = column = offset = 0
+        for count, columns, width, along_k in shapes:
+            if count and columns:
+                strips.append(Strip(first, count, column, columns, width, offset, along_k))
+                first, column = first + count, column + count * columns
+                offset += count * width * self.depth(strips[-1])
+        return tuple(strips)
+
+    @property
+    def count(self) -> int:
+        return sum(strip.count for strip in self.strips)
+
+    @property
+    def elements(self) -> int:
+        return sum(strip.count * strip.width * self.depth(strip) for strip in self.strips)
+
+
+@dataclass(frozen=True)
+class Task:
+    """One thread's unit of work: ranges of row tiles, panels and K chunks."""
+
+    tiles: tuple[Any, Any]
+    panels: tuple[Any, Any]
+    chunks: tuple[Any, Any]
+    slice: Any
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The tasks of one product. Each thread starts on a consecutive run of them, so `outer` is the
+    axis that the threads divide, and neighbouring tasks share their block of that axis."""
+
+    tiles: Any  # row tiles; an expression when m is known only at run time
+    panels: int
+    chunks: int
+    block_m: int  # the most row tiles in a task
+    block_n: int  # the most panels in a task
+    slices: int
+    outer: str
+
+    @property
+    def parts_m(self) -> Any:
+        return ceil_div(self.tiles, self.block_m)
+
+    @property
+    def parts_n(self) -> int:
+        return -(-self.panels // self.block_n)
+
+    @property
+    def count(self) -> Any:
+        return self.parts_m * (self.parts_n * self.slices)
+
+    def task(self, index: Any) -> Task:
+        per_slice = self.parts_m * self.parts_n
+        part_k, place = index // per_slice, index % per_slice
+        if self.outer == "m":
+            part_m, part_n = place // self.parts_n, place % self.parts_n
+        else:
+            part_m, part_n = place % self.parts_m, place // self.parts_m
+        return Task(
+            share(self.tiles, self.parts_m, part_m),
+            share(self.panels, self.parts_n, part_n),
+            share(self.chunks, self.slices, part_k),
+            part_k,
+        )

@@ -1,0 +1,123 @@
+"""An analytic model of the CPU linear layer: it orders candidates before any is measured, and its
+terms, taken relative to the hardware, are the features of the learned model."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tilewright.search_space.cpu.blocking import K_CHUNK, Grid, Panels, ceil_div
+from tilewright.search_space.hardware import Hardware
+from tilewright.search_space.operators.base import DTYPE_BYTES
+from tilewright.search_space.operators.linear import Linear
+from tilewright.search_space.space import Knobs
+
+# Round figures for one server core of the last ten years.
+_FMA_PER_CYCLE = 2
+_FMA_LATENCY = 4
+_L2_BYTES_PER_CYCLE = 32
+_FAR_BYTES_PER_CYCLE = 10  # from beyond L2
+_TILE_CYCLES = 30
+_TASK_CYCLES = 150
+_LAUNCH_CYCLES = 3000
+# The share of the weight's transfer time that arithmetic does not hide, by kind of prefetch.
+_EXPOSED = {"none": 0.5, "near": 0.45, "far": 0.4, "panel": 0.2, "both": 0.22}
+
+
+@dataclass(frozen=True)
+class Cost:
+    cycles: float
+    features: list[float]
+
+
+def analyse(op: Linear, m: int, hardware: Hardware, knobs: Knobs, panels: Panels, grid: Grid) -> Cost:
+    rows, vectors, threads = knobs["rows"], knobs["vectors"], knobs["threads"]
+    item, k = DTYPE_BYTES[op.dtype], max(op.k, 1)
+    depth = min(knobs["block_k"], k)
+    k_blocks = grid.slices * ceil_div(ceil_div(grid.chunks, grid.slices) * K_CHUNK, knobs["block_k"])
+    block_rows = min(grid.block_m * rows, m)
+    panel_bytes = depth * panels.width * item
+    x_bytes = block_rows * depth * 4
+    # What must stay in L2 while a task runs: the operand that is swept again, and the other's panel.
+    swept = x_bytes + 2 * panel_bytes if knobs["inner"] == "m" else panel_bytes * grid.block_n + rows * depth * 4
+
+    compute = _compute_cycles(m, k, k_blocks, knobs, panels)
+    # Rows a multiple of 4 KiB apart all fall into one set of an 8-way L1.
+    aliased = not knobs["pack_x"] and k * item % 4096 == 0 and rows > 6
+    compute *= 1.05 if aliased else 1.0
+    packing = knobs["pack_x"] * grid.parts_n * m * k / panels.lanes * 1.5
+
+    resident = hardware.l2 * 0.75
+    x_stays = m * k * 4 + 2 * panel_bytes < resident or (
+        knobs["outer"] == "m" and block_rows * k * 4 / grid.slices + 2 * panel_bytes < resident
+    )
+    weight_stays = panels.elements * item + x_bytes < resident or (
+        knobs["outer"] == "n" and grid.block_n * panels.width * k * item / grid.slices + x_bytes < resident
+    )
+    x_reads = min(grid.parts_n, max(threads / grid.parts_m, 1)) if x_stays else grid.parts_n
+    weight_reads = min(grid.parts_m, max(threads / grid.parts_n, 1)) if weight_stays else grid.parts_m
+    if swept > resident:
+        x_reads, weight_reads = (grid.panels, weight_reads) if knobs["inner"] == "m" else (x_reads, grid.tiles)
+    x_far = x_reads * m * k * item / _FAR_BYTES_PER_CYCLE
+    weight_far = weight_reads * panels.elements * item / _FAR_BYTES_PER_CYCLE
+
+    exposed = _EXPOSED[knobs["prefetch"]] * min(weight_far, compute) + 0.3 * x_far
+    work = max(compute, weight_far) + exposed + packing + grid.count * _TASK_CYCLES
+    task = work / grid.count
+    largest = task * _unevenness(m / rows, grid.parts_m) * _unevenness(max(op.n, 1) / panels.width, grid.parts_n)
+    span = (ceil_div(grid.count, threads) - 1) * task + largest
+    # Cores never run quite alike, and the last task cannot be stolen.
+    cycles = span + (_LAUNCH_CYCLES + 0.1 * task if threads > 1 else 0)
+    if grid.slices > 1:
+        cycles += grid.slices * m * op.n * 4 / _FAR_BYTES_PER_CYCLE
+
+    features = [
+        math.log(cycles),
+        compute / work,
+        exposed / work,
+        packing / work,
+        x_far / work,
+        weight_far / work,
+        span * threads / work,
+        rows * vectors / hardware.vector.registers,
+        (rows + vectors) / (rows * vectors),
+        m % rows / m,
+        panel_bytes / hardware.l1,
+        x_bytes / hardware.l2,
+        swept / hardware.l2,
+        grid.count / threads,
+        block_rows,
+        grid.block_n * panels.width,
+        k_blocks,
+        aliased,
+        *(knobs[name] for name in ("threads", "rows", "vectors", "slices", "pack_x", "unroll")),
+        *(knobs[name] == "m" for name in ("outer", "inner")),
+        *(knobs["prefetch"] == kind for kind in _EXPOSED),
+    ]
+    return Cost(cycles, [float(feature) for feature in features])
+
+
+def _unevenness(total: float, parts: int) -> float:
+    """The largest of `parts` whole-numbered shares over their mean."""
+    return min(math.ceil(total / parts), total) * parts / total
+
+
+def _compute_cycles(m: int, k: int, k_blocks: int, knobs: Knobs, panels: Panels) -> float:
+    """All tiles' time on one core, with their operands in L2."""
+    full, tail = divmod(m, knobs["rows"])
+    cycles = 0.0
+    for strip in panels.strips:
+        if strip.along_k:
+            cycles += m * strip.columns * (k / panels.lanes + 8 * k_blocks)
+            continue
+        vectors = strip.width // panels.lanes
+        for rows, tiles in ((knobs["rows"], full), (tail, tail > 0)):
+            step = max(
+                rows * vectors / _FMA_PER_CYCLE,
+                (rows + vectors) / 2,
+                _FMA_LATENCY / knobs["unroll"],
+                vectors * panels.lanes * 4 / _L2_BYTES_PER_CYCLE,
+            )
+            step += 0.05 * (rows + vectors) + 0.3 / knobs["unroll"]
+            cycles += strip.count * tiles * (step * k / panels.step + k_blocks * (_TILE_CYCLES + rows * vectors))
+    return cycles

@@ -1,0 +1,1 @@
+"""Operator specs: frozen data that names a problem."""

@@ -1,0 +1,128 @@
+"""What every operator tells the search, the measurement and the runtime about itself."""
+
+from __future__ import annotations
+
+import json
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from tilewright.errors import InputError
+
+DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+MAX_EXTENT = 2**31 - 1
+
+
+def whole_number(name: str, value: Any, lowest: int = 0, highest: int = MAX_EXTENT) -> int:
+    """`value` as an int, or an error that names the argument."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise InputError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if not lowest <= number <= highest:
+        raise InputError(f"{name} must be from {lowest} to {highest}, not {number}")
+    return number
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return value
+
+
+@dataclass(frozen=True, init=False)
+class Dynamic:
+    """An extent known only at run time. The operator is tuned at `sizes` and runs at any."""
+
+    sizes: tuple[int, ...]
+
+    def __init__(self, *sizes: int) -> None:
+        if not sizes:
+            raise InputError("Dynamic needs the sizes to tune at, as in Dynamic(1, 16, 128)")
+        checked = {whole_number("a Dynamic size", size, lowest=1) for size in sizes}
+        object.__setattr__(self, "sizes", tuple(sorted(checked)))
+
+    def __repr__(self) -> str:
+        return f"Dynamic({', '.join(map(str, self.sizes))})"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An operand. `None` in the shape stands for the operator's size, which a caller may
+    spread over any number of batch axes."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: str
+    constant: bool = False  # fixed by `bind`
+
+    def shape_at(self, *batch: int) -> tuple[int, ...]:
+        return tuple(n for extent in self.shape for n in (batch if extent is None else (extent,)))
+
+    def bytes_at(self, size: int) -> int:
+        return math.prod(self.shape_at(size)) * DTYPE_BYTES[self.dtype]
+
+
+class Operator(ABC):
+    """A problem to tune. Subclasses are frozen dataclasses."""
+
+    family: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def size(self) -> int | Dynamic:
+        """The one extent that may be left to run time."""
+
+    @property
+    @abstractmethod
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """The operands in call order."""
+
+    @property
+    @abstractmethod
+    def output(self) -> TensorSpec: ...
+
+    @abstractmethod
+    def flops(self, size: int) -> int: ...
+
+    @abstractmethod
+    def to_dict(self) -> dict[str, Any]:
+        """The family and the fields, as JSON data. Records are keyed on it, so fields at their default
+        are left out: a later release can then add a field without orphaning any record."""
+
+    @classmethod
+    @abstractmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        """The inverse of `to_dict`, without the family."""
+
+    @property
+    def dynamic(self) -> bool:
+        return isinstance(self.size, Dynamic)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The sizes that are tuned, ascending."""
+        return self.size.sizes if isinstance(self.size, Dynamic) else (self.size,)
+
+    @property
+    def constants(self) -> tuple[TensorSpec, ...]:
+        return tuple(spec for spec in self.inputs if spec.constant)
+
+    @property
+    def variables(self) -> tuple[TensorSpec, ...]:
+        return tuple(spec for spec in self.inputs if not spec.constant)
+
+    @property
+    def key(self) -> str:
+        return json.dumps(self.to_dict(), sort_keys=True, separators=(",", ":"))
+
+    def bytes(self, size: int) -> int:
+        """The least traffic of one call: every operand once."""
+        return sum(spec.bytes_at(size) for spec in (*self.inputs, self.output))
+
+    def __str__(self) -> str:
+        fields = self.to_dict()
+        del fields["family"]
+        return f"{self.family}({', '.join(f'{name}={value}' for name, value in fields.items())})"

@@ -1,0 +1,141 @@
+"""A search space: knobs whose choices depend on the knobs before them.
+
+Each constraint is stated by leaving a choice out, so every path through the knobs is a legal
+candidate, and a knob that would change nothing has one choice.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tilewright.search_space.hardware import Hardware
+from tilewright.search_space.operators.base import Operator
+
+Value = int | str
+Knobs = Mapping[str, Any]  # every value is a `Value`
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What one search tunes: an operator at one size, for a machine and a thread count."""
+
+    op: Operator
+    size: int
+    hardware: Hardware
+    threads: int
+
+
+@dataclass(frozen=True)
+class Knob:
+    """`choices` maps the earlier knobs to this one's values: never none, and the default first."""
+
+    name: str
+    choices: Callable[[Knobs], Sequence[Value]]
+
+
+def identity(knobs: Knobs) -> tuple[tuple[str, Value], ...]:
+    """A hashable form of `knobs`."""
+    return tuple(sorted(knobs.items()))
+
+
+class Space(ABC):
+    """The candidates of one workload."""
+
+    # Raise it when the knobs, their choices or the code made from them change. Older records are then
+    # stale: they still load, through `migrate`, but their times no longer describe the kernel.
+    version: ClassVar[int]
+
+    def __init__(self, workload: Workload, knobs: Sequence[Knob]) -> None:
+        self.workload = workload
+        self.knobs = tuple(knobs)
+
+    @abstractmethod
+    def estimate(self, knobs: Knobs) -> float:
+        """The analytic time of a candidate, in cycles. Only its order among candidates matters."""
+
+    @abstractmethod
+    def features(self, knobs: Knobs) -> list[float]:
+        """What the cost model sees of a candidate."""
+
+    @abstractmethod
+    def layout(self, knobs: Knobs) -> dict[str, int]:
+        """How the candidate wants its constants packed."""
+
+    def flags(self, knobs: Knobs) -> frozenset[str]:
+        """The CPU flags that the candidate's code needs."""
+        return self.workload.hardware.vector.flags
+
+    def migrate(self, knobs: Knobs, version: int) -> Knobs:
+        """The candidate that stands for knobs recorded under an older `version`."""
+        return self.nearest(knobs)
+
+    def adopt(self, knobs: Knobs, version: int) -> Knobs | None:
+        """The candidate for a record's knobs, or None if they name none. Only this is ever built."""
+        if version < self.version:
+            return self.migrate(knobs, version)
+        return self.nearest(knobs) if version == self.version and knobs in self else None
+
+    def __iter__(self) -> Iterator[Knobs]:
+        return self._completions({})
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __contains__(self, knobs: Knobs) -> bool:
+        return self.nearest(knobs) == knobs
+
+    def sample(self, rng: random.Random) -> Knobs:
+        """A random candidate: each knob in turn is uniform over its choices."""
+        return self._choose(lambda _, choices: rng.choice(choices))
+
+    def nearest(self, wanted: Knobs) -> Knobs:
+        """The candidate most like `wanted`. Knobs that it lacks take their defaults."""
+        return self._choose(lambda name, choices: _closest(wanted.get(name), choices))
+
+    def neighbours(self, knobs: Knobs) -> Iterator[Knobs]:
+        """Candidates that differ in one knob, and in what that change forces on later ones."""
+        for knob in self.knobs:
+            for value in knob.choices(knobs):
+                if value != knobs[knob.name]:
+                    yield self.nearest({**knobs, knob.name: value})
+
+    @functools.cached_property
+    def analytic_best(self) -> Knobs:
+        """The candidate to use with no measurement: a descent on `estimate` from several starts."""
+        rng = random.Random(0)
+        starts = sorted((self.sample(rng) for _ in range(64)), key=self.estimate)[:3]
+        return min(map(self._descend, [self.nearest({}), *starts]), key=self.estimate)
+
+    def _descend(self, knobs: Knobs) -> Knobs:
+        # On a tie `min` keeps the first, which ends the descent.
+        while (better := min([knobs, *self.neighbours(knobs)], key=self.estimate)) is not knobs:
+            knobs = better
+        return knobs
+
+    def _choose(self, pick: Callable[[str, Sequence[Value]], Value]) -> Knobs:
+        chosen: dict[str, Value] = {}
+        for knob in self.knobs:
+            chosen[knob.name] = pick(knob.name, knob.choices(chosen))
+        return chosen
+
+    def _completions(self, chosen: Knobs) -> Iterator[Knobs]:
+        if len(chosen) == len(self.knobs):
+            yield chosen
+            return
+        knob = self.knobs[len(chosen)]
+        for value in knob.choices(chosen):
+            yield from self._completions({**chosen, knob.name: value})
+
+
+def _closest(wanted: Any, choices: Sequence[Value]) -> Value:
+    if wanted in choices:
+        return choices[choices.index(wanted)]
+    if isinstance(wanted, int) and wanted >= 0 and isinstance(choices[0], int):
+        return min(choices, key=lambda choice: abs(math.log(int(choice) + 1) - math.log(wanted + 1)))
+    return choices[0]

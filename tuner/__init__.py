@@ -1,0 +1,49 @@
+"""Tilewright finds the fastest correct kernel for a tensor operator, and serves it to PyTorch."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tilewright.errors import DatabaseError, Error, InputError, NotTuned, TuningError
+
+if TYPE_CHECKING:
+    from tilewright import ops, records
+    from tilewright.search.tuning import tune
+    from tilewright.search_space.operators.base import Dynamic
+    from tilewright.serving.exporting import export
+    from tilewright.serving.loading import load
+
+__all__ = [
+    "DatabaseError",
+    "Dynamic",
+    "Error",
+    "InputError",
+    "NotTuned",
+    "TuningError",
+    "export",
+    "load",
+    "ops",
+    "records",
+    "tune",
+]
+
+# Loaded on first use, so that the command line starts at once.
+_HOMES = {
+    "Dynamic": "search_space.operators.base",
+    "export": "serving.exporting",
+    "load": "serving.loading",
+    "tune": "search.tuning",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Worker processes that build, check and time candidates."""

@@ -1,0 +1,170 @@
+"""The tuner's side of measuring one workload: it builds, checks and times candidates in the workers."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+import queue
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tilewright.errors import InputError, TuningError
+from tilewright.measure import binaries
+from tilewright.measure.conditions import Conditions
+from tilewright.measure.pool import Pool
+from tilewright.measure.worker import Failure, OutOfTime, Worker
+from tilewright.ops import registry
+from tilewright.runtime import cache, toolchain
+from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.space import Knobs, Space, identity
+
+_BUILD_SECONDS = 120
+_PREPARE_SECONDS = 3600
+# A check holds each operand several times over: as given, packed, fenced, and in float64.
+_COPIES = 12
+
+
+class Rejected(Exception):
+    """A candidate failed. `status` is the record's."""
+
+    def __init__(self, status: str, log: str) -> None:
+        super().__init__(log)
+        self.status, self.log = status, log
+
+
+def refuse_oversized(op: Operator) -> None:
+    needed, memory = op.bytes(op.sizes[-1]), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed * _COPIES > memory:
+        raise InputError(
+            f"{op} has {needed / 2**30:.3g} GiB of operands, and checking a kernel takes up to {_COPIES} times "
+            f"that; this machine has {memory / 2**30:.3g} GiB"
+        )
+
+
+@contextmanager
+def open_bench(
+    pool: Pool,
+    space: Space,
+    conditions: Conditions,
+    deadline: float = float("inf"),
+    timeout: float | None = None,
+) -> Iterator[Bench]:
+    refuse_oversized(space.workload.op)
+    with cache.scratch() as folder:
+        bench = Bench(pool, space, conditions, Path(folder), deadline, timeout)
+        yield bench
+        bench.release()
+
+
+class Bench:
+    """Methods raise `Rejected` for a candidate's own failure, and `OutOfTime` at the deadline."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        space: Space,
+        conditions: Conditions,
+        folder: Path,
+        deadline: float,
+        timeout: float | None,
+    ) -> None:
+        self.pool, self.space, self.conditions, self.deadline = pool, space, conditions, deadline
+        workload = space.workload
+        # Even scalar code on one core does a billion operations a second.
+        self._timeout = (
+            timeout or 10 + 20 * (workload.op.flops(workload.size + 16) + workload.op.bytes(workload.size)) / 1e9
+        )
+        self._workload = registry.workload_to(workload)
+        self._launcher = toolchain.launcher()
+        self._paths = (folder / f"{number}.so" for number in itertools.count())
+        self._built: dict[Any, Path | Rejected] = {}
+        self._prepared: int | None = None
+
+    def build(self, batch: Sequence[Knobs]) -> None:
+        """Build on all builders at once, and return only when none is still at work."""
+        jobs = [(knobs, next(self._paths)) for knobs in batch if identity(knobs) not in self._built]
+        idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for builder in self.pool.builders:
+            idle.put(builder)
+
+        def build(job: tuple[Knobs, Path]) -> None:
+            builder = idle.get()
+            try:
+                self._built[identity(job[0])] = self._build(builder, *job)
+            finally:
+                idle.put(builder)
+
+        executor = ThreadPoolExecutor(len(self.pool.builders))
+        try:
+            list(executor.map(build, jobs))
+        finally:
+            executor.shutdown(cancel_futures=True)
+
+    def _build(self, builder: Worker, knobs: Knobs, library: Path) -> Path | Rejected:
+        arguments = {"workload": self._workload, "knobs": knobs, "library": str(library)}
+        try:
+            builder.call("build", timeout=_BUILD_SECONDS, deadline=self.deadline, **arguments)
+        except Failure as failure:
+            return Rejected("build_error", failure.log)
+        return library
+
+    def check(self, knobs: Knobs) -> float:
+        """The candidate's largest absolute error."""
+        reply = self._ask("check", self._timeout, artifact=self._artifact(knobs))
+        if "wrong" in reply:
+            self.pool.runner.stop()  # it may have written anywhere
+            raise Rejected("wrong", reply["wrong"])
+        return float(reply["error"])
+
+    def time(self, contestants: Sequence[Knobs | None], seconds: float, most: int) -> list[list[float]]:
+        """Interleaved samples of checked candidates. None stands for torch."""
+        artifacts = [None if knobs is None else self._artifact(knobs) for knobs in contestants]
+        timeout = seconds + self._timeout * len(contestants)
+        samples: list[list[float]] = self._ask("time", timeout, artifacts=artifacts, seconds=seconds, most=most)
+        return samples
+
+    def limits(self) -> tuple[float, float]:
+        """The machine's FLOP/s and bytes/s at this thread count."""
+        peak, bandwidth = self._support(
+            "limits", hardware=self._workload["hardware"], threads=self._workload["threads"]
+        )
+        return peak, bandwidth
+
+    def keep(self, knobs: Knobs) -> Path:
+        """Put a checked candidate into the cache."""
+        return cache.store(binaries.key(self.space, knobs), Path(self._artifact(knobs)["library"]))
+
+    def release(self) -> None:
+        if self._prepared == self.pool.runner.generation:
+            with suppress(Failure, OutOfTime):
+                self.pool.runner.call("release", timeout=10)
+
+    def _artifact(self, knobs: Knobs) -> dict[str, Any]:
+        if identity(knobs) not in self._built:
+            self.build([knobs])
+        library = self._built[identity(knobs)]
+        if isinstance(library, Rejected):
+            raise library
+        return {"library": str(library), "launcher": str(self._launcher), "layout": self.space.layout(knobs)}
+
+    def _support(self, method: str, **arguments: Any) -> Any:
+        """A request whose failure is no candidate's fault."""
+        try:
+            return self.pool.runner.call(method, timeout=_PREPARE_SECONDS, deadline=self.deadline, **arguments)
+        except Failure as failure:
+            raise TuningError(f"cannot set up the measurement of {self.space.workload.op}: {failure.log}") from None
+
+    def _ask(self, method: str, timeout: float, **arguments: Any) -> Any:
+        runner = self.pool.runner
+        runner.start()
+        if self._prepared != runner.generation:
+            self._support("prepare", workload=self._workload, conditions=dataclasses.asdict(self.conditions))
+            self._prepared = runner.generation
+        try:
+            return runner.call(method, timeout=timeout, deadline=self.deadline, **arguments)
+        except Failure as failure:
+            raise Rejected("timeout" if failure.kind == "timeout" else "crash", failure.log) from None

@@ -1,0 +1,42 @@
+"""Which cached library belongs to a candidate. Only libraries that passed the check are cached."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import importlib.util
+import json
+from pathlib import Path
+
+from tilewright.runtime import cache, toolchain
+from tilewright.search_space.space import Knobs, Space
+
+
+def key(space: Space, knobs: Knobs) -> str:
+    workload = space.workload
+    candidate = json.dumps([workload.size, knobs, sorted(space.flags(knobs))], sort_keys=True)
+    return f"{workload.op.family}-{cache.digest(generator(), workload.op.key, candidate)}"
+
+
+@functools.cache
+def generator() -> str:
+    """A hash of everything that turns knobs into code, so no binary outlives a change to it."""
+    sources = [toolchain.LAUNCHER_SOURCE, Path(toolchain.__file__)]
+    for package in ("tilewright.schedules", "tilewright.search_space"):
+        spec = importlib.util.find_spec(package)
+        assert spec and spec.origin
+        sources += sorted(Path(spec.origin).parent.rglob("*.py"))
+    return cache.digest(_version("apache-tvm"), *(source.read_bytes() for source in sources))
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    tools = {name: _version(name) for name in ("tilewright", "apache-tvm", "apache-tvm-ffi", "torch", "xgboost-cpu")}
+    return {**tools, "generator": generator()[:12]}
+
+
+def _version(distribution: str) -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"

@@ -1,0 +1,37 @@
+"""The builder process: knobs in, a shared library out."""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tilewright.ops import registry
+from tilewright.runtime import toolchain
+from tilewright.search_space.space import Knobs, Space
+
+
+class Builder:
+    def __init__(self) -> None:
+        # tvm-ffi imports torch if it can, which would double this process's start-up time and memory.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        from tilewright.schedules.cpu.codegen import compile_function
+
+        self._compile = compile_function
+
+    def build(self, workload: Mapping[str, Any], knobs: Knobs, library: str) -> None:
+        compiled = Path(library).with_suffix(".o")
+        self._module(_space(json.dumps(workload)), knobs).write_to_file(str(compiled))
+        toolchain.link(compiled, Path(library))
+        compiled.unlink()
+
+    def _module(self, space: Space, knobs: Knobs) -> Any:
+        return self._compile(registry.schedule(space, knobs), space.workload.hardware.vector, space.flags(knobs))
+
+
+@functools.lru_cache(maxsize=4)
+def _space(workload: str) -> Space:
+    return registry.space_of(registry.workload_from(json.loads(workload)))

@@ -1,0 +1,36 @@
+"""What a candidate is timed on: the values of its inputs, and where its weights lie."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.search_space.operators.base import Operator
+
+DISTRIBUTIONS = ("normal", "uniform", "integers", "zeros", "ones")
+WEIGHTS = ("auto", "cold", "warm")
+
+# Up to this many operations for each byte of weight, fetching the weight decides the time.
+_MEMORY_BOUND_FLOPS_PER_BYTE = 16
+# Below this, a weight takes less time to fetch than the call takes to make.
+_SMALLEST_COLD_BYTES = 64 << 10
+
+
+@dataclass(frozen=True)
+class Conditions:
+    inputs: str = "normal"  # a distribution, or "given" for the tensors in `file`
+    cold: bool = False
+    seed: int = 0
+    file: str | None = None
+
+
+def constant_bytes(op: Operator) -> int:
+    return sum(spec.bytes_at(0) for spec in op.constants)
+
+
+def is_cold(op: Operator, size: int, weights: str) -> bool:
+    """A model evicts each layer's weights before it comes round again. "auto" reproduces that wherever
+    it changes which kernel wins."""
+    if weights != "auto":
+        return weights == "cold"
+    constants = constant_bytes(op)
+    return constants >= _SMALLEST_COLD_BYTES and op.flops(size) <= _MEMORY_BOUND_FLOPS_PER_BYTE * constants

@@ -1,0 +1,68 @@
+"""The tensors that kernels are timed on. Checks never use them: they have random data of their own."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from tilewright.errors import InputError
+from tilewright.measure import timing
+from tilewright.measure.conditions import Conditions, constant_bytes
+from tilewright.ops.family import Tensors
+from tilewright.runtime import dlpack
+from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.space import Workload
+
+T = TypeVar("T")
+
+_FILLS: dict[str, Callable[[torch.Tensor, torch.Generator], torch.Tensor]] = {
+    "normal": lambda tensor, generator: tensor.normal_(generator=generator),
+    "uniform": lambda tensor, generator: tensor.uniform_(-1, 1, generator=generator),
+    "integers": lambda tensor, generator: tensor.random_(-3, 4, generator=generator),
+    "zeros": lambda tensor, _: tensor.zero_(),
+    "ones": lambda tensor, _: tensor.fill_(1),
+}
+
+
+def save(op: Operator, given: Mapping[str, Any], path: Path) -> None:
+    """Copy a caller's tensors to a file for the runner, with their batch axes flattened."""
+    names = [spec.name for spec in op.inputs]
+    if set(given) != set(names):
+        raise InputError(f"inputs must hold {', '.join(names)}, not {', '.join(map(str, given)) or 'nothing'}")
+    tensors = {spec.name: dlpack.constant(given[spec.name], spec).clone() for spec in op.constants}
+    for spec in op.variables:
+        tensor = dlpack.view(given[spec.name], spec)
+        size = math.prod(dlpack.batch_of(tensor, spec, op))
+        if size == 0 and op.dynamic:
+            raise InputError(f"{spec.name} is empty, so there is nothing to time on")
+        tensors[spec.name] = tensor.reshape(spec.shape_at(size)).clone()
+    torch.save(tensors, path)
+
+
+def make(workload: Workload, conditions: Conditions) -> tuple[Tensors, Tensors]:
+    """The constants and the other inputs, at the workload's size."""
+    op, generator = workload.op, torch.Generator().manual_seed(conditions.seed)
+    given = torch.load(conditions.file, weights_only=True) if conditions.file else None
+    tensors = {}
+    for spec in op.inputs:
+        if given is None:
+            empty = torch.empty(spec.shape_at(workload.size), dtype=getattr(torch, spec.dtype))
+            tensors[spec.name] = _FILLS[conditions.inputs](empty, generator)
+        elif None in spec.shape:  # the given rows, repeated or cut to this size
+            axis = spec.shape.index(None)
+            rows = torch.arange(workload.size) % max(given[spec.name].shape[axis], 1)
+            tensors[spec.name] = given[spec.name].index_select(axis, rows)
+        else:
+            tensors[spec.name] = given[spec.name]
+    return {s.name: tensors[s.name] for s in op.constants}, {s.name: tensors[s.name] for s in op.variables}
+
+
+def rotation(workload: Workload, cold: bool, copy: Callable[[], T]) -> Iterator[T]:
+    """Copies of the constants in turn: one if they are warm, and enough to flush the caches if cold."""
+    count = timing.cold_copies(constant_bytes(workload.op), workload.hardware) if cold else 1
+    return itertools.cycle([copy() for _ in range(count)])

@@ -1,0 +1,61 @@
+"""The measured roofline of this machine: float32 multiply-add peak, and read bandwidth."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from tilewright.measure import timing
+from tilewright.ops import memory
+from tilewright.runtime import toolchain
+from tilewright.search_space.hardware import Hardware
+
+_OPTIONS = {"avx512": ("-mavx512f",), "avx2": ("-mavx2", "-mfma")}
+_STEPS = 2000
+_PIECE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A call to time, and the operations or bytes that it gets through."""
+
+    call: timing.Call
+    amount: int
+
+
+def probes(hardware: Hardware) -> tuple[Probe, list[Probe]]:
+    """The multiply-add probe, and read probes of which the fastest counts, on torch's threads."""
+    isa, threads = hardware.vector, torch.get_num_threads()
+    sums = isa.registers * 3 // 4
+    options = (*_OPTIONS.get(isa.name, ()), "-ffp-contract=fast", f"-DLANES={isa.lanes}", f"-DSUMS={sums}")
+    library = ctypes.CDLL(str(toolchain.openmp_library(Path(__file__).with_name("limits.c"), *options)))
+    library.multiply_add.argtypes = [ctypes.c_int64] * 2
+    library.read_memory.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 3]
+
+    pieces = 128 * threads
+    arithmetic = Probe(functools.partial(library.multiply_add, pieces, _STEPS), pieces * _STEPS * sums * isa.lanes * 2)
+    megabytes = min(16 * threads, 256)
+    size = megabytes * _PIECE_BYTES
+    blocks = itertools.cycle(
+        [memory.allocate(size // 4, torch.float32).fill_(1) for _ in range(timing.cold_copies(size, hardware))]
+    )
+
+    def read(streams: int) -> None:
+        library.read_memory(next(blocks).data_ptr(), megabytes, _PIECE_BYTES, streams)
+
+    return arithmetic, [Probe(functools.partial(read, streams), size) for streams in (1, 2, 4, 8)]
+
+
+def measure(hardware: Hardware, seconds: float = 0.15) -> tuple[float, float]:
+    """FLOP/s and bytes/s at torch's thread count."""
+    arithmetic, reads = probes(hardware)
+    every = [arithmetic, *reads]
+    samples = timing.interleave([probe.call for probe in every], seconds, most=200)
+    peak, *bandwidths = (probe.amount / statistics.median(taken) for probe, taken in zip(every, samples, strict=True))
+    return peak, max(bandwidths)

@@ -1,0 +1,114 @@
+"""The runner process: it checks and times built libraries through the call path that users get."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilewright.measure import check, inputs, limits, timing
+from tilewright.measure.conditions import Conditions, constant_bytes
+from tilewright.ops import registry
+from tilewright.ops.family import Tensors
+from tilewright.runtime import kernel, loader
+from tilewright.search_space.hardware import Hardware
+from tilewright.search_space.space import Workload
+
+Artifact = Mapping[str, Any]  # library, launcher and layout
+
+# Packed weights are kept for as many layouts as fit in this.
+_PACKED_BYTES = 600 << 20
+
+
+class Runner:
+    def __init__(self) -> None:
+        self._default_threads = torch.get_num_threads()
+        self._problem: _Problem | None = None
+        self._limits = functools.cache(lambda hardware, _: limits.measure(hardware))
+        gc.freeze()  # keeps collections, which can start inside a timing, short
+
+    def default_threads(self) -> int:
+        return self._default_threads
+
+    def limits(self, hardware: Mapping[str, Any], threads: int) -> tuple[float, float]:
+        torch.set_num_threads(threads)
+        return self._limits(Hardware.from_dict(hardware), threads)
+
+    def prepare(self, workload: Mapping[str, Any], conditions: Mapping[str, Any]) -> None:
+        self.release()
+        torch.set_num_threads(workload["threads"])
+        self._problem = _Problem(registry.workload_from(workload), Conditions(**conditions))
+
+    def release(self) -> None:
+        self._problem = None
+        gc.collect()
+
+    def check(self, artifact: Artifact) -> dict[str, Any]:
+        assert self._problem
+        try:
+            return {"error": self._problem.check(artifact)}
+        except check.WrongResult as wrong:
+            return {"wrong": str(wrong)}
+
+    def time(self, artifacts: Sequence[Artifact | None], seconds: float, most: int) -> list[list[float]]:
+        """Interleaved samples of each artifact. None stands for torch."""
+        assert self._problem
+        return timing.interleave([self._problem.call(artifact) for artifact in artifacts], seconds, most)
+
+
+class _Problem:
+    def __init__(self, workload: Workload, conditions: Conditions) -> None:
+        self.workload, self.conditions, self.op = workload, conditions, workload.op
+        self.side = registry.tensor_side(self.op)
+        self.check_constants, self.cases = self.side.cases(
+            workload.size, torch.Generator().manual_seed(conditions.seed)
+        )
+        size = max(constant_bytes(self.op), 1)
+        copies = timing.cold_copies(size, workload.hardware) if conditions.cold else 1
+        layouts = functools.lru_cache(maxsize=max(_PACKED_BYTES // ((copies + 1) * size), 2))
+        self._checked_on, self._timed_on = layouts(self._pack_for_check), layouts(self._pack_for_timing)
+
+    @functools.cached_property
+    def _timing_inputs(self) -> tuple[Tensors, Tensors]:
+        return inputs.make(self.workload, self.conditions)
+
+    def check(self, artifact: Artifact) -> float:
+        layer = kernel.Layer(self._kernel(artifact), self._checked_on(json.dumps(artifact["layout"])))
+        return check.check(layer, self.cases)
+
+    def call(self, artifact: Artifact | None) -> timing.Call:
+        constants, variables = self._timing_inputs
+        if artifact is None:
+            baseline = self.side.baseline()
+            copies = inputs.rotation(
+                self.workload,
+                self.conditions.cold,
+                lambda: {name: t.clone() for name, t in constants.items()},
+            )
+            return lambda: baseline(**variables, **next(copies))
+        # Candidates of one layout share a rotation, so none inherits a weight that another just read.
+        packed = self._timed_on(json.dumps(artifact["layout"]))
+        layer, arguments = kernel.Layer(self._kernel(artifact), ()), tuple(variables.values())
+
+        def call() -> None:
+            layer._constants = next(packed)
+            layer(*arguments)
+
+        return call
+
+    def _kernel(self, artifact: Artifact) -> kernel.Kernel:
+        function = loader.open_kernel(Path(artifact["library"]), Path(artifact["launcher"]))
+        variant = kernel.Variant(self.workload.size, {}, function)
+        return kernel.Kernel(self.op, [variant], artifact["layout"], self.workload.threads)
+
+    def _pack_for_check(self, layout: str) -> tuple[Any, ...]:
+        return kernel.pack(self.op, self.check_constants, json.loads(layout))
+
+    def _pack_for_timing(self, layout: str) -> Iterator[tuple[Any, ...]]:
+        pack = functools.partial(kernel.pack, self.op, self._timing_inputs[0], json.loads(layout))
+        return inputs.rotation(self.workload, self.conditions.cold, pack)

@@ -1,0 +1,66 @@
+"""Timing on a noisy machine: many short samples, with the contestants taking turns."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from tilewright.search_space.hardware import Hardware
+
+Call = Callable[[], object]
+
+_SAMPLE_SECONDS = 1.5e-3
+_MIN_ROUNDS = 3
+_MAX_POOL_BYTES = 768 << 20
+
+
+def rounds(calls: Sequence[Call], sample_seconds: float = _SAMPLE_SECONDS) -> Iterator[list[float]]:
+    """Endless rounds, each with one sample of every call, in seconds per call."""
+    repeats = [_repeats(call, sample_seconds) for call in calls]
+    for number in itertools.count():
+        samples = [0.0] * len(calls)
+        # The order turns, so that no call always follows the same neighbour.
+        for i in sorted(range(len(calls)), key=lambda i: (i + number) % len(calls), reverse=number % 2 == 1):
+            if repeats[i] > 1:
+                calls[i]()  # the last contestant has filled the caches with its own data
+            samples[i] = _sample(calls[i], repeats[i])
+        yield samples
+
+
+def interleave(calls: Sequence[Call], seconds: float, most: int) -> list[list[float]]:
+    """Each call's samples from about `seconds` of rounds."""
+    end, taken = time.monotonic() + seconds, []
+    for samples in rounds(calls):
+        taken.append(samples)
+        if len(taken) >= most or (len(taken) >= _MIN_ROUNDS and time.monotonic() > end):
+            break
+    return [list(column) for column in zip(*taken, strict=True)]
+
+
+def ratio(samples: Sequence[float], others: Sequence[float]) -> float:
+    """The median of the rounds' ratios, in which a change of the machine's speed cancels."""
+    return statistics.median(a / b for a, b in zip(samples, others, strict=True))
+
+
+def cold_copies(constant_bytes: int, hardware: Hardware) -> int:
+    """How many copies of the constants must take turns for each to have left every cache."""
+    pool = min(4 * (hardware.l3 + hardware.cores * hardware.l2), _MAX_POOL_BYTES)
+    return min(math.ceil(pool / max(constant_bytes, 1)), 4096)
+
+
+def _repeats(call: Call, seconds: float) -> int:
+    call()
+    repeats = 1
+    while (each := _sample(call, repeats)) * repeats < seconds / 4:
+        repeats *= 4
+    return max(round(seconds / each), 1)
+
+
+def _sample(call: Call, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats

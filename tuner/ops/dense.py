@@ -1,0 +1,134 @@
+"""The linear layer on torch tensors: weight packing, the float64 reference and the baseline."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.nn.functional as F
+
+from tilewright.ops import memory
+from tilewright.ops.family import Case, Tensors, TensorSide
+from tilewright.search_space.cpu.blocking import Panels
+from tilewright.search_space.cpu.linear import MAX_ROWS
+from tilewright.search_space.operators.linear import Linear
+
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+_EPSILON = torch.finfo(torch.float32).eps
+# The reference widens this many weights to float64 at a time.
+_REFERENCE_BLOCK = 1 << 22
+
+
+class LinearTensors(TensorSide):
+    op: Linear
+
+    def pack(self, constants: Tensors, layout: Mapping[str, int]) -> Tensors:
+        panels = Panels(self.op.n, self.op.k, **layout)
+        weight = self._rows_of(constants["weight"])
+        packed = memory.allocate(panels.elements, weight.dtype)
+        for strip in panels.strips:
+            depth = panels.depth(strip)
+            source = weight[strip.column : strip.column + strip.count * strip.columns]
+            target = packed[strip.offset : strip.offset + strip.count * strip.width * depth]
+            if strip.along_k:
+                target.view(strip.width, depth)[:, : self.op.k] = source
+                continue
+            source = source.unflatten(0, (strip.count, strip.columns))
+            target = target.view(strip.count, depth // panels.step, strip.width, panels.step)
+            for phase in range(panels.step):
+                part = source[:, :, phase :: panels.step].mT
+                target[:, : part.shape[1], : strip.columns, phase] = part
+        copies = {name: tensor.clone() for name, tensor in constants.items() if name != "weight"}
+        return {"weight": packed, **copies}
+
+    def cases(self, size: int, generator: torch.Generator) -> tuple[Tensors, list[Case]]:
+        op = self.op
+        # A run-time m has a tile for every height, and more blocks past its tuned size.
+        sizes = sorted({size, *range(1, MAX_ROWS + 1), 2 * size + 1}) if op.dynamic else [size]
+        # The scale keeps the product near 1, where the activations bend.
+        scales = {"weight": max(op.k, 1) ** -0.5}
+        inputs = {
+            spec.name: torch.randn(spec.shape_at(sizes[-1]), generator=generator)
+            .mul_(scales.get(spec.name, 1))
+            .to(getattr(torch, op.dtype))
+            for spec in op.inputs
+        }
+        expected, tolerance = self.reference(**inputs)
+
+        def first_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+            return tensor[:, :rows] if op.transpose_output else tensor[:rows]
+
+        def case(rows: int) -> Case:
+            variables = {"x": inputs["x"][:rows]}
+            if "residual" in inputs:
+                variables["residual"] = first_rows(inputs["residual"], rows)
+            return Case(variables, first_rows(expected, rows), first_rows(tolerance, rows))
+
+        return {spec.name: inputs[spec.name] for spec in op.constants}, [case(rows) for rows in sizes]
+
+    def reference(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The result in float64, and each element's tolerance for inputs of mean zero."""
+        op, x = self.op, x.double()
+        products, norms = [], []
+        for block in self._rows_of(weight).split(max(_REFERENCE_BLOCK // max(op.k, 1), 1)):
+            products.append(x @ block.double().T)
+            norms.append(block.double().norm(dim=1))
+        value = torch.cat(products, dim=1).mul_(op.alpha)
+        # Each of k additions rounds a sum of about sqrt(k) terms' size, and the errors add in
+        # quadrature: a fifth of ε·‖x‖·‖w‖. The rest of `size` covers the epilogue's roundings.
+        size = torch.outer(x.norm(dim=1), torch.cat(norms)).mul_(abs(op.alpha))
+        if bias is not None and op.beta != 0:
+            value += op.beta * bias.double()
+            size += (op.beta * bias.double()).abs()
+        if op.transpose_output:
+            value, size = value.T, size.T
+        if residual is not None:
+            size += residual.abs()
+        expected = self._finish(value, residual)
+        rounding = torch.finfo(getattr(torch, op.dtype))
+        tolerance = size.mul_(6 * _EPSILON).add_(expected.abs().add_(rounding.tiny), alpha=0.51 * rounding.eps)
+        return expected, tolerance
+
+    def baseline(self) -> Callable[..., torch.Tensor]:
+        op = self.op
+        scaled = op.alpha != 1 or op.beta != 1
+
+        def run(
+            x: torch.Tensor,
+            weight: torch.Tensor,
+            bias: torch.Tensor | None = None,
+            residual: torch.Tensor | None = None,
+        ) -> torch.Tensor:
+            weight = self._rows_of(weight)
+            if not scaled:
+                value = F.linear(x, weight, bias)
+            elif bias is None:
+                value = F.linear(x, weight).mul_(op.alpha)
+            else:
+                value = torch.addmm(bias, x, weight.T, alpha=op.alpha, beta=op.beta)
+            if op.transpose_output:
+                value = value.T.contiguous()
+            return self._finish(value, residual) if op.epilogue else value
+
+        return run
+
+    def _finish(self, value: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+        for step in self.op.steps:
+            value = _ACTIVATIONS[step](value) if step != "residual" or residual is None else value + residual
+        return value
+
+    def _rows_of(self, weight: torch.Tensor) -> torch.Tensor:
+        """The weight as (n, k)."""
+        return weight if self.op.weight_layout == "nk" else weight.T

@@ -1,0 +1,25 @@
+"""Storage for packed constants."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+
+import torch
+
+_HUGE_PAGE = 2 << 20
+
+
+def allocate(elements: int, dtype: torch.dtype) -> torch.Tensor:
+    """Zeros, on huge pages where they fill one. Weights are streamed whole, and small pages would stop
+    the hardware prefetcher and miss the TLB every 4 KiB."""
+    size = elements * dtype.itemsize
+    if size < _HUGE_PAGE:
+        return torch.zeros(elements, dtype=dtype, device="cpu")
+    # The slack for alignment is never touched, so it takes no memory.
+    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    raw = torch.frombuffer(pages, dtype=torch.uint8)
+    start = -raw.data_ptr() % _HUGE_PAGE
+    with contextlib.suppress(OSError):  # a kernel without transparent huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return raw[start : start + size].view(dtype)

@@ -1,0 +1,1 @@
+"""Running built kernels. Needs torch and apache-tvm-ffi, and no compiler."""

@@ -1,0 +1,84 @@
+"""Callers' tensors in and out: torch, NumPy and TVM tensors become torch views through DLPack."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any
+
+import torch
+import tvm_ffi
+
+from tilewright.errors import InputError
+from tilewright.search_space.operators.base import Operator, TensorSpec
+
+
+def view(value: Any, spec: TensorSpec, *, writable: bool = False) -> torch.Tensor:
+    """`value` as a torch tensor of the operand's dtype on the CPU, with no copy where one can be avoided."""
+    if isinstance(value, torch.Tensor):
+        tensor = value.detach() if value.requires_grad else value
+    elif hasattr(value, "__dlpack__"):
+        tensor = _imported(value, spec.name, writable)
+    else:
+        raise InputError(f"{spec.name} must be a torch, NumPy or TVM tensor, not a {type(value).__name__}")
+    if not tensor.is_cpu:
+        raise InputError(f"{spec.name} is on {tensor.device}, but the kernel runs on the CPU")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise InputError(f"{spec.name} must be a dense tensor")
+    if tensor.dtype != getattr(torch, spec.dtype):
+        raise InputError(f"{spec.name} must be {spec.dtype}, not {str(tensor.dtype).removeprefix('torch.')}")
+    return tensor
+
+
+def constant(value: Any, spec: TensorSpec) -> torch.Tensor:
+    tensor = view(value, spec)
+    if tensor.shape != spec.shape:
+        raise InputError(f"{spec.name} must have shape {spec.shape}, not {tuple(tensor.shape)}")
+    return tensor
+
+
+def batch_of(tensor: torch.Tensor, spec: TensorSpec, op: Operator) -> tuple[int, ...]:
+    """The axes of `tensor` that together make up the operator's size."""
+    shape, before = tuple(tensor.shape), spec.shape.index(None)
+    batch = shape[before : max(len(shape) - (len(spec.shape) - before - 1), 0)]
+    if shape != spec.shape_at(*batch) or not (op.dynamic or math.prod(batch) == op.size):
+        size = "any" if op.dynamic else op.size
+        wanted = ", ".join(str(size if extent is None else extent) for extent in spec.shape)
+        raise InputError(f"{spec.name} has shape {shape}, but the kernel for {op} takes ({wanted})")
+    return batch
+
+
+def compact(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """`tensor` as a kernel takes it: contiguous, in `shape`, and copied only if it has to be."""
+    if tensor.numel() == 0:  # torch's strides for it are not the ones that TVM expects
+        return tensor.new_empty(0).as_strided(shape, [math.prod(shape[i + 1 :]) for i in range(len(shape))])
+    return tensor.resolve_neg().contiguous().view(shape)
+
+
+def like(original: Any, tensor: torch.Tensor) -> Any:
+    """`tensor` as the kind of tensor that `original` is."""
+    if isinstance(original, tvm_ffi.Tensor):
+        return tvm_ffi.from_dlpack(tensor)
+    return tensor.numpy() if _is_numpy(original) else tensor
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two contiguous tensors share memory."""
+    return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes
+
+
+def _is_numpy(value: Any) -> bool:
+    return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
+
+
+def _imported(value: Any, name: str, writable: bool) -> torch.Tensor:
+    if _is_numpy(value):
+        foreign = min(value.strides, default=0) < 0 or not value.flags.aligned or not value.dtype.isnative
+        if writable and (foreign or not value.flags.writeable):
+            raise InputError(f"{name} must be a writable, aligned array with no negative stride")
+        if foreign:
+            value = value.astype(value.dtype.newbyteorder("="), order="C")
+    try:
+        return torch.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise InputError(f"{name} cannot be passed through DLPack: {error}") from None

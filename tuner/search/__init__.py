@@ -1,0 +1,1 @@
+"""The search loop, its cost model and its budget."""

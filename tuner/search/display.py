@@ -1,0 +1,79 @@
+"""The progress bar of a tuning run, and its closing table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+import rich.progress
+from rich.console import Console
+
+from tilewright.records import Record, text
+from tilewright.records.record import describe
+
+if TYPE_CHECKING:
+    from tilewright.search.tuning import Result
+
+
+class Progress:
+    """A bar on a terminal, and a line for each search in a log."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._console = Console(stderr=True, quiet=not enabled, markup=False, emoji=False, highlight=False)
+        self._bar = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TimeElapsedColumn(),
+            rich.progress.TextColumn("{task.fields[note]}", markup=False),
+            console=self._console,
+            auto_refresh=False,  # a drawing thread would disturb the timings
+            transient=True,
+            disable=not enabled or not (self._console.is_terminal or self._console.is_jupyter),
+        )
+        self._task = self._bar.add_task("starting", total=None, note="")
+        self._gain = 0.0
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def begin(self, label: str, size: int | None, done: int, trials: int, left: int) -> None:
+        label = text.printable(label) + ("" if size is None else f" at {size}")
+        label += f" ({left - 1} more to come)" if left > 1 else ""
+        self._gain = 0.0
+        self._bar.reset(self._task, description=label, completed=done, total=max(trials, done), note="")
+        if self._bar.disable:
+            self._console.print(f"tuning {label}: {done} of {trials} trials are in the database", soft_wrap=True)
+
+    def advance(self, record: Record) -> None:
+        if record.stage == "trial":
+            self._gain = max(self._gain, record.gain or 0)
+            note = f"{self._gain:.2f}× torch" if self._gain else record.status
+            self._bar.update(self._task, advance=1, note=note, refresh=True)
+
+
+def print_summary(results: Sequence[Result], *, stderr: bool) -> None:
+    rows = []
+    for result in results:
+        for size, best in result.by_size.items():
+            new = [record for record in result.records if record.size == size and record.stage == "trial"]
+            rows.append(
+                {
+                    "name": best.name,
+                    "operator": describe(best.operator),
+                    "size": size if result.op.dynamic else None,
+                    "new trials": len(new),
+                    "failed": sum(record.status != "ok" for record in new) or None,
+                    "weights": "cold" if best.cold else "warm",
+                    "time": text.duration(best.seconds),
+                    "GFLOP/s": f"{best.flops / (best.seconds or 1) / 1e9:.1f}",
+                    "torch": text.duration(best.baseline_seconds),
+                    "gain": text.times(best.gain),
+                }
+            )
+    text.print_table(rows, stderr=stderr)

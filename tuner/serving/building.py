@@ -1,0 +1,50 @@
+"""Libraries for a selection: from the cache, or built and checked once."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from filelock import FileLock
+
+from tilewright.errors import TuningError
+from tilewright.measure import binaries, pool
+from tilewright.measure.bench import Rejected, open_bench
+from tilewright.measure.conditions import Conditions
+from tilewright.runtime import bundle, cache, toolchain
+from tilewright.serving.selection import Choice, Selection
+
+
+def entry_for(selection: Selection) -> bundle.Entry:
+    """The selection as a bundle's entry, with its files in the cache."""
+    choices = selection.choices
+    first = next(iter(choices.values()))
+    return bundle.Entry(
+        operator=first.space.workload.op.to_dict(),
+        hardware=selection.hardware,
+        threads=selection.threads,
+        flags=sorted({flag for choice in choices.values() for flag in choice.space.flags(choice.knobs)}),
+        layout=first.space.layout(first.knobs),
+        launcher=toolchain.launcher().name,
+        binaries=[bundle.Binary(size, c.knobs, _library(c).name) for size, c in sorted(choices.items())],
+        fallback=selection.fallback,
+    )
+
+
+def _library(choice: Choice) -> Path:
+    key = binaries.key(choice.space, choice.knobs)
+    if found := cache.find(key):
+        return found
+    with (
+        pool.workers() as workers,
+        open_bench(workers, choice.space, Conditions()) as bench,
+        FileLock(cache.directory() / f"{key}.lock"),
+    ):
+        if found := cache.find(key):  # another process was building it
+            return found
+        workers.start(builders=1)
+        try:
+            bench.check(choice.knobs)
+        except Rejected as rejected:
+            op = choice.space.workload.op
+            raise TuningError(f"the kernel for {op} cannot be served ({rejected.status}): {rejected.log}") from None
+        return bench.keep(choice.knobs)

@@ -1,0 +1,78 @@
+"""`load`: a kernel from a record database or from a bundle. It never tunes."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import warnings
+from pathlib import Path
+
+from tilewright.errors import InputError, NotTuned
+from tilewright.measure.pool import thread_count
+from tilewright.ops import registry
+from tilewright.records.connection import path_of
+from tilewright.runtime import bundle as bundles
+from tilewright.runtime import cache, loader
+from tilewright.runtime.kernel import Kernel, Variant
+from tilewright.search_space.hardware import detect
+from tilewright.search_space.operators.base import Operator
+from tilewright.serving import selection
+
+
+def load(
+    op: Operator,
+    db: str | os.PathLike[str] | None = None,
+    *,
+    bundle: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
+    fallback: bool = False,
+) -> Kernel:
+    """The best kernel for `op` on this machine.
+
+    Args:
+        db: A record database; tuning.db by default. A kernel that is not in the cache is built and
+            checked, once.
+        bundle: A folder written by `export`, in place of `db`. It needs no compiler.
+        threads: Default: torch's current count. The nearest tuned count is served.
+        fallback: With `db`, accept another machine's record or the default schedule, with a warning.
+
+    Raises:
+        NotTuned: There is no kernel for this operator and machine.
+    """
+    op, threads = registry.checked_operator(op), thread_count(threads)
+    if bundle is None:
+        from tilewright.serving.building import entry_for  # a bundle's host lacks its dependencies
+
+        chosen = selection.select(op, path_of("db", "tuning.db" if db is None else db), threads, fallback)
+        folder, entry = cache.directory(), entry_for(chosen)
+    elif db is None:
+        folder = path_of("bundle", bundle).absolute()
+        entry = _bundled(op, folder, threads)
+    else:
+        raise InputError("give db= or bundle=, not both")
+    if entry.fallback:
+        warnings.warn(entry.fallback, stacklevel=2)
+    variants = [
+        Variant(binary.size, binary.knobs, loader.open_kernel(folder / binary.library, folder / entry.launcher))
+        for binary in entry.binaries
+    ]
+    return Kernel(op, variants, entry.layout, entry.threads, entry.fallback)
+
+
+def _bundled(op: Operator, folder: Path, threads: int) -> bundles.Entry:
+    entries = [entry for entry in bundles.read(folder) if entry.operator == op.to_dict()]
+    if not entries:
+        raise NotTuned(f"the bundle {folder} has no kernel for {op}")
+    flags, host = detect().flags, selection.host_key()
+    runnable = [entry for entry in entries if flags.issuperset(entry.flags)]
+    if not runnable:
+        lacking = ", ".join(sorted(set(entries[0].flags) - flags))
+        raise NotTuned(f"the bundle {folder} was built for {entries[0].hardware}, and this CPU lacks {lacking}")
+    entry = min(
+        runnable,
+        key=lambda e: (e.hardware != host, -len(e.flags), selection.thread_distance(e.threads, threads)),
+    )
+    bundles.verify(folder, entry)
+    if entry.hardware != host and not entry.fallback:
+        return dataclasses.replace(entry, fallback=f"the bundle has {op} tuned for {entry.hardware}, not for {host}")
+    return entry

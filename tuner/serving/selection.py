@@ -1,0 +1,99 @@
+"""Which candidates serve an operator on this machine."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilewright.errors import InputError, NotTuned
+from tilewright.ops import registry
+from tilewright.records import Database, Record
+from tilewright.records.record import hardware_key
+from tilewright.search_space.hardware import Hardware, detect
+from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.space import Knobs, Space, Workload
+
+
+@dataclass(frozen=True)
+class Choice:
+    space: Space
+    knobs: Knobs
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A candidate for each size, all with one weight layout."""
+
+    choices: Mapping[int, Choice]
+    hardware: str
+    threads: int
+    fallback: str | None = None
+
+
+def host_key() -> str:
+    return hardware_key(detect().to_dict())
+
+
+def thread_distance(tuned: int, wanted: int) -> tuple[float, int]:
+    """Of two equally near counts the larger wins: its kernel can still use every thread."""
+    return round(abs(math.log(tuned / wanted)), 9), -tuned
+
+
+def select(op: Operator, db: Path, threads: int, fallback: bool) -> Selection:
+    found, unusable = _candidates(op, db) if db.exists() else ([], 0)
+    host = host_key()
+    found.sort(key=lambda s: (-len(s.choices), s.hardware != host, thread_distance(s.threads, threads)))
+    best = found[0] if found else Selection({}, host, threads)
+    missing = [size for size in op.sizes if size not in best.choices]
+    if not missing and best.hardware == host:
+        return best
+
+    if not db.exists():
+        reason = f"there is no database at {db}"
+    elif not found:
+        reason = f"{db} has no working record of {op} for {host}"
+        if unusable:
+            reason += f" ({unusable} were passed over: for other instructions, or with knobs outside the space)"
+    elif best.hardware != host:
+        reason = f"{db} has {op} tuned for {best.hardware}, not for {host}"
+    else:
+        reason = f"{db} has no record of {op} at size {', '.join(map(str, missing))}"
+    if not fallback:
+        raise NotTuned(f"{reason}; tune it, or pass fallback=True")
+
+    choices = dict(best.choices)
+    hardware = next((choice.space.workload.hardware for choice in choices.values()), detect())
+    for size in missing:
+        space = registry.space_of(Workload(op, size, hardware, best.threads))
+        choices[size] = Choice(space, space.analytic_best)
+    using = "the default schedule" if missing else "those records"
+    return Selection(choices, best.hardware, best.threads, f"{reason}; using {using}")
+
+
+def _candidates(op: Operator, db: Path) -> tuple[list[Selection], int]:
+    """For each machine, thread count and layout, the best records that can run here."""
+    groups: dict[tuple[str, int, str], dict[int, Choice]] = defaultdict(dict)
+    unusable = 0
+    with Database(db) as database:
+        for key in database.keys(op.key):
+            for record in database.standings(key) if key.size in op.sizes else ():
+                choice = choice_of(op, record)
+                if choice is None or not choice.space.flags(choice.knobs) <= detect().flags:
+                    unusable += 1
+                    continue
+                layout = str(choice.space.layout(choice.knobs))
+                groups[key.hardware, key.threads, layout].setdefault(key.size, choice)
+    return [Selection(choices, hardware, threads) for (hardware, threads, _), choices in groups.items()], unusable
+
+
+def choice_of(op: Operator, record: Record) -> Choice | None:
+    """What a record means to this release, or None if it names no candidate."""
+    try:
+        space = registry.space_of(Workload(op, record.size, Hardware.from_dict(record.hardware), record.threads))
+    except InputError:
+        return None
+    knobs = space.adopt(record.knobs, record.knobs_version)
+    return None if knobs is None else Choice(space, knobs)
