@@ -28,7 +28,6 @@ def compile_function(function: Any, isa: Isa, flags: frozenset[str]) -> Any:
             tirx.transform.VectorizeLoop(),
             tirx.transform.AnnotateEntryFunc(),
             tirx.transform.MakePackedAPI(),
-            tirx.transform.BF16StorageLegalize(),
             tirx.transform.LowerTVMBuiltin(),
             tirx.transform.LowerIntrin(),
         ]

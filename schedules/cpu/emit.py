@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from tvm import tirx
+from tvm.ir import Call, PointerType, PrimType
 from tvm.tirx.script import builder as T
 
+from tilewright.search_space.operators.base import Operator
+
 Expr = Any  # a TIR expression, or a Python number where the value is known
+
+_DLTENSOR_DATA, _DLTENSOR_BYTE_OFFSET = 1, 8  # TVM's numbers for these fields
+_CPU = 1
 
 
 def index(value: Expr) -> Expr:
@@ -93,9 +100,13 @@ class Memory:
     dtype: str
 
     @classmethod
-    def of(cls, parameter: Any, dtype: str, elements: Expr) -> Memory:
-        shape = (index(elements),)
-        return cls(T.decl_buffer(shape, _storage(dtype), data=parameter.data, align=1, layout=None), dtype)
+    def of(cls, tensor: Any, dtype: str, elements: Expr) -> Memory:
+        """The data of a contiguous DLPack tensor of any rank, which may start at any element."""
+        pointer = PointerType(PrimType(_storage(dtype)), "global")
+        data = tirx.tvm_struct_get(tensor, 0, _DLTENSOR_DATA, "handle")
+        offset = tirx.tvm_struct_get(tensor, 0, _DLTENSOR_BYTE_OFFSET, "uint64")
+        start = T.Bind(Call("tirx.handle_add_byte_offset", [data, offset], ret_ty=pointer))
+        return cls(T.decl_buffer((index(elements),), _storage(dtype), data=start, align=1, layout=None), dtype)
 
     @classmethod
     def workspace(cls, dtype: str, elements: Expr) -> Memory:
@@ -137,6 +148,20 @@ class Memory:
         """Ask for a line in cache `level`. An address past the end is harmless."""
         address = tirx.address_of(self.load(offset))
         T.evaluate(tirx.call_intrin("void", "tirx.prefetch", address, int(write), 4 - level, 1))
+
+
+@contextmanager
+def entry_point(op: Operator, size: Expr, packed: Mapping[str, int]) -> Iterator[dict[str, Memory]]:
+    """Declare what every kernel takes: the run-time size, the packed constants, the other inputs and
+    the output. The runtime has checked them. `packed` gives the elements of repacked constants."""
+    T.func_name("main")
+    T.arg("size", size if op.dynamic else T.int64())
+    tensors = {spec: T.arg(spec.name, T.handle()) for spec in (*op.constants, *op.variables, op.output)}
+    with T.attr("default", "device_id", 0), T.attr("default", "device_type", _CPU):
+        yield {
+            spec.name: Memory.of(tensor, spec.dtype, packed.get(spec.name, math.prod(spec.shape_at(size))))
+            for spec, tensor in tensors.items()
+        }
 
 
 def _storage(dtype: str) -> str:

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +17,18 @@ from typing import Any
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from tilewright.schedules.cpu.emit import Expr, Memory, index, let, loop, minimum, opaque, tasks, when, zeros
+from tilewright.schedules.cpu.emit import (
+    Expr,
+    Memory,
+    entry_point,
+    let,
+    loop,
+    minimum,
+    opaque,
+    tasks,
+    when,
+    zeros,
+)
 from tilewright.schedules.cpu.epilogue import Epilogue
 from tilewright.schedules.cpu.microkernel import (
     Fma,
@@ -28,7 +38,7 @@ from tilewright.schedules.cpu.microkernel import (
     dot_products,
     register_tile,
 )
-from tilewright.schedules.definitions.linear import define
+from tilewright.schedules.definitions.linear import Contraction, define
 from tilewright.search_space.cpu.blocking import K_CHUNK, Strip, Task, ceil_div
 from tilewright.search_space.cpu.linear import LinearSpace
 from tilewright.search_space.hardware import CACHE_LINE
@@ -36,16 +46,21 @@ from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.space import Knobs
 
 # How far ahead of the loads a streaming prefetch runs, in bytes, and the cache level that it fills.
-_STREAMS = {"near": (1024, 1), "both": (1024, 1), "far": (4096, 2)}
+_STREAMS = {"near": (4096, 2), "far": (16384, 2), "both": (512, 1)}
 # Fewer partial sums than this are added up faster than a second thread wakes.
 _PARALLEL_REDUCTION = 1 << 15
 
 
 def schedule(space: LinearSpace, knobs: Knobs) -> Any:
-    """A PrimFunc that takes the packed constants, the other inputs, and the output."""
-    with IRBuilder() as builder, T.prim_func():
-        T.func_name("main")
-        _Kernel(space, knobs).emit()
+    """The candidate as a PrimFunc."""
+    op, definition = space.op, define(space.op)
+    m = definition.product.shape[0] if op.dynamic else op.sizes[0]
+    packed = {"weight": space.panels(knobs).elements}
+    with IRBuilder() as builder, T.prim_func(), entry_point(op, m, packed) as memories:
+        if op.n == 0 or op.sizes == (0,):
+            T.evaluate(0)
+        else:
+            _Kernel(space, knobs, m, definition, memories).emit()
     return builder.get()
 
 
@@ -62,40 +77,25 @@ class _Block:
 
 
 class _Kernel:
-    def __init__(self, space: LinearSpace, knobs: Knobs) -> None:
-        self.op = op = space.op
+    def __init__(
+        self, space: LinearSpace, knobs: Knobs, m: Expr, definition: Contraction, memories: Mapping[str, Memory]
+    ) -> None:
+        self.op, self.m = space.op, m
         self.knobs = knobs
         self.rows: int = knobs["rows"]
         self.panels = space.panels(knobs)
         self.unit = (PairDot if knobs["pairs"] else Fma)(self.panels.lanes)
         self.slot_size = self.rows * self.panels.width
 
-        definition = define(op)
-        self.m = definition.product.shape[0] if op.dynamic else op.sizes[0]
-        memories = self._declare_parameters()
         self.x, self.weight, self.out = memories["x"], memories["weight"], memories["out"]
-        self.epilogue = Epilogue(definition, memories, op.transpose_output, self.panels.lanes)
+        self.epilogue = Epilogue(definition, memories, self.op.transpose_output, self.panels.lanes)
 
         tuned = space.grid(knobs)
         self.tiles_per_task = tuned.tiles // tuned.parts_m
         self.grid = dataclasses.replace(tuned, tiles=opaque(ceil_div(self.m, self.rows)))
         self.one_block = ceil_div(self.grid.chunks, self.grid.slices) * K_CHUNK <= knobs["block_k"]
 
-    def _declare_parameters(self) -> dict[str, Memory]:
-        op = self.op
-        shapes = {spec.name: spec.shape_at(self.m) for spec in (*op.constants, *op.variables, op.output)}
-        shapes["weight"] = (self.panels.elements,)
-        dtype = op.dtype
-        # Element alignment, so that a view may start anywhere in its buffer.
-        parameters = {
-            name: T.arg(name, T.buffer([index(n) for n in shape], dtype, align=DTYPE_BYTES[dtype], layout=None))
-            for name, shape in shapes.items()
-        }
-        return {name: Memory.of(parameters[name], dtype, math.prod(shape)) for name, shape in shapes.items()}
-
     def emit(self) -> None:
-        if self.op.n == 0 or self.op.sizes == (0,):
-            return
         grid = self.grid
         partial = None
         if grid.slices > 1:

@@ -93,8 +93,8 @@ class LinearSpace(Space):
     def _vectors(self, _: Knobs) -> Sequence[int]:
         isa = self.hardware.vector
         needed = max(ceil_div(self.op.n, isa.lanes), 1)
-        # The widest tile of four or more rows whose weight vectors still fit beside it.
-        default = min(4 if isa.registers == 32 else 3, needed)
+        # Three vectors make a good tile at every height, with 16 registers and with 32.
+        default = 4 if needed == 4 and isa.registers == 32 else min(3, needed)
         if self.op.dynamic:
             return [default]  # every size reads the one packed weight
         widths = (1, 2, 3, 4, 5, 6, 8)
@@ -187,7 +187,7 @@ class LinearSpace(Space):
         if self.op.bytes(self.m) <= self.hardware.l1:
             return ["none"]
         if knobs["block_m"] > 1 and knobs["inner"] == "m":
-            return ["panel", "both", "near", "none"]
+            return ["panel", "both", "none"]
         return ["none", "near", "far"]
 
 

@@ -21,7 +21,7 @@ _TILE_CYCLES = 30
 _TASK_CYCLES = 150
 _LAUNCH_CYCLES = 3000
 # The share of the weight's transfer time that arithmetic does not hide, by kind of prefetch.
-_EXPOSED = {"none": 0.5, "near": 0.45, "far": 0.4, "panel": 0.2, "both": 0.22}
+_EXPOSED = {"none": 0.5, "near": 0.3, "far": 0.25, "panel": 0.2, "both": 0.22}
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ def analyse(op: Linear, m: int, hardware: Hardware, knobs: Knobs, panels: Panels
     # Rows a multiple of 4 KiB apart all fall into one set of an 8-way L1.
     aliased = not knobs["pack_x"] and k * item % 4096 == 0 and rows > 6
     compute *= 1.05 if aliased else 1.0
-    packing = knobs["pack_x"] * grid.parts_n * m * k / panels.lanes * 1.5
+    packing = knobs["pack_x"] * grid.parts_n * m * k / panels.lanes * 2
 
-    resident = hardware.l2 * 0.75
+    resident = hardware.l2 * 0.7
     x_stays = m * k * 4 + 2 * panel_bytes < resident or (
         knobs["outer"] == "m" and block_rows * k * 4 / grid.slices + 2 * panel_bytes < resident
     )
@@ -62,6 +62,11 @@ def analyse(op: Linear, m: int, hardware: Hardware, knobs: Knobs, panels: Panels
     weight_far = weight_reads * panels.elements * item / _FAR_BYTES_PER_CYCLE
 
     exposed = _EXPOSED[knobs["prefetch"]] * min(weight_far, compute) + 0.3 * x_far
+    if knobs["prefetch"] in ("panel", "both"):
+        # Nothing fetches a thread's first panel, and a task of few tiles fetches the next in a burst.
+        exposed += threads * panel_bytes / _FAR_BYTES_PER_CYCLE + 0.5 * min(weight_far, compute) / grid.block_m**2
+    elif knobs["prefetch"] != "none":
+        exposed += 0.05 * weight_far  # where memory is the limit, prefetches only take up its queues
     work = max(compute, weight_far) + exposed + packing + grid.count * _TASK_CYCLES
     task = work / grid.count
     largest = task * _unevenness(m / rows, grid.parts_m) * _unevenness(max(op.n, 1) / panels.width, grid.parts_n)
@@ -118,6 +123,6 @@ def _compute_cycles(m: int, k: int, k_blocks: int, knobs: Knobs, panels: Panels)
                 _FMA_LATENCY / knobs["unroll"],
                 vectors * panels.lanes * 4 / _L2_BYTES_PER_CYCLE,
             )
-            step += 0.05 * (rows + vectors) + 0.3 / knobs["unroll"]
+            step += 0.05 * rows + 0.15 * vectors + 0.3 / knobs["unroll"]
             cycles += strip.count * tiles * (step * k / panels.step + k_blocks * (_TILE_CYCLES + rows * vectors))
     return cycles

@@ -21,7 +21,7 @@ def key(space: Space, knobs: Knobs) -> str:
 @functools.cache
 def generator() -> str:
     """A hash of everything that turns knobs into code, so no binary outlives a change to it."""
-    sources = [toolchain.LAUNCHER_SOURCE, Path(toolchain.__file__)]
+    sources = [*toolchain.LAUNCHER_SOURCES, Path(toolchain.__file__)]
     for package in ("tilewright.schedules", "tilewright.search_space"):
         spec = importlib.util.find_spec(package)
         assert spec and spec.origin

@@ -18,10 +18,10 @@ class WrongResult(Error):
     """A kernel that disagrees with the reference."""
 
 
-def check(layer: Layer, cases: Sequence[Case]) -> float:
+def check(layer: Layer, cases: Sequence[Case], dtype: torch.dtype) -> float:
     """The largest absolute error. Operands lie between NaNs and the output starts as NaNs, so
     reading too far, writing too far and not writing at all each show."""
-    dtype, worst = getattr(torch, layer.kernel.op.output.dtype), 0.0
+    worst = 0.0
     for case in cases:
         inputs = {name: _fenced(t.shape, t.dtype)[1].copy_(t) for name, t in case.variables.items()}
         buffer, out = _fenced(case.expected.shape, dtype)

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from tilewright.errors import InputError
-from tilewright.measure import timing
-from tilewright.measure.conditions import Conditions, constant_bytes
+from tilewright.measure.conditions import Conditions
 from tilewright.ops.family import Tensors
 from tilewright.runtime import dlpack
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Workload
-
-T = TypeVar("T")
 
 _FILLS: dict[str, Callable[[torch.Tensor, torch.Generator], torch.Tensor]] = {
     "normal": lambda tensor, generator: tensor.normal_(generator=generator),
@@ -60,9 +56,3 @@ def make(workload: Workload, conditions: Conditions) -> tuple[Tensors, Tensors]:
         else:
             tensors[spec.name] = given[spec.name]
     return {s.name: tensors[s.name] for s in op.constants}, {s.name: tensors[s.name] for s in op.variables}
-
-
-def rotation(workload: Workload, cold: bool, copy: Callable[[], T]) -> Iterator[T]:
-    """Copies of the constants in turn: one if they are warm, and enough to flush the caches if cold."""
-    count = timing.cold_copies(constant_bytes(workload.op), workload.hardware) if cold else 1
-    return itertools.cycle([copy() for _ in range(count)])

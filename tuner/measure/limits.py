@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,7 +33,7 @@ def probes(hardware: Hardware) -> tuple[Probe, list[Probe]]:
     isa, threads = hardware.vector, torch.get_num_threads()
     sums = isa.registers * 3 // 4
     options = (*_OPTIONS.get(isa.name, ()), "-ffp-contract=fast", f"-DLANES={isa.lanes}", f"-DSUMS={sums}")
-    library = ctypes.CDLL(str(toolchain.openmp_library(Path(__file__).with_name("limits.c"), *options)))
+    library = ctypes.CDLL(str(toolchain.openmp_library([Path(__file__).with_name("limits.c")], *options)))
     library.multiply_add.argtypes = [ctypes.c_int64] * 2
     library.read_memory.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 3]
 
@@ -53,9 +52,9 @@ def probes(hardware: Hardware) -> tuple[Probe, list[Probe]]:
 
 
 def measure(hardware: Hardware, seconds: float = 0.15) -> tuple[float, float]:
-    """FLOP/s and bytes/s at torch's thread count."""
+    """FLOP/s and bytes/s at torch's thread count, in the machine's quietest moment."""
     arithmetic, reads = probes(hardware)
     every = [arithmetic, *reads]
     samples = timing.interleave([probe.call for probe in every], seconds, most=200)
-    peak, *bandwidths = (probe.amount / statistics.median(taken) for probe, taken in zip(every, samples, strict=True))
+    peak, *bandwidths = (probe.amount / min(taken) for probe, taken in zip(every, samples, strict=True))
     return peak, max(bandwidths)

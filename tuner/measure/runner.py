@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -69,8 +70,8 @@ class _Problem:
             workload.size, torch.Generator().manual_seed(conditions.seed)
         )
         size = max(constant_bytes(self.op), 1)
-        copies = timing.cold_copies(size, workload.hardware) if conditions.cold else 1
-        layouts = functools.lru_cache(maxsize=max(_PACKED_BYTES // ((copies + 1) * size), 2))
+        self._copies = timing.cold_copies(size, workload.hardware) if conditions.cold else 1
+        layouts = functools.lru_cache(maxsize=max(_PACKED_BYTES // ((self._copies + 1) * size), 2))
         self._checked_on, self._timed_on = layouts(self._pack_for_check), layouts(self._pack_for_timing)
 
     @functools.cached_property
@@ -78,37 +79,28 @@ class _Problem:
         return inputs.make(self.workload, self.conditions)
 
     def check(self, artifact: Artifact) -> float:
-        layer = kernel.Layer(self._kernel(artifact), self._checked_on(json.dumps(artifact["layout"])))
-        return check.check(layer, self.cases)
+        layer = self._kernel(artifact)._layer(self._checked_on(json.dumps(artifact["layout"])))
+        return check.check(layer, self.cases, getattr(torch, self.op.output.dtype))
 
     def call(self, artifact: Artifact | None) -> timing.Call:
         constants, variables = self._timing_inputs
         if artifact is None:
             baseline = self.side.baseline()
-            copies = inputs.rotation(
-                self.workload,
-                self.conditions.cold,
-                lambda: {name: t.clone() for name, t in constants.items()},
-            )
+            copies = itertools.cycle([{name: t.clone() for name, t in constants.items()} for _ in range(self._copies)])
             return lambda: baseline(**variables, **next(copies))
-        # Candidates of one layout share a rotation, so none inherits a weight that another just read.
-        packed = self._timed_on(json.dumps(artifact["layout"]))
-        layer, arguments = kernel.Layer(self._kernel(artifact), ()), tuple(variables.values())
-
-        def call() -> None:
-            layer._constants = next(packed)
-            layer(*arguments)
-
-        return call
+        packed, turns = self._timed_on(json.dumps(artifact["layout"]))
+        layers, arguments = list(map(self._kernel(artifact)._layer, packed)), tuple(variables.values())
+        return lambda: layers[next(turns)](*arguments)
 
     def _kernel(self, artifact: Artifact) -> kernel.Kernel:
-        function = loader.open_kernel(Path(artifact["library"]), Path(artifact["launcher"]))
-        variant = kernel.Variant(self.workload.size, {}, function)
-        return kernel.Kernel(self.op, [variant], artifact["layout"], self.workload.threads)
+        launcher = loader.open_launcher(Path(artifact["launcher"]))
+        variant = kernel.Variant(self.workload.size, {}, launcher.open_kernel(Path(artifact["library"])))
+        return kernel.Kernel(self.op, launcher, [variant], artifact["layout"], self.workload.threads)
 
     def _pack_for_check(self, layout: str) -> tuple[Any, ...]:
         return kernel.pack(self.op, self.check_constants, json.loads(layout))
 
-    def _pack_for_timing(self, layout: str) -> Iterator[tuple[Any, ...]]:
-        pack = functools.partial(kernel.pack, self.op, self._timing_inputs[0], json.loads(layout))
-        return inputs.rotation(self.workload, self.conditions.cold, pack)
+    def _pack_for_timing(self, layout: str) -> tuple[list[tuple[Any, ...]], Iterator[int]]:
+        """Candidates of one layout share the turns, so none inherits a weight that another just read."""
+        packed = [kernel.pack(self.op, self._timing_inputs[0], json.loads(layout)) for _ in range(self._copies)]
+        return packed, itertools.cycle(range(self._copies))

@@ -17,13 +17,17 @@ _MIN_ROUNDS = 3
 _MAX_POOL_BYTES = 768 << 20
 
 
-def rounds(calls: Sequence[Call], sample_seconds: float = _SAMPLE_SECONDS) -> Iterator[list[float]]:
-    """Endless rounds, each with one sample of every call, in seconds per call."""
+def rounds(calls: Sequence[Call], sample_seconds: float = _SAMPLE_SECONDS, settle: float = 0) -> Iterator[list[float]]:
+    """Endless rounds, each with one sample of every call, in seconds per call. Before its sample, a
+    call runs untimed for `settle` seconds."""
     repeats = [_repeats(call, sample_seconds) for call in calls]
     for number in itertools.count():
         samples = [0.0] * len(calls)
         # The order turns, so that no call always follows the same neighbour.
         for i in sorted(range(len(calls)), key=lambda i: (i + number) % len(calls), reverse=number % 2 == 1):
+            settled = time.monotonic() + settle
+            while settle and time.monotonic() < settled:
+                calls[i]()
             if repeats[i] > 1:
                 calls[i]()  # the last contestant has filled the caches with its own data
             samples[i] = _sample(calls[i], repeats[i])

@@ -48,11 +48,10 @@ def batch_of(tensor: torch.Tensor, spec: TensorSpec, op: Operator) -> tuple[int,
     return batch
 
 
-def compact(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """`tensor` as a kernel takes it: contiguous, in `shape`, and copied only if it has to be."""
-    if tensor.numel() == 0:  # torch's strides for it are not the ones that TVM expects
-        return tensor.new_empty(0).as_strided(shape, [math.prod(shape[i + 1 :]) for i in range(len(shape))])
-    return tensor.resolve_neg().contiguous().view(shape)
+def compact(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` as a kernel takes it, copied only if it has to be. DLPack has no word for torch's lazy
+    negation and lazy zeros."""
+    return tensor.clone().contiguous() if tensor.is_neg() or not tensor.data_ptr() else tensor.contiguous()
 
 
 def like(original: Any, tensor: torch.Tensor) -> Any:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import tvm_ffi
 
 from tilewright.errors import Error, InputError
 from tilewright.ops import registry
 from tilewright.ops.family import Tensors
 from tilewright.runtime import dlpack
-from tilewright.runtime.loader import Function
+from tilewright.runtime.loader import Launcher
 from tilewright.search_space.operators.base import Operator, TensorSpec
 from tilewright.search_space.space import Knobs
+
+Layer = Callable[..., Any]  # takes the inputs that are not constants, and `out=`
 
 _MAX_SHORTCUTS = 4096
 
@@ -27,7 +28,7 @@ class Variant:
 
     size: int
     knobs: Knobs
-    function: Function
+    address: int
 
 
 class Kernel:
@@ -43,6 +44,7 @@ class Kernel:
     def __init__(
         self,
         op: Operator,
+        launcher: Launcher,
         variants: Sequence[Variant],
         layout: Mapping[str, int],
         threads: int,
@@ -55,8 +57,9 @@ class Kernel:
         self._variants = sorted(variants, key=lambda variant: variant.size)
         self._layout = layout
         self._variables, self._output = op.variables, op.output
-        # For each shape of a lone input seen so far: its code, the output's shape, and both flattened.
-        self._shortcuts: dict[tuple[int, ...], tuple[Any, ...]] = {}
+        self._launcher = launcher
+        # Lone inputs like one that has passed the checks go straight to the code: see invoke.c.
+        self._shortcuts: dict[bytes, tuple[int, int, torch.Tensor]] = {}
 
     def __repr__(self) -> str:
         return f"<Kernel {self.op}, threads={self.threads}{', fallback' if self.fallback else ''}>"
@@ -71,14 +74,23 @@ class Kernel:
         """Pack copies of the constants. Later changes to the originals do not reach the layer."""
         given = _by_name(self.op.constants, constants, named)
         tensors = {spec.name: dlpack.constant(given[spec.name], spec) for spec in self.op.constants}
-        return Layer(self, pack(self.op, tensors, self._layout))
+        return self._layer(pack(self.op, tensors, self._layout))
+
+    def _layer(self, constants: Sequence[Any]) -> Layer:
+        def general(*inputs: Any, out: Any = None, **named: Any) -> Any:
+            return self._run(constants, _by_name(self._variables, inputs, named), out)
+
+        layer: Layer = self._launcher.make_layer((general, self._shortcuts, tuple(constants)))
+        return layer
 
     def _run(self, constants: Sequence[Any], given: Mapping[str, Any], out: Any) -> Any:
         tensors = [dlpack.view(given[spec.name], spec) for spec in self._variables]
         batch = dlpack.batch_of(tensors[0], self._variables[0], self.op)
         size, shape = math.prod(batch), self._output.shape_at(*batch)
-        operands = [_flat(tensor, spec, batch) for tensor, spec in zip(tensors, self._variables, strict=True)]
-        function = next((v for v in self._variants if v.size >= size), self._variants[-1]).function
+        for tensor, spec in zip(tensors, self._variables, strict=True):
+            _check_shape(tensor, spec, batch)
+        operands = [dlpack.compact(tensor) for tensor in tensors]
+        address = next((v for v in self._variants if v.size >= size), self._variants[-1]).address
 
         target = None if out is None else self._target(out, batch)
         direct = target is not None and target.is_contiguous() and not target.is_neg()
@@ -88,10 +100,12 @@ class Kernel:
             result = torch.empty(shape, dtype=getattr(torch, self._output.dtype), device="cpu")
         if result.numel():
             try:
-                function(*constants, *operands, _flat(result, self._output, batch))
-            except Exception as error:
+                self._launcher.call(address, size, *constants, *operands, result)
+            except (MemoryError, RuntimeError) as error:
                 raise Error(f"the kernel for {self.op} failed: {error}") from error
-            self._remember(tensors, function, batch)
+            alone = len(tensors) == 1 and operands[0] is tensors[0] and len(self._shortcuts) < _MAX_SHORTCUTS
+            if alone and (signature := self._launcher.signature(tensors[0])):
+                self._shortcuts.setdefault(signature, (address, size, result.new_empty(()).expand(shape)))
 
         if target is None:
             return dlpack.like(given[self._variables[0].name], result)
@@ -109,48 +123,12 @@ class Kernel:
             raise InputError("out is an expanded view, so several results would share one place")
         return target
 
-    def _remember(self, tensors: Sequence[torch.Tensor], function: Function, batch: tuple[int, ...]) -> None:
-        spec, size = self._variables[0], math.prod(batch)
-        alone = len(tensors) == 1 and spec.dtype == self._output.dtype and tensors[0].numel() > 0
-        if alone and len(self._shortcuts) < _MAX_SHORTCUTS:
-            flat = None if len(batch) == 1 else (spec.shape_at(size), self._output.shape_at(size))
-            self._shortcuts[tensors[0].shape] = (function, self._output.shape_at(*batch), flat)
-
-
-class Layer:
-    """A kernel with its constants packed. Made by `Kernel.bind`."""
-
-    __slots__ = ("_constants", "_shortcuts", "kernel")
-
-    def __init__(self, kernel: Kernel, packed: Sequence[Any]) -> None:
-        self.kernel = kernel
-        self._constants = tuple(packed)
-        self._shortcuts = kernel._shortcuts
-
-    def __call__(self, x: Any = None, *inputs: Any, out: Any = None, **named: Any) -> Any:
-        # A small layer takes less time than checking its input in Python. So for a shape that has
-        # been seen, the kernel's own checks decide, and the long way only has to word the error.
-        if type(x) is torch.Tensor and out is None and not inputs and not named:
-            try:
-                shortcut = self._shortcuts.get(x.shape)
-                if shortcut and x.is_contiguous() and not x.is_neg():
-                    function, shape, flat = shortcut
-                    y = x.new_empty(*shape)
-                    if flat:
-                        function(*self._constants, x.view(*flat[0]), y.view(*flat[1]))
-                    else:
-                        function(*self._constants, x, y)
-                    return y
-            except (BufferError, RuntimeError, TypeError, ValueError):
-                pass
-        return self.kernel._run(self._constants, _by_name(self.kernel._variables, (x, *inputs), named), out)
-
 
 def pack(op: Operator, constants: Tensors, layout: Mapping[str, int]) -> tuple[Any, ...]:
-    """The constants as a kernel's first arguments. They cross DLPack here, once."""
+    """The constants as a kernel takes them."""
     packed = registry.tensor_side(op).pack(constants, layout)
     tensors = (packed[spec.name] for spec in op.constants)
-    return tuple(tvm_ffi.from_dlpack(dlpack.compact(tensor, tuple(tensor.shape))) for tensor in tensors)
+    return tuple(dlpack.compact(tensor) for tensor in tensors)
 
 
 def _by_name(specs: Sequence[TensorSpec], ordered: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,8 +144,3 @@ def _by_name(specs: Sequence[TensorSpec], ordered: Sequence[Any], named: Mapping
 def _check_shape(tensor: torch.Tensor, spec: TensorSpec, batch: tuple[int, ...]) -> None:
     if tensor.shape != spec.shape_at(*batch):
         raise InputError(f"{spec.name} must have shape {spec.shape_at(*batch)}, not {tuple(tensor.shape)}")
-
-
-def _flat(tensor: torch.Tensor, spec: TensorSpec, batch: tuple[int, ...]) -> torch.Tensor:
-    _check_shape(tensor, spec, batch)
-    return dlpack.compact(tensor, spec.shape_at(math.prod(batch)))

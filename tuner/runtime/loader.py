@@ -5,15 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
-import tvm_ffi
+import tvm_ffi  # noqa: F401 (kernels link against its library)
 
 from tilewright.errors import Error
-
-Function = Callable[..., None]
 
 # TVM's code calls its runtime through these variables.
 _HOOKS = {
@@ -24,27 +21,36 @@ _HOOKS = {
 _TORCH_THREAD_COUNT = "_ZN2at15get_num_threadsEv"
 
 
-def open_kernel(library: Path, launcher: Path) -> Function:
-    """The entry point, which takes the packed constants, the other inputs and the output, all contiguous."""
+class Launcher:
+    """The native half of the runtime. invoke.c describes the three functions."""
+
+    def __init__(self, path: Path) -> None:
+        self._library = library = _open(path)
+        with contextlib.suppress(AttributeError):  # then the launcher asks OpenMP
+            _point(library, "tilewright_thread_count", ctypes.CDLL(torch._C.__file__)[_TORCH_THREAD_COUNT])
+        self._borrowed = torch.Tensor.__dlpack_c_exchange_api__, torch.Tensor, torch.empty_like, torch.Tensor.is_neg
+        library.tilewright_functions.restype = ctypes.py_object
+        functions = library.tilewright_functions(*map(ctypes.py_object, self._borrowed))
+        self.call, self.signature, self.make_layer = functions
+
+    def open_kernel(self, path: Path) -> int:
+        """The address of its entry point, which takes the size, the packed constants, the other inputs
+        and the output, all contiguous. It checks nothing."""
+        library = _open(path)
+        for variable, service in _HOOKS.items():
+            with contextlib.suppress(ValueError):  # a kernel has only the variables that it uses
+                _point(library, variable, self._library[service])
+        return ctypes.cast(library["__tvm_ffi_main"], ctypes.c_void_p).value or 0
+
+
+open_launcher = functools.cache(Launcher)
+
+
+def _open(path: Path) -> ctypes.PyDLL:
     try:
-        services = _open_launcher(launcher)
-        handle = ctypes.CDLL(str(library))
+        return ctypes.PyDLL(str(path))
     except OSError as error:
-        raise Error(f"cannot load the kernel {library}: {error}") from None
-    for variable, service in _HOOKS.items():
-        with contextlib.suppress(ValueError):  # a kernel has only the variables that it uses
-            _point(handle, variable, services[service])
-    entry = ctypes.cast(handle["__tvm_ffi_main"], ctypes.c_void_p).value
-    function: Function = tvm_ffi.Function.__from_extern_c__(entry, keep_alive_object=handle)
-    return function
-
-
-@functools.cache
-def _open_launcher(path: Path) -> ctypes.CDLL:
-    launcher = ctypes.CDLL(str(path))
-    with contextlib.suppress(AttributeError):  # then the launcher asks OpenMP
-        _point(launcher, "tilewright_thread_count", ctypes.CDLL(torch._C.__file__)[_TORCH_THREAD_COUNT])
-    return launcher
+        raise Error(f"cannot load {path}: {error}") from None
 
 
 def _point(library: ctypes.CDLL, variable: str, function: ctypes._CFuncPtr) -> None:

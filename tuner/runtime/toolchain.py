@@ -7,12 +7,13 @@ import platform
 import shlex
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from tilewright.errors import TuningError
 from tilewright.runtime import cache
 
-LAUNCHER_SOURCE = Path(__file__).with_name("launcher.c")
+LAUNCHER_SOURCES = [Path(__file__).with_name(name) for name in ("launcher.c", "invoke.c")]
 
 
 def compiler() -> list[str]:
@@ -25,19 +26,20 @@ def compiler() -> list[str]:
 
 
 def launcher() -> Path:
-    return openmp_library(LAUNCHER_SOURCE)
+    return openmp_library(LAUNCHER_SOURCES)
 
 
-def openmp_library(source: Path, *options: str) -> Path:
-    """`source` as a cached library that borrows torch's OpenMP runtime."""
-    key = f"{source.stem}-{cache.digest(source.read_bytes(), platform.machine(), *options)}"
+def openmp_library(sources: Sequence[Path], *options: str) -> Path:
+    """`sources` as a cached library that borrows torch's OpenMP runtime."""
+    key = f"{sources[0].stem}-{cache.digest(*(s.read_bytes() for s in sources), platform.machine(), *options)}"
     if found := cache.find(key):
         return found
     with cache.scratch() as folder:
-        compiled, library = Path(folder, "code.o"), Path(folder, "code.so")
-        _run("-c", "-O2", "-fPIC", "-fopenmp", *options, source, "-o", compiled)
+        objects, library = [Path(folder, f"{source.stem}.o") for source in sources], Path(folder, "library.so")
+        for source, compiled in zip(sources, objects, strict=True):
+            _run("-c", "-O2", "-fPIC", "-fopenmp", *options, source, "-o", compiled)
         # Kernels ask for the launcher by this name, so those of two releases can share a process.
-        _run("-shared", "-pthread", f"-Wl,-soname,libtilewright-{key}.so", compiled, "-o", library)
+        _run("-shared", "-pthread", f"-Wl,-soname,libtilewright-{key}.so", *objects, "-o", library)
         return cache.store(key, library)
 
 

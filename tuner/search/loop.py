@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import statistics
@@ -64,6 +65,7 @@ class Search:
         pace = 0.5  # seconds per trial
         while len(self.trials) < trials and not late():
             start = time.monotonic()
+            self._resume_anchor()
             count = int(min(_BATCH, trials - len(self.trials), max((stop_at - start) / pace, 1)))
             observations = [Observation(r.knobs, 1 / r.gain if r.gain else None) for r in self.trials]
             batch = propose(self.space, observations, count, self.seed)
@@ -114,6 +116,14 @@ class Search:
             self.bench.keep(min(records, key=lambda record: record.seconds or 0).knobs)
             self._commit(records)
             return
+
+    def _resume_anchor(self) -> None:
+        """Take over an earlier run's anchor, so that old and new trials are on one scale."""
+        alike = (r for r in self.trials if r.gain and r.cold == self.bench.conditions.cold)
+        if self._anchor is None and (first := next(alike, None)):
+            with contextlib.suppress(Rejected):
+                self.bench.check(first.knobs)
+                self._anchor, self._torch_over_anchor = first.knobs, first.gain or 0
 
     def _finalists(self) -> list[Knobs]:
         history = self.database.history(self.key)

@@ -52,11 +52,9 @@ def load(
         raise InputError("give db= or bundle=, not both")
     if entry.fallback:
         warnings.warn(entry.fallback, stacklevel=2)
-    variants = [
-        Variant(binary.size, binary.knobs, loader.open_kernel(folder / binary.library, folder / entry.launcher))
-        for binary in entry.binaries
-    ]
-    return Kernel(op, variants, entry.layout, entry.threads, entry.fallback)
+    launcher = loader.open_launcher(folder / entry.launcher)
+    variants = [Variant(b.size, b.knobs, launcher.open_kernel(folder / b.library)) for b in entry.binaries]
+    return Kernel(op, launcher, variants, entry.layout, entry.threads, entry.fallback)
 
 
 def _bundled(op: Operator, folder: Path, threads: int) -> bundles.Entry:

@@ -1,0 +1,1 @@
+"""A tuned kernel timed beside the libraries that it would replace."""

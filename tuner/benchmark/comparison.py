@@ -1,0 +1,108 @@
+"""One interleaved run of a kernel, its peers and the machine's limits, on the same inputs."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilewright.benchmark.peers import PEERS, over
+from tilewright.measure import limits, timing
+from tilewright.measure.conditions import constant_bytes
+from tilewright.ops import registry
+from tilewright.records import text
+from tilewright.runtime.kernel import Kernel
+from tilewright.search_space.hardware import detect
+
+OURS = "tilewright"
+# Each contestant runs this long untimed first, so that the last one's threads have stopped spinning.
+_SETTLE_SECONDS = 0.012
+_SAMPLE_SECONDS = 0.006
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`samples` are seconds per layer. `at_peak` and `at_bandwidth` are the seconds that the layer's
+    arithmetic and traffic would take at the limits measured in the same rounds."""
+
+    samples: Mapping[str, Sequence[float]]
+    errors: Mapping[str, float]
+    at_peak: Sequence[float]
+    at_bandwidth: Sequence[float]
+    flops: int
+    bytes: int
+    cold: bool
+
+    def speedup(self, peer: str) -> float:
+        return timing.ratio(self.samples[peer], self.samples[OURS])
+
+    @property
+    def fastest_peer(self) -> str:
+        return min((name for name in self.samples if name != OURS), key=self.speedup)
+
+    def figures(self) -> dict[str, Any]:
+        ours, peer = self.samples[OURS], self.fastest_peer
+        ratios = [theirs / mine for theirs, mine in zip(self.samples[peer], ours, strict=True)]
+        low, _, high = statistics.quantiles(ratios)
+        return {
+            "weights": "cold" if self.cold else "warm",
+            "seconds": statistics.median(ours),
+            **{f"over_{name}": self.speedup(name) if name in self.samples else None for name in PEERS},
+            "fastest_peer": peer,
+            "speedup": self.speedup(peer),
+            "speedup_low": low,
+            "speedup_high": high,
+            "peak_flops": self.flops / statistics.median(self.at_peak) if self.flops else None,
+            "share_of_peak": timing.ratio(self.at_peak, ours),
+            "bandwidth": self.bytes / statistics.median(self.at_bandwidth) if self.bytes else None,
+            "share_of_bandwidth": timing.ratio(self.at_bandwidth, ours) if self.cold else None,
+            "error": self.errors[OURS],
+            "peer_error": self.errors[peer],
+        }
+
+
+def for_people(figures: Mapping[str, Any]) -> dict[str, Any]:
+    bandwidth = figures["share_of_bandwidth"]
+    return {
+        "weights": figures["weights"],
+        "time": text.duration(figures["seconds"]),
+        **{name: text.times(figures[f"over_{name}"]) for name in PEERS},
+        "over the fastest (quartiles)": "{speedup:.2f}× ({speedup_low:.2f}-{speedup_high:.2f})".format(**figures),
+        "of peak": f"{figures['share_of_peak']:.0%} of {(figures['peak_flops'] or 0) / 1e9:.0f} GFLOP/s",
+        "of bandwidth": bandwidth and f"{bandwidth:.0%} of {figures['bandwidth'] / 1e9:.0f} GB/s",
+        "error (peer's)": "{error:.1e} ({peer_error:.1e})".format(**figures),
+    }
+
+
+@torch.no_grad()
+def compare(kernel: Kernel, size: int, peers: Sequence[str], cold: bool, rounds: int) -> Comparison:
+    """The kernel goes through its public call, and torch's thread count applies to all."""
+    op, hardware = kernel.op, detect()
+    constants, cases = registry.tensor_side(op).cases(size, torch.Generator().manual_seed(0))
+    case = next(case for case in cases if case.expected.shape == op.output.shape_at(size))
+    variables = {name: tensor.contiguous() for name, tensor in case.variables.items()}
+    count = timing.cold_copies(constant_bytes(op), hardware) if cold else 1
+    # The copies differ, or ONNX Runtime would keep only one. The last is the one with a reference.
+    copies = [{name: tensor.roll(shift) for name, tensor in constants.items()} for shift in reversed(range(count))]
+
+    passes = {OURS: over([kernel.bind(**copy) for copy in copies], *variables.values())}
+    passes |= {name: call for name in peers if (call := PEERS[name](op, copies, variables))}
+    differences = {name: (torch.as_tensor(call()) - case.expected).abs() for name, call in passes.items()}
+    arithmetic, reads = limits.probes(hardware)
+    calls = [*passes.values(), arithmetic.call, *(probe.call for probe in reads if cold or probe is reads[0])]
+
+    turns = timing.rounds(calls, _SAMPLE_SECONDS, _SETTLE_SECONDS)
+    columns = list(zip(*(next(turns) for _ in range(rounds)), strict=True))
+    peak, read = columns[len(passes)], min(columns[len(passes) + 1 :], key=statistics.median)
+    return Comparison(
+        samples={name: [seconds / count for seconds in column] for name, column in zip(passes, columns, strict=False)},
+        errors={name: float(error.max()) if error.numel() else 0.0 for name, error in differences.items()},
+        at_peak=[seconds * op.flops(size) / arithmetic.amount for seconds in peak],
+        at_bandwidth=[seconds * op.bytes(size) / reads[0].amount for seconds in read],
+        flops=op.flops(size),
+        bytes=op.bytes(size),
+        cold=cold,
+    )

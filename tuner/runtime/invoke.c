@@ -1,0 +1,123 @@
+/* Calls kernels from Python, with torch tensors lent through DLPack's C exchange table.
+ *
+ * A small layer takes less time than Python needs to check its input, so the usual call never enters
+ * the interpreter. Only Python's stable ABI is used, and declared here, so that building needs no
+ * headers and a bundle runs under any Python. Bundles carry this code: see docs/internals.md. */
+#include <stddef.h>
+#include <stdint.h>
+
+#define MAX_ARGUMENTS 32
+#define MAX_RANK 16
+
+typedef struct Object Object;
+typedef struct { const char *name; void *call; int flags; const char *doc; } Method;
+enum { TUPLE = 0x1, KEYWORDS = 0x2, ONE_ARGUMENT = 0x8, FASTCALL = 0x80 };
+extern Object *PyExc_RuntimeError, *PyExc_MemoryError;
+Object *PyCFunction_NewEx(Method *, Object *, Object *), *Py_BuildValue(const char *, ...), *PyObject_Type(Object *);
+Object *PyBytes_FromStringAndSize(const void *, ptrdiff_t), *PyDict_GetItem(Object *, Object *);
+Object *PyTuple_GetItem(Object *, ptrdiff_t), *PyObject_CallFunctionObjArgs(Object *, ...);
+Object *PyObject_Call(Object *, Object *, Object *);
+ptrdiff_t PyTuple_Size(Object *);
+long long PyLong_AsLongLong(Object *);
+int PyObject_IsTrue(Object *);
+void *PyLong_AsVoidPtr(Object *), *PyCapsule_GetPointer(Object *, const char *), *PyEval_SaveThread(void);
+void PyEval_RestoreThread(void *), PyErr_SetString(Object *, const char *), PyErr_Clear(void), Py_DecRef(Object *);
+
+typedef struct { void *data; int32_t device, id, rank, dtype; int64_t *shape, *strides; uint64_t offset; } Tensor;
+typedef struct {
+  uint32_t major, minor;
+  void *older, *allocate, *take, *give;
+  int (*lend)(Object *, Tensor *);
+} Exchange;
+
+typedef struct { int32_t type, padding; int64_t value; } Any;
+typedef int (*Entry)(void *module, Any *arguments, int32_t count, Any *result);
+enum { ANY_INT = 1, ANY_TENSOR = 7 };
+
+static const Exchange *exchange;
+static Object *tensor_type, *empty_like, *is_neg;
+
+static Object *fail(Object *kind, const char *message) {
+  PyErr_SetString(kind, message);
+  return NULL;
+}
+
+/* Returns zero, or sets a Python error. */
+static int run(Object *address, Object *size, Object *const *operands, ptrdiff_t count) {
+  Tensor tensors[MAX_ARGUMENTS];
+  Any values[MAX_ARGUMENTS + 1], result = {0};
+  values[0] = (Any){ANY_INT, 0, PyLong_AsLongLong(size)};
+  for (ptrdiff_t i = 0; i < count; i++) {
+    if (exchange->lend(operands[i], &tensors[i])) return 1;
+    values[i + 1] = (Any){ANY_TENSOR, 0, (intptr_t)&tensors[i]};
+  }
+  Entry entry = PyLong_AsVoidPtr(address);
+  void *thread = PyEval_SaveThread();
+  int failed = entry(NULL, values, count + 1, &result);
+  PyEval_RestoreThread(thread);
+  if (failed) fail(PyExc_MemoryError, "the kernel could not get its scratch memory");
+  return failed;
+}
+
+/* call(address, size, *tensors) */
+static Object *call(Object *self, Object *const *arguments, ptrdiff_t count) {
+  if (count < 2 || count > MAX_ARGUMENTS) return fail(PyExc_RuntimeError, "wrong number of arguments");
+  return run(arguments[0], arguments[1], arguments + 2, count - 2) ? NULL : Py_BuildValue("");
+}
+
+/* signature(x): bytes that are equal for plain tensors of one device, dtype, shape and strides, or None. */
+static Object *signature(Object *self, Object *x) {
+  Tensor tensor;
+  Object *type = PyObject_Type(x), *negated = NULL;
+  int plain = type == tensor_type && !exchange->lend(x, &tensor) && tensor.data && tensor.rank <= MAX_RANK &&
+              (negated = PyObject_CallFunctionObjArgs(is_neg, x, NULL)) && !PyObject_IsTrue(negated);
+  Py_DecRef(type);
+  Py_DecRef(negated);
+  if (!plain) {
+    PyErr_Clear();
+    return Py_BuildValue("");
+  }
+  int64_t key[2 + 2 * MAX_RANK], *end = key;
+  *end++ = tensor.device, *end++ = tensor.dtype;
+  for (int axis = 0; axis < tensor.rank; axis++) *end++ = tensor.shape[axis], *end++ = tensor.strides[axis];
+  return PyBytes_FromStringAndSize(key, (end - key) * sizeof *key);
+}
+
+/* A bound layer. `self` is (the general call, shortcuts, constants), where shortcuts maps the
+ * signatures that the general call has accepted to (address, size, a tensor like the output). */
+static Object *layer(Object *self, Object *arguments, Object *keywords) {
+  Object *constants = PyTuple_GetItem(self, 2), *shortcut = NULL, *operands[MAX_ARGUMENTS];
+  ptrdiff_t count = PyTuple_Size(constants);
+  if (!keywords && PyTuple_Size(arguments) == 1 && count + 2 <= MAX_ARGUMENTS) {
+    Object *key = signature(NULL, operands[count] = PyTuple_GetItem(arguments, 0));
+    if (!key) return NULL;
+    shortcut = PyDict_GetItem(PyTuple_GetItem(self, 1), key); /* entries are never replaced or removed */
+    Py_DecRef(key);
+  }
+  if (shortcut) {
+    for (ptrdiff_t i = 0; i < count; i++) operands[i] = PyTuple_GetItem(constants, i);
+    Object *y = operands[count + 1] = PyObject_CallFunctionObjArgs(empty_like, PyTuple_GetItem(shortcut, 2), NULL);
+    if (y && !run(PyTuple_GetItem(shortcut, 0), PyTuple_GetItem(shortcut, 1), operands, count + 2)) return y;
+    Py_DecRef(y);
+    PyErr_Clear();
+  }
+  return PyObject_Call(PyTuple_GetItem(self, 0), arguments, keywords);
+}
+
+static Object *make_layer(Object *self, Object *state) {
+  static Method method = {"layer", layer, TUPLE | KEYWORDS, "Run the kernel on the inputs that are not bound."};
+  return PyCFunction_NewEx(&method, state, NULL);
+}
+
+/* Takes objects that torch keeps alive, and returns (call, signature, make_layer). */
+Object *tilewright_functions(Object *capsule, Object *type, Object *allocate, Object *negation) {
+  static Method methods[] = {
+      {"call", call, FASTCALL}, {"signature", signature, ONE_ARGUMENT}, {"make_layer", make_layer, ONE_ARGUMENT}};
+  const Exchange *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+  if (!table) return NULL;
+  while (table && table->major != 1) table = table->older;
+  if (!table || !table->lend) return fail(PyExc_RuntimeError, "this torch does not lend tensors by DLPack 1");
+  exchange = table, tensor_type = type, empty_like = allocate, is_neg = negation;
+  return Py_BuildValue("NNN", PyCFunction_NewEx(&methods[0], NULL, NULL), PyCFunction_NewEx(&methods[1], NULL, NULL),
+                       PyCFunction_NewEx(&methods[2], NULL, NULL));
+}
