@@ -61,8 +61,10 @@ class Database:
             last = page[-1][0]
             yield from (record for _, record in page)
 
-    def keys(self, operator: str) -> list[Key]:
-        rows = self._query("SELECT operator, size, hardware, threads FROM workloads WHERE operator = ?", operator)
+    def workloads(self, operator: str | None = None) -> list[Key]:
+        """What has been tuned: all of it, or for the operator with this canonical JSON."""
+        condition, parameters = ("", ()) if operator is None else ("WHERE operator = ?", (operator,))
+        rows = self._query(f"SELECT operator, size, hardware, threads FROM workloads {condition}", *parameters)
         return [Key(*row) for row in rows]
 
     def history(self, key: Key) -> list[Record]:

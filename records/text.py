@@ -19,9 +19,16 @@ def times(ratio: float | None) -> str | None:
     return None if ratio is None else f"{ratio:.2f}×"
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def printable(value: object) -> str:
     """Control characters as escapes, so that text cannot drive the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(value))
+    shown = str(value)
+    if shown.isprintable():
+        return shown
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in shown)
 
 
 def print_table(rows: Sequence[Mapping[str, Any]], *, stderr: bool = False) -> None:

@@ -48,9 +48,9 @@ class Linear(Operator):
             "k": whole_number("k", self.k),
             "dtype": one_of("dtype", str(self.dtype).removeprefix("torch."), DTYPE_BYTES),
             "bias": _flag("bias", self.bias),
-            "epilogue": _epilogue(self.epilogue),
-            "alpha": _factor("alpha", self.alpha),
-            "beta": _factor("beta", self.beta),
+            "epilogue": canonical_epilogue(self.epilogue),
+            "alpha": float32_factor("alpha", self.alpha),
+            "beta": float32_factor("beta", self.beta),
             "weight_layout": one_of("weight_layout", self.weight_layout, WEIGHT_LAYOUTS),
             "transpose_output": _flag("transpose_output", self.transpose_output),
         }
@@ -104,13 +104,13 @@ def _flag(name: str, value: Any) -> bool:
     return value
 
 
-def _factor(name: str, value: Any) -> float:
+def float32_factor(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= _FLOAT32_MAX:
         raise InputError(f"{name} must be a finite float32 number, not {value!r}")
     return float(value)
 
 
-def _epilogue(value: Any) -> str | None:
+def canonical_epilogue(value: Any) -> str | None:
     if value is None:
         return None
     if not isinstance(value, str):

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from tilewright.benchmark.peers import PEERS, over
 from tilewright.measure import limits, timing
-from tilewright.measure.conditions import constant_bytes
+from tilewright.measure.conditions import WEIGHTS, constant_bytes, is_cold
+from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
 from tilewright.records import text
+from tilewright.records.record import describe
 from tilewright.runtime.kernel import Kernel
 from tilewright.search_space.hardware import detect
+from tilewright.search_space.operators.base import Operator, one_of
+from tilewright.serving.loading import load
 
 OURS = "tilewright"
 # Each contestant runs this long untimed first, so that the last one's threads have stopped spinning.
@@ -67,6 +72,9 @@ class Comparison:
 def for_people(figures: Mapping[str, Any]) -> dict[str, Any]:
     bandwidth = figures["share_of_bandwidth"]
     return {
+        "name": figures["name"],
+        "operator": describe(figures["operator"]),
+        "size": figures["size"] if figures["size"] not in figures["operator"].values() else None,
         "weights": figures["weights"],
         "time": text.duration(figures["seconds"]),
         **{name: text.times(figures[f"over_{name}"]) for name in PEERS},
@@ -75,6 +83,24 @@ def for_people(figures: Mapping[str, Any]) -> dict[str, Any]:
         "of bandwidth": bandwidth and f"{bandwidth:.0%} of {figures['bandwidth'] / 1e9:.0f} GB/s",
         "error (peer's)": "{error:.1e} ({peer_error:.1e})".format(**figures),
     }
+
+
+def bench(
+    named: Sequence[tuple[str | None, Operator]],
+    db: Path,
+    threads: int | None,
+    peers: Sequence[str],
+    weights: str,
+    rounds: int,
+) -> Iterator[dict[str, Any]]:
+    """The figures of each operator at each of its sizes. torch is always among the peers."""
+    peers = list(dict.fromkeys(["torch", *(one_of("a peer", peer, PEERS) for peer in peers)]))
+    one_of("weights", weights, WEIGHTS)
+    torch.set_num_threads(thread_count(threads))
+    for name, kernel in [(name, load(op, db)) for name, op in named]:
+        for size in kernel.op.sizes:
+            figures = compare(kernel, size, peers, is_cold(kernel.op, size, weights), rounds).figures()
+            yield {"name": name, "operator": kernel.op.to_dict(), "size": size, **figures}
 
 
 @torch.no_grad()

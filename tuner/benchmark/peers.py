@@ -22,6 +22,9 @@ from tilewright.search_space.operators.linear import Linear
 Pass = Callable[[], Any]
 Peer = Callable[[Operator, Sequence[Tensors], Tensors], Pass | None]  # None: it cannot run this operator
 
+# Inductor compiles each copy by itself, in about half a second. Small cold weights need thousands.
+_INDUCTOR_LAYERS = 128
+
 
 def over(calls: Sequence[Callable[..., Any]], *arguments: Any) -> Pass:
     def run() -> Any:
@@ -39,7 +42,9 @@ def eager(op: Operator, copies: Sequence[Tensors], variables: Tensors) -> Pass:
     return over([lambda c=c: baseline(**variables, **c) for c in copies])
 
 
-def inductor(op: Operator, copies: Sequence[Tensors], variables: Tensors) -> Pass:
+def inductor(op: Operator, copies: Sequence[Tensors], variables: Tensors) -> Pass | None:
+    if len(copies) > _INDUCTOR_LAYERS:
+        return None
     baseline = registry.tensor_side(op).baseline()
 
     class Model(torch.nn.Module):

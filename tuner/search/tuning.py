@@ -19,7 +19,7 @@ from tilewright.measure.bench import open_bench, refuse_oversized
 from tilewright.measure.conditions import DISTRIBUTIONS, WEIGHTS, Conditions, is_cold
 from tilewright.measure.worker import OutOfTime
 from tilewright.ops import registry
-from tilewright.records import Database, Record
+from tilewright.records import Database, Record, limits
 from tilewright.runtime import cache, toolchain
 from tilewright.search import display
 from tilewright.search_space.hardware import detect
@@ -115,8 +115,12 @@ class Options:
 
 def tune_named(ops: list[tuple[str | None, Operator]], db: str | os.PathLike[str], options: Options) -> list[Result]:
     deadline = time.monotonic() + (math.inf if options.time_limit is None else options.time_limit)
-    names = {op: name for name, op in reversed(ops)}
-    distinct = list(dict.fromkeys(op for _, op in ops))
+    aliases: dict[Operator, dict[str | None, None]] = {}
+    for name, op in ops:
+        aliases.setdefault(op, {})[name] = None
+    # Layers of one shape are tuned once, under all their names.
+    names = {op: ", ".join(filter(None, found))[: limits.NAME_CHARACTERS] or None for op, found in aliases.items()}
+    distinct = list(names)
     for op in distinct:
         refuse_oversized(op)
     toolchain.compiler()

@@ -73,12 +73,20 @@ def select(op: Operator, db: Path, threads: int, fallback: bool) -> Selection:
     return Selection(choices, best.hardware, best.threads, f"{reason}; using {using}")
 
 
+def tuned_here(db: Path) -> list[tuple[str | None, Operator]]:
+    """Each operator that has a working record for this machine, with its name."""
+    with Database(db) as database:
+        best = [record for key in database.workloads() if key.hardware == host_key() for record in database.standings(key)]
+    names = {registry.operator_from(record.operator): record.name for record in best}
+    return [(name, op) for op, name in names.items()]
+
+
 def _candidates(op: Operator, db: Path) -> tuple[list[Selection], int]:
     """For each machine, thread count and layout, the best records that can run here."""
     groups: dict[tuple[str, int, str], dict[int, Choice]] = defaultdict(dict)
     unusable = 0
     with Database(db) as database:
-        for key in database.keys(op.key):
+        for key in database.workloads(op.key):
             for record in database.standings(key) if key.size in op.sizes else ():
                 choice = choice_of(op, record)
                 if choice is None or not choice.space.flags(choice.knobs) <= detect().flags:

@@ -1,0 +1,51 @@
+"""Rows of plain values on standard output, as a table, JSON or CSV. They stream, however many they are."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import json
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from tilewright.records import text
+
+Row = Mapping[str, Any]
+
+# A table is aligned in blocks of this many rows, each under its own header.
+_BLOCK = 5000
+
+
+def write(rows: Iterable[Row], form: str, for_people: Callable[[Row], Row] = dict) -> None:
+    """`for_people` turns a row of exact values into the table's shorter one."""
+    rows = iter(rows)
+    if form == "json":
+        separator = "["
+        for row in rows:
+            sys.stdout.write(f"{separator}\n{json.dumps(row)}")
+            separator = ","
+        print("[]" if separator == "[" else "\n]")
+    elif form == "csv":
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        for number, row in enumerate(rows):
+            if number == 0:
+                writer.writerow(row)
+            writer.writerow(map(_cell, row.values()))
+    else:
+        shown = False
+        while block := [for_people(row) for row in itertools.islice(rows, _BLOCK)]:
+            text.print_table(block)
+            shown = True
+        if not shown:
+            print("nothing to show", file=sys.stderr)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, Mapping | list | tuple):
+        return json.dumps(value)
+    if not isinstance(value, str):
+        return value
+    # A spreadsheet would run these as formulas. The apostrophe is its own mark for text.
+    value = text.printable(value)
+    return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value

@@ -1,0 +1,47 @@
+"""`tilewright doctor`: each step of the path in turn, so the first that fails names the cause."""
+
+from __future__ import annotations
+
+import platform
+import shlex
+
+from tilewright import ops
+from tilewright.errors import TuningError
+from tilewright.measure import binaries, pool
+from tilewright.measure.bench import Rejected, open_bench
+from tilewright.measure.conditions import Conditions
+from tilewright.ops import registry
+from tilewright.records import text
+from tilewright.runtime import cache, toolchain
+from tilewright.search_space.hardware import KIB, detect
+from tilewright.search_space.space import Workload
+
+
+def run() -> None:
+    _show("python", platform.python_version())
+    for name, version in binaries.versions().items():
+        _show(name, version)
+    hardware = detect()
+    _show("cpu", hardware.model)
+    _show("instructions", " ".join((hardware.isa, *hardware.extensions)))
+    _show("caches", f"L1 {hardware.l1 // KIB} KiB, L2 {hardware.l2 // KIB} KiB, L3 {hardware.l3 // KIB} KiB")
+    _show("usable cores", hardware.cores)
+    _show("kernel cache", cache.directory())
+    _show("c compiler", shlex.join(toolchain.compiler()))
+    with pool.workers() as workers:
+        workers.start(builders=1)
+        threads = pool.thread_count(None)
+        _show("torch threads", threads)
+        op = ops.linear(64, 100, 200, bias=True, epilogue="gelu")
+        space = registry.space_of(Workload(op, 64, hardware, threads))
+        with open_bench(workers, space, Conditions()) as bench:
+            try:
+                _show("test kernel", f"built and checked, largest error {bench.check(space.analytic_best):.1e}")
+            except Rejected as rejected:
+                raise TuningError(f"the test kernel failed with {rejected.status}: {rejected.log}") from None
+            peak, bandwidth = bench.limits()
+    _show("measured limits", f"{peak / 1e9:.0f} GFLOP/s in float32, {bandwidth / 1e9:.0f} GB/s read")
+
+
+def _show(name: str, value: object) -> None:
+    print(f"{name:<16} {text.printable(value)}", flush=True)

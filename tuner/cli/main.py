@@ -1,0 +1,102 @@
+"""The command line. Commands import what they need when they run, so that the others start at once."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from tilewright.cli import records
+from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Target, Threads, Weights, grouped
+from tilewright.errors import Error, InputError
+from tilewright.records import output, text
+
+app = typer.Typer(
+    help="Find the fastest correct kernel for a tensor operator, and keep what was learned.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(records.app, name="records")
+
+
+@app.command()
+@grouped
+def tune(
+    target: Target,
+    db: Db = DEFAULT_DB,
+    trials: Annotated[int | None, Option(help="The total for each operator in the database. Default: 64.")] = None,
+    time_limit: Annotated[float | None, Option(help="Seconds for the whole run.")] = None,
+    threads: Threads = None,
+    seed: int = 0,
+    inputs: Annotated[str, Option(help="Time on normal, uniform, integers, zeros or ones.")] = "normal",
+    weights: Weights = "auto",
+    timeout: Annotated[float | None, Option(help="Seconds after which a candidate counts as hung.")] = None,
+) -> None:
+    """Tune operators. A second run resumes the first."""
+    from tilewright.search import display, tuning
+
+    options = tuning.Options(trials, time_limit, threads, seed, inputs, weights, timeout, progress=True)
+    try:
+        results = tuning.tune_named(target.operators(), db, options)
+    except KeyboardInterrupt:
+        raise Error(f"interrupted; all that was measured is in {db}, and the same command resumes") from None
+    display.print_summary(results, stderr=False)
+
+
+@app.command()
+@grouped
+def bench(
+    target: Target,
+    db: Db = DEFAULT_DB,
+    threads: Threads = None,
+    peers: Annotated[str, Option(help="Any of these, and inductor.")] = "torch,mkl,onednn,onnxruntime",
+    rounds: Annotated[int, Option(min=2)] = 30,
+    weights: Weights = "auto",
+    output_format: OutputFormat = Format.table,
+) -> None:
+    """Time tuned kernels beside other libraries. With no target, all that the database has."""
+    named = target.operators(db)
+    from tilewright.benchmark import comparison
+
+    rows = comparison.bench(named, db, threads, [peer.strip() for peer in peers.split(",")], weights, rounds)
+    output.write(rows, output_format, comparison.for_people)
+
+
+@app.command()
+@grouped
+def export(
+    target: Target,
+    folder: Annotated[Path, Option("--output", "-o", help="The bundle's folder.")] = Path("kernels"),
+    db: Db = DEFAULT_DB,
+    threads: Threads = None,
+) -> None:
+    """Write a bundle for hosts with no compiler. With no target, all that the database has."""
+    from tilewright.serving import exporting
+
+    ops = {op: None for _, op in target.operators(db)}
+    exporting.export(list(ops), folder, db, threads=threads)
+    print(f"{text.printable(folder)}: {text.count(len(ops), 'operator')} exported")
+
+
+@app.command()
+def doctor() -> None:
+    """Show what was detected, and build and check one kernel."""
+    from tilewright.cli import diagnosis
+
+    diagnosis.run()
+
+
+def main() -> None:
+    try:
+        app()
+    except Error as error:
+        message = "\n".join(map(text.printable, str(error).split("\n")))
+        print(f"tilewright: {message}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:  # standard output is a full disk, or the like
+        print(f"tilewright: {text.printable(error)}", file=sys.stderr, flush=True)
+        os._exit(1)

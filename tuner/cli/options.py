@@ -1,0 +1,97 @@
+"""Options that several commands share."""
+
+import dataclasses
+import enum
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tilewright.errors import InputError, NotTuned
+
+if TYPE_CHECKING:
+    from tilewright.search_space.operators.base import Operator
+
+
+class Format(enum.StrEnum):
+    table = "table"
+    json = "json"
+    csv = "csv"
+
+
+Db = Annotated[Path, Option("--db", help="The record database.", readable=False)]
+DEFAULT_DB = Path("tuning.db")
+Threads = Annotated[int | None, Option(help="Default: torch's thread count.")]
+Weights = Annotated[str, Option(help="Time on cold or warm weights; auto is cold where fetching them decides.")]
+OutputFormat = Annotated[Format, Option("--format")]
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a dataclass, whose fields Typer then sees as options."""
+    parameters = inspect.signature(command).parameters
+    groups = {name: p.annotation for name, p in parameters.items() if dataclasses.is_dataclass(p.annotation)}
+    flat = [
+        member.replace(kind=member.KEYWORD_ONLY)
+        for name, parameter in parameters.items()
+        for member in (inspect.signature(groups[name]).parameters.values() if name in groups else [parameter])
+    ]
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+        command(**values)
+
+    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return run
+
+
+@dataclass(frozen=True)
+class Target:
+    """The operators that a command works on."""
+
+    target: Annotated[str | None, Argument(help="linear, or a .csv, .toml or .json file of operators.")] = None
+    m: Annotated[str | None, Option("--m", help="Rows of x. A list such as 1,16,128 leaves it to run time.")] = None
+    n: Annotated[str | None, Option("--n", help="Output features.")] = None
+    k: Annotated[str | None, Option("--k", help="Input features.")] = None
+    dtype: Annotated[str | None, Option(help="float32 (the default), float16 or bfloat16.")] = None
+    bias: Annotated[bool, Option("--bias", help="Add a bias.")] = False
+    epilogue: Annotated[str | None, Option(help="relu, gelu, gelu_tanh, silu, residual; join them with +.")] = None
+    alpha: Annotated[str | None, Option(help="Factor of the product.")] = None
+    beta: Annotated[str | None, Option(help="Factor of the bias.")] = None
+    weight_layout: Annotated[str | None, Option(help="nk (the default) or kn.")] = None
+    transpose_output: Annotated[bool, Option("--transpose-output", help="Write (n, m).")] = False
+    name: Annotated[str | None, Option(help="A name for the records.")] = None
+
+    def operators(self, db: Path | None = None) -> "list[tuple[str | None, Operator]]":
+        """With no target, every operator that `db` has tuned for this machine."""
+        from tilewright.ops.registry import FAMILIES
+        from tilewright.workloads import fields, files
+
+        given = {name: value for name, value in vars(self).items() if name != "target" and value not in (None, False)}
+        if self.target in FAMILIES:
+            if self.m and re.fullmatch(r"\d+(, ?[1-9]\d*)+", self.m):
+                given["m"] = f"[{self.m}]"
+            try:
+                return [fields.named_operator({"op": self.target, **given})]
+            except fields.FieldError as error:
+                raise InputError(f"--{error.field.replace('_', '-')}: {error}") from None
+        if self.target is not None and not Path(self.target).suffix:
+            raise InputError(f"{self.target!r} is neither an operator ({', '.join(FAMILIES)}) nor a workload file")
+        if given:
+            raise InputError(f"--{next(iter(given)).replace('_', '-')} needs an operator before it, such as linear")
+        if self.target is not None:
+            return files.read(Path(self.target))
+        if db is None:
+            raise InputError("name an operator, as in: tune linear --m 128 --n 1536 --k 384, or a workload file")
+        from tilewright.serving.selection import tuned_here
+
+        if not (found := tuned_here(db)):
+            raise NotTuned(f"{db} has nothing tuned for this machine")
+        return found

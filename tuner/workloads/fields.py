@@ -1,0 +1,150 @@
+"""One operator from named values, which may be text. A value that could mean two things is refused."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from typing import Any
+
+from tilewright.errors import InputError
+from tilewright.ops import registry
+from tilewright.search_space.operators.base import DTYPE_BYTES, Dynamic, Operator, one_of, whole_number
+from tilewright.search_space.operators.linear import WEIGHT_LAYOUTS, canonical_epilogue, float32_factor
+
+_DTYPES = {
+    **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    "bf16": "bfloat16",
+}
+_FLAGS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "on", "1", "1.0"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "off", "0", "0.0"), False),
+}
+_ALIASES = {"operator": "op", "family": "op", "data_type": "dtype"}
+_REQUIRED = ("m", "n", "k")
+# 1.000 and 4,096: a decimal mark in one country is a thousands mark in the next.
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+", re.ASCII)
+
+
+class FieldError(InputError):
+    """Bad input that belongs to one field."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+def field_name(heading: str) -> str:
+    """`Weight Layout` as `weight_layout`. The result need not be a known field."""
+    name = re.sub(r"[\s_-]+", "_", heading.strip().lower())
+    return _ALIASES.get(name, name)
+
+
+def known_field(heading: str) -> str:
+    name = field_name(heading)
+    if name not in _PARSERS:
+        close = difflib.get_close_matches(name, _PARSERS, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else f"the known ones are {', '.join(_PARSERS)}"
+        raise InputError(f"{heading.strip()!r} is not a field of an operator; {hint}")
+    return name
+
+
+def named_operator(values: Mapping[str, Any]) -> tuple[str | None, Operator]:
+    """`values` is keyed by known fields. Empty ones take their defaults."""
+    fields = {}
+    for name, value in values.items():
+        if (value := value.strip() if isinstance(value, str) else value) not in (None, ""):
+            try:
+                fields[name] = _PARSERS[name](name, value)
+            except InputError as error:
+                raise FieldError(name, str(error)) from None
+    for name in _REQUIRED:
+        if name not in fields:
+            raise FieldError(name, f"{name} is missing")
+    label, family = fields.pop("name", None), fields.pop("op", "linear")
+    return label, registry.operator_from({"family": family, **fields})
+
+
+def dtype(name: str, value: Any) -> str:
+    word = _word(value).removeprefix("torch.")
+    return one_of(name, _DTYPES.get(word, word), DTYPE_BYTES)
+
+
+def _word(value: Any) -> str:
+    return str(value).strip().lower()
+
+
+def _label(name: str, value: Any) -> str:
+    if isinstance(value, list | dict):
+        raise InputError(f"{name} must be text, not a {type(value).__name__}")
+    return str(value).encode(errors="replace").decode()
+
+
+def _integer(name: str, value: Any) -> int:
+    if isinstance(value, str):
+        text = value.strip()
+        if _GROUPED.fullmatch(text):
+            plain = re.sub("[.,]", "", text)
+            raise InputError(f"{name} is {text!r}, which is ambiguous; if you mean {plain}, write that")
+        if re.fullmatch(r"\d{1,3}([\s'_\u2019]\d{3})+", text):
+            text = re.sub(r"\D", "", text)
+        if re.fullmatch(r"[+-]?\d{1,18}([.,]\d{0,18})?([eE][+-]?\d{1,2})?", text):
+            number = Decimal(text.replace(",", "."))
+            if int(number.as_tuple().exponent) > 0:
+                raise InputError(f"{name} is {text!r}, which a spreadsheet may have rounded; write all its digits")
+            value = int(number) if number == int(number) else text
+    elif isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return whole_number(name, value)
+
+
+def _extent(name: str, value: Any) -> int | Dynamic:
+    if isinstance(value, str):
+        if listed := re.fullmatch(r"(?:dynamic)?\s*[\[(](.*)[\])]", value, re.IGNORECASE):
+            value = re.split(r"[\s,;|]+", listed[1].strip())
+        elif "|" in value:
+            value = value.split("|")
+        elif re.fullmatch(r"\d+([ ,;] ?[1-9]\d*)+", value, re.ASCII):
+            raise InputError(f"{name} is {value!r}, which is ambiguous; write one plain number, or [{value}] for sizes")
+    if isinstance(value, list):
+        return Dynamic(*(_integer(name, size) for size in value))
+    return _integer(name, value)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if _word(value) not in _FLAGS:
+        raise InputError(f"{name} must be true or false, not {value!r}")
+    return _FLAGS[_word(value)]
+
+
+def _factor(name: str, value: Any) -> float:
+    if isinstance(value, str):
+        if "," in value and _GROUPED.fullmatch(value.lstrip("+-")):
+            raise InputError(f"{name} is {value!r}, which is ambiguous; write it with a decimal point or as an integer")
+        if re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", text := value.replace("\u2212", "-")):
+            value = float(text.replace(",", "."))
+    return float32_factor(name, value)
+
+
+def _epilogue(_: str, value: Any) -> str | None:
+    word = re.sub(r"(?<=\w)[ -](?=tanh)", "_", _word(value))
+    return None if word in ("none", "null", "-") else canonical_epilogue(word)
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "name": _label,
+    "op": lambda name, value: one_of(name, _word(value), registry.FAMILIES),
+    "m": _extent,
+    "n": _integer,
+    "k": _integer,
+    "dtype": dtype,
+    "bias": _flag,
+    "epilogue": _epilogue,
+    "alpha": _factor,
+    "beta": _factor,
+    "weight_layout": lambda name, value: one_of(name, _word(value), WEIGHT_LAYOUTS),
+    "transpose_output": _flag,
+}
+FIELDS = tuple(_PARSERS)
