@@ -30,6 +30,7 @@ DEFAULT_TRIALS = 64
 # The share of a search's time that is kept for its final round.
 _FINAL_SHARE = 0.25
 _FINAL_SECONDS = 6.0
+_LONGEST_TIMEOUT = 86400
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,8 @@ class Options:
         for name, value in (("time_limit", self.time_limit), ("timeout", self.timeout)):
             if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real) or not value >= 0):
                 raise InputError(f"{name} must be a number of seconds, not {value!r}")
+        if self.timeout is not None and not 0 < self.timeout < _LONGEST_TIMEOUT:
+            raise InputError(f"timeout must be above 0 and under {_LONGEST_TIMEOUT} seconds, not {self.timeout}")
 
 
 def tune_named(ops: list[tuple[str | None, Operator]], db: str | os.PathLike[str], options: Options) -> list[Result]:

@@ -1,0 +1,89 @@
+import os
+import subprocess
+import sys
+
+import hypothesis
+import pytest
+
+from tilewright.records import Record
+from tilewright.records.record import now
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TILEWRIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def db(tmp_path):
+    return tmp_path / "tuning.db"
+
+
+@pytest.fixture(scope="session")
+def python(tmp_path_factory):
+    """Run a script file in a process of its own, and return what it printed."""
+
+    def run(source, *arguments, **environment):
+        script = tmp_path_factory.mktemp("script") / "script.py"
+        script.write_text(source)
+        command = [sys.executable, script, *map(str, arguments)]
+        done = subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Run the command line in this process. Returns the exit status, standard output and standard error."""
+    from tilewright.cli.main import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tilewright", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return (stop.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def record():
+    """Make a record; keywords replace its fields."""
+
+    def make(**fields):
+        seconds = fields.get("seconds", 1e-3) if fields.get("status", "ok") == "ok" else None
+        defaults = {
+            "run": "run-1",
+            "name": None,
+            "operator": {"family": "linear", "m": 8, "n": 64, "k": 32, "dtype": "float32"},
+            "size": 8,
+            "hardware": {"model": "Test CPU", "isa": "avx2"},
+            "threads": 2,
+            "knobs_version": 1,
+            "versions": {"tilewright": "0.1.0"},
+            "cold": False,
+            "inputs": "normal",
+            "flops": 32768,
+            "bytes": 11264,
+            "peak_flops": 1e11,
+            "bandwidth": 2e10,
+            "created": now(),
+            "stage": "trial",
+            "status": "ok",
+            "knobs": {"rows": 4},
+            "seconds": seconds,
+            "samples": (seconds,) * 9 if seconds else (),
+            "baseline_seconds": seconds and 2e-3,
+            "error": seconds and 1e-6,
+        }
+        return Record(**{**defaults, **fields})
+
+    return make

@@ -1,0 +1,48 @@
+import pytest
+
+from tilewright.records import Database
+
+
+@pytest.fixture
+def database(db):
+    with Database(db, write=True) as database:
+        yield database
+
+
+def standing(database):
+    return [record.knobs["rows"] for record in database.standings(database.workloads()[0])]
+
+
+def test_records_come_back_whole_and_once(database, db, record):
+    records = [record(name="naïve ☃", predicted=2e-3), record(status="crash", log="signal 11\n")]
+    assert database.add(records) == 2
+    assert database.add(records) == 0
+    with Database(db) as reader:
+        assert list(reader.records()) == records
+        assert [found.id for found in reader.records()] == [each.id for each in records]
+
+
+def test_a_trial_stands_only_until_a_final_round_names_a_winner(database, record):
+    database.add([record(knobs={"rows": 1}, seconds=1e-6), record(knobs={"rows": 2}, seconds=2e-6)])
+    assert standing(database) == [1, 2]
+    database.add([record(stage="final", knobs={"rows": rows}, seconds=1e-3 / rows) for rows in (1, 2)])
+    assert standing(database) == [2]
+
+
+def test_a_lucky_old_time_does_not_outrank_the_kernel_that_beat_it(database, record):
+    rounds = {"quiet": {1: 1e-4, 2: 1.1e-4}, "noisy": {1: 9e-4, 3: 8e-4}}
+    for run, times in rounds.items():
+        database.add([record(run=run, stage="final", knobs={"rows": r}, seconds=s) for r, s in times.items()])
+    assert standing(database) == [3]
+
+
+def test_winners_that_never_met_are_ranked_by_their_own_baseline(database, record):
+    database.add([record(run="quiet", stage="final", knobs={"rows": 1}, seconds=1e-3, baseline_seconds=2e-3)])
+    database.add([record(run="noisy", stage="final", knobs={"rows": 2}, seconds=2e-3, baseline_seconds=6e-3)])
+    assert standing(database) == [2, 1]
+
+
+def test_a_candidate_that_was_ever_wrong_has_no_claim(database, record):
+    database.add([record(stage="final", knobs={"rows": rows}, seconds=1e-3 * rows) for rows in (1, 2)])
+    database.add([record(run="later", status="wrong", knobs={"rows": 1})])
+    assert standing(database) == [2]
