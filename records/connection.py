@@ -14,6 +14,8 @@ from tilewright.records.record import FORMAT_VERSION
 APPLICATION_ID = int.from_bytes(b"TLWR")
 # A merge of millions of records holds the lock for a while.
 _LOCK_SECONDS = 300
+# Room for the indexes of a million records, which a merge touches at random.
+_WRITER_CACHE_KIB = 96 << 10
 
 # The file keeps SQLite's rollback journal, not a write-ahead log: it is then one file that can be
 # copied or made read-only, and reading it creates nothing.
@@ -27,6 +29,7 @@ _SCHEMA = (
     seconds REAL, samples TEXT NOT NULL, baseline_seconds REAL, error REAL, predicted REAL,
     log TEXT NOT NULL)""",
     "CREATE INDEX ranking ON records (workload, stage, status, seconds / baseline_seconds)",
+    "CREATE INDEX by_run ON records (run)",
     "CREATE INDEX unsafe ON records (workload, knobs) WHERE status IN ('wrong', 'crash')",
 )
 
@@ -37,13 +40,13 @@ def path_of(name: str, value: str | os.PathLike[str]) -> Path:
     return Path(value)
 
 
-def connect(path: Path, *, write: bool, create: bool) -> sqlite3.Connection:
+def connect(path: Path, *, write: bool) -> sqlite3.Connection:
     if path.is_dir():
         raise InputError(f"{path} is a folder, not a record database")
-    if not path.exists() and not create:
+    if not path.exists() and not write:
         raise InputError(f"there is no database at {path}")
     if not path.parent.is_dir():
-        raise InputError(f"cannot create {path}: there is no folder {path.parent}")
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
     if path.exists() and not path.is_file():
         raise _not_ours(path)
     uri = path.absolute().as_uri()
@@ -51,7 +54,7 @@ def connect(path: Path, *, write: bool, create: bool) -> sqlite3.Connection:
         if path.exists():
             _refuse_foreign(path, uri)
         # A reader asks for write access too, where it can get it, to roll back a killed writer.
-        connection = _open(f"{uri}?mode={'rwc' if create else 'rw'}")
+        connection = _open(f"{uri}?mode={'rwc' if write else 'rw'}")
         try:
             if write and _is_empty(connection):
                 _initialise(connection)
@@ -59,6 +62,11 @@ def connect(path: Path, *, write: bool, create: bool) -> sqlite3.Connection:
                 connection.close()
                 _initialise(connection := _open("file::memory:"))
             _check(connection, path)
+            if write:
+                # Writing into a damaged file could spread the damage.
+                if (verdict := connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                    raise corrupt(path, " ".join(verdict.split()))
+                connection.execute(f"PRAGMA cache_size = -{_WRITER_CACHE_KIB}")
             connection.execute(f"PRAGMA query_only = {int(not write)}")
         except BaseException:
             connection.close()
@@ -75,8 +83,8 @@ def reporting(path: Path) -> Iterator[None]:
         name = getattr(error, "sqlite_errorname", "")
         if name == "SQLITE_NOTADB":
             raise _not_ours(path) from None
-        if name.startswith("SQLITE_CORRUPT"):
-            raise InputError(f"{path} is corrupt ({error}); it was left as it is") from None
+        if name.startswith("SQLITE_CORRUPT") or str(error).startswith(("Could not decode", "malformed JSON")):
+            raise corrupt(path, str(error)) from None
         raise DatabaseError(f"{path}: {error}") from None
 
 
@@ -124,6 +132,15 @@ def _refuse_foreign(path: Path, uri: str) -> None:
             _check_header(glance, path)
 
 
+def is_sqlite(path: Path) -> bool:
+    """Asked through SQLite, since closing the file any other way would drop this process's locks on it."""
+    try:
+        with contextlib.closing(_open(f"{path.absolute().as_uri()}?immutable=1")) as glance:
+            return not _is_empty(glance)
+    except sqlite3.Error as error:
+        return getattr(error, "sqlite_errorname", "") == "SQLITE_CORRUPT"
+
+
 def _check_header(connection: sqlite3.Connection, path: Path) -> None:
     if _pragma(connection, "application_id") != APPLICATION_ID:
         raise _not_ours(path)
@@ -138,11 +155,15 @@ def _check(connection: sqlite3.Connection, path: Path) -> None:
     # Users may add indexes and views of their own. A trigger would run someone's SQL on our writes.
     found = connection.execute("SELECT type, sql FROM sqlite_master WHERE sql IS NOT NULL").fetchall()
     if not _words(_SCHEMA) <= _words(tuple(sql for _, sql in found)) or any(kind == "trigger" for kind, _ in found):
-        raise InputError(f"{path} is corrupt (its schema was altered); it was left as it is")
+        raise corrupt(path, "its schema was altered")
 
 
 def _words(statements: tuple[str, ...]) -> set[str]:
     return {"".join(statement.split()) for statement in statements}
+
+
+def corrupt(path: Path, reason: str) -> InputError:
+    return InputError(f"{path} is corrupt ({reason[:300]}); it was left as it is")
 
 
 def _not_ours(path: Path) -> InputError:

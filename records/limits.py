@@ -11,6 +11,8 @@ WORKLOAD_ROWS = 10_000
 LINE_BYTES = 1 << 20  # one record of an export
 NESTING = 32
 NAME_CHARACTERS = 1000
+LOG_CHARACTERS = 64_000
+THREADS = 4096
 
 _STRINGS_AND_BRACKETS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[\[\]{}]')
 

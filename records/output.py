@@ -1,15 +1,21 @@
-"""Rows of plain values on standard output, as a table, JSON or CSV. They stream, however many they are."""
+"""Where results go: rows on standard output as a table, JSON or CSV, and whole files."""
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import itertools
 import json
+import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
 
+from tilewright.errors import Error, InputError
 from tilewright.records import text
+from tilewright.records.connection import is_sqlite, path_of
 
 Row = Mapping[str, Any]
 
@@ -39,6 +45,34 @@ def write(rows: Iterable[Row], form: str, for_people: Callable[[Row], Row] = dic
             shown = True
         if not shown:
             print("nothing to show", file=sys.stderr)
+
+
+def write_one(row: Row, form: str) -> None:
+    if form == "json":
+        print(json.dumps(row, indent=1))
+    else:
+        write([row], form)
+
+
+@contextlib.contextmanager
+def replacing(output: str | os.PathLike[str]) -> Iterator[IO[str]]:
+    """A stream whose content replaces the file only once it is whole. It never replaces a database."""
+    path = path_of("output", output)
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "its folder is missing"))
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device
+            with path.open("w", encoding="utf-8") as stream:
+                yield stream
+            return
+        if path.exists() and is_sqlite(path):
+            raise InputError(f"{path} is a database; it was left as it is")
+        with tempfile.TemporaryDirectory(dir=path.resolve().parent, prefix=".partial-") as folder:
+            with Path(folder, "draft").open("w", encoding="utf-8") as stream:
+                yield stream
+            Path(folder, "draft").replace(path.resolve())
+    except OSError as error:
+        raise Error(f"cannot write {path} ({error.strerror})") from None
 
 
 def _cell(value: Any) -> Any:

@@ -26,15 +26,11 @@ def hardware_key(hardware: Mapping[str, Any]) -> str:
     return f"{hardware['model']}, {hardware['isa']}"
 
 
-def describe(operator: Mapping[str, Any]) -> str:
-    """An operator on one line."""
-    order = sorted(operator, key=lambda name: (len(name) > 1, name == "k", name))
-    shown = " ".join(f"{name}={_plain(operator[name])}" for name in order if name != "family")
-    return f"{operator['family']} {shown}"
-
-
-def _plain(value: Any) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+def describe(operator: Mapping[str, Any], size: int) -> str:
+    """An operator at one of its sizes, on one line."""
+    order = sorted(operator.keys() - {"family"}, key=lambda name: (len(name) > 1, name == "k", name))
+    values = (f"{size} of {v}".replace(", ", ",") if isinstance(v := operator[name], list) else v for name in order)
+    return " ".join([operator["family"], *(f"{name}={value}" for name, value in zip(order, values, strict=True))])
 
 
 @dataclass(frozen=True)
@@ -93,6 +89,22 @@ class Record(Run):
     def gain(self) -> float | None:
         """How many times faster than torch the kernel was in its own run."""
         return self.baseline_seconds / self.seconds if self.seconds and self.baseline_seconds else None
+
+    @property
+    def spread(self) -> float | None:
+        """The distance between the samples' quartiles, as a share of their median."""
+        if not self.samples:
+            return None
+        ordered, last = sorted(self.samples), len(self.samples) - 1
+        return (ordered[last - last // 4] - ordered[last // 4]) / ordered[last // 2]
+
+    @property
+    def roofline(self) -> float | None:
+        """The least time that the machine's measured limits allow, as a share of the kernel's. Memory
+        bandwidth is a limit only where the weights were cold."""
+        if not (self.seconds and self.peak_flops and self.bandwidth):
+            return None
+        return max(self.flops / self.peak_flops, self.cold * self.bytes / self.bandwidth) / self.seconds
 
     @property
     def candidate(self) -> tuple[int, str]:

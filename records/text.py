@@ -19,6 +19,10 @@ def times(ratio: float | None) -> str | None:
     return None if ratio is None else f"{ratio:.2f}×"
 
 
+def share(part: float | None) -> str | None:
+    return None if part is None else f"{part:.0%}"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
@@ -29,6 +33,10 @@ def printable(value: object) -> str:
     if shown.isprintable():
         return shown
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in shown)
+
+
+def printable_lines(value: object) -> str:
+    return "\n".join(map(printable, str(value).expandtabs().split("\n")))
 
 
 def print_table(rows: Sequence[Mapping[str, Any]], *, stderr: bool = False) -> None:

@@ -51,9 +51,12 @@ class Space(ABC):
     # stale: they still load, through `migrate`, but their times no longer describe the kernel.
     version: ClassVar[int]
 
-    def __init__(self, workload: Workload, knobs: Sequence[Knob]) -> None:
+    def __init__(self, workload: Workload) -> None:
         self.workload = workload
-        self.knobs = tuple(knobs)
+        self.knobs = tuple(self.declare_knobs())
+
+    @abstractmethod
+    def declare_knobs(self) -> Sequence[Knob]: ...
 
     @abstractmethod
     def estimate(self, knobs: Knobs) -> float:

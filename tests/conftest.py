@@ -59,7 +59,8 @@ def record():
     """Make a record; keywords replace its fields."""
 
     def make(**fields):
-        seconds = fields.get("seconds", 1e-3) if fields.get("status", "ok") == "ok" else None
+        seconds = fields.pop("seconds", 1e-3)
+        seconds = seconds if fields.get("status", "ok") == "ok" else None
         defaults = {
             "run": "run-1",
             "name": None,

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tilewright.search.tuning import tune
     from tilewright.search_space.operators.base import Dynamic
     from tilewright.serving.exporting import export
+    from tilewright.serving.inspection import check_records, kernel_source
     from tilewright.serving.loading import load
 
 __all__ = [
@@ -21,7 +22,9 @@ __all__ = [
     "InputError",
     "NotTuned",
     "TuningError",
+    "check_records",
     "export",
+    "kernel_source",
     "load",
     "ops",
     "records",
@@ -32,6 +35,8 @@ __all__ = [
 _HOMES = {
     "Dynamic": "search_space.operators.base",
     "export": "serving.exporting",
+    "check_records": "serving.inspection",
+    "kernel_source": "serving.inspection",
     "load": "serving.loading",
     "tune": "search.tuning",
 }

@@ -32,24 +32,24 @@ class LinearSpace(Space):
         self.smallest_m = max((size + 1 for size in op.sizes if size < self.m), default=1 if op.dynamic else self.m)
         self._panels = functools.cache(functools.partial(Panels, op.n, op.k, self.hardware.vector.lanes))
         self._blockings = functools.cache(self._balanced_blockings)
-        super().__init__(
-            workload,
-            [
-                Knob("threads", self._threads),
-                Knob("pairs", self._pairs),
-                Knob("vectors", self._vectors),
-                Knob("rows", self._rows),
-                Knob("slices", self._slices),
-                Knob("block_m", self._block_m),
-                Knob("block_n", self._block_n),
-                Knob("block_k", self._block_k),
-                Knob("outer", self._outer),
-                Knob("inner", self._inner),
-                Knob("pack_x", self._pack_x),
-                Knob("unroll", lambda _: [step for step in (4, 2, 1) if step <= max(op.k, 1)]),
-                Knob("prefetch", self._prefetch),
-            ],
-        )
+        super().__init__(workload)
+
+    def declare_knobs(self) -> Sequence[Knob]:
+        return [
+            Knob("threads", self._threads),
+            Knob("pairs", self._pairs),
+            Knob("vectors", self._vectors),
+            Knob("rows", self._rows),
+            Knob("slices", self._slices),
+            Knob("block_m", self._block_m),
+            Knob("block_n", self._block_n),
+            Knob("block_k", self._block_k),
+            Knob("outer", self._outer),
+            Knob("inner", self._inner),
+            Knob("pack_x", self._pack_x),
+            Knob("unroll", lambda _: [step for step in (4, 2, 1) if step <= max(self.op.k, 1)]),
+            Knob("prefetch", self._prefetch),
+        ]
 
     def panels(self, knobs: Knobs) -> Panels:
         return self._panels(knobs["vectors"], knobs["pairs"])

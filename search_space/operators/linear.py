@@ -6,7 +6,7 @@ import dataclasses
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 from tilewright.errors import InputError
 from tilewright.search_space.operators.base import (
@@ -105,7 +105,11 @@ def _flag(name: str, value: Any) -> bool:
 
 
 def float32_factor(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= _FLOAT32_MAX:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not -_FLOAT32_MAX <= cast(float, value) <= _FLOAT32_MAX
+    ):
         raise InputError(f"{name} must be a finite float32 number, not {value!r}")
     return float(value)
 

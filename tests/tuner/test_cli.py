@@ -6,7 +6,7 @@ import tilewright as tw
 
 
 def test_tune_bench_export_and_list(cli, db, tmp_path):
-    shape = "linear --m 1,8 --n 48 --k 32 --bias --epilogue gelu".split()
+    shape = ["linear", "--m", "1,8", "--n", "48", "--k", "32", "--bias", "--epilogue", "gelu"]
     status, table, progress = cli("tune", *shape, "--name", "up", "--trials", 2, "--db", db)
     assert status == 0
     assert "gain" in table

@@ -10,7 +10,7 @@ import tilewright as tw
 from tilewright.measure import binaries
 from tilewright.measure.bench import Bench
 from tilewright.ops import registry
-from tilewright.records import Database
+from tilewright.records.store import Store
 from tilewright.search_space.cpu.linear import LinearSpace
 from tilewright.search_space.hardware import detect
 from tilewright.search_space.space import Workload
@@ -35,7 +35,7 @@ def add(db, record):
     def store(hardware, threads, seconds=1e-3, **fields):
         knobs = registry.space_of(Workload(OP, OP.m, hardware, threads)).analytic_best
         place = {"operator": OP.to_dict(), "size": OP.m, "hardware": hardware.to_dict(), "threads": threads}
-        with Database(db, write=True) as database:
+        with Store(db, write=True) as database:
             database.add([record(**{**place, "stage": "final", "knobs": knobs, "seconds": seconds, **fields})])
         return knobs
 
@@ -90,8 +90,10 @@ def test_a_kernel_compiles_at_most_once_and_a_damaged_one_is_rebuilt(tuned, oper
     for _ in range(2):
         tw.export(op, tuned.parent / "bundle", tuned)
     assert len(builds) == 1
+    serving = tw.load(op, tuned)
     for library in home.glob("*.so"):
         library.write_bytes(library.read_bytes()[:1000])
+    assert works(serving)
     assert works(tw.load(op, tuned))
     assert len(builds) == 2
 
@@ -135,6 +137,11 @@ def test_a_bundle_runs_with_no_compiler(tuned, operators, tmp_path, python):
     assert works(tw.load(operators["decode"], bundle=moved))
     with pytest.raises(tw.NotTuned, match="has no kernel for"):
         tw.load(operators["layer"], bundle=moved)
+
+
+def test_a_bundle_and_the_cache_share_one_launcher(tuned, operators, tmp_path):
+    folder = tw.export(operators["decode"], tmp_path / "kernels", tuned)
+    assert tw.load(operators["decode"], bundle=folder)._launcher is tw.load(operators["layer"], tuned)._launcher
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def test_faulty_candidates_are_recorded_and_never_win(db, tmp_path, monkeypatch)
 def test_when_every_build_fails_the_error_says_why_and_a_later_run_recovers(db, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Bench, "_build", lambda *_: Rejected("build_error", "the linker is broken"))
-        with pytest.raises(tw.TuningError, match="all 3 candidates failed.*the linker is broken"):
+        with pytest.raises(tw.TuningError, match=r"all 3 candidates failed.*the linker is broken"):
             tune(OP, db, trials=3)
     assert [record.status for record in stored(db)] == ["build_error"] * 3
     with pytest.raises(tw.NotTuned):
@@ -102,7 +102,7 @@ def test_when_every_build_fails_the_error_says_why_and_a_later_run_recovers(db, 
 
 def test_a_missing_compiler_is_named(db, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    with pytest.raises(tw.Error, match="needs a C compiler.*no-such-compiler"):
+    with pytest.raises(tw.Error, match=r"needs a C compiler.*no-such-compiler"):
         tune(OP, db)
     assert not db.exists()
 
@@ -151,7 +151,10 @@ def test_the_callers_tensors_are_timed_on_and_left_alone(db):
     before = {name: tensor.clone() for name, tensor in given.items()}
     result = tune(op, db, trials=1, inputs=given)
     assert all(torch.equal(given[name], before[name]) for name in given)
-    assert [(size, best.size, best.inputs) for size, best in result.by_size.items()] == [(2, 2, "given"), (9, 9, "given")]
+    assert [(size, best.size, best.inputs) for size, best in result.by_size.items()] == [
+        (2, 2, "given"),
+        (9, 9, "given"),
+    ]
     with pytest.raises(tw.Error, match="inputs must hold x, weight, residual"):
         tune(op, db, inputs={"x": given["x"]})
 

@@ -31,7 +31,7 @@ _SAMPLE_SECONDS = 0.006
 @dataclass(frozen=True)
 class Comparison:
     """`samples` are seconds per layer. `at_peak` and `at_bandwidth` are the seconds that the layer's
-    arithmetic and traffic would take at the limits measured in the same rounds."""
+    arithmetic and its weights would take at the limits measured in the same rounds."""
 
     samples: Mapping[str, Sequence[float]]
     errors: Mapping[str, float]
@@ -73,8 +73,7 @@ def for_people(figures: Mapping[str, Any]) -> dict[str, Any]:
     bandwidth = figures["share_of_bandwidth"]
     return {
         "name": figures["name"],
-        "operator": describe(figures["operator"]),
-        "size": figures["size"] if figures["size"] not in figures["operator"].values() else None,
+        "operator": describe(figures["operator"], figures["size"]),
         "weights": figures["weights"],
         "time": text.duration(figures["seconds"]),
         **{name: text.times(figures[f"over_{name}"]) for name in PEERS},
@@ -127,8 +126,8 @@ def compare(kernel: Kernel, size: int, peers: Sequence[str], cold: bool, rounds:
         samples={name: [seconds / count for seconds in column] for name, column in zip(passes, columns, strict=False)},
         errors={name: float(error.max()) if error.numel() else 0.0 for name, error in differences.items()},
         at_peak=[seconds * op.flops(size) / arithmetic.amount for seconds in peak],
-        at_bandwidth=[seconds * op.bytes(size) / reads[0].amount for seconds in read],
+        at_bandwidth=[seconds * constant_bytes(op) / reads[0].amount for seconds in read],
         flops=op.flops(size),
-        bytes=op.bytes(size),
+        bytes=constant_bytes(op),
         cold=cold,
     )

@@ -50,7 +50,7 @@ def inductor(op: Operator, copies: Sequence[Tensors], variables: Tensors) -> Pas
     class Model(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.layers = torch.nn.ModuleList(torch.nn.ParameterDict(dict(copy)) for copy in copies)
+            self.layers: Any = torch.nn.ModuleList(torch.nn.ParameterDict(dict(copy)) for copy in copies)
 
         def forward(self, inputs: list[dict[str, torch.Tensor]]) -> list[torch.Tensor]:
             return [baseline(**given, **dict(layer.items())) for given, layer in zip(inputs, self.layers, strict=True)]
@@ -81,7 +81,7 @@ def onednn(op: Operator, copies: Sequence[Tensors], variables: Tensors) -> Pass 
     if op.output.dtype in halves and not getattr(torch.ops.mkldnn, halves[op.output.dtype])():
         return None
     x, pack, (name, algorithm) = variables["x"], torch.ops.mkldnn._reorder_linear_weight, fused[_step(op)]
-    calls = [(x, pack(c["weight"], len(x)), c.get("bias"), name, [], algorithm) for c in copies]
+    calls: list[Any] = [(x, pack(c["weight"], len(x)), c.get("bias"), name, [], algorithm) for c in copies]
     return _each(torch.ops.mkldnn._linear_pointwise.default, calls)
 
 
@@ -96,7 +96,8 @@ def onnx_runtime(op: Operator, copies: Sequence[Tensors], variables: Tensors) ->
     from onnx import TensorProto, helper, numpy_helper
 
     x = variables["x"].numpy()
-    y = torch.empty(op.output.shape_at(len(x))).numpy()
+    # It runs the layers in an order of its own, so the last has its own output.
+    y, others = (torch.empty(op.output.shape_at(len(x))).numpy() for _ in range(2))
     graph = helper.make_graph([], "layers", [], [])
     for i, copy in enumerate(copies):
         graph.input.append(helper.make_tensor_value_info(f"x{i}", TensorProto.FLOAT, x.shape))
@@ -116,11 +117,11 @@ def onnx_runtime(op: Operator, copies: Sequence[Tensors], variables: Tensors) ->
     binding = session.io_binding()
     for i in range(len(copies)):
         binding.bind_cpu_input(f"x{i}", x)
-        binding.bind_output(f"y{i}", "cpu", 0, y.dtype, y.shape, y.ctypes.data)
+        binding.bind_output(f"y{i}", "cpu", 0, y.dtype, y.shape, (y if i == len(copies) - 1 else others).ctypes.data)
 
-    def run() -> Any:
+    def run(outputs: Any = (others, y)) -> Any:  # the binding does not keep them alive
         session.run_with_iobinding(binding)
-        return y
+        return outputs[-1]
 
     return run
 

@@ -94,8 +94,7 @@ def main() -> None:
     try:
         app()
     except Error as error:
-        message = "\n".join(map(text.printable, str(error).split("\n")))
-        print(f"tilewright: {message}", file=sys.stderr)
+        print(f"tilewright: {text.printable_lines(error)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except OSError as error:  # standard output is a full disk, or the like
         print(f"tilewright: {text.printable(error)}", file=sys.stderr, flush=True)

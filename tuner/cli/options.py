@@ -34,7 +34,9 @@ OutputFormat = Annotated[Format, Option("--format")]
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Let a command take a dataclass, whose fields Typer then sees as options."""
     parameters = inspect.signature(command).parameters
-    groups = {name: p.annotation for name, p in parameters.items() if dataclasses.is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in parameters.items() if dataclasses.is_dataclass(p.annotation)
+    }
     flat = [
         member.replace(kind=member.KEYWORD_ONLY)
         for name, parameter in parameters.items()

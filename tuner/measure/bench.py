@@ -22,7 +22,7 @@ from tilewright.runtime import cache, toolchain
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Knobs, Space, identity
 
-_BUILD_SECONDS = 120
+BUILD_SECONDS = 120
 _PREPARE_SECONDS = 3600
 # A check holds each operand several times over: as given, packed, fenced, and in float64.
 _COPIES = 12
@@ -107,7 +107,7 @@ class Bench:
     def _build(self, builder: Worker, knobs: Knobs, library: Path) -> Path | Rejected:
         arguments = {"workload": self._workload, "knobs": knobs, "library": str(library)}
         try:
-            builder.call("build", timeout=_BUILD_SECONDS, deadline=self.deadline, **arguments)
+            builder.call("build", timeout=BUILD_SECONDS, deadline=self.deadline, **arguments)
         except Failure as failure:
             return Rejected("build_error", failure.log)
         return library

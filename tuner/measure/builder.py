@@ -28,6 +28,12 @@ class Builder:
         toolchain.link(compiled, Path(library))
         compiled.unlink()
 
+    def source(self, workload: Mapping[str, Any], knobs: Knobs, form: str) -> str:
+        space = _space(json.dumps(workload))
+        if form == "tir":
+            return str(registry.schedule(space, knobs).script())
+        return str(self._module(space, knobs).inspect_source("asm"))
+
     def _module(self, space: Space, knobs: Knobs) -> Any:
         return self._compile(registry.schedule(space, knobs), space.workload.hardware.vector, space.flags(knobs))
 

@@ -21,8 +21,8 @@ void multiply_add(int64_t pieces, int64_t steps) {
   }
 }
 
-/* Each piece is read as `streams` sequences side by side. */
-void read_memory(const Vector *data, int64_t pieces, int64_t piece_bytes, int64_t streams) {
+/* Each piece is read as `streams` sequences side by side, with a prefetch `ahead` bytes on, if not 0. */
+void read_memory(const Vector *data, int64_t pieces, int64_t piece_bytes, int64_t streams, int64_t ahead) {
   int64_t length = piece_bytes / sizeof(Vector) / streams;
 #pragma omp parallel for schedule(dynamic)
   for (int64_t piece = 0; piece < pieces; piece++) {
@@ -30,6 +30,8 @@ void read_memory(const Vector *data, int64_t pieces, int64_t piece_bytes, int64_
     for (int64_t i = 0; i < length; i += 4) {
       for (int64_t stream = 0; stream < streams; stream++) {
         const Vector *at = data + (piece * streams + stream) * length + i;
+        for (int line = 0; ahead && line < 4 * sizeof(Vector); line += 64)
+          __builtin_prefetch((const char *)at + ahead + line, 0, 2);
         a += at[0], b += at[1], c += at[2], d += at[3];
       }
     }

@@ -18,6 +18,8 @@ from tilewright.search_space.hardware import Hardware
 _OPTIONS = {"avx512": ("-mavx512f",), "avx2": ("-mavx2", "-mfma")}
 _STEPS = 2000
 _PIECE_BYTES = 1 << 20
+# Streams and prefetch distance. Which reads fastest depends on the CPU.
+_READS = ((1, 0), (1, 4096), (2, 0), (4, 0), (8, 0))
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ def probes(hardware: Hardware) -> tuple[Probe, list[Probe]]:
     options = (*_OPTIONS.get(isa.name, ()), "-ffp-contract=fast", f"-DLANES={isa.lanes}", f"-DSUMS={sums}")
     library = ctypes.CDLL(str(toolchain.openmp_library([Path(__file__).with_name("limits.c")], *options)))
     library.multiply_add.argtypes = [ctypes.c_int64] * 2
-    library.read_memory.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 3]
+    library.read_memory.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 4]
 
     pieces = 128 * threads
     arithmetic = Probe(functools.partial(library.multiply_add, pieces, _STEPS), pieces * _STEPS * sums * isa.lanes * 2)
@@ -45,10 +47,10 @@ def probes(hardware: Hardware) -> tuple[Probe, list[Probe]]:
         [memory.allocate(size // 4, torch.float32).fill_(1) for _ in range(timing.cold_copies(size, hardware))]
     )
 
-    def read(streams: int) -> None:
-        library.read_memory(next(blocks).data_ptr(), megabytes, _PIECE_BYTES, streams)
+    def read(streams: int, ahead: int) -> None:
+        library.read_memory(next(blocks).data_ptr(), megabytes, _PIECE_BYTES, streams, ahead)
 
-    return arithmetic, [Probe(functools.partial(read, streams), size) for streams in (1, 2, 4, 8)]
+    return arithmetic, [Probe(functools.partial(read, *pattern), size) for pattern in _READS]
 
 
 def measure(hardware: Hardware, seconds: float = 0.15) -> tuple[float, float]:

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tilewright.measure.worker import Worker
+from tilewright.records import limits
 from tilewright.search_space.hardware import detect
 from tilewright.search_space.operators.base import whole_number
 
-MAX_THREADS = 1024
 _IDLE_SECONDS = 30
 _MAX_BUILDERS = 8
 
@@ -78,7 +78,7 @@ def workers() -> Iterator[Pool]:
 def thread_count(threads: int | None) -> int:
     """`threads`, or else torch's current count. If torch is not loaded here, the runner has it."""
     if threads is not None:
-        return whole_number("threads", threads, 1, MAX_THREADS)
+        return whole_number("threads", threads, 1, limits.THREADS)
     if "torch" in sys.modules:
         return int(sys.modules["torch"].get_num_threads())
     with workers() as pool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,7 @@ class Family:
     """The last two parts are named, not imported: only a builder loads TVM, and it loads no torch."""
 
     operator: type[Operator]
-    space: Callable[[Workload], Space]
+    space: type[Space]
     schedule: str
     tensors: str
 
@@ -45,6 +45,10 @@ def operator_from(data: Mapping[str, Any]) -> Operator:
         return FAMILIES[family].operator.from_fields(fields)
     except TypeError as error:
         raise InputError(f"not a {family} operator: {error}") from None
+
+
+def is_stale(family: str, knobs_version: int) -> bool:
+    return family in FAMILIES and knobs_version < FAMILIES[family].space.version
 
 
 def checked_operator(op: object) -> Operator:

@@ -67,7 +67,7 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _is_numpy(value: Any) -> bool:
-    return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
+    return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
 def _imported(value: Any, name: str, writable: bool) -> torch.Tensor:
@@ -78,6 +78,6 @@ def _imported(value: Any, name: str, writable: bool) -> torch.Tensor:
         if foreign:
             value = value.astype(value.dtype.newbyteorder("="), order="C")
     try:
-        return torch.from_dlpack(value)
+        return torch.utils.dlpack.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError) as error:
         raise InputError(f"{name} cannot be passed through DLPack: {error}") from None

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
+import os
+import threading
 from pathlib import Path
+from typing import Any
 
 import torch
 import tvm_ffi  # noqa: F401 (kernels link against its library)
 
 from tilewright.errors import Error
+from tilewright.runtime import cache
 
 # TVM's code calls its runtime through these variables.
 _HOOKS = {
@@ -43,15 +46,44 @@ class Launcher:
         return ctypes.cast(library["__tvm_ffi_main"], ctypes.c_void_p).value or 0
 
 
-open_launcher = functools.cache(Launcher)
+_launchers: dict[str, Launcher] = {}
+_libraries: dict[str, ctypes.PyDLL] = {}
+_lock = threading.RLock()
+
+
+def open_launcher(path: Path) -> Launcher:
+    """Kernels find their launcher by name, so there must be one of each, wherever its copies lie."""
+    name = path.stem.rpartition("-")[0]
+    with _lock:
+        if name not in _launchers:
+            _launchers[name] = Launcher(path)
+        return _launchers[name]
 
 
 def _open(path: Path) -> ctypes.PyDLL:
     try:
-        return ctypes.PyDLL(str(path))
+        content = path.read_bytes()
+        with _lock:
+            if (key := cache.digest(content)) not in _libraries:
+                _libraries[key] = _open_copy(path, content, len(_libraries))
+            return _libraries[key]
     except OSError as error:
         raise Error(f"cannot load {path}: {error}") from None
 
 
-def _point(library: ctypes.CDLL, variable: str, function: ctypes._CFuncPtr) -> None:
+def _open_copy(path: Path, content: bytes, number: int) -> ctypes.PyDLL:
+    """Load from memory: overwriting a mapped file, as copying a new bundle over it does, is a crash."""
+    try:
+        with os.fdopen(os.memfd_create(path.name[:200]), "wb") as copy:
+            copy.write(content)
+            copy.flush()
+            # The dynamic linker knows a library by its path, and descriptors are used again. So each
+            # library spells the same path in its own way.
+            spelling = f"{number:b}".replace("0", "//").replace("1", "/.")
+            return ctypes.PyDLL(f"/proc/self/fd{spelling}/{copy.fileno()}")
+    except (AttributeError, OSError):  # the system does not let memory files be executed
+        return ctypes.PyDLL(str(path))
+
+
+def _point(library: ctypes.CDLL, variable: str, function: Any) -> None:
     ctypes.c_void_p.in_dll(library, variable).value = ctypes.cast(function, ctypes.c_void_p).value

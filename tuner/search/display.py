@@ -65,8 +65,7 @@ def print_summary(results: Sequence[Result], *, stderr: bool) -> None:
             rows.append(
                 {
                     "name": best.name,
-                    "operator": describe(best.operator),
-                    "size": size if result.op.dynamic else None,
+                    "operator": describe(best.operator, size),
                     "new trials": len(new),
                     "failed": sum(record.status != "ok" for record in new) or None,
                     "weights": "cold" if best.cold else "warm",

@@ -13,8 +13,9 @@ from typing import Any
 
 from tilewright.measure import binaries, timing
 from tilewright.measure.bench import Bench, Rejected
-from tilewright.records import Database, Record
+from tilewright.records import Record
 from tilewright.records.record import Key, Run, hardware_key, now
+from tilewright.records.store import Store
 from tilewright.search.cost_model import Observation
 from tilewright.search.strategy import Proposal, propose
 from tilewright.search_space.space import Knobs, Space, Workload, identity
@@ -39,7 +40,7 @@ def trials_of(history: Sequence[Record], space: Space) -> list[Record]:
 @dataclass
 class Search:
     bench: Bench
-    database: Database
+    database: Store
     run: str
     name: str | None
     seed: int

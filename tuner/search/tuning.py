@@ -19,7 +19,8 @@ from tilewright.measure.bench import open_bench, refuse_oversized
 from tilewright.measure.conditions import DISTRIBUTIONS, WEIGHTS, Conditions, is_cold
 from tilewright.measure.worker import OutOfTime
 from tilewright.ops import registry
-from tilewright.records import Database, Record, limits
+from tilewright.records import Record, limits
+from tilewright.records.store import Store
 from tilewright.runtime import cache, toolchain
 from tilewright.search import display
 from tilewright.search_space.hardware import detect
@@ -129,7 +130,7 @@ def tune_named(ops: list[tuple[str | None, Operator]], db: str | os.PathLike[str
     toolchain.compiler()
     with pool.workers() as workers, cache.scratch() as folder:
         given = {op: _save_inputs(op, options.inputs, Path(folder, f"{i}.pt")) for i, op in enumerate(distinct)}
-        with Database(db, write=True) as database, display.Progress(options.progress) as progress:
+        with Store(db, write=True) as database, display.Progress(options.progress) as progress:
             workers.start(len(workers.builders))
             session = _Session(workers, database, options, progress, deadline)
             todo = [(op, size) for op in distinct for size in op.sizes]
@@ -144,7 +145,7 @@ class _Session:
     def __init__(
         self,
         workers: pool.Pool,
-        database: Database,
+        database: Store,
         options: Options,
         progress: display.Progress,
         deadline: float,

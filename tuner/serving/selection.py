@@ -10,8 +10,9 @@ from pathlib import Path
 
 from tilewright.errors import InputError, NotTuned
 from tilewright.ops import registry
-from tilewright.records import Database, Record
+from tilewright.records import Record
 from tilewright.records.record import hardware_key
+from tilewright.records.store import Store
 from tilewright.search_space.hardware import Hardware, detect
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Knobs, Space, Workload
@@ -75,9 +76,9 @@ def select(op: Operator, db: Path, threads: int, fallback: bool) -> Selection:
 
 def tuned_here(db: Path) -> list[tuple[str | None, Operator]]:
     """Each operator that has a working record for this machine, with its name."""
-    with Database(db) as database:
-        best = [record for key in database.workloads() if key.hardware == host_key() for record in database.standings(key)]
-    names = {registry.operator_from(record.operator): record.name for record in best}
+    with Store(db) as database:
+        best = [record for record in database.best() if record.key.hardware == host_key()]
+    names = {choice.space.workload.op: record.name for record in best if (choice := choice_of(record))}
     return [(name, op) for op, name in names.items()]
 
 
@@ -85,11 +86,11 @@ def _candidates(op: Operator, db: Path) -> tuple[list[Selection], int]:
     """For each machine, thread count and layout, the best records that can run here."""
     groups: dict[tuple[str, int, str], dict[int, Choice]] = defaultdict(dict)
     unusable = 0
-    with Database(db) as database:
-        for key in database.workloads(op.key):
-            for record in database.standings(key) if key.size in op.sizes else ():
-                choice = choice_of(op, record)
-                if choice is None or not choice.space.flags(choice.knobs) <= detect().flags:
+    with Store(db) as database:
+        for key in database.keys_of(op.key):
+            for record in database.standings(key):
+                choice = choice_of(record)
+                if choice is None or record.key != key or not choice.space.flags(choice.knobs) <= detect().flags:
                     unusable += 1
                     continue
                 layout = str(choice.space.layout(choice.knobs))
@@ -97,10 +98,17 @@ def _candidates(op: Operator, db: Path) -> tuple[list[Selection], int]:
     return [Selection(choices, hardware, threads) for (hardware, threads, _), choices in groups.items()], unusable
 
 
-def choice_of(op: Operator, record: Record) -> Choice | None:
+def space_of(record: Record) -> Space:
+    op = registry.operator_from(record.operator)
+    if record.size not in op.sizes:
+        raise InputError(f"{op} has no size {record.size}")
+    return registry.space_of(Workload(op, record.size, Hardware.from_dict(record.hardware), record.threads))
+
+
+def choice_of(record: Record) -> Choice | None:
     """What a record means to this release, or None if it names no candidate."""
     try:
-        space = registry.space_of(Workload(op, record.size, Hardware.from_dict(record.hardware), record.threads))
+        space = space_of(record)
     except InputError:
         return None
     knobs = space.adopt(record.knobs, record.knobs_version)

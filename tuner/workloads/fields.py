@@ -67,9 +67,9 @@ def named_operator(values: Mapping[str, Any]) -> tuple[str | None, Operator]:
     return label, registry.operator_from({"family": family, **fields})
 
 
-def dtype(name: str, value: Any) -> str:
+def dtype_name(value: Any) -> str:
     word = _word(value).removeprefix("torch.")
-    return one_of(name, _DTYPES.get(word, word), DTYPE_BYTES)
+    return _DTYPES.get(word, word)
 
 
 def _word(value: Any) -> str:
@@ -139,7 +139,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "m": _extent,
     "n": _integer,
     "k": _integer,
-    "dtype": dtype,
+    "dtype": lambda name, value: one_of(name, dtype_name(value), DTYPE_BYTES),
     "bias": _flag,
     "epilogue": _epilogue,
     "alpha": _factor,

@@ -6,6 +6,7 @@ import codecs
 import csv
 import io
 import json
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,7 +31,8 @@ class _Row:
 
 def read(path: Path) -> list[tuple[str | None, Operator]]:
     """The operators in a CSV, TOML or JSON file, with their names."""
-    suffix, named = path.suffix.lower(), []
+    suffix = path.suffix.lower()
+    named: list[tuple[str | None, Operator]] = []
     with _at(str(path)):
         if suffix not in SUFFIXES:
             raise InputError(f"a workload file must end in one of {', '.join(SUFFIXES)}")
@@ -106,8 +108,12 @@ def _csv_rows(text: str) -> Iterator[_Row]:
     try:
         with _at(f"row {start + 1}"):
             names = _field_names(next(reader))
+        last = reader.line_num
         for cells in reader:
-            place = f"row {start + reader.line_num}"
+            # A quote that is never closed would swallow the rows after it.
+            place, last = f"row {start + last + 1}", reader.line_num
+            if any(len(line.split(delimiter)) >= 3 for cell in cells for line in cell.splitlines()[1:]):
+                raise _Located(f"{place}: a quote is opened here and not closed")
             filled = [cell.strip() for cell in cells if cell.strip()]
             if not filled or _is_remark(cells, names) or [fields.field_name(cell) for cell in cells] == names:
                 continue
@@ -142,12 +148,15 @@ def _header(lines: Sequence[str]) -> tuple[int, str]:
 def _entries(text: str, suffix: str) -> Iterator[_Row]:
     """A list of entries, one such list under any key, entries keyed by their names, or one entry."""
     limits.refuse_deep(text)
+    if suffix == ".toml" and re.search(rf"^(?:[^\n.=#]*+\.){{{limits.NESTING}}}", text, re.MULTILINE):
+        raise InputError(f"it is nested more than {limits.NESTING} levels deep")
     try:
         document = tomllib.loads(text) if suffix == ".toml" else json.loads(text, object_pairs_hook=_unique)
     except (RecursionError, ValueError) as error:
         raise InputError(f"it is not valid {suffix[1:].upper()}: {error}") from None
     if isinstance(document, dict) and len(document) == 1 and isinstance(listed := next(iter(document.values())), list):
         document = listed
+    entries: list[tuple[str, str | None, Any]]
     if isinstance(document, list):
         entries = [(f"entry {number}", None, entry) for number, entry in enumerate(document, 1)]
     elif isinstance(document, dict) and all(isinstance(entry, dict) for entry in document.values()):

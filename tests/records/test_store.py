@@ -1,23 +1,23 @@
 import pytest
 
-from tilewright.records import Database
+from tilewright.records.store import Store
 
 
 @pytest.fixture
 def database(db):
-    with Database(db, write=True) as database:
+    with Store(db, write=True) as database:
         yield database
 
 
 def standing(database):
-    return [record.knobs["rows"] for record in database.standings(database.workloads()[0])]
+    return [record.knobs["rows"] for record in database.standings(next(database.records()).key)]
 
 
 def test_records_come_back_whole_and_once(database, db, record):
     records = [record(name="naïve ☃", predicted=2e-3), record(status="crash", log="signal 11\n")]
     assert database.add(records) == 2
     assert database.add(records) == 0
-    with Database(db) as reader:
+    with Store(db) as reader:
         assert list(reader.records()) == records
         assert [found.id for found in reader.records()] == [each.id for each in records]
 

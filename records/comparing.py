@@ -1,0 +1,83 @@
+"""The best records of two databases or runs, side by side."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from dataclasses import dataclass
+
+from tilewright.errors import InputError
+from tilewright.records.filters import EVERYTHING, Filter
+from tilewright.records.record import Key, Record
+from tilewright.records.store import Store
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One operator, size, machine and thread count.
+
+    Attributes:
+        verdict: slower, faster, noise, broken (no candidate works any more), added, removed, or
+            incomparable (one side was timed on cold weights and the other on warm).
+        ratio: The new time over the old.
+        relative: The same, with each time taken relative to torch's in its own run.
+        margin: The change that both must exceed to count.
+    """
+
+    key: Key
+    old: Record | None
+    new: Record | None
+    verdict: str
+    ratio: float | None = None
+    relative: float | None = None
+    margin: float | None = None
+
+    @property
+    def regression(self) -> bool:
+        return self.verdict in ("slower", "broken")
+
+
+def diff(
+    old: str | os.PathLike[str],
+    new: str | os.PathLike[str],
+    where: Filter = EVERYTHING,
+    *,
+    old_run: str | None = None,
+    new_run: str | None = None,
+    threshold: float = 0.05,
+) -> list[Difference]:
+    """Compare two databases, or runs within them. Changes under `threshold` are always noise."""
+    if not 0 <= threshold < math.inf:
+        raise InputError(f"threshold must be a share such as 0.05, not {threshold!r}")
+    before, after = _side(old, where, old_run), _side(new, where, new_run)
+    differences = []
+    for key in before | after:
+        a, b = before.get(key), after.get(key)
+        if a and b:
+            differences.append(_compare(key, a, b, threshold))
+        elif a or b:
+            differences.append(Difference(key, a, b, "added" if b else "broken" if key in after else "removed"))
+    return differences
+
+
+def _side(db: str | os.PathLike[str], where: Filter, run: str | None) -> dict[Key, Record | None]:
+    with Store(db) as database:
+        if run is not None:
+            runs = {found.run for _, found in database.runs(Filter(run=run))}
+            if len(runs) != 1:
+                raise InputError(f"{database.path} has {'several runs' if runs else 'no run'} with the id {run!r}")
+            where = dataclasses.replace(where, run=run)
+        return {key: next(iter(database.standings(key, where.run)), None) for key in database.keys(where)}
+
+
+def _compare(key: Key, old: Record, new: Record, threshold: float) -> Difference:
+    """A busy machine slows torch too, and a new torch changes the baseline alone. So a change counts
+    only if it shows in the time itself and relative to torch, by more than the samples scatter."""
+    assert old.seconds and new.seconds and old.gain and new.gain
+    if old.cold != new.cold:
+        return Difference(key, old, new, "incomparable")
+    ratio, relative = new.seconds / old.seconds, old.gain / new.gain
+    margin = max(threshold, math.hypot(old.spread or 0, new.spread or 0))
+    slower, faster = min(ratio, relative) > 1 + margin, max(ratio, relative) < 1 / (1 + margin)
+    return Difference(key, old, new, "slower" if slower else "faster" if faster else "noise", ratio, relative, margin)

@@ -1,0 +1,121 @@
+"""Records between databases: JSON Lines out and in, and merging. All of it streams."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import functools
+import io
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from tilewright.errors import InputError
+from tilewright.records import limits, validation
+from tilewright.records.connection import path_of
+from tilewright.records.filters import EVERYTHING, Filter
+from tilewright.records.output import replacing
+from tilewright.records.record import FORMAT_VERSION, RUN_FIELDS, Record
+from tilewright.records.store import Store
+
+Place = str | os.PathLike[str]
+
+
+def export_records(db: Place, output: Place | IO[str], where: Filter = EVERYTHING) -> int:
+    """Write a record a line to a file or a stream, and return how many."""
+    count = 0
+    with Store(db) as database, contextlib.ExitStack() as stack:
+        stream = stack.enter_context(replacing(output)) if isinstance(output, str | os.PathLike) else output
+        for record in database.records(where):
+            line = {"format": FORMAT_VERSION, "id": record.id, **record.to_dict()}
+            stream.write(json.dumps(line, separators=(",", ":")) + "\n")
+            count += 1
+    return count
+
+
+def import_records(sources: Place | Iterable[Place], db: Place, where: Filter = EVERYTHING) -> int:
+    """Add the records of exported files, "-" being standard input, and return how many were new.
+    If any line is bad, nothing changes."""
+    records = (record for path in _paths(sources) for record in _read(path))
+    return _add(db, filter(where.matches, records))
+
+
+def merge(sources: Place | Iterable[Place], db: Place, where: Filter = EVERYTHING) -> int:
+    """Add the records of other databases, all or none, and return how many were new."""
+    target = path_of("db", db)
+
+    def records() -> Iterator[Record]:
+        for path in _paths(sources):
+            if not (path.exists() and target.exists() and path.samefile(target)):
+                with Store(path) as source:
+                    yield from source.records(where)
+
+    return _add(target, records())
+
+
+def _paths(sources: Place | Iterable[Place]) -> list[Path]:
+    return [path_of("a source", s) for s in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+
+
+def _add(db: Place, records: Iterable[Record]) -> int:
+    """A new database is filled under another name, so that a failure leaves no file behind."""
+    target = path_of("db", db)
+    if target.exists() or not os.access(target.parent, os.W_OK):
+        with Store(target, write=True) as database:
+            return database.add(records)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
+        draft = Path(folder, target.name)
+        with Store(draft, write=True) as database:
+            added = database.add(records)
+        try:
+            os.link(draft, target)
+        except OSError:  # another process has made it meanwhile, or this file system has no links
+            with Store(draft) as source, Store(target, write=True) as database:
+                return database.add(source.records())
+    return added
+
+
+def _read(path: Path) -> Iterator[Record]:
+    standard_input = str(path) == "-"
+    name, number, run = "standard input" if standard_input else path, 0, None
+    try:
+        with io.BufferedReader(io.FileIO(0 if standard_input else path, closefd=not standard_input)) as raw:
+            start = raw.peek(16)
+            if start.startswith(b"SQLite format 3"):
+                raise InputError("it is a database, not an export; use merge")
+            # PowerShell's > writes UTF-16.
+            encoding = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+            lines = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+            for line in iter(functools.partial(lines.readline, limits.LINE_BYTES + 1), ""):
+                number += 1
+                if len(line) > limits.LINE_BYTES:
+                    raise InputError(f"it is longer than {limits.LINE_BYTES >> 20} MiB")
+                if line := line.lstrip("\ufeff").strip():
+                    record, claimed = _parse(line)
+                    if run != (run := [getattr(record, field) for field in RUN_FIELDS]):
+                        validation.check_run(record)
+                    validation.check_measurement(record)
+                    if claimed not in (None, record.id):
+                        raise InputError("its content does not match its id; if you edited it, remove the id")
+                    yield record
+    except OSError as error:
+        raise InputError(f"cannot read {name} ({error.strerror})") from None
+    except ValueError as error:
+        raise InputError(f"{name}, line {max(number, 1)}: {error}; nothing was imported") from None
+
+
+def _parse(line: str) -> tuple[Record, Any]:
+    limits.refuse_deep(line)
+    try:
+        data = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise InputError(f"it is not JSON ({error.msg} at character {error.pos + 1})") from None
+    if not isinstance(data, dict) or type(version := data.pop("format", None)) is not int or version < 1:
+        raise InputError("it is not a Tilewright record")
+    if version > FORMAT_VERSION:
+        raise InputError(f"it has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade Tilewright")
+    claimed = data.pop("id", None)
+    return validation.from_json(data), claimed

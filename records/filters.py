@@ -1,0 +1,74 @@
+"""Which records a query is about."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.errors import InputError
+from tilewright.records.record import STAGES, STATUSES, Record, Run, hardware_key
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filter:
+    """A record must meet every condition that is given.
+
+    Attributes:
+        operator: A family, such as "linear".
+        shape: Extents by name, such as {"m": 1, "k": 768}. A run-time extent has the record's size.
+        hardware: Part of the CPU's model or instruction set, in any letter case.
+        status: A status, or "failed" for all but "ok".
+        run: The start of a run's id.
+        name: Part of the name, in any letter case.
+    """
+
+    operator: str | None = None
+    shape: Mapping[str, int] | None = None
+    dtype: str | None = None
+    hardware: str | None = None
+    threads: int | None = None
+    status: str | None = None
+    stage: str | None = None
+    run: str | None = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            kind = {"shape": Mapping, "threads": int}.get(name, str)
+            if value is not None and not isinstance(value, kind):
+                raise InputError(f"the filter {name} must be a {kind.__name__}, not {value!r}")
+        for name, choices in (("status", (*STATUSES, "failed")), ("stage", STAGES)):
+            if getattr(self, name) not in (None, *choices):
+                raise InputError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+
+    @property
+    def statuses(self) -> tuple[str, ...]:
+        return tuple(s for s in STATUSES if self.status in (None, s) or (self.status == "failed" and s != "ok"))
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        return STAGES if self.stage is None else (self.stage,)
+
+    def matches(self, record: Record) -> bool:
+        return record.status in self.statuses and record.stage in self.stages and self.admits(record)
+
+    def admits(self, run: Run) -> bool:
+        """Whether a run meets the conditions other than status and stage."""
+
+        def extent(name: str) -> Any:
+            value = run.operator.get(name)
+            return run.size if isinstance(value, list) else value
+
+        return (
+            self.operator in (None, run.operator["family"])
+            and self.dtype in (None, run.operator.get("dtype"))
+            and self.threads in (None, run.threads)
+            and all(extent(name) == value for name, value in (self.shape or {}).items())
+            and (self.hardware or "").casefold() in hardware_key(run.hardware).casefold()
+            and (self.name or "").casefold() in (run.name or "").casefold()
+            and run.run.startswith(self.run or "")
+        )
+
+
+EVERYTHING = Filter()

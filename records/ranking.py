@@ -1,0 +1,31 @@
+"""The rule for which record is the best."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tilewright.records.record import Record
+
+
+def winners(finals: Iterable[Record]) -> list[Record]:
+    """Those who still stand after the final rounds of one key, given oldest first.
+
+    Times from different runs are not comparable, so only a run's final round names a winner, and the
+    winner stands until a later round times it again.
+    """
+    rounds: dict[str, list[Record]] = {}
+    for record in finals:
+        rounds.setdefault(record.run, []).append(record)
+    standing: dict[tuple[int, str], Record] = {}
+    for contestants in rounds.values():
+        for record in contestants:
+            standing.pop(record.candidate, None)
+        winner = min(contestants, key=lambda record: (record.seconds, record.id))
+        standing[winner.candidate] = winner
+    return list(standing.values())
+
+
+def strongest_first(claims: Iterable[Record]) -> list[Record]:
+    """Winners that never met, as after a merge, are ranked by their gain over their own run's baseline.
+    Records of the newest knobs go first, since older times are stale."""
+    return sorted(claims, key=lambda record: (-record.knobs_version, -(record.gain or 0), record.id))

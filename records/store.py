@@ -1,0 +1,177 @@
+"""The append-only store of records, and every query on it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+from tilewright.errors import InputError
+from tilewright.records import connection, ranking, validation
+from tilewright.records.filters import EVERYTHING, Filter
+from tilewright.records.record import RUN_FIELDS, Key, Record, Run, canonical_json
+
+_COLUMNS = "created, stage, status, knobs, seconds, samples, baseline_seconds, error, predicted, log"
+_INSERT = f"INSERT OR IGNORE INTO records (hash, workload, run, {_COLUMNS}) VALUES ({', '.join('?' * 13)})"
+_SELECT = f"SELECT records.id, hash, data, {_COLUMNS} FROM records CROSS JOIN runs ON runs.id = run WHERE "
+_CLAIM = """workload = ? AND stage = ? AND status = 'ok' AND (? = '' OR instr(json_extract(data, '$.run'), ?) = 1)
+    AND NOT EXISTS (
+        SELECT 1 FROM records AS bad INDEXED BY unsafe JOIN runs AS its ON its.id = bad.run
+        WHERE bad.workload = records.workload AND bad.knobs = records.knobs AND bad.status IN ('wrong', 'crash')
+        AND json_extract(its.data, '$.knobs_version') = json_extract(runs.data, '$.knobs_version'))"""
+# A reader holds its lock for one page of rows, so a slow pipe never stops a tuning run.
+_PAGE = 2000
+
+
+class Store:
+    """An open database. It is only read unless `write` is set, which also creates it."""
+
+    def __init__(self, path: str | os.PathLike[str], *, write: bool = False) -> None:
+        self.path = connection.path_of("db", path)
+        self._connection = connection.connect(self.path, write=write)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def add(self, records: Iterable[Record]) -> int:
+        """Commit all of `records` or none, and return how many were not there yet."""
+        added, run, parents = 0, None, (0, 0)
+        with self.transaction():
+            for record in records:
+                validation.check_measurement(record)
+                if run != (run := {name: getattr(record, name) for name in RUN_FIELDS}):
+                    validation.check_run(record)
+                    parents = self._row("workloads", vars(record.key)), self._row("runs", {"data": canonical_json(run)})
+                values = (
+                    *(record.id, *parents, record.created, record.stage, record.status),
+                    *(canonical_json(record.knobs), record.seconds, canonical_json(record.samples)),
+                    *(record.baseline_seconds, record.error, record.predicted, record.log),
+                )
+                added += self._connection.execute(_INSERT, values).rowcount
+        return added
+
+    def records(self, where: Filter = EVERYTHING) -> Iterator[Record]:
+        """The matching records, search by search in the order of arrival. They are read as needed."""
+        statuses, stages = (", ".join("?" * len(values)) for values in (where.statuses, where.stages))
+        condition = f"run = ? AND status IN ({statuses}) AND stage IN ({stages}) AND records.id > ? ORDER BY records.id"
+        for number, _ in self.runs(where):
+            yield from map(self._record, self._pages(_SELECT + condition, number, *where.statuses, *where.stages))
+
+    def best(self, where: Filter = EVERYTHING) -> Iterator[Record]:
+        """The best record of each operator, size, machine and thread count that has a matching run.
+        Where the filter names a run, the best within that run."""
+        for key in self.keys(where):
+            if (
+                "ok" in where.statuses
+                and (claims := self.standings(key, where.run))
+                and claims[0].stage in where.stages
+            ):
+                yield claims[0]
+
+    def get(self, id: str) -> Record:
+        """The record whose id starts with `id`."""
+        rows = []
+        if re.fullmatch("[0-9a-f]+", prefix := id.lower()):
+            rows = self.query(_SELECT + "hash >= ? AND hash < ? LIMIT 2", prefix, prefix + "g")
+        if len(rows) != 1:
+            raise InputError(f"{self.path} has {'several records' if rows else 'no record'} with the id {id!r}")
+        return self._record(rows[0])
+
+    def final_round(self, record: Record) -> list[Record]:
+        """The finalists that `record` was timed beside, itself included, fastest first."""
+        finals = self._select("workload = ? AND stage = 'final'", self._find("workloads", vars(record.key)))
+        rivals = (rival for rival in finals if rival.run == record.run and record.stage == "final")
+        return sorted(rivals, key=lambda rival: rival.seconds or math.inf)
+
+    def keys(self, where: Filter) -> list[Key]:
+        return list(dict.fromkeys(run.key for _, run in self.runs(where)))
+
+    def keys_of(self, operator: str) -> list[Key]:
+        rows = self.query("SELECT operator, size, hardware, threads FROM workloads WHERE operator = ?", operator)
+        return [Key(*row) for row in rows]
+
+    def history(self, key: Key) -> list[Record]:
+        """All records of one key, oldest first."""
+        return self._select("workload = ? ORDER BY created, hash", self._find("workloads", vars(key)))
+
+    def standings(self, key: Key, run: str | None = None) -> list[Record]:
+        """The records with a claim to be the best, strongest first: the winners of final rounds or, if
+        no run finished, the fastest trials. A candidate that was ever wrong or crashed has no claim."""
+        workload = self._find("workloads", vars(key))
+        finals = self._select(f"{_CLAIM} ORDER BY created, hash", workload, "final", run or "", run)
+        if finals:
+            return ranking.strongest_first(ranking.winners(finals))
+        fastest = f"{_CLAIM} ORDER BY seconds / baseline_seconds LIMIT 16"
+        return ranking.strongest_first(self._select(fastest, workload, "trial", run or "", run))
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        with connection.reporting(self.path), connection.transaction(self._connection):
+            yield
+
+    def runs(self, where: Filter) -> Iterator[tuple[int, Run]]:
+        for number, data in self._pages("SELECT id, data FROM runs WHERE id > ? ORDER BY id"):
+            with self._decoding(f"run {number}"):
+                run = _run(data)
+            if where.admits(run):
+                yield number, run
+
+    def _pages(self, statement: str, *parameters: Any) -> Iterator[Any]:
+        """The rows of a statement whose last parameter is the id after which to go on."""
+        last = 0
+        while True:
+            yield from (page := self.query(f"{statement} LIMIT {_PAGE}", *parameters, last))
+            if len(page) < _PAGE:
+                return
+            last = page[-1][0]
+
+    def _find(self, table: str, values: dict[str, Any]) -> int | None:
+        condition = " AND ".join(f"{column} = ?" for column in values)
+        rows = self.query(f"SELECT id FROM {table} WHERE {condition}", *values.values())
+        return rows[0][0] if rows else None
+
+    def _row(self, table: str, values: dict[str, Any]) -> int:
+        insert = f"INSERT INTO {table} ({', '.join(values)}) VALUES ({', '.join('?' * len(values))})"
+        return self._find(table, values) or self._connection.execute(insert, tuple(values.values())).lastrowid or 0
+
+    def query(self, statement: str, *parameters: Any) -> list[Any]:
+        with connection.reporting(self.path):
+            return self._connection.execute(statement, parameters).fetchall()
+
+    def _select(self, condition: str, *parameters: Any) -> list[Record]:
+        return [self._record(row) for row in self.query(_SELECT + condition, *parameters)]
+
+    def _record(self, row: Sequence[Any]) -> Record:
+        own = dict(zip(_COLUMNS.split(", "), row[3:], strict=True))
+        with self._decoding(f"record {str(row[1])[:24]}"):
+            own.update(knobs=json.loads(own["knobs"]), samples=tuple(json.loads(own["samples"])))
+            record = Record(**vars(_run(row[2])), **own)
+            validation.check_measurement(record)
+            if record.id != row[1]:
+                raise ValueError("its content does not match its id")
+        return record
+
+    @contextlib.contextmanager
+    def _decoding(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (RecursionError, TypeError, ValueError) as error:
+            raise connection.corrupt(self.path, f"{what}: {error}") from None
+
+
+@functools.lru_cache(maxsize=256)
+def _run(data: str) -> Run:
+    run = Run(**json.loads(data))
+    validation.check_run(run)
+    return run

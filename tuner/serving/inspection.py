@@ -1,0 +1,101 @@
+"""What records mean to this release: whether they are stale, their code, and whether they still fail."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import statistics
+from dataclasses import dataclass
+
+from tilewright.errors import InputError, TuningError
+from tilewright.measure import pool
+from tilewright.measure.bench import BUILD_SECONDS, Rejected, open_bench
+from tilewright.measure.conditions import DISTRIBUTIONS, Conditions
+from tilewright.measure.worker import Failure
+from tilewright.ops import registry
+from tilewright.records import Filter, Record, text
+from tilewright.records.filters import EVERYTHING
+from tilewright.records.maintenance import damage
+from tilewright.records.record import RUN_FIELDS
+from tilewright.records.store import Store
+from tilewright.search_space.hardware import detect
+from tilewright.search_space.operators.base import one_of
+from tilewright.serving.selection import Choice, choice_of, space_of
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`kind` is damaged, stale (loads, but its times are of older code) or unusable (never loaded).
+    `record` is the first of `count` records of one search that it applies to."""
+
+    kind: str
+    reason: str
+    record: Record | None = None
+    count: int | None = None
+
+
+def check_records(db: str | os.PathLike[str], where: Filter = EVERYTHING) -> list[Finding]:
+    """Read the whole file, and report what is damaged and what an upgrade has left behind."""
+    findings: list[Finding] = []
+    with Store(db) as database:
+        try:
+            for reason in damage(database):
+                findings.append(Finding("damaged", reason))
+            for _, search in itertools.groupby(database.records(where), lambda r: [getattr(r, f) for f in RUN_FIELDS]):
+                findings += _judge(list(search))
+        except InputError as error:
+            findings.append(Finding("damaged", str(error)))
+    return findings
+
+
+def _judge(records: list[Record]) -> list[Finding]:
+    first = records[0]
+    try:
+        space = space_of(first)
+    except InputError as error:
+        return [Finding("unusable", str(error), first, len(records))]
+    if first.knobs_version != space.version:
+        kind = "stale" if first.knobs_version < space.version else "unusable"
+        reason = f"its knobs are of version {first.knobs_version}, and this release has {space.version}"
+        return [Finding(kind, reason, first, len(records))]
+    outside = [record for record in records if record.knobs not in space]
+    return [Finding("unusable", "its knobs are outside the space", outside[0], len(outside))] if outside else []
+
+
+def kernel_source(record: Record, form: str = "tir") -> str:
+    """The TIR or, with "asm", the assembly that this release makes from a record's knobs."""
+    one_of("form", form, ("tir", "asm"))
+    choice = _buildable(record)
+    workload = registry.workload_to(choice.space.workload)
+    with pool.workers() as workers:
+        try:
+            return str(
+                workers.builders[0].call(
+                    "source", timeout=BUILD_SECONDS, workload=workload, knobs=choice.knobs, form=form
+                )
+            )
+        except Failure as failure:
+            raise TuningError(f"record {record.id} does not build: {failure.log}") from None
+
+
+def reproduce(record: Record) -> str:
+    """Build, check and time a record's candidate again, and say how it went. Nothing is stored."""
+    choice = _buildable(record)
+    if lacking := choice.space.flags(choice.knobs) - detect().flags:
+        raise TuningError(f"record {record.id} needs {', '.join(sorted(lacking))}, which this CPU lacks")
+    conditions = Conditions(record.inputs if record.inputs in DISTRIBUTIONS else "normal", record.cold)
+    with pool.workers() as workers, open_bench(workers, choice.space, conditions) as bench:
+        workers.start(builders=1)
+        try:
+            error = bench.check(choice.knobs)
+            (samples,) = bench.time([choice.knobs], seconds=1, most=50)
+        except Rejected as rejected:
+            raise TuningError(f"{rejected.status}: {rejected.log}") from None
+    return f"ok: {text.duration(statistics.median(samples))}, error {error:.2g} at most"
+
+
+def _buildable(record: Record) -> Choice:
+    space_of(record)  # raises with the reason
+    if (choice := choice_of(record)) is None:
+        raise InputError(f"the knobs of record {record.id} are outside this release's space, so they are not built")
+    return choice
