@@ -72,12 +72,15 @@ def _side(db: str | os.PathLike[str], where: Filter, run: str | None) -> dict[Ke
 
 
 def _compare(key: Key, old: Record, new: Record, threshold: float) -> Difference:
-    """A busy machine slows torch too, and a new torch changes the baseline alone. So a change counts
-    only if it shows in the time itself and relative to torch, by more than the samples scatter."""
+    """A busy machine slows torch too and spares some samples, and a new torch changes the baseline
+    alone. So a change counts only if it shows in the median, relative to torch, and in the fastest
+    sample. The margin is about a 99% interval for the ratio of two medians."""
     assert old.seconds and new.seconds and old.gain and new.gain
     if old.cold != new.cold:
         return Difference(key, old, new, "incomparable")
     ratio, relative = new.seconds / old.seconds, old.gain / new.gain
-    margin = max(threshold, math.hypot(old.spread or 0, new.spread or 0))
-    slower, faster = min(ratio, relative) > 1 + margin, max(ratio, relative) < 1 / (1 + margin)
+    margin = max(threshold, math.hypot(*(2.4 * (r.spread or 0) / math.sqrt(len(r.samples)) for r in (old, new))))
+    fastest = min(new.samples) / min(old.samples)
+    slower = min(ratio, relative) > 1 + margin and fastest > 1 + threshold
+    faster = max(ratio, relative) < 1 / (1 + margin) and fastest < 1 / (1 + threshold)
     return Difference(key, old, new, "slower" if slower else "faster" if faster else "noise", ratio, relative, margin)

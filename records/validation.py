@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
 from typing import Any
 
 from tilewright.errors import InputError
@@ -97,7 +99,15 @@ def from_json(data: Mapping[str, Any]) -> Record:
         name = min(data.keys() ^ set(FIELDS))
         raise InputError(f"the field {name[:60]!r} is {'unknown' if name in data else 'missing'}")
     samples = tuple(map(_float, data["samples"])) if isinstance(data["samples"], list) else data["samples"]
-    return Record(**{**data, **{name: _float(data[name]) for name in _FLOATS}, "samples": samples})
+    floats = {name: _float(data[name]) for name in _FLOATS}
+    return Record(**{**data, **floats, "samples": samples, "created": _utc(data["created"])})
+
+
+def _utc(value: Any) -> Any:
+    with contextlib.suppress(OverflowError, TypeError, ValueError):
+        if (moment := datetime.fromisoformat(value)).tzinfo:
+            return moment.astimezone(UTC).isoformat(timespec="microseconds")
+    return value
 
 
 def _float(value: Any) -> Any:

@@ -31,15 +31,15 @@ THREADS = 2
 ROUNDS = 60
 
 
-def tuned(op, db):
-    tw.tune(op, db, trials=TRIALS, progress=False)
+def tuned(op, db, name=None):
+    tw.tune({name: op} if name else op, db, trials=TRIALS, progress=False)
     return tw.load(op, db)
 
 
 def against_peers(file, db):
     rows = []
     for name, op in files.read(HERE / file):
-        figures = comparison.compare(tuned(op, db), op.m, list(PEERS), cold=op.m <= 16, rounds=ROUNDS).figures()
+        figures = comparison.compare(tuned(op, db, name), op.m, list(PEERS), cold=op.m <= 16, rounds=ROUNDS).figures()
         rows.append({"name": name, "operator": op.to_dict(), "size": op.m, **figures})
         print(f"{name}: {figures['speedup']:.2f}×", file=sys.stderr)
     output.write(rows, "table", comparison.for_people)

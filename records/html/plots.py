@@ -6,6 +6,7 @@ import base64
 import io
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -17,6 +18,7 @@ from tilewright.records.record import Record
 _TRIAL, _BEST, _GUIDE = "#8aa4c8", "#c2410c", "#555555"
 # More points than this only make the page heavy.
 _MAX_POINTS = 1000
+_LEGEND: dict[str, Any] = {"frameon": False, "loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "ncols": 3}
 _STYLE = {"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 
 
@@ -32,8 +34,8 @@ def draw(trials: Sequence[Record], best: Record) -> str:
         (t, t * r.predicted / r.seconds) for (_, r), t in zip(timed, times, strict=True) if r.predicted and r.seconds
     ]
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(11.5, 3.1))
-        figure.subplots_adjust(left=0.06, right=0.99, bottom=0.15, top=0.9, wspace=0.27)
+        figure = Figure(figsize=(11.5, 3.4))
+        figure.subplots_adjust(left=0.06, right=0.99, bottom=0.24, top=0.9, wspace=0.27)
         progress, roofline, prediction = figure.subplots(1, 3)
         _progress(progress, [number for number, _ in timed], times, stride, unit)
         _roofline(roofline, best, [best.flops / time * scale for time in times[::stride]])
@@ -50,7 +52,7 @@ def _progress(axes: Axes, numbers: Sequence[int], times: Sequence[float], stride
     axes.plot(numbers[::stride], times[::stride], ".", color=_TRIAL, label="trial")
     axes.step(numbers, list(itertools.accumulate(times, min)), where="post", color=_BEST, label="best so far")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend(frameon=False)
+    axes.legend(**_LEGEND)
 
 
 def _roofline(axes: Axes, best: Record, speeds: Sequence[float]) -> None:
@@ -60,7 +62,7 @@ def _roofline(axes: Axes, best: Record, speeds: Sequence[float]) -> None:
     intensity, ridge = best.flops / best.bytes, best.peak_flops / best.bandwidth
     span = [min(intensity, ridge) / 6, ridge, max(intensity, ridge) * 6]
     roof = [min(best.peak_flops, best.bandwidth * x) / 1e9 for x in span]
-    axes.loglog(span, roof, color=_GUIDE, label="memory and FMA limits")
+    axes.loglog(span, roof, color=_GUIDE, label="limits")
     axes.plot([intensity] * len(speeds), [speed / 1e9 for speed in speeds], ".", color=_TRIAL)
     axes.plot(intensity, best.flops / (best.baseline_seconds or 1) / 1e9, "x", color=_GUIDE, label="torch")
     axes.plot(intensity, best.flops / best.seconds / 1e9, "o", color=_BEST, label="best")
@@ -68,7 +70,7 @@ def _roofline(axes: Axes, best: Record, speeds: Sequence[float]) -> None:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FormatStrFormatter("%g"))
         axis.set_minor_formatter(NullFormatter())
-    axes.legend(frameon=False, loc="lower right")
+    axes.legend(**_LEGEND)
 
 
 def _prediction(axes: Axes, points: Sequence[tuple[float, float]], unit: str) -> None:

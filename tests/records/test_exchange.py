@@ -32,6 +32,7 @@ def test_import_from_a_pipe(exported, db, contents):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_export_survives_windows_and_json_tools(exported, db, contents, encoding):
     lines = [json.dumps(json.loads(line), sort_keys=True, ensure_ascii=False) for line in exported.open()]
+    lines = [line.replace("+00:00", "Z") for line in lines]
     exported.write_text("\r\n\r\n".join(lines).replace("100000000000.0", "100000000000"), encoding=encoding)
     import_records(exported, db)
     assert contents(db) == contents(db.with_name("source.db"))

@@ -128,7 +128,8 @@ def test_a_second_run_resumes_and_repeats_nothing(db, capsys):
     assert all(record.predicted for record in trials[5:])
     finalists = [record for record in second.records if record.stage == "final"]
     assert first.best.knobs in [record.knobs for record in finalists]
-    assert second.best == min(finalists, key=lambda record: record.seconds)
+    assert second.best in finalists
+    assert second.best.seconds == min(record.seconds for record in finalists)
     assert f"{second.best.gain:.2f}×" in capsys.readouterr().err
 
 

@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that the others start at once."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -91,6 +92,8 @@ def doctor() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that lacks a name's letters
     try:
         app()
     except Error as error:

@@ -14,6 +14,7 @@ from typing import Any
 from tilewright.measure import binaries, timing
 from tilewright.measure.bench import Bench, Rejected
 from tilewright.records import Record
+from tilewright.records.ranking import winners
 from tilewright.records.record import Key, Run, hardware_key, now
 from tilewright.records.store import Store
 from tilewright.search.cost_model import Observation
@@ -114,7 +115,7 @@ class Search:
                 self._timed("final", knobs, seconds, taken, baseline_seconds, errors[identity(knobs)])
                 for knobs, seconds, taken in zip(finalists, times, samples, strict=True)
             ]
-            self.bench.keep(min(records, key=lambda record: record.seconds or 0).knobs)
+            self.bench.keep(winners(records)[0].knobs)
             self._commit(records)
             return
 

@@ -22,7 +22,11 @@ _FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1", "1.0"), True),
     **dict.fromkeys(("false", "f", "no", "n", "off", "0", "0.0"), False),
 }
-_ALIASES = {"operator": "op", "family": "op", "data_type": "dtype"}
+_ALIASES = {
+    **dict.fromkeys(("operator", "family"), "op"),
+    **dict.fromkeys(("notes", "comment", "comments", "remark", "remarks", "description"), "note"),
+    "data_type": "dtype",
+}
 _REQUIRED = ("m", "n", "k")
 # 1.000 and 4,096: a decimal mark in one country is a thousands mark in the next.
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+", re.ASCII)
@@ -63,6 +67,7 @@ def named_operator(values: Mapping[str, Any]) -> tuple[str | None, Operator]:
     for name in _REQUIRED:
         if name not in fields:
             raise FieldError(name, f"{name} is missing")
+    fields.pop("note", None)
     label, family = fields.pop("name", None), fields.pop("op", "linear")
     return label, registry.operator_from({"family": family, **fields})
 
@@ -79,7 +84,7 @@ def _word(value: Any) -> str:
 def _label(name: str, value: Any) -> str:
     if isinstance(value, list | dict):
         raise InputError(f"{name} must be text, not a {type(value).__name__}")
-    return str(value).encode(errors="replace").decode()
+    return str(value).encode(errors="replace").decode().replace("\xa0", " ")
 
 
 def _integer(name: str, value: Any) -> int:
@@ -135,6 +140,7 @@ def _epilogue(_: str, value: Any) -> str | None:
 
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "name": _label,
+    "note": _label,
     "op": lambda name, value: one_of(name, _word(value), registry.FAMILIES),
     "m": _extent,
     "n": _integer,

@@ -68,6 +68,8 @@ def _operator(row: _Row) -> tuple[str | None, Operator]:
         name, op = fields.named_operator({name: value for name, (_, value) in zip(names, row.cells, strict=True)})
         if name and len(name) > limits.NAME_CHARACTERS:
             raise fields.FieldError("name", f"it is longer than {limits.NAME_CHARACTERS} characters")
+        if name and re.fullmatch(r"(grand |sub)?totals?:?", name, re.IGNORECASE):
+            raise fields.FieldError("name", f"{name!r} looks like a row of sums; remove it, or rename it")
         refuse_oversized(op)
     return name, op
 
@@ -95,7 +97,7 @@ def _text(path: Path) -> str:
     for encoding in ["utf-16"] if utf16 else ["utf-8-sig", "cp1252"]:
         try:
             if "\0" not in (text := data.decode(encoding)):
-                return text.lstrip("\ufeff").rstrip("\x1a")
+                return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
         except UnicodeError:
             continue
     raise InputError("it is not text; save it as UTF-8")
