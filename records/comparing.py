@@ -50,6 +50,8 @@ def diff(
     """Compare two databases, or runs within them. Changes under `threshold` are always noise."""
     if not 0 <= threshold < math.inf:
         raise InputError(f"threshold must be a share such as 0.05, not {threshold!r}")
+    if where.status or where.stage:
+        raise InputError("diff compares best records, so it takes no status or stage")
     before, after = _side(old, where, old_run), _side(new, where, new_run)
     differences = []
     for key in before | after:

@@ -25,12 +25,12 @@ _SCHEMA = (
     "CREATE TABLE runs (id INTEGER PRIMARY KEY, data TEXT NOT NULL UNIQUE)",
     """CREATE TABLE records (id INTEGER PRIMARY KEY, hash TEXT NOT NULL UNIQUE,
     workload INTEGER NOT NULL REFERENCES workloads, run INTEGER NOT NULL REFERENCES runs,
-    created TEXT NOT NULL, stage TEXT NOT NULL, status TEXT NOT NULL, knobs TEXT NOT NULL,
+    version INTEGER NOT NULL, created TEXT NOT NULL, stage TEXT NOT NULL, status TEXT NOT NULL, knobs TEXT NOT NULL,
     seconds REAL, samples TEXT NOT NULL, baseline_seconds REAL, error REAL, predicted REAL,
     log TEXT NOT NULL)""",
-    "CREATE INDEX ranking ON records (workload, stage, status, seconds / baseline_seconds)",
+    "CREATE INDEX ranking ON records (workload, version, stage, status, seconds / baseline_seconds)",
     "CREATE INDEX by_run ON records (run)",
-    "CREATE INDEX unsafe ON records (workload, knobs) WHERE status IN ('wrong', 'crash')",
+    "CREATE INDEX unsafe ON records (workload, version, knobs) WHERE status IN ('wrong', 'crash')",
 )
 
 

@@ -28,6 +28,7 @@ def export_records(db: Place, output: Place | IO[str], where: Filter = EVERYTHIN
     """Write a record a line to a file or a stream, and return how many."""
     count = 0
     with Store(db) as database, contextlib.ExitStack() as stack:
+        database.refuse_orphans()
         stream = stack.enter_context(replacing(output)) if isinstance(output, str | os.PathLike) else output
         for record in database.records(where):
             line = {"format": FORMAT_VERSION, "id": record.id, **record.to_dict()}
@@ -51,6 +52,7 @@ def merge(sources: Place | Iterable[Place], db: Place, where: Filter = EVERYTHIN
         for path in _paths(sources):
             if not (path.exists() and target.exists() and path.samefile(target)):
                 with Store(path) as source:
+                    source.refuse_orphans()
                     yield from source.records(where)
 
     return _add(target, records())
@@ -95,7 +97,7 @@ def _read(path: Path) -> Iterator[Record]:
                     raise InputError(f"it is longer than {limits.LINE_BYTES >> 20} MiB")
                 if line := line.lstrip("\ufeff").strip():
                     record, claimed = _parse(line)
-                    if run != (run := [getattr(record, field) for field in RUN_FIELDS]):
+                    if run != (run := repr([getattr(record, field) for field in RUN_FIELDS])):
                         validation.check_run(record)
                     validation.check_measurement(record)
                     if claimed not in (None, record.id):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -63,12 +64,13 @@ def _needed(history: Sequence[Record], standings: Sequence[Record], matching: se
     """The ids that must stay, for the best to remain the best and to show why it won."""
     timed = [record for record in history if record.status == "ok"]
     trials = sorted((r for r in timed if r.stage == "trial"), key=lambda r: (-r.knobs_version, -(r.gain or 0)))
-    rounds = {record.run for record in standings if record.stage == "final"}
-    beaten = [record for record in timed if record.stage == "final" and record.run not in rounds]
+    rounds = {(record.run, record.knobs_version) for record in standings if record.stage == "final"}
+    finals = [record for record in timed if record.stage == "final"]
+    beaten = [record for record in finals if (record.run, record.knobs_version) not in rounds]
     needed = [
-        *trials[:keep],
+        *(r for _, same in itertools.groupby(trials, lambda r: r.knobs_version) for r in list(same)[:keep]),
         *{record.knobs_version: record for record in reversed(standings)}.values(),
-        *(record for record in timed if record.stage == "final" and record.run in rounds),
+        *(record for record in finals if (record.run, record.knobs_version) in rounds),
         # Old rounds go together or not at all: a part of them could bring back a beaten winner.
         *(beaten if any(record.id not in matching for record in beaten) else ()),
     ]
@@ -83,9 +85,9 @@ def damage(database: Store) -> Iterator[str]:
     orphans = Counter(parent for _, _, parent, _ in database.query("PRAGMA foreign_key_check"))
     yield from (f"{count} records point to missing {parent}" for parent, count in orphans.items())
     filed = (
-        "SELECT DISTINCT operator, size, hardware, threads FROM records "
+        "SELECT DISTINCT version, operator, size, hardware, threads FROM records "
         "JOIN workloads ON workloads.id = workload WHERE run = ?"
     )
     for number, run in database.runs(EVERYTHING):
-        if any(Key(*row) != run.key for row in database.query(filed, number)):
+        if any((row[0], Key(*row[1:])) != (run.knobs_version, run.key) for row in database.query(filed, number)):
             yield f"records of run {run.run} are filed under another operator"

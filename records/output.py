@@ -7,6 +7,7 @@ import csv
 import itertools
 import json
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -61,8 +62,8 @@ def replacing(output: str | os.PathLike[str]) -> Iterator[IO[str]]:
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "its folder is missing"))
     try:
-        if path.exists() and not path.is_file():  # a pipe or a device
-            with path.open("w", encoding="utf-8") as stream:
+        if (path.exists() and not path.is_file()) or str(path).startswith(("/dev/std", "/dev/fd/")):
+            with path.open("a", encoding="utf-8") as stream:  # a pipe, a device, or what the shell has opened
                 yield stream
             return
         if path.exists() and is_sqlite(path):
@@ -70,6 +71,8 @@ def replacing(output: str | os.PathLike[str]) -> Iterator[IO[str]]:
         with tempfile.TemporaryDirectory(dir=path.resolve().parent, prefix=".partial-") as folder:
             with Path(folder, "draft").open("w", encoding="utf-8") as stream:
                 yield stream
+            if path.exists():
+                shutil.copymode(path, Path(folder, "draft"))
             Path(folder, "draft").replace(path.resolve())
     except OSError as error:
         raise Error(f"cannot write {path} ({error.strerror})") from None

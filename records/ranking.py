@@ -26,6 +26,5 @@ def winners(finals: Iterable[Record]) -> list[Record]:
 
 
 def strongest_first(claims: Iterable[Record]) -> list[Record]:
-    """Winners that never met, as after a merge, are ranked by their gain over their own run's baseline.
-    Records of the newest knobs go first, since older times are stale."""
-    return sorted(claims, key=lambda record: (-record.knobs_version, -(record.gain or 0), record.id))
+    """Winners that never met, as after a merge, are ranked by their gain over their own run's baseline."""
+    return sorted(claims, key=lambda record: (-(record.gain or 0), record.id))

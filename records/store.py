@@ -17,13 +17,15 @@ from tilewright.records.filters import EVERYTHING, Filter
 from tilewright.records.record import RUN_FIELDS, Key, Record, Run, canonical_json
 
 _COLUMNS = "created, stage, status, knobs, seconds, samples, baseline_seconds, error, predicted, log"
-_INSERT = f"INSERT OR IGNORE INTO records (hash, workload, run, {_COLUMNS}) VALUES ({', '.join('?' * 13)})"
+_INSERT = f"INSERT OR IGNORE INTO records (hash, workload, run, version, {_COLUMNS}) VALUES (?{', ?' * 13})"
 _SELECT = f"SELECT records.id, hash, data, {_COLUMNS} FROM records CROSS JOIN runs ON runs.id = run WHERE "
-_CLAIM = """workload = ? AND stage = ? AND status = 'ok' AND (? = '' OR instr(json_extract(data, '$.run'), ?) = 1)
+# Good records of one workload, version and stage (?1 to ?3), within the runs whose ids start with ?4.
+_CLAIM = """workload = ?1 AND version = ?2 AND stage = ?3 AND status = 'ok'
+    AND (?4 = '' OR instr(json_extract(data, '$.run'), ?4) = 1)
     AND NOT EXISTS (
         SELECT 1 FROM records AS bad INDEXED BY unsafe JOIN runs AS its ON its.id = bad.run
-        WHERE bad.workload = records.workload AND bad.knobs = records.knobs AND bad.status IN ('wrong', 'crash')
-        AND json_extract(its.data, '$.knobs_version') = json_extract(runs.data, '$.knobs_version'))"""
+        WHERE bad.workload = ?1 AND bad.version = ?2 AND bad.knobs = records.knobs
+        AND bad.status IN ('wrong', 'crash') AND (?4 = '' OR instr(json_extract(its.data, '$.run'), ?4) = 1))"""
 # A reader holds its lock for one page of rows, so a slow pipe never stops a tuning run.
 _PAGE = 2000
 
@@ -46,15 +48,16 @@ class Store:
 
     def add(self, records: Iterable[Record]) -> int:
         """Commit all of `records` or none, and return how many were not there yet."""
-        added, run, parents = 0, None, (0, 0)
+        added, seen, parents = 0, None, (0, 0)
         with self.transaction():
             for record in records:
                 validation.check_measurement(record)
-                if run != (run := {name: getattr(record, name) for name in RUN_FIELDS}):
+                run = {name: getattr(record, name) for name in RUN_FIELDS}
+                if seen != (seen := repr(run)):  # by ==, 2.0 would pass for 2
                     validation.check_run(record)
                     parents = self._row("workloads", vars(record.key)), self._row("runs", {"data": canonical_json(run)})
                 values = (
-                    *(record.id, *parents, record.created, record.stage, record.status),
+                    *(record.id, *parents, record.knobs_version, record.created, record.stage, record.status),
                     *(canonical_json(record.knobs), record.seconds, canonical_json(record.samples)),
                     *(record.baseline_seconds, record.error, record.predicted, record.log),
                 )
@@ -90,12 +93,16 @@ class Store:
 
     def final_round(self, record: Record) -> list[Record]:
         """The finalists that `record` was timed beside, itself included, fastest first."""
-        finals = self._select("workload = ? AND stage = 'final'", self._find("workloads", vars(record.key)))
+        workload = self._find("workloads", vars(record.key))
+        finals = self._select("workload = ? AND version = ? AND stage = 'final'", workload, record.knobs_version)
         rivals = (rival for rival in finals if rival.run == record.run and record.stage == "final")
         return sorted(rivals, key=lambda rival: rival.seconds or math.inf)
 
     def keys(self, where: Filter) -> list[Key]:
-        return list(dict.fromkeys(run.key for _, run in self.runs(where)))
+        keys = list(dict.fromkeys(run.key for _, run in self.runs(where)))
+        if not all(self._find("workloads", vars(key)) for key in keys):
+            raise connection.corrupt(self.path, "a run's operator is missing from the workloads")
+        return keys
 
     def keys_of(self, operator: str) -> list[Key]:
         rows = self.query("SELECT operator, size, hardware, threads FROM workloads WHERE operator = ?", operator)
@@ -106,14 +113,26 @@ class Store:
         return self._select("workload = ? ORDER BY created, hash", self._find("workloads", vars(key)))
 
     def standings(self, key: Key, run: str | None = None) -> list[Record]:
-        """The records with a claim to be the best, strongest first: the winners of final rounds or, if
-        no run finished, the fastest trials. A candidate that was ever wrong or crashed has no claim."""
-        workload = self._find("workloads", vars(key))
-        finals = self._select(f"{_CLAIM} ORDER BY created, hash", workload, "final", run or "", run)
-        if finals:
-            return ranking.strongest_first(ranking.winners(finals))
-        fastest = f"{_CLAIM} ORDER BY seconds / baseline_seconds LIMIT 16"
-        return ranking.strongest_first(self._select(fastest, workload, "trial", run or "", run))
+        """The records with a claim to be the best, strongest first. Each version of the knobs has its
+        own, the newest first: the winners of final rounds or, if no run finished, the fastest trials.
+        A candidate that was ever wrong or crashed has no claim."""
+        workload, claims = self._find("workloads", vars(key)), []
+        for version in self._versions(workload):
+            finals = self._select(f"{_CLAIM} ORDER BY created, hash", workload, version, "final", run or "")
+            fastest = f"{_CLAIM} ORDER BY seconds / baseline_seconds LIMIT 16"
+            found = ranking.winners(finals) or self._select(fastest, workload, version, "trial", run or "")
+            claims += ranking.strongest_first(found)
+        return claims
+
+    def _versions(self, workload: int | None) -> Iterator[int]:
+        newest, version = "SELECT max(version) FROM records WHERE workload = ? AND version < ?", math.inf
+        while (version := self.query(newest, workload, version)[0][0]) is not None:
+            yield int(version)
+
+    def refuse_orphans(self) -> None:
+        """Before copying records out: one whose run is lost would be skipped without a word."""
+        if orphans := self.query("SELECT parent FROM pragma_foreign_key_check('records') LIMIT 1"):
+            raise connection.corrupt(self.path, f"records point to missing {orphans[0][0]}")
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
@@ -166,12 +185,15 @@ class Store:
     def _decoding(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (RecursionError, TypeError, ValueError) as error:
+        except (AttributeError, RecursionError, TypeError, ValueError) as error:
             raise connection.corrupt(self.path, f"{what}: {error}") from None
 
 
-@functools.lru_cache(maxsize=256)
 def _run(data: str) -> Run:
-    run = Run(**json.loads(data))
-    validation.check_run(run)
-    return run
+    _check_run(data)
+    return Run(**json.loads(data))  # parsed afresh, so that no two records share a dictionary
+
+
+@functools.lru_cache(maxsize=256)
+def _check_run(data: str) -> None:
+    validation.check_run(Run(**json.loads(data)))

@@ -39,7 +39,7 @@ def short_record(row: Row) -> dict[str, Any]:
         "run": row["run"],
         **short_key(row),
         "stage": row["stage"],
-        "status": row["status"] + (" (stale)" if row.get("stale") else ""),
+        "status": row["status"] + "".join(f" ({mark})" for mark in ("stale", "newer") if row.get(mark)),
         "time": text.duration(row["seconds"]),
         "spread": text.share(row["spread"]),
         "gain": text.times(row["gain"]),

@@ -1,4 +1,6 @@
+import contextlib
 import json
+import sqlite3
 import subprocess
 import sys
 
@@ -58,6 +60,7 @@ def edited(**changes):
         (edited(seconds=10**400), "seconds must be"),
         (edited(seconds=None), "only if"),
         (edited(threads=10**9), "threads must be"),
+        (edited(threads=2.0), "threads must be"),
         (edited(size=2**70), "size must be"),
         (edited(knobs={"rows": {"py/object": "os.system"}}), "knobs must be"),
         (edited(operator={"family": "linear", "alpha": float("inf")}), "operator must be"),
@@ -106,3 +109,12 @@ def test_an_output_never_replaces_a_database(cli, save, search, contents, comman
     status, _, message = cli("records", command, "--db", db, "--output", db)
     assert (status, len(contents(db))) == (2, 16)
     assert "is a database" in message
+
+
+def test_records_that_lost_their_run_are_not_skipped_in_silence(save, search, tmp_path):
+    source = save("source.db", [*search(run="a"), *search(run="b")])
+    with contextlib.closing(sqlite3.connect(source)) as connection, connection:
+        connection.execute("DELETE FROM runs WHERE id = 1")
+    for copy in (export_records, merge):
+        with pytest.raises(tw.Error, match="missing runs"):
+            copy(source, tmp_path / "copy")

@@ -108,7 +108,7 @@ def test_names_stay_text(cli, rows, save, record, name):
         ({"seconds": 1.2e-3, "samples": (0.9e-3, 1e-3, 1.2e-3, 1.4e-3, 1.6e-3)}, "noise"),
         ({"seconds": 2e-3, "samples": (1e-3, *[2e-3] * 8)}, "noise"),  # as fast as ever in a quiet moment
         ({"seconds": 5e-3, "cold": True}, "incomparable"),
-        ({"status": "wrong", "knobs": {"rows": 9}}, "broken"),
+        ({"status": "wrong"}, "broken"),
     ],
 )
 def test_diff_tells_regressions_from_noise(cli, rows, save, record, new, verdict):

@@ -28,6 +28,7 @@ EVENTS = st.tuples(
     st.sampled_from(["ok", "ok", "ok", "wrong", "timeout"]),
     st.integers(1, 4),
     st.integers(1, 1000),
+    st.sampled_from([1, 1, 2]),
 )
 FILTERS = [
     Filter(),
@@ -44,8 +45,10 @@ def test_no_prune_changes_the_best(tmp_path_factory, record, events, where, keep
     db = tmp_path_factory.mktemp("prune") / "t.db"
     with Store(db, write=True) as store:
         store.add(
-            record(run=run, stage=stage, status=status, knobs={"rows": rows}, seconds=time * 1e-6)
-            for run, stage, status, rows, time in sorted(events, key=lambda event: event[0])
+            record(
+                run=run, stage=stage, status=status, knobs={"rows": rows}, seconds=time * 1e-6, knobs_version=version
+            )
+            for run, stage, status, rows, time, version in sorted(events, key=lambda event: event[0])
         )
         before = list(store.best())
     prune(db, where, keep=keep)

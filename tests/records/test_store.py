@@ -46,3 +46,15 @@ def test_a_candidate_that_was_ever_wrong_has_no_claim(database, record):
     database.add([record(stage="final", knobs={"rows": rows}, seconds=1e-3 * rows) for rows in (1, 2)])
     database.add([record(run="later", status="wrong", knobs={"rows": 1})])
     assert standing(database) == [2]
+
+
+def test_each_version_of_the_knobs_has_its_own_standings_and_the_newest_goes_first(database, record):
+    database.add([record(stage="final", knobs={"rows": 1}, seconds=1e-6)])
+    database.add([record(knobs_version=2, knobs={"rows": 2}, seconds=1.0)])
+    assert standing(database) == [2, 1]
+
+
+def test_changing_a_returned_record_changes_no_other(database, record):
+    database.add([record()])
+    next(database.records()).operator.clear()
+    assert next(database.records()).operator["family"] == "linear"

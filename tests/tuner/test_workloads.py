@@ -49,6 +49,7 @@ def read(tmp_path):
         "sep=;\n" + CLEAN.replace(",", ";").replace("0.5", "0,5").replace("4096", "4096,00"),
         CLEAN.upper().replace("ÜP", "üp"),
         CLEAN.replace("alpha", "alpha,Remarks").replace("0.5", '0.5,"first, and widest"'),
+        "Layers by m, n, k\n" + CLEAN + "# old,linear,1,2,3,,,,1\n",
         CLEAN.replace(",", " ,\xa0 "),
         CLEAN.replace("\n", ",,\n\n,,,,\n"),
         "Shapes of 2026, batch 1\nexported 2026-01-02,,\n\n" + CLEAN + "# the end\n",
@@ -64,6 +65,9 @@ def test_a_csv_as_people_save_it(read, content):
 def test_toml_and_json(read):
     entries = [{"name": "üp", **UP}, {"m": [1, 16], "n": 8, "k": 4, "epilogue": None}]
     assert read(TOML, "a.toml") == read(TOML.replace("\n", "\r\n").encode("utf-8-sig"), "b.TOML") == EXPECTED
+    assert read('title = "x"' + TOML, "c.toml") == EXPECTED
+    assert read("[layers.a]\nm = 1\nn = 2\nk = 3", "d.toml") == read("name,m,n,k\na,1,2,3")
+    assert read("name,m,n,k,dtype\n#1,1,2,3,")[0][0] == "#1"
     assert read(json.dumps(entries), "a.json") == read(json.dumps({"workloads": entries}), "b.json") == EXPECTED
     assert read(json.dumps({"üp": UP}), "c.json") == read(json.dumps(entries[0]), "d.json") == EXPECTED[:1]
 
@@ -87,6 +91,12 @@ def test_toml_and_json(read):
         ("a.csv", 'm,n,k,name\n1,2,3,"open\n4,5,6,next', "row 2: .*quote"),
         ("a.csv", "1,2,3\nm,n,k\n4,5,6", "row 1: .*no header above"),
         ("a.csv", "name,m,n,k\na,1,2,3\nTotal,1,2,3", "row 3, column 'name': .*sums"),
+        ("a.csv", 'm,n,k\n"[1, 2,048]",2,3', "column 'm': .*thousands"),
+        ("a.csv", "m,n,k,name\n1,4,096,768", "column 'k': .*thousands"),
+        ("a.csv", 'name,m,n,k\n"a,1,2,3\n"b",4,5,6', "row 2: .*quote"),
+        ("a.csv", "a,8.0,16.0,32.0\nname,m,n,k\nb,4,5,6", "row 1: .*no header above"),
+        ("a.toml", "m = 1\nn = 1.000\nk = 3", "column 'n': .*ambiguous"),
+        ("a.toml", "m = 1\nk = 1\nn = 0x" + "f" * 5000, "too many digits"),
         ("a.csv", "m,n,k\n", "no operators"),
         ("a.csv", "m,n,k\n2000000000,2000000000,1", "row 2: .*GiB"),
         ("a.csv", b"PK\x03\x04\x00\x00", "not text"),

@@ -56,7 +56,8 @@ def _shape(given: str) -> dict[str, int]:
 
 
 def _row(record: Record) -> dict[str, Any]:
-    return {**views.record_row(record), "stale": registry.is_stale(record.operator["family"], record.knobs_version)}
+    behind = registry.versions_behind(record.operator["family"], record.knobs_version)
+    return {**views.record_row(record), "stale": behind > 0, "newer": behind < 0}
 
 
 def _write(found: Iterable[Record], form: Format, limit: int | None) -> None:
@@ -130,7 +131,8 @@ def show(
 
 
 def _only(database: Store, where: Filter) -> Record:
-    found = list(itertools.islice(database.best(where) if where.status in (None, "ok") else database.records(where), 2))
+    about_best = where.status in (None, "ok") and where.stage != "trial"
+    found = list(itertools.islice(database.best(where) if about_best else database.records(where), 2))
     if len(found) != 1:
         raise InputError(f"{'several records match' if found else 'no record matches'}; give an id from `records list`")
     return found[0]

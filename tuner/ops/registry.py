@@ -47,8 +47,9 @@ def operator_from(data: Mapping[str, Any]) -> Operator:
         raise InputError(f"not a {family} operator: {error}") from None
 
 
-def is_stale(family: str, knobs_version: int) -> bool:
-    return family in FAMILIES and knobs_version < FAMILIES[family].space.version
+def versions_behind(family: str, knobs_version: int) -> int:
+    """Positive for a stale record, and negative for one from a later release."""
+    return FAMILIES[family].space.version - knobs_version if family in FAMILIES else -1
 
 
 def checked_operator(op: object) -> Operator:

@@ -41,8 +41,9 @@ def check_records(db: str | os.PathLike[str], where: Filter = EVERYTHING) -> lis
         try:
             for reason in damage(database):
                 findings.append(Finding("damaged", reason))
-            for _, search in itertools.groupby(database.records(where), lambda r: [getattr(r, f) for f in RUN_FIELDS]):
-                findings += _judge(list(search))
+            for _, search in itertools.groupby(database.records(), lambda r: [getattr(r, f) for f in RUN_FIELDS]):
+                if matching := list(filter(where.matches, search)):
+                    findings += _judge(matching)
         except InputError as error:
             findings.append(Finding("damaged", str(error)))
     return findings

@@ -64,6 +64,8 @@ def named_operator(values: Mapping[str, Any]) -> tuple[str | None, Operator]:
                 fields[name] = _PARSERS[name](name, value)
             except InputError as error:
                 raise FieldError(name, str(error)) from None
+            except ValueError:  # Python refuses to print such a number
+                raise FieldError(name, f"{name} has too many digits") from None
     for name in _REQUIRED:
         if name not in fields:
             raise FieldError(name, f"{name} is missing")
@@ -93,6 +95,8 @@ def _integer(name: str, value: Any) -> int:
         if _GROUPED.fullmatch(text):
             plain = re.sub("[.,]", "", text)
             raise InputError(f"{name} is {text!r}, which is ambiguous; if you mean {plain}, write that")
+        if re.fullmatch(r"0\d\d", text):
+            raise InputError(f"{name} has {text!r}, which looks like the end of a number with a thousands mark")
         if re.fullmatch(r"\d{1,3}([\s'_\u2019]\d{3})+", text):
             text = re.sub(r"\D", "", text)
         if re.fullmatch(r"[+-]?\d{1,18}([.,]\d{0,18})?([eE][+-]?\d{1,2})?", text):

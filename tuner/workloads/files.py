@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import csv
+import functools
 import io
 import json
 import re
@@ -114,7 +115,7 @@ def _csv_rows(text: str) -> Iterator[_Row]:
         for cells in reader:
             # A quote that is never closed would swallow the rows after it.
             place, last = f"row {start + last + 1}", reader.line_num
-            if any(len(line.split(delimiter)) >= 3 for cell in cells for line in cell.splitlines()[1:]):
+            if any(_has_numbers(line.split(delimiter)) for c in cells if "\n" in c for line in c.split("\n")):
                 raise _Located(f"{place}: a quote is opened here and not closed")
             filled = [cell.strip() for cell in cells if cell.strip()]
             if not filled or _is_remark(cells, names) or [fields.field_name(cell) for cell in cells] == names:
@@ -128,40 +129,53 @@ def _csv_rows(text: str) -> Iterator[_Row]:
 
 
 def _is_remark(cells: Sequence[str], names: Sequence[str]) -> bool:
-    """A line that starts with #, unless that is a name such as "#1" in an otherwise full row."""
-    return cells[0].lstrip().startswith("#") and not (names[0] == "name" and len(cells) == len(names) and cells[-1])
+    """A line that starts with #, unless that is a name such as "#1"."""
+    return cells[0].lstrip().startswith("#") and not (names[0] == "name" and re.match(r"\s*#\d", cells[0]))
+
+
+def _has_numbers(cells: Sequence[str]) -> bool:
+    """Whether these could be a row of data."""
+    return sum(bool(re.fullmatch(r'[\s"]*\d[\d.,|]*[\s"]*', cell)) for cell in cells) >= 3
 
 
 def _header(lines: Sequence[str]) -> tuple[int, str]:
-    """The header's line and delimiter. What stands above it is a title, unless it looks like data."""
+    """The line and delimiter that name the most fields before any data. What stands above is a title."""
+    most, found = 1, None
     for number, line in enumerate(lines[:100]):
         if line.lstrip().startswith("#"):
             continue
-        splits = {mark: [cell.strip(' "') for cell in line.strip("\r\n").split(mark)] for mark in ",;\t|"}
-        known = {mark: len({*map(fields.field_name, cells)} & {*fields.FIELDS}) for mark, cells in splits.items()}
-        delimiter = max(known, key=known.__getitem__)
-        if known[delimiter] >= 2:
-            return number, delimiter
-        if any(sum(cell.isdigit() for cell in cells) >= 3 for cells in splits.values()):
-            raise _Located(f"row {number + 1}: this row of numbers has no header above it, such as name,m,n,k")
-    raise InputError("it has no header row, such as name,m,n,k")
+        splits = {mark: [cell.strip(' "\n') for cell in line.split(mark)] for mark in ",;\t|"}
+        if any(map(_has_numbers, splits.values())):
+            if found is None:
+                raise _Located(f"row {number + 1}: this row of numbers has no header above it, such as name,m,n,k")
+            break
+        for mark, cells in splits.items():
+            if (known := len({*map(fields.field_name, cells)} & {*fields.FIELDS})) > most:
+                most, found = known, (number, mark)
+    if found is None:
+        raise InputError("it has no header row, such as name,m,n,k")
+    return found
 
 
 def _entries(text: str, suffix: str) -> Iterator[_Row]:
-    """A list of entries, one such list under any key, entries keyed by their names, or one entry."""
+    """A list of entries or entries keyed by their names, bare or under one key; or one entry."""
     limits.refuse_deep(text)
     if suffix == ".toml" and re.search(rf"^(?:[^\n.=#]*+\.){{{limits.NESTING}}}", text, re.MULTILINE):
         raise InputError(f"it is nested more than {limits.NESTING} levels deep")
     try:
-        document = tomllib.loads(text) if suffix == ".toml" else json.loads(text, object_pairs_hook=_unique)
+        # Decimals stay text, so that 1.000 is as ambiguous here as in a CSV.
+        parse: Any = tomllib.loads if suffix == ".toml" else functools.partial(json.loads, object_pairs_hook=_unique)
+        document = parse(text, parse_float=str)
     except (RecursionError, ValueError) as error:
         raise InputError(f"it is not valid {suffix[1:].upper()}: {error}") from None
-    if isinstance(document, dict) and len(document) == 1 and isinstance(listed := next(iter(document.values())), list):
-        document = listed
+    if isinstance(document, dict):
+        content = [value for key, value in document.items() if key.lower() != "title" or not isinstance(value, str)]
+        if len(content) == 1 and (isinstance(content[0], list) or _holds_entries(content[0])):
+            document = content[0]
     entries: list[tuple[str, str | None, Any]]
     if isinstance(document, list):
         entries = [(f"entry {number}", None, entry) for number, entry in enumerate(document, 1)]
-    elif isinstance(document, dict) and all(isinstance(entry, dict) for entry in document.values()):
+    elif _holds_entries(document):
         entries = [(f"entry {name!r}", name, entry) for name, entry in document.items()]
     else:
         entries = [("entry 1", None, document)]
@@ -170,6 +184,10 @@ def _entries(text: str, suffix: str) -> Iterator[_Row]:
             raise _Located(f"{place}: expected named fields such as m, n and k, not {str(entry)[:40]!r}")
         implied = [("name", name)] if name and "name" not in map(fields.field_name, entry) else []
         yield _Row(place, [*entry.items(), *implied])
+
+
+def _holds_entries(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(entry, dict) for entry in value.values())
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
