@@ -1,4 +1,4 @@
-"""The pointwise stage of a TE definition, applied to the sums of one register tile."""
+"""The pointwise stages of a TE definition, applied to the sums of one register tile."""
 
 from __future__ import annotations
 
@@ -27,8 +27,7 @@ class Epilogue:
         whole, rest = divmod(columns, self.lanes)
 
         def vector(r: Expr, start: Expr, lanes: int) -> None:
-            with lanes_of(lanes) as lane:
-                self._element(sums.load(slot + r * stride + start + lane), row + r, column + start + lane)
+            self._vector(sums, slot + r * stride + start, row + r, column + start, lanes)
 
         with loop(0, rows) as r:
             if whole:
@@ -37,10 +36,23 @@ class Epilogue:
             if rest:
                 vector(r, whole * self.lanes, rest)
 
-    def _element(self, product: Expr, row: Expr, column: Expr) -> None:
-        result, output = self.definition.result, self.definition.output
-        position = (column, row) if self.transposed else (row, column)
-        axes = {axis.var: value for axis, value in zip(result.op.axis, position, strict=True)}
+    def _vector(self, sums: Memory, start: Expr, row: Expr, column: Expr, lanes: int) -> None:
+        """Each stage hands its vector to the next through memory, which LLVM turns back into a register.
+        TVM's simplifier would otherwise expand a chain of activations into a tree, for minutes."""
+        output = self.definition.output
+        for stage in self.definition.stages:
+            result = Memory.stack("float32", lanes)
+            with lanes_of(lanes) as lane:
+                result.store(lane, self._element(stage, sums.load(start + lane), self._position(row, column + lane)))
+            sums, start = result, 0
+        with lanes_of(lanes) as lane:
+            self.memories[output.name].store_float(_flat(output, self._position(row, column + lane)), sums.load(lane))
+
+    def _position(self, row: Expr, column: Expr) -> tuple[Expr, Expr]:
+        return (column, row) if self.transposed else (row, column)
+
+    def _element(self, stage: Any, before: Expr, position: Sequence[Expr]) -> Expr:
+        axes = {axis.var: at for axis, at in zip(stage.op.axis, position, strict=True)}
 
         def lower(call: Any) -> Expr:
             if call.op.name in vector_math.FUNCTIONS:
@@ -48,12 +60,11 @@ class Epilogue:
             if call.op.name != "te.tensor_load":
                 return call
             tensor, *indices = call.args
-            if tensor.same_as(self.definition.product):
-                return product
+            if tensor.name not in self.definition.inputs:
+                return before
             return self.memories[tensor.name].load_float(_flat(tensor, [axes[axis] for axis in indices]))
 
-        value = tvm_ffi.structural_map(result.op.body[0], (tvm.ir.Call, lower))
-        self.memories[output.name].store_float(_flat(output, position), value)
+        return tvm_ffi.structural_map(stage.op.body[0], (tvm.ir.Call, lower))
 
 
 def _flat(tensor: Any, position: Sequence[Expr]) -> Expr:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +18,8 @@ class Contraction:
 
     inputs: dict[str, Any]  # placeholders by name, in call order
     product: Any  # (m, n), float32
-    result: Any  # the epilogue in float32, in the output's shape
-    output: Any  # the result, rounded once to the operator's dtype
+    stages: list[Any]  # the epilogue: pointwise, float32, in the output's shape, each reading the one before
+    output: Any  # the last stage, rounded once to the operator's dtype
 
 
 def define(op: Linear) -> Contraction:
@@ -34,21 +35,23 @@ def define(op: Linear) -> Contraction:
     def term(i: Any, j: Any) -> Any:
         return read("x", i, k) * (read("weight", j, k) if op.weight_layout == "nk" else read("weight", k, j))
 
-    def epilogue(first: Any, second: Any) -> Any:
+    def scaled(first: Any, second: Any) -> Any:
         i, j = (second, first) if op.transpose_output else (first, second)
         value = product[i, j] * op.alpha
-        if op.bias and op.beta != 0:  # as in torch.addmm, beta = 0 ignores even a NaN
-            value = value + read("bias", j) * op.beta
-        for step in op.steps:
-            value = value + read("residual", first, second) if step == "residual" else activate(step, value)
-        return value
+        # As in torch.addmm, beta = 0 ignores even a NaN.
+        return value + read("bias", j) * op.beta if op.bias and op.beta != 0 else value
+
+    def after(before: Any, step: str) -> Any:
+        if step == "residual":
+            return te.compute(shape, lambda i, j: before[i, j] + read("residual", i, j), "with_residual")
+        return te.compute(shape, lambda i, j: activate(step, before[i, j]), step)
 
     k = te.reduce_axis((0, op.k), "k")
     product = te.compute((m, op.n), lambda i, j: te.sum(term(i, j), axis=k), "product")
     shape = (op.n, m) if op.transpose_output else (m, op.n)
-    result = te.compute(shape, epilogue, "result")
-    output = te.compute(shape, lambda i, j: result[i, j].astype(op.dtype), "out")
-    return Contraction(inputs, product, result, output)
+    stages = list(itertools.accumulate(op.steps, after, initial=te.compute(shape, scaled, "scaled")))
+    output = te.compute(shape, lambda i, j: stages[-1][i, j].astype(op.dtype), "out")
+    return Contraction(inputs, product, stages, output)
 
 
 def activate(name: str, x: Any) -> Any:

@@ -6,7 +6,7 @@ import dataclasses
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
 from tilewright.search_space.operators.base import (
@@ -20,7 +20,6 @@ from tilewright.search_space.operators.base import (
 
 EPILOGUES = ("relu", "gelu", "gelu_tanh", "silu", "residual")
 WEIGHT_LAYOUTS = ("nk", "kn")
-_FLOAT32_MAX = 3.4028234e38
 
 
 @dataclass(frozen=True)
@@ -105,12 +104,10 @@ def _flag(name: str, value: Any) -> bool:
 
 
 def float32_factor(name: str, value: Any) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Real)
-        or not -_FLOAT32_MAX <= cast(float, value) <= _FLOAT32_MAX
-    ):
-        raise InputError(f"{name} must be a finite float32 number, not {value!r}")
+    """Nearer to float32's limits, the factor or its product with a sum would not be representable."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not real or not (value == 0 or 1e-30 <= abs(value) <= 1e30):
+        raise InputError(f"{name} must be a finite number, 0 or from 1e-30 to 1e30 in size, not {value!r}")
     return float(value)
 
 

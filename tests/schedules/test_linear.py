@@ -39,7 +39,7 @@ def random_operator(rng):
         rng.choice([rng.randint(1, 40), rng.randint(41, 1500), rng.randint(41, 1500)]),
         dtype=rng.choice(["float32", "float32", "float16", "bfloat16"]),
         bias=bias,
-        epilogue=rng.choice([None, None, *ACTIVATIONS, "residual", "residual+relu", "gelu+residual"]),
+        epilogue=rng.choice([None, None, *ACTIVATIONS, "residual", "residual+relu", "gelu+silu+gelu_tanh+residual"]),
         alpha=rng.choice([1.0, -0.7]),
         beta=rng.choice([1.0, 0.0, 2.5]) if bias else 1.0,
         weight_layout=rng.choice(["nk", "kn"]),

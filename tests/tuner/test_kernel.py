@@ -1,3 +1,4 @@
+import copy
 import gc
 import mmap
 import sys
@@ -9,6 +10,8 @@ import torch
 import torch.nn.functional as F
 import tvm
 import tvm_ffi
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilewright as tw
 
@@ -131,17 +134,38 @@ def test_bind_takes_a_copy(kernels, tensors):
         (lambda layer: layer(torch.zeros(1, 24, device="meta")), "is on meta"),
         (lambda layer: layer(torch.zeros(1, 24).to_sparse()), "dense"),
         (lambda layer: layer([0.0] * 24), "not a list"),
+        (lambda layer: torch.jit.trace(lambda x: layer(x), torch.zeros(1, 24)), "cannot be traced"),
+        (lambda layer: make_fx(lambda x: layer(x))(torch.zeros(1, 24)), "cannot be traced"),
+        (lambda layer: torch.vmap(layer)(torch.zeros(3, 1, 24)), "vmap"),
         (lambda layer: layer(), r"expected \(x\)"),
         (lambda layer: layer(torch.zeros(1, 24), torch.zeros(1, 24)), r"expected \(x\)"),
         (lambda layer: layer(torch.zeros(1, 24), out=torch.zeros(1, 41)), r"out must have shape \(1, 40\)"),
         (lambda layer: layer(torch.zeros(1, 24), out=torch.zeros(1, 1).expand(1, 40)), "expanded"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
 def test_wrong_tensors_name_the_cause(kernels, call, cause):
     layer = kernels["decode"].bind(torch.zeros(40, 24))
     layer(torch.zeros(1, 24))
     with pytest.raises(tw.Error, match=cause):
         call(layer)
+
+
+def test_torchs_modes_give_the_right_result_or_an_error(kernels, tensors):
+    x, weight, bias = tensors
+    layer, expected = kernels["layer"].bind(weight, bias), F.linear(*tensors).relu()
+    layer(x)
+    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(tw.Error, match="fake"):
+        layer(x)
+    with pytest.raises(tw.Error, match="overlapping"):
+        layer(x, out=torch.empty(200).as_strided((4, 40), (1, 1)))
+    with torch.device("meta"):
+        results = [layer(x), copy.deepcopy(kernels["layer"])(*tensors)]
+    with pytest.warns(UserWarning, match="Dynamo"):
+        results.append(torch.compile(lambda x: layer(x + 0) + 0, backend="eager")(x))
+        results.append(torch.compile(lambda x: layer(x.view(2, 1, 2, 24)).view(4, 40), backend="eager")(x))
+    for result in results:
+        assert_close(result, expected)
 
 
 def test_wrong_constants_name_the_cause(kernels):

@@ -14,6 +14,7 @@ from tilewright.measure import binaries, inputs, timing
 from tilewright.measure.bench import Bench, Rejected
 from tilewright.measure.conditions import DISTRIBUTIONS, Conditions, is_cold
 from tilewright.measure.runner import _Problem
+from tilewright.measure.worker import Worker
 from tilewright.ops import registry
 from tilewright.records import Database
 from tilewright.runtime import cache, toolchain
@@ -131,6 +132,33 @@ def test_a_second_run_resumes_and_repeats_nothing(db, capsys):
     assert second.best in finalists
     assert second.best.seconds == min(record.seconds for record in finalists)
     assert f"{second.best.gain:.2f}×" in capsys.readouterr().err
+
+
+def test_what_is_no_candidates_fault_is_not_held_against_it(db, monkeypatch):
+    with pytest.raises(tw.TuningError, match="timeout"):
+        tune(OP, db, trials=1, timeout=1e-5)
+    call, kills = Worker._exchange, ["time"]
+
+    def killed_once(worker, request, *limits):
+        if request and request["method"] in kills:
+            kills.clear()
+            worker.interrupt()
+        return call(worker, request, *limits)
+
+    monkeypatch.setattr(Worker, "_exchange", killed_once)
+    assert [record.status for record in tune(OP, db, trials=1).records] == ["ok", "ok"]
+    assert not kills
+
+
+def test_asking_for_cold_weights_after_warm_measures_again(db):
+    assert not tune(OP, db, trials=1, weights="warm").best.cold
+    assert tune(OP, db, trials=1, weights="cold").best.cold
+
+
+def test_past_the_time_limit_no_more_operators_are_begun(db, monkeypatch):
+    monkeypatch.setattr(Bench, "build", lambda *_: pytest.fail("built after the deadline"))
+    with pytest.raises(tw.TuningError, match="and 190 more"):
+        tune([tw.ops.linear(8, n, 8) for n in range(200)], db, time_limit=0)
 
 
 def test_a_small_space_runs_out(db):

@@ -101,8 +101,13 @@ class Bench:
         executor = ThreadPoolExecutor(len(self.pool.builders))
         try:
             list(executor.map(build, jobs))
+        except BaseException:
+            executor.shutdown(wait=False, cancel_futures=True)
+            for builder in self.pool.builders:
+                builder.interrupt()
+            raise
         finally:
-            executor.shutdown(cancel_futures=True)
+            executor.shutdown()
 
     def _build(self, builder: Worker, knobs: Knobs, library: Path) -> Path | Rejected:
         arguments = {"workload": self._workload, "knobs": knobs, "library": str(library)}
@@ -159,12 +164,19 @@ class Bench:
             raise TuningError(f"cannot set up the measurement of {self.space.workload.op}: {failure.log}") from None
 
     def _ask(self, method: str, timeout: float, **arguments: Any) -> Any:
-        runner = self.pool.runner
-        runner.start()
-        if self._prepared != runner.generation:
-            self._support("prepare", workload=self._workload, conditions=dataclasses.asdict(self.conditions))
-            self._prepared = runner.generation
-        try:
-            return runner.call(method, timeout=timeout, deadline=self.deadline, **arguments)
-        except Failure as failure:
-            raise Rejected("timeout" if failure.kind == "timeout" else "crash", failure.log) from None
+        """Only a crash or a hang counts against a candidate. A runner that was killed, as when memory
+        runs out, or that raised an exception gets one fresh start."""
+        runner, log = self.pool.runner, ""
+        for _ in range(2):
+            runner.start()
+            if self._prepared != runner.generation:
+                self._support("prepare", workload=self._workload, conditions=dataclasses.asdict(self.conditions))
+                self._prepared = runner.generation
+            try:
+                return runner.call(method, timeout=timeout, deadline=self.deadline, **arguments)
+            except Failure as failure:
+                if failure.kind in ("crash", "timeout"):
+                    raise Rejected(failure.kind, failure.log) from None
+                runner.stop()
+                log = failure.log
+        raise TuningError(f"cannot measure {self.space.workload.op}: {log}")

@@ -24,10 +24,11 @@ from tilewright.errors import Error, TuningError
 
 _START_SECONDS = 300
 _LOG_CHARACTERS = 4000
+_LONGEST_WAIT = 20 * 86400  # what poll can count in milliseconds
 
 
 class Failure(Exception):
-    """A request that did not succeed. `kind` is "error", "crash" or "timeout"."""
+    """A request that did not succeed. `kind` is "error", "crash", "timeout", or "killed" from outside."""
 
     def __init__(self, kind: str, log: str) -> None:
         super().__init__(log)
@@ -52,7 +53,7 @@ class Worker:
         if self._process is not None and self._process.poll() is None:
             return
         self.stop()
-        path = os.pathsep.join(entry for entry in sys.path if entry)
+        path = os.pathsep.join(entry for entry in sys.path if entry and isinstance(entry, str))
         self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115 (closed by stop)
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, self.service],
@@ -71,6 +72,11 @@ class Worker:
             with process, self._log:
                 process.kill()
 
+    def interrupt(self) -> None:
+        """End the request that another thread is waiting for."""
+        if process := self._process:
+            process.kill()
+
     def call(self, method: str, *, timeout: float, deadline: float = float("inf"), **arguments: Any) -> Any:
         """`timeout` is what the request may take, and `deadline` the monotonic time when the run ends."""
         self.start()
@@ -85,6 +91,8 @@ class Worker:
     def _exchange(self, request: Any, timeout: float, deadline: float) -> Any:
         process = self._process
         assert process and process.stdin and process.stdout
+        replies = select.poll()
+        replies.register(process.stdout, select.POLLIN)
         end, line = time.monotonic() + timeout, b""
         logged = os.fstat(self._log.fileno()).st_size if request else 0
         try:
@@ -92,11 +100,13 @@ class Worker:
                 with contextlib.suppress(BrokenPipeError):  # the read below reports it
                     process.stdin.write(json.dumps(request).encode() + b"\n")
             while not line.endswith(b"\n"):
-                if not select.select([process.stdout], [], [], max(min(end, deadline) - time.monotonic(), 0))[0]:
+                if not replies.poll(1000 * min(max(min(end, deadline) - time.monotonic(), 0), _LONGEST_WAIT)):
                     raise (OutOfTime if deadline < end else Failure("timeout", f"no answer within {timeout:.3g} s"))
                 if not (chunk := process.stdout.read(1 << 16)):
                     output = os.pread(self._log.fileno(), 1 << 20, logged).decode(errors="replace")
-                    raise Failure("crash", f"{output}\n{_cause_of_death(process.wait())}".strip())
+                    status = process.wait()
+                    kind = "killed" if -status in (signal.SIGKILL, signal.SIGTERM) else "crash"
+                    raise Failure(kind, f"{output}\n{_cause_of_death(status)}".strip())
                 line += chunk
         except BaseException:
             if self._process is process:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import InputError
+from tilewright.records.record import Key, hardware_key
 from tilewright.search_space.cpu.linear import LinearSpace
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.operators.base import Operator
@@ -64,6 +65,10 @@ def named_operators(ops: object) -> list[tuple[str | None, Operator]]:
         return [(str(name), checked_operator(op)) for name, op in ops.items()]
     several = isinstance(ops, Iterable) and not isinstance(ops, str)
     return [(None, checked_operator(op)) for op in (ops if several else [ops])]  # type: ignore[attr-defined]
+
+
+def key_of(workload: Workload) -> Key:
+    return Key(workload.op.key, workload.size, hardware_key(workload.hardware.to_dict()), workload.threads)
 
 
 def workload_to(workload: Workload) -> dict[str, Any]:

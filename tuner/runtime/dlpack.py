@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import tvm_ffi
 
-from tilewright.errors import InputError
+from tilewright.errors import Error, InputError
 from tilewright.search_space.operators.base import Operator, TensorSpec
 
 
@@ -27,7 +27,18 @@ def view(value: Any, spec: TensorSpec, *, writable: bool = False) -> torch.Tenso
         raise InputError(f"{spec.name} must be a dense tensor")
     if tensor.dtype != getattr(torch, spec.dtype):
         raise InputError(f"{spec.name} must be {spec.dtype}, not {str(tensor.dtype).removeprefix('torch.')}")
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        raise InputError(f"{spec.name} has no data of its own, as under vmap") from None
     return tensor
+
+
+def refuse_tracing() -> None:
+    """A trace would record the output's allocation and not the kernel, and replay garbage."""
+    keys = torch._C._TorchDispatchModeKey
+    if torch._C._is_tracing() or any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY)):
+        raise Error("a kernel cannot be traced or run on fake tensors; call it outside the traced code")
 
 
 def constant(value: Any, spec: TensorSpec) -> torch.Tensor:
@@ -64,6 +75,16 @@ def like(original: Any, tensor: torch.Tensor) -> Any:
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two contiguous tensors share memory."""
     return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Whether two elements may share a place, as in an expanded view."""
+    span = 0
+    for stride, extent in sorted(zip(tensor.stride(), tensor.shape, strict=True)) if tensor.numel() else ():
+        if extent > 1 and stride <= span:
+            return True
+        span += stride * (extent - 1)
+    return False
 
 
 def _is_numpy(value: Any) -> bool:

@@ -32,10 +32,10 @@ typedef struct {
 
 typedef struct { int32_t type, padding; int64_t value; } Any;
 typedef int (*Entry)(void *module, Any *arguments, int32_t count, Any *result);
-enum { ANY_INT = 1, ANY_TENSOR = 7 };
+enum { ANY_INT = 1, ANY_TENSOR = 7, CPU = 1 };
 
 static const Exchange *exchange;
-static Object *tensor_type, *empty_like, *is_neg;
+static Object *tensor_type, *empty_like, *is_neg, *tracing_state, *dispatch_modes;
 
 static Object *fail(Object *kind, const char *message) {
   PyErr_SetString(kind, message);
@@ -49,6 +49,9 @@ static int run(Object *address, Object *size, Object *const *operands, ptrdiff_t
   values[0] = (Any){ANY_INT, 0, PyLong_AsLongLong(size)};
   for (ptrdiff_t i = 0; i < count; i++) {
     if (exchange->lend(operands[i], &tensors[i])) return 1;
+    int usable = tensors[i].data != NULL;
+    for (int axis = 0; axis < tensors[i].rank; axis++) usable |= !tensors[i].shape[axis];
+    if (!usable || tensors[i].device != CPU) return !fail(PyExc_RuntimeError, "a tensor has no data on the CPU");
     values[i + 1] = (Any){ANY_TENSOR, 0, (intptr_t)&tensors[i]};
   }
   Entry entry = PyLong_AsVoidPtr(address);
@@ -65,14 +68,22 @@ static Object *call(Object *self, Object *const *arguments, ptrdiff_t count) {
   return run(arguments[0], arguments[1], arguments + 2, count - 2) ? NULL : Py_BuildValue("");
 }
 
-/* signature(x): bytes that are equal for plain tensors of one device, dtype, shape and strides, or None. */
+/* Whether calling `function` gives something false. `argument` may be NULL. */
+static int denies(Object *function, Object *argument) {
+  Object *answer = PyObject_CallFunctionObjArgs(function, argument, NULL);
+  int no = answer && !PyObject_IsTrue(answer);
+  Py_DecRef(answer);
+  return no;
+}
+
+/* signature(x): bytes that are equal for plain tensors of one device, dtype, shape and strides. It is
+ * None for any other object, and while torch is tracing. */
 static Object *signature(Object *self, Object *x) {
   Tensor tensor;
-  Object *type = PyObject_Type(x), *negated = NULL;
-  int plain = type == tensor_type && !exchange->lend(x, &tensor) && tensor.data && tensor.rank <= MAX_RANK &&
-              (negated = PyObject_CallFunctionObjArgs(is_neg, x, NULL)) && !PyObject_IsTrue(negated);
+  Object *type = PyObject_Type(x);
+  int plain = type == tensor_type && denies(tracing_state, NULL) && denies(dispatch_modes, NULL) &&
+              !exchange->lend(x, &tensor) && tensor.data && tensor.rank <= MAX_RANK && denies(is_neg, x);
   Py_DecRef(type);
-  Py_DecRef(negated);
   if (!plain) {
     PyErr_Clear();
     return Py_BuildValue("");
@@ -109,8 +120,9 @@ static Object *make_layer(Object *self, Object *state) {
   return PyCFunction_NewEx(&method, state, NULL);
 }
 
-/* Takes objects that torch keeps alive, and returns (call, signature, make_layer). */
-Object *tilewright_functions(Object *capsule, Object *type, Object *allocate, Object *negation) {
+/* Takes objects that the caller keeps alive, and returns (call, signature, make_layer). */
+Object *tilewright_functions(Object *capsule, Object *type, Object *allocate, Object *negation, Object *tracing,
+                             Object *modes) {
   static Method methods[] = {
       {"call", call, FASTCALL}, {"signature", signature, ONE_ARGUMENT}, {"make_layer", make_layer, ONE_ARGUMENT}};
   const Exchange *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
@@ -118,6 +130,7 @@ Object *tilewright_functions(Object *capsule, Object *type, Object *allocate, Ob
   while (table && table->major != 1) table = table->older;
   if (!table || !table->lend) return fail(PyExc_RuntimeError, "this torch does not lend tensors by DLPack 1");
   exchange = table, tensor_type = type, empty_like = allocate, is_neg = negation;
+  tracing_state = tracing, dispatch_modes = modes;
   return Py_BuildValue("NNN", PyCFunction_NewEx(&methods[0], NULL, NULL), PyCFunction_NewEx(&methods[1], NULL, NULL),
                        PyCFunction_NewEx(&methods[2], NULL, NULL));
 }

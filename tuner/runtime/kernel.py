@@ -64,6 +64,9 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<Kernel {self.op}, threads={self.threads}{', fallback' if self.fallback else ''}>"
 
+    def __deepcopy__(self, _: object) -> Kernel:
+        return self  # it is code, and has no state to copy
+
     def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
         """Run once on all inputs. This packs the weight on every call; `bind` does that once."""
         given = _by_name(self.op.inputs, inputs, named)
@@ -72,6 +75,7 @@ class Kernel:
 
     def bind(self, *constants: Any, **named: Any) -> Layer:
         """Pack copies of the constants. Later changes to the originals do not reach the layer."""
+        dlpack.refuse_tracing()
         given = _by_name(self.op.constants, constants, named)
         tensors = {spec.name: dlpack.constant(given[spec.name], spec) for spec in self.op.constants}
         return self._layer(pack(self.op, tensors, self._layout))
@@ -84,6 +88,7 @@ class Kernel:
         return layer
 
     def _run(self, constants: Sequence[Any], given: Mapping[str, Any], out: Any) -> Any:
+        dlpack.refuse_tracing()
         tensors = [dlpack.view(given[spec.name], spec) for spec in self._variables]
         batch = dlpack.batch_of(tensors[0], self._variables[0], self.op)
         size, shape = math.prod(batch), self._output.shape_at(*batch)
@@ -119,8 +124,8 @@ class Kernel:
     def _target(self, out: Any, batch: tuple[int, ...]) -> torch.Tensor:
         target = dlpack.view(out, self._output, writable=True)
         _check_shape(target, self._output, batch)
-        if target.numel() and any(step == 0 and n > 1 for n, step in zip(target.shape, target.stride(), strict=True)):
-            raise InputError("out is an expanded view, so several results would share one place")
+        if dlpack.overlaps_itself(target):
+            raise InputError("out is an expanded or overlapping view, so several results would share one place")
         return target
 
 

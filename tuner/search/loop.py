@@ -13,13 +13,14 @@ from typing import Any
 
 from tilewright.measure import binaries, timing
 from tilewright.measure.bench import Bench, Rejected
+from tilewright.ops import registry
 from tilewright.records import Record
 from tilewright.records.ranking import winners
-from tilewright.records.record import Key, Run, hardware_key, now
+from tilewright.records.record import Run, now
 from tilewright.records.store import Store
 from tilewright.search.cost_model import Observation
 from tilewright.search.strategy import Proposal, propose
-from tilewright.search_space.space import Knobs, Space, Workload, identity
+from tilewright.search_space.space import Knobs, identity
 
 _BATCH = 8
 _TRIAL_SECONDS, _TRIAL_ROUNDS = 0.12, 20
@@ -27,15 +28,12 @@ _FINALISTS = 6
 _FINAL_SECONDS, _FINAL_ROUNDS = 2.5, 100
 
 
-def key_of(workload: Workload) -> Key:
-    return Key(workload.op.key, workload.size, hardware_key(workload.hardware.to_dict()), workload.threads)
-
-
-def trials_of(history: Sequence[Record], space: Space) -> list[Record]:
-    """The trials that count towards the budget: one for each candidate of today's space. A failed
-    build says more about the toolchain of its day than about the candidate, so it is tried again."""
-    trials = (r for r in history if r.stage == "trial" and r.knobs_version == space.version)
-    return list({record.candidate: record for record in trials if record.status != "build_error"}.values())
+def trials_of(history: Sequence[Record]) -> list[Record]:
+    """The trials that count towards the budget, one for each candidate. A failed build says more about
+    the toolchain of its day than about the candidate, and so do time-outs where nothing else came of
+    the run. Those are tried again."""
+    again = ("build_error",) if any(record.status == "ok" for record in history) else ("build_error", "timeout")
+    return list({r.candidate: r for r in history if r.stage == "trial" and r.status not in again}.values())
 
 
 @dataclass
@@ -49,8 +47,8 @@ class Search:
 
     def __post_init__(self) -> None:
         self.space = self.bench.space
-        self.key = key_of(self.space.workload)
-        self.trials = [r for r in trials_of(self.database.history(self.key), self.space) if r.knobs in self.space]
+        self.key = registry.key_of(self.space.workload)
+        self.trials = [record for record in trials_of(self._comparable()) if record.knobs in self.space]
         self.written: list[Record] = []
         # The first good candidate is timed beside every later one, and beside torch once. That carries
         # torch's time to each trial's moment, however the machine's speed drifts.
@@ -84,8 +82,7 @@ class Search:
 
     def settled(self) -> bool:
         """Whether the best is known: a final round came after the last good trial."""
-        history = self.database.history(self.key)
-        timed = [r for r in history if r.status == "ok" and r.knobs_version == self.space.version]
+        timed = [record for record in self._comparable() if record.status == "ok"]
         return bool(timed) and timed[-1].stage == "final"
 
     def conclude(self, stop_at: float) -> None:
@@ -119,10 +116,14 @@ class Search:
             self._commit(records)
             return
 
+    def _comparable(self) -> list[Record]:
+        """The records of today's knobs whose weights were as cold or as warm as now."""
+        wanted = self.space.version, self.bench.conditions.cold
+        return [record for record in self.database.history(self.key) if (record.knobs_version, record.cold) == wanted]
+
     def _resume_anchor(self) -> None:
         """Take over an earlier run's anchor, so that old and new trials are on one scale."""
-        alike = (r for r in self.trials if r.gain and r.cold == self.bench.conditions.cold)
-        if self._anchor is None and (first := next(alike, None)):
+        if self._anchor is None and (first := next((record for record in self.trials if record.gain), None)):
             with contextlib.suppress(Rejected):
                 self.bench.check(first.knobs)
                 self._anchor, self._torch_over_anchor = first.knobs, first.gain or 0

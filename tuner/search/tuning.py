@@ -32,6 +32,7 @@ DEFAULT_TRIALS = 64
 _FINAL_SHARE = 0.25
 _FINAL_SECONDS = 6.0
 _LONGEST_TIMEOUT = 86400
+_FAILURES_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,8 @@ def tune_named(ops: list[tuple[str | None, Operator]], db: str | os.PathLike[str
             for number, (op, size) in enumerate(todo):
                 session.search(op, size, names[op], given[op], left=len(todo) - number)
     if session.failures:
-        raise TuningError("\n".join(session.failures))
+        shown, rest = session.failures[:_FAILURES_SHOWN], len(session.failures) - _FAILURES_SHOWN
+        raise TuningError("\n".join(shown) + (f"\nand {rest} more" if rest > 0 else ""))
     return [Result(op, session.best[op], tuple(session.written[op])) for _, op in ops]
 
 
@@ -160,10 +162,24 @@ class _Session:
         self.failures: list[str] = []
 
     def search(self, op: Operator, size: int, name: str | None, given: str | None, left: int) -> None:
+        space = registry.space_of(Workload(op, size, detect(), self.threads))
+        self.written.setdefault(op, [])
+        try:
+            tried = self._explore(space, name, given, left) if time.monotonic() < self.deadline else []
+        except TuningError as error:
+            self.failures.append(str(error))
+            return
+        standings = self.database.standings(registry.key_of(space.workload))
+        if best := next((r for r in standings if space.adopt(r.knobs, r.knobs_version)), None):
+            self.best.setdefault(op, {})[size] = best
+        else:
+            self.failures.append(self._why_none(space, tried))
+
+    def _explore(self, space: Space, name: str | None, given: str | None, left: int) -> list[Record]:
+        """Search within an even share of the time that is left, and return all the trials so far."""
         from tilewright.search.loop import Search  # XGBoost loads while the workers start
 
-        options, start = self.options, time.monotonic()
-        space = registry.space_of(Workload(op, size, detect(), self.threads))
+        op, size, options, start = space.workload.op, space.workload.size, self.options, time.monotonic()
         distribution = options.inputs if isinstance(options.inputs, str) else "given"
         conditions = Conditions(distribution, is_cold(op, size, options.weights), int(options.seed), given)
         share = (self.deadline - start) / left
@@ -174,21 +190,17 @@ class _Session:
                 search.explore(self.trials, start + share - min(_FINAL_SHARE * share, _FINAL_SECONDS))
                 if not search.settled():
                     search.conclude(start + share)
-        self.written.setdefault(op, []).extend(search.written)
-        standings = self.database.standings(search.key)
-        if best := next((r for r in standings if space.adopt(r.knobs, r.knobs_version)), None):
-            self.best.setdefault(op, {})[size] = best
-        else:
-            self.failures.append(self._why_none(space, search.written or search.trials))
+        self.written[op] += search.written
+        return search.trials
 
     def _why_none(self, space: Space, tried: list[Record]) -> str:
         op = space.workload.op
         what = f"no kernel for {op}" + (f" at size {space.workload.size}" if op.dynamic else "")
-        if tried:
+        if tried and time.monotonic() < self.deadline:
             return f"{what}: all {len(tried)} candidates failed, the last with {tried[-1].status}: {tried[-1].log}"
         if self.trials == 0:
             return f"{what}: trials=0 allows no measurement, and {self.database.path} has no record of it"
-        return f"{what}: time_limit={self.options.time_limit} ended before one was measured"
+        return f"{what}: time_limit={self.options.time_limit} ended before a working one was measured"
 
 
 def _save_inputs(op: Operator, inputs: str | Mapping[str, Any], path: Path) -> str | None:
