@@ -249,7 +249,13 @@ class _Kernel:
                 for offset in range(0, count * share, line):
                     self.weight.prefetch(following + step * share + offset, 2)
 
-        return prefetch
+        def prefetch_x(step: Expr, count: int) -> None:
+            # A tile's rows of x are one run of memory. Each step fetches its share of the tile after next.
+            pace = self.rows * self.panels.step
+            for offset in range(0, count * pace, line):
+                self.x.prefetch(block.x.start + (place + 2) * (self.rows * self.op.k) + step * pace + offset, 2)
+
+        return prefetch_x if kind == "x" else prefetch
 
     def _finish(self, sums: Memory, slot: Expr, tile: Expr, rows: Expr, strip: Strip, panel: Expr) -> None:
         column = let((panel - strip.first) * strip.columns + strip.column)

@@ -186,9 +186,11 @@ class LinearSpace(Space):
     def _prefetch(self, knobs: Knobs) -> Sequence[str]:
         if self.op.bytes(self.m) <= self.hardware.l1:
             return ["none"]
-        if knobs["block_m"] > 1 and knobs["inner"] == "m":
-            return ["panel", "both", "none"]
-        return ["none", "near", "far"]
+        reused = knobs["block_m"] > 1 and knobs["inner"] == "m"
+        kinds = ["panel", "both", "none"] if reused else ["none", "near", "far"]
+        # In a tall, narrow product it is x that comes from afar.
+        tall = self.m > max(4 * self.op.n, 64) and knobs["block_k"] >= self.op.k and not knobs["pack_x"]
+        return [*kinds, "x"] if tall else kinds
 
 
 def _distinct(values: Iterable[int]) -> list[int]:

@@ -21,7 +21,7 @@ _TILE_CYCLES = 30
 _TASK_CYCLES = 150
 _LAUNCH_CYCLES = 3000
 # The share of the weight's transfer time that arithmetic does not hide, by kind of prefetch.
-_EXPOSED = {"none": 0.5, "near": 0.3, "far": 0.25, "panel": 0.2, "both": 0.22}
+_EXPOSED = {"none": 0.5, "near": 0.3, "far": 0.25, "panel": 0.2, "both": 0.22, "x": 0.5}
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ def analyse(op: Linear, m: int, hardware: Hardware, knobs: Knobs, panels: Panels
     # Rows a multiple of 4 KiB apart all fall into one set of an 8-way L1.
     aliased = not knobs["pack_x"] and k * item % 4096 == 0 and rows > 6
     compute *= 1.05 if aliased else 1.0
+    # With a short K the output's stores count, and more than eight rows at a time evict each other.
+    compute += m * op.n / panels.lanes * (1 + 2 / vectors) * (2 if rows > 8 else 1)
     packing = knobs["pack_x"] * grid.parts_n * m * k / panels.lanes * 2
 
     resident = hardware.l2 * 0.7
@@ -61,11 +63,12 @@ def analyse(op: Linear, m: int, hardware: Hardware, knobs: Knobs, panels: Panels
     x_far = x_reads * m * k * item / _FAR_BYTES_PER_CYCLE
     weight_far = weight_reads * panels.elements * item / _FAR_BYTES_PER_CYCLE
 
-    exposed = _EXPOSED[knobs["prefetch"]] * min(weight_far, compute) + 0.3 * x_far
+    exposed = _EXPOSED[knobs["prefetch"]] * min(weight_far, compute)
+    exposed += (0.1 if knobs["prefetch"] == "x" else 0.3) * x_far
     if knobs["prefetch"] in ("panel", "both"):
         # Nothing fetches a thread's first panel, and a task of few tiles fetches the next in a burst.
         exposed += threads * panel_bytes / _FAR_BYTES_PER_CYCLE + 0.5 * min(weight_far, compute) / grid.block_m**2
-    elif knobs["prefetch"] != "none":
+    elif knobs["prefetch"] in ("near", "far"):
         exposed += 0.05 * weight_far  # where memory is the limit, prefetches only take up its queues
     work = max(compute, weight_far) + exposed + packing + grid.count * _TASK_CYCLES
     task = work / grid.count
@@ -123,6 +126,6 @@ def _compute_cycles(m: int, k: int, k_blocks: int, knobs: Knobs, panels: Panels)
                 _FMA_LATENCY / knobs["unroll"],
                 vectors * panels.lanes * 4 / _L2_BYTES_PER_CYCLE,
             )
-            step += 0.05 * rows + 0.15 * vectors + 0.3 / knobs["unroll"]
+            step += 0.09 * rows + 0.15 * vectors + 0.3 / knobs["unroll"]
             cycles += strip.count * tiles * (step * k / panels.step + k_blocks * (_TILE_CYCLES + rows * vectors))
     return cycles

@@ -61,7 +61,18 @@ def test_random_operators_and_knobs_match_the_reference(build, seed):
 
 
 @pytest.mark.parametrize(
-    "shape", [(64, 65, 256), (9, 3073, 64), (127, 96, 96), (33, 70, 1), (0, 8, 8), (4, 0, 8), (4, 8, 0), (1, 1, 4099)]
+    "shape",
+    [
+        (64, 65, 256),
+        (9, 3073, 64),
+        (127, 96, 96),
+        (33, 70, 1),
+        (0, 8, 8),
+        (4, 0, 8),
+        (4, 8, 0),
+        (1, 1, 4099),
+        (999, 20, 130),
+    ],
 )
 def test_ragged_and_empty_shapes(build, shape):
     space = space_of(tw.ops.linear(*shape, bias=True))
