@@ -153,6 +153,7 @@ def test_what_is_no_candidates_fault_is_not_held_against_it(db, monkeypatch):
 def test_asking_for_cold_weights_after_warm_measures_again(db):
     assert not tune(OP, db, trials=1, weights="warm").best.cold
     assert tune(OP, db, trials=1, weights="cold").best.cold
+    assert not tune(OP, db, trials=1, weights="warm").best.cold
 
 
 def test_past_the_time_limit_no_more_operators_are_begun(db, monkeypatch):

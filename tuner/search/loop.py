@@ -81,9 +81,10 @@ class Search:
             pace = (time.monotonic() - start) / len(batch)
 
     def settled(self) -> bool:
-        """Whether the best is known: a final round came after the last good trial."""
-        timed = [record for record in self._comparable() if record.status == "ok"]
-        return bool(timed) and timed[-1].stage == "final"
+        """Whether the best is known: a final round under these conditions came after the last good trial."""
+        history = self.database.history(self.key)
+        last = [(r.stage, r.cold) for r in history if r.status == "ok" and r.knobs_version == self.space.version][-1:]
+        return last == [("final", self.bench.conditions.cold)]
 
     def conclude(self, stop_at: float) -> None:
         """Time the fastest trials, the reigning best and torch side by side, and keep the winner."""
