@@ -111,6 +111,9 @@ def test_a_dynamic_kernel_runs_at_any_size(kernels):
     for batch in [(), (0,), (1,), (2,), (31,), (33,), (1000,), (3, 5), (2, 0, 3)]:
         x, residual = torch.randn(*batch, 48), torch.randn(*batch, 70)
         assert_close(layer(x, residual=residual), x @ weight.T + residual)
+        assert_close(layer(x, residual), x @ weight.T + residual)
+        with pytest.raises(tw.Error, match="residual must have shape"):
+            layer(x, residual[..., :69])
     assert list(kernels["dynamic"].knobs) == [1, 32]
 
 

@@ -76,39 +76,45 @@ static int denies(Object *function, Object *argument) {
   return no;
 }
 
-/* signature(x): bytes that are equal for plain tensors of one device, dtype, shape and strides. It is
- * None for any other object, and while torch is tracing. */
-static Object *signature(Object *self, Object *x) {
-  Tensor tensor;
+static int lend_plain(Object *x, Tensor *tensor) {
   Object *type = PyObject_Type(x);
-  int plain = type == tensor_type && denies(tracing_state, NULL) && denies(dispatch_modes, NULL) &&
-              !exchange->lend(x, &tensor) && tensor.data && tensor.rank <= MAX_RANK && denies(is_neg, x);
   Py_DecRef(type);
-  if (!plain) {
-    PyErr_Clear();
-    return Py_BuildValue("");
+  return type == tensor_type && !exchange->lend(x, tensor) && tensor->data && tensor->rank <= MAX_RANK &&
+         denies(is_neg, x);
+}
+
+/* signature(inputs): bytes that are equal for tuples of plain tensors with the same devices, dtypes,
+ * shapes and strides. It is None for any other objects, and while torch is tracing. */
+static Object *signature(Object *self, Object *inputs) {
+  int64_t key[MAX_ARGUMENTS * (3 + 2 * MAX_RANK)], *end = key;
+  ptrdiff_t count = PyTuple_Size(inputs);
+  int plain = count <= MAX_ARGUMENTS && denies(tracing_state, NULL) && denies(dispatch_modes, NULL);
+  for (ptrdiff_t i = 0; plain && i < count; i++) {
+    Tensor tensor;
+    if (!(plain = lend_plain(PyTuple_GetItem(inputs, i), &tensor))) break;
+    *end++ = tensor.device, *end++ = tensor.dtype, *end++ = tensor.rank;
+    for (int axis = 0; axis < tensor.rank; axis++) *end++ = tensor.shape[axis], *end++ = tensor.strides[axis];
   }
-  int64_t key[2 + 2 * MAX_RANK], *end = key;
-  *end++ = tensor.device, *end++ = tensor.dtype;
-  for (int axis = 0; axis < tensor.rank; axis++) *end++ = tensor.shape[axis], *end++ = tensor.strides[axis];
-  return PyBytes_FromStringAndSize(key, (end - key) * sizeof *key);
+  PyErr_Clear();
+  return plain ? PyBytes_FromStringAndSize(key, (end - key) * sizeof *key) : Py_BuildValue("");
 }
 
 /* A bound layer. `self` is (the general call, shortcuts, constants), where shortcuts maps the
  * signatures that the general call has accepted to (address, size, a tensor like the output). */
 static Object *layer(Object *self, Object *arguments, Object *keywords) {
   Object *constants = PyTuple_GetItem(self, 2), *shortcut = NULL, *operands[MAX_ARGUMENTS];
-  ptrdiff_t count = PyTuple_Size(constants);
-  if (!keywords && PyTuple_Size(arguments) == 1 && count + 2 <= MAX_ARGUMENTS) {
-    Object *key = signature(NULL, operands[count] = PyTuple_GetItem(arguments, 0));
+  ptrdiff_t bound = PyTuple_Size(constants), count = bound + PyTuple_Size(arguments);
+  if (!keywords && count < MAX_ARGUMENTS) {
+    Object *key = signature(NULL, arguments);
     if (!key) return NULL;
     shortcut = PyDict_GetItem(PyTuple_GetItem(self, 1), key); /* entries are never replaced or removed */
     Py_DecRef(key);
   }
   if (shortcut) {
-    for (ptrdiff_t i = 0; i < count; i++) operands[i] = PyTuple_GetItem(constants, i);
-    Object *y = operands[count + 1] = PyObject_CallFunctionObjArgs(empty_like, PyTuple_GetItem(shortcut, 2), NULL);
-    if (y && !run(PyTuple_GetItem(shortcut, 0), PyTuple_GetItem(shortcut, 1), operands, count + 2)) return y;
+    for (ptrdiff_t i = 0; i < count; i++)
+      operands[i] = i < bound ? PyTuple_GetItem(constants, i) : PyTuple_GetItem(arguments, i - bound);
+    Object *y = operands[count] = PyObject_CallFunctionObjArgs(empty_like, PyTuple_GetItem(shortcut, 2), NULL);
+    if (y && !run(PyTuple_GetItem(shortcut, 0), PyTuple_GetItem(shortcut, 1), operands, count + 1)) return y;
     Py_DecRef(y);
     PyErr_Clear();
   }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -58,7 +59,7 @@ class Kernel:
         self._layout = layout
         self._variables, self._output = op.variables, op.output
         self._launcher = launcher
-        # Lone inputs like one that has passed the checks go straight to the code: see invoke.c.
+        # Inputs like some that have passed the checks go straight to the code: see invoke.c.
         self._shortcuts: dict[bytes, tuple[int, int, torch.Tensor]] = {}
 
     def __repr__(self) -> str:
@@ -108,8 +109,8 @@ class Kernel:
                 self._launcher.call(address, size, *constants, *operands, result)
             except (MemoryError, RuntimeError) as error:
                 raise Error(f"the kernel for {self.op} failed: {error}") from error
-            alone = len(tensors) == 1 and operands[0] is tensors[0] and len(self._shortcuts) < _MAX_SHORTCUTS
-            if alone and (signature := self._launcher.signature(tensors[0])):
+            uncopied = all(map(operator.is_, operands, tensors)) and len(self._shortcuts) < _MAX_SHORTCUTS
+            if uncopied and (signature := self._launcher.signature(tuple(tensors))):
                 self._shortcuts.setdefault(signature, (address, size, result.new_empty(()).expand(shape)))
 
         if target is None:
