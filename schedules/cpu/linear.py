@@ -80,7 +80,7 @@ class _Kernel:
     def __init__(
         self, space: LinearSpace, knobs: Knobs, m: Expr, definition: Contraction, memories: Mapping[str, Memory]
     ) -> None:
-        self.op, self.m = space.op, m
+        self.op, self.m, self.tuned_m = space.op, m, space.m
         self.knobs = knobs
         self.rows: int = knobs["rows"]
         self.panels = space.panels(knobs)
@@ -264,7 +264,7 @@ class _Kernel:
     def _add_slices(self, partial: Memory) -> None:
         """Add the slices in a fixed order, so the result does not depend on which thread ran which."""
         grid, lanes = self.grid, self.panels.lanes
-        large = grid.slices * self.op.sizes[-1] * self.op.n >= _PARALLEL_REDUCTION
+        large = grid.slices * self.tuned_m * self.op.n >= _PARALLEL_REDUCTION
         with tasks(let(grid.tiles * grid.panels), self.knobs["threads"] if large else 1) as number:
             tile, panel = opaque(number // grid.panels), opaque(number % grid.panels)
             rows = self._rows_of(tile)
