@@ -80,7 +80,7 @@ def test_ragged_and_empty_shapes(build, shape):
 
 
 def test_small_integers_come_out_exact_under_every_knob_value(build):
-    op = tw.ops.linear(29, 100, 2100)
+    op = tw.ops.linear(29, 6 * detect().vector.lanes + 4, 2100)
     space = space_of(op, dataclasses.replace(detect(), l2=128 << 10), threads=4)
     x, weight = (torch.randint(-4, 5, (rows, op.k)).float() for rows in (op.m, op.n))
     rng, seen = random.Random(0), set()
