@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple, TypeVar
 
 from tilewright.records.record import Record
 
 
-def winners(finals: Iterable[Record]) -> list[Record]:
+class Finalist(NamedTuple):
+    """As much of a record as a final round needs."""
+
+    id: str
+    run: str
+    candidate: tuple[int, str]
+    seconds: float
+
+
+Timed = TypeVar("Timed", Record, Finalist)
+
+
+def winners(finals: Iterable[Timed]) -> list[Timed]:
     """Those who still stand after the final rounds of one key, given oldest first.
 
     Times from different runs are not comparable, so only a run's final round names a winner, and the
     winner stands until a later round times it again.
     """
-    rounds: dict[str, list[Record]] = {}
+    rounds: dict[str, list[Timed]] = {}
     for record in finals:
         rounds.setdefault(record.run, []).append(record)
-    standing: dict[tuple[int, str], Record] = {}
+    standing: dict[tuple[int, str], Timed] = {}
     for contestants in rounds.values():
         for record in contestants:
             standing.pop(record.candidate, None)

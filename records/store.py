@@ -26,6 +26,8 @@ _CLAIM = """workload = ?1 AND version = ?2 AND stage = ?3 AND status = 'ok'
         SELECT 1 FROM records AS bad INDEXED BY unsafe JOIN runs AS its ON its.id = bad.run
         WHERE bad.workload = ?1 AND bad.version = ?2 AND bad.knobs = records.knobs
         AND bad.status IN ('wrong', 'crash') AND (?4 = '' OR instr(json_extract(its.data, '$.run'), ?4) = 1))"""
+_FINALISTS = f"""SELECT hash, json_extract(data, '$.run'), knobs, CAST(ifnull(seconds, 0) AS REAL)
+    FROM records CROSS JOIN runs ON runs.id = run WHERE {_CLAIM} ORDER BY created, hash"""
 # A reader holds its lock for one page of rows, so a slow pipe never stops a tuning run.
 _PAGE = 2000
 
@@ -118,10 +120,12 @@ class Store:
         A candidate that was ever wrong or crashed has no claim."""
         workload, claims = self._find("workloads", vars(key)), []
         for version in self._versions(workload):
-            finals = self._select(f"{_CLAIM} ORDER BY created, hash", workload, version, "final", run or "")
+            # Only the winners are decoded and checked, which is what takes the time.
+            rows = self.query(_FINALISTS, workload, version, "final", run or "")
+            finals = (ranking.Finalist(id, name, (version, knobs), seconds) for id, name, knobs, seconds in rows)
+            found = [record for winner in ranking.winners(finals) for record in self._select("hash = ?", winner.id)]
             fastest = f"{_CLAIM} ORDER BY seconds / baseline_seconds LIMIT 16"
-            found = ranking.winners(finals) or self._select(fastest, workload, version, "trial", run or "")
-            claims += ranking.strongest_first(found)
+            claims += ranking.strongest_first(found or self._select(fastest, workload, version, "trial", run or ""))
         return claims
 
     def _versions(self, workload: int | None) -> Iterator[int]:

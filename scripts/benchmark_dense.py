@@ -19,7 +19,8 @@ import torch
 
 import tilewright as tw
 from tilewright.benchmark import comparison
-from tilewright.benchmark.peers import PEERS, over
+from tilewright.benchmark.passes import over
+from tilewright.benchmark.peers import PEERS
 from tilewright.measure import timing
 from tilewright.records import output, text
 from tilewright.search_space.hardware import detect

@@ -36,10 +36,10 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512", "x86_64", 16, 32, _AVX512, frozenset({"avx512_bf16"})),
-        Isa("avx2", "x86_64", 8, 16, _AVX2),
+        Isa("avx512", "x86_64", 16, 32, _AVX512, frozenset({"avx512_bf16", "avx512_vnni"})),
+        Isa("avx2", "x86_64", 8, 16, _AVX2, frozenset({"avx_vnni"})),
         Isa("sse2", "x86_64", 4, 16, frozenset({"sse2"})),
-        Isa("neon", "aarch64", 4, 32, frozenset({"asimd"})),
+        Isa("neon", "aarch64", 4, 32, frozenset({"asimd"}), frozenset({"asimddp"})),
     )
 }
 
@@ -98,7 +98,8 @@ def _detect(wanted: str) -> Hardware:
     if not chosen:
         raise InputError(f"TILEWRIGHT_ISA={wanted}, but this CPU runs {', '.join(i.name for i in usable)}")
     isa = chosen[0]
-    extensions = tuple(sorted(isa.extensions & flags))
+    # A narrower set is asked for to reach older CPUs, which lack its later extensions.
+    extensions = tuple(sorted(isa.extensions & flags)) if isa is usable[0] else ()
     return Hardware(_model(info), isa.name, extensions, cores=_usable_cores(), **_caches())
 
 

@@ -82,7 +82,8 @@ class Space(ABC):
         """The candidate for a record's knobs, or None if they name none. Only this is ever built."""
         if version < self.version:
             return self.migrate(knobs, version)
-        return self.nearest(knobs) if version == self.version and knobs in self else None
+        candidate = self.nearest(knobs)
+        return candidate if version == self.version and candidate == knobs else None
 
     def __iter__(self) -> Iterator[Knobs]:
         return self._completions({})

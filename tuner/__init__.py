@@ -9,8 +9,11 @@ from tilewright.errors import DatabaseError, Error, InputError, NotTuned, Tuning
 
 if TYPE_CHECKING:
     from tilewright import ops, records
+    from tilewright.frontend.quantized_linear import QuantizedLinear
+    from tilewright.ops.quantized_weight import QuantizedWeight
     from tilewright.search.tuning import tune
     from tilewright.search_space.operators.base import Dynamic
+    from tilewright.search_space.operators.weight_formats import WeightFormat
     from tilewright.serving.exporting import export
     from tilewright.serving.inspection import check_records, kernel_source
     from tilewright.serving.loading import load
@@ -21,7 +24,10 @@ __all__ = [
     "Error",
     "InputError",
     "NotTuned",
+    "QuantizedLinear",
+    "QuantizedWeight",
     "TuningError",
+    "WeightFormat",
     "check_records",
     "export",
     "kernel_source",
@@ -34,6 +40,9 @@ __all__ = [
 # Loaded on first use, so that the command line starts at once.
 _HOMES = {
     "Dynamic": "search_space.operators.base",
+    "QuantizedLinear": "frontend.quantized_linear",
+    "QuantizedWeight": "ops.quantized_weight",
+    "WeightFormat": "search_space.operators.weight_formats",
     "export": "serving.exporting",
     "check_records": "serving.inspection",
     "kernel_source": "serving.inspection",

@@ -11,7 +11,7 @@ from tilewright.search_space.hardware import Isa
 
 # Generic CPUs with the flags spelled out, so that a binary needs exactly what its manifest says.
 _BASES = {"x86_64": ("x86_64-linux-gnu", "x86-64"), "aarch64": ("aarch64-linux-gnu", "generic")}
-_LLVM_NAMES = {"asimd": "neon", "bmi1": "bmi", "avx512_bf16": "avx512bf16"}
+_LLVM_NAMES = {"asimd": "neon", "asimddp": "dotprod", "bmi1": "bmi"}
 
 
 def compile_function(function: Any, isa: Isa, flags: frozenset[str]) -> Any:
@@ -20,7 +20,7 @@ def compile_function(function: Any, isa: Isa, flags: frozenset[str]) -> Any:
     The kernels arrive flat and unrolled, so only the last few of TVM's passes have work to do.
     """
     triple, cpu = _BASES[isa.machine]
-    attributes = [f"+{_LLVM_NAMES.get(flag, flag)}" for flag in sorted(flags)]
+    attributes = [f"+{_LLVM_NAMES.get(flag, flag.replace('_', ''))}" for flag in sorted(flags)]
     target = tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": cpu, "mattr": attributes, "opt-level": 1})
     passes = tvm.transform.Sequential(
         [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from tvm import tirx
 from tvm.ir import Call, PointerType, PrimType
 from tvm.tirx.script import builder as T
 
-from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.operators.base import DTYPE_BYTES, Operator
 
 Expr = Any  # a TIR expression, or a Python number where the value is known
 
@@ -92,9 +92,47 @@ def zeros(dtype: str, lanes: int) -> Expr:
     return splat(tirx.const(0, dtype), lanes)
 
 
+def constants(dtype: str, values: Sequence[float]) -> Expr:
+    return tirx.Shuffle([tirx.const(value, dtype) for value in values], list(range(len(values))))
+
+
+def bits_as(dtype: str, value: Expr) -> Expr:
+    """The same bits as however many lanes of `dtype` they fill."""
+    if isinstance(value, tirx.IntImm):
+        value = let(value)  # TVM takes a reinterpreted 0 for a null pointer
+    size = value.ty.dtype.bits * value.ty.dtype.lanes // 8
+    return tirx.reinterpret(vector_type(dtype, size // PrimType(dtype).dtype.itemsize), value)
+
+
+def intrinsic(name: str, dtype: str, lanes: int, *operands: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(vector_type(dtype, lanes), f"llvm.{name}", *operands)
+
+
+def fold_lanes(vector: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    while lanes > 1:
+        vector, lanes = let(vector), lanes // 2
+        vector = combine(*(tirx.Shuffle([vector], list(range(start, start + lanes))) for start in (0, lanes)))
+    return vector
+
+
+def widen(stored: Expr, dtype: str, lanes: int) -> Expr:
+    """The bits of `lanes` values of `dtype`, as float32."""
+    value, wide = bits_as(_storage(dtype), stored), vector_type("float32", lanes)
+    if dtype == "bfloat16":
+        return tirx.reinterpret(wide, value.astype(vector_type("uint32", lanes)) << 16)
+    if dtype == "float8_e5m2":
+        return bits_as("float16", value.astype(vector_type("uint16", lanes)) << 8).astype(wide)
+    if dtype == "float8_e4m3fn":
+        # With one more exponent bit it is a float16 of 1/256 the size. Its one NaN has all bits set.
+        code = let(value.astype(vector_type("int32", lanes)))
+        half = ((code & 0x80) << 8) | tirx.Select((code & 0x7F) == 0x7F, (code & 0) | 0x7E00, (code & 0x7F) << 7)
+        return bits_as("float16", half.astype(vector_type("uint16", lanes))).astype(wide) * 256.0
+    return value.astype(wide)
+
+
 @dataclass(frozen=True)
 class Memory:
-    """A flat array. bfloat16 is held as its bits, since TVM would expand it lane by lane."""
+    """A flat array. bfloat16 and 8-bit floats are held as their bits, since TVM would expand them lane by lane."""
 
     buffer: Any
     dtype: str
@@ -130,13 +168,10 @@ class Memory:
         T.buffer_store(self.buffer, value, [_span(offset, lanes)])
 
     def load_float(self, offset: Expr, lanes: int = 1) -> Expr:
-        value, wide = self.load(offset, lanes), vector_type("float32", lanes)
-        if self.dtype == "bfloat16":
-            return tirx.reinterpret(wide, value.astype(vector_type("uint32", lanes)) << 16)
-        return value.astype(wide)
+        return widen(self.load(offset, lanes), self.dtype, lanes)
 
-    def store_float(self, offset: Expr, value: Expr) -> None:
-        """Store a float32 scalar, rounded to nearest even."""
+    def store_rounded(self, offset: Expr, value: Expr) -> None:
+        """Store a scalar. A float32 is rounded to nearest even."""
         if self.dtype == "bfloat16":
             bits = let(tirx.reinterpret("uint32", value))
             rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
@@ -165,7 +200,7 @@ def entry_point(op: Operator, size: Expr, packed: Mapping[str, int]) -> Iterator
 
 
 def _storage(dtype: str) -> str:
-    return "uint16" if dtype == "bfloat16" else dtype
+    return f"uint{8 * DTYPE_BYTES[dtype]}" if dtype == "bfloat16" or dtype.startswith("float8") else dtype
 
 
 def _span(offset: Expr, lanes: int) -> Expr:

@@ -41,12 +41,12 @@ class Epilogue:
         TVM's simplifier would otherwise expand a chain of activations into a tree, for minutes."""
         output = self.definition.output
         for stage in self.definition.stages:
-            result = Memory.stack("float32", lanes)
+            result = Memory.stack(sums.dtype, lanes)
             with lanes_of(lanes) as lane:
                 result.store(lane, self._element(stage, sums.load(start + lane), self._position(row, column + lane)))
             sums, start = result, 0
         with lanes_of(lanes) as lane:
-            self.memories[output.name].store_float(_flat(output, self._position(row, column + lane)), sums.load(lane))
+            self.memories[output.name].store_rounded(_flat(output, self._position(row, column + lane)), sums.load(lane))
 
     def _position(self, row: Expr, column: Expr) -> tuple[Expr, Expr]:
         return (column, row) if self.transposed else (row, column)
@@ -62,7 +62,8 @@ class Epilogue:
             tensor, *indices = call.args
             if tensor.name not in self.definition.inputs:
                 return before
-            return self.memories[tensor.name].load_float(_flat(tensor, [axes[axis] for axis in indices]))
+            memory, offset = self.memories[tensor.name], _flat(tensor, [axes[axis] for axis in indices])
+            return memory.load(offset) if memory.dtype == "int32" else memory.load_float(offset)
 
         return tvm_ffi.structural_map(stage.op.body[0], (tvm.ir.Call, lower))
 

@@ -12,7 +12,7 @@ from typing import Any
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from tilewright.schedules.cpu.emit import Expr, Memory, let, loop, splat, vector_type, when, zeros
+from tilewright.schedules.cpu.emit import Expr, Memory, fold_lanes, let, loop, splat, when, zeros
 
 # Two multiply-add units with a latency of four cycles need this many independent sums.
 _SUMS_IN_FLIGHT = 8
@@ -152,12 +152,4 @@ def dot_products(
             end.store(0, zeros(end.storage, per_vector), per_vector)
             end.store(0, x.memory.load(x.start + whole * per_vector, ragged), ragged)
             run(let(unit.vector(end, 0)), whole * per_vector)
-    return [_sum_lanes(register.load(0, lanes), lanes) for register in sums]
-
-
-def _sum_lanes(vector: Expr, lanes: int) -> Expr:
-    while lanes > 1:
-        vector, lanes = let(vector), lanes // 2
-        low, high = (tirx.Shuffle([vector], list(range(start, start + lanes))) for start in (0, lanes))
-        vector = (low + high).astype(vector_type("float32", lanes))
-    return vector
+    return [fold_lanes(register.load(0, lanes), lanes, operator.add) for register in sums]

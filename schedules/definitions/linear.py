@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +18,10 @@ class Contraction:
     """A product and the pointwise work after it."""
 
     inputs: dict[str, Any]  # placeholders by name, in call order
-    product: Any  # (m, n), float32
-    stages: list[Any]  # the epilogue: pointwise, float32, in the output's shape, each reading the one before
+    product: Any  # (m, n), float32 or int32
+    stages: list[
+        Any
+    ]  # the epilogue: pointwise, in the product's dtype and the output's shape, each reading the one before
     output: Any  # the last stage, rounded once to the operator's dtype
 
 
@@ -41,22 +44,29 @@ def define(op: Linear) -> Contraction:
         # As in torch.addmm, beta = 0 ignores even a NaN.
         return value + read("bias", j) * op.beta if op.bias and op.beta != 0 else value
 
-    def after(before: Any, step: str) -> Any:
-        if step == "residual":
-            return te.compute(shape, lambda i, j: before[i, j] + read("residual", i, j), "with_residual")
-        return te.compute(shape, lambda i, j: activate(step, before[i, j]), step)
-
     k = te.reduce_axis((0, op.k), "k")
     product = te.compute((m, op.n), lambda i, j: te.sum(term(i, j), axis=k), "product")
     shape = (op.n, m) if op.transpose_output else (m, op.n)
-    stages = list(itertools.accumulate(op.steps, after, initial=te.compute(shape, scaled, "scaled")))
-    output = te.compute(shape, lambda i, j: stages[-1][i, j].astype(op.dtype), "out")
+    return with_steps(inputs, product, te.compute(shape, scaled, "scaled"), op.steps, op.dtype)
+
+
+def with_steps(inputs: dict[str, Any], product: Any, first: Any, steps: Sequence[str], dtype: str) -> Contraction:
+    """The epilogue's steps after its `first` stage, and the rounding to `dtype`."""
+
+    def after(before: Any, step: str) -> Any:
+        if step == "residual":
+            residual = inputs["residual"]
+            return te.compute(first.shape, lambda i, j: before[i, j] + residual[i, j].astype(first.dtype), "added")
+        return te.compute(first.shape, lambda i, j: activate(step, before[i, j]), step)
+
+    stages = list(itertools.accumulate(steps, after, initial=first))
+    output = te.compute(first.shape, lambda i, j: stages[-1][i, j].astype(dtype), "out")
     return Contraction(inputs, product, stages, output)
 
 
 def activate(name: str, x: Any) -> Any:
     if name == "relu":
-        return tirx.Select(x < 0.0, tirx.const(0, "float32"), x)  # max(NaN, 0) would be 0
+        return tirx.Select(x < 0, tirx.const(0, x.tensor.dtype), x)  # max(NaN, 0) would be 0
     if name == "gelu":
         return x * 0.5 * (te.erf(x * math.sqrt(0.5)) + 1.0)
     if name == "gelu_tanh":

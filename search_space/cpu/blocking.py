@@ -7,11 +7,19 @@ the generated code cannot disagree about it.
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 # Blocks and slices of K start on a multiple of this, which is whole vectors of any element type.
 K_CHUNK = 32
+# More rows than this gain nothing, and each costs a run-time m one more tail tile.
+MAX_ROWS = 16
+# A thread must be worth the microsecond that waking it takes.
+CYCLES_PER_THREAD = 3000
+# Blockings that keep threads busy for less than this share of the best blocking's are left out.
+BALANCE = 0.85
 
 
 def ceil_div(total: Any, part: int) -> Any:
@@ -144,3 +152,35 @@ class Grid:
             share(self.chunks, self.slices, part_k),
             part_k,
         )
+
+
+def distinct(values: Iterable[int]) -> list[int]:
+    return list(dict.fromkeys(values))
+
+
+def block_lengths(total: int, threads: int, most: int, least: int) -> list[int]:
+    """Block lengths that cut `total` evenly: into the threads' shares, and finer for stealing."""
+    most = max(most, 1)
+    fewest = ceil_div(total, most)
+    factors = [d for d in range(1, threads + 1) if threads % d == 0]
+    fine = [threads * 2**level for level in range(1, 6)]
+    counts = [*(d * ceil_div(fewest, d) for d in factors), *(d * ceil_div(fewest, threads) for d in fine)]
+    lengths = [ceil_div(total, count) for count in counts]
+    # Blocks under `least` waste their reuse, and are offered only where threads would go idle.
+    smallest = min(least, ceil_div(total, threads))
+    return distinct([*(length for length in lengths if length >= smallest), *([1] if smallest == 1 else [])])
+
+
+def busy_share(grid: Grid, threads: int) -> float:
+    """The share of the threads' time that is work, if all were equally fast."""
+    work = grid.tiles * grid.panels * grid.chunks
+    largest = (
+        ceil_div(grid.tiles, grid.parts_m) * ceil_div(grid.panels, grid.parts_n) * ceil_div(grid.chunks, grid.slices)
+    )
+    rounds = ceil_div(grid.count, threads)
+    return float(work / threads / ((rounds - 1) * work / grid.count + largest))
+
+
+def unevenness(total: float, parts: int) -> float:
+    """The largest of `parts` whole-numbered shares over their mean."""
+    return min(math.ceil(total / parts), total) * parts / total

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from tilewright.search_space.cpu.blocking import K_CHUNK, Grid, Panels, ceil_div
+from tilewright.search_space.cpu.blocking import (
+    BALANCE,
+    CYCLES_PER_THREAD,
+    K_CHUNK,
+    MAX_ROWS,
+    Grid,
+    Panels,
+    block_lengths,
+    busy_share,
+    ceil_div,
+    distinct,
+)
 from tilewright.search_space.cpu.linear_cost import Cost, analyse
 from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.space import Knob, Knobs, Space, Workload
-
-# More rows than this gain nothing, and each costs a run-time m one more tail tile.
-MAX_ROWS = 16
-# A thread must be worth the microsecond that waking it takes.
-_CYCLES_PER_THREAD = 3000
-# Blockings that keep threads busy for less than this share of the best blocking's are left out.
-_BALANCE = 0.85
 
 
 class LinearSpace(Space):
@@ -82,10 +86,10 @@ class LinearSpace(Space):
 
     def _threads(self, _: Knobs) -> Sequence[int]:
         cycles = self.op.flops(self.m) / (4 * self.hardware.vector.lanes) + self.op.bytes(self.m) / 32
-        most = max(1, min(self.workload.threads, int(cycles / _CYCLES_PER_THREAD)))
-        if cycles / most > 50 * _CYCLES_PER_THREAD and most <= 4:
+        most = max(1, min(self.workload.threads, int(cycles / CYCLES_PER_THREAD)))
+        if cycles / most > 50 * CYCLES_PER_THREAD and most <= 4:
             return [most]  # so few threads saturate neither the work nor the memory
-        return _distinct(max(most // divisor, 1) for divisor in (1, 2, 4))
+        return distinct(max(most // divisor, 1) for divisor in (1, 2, 4))
 
     def _pairs(self, _: Knobs) -> Sequence[int]:
         return [int(self.op.dtype == "bfloat16" and "avx512_bf16" in self.hardware.extensions)]
@@ -100,7 +104,7 @@ class LinearSpace(Space):
         widths = (1, 2, 3, 4, 5, 6, 8)
         fitting = [v for v in widths if v <= needed and self._most_rows(v) >= min(self.m, 3)]
         # One vector reloads x for every multiply-add, which pays only if all rows then fit in one tile.
-        return _distinct([default, *(v for v in fitting if v > 1 or self.m <= MAX_ROWS or needed <= 2)])
+        return distinct([default, *(v for v in fitting if v > 1 or self.m <= MAX_ROWS or needed <= 2)])
 
     def _most_rows(self, vectors: int) -> int:
         # Beside the accumulators stand the weight vectors and one broadcast of x.
@@ -112,13 +116,13 @@ class LinearSpace(Space):
         even = [ceil_div(self.m, fewest_tiles + extra) for extra in (0, 1)]
         if fewest_tiles == 1:
             return [most] if most <= 4 else even
-        return _distinct([*even, *(rows for rows in (most, most - 1, most - 2) if 3 * rows >= 2 * most)])
+        return distinct([*even, *(rows for rows in (most, most - 1, most - 2) if 3 * rows >= 2 * most)])
 
     def _slices(self, knobs: Knobs) -> Sequence[int]:
-        return _distinct(blocking[0] for blocking in self._blockings_for(knobs))
+        return distinct(blocking[0] for blocking in self._blockings_for(knobs))
 
     def _block_m(self, knobs: Knobs) -> Sequence[int]:
-        return _distinct(m for slices, m, _ in self._blockings_for(knobs) if slices == knobs["slices"])
+        return distinct(m for slices, m, _ in self._blockings_for(knobs) if slices == knobs["slices"])
 
     def _block_n(self, knobs: Knobs) -> Sequence[int]:
         chosen = (knobs["slices"], knobs["block_m"])
@@ -131,12 +135,12 @@ class LinearSpace(Space):
         """Every (slices, block_m, block_n) that fits the caches and keeps the threads busy."""
         tiles, count = ceil_div(self.m, rows), max(panels.count, 1)
         most_tiles = max(self.hardware.l2 // (rows * 4 * min(max(self.op.k, 128), 256)), 1)
-        blocks_m = _blocks(tiles, threads, most_tiles, ceil_div(24, rows))
+        blocks_m = block_lengths(tiles, threads, most_tiles, ceil_div(24, rows))
         # A task's float32 sums must fit in L2.
         pairs = [
             (block_m, block_n)
             for block_m in blocks_m
-            for block_n in _blocks(count, threads, self.hardware.l2 // (block_m * rows * panels.width * 4), 1)
+            for block_n in block_lengths(count, threads, self.hardware.l2 // (block_m * rows * panels.width * 4), 1)
         ]
         slices = [1]
         # Slicing K adds a pass over the output, so it is for outputs too small to share.
@@ -147,12 +151,12 @@ class LinearSpace(Space):
         def busy(blocking: tuple[int, int, int]) -> float:
             slices, block_m, block_n = blocking
             return min(
-                _busy_share(Grid(t, count, self.chunks, block_m, block_n, slices, "m"), threads)
+                busy_share(Grid(t, count, self.chunks, block_m, block_n, slices, "m"), threads)
                 for t in (tiles, ceil_div(self.smallest_m, rows))
             )
 
         shares = {(s, *pair): busy((s, *pair)) for s in slices for pair in pairs}
-        floor = _BALANCE * max(shares.values())
+        floor = BALANCE * max(shares.values())
         return [blocking for blocking, share in shares.items() if share >= floor]
 
     def _block_k(self, knobs: Knobs) -> Sequence[int]:
@@ -169,7 +173,7 @@ class LinearSpace(Space):
         blocks = [ceil_div(depth, max(budget // K_CHUNK, 2)) for budget in budgets]
         if depth * K_CHUNK * (panel_bytes + x_bytes) <= 4 * self.hardware.l2:
             blocks.append(1)
-        return _distinct(ceil_div(depth, count) * K_CHUNK for count in blocks)
+        return distinct(ceil_div(depth, count) * K_CHUNK for count in blocks)
 
     def _outer(self, knobs: Knobs) -> Sequence[str]:
         grid = self.grid(knobs)
@@ -191,30 +195,3 @@ class LinearSpace(Space):
         # In a tall, narrow product it is x that comes from afar.
         tall = self.m > max(4 * self.op.n, 64) and knobs["block_k"] >= self.op.k and not knobs["pack_x"]
         return [*kinds, "x"] if tall else kinds
-
-
-def _distinct(values: Iterable[int]) -> list[int]:
-    return list(dict.fromkeys(values))
-
-
-def _blocks(total: int, threads: int, most: int, least: int) -> list[int]:
-    """Block lengths that cut `total` evenly: into the threads' shares, and finer for stealing."""
-    most = max(most, 1)
-    fewest = ceil_div(total, most)
-    factors = [d for d in range(1, threads + 1) if threads % d == 0]
-    fine = [threads * 2**level for level in range(1, 6)]
-    counts = [*(d * ceil_div(fewest, d) for d in factors), *(d * ceil_div(fewest, threads) for d in fine)]
-    lengths = [ceil_div(total, count) for count in counts]
-    # Blocks under `least` waste their reuse, and are offered only where threads would go idle.
-    smallest = min(least, ceil_div(total, threads))
-    return _distinct([*(length for length in lengths if length >= smallest), *([1] if smallest == 1 else [])])
-
-
-def _busy_share(grid: Grid, threads: int) -> float:
-    """The share of the threads' time that is work, if all were equally fast."""
-    work = grid.tiles * grid.panels * grid.chunks
-    largest = (
-        ceil_div(grid.tiles, grid.parts_m) * ceil_div(grid.panels, grid.parts_n) * ceil_div(grid.chunks, grid.slices)
-    )
-    rounds = ceil_div(grid.count, threads)
-    return float(work / threads / ((rounds - 1) * work / grid.count + largest))

@@ -6,7 +6,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tilewright.search_space.cpu.blocking import K_CHUNK, Grid, Panels, ceil_div
+from tilewright.search_space.cpu.blocking import K_CHUNK, Grid, Panels, ceil_div, unevenness
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.operators.linear import Linear
@@ -15,11 +15,11 @@ from tilewright.search_space.space import Knobs
 # Round figures for one server core of the last ten years.
 _FMA_PER_CYCLE = 2
 _FMA_LATENCY = 4
-_L2_BYTES_PER_CYCLE = 32
-_FAR_BYTES_PER_CYCLE = 10  # from beyond L2
-_TILE_CYCLES = 30
-_TASK_CYCLES = 150
-_LAUNCH_CYCLES = 3000
+L2_BYTES_PER_CYCLE = 32
+FAR_BYTES_PER_CYCLE = 10  # from beyond L2
+TILE_CYCLES = 30
+TASK_CYCLES = 150
+LAUNCH_CYCLES = 3000
 # The share of the weight's transfer time that arithmetic does not hide, by kind of prefetch.
 _EXPOSED = {"none": 0.5, "near": 0.3, "far": 0.25, "panel": 0.2, "both": 0.22, "x": 0.5}
 
@@ -60,24 +60,24 @@ def analyse(op: Linear, m: int, hardware: Hardware, knobs: Knobs, panels: Panels
     weight_reads = min(grid.parts_m, max(threads / grid.parts_n, 1)) if weight_stays else grid.parts_m
     if swept > resident:
         x_reads, weight_reads = (grid.panels, weight_reads) if knobs["inner"] == "m" else (x_reads, grid.tiles)
-    x_far = x_reads * m * k * item / _FAR_BYTES_PER_CYCLE
-    weight_far = weight_reads * panels.elements * item / _FAR_BYTES_PER_CYCLE
+    x_far = x_reads * m * k * item / FAR_BYTES_PER_CYCLE
+    weight_far = weight_reads * panels.elements * item / FAR_BYTES_PER_CYCLE
 
     exposed = _EXPOSED[knobs["prefetch"]] * min(weight_far, compute)
     exposed += (0.1 if knobs["prefetch"] == "x" else 0.3) * x_far
     if knobs["prefetch"] in ("panel", "both"):
         # Nothing fetches a thread's first panel, and a task of few tiles fetches the next in a burst.
-        exposed += threads * panel_bytes / _FAR_BYTES_PER_CYCLE + 0.5 * min(weight_far, compute) / grid.block_m**2
+        exposed += threads * panel_bytes / FAR_BYTES_PER_CYCLE + 0.5 * min(weight_far, compute) / grid.block_m**2
     elif knobs["prefetch"] in ("near", "far"):
         exposed += 0.05 * weight_far  # where memory is the limit, prefetches only take up its queues
-    work = max(compute, weight_far) + exposed + packing + grid.count * _TASK_CYCLES
+    work = max(compute, weight_far) + exposed + packing + grid.count * TASK_CYCLES
     task = work / grid.count
-    largest = task * _unevenness(m / rows, grid.parts_m) * _unevenness(max(op.n, 1) / panels.width, grid.parts_n)
+    largest = task * unevenness(m / rows, grid.parts_m) * unevenness(max(op.n, 1) / panels.width, grid.parts_n)
     span = (ceil_div(grid.count, threads) - 1) * task + largest
     # Cores never run quite alike, and the last task cannot be stolen.
-    cycles = span + (_LAUNCH_CYCLES + 0.1 * task if threads > 1 else 0)
+    cycles = span + (LAUNCH_CYCLES + 0.1 * task if threads > 1 else 0)
     if grid.slices > 1:
-        cycles += grid.slices * m * op.n * 4 / _FAR_BYTES_PER_CYCLE
+        cycles += grid.slices * m * op.n * 4 / FAR_BYTES_PER_CYCLE
 
     features = [
         math.log(cycles),
@@ -105,11 +105,6 @@ def analyse(op: Linear, m: int, hardware: Hardware, knobs: Knobs, panels: Panels
     return Cost(cycles, [float(feature) for feature in features])
 
 
-def _unevenness(total: float, parts: int) -> float:
-    """The largest of `parts` whole-numbered shares over their mean."""
-    return min(math.ceil(total / parts), total) * parts / total
-
-
 def _compute_cycles(m: int, k: int, k_blocks: int, knobs: Knobs, panels: Panels) -> float:
     """All tiles' time on one core, with their operands in L2."""
     full, tail = divmod(m, knobs["rows"])
@@ -124,8 +119,8 @@ def _compute_cycles(m: int, k: int, k_blocks: int, knobs: Knobs, panels: Panels)
                 rows * vectors / _FMA_PER_CYCLE,
                 (rows + vectors) / 2,
                 _FMA_LATENCY / knobs["unroll"],
-                vectors * panels.lanes * 4 / _L2_BYTES_PER_CYCLE,
+                vectors * panels.lanes * 4 / L2_BYTES_PER_CYCLE,
             )
             step += 0.09 * rows + 0.15 * vectors + 0.3 / knobs["unroll"]
-            cycles += strip.count * tiles * (step * k / panels.step + k_blocks * (_TILE_CYCLES + rows * vectors))
+            cycles += strip.count * tiles * (step * k / panels.step + k_blocks * (TILE_CYCLES + rows * vectors))
     return cycles

@@ -12,7 +12,12 @@ from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
 
-DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+FLOATS = ("float32", "float16", "bfloat16")
+DTYPE_BYTES = {
+    **dict.fromkeys(("float32", "int32"), 4),
+    **dict.fromkeys(("float16", "bfloat16", "int16"), 2),
+    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "int8", "uint8"), 1),
+}
 MAX_EXTENT = 2**31 - 1
 
 
@@ -30,6 +35,17 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
     return value
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be True or False, not a {type(value).__name__}")
+    return value
+
+
+def dtype_of(value: object) -> str:
+    """The name of a torch dtype. A name stays as it is."""
+    return str(value).removeprefix("torch.")
 
 
 @dataclass(frozen=True, init=False)
@@ -113,6 +129,16 @@ class Operator(ABC):
     @property
     def variables(self) -> tuple[TensorSpec, ...]:
         return tuple(spec for spec in self.inputs if not spec.constant)
+
+    @property
+    def arithmetic(self) -> str:
+        """Whose peak limits it: float32 or int8."""
+        return "float32"
+
+    @property
+    def memory_bound_intensity(self) -> float:
+        """Up to this many operations for each byte of the constants, fetching them decides the time."""
+        return 16
 
     @property
     def key(self) -> str:

@@ -10,10 +10,12 @@ from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
 from tilewright.search_space.operators.base import (
-    DTYPE_BYTES,
+    FLOATS,
     Dynamic,
     Operator,
     TensorSpec,
+    dtype_of,
+    flag,
     one_of,
     whole_number,
 )
@@ -45,13 +47,13 @@ class Linear(Operator):
             "m": self.m if isinstance(self.m, Dynamic) else whole_number("m", self.m),
             "n": whole_number("n", self.n),
             "k": whole_number("k", self.k),
-            "dtype": one_of("dtype", str(self.dtype).removeprefix("torch."), DTYPE_BYTES),
-            "bias": _flag("bias", self.bias),
+            "dtype": one_of("dtype", dtype_of(self.dtype), FLOATS),
+            "bias": flag("bias", self.bias),
             "epilogue": canonical_epilogue(self.epilogue),
             "alpha": float32_factor("alpha", self.alpha),
             "beta": float32_factor("beta", self.beta),
             "weight_layout": one_of("weight_layout", self.weight_layout, WEIGHT_LAYOUTS),
-            "transpose_output": _flag("transpose_output", self.transpose_output),
+            "transpose_output": flag("transpose_output", self.transpose_output),
         }
         for name, value in canonical.items():
             object.__setattr__(self, name, value)
@@ -95,12 +97,6 @@ class Linear(Operator):
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:
         m = fields.get("m")
         return cls(**{**fields, "m": Dynamic(*m) if isinstance(m, list) else m})
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise InputError(f"{name} must be True or False, not a {type(value).__name__}")
-    return value
 
 
 def float32_factor(name: str, value: Any) -> float:

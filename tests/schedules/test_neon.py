@@ -1,5 +1,6 @@
 """NEON kernels, executed under emulation. Needs Debian's gcc-aarch64-linux-gnu and qemu-user-static."""
 
+import functools
 import random
 import shutil
 import subprocess
@@ -13,6 +14,8 @@ from tilewright.ops import registry
 from tilewright.runtime import toolchain
 from tilewright.runtime.kernel import pack
 from tilewright.search_space.hardware import Hardware
+from tilewright.search_space.operators.base import FLOATS
+from tilewright.search_space.operators.weight_formats import CODE_TYPES
 from tilewright.search_space.space import Workload
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64-static"
@@ -29,20 +32,49 @@ pytestmark = pytest.mark.skipif(not all(map(shutil.which, (COMPILER, EMULATOR)))
     ],
     ids=str,
 )
-def test_neon_kernels_match_the_reference(compiled, tmp_path, op):
-    size, dtype = op.sizes[0], getattr(torch, op.dtype)
-    space = registry.space_of(Workload(op, size, Hardware("test", "neon", l2=64 << 10), 2))
-    constants, cases = registry.tensor_side(op).cases(size, torch.Generator().manual_seed(0))
-    case = cases[-1]
+def test_dense_kernels_match_the_reference(compiled, tmp_path, op):
+    space = space_of(op)
     for knobs in (space.analytic_best, space.sample(random.Random(0))):
-        compiled(space, knobs).write_to_file(str(tmp_path / "kernel.o"))
-        sources = [Path(__file__).with_name("harness.c"), toolchain.LAUNCHER_SOURCES[0], "kernel.o"]
-        subprocess.run([COMPILER, "-w", "-static", "-fopenmp", *sources, "-o", "run"], cwd=tmp_path, check=True)
-        out = torch.full(case.expected.shape, torch.nan, dtype=dtype)
-        tensors = [*pack(op, constants, space.layout(knobs)), *case.variables.values(), out]
-        files = [tmp_path / str(number) for number in range(len(tensors))]
-        for file, tensor in zip(files, tensors, strict=True):
-            file.write_bytes(tensor.contiguous().view(torch.uint8).numpy().tobytes())
-        subprocess.run([EMULATOR, tmp_path / "run", str(len(case.variables["x"])), *files], check=True)
-        out = torch.frombuffer(bytearray(files[-1].read_bytes()), dtype=dtype).view(out.shape)
-        assert ((out - case.expected).abs() <= case.tolerance).all(), knobs
+        assert_correct(compiled, tmp_path, space, knobs)
+
+
+@pytest.mark.parametrize("dtype", CODE_TYPES)
+def test_low_bit_kernels_match_the_reference(compiled, tmp_path, dtype):
+    rng, quantized = random.Random(dtype), functools.partial(tw.ops.quantized_linear, n=37, k=300, group_size=64)
+    spaces = [space_of(quantized(m=rng.choice([2, 40]), weight=dtype, dtype=rng.choice(FLOATS), bias=True))]
+    if CODE_TYPES[dtype].grid:
+        spaces.append(space_of(quantized(m=3, weight=dtype, activations="int8", epilogue="silu"), "asimddp"))
+        spaces.append(space_of(quantized(m=40, weight=dtype, activations="int8")))
+    for space in spaces:
+        for dot in space.knobs[1].choices({}):
+            assert_correct(compiled, tmp_path, space, space.nearest({**space.sample(rng), "dot": dot}))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int2"])
+def test_integer_results_are_exact_with_sdot(compiled, tmp_path, dtype):
+    space = space_of(
+        tw.ops.quantized_linear(9, 21, 200, tw.WeightFormat(dtype, scales="none"), dtype="int8"), "asimddp"
+    )
+    assert space.analytic_best["dot"] == "sdot"
+    assert_correct(compiled, tmp_path, space, space.analytic_best)
+
+
+def space_of(op, *extensions):
+    return registry.space_of(Workload(op, op.sizes[0], Hardware("test", "neon", extensions, l2=64 << 10), 2))
+
+
+def assert_correct(compiled, folder, space, knobs):
+    op = space.workload.op
+    constants, cases = registry.tensor_side(op).cases(op.sizes[0], torch.Generator().manual_seed(0))
+    case, dtype = cases[-1], getattr(torch, op.output.dtype)
+    compiled(space, knobs).write_to_file(str(folder / "kernel.o"))
+    sources = [Path(__file__).with_name("harness.c"), toolchain.LAUNCHER_SOURCES[0], "kernel.o"]
+    subprocess.run([COMPILER, "-w", "-static", "-fopenmp", *sources, "-o", "run"], cwd=folder, check=True)
+    out = torch.full(case.expected.shape, torch.nan).to(dtype)
+    tensors = [*pack(op, constants, space.layout(knobs)), *case.variables.values(), out]
+    files = [folder / str(number) for number in range(len(tensors))]
+    for file, tensor in zip(files, tensors, strict=True):
+        file.write_bytes(tensor.contiguous().view(torch.uint8).numpy().tobytes())
+    subprocess.run([EMULATOR, folder / "run", str(len(case.variables["x"])), *files], check=True)
+    out = torch.frombuffer(bytearray(files[-1].read_bytes()), dtype=dtype).view(out.shape)
+    assert ((out - case.expected).abs() <= case.tolerance).all(), knobs

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from tilewright.benchmark.peers import PEERS, over
+from tilewright.benchmark.passes import over
+from tilewright.benchmark.peers import PEERS
 from tilewright.measure import limits, timing
 from tilewright.measure.conditions import WEIGHTS, constant_bytes, is_cold
 from tilewright.measure.pool import thread_count
@@ -78,7 +79,7 @@ def for_people(figures: Mapping[str, Any]) -> dict[str, Any]:
         "time": text.duration(figures["seconds"]),
         **{name: text.times(figures[f"over_{name}"]) for name in PEERS},
         "over the fastest (quartiles)": "{speedup:.2f}× ({speedup_low:.2f}-{speedup_high:.2f})".format(**figures),
-        "of peak": f"{figures['share_of_peak']:.0%} of {(figures['peak_flops'] or 0) / 1e9:.0f} GFLOP/s",
+        "of peak": f"{figures['share_of_peak']:.0%} of {(figures['peak_flops'] or 0) / 1e9:.0f} Gop/s",
         "of bandwidth": bandwidth and f"{bandwidth:.0%} of {figures['bandwidth'] / 1e9:.0f} GB/s",
         "error (peer's)": "{error:.1e} ({peer_error:.1e})".format(**figures),
     }
@@ -105,18 +106,16 @@ def bench(
 @torch.no_grad()
 def compare(kernel: Kernel, size: int, peers: Sequence[str], cold: bool, rounds: int) -> Comparison:
     """The kernel goes through its public call, and torch's thread count applies to all."""
-    op, hardware = kernel.op, detect()
-    constants, cases = registry.tensor_side(op).cases(size, torch.Generator().manual_seed(0))
-    case = next(case for case in cases if case.expected.shape == op.output.shape_at(size))
-    variables = {name: tensor.contiguous() for name, tensor in case.variables.items()}
+    op, hardware, side = kernel.op, detect(), registry.tensor_side(kernel.op)
+    constants, variables, expected = side.showcase(size, torch.Generator().manual_seed(0))
     count = timing.cold_copies(constant_bytes(op), hardware) if cold else 1
     # The copies differ, or ONNX Runtime would keep only one. The last is the one with a reference.
-    copies = [{name: tensor.roll(shift) for name, tensor in constants.items()} for shift in reversed(range(count))]
+    copies = [side.variant(constants, number) for number in reversed(range(count))]
 
     passes = {OURS: over([kernel.bind(**copy) for copy in copies], *variables.values())}
     passes |= {name: call for name in peers if (call := PEERS[name](op, copies, variables))}
-    differences = {name: (torch.as_tensor(call()) - case.expected).abs() for name, call in passes.items()}
-    arithmetic, reads = limits.probes(hardware)
+    differences = {name: (torch.as_tensor(call()) - expected).abs() for name, call in passes.items()}
+    arithmetic, reads = limits.probes(hardware, op.arithmetic)
     calls = [*passes.values(), arithmetic.call, *(probe.call for probe in reads if cold or probe is reads[0])]
 
     turns = timing.rounds(calls, _SAMPLE_SECONDS, _SETTLE_SECONDS)

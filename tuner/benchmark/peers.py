@@ -1,49 +1,41 @@
-"""The libraries that a kernel is compared with, each set up at its best.
-
-A peer is given several copies of the constants, and returns a call that makes one pass over all of
-them, as a model would. Weights are packed beforehand. The call returns its last result.
-"""
+"""The libraries that a kernel is compared with, each set up at its best."""
 
 from __future__ import annotations
 
-import functools
-import importlib.util
-import os
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from tilewright.benchmark import onnx_peers
+from tilewright.benchmark.passes import Pass, Peer, each, over
+from tilewright.measure.conditions import constant_bytes
 from tilewright.ops import registry
-from tilewright.ops.family import Tensors
+from tilewright.ops.family import Constants, Tensors
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.linear import Linear
-
-Pass = Callable[[], Any]
-Peer = Callable[[Operator, Sequence[Tensors], Tensors], Pass | None]  # None: it cannot run this operator
+from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 
 # Inductor compiles each copy by itself, in about half a second. Small cold weights need thousands.
 _INDUCTOR_LAYERS = 128
 
 
-def over(calls: Sequence[Callable[..., Any]], *arguments: Any) -> Pass:
-    def run() -> Any:
-        for call in calls[:-1]:
-            call(*arguments)
-        return calls[-1](*arguments)
-
-    return run
-
-
-def eager(op: Operator, copies: Sequence[Tensors], variables: Tensors) -> Pass:
-    baseline = registry.tensor_side(op).baseline()
+def eager(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass:
+    side = registry.tensor_side(op)
+    baseline = side.baseline()
+    if isinstance(op, QuantizedLinear):
+        # Dequantised weights are larger, so fewer of them fill the same memory.
+        count = -(-len(copies) * constant_bytes(op) // (op.n * op.k * 2))
+        floats = [side.for_baseline(copy) for copy in copies[-count:]]
+        copies = [floats[(i - len(copies)) % len(floats)] for i in range(len(copies))]
     if _plain(op) and not _step(op):
-        return _each(torch.nn.functional.linear, [(variables["x"], c["weight"], c.get("bias")) for c in copies])
+        return each(torch.nn.functional.linear, [(variables["x"], c["weight"], c.get("bias")) for c in copies])
     return over([lambda c=c: baseline(**variables, **c) for c in copies])
 
 
-def inductor(op: Operator, copies: Sequence[Tensors], variables: Tensors) -> Pass | None:
-    if len(copies) > _INDUCTOR_LAYERS:
+def inductor(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass | None:
+    if len(copies) > _INDUCTOR_LAYERS or not isinstance(op, Linear):
         return None
     baseline = registry.tensor_side(op).baseline()
 
@@ -64,15 +56,15 @@ def inductor(op: Operator, copies: Sequence[Tensors], variables: Tensors) -> Pas
     return lambda: model(inputs)[-1]
 
 
-def mkl(op: Operator, copies: Sequence[Tensors], variables: Tensors) -> Pass | None:
+def mkl(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass | None:
     if not (_plain(op) and op.output.dtype == "float32" and torch.backends.mkl.is_available() and not _step(op)):
         return None
     x, pack = variables["x"], torch.ops.mkl._mkl_reorder_linear_weight
     calls = [(x, pack(c["weight"], len(x)), c["weight"], c.get("bias"), len(x)) for c in copies]
-    return _each(torch.ops.mkl._mkl_linear.default, calls)
+    return each(torch.ops.mkl._mkl_linear.default, calls)
 
 
-def onednn(op: Operator, copies: Sequence[Tensors], variables: Tensors) -> Pass | None:
+def onednn(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass | None:
     fused = {"": ("none", ""), "relu": ("relu", ""), "silu": ("swish", "")}
     fused |= {"gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
     halves = {"bfloat16": "_is_mkldnn_bf16_supported", "float16": "_is_mkldnn_fp16_supported"}
@@ -82,48 +74,32 @@ def onednn(op: Operator, copies: Sequence[Tensors], variables: Tensors) -> Pass 
         return None
     x, pack, (name, algorithm) = variables["x"], torch.ops.mkldnn._reorder_linear_weight, fused[_step(op)]
     calls: list[Any] = [(x, pack(c["weight"], len(x)), c.get("bias"), name, [], algorithm) for c in copies]
-    return _each(torch.ops.mkldnn._linear_pointwise.default, calls)
+    return each(torch.ops.mkldnn._linear_pointwise.default, calls)
 
 
-def onnx_runtime(op: Operator, copies: Sequence[Tensors], variables: Tensors) -> Pass | None:
-    nodes: dict[str, Any] = {"": None, "relu": ("Relu", {}), "gelu": ("Gelu", {})}
-    nodes["gelu_tanh"] = ("Gelu", {"approximate": "tanh"})
-    installed = all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime"))
-    if not (installed and _plain(op) and op.output.dtype == "float32" and _step(op) in nodes):
+def onnx_runtime(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass | None:
+    if isinstance(op, QuantizedLinear):
+        return onnx_peers.n_bits(op, copies, variables)
+    return onnx_peers.dense(op, copies, variables) if _plain(op) else None
+
+
+def fbgemm(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass | None:
+    """torch's dynamic quantisation, which has one scale for each channel and one for all of x."""
+    usable = onnx_peers.is_8_bit(op) and op.output.dtype == op.variables[0].dtype == "float32"
+    if not (usable and _step(op) in ("", "relu") and "fbgemm" in torch.backends.quantized.supported_engines):
         return None
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-    from onnx import TensorProto, helper, numpy_helper
-
-    x = variables["x"].numpy()
-    # It runs the layers in an order of its own, so the last has its own output.
-    y, others = (torch.empty(op.output.shape_at(len(x))).numpy() for _ in range(2))
-    graph = helper.make_graph([], "layers", [], [])
-    for i, copy in enumerate(copies):
-        graph.input.append(helper.make_tensor_value_info(f"x{i}", TensorProto.FLOAT, x.shape))
-        graph.output.append(helper.make_tensor_value_info(f"y{i}", TensorProto.FLOAT, y.shape))
-        graph.initializer.extend(numpy_helper.from_array(t.t().numpy(), f"{name}{i}") for name, t in copy.items())
-        operands, product = [f"x{i}", *(f"{name}{i}" for name in copy)], f"{'z' if _step(op) else 'y'}{i}"
-        graph.node.append(helper.make_node("Gemm" if "bias" in copy else "MatMul", operands, [product]))
-        if activation := nodes[_step(op)]:
-            graph.node.append(helper.make_node(activation[0], [product], [f"y{i}"], **activation[1]))
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its threads stay awake from call to call, and are asleep before the next contestant is timed.
-    options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    binding = session.io_binding()
-    for i in range(len(copies)):
-        binding.bind_cpu_input(f"x{i}", x)
-        binding.bind_output(f"y{i}", "cpu", 0, y.dtype, y.shape, (y if i == len(copies) - 1 else others).ctypes.data)
-
-    def run(outputs: Any = (others, y)) -> Any:  # the binding does not keep them alive
-        session.run_with_iobinding(binding)
-        return outputs[-1]
-
-    return run
+    engine, torch.backends.quantized.engine, calls = torch.backends.quantized.engine, "fbgemm", []
+    with warnings.catch_warnings(action="ignore"):  # quantised tensors are deprecated
+        for copy in copies:
+            values, scales = onnx_peers.per_channel(copy["weight"])
+            weight = torch._make_per_channel_quantized_tensor(values, scales.double(), scales.long() * 0, 0)
+            # Without VNNI its sums saturate unless x keeps to 7 bits.
+            packed = torch.ops.quantized.linear_prepack(weight, copy.get("bias"))
+            calls.append((variables["x"], packed, not torch.cpu._is_vnni_supported()))
+    torch.backends.quantized.engine = engine
+    return each(
+        (torch.ops.quantized.linear_relu_dynamic if _step(op) else torch.ops.quantized.linear_dynamic).default, calls
+    )
 
 
 PEERS: dict[str, Peer] = {
@@ -132,11 +108,9 @@ PEERS: dict[str, Peer] = {
     "onednn": onednn,
     "onnxruntime": onnx_runtime,
     "inductor": inductor,
+    "fbgemm": fbgemm,
+    "onnxruntime_dynamic": onnx_peers.dynamic,
 }
-
-
-def _each(function: Callable[..., Any], argument_lists: Sequence[Sequence[Any]]) -> Pass:
-    return over([functools.partial(function, *arguments) for arguments in argument_lists])
 
 
 def _plain(op: Operator) -> bool:

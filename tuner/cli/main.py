@@ -54,7 +54,9 @@ def bench(
     target: Target,
     db: Db = DEFAULT_DB,
     threads: Threads = None,
-    peers: Annotated[str, Option(help="Any of these, and inductor.")] = "torch,mkl,onednn,onnxruntime",
+    peers: Annotated[
+        str, Option(help="Any of these, and inductor.")
+    ] = "torch,mkl,onednn,onnxruntime,fbgemm,onnxruntime_dynamic",
     rounds: Annotated[int, Option(min=2)] = 30,
     weights: Weights = "auto",
     output_format: OutputFormat = Format.table,

@@ -58,17 +58,27 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 class Target:
     """The operators that a command works on."""
 
-    target: Annotated[str | None, Argument(help="linear, or a .csv, .toml or .json file of operators.")] = None
+    target: Annotated[str | None, Argument(help="linear, quantized_linear, or a .csv, .toml or .json file.")] = None
     m: Annotated[str | None, Option("--m", help="Rows of x. A list such as 1,16,128 leaves it to run time.")] = None
     n: Annotated[str | None, Option("--n", help="Output features.")] = None
     k: Annotated[str | None, Option("--k", help="Input features.")] = None
-    dtype: Annotated[str | None, Option(help="float32 (the default), float16 or bfloat16.")] = None
+    dtype: Annotated[str | None, Option(help="float32 (the default), float16, bfloat16; see the manual for more.")] = (
+        None
+    )
     bias: Annotated[bool, Option("--bias", help="Add a bias.")] = False
     epilogue: Annotated[str | None, Option(help="relu, gelu, gelu_tanh, silu, residual; join them with +.")] = None
     alpha: Annotated[str | None, Option(help="Factor of the product.")] = None
     beta: Annotated[str | None, Option(help="Factor of the bias.")] = None
     weight_layout: Annotated[str | None, Option(help="nk (the default) or kn.")] = None
     transpose_output: Annotated[bool, Option("--transpose-output", help="Write (n, m).")] = False
+    weight: Annotated[str | None, Option(help="Of quantized_linear: uint4 (the default), int8, nf4 and others.")] = None
+    group_size: Annotated[str | None, Option(help="Inputs that share a scale. Default: all.")] = None
+    scales: Annotated[str | None, Option(help="group, channel, tensor or none.")] = None
+    zeros: Annotated[str | None, Option(help="quantized, original, rescale or none.")] = None
+    scale_dtype: Annotated[str | None, Option(help="float32 (the default), float16 or bfloat16.")] = None
+    act_order: Annotated[bool, Option("--act-order", help="The groups are over permuted inputs.")] = False
+    activations: Annotated[str | None, Option(help="float32 (the default), or int8 to round x in the call.")] = None
+    out_dtype: Annotated[str | None, Option(help="float32, float16, bfloat16 or int32.")] = None
     name: Annotated[str | None, Option(help="A name for the records.")] = None
 
     def operators(self, db: Path | None = None) -> "list[tuple[str | None, Operator]]":

@@ -24,7 +24,7 @@ from tilewright.workloads import fields
 
 app = typer.Typer(help="Inspect, compare and exchange tuning records.", no_args_is_help=True, rich_markup_mode=None)
 
-_TABLE_ROWS = 1000
+_TABLE_ROWS = 300
 
 
 @dataclass(frozen=True)

@@ -133,10 +133,9 @@ class Bench:
         return samples
 
     def limits(self) -> tuple[float, float]:
-        """The machine's FLOP/s and bytes/s at this thread count."""
-        peak, bandwidth = self._support(
-            "limits", hardware=self._workload["hardware"], threads=self._workload["threads"]
-        )
+        """The machine's operations/s in the operator's arithmetic, and its bytes/s, at this thread count."""
+        machine = {name: self._workload[name] for name in ("hardware", "threads")}
+        peak, bandwidth = self._support("limits", arithmetic=self.space.workload.op.arithmetic, **machine)
         return peak, bandwidth
 
     def keep(self, knobs: Knobs) -> Path:

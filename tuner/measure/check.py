@@ -12,6 +12,8 @@ from tilewright.runtime.kernel import Layer
 
 # An odd margin also moves every operand off its natural alignment.
 _MARGIN = 257
+# Bytes of all ones are a NaN in every float dtype.
+_POISON = 0xFF
 
 
 class WrongResult(Error):
@@ -26,7 +28,7 @@ def check(layer: Layer, cases: Sequence[Case], dtype: torch.dtype) -> float:
         inputs = {name: _fenced(t.shape, t.dtype)[1].copy_(t) for name, t in case.variables.items()}
         buffer, out = _fenced(case.expected.shape, dtype)
         layer(**inputs, out=out)
-        if not (buffer[:_MARGIN].isnan().all() and buffer[-_MARGIN:].isnan().all()):
+        if not (torch.cat([buffer[:_MARGIN], buffer[-_MARGIN:]]).view(torch.uint8) == _POISON).all():
             raise WrongResult("the kernel wrote outside its output")
         if not all(torch.equal(inputs[name], tensor) for name, tensor in case.variables.items()):
             raise WrongResult("the kernel changed an input")
@@ -44,5 +46,5 @@ def check(layer: Layer, cases: Sequence[Case], dtype: torch.dtype) -> float:
 
 
 def _fenced(shape: torch.Size, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    buffer = torch.full((shape.numel() + 2 * _MARGIN,), torch.nan, dtype=dtype)
+    buffer = torch.full(((shape.numel() + 2 * _MARGIN) * dtype.itemsize,), _POISON, dtype=torch.uint8).view(dtype)
     return buffer, buffer[_MARGIN:-_MARGIN].view(shape)

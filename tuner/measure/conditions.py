@@ -9,8 +9,6 @@ from tilewright.search_space.operators.base import Operator
 DISTRIBUTIONS = ("normal", "uniform", "integers", "zeros", "ones")
 WEIGHTS = ("auto", "cold", "warm")
 
-# Up to this many operations for each byte of weight, fetching the weight decides the time.
-_MEMORY_BOUND_FLOPS_PER_BYTE = 16
 # Below this, a weight takes less time to fetch than the call takes to make.
 _SMALLEST_COLD_BYTES = 64 << 10
 
@@ -33,4 +31,4 @@ def is_cold(op: Operator, size: int, weights: str) -> bool:
     if weights != "auto":
         return weights == "cold"
     constants = constant_bytes(op)
-    return constants >= _SMALLEST_COLD_BYTES and op.flops(size) <= _MEMORY_BOUND_FLOPS_PER_BYTE * constants
+    return constants >= _SMALLEST_COLD_BYTES and op.flops(size) <= op.memory_bound_intensity * constants

@@ -11,9 +11,12 @@ import torch
 
 from tilewright.errors import InputError
 from tilewright.measure.conditions import Conditions
-from tilewright.ops.family import Tensors
+from tilewright.ops.family import Constants, Tensors
+from tilewright.ops.quantized import random_weight
+from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.runtime import dlpack
-from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.operators.base import Operator, TensorSpec
+from tilewright.search_space.operators.quantized_linear import WeightSpec
 from tilewright.search_space.space import Workload
 
 _FILLS: dict[str, Callable[[torch.Tensor, torch.Generator], torch.Tensor]] = {
@@ -30,7 +33,10 @@ def save(op: Operator, given: Mapping[str, Any], path: Path) -> None:
     names = [spec.name for spec in op.inputs]
     if set(given) != set(names):
         raise InputError(f"inputs must hold {', '.join(names)}, not {', '.join(map(str, given)) or 'nothing'}")
-    tensors = {spec.name: dlpack.constant(given[spec.name], spec).clone() for spec in op.constants}
+    tensors: dict[str, Any] = {}
+    for spec in op.constants:
+        value = dlpack.constant(given[spec.name], spec)
+        tensors[spec.name] = value.tensors if isinstance(spec, WeightSpec) else value.clone()
     for spec in op.variables:
         tensor = dlpack.view(given[spec.name], spec)
         size = math.prod(dlpack.batch_of(tensor, spec, op))
@@ -40,15 +46,16 @@ def save(op: Operator, given: Mapping[str, Any], path: Path) -> None:
     torch.save(tensors, path)
 
 
-def make(workload: Workload, conditions: Conditions) -> tuple[Tensors, Tensors]:
+def make(workload: Workload, conditions: Conditions) -> tuple[Constants, Tensors]:
     """The constants and the other inputs, at the workload's size."""
     op, generator = workload.op, torch.Generator().manual_seed(conditions.seed)
     given = torch.load(conditions.file, weights_only=True) if conditions.file else None
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for spec in op.inputs:
-        if given is None:
-            empty = torch.empty(spec.shape_at(workload.size), dtype=getattr(torch, spec.dtype))
-            tensors[spec.name] = _FILLS[conditions.inputs](empty, generator)
+        if isinstance(spec, WeightSpec):
+            tensors[spec.name] = _quantized(spec, given and given[spec.name], op, generator)
+        elif given is None:
+            tensors[spec.name] = _filled(spec, workload.size, conditions.inputs, generator)
         elif None in spec.shape:  # the given rows, repeated or cut to this size
             axis = spec.shape.index(None)
             rows = torch.arange(workload.size) % max(given[spec.name].shape[axis], 1)
@@ -56,3 +63,12 @@ def make(workload: Workload, conditions: Conditions) -> tuple[Tensors, Tensors]:
         else:
             tensors[spec.name] = given[spec.name]
     return {s.name: tensors[s.name] for s in op.constants}, {s.name: tensors[s.name] for s in op.variables}
+
+
+def _filled(spec: TensorSpec, size: int, distribution: str, generator: torch.Generator) -> torch.Tensor:
+    values = _FILLS[distribution](torch.empty(spec.shape_at(size), dtype=torch.float32), generator)
+    return values.to(getattr(torch, spec.dtype))
+
+
+def _quantized(spec: WeightSpec, given: Tensors | None, op: Any, generator: torch.Generator) -> QuantizedWeight:
+    return QuantizedWeight(spec.format, (op.n, op.k), **given) if given else random_weight(op, generator)

@@ -4,6 +4,14 @@
 
 typedef float Vector __attribute__((vector_size(LANES * 4)));
 
+#if !defined INSTRUCTION
+#define STEP(sum, operand) sum = sum * operand + operand
+#elif defined __aarch64__
+#define STEP(sum, operand) __asm__ volatile(INSTRUCTION : "+w"(sum) : "w"(operand))
+#else
+#define STEP(sum, operand) __asm__ volatile(INSTRUCTION : "+v"(sum) : "v"(operand))
+#endif
+
 static volatile float sink, factor = 0.5f;
 
 /* Each thread runs until the work is gone, so a slow core does not hide a fast one's capacity. */
@@ -14,7 +22,7 @@ void multiply_add(int64_t pieces, int64_t steps) {
     for (int i = 0; i < SUMS; i++) sums[i] = scale * (float)i;
     for (int64_t step = 0; step < steps; step++) {
 #pragma GCC unroll 32
-      for (int i = 0; i < SUMS; i++) sums[i] = sums[i] * scale + scale;
+      for (int i = 0; i < SUMS; i++) STEP(sums[i], scale);
     }
     for (int i = 1; i < SUMS; i++) sums[0] += sums[i];
     for (int lane = 0; lane < LANES; lane++) sink = sums[0][lane];

@@ -1,4 +1,4 @@
-"""The measured roofline of this machine: float32 multiply-add peak, and read bandwidth."""
+"""The measured roofline of this machine: multiply-add peak, and read bandwidth."""
 
 from __future__ import annotations
 
@@ -16,6 +16,15 @@ from tilewright.runtime import toolchain
 from tilewright.search_space.hardware import Hardware
 
 _OPTIONS = {"avx512": ("-mavx512f",), "avx2": ("-mavx2", "-mfma")}
+# The first whose flag the CPU has limits int8 arithmetic. Each lane takes that many products from it.
+_INTEGER_STEPS = {
+    "avx512_vnni": ("vpdpbusd %1, %1, %0", 4),
+    "avx_vnni": ("%{vex%} vpdpbusd %1, %1, %0", 4),
+    "avx2": ("vpmaddubsw %1, %0, %0", 4),
+    "sse2": ("pmaddwd %1, %0", 2),
+    "asimddp": (".arch armv8.2-a+dotprod; sdot %0.4s, %1.16b, %1.16b", 4),
+    "asimd": ("smlal %0.4s, %1.4h, %1.4h", 1),
+}
 _STEPS = 2000
 _PIECE_BYTES = 1 << 20
 # Streams and prefetch distance. Which reads fastest depends on the CPU.
@@ -30,17 +39,22 @@ class Probe:
     amount: int
 
 
-def probes(hardware: Hardware) -> tuple[Probe, list[Probe]]:
+def probes(hardware: Hardware, arithmetic: str) -> tuple[Probe, list[Probe]]:
     """The multiply-add probe, and read probes of which the fastest counts, on torch's threads."""
     isa, threads = hardware.vector, torch.get_num_threads()
     sums = isa.registers * 3 // 4
-    options = (*_OPTIONS.get(isa.name, ()), "-ffp-contract=fast", f"-DLANES={isa.lanes}", f"-DSUMS={sums}")
+    options = [*_OPTIONS.get(isa.name, ()), "-ffp-contract=fast", f"-DLANES={isa.lanes}", f"-DSUMS={sums}"]
+    products = 1
+    if arithmetic == "int8":
+        instruction, products = next(step for flag, step in _INTEGER_STEPS.items() if flag in hardware.flags)
+        options.append(f'-DINSTRUCTION="{instruction}"')
     library = ctypes.CDLL(str(toolchain.openmp_library([Path(__file__).with_name("limits.c")], *options)))
     library.multiply_add.argtypes = [ctypes.c_int64] * 2
     library.read_memory.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 4]
 
     pieces = 128 * threads
-    arithmetic = Probe(functools.partial(library.multiply_add, pieces, _STEPS), pieces * _STEPS * sums * isa.lanes * 2)
+    operations = pieces * _STEPS * sums * isa.lanes * products * 2
+    multiply = Probe(functools.partial(library.multiply_add, pieces, _STEPS), operations)
     megabytes = min(16 * threads, 256)
     size = megabytes * _PIECE_BYTES
     blocks = itertools.cycle(
@@ -50,13 +64,13 @@ def probes(hardware: Hardware) -> tuple[Probe, list[Probe]]:
     def read(streams: int, ahead: int) -> None:
         library.read_memory(next(blocks).data_ptr(), megabytes, _PIECE_BYTES, streams, ahead)
 
-    return arithmetic, [Probe(functools.partial(read, *pattern), size) for pattern in _READS]
+    return multiply, [Probe(functools.partial(read, *pattern), size) for pattern in _READS]
 
 
-def measure(hardware: Hardware, seconds: float = 0.15) -> tuple[float, float]:
-    """FLOP/s and bytes/s at torch's thread count, in the machine's quietest moment."""
-    arithmetic, reads = probes(hardware)
-    every = [arithmetic, *reads]
+def measure(hardware: Hardware, arithmetic: str, seconds: float = 0.15) -> tuple[float, float]:
+    """Operations/s and bytes/s at torch's thread count, in the machine's quietest moment."""
+    multiply, reads = probes(hardware, arithmetic)
+    every = [multiply, *reads]
     samples = timing.interleave([probe.call for probe in every], seconds, most=200)
     peak, *bandwidths = (probe.amount / min(taken) for probe, taken in zip(every, samples, strict=True))
     return peak, max(bandwidths)

@@ -14,8 +14,8 @@ import torch
 
 from tilewright.measure import check, inputs, limits, timing
 from tilewright.measure.conditions import Conditions, constant_bytes
-from tilewright.ops import registry
-from tilewright.ops.family import Tensors
+from tilewright.ops import memory, registry
+from tilewright.ops.family import Constants, Tensors
 from tilewright.runtime import kernel, loader
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.space import Workload
@@ -30,15 +30,15 @@ class Runner:
     def __init__(self) -> None:
         self._default_threads = torch.get_num_threads()
         self._problem: _Problem | None = None
-        self._limits = functools.cache(lambda hardware, _: limits.measure(hardware))
+        self._limits = functools.cache(lambda hardware, arithmetic, _: limits.measure(hardware, arithmetic))
         gc.freeze()  # keeps collections, which can start inside a timing, short
 
     def default_threads(self) -> int:
         return self._default_threads
 
-    def limits(self, hardware: Mapping[str, Any], threads: int) -> tuple[float, float]:
+    def limits(self, hardware: Mapping[str, Any], arithmetic: str, threads: int) -> tuple[float, float]:
         torch.set_num_threads(threads)
-        return self._limits(Hardware.from_dict(hardware), threads)
+        return self._limits(Hardware.from_dict(hardware), arithmetic, threads)
 
     def prepare(self, workload: Mapping[str, Any], conditions: Mapping[str, Any]) -> None:
         self.release()
@@ -70,12 +70,15 @@ class _Problem:
             workload.size, torch.Generator().manual_seed(conditions.seed)
         )
         size = max(constant_bytes(self.op), 1)
-        self._copies = timing.cold_copies(size, workload.hardware) if conditions.cold else 1
+        self._copies = self._copies_of(size)
         layouts = functools.lru_cache(maxsize=max(_PACKED_BYTES // ((self._copies + 1) * size), 2))
         self._checked_on, self._timed_on = layouts(self._pack_for_check), layouts(self._pack_for_timing)
 
+    def _copies_of(self, size: int) -> int:
+        return timing.cold_copies(size, self.workload.hardware) if self.conditions.cold else 1
+
     @functools.cached_property
-    def _timing_inputs(self) -> tuple[Tensors, Tensors]:
+    def _timing_inputs(self) -> tuple[Constants, Tensors]:
         return inputs.make(self.workload, self.conditions)
 
     def check(self, artifact: Artifact) -> float:
@@ -85,8 +88,11 @@ class _Problem:
     def call(self, artifact: Artifact | None) -> timing.Call:
         constants, variables = self._timing_inputs
         if artifact is None:
-            baseline = self.side.baseline()
-            copies = itertools.cycle([{name: t.clone() for name, t in constants.items()} for _ in range(self._copies)])
+            baseline, first = self.side.baseline(), self.side.for_baseline(constants)
+            count = self._copies_of(sum(tensor.nbytes for tensor in first.values()))
+            copies = itertools.cycle(
+                [first, *({name: t.clone() for name, t in first.items()} for _ in range(1, count))]
+            )
             return lambda: baseline(**variables, **next(copies))
         packed, turns = self._timed_on(json.dumps(artifact["layout"]))
         layers, arguments = list(map(self._kernel(artifact)._layer, packed)), tuple(variables.values())
@@ -102,5 +108,6 @@ class _Problem:
 
     def _pack_for_timing(self, layout: str) -> tuple[list[tuple[Any, ...]], Iterator[int]]:
         """Candidates of one layout share the turns, so none inherits a weight that another just read."""
-        packed = [kernel.pack(self.op, self._timing_inputs[0], json.loads(layout)) for _ in range(self._copies)]
+        first = kernel.pack(self.op, self._timing_inputs[0], json.loads(layout))
+        packed = [first, *(tuple(map(memory.duplicate, first)) for _ in range(1, self._copies))]
         return packed, itertools.cycle(range(self._copies))

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
 
-from tilewright.ops import memory
-from tilewright.ops.family import Case, Tensors, TensorSide
+from tilewright.ops import epilogues, memory
+from tilewright.ops.family import Case, Tensors, TensorSide, sizes_to_check
 from tilewright.search_space.cpu.blocking import Panels
-from tilewright.search_space.cpu.linear import MAX_ROWS
 from tilewright.search_space.operators.linear import Linear
 
-_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
-_EPSILON = torch.finfo(torch.float32).eps
 # The reference widens this many weights to float64 at a time.
 _REFERENCE_BLOCK = 1 << 22
 
@@ -48,9 +39,7 @@ class LinearTensors(TensorSide):
         return {"weight": packed, **copies}
 
     def cases(self, size: int, generator: torch.Generator) -> tuple[Tensors, list[Case]]:
-        op = self.op
-        # A run-time m has a tile for every height, and more blocks past its tuned size.
-        sizes = sorted({size, *range(1, MAX_ROWS + 1), 2 * size + 1}) if op.dynamic else [size]
+        op, sizes = self.op, sizes_to_check(self.op, size)
         # The scale keeps the product near 1, where the activations bend.
         scales = {"weight": max(op.k, 1) ** -0.5}
         inputs = {
@@ -86,8 +75,6 @@ class LinearTensors(TensorSide):
             products.append(x @ block.double().T)
             norms.append(block.double().norm(dim=1))
         value = torch.cat(products, dim=1).mul_(op.alpha)
-        # Each of k additions rounds a sum of about sqrt(k) terms' size, and the errors add in
-        # quadrature: a fifth of ε·‖x‖·‖w‖. The rest of `size` covers the epilogue's roundings.
         size = torch.outer(x.norm(dim=1), torch.cat(norms)).mul_(abs(op.alpha))
         if bias is not None and op.beta != 0:
             value += op.beta * bias.double()
@@ -96,10 +83,8 @@ class LinearTensors(TensorSide):
             value, size = value.T, size.T
         if residual is not None:
             size += residual.abs()
-        expected = self._finish(value, residual)
-        rounding = torch.finfo(getattr(torch, op.dtype))
-        tolerance = size.mul_(6 * _EPSILON).add_(expected.abs().add_(rounding.tiny), alpha=0.51 * rounding.eps)
-        return expected, tolerance
+        expected = epilogues.finish(op.steps, value, residual)
+        return expected, epilogues.tolerance(size, expected, op.dtype)
 
     def baseline(self) -> Callable[..., torch.Tensor]:
         op = self.op
@@ -120,14 +105,9 @@ class LinearTensors(TensorSide):
                 value = torch.addmm(bias, x, weight.T, alpha=op.alpha, beta=op.beta)
             if op.transpose_output:
                 value = value.T.contiguous()
-            return self._finish(value, residual) if op.epilogue else value
+            return epilogues.finish(op.steps, value, residual) if op.epilogue else value
 
         return run
-
-    def _finish(self, value: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
-        for step in self.op.steps:
-            value = _ACTIVATIONS[step](value) if step != "residual" or residual is None else value + residual
-        return value
 
     def _rows_of(self, weight: torch.Tensor) -> torch.Tensor:
         """The weight as (n, k)."""

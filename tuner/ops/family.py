@@ -5,12 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from tilewright.search_space.cpu.blocking import MAX_ROWS
 from tilewright.search_space.operators.base import Operator
 
 Tensors = Mapping[str, torch.Tensor]
+Constants = Mapping[str, Any]  # tensors and quantised weights
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,32 @@ class TensorSide(ABC):
         self.op = op
 
     @abstractmethod
-    def pack(self, constants: Tensors, layout: Mapping[str, int]) -> Tensors:
+    def pack(self, constants: Constants, layout: Mapping[str, int]) -> Tensors:
         """Private copies of the constants, as a kernel with this layout reads them."""
 
     @abstractmethod
-    def cases(self, size: int, generator: torch.Generator) -> tuple[Tensors, list[Case]]:
+    def cases(self, size: int, generator: torch.Generator) -> tuple[Constants, list[Case]]:
         """Random constants, and cases over them that reach all the code of a kernel tuned at `size`."""
 
     @abstractmethod
     def baseline(self) -> Callable[..., torch.Tensor]:
         """What a torch user would write. It takes the inputs by name."""
+
+    def for_baseline(self, constants: Constants) -> Tensors:
+        """Private copies of the constants, as the baseline takes them."""
+        return {name: tensor.clone() for name, tensor in constants.items()}
+
+    def showcase(self, size: int, generator: torch.Generator) -> tuple[Constants, Tensors, torch.Tensor]:
+        """Constants and inputs for a benchmark, and the result from which everyone's error is taken."""
+        constants, cases = self.cases(size, generator)
+        case = next(case for case in cases if case.expected.shape == self.op.output.shape_at(size))
+        return constants, {name: tensor.contiguous() for name, tensor in case.variables.items()}, case.expected
+
+    def variant(self, constants: Constants, number: int) -> Constants:
+        """Constants like these that differ for each number. Those for 0 are equal to them."""
+        return {name: tensor.roll(number) for name, tensor in constants.items()}
+
+
+def sizes_to_check(op: Operator, size: int) -> list[int]:
+    """A run-time m has a tile for every height, and more blocks past its tuned size."""
+    return sorted({size, *range(1, MAX_ROWS + 1), 2 * size + 1}) if op.dynamic else [size]

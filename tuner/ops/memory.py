@@ -23,3 +23,7 @@ def allocate(elements: int, dtype: torch.dtype) -> torch.Tensor:
     with contextlib.suppress(OSError):  # a kernel without transparent huge pages
         pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
     return raw[start : start + size].view(dtype)
+
+
+def duplicate(tensor: torch.Tensor) -> torch.Tensor:
+    return allocate(tensor.numel(), tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 from tilewright.errors import InputError
 from tilewright.records.record import Key, hardware_key
 from tilewright.search_space.cpu.linear import LinearSpace
+from tilewright.search_space.cpu.quantized_linear import QuantizedLinearSpace
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.linear import Linear
+from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 from tilewright.search_space.space import Knobs, Space, Workload
 
 if TYPE_CHECKING:
@@ -32,6 +34,12 @@ class Family:
 FAMILIES = {
     Linear.family: Family(
         Linear, LinearSpace, "tilewright.schedules.cpu.linear:schedule", "tilewright.ops.dense:LinearTensors"
+    ),
+    QuantizedLinear.family: Family(
+        QuantizedLinear,
+        QuantizedLinearSpace,
+        "tilewright.schedules.cpu.quantized_linear:schedule",
+        "tilewright.ops.quantized:QuantizedLinearTensors",
     ),
 }
 

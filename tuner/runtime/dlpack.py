@@ -10,7 +10,9 @@ import torch
 import tvm_ffi
 
 from tilewright.errors import Error, InputError
+from tilewright.ops.quantized_weight import checked_weight
 from tilewright.search_space.operators.base import Operator, TensorSpec
+from tilewright.search_space.operators.quantized_linear import WeightSpec
 
 
 def view(value: Any, spec: TensorSpec, *, writable: bool = False) -> torch.Tensor:
@@ -41,7 +43,9 @@ def refuse_tracing() -> None:
         raise Error("a kernel cannot be traced or run on fake tensors; call it outside the traced code")
 
 
-def constant(value: Any, spec: TensorSpec) -> torch.Tensor:
+def constant(value: Any, spec: TensorSpec) -> Any:
+    if isinstance(spec, WeightSpec):
+        return checked_weight(value, spec.format, spec.shape_at())
     tensor = view(value, spec)
     if tensor.shape != spec.shape:
         raise InputError(f"{spec.name} must have shape {spec.shape}, not {tuple(tensor.shape)}")
@@ -69,7 +73,7 @@ def like(original: Any, tensor: torch.Tensor) -> Any:
     """`tensor` as the kind of tensor that `original` is."""
     if isinstance(original, tvm_ffi.Tensor):
         return tvm_ffi.from_dlpack(tensor)
-    return tensor.numpy() if _is_numpy(original) else tensor
+    return tensor.numpy() if _is_numpy(original) and tensor.dtype != torch.bfloat16 else tensor
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

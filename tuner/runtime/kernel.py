@@ -12,7 +12,7 @@ import torch
 
 from tilewright.errors import Error, InputError
 from tilewright.ops import registry
-from tilewright.ops.family import Tensors
+from tilewright.ops.family import Constants
 from tilewright.runtime import dlpack
 from tilewright.runtime.loader import Launcher
 from tilewright.search_space.operators.base import Operator, TensorSpec
@@ -130,7 +130,7 @@ class Kernel:
         return target
 
 
-def pack(op: Operator, constants: Tensors, layout: Mapping[str, int]) -> tuple[Any, ...]:
+def pack(op: Operator, constants: Constants, layout: Mapping[str, int]) -> tuple[Any, ...]:
     """The constants as a kernel takes them."""
     packed = registry.tensor_side(op).pack(constants, layout)
     tensors = (packed[spec.name] for spec in op.constants)

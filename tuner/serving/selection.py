@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,11 +86,11 @@ def tuned_here(db: Path) -> list[tuple[str | None, Operator]]:
 def _candidates(op: Operator, db: Path) -> tuple[list[Selection], int]:
     """For each machine, thread count and layout, the best records that can run here."""
     groups: dict[tuple[str, int, str], dict[int, Choice]] = defaultdict(dict)
-    unusable = 0
+    unusable, spaces = 0, functools.cache(registry.space_of)
     with Store(db) as database:
         for key in database.keys_of(op.key):
             for record in database.standings(key):
-                choice = choice_of(record)
+                choice = choice_of(record, spaces)
                 if choice is None or record.key != key or not choice.space.flags(choice.knobs) <= detect().flags:
                     unusable += 1
                     continue
@@ -98,17 +99,17 @@ def _candidates(op: Operator, db: Path) -> tuple[list[Selection], int]:
     return [Selection(choices, hardware, threads) for (hardware, threads, _), choices in groups.items()], unusable
 
 
-def space_of(record: Record) -> Space:
+def space_of(record: Record, spaces: Callable[[Workload], Space] = registry.space_of) -> Space:
     op = registry.operator_from(record.operator)
     if record.size not in op.sizes:
         raise InputError(f"{op} has no size {record.size}")
-    return registry.space_of(Workload(op, record.size, Hardware.from_dict(record.hardware), record.threads))
+    return spaces(Workload(op, record.size, Hardware.from_dict(record.hardware), record.threads))
 
 
-def choice_of(record: Record) -> Choice | None:
+def choice_of(record: Record, spaces: Callable[[Workload], Space] = registry.space_of) -> Choice | None:
     """What a record means to this release, or None if it names no candidate."""
     try:
-        space = space_of(record)
+        space = space_of(record, spaces)
     except InputError:
         return None
     knobs = space.adopt(record.knobs, record.knobs_version)

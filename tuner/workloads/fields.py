@@ -10,13 +10,17 @@ from typing import Any
 
 from tilewright.errors import InputError
 from tilewright.ops import registry
-from tilewright.search_space.operators.base import DTYPE_BYTES, Dynamic, Operator, one_of, whole_number
+from tilewright.search_space.operators.base import FLOATS, Dynamic, Operator, one_of, whole_number
 from tilewright.search_space.operators.linear import WEIGHT_LAYOUTS, canonical_epilogue, float32_factor
+from tilewright.search_space.operators.quantized_linear import ACTIVATIONS, FORMAT_FIELDS, INPUT_DTYPES, OUTPUT_DTYPES
+from tilewright.search_space.operators.weight_formats import SCALES, ZEROS, code_type_name
 
 _DTYPES = {
     **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     "bf16": "bfloat16",
+    **dict.fromkeys(("e4m3", "fp8_e4m3", "e4m3_float8"), "float8_e4m3fn"),
+    **dict.fromkeys(("e5m2", "fp8_e5m2", "e5m2_float8"), "float8_e5m2"),
 }
 _FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1", "1.0"), True),
@@ -26,8 +30,15 @@ _ALIASES = {
     **dict.fromkeys(("operator", "family"), "op"),
     **dict.fromkeys(("notes", "comment", "comments", "remark", "remarks", "description"), "note"),
     "data_type": "dtype",
+    "groupsize": "group_size",
+    "weight_dtype": "weight",
 }
 _REQUIRED = ("m", "n", "k")
+# The fields that only one family has. Another's row may hold the value that changes nothing.
+_OWN_FIELDS: dict[str, dict[str, Any]] = {
+    "linear": {"alpha": 1, "beta": 1, "weight_layout": "nk", "transpose_output": False},
+    "quantized_linear": {**dict.fromkeys(("weight", "activations", "out_dtype", *FORMAT_FIELDS)), "act_order": False},
+}
 # 1.000 and 4,096: a decimal mark in one country is a thousands mark in the next.
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+", re.ASCII)
 
@@ -71,6 +82,12 @@ def named_operator(values: Mapping[str, Any]) -> tuple[str | None, Operator]:
             raise FieldError(name, f"{name} is missing")
     fields.pop("note", None)
     label, family = fields.pop("name", None), fields.pop("op", "linear")
+    for owner, own in _OWN_FIELDS.items():
+        for name, neutral in own.items() if owner != family else ():
+            if fields.pop(name, neutral) != neutral:
+                raise FieldError(name, f"{name} is a field of {owner}, and this operator is a {family}")
+    if family == "linear" and fields.get("dtype", "float32") not in FLOATS:
+        raise FieldError("dtype", f"dtype must be one of {', '.join(FLOATS)}, not {fields['dtype']!r}")
     return label, registry.operator_from({"family": family, **fields})
 
 
@@ -122,6 +139,12 @@ def _extent(name: str, value: Any) -> int | Dynamic:
     return _integer(name, value)
 
 
+def _group_size(name: str, value: Any) -> int | None:
+    if _word(value).replace("\u2212", "-") in ("-1", "-1.0", "none", "null", "-"):
+        return None
+    return whole_number(name, _integer(name, value), lowest=1)
+
+
 def _flag(name: str, value: Any) -> bool:
     if _word(value) not in _FLAGS:
         raise InputError(f"{name} must be true or false, not {value!r}")
@@ -145,16 +168,24 @@ def _epilogue(_: str, value: Any) -> str | None:
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "name": _label,
     "note": _label,
-    "op": lambda name, value: one_of(name, _word(value), registry.FAMILIES),
+    "op": lambda name, value: one_of(name, re.sub(r"[ -]", "_", _word(value)), registry.FAMILIES),
     "m": _extent,
     "n": _integer,
     "k": _integer,
-    "dtype": lambda name, value: one_of(name, dtype_name(value), DTYPE_BYTES),
+    "dtype": lambda name, value: one_of(name, dtype_name(value), INPUT_DTYPES),
     "bias": _flag,
     "epilogue": _epilogue,
     "alpha": _factor,
     "beta": _factor,
     "weight_layout": lambda name, value: one_of(name, _word(value), WEIGHT_LAYOUTS),
     "transpose_output": _flag,
+    "weight": lambda _, value: code_type_name(_word(value)),
+    "group_size": _group_size,
+    "scales": lambda name, value: one_of(name, _word(value), SCALES),
+    "zeros": lambda name, value: one_of(name, _word(value), ZEROS),
+    "scale_dtype": lambda name, value: one_of(name, dtype_name(value), FLOATS),
+    "act_order": _flag,
+    "activations": lambda name, value: one_of(name, dtype_name(value), ACTIVATIONS),
+    "out_dtype": lambda name, value: one_of(name, dtype_name(value), OUTPUT_DTYPES),
 }
 FIELDS = tuple(_PARSERS)

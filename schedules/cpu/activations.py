@@ -1,0 +1,132 @@
+"""The first pass of a low-bit product: x is widened or quantised, and laid out as the steps read it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+
+from tvm import tirx
+
+from tilewright.schedules.cpu import lookup
+from tilewright.schedules.cpu.decoders import step_order
+from tilewright.schedules.cpu.dots import Dot
+from tilewright.schedules.cpu.emit import Expr, Memory, bits_as, fold_lanes, let, loop, splat, vector_type, zeros
+from tilewright.search_space.cpu.blocking import ceil_div, round_up
+from tilewright.search_space.cpu.code_panels import CodePanels
+from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.operators.quantized_linear import SMALLEST_MAGNITUDE
+
+# Inputs are handled this many at a time, which is whole units of every format.
+_CHUNK = 32
+_LINE_WORDS = CACHE_LINE // 4
+# Adding 1.5 · 2^23 rounds to an integer, and leaves that integer in the low bits.
+_ROUND, _ROUND_BITS = 12582912.0, 0x4B400000
+_INFINITY_BITS = 0x7F800000
+
+
+class Activations:
+    """`words` holds the rows, `stride` apart. With integer arithmetic a row ends in three words for
+    each block: its `scale`, the `start` of its integer sums, and the `sum` that zeros multiply."""
+
+    def __init__(self, panels: CodePanels, dot: Dot, m: Expr, x: Memory, weight: Memory) -> None:
+        self.op, self.panels, self.dot = panels.op, panels, dot
+        self._x, self._weight = x, weight
+        self._tables = panels.run == 1
+        self.unit_words = lookup.WORDS_PER_UNIT if self._tables else panels.unit // dot.products
+        # A block's last chunk is stored whole, and the next block overwrites the excess.
+        self._facts_at = panels.units * self.unit_words + _CHUNK
+        # An odd number of cache lines from row to row spreads the rows over all sets of L1.
+        self.stride = (ceil_div(self._facts_at + 3 * panels.blocks, _LINE_WORDS) | 1) * _LINE_WORDS
+        self.words = Memory.workspace("uint32", m * self.stride)
+
+    def scale(self, row: Expr, block: Expr) -> Expr:
+        return self._fact("float32", row, block, 0)
+
+    def start(self, row: Expr, block: Expr) -> Expr:
+        return self._fact("int32", row, block, 1)
+
+    def sum(self, row: Expr, block: Expr) -> Expr:
+        """Of the block's integers, and with "rescale" zeros, of the values that they stand for."""
+        return self._fact("int32" if self.op.exact else "float32", row, block, 2)
+
+    def _fact(self, dtype: str, row: Expr, block: Expr, number: int) -> Expr:
+        """`row` is where the row starts in `words`."""
+        return splat(bits_as(dtype, self.words.load(row + block * 3 + (self._facts_at + number))), self.panels.lanes)
+
+    def prepare(self, row: Expr) -> None:
+        panels = self.panels
+        whole = panels.blocks - (panels.last_block != panels.block)
+        with loop(0, whole) as block:
+            self._block(row, block, panels.block)
+        if whole < panels.blocks:
+            self._block(row, whole, panels.last_block)
+
+    def _block(self, row: Expr, block: Expr, length: int) -> None:
+        chunks = self._read(row, let(block * self.panels.block), length)
+        target = let(row * self.stride + block * (self.panels.block_units * self.unit_words))
+        if self.op.activations == "int8":
+            chunks, scale = self._quantize(chunks)
+            self._write_facts(let(row * self.stride + block * 3 + self._facts_at), chunks, scale)
+        if self._tables:
+            values = Memory.stack("int16", len(chunks) * _CHUNK)
+            for number, chunk in enumerate(chunks):
+                values.store(number * _CHUNK, chunk.astype(vector_type("int16", _CHUNK)), _CHUNK)
+            lookup.write_tables(self.panels, values, self.panels.units_in(length), self.words, target)
+            return
+        unit, words = step_order(self.panels, self.dot.products), _CHUNK // self.dot.products
+        order = [start + k for start in range(0, _CHUNK, len(unit)) for k in unit]
+        for number, chunk in enumerate(chunks):
+            ordered = tirx.Shuffle([let(chunk.astype(vector_type(self.dot.x_dtype, _CHUNK)))], order)
+            self.words.store(target + number * words, bits_as("uint32", ordered), words)
+
+    def _read(self, row: Expr, first: Expr, length: int) -> list[Expr]:
+        """A block in float32, which holds every input exactly, padded with zeros."""
+        op, padded = self.op, round_up(length, _CHUNK)
+        one_by_one = op.weight.act_order or op.dtype == "int4"
+        if length == padded and not one_by_one:
+            return [let(self._x.load_float(row * op.k + first + at, _CHUNK)) for at in range(0, length, _CHUNK)]
+        staged = Memory.stack(self._x.dtype, padded)
+        staged.store(padded - _CHUNK, zeros(staged.storage, _CHUNK), _CHUNK)
+        if one_by_one:
+            with loop(0, length) as i:
+                staged.store(i, self._element(row, first + i))
+        else:
+            staged.store(0, self._x.load(row * op.k + first, length), length)
+        return [let(staged.load_float(at, _CHUNK)) for at in range(0, padded, _CHUNK)]
+
+    def _element(self, row: Expr, k: Expr) -> Expr:
+        if self.op.weight.act_order:
+            k = let(bits_as("int32", self._weight.load(k * 4 + self.panels.order_at, 4)).astype("int64"))
+        if self.op.dtype != "int4":
+            return self._x.load(row * self.op.k + k)
+        pair = self._x.load(row * (self.op.k // 2) + (k >> 1)).astype("int32")
+        return ((pair << (28 - (k & 1).astype("int32") * 4)) >> 28).astype("int8")
+
+    def _quantize(self, chunks: list[Expr]) -> tuple[list[Expr], Expr]:
+        """int32 chunks, and their scale. A NaN or an infinity makes the scale a NaN."""
+        if not self.op.quantizes_x:
+            return [let(chunk.astype(vector_type("int32", _CHUNK))) for chunk in chunks], tirx.const(1, "float32")
+        # Magnitudes order as their bits do, with NaNs on top.
+        bits = functools.reduce(tirx.max, (bits_as("int32", chunk) & 0x7FFFFFFF for chunk in chunks))
+        largest = let(fold_lanes(bits, _CHUNK, tirx.max))
+        magnitude = let(tirx.max(bits_as("float32", largest), tirx.const(SMALLEST_MAGNITUDE, "float32")))
+        factor = let(splat(127.0 / magnitude, _CHUNK))
+        scale = tirx.Select(largest < _INFINITY_BITS, magnitude / 127.0, tirx.const(math.nan, "float32"))
+        return [let(bits_as("int32", chunk * factor + _ROUND) - _ROUND_BITS) for chunk in chunks], let(scale)
+
+    def _write_facts(self, at: Expr, chunks: list[Expr], scale: Expr) -> None:
+        op, codes = self.op, self.op.weight.codes
+
+        def total(values: list[Expr]) -> Expr:
+            return let(fold_lanes(functools.reduce(operator.add, values), _CHUNK, operator.add))
+
+        integers = total(chunks)
+        start = integers * (self.dot.code_shift - codes.offset)
+        if self._tables:
+            start += total([tirx.min(chunk, zeros("int32", _CHUNK)) for chunk in chunks]) * (2**codes.bits - 1)
+        for_zeros = integers
+        if not op.exact:
+            for_zeros = integers.astype("float32") * (scale if op.weight.zeros == "rescale" else 1 / codes.spacing)
+        for number, fact in enumerate((scale * codes.spacing, start, for_zeros)):
+            self.words.store(at + number, bits_as("uint32", fact))

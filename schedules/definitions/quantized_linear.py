@@ -1,0 +1,80 @@
+"""The low-bit linear layer in TE, over the portable layout. One definition serves every format."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tvm import te, tirx
+
+from tilewright.schedules.definitions.linear import Contraction, with_steps
+from tilewright.search_space.operators.quantized_linear import SMALLEST_MAGNITUDE, QuantizedLinear
+
+
+def define(op: QuantizedLinear) -> Contraction:
+    m = te.var("m", "int64") if op.dynamic else op.m
+    tensors = {
+        spec.name: ([m if extent is None else extent for extent in spec.shape], spec.dtype)
+        for spec in op.inputs
+        if spec.name != "weight"
+    }
+    tensors |= {name: (list(shape), dtype) for name, (shape, dtype) in op.weight.tensors(op.n, op.k).items()}
+    inputs = {name: te.placeholder(shape, dtype, name) for name, (shape, dtype) in tensors.items()}
+    sums = "int32" if op.exact else "float32"
+
+    x = te.compute((m, op.k), lambda i, k: _input(op, inputs, i, k).astype(sums), "ordered")
+    if op.quantizes_x:
+        x = _rounded(op, x)
+    weight = te.compute((op.n, op.k), lambda j, k: _weight(op, inputs, j, k).astype(sums), "dequantized")
+    k = te.reduce_axis((0, op.k), "k")
+    product = te.compute((m, op.n), lambda i, j: te.sum(x[i, k] * weight[j, k], axis=k), "product")
+
+    def biased(i: Any, j: Any) -> Any:
+        return product[i, j] + inputs["bias"][j].astype(sums) if op.bias else product[i, j]
+
+    return with_steps(inputs, product, te.compute((m, op.n), biased, "biased"), op.steps, op.out_dtype)
+
+
+def _input(op: QuantizedLinear, inputs: dict[str, Any], i: Any, k: Any) -> Any:
+    k = inputs["order"][k] if op.weight.act_order else k
+    if op.dtype == "int4":
+        return (inputs["x"][i, k // 2].astype("int32") << (28 - k.astype("int32") % 2 * 4)) >> 28
+    return inputs["x"][i, k]
+
+
+def _rounded(op: QuantizedLinear, x: Any) -> Any:
+    """Each block of a row, rounded to the multiples of its largest magnitude over 127."""
+    within = te.reduce_axis((0, op.block), "within")
+    largest = te.compute(
+        (x.shape[0], math.ceil(op.k / op.block)),
+        lambda i, b: te.max(te.abs(x[i, tirx.min(b * op.block + within, op.k - 1)]), axis=within),
+        "largest",
+    )
+
+    def rounded(i: Any, k: Any) -> Any:
+        magnitude = tirx.max(largest[i, k // op.block], tirx.const(SMALLEST_MAGNITUDE, "float32"))
+        return te.nearbyint(x[i, k] * (127.0 / magnitude)) * (magnitude / 127.0)
+
+    return te.compute(x.shape, rounded, "rounded")
+
+
+def _weight(op: QuantizedLinear, inputs: dict[str, Any], j: Any, k: Any) -> Any:
+    form, bits, codes = op.weight, op.weight.codes.bits, inputs["codes"]
+    first, last = k * bits // 8, (k * bits + bits - 1) // 8
+    two_bytes = codes[j, first].astype("int32") | codes[j, last].astype("int32") << 8
+    code = (two_bytes >> (k * bits % 8).astype("int32")) & (2**bits - 1)
+    if form.codes.integer:
+        level = (code - form.codes.offset).astype("float32")
+    else:
+        level = te.compute((2**bits,), lambda c: _pick(form.codes.levels, c), "levels")[code]
+
+    at = (0, 0) if form.scales == "tensor" else (j, k // (form.group_size or op.k))
+    scale = inputs["scales"][at].astype("float32") if "scales" in inputs else 1.0
+    zero = inputs["zeros"][at].astype("float32") if "zeros" in inputs else 0.0
+    return level * scale - zero if form.zeros == "rescale" else (level - zero) * scale
+
+
+def _pick(levels: tuple[float, ...], code: Any, first: int = 0) -> Any:
+    if (half := len(levels) // 2) == 0:
+        return tirx.const(levels[0], "float32")
+    return tirx.Select(code < first + half, _pick(levels[:half], code, first), _pick(levels[half:], code, first + half))

@@ -1,0 +1,98 @@
+"""An analytic model of the CPU low-bit linear layer. Its terms are the learned model's features."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tilewright.search_space.cpu.blocking import Grid, ceil_div, unevenness
+from tilewright.search_space.cpu.code_panels import CodePanels
+from tilewright.search_space.cpu.linear_cost import (
+    FAR_BYTES_PER_CYCLE,
+    L2_BYTES_PER_CYCLE,
+    LAUNCH_CYCLES,
+    TASK_CYCLES,
+    TILE_CYCLES,
+    Cost,
+)
+from tilewright.search_space.hardware import Hardware
+from tilewright.search_space.space import Knobs
+
+
+@dataclass(frozen=True)
+class Dot:
+    """A way to multiply: one step takes `products` values of K in each lane, in `operations` instructions."""
+
+    products: int
+    operations: float
+
+
+DOTS = {
+    "fma": Dot(1, 1),
+    "vnni": Dot(4, 1),
+    "sdot": Dot(4, 1),
+    "maddubs": Dot(4, 1.6),
+    "portable": Dot(2, 1.6),
+    "lookup": Dot(4, 1.6),
+}
+_OPERATIONS_PER_CYCLE = 2
+_LATENCY = 4
+# The share of the weight's transfer time that arithmetic does not hide, by kind of prefetch.
+_EXPOSED = {"none": 0.5, "close": 0.3, "near": 0.25, "far": 0.3, "next": 0.15}
+
+
+def analyse(m: int, hardware: Hardware, knobs: Knobs, panels: CodePanels, grid: Grid) -> Cost:
+    op, dot, rows, vectors = panels.op, DOTS[knobs["dot"]], knobs["rows"], knobs["vectors"]
+    threads, in_tiles = knobs["threads"], knobs["decode"] == "tile"
+    steps = panels.units * panels.unit / dot.products
+    all_vectors = panels.columns / panels.lanes
+    k_blocks = ceil_div(panels.blocks, knobs["block_k"])
+    shared = knobs["block_k"] * panels.block * panels.width * (4 / dot.products if in_tiles else panels.bits / 8)
+
+    # Instructions to decode one vector for one step. They can use ports that cannot multiply.
+    decoding = 2.0 if knobs["dot"] == "fma" else 0 if panels.bits == 8 else 0.8
+    scaling = 1.5 if op.exact or knobs["dot"] == "fma" else 2.5 + (op.weight.zeros != "none")
+    compute = 0.0
+    for height, tiles in ((rows, m // rows), (m % rows, m % rows > 0)):
+        operations = vectors * (height * dot.operations + (0 if in_tiles else decoding))
+        if knobs["dot"] == "lookup":
+            operations = vectors * panels.bits * (0.4 + 1.2 * height) / 4
+        step = max(operations / _OPERATIONS_PER_CYCLE, (height + vectors) / 2, _LATENCY / 2)
+        if in_tiles and shared > hardware.l1:
+            step = 1.03 * max(step, vectors * panels.lanes * 4 / L2_BYTES_PER_CYCLE)
+        step += 0.05 * (height + vectors) + 0.5 * dot.products / (knobs["unroll"] * panels.unit)
+        ends = panels.blocks * (height * vectors * scaling / _OPERATIONS_PER_CYCLE + vectors + 2)
+        compute += tiles * all_vectors / vectors * (step * steps + ends + k_blocks * (TILE_CYCLES + height * vectors))
+    tile_decoding = in_tiles * grid.parts_m * all_vectors * steps * (1 + decoding / _OPERATIONS_PER_CYCLE)
+
+    x_bytes = min(grid.block_m * rows, m) * op.k * 4 / dot.products
+    x_reads = grid.panels if x_bytes + shared > 0.7 * hardware.l2 else grid.parts_n if knobs["outer"] == "n" else 1
+    x_far = (x_reads if grid.parts_m > 1 or x_reads == grid.panels else 1) * m * op.k * 4 / dot.products
+    x_far /= FAR_BYTES_PER_CYCLE
+    weight_far = grid.parts_m * panels.bytes / FAR_BYTES_PER_CYCLE
+    exposed = _EXPOSED[knobs["prefetch"]] * min(weight_far, compute) + 0.3 * x_far
+
+    work = max(compute + tile_decoding, weight_far) + exposed + grid.count * TASK_CYCLES
+    task = work / grid.count
+    largest = task * unevenness(m / rows, grid.parts_m) * unevenness(op.n / panels.width, grid.parts_n)
+    span = (ceil_div(grid.count, threads) - 1) * task + largest
+    cycles = span + (LAUNCH_CYCLES + 0.1 * task if threads > 1 else 0)
+
+    features = [
+        math.log(cycles),
+        *(term / work for term in (compute, tile_decoding, exposed, x_far, weight_far, span * threads)),
+        rows * vectors / hardware.vector.registers,
+        (rows + vectors) / (rows * vectors),
+        m % rows / m,
+        shared / hardware.l1,
+        x_bytes / hardware.l2,
+        grid.count / threads,
+        min(grid.block_m * rows, m),
+        k_blocks,
+        in_tiles,
+        knobs["dot"] == "lookup",
+        knobs["outer"] == "m",
+        *(knobs[name] for name in ("threads", "rows", "vectors", "unroll")),
+        *(knobs["prefetch"] == kind for kind in _EXPOSED),
+    ]
+    return Cost(cycles, [float(feature) for feature in features])

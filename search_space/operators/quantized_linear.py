@@ -1,0 +1,190 @@
+"""The linear layer with a low-bit weight."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from tilewright.errors import InputError
+from tilewright.search_space.operators.base import (
+    DTYPE_BYTES,
+    FLOATS,
+    Dynamic,
+    Operator,
+    TensorSpec,
+    dtype_of,
+    flag,
+    one_of,
+    whole_number,
+)
+from tilewright.search_space.operators.linear import canonical_epilogue
+from tilewright.search_space.operators.weight_formats import WeightFormat
+
+INTEGER_INPUTS = ("int8", "int4")
+INPUT_DTYPES = (*FLOATS, "float8_e4m3fn", "float8_e5m2", *INTEGER_INPUTS)
+OUTPUT_DTYPES = (*FLOATS, "int32")
+ACTIVATIONS = ("float32", "int8")
+FORMAT_FIELDS = ("group_size", "scales", "zeros", "scale_dtype", "act_order")
+
+# The most inputs that share one activation scale. Their int8 sum then fits an int16.
+LONGEST_BLOCK = 128
+# A block's largest magnitude counts as at least this, so that 127 over it is finite.
+SMALLEST_MAGNITUDE = 2.0**-120
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightSpec(TensorSpec):
+    """An operand that is a `QuantizedWeight`."""
+
+    format: WeightFormat
+
+    def bytes_at(self, size: int) -> int:
+        tensors = self.format.tensors(*self.shape_at(size))
+        return sum(math.prod(shape) * DTYPE_BYTES[dtype] for shape, dtype in tensors.values())
+
+
+@dataclass(frozen=True)
+class QuantizedLinear(Operator):
+    """y = epilogue(x·Wᵀ + bias). Made by `tilewright.ops.quantized_linear`."""
+
+    family: ClassVar[str] = "quantized_linear"
+
+    m: int | Dynamic
+    n: int
+    k: int
+    weight: WeightFormat
+    activations: str = ""  # this and `out_dtype` follow from `dtype` where they are left empty
+    dtype: str = "float32"
+    out_dtype: str = ""
+    bias: bool = False
+    epilogue: str | None = None
+
+    def __post_init__(self) -> None:
+        dtype = one_of("dtype", dtype_of(self.dtype), INPUT_DTYPES)
+        on_a_grid = self.weight.codes.grid is not None
+        activations = self.activations or ("int8" if dtype in INTEGER_INPUTS and on_a_grid else "float32")
+        canonical = {
+            "m": self.m if isinstance(self.m, Dynamic) else whole_number("m", self.m),
+            "n": whole_number("n", self.n, lowest=1),
+            "k": whole_number("k", self.k, lowest=1),
+            "dtype": dtype,
+            "activations": one_of("activations", activations, ACTIVATIONS),
+            "bias": flag("bias", self.bias),
+            "epilogue": canonical_epilogue(self.epilogue),
+        }
+        for name, value in canonical.items():
+            object.__setattr__(self, name, value)
+        natural = dtype if dtype in FLOATS else "int32" if self._all_integers else "float32"
+        object.__setattr__(self, "out_dtype", one_of("out_dtype", dtype_of(self.out_dtype or natural), OUTPUT_DTYPES))
+
+        if self.activations == "int8" and not on_a_grid:
+            raise InputError(f'{self.weight.dtype} weights are not integers, so they need activations="float32"')
+        if dtype == "int4" and self.k % 2:
+            raise InputError(f"int4 inputs come two to a byte, so k must be even, not {self.k}")
+        if self.exact:
+            self._check_exact()
+
+    @property
+    def _all_integers(self) -> bool:
+        weight = self.weight
+        plain = weight.codes.integer and weight.scales == "none" and weight.zeros in ("none", "quantized")
+        return plain and self.dtype in INTEGER_INPUTS and self.activations == "int8"
+
+    def _check_exact(self) -> None:
+        if not self._all_integers:
+            raise InputError(
+                'an int32 result needs int8 or int4 inputs, activations="int8", and an integer weight '
+                'with scales="none" and no float zeros'
+            )
+        if wrong := set(self.steps) - {"relu", "residual"}:
+            raise InputError(f"an int32 result allows the epilogues relu and residual, not {wrong.pop()}")
+        largest_term = (128 if self.dtype == "int8" else 8) * int(max(map(abs, self.weight.codes.span)))
+        if self.k * largest_term >= 2**31:
+            raise InputError(f"k={self.k} could overflow an int32 result; the limit is {(2**31 - 1) // largest_term}")
+
+    @property
+    def exact(self) -> bool:
+        return self.out_dtype == "int32"
+
+    @property
+    def quantizes_x(self) -> bool:
+        return self.activations == "int8" and self.dtype not in INTEGER_INPUTS
+
+    @property
+    def block(self) -> int:
+        """Consecutive inputs that share an activation scale. Whole blocks make up a weight's group."""
+        group = self.weight.group_size
+        if group is None or group >= self.k:
+            return min(self.k, LONGEST_BLOCK)
+        divisors = (length for length in range(1, LONGEST_BLOCK + 1) if group % length == 0)
+        return max(divisors, key=lambda length: (length == group, length % 32 == 0, length))
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        return tuple(self.epilogue.split("+")) if self.epilogue else ()
+
+    @property
+    def size(self) -> int | Dynamic:
+        return self.m
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        specs = [
+            TensorSpec("x", (None, self.k // 2), "int8")
+            if self.dtype == "int4"
+            else TensorSpec("x", (None, self.k), self.dtype),
+            WeightSpec("weight", (self.n, self.k), "uint8", True, format=self.weight),
+        ]
+        if self.bias:
+            specs.append(TensorSpec("bias", (self.n,), self.out_dtype, True))
+        if "residual" in self.steps:
+            specs.append(dataclasses.replace(self.output, name="residual"))
+        return tuple(specs)
+
+    @property
+    def output(self) -> TensorSpec:
+        return TensorSpec("out", (None, self.n), self.out_dtype)
+
+    @property
+    def arithmetic(self) -> str:
+        return self.activations
+
+    @property
+    def memory_bound_intensity(self) -> float:
+        return super().memory_bound_intensity * 32 / self.weight.codes.bits  # the same m as in float32
+
+    def flops(self, size: int) -> int:
+        return 2 * size * self.n * self.k
+
+    def to_dict(self) -> dict[str, Any]:
+        weight, usual = self.weight, WeightFormat(self.weight.dtype)
+        data: dict[str, Any] = {
+            "family": self.family,
+            "m": list(self.m.sizes) if isinstance(self.m, Dynamic) else self.m,
+            "n": self.n,
+            "k": self.k,
+            "weight": weight.dtype,
+            "activations": self.activations,
+            "dtype": self.dtype,
+        }
+        optional = {
+            "group_size": weight.group_size,
+            "scales": weight.scales in ("tensor", "none") and weight.scales,
+            "zeros": (weight.zeros != "none" or weight.codes.unsigned) and weight.zeros,
+            "scale_dtype": weight.scale_dtype != usual.scale_dtype and weight.scale_dtype,
+            "act_order": weight.act_order,
+            "out_dtype": self.out_dtype != self.dtype and self.out_dtype,
+            "bias": self.bias,
+            "epilogue": self.epilogue,
+        }
+        return data | {name: value for name, value in optional.items() if value}
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        rest, m = dict(fields), fields.get("m")
+        options = {name: rest.pop(name) for name in FORMAT_FIELDS if name in rest}
+        weight = WeightFormat(rest.get("weight", "uint4"), **options)
+        return cls(**{**rest, "m": Dynamic(*m) if isinstance(m, list) else m, "weight": weight})

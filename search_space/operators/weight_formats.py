@@ -1,0 +1,191 @@
+"""Low-bit weight formats, as data: what a code means, and how scales and zeros apply to it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.errors import InputError
+from tilewright.search_space.operators.base import FLOATS, dtype_of, flag, one_of, whole_number
+
+SCALES = ("group", "channel", "tensor", "none")
+ZEROS = ("quantized", "original", "rescale", "none")
+
+
+@dataclass(frozen=True)
+class CodeType:
+    """`levels` is the value of each code, and NaN for a code that no weight may hold."""
+
+    bits: int
+    levels: tuple[float, ...]
+    # Where the levels are evenly spaced or lie on such a grid: level = (grid[code] − offset) · spacing.
+    grid: tuple[int, ...] | None = None
+    offset: int = 0
+    spacing: float = 1.0
+    exponent_bits: int = 0  # of a float that widens to float16 by a shift
+
+    @property
+    def integer(self) -> bool:
+        """Whether level = code − offset."""
+        return self.grid is not None and self.grid == tuple(range(len(self.grid)))
+
+    @property
+    def unsigned(self) -> bool:
+        return self.integer and self.offset == 0
+
+    @property
+    def span(self) -> tuple[float, float]:
+        finite = [level for level in self.levels if not math.isnan(level)]
+        return min(finite), max(finite)
+
+
+def _integers(bits: int, offset: int = 0, count: int | None = None) -> CodeType:
+    grid = tuple(range(count or 2**bits))
+    return CodeType(bits, tuple(code - offset if code in grid else math.nan for code in range(2**bits)), grid, offset)
+
+
+def _floats(exponent_bits: int, mantissa_bits: int, reserved: int) -> tuple[float, ...]:
+    """A sign, an exponent and a mantissa. The `reserved` largest magnitudes are infinities and NaNs."""
+    bias, one, count = 2 ** (exponent_bits - 1) - 1, 2**mantissa_bits, 2 ** (exponent_bits + mantissa_bits)
+    fields = (divmod(code, one) for code in range(count - reserved))
+    magnitudes = [(mantissa / one + (exponent > 0)) * 2.0 ** (max(exponent, 1) - bias) for exponent, mantissa in fields]
+    return tuple(sign * magnitude for sign in (1, -1) for magnitude in (*magnitudes, *[math.nan] * reserved))
+
+
+# NormalFloat, from Dettmers et al., "QLoRA: Efficient Finetuning of Quantized LLMs" (2023).
+_NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+_E2M1 = _floats(2, 1, reserved=0)
+
+CODE_TYPES = {
+    "int8": _integers(8, offset=128),
+    "uint8": _integers(8),
+    "int4": _integers(4, offset=8),
+    "uint4": _integers(4),
+    "uint3": _integers(3),
+    "int2": _integers(2, offset=2),
+    "uint2": _integers(2),
+    "uint1": _integers(1),
+    "ternary": _integers(2, offset=1, count=3),
+    "nf4": CodeType(4, _NF4),
+    "fp4_e2m1": CodeType(4, _E2M1, tuple(int(2 * level) + 12 for level in _E2M1), offset=12, spacing=0.5),
+    "fp8_e4m3": CodeType(8, _floats(4, 3, reserved=1), exponent_bits=4),
+    "fp8_e5m2": CodeType(8, _floats(5, 2, reserved=4), exponent_bits=5),
+}
+_OTHER_NAMES = {
+    **dict.fromkeys(("fp4", "e2m1"), "fp4_e2m1"),
+    **dict.fromkeys(("e4m3", "float8_e4m3fn", "e4m3_float8"), "fp8_e4m3"),
+    **dict.fromkeys(("e5m2", "float8_e5m2", "e5m2_float8"), "fp8_e5m2"),
+}
+
+
+def code_type_name(value: object) -> str:
+    name = str(value).lower().removeprefix("torch.")
+    return one_of("a weight's dtype", _OTHER_NAMES.get(name, name), CODE_TYPES)
+
+
+@dataclass(frozen=True, init=False)
+class WeightFormat:
+    """How a quantised weight is stored. With `level` the value of a code, and a scale and a zero for
+    each group, a weight is (level − zero) · scale, or with "rescale" zeros, level · scale − zero.
+
+    Args:
+        dtype: int8, uint8, int4, uint4, uint3, int2, uint2, uint1, ternary, nf4, fp4_e2m1, fp8_e4m3
+            or fp8_e5m2.
+        group_size: Inputs that share a scale and a zero. The last group may be short. None or −1: all.
+        scales: One per "group", "channel" or "tensor", or "none". Default: as `group_size` says.
+        zeros: "quantized" (codes), "original" or "rescale" (floats), or "none". Default: quantized for
+            an unsigned dtype with scales, but rescale for uint1; otherwise none.
+        scale_dtype: Of the scales and of float zeros.
+        act_order: Whether the groups are runs of a permutation of the inputs.
+    """
+
+    dtype: str
+    group_size: int | None
+    scales: str
+    zeros: str
+    scale_dtype: str
+    act_order: bool
+
+    def __init__(
+        self,
+        dtype: str,
+        group_size: int | None = None,
+        *,
+        scales: str | None = None,
+        zeros: str | None = None,
+        scale_dtype: object = "float32",
+        act_order: bool = False,
+    ) -> None:
+        dtype = code_type_name(dtype)
+        codes = CODE_TYPES[dtype]
+        group_size = None if group_size in (None, -1) else whole_number("group_size", group_size, lowest=1)
+        scales = one_of("scales", ("group" if group_size else "channel") if scales is None else scales, SCALES)
+        if zeros is None:
+            zeros = "none" if scales == "none" or not codes.unsigned else "quantized" if codes.bits > 1 else "rescale"
+        if one_of("zeros", zeros, ZEROS) == "quantized" and not codes.unsigned:
+            raise InputError(f"quantized zeros are for unsigned integer weights, not for {dtype}")
+        if scales == "group" and not group_size:
+            raise InputError('scales="group" needs a group_size')
+        if group_size and scales != "group" and (scales, zeros == "none") != ("none", False):
+            raise InputError(f"group_size={group_size} contradicts scales={scales!r}")
+        scale_dtype = one_of("scale_dtype", dtype_of(scale_dtype), FLOATS)
+        if scales == "none" and zeros in ("quantized", "none"):
+            scale_dtype = "float32"  # nothing has it, and equal formats must have equal keys
+        values = (dtype, group_size, scales, zeros, scale_dtype, flag("act_order", act_order))
+        for name, value in zip(self.__dataclass_fields__, values, strict=True):
+            object.__setattr__(self, name, value)
+
+    @staticmethod
+    def of(dtype: str | WeightFormat, group_size: int | None = None, **options: Any) -> WeightFormat:
+        """From the constructor's arguments, or a format as it is."""
+        if isinstance(dtype, WeightFormat):
+            if group_size is not None or options:
+                raise InputError(f"give a WeightFormat or {next(iter(options), 'group_size')}, not both")
+            return dtype
+        if unknown := set(options) - set(WeightFormat.__dataclass_fields__):
+            raise InputError(f"a weight format has no option {unknown.pop()!r}")
+        return WeightFormat(dtype, group_size, **options)
+
+    @staticmethod
+    def like_bitblas(
+        dtype: str, k: int, group_size: int | None, with_scales: bool, with_zeros: bool, mode: str, scale_dtype: str
+    ) -> WeightFormat:
+        """The format that computes what BitBLAS does with these settings."""
+        dtype, mode = code_type_name(dtype), one_of("zeros_mode", mode, ZEROS[:3])
+        zeros = mode if with_zeros and (with_scales or mode == "quantized") else "none"
+        if zeros == "quantized" and dtype.startswith("int"):
+            dtype = f"u{dtype}"  # it subtracts such zeros from the stored codes
+        if group_size is not None and (whole_number("group_size", group_size, lowest=-1) >= k or group_size == -1):
+            group_size = None
+        if not with_scales:
+            return WeightFormat(dtype, group_size if zeros != "none" else None, scales="none", zeros=zeros)
+        return WeightFormat(dtype, group_size, zeros=zeros, scale_dtype=scale_dtype)
+
+    @property
+    def codes(self) -> CodeType:
+        return CODE_TYPES[self.dtype]
+
+    @property
+    def zero_dtype(self) -> str:
+        return "uint8" if self.zeros == "quantized" else self.scale_dtype
+
+    def groups(self, k: int) -> int:
+        return -(-k // self.group_size) if self.group_size else 1
+
+    def tensors(self, n: int, k: int) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and dtype of each tensor of the portable layout."""
+        grid = (1, 1) if self.scales == "tensor" else (n, self.groups(k))
+        tensors: dict[str, tuple[tuple[int, ...], str]] = {"codes": ((n, -(-k * self.codes.bits // 8)), "uint8")}
+        if self.scales != "none":
+            tensors["scales"] = grid, self.scale_dtype
+        if self.zeros != "none":
+            tensors["zeros"] = grid, self.zero_dtype
+        if self.act_order:
+            tensors["order"] = (k,), "int32"
+        return tensors

@@ -1,0 +1,209 @@
+import dataclasses
+import math
+import random
+import re
+
+import pytest
+import torch
+import tvm
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilewright as tw
+from tilewright.measure.check import check
+from tilewright.ops import code_packing, registry
+from tilewright.ops.bits import pack_bits
+from tilewright.schedules.definitions.quantized_linear import define
+from tilewright.search_space.hardware import ISAS, Hardware, detect
+from tilewright.search_space.operators.base import FLOATS
+from tilewright.search_space.operators.quantized_linear import INPUT_DTYPES, OUTPUT_DTYPES
+from tilewright.search_space.operators.weight_formats import CODE_TYPES
+from tilewright.search_space.space import Workload
+
+# Each instruction set that runs here, bare and with the extensions that this CPU has.
+MACHINES = list(
+    dict.fromkeys(
+        dataclasses.replace(detect(), isa=name, extensions=extensions)
+        for name, isa in ISAS.items()
+        if isa.flags <= detect().flags
+        for extensions in ((), tuple(sorted(isa.extensions & detect().flags)))
+    )
+)
+INTEGERS = [name for name, codes in CODE_TYPES.items() if codes.integer]
+every_machine = pytest.mark.parametrize("hardware", MACHINES, ids=lambda h: "+".join((h.isa, *h.extensions)))
+
+
+def space_of(op, hardware=None, threads=2):
+    return registry.space_of(Workload(op, op.sizes[-1], hardware or detect(), threads))
+
+
+def assert_correct(kernel):
+    op = kernel.op
+    constants, cases = registry.tensor_side(op).cases(op.sizes[-1], torch.Generator().manual_seed(1))
+    check(kernel.bind(**constants), cases, getattr(torch, op.out_dtype))
+    assert cases[-1].expected.isfinite().float().mean() > 0.5
+
+
+def each_dot(space):
+    return [space.nearest({"dot": dot}) for dot in space.knobs[1].choices({})]
+
+
+def random_operator(rng):
+    while True:
+        scales, m = rng.choice(["group"] * 4 + ["channel", "tensor", "none"]), rng.choice([1, 3, rng.randint(2, 70)])
+        grouped = scales == "group" or (scales == "none" and rng.random() < 0.3)
+        try:
+            form = tw.WeightFormat(
+                rng.choice(list(CODE_TYPES)),
+                rng.choice([16, 20, 32, 32, 64, 128, 200, 256]) if grouped else None,
+                scales=scales,
+                zeros=rng.choice([None, None, "none", "quantized", "original", "rescale"]),
+                scale_dtype=rng.choice(FLOATS),
+                act_order=rng.random() < 0.15,
+            )
+            return tw.ops.quantized_linear(
+                tw.Dynamic(m) if rng.random() < 0.15 else m,
+                rng.choice([rng.randint(1, 20), rng.randint(21, 300)]),
+                rng.choice([rng.randint(1, 70), rng.randint(71, 900), 128 * rng.randint(1, 6)]),
+                form,
+                activations=rng.choice(["int8", "int8", "float32"]),
+                dtype=rng.choice(["float32"] * 3 + [*INPUT_DTYPES] + ["int8"] * 4 * (scales == "none")),
+                out_dtype=rng.choice([None, None, None, *OUTPUT_DTYPES]),
+                bias=rng.random() < 0.5,
+                epilogue=rng.choice([None, None, "relu", "gelu", "residual+relu"]),
+            )
+        except tw.InputError:  # a combination that means nothing
+            continue
+
+
+@settings(max_examples=120)
+@given(st.integers(0, 2**32))
+def test_random_formats_and_knobs_match_the_reference(build, seed):
+    rng = random.Random(seed)
+    op = random_operator(rng)
+    hardware = dataclasses.replace(rng.choice(MACHINES), l1=rng.choice([4, 32]) << 10, l2=rng.choice([32, 1024]) << 10)
+    space = space_of(op, hardware, threads=rng.choice([1, 2, 3, 8]))
+    assert_correct(build(space, space.sample(rng)))
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 2**32))
+def test_unpacking_gives_back_the_portable_tensors(seed):
+    rng = random.Random(seed)
+    space = space_of(random_operator(rng), Hardware("test", rng.choice(list(ISAS))))
+    weight = registry.tensor_side(space.op).cases(1, torch.Generator().manual_seed(0))[0]["weight"]
+    panels = space.panels(space.sample(rng))
+    again = code_packing.unpack(code_packing.pack(weight, panels), panels)
+    assert again.format == weight.format
+    assert torch.equal(again.dequantize(), weight.dequantize())
+
+
+@pytest.mark.parametrize("activations", ["float32", "int8"])
+@pytest.mark.parametrize(("k", "group_size"), [(4304, 32), (576, 128)])
+def test_a_short_last_group(build, k, group_size, activations):
+    weight, x = tw.QuantizedWeight.from_float(torch.randn(40, k), "uint4", group_size), torch.randn(3, k)
+    space = space_of(tw.ops.quantized_linear(3, 40, k, weight.format, activations=activations))
+    kernel, exact = build(space, space.analytic_best), x @ weight.dequantize().T
+    assert_correct(kernel)
+    assert (kernel(x, weight) - exact).norm() / exact.norm() < (1e-2 if activations == "int8" else 1e-5)
+
+
+@every_machine
+@pytest.mark.parametrize("dtype", CODE_TYPES)
+def test_every_code_decodes_to_its_level_at_every_position(build, dtype, hardware):
+    form, k = tw.WeightFormat(dtype, scales="none"), 32
+    valid = torch.tensor([code for code, level in enumerate(form.codes.levels) if not math.isnan(level)])
+    codes = valid[(torch.arange(len(valid))[:, None] + torch.arange(k)) % len(valid)]
+    weight = tw.QuantizedWeight(form, codes.shape, pack_bits(codes.byte(), form.codes.bits))
+    space = space_of(tw.ops.quantized_linear(k, len(valid), k, form), hardware)
+    y = build(space, space.nearest({"rows": 1}))(torch.eye(k), weight)
+    assert torch.equal(y.T, torch.tensor(form.codes.levels)[codes])
+
+
+@every_machine
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_single_bits_and_extreme_codes_come_out_exact(build, dtype, hardware):
+    form, k = tw.WeightFormat(dtype, scales="none"), 256
+    bits, largest = form.codes.bits, form.codes.grid[-1]
+    single_bits = [torch.eye(k)[:64] * 2**bit for bit in range(bits)]
+    codes = torch.cat([*single_bits, torch.full((1, k), largest), torch.zeros(1, k)]).byte()
+    weight = tw.QuantizedWeight(form, codes.shape, pack_bits(codes, bits))
+    x = torch.stack([torch.full((k,), 127), torch.full((k,), -127), torch.full((k,), -128), torch.arange(k) - 128])
+    space = space_of(tw.ops.quantized_linear(4, len(codes), k, form, dtype="int8"), hardware)
+    for knobs in each_dot(space):
+        y = build(space, knobs)(x.to(torch.int8), weight)
+        assert y.dtype == torch.int32
+        assert torch.equal(y.long(), x @ (codes.long() - form.codes.offset).T), knobs
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_every_8_bit_input_widens_as_in_torch(build, dtype):
+    x = torch.arange(256, dtype=torch.uint8).view(getattr(torch, dtype))[:, None]
+    weight = tw.QuantizedWeight.from_float(torch.ones(1, 1), "fp8_e4m3", scales="none")
+    space = space_of(tw.ops.quantized_linear(256, 1, 1, weight.format, dtype=dtype))
+    torch.testing.assert_close(build(space, space.analytic_best)(x, weight), x.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_int4_inputs_are_twos_complement_with_the_low_nibble_first(build):
+    weight = tw.QuantizedWeight.from_float(torch.eye(4), "int4", scales="none")
+    space = space_of(tw.ops.quantized_linear(1, 4, 4, weight.format, dtype="int4"))
+    x = torch.tensor([[0x87, 0x1F]], dtype=torch.uint8).view(torch.int8)
+    assert build(space, space.analytic_best)(x, weight).tolist() == [[7, -8, -1, 1]]
+
+
+def test_rounding_x_keeps_nans_in_their_rows_and_copes_with_any_magnitude(build):
+    weight, x = tw.QuantizedWeight.from_float(torch.randn(20, 96), "uint4", 32), torch.randn(6, 96)
+    x[0, 5], x[1, 70] = math.nan, -math.inf
+    x[2:] *= torch.tensor([0, 1e-30, 1e30, 1])[:, None]
+    space = space_of(tw.ops.quantized_linear(6, 20, 96, weight.format, activations="int8"))
+    y, exact = build(space, space.analytic_best)(x, weight).double(), x.double() @ weight.dequantize(torch.float64).T
+    assert y[:2].isnan().all() and not y[2].any()
+    assert ((y - exact)[3:].norm(dim=1) < 0.02 * exact[3:].norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("dtype", CODE_TYPES)
+@pytest.mark.parametrize(("n", "k", "group_size"), [(1536, 576, 128), (1000, 4304, 32), (4096, 4096, None)])
+def test_a_packed_weight_takes_little_more_than_its_codes_scales_and_zeros(dtype, n, k, group_size):
+    op = tw.ops.quantized_linear(1, n, k, dtype, group_size=group_size, activations="int8" * (dtype in INTEGERS))
+    space = space_of(op, Hardware("test", "avx512"))
+    assert all(space.panels(knobs).bytes <= 1.1 * op.constants[0].bytes_at(1) for knobs in each_dot(space))
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        tw.ops.quantized_linear(3, 5, 70, "uint3", group_size=32, activations="int8", bias=True, epilogue="gelu"),
+        tw.ops.quantized_linear(3, 5, 70, tw.WeightFormat("nf4", 16, zeros="rescale", act_order=True)),
+        tw.ops.quantized_linear(3, 5, 70, tw.WeightFormat("int2", scales="none"), dtype="int4", epilogue="residual"),
+    ],
+    ids=str,
+)
+def test_the_te_definition_means_what_the_reference_does(op):
+    definition = define(op)
+    function = tvm.tirx.build(tvm.te.create_prim_func([*definition.inputs.values(), definition.output]), "llvm")
+    constants, (case,) = registry.tensor_side(op).cases(3, torch.Generator().manual_seed(0))
+    given = {**constants, **constants["weight"].tensors, **case.variables}
+    out = torch.empty(3, 5, dtype=getattr(torch, op.out_dtype))
+    function(*(given[name].clone() for name in definition.inputs), out)
+    assert ((out - case.expected).abs() <= case.tolerance).all()
+
+
+@pytest.mark.parametrize(
+    ("isa", "extension", "dtype", "dot", "instruction"),
+    [
+        ("avx512", "avx512_vnni", "uint4", "vnni", "vpdpbusd.*zmm"),
+        ("avx2", "avx_vnni", "int8", "vnni", "vpdpbusd.*ymm"),
+        ("avx2", None, "uint4", "maddubs", "vpmaddubsw.*ymm"),
+        ("avx2", None, "int8", "portable", "vpmaddwd.*ymm"),
+        ("avx2", None, "uint2", "lookup", "vpshufb.*ymm"),
+        ("sse2", None, "uint4", "portable", "pmaddwd"),
+        ("neon", "asimddp", "uint4", "sdot", "sdot"),
+        ("neon", None, "uint1", "lookup", "tbl"),
+    ],
+)
+def test_each_instruction_set_gets_its_integer_instruction(compiled, isa, extension, dtype, dot, instruction):
+    op = tw.ops.quantized_linear(1, 256, 256, dtype, group_size=64, activations="int8")
+    space = space_of(op, Hardware("test", isa, (extension,) if extension else ()))
+    knobs = space.nearest({"dot": dot})
+    assert knobs["dot"] == dot and space.flags(knobs) == space.hardware.flags
+    assert len(re.findall(instruction, compiled(space, knobs).inspect_source("asm"))) >= knobs["vectors"]

@@ -1,0 +1,1 @@
+"""torch modules that run on tuned kernels."""

@@ -1,0 +1,172 @@
+"""A low-bit linear layer as a torch module."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilewright import ops
+from tilewright.errors import InputError
+from tilewright.ops import code_packing
+from tilewright.ops.expecting import expect
+from tilewright.ops.quantized_weight import QuantizedWeight, checked_weight
+from tilewright.runtime import dlpack
+from tilewright.runtime.kernel import Kernel, Layer, pack
+from tilewright.search_space.cpu.code_panels import CodePanels
+from tilewright.search_space.operators.base import FLOATS, Dynamic
+from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.serving.loading import load
+
+STATE_VERSION = 1
+_SIZES = Dynamic(1, 16, 128)
+_BINDING = threading.Lock()
+
+
+@dataclass(frozen=True)
+class _Bound:
+    kernel: Kernel
+    packed: torch.Tensor
+    layer: Layer
+
+
+class QuantizedLinear(torch.nn.Module):
+    """y = epilogue(x·Wᵀ + bias), for inference. Tune its `op` before the first call, which loads the
+    kernel and packs the weight. From then on it holds the packed weight alone.
+
+    Its state dict has the portable layout, whichever kernel it runs on.
+
+    Args:
+        weight, bias: They are copied.
+        m, activations, dtype, out_dtype, epilogue: As for `tilewright.ops.quantized_linear`.
+        db, bundle, threads, fallback: As for `tilewright.load`.
+    """
+
+    def __init__(
+        self,
+        weight: QuantizedWeight,
+        bias: torch.Tensor | None = None,
+        *,
+        m: int | Dynamic = _SIZES,
+        activations: str | None = None,
+        dtype: str | torch.dtype = "float32",
+        out_dtype: str | torch.dtype | None = None,
+        epilogue: str | None = None,
+        db: str | os.PathLike[str] | None = None,
+        bundle: str | os.PathLike[str] | None = None,
+        threads: int | None = None,
+        fallback: bool = False,
+    ) -> None:
+        super().__init__()
+        if not isinstance(weight, QuantizedWeight):
+            raise InputError(f"weight must be a tilewright.QuantizedWeight, not a {type(weight).__name__}")
+        self.out_features, self.in_features = weight.shape
+        options: dict[str, Any] = {"activations": activations, "dtype": dtype, "out_dtype": out_dtype}
+        self.op = ops.quantized_linear(
+            m, *weight.shape, weight.format, bias=bias is not None, epilogue=epilogue, **options
+        )
+        self._source: dict[str, Any] = {"db": db, "bundle": bundle, "threads": threads, "fallback": fallback}
+        self._state: QuantizedWeight | _Bound
+        self._bias: torch.Tensor | None
+        self._adopt(weight, bias, kernel=None)
+
+    @property
+    def weight(self) -> QuantizedWeight:
+        """A copy of the weight, in the portable layout."""
+        if isinstance(state := self._state, _Bound):
+            return code_packing.unpack(state.packed, CodePanels(self.op, **state.kernel._layout))
+        return _copied(state)
+
+    @property
+    def bias(self) -> torch.Tensor | None:
+        """A copy of the bias."""
+        return None if self._bias is None else self._bias.clone()
+
+    def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+        state = self._state
+        layer = (state if isinstance(state, _Bound) else self._bind()).layer
+        return layer(x) if residual is None else layer(x, residual)
+
+    def extra_repr(self) -> str:
+        return str(self.op).partition("(")[2].removesuffix(")")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_state": self.weight}
+
+    @torch.compiler.disable
+    def _bind(self, kernel: Kernel | None = None) -> _Bound:
+        dlpack.refuse_tracing()
+        with _BINDING:
+            if not isinstance(state := self._state, _Bound):
+                kernel = kernel or load(self.op, **self._source)
+                constants = {"weight": state} if self._bias is None else {"weight": state, "bias": self._bias}
+                packed = pack(self.op, constants, kernel._layout)
+                self._state = state = _Bound(kernel, packed[0], kernel._layer(packed))
+            return state
+
+    def _adopt(self, weight: QuantizedWeight, bias: object, kernel: Kernel | None) -> None:
+        """Nothing changes unless all of it is sound."""
+        weight = _copied(checked_weight(weight, weight.format, (self.op.n, self.op.k)))
+        op = dataclasses.replace(self.op, weight=weight.format)
+        if op.bias:
+            dtypes = ["int32"] if op.exact else FLOATS
+            bias = expect("bias", bias, dtypes, (op.n,)).to(getattr(torch, op.out_dtype), copy=True)
+        self.op, self._state, self._bias = op, weight, bias if isinstance(bias, torch.Tensor) else None
+        if kernel is not None and kernel.op == op:
+            self._bind(kernel)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        weight = self.weight
+        # As a tensor, because safetensors holds nothing else.
+        text = json.dumps({"version": STATE_VERSION, "shape": weight.shape, **dataclasses.asdict(weight.format)})
+        described = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+        tensors = {"format": described, **weight.tensors, "bias": self.bias}
+        destination.update({prefix + name: tensor for name, tensor in tensors.items() if tensor is not None})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        try:
+            form, shape = _described(given["format"]) if "format" in given else (self.op.weight, (self.op.n, self.op.k))
+            names = ["format", *form.tensors(*shape), *["bias"] * self.op.bias]
+            unexpected_keys += [prefix + name for name in given if name not in names]
+            missing = [name for name in names if name not in given]
+            missing_keys += [prefix + name for name in missing]
+            if not missing:
+                weight = QuantizedWeight(form, shape, **{name: given[name] for name in form.tensors(*shape)})
+                kernel = self._state.kernel if isinstance(self._state, _Bound) else None
+                self._adopt(weight, given["bias"] if self.op.bias else None, kernel)
+            elif len(missing) < len(names):
+                raise InputError(f"it loads whole or not at all, and {', '.join(missing)} is missing")
+        except InputError as error:
+            error_msgs.append(f"{prefix.rstrip('.') or 'QuantizedLinear'}: {error}")
+
+
+def _copied(weight: QuantizedWeight) -> QuantizedWeight:
+    tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in weight.tensors.items()}
+    return QuantizedWeight(weight.format, weight.shape, **tensors)
+
+
+def _described(value: object) -> tuple[WeightFormat, tuple[int, int]]:
+    text = bytes(expect("format", value, ["uint8"], ["length"]).tolist())
+    try:
+        fields = json.loads(text)
+        version, (n, k) = fields.pop("version"), fields.pop("shape")
+        if version <= STATE_VERSION:
+            return WeightFormat(**fields), (int(n), int(k))
+    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
+        raise InputError(f"format does not describe a weight: {error!r}") from None
+    raise InputError(f"its state is of version {version}, which needs a newer Tilewright")

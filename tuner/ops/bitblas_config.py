@@ -1,0 +1,60 @@
+"""An operator from the fields of a BitBLAS `MatmulConfig`. BitBLAS itself is not imported."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tilewright.errors import InputError
+from tilewright.search_space.operators.base import FLOATS, Dynamic, flag, one_of, whole_number
+from tilewright.search_space.operators.linear import Linear
+from tilewright.search_space.operators.quantized_linear import QuantizedLinear
+from tilewright.search_space.operators.weight_formats import WeightFormat
+
+_DEFAULTS: dict[str, Any] = {
+    "M": (1, 16, 32, 64, 128, 256, 512, 1024),
+    **dict.fromkeys(("N", "K")),
+    **dict.fromkeys(("A_dtype", "W_dtype", "out_dtype"), "float16"),
+    "layout": "nt",
+    "group_size": -1,
+    **dict.fromkeys(("with_bias", "with_scaling", "with_zeros"), False),
+    "zeros_mode": "original",
+}
+# These say how a GPU kernel works, and not what it computes.
+_IGNORED = ("accum_dtype", "storage_dtype", "fast_decoding", "propagate_a", "propagate_b", "optimize_stratety")
+_INPUTS = {"e4m3_float8": "float8_e4m3fn", "e5m2_float8": "float8_e5m2"}
+
+
+def from_bitblas(
+    config: object = None, /, *, activations: str | None = None, **fields: Any
+) -> QuantizedLinear | Linear:
+    """The operator that a BitBLAS `MatmulConfig` describes, with BitBLAS's defaults.
+
+    Args:
+        config: A mapping of its fields, or an object that has them. Keywords add to it.
+        activations: As for `quantized_linear`.
+
+    A float16, bfloat16 or float32 weight gives a dense `linear`.
+    """
+    if config is not None and not isinstance(config, Mapping):
+        config = {name: getattr(config, name) for name in _DEFAULTS if hasattr(config, name)}
+    given = {**(config or {}), **fields}
+    if unknown := [name for name in given if name not in _DEFAULTS and name not in _IGNORED]:
+        raise InputError(f"{unknown[0]!r} is not a field of a MatmulConfig; it has {', '.join(_DEFAULTS)}")
+    c = _DEFAULTS | {name: value for name, value in given.items() if value is not None}
+    m = Dynamic(*c["M"]) if isinstance(c["M"], list | tuple) else c["M"]
+    n, k = (whole_number(name, c[name]) for name in "NK")
+    scales, zeros, bias = (flag(name, c[name]) for name in ("with_scaling", "with_zeros", "with_bias"))
+
+    if c["W_dtype"] in FLOATS:
+        if {c["A_dtype"], c["out_dtype"]} != {c["W_dtype"]} or scales or zeros or activations == "int8":
+            raise InputError(
+                f"a {c['W_dtype']} weight needs inputs and an output of that dtype, and no scales or zeros"
+            )
+        layout = {"nt": "nk", "nn": "kn"}[one_of("layout", c["layout"], ("nt", "nn"))]
+        return Linear(m, n, k, c["W_dtype"], bias, weight_layout=layout)
+    one_of("the layout of a quantised weight", c["layout"], ["nt"])
+    dtype = _INPUTS.get(str(c["A_dtype"]), c["A_dtype"])
+    scale_dtype = dtype if dtype in FLOATS else "float32"
+    form = WeightFormat.like_bitblas(c["W_dtype"], k, c["group_size"], scales, zeros, c["zeros_mode"], scale_dtype)
+    return QuantizedLinear(m, n, k, form, activations or "", dtype, c["out_dtype"], bias)

@@ -1,0 +1,31 @@
+"""What follows a product, in torch: the epilogue's steps, and how far a result may lie from the exact one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+_EPSILON = torch.finfo(torch.float32).eps
+
+
+def finish(steps: Sequence[str], value: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+    for step in steps:
+        value = _ACTIVATIONS[step](value) if step != "residual" or residual is None else value + residual
+    return value
+
+
+def tolerance(size: torch.Tensor, expected: torch.Tensor, dtype: str) -> torch.Tensor:
+    """`size` is ‖x‖·‖w‖ plus the size of what else is added, for x of mean zero. It is overwritten."""
+    # Each of k additions rounds a sum of about sqrt(k) terms' size, and the errors add in
+    # quadrature: a fifth of ε·‖x‖·‖w‖. The rest covers the epilogue's roundings.
+    rounding = torch.finfo(getattr(torch, dtype))
+    return size.mul_(6 * _EPSILON).add_(expected.abs().add_(rounding.tiny), alpha=0.51 * rounding.eps)

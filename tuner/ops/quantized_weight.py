@@ -1,0 +1,178 @@
+"""A quantised weight in its portable layout."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+import torch
+
+from tilewright.errors import InputError
+from tilewright.ops import checkpoints, rounding
+from tilewright.ops.bits import unpack_bits
+from tilewright.ops.expecting import expect
+from tilewright.search_space.operators.base import dtype_of, one_of, whole_number
+from tilewright.search_space.operators.weight_formats import WeightFormat
+
+# Rows are dequantised this many weights at a time.
+_ROW_BLOCK = 1 << 22
+
+
+class QuantizedWeight:
+    """An (n, k) weight as codes, scales and zeros. It shares the tensors that it is given.
+
+    Attributes:
+        format: How to read them.
+        shape: (n, k).
+        codes: uint8 (n, ceil(k · bits / 8)): each row a stream of bits, lowest first. A signed integer
+            is stored plus 2^(bits − 1), and a ternary one plus 1.
+        scales: (n, groups), or (1, 1) for the whole tensor, or None.
+        zeros: Shaped as the scales are, uint8 if they are quantized, or None.
+        order: With act-order, int32 (k,): the input that each column of codes belongs to.
+    """
+
+    def __init__(
+        self,
+        format: WeightFormat,
+        shape: tuple[int, int],
+        codes: torch.Tensor,
+        scales: torch.Tensor | None = None,
+        zeros: torch.Tensor | None = None,
+        order: torch.Tensor | None = None,
+    ) -> None:
+        if not isinstance(format, WeightFormat):
+            raise InputError(f"format must be a tilewright.WeightFormat, not a {type(format).__name__}")
+        if not isinstance(shape, tuple | list) or len(shape) != 2:
+            raise InputError(f"shape must be (n, k), not {shape!r}")
+        self.format = format
+        self.shape = whole_number("n", shape[0], lowest=1), whole_number("k", shape[1], lowest=1)
+        given, wanted = {"codes": codes, "scales": scales, "zeros": zeros, "order": order}, format.tensors(*self.shape)
+        if extra := [name for name, tensor in given.items() if tensor is not None and name not in wanted]:
+            raise InputError(f"{format} has no {extra[0]}")
+        tensors = {name: expect(name, given[name], [dtype], shape) for name, (shape, dtype) in wanted.items()}
+        self.codes = tensors["codes"]
+        self.scales, self.zeros, self.order = (tensors.get(name) for name in ("scales", "zeros", "order"))
+        self._check_values()
+
+    @classmethod
+    def from_float(
+        cls, weight: torch.Tensor, dtype: str | WeightFormat, group_size: int | None = None, **options: Any
+    ) -> Self:
+        """Round an (n, k) weight to the nearest codes. The other arguments are a `WeightFormat`'s, or one."""
+        form = WeightFormat.of(dtype, group_size, **options)
+        return cls(**rounding.quantize(weight, form))
+
+    @classmethod
+    def from_gptq(
+        cls,
+        qweight: torch.Tensor,
+        qzeros: torch.Tensor,
+        scales: torch.Tensor,
+        g_idx: torch.Tensor | None = None,
+        bits: int = 4,
+        version: int = 1,
+        *,
+        group_size: int | None = None,
+    ) -> Self:
+        """A GPTQ layer's tensors. `version` is 2 for the checkpoint format `gptq_v2`.
+
+        The groups come from `g_idx`, else from `group_size`, else from the shapes if they leave no doubt.
+        """
+        return cls(**checkpoints.read_gptq(qweight, qzeros, scales, g_idx, bits, version, group_size))
+
+    @classmethod
+    def from_awq(
+        cls,
+        qweight: torch.Tensor,
+        qzeros: torch.Tensor,
+        scales: torch.Tensor,
+        *,
+        group_size: int | None = None,
+        version: str = "gemm",
+    ) -> Self:
+        """A 4-bit AWQ layer's tensors. `version` is "gemm" or "gemv", which needs `group_size`."""
+        return cls(**checkpoints.read_awq(qweight, qzeros, scales, group_size, version))
+
+    @classmethod
+    def from_bitblas(
+        cls,
+        codes: torch.Tensor,
+        scales: torch.Tensor | None = None,
+        zeros: torch.Tensor | None = None,
+        *,
+        dtype: str,
+        zeros_mode: str = "original",
+        group_size: int | None = None,
+        fast_decoding: str | None = None,
+    ) -> Self:
+        """BitBLAS's tensors, not propagated. `dtype` is its `W_dtype`. If the codes were interleaved for
+        fast decoding, `fast_decoding` is the `A_dtype` that they were interleaved for."""
+        return cls(**checkpoints.read_bitblas(codes, scales, zeros, dtype, zeros_mode, group_size, fast_decoding))
+
+    def __repr__(self) -> str:
+        return f"<QuantizedWeight {self.shape}, {self.format}>"
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Those that the format has, by their names in the constructor."""
+        return {name: getattr(self, name) for name in self.format.tensors(*self.shape)}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    def dequantize(self, dtype: str | torch.dtype = torch.float32) -> torch.Tensor:
+        """The (n, k) weight, computed in float32 or, if that is asked for, in float64."""
+        name = one_of("dtype", dtype_of(dtype), ("float32", "float16", "bfloat16", "float64"))
+        weight = torch.empty(self.shape, dtype=getattr(torch, name), device="cpu")
+        for rows in self._row_blocks():
+            values = self._values(rows, torch.float64 if name == "float64" else torch.float32)
+            weight[rows] = values if self.order is None else values[:, self.order.argsort()]
+        return weight
+
+    def _row_blocks(self) -> list[slice]:
+        step = max(_ROW_BLOCK // self.shape[1], 1)
+        return [slice(start, start + step) for start in range(0, self.shape[0], step)]
+
+    def _values(self, rows: slice, dtype: torch.dtype, magnitudes: bool = False) -> torch.Tensor:
+        """Some rows, in the order of the codes. `magnitudes` adds the terms' sizes, so nothing cancels."""
+        form, k = self.format, self.shape[1]
+        codes = unpack_bits(self.codes[rows], form.codes.bits, k)
+        levels = torch.tensor(form.codes.levels, dtype=dtype, device="cpu")
+        value = codes.to(dtype).sub_(form.codes.offset) if form.codes.integer else levels[codes.int()]
+
+        def spread(per_group: torch.Tensor | None, absent: float) -> torch.Tensor | float:
+            if per_group is None:
+                return absent
+            chosen = (per_group if form.scales == "tensor" else per_group[rows]).to(dtype)
+            return chosen if chosen.shape[1] == 1 else chosen.repeat_interleave(form.group_size or k, dim=1)[:, :k]
+
+        scale, zero = spread(self.scales, 1), spread(self.zeros, 0)
+        if magnitudes:
+            value, scale, zero = value.abs_(), abs(scale), -abs(zero)
+        return value.mul_(scale).sub_(zero) if form.zeros == "rescale" else value.sub_(zero).mul_(scale)
+
+    def _check_values(self) -> None:
+        form, k = self.format, self.shape[1]
+        for name, tensor in (("scales", self.scales), ("zeros", self.zeros)):
+            if tensor is not None and not tensor.isfinite().all():
+                raise InputError(f"{name} must be finite, and {int((~tensor.isfinite()).sum())} are not")
+        if self.zeros is not None and form.zeros == "quantized" and int(self.zeros.max()) >= 2**form.codes.bits:
+            raise InputError(f"zeros of {form.dtype} must be below {2**form.codes.bits}, not {int(self.zeros.max())}")
+        if self.order is not None and not (self.order.sort().values == torch.arange(k, device="cpu")).all():
+            raise InputError(f"order must hold each of 0 to {k - 1} once")
+        if invalid := [code for code, level in enumerate(form.codes.levels) if math.isnan(level)]:
+            counts = unpack_bits(self.codes, form.codes.bits, k).flatten().bincount(minlength=256)
+            if found := [code for code in invalid if counts[code]]:
+                raise InputError(f"codes hold {found[0]:#x}, which is no finite {form.dtype} value")
+
+
+def checked_weight(value: object, form: WeightFormat, shape: tuple[int, ...]) -> QuantizedWeight:
+    """A caller's weight, checked again since its tensors may have been changed."""
+    if not isinstance(value, QuantizedWeight):
+        raise InputError(f"weight must be a tilewright.QuantizedWeight, not a {type(value).__name__}")
+    if value.shape != shape:
+        raise InputError(f"weight must have shape {shape}, not {value.shape}")
+    if value.format != form:
+        raise InputError(f"weight must have the format {form}, not {value.format}")
+    return QuantizedWeight(form, value.shape, **value.tensors)
