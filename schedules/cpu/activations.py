@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from dataclasses import dataclass
 
 from tvm import tirx
 
@@ -25,9 +26,33 @@ _ROUND, _ROUND_BITS = 12582912.0, 0x4B400000
 _INFINITY_BITS = 0x7F800000
 
 
+@dataclass(frozen=True)
+class Facts:
+    """What integer arithmetic needs to know of one block of one row, each in every lane."""
+
+    words: Memory
+    at: Expr
+    lanes: int
+
+    @property
+    def scale(self) -> Expr:
+        return self._load("float32", 0)
+
+    @property
+    def start(self) -> Expr:
+        """Where the integer sums start, which takes the codes' offset away."""
+        return self._load("int32", 1)
+
+    def sum(self, dtype: str) -> Expr:
+        """What a zero multiplies: the sum of the integers or, with "rescale" zeros, of their values."""
+        return self._load(dtype, 2)
+
+    def _load(self, dtype: str, number: int) -> Expr:
+        return splat(bits_as(dtype, self.words.load(self.at + number)), self.lanes)
+
+
 class Activations:
-    """`words` holds the rows, `stride` apart. With integer arithmetic a row ends in three words for
-    each block: its `scale`, the `start` of its integer sums, and the `sum` that zeros multiply."""
+    """`words` holds the rows, `stride` apart. A row ends in the `Facts` of its blocks."""
 
     def __init__(self, panels: CodePanels, dot: Dot, m: Expr, x: Memory, weight: Memory) -> None:
         self.op, self.panels, self.dot = panels.op, panels, dot
@@ -35,24 +60,21 @@ class Activations:
         self._tables = panels.run == 1
         self.unit_words = lookup.WORDS_PER_UNIT if self._tables else panels.unit // dot.products
         # A block's last chunk is stored whole, and the next block overwrites the excess.
-        self._facts_at = panels.units * self.unit_words + _CHUNK
+        self._values = panels.units * self.unit_words + _CHUNK
         # An odd number of cache lines from row to row spreads the rows over all sets of L1.
-        self.stride = (ceil_div(self._facts_at + 3 * panels.blocks, _LINE_WORDS) | 1) * _LINE_WORDS
+        self.stride = (ceil_div(self._values + 3 * panels.blocks, _LINE_WORDS) | 1) * _LINE_WORDS
         self.words = Memory.workspace("uint32", m * self.stride)
 
-    def scale(self, row: Expr, block: Expr) -> Expr:
-        return self._fact("float32", row, block, 0)
+    def values_at(self, row: Expr, block: Expr) -> Expr:
+        return let(row * self.stride + block * (self.panels.block_units * self.unit_words))
 
-    def start(self, row: Expr, block: Expr) -> Expr:
-        return self._fact("int32", row, block, 1)
+    def facts(self, row: Expr, block: Expr, count: int) -> list[Facts]:
+        """Those of `count` rows."""
+        at = self._facts_at(row, block)
+        return [Facts(self.words, at + r * self.stride, self.panels.lanes) for r in range(count)]
 
-    def sum(self, row: Expr, block: Expr) -> Expr:
-        """Of the block's integers, and with "rescale" zeros, of the values that they stand for."""
-        return self._fact("int32" if self.op.exact else "float32", row, block, 2)
-
-    def _fact(self, dtype: str, row: Expr, block: Expr, number: int) -> Expr:
-        """`row` is where the row starts in `words`."""
-        return splat(bits_as(dtype, self.words.load(row + block * 3 + (self._facts_at + number))), self.panels.lanes)
+    def _facts_at(self, row: Expr, block: Expr) -> Expr:
+        return let(row * self.stride + block * 3 + self._values)
 
     def prepare(self, row: Expr) -> None:
         panels = self.panels
@@ -64,10 +86,10 @@ class Activations:
 
     def _block(self, row: Expr, block: Expr, length: int) -> None:
         chunks = self._read(row, let(block * self.panels.block), length)
-        target = let(row * self.stride + block * (self.panels.block_units * self.unit_words))
+        target = self.values_at(row, block)
         if self.op.activations == "int8":
             chunks, scale = self._quantize(chunks)
-            self._write_facts(let(row * self.stride + block * 3 + self._facts_at), chunks, scale)
+            self._write_facts(self._facts_at(row, block), chunks, scale)
         if self._tables:
             values = Memory.stack("int16", len(chunks) * _CHUNK)
             for number, chunk in enumerate(chunks):

@@ -152,9 +152,9 @@ class Memory:
         return cls(T.alloc_buffer((index(elements),), _storage(dtype), layout=None), dtype)
 
     @classmethod
-    def stack(cls, dtype: str, elements: int) -> Memory:
-        """A small array, which LLVM keeps in registers if every index is a constant."""
-        notes = {"disable_lower_builtin": True}
+    def stack(cls, dtype: str, elements: int, volatile: bool = False) -> Memory:
+        """A small array, which LLVM keeps in registers if every index is a constant, unless it is `volatile`."""
+        notes = {"disable_lower_builtin": True, **({"tirx.volatile": True} if volatile else {})}
         return cls(T.alloc_buffer((elements,), _storage(dtype), layout=None, annotations=notes), dtype)
 
     @property

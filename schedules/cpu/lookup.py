@@ -6,7 +6,8 @@ of five, and eight look-ups then add up in a byte.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
 
 from tvm import tirx
 
@@ -23,6 +24,7 @@ from tilewright.schedules.cpu.emit import (
     vector_type,
     zeros,
 )
+from tilewright.schedules.cpu.microkernel import Operand
 from tilewright.search_space.cpu.code_panels import CodePanels
 
 # A unit is one byte of codes: two nibbles, each with two tables of 16 bytes.
@@ -47,17 +49,16 @@ def write_tables(panels: CodePanels, x: Memory, units: int, tables: Memory, star
 def block_sums(
     panels: CodePanels,
     isa: str,
-    tables: Memory,
-    rows: Sequence[Expr],
-    vectors: int,
+    tables: Operand,
+    shape: tuple[int, int],
     units: int,
     codes: Callable[[Expr, int], Callable[[int, int], Expr]],
 ) -> list[list[Expr]]:
-    """One block's int32 sums by row and vector. `rows` are the starts of their tables.
+    """One block's int32 sums by row and vector.
 
     `codes(first, count)` opens a run of units, and gives a register's bytes by unit and number.
     """
-    lanes, registers = panels.lanes, vectors // 4
+    lanes, rows, registers = panels.lanes, range(shape[0]), shape[1] // 4
     # The even and the odd columns. A block has up to 64 look-ups, and 64 · 768 fits a uint16.
     sums = [[[Memory.stack("uint16", 2 * lanes) for _ in range(2)] for _ in range(registers)] for _ in rows]
     for cell in (cell for row in sums for pair in row for cell in pair):
@@ -65,21 +66,22 @@ def block_sums(
     nibbles = splat(tirx.const(0x0F0F0F0F, "uint32"), lanes)
 
     def run(first: Expr, count: int) -> None:
-        load, starts = codes(first, count), [let(row + first * WORDS_PER_UNIT) for row in rows]
+        load, start = codes(first, count), let(tables.start + first * WORDS_PER_UNIT)
         partial: dict[tuple[int, int, int], Expr] = {}
         for unit in range(count):
             words = [load(unit, number) for number in range(registers)]
             for nibble in range(2):
                 indices = [let((word >> 4 * nibble) & nibbles) for word in words]
-                for r, half in ((r, half) for r in range(len(rows)) for half in range(2)):
-                    table = let(tables.load(starts[r] + (unit * WORDS_PER_UNIT + 8 * nibble + 4 * half), 4))
+                for r, half in itertools.product(rows, range(2)):
+                    at = r * tables.stride + unit * WORDS_PER_UNIT + 8 * nibble + 4 * half
+                    table = let(tables.memory.load(start + at, 4))
                     for number, index in enumerate(indices):
                         found = shuffle_bytes(isa, lanes, table, index)
                         if (before := partial.get((r, number, half))) is not None:
                             # It never saturates, but LLVM keeps the order of such additions.
                             found = let(intrinsic("uadd.sat", "uint8", 4 * lanes, before, found))
                         partial[r, number, half] = found
-        for r, number in ((r, number) for r in range(len(rows)) for number in range(registers)):
+        for r, number in itertools.product(rows, range(registers)):
             low, high = (let(bits_as("uint16", partial[r, number, half])) for half in range(2))
             even, odd = sums[r][number]
             # The even columns' sums still include 256 times the odd ones'.

@@ -6,6 +6,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from tvm.script.ir_builder import IRBuilder
@@ -16,11 +17,13 @@ from tilewright.schedules.cpu.decoders import Decoder
 from tilewright.schedules.cpu.dots import DOTS
 from tilewright.schedules.cpu.emit import Expr, Memory, entry_point, let, loop, minimum, opaque, tasks, when, zeros
 from tilewright.schedules.cpu.epilogue import Epilogue
+from tilewright.schedules.cpu.microkernel import Operand
 from tilewright.schedules.cpu.quantized_tile import Block, MicroKernel
 from tilewright.schedules.definitions.linear import Contraction
 from tilewright.schedules.definitions.quantized_linear import define
 from tilewright.search_space.cpu.blocking import Strip, ceil_div
 from tilewright.search_space.cpu.quantized_linear import QuantizedLinearSpace
+from tilewright.search_space.cpu.quantized_linear_cost import totals_fit
 from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.space import Knobs
 
@@ -40,6 +43,17 @@ def schedule(space: QuantizedLinearSpace, knobs: Knobs) -> Any:
         else:
             _Kernel(space, knobs, m, definition, memories).emit()
     return builder.get()
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The blocks of K from `first` to `stop` of one panel, which all tiles of a task use before the next."""
+
+    strip: Strip
+    column: Expr
+    first: Expr
+    stop: Expr
+    decoded: Memory | None
 
 
 class _Kernel:
@@ -65,8 +79,9 @@ class _Kernel:
         tuned = space.grid(knobs)
         self.tiles_per_task = tuned.tiles // tuned.parts_m
         self.grid = dataclasses.replace(tuned, tiles=opaque(ceil_div(m, self.rows)))
-        self.one_run = knobs["block_k"] >= panels.blocks
         self.slot_size = self.rows * panels.width
+        # Left to itself, LLVM would hold totals that do not fit in registers, and spill the sums instead.
+        self.totals_in_memory = not totals_fit(self.rows, panels.vectors, space.hardware)
 
     def emit(self) -> None:
         threads = self.knobs["threads"]
@@ -77,77 +92,70 @@ class _Kernel:
             self._task(*((opaque(a), opaque(b)) for a, b in (task.tiles, task.panels)))
 
     def _task(self, tiles: tuple[Expr, Expr], panels: tuple[Expr, Expr]) -> None:
-        dtype = "int32" if self.op.exact else "float32"
-        if self.one_run:
-            totals = Memory.stack(dtype, self.slot_size)
-        else:
-            totals = Memory.workspace(dtype, self.grid.block_m * self.slot_size)
-        decoded = None
-        if self.knobs["decode"] == "tile":
-            decoded = Memory.workspace("uint32", self.knobs["block_k"] * self._decoded_words(self.panels.width))
+        length, width = self.knobs["block_k"], self.panels.width
+        runs, dtype = ceil_div(self.panels.blocks, length), "int32" if self.op.exact else "float32"
+        totals = Memory.stack(dtype, self.slot_size, volatile=self.totals_in_memory)
+        between_runs = Memory.workspace(dtype, self.grid.block_m * self.slot_size) if runs > 1 else None
+        in_tiles = self.knobs["decode"] == "tile"
+        decoded = Memory.workspace("uint32", length * self._decoded_words(width)) if in_tiles else None
 
         with loop(*panels) as panel:
             for strip in self.panels.strips:
                 inside = T.And(panel >= strip.first, panel < strip.first + strip.count)
-                with when(len(self.panels.strips) == 1 or inside):
-                    self._panel(strip, let((panel - strip.first) * strip.width + strip.offset), tiles, totals, decoded)
+                with when(len(self.panels.strips) == 1 or inside), loop(0, runs) as number:
+                    first = let(number * length) if runs > 1 else 0
+                    column = let((panel - strip.first) * strip.width + strip.offset)
+                    run = _Run(strip, column, first, let(minimum(first + length, self.panels.blocks)), decoded)
+                    if in_tiles:
+                        self._for_blocks(run, functools.partial(self._decode, run))
+                    with loop(*tiles) as tile:
+                        self._tile(run, let(tile * self.rows), let(tile - tiles[0]), totals, between_runs)
 
     def _decoded_words(self, width: int) -> int:
         return self.panels.block_units * self.x.unit_words * width
 
-    def _panel(
-        self, strip: Strip, column: Expr, tiles: tuple[Expr, Expr], totals: Memory, decoded: Memory | None
-    ) -> None:
-        length, lanes = self.knobs["block_k"], self.panels.lanes
-        with loop(0, ceil_div(self.panels.blocks, length)) as number:
-            first = 0 if self.one_run else let(number * length)
-            stop = let(minimum(first + length, self.panels.blocks))
-            for_blocks = functools.partial(self._for_blocks, strip, column, first, stop)
+    def _decoded(self, run: _Run, block: Block) -> Operand | None:
+        size = self._decoded_words(block.width)
+        return run.decoded and Operand(run.decoded, let((block.number - run.first) * size), block.width)
 
-            def decoded_at(block: Block) -> Expr:
-                return let((block.number - first) * self._decoded_words(strip.width))
+    def _decode(self, run: _Run, block: Block) -> None:
+        self._prefetch_scales(block)
+        target = self._decoded(run, block)
+        assert target
+        self.micro.decode(block, target)
 
-            def decode(block: Block) -> None:
-                assert decoded
+    def _tile(self, run: _Run, row: Expr, place: Expr, totals: Memory, between_runs: Memory | None) -> None:
+        """`place` is the tile's number within its task."""
+        panels, lanes, cells = self.panels, self.panels.lanes, range(0, self.slot_size, self.panels.lanes)
+        height = self.rows if len(self._heights()) == 1 else let(minimum(self.m - row, self.rows))
+        with when(run.first == 0):
+            for at in cells:
+                totals.store(at, zeros(totals.dtype, lanes), lanes)
+        if between_runs:
+            with when(run.first != 0):
+                for at in cells:
+                    totals.store(at, between_runs.load(place * self.slot_size + at, lanes), lanes)
+
+        def accumulate(count: int, block: Block) -> None:
+            if self.knobs["prefetch"] == "next":
+                self._prefetch_next(run, block, place)
+            elif not run.decoded:
                 self._prefetch_scales(block)
-                self.micro.decode(block, decoded, decoded_at(block))
+            unroll = self.knobs["unroll"]
+            if (count, block.units, run.strip.first) != (self.rows, panels.block_units, 0):
+                # Edges stay small, to build faster. `maddubs` widens its sums once a pass, so it needs more.
+                unroll = min(unroll, 4 if self.knobs["dot"] == "maddubs" else 1)
+            self.micro.accumulate(block, self._decoded(run, block), row, count, unroll, totals)
 
-            if decoded:
-                for_blocks(decode)
-            with loop(*tiles) as tile:
-                place, row = let(tile - tiles[0]), let(tile * self.rows)
-                slot = 0 if self.one_run else let(place * self.slot_size)
-                height = self.rows if len(self._heights()) == 1 else let(minimum(self.m - row, self.rows))
-                with when(first == 0):
-                    for at in range(0, self.slot_size, lanes):
-                        totals.store(slot + at, zeros(totals.dtype, lanes), lanes)
-
-                def accumulate(count: int, block: Block) -> None:
-                    if self.knobs["prefetch"] == "next":
-                        self._prefetch_next(block, place, first, stop)
-                    elif not decoded:
-                        self._prefetch_scales(block)
-                    # Edges run rarely, so they stay small: they build faster.
-                    usual = (count, block.units) == (self.rows, self.panels.block_units) and strip.first == 0
-                    self.micro.accumulate(
-                        block,
-                        decoded and (decoded, decoded_at(block)),
-                        [(row + r) * self.x.stride for r in range(count)],
-                        self.knobs["unroll"] if usual else min(self.knobs["unroll"], 4 if self._pairs_up else 1),
-                        totals,
-                        [slot + r * self.panels.width for r in range(count)],
-                    )
-
-                for count in self._heights():
-                    with when(height == count):
-                        for_blocks(functools.partial(accumulate, count))
-                with when(stop == self.panels.blocks):
-                    self.epilogue.finish(totals, slot, self.panels.width, row, height, column, strip.columns)
-
-    @property
-    def _pairs_up(self) -> bool:
-        """Whether a pass of the inner loop ends in a widening step, which a short pass pays too often."""
-        return bool(self.knobs["dot"] == "maddubs")
+        for count in self._heights():
+            with when(height == count):
+                self._for_blocks(run, functools.partial(accumulate, count))
+        with when(run.stop == panels.blocks):
+            self.epilogue.finish(totals, 0, panels.width, row, height, run.column, run.strip.columns)
+        if between_runs:
+            with when(run.stop != panels.blocks):
+                for at in cells:
+                    between_runs.store(place * self.slot_size + at, totals.load(at, lanes), lanes)
 
     def _heights(self) -> list[int]:
         """The row counts that a tile can have. Each gets its own code, so no edge computes in vain."""
@@ -155,8 +163,8 @@ class _Kernel:
             return list(range(self.rows, 0, -1))
         return [self.rows, self.m % self.rows] if self.m % self.rows else [self.rows]
 
-    def _for_blocks(self, strip: Strip, column: Expr, first: Expr, stop: Expr, emit: Callable[[Block], None]) -> None:
-        panels = self.panels
+    def _for_blocks(self, run: _Run, emit: Callable[[Block], None]) -> None:
+        panels, strip, column = self.panels, run.strip, run.column
 
         def block(number: Expr, units: int) -> Block:
             codes_at = (column * panels.units + number * (panels.block_units * strip.width)) * panels.unit_bytes
@@ -166,10 +174,10 @@ class _Kernel:
 
         last = panels.units_in(panels.last_block)
         whole = panels.blocks - (last != panels.block_units)
-        with loop(first, minimum(stop, whole)) as number:
+        with loop(run.first, minimum(run.stop, whole)) as number:
             emit(block(let(number), panels.block_units))
         if whole < panels.blocks:
-            with when(stop == panels.blocks):
+            with when(run.stop == panels.blocks):
                 emit(block(whole, last))
 
     def _prefetch_scales(self, block: Block) -> None:
@@ -181,13 +189,13 @@ class _Kernel:
             for offset in range(0, size, CACHE_LINE):
                 self.weight.prefetch(block.scales_at + (ahead + offset), level)
 
-    def _prefetch_next(self, block: Block, place: Expr, first: Expr, stop: Expr) -> None:
+    def _prefetch_next(self, run: _Run, block: Block, place: Expr) -> None:
         """While a run of blocks serves all of the task's tiles, each tile fetches its share of the next."""
         panels = self.panels
         codes = panels.block_units * panels.unit_bytes * block.width
-        for at, size in ((block.codes_at, codes), (block.scales_at, block.width * panels.group_bytes)):
-            size = size if at is block.codes_at else ceil_div(size, panels.blocks_per_group)
+        scales = ceil_div(block.width * panels.group_bytes, panels.blocks_per_group)
+        for at, size in ((block.codes_at, codes), (block.scales_at, scales)):
             share = ceil_div(size, self.tiles_per_task)
-            start = let(at + (stop - first) * size + place * share)
+            start = let(at + (run.stop - run.first) * size + place * share)
             for offset in range(0, share, CACHE_LINE):
                 self.weight.prefetch(start + offset, 2)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.schedules.cpu import lookup
-from tilewright.schedules.cpu.activations import Activations
+from tilewright.schedules.cpu.activations import Activations, Facts
 from tilewright.schedules.cpu.decoders import Decoder
 from tilewright.schedules.cpu.emit import Expr, Memory, bits_as, let, loop, splat, vector_type, widen, zeros
+from tilewright.schedules.cpu.microkernel import Operand
 from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.operators.base import DTYPE_BYTES
 
@@ -36,63 +37,51 @@ class MicroKernel:
     weight: Memory
     stream: tuple[int, int] | None
 
-    def __post_init__(self) -> None:
-        assert self.decoder.panels is self.x.panels
-
-    def decode(self, block: Block, tile: Memory, start: Expr) -> None:
+    def decode(self, block: Block, tile: Operand) -> None:
         """Store a block's operands in `tile`, for `accumulate` to read many times."""
         lanes, steps = self.x.panels.lanes, self._from_codes(block)
         with loop(0, block.units) as unit:
-            at = let(start + unit * (self.x.unit_words * block.width))
+            at = let(tile.start + unit * (self.x.unit_words * block.width))
             for number, operand in enumerate(itertools.chain.from_iterable(steps(unit, 1))):
-                tile.store(at + number * lanes, operand, lanes)
+                tile.memory.store(at + number * lanes, operand, lanes)
 
-    def accumulate(
-        self,
-        block: Block,
-        decoded: tuple[Memory, Expr] | None,
-        rows: Sequence[Expr],
-        unroll: int,
-        totals: Memory,
-        slots: Sequence[Expr],
-    ) -> None:
-        """Add the block's product to `totals`. `rows` and `slots` are where each row starts in x and there."""
-        panels, x = self.x.panels, self.x
-        starts = [let(row + block.number * (panels.block_units * x.unit_words)) for row in rows]
+    def accumulate(self, block: Block, decoded: Operand | None, row: Expr, rows: int, unroll: int, totals: Memory) -> None:
+        """Add the block's product with `rows` rows of x to `totals`."""
+        panels, vectors = self.x.panels, block.width // self.x.panels.lanes
+        x = Operand(self.x.words, self.x.values_at(row, block.number), self.x.stride)
+        facts = self.x.facts(row, block.number, rows)
         if panels.run == 1:
-            vectors, codes = block.width // panels.lanes, self._registers(block, 4 * panels.lanes)
-            sums = lookup.block_sums(panels, self.decoder.isa, x.words, starts, vectors, block.units, codes)
-            sums = [
-                [cell + x.start(row, block.number) for cell in cells] for row, cells in zip(rows, sums, strict=True)
-            ]
+            codes = self._registers(block, 4 * panels.lanes)
+            sums = lookup.block_sums(panels, self.decoder.isa, x, (rows, vectors), block.units, codes)
+            sums = [[cell + fact.start for cell in cells] for fact, cells in zip(facts, sums, strict=True)]
         else:
-            steps = self._from_codes(block) if decoded is None else self._from_tile(block, *decoded)
-            sums = self._multiply(block, steps, rows, starts, min(unroll, block.units))
-        for v in range(block.width // panels.lanes):
+            steps = self._from_codes(block) if decoded is None else self._from_tile(block, decoded)
+            sums = self._multiply(block, steps, x, facts, min(unroll, block.units))
+        for v in range(vectors):
             scale, zero = self._scale_and_zero(block, v)
-            for row, slot, cells in zip(rows, slots, sums, strict=True):
-                at = slot + v * panels.lanes
-                total = self._added(totals.load(at, panels.lanes), cells[v], scale, zero, row, block.number)
+            for r, (fact, cells) in enumerate(zip(facts, sums, strict=True)):
+                at = r * panels.width + v * panels.lanes
+                total = self._added(totals.load(at, panels.lanes), cells[v], scale, zero, fact)
                 totals.store(at, total, panels.lanes)
 
     def _multiply(
-        self, block: Block, steps: Callable[[Expr, int], Steps], rows: Sequence[Expr], starts: list[Expr], unroll: int
+        self, block: Block, steps: Callable[[Expr, int], Steps], x: Operand, facts: list[Facts], unroll: int
     ) -> list[list[Expr]]:
-        x, dot, lanes = self.x, self.decoder.dot, self.x.panels.lanes
-        shifted = x.op.activations == "int8" and dot.code_shift != x.op.weight.codes.offset
-        sums = [[Memory.stack(dot.sum_dtype, lanes) for _ in range(block.width // lanes)] for _ in rows]
-        for row, cells in zip(rows, sums, strict=True):
-            start = let(x.start(row, block.number) if shifted else zeros(dot.sum_dtype, lanes))
+        op, dot, lanes, unit_steps = self.x.op, self.decoder.dot, self.x.panels.lanes, self.x.unit_words
+        shifted = op.activations == "int8" and dot.code_shift != op.weight.codes.offset
+        sums = [[Memory.stack(dot.sum_dtype, lanes) for _ in range(block.width // lanes)] for _ in facts]
+        for fact, cells in zip(facts, sums, strict=True):
+            start = let(fact.start if shifted else zeros(dot.sum_dtype, lanes))
             for cell in cells:
                 cell.store(0, start, lanes)
 
         def run(first: Expr, count: int) -> None:
-            x_at, operands = [let(start + first * x.unit_words) for start in starts], steps(first, count)
-            for begin in range(0, count * x.unit_words, dot.longest_run):
+            x_at, operands = let(x.start + first * unit_steps), steps(first, count)
+            for begin in range(0, count * unit_steps, dot.longest_run):
                 partial = [[dot.begin(cell.load(0, lanes)) for cell in cells] for cells in sums]
                 for step, columns in enumerate(itertools.islice(operands, dot.longest_run), begin):
-                    for r, at in enumerate(x_at):
-                        value = let(splat(x.words.load(at + step), lanes))
+                    for r in range(len(facts)):
+                        value = let(splat(x.memory.load(x_at + (r * x.stride + step)), lanes))
                         partial[r] = [let(dot.step(p, value, c)) for p, c in zip(partial[r], columns, strict=True)]
                 for cell, value in zip(itertools.chain(*sums), itertools.chain(*partial), strict=True):
                     cell.store(0, dot.end(cell.load(0, lanes), value), lanes)
@@ -147,13 +136,13 @@ class MicroKernel:
 
         return steps
 
-    def _from_tile(self, block: Block, tile: Memory, start: Expr) -> Callable[[Expr, int], Steps]:
+    def _from_tile(self, block: Block, tile: Operand) -> Callable[[Expr, int], Steps]:
         lanes, per_unit = self.x.panels.lanes, self.x.unit_words * block.width
 
         def steps(first: Expr, count: int) -> Steps:
-            at = let(start + first * per_unit)
+            at = let(tile.start + first * per_unit)
             for step in range(0, count * per_unit, block.width):
-                yield [let(tile.load(at + (step + column), lanes)) for column in range(0, block.width, lanes)]
+                yield [let(tile.memory.load(at + (step + column), lanes)) for column in range(0, block.width, lanes)]
 
         return steps
 
@@ -173,15 +162,15 @@ class MicroKernel:
             load(form.zero_dtype, block.width * panels.scale_bytes) if panels.zero_bytes else None,
         )
 
-    def _added(self, total: Expr, sums: Expr, scale: Expr, zero: Expr, row: Expr, block: Expr) -> Expr:
-        x, op = self.x, self.x.op
+    def _added(self, total: Expr, sums: Expr, scale: Expr, zero: Expr, x: Facts) -> Expr:
+        op = self.x.op
         if op.activations == "float32":
             return total + sums if scale is None or op.weight.zeros == "rescale" else sums * scale + total
         if op.exact:
-            return total + (sums if zero is None else sums - zero * x.sum(row, block))
-        sums = sums.astype(vector_type("float32", x.panels.lanes))
+            return total + (sums if zero is None else sums - zero * x.sum("int32"))
+        sums = sums.astype(vector_type("float32", x.lanes))
         if zero is not None and op.weight.zeros == "rescale":
-            total = let(total - zero * x.sum(row, block))
+            total = let(total - zero * x.sum("float32"))
         elif zero is not None:
-            sums = let(sums - zero * x.sum(row, block))
-        return sums * let(x.scale(row, block) if scale is None else scale * x.scale(row, block)) + total
+            sums = let(sums - zero * x.sum("float32"))
+        return sums * let(x.scale if scale is None else scale * x.scale) + total

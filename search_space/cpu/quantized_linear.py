@@ -17,7 +17,7 @@ from tilewright.search_space.cpu.blocking import (
 )
 from tilewright.search_space.cpu.code_panels import CodePanels
 from tilewright.search_space.cpu.linear_cost import Cost
-from tilewright.search_space.cpu.quantized_linear_cost import DOTS, analyse
+from tilewright.search_space.cpu.quantized_linear_cost import DOTS, analyse, totals_fit
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 from tilewright.search_space.space import Knob, Knobs, Space, Workload
 
@@ -25,6 +25,8 @@ from tilewright.search_space.space import Knob, Knobs, Space, Workload
 _LOOKUP_ROWS = 4
 # The unrolled inner loop should stay in the cache of decoded instructions.
 _MOST_UNROLLED = 800
+# With many more loads than this in a row, LLVM hoists them all and spills them.
+_MOST_LOADS = 128
 _DOT_FLAGS = {"vnni": {"avx512_vnni", "avx_vnni"}, "sdot": {"asimddp"}}
 
 
@@ -128,9 +130,12 @@ class QuantizedLinearSpace(Space):
         most = min(self._most_rows(knobs["vectors"], "tile" if plain else knobs["decode"]), self.m)
         fewest_tiles = ceil_div(self.m, most)
         even = [ceil_div(self.m, fewest_tiles + extra) for extra in (0, 1)]
-        # Half as many rows leave registers for the totals too, which pays with short blocks.
-        smaller = (most, most - 1, most - 2, ceil_div(most, 2)) if fewest_tiles > 1 else ()
-        return distinct([*even, *(rows for rows in smaller if 2 * rows >= most)])
+        if fewest_tiles == 1 and most <= 4:
+            return [most]
+        # With fewer rows the totals stay in registers too, which pays most with short blocks.
+        with_totals = max((r for r in range(2, most + 1) if totals_fit(r, knobs["vectors"], self.hardware)), default=most)
+        smaller = (most, most - 1, with_totals, with_totals - 1) if fewest_tiles > 1 else (with_totals,)
+        return distinct([*even, *(rows for rows in smaller if rows >= min(most, 2))])
 
     def _block_m(self, knobs: Knobs) -> Sequence[int]:
         return distinct(block_m for block_m, _ in self._blockings_for(knobs))
@@ -176,9 +181,11 @@ class QuantizedLinearSpace(Space):
         panels, dot = self.panels(knobs), DOTS[knobs["dot"]]
         if knobs["dot"] == "lookup":
             return [4]  # eight look-ups fill a byte
-        per_unit = panels.unit / dot.products * knobs["vectors"] * (knobs["rows"] * dot.operations + 2)
-        fitting = [u for u in (16, 8, 4, 2) if u <= panels.block_units and u * per_unit <= _MOST_UNROLLED]
-        return [*fitting, 1][:3]
+        rows, vectors, steps = knobs["rows"], knobs["vectors"], panels.unit / dot.products
+        instructions = steps * vectors * (rows * dot.operations + 2)
+        loads = steps * rows + vectors * (steps if knobs["decode"] == "tile" else panels.planes)
+        most = min(panels.block_units, _MOST_UNROLLED / instructions, _MOST_LOADS / loads)
+        return [*(units for units in (16, 8, 4, 2) if units <= most), 1][:3]
 
     def _prefetch(self, knobs: Knobs) -> Sequence[str]:
         if self.op.bytes(self.m) <= self.hardware.l1:

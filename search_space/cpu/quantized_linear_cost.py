@@ -41,6 +41,11 @@ _LATENCY = 4
 _EXPOSED = {"none": 0.5, "close": 0.3, "near": 0.25, "far": 0.3, "next": 0.15}
 
 
+def totals_fit(rows: int, vectors: int, hardware: Hardware) -> bool:
+    """Whether a tile's totals stay in registers, beside a block's sums, the codes and their operands."""
+    return 2 * vectors * (rows + 1) <= hardware.vector.registers
+
+
 def analyse(m: int, hardware: Hardware, knobs: Knobs, panels: CodePanels, grid: Grid) -> Cost:
     op, dot, rows, vectors = panels.op, DOTS[knobs["dot"]], knobs["rows"], knobs["vectors"]
     threads, in_tiles = knobs["threads"], knobs["decode"] == "tile"
@@ -50,8 +55,9 @@ def analyse(m: int, hardware: Hardware, knobs: Knobs, panels: CodePanels, grid: 
     shared = knobs["block_k"] * panels.block * panels.width * (4 / dot.products if in_tiles else panels.bits / 8)
 
     # Instructions to decode one vector for one step. They can use ports that cannot multiply.
-    decoding = 2.0 if knobs["dot"] == "fma" else 0 if panels.bits == 8 else 0.8
+    decoding = 1.5 if knobs["dot"] == "fma" else 0 if panels.bits == 8 else 0.4
     scaling = 1.5 if op.exact or knobs["dot"] == "fma" else 2.5 + (op.weight.zeros != "none")
+    scaling += 0 if totals_fit(rows, vectors, hardware) else 2
     compute = 0.0
     for height, tiles in ((rows, m // rows), (m % rows, m % rows > 0)):
         operations = vectors * (height * dot.operations + (0 if in_tiles else decoding))
@@ -60,10 +66,10 @@ def analyse(m: int, hardware: Hardware, knobs: Knobs, panels: CodePanels, grid: 
         step = max(operations / _OPERATIONS_PER_CYCLE, (height + vectors) / 2, _LATENCY / 2)
         if in_tiles and shared > hardware.l1:
             step = 1.03 * max(step, vectors * panels.lanes * 4 / L2_BYTES_PER_CYCLE)
-        step += 0.05 * (height + vectors) + 0.5 * dot.products / (knobs["unroll"] * panels.unit)
+        step += 0.03 * (height + vectors) + 0.5 * dot.products / (knobs["unroll"] * panels.unit)
         ends = panels.blocks * (height * vectors * scaling / _OPERATIONS_PER_CYCLE + vectors + 2)
         compute += tiles * all_vectors / vectors * (step * steps + ends + k_blocks * (TILE_CYCLES + height * vectors))
-    tile_decoding = in_tiles * grid.parts_m * all_vectors * steps * (1 + decoding / _OPERATIONS_PER_CYCLE)
+    tile_decoding = in_tiles * grid.parts_m * all_vectors * steps * (2 + decoding / _OPERATIONS_PER_CYCLE)
 
     x_bytes = min(grid.block_m * rows, m) * op.k * 4 / dot.products
     x_reads = grid.panels if x_bytes + shared > 0.7 * hardware.l2 else grid.parts_n if knobs["outer"] == "n" else 1
@@ -90,6 +96,7 @@ def analyse(m: int, hardware: Hardware, knobs: Knobs, panels: CodePanels, grid: 
         min(grid.block_m * rows, m),
         k_blocks,
         in_tiles,
+        totals_fit(rows, vectors, hardware),
         knobs["dot"] == "lookup",
         knobs["outer"] == "m",
         *(knobs[name] for name in ("threads", "rows", "vectors", "unroll")),

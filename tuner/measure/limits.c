@@ -19,13 +19,15 @@ void multiply_add(int64_t pieces, int64_t steps) {
 #pragma omp parallel for schedule(dynamic)
   for (int64_t piece = 0; piece < pieces; piece++) {
     Vector sums[SUMS], scale = (Vector){0} + factor;
+#pragma GCC unroll 32
     for (int i = 0; i < SUMS; i++) sums[i] = scale * (float)i;
     for (int64_t step = 0; step < steps; step++) {
 #pragma GCC unroll 32
       for (int i = 0; i < SUMS; i++) STEP(sums[i], scale);
     }
-    for (int i = 1; i < SUMS; i++) sums[0] += sums[i];
-    for (int lane = 0; lane < LANES; lane++) sink = sums[0][lane];
+#pragma GCC unroll 32
+    for (int i = 0; i < SUMS; i++) scale += sums[i];
+    for (int lane = 0; lane < LANES; lane++) sink = scale[lane];
   }
 }
 
