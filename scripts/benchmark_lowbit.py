@@ -11,6 +11,7 @@ import functools
 import statistics
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -37,8 +38,8 @@ def in_format(op, dtype, activations="int8", grouped=True):
     return dataclasses.replace(op, weight=form, activations=activations)
 
 
-def tuned(op, db, trials=TRIALS):
-    tw.tune(op, db, trials=trials, progress=False)
+def tuned(op, db):
+    tw.tune(op, db, trials=TRIALS, progress=False)
     return tw.load(op, db)
 
 
@@ -68,7 +69,7 @@ def cold_pass(kernel):
 def beside(kernel, other):
     """One kernel's figures, with its speed over that of another's `cold_pass`."""
     call, count, error, held = cold_pass(kernel)
-    ours, theirs = timing.interleave([call, other[0]], seconds=1.5, most=200)
+    ours, theirs = timing.interleave([call, other[0]], seconds=1, most=200)
     return {
         "time": text.duration(statistics.median(ours) / count),
         "speed-up": timing.ratio(theirs, ours) * count / other[1],
@@ -94,14 +95,15 @@ def two_bits(shapes, db):
 
 
 def formats(shapes, db):
-    """Every format and kind of arithmetic over the float32 kernel, at m=1 on cold weights. Eight trials each."""
+    """Every format and kind of arithmetic, untuned, over the tuned float32 kernel, at m=1 on cold weights."""
     rows = []
     for name, shape in shapes:
         if shape.m == 1:
             dense = cold_pass(tuned(tw.ops.linear(1, shape.n, shape.k), db))
             for dtype, codes in CODE_TYPES.items():
                 for activations in ("float32", "int8") if codes.grid else ("float32",):
-                    kernel = tuned(in_format(shape, dtype, activations), db, trials=8)
+                    with warnings.catch_warnings(action="ignore"):
+                        kernel = tw.load(in_format(shape, dtype, activations), f"{db}.none", fallback=True)
                     labels = {"name": name, "weight": dtype, "activations": activations, "dot": kernel.knobs[1]["dot"]}
                     rows.append(labels | beside(kernel, dense))
     show(rows)

@@ -61,7 +61,6 @@ def shuffle_bytes(isa: str, lanes: int, table: Expr, indices: Expr) -> Expr:
 class Decoder:
     panels: CodePanels
     dot: Dot
-    isa: str
 
     def integers(self, words: Sequence[Expr]) -> Iterator[Expr]:
         """Each code's place on its type's grid, less the dot's `code_shift`."""
@@ -82,7 +81,7 @@ class Decoder:
         codes = self.panels.op.weight.codes
         if codes.exponent_bits:
             return self._through_float16(words[0], codes.exponent_bits)
-        if self.isa == "avx512" and codes.bits in (1, 2, 4):
+        if self.dot.isa == "avx512" and codes.bits in (1, 2, 4):
             return self._by_permutation(words[0])
         return self._by_conversion(words) if codes.integer else self._by_byte_planes(words[0])
 
@@ -90,7 +89,7 @@ class Decoder:
         return splat(tirx.const(bits, "uint32"), self.panels.lanes)
 
     def _look_up(self, table: Sequence[int], indices: Expr) -> Expr:
-        return shuffle_bytes(self.isa, self.panels.lanes, constants("uint8", table), indices)
+        return shuffle_bytes(self.dot.isa, self.panels.lanes, constants("uint8", table), indices)
 
     def _field(self, words: Sequence[Expr], field: int, cell: int, count: int) -> Expr:
         """In each lane, one field of `count` evenly spaced cells from `cell` on, where those cells began."""

@@ -6,12 +6,28 @@ Operands are passed as their bits, in uint32 lanes. A code is unsigned and x is 
 from __future__ import annotations
 
 import sys
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tvm import tirx
+from tvm.tirx.script import builder as T
 
 from tilewright.schedules.cpu.emit import Expr, bits_as, intrinsic, let, splat, vector_type
+
+_PAIR_SUMS = {"sse2": "x86.sse2.pmadd.wd", "avx2": "x86.avx2.pmadd.wd", "avx512": "x86.avx512.pmaddw.d.512"}
+_PINNED = """
+define {words} @pinned({words} %value) {{
+  %same = call {words} asm "", "={register},0"({words} %value) nounwind memory(none)
+  ret {words} %same
+}}
+"""
+
+
+def pinned(dtype: str, value: Expr) -> Expr:
+    """A running integer sum, hidden from LLVM. It would do all products first and then run out of registers."""
+    words = bits_as("uint32", value)
+    return bits_as(dtype, tirx.call_pure_extern(words.ty, "pinned", words))
 
 
 @dataclass(frozen=True)
@@ -22,8 +38,15 @@ class Dot:
     x_dtype: ClassVar[str] = "float32"
     sum_dtype: ClassVar[str] = "float32"
 
+    isa: str
     lanes: int
     largest_code: int
+
+    def declare(self) -> AbstractContextManager[Any]:
+        """The scope in which `pinned` may be used."""
+        source = _PINNED.format(words=f"<{self.lanes} x i32>", register="w" if self.isa == "neon" else "v")
+        scope: AbstractContextManager[Any] = T.attr(0, "pragma_import_llvm", source)
+        return scope
 
     @property
     def longest_run(self) -> int:
@@ -46,24 +69,28 @@ class Dot:
 
 @dataclass(frozen=True)
 class Portable(Dot):
-    """Pairs of int16 in plain arithmetic, which LLVM matches to `pmaddwd`, or to `smull` and `addp`."""
+    """Pairs of int16, which every instruction set can multiply and which never saturate."""
 
     products = 2
     x_dtype = "int16"
     sum_dtype = "int32"
 
     def step(self, partial: Expr, x: Expr, codes: Expr) -> Expr:
+        return pinned("int32", partial + self.pair_sums(bits_as("int16", x), bits_as("int16", codes)))
+
+    def pair_sums(self, a: Expr, b: Expr) -> Expr:
+        if self.isa in _PAIR_SUMS:
+            return intrinsic(_PAIR_SUMS[self.isa], "int32", self.lanes, a, b)
         wide = vector_type("int32", 2 * self.lanes)
-        terms = let(bits_as("int16", x).astype(wide) * bits_as("int16", codes).astype(wide))
+        terms = let(a.astype(wide) * b.astype(wide))
         even, odd = (tirx.Shuffle([terms], list(range(start, 2 * self.lanes, 2))) for start in (0, 1))
-        return partial + let(even + odd)
+        return let(even + odd)
 
 
 @dataclass(frozen=True)
-class Vnni(Dot):
+class Vnni(Portable):
     products = 4
     x_dtype = "int8"
-    sum_dtype = "int32"
 
     def step(self, partial: Expr, x: Expr, codes: Expr) -> Expr:
         name = f"x86.avx512.vpdpbusd.{32 * self.lanes}"
@@ -93,16 +120,12 @@ class Maddubs(Vnni):
         return None
 
     def step(self, partial: Expr, x: Expr, codes: Expr) -> Expr:
-        name = "x86.avx2.pmadd.ub.sw" if self.lanes == 8 else "x86.avx512.pmaddubs.w.512"
+        name = "x86.avx2.pmadd.ub.sw" if self.isa == "avx2" else "x86.avx512.pmaddubs.w.512"
         pairs = intrinsic(name, "int16", 2 * self.lanes, bits_as("int8", codes), bits_as("int8", x))
-        if partial is None:
-            return pairs
-        # It never saturates. LLVM would reorder plain additions, and then run out of registers.
-        return intrinsic("sadd.sat", "int16", 2 * self.lanes, partial, pairs)
+        return pairs if partial is None else pinned("int16", partial + pairs)
 
     def end(self, total: Expr, partial: Expr) -> Expr:
-        name = "x86.avx2.pmadd.wd" if self.lanes == 8 else "x86.avx512.pmaddw.d.512"
-        return total + intrinsic(name, "int32", self.lanes, partial, splat(tirx.const(1, "int16"), 2 * self.lanes))
+        return pinned("int32", total + self.pair_sums(partial, splat(tirx.const(1, "int16"), 2 * self.lanes)))
 
 
 # Look-up multiplies nothing, but has the types of a byte product.

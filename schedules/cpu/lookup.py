@@ -12,12 +12,12 @@ from collections.abc import Callable
 from tvm import tirx
 
 from tilewright.schedules.cpu.decoders import shuffle_bytes
+from tilewright.schedules.cpu.dots import pinned
 from tilewright.schedules.cpu.emit import (
     Expr,
     Memory,
     bits_as,
     constants,
-    intrinsic,
     let,
     loop,
     splat,
@@ -78,8 +78,7 @@ def block_sums(
                     for number, index in enumerate(indices):
                         found = shuffle_bytes(isa, lanes, table, index)
                         if (before := partial.get((r, number, half))) is not None:
-                            # It never saturates, but LLVM keeps the order of such additions.
-                            found = let(intrinsic("uadd.sat", "uint8", 4 * lanes, before, found))
+                            found = let(pinned("uint8", before + found))
                         partial[r, number, half] = found
         for r, number in itertools.product(rows, range(registers)):
             low, high = (let(bits_as("uint16", partial[r, number, half])) for half in range(2))

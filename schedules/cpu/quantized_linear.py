@@ -71,23 +71,23 @@ class _Kernel:
         self.weight = memories["weight"]
         self.epilogue = Epilogue(definition, memories, False, panels.lanes)
 
-        dot = DOTS[knobs["dot"]](panels.lanes, max(self.op.weight.codes.grid or [0]))
+        dot = DOTS[knobs["dot"]](space.hardware.isa, panels.lanes, max(self.op.weight.codes.grid or [0]))
         self.x = Activations(panels, dot, m, memories["x"], self.weight)
         self.stream = _STREAMS.get(knobs["prefetch"])
-        self.micro = MicroKernel(Decoder(panels, dot, space.hardware.isa), self.x, self.weight, self.stream)
+        self.micro = MicroKernel(Decoder(panels, dot), self.x, self.weight, self.stream)
 
         tuned = space.grid(knobs)
         self.tiles_per_task = tuned.tiles // tuned.parts_m
         self.grid = dataclasses.replace(tuned, tiles=opaque(ceil_div(m, self.rows)))
         self.slot_size = self.rows * panels.width
         # Left to itself, LLVM would hold totals that do not fit in registers, and spill the sums instead.
-        self.totals_in_memory = not totals_fit(self.rows, panels.vectors, space.hardware)
+        self.totals_in_memory = not totals_fit(knobs, space.hardware)
 
     def emit(self) -> None:
         threads = self.knobs["threads"]
         with tasks(self.m, threads if self.tuned_m > 1 and self.tuned_m * self.op.k >= _PARALLEL_INPUTS else 1) as row:
             self.x.prepare(opaque(row))
-        with tasks(let(self.grid.count), threads) as number:
+        with self.x.dot.declare(), tasks(let(self.grid.count), threads) as number:
             task = self.grid.task(number)
             self._task(*((opaque(a), opaque(b)) for a, b in (task.tiles, task.panels)))
 
@@ -116,7 +116,7 @@ class _Kernel:
 
     def _decoded(self, run: _Run, block: Block) -> Operand | None:
         size = self._decoded_words(block.width)
-        return run.decoded and Operand(run.decoded, let((block.number - run.first) * size), block.width)
+        return Operand(run.decoded, let((block.number - run.first) * size), block.width) if run.decoded else None
 
     def _decode(self, run: _Run, block: Block) -> None:
         self._prefetch_scales(block)

@@ -45,14 +45,16 @@ class MicroKernel:
             for number, operand in enumerate(itertools.chain.from_iterable(steps(unit, 1))):
                 tile.memory.store(at + number * lanes, operand, lanes)
 
-    def accumulate(self, block: Block, decoded: Operand | None, row: Expr, rows: int, unroll: int, totals: Memory) -> None:
+    def accumulate(
+        self, block: Block, decoded: Operand | None, row: Expr, rows: int, unroll: int, totals: Memory
+    ) -> None:
         """Add the block's product with `rows` rows of x to `totals`."""
         panels, vectors = self.x.panels, block.width // self.x.panels.lanes
         x = Operand(self.x.words, self.x.values_at(row, block.number), self.x.stride)
         facts = self.x.facts(row, block.number, rows)
         if panels.run == 1:
             codes = self._registers(block, 4 * panels.lanes)
-            sums = lookup.block_sums(panels, self.decoder.isa, x, (rows, vectors), block.units, codes)
+            sums = lookup.block_sums(panels, self.decoder.dot.isa, x, (rows, vectors), block.units, codes)
             sums = [[cell + fact.start for cell in cells] for fact, cells in zip(facts, sums, strict=True)]
         else:
             steps = self._from_codes(block) if decoded is None else self._from_tile(block, decoded)

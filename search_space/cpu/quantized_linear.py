@@ -18,15 +18,18 @@ from tilewright.search_space.cpu.blocking import (
 from tilewright.search_space.cpu.code_panels import CodePanels
 from tilewright.search_space.cpu.linear_cost import Cost
 from tilewright.search_space.cpu.quantized_linear_cost import DOTS, analyse, totals_fit
+from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 from tilewright.search_space.space import Knob, Knobs, Space, Workload
 
 # Each row needs tables of its own, so past a few rows look-up loses to sharing the decoded codes.
 _LOOKUP_ROWS = 4
 # The unrolled inner loop should stay in the cache of decoded instructions.
-_MOST_UNROLLED = 800
+_MOST_UNROLLED = 500
 # With many more loads than this in a row, LLVM hoists them all and spills them.
 _MOST_LOADS = 128
+# A pass prefetches its lines in one burst, which should not fill the queue.
+_MOST_LINES = 16
 _DOT_FLAGS = {"vnni": {"avx512_vnni", "avx_vnni"}, "sdot": {"asimddp"}}
 
 
@@ -106,7 +109,7 @@ class QuantizedLinearSpace(Space):
         isa = self.hardware.vector
         needed = ceil_div(self.op.n, isa.lanes)
         if knobs["dot"] == "lookup":
-            return [4, *(v for v in (8, 16) if v <= needed and v * self.m <= isa.registers // 2)]
+            return [4, 8] if needed >= 8 and 8 * self.m <= isa.registers // 2 else [4]
         default = min(4 if isa.registers == 32 else 2, needed)
         if self.op.dynamic:
             return [default]  # every size reads the one packed weight
@@ -133,7 +136,9 @@ class QuantizedLinearSpace(Space):
         if fewest_tiles == 1 and most <= 4:
             return [most]
         # With fewer rows the totals stay in registers too, which pays most with short blocks.
-        with_totals = max((r for r in range(2, most + 1) if totals_fit(r, knobs["vectors"], self.hardware)), default=most)
+        with_totals = max(
+            (r for r in range(2, most + 1) if totals_fit({**knobs, "rows": r}, self.hardware)), default=most
+        )
         smaller = (most, most - 1, with_totals, with_totals - 1) if fewest_tiles > 1 else (with_totals,)
         return distinct([*even, *(rows for rows in smaller if rows >= min(most, 2))])
 
@@ -184,7 +189,8 @@ class QuantizedLinearSpace(Space):
         rows, vectors, steps = knobs["rows"], knobs["vectors"], panels.unit / dot.products
         instructions = steps * vectors * (rows * dot.operations + 2)
         loads = steps * rows + vectors * (steps if knobs["decode"] == "tile" else panels.planes)
-        most = min(panels.block_units, _MOST_UNROLLED / instructions, _MOST_LOADS / loads)
+        lines = panels.unit_bytes * panels.width / CACHE_LINE
+        most = min(panels.block_units, _MOST_UNROLLED / instructions, _MOST_LOADS / loads, _MOST_LINES / lines)
         return [*(units for units in (16, 8, 4, 2) if units <= most), 1][:3]
 
     def _prefetch(self, knobs: Knobs) -> Sequence[str]:

@@ -41,9 +41,10 @@ _LATENCY = 4
 _EXPOSED = {"none": 0.5, "close": 0.3, "near": 0.25, "far": 0.3, "next": 0.15}
 
 
-def totals_fit(rows: int, vectors: int, hardware: Hardware) -> bool:
+def totals_fit(knobs: Knobs, hardware: Hardware) -> bool:
     """Whether a tile's totals stay in registers, beside a block's sums, the codes and their operands."""
-    return 2 * vectors * (rows + 1) <= hardware.vector.registers
+    per_cell = 3 if knobs["dot"] == "maddubs" else 2
+    return bool(knobs["vectors"] * (per_cell * knobs["rows"] + 2) <= hardware.vector.registers)
 
 
 def analyse(m: int, hardware: Hardware, knobs: Knobs, panels: CodePanels, grid: Grid) -> Cost:
@@ -57,7 +58,7 @@ def analyse(m: int, hardware: Hardware, knobs: Knobs, panels: CodePanels, grid: 
     # Instructions to decode one vector for one step. They can use ports that cannot multiply.
     decoding = 1.5 if knobs["dot"] == "fma" else 0 if panels.bits == 8 else 0.4
     scaling = 1.5 if op.exact or knobs["dot"] == "fma" else 2.5 + (op.weight.zeros != "none")
-    scaling += 0 if totals_fit(rows, vectors, hardware) else 2
+    scaling += 0 if totals_fit(knobs, hardware) else 2
     compute = 0.0
     for height, tiles in ((rows, m // rows), (m % rows, m % rows > 0)):
         operations = vectors * (height * dot.operations + (0 if in_tiles else decoding))
@@ -78,6 +79,8 @@ def analyse(m: int, hardware: Hardware, knobs: Knobs, panels: CodePanels, grid: 
     weight_far = grid.parts_m * panels.bytes / FAR_BYTES_PER_CYCLE
     exposed = _EXPOSED[knobs["prefetch"]] * min(weight_far, compute) + 0.3 * x_far
 
+    # A wide panel fetches its scales in bursts, and so do few tiles that fetch the next run.
+    exposed *= 1 + 0.03 * abs(vectors - 4) + (2 / grid.block_m if knobs["prefetch"] == "next" else 0)
     work = max(compute + tile_decoding, weight_far) + exposed + grid.count * TASK_CYCLES
     task = work / grid.count
     largest = task * unevenness(m / rows, grid.parts_m) * unevenness(op.n / panels.width, grid.parts_n)
@@ -96,7 +99,7 @@ def analyse(m: int, hardware: Hardware, knobs: Knobs, panels: CodePanels, grid: 
         min(grid.block_m * rows, m),
         k_blocks,
         in_tiles,
-        totals_fit(rows, vectors, hardware),
+        totals_fit(knobs, hardware),
         knobs["dot"] == "lookup",
         knobs["outer"] == "m",
         *(knobs[name] for name in ("threads", "rows", "vectors", "unroll")),

@@ -4,6 +4,7 @@ import ctypes.util
 import importlib.util
 import os
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -59,12 +60,15 @@ def case_of(config):
 
 
 def environment_for_bitblas(folder):
-    """It links to CUDA's libraries and driver, though nothing here calls them."""
+    """It links to CUDA's libraries and driver, so a stand-in driver answers "no device" to every call."""
     roots = importlib.util.find_spec("nvidia").submodule_search_locations
     paths = [Path(root, name, "lib") for root in roots for name in ("cuda_nvrtc", "cuda_runtime")]
     if not ctypes.util.find_library("cuda"):
-        command = [*toolchain.compiler(), "-shared", "-x", "c", os.devnull, "-o", folder / "libcuda.so.1"]
-        subprocess.run(command, check=True)
+        libraries = Path(importlib.util.find_spec("bitblas").origin).parent.rglob("*.so")
+        needed = subprocess.run(["nm", "-D", "-u", *libraries], capture_output=True, text=True, check=True).stdout
+        source = "".join(f"int {name}(void) {{ return 100; }}\n" for name in set(re.findall(r"\bcu[A-Z]\w+", needed)))
+        command = [*toolchain.compiler(), "-shared", "-fPIC", "-x", "c", "-", "-o", folder / "libcuda.so.1"]
+        subprocess.run(command, input=source, text=True, check=True)
         paths.append(folder)
     return {**os.environ, "LD_LIBRARY_PATH": ":".join(map(str, paths)), "HOME": str(folder)}
 

@@ -30,7 +30,7 @@ def gptq(bits=4, version=1, k=160, n=32, group_size=64, shuffled=False):
     g_idx = (torch.randperm(k, generator=generator) if shuffled else torch.arange(k)) // group_size
     tensors = {
         "qweight": words(codes, bits).T,
-        "qzeros": words(zeros - (version == 1), bits),
+        "qzeros": words(zeros - (2 - version), bits),
         "scales": scales,
         "g_idx": g_idx.int(),
     }
@@ -155,7 +155,8 @@ def test_from_float_takes_the_nearest_level_and_is_close(dtype, options):
     form, error = weight.format, (weight.dequantize() - floats).abs()
     assert weight.nbytes == tw.ops.quantized_linear(1, 9, 77, form).constants[0].bytes_at(1)
     limits = {1: 0.65, 2: 0.75, 3: 0.3, 4: 0.16, 8: 0.06 if form.codes.exponent_bits else 0.011}
-    assert error.norm() / floats.norm() < limits[form.codes.bits]
+    # One scale for the whole tensor has to reach its one outlier.
+    assert error.norm() / floats.norm() < limits[form.codes.bits] * (1.25 if form.scales == "tensor" else 1)
 
     group = torch.arange(77) // (form.group_size or 77)
     scale, zero = (t[:, group, None].float() if t is not None else 0 for t in (weight.scales, weight.zeros))

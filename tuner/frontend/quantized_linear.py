@@ -96,9 +96,9 @@ class QuantizedLinear(torch.nn.Module):
         return str(self.op).partition("(")[2].removesuffix(")")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_state": self.weight}
+        return {**vars(self), "_state": self.weight, "_compiled_call_impl": None}
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _bind(self, kernel: Kernel | None = None) -> _Bound:
         dlpack.refuse_tracing()
         with _BINDING:

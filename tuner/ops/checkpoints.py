@@ -147,7 +147,7 @@ def _group_size(k: int, groups: int, given: int | None) -> int | None:
             raise InputError(f"k={k} with group_size={given} must have scales for {wanted} groups, not {groups}")
     if groups == 1 or given is not None:
         return None if groups == 1 else given
-    sizes = {2**power for power in range(k.bit_length()) if ceil_div(k, 2**power) == groups}
+    sizes = {1 << power for power in range(k.bit_length()) if ceil_div(k, 1 << power) == groups}
     sizes |= set() if k % groups else {k // groups}
     if len(sizes) != 1:
         raise InputError(f"{groups} groups of k={k} do not tell the size of a group; pass group_size")

@@ -120,7 +120,7 @@ class QuantizedLinearTensors(TensorSide):
         """What each input is multiplied by before it is rounded to an integer."""
         block, k = self.op.block, self.op.k
         largest = F.pad(x.abs(), (0, -k % block)).unflatten(1, (-1, block)).amax(-1).clamp(min=SMALLEST_MAGNITUDE)
-        return (torch.tensor(127.0) / largest).repeat_interleave(block, dim=1)[:, :k]
+        return torch.div(127.0, largest).repeat_interleave(block, dim=1)[:, :k]
 
     def _clear_of_ties(self, x: torch.Tensor, weight: QuantizedWeight) -> torch.Tensor:
         """Zero the inputs that a fused multiply-add could round the other way. None is a block's largest."""
@@ -131,7 +131,7 @@ class QuantizedLinearTensors(TensorSide):
 
     def _with_operands(
         self, weight: QuantizedWeight, size: int, generator: torch.Generator
-    ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         op = self.op
         tensors: dict[str, Any] = {"weight": weight}
         for spec in op.inputs:

@@ -141,15 +141,15 @@ class QuantizedWeight:
         levels = torch.tensor(form.codes.levels, dtype=dtype, device="cpu")
         value = codes.to(dtype).sub_(form.codes.offset) if form.codes.integer else levels[codes.int()]
 
-        def spread(per_group: torch.Tensor | None, absent: float) -> torch.Tensor | float:
+        def spread(per_group: torch.Tensor | None, absent: float) -> torch.Tensor:
             if per_group is None:
-                return absent
+                return value.new_tensor(absent)
             chosen = (per_group if form.scales == "tensor" else per_group[rows]).to(dtype)
             return chosen if chosen.shape[1] == 1 else chosen.repeat_interleave(form.group_size or k, dim=1)[:, :k]
 
         scale, zero = spread(self.scales, 1), spread(self.zeros, 0)
         if magnitudes:
-            value, scale, zero = value.abs_(), abs(scale), -abs(zero)
+            value, scale, zero = value.abs_(), scale.abs(), -zero.abs()
         return value.mul_(scale).sub_(zero) if form.zeros == "rescale" else value.sub_(zero).mul_(scale)
 
     def _check_values(self) -> None:
