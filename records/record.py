@@ -12,6 +12,8 @@ from typing import Any
 
 FORMAT_VERSION = 1
 STAGES = ("trial", "final")
+# The one field of an operator that is no part of its key.
+DEFINITION = "definition"
 STATUSES = ("ok", "build_error", "wrong", "crash", "timeout")
 
 canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
@@ -28,9 +30,11 @@ def hardware_key(hardware: Mapping[str, Any]) -> str:
 
 def describe(operator: Mapping[str, Any], size: int) -> str:
     """An operator at one of its sizes, on one line."""
-    order = sorted(operator.keys() - {"family"}, key=lambda name: (len(name) > 1, name == "k", name))
-    values = (f"{size} of {v}".replace(", ", ",") if isinstance(v := operator[name], list) else v for name in order)
-    return " ".join([operator["family"], *(f"{name}={value}" for name, value in zip(order, values, strict=True))])
+    order = sorted(operator.keys() - {"family", DEFINITION}, key=lambda name: (len(name) > 1, name == "k", name))
+    values = {name: operator[name] for name in order}
+    if lists := {name: str(value).replace(", ", ",") for name, value in values.items() if isinstance(value, list)}:
+        values |= {**lists, "size": size} if len(lists) > 1 else {name: f"{size} of {v}" for name, v in lists.items()}
+    return " ".join([operator["family"], *(f"{name}={value}" for name, value in values.items())])
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,8 @@ class Run:
 
     @property
     def key(self) -> Key:
-        return Key(canonical_json(self.operator), self.size, hardware_key(self.hardware), self.threads)
+        identifying = {name: value for name, value in self.operator.items() if name != DEFINITION}
+        return Key(canonical_json(identifying), self.size, hardware_key(self.hardware), self.threads)
 
 
 @dataclass(frozen=True, kw_only=True)

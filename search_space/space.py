@@ -74,6 +74,10 @@ class Space(ABC):
         """The CPU flags that the candidate's code needs."""
         return self.workload.hardware.vector.flags
 
+    def describe(self, knobs: Knobs) -> list[str]:
+        """What the space found out about the operator, as lines for people."""
+        return []
+
     def migrate(self, knobs: Knobs, version: int) -> Knobs:
         """The candidate that stands for knobs recorded under an older `version`."""
         return self.nearest(knobs)

@@ -10,7 +10,8 @@ from tilewright.ops import registry
 from tilewright.records import Record
 from tilewright.records.record import now
 from tilewright.runtime import loader, toolchain
-from tilewright.runtime.kernel import Kernel, Variant
+from tilewright.runtime.kernel import Variant
+from tilewright.runtime.program_kernel import kernel_for
 from tilewright.schedules.cpu.codegen import compile_function
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -114,6 +115,6 @@ def build(compiled, tmp_path_factory, private_cache):
         toolchain.link(code, code.with_suffix(".so"))
         launcher = loader.open_launcher(toolchain.launcher())
         variant = Variant(workload.size, knobs, launcher.open_kernel(code.with_suffix(".so")))
-        return Kernel(workload.op, launcher, [variant], space.layout(knobs), workload.threads)
+        return kernel_for(workload.op, launcher, [variant], space.layout(knobs), workload.threads)
 
     return build_candidate

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tilewright.errors import DatabaseError, Error, InputError, NotTuned, TuningError
 
 if TYPE_CHECKING:
-    from tilewright import ops, records
+    from tilewright import lowering, ops, records
     from tilewright.frontend.quantized_linear import QuantizedLinear
     from tilewright.ops.quantized_weight import QuantizedWeight
     from tilewright.search.tuning import tune
@@ -32,6 +32,7 @@ __all__ = [
     "export",
     "kernel_source",
     "load",
+    "lowering",
     "ops",
     "records",
     "tune",

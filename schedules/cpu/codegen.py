@@ -19,9 +19,7 @@ def compile_function(function: Any, isa: Isa, flags: frozenset[str]) -> Any:
 
     The kernels arrive flat and unrolled, so only the last few of TVM's passes have work to do.
     """
-    triple, cpu = _BASES[isa.machine]
-    attributes = [f"+{_LLVM_NAMES.get(flag, flag.replace('_', ''))}" for flag in sorted(flags)]
-    target = tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": cpu, "mattr": attributes, "opt-level": 1})
+    target = _target(isa, flags, level=1)
     passes = tvm.transform.Sequential(
         [
             tirx.transform.BindTarget(target.with_host(target)),
@@ -33,3 +31,18 @@ def compile_function(function: Any, isa: Isa, flags: frozenset[str]) -> Any:
         ]
     )
     return tvm.get_global_func("target.build.llvm")(passes(tvm.IRModule({"main": function})), target)
+
+
+def compile_scheduled(text: str, isa: Isa, flags: frozenset[str], threads: int) -> Any:
+    """A user's scheduled function, from TVM's JSON, through all of TVM's passes. It gains the size
+    argument that every kernel has, and announces its parallel loops to the launcher."""
+    function = tvm.ir.load_json(text)
+    plan = tirx.call_extern("int32", "tilewright_plan", tirx.const(threads, "int64"), tirx.const(threads, "int32"))
+    body, params = tirx.SeqStmt([tirx.Evaluate(plan), function.body]), [tirx.Var("size", "int64"), *function.params]
+    return tirx.build(tirx.PrimFunc(params, body, function.ret_type, function.attrs), _target(isa, flags, level=3))
+
+
+def _target(isa: Isa, flags: frozenset[str], level: int) -> Any:
+    triple, cpu = _BASES[isa.machine]
+    attributes = [f"+{_LLVM_NAMES.get(flag, flag.replace('_', ''))}" for flag in sorted(flags)]
+    return tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": cpu, "mattr": attributes, "opt-level": level})

@@ -16,7 +16,7 @@ from tilewright.search_space.operators.base import DTYPE_BYTES, Operator
 
 Expr = Any  # a TIR expression, or a Python number where the value is known
 
-_DLTENSOR_DATA, _DLTENSOR_BYTE_OFFSET = 1, 8  # TVM's numbers for these fields
+_DLTENSOR_DATA, _DLTENSOR_SHAPE, _DLTENSOR_STRIDES, _DLTENSOR_BYTE_OFFSET = 1, 2, 3, 8  # TVM's numbers for these fields
 _CPU = 1
 
 
@@ -27,20 +27,50 @@ def index(value: Expr) -> Expr:
 
 def let(value: Expr) -> Expr:
     """Compute `value` once, here."""
-    return value if isinstance(value, int) else T.Bind(value)
+    if isinstance(value, int):
+        return value
+    # TVM's range analysis fails on a vector of comparisons, and does not look inside a call.
+    return T.Bind(Call("tirx.reinterpret", [value], ret_ty=value.ty) if str(value.ty.dtype).startswith("boolx") else value)
 
 
 def opaque(value: Expr) -> Expr:
-    """An index that TVM's simplifier cannot see through: on nested divisions it runs for minutes."""
+    """A value that TVM's simplifier cannot see through. It expands a chain of `let`s into a tree, and runs
+    for minutes on nested divisions or on one polynomial of another. LLVM removes the memory again."""
     if isinstance(value, int):
         return value
-    cell = Memory.stack("int64", 1)
-    cell.store(0, value)
-    return let(cell.load(0))
+    dtype, lanes = str(value.ty.dtype).partition("x")[0], lanes_in(value)
+    if dtype == "bool":
+        one = splat(tirx.const(1, "uint8"), lanes)
+        return let(tirx.EQ(opaque(tirx.Select(value, one, like(one, 0))), one))
+    cell = Memory.stack(dtype, lanes)
+    cell.store(0, value, lanes)
+    return let(cell.load(0, lanes))
 
 
 def minimum(a: Expr, b: Expr) -> Expr:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else T.min(index(a), index(b))
+
+
+def maximum(a: Expr, b: Expr) -> Expr:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else T.max(index(a), index(b))
+
+
+def ceil_steps(length: Expr, step: int) -> Expr:
+    """How many steps cover a length that is not negative."""
+    return -(-length // step) if isinstance(length, int) else opaque(tirx.truncdiv(length + (step - 1), index(step)))
+
+
+def digits(number: Expr, counts: Sequence[Expr]) -> list[Expr]:
+    """`number` as a place in a grid of these counts, the outermost first."""
+    places = []
+    for count in reversed(counts[1:]):
+        if isinstance(count, int) and count == 1:
+            places.append(0)
+        else:
+            outer = opaque(tirx.truncdiv(number, index(count)))
+            places.append(opaque(number - outer * count))
+            number = outer
+    return [number, *reversed(places)][: len(counts)]
 
 
 @contextmanager
@@ -92,6 +122,15 @@ def zeros(dtype: str, lanes: int) -> Expr:
     return splat(tirx.const(0, dtype), lanes)
 
 
+def lanes_in(value: Expr) -> int:
+    return int(value.ty.dtype.lanes)
+
+
+def like(other: Expr, number: float) -> Expr:
+    """A constant with the dtype and the lanes of `other`."""
+    return splat(tirx.const(number, str(other.ty.dtype).partition("x")[0]), lanes_in(other))
+
+
 def constants(dtype: str, values: Sequence[float]) -> Expr:
     return tirx.Shuffle([tirx.const(value, dtype) for value in values], list(range(len(values))))
 
@@ -130,6 +169,16 @@ def widen(stored: Expr, dtype: str, lanes: int) -> Expr:
     return value.astype(wide)
 
 
+def narrow(value: Expr, dtype: str) -> Expr:
+    """What is stored for a value of `dtype`. A half comes as float32, and is rounded to nearest even."""
+    if dtype == "bfloat16":
+        bits = let(bits_as("uint32", value))
+        rounded = (bits + ((bits >> 16) & like(bits, 1)) + like(bits, 0x7FFF)) >> 16
+        # Rounding would carry some NaNs into infinity or zero.
+        value = tirx.Select((bits & like(bits, 0x7FFFFFFF)) > like(bits, 0x7F800000), like(bits, 0x7FC0), rounded)
+    return value.astype(vector_type(_storage(dtype), lanes_in(value)))
+
+
 @dataclass(frozen=True)
 class Memory:
     """A flat array. bfloat16 and 8-bit floats are held as their bits, since TVM would expand them lane by lane."""
@@ -161,23 +210,19 @@ class Memory:
     def storage(self) -> str:
         return _storage(self.dtype)
 
-    def load(self, offset: Expr, lanes: int = 1) -> Expr:
-        return tirx.BufferLoad(self.buffer, [_span(offset, lanes)])
+    def load(self, offset: Expr, lanes: int = 1, mask: Expr = None) -> Expr:
+        if mask is None:
+            return tirx.BufferLoad(self.buffer, [_span(offset, lanes)])
+        return tirx.op.masked_load(vector_type(self.storage, lanes), self.buffer, _span(offset, lanes), mask)
 
-    def store(self, offset: Expr, value: Expr, lanes: int = 1) -> None:
-        T.buffer_store(self.buffer, value, [_span(offset, lanes)])
+    def store(self, offset: Expr, value: Expr, lanes: int = 1, mask: Expr = None) -> None:
+        if mask is None:
+            T.buffer_store(self.buffer, value, [_span(offset, lanes)])
+        else:
+            T.evaluate(tirx.op.masked_store(self.buffer, value, _span(offset, lanes), mask))
 
     def load_float(self, offset: Expr, lanes: int = 1) -> Expr:
         return widen(self.load(offset, lanes), self.dtype, lanes)
-
-    def store_rounded(self, offset: Expr, value: Expr) -> None:
-        """Store a scalar. A float32 is rounded to nearest even."""
-        if self.dtype == "bfloat16":
-            bits = let(tirx.reinterpret("uint32", value))
-            rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
-            # Rounding would carry some NaNs into infinity or zero.
-            value = tirx.Select((bits & 0x7FFFFFFF) > 0x7F800000, tirx.const(0x7FC0, "uint32"), rounded)
-        self.store(offset, value.astype(self.storage))
 
     def prefetch(self, offset: Expr, level: int, write: bool = False) -> None:
         """Ask for a line in cache `level`. An address past the end is harmless."""
@@ -189,17 +234,41 @@ class Memory:
 def entry_point(op: Operator, size: Expr, packed: Mapping[str, int]) -> Iterator[dict[str, Memory]]:
     """Declare what every kernel takes: the run-time size, the packed constants, the other inputs and
     the output. The runtime has checked them. `packed` gives the elements of repacked constants."""
-    T.func_name("main")
-    T.arg("size", size if op.dynamic else T.int64())
-    tensors = {spec: T.arg(spec.name, T.handle()) for spec in (*op.constants, *op.variables, op.output)}
-    with T.attr("default", "device_id", 0), T.attr("default", "device_type", _CPU):
+    specs = (*op.constants, *op.variables, op.output)
+    with handles(size if op.dynamic else T.int64(), [spec.name for spec in specs]) as tensors:
         yield {
-            spec.name: Memory.of(tensor, spec.dtype, packed.get(spec.name, math.prod(spec.shape_at(size))))
-            for spec, tensor in tensors.items()
+            spec.name: Memory.of(tensors[spec.name], spec.dtype, packed.get(spec.name, math.prod(spec.shape_at(size))))
+            for spec in specs
         }
 
 
+@contextmanager
+def handles(size: Expr, names: Sequence[str]) -> Iterator[dict[str, Expr]]:
+    """Declare the kernel's arguments: its size, and bare DLPack tensors."""
+    T.func_name("main")
+    T.arg("size", size)
+    tensors = {name: T.arg(name, T.handle()) for name in names}
+    with T.attr("default", "device_id", 0), T.attr("default", "device_type", _CPU):
+        yield tensors
+
+
+def extent_of(tensor: Expr, axis: int) -> Expr:
+    return _field_entry(tensor, _DLTENSOR_SHAPE, axis)
+
+
+def stride_of(tensor: Expr, axis: int) -> Expr:
+    return _field_entry(tensor, _DLTENSOR_STRIDES, axis)
+
+
+def _field_entry(tensor: Expr, field: int, axis: int) -> Expr:
+    address = [tirx.tvm_struct_get(tensor, 0, field, "handle"), tirx.const(0, "uint64")]
+    start = T.Bind(Call("tirx.handle_add_byte_offset", address, ret_ty=PointerType(PrimType("int64"), "global")))
+    return tirx.BufferLoad(T.decl_buffer((axis + 1,), "int64", data=start, layout=None), [axis])
+
+
 def _storage(dtype: str) -> str:
+    if dtype == "bool":
+        return "uint8"
     return f"uint{8 * DTYPE_BYTES[dtype]}" if dtype == "bfloat16" or dtype.startswith("float8") else dtype
 
 

@@ -9,7 +9,7 @@ import tvm
 import tvm_ffi
 
 from tilewright.schedules.cpu import vector_math
-from tilewright.schedules.cpu.emit import Expr, Memory, index, lanes_of, loop
+from tilewright.schedules.cpu.emit import Expr, Memory, index, lanes_of, loop, narrow
 from tilewright.schedules.definitions.linear import Contraction
 
 
@@ -46,7 +46,8 @@ class Epilogue:
                 result.store(lane, self._element(stage, sums.load(start + lane), self._position(row, column + lane)))
             sums, start = result, 0
         with lanes_of(lanes) as lane:
-            self.memories[output.name].store_rounded(_flat(output, self._position(row, column + lane)), sums.load(lane))
+            out = self.memories[output.name]
+            out.store(_flat(output, self._position(row, column + lane)), narrow(sums.load(lane), out.dtype))
 
     def _position(self, row: Expr, column: Expr) -> tuple[Expr, Expr]:
         return (column, row) if self.transposed else (row, column)
@@ -55,8 +56,8 @@ class Epilogue:
         axes = {axis.var: at for axis, at in zip(stage.op.axis, position, strict=True)}
 
         def lower(call: Any) -> Expr:
-            if call.op.name in vector_math.FUNCTIONS:
-                return vector_math.FUNCTIONS[call.op.name](*call.args)
+            if function := vector_math.FUNCTIONS.get(call.op.name.removeprefix("tirx.")):
+                return function(*call.args)
             if call.op.name != "te.tensor_load":
                 return call
             tensor, *indices = call.args

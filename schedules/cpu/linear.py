@@ -34,9 +34,9 @@ from tilewright.schedules.cpu.microkernel import (
     Fma,
     Operand,
     PairDot,
+    RegisterTile,
     chains_for,
     dot_products,
-    register_tile,
 )
 from tilewright.schedules.definitions.linear import Contraction, define
 from tilewright.search_space.cpu.blocking import K_CHUNK, Strip, Task, ceil_div
@@ -223,7 +223,12 @@ class _Kernel:
                 if height < self.rows or strip is not self.panels.strips[0]:
                     unroll = chains_for(height, vectors, unroll)
                 with when(rows == height):
-                    totals = register_tile(self.unit, x, weight, (height, vectors), steps, unroll, prefetch)
+                    registers, starts = (
+                        RegisterTile(self.unit, height, vectors, unroll),
+                        [x.start + r * x.stride for r in range(height)],
+                    )
+                    registers.add(x.memory, starts, step, weight.memory, weight.start, weight.stride, steps, prefetch)
+                    totals = registers.sums()
                     cells = ((r, v) for r in range(height) for v in range(vectors))
                     keep([(r * self.panels.width + v * lanes, totals[r][v]) for r, v in cells], lanes)
         if self.grid.slices == 1:

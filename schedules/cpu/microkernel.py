@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -81,48 +81,59 @@ def chains_for(rows: int, vectors: int, unroll: int) -> int:
     return max(1, min(unroll, _SUMS_IN_FLIGHT // (rows * vectors)))
 
 
-def register_tile(
-    unit: Fma,
-    x: Operand,
-    weight: Operand,
-    shape: tuple[int, int],
-    steps: Expr,
-    unroll: int,
-    prefetch: Callable[[Expr, int], None],
-) -> list[list[Expr]]:
-    """Sum `steps` outer products, and return the sums by row and vector.
+class RegisterTile:
+    """A tile of sums, from zero."""
 
-    `prefetch(step, count)` is called before each run of `count` steps.
-    """
-    rows, vectors = shape
-    lanes = unit.lanes
-    per_step = weight.stride // (vectors * lanes)
-    chains = chains_for(rows, vectors, unroll)
-    sums = [[[Memory.stack("float32", lanes) for _ in range(vectors)] for _ in range(rows)] for _ in range(chains)]
-    for register in (register for chain in sums for row in chain for register in row):
-        register.store(0, zeros("float32", lanes), lanes)
+    def __init__(self, unit: Fma, rows: int, vectors: int, unroll: int) -> None:
+        self.unit, self.rows, self.vectors, self.unroll = unit, rows, vectors, unroll
+        chains, lanes = range(chains_for(rows, vectors, unroll)), unit.lanes
+        self._sums = [[[Memory.stack("float32", lanes) for _ in range(vectors)] for _ in range(rows)] for _ in chains]
+        for register in (register for chain in self._sums for row in chain for register in row):
+            register.store(0, zeros("float32", lanes), lanes)
 
-    def run(first: Expr, count: int) -> None:
-        x_at, weight_at = let(x.start + first * per_step), let(weight.start + first * weight.stride)
-        for step in range(count):
-            at = step * weight.stride
-            loaded = [let(unit.vector(weight.memory, weight_at + (at + v * lanes * per_step))) for v in range(vectors)]
-            for r, row in enumerate(sums[step % chains]):
-                value = let(unit.broadcast(x.memory, x_at + (r * x.stride + step * per_step)))
-                for register, column in zip(row, loaded, strict=True):
-                    register.store(0, unit.accumulate(register.load(0, lanes), value, column), lanes)
+    def add(
+        self,
+        x: Memory,
+        starts: Sequence[Expr],
+        pace: Expr,
+        weight: Memory,
+        weight_start: Expr,
+        weight_pace: int,
+        steps: Expr,
+        prefetch: Callable[[Expr, int], None] | None = None,
+    ) -> None:
+        """Add `steps` outer products. Each row of x has its start, and a step moves x and the weight by
+        their paces. `prefetch(step, count)` is called before each run of `count` steps."""
+        unit, lanes, unroll = self.unit, self.unit.lanes, self.unroll
 
-    runs = let(steps // unroll)
-    with loop(0, runs) as number:
-        prefetch(number * unroll, unroll)
-        run(number * unroll, unroll)
-    if unroll > 1 and not (isinstance(steps, int) and steps % unroll == 0):
-        with loop(runs * unroll, steps) as step:
-            run(step, 1)
-    return [
-        [functools.reduce(operator.add, (chain[r][v].load(0, lanes) for chain in sums)) for v in range(vectors)]
-        for r in range(rows)
-    ]
+        def run(first: Expr, count: int) -> None:
+            x_at, weight_at = let(first * pace), let(weight_start + first * weight_pace)
+            for step in range(count):
+                offsets = range(step * weight_pace, (step + 1) * weight_pace, weight_pace // self.vectors)
+                loaded = [let(unit.vector(weight, weight_at + offset)) for offset in offsets]
+                for start, row in zip(starts, self._sums[step % len(self._sums)], strict=True):
+                    value = let(unit.broadcast(x, x_at + start + step * pace))
+                    for register, column in zip(row, loaded, strict=True):
+                        register.store(0, unit.accumulate(register.load(0, lanes), value, column), lanes)
+
+        runs = let(steps // unroll)
+        with loop(0, runs) as number:
+            if prefetch:
+                prefetch(number * unroll, unroll)
+            run(number * unroll, unroll)
+        if unroll > 1 and not (isinstance(steps, int) and steps % unroll == 0):
+            with loop(runs * unroll, steps) as step:
+                run(step, 1)
+
+    def sums(self) -> list[list[Expr]]:
+        """By row and vector."""
+        return [
+            [
+                functools.reduce(operator.add, (chain[r][v].load(0, self.unit.lanes) for chain in self._sums))
+                for v in range(self.vectors)
+            ]
+            for r in range(self.rows)
+        ]
 
 
 def dot_products(

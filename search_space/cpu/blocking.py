@@ -120,7 +120,7 @@ class Grid:
     axis that the threads divide, and neighbouring tasks share their block of that axis."""
 
     tiles: Any  # row tiles; an expression when m is known only at run time
-    panels: int
+    panels: Any
     chunks: int
     block_m: int  # the most row tiles in a task
     block_n: int  # the most panels in a task
@@ -132,8 +132,8 @@ class Grid:
         return ceil_div(self.tiles, self.block_m)
 
     @property
-    def parts_n(self) -> int:
-        return -(-self.panels // self.block_n)
+    def parts_n(self) -> Any:
+        return ceil_div(self.panels, self.block_n)
 
     @property
     def count(self) -> Any:

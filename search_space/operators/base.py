@@ -14,9 +14,11 @@ from tilewright.errors import InputError
 
 FLOATS = ("float32", "float16", "bfloat16")
 DTYPE_BYTES = {
+    "complex128": 16,
+    **dict.fromkeys(("float64", "int64", "complex64"), 8),
     **dict.fromkeys(("float32", "int32"), 4),
     **dict.fromkeys(("float16", "bfloat16", "int16"), 2),
-    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "int8", "uint8"), 1),
+    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "int8", "uint8", "bool"), 1),
 }
 MAX_EXTENT = 2**31 - 1
 
@@ -41,6 +43,11 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be True or False, not a {type(value).__name__}")
     return value
+
+
+def identifying(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """An operator's fields but for its `definition`, which a later release may spell otherwise."""
+    return {name: value for name, value in fields.items() if name != "definition"}
 
 
 def dtype_of(value: object) -> str:
@@ -100,6 +107,10 @@ class Operator(ABC):
     @abstractmethod
     def output(self) -> TensorSpec: ...
 
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return (self.output,)
+
     @abstractmethod
     def flops(self, size: int) -> int: ...
 
@@ -107,6 +118,10 @@ class Operator(ABC):
     def to_dict(self) -> dict[str, Any]:
         """The family and the fields, as JSON data. Records are keyed on it, so fields at their default
         are left out: a later release can then add a field without orphaning any record."""
+
+    def for_workers(self) -> dict[str, Any]:
+        """`to_dict`, and what a worker needs that records do not keep."""
+        return self.to_dict()
 
     @classmethod
     @abstractmethod
@@ -142,11 +157,11 @@ class Operator(ABC):
 
     @property
     def key(self) -> str:
-        return json.dumps(self.to_dict(), sort_keys=True, separators=(",", ":"))
+        return json.dumps(identifying(self.to_dict()), sort_keys=True, separators=(",", ":"))
 
     def bytes(self, size: int) -> int:
         """The least traffic of one call: every operand once."""
-        return sum(spec.bytes_at(size) for spec in (*self.inputs, self.output))
+        return sum(spec.bytes_at(size) for spec in (*self.inputs, *self.outputs))
 
     def __str__(self) -> str:
         fields = self.to_dict()

@@ -70,6 +70,7 @@ class QuantizedLinear(Operator):
             "m": self.m if isinstance(self.m, Dynamic) else whole_number("m", self.m),
             "n": whole_number("n", self.n, lowest=1),
             "k": whole_number("k", self.k, lowest=1),
+            "weight": self.weight.for_inputs(whole_number("k", self.k)),
             "dtype": dtype,
             "activations": one_of("activations", activations, ACTIVATIONS),
             "bias": flag("bias", self.bias),
@@ -117,7 +118,7 @@ class QuantizedLinear(Operator):
     def block(self) -> int:
         """Consecutive inputs that share an activation scale. Whole blocks make up a weight's group."""
         group = self.weight.group_size
-        if group is None or group >= self.k:
+        if group is None:
             return min(self.k, LONGEST_BLOCK)
         divisors = (length for length in range(1, LONGEST_BLOCK + 1) if group % length == 0)
         return max(divisors, key=lambda length: (length == group, length % 32 == 0, length))

@@ -124,7 +124,8 @@ class WeightFormat:
     ) -> None:
         dtype = code_type_name(dtype)
         codes = CODE_TYPES[dtype]
-        group_size = None if group_size in (None, -1) else whole_number("group_size", group_size, lowest=1)
+        per_channel = group_size is None or (isinstance(group_size, int) and group_size == -1)
+        group_size = None if per_channel else whole_number("group_size", group_size, lowest=1)
         scales = one_of("scales", ("group" if group_size else "channel") if scales is None else scales, SCALES)
         if zeros is None:
             zeros = "none" if scales == "none" or not codes.unsigned else "quantized" if codes.bits > 1 else "rescale"
@@ -154,15 +155,13 @@ class WeightFormat:
 
     @staticmethod
     def like_bitblas(
-        dtype: str, k: int, group_size: int | None, with_scales: bool, with_zeros: bool, mode: str, scale_dtype: str
+        dtype: str, group_size: int | None, with_scales: bool, with_zeros: bool, mode: str, scale_dtype: str
     ) -> WeightFormat:
         """The format that computes what BitBLAS does with these settings."""
         dtype, mode = code_type_name(dtype), one_of("zeros_mode", mode, ZEROS[:3])
         zeros = mode if with_zeros and (with_scales or mode == "quantized") else "none"
-        if zeros == "quantized" and dtype.startswith("int"):
+        if zeros == "quantized" and dtype in ("int4", "int2"):
             dtype = f"u{dtype}"  # it subtracts such zeros from the stored codes
-        if group_size is not None and (whole_number("group_size", group_size, lowest=-1) >= k or group_size == -1):
-            group_size = None
         if not with_scales:
             return WeightFormat(dtype, group_size if zeros != "none" else None, scales="none", zeros=zeros)
         return WeightFormat(dtype, group_size, zeros=zeros, scale_dtype=scale_dtype)
@@ -174,6 +173,12 @@ class WeightFormat:
     @property
     def zero_dtype(self) -> str:
         return "uint8" if self.zeros == "quantized" else self.scale_dtype
+
+    def for_inputs(self, k: int) -> WeightFormat:
+        """One group of all k inputs is a channel, however it was spelled."""
+        if self.group_size is None or self.group_size < k:
+            return self
+        return WeightFormat(**{**vars(self), "group_size": None, "scales": self.scales.replace("group", "channel")})
 
     def groups(self, k: int) -> int:
         return -(-k // self.group_size) if self.group_size else 1

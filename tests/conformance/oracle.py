@@ -49,7 +49,7 @@ def run(bitblas, config, x, codes, scales, zeros, bias):
 
     interleave = importlib.import_module("bitblas.ops.lop3_permutate.lop3_permutate_impl")
     interleaved = {}
-    for target in ("float16", "int8") if kind in ("int", "uint") and bits < 8 else ():
+    for target in ("float16", "int8", "int4") if kind in ("int", "uint") and bits < 8 else ():
         module = interleave.select_implementation(config.N, config.K, target, "uint32", bits)
         words = codes.view(np.uint32)
         interleaved[target] = call(module, words, np.zeros_like(words)).view(np.int8)

@@ -87,15 +87,15 @@ def results(tmp_path_factory):
 def test_a_kernel_gives_what_bitblas_does(results, build, number):
     case = results[number]
     config, options = case["config"], {"dtype": case["config"]["W_dtype"], "zeros_mode": case["config"]["zeros_mode"]}
-    weight = tw.QuantizedWeight.from_bitblas(case["codes"], case["scales"], case["zeros"], **options)
+    weight = tw.QuantizedWeight.from_bitblas(case["codes"], case["scales"], case["zeros"], fast_decoding=False, **options)
     space = registry.space_of(Workload(tw.ops.from_bitblas(config), M, detect(), 2))
     y = build(space, space.analytic_best)(case["x"], weight, case["bias"])
     assert y.dtype == case["y"].dtype
     np.testing.assert_allclose(y, case["y"], rtol=0, atol=2e-6 * np.abs(case["y"]).max() * (y.dtype == np.float32))
 
     for target, codes in case["interleaved"].items():
-        if (weight.format.codes.bits, target) != (1, "float16"):
+        if (weight.format.codes.bits, target) not in ((1, "float16"), (1, "int4"), (4, "int4")):
             again = tw.QuantizedWeight.from_bitblas(
-                codes, case["scales"], case["zeros"], fast_decoding=target, **options
+                codes, case["scales"], case["zeros"], a_dtype=target, fast_decoding=True, **options
             )
             assert torch.equal(again.codes, weight.codes)

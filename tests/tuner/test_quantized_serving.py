@@ -69,6 +69,15 @@ def test_a_layer_saved_under_one_tile_layout_loads_under_another(db, monkeypatch
     assert target._state.kernel._layout != source._state.kernel._layout
 
 
+def test_children_and_buffers_are_saved_and_loaded_too():
+    layers = [layer_of(seed) for seed in (1, 2)]
+    for number, layer in enumerate(layers):
+        layer.adapter = torch.nn.Linear(2, 2)
+        layer.register_buffer("smoothing", torch.tensor(number))
+    layers[0].load_state_dict(layers[1].state_dict())
+    assert layers[0].smoothing == 1 and torch.equal(layers[0].adapter.weight, layers[1].adapter.weight)
+
+
 def test_the_first_version_of_the_state_loads():
     form = {"dtype": "int2", "group_size": 4, "scales": "group", "zeros": "none", "scale_dtype": "float16"}
     described = json.dumps({"version": 1, "shape": [1, 6], **form, "act_order": True})
@@ -89,6 +98,7 @@ def test_the_first_version_of_the_state_loads():
     [
         ({"zeros": torch.zeros(N, 4)}, r"zeros must be uint8 of shape \(70, 4\), not float32"),
         ({"bias": torch.zeros(3)}, r"bias must be .* \(70,\)"),
+        ({"order": torch.arange(K).int()}, "has order, and this layer has no place"),
         ({"scales": None}, "scales is missing"),
         ({"format": torch.zeros(9, dtype=torch.uint8)}, "does not describe a weight"),
         ({"format": torch.tensor(list(b'{"version":2,"shape":[1,1]}')).byte()}, "needs a newer Tilewright"),

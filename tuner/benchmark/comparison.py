@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from tilewright.benchmark.passes import over
 from tilewright.benchmark.peers import PEERS
@@ -16,11 +17,12 @@ from tilewright.measure import limits, timing
 from tilewright.measure.conditions import WEIGHTS, constant_bytes, is_cold
 from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
+from tilewright.ops.error_bounds import gap
 from tilewright.records import text
 from tilewright.records.record import describe
 from tilewright.runtime.kernel import Kernel
 from tilewright.search_space.hardware import detect
-from tilewright.search_space.operators.base import Operator, one_of
+from tilewright.search_space.operators.base import Operator, identifying, one_of
 from tilewright.serving.loading import load
 
 OURS = "tilewright"
@@ -70,6 +72,11 @@ class Comparison:
         }
 
 
+def _first_output(result: Any) -> torch.Tensor:
+    first = torch.as_tensor(tree_leaves(result)[0])
+    return torch.view_as_real(first) if first.is_complex() else first
+
+
 def for_people(figures: Mapping[str, Any]) -> dict[str, Any]:
     bandwidth = figures["share_of_bandwidth"]
     return {
@@ -100,7 +107,7 @@ def bench(
     for name, kernel in [(name, load(op, db)) for name, op in named]:
         for size in kernel.op.sizes:
             figures = compare(kernel, size, peers, is_cold(kernel.op, size, weights), rounds).figures()
-            yield {"name": name, "operator": kernel.op.to_dict(), "size": size, **figures}
+            yield {"name": name, "operator": identifying(kernel.op.to_dict()), "size": size, **figures}
 
 
 @torch.no_grad()
@@ -114,7 +121,7 @@ def compare(kernel: Kernel, size: int, peers: Sequence[str], cold: bool, rounds:
 
     passes = {OURS: over([kernel.bind(**copy) for copy in copies], *variables.values())}
     passes |= {name: call for name in peers if (call := PEERS[name](op, copies, variables))}
-    differences = {name: (torch.as_tensor(call()) - expected).abs() for name, call in passes.items()}
+    differences = {name: gap(_first_output(call()), expected) for name, call in passes.items()}
     arithmetic, reads = limits.probes(hardware, op.arithmetic)
     calls = [*passes.values(), arithmetic.call, *(probe.call for probe in reads if cold or probe is reads[0])]
 

@@ -15,6 +15,8 @@ from tilewright.ops import registry
 from tilewright.ops.family import Constants, Tensors
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.linear import Linear
+from tilewright.search_space.operators.named import Conv2d
+from tilewright.search_space.operators.programs import ProgramOperator, Traced
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 
 # Inductor compiles each copy by itself, in about half a second. Small cold weights need thousands.
@@ -22,6 +24,8 @@ _INDUCTOR_LAYERS = 128
 
 
 def eager(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass:
+    if isinstance(op, ProgramOperator):
+        return each(*_positional(op, copies, variables))
     side = registry.tensor_side(op)
     baseline = side.baseline()
     if isinstance(op, QuantizedLinear):
@@ -35,6 +39,12 @@ def eager(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass
 
 
 def inductor(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass | None:
+    if isinstance(op, ProgramOperator) and len(copies) == 1:
+        function, arguments = _positional(op, copies, variables)
+        torch.compiler.reset()
+        compiled = each(torch.compile(function, mode="max-autotune", dynamic=False), arguments)
+        compiled()
+        return compiled
     if len(copies) > _INDUCTOR_LAYERS or not isinstance(op, Linear):
         return None
     baseline = registry.tensor_side(op).baseline()
@@ -68,13 +78,34 @@ def onednn(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pas
     fused = {"": ("none", ""), "relu": ("relu", ""), "silu": ("swish", "")}
     fused |= {"gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
     halves = {"bfloat16": "_is_mkldnn_bf16_supported", "float16": "_is_mkldnn_fp16_supported"}
-    if not (_plain(op) and _step(op) in fused and torch.backends.mkldnn.is_available()):
+    if not ((_plain(op) or isinstance(op, Conv2d)) and _step(op) in fused and torch.backends.mkldnn.is_available()):
         return None
     if op.output.dtype in halves and not getattr(torch.ops.mkldnn, halves[op.output.dtype])():
         return None
+    if isinstance(op, Conv2d):
+        return _onednn_conv(op, copies, variables["x"], *fused[_step(op)])
     x, pack, (name, algorithm) = variables["x"], torch.ops.mkldnn._reorder_linear_weight, fused[_step(op)]
     calls: list[Any] = [(x, pack(c["weight"], len(x)), c.get("bias"), name, [], algorithm) for c in copies]
     return each(torch.ops.mkldnn._linear_pointwise.default, calls)
+
+
+def _onednn_conv(op: Conv2d, copies: Sequence[Constants], x: torch.Tensor, name: str, algorithm: str) -> Pass:
+    """Its packed weight makes it answer in channels-last, whatever the layout of x."""
+    settings = list(op.padding), list(op.stride), list(op.dilation), op.groups
+    weights = (c["weight"].contiguous(memory_format=torch.channels_last) for c in copies)
+    packed = [torch.ops.mkldnn._reorder_convolution_weight(weight, *settings, list(x.shape)) for weight in weights]
+    calls = [(x, w, c.get("bias"), *settings, name, [], algorithm) for w, c in zip(packed, copies, strict=True)]
+    return each(torch.ops.mkldnn._convolution_pointwise.default, calls)
+
+
+def _positional(op: ProgramOperator, copies: Sequence[Constants], variables: Tensors) -> tuple[Any, list[list[Any]]]:
+    """The user's own function if it is at hand, and its arguments for each copy."""
+    side, names = registry.tensor_side(op), [spec.name for spec in op.inputs]
+    arguments = [[{**variables, **side.for_baseline(copy)}[name] for name in names] for copy in copies]
+    if not isinstance(op, Traced):
+        return side.baseline(), arguments
+    baseline, function = side.baseline(), op.origin and op.origin.function
+    return function or (lambda *inputs: baseline(**dict(zip(names, inputs, strict=True)))), arguments
 
 
 def onnx_runtime(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass | None:

@@ -112,11 +112,13 @@ def show(
         return
     row = _row(record)
     sources = {name: inspection.kernel_source(record, name) for name, on in (("tir", tir), ("asm", asm)) if on}
-    command = None
+    command, analysis = None, inspection.analysis(record)
     if record.status != "ok":
         command = shlex.join(["tilewright", "records", "show", record.id, f"--db={db.absolute()}", "--reproduce"])
     if form != Format.table:
-        output.write_one({**row, "final_round": [r.id for r in rivals], "reproduce": command, **sources}, form)
+        output.write_one(
+            {**row, "final_round": [r.id for r in rivals], "reproduce": command, "analysis": analysis, **sources}, form
+        )
         return
     stale = "its times are of an older release's code; tune again" if row["stale"] else None
     for name, value in {**views.details(record), "stale": stale, "reproduce": command}.items():
@@ -125,7 +127,7 @@ def show(
     if rivals:
         print("\nIts final round, timed side by side:")
         text.print_table([views.rival_row(rival, record) for rival in rivals])
-    for title, body in {"log": record.log, **sources}.items():
+    for title, body in {"analysis": analysis, "log": record.log, **sources}.items():
         if body:
             print(f"\n{title}:\n{text.printable_lines(body)}")
 

@@ -24,6 +24,7 @@ from tilewright.search_space.operators.weight_formats import WeightFormat
 from tilewright.serving.loading import load
 
 STATE_VERSION = 1
+_STATE = ("format", "codes", "scales", "zeros", "order", "bias")
 _SIZES = Dynamic(1, 16, 128)
 _BINDING = threading.Lock()
 
@@ -115,12 +116,16 @@ class QuantizedLinear(torch.nn.Module):
         op = dataclasses.replace(self.op, weight=weight.format)
         if op.bias:
             dtypes = ["int32"] if op.exact else FLOATS
-            bias = expect("bias", bias, dtypes, (op.n,)).to(getattr(torch, op.out_dtype), copy=True)
+            given = expect("bias", bias, dtypes, (op.n,))
+            bias = given.to(getattr(torch, op.out_dtype), copy=True)
+            if (bias.isinf() & given.isfinite()).any():
+                raise InputError(f"bias is too large for {op.out_dtype}")
         self.op, self._state, self._bias = op, weight, bias if isinstance(bias, torch.Tensor) else None
         if kernel is not None and kernel.op == op:
             self._bind(kernel)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         weight = self.weight
         # As a tensor, because safetensors holds nothing else.
         text = json.dumps({"version": STATE_VERSION, "shape": weight.shape, **dataclasses.asdict(weight.format)})
@@ -138,11 +143,15 @@ class QuantizedLinear(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        others: list[str] = []
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, missing_keys, others, error_msgs)
+        given = {name: state_dict[prefix + name] for name in _STATE if prefix + name in state_dict}
+        unexpected_keys += [key for key in others if key.removeprefix(prefix) not in given]
         try:
             form, shape = _described(given["format"]) if "format" in given else (self.op.weight, (self.op.n, self.op.k))
             names = ["format", *form.tensors(*shape), *["bias"] * self.op.bias]
-            unexpected_keys += [prefix + name for name in given if name not in names]
+            if stray := [name for name in given if name not in names]:
+                raise InputError(f"the state has {stray[0]}, and this layer has no place for it")
             missing = [name for name in names if name not in given]
             missing_keys += [prefix + name for name in missing]
             if not missing:

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import os
 import queue
+import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -20,12 +21,14 @@ from tilewright.measure.worker import Failure, OutOfTime, Worker
 from tilewright.ops import registry
 from tilewright.runtime import cache, toolchain
 from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.operators.programs import Traced
 from tilewright.search_space.space import Knobs, Space, identity
 
 BUILD_SECONDS = 120
 _PREPARE_SECONDS = 3600
 # A check holds each operand several times over: as given, packed, fenced, and in float64.
 _COPIES = 12
+_LOG_CHARACTERS = 8000
 
 
 class Rejected(Exception):
@@ -75,10 +78,13 @@ class Bench:
         self.pool, self.space, self.conditions, self.deadline = pool, space, conditions, deadline
         workload = space.workload
         # Even scalar code on one core does a billion operations a second.
-        self._timeout = (
-            timeout or 10 + 20 * (workload.op.flops(workload.size + 16) + workload.op.bytes(workload.size)) / 1e9
-        )
+        # A check also runs at some other sizes.
+        work = workload.op.flops(workload.size) * (1 + 16 / max(workload.size, 1)) + workload.op.bytes(workload.size)
+        self._timeout = timeout or 10 + 20 * work / 1e9
         self._workload = registry.workload_to(workload)
+        self._origin = workload.op.origin if isinstance(workload.op, Traced) else None
+        if self._origin:
+            registry.tensor_side(workload.op).confirm(workload.size)
         self._launcher = toolchain.launcher()
         self._paths = (folder / f"{number}.so" for number in itertools.count())
         self._built: dict[Any, Path | Rejected] = {}
@@ -112,7 +118,11 @@ class Bench:
     def _build(self, builder: Worker, knobs: Knobs, library: Path) -> Path | Rejected:
         arguments = {"workload": self._workload, "knobs": knobs, "library": str(library)}
         try:
-            builder.call("build", timeout=BUILD_SECONDS, deadline=self.deadline, **arguments)
+            scheduled = self._origin.scheduled(knobs) if self._origin and self._origin.scheduled else None
+        except Exception:  # the user's schedule may reject some knobs in any way
+            return Rejected("build_error", traceback.format_exc()[-_LOG_CHARACTERS:])
+        try:
+            builder.call("build", timeout=BUILD_SECONDS, deadline=self.deadline, scheduled=scheduled, **arguments)
         except Failure as failure:
             return Rejected("build_error", failure.log)
         return library

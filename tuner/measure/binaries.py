@@ -14,8 +14,10 @@ from tilewright.search_space.space import Knobs, Space
 
 def key(space: Space, knobs: Knobs) -> str:
     workload = space.workload
-    candidate = json.dumps([workload.size, knobs, sorted(space.flags(knobs))], sort_keys=True)
-    return f"{workload.op.family}-{cache.digest(generator(), workload.op.key, candidate)}"
+    candidate = json.dumps(
+        [workload.op.to_dict(), workload.size, workload.threads, knobs, sorted(space.flags(knobs))], sort_keys=True
+    )
+    return f"{workload.op.family}-{cache.digest(generator(), candidate)}"
 
 
 @functools.cache

@@ -18,13 +18,14 @@ class Builder:
     def __init__(self) -> None:
         # tvm-ffi imports torch if it can, which would double this process's start-up time and memory.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-        from tilewright.schedules.cpu.codegen import compile_function
+        from tilewright.schedules.cpu import codegen
 
-        self._compile = compile_function
+        self._codegen = codegen
 
-    def build(self, workload: Mapping[str, Any], knobs: Knobs, library: str) -> None:
+    def build(self, workload: Mapping[str, Any], knobs: Knobs, library: str, scheduled: str | None) -> None:
+        """`scheduled` is the candidate as TVM's JSON, if the user's own schedule made it."""
         compiled = Path(library).with_suffix(".o")
-        self._module(_space(json.dumps(workload)), knobs).write_to_file(str(compiled))
+        self._module(_space(json.dumps(workload)), knobs, scheduled).write_to_file(str(compiled))
         toolchain.link(compiled, Path(library))
         compiled.unlink()
 
@@ -34,8 +35,11 @@ class Builder:
             return str(registry.schedule(space, knobs).script())
         return str(self._module(space, knobs).inspect_source("asm"))
 
-    def _module(self, space: Space, knobs: Knobs) -> Any:
-        return self._compile(registry.schedule(space, knobs), space.workload.hardware.vector, space.flags(knobs))
+    def _module(self, space: Space, knobs: Knobs, scheduled: str | None = None) -> Any:
+        isa, flags = space.workload.hardware.vector, space.flags(knobs)
+        if scheduled is not None:
+            return self._codegen.compile_scheduled(scheduled, isa, flags, space.workload.threads)
+        return self._codegen.compile_function(registry.schedule(space, knobs), isa, flags)
 
 
 @functools.lru_cache(maxsize=4)

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import torch
 
 from tilewright.errors import Error
+from tilewright.ops.error_bounds import gap
 from tilewright.ops.family import Case
+from tilewright.runtime import dlpack
 from tilewright.runtime.kernel import Layer
 
 # An odd margin also moves every operand off its natural alignment.
@@ -21,30 +23,40 @@ class WrongResult(Error):
 
 
 def check(layer: Layer, cases: Sequence[Case], dtype: torch.dtype) -> float:
-    """The largest absolute error. Operands lie between NaNs and the output starts as NaNs, so
+    """The largest absolute error. Operands lie between NaNs and the outputs start as NaNs, so
     reading too far, writing too far and not writing at all each show."""
     worst = 0.0
     for case in cases:
-        inputs = {name: _fenced(t.shape, t.dtype)[1].copy_(t) for name, t in case.variables.items()}
-        buffer, out = _fenced(case.expected.shape, dtype)
-        layer(**inputs, out=out)
-        if not (torch.cat([buffer[:_MARGIN], buffer[-_MARGIN:]]).view(torch.uint8) == _POISON).all():
+        inputs = {name: _fenced(t if case.like else t.contiguous())[1].copy_(t) for name, t in case.variables.items()}
+        fenced = [_fenced(like) for like in case.like or [torch.empty(case.expected.shape, dtype=dtype, device="meta")]]
+        outs = tuple(out for _, out in fenced)
+        layer(*inputs.values(), out=outs if len(outs) > 1 else outs[0])
+        if not all((torch.cat([raw[:_MARGIN], raw[-_MARGIN:]]) == _POISON).all() for raw, _ in fenced):
             raise WrongResult("the kernel wrote outside its output")
         if not all(torch.equal(inputs[name], tensor) for name, tensor in case.variables.items()):
             raise WrongResult("the kernel changed an input")
-        # Where the exact result is too large for the dtype, its infinity is the right answer.
-        error = (out - case.expected).abs_().masked_fill_(out.isinf() & (out == case.expected.to(dtype)), 0)
-        wrong = ~(error <= case.tolerance)
-        if wrong.any():
-            at = tuple(wrong.nonzero()[0].tolist())
-            raise WrongResult(
-                f"{int(wrong.sum())} of {out.numel()} elements are wrong; at {at} of {tuple(out.shape)} it gave "
-                f"{float(out[at]):.9g}, not {float(case.expected[at]):.9g} ± {float(case.tolerance[at]):.2g}"
-            )
-        worst = max(worst, float(error.max()) if error.numel() else 0)
+        worst = max(worst, *(_compared(out, *result) for out, result in zip(outs, case.results, strict=True)))
     return worst
 
 
-def _fenced(shape: torch.Size, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    buffer = torch.full(((shape.numel() + 2 * _MARGIN) * dtype.itemsize,), _POISON, dtype=torch.uint8).view(dtype)
-    return buffer, buffer[_MARGIN:-_MARGIN].view(shape)
+def _compared(out: torch.Tensor, expected: torch.Tensor, tolerance: torch.Tensor) -> float:
+    out = torch.view_as_real(out) if out.is_complex() else out.view(torch.uint8) if out.dtype == torch.bool else out
+    # Where the exact result is too large for the dtype, its infinity is the right answer.
+    error = gap(out, expected).masked_fill_(out.isinf() & (out == expected.to(out.dtype)), 0)
+    wrong = error > tolerance
+    if not expected.is_floating_point():  # float64 does not tell all int64 apart
+        wrong |= (out != expected) & (tolerance == 0)
+    if wrong.any():
+        at = tuple(wrong.nonzero()[0].tolist())
+        raise WrongResult(
+            f"{int(wrong.sum())} of {out.numel()} elements are wrong; at {at} of {tuple(out.shape)} it gave "
+            f"{float(out[at]):.9g}, not {float(expected[at]):.9g} ± {float(tolerance[at]):.2g}"
+        )
+    return float(error.nan_to_num_(0, 0).max()) if error.numel() else 0
+
+
+def _fenced(like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Poisoned bytes, and within them a tensor with the shape, strides and dtype of `like`."""
+    raw = torch.full(((dlpack.reach(like) + 2 * _MARGIN) * like.itemsize,), _POISON, dtype=torch.uint8)
+    tensor = raw.view(like.dtype).as_strided(like.shape, like.stride(), _MARGIN)
+    return raw.view(-1, like.itemsize), tensor

@@ -12,10 +12,12 @@ import torch
 from tilewright.errors import InputError
 from tilewright.measure.conditions import Conditions
 from tilewright.ops.family import Constants, Tensors
+from tilewright.ops.programs import ProgramTensors
 from tilewright.ops.quantized import random_weight
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.runtime import dlpack
 from tilewright.search_space.operators.base import Operator, TensorSpec
+from tilewright.search_space.operators.programs import ProgramOperator
 from tilewright.search_space.operators.quantized_linear import WeightSpec
 from tilewright.search_space.space import Workload
 
@@ -39,6 +41,12 @@ def save(op: Operator, given: Mapping[str, Any], path: Path) -> None:
         tensors[spec.name] = value.tensors if isinstance(spec, WeightSpec) else value.clone()
     for spec in op.variables:
         tensor = dlpack.view(given[spec.name], spec)
+        if isinstance(op, ProgramOperator):
+            fixed = (n == size for n, size in zip(tensor.shape, spec.shape, strict=False) if isinstance(size, int))
+            if tensor.ndim != len(spec.shape) or not all(fixed) or (op.dynamic and not tensor.numel()):
+                raise InputError(f"{spec.name} must have shape {spec.shape}, not {tuple(tensor.shape)}")
+            tensors[spec.name] = tensor.clone()
+            continue
         size = math.prod(dlpack.batch_of(tensor, spec, op))
         if size == 0 and op.dynamic:
             raise InputError(f"{spec.name} is empty, so there is nothing to time on")
@@ -50,9 +58,14 @@ def make(workload: Workload, conditions: Conditions) -> tuple[Constants, Tensors
     """The constants and the other inputs, at the workload's size."""
     op, generator = workload.op, torch.Generator().manual_seed(conditions.seed)
     given = torch.load(conditions.file, weights_only=True) if conditions.file else None
-    tensors: dict[str, Any] = {}
+    # A program's indices, and its floats by default, must lie within its domain.
+    tensors: dict[str, Any] = (
+        ProgramTensors(op).sample(workload.size, generator) if isinstance(op, ProgramOperator) else {}
+    )
     for spec in op.inputs:
-        if isinstance(spec, WeightSpec):
+        if spec.name in tensors:
+            _overwrite(tensors[spec.name], given and given[spec.name], conditions.inputs, generator)
+        elif isinstance(spec, WeightSpec):
             tensors[spec.name] = _quantized(spec, given and given[spec.name], op, generator)
         elif given is None:
             tensors[spec.name] = _filled(spec, workload.size, conditions.inputs, generator)
@@ -63,6 +76,15 @@ def make(workload: Workload, conditions: Conditions) -> tuple[Constants, Tensors
         else:
             tensors[spec.name] = given[spec.name]
     return {s.name: tensors[s.name] for s in op.constants}, {s.name: tensors[s.name] for s in op.variables}
+
+
+def _overwrite(tensor: torch.Tensor, given: torch.Tensor | None, distribution: str, generator: torch.Generator) -> None:
+    if given is not None:
+        for axis, extent in enumerate(tensor.shape):  # repeated or cut to this size
+            given = given.index_select(axis, torch.arange(extent) % max(given.shape[axis], 1))
+        tensor.copy_(given)
+    elif distribution != "normal" and tensor.is_floating_point():
+        _FILLS[distribution](tensor, generator)
 
 
 def _filled(spec: TensorSpec, size: int, distribution: str, generator: torch.Generator) -> torch.Tensor:

@@ -17,6 +17,7 @@ from tilewright.measure.conditions import Conditions, constant_bytes
 from tilewright.ops import memory, registry
 from tilewright.ops.family import Constants, Tensors
 from tilewright.runtime import kernel, loader
+from tilewright.runtime.program_kernel import kernel_for
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.space import Workload
 
@@ -101,7 +102,7 @@ class _Problem:
     def _kernel(self, artifact: Artifact) -> kernel.Kernel:
         launcher = loader.open_launcher(Path(artifact["launcher"]))
         variant = kernel.Variant(self.workload.size, {}, launcher.open_kernel(Path(artifact["library"])))
-        return kernel.Kernel(self.op, launcher, [variant], artifact["layout"], self.workload.threads)
+        return kernel_for(self.op, launcher, [variant], artifact["layout"], self.workload.threads)
 
     def _pack_for_check(self, layout: str) -> tuple[Any, ...]:
         return kernel.pack(self.op, self.check_constants, json.loads(layout))

@@ -1,8 +1,10 @@
-"""The operators that can be tuned. Naming one loads neither torch nor TVM."""
+"""The operators that can be tuned. Naming one loads neither torch nor TVM, unless it is made from their objects."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from tilewright.ops.bitblas_config import from_bitblas
 from tilewright.search_space.operators.base import Dynamic
@@ -13,7 +15,20 @@ from tilewright.search_space.operators.weight_formats import WeightFormat
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["from_bitblas", "linear", "quantized_linear"]
+    from tilewright.search_space.operators.named import Attention, BatchMatmul, Conv2d
+    from tilewright.search_space.operators.programs import Traced
+
+__all__ = [
+    "attention",
+    "batch_matmul",
+    "conv2d",
+    "from_bitblas",
+    "from_function",
+    "from_te",
+    "from_tir",
+    "linear",
+    "quantized_linear",
+]
 
 
 def linear(
@@ -72,3 +87,126 @@ def quantized_linear(
     """
     form = WeightFormat.of(weight, group_size)
     return QuantizedLinear(m, n, k, form, activations or "", str(dtype), str(out_dtype or ""), bias, epilogue)
+
+
+def batch_matmul(
+    batch: int | Dynamic,
+    m: int | Dynamic,
+    n: int | Dynamic,
+    k: int | Dynamic,
+    *,
+    dtype: str | torch.dtype = "float32",
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    epilogue: str | None = None,
+) -> BatchMatmul:
+    """epilogue(a·b), called as `kernel(a, b[, residual])`, for a of shape (batch, m, k) and b of (batch, k, n).
+
+    A transposed operand has its last two axes swapped.
+    """
+    from tilewright.search_space.operators.named import BatchMatmul
+
+    return BatchMatmul(batch, m, n, k, str(dtype), transpose_a, transpose_b, epilogue)
+
+
+def conv2d(
+    batch: int | Dynamic,
+    channels: int,
+    height: int,
+    width: int,
+    filters: int,
+    kernel: int | tuple[int, int],
+    *,
+    stride: int | tuple[int, int] = 1,
+    padding: int | tuple[int, int] = 0,
+    dilation: int | tuple[int, int] = 1,
+    groups: int = 1,
+    layout: str = "nchw",
+    dtype: str | torch.dtype = "float32",
+    bias: bool = False,
+    epilogue: str | None = None,
+) -> Conv2d:
+    """epilogue(`F.conv2d`), called as `kernel(x, weight[, bias][, residual])`.
+
+    Tensors have torch's shapes. With `layout="nhwc"`, x, the residual and the result are channels-last in memory.
+    """
+    from tilewright.search_space.operators.named import Conv2d
+
+    shape = (batch, channels, height, width, filters)
+    return Conv2d(*shape, kernel, stride, padding, dilation, groups, layout, str(dtype), bias, epilogue)
+
+
+def attention(
+    batch: int | Dynamic,
+    heads: int,
+    queries: int | Dynamic,
+    keys: int | Dynamic,
+    depth: int,
+    *,
+    kv_heads: int | None = None,
+    causal: bool = False,
+    mask: str | None = None,
+    scale: float | None = None,
+    dtype: str | torch.dtype = "float32",
+) -> Attention:
+    """`F.scaled_dot_product_attention`, called as `kernel(q, k, v[, mask])` on (batch, heads, length, depth).
+
+    Args:
+        kv_heads: The heads of k and v, if several query heads share one.
+        causal: As in torch, query i sees keys 0 to i. A decoding step is not causal: it sees all its keys.
+        mask: "bool" or "float", of shape (batch, 1, queries, keys), or "padding": bool (batch, 1, 1, keys).
+    """
+    from tilewright.search_space.operators.named import Attention
+
+    return Attention(
+        batch, heads, heads if kv_heads is None else kv_heads, queries, keys, depth, str(dtype), causal, mask, scale
+    )
+
+
+def from_function(
+    function: Callable[..., Any],
+    example_inputs: Sequence[Any],
+    *,
+    dynamic: Mapping[int, Mapping[int, Dynamic]] | None = None,
+    constants: Sequence[int] = (),
+) -> Traced:
+    """A torch function, fused. `kernel(*inputs)` returns what it returns.
+
+    Args:
+        example_inputs: Tensors, whose shapes, dtypes and strides count, and numbers, whose types do.
+        dynamic: Run-time sizes by input and axis, as in `{0: {1: Dynamic(16, 128)}}`. Axes that are given
+            one Dynamic object have one size.
+        constants: The places of inputs that `bind` fixes, so that a product's weight is packed once.
+    """
+    from tilewright.ops.aten import functions
+
+    return functions.from_function(function, example_inputs, dynamic, constants)
+
+
+def from_te(
+    tensors: Sequence[Any],
+    *,
+    dynamic: Mapping[Any, Dynamic] | None = None,
+    knobs: Mapping[str, Sequence[int | str]] | None = None,
+    schedule: Callable[..., Any] | None = None,
+) -> Traced:
+    """TE tensors: the placeholders among them are the inputs, and the others the outputs. See `from_tir`."""
+    op: Traced = pkgutil.resolve_name("tilewright.ops.described:from_te")(tensors, dynamic, knobs, schedule)
+    return op
+
+
+def from_tir(
+    function: Any,
+    *,
+    dynamic: Mapping[Any, Dynamic] | None = None,
+    knobs: Mapping[str, Sequence[int | str]] | None = None,
+    schedule: Callable[..., Any] | None = None,
+) -> Traced:
+    """A PrimFunc: the buffers that it writes are the outputs, and the others the inputs.
+
+    Args:
+        dynamic: The sizes to tune each symbolic extent at, by variable or by name.
+        knobs, schedule: A space of your own. `schedule(sch, **knobs)` transforms an `s_tir.Schedule`.
+    """
+    op: Traced = pkgutil.resolve_name("tilewright.ops.described:from_tir")(function, dynamic, knobs, schedule)
+    return op

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilewright.errors import InputError
-from tilewright.search_space.operators.base import FLOATS, Dynamic, flag, one_of, whole_number
+from tilewright.search_space.operators.base import FLOATS, Dynamic, dtype_of, flag, one_of, whole_number
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 from tilewright.search_space.operators.weight_formats import WeightFormat
@@ -42,6 +42,7 @@ def from_bitblas(
     if unknown := [name for name in given if name not in _DEFAULTS and name not in _IGNORED]:
         raise InputError(f"{unknown[0]!r} is not a field of a MatmulConfig; it has {', '.join(_DEFAULTS)}")
     c = _DEFAULTS | {name: value for name, value in given.items() if value is not None}
+    c |= {name: dtype_of(c[name]) for name in ("A_dtype", "W_dtype", "out_dtype")}
     m = Dynamic(*c["M"]) if isinstance(c["M"], list | tuple) else c["M"]
     n, k = (whole_number(name, c[name]) for name in "NK")
     scales, zeros, bias = (flag(name, c[name]) for name in ("with_scaling", "with_zeros", "with_bias"))
@@ -54,7 +55,7 @@ def from_bitblas(
         layout = {"nt": "nk", "nn": "kn"}[one_of("layout", c["layout"], ("nt", "nn"))]
         return Linear(m, n, k, c["W_dtype"], bias, weight_layout=layout)
     one_of("the layout of a quantised weight", c["layout"], ["nt"])
-    dtype = _INPUTS.get(str(c["A_dtype"]), c["A_dtype"])
+    dtype = _INPUTS.get(c["A_dtype"], c["A_dtype"])
     scale_dtype = dtype if dtype in FLOATS else "float32"
-    form = WeightFormat.like_bitblas(c["W_dtype"], k, c["group_size"], scales, zeros, c["zeros_mode"], scale_dtype)
+    form = WeightFormat.like_bitblas(c["W_dtype"], c["group_size"], scales, zeros, c["zeros_mode"], scale_dtype)
     return QuantizedLinear(m, n, k, form, activations or "", dtype, c["out_dtype"], bias)

@@ -11,11 +11,12 @@ from tilewright.errors import InputError
 from tilewright.ops.bits import bytes_of, pack_bits, unpack_bits
 from tilewright.ops.expecting import expect
 from tilewright.search_space.cpu.blocking import ceil_div, round_up
-from tilewright.search_space.operators.base import FLOATS, dtype_of, one_of, whole_number
+from tilewright.search_space.operators.base import FLOATS, dtype_of, flag, one_of, whole_number
 from tilewright.search_space.operators.weight_formats import CODE_TYPES, WeightFormat, code_type_name
 
 _WORDS, _BYTES = ("int32", "uint32"), ("int8", "uint8")
 _CALLER = 3  # the stack level of whoever called a `from_` method
+_FAST_PARTS = {"float16": 2, "int8": 4, "int4": 8}
 # Where AWQ's GEMM layout keeps each of a word's eight columns.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
@@ -92,7 +93,8 @@ def read_bitblas(
     dtype: str,
     zeros_mode: str,
     group_size: int | None,
-    fast_decoding: str | None,
+    a_dtype: str | None,
+    fast_decoding: bool | None,
 ) -> dict[str, Any]:
     dtype = code_type_name(dtype)
     bits = CODE_TYPES[dtype].bits
@@ -101,8 +103,14 @@ def read_bitblas(
     n, k = len(codes), codes.shape[1] * 8 // bits
     if dtype == "fp4_e2m1":
         warnings.warn("the codes are read as E2M1; BitBLAS itself decodes them with no mantissa", stacklevel=_CALLER)
-    if fast_decoding:
-        codes = _without_interleaving(codes, bits, fast_decoding)
+    a_dtype = None if a_dtype is None else dtype_of(a_dtype)
+    if fast_decoding is None and "int" in dtype and bits in (1, 2, 4):
+        if a_dtype is None:
+            message = "BitBLAS interleaves such codes by default, and these are read as plain; pass a_dtype or fast_decoding"
+            warnings.warn(message, stacklevel=_CALLER)
+        fast_decoding = a_dtype not in (None, dtype, "bfloat16") and (bits, a_dtype) != (4, "int8")
+    if fast_decoding is not None and flag("fast_decoding", fast_decoding):
+        codes = _without_interleaving(codes, bits, a_dtype)
 
     size, scale_dtype = None, "float32"
     if scales is not None:
@@ -112,22 +120,22 @@ def read_bitblas(
         if zeros_mode != "quantized":
             raise InputError(f"BitBLAS ignores {zeros_mode} zeros that have no scales; pass scales, or no zeros")
         size = _group_size(k, len(expect("zeros", zeros, _BYTES, ("groups", ceil_div(n * bits, 8)))), group_size)
-    form = WeightFormat.like_bitblas(dtype, k, size, scales is not None, zeros is not None, zeros_mode, scale_dtype)
+    form = WeightFormat.like_bitblas(dtype, size, scales is not None, zeros is not None, zeros_mode, scale_dtype)
 
     if form.zeros == "quantized":
         packed = expect("zeros", zeros, _BYTES, (form.groups(k), ceil_div(n * bits, 8)))
         zeros = unpack_bits(bytes_of(packed), bits, n).T
     elif zeros is not None:
         zeros = expect("zeros", zeros, [scale_dtype], (n, form.groups(k)))
-    if form.dtype == "int8":
-        codes = codes ^ 0x80  # it alone is in two's complement
+    if form.dtype == "int8" or form.dtype == a_dtype == "int4":
+        codes = codes ^ (0x80 if bits == 8 else 0x88)  # these alone are in two's complement
     return _arguments(form, (n, k), codes=codes, scales=scales, zeros=zeros)
 
 
-def _without_interleaving(codes: torch.Tensor, bits: int, target: str) -> torch.Tensor:
-    """Fast decoding deals each 32-bit word's codes in turn to its halves, or for int8 to its bytes.
+def _without_interleaving(codes: torch.Tensor, bits: int, target: str | None) -> torch.Tensor:
+    """Fast decoding deals each 32-bit word's codes in turn to its halves, or to its bytes or nibbles.
     Some widths then swap the word's nibbles about."""
-    parts = {"float16": 2, "int8": 4}[one_of("fast_decoding", target, ("float16", "int8"))]
+    parts = _FAST_PARTS[target := one_of("with fast decoding, a_dtype", target, _FAST_PARTS)]
     if (bits, target) == (1, "float16"):
         raise InputError("BitBLAS loses bits when it interleaves 1-bit codes for float16, so they cannot be read")
     if bits not in (1, 2, 4) or codes.shape[1] % 4:

@@ -23,6 +23,12 @@ class Case:
     variables: Tensors
     expected: torch.Tensor
     tolerance: torch.Tensor
+    more: tuple[tuple[torch.Tensor, torch.Tensor], ...] = ()  # the same for further outputs
+    like: tuple[torch.Tensor, ...] = ()  # tensors with the outputs' shapes and strides, if not contiguous
+
+    @property
+    def results(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        return [(self.expected, self.tolerance), *self.more]
 
 
 class TensorSide(ABC):
@@ -38,8 +44,11 @@ class TensorSide(ABC):
         """Random constants, and cases over them that reach all the code of a kernel tuned at `size`."""
 
     @abstractmethod
-    def baseline(self) -> Callable[..., torch.Tensor]:
+    def baseline(self) -> Callable[..., Any]:
         """What a torch user would write. It takes the inputs by name."""
+
+    def confirm(self, size: int) -> None:  # noqa: B027 (most families need none)
+        """Check the reference itself, in the process that described the operator."""
 
     def for_baseline(self, constants: Constants) -> Tensors:
         """Private copies of the constants, as the baseline takes them."""

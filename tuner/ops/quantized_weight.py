@@ -44,8 +44,8 @@ class QuantizedWeight:
             raise InputError(f"format must be a tilewright.WeightFormat, not a {type(format).__name__}")
         if not isinstance(shape, tuple | list) or len(shape) != 2:
             raise InputError(f"shape must be (n, k), not {shape!r}")
-        self.format = format
         self.shape = whole_number("n", shape[0], lowest=1), whole_number("k", shape[1], lowest=1)
+        self.format = format = format.for_inputs(self.shape[1])
         given, wanted = {"codes": codes, "scales": scales, "zeros": zeros, "order": order}, format.tensors(*self.shape)
         if extra := [name for name, tensor in given.items() if tensor is not None and name not in wanted]:
             raise InputError(f"{format} has no {extra[0]}")
@@ -103,11 +103,16 @@ class QuantizedWeight:
         dtype: str,
         zeros_mode: str = "original",
         group_size: int | None = None,
-        fast_decoding: str | None = None,
+        a_dtype: str | None = None,
+        fast_decoding: bool | None = None,
     ) -> Self:
-        """BitBLAS's tensors, not propagated. `dtype` is its `W_dtype`. If the codes were interleaved for
-        fast decoding, `fast_decoding` is the `A_dtype` that they were interleaved for."""
-        return cls(**checkpoints.read_bitblas(codes, scales, zeros, dtype, zeros_mode, group_size, fast_decoding))
+        """BitBLAS's tensors, not propagated. `dtype` is its `W_dtype`, and the other options are its config's.
+
+        The tensors do not show whether they were interleaved for fast decoding. That follows from `a_dtype`
+        as in BitBLAS, unless `fast_decoding` is given. With neither, they are read as plain, with a warning.
+        """
+        options = dtype, zeros_mode, group_size, a_dtype, fast_decoding
+        return cls(**checkpoints.read_bitblas(codes, scales, zeros, *options))
 
     def __repr__(self) -> str:
         return f"<QuantizedWeight {self.shape}, {self.format}>"

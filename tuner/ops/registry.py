@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import pkgutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tilewright.errors import InputError
 from tilewright.records.record import Key, hardware_key
-from tilewright.search_space.cpu.linear import LinearSpace
-from tilewright.search_space.cpu.quantized_linear import QuantizedLinearSpace
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.operators.base import Operator
-from tilewright.search_space.operators.linear import Linear
-from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 from tilewright.search_space.space import Knobs, Space, Workload
 
 if TYPE_CHECKING:
@@ -23,24 +20,38 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Family:
-    """The last two parts are named, not imported: only a builder loads TVM, and it loads no torch."""
+    """Its parts are named, not imported: commands on records start at once, only a builder loads TVM,
+    and it loads no torch. Each name starts within its own package."""
 
-    operator: type[Operator]
-    space: type[Space]
-    schedule: str
-    tensors: str
+    operator_name: str
+    space_name: str
+    schedule_name: str | None  # None: the user brings it
+    tensors_name: str
+
+    @functools.cached_property
+    def operator(self) -> type[Operator]:
+        return cast(type[Operator], pkgutil.resolve_name(f"tilewright.search_space.operators.{self.operator_name}"))
+
+    @functools.cached_property
+    def space(self) -> type[Space]:
+        return cast(type[Space], pkgutil.resolve_name(f"tilewright.search_space.cpu.{self.space_name}"))
 
 
+_PROGRAM = "program:ProgramSpace", "programs.program:schedule"
 FAMILIES = {
-    Linear.family: Family(
-        Linear, LinearSpace, "tilewright.schedules.cpu.linear:schedule", "tilewright.ops.dense:LinearTensors"
+    "linear": Family("linear:Linear", "linear:LinearSpace", "linear:schedule", "dense:LinearTensors"),
+    "quantized_linear": Family(
+        "quantized_linear:QuantizedLinear",
+        "quantized_linear:QuantizedLinearSpace",
+        "quantized_linear:schedule",
+        "quantized:QuantizedLinearTensors",
     ),
-    QuantizedLinear.family: Family(
-        QuantizedLinear,
-        QuantizedLinearSpace,
-        "tilewright.schedules.cpu.quantized_linear:schedule",
-        "tilewright.ops.quantized:QuantizedLinearTensors",
-    ),
+    "batch_matmul": Family("named:BatchMatmul", *_PROGRAM, "programs:BatchMatmulTensors"),
+    "conv2d": Family("named:Conv2d", *_PROGRAM, "programs:Conv2dTensors"),
+    "attention": Family("named:Attention", *_PROGRAM, "programs:AttentionTensors"),
+    "function": Family("programs:Traced", *_PROGRAM, "programs:ProgramTensors"),
+    "te": Family("programs:Described", *_PROGRAM, "programs:ProgramTensors"),
+    "scheduled": Family("programs:Scheduled", "scheduled:ScheduledSpace", None, "programs:ProgramTensors"),
 }
 
 
@@ -81,7 +92,7 @@ def key_of(workload: Workload) -> Key:
 
 def workload_to(workload: Workload) -> dict[str, Any]:
     return {
-        "operator": workload.op.to_dict(),
+        "operator": workload.op.for_workers(),
         "size": workload.size,
         "hardware": workload.hardware.to_dict(),
         "threads": workload.threads,
@@ -100,9 +111,11 @@ def space_of(workload: Workload) -> Space:
 
 def schedule(space: Space, knobs: Knobs) -> Any:
     """The candidate as a TIR function."""
-    return pkgutil.resolve_name(FAMILIES[space.workload.op.family].schedule)(space, knobs)
+    if (name := FAMILIES[space.workload.op.family].schedule_name) is None:
+        raise InputError(f"{space.workload.op} has a user's own schedule, so only the program that made it can build it")
+    return pkgutil.resolve_name(f"tilewright.schedules.cpu.{name}")(space, knobs)
 
 
 def tensor_side(op: Operator) -> TensorSide:
-    side: TensorSide = pkgutil.resolve_name(FAMILIES[op.family].tensors)(op)
+    side: TensorSide = pkgutil.resolve_name(f"tilewright.ops.{FAMILIES[op.family].tensors_name}")(op)
     return side

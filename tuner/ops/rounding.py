@@ -89,8 +89,9 @@ def _range(groups: torch.Tensor, form: WeightFormat) -> tuple[torch.Tensor, torc
     if form.codes.bits == 1:
         middle = groups.mean(-1, keepdim=True).clamp(low, high)
         low, high = mean(groups, groups <= middle), mean(groups, groups >= middle)
-    # A quantized zero is a code, so 0 must be in range. So must it be for a constant to have a scale.
-    with_zero = (low == high) | (form.zeros == "quantized")
+    # A quantized zero is a code, so 0 must be in range. So must it be where the values are nearly
+    # constant, or their zero would be a vast number of tiny steps.
+    with_zero = (high - low <= high.abs() / 128) | (form.zeros == "quantized")
     return torch.where(with_zero, low.clamp(max=0), low), torch.where(with_zero, high.clamp(min=0), high)
 
 

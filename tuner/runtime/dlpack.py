@@ -76,9 +76,32 @@ def like(original: Any, tensor: torch.Tensor) -> Any:
     return tensor.numpy() if _is_numpy(original) and tensor.dtype != torch.bfloat16 else tensor
 
 
+def target(value: Any, spec: TensorSpec, shape: tuple[int, ...]) -> torch.Tensor:
+    """A caller's `out`."""
+    tensor = view(value, spec, writable=True)
+    if tensor.shape != shape:
+        raise InputError(f"{spec.name} must have shape {shape}, not {tuple(tensor.shape)}")
+    if overlaps_itself(tensor):
+        raise InputError("out is an expanded or overlapping view, so several results would share one place")
+    return tensor
+
+
+def deliver(result: torch.Tensor, out: torch.Tensor) -> None:
+    if result is out:
+        torch.autograd.graph.increment_version(out)
+    else:
+        with torch.inference_mode(out.is_inference()):
+            out.copy_(result)
+
+
+def reach(tensor: torch.Tensor) -> int:
+    """The elements from its first to its last, gaps included."""
+    return 1 + sum(s * (n - 1) for s, n in zip(tensor.stride(), tensor.shape, strict=True)) if tensor.numel() else 0
+
+
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether two contiguous tensors share memory."""
-    return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes
+    """Whether two tensors may share memory."""
+    return a.data_ptr() < b.data_ptr() + reach(b) * b.itemsize and b.data_ptr() < a.data_ptr() + reach(a) * a.itemsize
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:

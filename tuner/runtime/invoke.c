@@ -17,9 +17,10 @@ Object *PyCFunction_NewEx(Method *, Object *, Object *), *Py_BuildValue(const ch
 Object *PyBytes_FromStringAndSize(const void *, ptrdiff_t), *PyDict_GetItem(Object *, Object *);
 Object *PyTuple_GetItem(Object *, ptrdiff_t), *PyObject_CallFunctionObjArgs(Object *, ...);
 Object *PyObject_Call(Object *, Object *, Object *);
-ptrdiff_t PyTuple_Size(Object *);
+Object *PyTuple_New(ptrdiff_t);
+ptrdiff_t PyTuple_Size(Object *), PyDict_Size(Object *);
 long long PyLong_AsLongLong(Object *);
-int PyObject_IsTrue(Object *);
+int PyObject_IsTrue(Object *), PyTuple_SetItem(Object *, ptrdiff_t, Object *);
 void *PyLong_AsVoidPtr(Object *), *PyCapsule_GetPointer(Object *, const char *), *PyEval_SaveThread(void);
 void PyEval_RestoreThread(void *), PyErr_SetString(Object *, const char *), PyErr_Clear(void), Py_DecRef(Object *);
 
@@ -35,7 +36,7 @@ typedef int (*Entry)(void *module, Any *arguments, int32_t count, Any *result);
 enum { ANY_INT = 1, ANY_TENSOR = 7, CPU = 1 };
 
 static const Exchange *exchange;
-static Object *tensor_type, *empty_like, *is_neg, *tracing_state, *dispatch_modes;
+static Object *tensor_type, *is_neg, *tracing_state, *dispatch_modes;
 
 static Object *fail(Object *kind, const char *message) {
   PyErr_SetString(kind, message);
@@ -84,38 +85,50 @@ static int lend_plain(Object *x, Tensor *tensor) {
 }
 
 /* signature(inputs): bytes that are equal for tuples of plain tensors with the same devices, dtypes,
- * shapes and strides. It is None for any other objects, and while torch is tracing. */
+ * shapes, strides and alignment. It is None for other objects, and while torch is tracing. */
 static Object *signature(Object *self, Object *inputs) {
-  int64_t key[MAX_ARGUMENTS * (3 + 2 * MAX_RANK)], *end = key;
+  int64_t key[MAX_ARGUMENTS * (4 + 2 * MAX_RANK)], *end = key;
   ptrdiff_t count = PyTuple_Size(inputs);
   int plain = count <= MAX_ARGUMENTS && denies(tracing_state, NULL) && denies(dispatch_modes, NULL);
   for (ptrdiff_t i = 0; plain && i < count; i++) {
     Tensor tensor;
     if (!(plain = lend_plain(PyTuple_GetItem(inputs, i), &tensor))) break;
     *end++ = tensor.device, *end++ = tensor.dtype, *end++ = tensor.rank;
+    *end++ = ((uintptr_t)tensor.data + tensor.offset) % 64 == 0;
     for (int axis = 0; axis < tensor.rank; axis++) *end++ = tensor.shape[axis], *end++ = tensor.strides[axis];
   }
   PyErr_Clear();
   return plain ? PyBytes_FromStringAndSize(key, (end - key) * sizeof *key) : Py_BuildValue("");
 }
 
-/* A bound layer. `self` is (the general call, shortcuts, constants), where shortcuts maps the
- * signatures that the general call has accepted to (address, size, a tensor like the output). */
+/* Allocates the outputs, runs, and returns the one output or a tuple of them. */
+static Object *straight(Object *shortcut, Object *constants, Object *inputs) {
+  Object *operands[MAX_ARGUMENTS];
+  ptrdiff_t count = 0, outputs = PyTuple_Size(shortcut) - 2;
+  for (ptrdiff_t i = 0; i < PyTuple_Size(constants); i++) operands[count++] = PyTuple_GetItem(constants, i);
+  for (ptrdiff_t i = 0; i < PyTuple_Size(inputs); i++) operands[count++] = PyTuple_GetItem(inputs, i);
+  Object *result = outputs > 1 ? PyTuple_New(outputs) : NULL;
+  int failed = outputs > 1 && !result;
+  for (ptrdiff_t i = 0; i < outputs && !failed; i++) {
+    Object *y = operands[count++] = PyObject_CallFunctionObjArgs(PyTuple_GetItem(shortcut, 2 + i), NULL);
+    if (outputs == 1) result = y;
+    failed = !y || (outputs > 1 && PyTuple_SetItem(result, i, y));
+  }
+  if (!failed && !run(PyTuple_GetItem(shortcut, 0), PyTuple_GetItem(shortcut, 1), operands, count)) return result;
+  Py_DecRef(result);
+  return NULL;
+}
+
+/* A bound layer. `self` is (the general call, shortcuts, constants), where shortcuts maps the signatures
+ * that the general call has accepted to (address, size, a function that allocates each output). */
 static Object *layer(Object *self, Object *arguments, Object *keywords) {
-  Object *constants = PyTuple_GetItem(self, 2), *shortcut = NULL, *operands[MAX_ARGUMENTS];
-  ptrdiff_t bound = PyTuple_Size(constants), count = bound + PyTuple_Size(arguments);
-  if (!keywords && count < MAX_ARGUMENTS) {
+  if (!keywords || !PyDict_Size(keywords)) {
     Object *key = signature(NULL, arguments);
     if (!key) return NULL;
-    shortcut = PyDict_GetItem(PyTuple_GetItem(self, 1), key); /* entries are never replaced or removed */
+    Object *shortcut = PyDict_GetItem(PyTuple_GetItem(self, 1), key); /* entries are never replaced or removed */
     Py_DecRef(key);
-  }
-  if (shortcut) {
-    for (ptrdiff_t i = 0; i < count; i++)
-      operands[i] = i < bound ? PyTuple_GetItem(constants, i) : PyTuple_GetItem(arguments, i - bound);
-    Object *y = operands[count] = PyObject_CallFunctionObjArgs(empty_like, PyTuple_GetItem(shortcut, 2), NULL);
-    if (y && !run(PyTuple_GetItem(shortcut, 0), PyTuple_GetItem(shortcut, 1), operands, count + 1)) return y;
-    Py_DecRef(y);
+    Object *result = shortcut ? straight(shortcut, PyTuple_GetItem(self, 2), arguments) : NULL;
+    if (result) return result;
     PyErr_Clear();
   }
   return PyObject_Call(PyTuple_GetItem(self, 0), arguments, keywords);
@@ -127,15 +140,14 @@ static Object *make_layer(Object *self, Object *state) {
 }
 
 /* Takes objects that the caller keeps alive, and returns (call, signature, make_layer). */
-Object *tilewright_functions(Object *capsule, Object *type, Object *allocate, Object *negation, Object *tracing,
-                             Object *modes) {
+Object *tilewright_functions(Object *capsule, Object *type, Object *negation, Object *tracing, Object *modes) {
   static Method methods[] = {
       {"call", call, FASTCALL}, {"signature", signature, ONE_ARGUMENT}, {"make_layer", make_layer, ONE_ARGUMENT}};
   const Exchange *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
   if (!table) return NULL;
   while (table && table->major != 1) table = table->older;
   if (!table || !table->lend) return fail(PyExc_RuntimeError, "this torch does not lend tensors by DLPack 1");
-  exchange = table, tensor_type = type, empty_like = allocate, is_neg = negation;
+  exchange = table, tensor_type = type, is_neg = negation;
   tracing_state = tracing, dispatch_modes = modes;
   return Py_BuildValue("NNN", PyCFunction_NewEx(&methods[0], NULL, NULL), PyCFunction_NewEx(&methods[1], NULL, NULL),
                        PyCFunction_NewEx(&methods[2], NULL, NULL));

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -60,7 +61,7 @@ class Kernel:
         self._variables, self._output = op.variables, op.output
         self._launcher = launcher
         # Inputs like some that have passed the checks go straight to the code: see invoke.c.
-        self._shortcuts: dict[bytes, tuple[int, int, torch.Tensor]] = {}
+        self._shortcuts: dict[bytes, tuple[Any, ...]] = {}
 
     def __repr__(self) -> str:
         return f"<Kernel {self.op}, threads={self.threads}{', fallback' if self.fallback else ''}>"
@@ -68,11 +69,12 @@ class Kernel:
     def __deepcopy__(self, _: object) -> Kernel:
         return self  # it is code, and has no state to copy
 
-    def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
         """Run once on all inputs. This packs the weight on every call; `bind` does that once."""
+        out = named.pop("out", None)
         given = _by_name(self.op.inputs, inputs, named)
         layer = self.bind(**{spec.name: given.pop(spec.name) for spec in self.op.constants})
-        return layer(**given, out=out)
+        return layer(*(given[spec.name] for spec in self._variables), **({} if out is None else {"out": out}))
 
     def bind(self, *constants: Any, **named: Any) -> Layer:
         """Pack copies of the constants. Later changes to the originals do not reach the layer."""
@@ -96,38 +98,38 @@ class Kernel:
         for tensor, spec in zip(tensors, self._variables, strict=True):
             _check_shape(tensor, spec, batch)
         operands = [dlpack.compact(tensor) for tensor in tensors]
-        address = next((v for v in self._variants if v.size >= size), self._variants[-1]).address
 
-        target = None if out is None else self._target(out, batch)
+        target = None if out is None else dlpack.target(out, self._output, shape)
         direct = target is not None and target.is_contiguous() and not target.is_neg()
         if target is not None and direct and not any(dlpack.overlap(target, operand) for operand in operands):
             result = target
         else:
             result = torch.empty(shape, dtype=getattr(torch, self._output.dtype), device="cpu")
         if result.numel():
-            try:
-                self._launcher.call(address, size, *constants, *operands, result)
-            except (MemoryError, RuntimeError) as error:
-                raise Error(f"the kernel for {self.op} failed: {error}") from error
-            uncopied = all(map(operator.is_, operands, tensors)) and len(self._shortcuts) < _MAX_SHORTCUTS
-            if uncopied and (signature := self._launcher.signature(tuple(tensors))):
-                self._shortcuts.setdefault(signature, (address, size, result.new_empty(()).expand(shape)))
+            address = self._call(size, (*constants, *operands, result))
+            if all(map(operator.is_, operands, tensors)):
+                self._remember(
+                    tensors, address, size, [functools.partial(torch.empty_like, result.new_empty(()).expand(shape))]
+                )
 
         if target is None:
             return dlpack.like(given[self._variables[0].name], result)
-        if result is target:
-            torch.autograd.graph.increment_version(target)
-        else:
-            with torch.inference_mode(target.is_inference()):
-                target.copy_(result)
+        dlpack.deliver(result, target)
         return out
 
-    def _target(self, out: Any, batch: tuple[int, ...]) -> torch.Tensor:
-        target = dlpack.view(out, self._output, writable=True)
-        _check_shape(target, self._output, batch)
-        if dlpack.overlaps_itself(target):
-            raise InputError("out is an expanded or overlapping view, so several results would share one place")
-        return target
+    def _call(self, size: int, tensors: Sequence[Any]) -> int:
+        """Run the code for `size`, and return its address."""
+        address = next((v for v in self._variants if v.size >= size), self._variants[-1]).address
+        try:
+            self._launcher.call(address, size, *tensors)
+        except (MemoryError, RuntimeError) as error:
+            raise Error(f"the kernel for {self.op} failed: {error}") from error
+        return address
+
+    def _remember(self, inputs: Sequence[torch.Tensor], address: int, size: int, makers: Sequence[Any]) -> None:
+        """Let inputs like these go straight to the code. Each maker allocates one output."""
+        if len(self._shortcuts) < _MAX_SHORTCUTS and (signature := self._launcher.signature(tuple(inputs))):
+            self._shortcuts.setdefault(signature, (address, size, *makers))
 
 
 def pack(op: Operator, constants: Constants, layout: Mapping[str, int]) -> tuple[Any, ...]:

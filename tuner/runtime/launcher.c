@@ -66,7 +66,7 @@ int tilewright_launch(Body body, void *closure, int32_t unused) {
 
 /* Each thread keeps its few scratch blocks between calls, because fresh pages cost more than most
  * kernels. A block starts with one line that holds its size. Very large ones go back at once. */
-#define KEPT_BLOCKS 4
+#define KEPT_BLOCKS 8
 #define KEPT_BYTES (32u << 20)
 
 static _Thread_local uint64_t *kept[KEPT_BLOCKS];

@@ -11,6 +11,7 @@ from tilewright.measure import binaries, pool
 from tilewright.measure.bench import Rejected, open_bench
 from tilewright.measure.conditions import Conditions
 from tilewright.runtime import bundle, cache, toolchain
+from tilewright.search_space.operators.base import identifying
 from tilewright.serving.selection import Choice, Selection
 
 
@@ -19,7 +20,7 @@ def entry_for(selection: Selection) -> bundle.Entry:
     choices = selection.choices
     first = next(iter(choices.values()))
     return bundle.Entry(
-        operator=first.space.workload.op.to_dict(),
+        operator=identifying(first.space.workload.op.to_dict()),
         hardware=selection.hardware,
         threads=selection.threads,
         flags=sorted({flag for choice in choices.values() for flag in choice.space.flags(choice.knobs)}),

@@ -79,6 +79,12 @@ def kernel_source(record: Record, form: str = "tir") -> str:
             raise TuningError(f"record {record.id} does not build: {failure.log}") from None
 
 
+def analysis(record: Record) -> str | None:
+    """What this release's space finds in the record's operator, if it analyses it."""
+    choice = choice_of(record)
+    return "\n".join(choice.space.describe(choice.knobs)) or None if choice else None
+
+
 def reproduce(record: Record) -> str:
     """Build, check and time a record's candidate again, and say how it went. Nothing is stored."""
     choice = _buildable(record)

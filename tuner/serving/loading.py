@@ -14,8 +14,9 @@ from tilewright.records.connection import path_of
 from tilewright.runtime import bundle as bundles
 from tilewright.runtime import cache, loader
 from tilewright.runtime.kernel import Kernel, Variant
+from tilewright.runtime.program_kernel import kernel_for
 from tilewright.search_space.hardware import detect
-from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.operators.base import Operator, identifying
 from tilewright.serving import selection
 
 
@@ -54,11 +55,11 @@ def load(
         warnings.warn(entry.fallback, stacklevel=2)
     launcher = loader.open_launcher(folder / entry.launcher)
     variants = [Variant(b.size, b.knobs, launcher.open_kernel(folder / b.library)) for b in entry.binaries]
-    return Kernel(op, launcher, variants, entry.layout, entry.threads, entry.fallback)
+    return kernel_for(op, launcher, variants, entry.layout, entry.threads, entry.fallback)
 
 
 def _bundled(op: Operator, folder: Path, threads: int) -> bundles.Entry:
-    entries = [entry for entry in bundles.read(folder) if entry.operator == op.to_dict()]
+    entries = [entry for entry in bundles.read(folder) if entry.operator == identifying(op.to_dict())]
     if not entries:
         raise NotTuned(f"the bundle {folder} has no kernel for {op}")
     flags, host = detect().flags, selection.host_key()

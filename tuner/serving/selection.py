@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections import defaultdict
@@ -86,7 +87,8 @@ def tuned_here(db: Path) -> list[tuple[str | None, Operator]]:
 def _candidates(op: Operator, db: Path) -> tuple[list[Selection], int]:
     """For each machine, thread count and layout, the best records that can run here."""
     groups: dict[tuple[str, int, str], dict[int, Choice]] = defaultdict(dict)
-    unusable, spaces = 0, functools.cache(registry.space_of)
+    # A record's own copy of a program may have been lowered by an older release.
+    unusable, spaces = 0, functools.cache(lambda workload: registry.space_of(dataclasses.replace(workload, op=op)))
     with Store(db) as database:
         for key in database.keys_of(op.key):
             for record in database.standings(key):

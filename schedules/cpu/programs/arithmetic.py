@@ -1,0 +1,105 @@
+"""A program's operations on TIR scalars and vectors, with torch's results. Halves are held as float32."""
+
+from __future__ import annotations
+
+import functools
+
+from tvm import tirx
+
+from tilewright.schedules.cpu import vector_math
+from tilewright.schedules.cpu.emit import Expr, bits_as, intrinsic, lanes_in, let, like, narrow, vector_type, widen
+from tilewright.search_space.programs.expressions import HALVES, REALS
+
+_PLAIN = {
+    "add": tirx.Add,
+    "sub": tirx.Sub,
+    "mul": tirx.Mul,
+    "div": tirx.Div,
+    "lt": tirx.LT,
+    "le": tirx.LE,
+    "eq": tirx.EQ,
+}
+_INTRINSICS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "nearbyint", "sqrt": "sqrt"}
+
+
+def held_as(dtype: str) -> str:
+    return "float32" if dtype in HALVES else dtype
+
+
+def converted(x: Expr, source: str, dtype: str) -> Expr:
+    lanes, held = lanes_in(x), held_as(dtype)
+    if dtype == "bool":
+        return tirx.Not(tirx.EQ(x, like(x, 0)))
+    if source == "bool":
+        one = tirx.const(1, held) if lanes == 1 else tirx.Broadcast(tirx.const(1, held), lanes)
+        return tirx.Select(x, one, like(one, 0))
+    if source in REALS and dtype in ("int8", "uint8", "int16"):
+        x = let(x.astype(vector_type("int32", lanes)))  # so that it wraps
+    x = x.astype(vector_type(held, lanes))
+    return widen(let(narrow(x, dtype)), dtype, lanes) if dtype in HALVES else x
+
+
+def computed(op: str, dtype: str, *operands: Expr) -> Expr:
+    """`dtype` is that of the operands."""
+    if dtype == "bool":
+        return _logical(op, *operands)
+    if op == "ne":
+        return tirx.Not(tirx.EQ(*operands))
+    return _real(op, dtype, *operands) if dtype in REALS else _integer(op, dtype, *operands)
+
+
+def _logical(op: str, a: Expr, b: Expr = None) -> Expr:
+    if op in ("and", "min", "or", "max", "not"):
+        return tirx.Not(a) if op == "not" else (tirx.And if op in ("and", "min") else tirx.Or)(a, b)
+    return computed("ne" if op == "xor" else op, "uint8", *(converted(x, "bool", "uint8") for x in (a, b)))
+
+
+def _real(op: str, dtype: str, a: Expr, b: Expr = None) -> Expr:
+    if op in _PLAIN:
+        return _PLAIN[op](a, b)
+    if op in ("min", "max"):
+        return tirx.Select(tirx.Or(a < b if op == "min" else a > b, tirx.Not(tirx.EQ(a, a))), a, b)
+    if op in _INTRINSICS:
+        return intrinsic(_INTRINSICS[op], dtype, lanes_in(a), a)
+    if op in ("neg", "abs"):
+        return vector_math.negated(a) if op == "neg" else vector_math.magnitude(a)
+    if op == "pow":
+        return vector_math.power(a, b, functools.partial(_real, "trunc", dtype))
+    return vector_math.FUNCTIONS[op](a)
+
+
+def _integer(op: str, dtype: str, a: Expr, b: Expr = None) -> Expr:
+    if op in ("add", "sub", "mul"):  # unsigned, since LLVM takes it that signed sums do not wrap
+        unsigned = f"u{dtype.removeprefix('u')}"
+        return bits_as(dtype, _PLAIN[op](bits_as(unsigned, a), bits_as(unsigned, b)))
+    if op in ("neg", "abs"):
+        negated = _integer("sub", dtype, let(like(a, 0)), a)
+        return negated if op == "neg" else tirx.Select(a < like(a, 0), negated, a)
+    if op in ("floordiv", "truncdiv", "fmod"):
+        return _divided(op, dtype, a, b)
+    if op == "not":
+        return ~a
+    bitwise = {
+        "and": tirx.bitwise_and,
+        "or": tirx.bitwise_or,
+        "xor": tirx.bitwise_xor,
+        "min": tirx.Min,
+        "max": tirx.Max,
+    }
+    return (bitwise | _PLAIN)[op](a, b)
+
+
+def _divided(op: str, dtype: str, a: Expr, b: Expr) -> Expr:
+    """The CPU traps on a divisor of 0, and on the least number over −1."""
+    if dtype == "uint8":
+        return (tirx.Mod if op == "fmod" else tirx.Div)(a, tirx.Max(b, like(b, 1)))
+    minus_one = let(tirx.EQ(b, like(b, -1)))
+    safe = let(tirx.Select(tirx.Or(minus_one, tirx.EQ(b, like(b, 0))), like(b, 1), b))
+    rest = let(tirx.Mod(a, safe))
+    if op == "fmod":
+        return rest
+    quotient = let(tirx.Select(minus_one, _integer("neg", dtype, a), tirx.Div(a, safe)))
+    if op == "truncdiv":
+        return quotient
+    rounded_up = tirx.And(tirx.Not(tirx.EQ(rest, like(a, 0))), (rest ^ b) < like(a, 0))
+    return tirx.Select(rounded_up, quotient - like(a, 1), quotient)

@@ -1,0 +1,144 @@
+"""Vector loops over one axis, and over two where some reads lie the other way round."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from tilewright.schedules.cpu.emit import Expr, Memory, ceil_steps, let, loop, maximum, minimum, opaque, when
+from tilewright.schedules.cpu.programs.values import Scope, Values
+from tilewright.search_space.cpu.blocking import round_up
+from tilewright.search_space.cpu.loops import transposable
+from tilewright.search_space.programs import expressions as source
+from tilewright.search_space.programs.access import Access, stride
+from tilewright.search_space.programs.expressions import HALVES, cast, nodes, rewrite, symbol, variable
+from tilewright.search_space.programs.nests import Axes, read
+from tilewright.search_space.programs.simplify import bounds, ranges_of, simplify
+
+Effects = Sequence[source.Expr]
+Span = tuple[Expr, Expr]  # start and stop
+Visit = Callable[[Values, Effects, int], None]  # the last argument numbers the unrolled copies
+
+_MOST_SEGMENTS = 12
+
+
+def write_all(values: Values, effects: Effects, _: int) -> None:
+    for effect in effects:
+        values.write(effect)
+
+
+def sweep(
+    scope: Scope, axes: Axes, axis: str, span: Span, effects: Effects, unroll: int, visit: Visit = write_all
+) -> None:
+    """Visit the span a vector at a time. It must start at a multiple of the lanes, and end at one or at
+    the axis's end. `axes` has the extents of all variables."""
+    lanes, segments = scope.lanes, _segments(axes, axis, tuple(effects))
+    whole = len(segments) == 1 and isinstance(axes[axis], int) and axes[axis] % lanes == 0
+    for low, high, own in segments:
+        start = let(maximum(span[0], low) if low else span[0])
+        length = let((span[1] if high is None else minimum(span[1], high)) - start)
+        length = let(maximum(length, 0)) if len(segments) > 1 else length
+        vectors = let(length >> lanes.bit_length() - 1)
+        rounds = let(vectors >> unroll.bit_length() - 1)
+        if not (isinstance(rounds, int) and rounds == 0):
+            with loop(0, rounds) as number:
+                for copy in range(unroll):
+                    visit(Values(scope.at(**{axis: number * (unroll * lanes) + start + copy * lanes}), axis), own, copy)
+        if unroll > 1 and not (isinstance(vectors, int) and vectors % unroll == 0):
+            with loop(rounds * unroll, vectors) as number:
+                visit(Values(scope.at(**{axis: number * lanes + start}), axis), own, 0)
+        rest = 0 if whole else let(length & (lanes - 1))
+        if not (isinstance(rest, int) and rest == 0):
+            with when(rest > 0):
+                visit(Values(scope.at(**{axis: vectors * lanes + start}), axis, rest), own, 0)
+
+
+def _segments(axes: Axes, axis: str, effects: tuple[source.Expr, ...]) -> list[tuple[int, int | None, Effects]]:
+    """The axis cut where a padding or a joint begins, with what each piece simplifies to."""
+    ranges, cuts = ranges_of(axes), set()
+    for node in nodes(effects):
+        step = stride(node.args[0], axis) if node.op in ("clamp", "negative") else None
+        ends = bounds(node.args[0] - step * variable(axis), ranges) if isinstance(step, int) and step else None
+        thresholds = (node.args[1], node.args[2] + 1) if node.op == "clamp" else (0,)
+        for gap in (threshold - end for threshold in thresholds for end in ends or ()):
+            if isinstance(gap, int) and isinstance(step, int):
+                cuts.add(-(-gap // step) if step > 0 else gap // step + 1)
+    extent = axes[axis]
+    inside = sorted(cut for cut in cuts if cut > 0 and not (isinstance(extent, int) and cut >= extent))
+    if not 0 < len(inside) < _MOST_SEGMENTS:
+        return [(0, None, effects)]
+    return [
+        (low, high, simplify(effects, {**ranges, axis: (low, (high or extent) - 1)}))
+        for low, high in zip([0, *inside], [*inside, None], strict=True)
+    ]
+
+
+def sweep_rows(
+    scope: Scope,
+    axes: Axes,
+    block: str,
+    rows: Span,
+    axis: str,
+    span: Span,
+    longest: int,
+    effects: Effects,
+    unroll: int = 1,
+) -> None:
+    """Write a rectangle whose span is at most `longest`. Reads that are contiguous along `block` are
+    first transposed into scratch memory, a vector of rows at a time."""
+    lanes, pitch = scope.lanes, round_up(longest, scope.lanes)
+    reads = [n for n in nodes(tuple(effects)) if n.op == "read" and n.dtype in (*HALVES, "float32", "int32")]
+    reads = [n for n in reads if transposable(Access(n.args[0], n.args[1], n.dtype, False), axis, block)]
+    if not reads:
+        with loop(*rows) as row:
+            sweep(scope.at(**{block: row}), axes, axis, span, effects, unroll)
+        return
+
+    place = (variable(block) - symbol("turned.row")) * pitch + variable(axis) - symbol("turned.start")
+    held = ["float32" if node.dtype in HALVES else node.dtype for node in reads]
+    staged = {node: cast(read(f"turned{i}", place, held[i]), node.dtype) for i, node in enumerate(reads)}
+    effects = rewrite(tuple(effects), lambda node: node, staged)
+    scope = scope.having(**{f"turned{i}": Memory.stack(dtype, lanes * pitch) for i, dtype in enumerate(held)})
+    with loop(0, ceil_steps(rows[1] - rows[0], lanes)) as number:
+        first = let(number * lanes + rows[0])
+        height = let(minimum(rows[1] - first, lanes))
+        with loop(0, ceil_steps(span[1] - span[0], lanes)) as square:
+            start = let(square * lanes + span[0])
+            for i, node in enumerate(reads):
+                # Past the span's end the last column is read again.
+                columns = (scope.at(**{block: first, axis: minimum(start + j, span[1] - 1)}) for j in range(lanes))
+                for j, row in enumerate(transposed([Values(column, block, height)(node) for column in columns])):
+                    scope.memories[f"turned{i}"].store(square * lanes + j * pitch, row, lanes)
+        with loop(first, first + height) as row:
+            sweep(
+                scope.at(**{block: row, "turned.row": first, "turned.start": span[0]}),
+                axes,
+                axis,
+                span,
+                effects,
+                unroll,
+            )
+
+
+def _exchanged(a: Expr, b: Expr, lanes: int, bit: int) -> list[Expr]:
+    """Swap the upper runs of `bit` lanes in `a` with the lower ones in `b`."""
+    low = [lanes + j - bit if j & bit else j for j in range(lanes)]
+    return [opaque(tirx.Shuffle([a, b], [place + shift for place in low])) for shift in (0, bit)]
+
+
+def transposed(vectors: list[Expr]) -> list[Expr]:
+    lanes, vectors = len(vectors), list(vectors)
+    for bit in (1 << power for power in range(lanes.bit_length() - 1)):
+        for i in (i for i in range(lanes) if not i & bit):
+            vectors[i], vectors[i + bit] = _exchanged(vectors[i], vectors[i + bit], lanes, bit)
+    return vectors
+
+
+def lane_sums(vectors: list[Expr]) -> Expr:
+    """Lane i is the sum of vector i."""
+    lanes = len(vectors)
+    for bit in (1 << power for power in range(lanes.bit_length() - 1)):
+        pairs = (_exchanged(a, b, lanes, bit) for a, b in zip(vectors[::2], vectors[1::2], strict=True))
+        vectors = [let(a + b) for a, b in pairs]
+    return vectors[0]

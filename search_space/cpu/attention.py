@@ -1,0 +1,93 @@
+"""The knobs of attention. Keys are taken a block at a time, so memory is linear in the lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.search_space.cpu.blocking import ceil_div, distinct
+from tilewright.search_space.cpu.linear_cost import FAR_BYTES_PER_CYCLE, Cost
+from tilewright.search_space.cpu.loops import access_lines, axes_text
+from tilewright.search_space.cpu.steps import Setting, StepSpace, span
+from tilewright.search_space.programs.access import accesses
+from tilewright.search_space.programs.nests import Attention
+from tilewright.search_space.space import Knob, Knobs
+
+_SOFTMAX_CYCLES = 10
+
+
+class AttentionSpace(StepSpace):
+    """With `vector` "query", a task has a block of queries in its lanes, and softmax needs no sum across
+    lanes. With "depth", a task has one query of `heads` heads that share their keys."""
+
+    def __init__(self, attention: Attention, setting: Setting) -> None:
+        super().__init__(setting)
+        self.attention = attention
+        self.batch, self.heads, self.queries, self.out = map(self.value, attention.axes.values())
+        self.keys, self.depth = self.value(attention.keys), self.value(attention.depth)
+
+    def knobs(self) -> Sequence[Knob]:
+        cycles = self.batch * self.heads * self.queries * self.keys * (self.depth + self.out) / self.lanes
+        return [
+            Knob("threads", lambda _: self.thread_counts(cycles)),
+            Knob("vector", self._vector),
+            Knob("heads", self._heads),
+            Knob("vectors", self._vectors),
+            Knob("rows", self._rows),
+            Knob("block_k", self._block_k),
+        ]
+
+    def _vector(self, _: Knobs) -> Sequence[str]:
+        return ["depth"] if self.queries <= 2 else ["query", "depth"] if self.queries < self.lanes else ["query"]
+
+    def _heads(self, knobs: Knobs) -> Sequence[int]:
+        group = self.attention.group if knobs["vector"] == "depth" else 1
+        return [heads for heads in (4, 3, 2, 1) if group % heads == 0]
+
+    def _vectors(self, knobs: Knobs) -> Sequence[int]:
+        registers = self.hardware.vector.registers
+        if knobs["vector"] == "depth":
+            return [min(ceil_div(self.out, self.lanes), max(registers // 2 // knobs["heads"], 1), 8)]
+        needed = ceil_div(self.queries, self.lanes)
+        return [v for v in (4, 3, 2, 1) if v <= needed and 5 * v < registers and (v > 1 or needed <= 2)]
+
+    def _rows(self, knobs: Knobs) -> Sequence[int]:
+        if knobs["vector"] == "depth":
+            return [1]
+        most = min((self.hardware.vector.registers - 1) // knobs["vectors"] - 1, 8)
+        return distinct([most, 4 if most > 4 else most])
+
+    def _block_k(self, knobs: Knobs) -> Sequence[int]:
+        if knobs["vector"] == "depth":
+            return [256, 64]
+        # Whole tiles of keys, in blocks of about equal length.
+        lengths = (ceil_div(self.keys, ceil_div(self.keys, length)) for length in (64, 128, 256))
+        return distinct(ceil_div(max(length, 32), knobs["rows"]) * knobs["rows"] for length in lengths)
+
+    def cost(self, knobs: Knobs) -> Cost:
+        heads, rows, vectors = self.batch * self.heads, knobs["rows"], knobs["vectors"]
+        traffic = 4 * self.keys * (self.depth + self.out) / FAR_BYTES_PER_CYCLE
+        if knobs["vector"] == "depth":
+            tasks = heads // knobs["heads"] * self.queries
+            task = max(knobs["heads"] * self.keys * ((self.depth + self.out) / self.lanes + 3), traffic)
+        else:
+            blocks, width = ceil_div(self.queries, vectors * self.lanes), vectors * self.lanes
+            tasks = heads * blocks
+            seen = min(self.keys, (self.queries + width) / 2) if self.attention.causal else self.keys
+            step = max(rows * vectors / 2, 2) + 0.09 * rows + 0.15 * vectors
+            sums = seen * self.depth / rows + seen * ceil_div(self.out, rows)
+            in_l1 = 4 * width * (knobs["block_k"] + self.depth + self.out) <= self.hardware.l1
+            task = (sums * step + seen * vectors * _SOFTMAX_CYCLES) * (1 if in_l1 else 1.03)
+            task += (
+                vectors * (4 * (self.depth + self.out) + self.out * ceil_div(int(seen), knobs["block_k"]))
+                + traffic / blocks
+            )
+        cycles = span(task * tasks, tasks, knobs["threads"])
+        own = [knobs[name] for name in ("threads", "heads", "vectors", "rows", "block_k")]
+        return Cost(cycles, list(map(float, (knobs["vector"] == "query", tasks / knobs["threads"], *own))))
+
+    def describe(self, knobs: Knobs) -> list[str]:
+        a = self.attention
+        axes = {**a.axes, "kv_head": a.axes["head"] // a.group, "key": a.keys, "depth": a.depth}
+        found = accesses(a.expressions)
+        title = f"attention over {axes_text(axes)}; vectors along {knobs['vector']}"
+        return [title, *access_lines(found, {name: self.value(extent) for name, extent in axes.items()})]

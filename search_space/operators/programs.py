@@ -1,0 +1,142 @@
+"""Operators that are tensor programs. Their space and schedule follow from their reads and writes."""
+
+from __future__ import annotations
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+from tilewright.errors import InputError
+from tilewright.search_space.operators.base import Dynamic, Operator, TensorSpec
+from tilewright.search_space.programs.program import Operand, Program
+
+
+class ProgramOperator(Operator):
+    @property
+    @abstractmethod
+    def program(self) -> Program: ...
+
+    @property
+    def size(self) -> int | Dynamic:
+        return self.program.size
+
+    @functools.cached_property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self.program.specs(self.program.inputs)
+
+    @functools.cached_property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self.program.specs(self.program.outputs)
+
+    @property
+    def output(self) -> TensorSpec:
+        return self.outputs[0]
+
+    def flops(self, size: int) -> int:
+        return self.program.flops(size)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What only the process that described a program knows of it.
+
+    Attributes:
+        run: Computes the outputs from the inputs the original way: in torch, or by TVM unscheduled.
+        function: The torch function itself.
+        returned: Turns the output tensors into what the original returns, if that is not just them.
+        scheduled: Applies a user's own schedule for some knobs, and gives the function as TVM's JSON.
+    """
+
+    run: Callable[..., Sequence[Any]]
+    function: Callable[..., Any] | None = None
+    returned: Callable[[Sequence[Any]], Any] | None = None
+    scheduled: Callable[[Mapping[str, Any]], str] | None = None
+
+
+@dataclass(frozen=True)
+class Traced(ProgramOperator):
+    """Made by `tilewright.ops.from_function`. `digest` is a hash of the ATen graph, so records outlive
+    a change to how it is lowered, and `text` names its operators."""
+
+    family: ClassVar[str] = "function"
+
+    digest: str
+    text: str
+    definition: Program = field(compare=False, repr=False)
+    graph: Any = field(default=None, compare=False, repr=False)  # the ATen graph as data, for the baseline
+    origin: Origin | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def program(self) -> Program:
+        return self.definition
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**self._identity, "definition": self._definition}
+
+    def for_workers(self) -> dict[str, Any]:
+        return {**self.to_dict(), "graph": self.graph}
+
+    @functools.cached_property
+    def _definition(self) -> list[Any]:
+        return self.program.to_data()
+
+    @property
+    def _identity(self) -> dict[str, Any]:
+        program = self.program
+        sizes = {name: list(values) for name, values in program.symbols}
+        dtype = (program.inputs or program.outputs)[0].dtype
+        described = {"text": self.text, "inputs": " ".join(map(_shown, program.inputs)), "digest": self.digest}
+        return {"family": self.family, "dtype": dtype, **described, **sizes}
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        if "definition" not in fields:
+            raise InputError(f"a {cls.family} operator is made in Python, and not from named values")
+        return cls(
+            str(fields.get("digest")),
+            str(fields.get("text")),
+            Program.from_data(fields["definition"]),
+            fields.get("graph"),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.family}({self.text}; {self._identity['inputs']})"
+
+
+@dataclass(frozen=True)
+class Described(Traced):
+    """Made by `tilewright.ops.from_te` and `from_tir`. `digest` is a hash of its structure."""
+
+    family: ClassVar[str] = "te"
+
+
+@dataclass(frozen=True)
+class Scheduled(Described):
+    """TE or TIR with a user's own knobs and schedule. Only a process that has the schedule can build it."""
+
+    family: ClassVar[str] = "scheduled"
+
+    knobs: tuple[tuple[str, tuple[int | str, ...]], ...] = ()
+
+    @staticmethod
+    def checked_knobs(knobs: Any) -> tuple[tuple[str, tuple[int | str, ...]], ...]:
+        if not isinstance(knobs, Mapping):
+            raise InputError(f"knobs must map names to lists of values, not be a {type(knobs).__name__}")
+        for name, values in knobs.items():
+            kinds = {type(value) for value in values} if isinstance(values, list | tuple | range) else set()
+            if not isinstance(name, str) or kinds not in ({int}, {str}) or (kinds == {int} and not 0 <= min(values) <= max(values) < 2**63):
+                raise InputError(f"the knob {name!r} must list texts, or integers from 0, not {values!r}")
+        return tuple((name, tuple(dict.fromkeys(knobs[name]))) for name in sorted(knobs))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**super().to_dict(), "knobs": {name: list(values) for name, values in self.knobs}}
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        return replace(super().from_fields(fields), knobs=cls.checked_knobs(fields.get("knobs")))
+
+
+def _shown(operand: Operand) -> str:
+    return f"{operand.dtype}[{','.join(str(extent).replace(' ', '') for extent in operand.shape)}]"

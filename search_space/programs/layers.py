@@ -1,0 +1,112 @@
+"""Matrix products, convolution and attention as tensors, for the named operators and the traced ones alike."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+from tilewright.search_space.programs import tensors
+from tilewright.search_space.programs.expressions import HALVES, Expr, Size, apply, below, cast, const, select
+from tilewright.search_space.programs.tensors import broadcast_at, compute, converted, reduce
+
+
+def wide(dtype: str) -> str:
+    """What sums and chains of steps are computed in."""
+    return "float32" if dtype in HALVES else dtype
+
+
+def activate(name: str, x: Expr) -> Expr:
+    if name == "relu":
+        return select(x < 0, 0, x)
+    if name == "gelu":
+        return x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1)
+    if name == "gelu_tanh":
+        # (1 + tanh(u)) / 2 = 1 / (1 + exp(-2u)), which does not cancel for negative u.
+        scale = -2 * math.sqrt(2 / math.pi)
+        return x / (apply("exp", x * (x * x * (scale * 0.044715) + scale)) + 1)
+    assert name == "silu"
+    return x / (apply("exp", -x) + 1)
+
+
+def with_epilogue(tensor: Expr, steps: Sequence[str], residual: Expr | None, dtype: str) -> Expr:
+    def element(*indices: Size) -> Expr:
+        value = tensor[indices]
+        for step in steps:
+            value = (
+                value + cast(residual[indices], value.dtype)
+                if residual is not None and step == "residual"
+                else activate(step, value)
+            )
+        return cast(value, dtype)
+
+    return compute(tensor.shape, element)
+
+
+def matmul(a: Expr, b: Expr) -> Expr:
+    """(…, m, k) by (…, k, n), with the same batch axes. The result of halves is float32."""
+    a, b = (converted(side, wide(side.dtype)) for side in (a, b))
+    return reduce(
+        "sum", (*a.shape[:-1], b.shape[-1]), a.shape[-1:], lambda i, r: a[(*i[:-1], r[0])] * b[(*i[:-2], r[0], i[-1])]
+    )
+
+
+def padded(tensor: Expr, before: Sequence[Size], shape: Sequence[Size], fill: Expr | float) -> Expr:
+    """`tensor`, moved by `before` within a tensor of `shape`."""
+
+    def element(*indices: Size) -> Expr:
+        own = [index - shift for index, shift in zip(indices, before, strict=True)]
+        edges = [~below(i, 0) for i, shift in zip(own, before, strict=True) if shift != 0]
+        edges += [
+            below(i, n) for i, n, shift, size in zip(own, tensor.shape, before, shape, strict=True) if size - shift != n
+        ]
+        return select(functools.reduce(operator.and_, edges), tensor[own], fill) if edges else tensor[own]
+
+    return compute(shape, element)
+
+
+def windows(extent: Size, kernel: int, stride: int, padding: int, dilation: int) -> Size:
+    return (extent + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+
+
+def conv2d(
+    x: Expr,
+    weight: Expr,
+    bias: Expr | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Expr:
+    """In torch's order of axes, whatever the operands' strides. The result of halves is float32."""
+    (batch, channels, height, width), (filters, per_group, *kernel) = x.shape, weight.shape
+    size = list(map(windows, (height, width), kernel, stride, padding, dilation))
+    dtype = wide(x.dtype)
+    # With the channels last, a window's row is one run of memory once this is stored.
+    shape = (batch, height + 2 * padding[0], width + 2 * padding[1], channels)
+    source = padded(converted(tensors.permuted(x, (0, 2, 3, 1)), dtype), (0, *padding, 0), shape, 0)
+    weight = converted(weight, dtype)
+
+    def term(i: Sequence[Size], r: Sequence[Size]) -> Expr:
+        n, group, f, *place = i
+        y, x = (place[axis] * stride[axis] + r[axis] * dilation[axis] for axis in range(2))
+        return source[n, y, x, group * per_group + r[2]] * weight[group * (filters // groups) + f, r[2], r[0], r[1]]
+
+    sums = reduce("sum", (batch, groups, filters // groups, *size), (*kernel, per_group), term)
+    result = tensors.reshaped(sums, (batch, filters, *size))
+    return result if bias is None else compute(result.shape, lambda *i: result[i] + cast(bias[i[1]], dtype))
+
+
+def attention(q: Expr, k: Expr, v: Expr, mask: Expr | None, causal: bool, scale: float | None) -> Expr:
+    """As torch's `scaled_dot_product_attention`, on four axes. The result is float32."""
+
+    def bias(*indices: Size) -> Expr:
+        assert mask is not None
+        value = broadcast_at(mask, indices)
+        return select(value, const(0, "float32"), -math.inf) if mask.dtype == "bool" else cast(value, "float32")
+
+    factor = const(q.shape[3] ** -0.5 if scale is None else scale, "float32")
+    added = None if mask is None else compute((*q.shape[:3], k.shape[2]), bias)
+    q, k, v = (converted(operand, "float32") for operand in (q, k, v))
+    return tensors.attention(q, k, v, added, causal, factor)

@@ -1,0 +1,9 @@
+"""What it takes to teach `from_function` an operator. docs/programs.md has an example."""
+
+from tilewright.ops.aten import functions as _builtin  # noqa: F401 (a user's entry must come after these)
+from tilewright.ops.aten.registry import at, cast, compute, select
+from tilewright.ops.aten.registry import lowering as register
+from tilewright.search_space.programs.expressions import apply, below, checked
+from tilewright.search_space.programs.tensors import reduce
+
+__all__ = ["apply", "at", "below", "cast", "checked", "compute", "reduce", "register", "select"]

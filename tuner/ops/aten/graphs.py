@@ -1,0 +1,80 @@
+"""An ATen graph as JSON data. Its hash names a traced operator, and workers replay it as the baseline."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tilewright.errors import InputError
+
+_PYTHON = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module, names in (
+        (operator, ("getitem", "add", "sub", "mul", "neg", "floordiv", "truediv", "mod", "pow")),
+        (math, ("sqrt", "floor", "ceil", "trunc")),
+        (torch, ("sym_float", "sym_int", "sym_max", "sym_min", "sym_sum", "_sym_sqrt")),
+    )
+    for name in names
+}
+_TORCH_VALUES = (torch.dtype, torch.layout, torch.memory_format)
+
+
+def name_of(target: Any) -> str:
+    return next((name for name, function in _PYTHON.items() if function is target), str(target))
+
+
+def to_data(graph: torch.fx.Graph, literals: Mapping[torch.fx.Node, torch.Tensor]) -> list[Any]:
+    """A list of [kind or target, arguments, keywords], with no names from the source."""
+    places = {node: place for place, node in enumerate(graph.nodes)}
+
+    def encoded(value: Any) -> Any:
+        if isinstance(value, torch.fx.Node):
+            return {"node": places[value]}
+        if isinstance(value, list | tuple):
+            return list(map(encoded, value))
+        if isinstance(value, float | complex):
+            return {type(value).__name__: repr(value)}
+        if isinstance(value, (*_TORCH_VALUES, torch.device)):
+            return {"torch": str(value).removeprefix("torch.")}
+        if value is None or isinstance(value, int | str):
+            return value
+        raise InputError(f"an operator's argument of type {type(value).__name__} cannot be traced")
+
+    def entry(node: torch.fx.Node) -> list[Any]:
+        if node in literals:
+            return ["literal", [encoded(literals[node].tolist())], {"dtype": encoded(literals[node].dtype)}]
+        target = name_of(node.target) if node.op == "call_function" else node.op
+        return [target, encoded(node.args), {name: encoded(value) for name, value in sorted(node.kwargs.items())}]
+
+    return list(map(entry, graph.nodes))
+
+
+def replayed(data: Sequence[Any] | None) -> Callable[..., Any] | None:
+    """The graph as a function of its inputs, or None if this process lacks one of its operators."""
+    graph, made = torch.fx.Graph(), []  # type: ignore[var-annotated]
+
+    def decoded(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return list(map(decoded, value)) if isinstance(value, list) else value
+        ((kind, text),) = value.items()
+        if kind == "torch":
+            return torch.device(text) if text == "cpu" else getattr(torch, text)
+        return made[text] if kind == "node" else complex(text) if kind == "complex" else float(text)
+
+    for target, arguments, keywords in data or ():
+        args, kwargs = tuple(decoded(arguments)), {name: decoded(value) for name, value in keywords.items()}
+        if target in ("placeholder", "output"):
+            made.append(graph.placeholder(f"x{len(made)}") if target == "placeholder" else graph.output(*args))
+        elif target == "literal" or target in _PYTHON or target.partition(".")[0] in ("aten", "prims"):
+            function = torch.tensor if target == "literal" else _PYTHON.get(target)
+            made.append(
+                graph.call_function(function or functools.reduce(getattr, target.split("."), torch.ops), args, kwargs)
+            )  # type: ignore[arg-type]
+        else:
+            return None
+    return torch.fx.GraphModule(torch.nn.Module(), graph).forward if data else None

@@ -1,0 +1,235 @@
+"""Lowerings of pointwise operators. As in eager, halves are computed in float32 and rounded after each."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tilewright.errors import InputError
+from tilewright.ops.aten.registry import Complex, Result, at, cast, compute, converted, is_tensor, lowering, select
+from tilewright.search_space.operators.base import dtype_of
+from tilewright.search_space.programs.expressions import REALS, Expr, Index, apply
+from tilewright.search_space.programs.layers import activate, wide
+
+
+def pointwise(*names: str, operands: str = "result") -> Callable[[Callable[..., Any]], None]:
+    """Lower by a function of values. They come in the dtype of the "result", in their "common" one, or as "bool"."""
+
+    def register(function: Callable[..., Any]) -> None:
+        def lower(out: Result, *args: Any, **kwargs: Any) -> Any:
+            dtype = {"result": out.dtype, "bool": "bool"}.get(operands) or _common_dtype(*out.examples)
+
+            def value(operand: Any, indices: Any) -> Any:
+                if operand is None or isinstance(operand, str):
+                    return operand
+                # A number is not rounded to a half, unless it is compared with one.
+                rounded = operands == "common" or (is_tensor(operand) and operand.shape != ())
+                return cast(cast(at(operand, indices), dtype) if rounded else at(operand, indices), wide(dtype))
+
+            return compute(out.shape, lambda *i: cast(function(*(value(a, i) for a in args), **kwargs), out.dtype))
+
+        lowering(*names)(lower)
+
+    return register
+
+
+def _common_dtype(a: Any, b: Any = None, *_: Any) -> str:
+    plain = {torch.SymInt: 1, torch.SymFloat: 1.0}
+    return dtype_of(a.dtype if b is None else torch.result_type(*(plain.get(type(x), x) for x in (a, b))))
+
+
+for _name in ("floor", "ceil", "trunc"):
+    pointwise(_name)(lambda x, name=_name: apply(name, x) if x.dtype in REALS else x)
+for _name in ("sqrt", "exp", "expm1", "log", "log1p", "erf", "tanh", "sin", "cos", "fmod"):
+    pointwise(_name)(functools.partial(apply, _name))
+for _name in ("and", "or", "xor", "not"):
+    pointwise(f"bitwise_{_name}")(functools.partial(apply, _name))
+    pointwise(f"logical_{_name}", operands="bool")(functools.partial(apply, _name))
+
+pointwise("neg")(lambda x: -x)
+pointwise("mul")(lambda a, b: a & b if a.dtype == "bool" else a * b)
+pointwise("sub")(lambda a, b, factor=None, alpha=1: a - _scaled(b, alpha if factor is None else factor))
+pointwise("rsub")(lambda a, b, factor=None, alpha=1: b - _scaled(a, alpha if factor is None else factor))
+pointwise("addcmul")(lambda x, a, b, value=1: x + _scaled(a, value) * b)
+pointwise("addcdiv")(lambda x, a, b, value=1: x + _scaled(a, value) / b)
+pointwise("reciprocal")(lambda x: cast(1, x.dtype) / x)
+pointwise("rsqrt")(lambda x: 1 / apply("sqrt", x))
+pointwise("exp2")(lambda x: apply("pow", cast(2, x.dtype), x))
+pointwise("log2")(lambda x: apply("log", x) * (1 / math.log(2)))
+pointwise("log10")(lambda x: apply("log", x) * (1 / math.log(10)))
+pointwise("tan")(lambda x: apply("sin", x) / apply("cos", x))
+pointwise("sigmoid")(lambda x: 1 / (apply("exp", -x) + 1))
+pointwise("relu")(functools.partial(activate, "relu"))
+pointwise("silu")(functools.partial(activate, "silu"))
+pointwise("gelu")(lambda x, approximate="none": activate("gelu" if approximate == "none" else "gelu_tanh", x))
+pointwise("leaky_relu")(lambda x, slope=0.01: select(x > 0, x, x * slope))
+pointwise("sign")(lambda x: x if x.dtype == "bool" else cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
+pointwise("minimum", "clamp_max")(functools.partial(apply, "min"))
+pointwise("maximum", "clamp_min")(functools.partial(apply, "max"))
+pointwise("floor_divide")(lambda a, b: _floor_divided(a, b))
+
+pointwise("lt", operands="common")(lambda a, b: a < b)
+pointwise("le", operands="common")(lambda a, b: a <= b)
+pointwise("gt", operands="common")(lambda a, b: a > b)
+pointwise("ge", operands="common")(lambda a, b: a >= b)
+pointwise("eq", operands="common")(lambda a, b: _equal(a, b))
+pointwise("ne", operands="common")(lambda a, b: ~_equal(a, b))
+pointwise("isnan", operands="common")(lambda x: ~_equal(x, x))
+pointwise("isinf", operands="common")(lambda x: _equal(apply("abs", x), math.inf) if x.dtype in REALS else False)
+
+
+def _scaled(value: Any, factor: Any) -> Any:
+    return value if isinstance(factor, int | float) and factor == 1 else value * cast(at(factor, ()), value.dtype)
+
+
+def _equal(a: Any, b: Any) -> Expr:
+    return apply("eq", a.real, b.real) & apply("eq", a.imag, b.imag) if isinstance(a, Complex) else apply("eq", a, b)
+
+
+@pointwise("add")
+def _add(a: Any, b: Any, factor: Any = None, alpha: Any = 1) -> Any:
+    alpha = alpha if factor is None else factor
+    return a | (b & cast(alpha, "bool")) if a.dtype == "bool" else a + _scaled(b, alpha)
+
+
+@pointwise("div")
+def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode == "trunc":
+        return apply("trunc", a / b) if a.dtype in REALS else apply("truncdiv", a, b)
+    return _floor_divided(a, b) if rounding_mode else a / b
+
+
+def _other_sign(rest: Expr, b: Expr) -> Expr:
+    return apply("ne", rest, 0) & apply("ne", rest < 0, b < 0)
+
+
+def _floor_divided(a: Expr, b: Expr) -> Any:
+    """As Python's //, which floors the exact quotient and not the rounded one."""
+    if a.dtype not in REALS:
+        return apply("floordiv", a, b)
+    rest = apply("fmod", a, b)
+    whole = apply("round", (a - rest) / b) - cast(_other_sign(rest, b), a.dtype)
+    return select(apply("eq", b, 0), a / b, whole)
+
+
+@pointwise("remainder")
+def _remainder(a: Expr, b: Expr) -> Any:
+    rest = apply("fmod", a, b)
+    return select(_other_sign(rest, b), rest + b, rest)
+
+
+@pointwise("round")
+def _round(x: Expr, decimals: int = 0) -> Expr:
+    if x.dtype not in REALS or decimals == 0:
+        return apply("round", x) if x.dtype in REALS else x
+    scale = 10.0 ** abs(decimals)
+    return apply("round", x * scale) / scale if decimals > 0 else apply("round", x / scale) * scale
+
+
+@pointwise("clamp")
+def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
+    x = x if low is None else apply("max", x, low)
+    return x if high is None else apply("min", x, high)
+
+
+@pointwise("abs", operands="common")
+def _abs(x: Any) -> Any:
+    if not isinstance(x, Complex):
+        return x if x.dtype == "bool" else apply("abs", x)
+    a, b = apply("abs", x.real), apply("abs", x.imag)
+    larger, smaller = apply("max", a, b), apply("min", a, b)
+    size = larger * apply("sqrt", (smaller / larger) * (smaller / larger) + 1)
+    return select(
+        _equal(a, math.inf) | _equal(b, math.inf), cast(math.inf, a.dtype), select(_equal(larger, 0), 0, size)
+    )
+
+
+@pointwise("pow")
+def _pow(x: Any, y: Any) -> Any:
+    known = y.real if isinstance(y, Complex) and y.imag == cast(0, y.imag.dtype) else y
+    exponent = float(known.args[0]) if isinstance(known, Expr) and known.op == "const" else None
+    if (
+        exponent is not None
+        and exponent.is_integer()
+        and (-2 <= exponent <= 4 or (exponent > 0 and x.dtype not in REALS))
+    ):
+        power = _by_squaring(x, abs(int(exponent)))
+        return power if exponent >= 0 else cast(1, x.dtype) / power
+    if exponent in (0.5, -0.5):
+        return apply("sqrt", x) if exponent > 0 else 1 / apply("sqrt", x)
+    if x.dtype in REALS or isinstance(x, Complex):
+        return apply("pow", x, y)
+    # An exponent of 64 or more leaves only 0 from an even base, and an odd one's powers repeat.
+    power, base, left = cast(1, x.dtype), x, y
+    for _ in range(8 * getattr(torch, x.dtype).itemsize):
+        power, base, left = select(cast(left & 1, "bool"), power * base, power), base * base, apply("truncdiv", left, 2)
+    return select((y < 0) & ~_equal(apply("abs", x), 1), cast(0, x.dtype), power)
+
+
+def _by_squaring(x: Any, exponent: int) -> Any:
+    if exponent <= 1:
+        return x if exponent else cast(1, x.dtype)
+    half = _by_squaring(x, exponent // 2)
+    return half * half * x if exponent % 2 else half * half
+
+
+@lowering("where")
+def _where(out: Result, condition: Expr, a: Any, b: Any) -> Any:
+    return compute(out.shape, lambda *i: select(at(condition, i), cast(at(a, i), out.dtype), cast(at(b, i), out.dtype)))
+
+
+@lowering("masked_fill")
+def _masked_fill(out: Result, x: Any, mask: Expr, value: Any) -> Any:
+    return _where(out, mask, value, x)
+
+
+@lowering("_to_copy", torch.ops.prims.convert_element_type)
+def _to_copy(out: Result, x: Any, *_: Any, **__: Any) -> Any:
+    return converted(x, out.dtype)
+
+
+@lowering("copy")
+def _copy(out: Result, _: Any, source: Any, *__: Any, **___: Any) -> Any:
+    return filled(out, source)
+
+
+def filled(out: Result, value: Any) -> Any:
+    return compute(out.shape, lambda *i: cast(at(value, i), out.dtype))
+
+
+lowering("zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty")(lambda out, *_, **__: filled(out, 0))
+lowering("ones", "ones_like", "new_ones")(lambda out, *_, **__: filled(out, 1))
+lowering("full", "full_like", "new_full", "fill", "scalar_tensor")(lambda out, *args, **_: filled(out, args[-1]))
+
+
+@lowering("arange")
+def _arange(out: Result, *ends: Any, **_: Any) -> Any:
+    start, _end, step = (0, *ends, 1) if len(ends) == 1 else (*ends, 1)[:3]
+    dtype = "int64" if all(isinstance(x, int | Index) for x in (start, step)) else "float64"
+    return compute(out.shape, lambda i: cast(cast(i, dtype) * cast(step, dtype) + cast(start, dtype), out.dtype))
+
+
+@lowering("complex")
+def _complex(out: Result, real: Expr, imag: Expr) -> Any:
+    return compute(out.shape, lambda *i: Complex(at(real, i), at(imag, i)))
+
+
+@lowering("_conj", "_conj_physical", "conj_physical")
+def _conj(out: Result, x: Any) -> Any:
+    return compute(out.shape, lambda *i: Complex(x.real[i], -x.imag[i])) if isinstance(x, Complex) else x
+
+
+@lowering("_neg_view")
+def _neg_view(out: Result, x: Any) -> Any:
+    return compute(out.shape, lambda *i: -x[i])
+
+
+@lowering("_local_scalar_dense")
+def _item(_: Result, x: Any) -> Any:
+    if isinstance(x, Complex):
+        raise InputError("the item of a complex tensor cannot be traced")
+    return cast(x[[0] * len(x.shape)], "float64" if x.dtype in REALS else "bool" if x.dtype == "bool" else "int64")

@@ -1,0 +1,207 @@
+"""Lowerings of reductions, and of the operators that normalise by one."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tilewright.errors import InputError
+from tilewright.ops.aten.registry import Complex, Result, at, cast, compute, converted, each_part, lowering
+from tilewright.search_space.programs import tensors
+from tilewright.search_space.programs.expressions import Expr, Size, apply
+from tilewright.search_space.programs.layers import wide
+
+aten = torch.ops.aten
+# A complex product is written out factor by factor.
+_MOST_COMPLEX_FACTORS = 256
+
+
+def _axes(x: Any, dims: Any) -> list[int]:
+    rank = len(x.shape)
+    dims = [dims] if isinstance(dims, int) else dims or range(rank)
+    return sorted(dim % rank for dim in dims) if rank else []
+
+
+def _placed(indices: Sequence[Size], axes: Sequence[int], inner: Sequence[Size]) -> list[Size]:
+    return [inner[axes.index(axis)] if axis in axes else index for axis, index in enumerate(indices)]
+
+
+def folded(kind: str, x: Any, dims: Any, term: Callable[[Any], Expr] | None = None) -> Any:
+    """A reduction that keeps its axes, with extent 1. `term` takes the indices of an element of x."""
+    axes = _axes(x, dims)
+    shape, over = _placed(x.shape, axes, [1] * len(axes)), [x.shape[axis] for axis in axes]
+    return each_part(
+        lambda part: tensors.reduce(kind, shape, over, lambda i, r: (term or part.__getitem__)(_placed(i, axes, r))), x
+    )
+
+
+def _count(x: Any, dims: Any) -> Size:
+    return math.prod(x.shape[axis] for axis in _axes(x, dims))
+
+
+def _finished(out: Result, kept: Any) -> Any:
+    """Without the axes of extent 1 that the result lacks, and in its dtype."""
+    places = [axis for axis, extent in enumerate(out.shape) if extent != 1]
+    own = [axis for axis, extent in enumerate(kept.shape) if extent != 1]
+    return compute(
+        out.shape, lambda *i: cast(kept[_placed([0] * len(kept.shape), own, [i[p] for p in places])], out.dtype)
+    )
+
+
+def _divided(total: Any, count: Any) -> Any:
+    return each_part(lambda part: compute(part.shape, lambda *i: part[i] / cast(count, part.dtype)), total)
+
+
+def mean(x: Any, dims: Any) -> Any:
+    return _divided(folded("sum", x, dims), _count(x, dims))
+
+
+def _variance(x: Expr, centre: Expr, dims: Any, correction: float = 0) -> Expr:
+    """A second pass over the deviations, since a mean of squares would cancel."""
+    squares = folded("sum", x, dims, lambda i: (x[i] - at(centre, i)) * (x[i] - at(centre, i)))
+    result: Expr = _divided(squares, apply("max", cast(_count(x, dims), x.dtype) - correction, 0))
+    return result
+
+
+def _reduction(kind: str, out: Result, x: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
+    return _finished(out, folded(kind, converted(x, out.dtype), dim))
+
+
+lowering("sum")(functools.partial(_reduction, "sum"))
+lowering("amax", aten.max.default)(functools.partial(_reduction, "max"))
+lowering("amin", aten.min.default)(functools.partial(_reduction, "min"))
+
+
+@lowering("any")
+def _any(out: Result, x: Any, dim: Any = None, keepdim: bool = False, kind: str = "max") -> Any:
+    return (
+        converted(converted(x, "bool"), out.dtype)
+        if dim == []
+        else _finished(out, folded(kind, converted(x, "bool"), dim))
+    )
+
+
+lowering("all")(functools.partial(_any, kind="min"))
+
+
+@lowering("mean")
+def _mean(out: Result, x: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
+    return _finished(out, mean(converted(x, wide(out.dtype)), dim))
+
+
+@lowering("prod")
+def _prod(out: Result, x: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
+    x, axes, count = converted(x, out.dtype), _axes(x, dim), _count(x, dim)
+    if not isinstance(x, Complex):
+        return _reduction("prod", out, x, dim)
+    if not isinstance(count, int) or count > _MOST_COMPLEX_FACTORS:
+        raise InputError(f"a complex product may have up to {_MOST_COMPLEX_FACTORS} factors, not {count}")
+    places = list(itertools.product(*(range(x.shape[axis]) for axis in axes)))
+
+    def element(*i: Size) -> Any:
+        return (
+            functools.reduce(operator.mul, (x[_placed(i, axes, place)] for place in places))
+            if places
+            else cast(1, x.dtype)
+        )
+
+    return _finished(out, compute(_placed(x.shape, axes, [1] * len(axes)), element))
+
+
+@lowering(aten.var_mean.correction)
+def _var_mean(
+    out: Result, x: Expr, dim: Any = None, *, correction: Any = None, keepdim: bool = False, root: bool = False
+) -> Any:
+    x = converted(x, wide(x.dtype))
+    centre = mean(x, dim)
+    spread = _variance(x, centre, dim, 1 if correction is None else correction)
+    return _finished(out, compute(spread.shape, lambda *i: apply("sqrt", spread[i])) if root else spread), _finished(
+        out, centre
+    )
+
+
+lowering(aten.var.correction)(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])
+lowering(aten.std.correction)(lambda *args, **kwargs: _var_mean(*args, **kwargs, root=True)[0])
+
+
+@lowering(aten.max.dim)
+def _max_along(out: Result, x: Expr, dim: int, keepdim: bool = False, kind: str = "max") -> Any:
+    """The value, and the first place where it or a NaN stands."""
+    best, axis = folded(kind, x, dim), (_axes(x, dim) or [None])[0]
+
+    def place(i: Sequence[Size]) -> Expr:
+        value = cast(x[i], best.dtype)
+        found = apply("eq", value, at(best, i)) | apply("ne", value, value)
+        return apply("max", cast(0 if axis is None else i[axis], "int64"), cast(~found, "int64") * (2**62))
+
+    return _finished(out, best), _finished(Result(out.shape, "int64"), folded("min", x, dim, place))
+
+
+lowering(aten.min.dim)(functools.partial(_max_along, kind="min"))
+
+
+@lowering("_softmax")
+def _softmax(out: Result, x: Expr, dim: int, _: bool, log: bool = False) -> Any:
+    x = converted(x, wide(x.dtype))
+    largest = folded("max", x, dim)
+    total = folded("sum", x, dim, lambda i: apply("exp", x[i] - at(largest, i)))
+
+    def element(*i: Size) -> Any:
+        shifted = x[i] - at(largest, i)
+        return shifted - apply("log", at(total, i)) if log else apply("exp", shifted) * (1 / at(total, i))
+
+    return converted(compute(out.shape, element), out.dtype)
+
+
+lowering("_log_softmax")(functools.partial(_softmax, log=True))
+
+
+def _normalised(x: Expr, dims: Any, eps: float) -> tuple[Expr, Expr, Expr]:
+    x = converted(x, wide(x.dtype))
+    centre = mean(x, dims)
+    spread = _variance(x, centre, dims)
+    scale = compute(spread.shape, lambda *i: 1 / apply("sqrt", spread[i] + eps))
+    return compute(x.shape, lambda *i: (x[i] - at(centre, i)) * at(scale, i)), centre, scale
+
+
+def _affine(out: Result, x: Expr, weight: Any, bias: Any, place: Callable[[Sequence[Size]], Sequence[Size]]) -> Any:
+    def element(*i: Size) -> Any:
+        value = x[i] if weight is None else x[i] * cast(at(weight, place(i)), x.dtype)
+        return cast(value if bias is None else value + cast(at(bias, place(i)), x.dtype), out.dtype)
+
+    return compute(out.shape, element)
+
+
+@lowering("native_layer_norm")
+def _layer_norm(out: Result, x: Expr, shape: Sequence[Size], weight: Any, bias: Any, eps: float) -> Any:
+    result, centre, scale = _normalised(x, range(len(x.shape) - len(shape), len(x.shape)), eps)
+    return _affine(out, result, weight, bias, lambda i: i), centre, scale
+
+
+@lowering("native_group_norm")
+def _group_norm(
+    out: Result, x: Expr, weight: Any, bias: Any, n: Size, c: Size, area: Size, groups: int, eps: float
+) -> Any:
+    result, centre, scale = _normalised(tensors.reshaped(x, (n, groups, c // groups, area)), (2, 3), eps)
+    statistics = (tensors.reshaped(each, (n, groups)) for each in (centre, scale))
+    return _affine(out, tensors.reshaped(result, out.shape), weight, bias, lambda i: i[1:2]), *statistics
+
+
+@lowering("native_batch_norm")
+def _batch_norm(
+    out: Result, x: Expr, weight: Any, bias: Any, centre: Any, spread: Any, training: bool, _: float, eps: float
+) -> Any:
+    if training and centre is not None:
+        raise InputError("batch norm in training mode changes its running statistics; call eval() first")
+    dtype = wide(x.dtype)
+    if training:
+        return (_affine(out, _normalised(x, [0, *range(2, len(x.shape))], eps)[0], weight, bias, lambda i: i[1:2]),)
+    scale = compute(spread.shape, lambda c: 1 / apply("sqrt", cast(spread[c], dtype) + eps))
+    result = compute(x.shape, lambda *i: (cast(x[i], dtype) - cast(centre[i[1]], dtype)) * scale[i[1]])
+    return (_affine(out, result, weight, bias, lambda i: i[1:2]),)

@@ -1,0 +1,211 @@
+"""A torch function as an ATen graph over fake tensors, with its run-time sizes as symbols."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.utils import _pytree as pytree
+
+from tilewright.errors import InputError
+from tilewright.ops.aten.registry import lowering_of
+from tilewright.search_space.operators.base import Dynamic, dtype_of, one_of
+from tilewright.search_space.programs.expressions import DTYPES, Expr, Size, below, index_atom
+from tilewright.search_space.programs.program import COMPLEX, Operand, Symbols
+
+DynamicAxes = Mapping[int, Mapping[int, Dynamic]]
+
+_ALSO_DECOMPOSED = ("linalg_vector_norm", "hardtanh", "elu", "split", "unbind", "argmax", "_fused_rms_norm")
+_FUNCTIONS = {
+    "FloorDiv": "quotient",
+    "CleanDiv": "quotient",
+    "Mod": "remainder",
+    "PythonMod": "remainder",
+    "Min": "least",
+    "Max": "most",
+}
+_RELATIONS: dict[str, Callable[[Size, Size], Expr]] = {
+    "StrictLessThan": below,
+    "StrictGreaterThan": lambda a, b: below(b, a),
+    "LessThan": lambda a, b: ~below(b, a),
+    "GreaterThan": lambda a, b: ~below(a, b),
+    "Unequality": lambda a, b: below(a, b) | below(b, a),
+    "Equality": lambda a, b: ~(below(a, b) | below(b, a)),
+}
+
+
+@dataclass(frozen=True)
+class Trace:
+    module: torch.fx.GraphModule
+    inputs: tuple[Operand, ...]
+    symbols: Symbols
+    names: Mapping[Any, Size]  # ours for torch's symbols
+    conditions: tuple[Expr, ...]
+    structure: Any  # of what the function returns
+
+    def size(self, value: Any) -> Size:
+        return _size(value.node.expr, self.names) if isinstance(value, torch.SymInt) else int(value)
+
+
+def trace(
+    function: Callable[..., Any], examples: Sequence[Any], dynamic: DynamicAxes, constants: Sequence[int]
+) -> Trace:
+    tensors = _as_tensors(examples)
+    for place in (*dynamic, *constants):
+        if not isinstance(place, int) or not 0 <= place < len(tensors) or (place in dynamic and place in constants):
+            raise InputError(
+                f"dynamic and constants name distinct inputs by their places, 0 to {len(tensors) - 1}; not {place!r}"
+            )
+    environment, symbols, extents, names = ShapeEnv(duck_shape=False), Symbols(), {}, {}
+    mode, fakes, inputs = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), [], []
+    for place, tensor in enumerate(tensors):
+        shape: list[Any] = [(extent, extent) for extent in tensor.shape]
+        for axis, size in sorted(_checked(dynamic.get(place, {}), tensor, place).items()):
+            if id(size) not in extents:  # one Dynamic object is one size
+                traced = _symbolic_extent(mode, max(size.sizes[-1], 2))
+                extents[id(size)] = symbols.extent(size), traced
+                names[traced.node.expr] = extents[id(size)][0]
+            shape[axis] = extents[id(size)]
+        inputs.append(_operand(f"x{place}", [ours for ours, _ in shape], tensor, place in constants))
+        with mode:
+            fakes.append(
+                torch.empty_permuted([theirs for _, theirs in shape], memory_order(tensor), dtype=tensor.dtype)
+            )
+
+    module, structure = _graph(function, fakes, mode)
+    return Trace(module, tuple(inputs), symbols, names, tuple(_conditions(environment, names)), structure)
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """Its axes from the outermost. An axis with no stride of its own stays where a contiguous tensor has it."""
+    strides = [s.node.hint if isinstance(s, torch.SymInt) else s for s in tensor.stride()]
+    own = [
+        axis
+        for axis, stride in enumerate(strides)
+        if stride and (isinstance(n := tensor.shape[axis], torch.SymInt) or n > 1)
+    ]
+    ordered = iter(sorted(own, key=lambda axis: -(strides[axis] or 0)))
+    return [next(ordered) if axis in own else axis for axis in range(tensor.ndim)]
+
+
+def _as_tensors(examples: Sequence[Any]) -> list[torch.Tensor]:
+    """A number becomes a tensor with no axes, which promotes nearly as a number does."""
+    double = any(getattr(x, "dtype", None) in (torch.float64, torch.complex128) for x in examples)
+    kinds = {bool: torch.bool, int: torch.int64, float: torch.float64 if double else torch.float32}
+    kinds[complex] = torch.complex128 if double else torch.complex64
+    tensors = []
+    for place, example in enumerate(examples):
+        tensor = torch.tensor(example, dtype=kinds[type(example)]) if type(example) in kinds else example
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
+            raise InputError(
+                f"example input {place} must be a dense torch tensor or a number, not a {type(example).__name__}"
+            )
+        one_of(f"the dtype of example input {place}", dtype_of(tensor.dtype), (*DTYPES, *COMPLEX))
+        tensors.append(tensor)
+    return tensors
+
+
+def _checked(axes: Any, tensor: torch.Tensor, place: int) -> dict[int, Dynamic]:
+    sound = isinstance(axes, Mapping) and all(
+        isinstance(size, Dynamic) and isinstance(axis, int) and -tensor.ndim <= axis < tensor.ndim
+        for axis, size in axes.items()
+    )
+    if not sound:
+        raise InputError(f"dynamic[{place}] must map some of the input's {tensor.ndim} axes to a Dynamic, not {axes!r}")
+    return {axis % tensor.ndim: size for axis, size in axes.items()}
+
+
+def _symbolic_extent(mode: FakeTensorMode, hint: int) -> Any:
+    context = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])  # type: ignore[var-annotated]
+    return mode.from_tensor(torch.empty(hint), symbolic_context=context).shape[0]
+
+
+def _operand(name: str, shape: Sequence[Size], example: torch.Tensor, constant: bool) -> Operand:
+    """An example with gaps or repeats says that all strides but a unit one may be anything."""
+    order = memory_order(example)
+    operand = Operand.dense(name, shape, dtype_of(example.dtype), order, constant)
+    if constant or example.permute(order).is_contiguous():
+        return operand
+    unit = max((axis for axis in order if example.stride(axis) == 1 and shape[axis] != 1), default=None)
+    strides = (
+        0 if extent == 1 else 1 if axis == unit else operand.stride_symbol(axis) for axis, extent in enumerate(shape)
+    )
+    return dataclasses.replace(operand, strides=tuple(strides))
+
+
+def _graph(
+    function: Callable[..., Any], fakes: Sequence[torch.Tensor], mode: FakeTensorMode
+) -> tuple[torch.fx.GraphModule, Any]:
+    structures = []
+
+    def flat(*inputs: torch.Tensor) -> list[Any]:
+        leaves, structure = pytree.tree_flatten(function(*inputs))
+        structures.append(structure)
+        return leaves
+
+    known = {
+        **core_aten_decompositions(),
+        **get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED]),
+    }
+    table = {target: rule for target, rule in known.items() if lowering_of(target) is None}
+    try:
+        with torch.no_grad(), mode:
+            module = make_fx(flat, table, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
+            if any(_mutates(node) for node in module.graph.nodes):
+                module = make_fx(
+                    torch.func.functionalize(module), table, tracing_mode="symbolic", _allow_non_fake_inputs=True
+                )(*fakes)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        if "DataDependent" in type(error).__name__:
+            reason = "its control flow or a shape depends on an input's value; close over a number that should be fixed"
+        raise InputError(f"the function cannot be traced: {reason}") from error
+    if any(_mutates(node) for node in module.graph.nodes):
+        raise InputError("the function changes one of its inputs or a tensor outside it; return the new value instead")
+    module.graph.eliminate_dead_code()
+    return module, structures[0]
+
+
+def _mutates(node: torch.fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _conditions(environment: ShapeEnv, names: Mapping[Any, Size]) -> list[Expr]:
+    """What the trace took for granted of the run-time sizes, beyond that none is 0 or 1."""
+    return [_condition(guard.expr, names) for guard in environment.guards if guard.expr.free_symbols & set(names)]
+
+
+def _condition(guard: Any, names: Mapping[Any, Size]) -> Expr:
+    kind = type(guard).__name__
+    if kind in ("And", "Or"):
+        return functools.reduce(
+            operator.and_ if kind == "And" else operator.or_, (_condition(g, names) for g in guard.args)
+        )
+    if kind not in _RELATIONS:
+        raise InputError(f"the function assumes {guard} of its run-time sizes, which cannot be checked")
+    return _RELATIONS[kind](*(_size(side, names) for side in guard.args))
+
+
+def _size(expression: Any, names: Mapping[Any, Size]) -> Size:
+    if expression.is_Integer:
+        return int(expression)
+    if expression in names:
+        return names[expression]
+    kind, parts = type(expression).__name__, [_size(part, names) for part in expression.args]
+    if kind in ("Add", "Mul"):
+        return sum(parts) if kind == "Add" else math.prod(parts)
+    if kind in ("Pow", "PowByNatural") and isinstance(parts[1], int) and parts[1] > 0:
+        return math.prod([parts[0]] * parts[1])
+    if kind in _FUNCTIONS and len(parts) == 2:
+        return index_atom(_FUNCTIONS[kind], *parts)
+    raise InputError(f"the size {expression} depends on the data, or is too irregular")

@@ -1,0 +1,72 @@
+"""Operators from a user's TE or TIR, with or without a schedule of the user's own. It needs TVM, as the user does."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tvm
+
+from tilewright.errors import InputError
+from tilewright.schedules import reading
+from tilewright.search_space.operators.base import Dynamic
+from tilewright.search_space.operators.programs import Described, Origin, Scheduled
+from tilewright.search_space.programs.program import Program
+
+
+def from_te(tensors: Sequence[Any], dynamic: Any = None, knobs: Any = None, schedule: Any = None) -> Described:
+    if not isinstance(tensors, list | tuple) or not all(isinstance(tensor, tvm.te.Tensor) for tensor in tensors):
+        raise InputError("expected a list of TE tensors: the placeholders and the outputs")
+    try:
+        function = tvm.te.create_prim_func(list(tensors))
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"TVM cannot make a function of these tensors: {str(error).strip().splitlines()[-1]}") from None
+    return from_tir(function, dynamic, knobs, schedule)
+
+
+def from_tir(function: Any, dynamic: Mapping[Any, Dynamic] | None, knobs: Any, schedule: Callable[..., Any] | None) -> Described:
+    if isinstance(function, tvm.IRModule) and len(function.functions) == 1:
+        (function,) = function.functions.values()
+    read = reading.read(function, dynamic or {})
+    run = functools.partial(_run_unscheduled, function, read)
+    if knobs is None and schedule is None:
+        return Described(read.program.key[:16], read.text, read.program, origin=Origin(run))
+    if not isinstance(schedule, types.FunctionType):
+        raise InputError("schedule must be a Python function: schedule(sch, **knobs)")
+    if read.program.can_fail:
+        raise InputError("a schedule of your own cannot check indices or integer divisors that come from the data")
+
+    def scheduled(values: Mapping[str, Any]) -> str:
+        sch = tvm.s_tir.Schedule(function.with_attr("global_symbol", "main"))
+        schedule(sch, **values)
+        result = sch.mod["main"]
+        params = [result.params[place] for place in read.order]
+        return str(tvm.ir.save_json(tvm.tirx.PrimFunc(params, result.body, result.ret_type, result.attrs)))
+
+    choices = Scheduled.checked_knobs({} if knobs is None else knobs)
+    digest = hashlib.sha256(repr((read.program.key, choices, _fingerprint(schedule))).encode()).hexdigest()[:16]
+    return Scheduled(digest, read.text, read.program, origin=Origin(run, scheduled=scheduled), knobs=choices)
+
+
+def _fingerprint(item: Any) -> Any:
+    """A function's code and plain values, without its local names. It does not follow calls."""
+    if isinstance(item, types.FunctionType):
+        cells = [cell.cell_contents for cell in item.__closure__ or ()]
+        return _fingerprint(item.__code__), [c for c in (*cells, *(item.__defaults__ or ())) if isinstance(c, int | float | str)]
+    if isinstance(item, types.CodeType):
+        return item.co_code, item.co_names, list(map(_fingerprint, item.co_consts))
+    return sorted(map(repr, item)) if isinstance(item, frozenset) else item
+
+
+def _run_unscheduled(function: Any, read: reading.Reading, *inputs: Any) -> list[Any]:
+    from tilewright.ops import programs
+
+    program: Program = read.program
+    sizes = programs.sizes_of(program, {operand.name: tensor for operand, tensor in zip(program.inputs, inputs, strict=True)})
+    outputs = [programs.empty(output, sizes).zero_() for output in program.outputs]
+    arguments = dict(zip(read.order, (*inputs, *outputs), strict=True))
+    tvm.tirx.build(function.with_attr("global_symbol", "main"), "llvm")(*(arguments[place] for place in sorted(arguments)))
+    return outputs

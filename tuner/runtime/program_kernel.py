@@ -1,0 +1,168 @@
+"""A loaded program. Its operands may have several run-time sizes and any strides, and it may have several outputs."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tilewright.errors import InputError
+from tilewright.ops import programs
+from tilewright.ops.interpreter import FAILURES, interpret
+from tilewright.runtime import dlpack
+from tilewright.runtime.kernel import Kernel, Layer
+from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.operators.programs import ProgramOperator, Scheduled, Traced
+from tilewright.search_space.programs.program import COMPLEX, Operand
+from tilewright.search_space.programs.simplify import evaluate
+
+_FLAG = functools.partial(torch.empty, 1, dtype=torch.int32, device="cpu")
+
+
+def kernel_for(op: Operator, *arguments: Any) -> Kernel:
+    return (ProgramKernel if isinstance(op, ProgramOperator) else Kernel)(op, *arguments)
+
+
+class ProgramKernel(Kernel):
+    op: ProgramOperator
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        return super().__call__(*inputs, **named) if self._unbound is None else self._unbound(*inputs, **named)
+
+    @functools.cached_property
+    def _unbound(self) -> Layer | None:
+        return None if self.op.constants else self._layer(())
+
+    def _layer(self, constants: Sequence[Any]) -> Layer:
+        """The native call takes tensors and gives tensors. Whatever else is needed goes around it."""
+        layer, program = super()._layer(constants), self.op.program
+        returned = self.op.origin.returned if isinstance(self.op, Traced) and self.op.origin else None
+        scalars = {i: getattr(torch, spec.dtype) for i, spec in enumerate(self._variables) if spec.shape == ()}
+        if not (scalars or returned or program.can_fail):
+            return layer
+
+        def call(*inputs: Any, **named: Any) -> Any:
+            given = (_scalar(x, scalars[i]) if i in scalars else x for i, x in enumerate(inputs))
+            results = layer(*given, **named)
+            results = results if isinstance(results, tuple) else (results,)
+            if program.can_fail:
+                results, failure = results[:-1], results[-1].item()
+                if failure:
+                    raise InputError(f"{FAILURES[failure]} in {self.op}")
+            if returned and named.get("out") is None:
+                return returned(results)
+            return results if len(results) > 1 else results[0]
+
+        return call
+
+    def _run(self, constants: Sequence[Any], given: Mapping[str, Any], out: Any) -> Any:
+        dlpack.refuse_tracing()
+        program = self.op.program
+        variables = [operand for operand in program.inputs if not operand.constant]
+        tensors = {s.name: dlpack.view(_scalar(given[s.name], getattr(torch, s.dtype)), s) for s in self._variables}
+        sizes = self._sizes(variables, tensors)
+        operands = [self._laid_out(tensors[operand.name], operand, sizes) for operand in variables]
+        layouts = [output.layout_at(sizes) for output in program.outputs]
+        if any(extent < 0 for shape, _ in layouts for extent in shape):
+            raise InputError(f"the inputs are too small for {self.op}")
+        makers = [_maker(output, *layout) for output, layout in zip(program.outputs, layouts, strict=True)]
+
+        targets = self._targets(out, [shape for shape, _ in layouts])
+        results: list[torch.Tensor] = []
+        for number, (make, output) in enumerate(zip(makers, program.outputs, strict=True)):
+            target = targets[number] if targets else None
+            free = target is not None and not any(dlpack.overlap(target, other) for other in (*operands, *results))
+            results.append(target if target is not None and free and self._fits(target, output, sizes) else make())
+        flag = [_FLAG().zero_()] * program.can_fail
+
+        if program.runs_at(sizes):
+            size = math.prod(sizes.values())
+            address = self._call(size, (*constants, *operands, *results, *flag))
+            if all(map(operator.is_, operands, tensors.values())) and not any(t.is_complex() for t in operands):
+                self._remember(operands, address, size, [*makers, *[_FLAG] * program.can_fail])
+        elif any(result.numel() for result in results):
+            self._without_elements(tensors, sizes, results)
+
+        for target, result in zip(targets, results, strict=False):
+            dlpack.deliver(result, target)
+        first = next((value for value in given.values() if hasattr(value, "__dlpack__")), None)
+        outputs = [dlpack.like(first, result) for result in results] if out is None else _listed(out)
+        return (*outputs, *flag) if len(outputs) + len(flag) > 1 else outputs[0]
+
+    def _sizes(self, variables: Sequence[Operand], tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
+        ranks_agree = all(tensors[operand.name].ndim == len(operand.shape) for operand in variables)
+        sizes = programs.sizes_of(self.op.program, tensors) if ranks_agree else {}
+        for operand in variables:
+            found, wanted = tuple(tensors[operand.name].shape), evaluate(operand.shape, sizes)
+            if found != wanted and (ranks_agree or len(found) != len(wanted)):
+                raise InputError(f"{operand.name} has shape {found}, but the kernel for {self.op} takes {wanted}")
+        if not self.op.program.allows(sizes):
+            raise InputError(f"{self.op} was traced on a path that it does not take at the sizes {sizes}")
+        return sizes
+
+    def _fits(self, tensor: torch.Tensor, operand: Operand, sizes: Mapping[str, int]) -> bool:
+        shape, strides = operand.layout_at(sizes)
+        same = (n == 1 or axis in operand.free_axes or tensor.stride(axis) == strides[axis] for axis, n in enumerate(shape))
+        lazy = tensor.is_neg() or (operand.dtype in COMPLEX and tensor.is_conj()) or not tensor.data_ptr()
+        # TVM's own code generation takes it that buffers start on a cache line.
+        aligned = tensor.data_ptr() % CACHE_LINE == 0 or not isinstance(self.op, Scheduled)
+        return tensor.numel() == 0 or (all(same) and aligned and not lazy)
+
+    def _laid_out(self, tensor: torch.Tensor, operand: Operand, sizes: Mapping[str, int]) -> torch.Tensor:
+        return tensor if self._fits(tensor, operand, sizes) else programs.empty(operand, sizes).copy_(tensor)
+
+    def _targets(self, out: Any, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
+        if out is None:
+            return []
+        if len(_listed(out)) != len(shapes):
+            raise InputError(f"out must hold {len(shapes)} tensors, not {len(_listed(out))}")
+        return [dlpack.target(*each) for each in zip(_listed(out), self.op.outputs, shapes, strict=True)]
+
+    def _without_elements(
+        self, tensors: Mapping[str, torch.Tensor], sizes: Mapping[str, int], results: list[torch.Tensor]
+    ) -> None:
+        """Kernels take it that no run-time extent is 0, so torch computes what is left then."""
+        program = self.op.program
+        if self.op.constants:
+            raise InputError(
+                f"{self.op} has bound constants, so it cannot take an empty input unless its outputs are empty"
+            )
+        with torch.device("cpu"):
+            values = interpret(program, {name: t.resolve_conj() for name, t in tensors.items()}, sizes, bounded=False)
+        for output, result, value in zip(program.outputs, results, values, strict=True):
+            result.copy_(programs.as_output(output, sizes, value.value))
+
+
+def _listed(out: Any) -> list[Any]:
+    return list(out) if isinstance(out, tuple | list) else [out]
+
+
+def _scalar(value: Any, dtype: torch.dtype) -> Any:
+    """A number as a tensor, unless that would drop its fraction or its imaginary part."""
+    if not isinstance(value, numbers.Number):
+        return value
+    wanted = numbers.Complex if dtype.is_complex else numbers.Real if dtype.is_floating_point else numbers.Integral
+    if not isinstance(value, wanted) or (dtype == torch.bool and not isinstance(value, bool)):
+        raise InputError(f"{value!r} is given where the example was {str(dtype).removeprefix('torch.')}")
+    try:
+        return torch.tensor(value, dtype=dtype, device="cpu")
+    except (OverflowError, RuntimeError, ValueError):
+        raise InputError(f"{value!r} does not fit {str(dtype).removeprefix('torch.')}") from None
+
+
+def _maker(output: Operand, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    one = torch.empty((), dtype=getattr(torch, output.dtype), device="cpu")
+    if torch.empty_strided(shape, strides, device="meta").is_contiguous():
+        return functools.partial(torch.empty_like, one.expand(shape))
+    # torch would give an axis of extent 1 the stride of the next axis outside it.
+    natural = [
+        stride or max((s * n for s, n in zip(strides[axis + 1 :], shape[axis + 1 :], strict=True)), default=1)
+        for axis, stride in enumerate(strides)
+    ]
+    return functools.partial(one.new_empty_strided, shape, natural)
