@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,14 +31,14 @@ from tilewright.search_space.programs.expressions import (
 from tilewright.search_space.programs.program import Operand, Program, Symbols
 from tilewright.search_space.programs.simplify import bounds, never_negative, ranges_of
 
-_INDEX = {
+_INDEX: dict[str, Callable[..., Size]] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
     "Mul": lambda a, b: a * b,
     **{kind: functools.partial(index_atom, op) for kind, op in (("FloorDiv", "quotient"), ("FloorMod", "remainder"))},
     **{kind: functools.partial(index_atom, op) for kind, op in (("Min", "least"), ("Max", "most"))},
 }
-_RELATIONS = {
+_RELATIONS: dict[str, Callable[..., Expr]] = {
     "LT": below,
     "GT": lambda a, b: below(b, a),
     "LE": lambda a, b: below(a, b + 1),
@@ -49,7 +49,7 @@ _BINARY = {
     **{f"Bitwise{op.title()}": op for op in ("and", "or", "xor")},
     "Mod": "fmod",
 }
-_CALLS = {
+_CALLS: dict[str, Callable[..., Expr]] = {
     "fabs": lambda x: apply("abs", x),
     "nearbyint": lambda x: apply("round", x),
     "rsqrt": lambda x: 1 / apply("sqrt", x),
@@ -149,7 +149,9 @@ class _Reader:
             self.contents[store.statement.buffer] = self._stored(store)
         results = tuple(self.contents[params[place]] for place in order[count:])
         program = Program(tuple(operands[:count]), tuple(operands[count:]), results, tuple(self.symbols.values))
-        steps = (n.args[2] if n.op == "reduce" else n.op for n in program.nodes if n.op in OPERATIONS or n.op == "reduce")
+        steps = (
+            n.args[2] if n.op == "reduce" else n.op for n in program.nodes if n.op in OPERATIONS or n.op == "reduce"
+        )
         return Reading(program, tuple(order), ",".join(dict.fromkeys(steps)) or "copy")
 
     def _shape(self, buffer: Any) -> tuple[Size, ...]:
@@ -158,13 +160,21 @@ class _Reader:
     def _extent(self, node: Any) -> Size:
         if _kind(node) == "Var" and node not in self.sizes:
             if not isinstance(size := self.dynamic.get(node.name), Dynamic):
-                raise InputError(f"give the sizes to tune {node.name} at, as in dynamic={{{node.name!r}: Dynamic(16, 128)}}")
+                raise InputError(
+                    f"give the sizes to tune {node.name} at, as in dynamic={{{node.name!r}: Dynamic(16, 128)}}"
+                )
             self.sizes[node] = self.symbols.extent(size)
         if _kind(node) in _INDEX:
             return _INDEX[_kind(node)](self._extent(node.a), self._extent(node.b))
         if _kind(node) not in ("Var", "IntImm", "Cast"):
             raise InputError(f"the extent {node} must be arithmetic on constants and run-time sizes")
-        return self.sizes[node] if _kind(node) == "Var" else self._extent(node.value) if _kind(node) == "Cast" else int(node.value)
+        return (
+            self.sizes[node]
+            if _kind(node) == "Var"
+            else self._extent(node.value)
+            if _kind(node) == "Cast"
+            else int(node.value)
+        )
 
     def _stored(self, store: _Store) -> Expr:
         buffer, value = store.statement.buffer, store.statement.value
@@ -173,16 +183,25 @@ class _Reader:
         own = [index for index in places if not _is_zero(index)]
         whole = all((1 if _is_zero(i) else extents.get(i)) == n for i, n in zip(places, shape, strict=True))
         if not whole or len(set(own)) < len(own):
-            raise InputError(f"a store to {buffer.name} must cover it, with one loop variable for each axis; scatters cannot be scheduled")
+            raise InputError(
+                f"a store must cover {buffer.name}, with one loop variable an axis; scatters cannot be scheduled"
+            )
         inner = {name: extent for name, extent in extents.items() if name not in set(own) and extent != 1}
 
         def evaluated(node: Any, indices: Sequence[Size], terms: Sequence[Size] = ()) -> Expr:
             pairs = (*zip(places, indices, strict=True), *zip(inner, terms, strict=False))
-            known = {**dict.fromkeys(extents, 0), **self.sizes, **{name: at for name, at in pairs if not _is_zero(name)}}
+            known = {
+                **dict.fromkeys(extents, 0),
+                **self.sizes,
+                **{name: at for name, at in pairs if not _is_zero(name)},
+            }
             ranges = ranges_of(tensors.axes("i", shape) | tensors.axes("r", list(inner.values())))
             result = _Values(self.contents, known, store.bound, ranges, buffer).value(node)
-            if any(n.op == "load" and n.args[0] is self.contents.get(buffer) and n != n.args[0][indices] for n in nodes(result)):
-                raise InputError(f"an element of {buffer.name} is computed from others of it, and a scan cannot be scheduled")
+            before = self.contents.get(buffer)
+            if any(n.op == "load" and n.args[0] is before and n.args[1:] != tuple(indices) for n in nodes(result)):
+                raise InputError(
+                    f"an element of {buffer.name} is computed from others of it, and a scan cannot be scheduled"
+                )
             return result
 
         if not inner:
@@ -190,7 +209,9 @@ class _Reader:
         sides = [value.a, value.b] if _kind(value) in _FOLDS else []
         running = [side for side in sides if _kind(side) == "TensorLoad" and side.source.same_as(buffer)]
         if len(running) != 1:
-            raise InputError(f"{buffer.name} is stored in a loop that does not index it, but not as a sum, product, max or min")
+            raise InputError(
+                f"{buffer.name} is stored in a loop that does not index it, but not as a sum, product, max or min"
+            )
         kind, term = _FOLDS[_kind(value)], sides[sides[0].same_as(running[0])]
         start = tensors.compute(shape, lambda *i: evaluated(running[0], i))
         before = self.contents.pop(buffer)
@@ -203,12 +224,16 @@ class _Reader:
     def _fixed_extent(self, node: Any, store: _Store) -> Size:
         extent = _Values({}, self.sizes, {}, {}, None).index(node)
         if extent is None:
-            raise InputError(f"the loop extent {node} around {store.statement.buffer.name} depends on a loop or on data")
+            raise InputError(
+                f"the loop extent {node} around {store.statement.buffer.name} depends on a loop or on data"
+            )
         return extent
 
 
 class _Values:
-    def __init__(self, contents: Mapping[Any, Expr], known: Mapping[Any, Size], bound: Mapping[Any, Any], ranges: Any, own: Any) -> None:
+    def __init__(
+        self, contents: Mapping[Any, Expr], known: Mapping[Any, Size], bound: Mapping[Any, Any], ranges: Any, own: Any
+    ) -> None:
         self.contents, self.known, self.bound, self.ranges, self.own = contents, known, bound, ranges, own
 
     def index(self, node: Any) -> Size | None:
@@ -244,7 +269,7 @@ class _Values:
             name, operands = node.op.name.partition(".")[2], [self.value(arg, guarded) for arg in node.args]
             if name not in _CALLS and name not in OPERATIONS:
                 raise InputError(f"the function {name} is not supported")
-            return _CALLS[name](*operands) if name in _CALLS else apply(name, *operands)  # type: ignore[no-any-return, operator]
+            return _CALLS[name](*operands) if name in _CALLS else apply(name, *operands)
         if kind in ("Not", "BitwiseNot"):
             return ~self.value(node.a, guarded)
         if not hasattr(node, "b"):

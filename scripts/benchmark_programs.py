@@ -32,7 +32,11 @@ def resnet50(layout):
     shapes, channels, side = [(3, 224, 64, 7, 2)], 64, 56
     for width, stride in ((64, 1), (128, 2), (256, 2), (512, 2)):
         small = side // stride
-        shapes += [(channels, side, width, 1, 1), (width, side, width, 3, stride), (channels, side, 4 * width, 1, stride)]
+        shapes += [
+            (channels, side, width, 1, 1),
+            (width, side, width, 3, stride),
+            (channels, side, 4 * width, 1, stride),
+        ]
         shapes += [(width, small, 4 * width, 1, 1), (4 * width, small, width, 1, 1), (width, small, width, 3, 1)]
         channels, side = 4 * width, small
     conv = functools.partial(tw.ops.conv2d, layout=layout, bias=True, epilogue="relu")

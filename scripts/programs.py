@@ -49,7 +49,10 @@ MORE = {
     "softmax_of_columns": (lambda x: x.softmax(0), [randn(256, 1000)]),
     "spelled_gelu": (spelled_gelu, [randn(128, 3072)]),
     "interleaved_rotary": (interleaved_rotary, [randn(8, 256, 128), randn(256, 64), randn(256, 64)]),
-    "group_norm_silu": (lambda x, w, b: F.silu(F.group_norm(x, 32, w, b)), [randn(2, 128, 32, 32), randn(128), randn(128)]),
+    "group_norm_silu": (
+        lambda x, w, b: F.silu(F.group_norm(x, 32, w, b)),
+        [randn(2, 128, 32, 32), randn(128), randn(128)],
+    ),
     "max_pool": (lambda x: F.max_pool2d(x, 3, 2, 1), [randn(1, 64, 112, 112)]),
     "mean_pool": (mean_pool, [randn(16, 128, 384), torch.rand(16, 128).round()]),
     "embedding_norm": (

@@ -5,12 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from tilewright.search_space.hardware import Isa
 
 # Generic CPUs with the flags spelled out, so that a binary needs exactly what its manifest says.
 _BASES = {"x86_64": ("x86_64-linux-gnu", "x86-64"), "aarch64": ("aarch64-linux-gnu", "generic")}
+# Marks a function that calls no TVM intrinsic and divides no negative number by //. It skips the pass that
+# lowers those, whose analysis aborts the process on some of the conditions that users' programs have.
+PLAIN = "tilewright.plain"
 _LLVM_NAMES = {"asimd": "neon", "asimddp": "dotprod", "bmi1": "bmi"}
 
 
@@ -19,7 +23,7 @@ def compile_function(function: Any, isa: Isa, flags: frozenset[str]) -> Any:
 
     The kernels arrive flat and unrolled, so only the last few of TVM's passes have work to do.
     """
-    target = _target(isa, flags, level=1)
+    target, plain = _target(isa, flags, level=1), PLAIN in function.attrs
     passes = tvm.transform.Sequential(
         [
             tirx.transform.BindTarget(target.with_host(target)),
@@ -27,9 +31,12 @@ def compile_function(function: Any, isa: Isa, flags: frozenset[str]) -> Any:
             tirx.transform.AnnotateEntryFunc(),
             tirx.transform.MakePackedAPI(),
             tirx.transform.LowerTVMBuiltin(),
-            tirx.transform.LowerIntrin(),
+            *([] if plain else [tirx.transform.LowerIntrin()]),
         ]
     )
+    if plain:
+        divisions = (tirx.FloorDiv, lambda e: tirx.Div(e.a, e.b)), (tirx.FloorMod, lambda e: tirx.Mod(e.a, e.b))
+        function = function.with_body(tvm_ffi.structural_map(function.body, list(divisions)))
     return tvm.get_global_func("target.build.llvm")(passes(tvm.IRModule({"main": function})), target)
 
 
@@ -40,6 +47,11 @@ def compile_scheduled(text: str, isa: Isa, flags: frozenset[str], threads: int) 
     plan = tirx.call_extern("int32", "tilewright_plan", tirx.const(threads, "int64"), tirx.const(threads, "int32"))
     body, params = tirx.SeqStmt([tirx.Evaluate(plan), function.body]), [tirx.Var("size", "int64"), *function.params]
     return tirx.build(tirx.PrimFunc(params, body, function.ret_type, function.attrs), _target(isa, flags, level=3))
+
+
+def script_of(tensors: Any) -> str:
+    """A TE definition as unscheduled TIR."""
+    return str(tvm.te.create_prim_func(tensors).script())
 
 
 def _target(isa: Isa, flags: frozenset[str], level: int) -> Any:

@@ -30,7 +30,9 @@ def let(value: Expr) -> Expr:
     if isinstance(value, int):
         return value
     # TVM's range analysis fails on a vector of comparisons, and does not look inside a call.
-    return T.Bind(Call("tirx.reinterpret", [value], ret_ty=value.ty) if str(value.ty.dtype).startswith("boolx") else value)
+    return T.Bind(
+        Call("tirx.reinterpret", [value], ret_ty=value.ty) if str(value.ty.dtype).startswith("boolx") else value
+    )
 
 
 def opaque(value: Expr) -> Expr:
@@ -40,8 +42,8 @@ def opaque(value: Expr) -> Expr:
         return value
     dtype, lanes = str(value.ty.dtype).partition("x")[0], lanes_in(value)
     if dtype == "bool":
-        one = splat(tirx.const(1, "uint8"), lanes)
-        return let(tirx.EQ(opaque(tirx.Select(value, one, like(one, 0))), one))
+        byte = opaque(value.astype(vector_type("uint8", lanes)))
+        return let(tirx.NE(byte, like(byte, 0)))
     cell = Memory.stack(dtype, lanes)
     cell.store(0, value, lanes)
     return let(cell.load(0, lanes))
@@ -227,7 +229,7 @@ class Memory:
     def prefetch(self, offset: Expr, level: int, write: bool = False) -> None:
         """Ask for a line in cache `level`. An address past the end is harmless."""
         address = tirx.address_of(self.load(offset))
-        T.evaluate(tirx.call_intrin("void", "tirx.prefetch", address, int(write), 4 - level, 1))
+        T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, int(write), 4 - level, 1))
 
 
 @contextmanager

@@ -69,7 +69,7 @@ class ProgramSpace(Space):
     def layout(self, knobs: Knobs) -> dict[str, int]:
         """A packed constant is a strided view of the original, (batch axes…, n, sum's axes…), with n
         then cut into panels of `width`."""
-        layout = {}
+        layout: dict[str, int] = {}
         for number, step in enumerate(self.steps):
             if isinstance(step, ProductSpace) and step.packed is not None:
                 (name, offset), product = step.packed.args, step.product

@@ -24,7 +24,10 @@ class ScheduledSpace(Space):
         return 1 + 0.01 * sum(values.index(knobs[name]) for name, values in self.choices.items())
 
     def features(self, knobs: Knobs) -> list[float]:
-        places = (knobs[name] if isinstance(knobs[name], int) else values.index(knobs[name]) for name, values in self.choices.items())
+        places = (
+            knobs[name] if isinstance(knobs[name], int) else values.index(knobs[name])
+            for name, values in self.choices.items()
+        )
         return [0.0, *map(float, places)]
 
     def layout(self, knobs: Knobs) -> dict[str, int]:

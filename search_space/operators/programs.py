@@ -126,7 +126,11 @@ class Scheduled(Described):
             raise InputError(f"knobs must map names to lists of values, not be a {type(knobs).__name__}")
         for name, values in knobs.items():
             kinds = {type(value) for value in values} if isinstance(values, list | tuple | range) else set()
-            if not isinstance(name, str) or kinds not in ({int}, {str}) or (kinds == {int} and not 0 <= min(values) <= max(values) < 2**63):
+            if (
+                not isinstance(name, str)
+                or kinds not in ({int}, {str})
+                or (kinds == {int} and not 0 <= min(values) <= max(values) < 2**63)
+            ):
                 raise InputError(f"the knob {name!r} must list texts, or integers from 0, not {values!r}")
         return tuple((name, tuple(dict.fromkeys(knobs[name]))) for name in sorted(knobs))
 

@@ -178,7 +178,8 @@ class WeightFormat:
         """One group of all k inputs is a channel, however it was spelled."""
         if self.group_size is None or self.group_size < k:
             return self
-        return WeightFormat(**{**vars(self), "group_size": None, "scales": self.scales.replace("group", "channel")})
+        fields: dict[str, Any] = {**vars(self), "group_size": None, "scales": self.scales.replace("group", "channel")}
+        return WeightFormat(**fields)
 
     def groups(self, k: int) -> int:
         return -(-k // self.group_size) if self.group_size else 1

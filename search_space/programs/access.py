@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -66,9 +67,9 @@ def common_split(*shapes: Sequence[int]) -> tuple[int, ...] | None:
     if len({math.prod(shape) for shape in shapes}) != 1 or 0 in shapes[0]:
         return None
     cuts = sorted({math.prod(shape[:axis]) for shape in shapes for axis in range(len(shape) + 1)})
-    if any(later % earlier for earlier, later in zip(cuts, cuts[1:], strict=False)):
+    if any(later % earlier for earlier, later in itertools.pairwise(cuts)):
         return None
-    return tuple(later // earlier for earlier, later in zip(cuts, cuts[1:], strict=False))
+    return tuple(later // earlier for earlier, later in itertools.pairwise(cuts))
 
 
 def contiguous_bytes(found: Iterable[Access], extents: Mapping[str, int]) -> dict[str, int]:

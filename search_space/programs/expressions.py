@@ -334,13 +334,12 @@ def _rebuilt(node: Expr, args: tuple[Any, ...]) -> Any:
         return cast(args[0], "int64")
     if node.op == "select":
         return select(*args)
-    if node.op in ("and", "or", "not") and node.dtype == "bool":
-        if known := [bool(arg.args[0]) for arg in args if arg.op == "const"]:
-            others = [arg for arg in args if arg.op != "const"]
-            if node.op == "not":
-                return const(not known[0], "bool")
-            decides = node.op == "or"
-            return const(decides, "bool") if decides in known else (others or args)[0]
+    logical = node.op in ("and", "or", "not") and node.dtype == "bool"
+    if known := [bool(arg.args[0]) for arg in args if logical and arg.op == "const"]:
+        if node.op == "not":
+            return const(not known[0], "bool")
+        decides, others = node.op == "or", [arg for arg in args if arg.op != "const"]
+        return const(decides, "bool") if decides in known else (others or args)[0]
     return Expr(node.op, node.dtype, *args)
 
 

@@ -110,3 +110,23 @@ def attention(q: Expr, k: Expr, v: Expr, mask: Expr | None, causal: bool, scale:
     added = None if mask is None else compute((*q.shape[:3], k.shape[2]), bias)
     q, k, v = (converted(operand, "float32") for operand in (q, k, v))
     return tensors.attention(q, k, v, added, causal, factor)
+
+
+def attention_in_stages(node: Expr) -> Expr:
+    """What an attention node means, with all its scores written out."""
+    shape, q, k, v, bias, causal, scale = node.args
+    group, keys = q.shape[1] // k.shape[1], k.shape[2]
+    sums = reduce(
+        "sum", (*shape[:3], keys), q.shape[3:], lambda i, r: q[(*i[:3], r[0])] * k[i[0], i[1] // group, i[3], r[0]]
+    )
+
+    def score(*i: Size) -> Expr:
+        value = sums[i] * scale if bias is None else sums[i] * scale + bias[i]
+        return select(below(i[2], i[3]), -math.inf, value) if causal else value
+
+    scores = compute(sums.shape, score)
+    largest = reduce("max", shape[:3], [keys], lambda i, r: scores[(*i, *r)])
+    weights = compute(sums.shape, lambda *i: apply("exp", scores[i] - largest[i[:3]]))
+    total = reduce("sum", shape[:3], [keys], lambda i, r: weights[(*i, *r)])
+    mixed = reduce("sum", shape, [keys], lambda i, r: weights[(*i[:3], *r)] * v[i[0], i[1] // group, r[0], i[3]])
+    return compute(shape, lambda *i: select(apply("eq", largest[i[:3]], -math.inf), 0, mixed[i] / total[i[:3]]))

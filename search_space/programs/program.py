@@ -113,7 +113,7 @@ class Program:
             raise InputError("the program reads a tensor that is not among its inputs")
         if lengths := {len(values) for _, values in self.symbols} - {1, len(self.points)}:
             raise InputError(
-                f"Dynamic sizes are tuned side by side, so each lists one or all {len(self.points)}, not {lengths.pop()}"
+                f"Dynamic sizes are tuned side by side, so each lists 1 or {len(self.points)}, not {lengths.pop()}"
             )
         if unknown := {name for name, _ in self.symbols} - set(self.sources):
             raise InputError(
@@ -125,7 +125,7 @@ class Program:
             )
 
     def allows(self, sizes: Mapping[str, int]) -> bool:
-        """Whether the sizes meet the conditions. torch traces as if 0 and 1 were like any other size."""
+        """Whether the sizes meet the conditions. torch traces as if 0 and 1 were like 2."""
         sizes = {name: max(size, 2) for name, size in sizes.items()}
         return all(condition == const(True, "bool") for condition in substitute(self.conditions, sizes))
 
@@ -191,7 +191,8 @@ class Program:
         for node in self.nodes:
             if node.op == "attention":
                 q, k = node.args[1:3]
-                total += 2 * math.prod(q.shape[:3]) * k.shape[2] * (q.shape[3] + node.shape[3])
+                per_pair = 1 if node.args[5] else 2  # a causal query sees about half of the keys
+                total += per_pair * math.prod(q.shape[:3]) * k.shape[2] * (q.shape[3] + node.shape[3])
             elif node.op in ("compute", "reduce"):
                 each = sum(n.op in OPERATIONS for n in nodes(node.args[1])) + (node.op == "reduce")
                 total += each * math.prod(node.shape) * math.prod(node.args[3] if node.op == "reduce" else ())

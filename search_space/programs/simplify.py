@@ -109,12 +109,12 @@ def simplify(item: Any, ranges: Ranges) -> Any:
             return _quotient(node.args[0], node.args[1], ranges)
         if node.op == "remainder":
             return _remainder(node.args[0], node.args[1], ranges)
-        if node.op in ("least", "most") and (ends := bounds(node.args[0] - node.args[1], ranges)):
-            if never_negative(ends[0]) or never_negative(-ends[1]):
-                return node.args[never_negative(ends[0]) == (node.op == "least")]
-        if node.op == "negative" and (ends := bounds(node.args[0], ranges)):
-            if never_negative(ends[0]) or never_negative(-1 - ends[1]):
-                return const(not never_negative(ends[0]), "bool")
+        if node.op in ("least", "most"):
+            first_is_less = _negative(node.args[0] - node.args[1] - 1, ranges)
+            if first_is_less or _negative(node.args[1] - node.args[0] - 1, ranges):
+                return node.args[bool(first_is_less) != (node.op == "least")]
+        if node.op == "negative" and (negative := _negative(node.args[0], ranges)) is not None:
+            return const(negative, "bool")
         if node.op == "clamp" and (ends := bounds(node.args[0], ranges)):
             value, low, high = node.args
             if low == high or never_negative(low - ends[1]):
@@ -126,6 +126,12 @@ def simplify(item: Any, ranges: Ranges) -> Any:
         return node
 
     return rewrite(item, rule)
+
+
+def _negative(size: Size, ranges: Ranges) -> bool | None:
+    """None if it depends, or is not known."""
+    ends = bounds(size, ranges)
+    return None if ends is None else False if never_negative(ends[0]) else never_negative(-1 - ends[1]) or None
 
 
 def without_remainders(item: Any) -> Any:

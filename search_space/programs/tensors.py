@@ -84,7 +84,7 @@ def reshaped(tensor: Expr, shape: Sequence[Size]) -> Expr:
 
     def element(*at: Size) -> Expr:
         # Axes that both shapes have at their ends keep their indices, which keeps the arithmetic small.
-        old, new, before, after = list(tensor.shape), list(shape), [], []
+        old, new, before, after = list(tensor.shape), list(shape), list[Size](), list[Size]()
         rest = list(at)
         while old and new and old[0] == new[0]:
             del old[0], new[0]

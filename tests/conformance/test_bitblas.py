@@ -87,7 +87,9 @@ def results(tmp_path_factory):
 def test_a_kernel_gives_what_bitblas_does(results, build, number):
     case = results[number]
     config, options = case["config"], {"dtype": case["config"]["W_dtype"], "zeros_mode": case["config"]["zeros_mode"]}
-    weight = tw.QuantizedWeight.from_bitblas(case["codes"], case["scales"], case["zeros"], fast_decoding=False, **options)
+    weight = tw.QuantizedWeight.from_bitblas(
+        case["codes"], case["scales"], case["zeros"], fast_decoding=False, **options
+    )
     space = registry.space_of(Workload(tw.ops.from_bitblas(config), M, detect(), 2))
     y = build(space, space.analytic_best)(case["x"], weight, case["bias"])
     assert y.dtype == case["y"].dtype

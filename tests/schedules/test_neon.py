@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import tilewright as tw
 from tilewright.ops import registry
@@ -59,6 +60,20 @@ def test_integer_results_are_exact_with_sdot(compiled, tmp_path, dtype):
     assert_correct(compiled, tmp_path, space, space.analytic_best)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tw.ops.from_function(lambda x, y: (x.sin() + y.t()).softmax(1), [torch.ones(9, 37), torch.ones(37, 9)]),
+        lambda: tw.ops.from_function(lambda x, y: (x + y.t()).bfloat16().erf(), [torch.ones(9, 37), torch.ones(37, 9)]),
+        lambda: tw.ops.conv2d(1, 5, 9, 11, 21, 3, padding=1, bias=True, epilogue="silu"),
+        lambda: tw.ops.from_function(F.scaled_dot_product_attention, [torch.ones(1, 2, 19, 24)] * 3),
+    ],
+)
+def test_programs_match_the_reference(compiled, tmp_path, make):
+    space = space_of(make())
+    assert_correct(compiled, tmp_path, space, space.analytic_best)
+
+
 def space_of(op, *extensions):
     return registry.space_of(Workload(op, op.sizes[0], Hardware("test", "neon", extensions, l2=64 << 10), 2))
 
@@ -69,7 +84,7 @@ def assert_correct(compiled, folder, space, knobs):
     case, dtype = cases[-1], getattr(torch, op.output.dtype)
     compiled(space, knobs).write_to_file(str(folder / "kernel.o"))
     sources = [Path(__file__).with_name("harness.c"), toolchain.LAUNCHER_SOURCES[0], "kernel.o"]
-    subprocess.run([COMPILER, "-w", "-static", "-fopenmp", *sources, "-o", "run"], cwd=folder, check=True)
+    subprocess.run([COMPILER, "-w", "-static", "-fopenmp", *sources, "-lm", "-o", "run"], cwd=folder, check=True)
     out = torch.full(case.expected.shape, torch.nan).to(dtype)
     tensors = [*pack(op, constants, space.layout(knobs)), *case.variables.values(), out]
     files = [folder / str(number) for number in range(len(tensors))]

@@ -155,7 +155,7 @@ def test_a_workload_file_mixes_families(tmp_path):
     ]
     assert [registry.operator_from(op.to_dict()) for op in operators] == operators
     path.write_text(header + "linear;1;8;64;int4")
-    with pytest.raises(tw.InputError, match=r"row 2.*weight is a field of quantized_linear"):
+    with pytest.raises(tw.InputError, match=r"row 2.*weight is not a field of linear"):
         files.read(path)
 
 

@@ -118,7 +118,9 @@ def test_bitblas_zeros_modes_and_signed_codes():
     scale, zero = scales[:, group], zeros[:, group]
 
     def read(*tensors, **options):
-        return Weight.from_bitblas(packed, *tensors, **{"dtype": "uint4", "fast_decoding": False, **options}).dequantize()
+        return Weight.from_bitblas(
+            packed, *tensors, **{"dtype": "uint4", "fast_decoding": False, **options}
+        ).dequantize()
 
     assert torch.equal(read(dtype="int4"), codes - 8.0)
     assert torch.equal(read(scales, zeros.float()), (codes - zero) * scale)
@@ -135,15 +137,21 @@ def test_what_bitblas_tensors_do_not_show_is_asked_for():
     codes = signed(0x76543210).view(torch.int8)
     with pytest.warns(UserWarning, match="pass a_dtype or fast_decoding"):
         assert Weight.from_bitblas(codes, dtype="uint4").dequantize().tolist() == [[0, 1, 2, 3, 4, 5, 6, 7]]
-    assert Weight.from_bitblas(codes, dtype="uint4", a_dtype="float16").dequantize().tolist() == [[0, 4, 1, 5, 2, 6, 3, 7]]
-    assert Weight.from_bitblas(signed(0xF821).view(torch.int8), dtype="int4", a_dtype="int4").dequantize()[0, :4].tolist() == [1, 2, -8, -1]
+    assert Weight.from_bitblas(codes, dtype="uint4", a_dtype="float16").dequantize().tolist() == [
+        [0, 4, 1, 5, 2, 6, 3, 7]
+    ]
+    assert Weight.from_bitblas(signed(0xF821).view(torch.int8), dtype="int4", a_dtype="int4").dequantize()[
+        0, :4
+    ].tolist() == [1, 2, -8, -1]
     with pytest.raises(tw.InputError, match="for unsigned integer weights"):
         Weight.from_bitblas(codes, torch.ones(1, 1), torch.zeros(1, 1).char(), dtype="int8", zeros_mode="quantized")
 
 
 def test_one_group_is_a_channel_and_a_short_group_of_near_equals_has_a_zero():
     weight = Weight.from_float(torch.randn(4, 128), "uint4", 128)
-    assert weight.format == tw.WeightFormat("uint4") == tw.ops.quantized_linear(1, 4, 128, "uint4", group_size=256).weight
+    assert (
+        weight.format == tw.WeightFormat("uint4") == tw.ops.quantized_linear(1, 4, 128, "uint4", group_size=256).weight
+    )
     floats = torch.tensor([[0.02, 0.020001]])
     weight = Weight.from_float(floats, "uint4", zeros="original", scale_dtype="float16")
     assert (weight.dequantize() - floats).abs().max() < 1e-3

@@ -94,7 +94,9 @@ def _onednn_conv(op: Conv2d, copies: Sequence[Constants], x: torch.Tensor, name:
     settings = list(op.padding), list(op.stride), list(op.dilation), op.groups
     weights = (c["weight"].contiguous(memory_format=torch.channels_last) for c in copies)
     packed = [torch.ops.mkldnn._reorder_convolution_weight(weight, *settings, list(x.shape)) for weight in weights]
-    calls = [(x, w, c.get("bias"), *settings, name, [], algorithm) for w, c in zip(packed, copies, strict=True)]
+    calls: list[Any] = [
+        (x, w, c.get("bias"), *settings, name, [], algorithm) for w, c in zip(packed, copies, strict=True)
+    ]
     return each(torch.ops.mkldnn._convolution_pointwise.default, calls)
 
 

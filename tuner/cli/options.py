@@ -58,7 +58,7 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 class Target:
     """The operators that a command works on."""
 
-    target: Annotated[str | None, Argument(help="linear, quantized_linear, or a .csv, .toml or .json file.")] = None
+    target: Annotated[str | None, Argument(help="An operator, such as linear, or a .csv, .toml or .json file.")] = None
     m: Annotated[str | None, Option("--m", help="Rows of x. A list such as 1,16,128 leaves it to run time.")] = None
     n: Annotated[str | None, Option("--n", help="Output features.")] = None
     k: Annotated[str | None, Option("--k", help="Input features.")] = None
@@ -79,23 +79,45 @@ class Target:
     act_order: Annotated[bool, Option("--act-order", help="The groups are over permuted inputs.")] = False
     activations: Annotated[str | None, Option(help="float32 (the default), or int8 to round x in the call.")] = None
     out_dtype: Annotated[str | None, Option(help="float32, float16, bfloat16 or int32.")] = None
+    batch: Annotated[str | None, Option(help="Of batch_matmul, conv2d and attention.")] = None
+    transpose_a: Annotated[bool, Option("--transpose-a", help="a is (batch, k, m).")] = False
+    transpose_b: Annotated[bool, Option("--transpose-b", help="b is (batch, n, k).")] = False
+    channels: Annotated[str | None, Option(help="Of conv2d's input.")] = None
+    height: str | None = None
+    width: str | None = None
+    filters: Annotated[str | None, Option(help="Output channels.")] = None
+    kernel: Annotated[str | None, Option(help="One number, or two as in 3x1; so are the next three.")] = None
+    stride: str | None = None
+    padding: str | None = None
+    dilation: str | None = None
+    groups: str | None = None
+    layout: Annotated[str | None, Option(help="nchw (the default) or nhwc.")] = None
+    heads: Annotated[str | None, Option(help="Of attention's queries.")] = None
+    kv_heads: str | None = None
+    queries: Annotated[str | None, Option(help="A length, or a list of them to leave it to run time.")] = None
+    keys: str | None = None
+    depth: Annotated[str | None, Option(help="Features of a head.")] = None
+    causal: Annotated[bool, Option("--causal", help="Query i sees keys 0 to i.")] = False
+    mask: Annotated[str | None, Option(help="bool, float or padding.")] = None
+    scale: Annotated[str | None, Option(help="Factor of the scores.")] = None
     name: Annotated[str | None, Option(help="A name for the records.")] = None
 
     def operators(self, db: Path | None = None) -> "list[tuple[str | None, Operator]]":
         """With no target, every operator that `db` has tuned for this machine."""
-        from tilewright.ops.registry import FAMILIES
         from tilewright.workloads import fields, files
 
         given = {name: value for name, value in vars(self).items() if name != "target" and value not in (None, False)}
-        if self.target in FAMILIES:
-            if self.m and re.fullmatch(r"\d+(, ?[1-9]\d*)+", self.m):
-                given["m"] = f"[{self.m}]"
+        if self.target in fields.NAMED_FAMILIES:
+            for name in ("m", "batch", "queries", "keys"):
+                if re.fullmatch(r"\d+(, ?[1-9]\d*)+", given.get(name, "")):
+                    given[name] = f"[{given[name]}]"
             try:
                 return [fields.named_operator({"op": self.target, **given})]
             except fields.FieldError as error:
                 raise InputError(f"--{error.field.replace('_', '-')}: {error}") from None
         if self.target is not None and not Path(self.target).suffix:
-            raise InputError(f"{self.target!r} is neither an operator ({', '.join(FAMILIES)}) nor a workload file")
+            known = ", ".join(fields.NAMED_FAMILIES)
+            raise InputError(f"{self.target!r} is neither an operator ({known}) nor a workload file")
         if given:
             raise InputError(f"--{next(iter(given)).replace('_', '-')} needs an operator before it, such as linear")
         if self.target is not None:

@@ -97,6 +97,7 @@ def show(
     record_id: Annotated[str | None, Argument(metavar="[ID]", help="Its start is enough.")] = None,
     db: Db = DEFAULT_DB,
     form: OutputFormat = Format.table,
+    definition: Annotated[bool, Option("--definition", help="Add the operator's TE definition.")] = False,
     tir: Annotated[bool, Option("--tir", help="Add the kernel's TIR.")] = False,
     asm: Annotated[bool, Option("--asm", help="Add the kernel's assembly.")] = False,
     reproduce: Annotated[bool, Option("--reproduce", help="Build, check and time it again.")] = False,
@@ -111,7 +112,8 @@ def show(
         print(inspection.reproduce(record))
         return
     row = _row(record)
-    sources = {name: inspection.kernel_source(record, name) for name, on in (("tir", tir), ("asm", asm)) if on}
+    wanted = {"definition": definition, "tir": tir, "asm": asm}
+    sources = {name: inspection.kernel_source(record, name) for name, on in wanted.items() if on}
     command, analysis = None, inspection.analysis(record)
     if record.status != "ok":
         command = shlex.join(["tilewright", "records", "show", record.id, f"--db={db.absolute()}", "--reproduce"])

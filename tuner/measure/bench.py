@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import os
 import queue
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +30,8 @@ _PREPARE_SECONDS = 3600
 # A check holds each operand several times over: as given, packed, fenced, and in float64.
 _COPIES = 12
 _LOG_CHARACTERS = 8000
+# A user's schedule runs in this process, and TVM's schedules are not safe to use from several threads.
+_TVM = threading.Lock()
 
 
 class Rejected(Exception):
@@ -118,7 +121,8 @@ class Bench:
     def _build(self, builder: Worker, knobs: Knobs, library: Path) -> Path | Rejected:
         arguments = {"workload": self._workload, "knobs": knobs, "library": str(library)}
         try:
-            scheduled = self._origin.scheduled(knobs) if self._origin and self._origin.scheduled else None
+            with _TVM:
+                scheduled = self._origin.scheduled(knobs) if self._origin and self._origin.scheduled else None
         except Exception:  # the user's schedule may reject some knobs in any way
             return Rejected("build_error", traceback.format_exc()[-_LOG_CHARACTERS:])
         try:

@@ -31,6 +31,8 @@ class Builder:
 
     def source(self, workload: Mapping[str, Any], knobs: Knobs, form: str) -> str:
         space = _space(json.dumps(workload))
+        if form == "definition":
+            return self._codegen.script_of(registry.definition(space.workload.op))
         if form == "tir":
             return str(registry.schedule(space, knobs).script())
         return str(self._module(space, knobs).inspect_source("asm"))

@@ -106,7 +106,9 @@ def read_bitblas(
     a_dtype = None if a_dtype is None else dtype_of(a_dtype)
     if fast_decoding is None and "int" in dtype and bits in (1, 2, 4):
         if a_dtype is None:
-            message = "BitBLAS interleaves such codes by default, and these are read as plain; pass a_dtype or fast_decoding"
+            message = (
+                "BitBLAS interleaves such codes by default, and these are read as plain; pass a_dtype or fast_decoding"
+            )
             warnings.warn(message, stacklevel=_CALLER)
         fast_decoding = a_dtype not in (None, dtype, "bfloat16") and (bits, a_dtype) != (4, "int8")
     if fast_decoding is not None and flag("fast_decoding", fast_decoding):

@@ -23,11 +23,15 @@ def from_te(tensors: Sequence[Any], dynamic: Any = None, knobs: Any = None, sche
     try:
         function = tvm.te.create_prim_func(list(tensors))
     except (RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"TVM cannot make a function of these tensors: {str(error).strip().splitlines()[-1]}") from None
+        raise InputError(
+            f"TVM cannot make a function of these tensors: {str(error).strip().splitlines()[-1]}"
+        ) from None
     return from_tir(function, dynamic, knobs, schedule)
 
 
-def from_tir(function: Any, dynamic: Mapping[Any, Dynamic] | None, knobs: Any, schedule: Callable[..., Any] | None) -> Described:
+def from_tir(
+    function: Any, dynamic: Mapping[Any, Dynamic] | None, knobs: Any, schedule: Callable[..., Any] | None
+) -> Described:
     if isinstance(function, tvm.IRModule) and len(function.functions) == 1:
         (function,) = function.functions.values()
     read = reading.read(function, dynamic or {})
@@ -39,8 +43,11 @@ def from_tir(function: Any, dynamic: Mapping[Any, Dynamic] | None, knobs: Any, s
     if read.program.can_fail:
         raise InputError("a schedule of your own cannot check indices or integer divisors that come from the data")
 
+    # A schedule may change its function in place, so each starts from a copy.
+    original = tvm.ir.save_json(function.with_attr("global_symbol", "main"))
+
     def scheduled(values: Mapping[str, Any]) -> str:
-        sch = tvm.s_tir.Schedule(function.with_attr("global_symbol", "main"))
+        sch = tvm.s_tir.Schedule(tvm.ir.load_json(original))
         schedule(sch, **values)
         result = sch.mod["main"]
         params = [result.params[place] for place in read.order]
@@ -55,7 +62,9 @@ def _fingerprint(item: Any) -> Any:
     """A function's code and plain values, without its local names. It does not follow calls."""
     if isinstance(item, types.FunctionType):
         cells = [cell.cell_contents for cell in item.__closure__ or ()]
-        return _fingerprint(item.__code__), [c for c in (*cells, *(item.__defaults__ or ())) if isinstance(c, int | float | str)]
+        return _fingerprint(item.__code__), [
+            c for c in (*cells, *(item.__defaults__ or ())) if isinstance(c, int | float | str)
+        ]
     if isinstance(item, types.CodeType):
         return item.co_code, item.co_names, list(map(_fingerprint, item.co_consts))
     return sorted(map(repr, item)) if isinstance(item, frozenset) else item
@@ -65,8 +74,12 @@ def _run_unscheduled(function: Any, read: reading.Reading, *inputs: Any) -> list
     from tilewright.ops import programs
 
     program: Program = read.program
-    sizes = programs.sizes_of(program, {operand.name: tensor for operand, tensor in zip(program.inputs, inputs, strict=True)})
+    sizes = programs.sizes_of(
+        program, {operand.name: tensor for operand, tensor in zip(program.inputs, inputs, strict=True)}
+    )
     outputs = [programs.empty(output, sizes).zero_() for output in program.outputs]
     arguments = dict(zip(read.order, (*inputs, *outputs), strict=True))
-    tvm.tirx.build(function.with_attr("global_symbol", "main"), "llvm")(*(arguments[place] for place in sorted(arguments)))
+    tvm.tirx.build(function.with_attr("global_symbol", "main"), "llvm")(
+        *(arguments[place] for place in sorted(arguments))
+    )
     return outputs

@@ -80,10 +80,11 @@ class _Stage:
         for node in nodes(roots):
             if node.op not in TENSORS:
                 done[node] = self._value(node, done)
-        rank = len(self.ranges)
-        return [
-            Bounded(*(t if t is None or t.ndim == rank else t.view([1] * rank) for t in done[root])) for root in roots
-        ]  # type: ignore[arg-type]
+
+        def ranked(tensor: Any) -> Any:
+            return tensor if tensor is None or tensor.ndim else tensor.view([1] * len(self.ranges))
+
+        return [Bounded(ranked(done[root].value), ranked(done[root].error)) for root in roots]
 
     def _index(self, size: Size, done: Mapping[Expr, Bounded]) -> torch.Tensor:
         terms = (math.prod((done[atom].value for atom in atoms), start=f) for atoms, f in terms_of(size).items())
@@ -149,8 +150,8 @@ class _Stage:
             return tensor.as_strided(shape, strides, tensor.storage_offset() + start)
 
         value, error = take(source.value), None if source.error is None else take(source.error)
-        for unsure in (done[n].error for n in nodes(indices) if n.op == "checked" and done[n].error is not None):
-            error = torch.where(unsure > 0, math.inf, 0 if error is None else error).double()  # type: ignore[operator]
+        for unsure in (done[n].slack for n in nodes(indices) if n.op == "checked" and done[n].error is not None):
+            error = torch.where(unsure > 0, math.inf, Bounded(value, error).slack)
         return Bounded(value, error)
 
     def _reduced(self) -> Bounded:

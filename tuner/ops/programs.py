@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -89,21 +90,35 @@ class ProgramTensors(TensorSide):
         rounds in its own way, so this only catches a wrong meaning."""
         if not isinstance(self.op, Traced) or self.op.origin is None:
             return
-        program = self.op.program
-        inputs, _, case = self._within_domain(size, torch.Generator().manual_seed(0))
+        program, run, generator = self.op.program, self.op.origin.run, torch.Generator().manual_seed(0)
+        inputs, fill, _ = self._within_domain(size, generator)
+        tuned = program.points[size]
+        self._agree(run, inputs, tuned)
+        # torch traces as if no run-time size were 1, and does not say where that mattered.
+        for sizes in filter(program.runs_at, ({**tuned, name: 1} for name in tuned)):
+            with contextlib.suppress(IndexError, RuntimeError, ValueError):  # the original refuses these sizes
+                self._agree(run, self._drawn(sizes, fill, generator), sizes)
+
+    def _agree(self, run: Callable[..., Sequence[Any]], inputs: Tensors, sizes: Sizes) -> None:
+        program, case = self.op.program, self._case(inputs, sizes)
         coarse = any(node.dtype in HALVES for node in program.nodes)
         with torch.no_grad():
-            results = self.op.origin.run(*(inputs[operand.name].clone() for operand in program.inputs))
+            results = run(*(inputs[operand.name].clone() for operand in program.inputs))
+        claim = f"{self.op} does not mean what it was made from" + (f" at the sizes {sizes}" if sizes else "")
         for operand, result, (expected, tolerance) in zip(program.outputs, results, case.results, strict=True):
             result = torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
-            sizes = expected.double().abs().nan_to_num(0, 0)
-            slack = (2**-5 if coarse else 1e-5) * (sizes + sizes.mean()) * result.is_floating_point()
+            if result.shape != expected.shape:
+                raise TuningError(
+                    f"{claim}: {operand.name} has shape {tuple(expected.shape)}, not {tuple(result.shape)}"
+                )
+            magnitudes = expected.double().abs().nan_to_num(0, 0)
+            slack = (2**-5 if coarse else 1e-5) * (magnitudes + magnitudes.mean()) * result.is_floating_point()
             wrong = gap(result, expected) > 8 * tolerance + slack
             if wrong.sum() > wrong.numel() * (0.02 if coarse else 0.001):
                 at = tuple(wrong.nonzero()[0].tolist())
                 raise TuningError(
-                    f"{self.op} does not mean what it was made from: {int(wrong.sum())} of {wrong.numel()} elements of "
-                    f"{operand.name} differ, and at {at} it gives {expected[at].item():.9g}, not {result[at].item():.9g}"
+                    f"{claim}: {int(wrong.sum())} of {wrong.numel()} elements of {operand.name} differ, "
+                    f"and at {at} it gives {expected[at].item():.9g}, not {result[at].item():.9g}"
                 )
 
     def baseline(self) -> Callable[..., Any]:
@@ -113,14 +128,29 @@ class ProgramTensors(TensorSide):
         if isinstance(self.op, Traced) and (run := replayed(self.op.graph)):
             return lambda **inputs: run(*map(inputs.__getitem__, names))
 
-        def staged(**inputs: torch.Tensor) -> list[torch.Tensor]:
+        from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
+
+        def staged(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            inputs = dict(zip(names, tensors, strict=True))
             sizes = sizes_of(program, inputs)
             results = interpret(program, inputs, sizes, bounded=False)
             return [
                 as_output(output, sizes, result.value) for output, result in zip(program.outputs, results, strict=True)
             ]
 
-        return staged
+        traces: dict[Any, Callable[..., Any]] = {}
+
+        def traced(**inputs: torch.Tensor) -> Any:
+            """Traced once for each shape, so that torch is timed and not the interpreter."""
+            tensors = [inputs[name] for name in names]
+            if (shapes := tuple(tensor.shape for tensor in tensors)) not in traces:
+                module = make_fx(staged, _error_on_data_dependent_ops=False)(*tensors)
+                module.graph.eliminate_dead_code()
+                module.recompile()
+                traces[shapes] = module.forward
+            return traces[shapes](*tensors)
+
+        return traced
 
     def _other_sizes(self, tuned: Sizes) -> Iterator[Sizes]:
         """Kernels have code for ragged ends and for more blocks than their tuned size needs."""

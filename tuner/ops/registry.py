@@ -112,8 +112,18 @@ def space_of(workload: Workload) -> Space:
 def schedule(space: Space, knobs: Knobs) -> Any:
     """The candidate as a TIR function."""
     if (name := FAMILIES[space.workload.op.family].schedule_name) is None:
-        raise InputError(f"{space.workload.op} has a user's own schedule, so only the program that made it can build it")
+        raise InputError(
+            f"{space.workload.op} has a user's own schedule, so only the program that made it can build it"
+        )
     return pkgutil.resolve_name(f"tilewright.schedules.cpu.{name}")(space, knobs)
+
+
+def definition(op: Operator) -> list[Any]:
+    """The operator in TE: its placeholders, then its outputs."""
+    if program := getattr(op, "program", None):
+        return list(pkgutil.resolve_name("tilewright.schedules.definitions.program:define")(program))
+    contraction = pkgutil.resolve_name(f"tilewright.schedules.definitions.{op.family}:define")(op)
+    return [*contraction.inputs.values(), contraction.output]
 
 
 def tensor_side(op: Operator) -> TensorSide:

@@ -108,7 +108,9 @@ class ProgramKernel(Kernel):
 
     def _fits(self, tensor: torch.Tensor, operand: Operand, sizes: Mapping[str, int]) -> bool:
         shape, strides = operand.layout_at(sizes)
-        same = (n == 1 or axis in operand.free_axes or tensor.stride(axis) == strides[axis] for axis, n in enumerate(shape))
+        same = (
+            n == 1 or axis in operand.free_axes or tensor.stride(axis) == strides[axis] for axis, n in enumerate(shape)
+        )
         lazy = tensor.is_neg() or (operand.dtype in COMPLEX and tensor.is_conj()) or not tensor.data_ptr()
         # TVM's own code generation takes it that buffers start on a cache line.
         aligned = tensor.data_ptr() % CACHE_LINE == 0 or not isinstance(self.op, Scheduled)

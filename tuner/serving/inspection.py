@@ -64,8 +64,9 @@ def _judge(records: list[Record]) -> list[Finding]:
 
 
 def kernel_source(record: Record, form: str = "tir") -> str:
-    """The TIR or, with "asm", the assembly that this release makes from a record's knobs."""
-    one_of("form", form, ("tir", "asm"))
+    """The TIR or, with "asm", the assembly that this release makes from a record's knobs. With
+    "definition", the operator's TE definition, unscheduled."""
+    one_of("form", form, ("tir", "asm", "definition"))
     choice = _buildable(record)
     workload = registry.workload_to(choice.space.workload)
     with pool.workers() as workers:

@@ -33,12 +33,20 @@ _ALIASES = {
     "groupsize": "group_size",
     "weight_dtype": "weight",
 }
-_REQUIRED = ("m", "n", "k")
-# The fields that only one family has. Another's row may hold the value that changes nothing.
-_OWN_FIELDS: dict[str, dict[str, Any]] = {
-    "linear": {"alpha": 1, "beta": 1, "weight_layout": "nk", "transpose_output": False},
-    "quantized_linear": {**dict.fromkeys(("weight", "activations", "out_dtype", *FORMAT_FIELDS)), "act_order": False},
+# The fields that each family needs, and its others. Every family has a dtype.
+_FAMILY_FIELDS = {
+    "linear": (("m", "n", "k"), ("bias", "epilogue", "alpha", "beta", "weight_layout", "transpose_output")),
+    "quantized_linear": (("m", "n", "k"), ("bias", "epilogue", "weight", "activations", "out_dtype", *FORMAT_FIELDS)),
+    "batch_matmul": (("batch", "m", "n", "k"), ("transpose_a", "transpose_b", "epilogue")),
+    "conv2d": (
+        ("channels", "height", "width", "filters", "kernel"),
+        ("batch", "stride", "padding", "dilation", "groups", "layout", "bias", "epilogue"),
+    ),
+    "attention": (("heads", "queries", "keys", "depth"), ("batch", "kv_heads", "causal", "mask", "scale")),
 }
+NAMED_FAMILIES = tuple(_FAMILY_FIELDS)
+# In a file of several families, a row may give another's field the value that changes nothing.
+_NEUTRAL = {**dict.fromkeys(("alpha", "beta", "batch", "groups"), 1), "weight_layout": "nk"}
 # 1.000 and 4,096: a decimal mark in one country is a thousands mark in the next.
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+", re.ASCII)
 
@@ -77,18 +85,21 @@ def named_operator(values: Mapping[str, Any]) -> tuple[str | None, Operator]:
                 raise FieldError(name, str(error)) from None
             except ValueError:  # Python refuses to print such a number
                 raise FieldError(name, f"{name} has too many digits") from None
-    for name in _REQUIRED:
-        if name not in fields:
-            raise FieldError(name, f"{name} is missing")
     fields.pop("note", None)
     label, family = fields.pop("name", None), fields.pop("op", "linear")
-    for owner, own in _OWN_FIELDS.items():
-        for name, neutral in own.items() if owner != family else ():
-            if fields.pop(name, neutral) != neutral:
-                raise FieldError(name, f"{name} is a field of {owner}, and this operator is a {family}")
-    if family == "linear" and fields.get("dtype", "float32") not in FLOATS:
+    needed, others = _FAMILY_FIELDS[family]
+    for name in [name for name in fields if name not in (*needed, *others, "dtype")]:
+        if (value := fields.pop(name)) not in (None, False) and value != _NEUTRAL.get(name):
+            raise FieldError(name, f"{name} is not a field of {family}")
+    for name in needed:
+        if name not in fields:
+            raise FieldError(name, f"{name} is missing")
+        if name in "nk" and family != "batch_matmul" and isinstance(fields[name], Dynamic):
+            raise FieldError(name, f"{name} must be one number, since only m can be left to run time")
+    if family != "quantized_linear" and fields.get("dtype", "float32") not in FLOATS:
         raise FieldError("dtype", f"dtype must be one of {', '.join(FLOATS)}, not {fields['dtype']!r}")
-    return label, registry.operator_from({"family": family, **fields})
+    defaults = {name: value for name, value in (("batch", 1), ("kv_heads", fields.get("heads"))) if name in others}
+    return label, registry.operator_from({"family": family, **defaults, **fields})
 
 
 def dtype_name(value: Any) -> str:
@@ -139,6 +150,22 @@ def _extent(name: str, value: Any) -> int | Dynamic:
     return _integer(name, value)
 
 
+def _pair(name: str, value: Any) -> tuple[int, ...]:
+    """One number, or two as in 3x1."""
+    parts = re.split(r"[x×|]|, ", value.lower().strip("[]()")) if isinstance(value, str) else value
+    return tuple(_integer(name, part) for part in (parts if isinstance(parts, list) else [parts]))
+
+
+def _sizes(name: str, value: Any) -> int | Dynamic:
+    """For an extent that is seldom a list, so that 4,096 and 4 096 are judged as numbers."""
+    listed = isinstance(value, list) or (isinstance(value, str) and bool(re.search(r"[|\[(]", value)))
+    return _extent(name, value) if listed else _integer(name, value)
+
+
+def _optional_word(_: str, value: Any) -> str | None:
+    return None if _word(value) in ("none", "null", "-") else _word(value)
+
+
 def _group_size(name: str, value: Any) -> int | None:
     if _word(value).replace("\u2212", "-") in ("-1", "-1.0", "none", "null", "-"):
         return None
@@ -168,10 +195,15 @@ def _epilogue(_: str, value: Any) -> str | None:
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "name": _label,
     "note": _label,
-    "op": lambda name, value: one_of(name, re.sub(r"[ -]", "_", _word(value)), registry.FAMILIES),
+    "op": lambda name, value: one_of(name, re.sub(r"[ -]", "_", _word(value)), NAMED_FAMILIES),
     "m": _extent,
-    "n": _integer,
-    "k": _integer,
+    **dict.fromkeys(("n", "k", "batch", "queries", "keys"), _sizes),
+    **dict.fromkeys(("channels", "height", "width", "filters", "groups", "heads", "kv_heads", "depth"), _integer),
+    **dict.fromkeys(("kernel", "stride", "padding", "dilation"), _pair),
+    **dict.fromkeys(("transpose_a", "transpose_b", "causal"), _flag),
+    "layout": lambda _, value: re.sub(r"[ -]", "_", _word(value)),
+    "mask": _optional_word,
+    "scale": _factor,
     "dtype": lambda name, value: one_of(name, dtype_name(value), INPUT_DTYPES),
     "bias": _flag,
     "epilogue": _epilogue,

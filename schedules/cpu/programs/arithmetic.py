@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 
 from tvm import tirx
 
 from tilewright.schedules.cpu import vector_math
-from tilewright.schedules.cpu.emit import Expr, bits_as, intrinsic, lanes_in, let, like, narrow, vector_type, widen
+from tilewright.schedules.cpu.emit import Expr, intrinsic, lanes_in, let, like, narrow, opaque, vector_type, widen
 from tilewright.search_space.programs.expressions import HALVES, REALS
 
 _PLAIN = {
@@ -19,7 +20,18 @@ _PLAIN = {
     "le": tirx.LE,
     "eq": tirx.EQ,
 }
+_WRAPPING = ("add", "sub", "mul")
 _INTRINSICS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "nearbyint", "sqrt": "sqrt"}
+
+
+def wrapping_functions(lanes: int) -> str:
+    """LLVM source for `computed`. TVM's own wide integer arithmetic promises LLVM that it never wraps."""
+    functions = []
+    for op, bits, count in itertools.product(_WRAPPING, (32, 64), (1 << i for i in range(lanes.bit_length()))):
+        kind = f"i{bits}" if count == 1 else f"<{count} x i{bits}>"
+        body = f"%c = {op} {kind} %a, %b\n ret {kind} %c"
+        functions.append(f"define {kind} @{op}_int{bits}x{count}({kind} %a, {kind} %b) {{\n {body}\n}}")
+    return "\n".join(functions)
 
 
 def held_as(dtype: str) -> str:
@@ -31,8 +43,7 @@ def converted(x: Expr, source: str, dtype: str) -> Expr:
     if dtype == "bool":
         return tirx.Not(tirx.EQ(x, like(x, 0)))
     if source == "bool":
-        one = tirx.const(1, held) if lanes == 1 else tirx.Broadcast(tirx.const(1, held), lanes)
-        return tirx.Select(x, one, like(one, 0))
+        return let(x).astype(vector_type("uint8", lanes)).astype(vector_type(held, lanes))
     if source in REALS and dtype in ("int8", "uint8", "int16"):
         x = let(x.astype(vector_type("int32", lanes)))  # so that it wraps
     x = x.astype(vector_type(held, lanes))
@@ -58,7 +69,7 @@ def _real(op: str, dtype: str, a: Expr, b: Expr = None) -> Expr:
     if op in _PLAIN:
         return _PLAIN[op](a, b)
     if op in ("min", "max"):
-        return tirx.Select(tirx.Or(a < b if op == "min" else a > b, tirx.Not(tirx.EQ(a, a))), a, b)
+        return tirx.Select(opaque(tirx.Or(a < b if op == "min" else a > b, tirx.Not(tirx.EQ(a, a)))), a, b)
     if op in _INTRINSICS:
         return intrinsic(_INTRINSICS[op], dtype, lanes_in(a), a)
     if op in ("neg", "abs"):
@@ -69,9 +80,8 @@ def _real(op: str, dtype: str, a: Expr, b: Expr = None) -> Expr:
 
 
 def _integer(op: str, dtype: str, a: Expr, b: Expr = None) -> Expr:
-    if op in ("add", "sub", "mul"):  # unsigned, since LLVM takes it that signed sums do not wrap
-        unsigned = f"u{dtype.removeprefix('u')}"
-        return bits_as(dtype, _PLAIN[op](bits_as(unsigned, a), bits_as(unsigned, b)))
+    if op in _WRAPPING and dtype in ("int32", "int64"):
+        return tirx.call_pure_extern(a.ty, f"{op}_{dtype}x{lanes_in(a)}", a, b)
     if op in ("neg", "abs"):
         negated = _integer("sub", dtype, let(like(a, 0)), a)
         return negated if op == "neg" else tirx.Select(a < like(a, 0), negated, a)

@@ -17,14 +17,16 @@ from tilewright.schedules.cpu.programs.values import Scope, Values
 from tilewright.search_space.cpu.blocking import share
 from tilewright.search_space.cpu.loops import INNER, LoopSpace
 from tilewright.search_space.programs import expressions as source
+from tilewright.search_space.programs.access import accesses
 from tilewright.search_space.programs.expressions import rewrite, symbol, variable
 from tilewright.search_space.programs.nests import Axes, Pass, read, write
+from tilewright.search_space.programs.program import cost
 from tilewright.search_space.programs.simplify import flatten
 from tilewright.search_space.programs.tensors import REDUCTIONS, identity
 from tilewright.search_space.space import Knobs
 
-# A reduction of up to this many terms is unrolled whole, as a pooling window is.
-_WINDOW = 32
+# A reduction of up to this many instructions is unrolled whole, as a pooling window is.
+_WINDOW = 250
 
 
 def emit_loops(scope: Scope, space: LoopSpace, knobs: Knobs) -> None:
@@ -161,7 +163,8 @@ class _Nest:
             sweep(where, axes, self.vector, span, each.effects, 1, visit)
 
         extents = list(each.axes.values())
-        if all(isinstance(extent, int) for extent in extents) and math.prod(extents) <= _WINDOW:
+        per_term = sum(map(cost, each.effects)) + 2 * len(accesses(each.effects)) + 1
+        if all(isinstance(extent, int) for extent in extents) and math.prod(extents) * per_term <= _WINDOW:
             visit_at(
                 [dict(zip(each.axes, point, strict=True)) for point in itertools.product(*map(range, extents))],
                 True,

@@ -8,7 +8,9 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
+from tilewright.schedules.cpu.codegen import PLAIN
 from tilewright.schedules.cpu.emit import Memory, extent_of, handles, let, stride_of
+from tilewright.schedules.cpu.programs.arithmetic import wrapping_functions
 from tilewright.schedules.cpu.programs.attention import emit_attention
 from tilewright.schedules.cpu.programs.loops import emit_loops
 from tilewright.schedules.cpu.programs.product import emit_product
@@ -46,9 +48,10 @@ def schedule(space: ProgramSpace, knobs: Knobs) -> Any:
         scratch = {
             name: Memory.workspace(dtype, scope.index(size)) for name, (dtype, size) in space.plan.scratch.items()
         }
-        T.evaluate(0)
         if program.can_fail:
             memories["failure"].store(0, tirx.const(0, "int32"))
-        for number, step in enumerate(space.steps):
-            _EMITTERS[type(step)](scope.having(**scratch), step, space.own(number, knobs))
-    return builder.get()
+        with T.attr(0, "pragma_import_llvm", wrapping_functions(scope.lanes)):
+            T.evaluate(0)
+            for number, step in enumerate(space.steps):
+                _EMITTERS[type(step)](scope.having(**scratch), step, space.own(number, knobs))
+    return builder.get().with_attr(PLAIN, True)

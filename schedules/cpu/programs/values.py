@@ -181,7 +181,9 @@ class Values:
             return index(self.index(size))
         if (step := stride(size, self.axis)) is None:
             return self._by_lane("int64", lambda lane: index(lane.index(size)))
-        return splat(index(self.index(size)), self.lanes) + splat(index(self.index(step)), self.lanes) * constants("int64", range(self.lanes))
+        return splat(index(self.index(size)), self.lanes) + splat(index(self.index(step)), self.lanes) * constants(
+            "int64", range(self.lanes)
+        )
 
     def _read(self, node: source.Expr) -> Expr:
         (buffer, offset), lanes = node.args, self.lanes

@@ -82,7 +82,8 @@ def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trac
     if isinstance(example, torch.SymInt):
         with contextlib.suppress(InputError):  # then it comes from a tensor's item
             return traced.size(example)
-    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    arguments: Any = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    args, kwargs = arguments
     if node.target is operator.getitem:
         if args[1] >= len(args[0]):
             raise InputError(f"result {args[1]} of {node.args[0].target} cannot be computed")  # type: ignore[union-attr]

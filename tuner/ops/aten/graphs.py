@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -71,10 +70,9 @@ def replayed(data: Sequence[Any] | None) -> Callable[..., Any] | None:
         if target in ("placeholder", "output"):
             made.append(graph.placeholder(f"x{len(made)}") if target == "placeholder" else graph.output(*args))
         elif target == "literal" or target in _PYTHON or target.partition(".")[0] in ("aten", "prims"):
-            function = torch.tensor if target == "literal" else _PYTHON.get(target)
-            made.append(
-                graph.call_function(function or functools.reduce(getattr, target.split("."), torch.ops), args, kwargs)
-            )  # type: ignore[arg-type]
+            function: Any = torch.tensor if target == "literal" else _PYTHON.get(target)
+            function = function or operator.attrgetter(target)(torch.ops)
+            made.append(graph.call_function(function, args, kwargs))
         else:
             return None
     return torch.fx.GraphModule(torch.nn.Module(), graph).forward if data else None

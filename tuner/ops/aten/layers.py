@@ -66,7 +66,7 @@ def _convolution(
     if len(x.shape) == 3:
         x, weight = (_shaped(each, *each.shape[:2], 1, each.shape[2]) for each in (x, weight))
         stride, padding, dilation = [1, *stride], [0, *padding], [1, *dilation]
-    result = layers.conv2d(x, weight, bias, *map(_pair, (stride, padding, dilation)), groups)
+    result = layers.conv2d(x, weight, bias, _pair(stride), _pair(padding), _pair(dilation), groups)
     return converted(_shaped(result, *out.shape), out.dtype)
 
 

@@ -20,7 +20,6 @@ aten = torch.ops.aten
 
 lowering("clone", "alias", "detach", "lift_fresh", "lift_fresh_copy")(lambda out, x, **_: x)
 lowering("expand")(lambda out, x, *_, **__: compute(out.shape, lambda *i: at(x, i)))
-lowering("t")(lambda out, x: _transpose(out, x, 0, -1))
 
 
 @lowering(aten.view.default, "_unsafe_view", "squeeze", "unsqueeze")
@@ -33,8 +32,8 @@ def _permute(_: Result, x: Any, order: Sequence[int]) -> Any:
     return each_part(lambda part: tensors.permuted(part, [axis % len(order) for axis in order]), x)
 
 
-@lowering("transpose")
-def _transpose(out: Result, x: Any, a: int, b: int) -> Any:
+@lowering("transpose", "t")
+def _transpose(out: Result, x: Any, a: int = 0, b: int = -1) -> Any:
     order = list(range(len(x.shape)))
     if order:
         order[a], order[b] = order[b], order[a]

@@ -133,7 +133,7 @@ lowering(aten.std.correction)(lambda *args, **kwargs: _var_mean(*args, **kwargs,
 @lowering(aten.max.dim)
 def _max_along(out: Result, x: Expr, dim: int, keepdim: bool = False, kind: str = "max") -> Any:
     """The value, and the first place where it or a NaN stands."""
-    best, axis = folded(kind, x, dim), (_axes(x, dim) or [None])[0]
+    best, axis = folded(kind, x, dim), next(iter(_axes(x, dim)), None)
 
     def place(i: Sequence[Size]) -> Expr:
         value = cast(x[i], best.dtype)
@@ -205,3 +205,10 @@ def _batch_norm(
     scale = compute(spread.shape, lambda c: 1 / apply("sqrt", cast(spread[c], dtype) + eps))
     result = compute(x.shape, lambda *i: (cast(x[i], dtype) - cast(centre[i[1]], dtype)) * scale[i[1]])
     return (_affine(out, result, weight, bias, lambda i: i[1:2]),)
+
+
+@lowering("_native_batch_norm_legit_no_training")
+def _inference_batch_norm(
+    out: Result, x: Expr, weight: Any, bias: Any, centre: Any, spread: Any, _: float, eps: float
+) -> Any:
+    return _batch_norm(out, x, weight, bias, centre, spread, False, 0, eps)

@@ -182,6 +182,10 @@ def _mutates(node: torch.fx.Node) -> bool:
 
 def _conditions(environment: ShapeEnv, names: Mapping[Any, Size]) -> list[Expr]:
     """What the trace took for granted of the run-time sizes, beyond that none is 0 or 1."""
+    if fixed := [names[each] for each in names if environment.replace(each).is_Integer]:
+        raise InputError(
+            f"the function fixes the run-time size {fixed[0]}, as len(x) and a loop over it do; use x.shape"
+        )
     return [_condition(guard.expr, names) for guard in environment.guards if guard.expr.free_symbols & set(names)]
 
 
