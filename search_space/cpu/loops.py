@@ -166,7 +166,7 @@ class LoopSpace(StepSpace):
         step = stride(found.offset, vector)
         if step in (0, 1):
             return 0.5 + found.write
-        if not found.write and (step in (-1, 2) or transposable(found, vector, block)):
+        if step == 2 or (not found.write and (step == -1 or transposable(found, vector, block))):
             return 4
         irregular = any(
             len(atoms) > 1 or atoms[0].op != "var" for atoms in terms_of(found.offset) if vector in variables_of(atoms)

@@ -150,6 +150,7 @@ class Conv2d(_Named):
             self.padding,
             self.dilation,
             self.groups,
+            self.layout == "nhwc",
         )
         return _finished(
             [x, weight, *bias], Operand.dense("out", result.shape, self.dtype, order), result, self.epilogue, symbols

@@ -11,7 +11,7 @@ from tilewright.search_space.programs.access import stride
 from tilewright.search_space.programs.expressions import Expr, Size, nodes, rewrite, substitute, variable
 from tilewright.search_space.programs.inlining import Home, Inliner, MustStore
 from tilewright.search_space.programs.nests import EVERY_POINT, Nest, Pass, fold, normalised, slot, split, write
-from tilewright.search_space.programs.simplify import flatten, unflatten
+from tilewright.search_space.programs.simplify import flatten, ranges_of, simplify, unflatten
 from tilewright.search_space.programs.tensors import axes
 
 Root = tuple[Expr, Home, bool]  # a tensor, where it goes, and whether that is its own home
@@ -79,7 +79,7 @@ def fuse(roots: Sequence[Root], inliner: Inliner, value: Callable[[Size], int]) 
     every_inner = {name: extent for own, _ in passes for name, extent in own.items()}
     outer, all_effects = split(outer, tuple(effects for _, effects in passes), every_inner)
     nest = Nest(outer, tuple(Pass(own, e) for (own, _), e in zip(passes, all_effects, strict=True) if e))
-    return _hoisted(_joined(normalised(nest, value)), len(slots))
+    return _hoisted(_joined(_in_pairs(normalised(nest, value))), len(slots))
 
 
 def _written(root: Root, indices: Sequence[Size], inliner: Inliner) -> Expr:
@@ -107,6 +107,16 @@ def _fits(load: Expr, outer: dict[str, Size], alone: bool, value: Callable[[Size
     if is_product(tensor):
         return alone and all(stride(index, name) is not None for index in load.args[1:] for name in outer)
     return alone or terms * (results if results < _FEW_RESULTS else 1) < LONG * (1 if results < _FEW_RESULTS else 16)
+
+
+def _in_pairs(nest: Nest) -> Nest:
+    """A last axis of two, as complex numbers and interleaved halves have, becomes two writes side by side."""
+    name, extent = next(reversed(list(nest.axes.items())), ("", 0))
+    if extent != 2 or len(nest.axes) < 2 or len(nest.passes) != 1 or nest.passes[0].axes:
+        return nest
+    rest = {axis: size for axis, size in nest.axes.items() if axis != name}
+    effects = tuple(substitute(effect, {name: half}) for effect in nest.effects for half in (0, 1))
+    return Nest(rest, (Pass({}, simplify(effects, ranges_of(rest))),))
 
 
 def _joined(nest: Nest) -> Nest:

@@ -15,6 +15,8 @@ from tilewright.search_space.programs.tensors import axes
 
 # Work of this many instructions is stored, and not repeated, where its readers would repeat it this often.
 _DEAR, _REPEATS = 8, 4
+# Padding is stored under a window of more than 3 × 3.
+_PADDING_REPEATS = 10
 
 
 @dataclass(frozen=True)
@@ -77,4 +79,6 @@ class Inliner:
             return False
         # What follows from a reduction is computed once for each of its results anyway.
         body = self.body(tensor)
-        return cost(body) >= _DEAR and not any(node.op == "load" for node in nodes(body))
+        kinds = {node.op for node in nodes(body)}
+        padding = "negative" in kinds and self._value(math.prod(tensor.shape)) <= visits / _PADDING_REPEATS
+        return (cost(body) >= _DEAR or padding) and "load" not in kinds

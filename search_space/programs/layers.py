@@ -78,20 +78,26 @@ def conv2d(
     padding: Sequence[int],
     dilation: Sequence[int],
     groups: int,
+    channels_last: bool,
 ) -> Expr:
     """In torch's order of axes, whatever the operands' strides. The result of halves is float32."""
     (batch, channels, height, width), (filters, per_group, *kernel) = x.shape, weight.shape
     size = list(map(windows, (height, width), kernel, stride, padding, dilation))
     dtype = wide(x.dtype)
-    # With the channels last, a window's row is one run of memory once this is stored.
-    shape = (batch, height + 2 * padding[0], width + 2 * padding[1], channels)
-    source = padded(converted(tensors.permuted(x, (0, 2, 3, 1)), dtype), (0, *padding, 0), shape, 0)
+    # If the padded image is stored, a product wants its channels last: a window's row is then one run of
+    # memory. A depthwise convolution has no product, and keeps its layout.
+    order = (0, 2, 3, 1) if channels_last or per_group != 1 or filters != groups else (0, 1, 2, 3)
+    shape, before = (batch, channels, height + 2 * padding[0], width + 2 * padding[1]), (0, 0, *padding)
+    source = padded(
+        converted(tensors.permuted(x, order), dtype), [before[a] for a in order], [shape[a] for a in order], 0
+    )
     weight = converted(weight, dtype)
 
     def term(i: Sequence[Size], r: Sequence[Size]) -> Expr:
         n, group, f, *place = i
         y, x = (place[axis] * stride[axis] + r[axis] * dilation[axis] for axis in range(2))
-        return source[n, y, x, group * per_group + r[2]] * weight[group * (filters // groups) + f, r[2], r[0], r[1]]
+        at = n, group * per_group + r[2], y, x
+        return source[[at[axis] for axis in order]] * weight[group * (filters // groups) + f, r[2], r[0], r[1]]
 
     sums = reduce("sum", (batch, groups, filters // groups, *size), (*kernel, per_group), term)
     result = tensors.reshaped(sums, (batch, filters, *size))

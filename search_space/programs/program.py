@@ -51,10 +51,14 @@ class Operand:
         strides = tuple(0 if shape[axis] == 1 else steps[order.index(axis)] for axis in range(len(shape)))
         return cls(name, tuple(shape), dtype, strides, constant)
 
+    @property
+    def fields(self) -> tuple[Any, ...]:
+        return self.name, self.shape, self.dtype, self.strides, self.constant
+
     def stride_symbol(self, axis: int) -> Size:
         return symbol(f"{self.name}.stride{axis}")
 
-    @property
+    @functools.cached_property
     def free_axes(self) -> list[int]:
         return [axis for axis, stride in enumerate(self.strides) if stride == self.stride_symbol(axis)]
 
@@ -204,7 +208,7 @@ class Program:
 
     @property
     def _parts(self) -> tuple[Any, ...]:
-        inputs, outputs = (tuple(tuple(vars(o).values()) for o in group) for group in (self.inputs, self.outputs))
+        inputs, outputs = (tuple(o.fields for o in group) for group in (self.inputs, self.outputs))
         return inputs, outputs, self.results, self.symbols, self.conditions
 
     def to_data(self) -> list[Any]:

@@ -144,7 +144,12 @@ def without_remainders(item: Any) -> Any:
 
 
 def evaluate(item: Any, values: Mapping[str, int]) -> Any:
-    return item if isinstance(item, int) else substitute(item, values)
+    """A size, or a tuple of them, with values for its symbols. Calls with new shapes wait for this."""
+    if not isinstance(item, Index):
+        return item if isinstance(item, int) else tuple(evaluate(each, values) for each in item)
+    if all(atom.op == "sym" and atom.args[0] in values for atoms in item.terms for atom in atoms):
+        return sum(math.prod((values[atom.args[0]] for atom in atoms), start=f) for atoms, f in item.terms.items())
+    return substitute(item, values)
 
 
 def _divided(size: Size, divisor: Size) -> tuple[Size, Size]:

@@ -36,7 +36,7 @@ CASES = {
     "rows_and_columns": (lambda x: x / x.abs().sum(0) - x.amin(1, keepdim=True) + x.std(), randn(40, 50)),
     "long_sums": (lambda x: (x.mean(), x.amax(0), x.var(0, correction=0)), randn(9001, 37)),
     "product": (lambda x: x.prod(1), randn(4, 19)),
-    "places": (lambda x: x.round().max(1), randn(9, 40)),
+    "places": (lambda x: (*x.round().max(1), x.argmin(), x.argmax(0)), randn(9, 40)),
     "nan_in_amax": (lambda x: x.sqrt().amax(1), randn(30, 3)),
     "addmm": (
         lambda c, a, b: torch.addmm(c, a.t(), b.t(), beta=0.5, alpha=2).tanh(),

@@ -145,7 +145,9 @@ def test_complex_arithmetic_sums_and_products(fused, dtype):
     }
     a, b = torch.randn(2, 5, 9, dtype=dtype)
     assert_like_eager(fused, functions, (a, b))
-    torch.testing.assert_close(fused(torch.mul, a, b)(a.conj(), b), a.conj() * b)
+    kernel = fused(torch.mul, a, b)
+    for first in (a, a, a.conj()):
+        torch.testing.assert_close(kernel(first, b), first * b)
 
 
 ULPS = {"exp": 1.5, "expm1": 2, "log": 1, "log1p": 2, "tanh": 3, "erf": 6, "sin": 2, "cos": 2}

@@ -90,6 +90,6 @@ def assert_correct(compiled, folder, space, knobs):
     files = [folder / str(number) for number in range(len(tensors))]
     for file, tensor in zip(files, tensors, strict=True):
         file.write_bytes(tensor.contiguous().view(torch.uint8).numpy().tobytes())
-    subprocess.run([EMULATOR, folder / "run", str(len(case.variables["x"])), *files], check=True)
+    subprocess.run([EMULATOR, folder / "run", str(len(next(iter(case.variables.values())))), *files], check=True)
     out = torch.frombuffer(bytearray(files[-1].read_bytes()), dtype=dtype).view(out.shape)
     assert ((out - case.expected).abs() <= case.tolerance).all(), knobs

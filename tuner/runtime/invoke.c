@@ -33,10 +33,10 @@ typedef struct {
 
 typedef struct { int32_t type, padding; int64_t value; } Any;
 typedef int (*Entry)(void *module, Any *arguments, int32_t count, Any *result);
-enum { ANY_INT = 1, ANY_TENSOR = 7, CPU = 1 };
+enum { ANY_INT = 1, ANY_TENSOR = 7, CPU = 1, COMPLEX = 5 };
 
 static const Exchange *exchange;
-static Object *tensor_type, *is_neg, *tracing_state, *dispatch_modes;
+static Object *tensor_type, *is_neg, *is_conj, *tracing_state, *dispatch_modes;
 
 static Object *fail(Object *kind, const char *message) {
   PyErr_SetString(kind, message);
@@ -81,7 +81,7 @@ static int lend_plain(Object *x, Tensor *tensor) {
   Object *type = PyObject_Type(x);
   Py_DecRef(type);
   return type == tensor_type && !exchange->lend(x, tensor) && tensor->data && tensor->rank <= MAX_RANK &&
-         denies(is_neg, x);
+         denies(is_neg, x) && ((tensor->dtype & 0xFF) != COMPLEX || denies(is_conj, x));
 }
 
 /* signature(inputs): bytes that are equal for tuples of plain tensors with the same devices, dtypes,
@@ -140,14 +140,15 @@ static Object *make_layer(Object *self, Object *state) {
 }
 
 /* Takes objects that the caller keeps alive, and returns (call, signature, make_layer). */
-Object *tilewright_functions(Object *capsule, Object *type, Object *negation, Object *tracing, Object *modes) {
+Object *tilewright_functions(Object *capsule, Object *type, Object *negation, Object *conjugation, Object *tracing,
+                             Object *modes) {
   static Method methods[] = {
       {"call", call, FASTCALL}, {"signature", signature, ONE_ARGUMENT}, {"make_layer", make_layer, ONE_ARGUMENT}};
   const Exchange *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
   if (!table) return NULL;
   while (table && table->major != 1) table = table->older;
   if (!table || !table->lend) return fail(PyExc_RuntimeError, "this torch does not lend tensors by DLPack 1");
-  exchange = table, tensor_type = type, is_neg = negation;
+  exchange = table, tensor_type = type, is_neg = negation, is_conj = conjugation;
   tracing_state = tracing, dispatch_modes = modes;
   return Py_BuildValue("NNN", PyCFunction_NewEx(&methods[0], NULL, NULL), PyCFunction_NewEx(&methods[1], NULL, NULL),
                        PyCFunction_NewEx(&methods[2], NULL, NULL));

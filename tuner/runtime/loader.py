@@ -32,7 +32,7 @@ class Launcher:
         with contextlib.suppress(AttributeError):  # then the launcher asks OpenMP
             _point(library, "tilewright_thread_count", ctypes.CDLL(torch._C.__file__)[_TORCH_THREAD_COUNT])
         self._borrowed = (
-            *(torch.Tensor.__dlpack_c_exchange_api__, torch.Tensor, torch.Tensor.is_neg),
+            *(torch.Tensor.__dlpack_c_exchange_api__, torch.Tensor, torch.Tensor.is_neg, torch.Tensor.is_conj),
             *(torch._C._is_tracing, torch._C._len_torch_dispatch_stack),
         )
         library.tilewright_functions.restype = ctypes.py_object

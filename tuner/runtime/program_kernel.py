@@ -84,7 +84,7 @@ class ProgramKernel(Kernel):
         if program.runs_at(sizes):
             size = math.prod(sizes.values())
             address = self._call(size, (*constants, *operands, *results, *flag))
-            if all(map(operator.is_, operands, tensors.values())) and not any(t.is_complex() for t in operands):
+            if all(map(operator.is_, operands, tensors.values())):
                 self._remember(operands, address, size, [*makers, *[_FLAG] * program.can_fail])
         elif any(result.numel() for result in results):
             self._without_elements(tensors, sizes, results)

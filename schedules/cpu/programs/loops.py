@@ -177,7 +177,9 @@ class _Nest:
         *outer, last = each.axes
         with nested(scope, {name: each.axes[name] for name in outer}) as inner:
             extent = let(inner.index(each.axes[last]))
-            rounds = let(extent >> unroll.bit_length() - 1)
+            if isinstance(extent, int) and extent * per_term <= _WINDOW // 4:
+                unroll = extent  # a window's row
+            rounds = let(extent // unroll)
             with loop(0, rounds) as number:
                 visit_at([{last: number * unroll + copy} for copy in range(unroll)], False, inner)
             if unroll > 1 and not (isinstance(extent, int) and extent % unroll == 0):

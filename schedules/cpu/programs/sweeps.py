@@ -24,8 +24,26 @@ _MOST_SEGMENTS = 12
 
 
 def write_all(values: Values, effects: Effects, _: int) -> None:
-    for effect in effects:
-        values.write(effect)
+    pending = list(effects)
+    while pending:
+        effect = pending.pop(0)
+        if pending and values.count is None and values.axis and _side_by_side(effect, pending[0], values.axis):
+            _write_pairs(values, effect, pending.pop(0))
+        else:
+            values.write(effect)
+
+
+def _side_by_side(even: source.Expr, odd: source.Expr, axis: str) -> bool:
+    return bool(even.args[0] == odd.args[0] and odd.args[1] - even.args[1] == 1 and stride(even.args[1], axis) == 2)
+
+
+def _write_pairs(values: Values, even: source.Expr, odd: source.Expr) -> None:
+    (buffer, offset, _), lanes = even.args, values.lanes
+    both = [values(even.args[2]), values(odd.args[2])]
+    for half in (0, 1):
+        pairs = tirx.Shuffle(both, [half * lanes // 2 + i // 2 + i % 2 * lanes for i in range(lanes)])
+        there = values.scope.at(place=values.index(offset) + half * lanes)
+        Values(there, "place").store(buffer, variable("place"), let(pairs))
 
 
 def sweep(

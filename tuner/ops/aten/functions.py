@@ -70,7 +70,7 @@ def from_function(
     program = Program(traced.inputs, outputs, results, tuple(traced.symbols.values), traced.conditions)
 
     data = graphs.to_data(graph, literals)
-    layouts = [repr(tuple(vars(operand).values())) for operand in (*program.inputs, *program.outputs)]
+    layouts = [repr(operand.fields) for operand in (*program.inputs, *program.outputs)]
     digest = hashlib.sha256(json.dumps([data, layouts]).encode()).hexdigest()[:16]
     names = [str(n.target).split(".")[1].strip("_") for n in graph.nodes if isinstance(n.target, torch._ops.OpOverload)]
     text = ",".join(dict.fromkeys(names))[:200] or "copy"

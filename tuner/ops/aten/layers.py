@@ -63,10 +63,11 @@ def _convolution(
 ) -> Any:
     if transposed or len(x.shape) > 4 or isinstance(x, Complex):
         raise InputError("a convolution must be real, over one or two axes, and not transposed")
+    channels_last = not out.examples[0].is_contiguous()
     if len(x.shape) == 3:
         x, weight = (_shaped(each, *each.shape[:2], 1, each.shape[2]) for each in (x, weight))
         stride, padding, dilation = [1, *stride], [0, *padding], [1, *dilation]
-    result = layers.conv2d(x, weight, bias, _pair(stride), _pair(padding), _pair(dilation), groups)
+    result = layers.conv2d(x, weight, bias, _pair(stride), _pair(padding), _pair(dilation), groups, channels_last)
     return converted(_shaped(result, *out.shape), out.dtype)
 
 

@@ -146,6 +146,15 @@ def _max_along(out: Result, x: Expr, dim: int, keepdim: bool = False, kind: str 
 lowering(aten.min.dim)(functools.partial(_max_along, kind="min"))
 
 
+@lowering("argmax")
+def _argmax(out: Result, x: Expr, dim: int | None = None, keepdim: bool = False, kind: str = "max") -> Any:
+    flat = x if dim is not None else tensors.reshaped(x, [math.prod(x.shape)])
+    return _max_along(out, flat, dim or 0, kind=kind)[1]
+
+
+lowering("argmin")(functools.partial(_argmax, kind="min"))
+
+
 @lowering("_softmax")
 def _softmax(out: Result, x: Expr, dim: int, _: bool, log: bool = False) -> Any:
     x = converted(x, wide(x.dtype))

@@ -25,7 +25,7 @@ from tilewright.search_space.programs.program import COMPLEX, Operand, Symbols
 
 DynamicAxes = Mapping[int, Mapping[int, Dynamic]]
 
-_ALSO_DECOMPOSED = ("linalg_vector_norm", "hardtanh", "elu", "split", "unbind", "argmax", "_fused_rms_norm")
+_ALSO_DECOMPOSED = ("linalg_vector_norm", "hardtanh", "elu", "split", "unbind", "_fused_rms_norm")
 _FUNCTIONS = {
     "FloorDiv": "quotient",
     "CleanDiv": "quotient",
