@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tvm
+import tvm_ffi
 
 from tilewright.errors import InputError
 from tilewright.search_space.operators.base import Dynamic, one_of
@@ -27,6 +29,7 @@ from tilewright.search_space.programs.expressions import (
     index_atom,
     nodes,
     select,
+    shifted,
 )
 from tilewright.search_space.programs.program import Operand, Program, Symbols
 from tilewright.search_space.programs.simplify import bounds, never_negative, ranges_of
@@ -56,6 +59,7 @@ _CALLS: dict[str, Callable[..., Expr]] = {
     "sigmoid": lambda x: 1 / (apply("exp", -x) + 1),
     "exp2": lambda x: apply("pow", cast(2, x.dtype), x),
     "log2": lambda x: apply("log", x) * (1 / math.log(2)),
+    "log10": lambda x: apply("log", x) * (1 / math.log(10)),
     "isnan": lambda x: apply("ne", x, x),
     "fma": lambda a, b, c: a * b + c,
     "likely": lambda x: x,
@@ -105,6 +109,8 @@ def _stores(statement: Any, loops: Mapping[Any, Any], bound: dict[Any, Any]) -> 
         block = statement.block
         if not all(_is_zero(axis.dom.min) for axis in block.iter_vars):
             raise InputError(f"the axes of the block {block.name_hint} must start at 0")
+        if not _only_ends_a_tiling(statement.predicate, statement):
+            raise InputError(f"the block {block.name_hint} has a `where`; write it as if_then_else in the stored value")
         own = {axis.var: axis.dom.extent for axis in block.iter_vars} or loops
         if block.init is not None:
             spatial = {axis.var: axis.dom.extent for axis in block.iter_vars if axis.iter_type == axis.DataPar}
@@ -115,6 +121,33 @@ def _stores(statement: Any, loops: Mapping[Any, Any], bound: dict[Any, Any]) -> 
             f"cannot schedule this {kind} statement: only loops from 0, blocks and stores of whole buffers can be "
             "analysed; write a condition as if_then_else in the stored value"
         )
+
+
+def _only_ends_a_tiling(predicate: Any, realize: Any) -> bool:
+    """Whether it just keeps axes within their extents, as a split that does not divide must."""
+    if _kind(predicate) == "And":
+        return _only_ends_a_tiling(predicate.a, realize) and _only_ends_a_tiling(predicate.b, realize)
+    if _kind(predicate) != "LT":
+        return _kind(predicate) == "IntImm" and bool(predicate.value)
+    same = tvm.sym.Analyzer().can_prove_equal
+    axes = zip(realize.iter_values, realize.block.iter_vars, strict=True)
+    return any(same(predicate.a, value) and same(predicate.b, axis.dom.extent) for value, axis in axes)
+
+
+def _refuse_carried_values(stores: Sequence[_Store]) -> None:
+    """Stores are read one after the other, each over its whole buffer. In a shared loop that is only what
+    they mean if each iteration keeps to its own elements."""
+    for reader in stores:
+        loads: list[Any] = []
+        for value in (reader.statement.value, *reader.bound.values()):
+            tvm_ffi.structural_map(value, (tvm.ir.TensorLoad, lambda load, loads=loads: loads.append(load) or load))
+        for load, writer in itertools.product(loads, stores):
+            if writer is not reader and load.source.same_as(writer.statement.buffer):
+                own = {a for a, b in zip(load.indices, writer.statement.indices, strict=True) if a.same_as(b)}
+                if set(reader.loops) & set(writer.loops) - own:
+                    raise InputError(
+                        f"{load.source.name} is read in a loop that is still writing it, and a scan cannot be scheduled"
+                    )
 
 
 def _is_zero(node: Any) -> bool:
@@ -131,6 +164,7 @@ class _Reader:
         params, stores = list(self.function.params), list(_stores(self.function.body, {}, {}))
         if scalars := [param.name for param in params if _kind(param.ty) != "BufferType"]:
             raise InputError(f"the parameter {scalars[0]} is not a buffer; pass a number as a buffer with no axes")
+        _refuse_carried_values(stores)
         written = {store.statement.buffer for store in stores}
         order = sorted(range(len(params)), key=lambda place: params[place] in written)
         count = sum(param not in written for param in params)
@@ -250,7 +284,8 @@ class _Values:
     def value(self, node: Any, guarded: bool = False) -> Expr:
         """`guarded` is whether a condition may keep its reads from happening."""
         kind, dtype = _kind(node), one_of("a dtype", str(node.ty.dtype), DTYPES)
-        if (size := self.index(node)) is not None:
+        # Arithmetic on values is done in their dtype, where it wraps.
+        if kind == "Var" and node not in self.bound and (size := self.index(node)) is not None:
             return cast(size, dtype)
         if kind in ("IntImm", "FloatImm"):
             return const(node.value, dtype)
@@ -301,8 +336,8 @@ def _binary(kind: str, a: Expr, b: Expr) -> Expr:
             return apply("div" if real else "truncdiv", a, b)
         quotient = apply("floor", a / b) if real else apply("floordiv", a, b)
         return quotient if kind == "FloorDiv" else a - quotient * b
-    if kind in ("LShift", "RShift") and b.op == "const":
-        return apply("mul" if kind == "LShift" else "floordiv", a, 1 << b.args[0])
+    if kind in ("LShift", "RShift"):
+        return shifted(a, b, left=kind == "LShift")
     if kind not in _BINARY:
         raise InputError(f"{kind} is not supported with these operands")
     return apply(_BINARY[kind], a, b)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilewright.search_space.cpu.attention import AttentionSpace
@@ -19,6 +19,27 @@ from tilewright.search_space.programs.nests import Attention, Product
 from tilewright.search_space.programs.plan import Step, plan
 from tilewright.search_space.programs.simplify import evaluate
 from tilewright.search_space.space import Knob, Knobs, Space, Workload, identity
+
+
+class _Part(Space):
+    """One step's space, by itself."""
+
+    def __init__(self, workload: Workload, step: StepSpace) -> None:
+        self._step = step
+        self._cost = functools.cache(lambda own: step.cost(dict(own)))
+        super().__init__(workload)
+
+    def declare_knobs(self) -> Sequence[Knob]:
+        return self._step.knobs()
+
+    def estimate(self, knobs: Knobs) -> float:
+        return self._cost(identity(knobs)).cycles
+
+    def features(self, knobs: Knobs) -> list[float]:
+        return self._cost(identity(knobs)).features
+
+    def layout(self, knobs: Knobs) -> dict[str, int]:
+        return {}
 
 
 class ProgramSpace(Space):
@@ -39,32 +60,49 @@ class ProgramSpace(Space):
         reads = Counter(n.args[0] for step in self.plan.steps for n in nodes(step.expressions) if n.op == "read")
         packable = {operand.name for operand in program.inputs if operand.constant and reads[operand.name] == 1}
         self.steps = [_space_of(step, setting, packable) for step in self.plan.steps]
-        self._cost = functools.cache(lambda number, own: self.steps[number].cost(dict(own)))
         super().__init__(workload)
 
-    def declare_knobs(self) -> Sequence[Knob]:
-        def choices(number: int, knob: Knob) -> Callable[[Knobs], Any]:
-            earlier = [other.name for other in self.steps[number].knobs()]
-            earlier = earlier[: earlier.index(knob.name)]
-            cached = functools.cache(lambda values: knob.choices(dict(zip(earlier, values, strict=True))))
-            return lambda knobs: cached(tuple(knobs[self._name(number, name)] for name in earlier))
+    @functools.cached_property
+    def _parts(self) -> list[_Part]:
+        return [_Part(self.workload, step) for step in self.steps]
 
-        return [Knob(self._name(i, k.name), choices(i, k)) for i, step in enumerate(self.steps) for k in step.knobs()]
+    def declare_knobs(self) -> Sequence[Knob]:
+        def choices(number: int, place: int) -> Callable[[Knobs], Any]:
+            knobs = self._parts[number].knobs
+            names = {self._name(number, knob.name): knob.name for knob in knobs[:place]}
+            cached = functools.cache(
+                lambda *values: knobs[place].choices(dict(zip(names.values(), values, strict=True)))
+            )
+            return lambda chosen: cached(*map(chosen.__getitem__, names))
+
+        parts = enumerate(self._parts)
+        return [
+            Knob(self._name(i, k.name), choices(i, place)) for i, part in parts for place, k in enumerate(part.knobs)
+        ]
+
+    @functools.cached_property
+    def analytic_best(self) -> Knobs:
+        """The steps' times add up, so each is chosen alone."""
+        return {self._name(i, name): v for i, part in enumerate(self._parts) for name, v in part.analytic_best.items()}
+
+    def neighbours(self, knobs: Knobs) -> Iterator[Knobs]:
+        for number, part in enumerate(self._parts):
+            for own in part.neighbours(self.own(number, knobs)):
+                yield {**knobs, **{self._name(number, name): value for name, value in own.items()}}
 
     def own(self, number: int, knobs: Knobs) -> Knobs:
         """One step's knobs, under their plain names."""
-        prefix = self._name(number, "")
-        return {name.removeprefix(prefix): value for name, value in knobs.items() if name.startswith(prefix)}
+        return {knob.name: knobs[self._name(number, knob.name)] for knob in self._parts[number].knobs}
 
     def _name(self, number: int, name: str) -> str:
         return f"{number}.{name}" if len(self.steps) > 1 else name
 
     def estimate(self, knobs: Knobs) -> float:
-        return float(1 + sum(self._cost(i, identity(self.own(i, knobs))).cycles for i in range(len(self.steps))))
+        return 1 + sum(part.estimate(self.own(number, knobs)) for number, part in enumerate(self._parts))
 
     def features(self, knobs: Knobs) -> list[float]:
-        costs = (self._cost(i, identity(self.own(i, knobs))) for i in range(len(self.steps)))
-        return [math.log(self.estimate(knobs)), *(feature for cost in costs for feature in cost.features)]
+        each = (part.features(self.own(number, knobs)) for number, part in enumerate(self._parts))
+        return [math.log(self.estimate(knobs)), *(feature for features in each for feature in features)]
 
     def layout(self, knobs: Knobs) -> dict[str, int]:
         """A packed constant is a strided view of the original, (batch axes…, n, sum's axes…), with n

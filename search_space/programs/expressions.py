@@ -265,6 +265,20 @@ def apply(op: str, *operands: Any) -> Expr:
     return result if op in COMPARISONS else cast(result, dtype)
 
 
+def shifted(value: Expr, count: Expr, left: bool) -> Expr:
+    """An integer, shifted. A count outside its width shifts every bit out."""
+    bits = int(value.dtype.partition("int")[2])
+    result = value
+    for step in (1 << power for power in range(bits.bit_length() - 1)):
+        moved = result * (1 << step) if left else apply("floordiv", result, 1 << step)
+        wanted = const(count.args[0] & step, "bool") if count.op == "const" else cast(count & step, "bool")
+        result = select(wanted, moved, result)
+    gone = cast(0, value.dtype) if left else -cast(value < 0, value.dtype)
+    if count.op == "const":
+        return result if 0 <= count.args[0] < bits else gone
+    return select((count < 0) | (count >= bits), gone, result)
+
+
 def select(condition: Expr, if_true: Any, if_false: Any) -> Expr:
     """Both sides are computed."""
     dtype = if_true.dtype if isinstance(if_true, Expr) else if_false.dtype

@@ -58,6 +58,7 @@ CASES = {
         lambda x: F.pad(x, (2, 3), "reflect") + F.pad(x, (4, 1), "replicate") + F.pad(x, (-1, 6)),
         randn(2, 3, 40),
     ),
+    "windows": (lambda x: (x.unfold(1, 5, 2).mean(-1), x.diagonal(2, 1, 0) * 2), randn(9, 40)),
     "roll_and_repeat": (lambda x: x.roll(3, 1).repeat(2, 2), randn(4, 21)),
     "max_pool": (lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), randn(2, 3, 20, 40)),
     "avg_pool": (lambda x: F.avg_pool2d(x, 3, 2, 1, True, False) + F.avg_pool2d(x, 3, 2, 1, True), randn(2, 3, 20, 40)),
@@ -166,6 +167,31 @@ def test_scalars_in_and_out_and_any_structure(fused):
         assert_close(kernel(x, scale, shift), function(x, scale, shift), **CLOSE)
     with pytest.raises(tw.InputError, match=r"1\.5 is given where the example was int64"):
         kernel(x, 1.0, 1.5)
+
+
+def test_a_scalar_promotes_and_computes_as_a_python_number(fused):
+    def function(x, a, count):
+        return x.half().mean() * a, x / (1 - a), x.double() * a, x.int() * a**0.5, x.char() + count, x.clamp(max=a)
+
+    x = randn(40)
+    assert_close(fused(function, x, 0.5, 1)(x, 0.999999, 3), function(x, 0.999999, 3))
+    with pytest.raises(tw.InputError, match="an int or a float, not a bool"):
+        fused(torch.mul, x, True)
+
+
+@pytest.mark.parametrize(
+    ("function", "sizes"),
+    [
+        (lambda x, w: F.conv2d(x, w, padding=1), (1, 4, 40)),
+        (lambda x, w: x[1:] - x[:-1], (2, 9)),
+        (lambda x, w: x + w[: x.shape[0], :, :1, :1], (1, 8)),
+    ],
+)
+def test_what_torch_asks_of_a_size_for_its_own_ends_is_no_condition(fused, function, sizes):
+    weight = randn(8, 4, 3, 3)
+    kernel = fused(function, randn(2, 4, 8, 8), weight, dynamic={0: {0: tw.Dynamic(4)}})
+    for x in (randn(size, 4, 8, 8) for size in sizes):
+        assert_close(kernel(x, weight), function(x, weight), **CLOSE)
 
 
 def test_strided_inputs_are_read_in_place_and_other_strides_still_work(fused):

@@ -97,6 +97,7 @@ def test_integer_division_powers_and_bits(fused, dtype):
         **named("floor_divide", "remainder", "fmod", "bitwise_and", "bitwise_or", "bitwise_xor", "div"),
         "truncated": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
         "by_constants": lambda a, b: a // 3 + b % 5 + ~a,
+        "shifts": lambda a, b: (a << 3) + (a >> 7) + (a >> (b % 8)) + (a << (b % 8)),
         "powers": lambda a, b: a**5 + a ** (b % 7),
     }
     a, b = grid([x for x in WHOLE if abs(x) < 2**31], dtype)

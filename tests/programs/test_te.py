@@ -74,7 +74,7 @@ def test_tir_with_plain_loops_and_tir_that_is_tiled_already(kernel_of):
     x = te.placeholder((64,))
     function = te.create_prim_func([x, te.compute((64,), lambda i: x[i] + 1, "y")])
     key, sch = tw.ops.from_tir(function).key, tvm.s_tir.Schedule(function)
-    sch.split(sch.get_loops(sch.get_sblock("y"))[0], [None, 8])
+    sch.split(sch.get_loops(sch.get_sblock("y"))[0], [None, 7])
     assert tw.ops.from_tir(sch.mod).key == key
 
 
@@ -92,11 +92,38 @@ def scatter(places: T.Buffer((8,), "int32"), y: T.Buffer((8,), "float32")):
         y[places[i]] = 1.0
 
 
+@T.prim_func(s_tir=True)
+def running_sum(x: T.Buffer((8,), "float32"), y: T.Buffer((8,), "float32"), total: T.Buffer((1,), "float32")):
+    total[0] = 0.0
+    for i in range(8):
+        total[0] = total[0] + x[i]
+        y[i] = total[0]
+
+
+@T.prim_func(s_tir=True)
+def masked(x: T.Buffer((8,), "float32"), y: T.Buffer((8,), "float32")):
+    for i in range(8):
+        with T.sblock("y"):
+            vi = T.axis.spatial(8, i)
+            T.where(i < 7)
+            y[vi] = x[vi]
+
+
+def test_integers_shift_and_wrap_as_in_tvm(kernel_of):
+    x = te.placeholder((40,), "int32")
+    y = te.compute((40,), lambda i: (x[i] >> 31) + (x[i] >> i % 8 * 4 & 15) + (i * 1103515245 + 12345) % 1000)
+    given, i = torch.randint(-(2**31), 2**31, (40,), dtype=torch.int32), torch.arange(40, dtype=torch.int32)
+    expected = (given >> 31) + (given >> i % 8 * 4 & 15) + (i * 1103515245 + 12345) % 1000
+    assert torch.equal(kernel_of(tw.ops.from_te([x, y]))(given), expected)
+
+
 def test_what_cannot_be_scheduled_is_refused_with_the_reason():
     x, n = te.placeholder((8,), name="x"), te.var("n")
     free = te.placeholder((n,))
     for make, message in (
         (lambda: tw.ops.from_tir(scan), "a scan cannot be scheduled"),
+        (lambda: tw.ops.from_tir(running_sum), "a scan cannot be scheduled"),
+        (lambda: tw.ops.from_tir(masked), "has a `where`"),
         (lambda: tw.ops.from_tir(scatter), "scatters cannot be scheduled"),
         (lambda: tw.ops.from_te([x, te.compute((8,), lambda i: x[i + 1])]), "reads outside x"),
         (lambda: tw.ops.from_te([x, te.compute((8,), lambda i: te.atan(x[i]))]), "atan is not supported"),

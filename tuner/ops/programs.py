@@ -107,6 +107,8 @@ class ProgramTensors(TensorSide):
         claim = f"{self.op} does not mean what it was made from" + (f" at the sizes {sizes}" if sizes else "")
         for operand, result, (expected, tolerance) in zip(program.outputs, results, case.results, strict=True):
             result = torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
+            if result.dtype != getattr(torch, operand.tensor.dtype):
+                raise TuningError(f"{claim}: {operand.name} is {operand.dtype}, not {result.dtype}")
             if result.shape != expected.shape:
                 raise TuningError(
                     f"{claim}: {operand.name} has shape {tuple(expected.shape)}, not {tuple(result.shape)}"
@@ -114,7 +116,7 @@ class ProgramTensors(TensorSide):
             magnitudes = expected.double().abs().nan_to_num(0, 0)
             slack = (2**-5 if coarse else 1e-5) * (magnitudes + magnitudes.mean()) * result.is_floating_point()
             wrong = gap(result, expected) > 8 * tolerance + slack
-            if wrong.sum() > wrong.numel() * (0.02 if coarse else 0.001):
+            if wrong.sum() > wrong.numel() * 0.02 * coarse:
                 at = tuple(wrong.nonzero()[0].tolist())
                 raise TuningError(
                     f"{claim}: {int(wrong.sum())} of {wrong.numel()} elements of {operand.name} differ, "

@@ -103,7 +103,9 @@ class ProgramKernel(Kernel):
             if found != wanted and (ranks_agree or len(found) != len(wanted)):
                 raise InputError(f"{operand.name} has shape {found}, but the kernel for {self.op} takes {wanted}")
         if not self.op.program.allows(sizes):
-            raise InputError(f"{self.op} was traced on a path that it does not take at the sizes {sizes}")
+            raise InputError(
+                f"{self.op} was traced on a path that it does not take at {sizes}: a branch or a slice differs"
+            )
         return sizes
 
     def _fits(self, tensor: torch.Tensor, operand: Operand, sizes: Mapping[str, int]) -> bool:

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from tilewright.errors import InputError
 from tilewright.ops.aten import graphs, layers, movement, pointwise, reductions  # noqa: F401 (they register)
 from tilewright.ops.aten.registry import Complex, Result, cast, compute, converted, is_tensor, lowering_of, select
-from tilewright.ops.aten.tracing import DynamicAxes, Trace, memory_order, trace
+from tilewright.ops.aten.tracing import DynamicAxes, Trace, memory_order, on_tensors, trace
 from tilewright.search_space.operators.base import dtype_of, one_of
 from tilewright.search_space.operators.programs import Origin, Traced
 from tilewright.search_space.programs.expressions import DTYPES, Expr, Index, apply, below
@@ -45,7 +45,8 @@ def from_function(
     if not callable(function):
         raise InputError(f"expected a function, not a {type(function).__name__}")
     examples = list(examples) if isinstance(examples, list | tuple) else [examples]
-    traced = trace(function, examples, dynamic or {}, constants)
+    function = on_tensors(function, examples)
+    traced = trace(function, examples, {} if dynamic is None else dynamic, constants)
     graph = traced.module.graph
     literals = {node: _literal(traced.module, node) for node in graph.nodes if node.op == "get_attr"}
     values: dict[torch.fx.Node, Any] = {}
@@ -91,6 +92,8 @@ def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trac
     if name in _NUMBERS and type(example) in _SCALARS:
         return _NUMBERS[name](*(cast(arg, _SCALARS[type(example)]) for arg in args))
     if (lower := lowering_of(node.target)) is None:
+        if not isinstance(node.target, torch._ops.OpOverload):
+            raise InputError(f"{name} on a run-time number cannot be traced; compute it on a tensor")
         raise InputError(f"{name} has no lowering; register one with tilewright.lowering")
 
     first = example[0] if isinstance(example, list | tuple) and example else example
@@ -114,7 +117,11 @@ def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trac
 def _literal(module: torch.fx.GraphModule, node: torch.fx.Node) -> torch.Tensor:
     tensor: torch.Tensor = operator.attrgetter(str(node.target))(module)
     fresh = all("lift_fresh" in str(user.target) for user in node.users)
-    if not fresh or tensor.numel() > _LARGEST_LITERAL:
+    if fresh and tensor.numel() > _LARGEST_LITERAL:
+        raise InputError(
+            f"a literal tensor may have {_LARGEST_LITERAL} elements, not {tensor.numel()}; pass it as an input"
+        )
+    if not fresh:
         raise InputError(
             f"the function uses a tensor of shape {tuple(tensor.shape)} that is not among its inputs, and later "
             "changes to it would be missed; pass it as an input"
@@ -156,7 +163,10 @@ def _origin(function: Callable[..., Any], leaves: Sequence[Any], structure: Any)
 
     def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
         results = pytree.tree_leaves(function(*inputs))
-        return [torch.tensor(results[p], dtype=torch.float64) if p in numbers else results[p] for p in places]
+        return [
+            torch.tensor(results[p], dtype=getattr(torch, _SCALARS[type(results[p])])) if p in numbers else results[p]
+            for p in places
+        ]
 
     def returned(outputs: Sequence[Any]) -> Any:
         filled = list(fixed)

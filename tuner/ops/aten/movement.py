@@ -65,6 +65,23 @@ def _select(out: Result, x: Any, dim: int, index: Size) -> Any:
     return compute(out.shape, lambda *i: x[(*i[:dim], place, *i[dim:])])
 
 
+@lowering("unfold")
+def _unfold(out: Result, x: Any, dim: int, _: int, step: int) -> Any:
+    dim %= len(x.shape)
+    return compute(out.shape, lambda *i: x[replaced(i[:-1], dim, i[dim] * step + i[-1])])
+
+
+@lowering("diagonal")
+def _diagonal(out: Result, x: Any, offset: int = 0, first: int = 0, second: int = 1) -> Any:
+    shifts = {first % len(x.shape): max(-offset, 0), second % len(x.shape): max(offset, 0)}
+
+    def element(*i: Size) -> Any:
+        others = iter(i)
+        return x[[i[-1] + shifts[axis] if axis in shifts else next(others) for axis in range(len(x.shape))]]
+
+    return compute(out.shape, element)
+
+
 @lowering("split_with_sizes")
 def _split(_: Result, x: Any, sizes: Sequence[Size], dim: int = 0) -> Any:
     dim %= len(x.shape)

@@ -12,7 +12,7 @@ import torch
 from tilewright.errors import InputError
 from tilewright.ops.aten.registry import Complex, Result, at, cast, compute, converted, is_tensor, lowering, select
 from tilewright.search_space.operators.base import dtype_of
-from tilewright.search_space.programs.expressions import REALS, Expr, Index, apply
+from tilewright.search_space.programs.expressions import REALS, Expr, Index, apply, shifted
 from tilewright.search_space.programs.layers import activate, wide
 
 
@@ -70,6 +70,8 @@ pointwise("leaky_relu")(lambda x, slope=0.01: select(x > 0, x, x * slope))
 pointwise("sign")(lambda x: x if x.dtype == "bool" else cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
 pointwise("minimum", "clamp_max")(functools.partial(apply, "min"))
 pointwise("maximum", "clamp_min")(functools.partial(apply, "max"))
+pointwise("__lshift__", "bitwise_left_shift")(functools.partial(shifted, left=True))
+pointwise("__rshift__", "bitwise_right_shift")(functools.partial(shifted, left=False))
 pointwise("floor_divide")(lambda a, b: _floor_divided(a, b))
 
 pointwise("lt", operands="common")(lambda a, b: a < b)

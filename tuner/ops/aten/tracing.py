@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,29 +16,14 @@ from torch.utils import _pytree as pytree
 
 from tilewright.errors import InputError
 from tilewright.ops.aten.registry import lowering_of
+from tilewright.ops.aten.sizes import Guards, size_of
 from tilewright.search_space.operators.base import Dynamic, dtype_of, one_of
-from tilewright.search_space.programs.expressions import DTYPES, Expr, Size, below, index_atom
+from tilewright.search_space.programs.expressions import DTYPES, Expr, Size
 from tilewright.search_space.programs.program import COMPLEX, Operand, Symbols
 
 DynamicAxes = Mapping[int, Mapping[int, Dynamic]]
 
 _ALSO_DECOMPOSED = ("linalg_vector_norm", "hardtanh", "elu", "split", "unbind", "_fused_rms_norm")
-_FUNCTIONS = {
-    "FloorDiv": "quotient",
-    "CleanDiv": "quotient",
-    "Mod": "remainder",
-    "PythonMod": "remainder",
-    "Min": "least",
-    "Max": "most",
-}
-_RELATIONS: dict[str, Callable[[Size, Size], Expr]] = {
-    "StrictLessThan": below,
-    "StrictGreaterThan": lambda a, b: below(b, a),
-    "LessThan": lambda a, b: ~below(b, a),
-    "GreaterThan": lambda a, b: ~below(a, b),
-    "Unequality": lambda a, b: below(a, b) | below(b, a),
-    "Equality": lambda a, b: ~(below(a, b) | below(b, a)),
-}
 
 
 @dataclass(frozen=True)
@@ -54,17 +36,20 @@ class Trace:
     structure: Any  # of what the function returns
 
     def size(self, value: Any) -> Size:
-        return _size(value.node.expr, self.names) if isinstance(value, torch.SymInt) else int(value)
+        return size_of(value.node.expr, self.names) if isinstance(value, torch.SymInt) else int(value)
 
 
 def trace(
     function: Callable[..., Any], examples: Sequence[Any], dynamic: DynamicAxes, constants: Sequence[int]
 ) -> Trace:
     tensors = _as_tensors(examples)
+    if not isinstance(dynamic, Mapping) or not isinstance(constants, list | tuple):
+        raise InputError("dynamic must map places of inputs to their axes, and constants must list places")
     for place in (*dynamic, *constants):
-        if not isinstance(place, int) or not 0 <= place < len(tensors) or (place in dynamic and place in constants):
+        known = isinstance(place, int) and 0 <= place < len(tensors) and isinstance(examples[place], torch.Tensor)
+        if not known or (place in dynamic and place in constants):
             raise InputError(
-                f"dynamic and constants name distinct inputs by their places, 0 to {len(tensors) - 1}; not {place!r}"
+                f"dynamic and constants name distinct tensors among the {len(tensors)} inputs, from 0; not {place!r}"
             )
     environment, symbols, extents, names = ShapeEnv(duck_shape=False), Symbols(), {}, {}
     mode, fakes, inputs = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), [], []
@@ -82,8 +67,17 @@ def trace(
                 torch.empty_permuted([theirs for _, theirs in shape], memory_order(tensor), dtype=tensor.dtype)
             )
 
-    module, structure = _graph(function, fakes, mode)
-    return Trace(module, tuple(inputs), symbols, names, tuple(_conditions(environment, names)), structure)
+    guards = Guards(environment)
+    module, structure = _graph(function, fakes, mode, guards)
+    return Trace(module, tuple(inputs), symbols, names, guards.conditions(names), structure)
+
+
+def on_tensors(function: Callable[..., Any], examples: Sequence[Any]) -> Callable[..., Any]:
+    """A number travels as a tensor with no axes. The function still gets a number, which promotes as one."""
+    numbers = [not isinstance(example, torch.Tensor) for example in examples]
+    if not any(numbers):
+        return function
+    return lambda *inputs: function(*(x.item() if number else x for x, number in zip(inputs, numbers, strict=True)))
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
@@ -99,16 +93,13 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
 
 
 def _as_tensors(examples: Sequence[Any]) -> list[torch.Tensor]:
-    """A number becomes a tensor with no axes, which promotes nearly as a number does."""
-    double = any(getattr(x, "dtype", None) in (torch.float64, torch.complex128) for x in examples)
-    kinds = {bool: torch.bool, int: torch.int64, float: torch.float64 if double else torch.float32}
-    kinds[complex] = torch.complex128 if double else torch.complex64
+    kinds = {int: torch.int64, float: torch.float64}
     tensors = []
     for place, example in enumerate(examples):
         tensor = torch.tensor(example, dtype=kinds[type(example)]) if type(example) in kinds else example
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
             raise InputError(
-                f"example input {place} must be a dense torch tensor or a number, not a {type(example).__name__}"
+                f"example input {place} must be a dense torch tensor, an int or a float, not a {type(example).__name__}"
             )
         one_of(f"the dtype of example input {place}", dtype_of(tensor.dtype), (*DTYPES, *COMPLEX))
         tensors.append(tensor)
@@ -144,12 +135,13 @@ def _operand(name: str, shape: Sequence[Size], example: torch.Tensor, constant: 
 
 
 def _graph(
-    function: Callable[..., Any], fakes: Sequence[torch.Tensor], mode: FakeTensorMode
+    function: Callable[..., Any], fakes: Sequence[torch.Tensor], mode: FakeTensorMode, guards: Guards
 ) -> tuple[torch.fx.GraphModule, Any]:
     structures = []
 
     def flat(*inputs: torch.Tensor) -> list[Any]:
-        leaves, structure = pytree.tree_flatten(function(*inputs))
+        with guards:
+            leaves, structure = pytree.tree_flatten(function(*inputs))
         structures.append(structure)
         return leaves
 
@@ -168,7 +160,10 @@ def _graph(
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         if "DataDependent" in type(error).__name__:
-            reason = "its control flow or a shape depends on an input's value; close over a number that should be fixed"
+            reason = (
+                "a branch, a shape, a math function or an operator's setting depends on an input's value; "
+                "close over a number that should be fixed"
+            )
         raise InputError(f"the function cannot be traced: {reason}") from error
     if any(_mutates(node) for node in module.graph.nodes):
         raise InputError("the function changes one of its inputs or a tensor outside it; return the new value instead")
@@ -178,38 +173,3 @@ def _graph(
 
 def _mutates(node: torch.fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
-def _conditions(environment: ShapeEnv, names: Mapping[Any, Size]) -> list[Expr]:
-    """What the trace took for granted of the run-time sizes, beyond that none is 0 or 1."""
-    if fixed := [names[each] for each in names if environment.replace(each).is_Integer]:
-        raise InputError(
-            f"the function fixes the run-time size {fixed[0]}, as len(x) and a loop over it do; use x.shape"
-        )
-    return [_condition(guard.expr, names) for guard in environment.guards if guard.expr.free_symbols & set(names)]
-
-
-def _condition(guard: Any, names: Mapping[Any, Size]) -> Expr:
-    kind = type(guard).__name__
-    if kind in ("And", "Or"):
-        return functools.reduce(
-            operator.and_ if kind == "And" else operator.or_, (_condition(g, names) for g in guard.args)
-        )
-    if kind not in _RELATIONS:
-        raise InputError(f"the function assumes {guard} of its run-time sizes, which cannot be checked")
-    return _RELATIONS[kind](*(_size(side, names) for side in guard.args))
-
-
-def _size(expression: Any, names: Mapping[Any, Size]) -> Size:
-    if expression.is_Integer:
-        return int(expression)
-    if expression in names:
-        return names[expression]
-    kind, parts = type(expression).__name__, [_size(part, names) for part in expression.args]
-    if kind in ("Add", "Mul"):
-        return sum(parts) if kind == "Add" else math.prod(parts)
-    if kind in ("Pow", "PowByNatural") and isinstance(parts[1], int) and parts[1] > 0:
-        return math.prod([parts[0]] * parts[1])
-    if kind in _FUNCTIONS and len(parts) == 2:
-        return index_atom(_FUNCTIONS[kind], *parts)
-    raise InputError(f"the size {expression} depends on the data, or is too irregular")

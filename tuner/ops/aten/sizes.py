@@ -1,0 +1,90 @@
+"""torch's symbolic sizes as ours, and the conditions on them that a trace relies on."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.overrides import TorchFunctionMode
+
+from tilewright.errors import InputError
+from tilewright.search_space.programs.expressions import Expr, Size, below, index_atom
+
+Names = Mapping[Any, Size]  # our size for each of torch's symbols
+
+_FUNCTIONS = {
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), "quotient"),
+    **dict.fromkeys(("Mod", "PythonMod"), "remainder"),
+    "Min": "least",
+    "Max": "most",
+}
+_RELATIONS: dict[str, Callable[[Size, Size], Expr]] = {
+    "StrictLessThan": below,
+    "StrictGreaterThan": lambda a, b: below(b, a),
+    "LessThan": lambda a, b: ~below(b, a),
+    "GreaterThan": lambda a, b: ~below(a, b),
+    "Unequality": lambda a, b: below(a, b) | below(b, a),
+    "Equality": lambda a, b: ~(below(a, b) | below(b, a)),
+}
+
+
+class Guards(TorchFunctionMode):
+    """Sorts out what torch asks of the sizes within its own calls. Much of that picks a back end or
+    decides whether to copy, and does not change the result."""
+
+    def __init__(self, environment: ShapeEnv) -> None:
+        super().__init__()
+        self._environment = environment
+        self._askers: dict[int, str] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = len(self._environment.guards)
+        result = func(*args, **(kwargs or {}))
+        self._askers |= dict.fromkeys(range(before, len(self._environment.guards)), getattr(func, "__name__", ""))
+        return result
+
+    def conditions(self, names: Names) -> tuple[Expr, ...]:
+        """What the trace took for granted, beyond that no size is 0 or 1."""
+        if fixed := [names[each] for each in names if self._environment.replace(each).is_Integer]:
+            raise InputError(
+                f"the function fixes the run-time size {fixed[0]}, as len(x) and a loop over it do; use x.shape"
+            )
+        conditions = []
+        for number, guard in enumerate(guard.expr for guard in self._environment.guards):
+            asker, kind = self._askers.get(number), type(guard).__name__
+            if not guard.free_symbols & set(names) or (
+                asker is not None and (asker.startswith("conv") or kind == "Unequality")
+            ):
+                continue
+            # Where a slice ends just at the end, clipping it and not clipping it agree.
+            conditions.append(_condition(guard, names, loosely=asker in ("__getitem__", "narrow")))
+        return tuple(conditions)
+
+
+def _condition(guard: Any, names: Names, loosely: bool) -> Expr:
+    kind = type(guard).__name__
+    if kind in ("And", "Or"):
+        parts = (_condition(part, names, loosely) for part in guard.args)
+        return functools.reduce(operator.and_ if kind == "And" else operator.or_, parts)
+    if kind not in _RELATIONS:
+        raise InputError(f"the function assumes {guard} of its run-time sizes, which cannot be checked")
+    return _RELATIONS[kind.removeprefix("Strict") if loosely else kind](*(size_of(side, names) for side in guard.args))
+
+
+def size_of(expression: Any, names: Names) -> Size:
+    if expression.is_Integer:
+        return int(expression)
+    if expression in names:
+        return names[expression]
+    kind, parts = type(expression).__name__, [size_of(part, names) for part in expression.args]
+    if kind in ("Add", "Mul"):
+        return sum(parts) if kind == "Add" else math.prod(parts)
+    if kind in ("Pow", "PowByNatural") and isinstance(parts[1], int) and parts[1] > 0:
+        return math.prod([parts[0]] * parts[1])
+    if kind in _FUNCTIONS and len(parts) == 2:
+        return index_atom(_FUNCTIONS[kind], *parts)
+    raise InputError(f"the size {expression} depends on the data, or is too irregular")
