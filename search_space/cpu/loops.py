@@ -163,7 +163,7 @@ class LoopSpace(StepSpace):
 
     def _access_work(self, found: Access, vector: str, block: str | None) -> float:
         """In cycles for one vector."""
-        step = stride(found.offset, vector)
+        step = stride(access.once_a_vector(found.offset, vector, self.lanes), vector)
         if step in (0, 1):
             return 0.5 + found.write
         if step == 2 or (not found.write and (step == -1 or transposable(found, vector, block))):

@@ -6,9 +6,23 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tilewright.search_space.operators.base import DTYPE_BYTES
-from tilewright.search_space.programs.expressions import Expr, Size, exact_quotient, nodes, polynomial, terms_of
+from tilewright.search_space.programs.expressions import (
+    Expr,
+    Size,
+    exact_quotient,
+    index_atom,
+    nodes,
+    polynomial,
+    rewrite,
+    substitute,
+    terms_of,
+    variable,
+)
+
+FIRST_LANE = "first_lane"
 
 
 @dataclass(frozen=True)
@@ -60,6 +74,22 @@ def contiguous_axis(access: Access, axes: Iterable[str]) -> tuple[str, Size] | N
                 if (tile := tiling(polynomial([(atoms, 1)]), axis)) is not None:
                     return axis, tile
     return None
+
+
+def _steady_divisions(item: Any, axis: str, lanes: int) -> list[Expr]:
+    """The divisions that cannot change within an aligned vector along `axis`."""
+    divisions = (n for n in nodes(item) if n.op == "quotient" and isinstance(n.args[1], int) and axis in n.variables)
+    alone = (
+        n for n in divisions if isinstance(step := stride(n.args[0], axis), int) and n.args[0] == step * variable(axis)
+    )
+    return [n for n in alone if (step := stride(n.args[0], axis)) and step > 0 and n.args[1] % (step * lanes) == 0]
+
+
+def once_a_vector(item: Any, axis: str, lanes: int) -> Any:
+    """`item` with those divisions taken at the vector's first place, the variable `FIRST_LANE`."""
+    steady = _steady_divisions(item, axis, lanes)
+    moved = {n: index_atom("quotient", substitute(n.args[0], {axis: variable(FIRST_LANE)}), n.args[1]) for n in steady}
+    return rewrite(item, lambda node: node, moved) if moved else item
 
 
 def common_split(*shapes: Sequence[int]) -> tuple[int, ...] | None:

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilewright.search_space.programs.expressions import DTYPES, Expr, Index, nodes, polynomial
+from tilewright.search_space.programs.expressions import DTYPES, OPERATIONS, TENSORS, Expr, Index, nodes, polynomial
+
+# A program's loads are clamped to their tensors. A loop nest's flat reads and writes are not, so data has none.
+_NODES = {*OPERATIONS, *TENSORS, "const", "var", "sym", "load", "cast", "select", "index", "negative", "checked"}
+_NODES |= {"quotient", "remainder", "least", "most", "clamp"}
 
 
 def to_data(item: tuple[Any, ...]) -> list[Any]:
@@ -32,7 +36,7 @@ def from_data(data: list[Any]) -> Any:
         return tuple(map(decoded, part)) if isinstance(part, list) else part
 
     for op, dtype, *args in data[:-1]:
-        if dtype not in DTYPES:
-            raise ValueError(f"unknown dtype {dtype!r}")
+        if dtype not in DTYPES or op not in _NODES:
+            raise ValueError(f"unknown node {op!r} of dtype {dtype!r}")
         made.append(Expr(op, dtype, *decoded(args)))
     return decoded(data[-1])

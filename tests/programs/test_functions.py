@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import tilewright as tw
 from tilewright import lowering
+from tilewright.ops import registry
 from tilewright.schedules.definitions.program import define
 from tilewright.search_space.programs.nests import Attention, Nest, Product
 
@@ -241,6 +242,12 @@ def test_the_same_graph_is_the_same_operator():
     assert op == tw.ops.from_function(second, [x + 1 for x in inputs])
     assert op.key != tw.ops.from_function(lambda x, y: x.softmax(0) * y, inputs).key
     assert op.key != tw.ops.from_function(first, (randn(9, 4).t(), randn(9))).key
+
+
+def test_a_records_copy_of_a_program_cannot_reach_outside_its_tensors():
+    data = json.loads(json.dumps(tw.ops.from_function(torch.neg, [randn(3)]).to_dict()).replace('"load"', '"read"'))
+    with pytest.raises(tw.InputError, match="unknown node 'read'"):
+        registry.operator_from(data)
 
 
 WEIGHT = randn(3)

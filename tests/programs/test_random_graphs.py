@@ -3,10 +3,9 @@
 import math
 import random
 
+import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.measure.check import check
@@ -116,7 +115,8 @@ def compare(seed, kernel_of):
     try:
         op = tw.ops.from_function(function, inputs, dynamic=dynamic)
     except tw.InputError as error:
-        assert has_complex and "complex" in str(error)  # it has arithmetic, sums and products alone
+        # Complex numbers have arithmetic, sums and products alone, and a view may fix a run-time size.
+        assert (has_complex and "complex" in str(error)) or (dynamic and "fixes the run-time size" in str(error))
         return
     kernel, program = kernel_of(op, rng), op.program
     named = {operand.name: x for operand, x in zip(program.inputs, inputs, strict=True)}
@@ -135,7 +135,8 @@ def compare(seed, kernel_of):
     check(kernel, registry.tensor_side(op).cases(op.sizes[-1], torch.Generator().manual_seed(0))[1], None)
 
 
-@settings(max_examples=120)
-@given(st.integers(0, 2**32))
-def test_random_graphs_match_eager(kernel_of, seed):
-    compare(seed, kernel_of)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("first", range(0, 120, 20))
+def test_random_graphs_match_eager(kernel_of, first):
+    for seed in range(first, first + 20):
+        compare(seed, kernel_of)

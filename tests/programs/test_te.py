@@ -47,6 +47,16 @@ def test_transposes_broadcasts_and_reductions_over_any_axes(kernel_of):
     assert_close(kernel_of(tw.ops.from_te([x, bias, turned, least]))(*inputs), expected)
 
 
+@pytest.mark.parametrize("length", [640, 1000])
+def test_a_division_that_steps_once_in_a_tile(kernel_of, length):
+    scales, x = te.placeholder((16,)), te.placeholder((length,))
+    op = tw.ops.from_te(
+        [scales, x, te.compute((length,), lambda p: scales[32 * p // 2048] * x[p] + scales[p % 32 // 2])]
+    )
+    (a, b), p = (randn(16), randn(length)), torch.arange(length)
+    assert_close(kernel_of(op)(a, b), a[p // 64] * b + a[p % 32 // 2])
+
+
 def test_a_padded_convolution_is_recognised_as_a_contraction(space_of, build):
     x, weight = te.placeholder((8, 14, 14)), te.placeholder((32, 8, 3, 3))
     c, a, b = (te.reduce_axis((0, extent)) for extent in (8, 3, 3))

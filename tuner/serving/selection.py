@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections import defaultdict
@@ -87,12 +86,11 @@ def tuned_here(db: Path) -> list[tuple[str | None, Operator]]:
 def _candidates(op: Operator, db: Path) -> tuple[list[Selection], int]:
     """For each machine, thread count and layout, the best records that can run here."""
     groups: dict[tuple[str, int, str], dict[int, Choice]] = defaultdict(dict)
-    # A record's own copy of a program may have been lowered by an older release.
-    unusable, spaces = 0, functools.cache(lambda workload: registry.space_of(dataclasses.replace(workload, op=op)))
+    unusable, spaces = 0, functools.cache(registry.space_of)
     with Store(db) as database:
         for key in database.keys_of(op.key):
             for record in database.standings(key):
-                choice = choice_of(record, spaces)
+                choice = choice_of(record, op, spaces)
                 if choice is None or record.key != key or not choice.space.flags(choice.knobs) <= detect().flags:
                     unusable += 1
                     continue
@@ -101,17 +99,24 @@ def _candidates(op: Operator, db: Path) -> tuple[list[Selection], int]:
     return [Selection(choices, hardware, threads) for (hardware, threads, _), choices in groups.items()], unusable
 
 
-def space_of(record: Record, spaces: Callable[[Workload], Space] = registry.space_of) -> Space:
-    op = registry.operator_from(record.operator)
+Spaces = Callable[[Workload], Space]
+
+
+def space_of(record: Record, op: Operator | None = None, spaces: Spaces = registry.space_of) -> Space:
+    """`op` replaces the record's own operator, whose program an older release may have lowered."""
+    op = op or registry.operator_from(record.operator)
     if record.size not in op.sizes:
         raise InputError(f"{op} has no size {record.size}")
-    return spaces(Workload(op, record.size, Hardware.from_dict(record.hardware), record.threads))
+    try:
+        return spaces(Workload(op, record.size, Hardware.from_dict(record.hardware), record.threads))
+    except (AttributeError, LookupError, TypeError) as error:  # a program that was altered
+        raise InputError(f"the operator of record {record.id} makes no sense: {error!r}") from None
 
 
-def choice_of(record: Record, spaces: Callable[[Workload], Space] = registry.space_of) -> Choice | None:
+def choice_of(record: Record, op: Operator | None = None, spaces: Spaces = registry.space_of) -> Choice | None:
     """What a record means to this release, or None if it names no candidate."""
     try:
-        space = space_of(record, spaces)
+        space = space_of(record, op, spaces)
     except InputError:
         return None
     knobs = space.adopt(record.knobs, record.knobs_version)

@@ -108,8 +108,8 @@ class _Product:
                         sweep_rows(finishing, self.axes, "m", rows, "n", columns, self.width, self.effects)
         if not self.by_tile:
             rows, longest = (first_row, let(minimum(tiles[1] * self.rows, self.m))), self.grid.block_m * self.rows
-            # The rows start anywhere, so their extent must not suggest whole vectors.
-            axes = {**self.axes, "m": symbol("m.stop")}
+            # The rows start anywhere, which a sweep is told by not being given their extent.
+            axes = {name: extent for name, extent in self.axes.items() if name != "m"}
             sweep_rows(scope.at(**{"m.start": first_row}), axes, "n", columns, "m", rows, longest, self.effects)
 
     def _packed(self, scope: Scope, panel: Expr, begin: Expr) -> tuple[Memory, Expr]:

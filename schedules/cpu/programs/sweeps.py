@@ -11,7 +11,7 @@ from tilewright.schedules.cpu.programs.values import Scope, Values
 from tilewright.search_space.cpu.blocking import round_up
 from tilewright.search_space.cpu.loops import transposable
 from tilewright.search_space.programs import expressions as source
-from tilewright.search_space.programs.access import Access, stride
+from tilewright.search_space.programs.access import FIRST_LANE, Access, once_a_vector, stride
 from tilewright.search_space.programs.expressions import HALVES, cast, nodes, rewrite, symbol, variable
 from tilewright.search_space.programs.nests import Axes, read
 from tilewright.search_space.programs.simplify import bounds, ranges_of, simplify
@@ -49,11 +49,17 @@ def _write_pairs(values: Values, even: source.Expr, odd: source.Expr) -> None:
 def sweep(
     scope: Scope, axes: Axes, axis: str, span: Span, effects: Effects, unroll: int, visit: Visit = write_all
 ) -> None:
-    """Visit the span a vector at a time. It must start at a multiple of the lanes, and end at one or at
-    the axis's end. `axes` has the extents of all variables."""
+    """Visit the span a vector at a time. `axes` has the extents of all variables. If it has the axis's own,
+    the span must start at a multiple of the lanes, and end at one or at the axis's end."""
     lanes, segments = scope.lanes, _segments(axes, axis, tuple(effects))
-    whole = len(segments) == 1 and isinstance(axes[axis], int) and axes[axis] % lanes == 0
+    aligned = len(segments) == 1 and axis in axes
+    whole = aligned and isinstance(axes[axis], int) and axes[axis] % lanes == 0
+
+    def at(place: Expr, count: Expr = None) -> Values:
+        return Values(scope.at(**{axis: place, FIRST_LANE: place}), axis, count)
+
     for low, high, own in segments:
+        own = once_a_vector(own, axis, lanes) if aligned else own
         start = let(maximum(span[0], low) if low else span[0])
         length = let((span[1] if high is None else minimum(span[1], high)) - start)
         length = let(maximum(length, 0)) if len(segments) > 1 else length
@@ -62,14 +68,14 @@ def sweep(
         if not (isinstance(rounds, int) and rounds == 0):
             with loop(0, rounds) as number:
                 for copy in range(unroll):
-                    visit(Values(scope.at(**{axis: number * (unroll * lanes) + start + copy * lanes}), axis), own, copy)
+                    visit(at(number * (unroll * lanes) + start + copy * lanes), own, copy)
         if unroll > 1 and not (isinstance(vectors, int) and vectors % unroll == 0):
             with loop(rounds * unroll, vectors) as number:
-                visit(Values(scope.at(**{axis: number * lanes + start}), axis), own, 0)
+                visit(at(number * lanes + start), own, 0)
         rest = 0 if whole else let(length & (lanes - 1))
         if not (isinstance(rest, int) and rest == 0):
             with when(rest > 0):
-                visit(Values(scope.at(**{axis: vectors * lanes + start}), axis, rest), own, 0)
+                visit(at(vectors * lanes + start, rest), own, 0)
 
 
 def _segments(axes: Axes, axis: str, effects: tuple[source.Expr, ...]) -> list[tuple[int, int | None, Effects]]:
@@ -82,9 +88,9 @@ def _segments(axes: Axes, axis: str, effects: tuple[source.Expr, ...]) -> list[t
         for gap in (threshold - end for threshold in thresholds for end in ends or ()):
             if isinstance(gap, int) and isinstance(step, int):
                 cuts.add(-(-gap // step) if step > 0 else gap // step + 1)
-    extent = axes[axis]
+    extent = axes.get(axis)
     inside = sorted(cut for cut in cuts if cut > 0 and not (isinstance(extent, int) and cut >= extent))
-    if not 0 < len(inside) < _MOST_SEGMENTS:
+    if extent is None or not 0 < len(inside) < _MOST_SEGMENTS:
         return [(0, None, effects)]
     return [
         (low, high, simplify(effects, {**ranges, axis: (low, (high or extent) - 1)}))
