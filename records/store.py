@@ -106,6 +106,12 @@ class Store:
             raise connection.corrupt(self.path, "a run's operator is missing from the workloads")
         return keys
 
+    def operators(self, hardware: str) -> list[dict[str, Any]]:
+        """The identifying fields of each operator that was measured on this hardware."""
+        rows = self.query("SELECT DISTINCT operator FROM workloads WHERE hardware = ? ORDER BY operator", hardware)
+        with self._decoding("an operator"):
+            return [dict(json.loads(operator)) for (operator,) in rows]
+
     def keys_of(self, operator: str) -> list[Key]:
         rows = self.query("SELECT operator, size, hardware, threads FROM workloads WHERE operator = ?", operator)
         return [Key(*row) for row in rows]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 
@@ -40,6 +40,11 @@ def printable_lines(value: object) -> str:
 
 
 def print_table(rows: Sequence[Mapping[str, Any]], *, stderr: bool = False) -> None:
+    for line in table(rows):
+        print(line, file=sys.stderr if stderr else sys.stdout)
+
+
+def table(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     """Aligned columns, a row on a line so that it can be searched. Columns with no value are left out."""
     columns = [name for name in (rows[0] if rows else ()) if any(row[name] is not None for row in rows)]
     cells = [
@@ -49,7 +54,7 @@ def print_table(rows: Sequence[Mapping[str, Any]], *, stderr: bool = False) -> N
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     for line in cells if rows else ():
         padded = (cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True))
-        print("  ".join(padded).rstrip(), file=sys.stderr if stderr else sys.stdout)
+        yield "  ".join(padded).rstrip()
 
 
 def _width(cell: str) -> int:

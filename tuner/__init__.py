@@ -9,7 +9,12 @@ from tilewright.errors import DatabaseError, Error, InputError, NotTuned, Tuning
 
 if TYPE_CHECKING:
     from tilewright import lowering, ops, records
+    from tilewright.frontend.checkpoints import load_quantized, save_quantized
+    from tilewright.frontend.compiled import compile, refresh
+    from tilewright.frontend.explaining import explain
     from tilewright.frontend.quantized_linear import QuantizedLinear
+    from tilewright.frontend.quantizing import quantize
+    from tilewright.frontend.tuning import tune_model
     from tilewright.ops.quantized_weight import QuantizedWeight
     from tilewright.search.tuning import tune
     from tilewright.search_space.operators.base import Dynamic
@@ -29,13 +34,20 @@ __all__ = [
     "TuningError",
     "WeightFormat",
     "check_records",
+    "compile",
+    "explain",
     "export",
     "kernel_source",
     "load",
+    "load_quantized",
     "lowering",
     "ops",
+    "quantize",
     "records",
+    "refresh",
+    "save_quantized",
     "tune",
+    "tune_model",
 ]
 
 # Loaded on first use, so that the command line starts at once.
@@ -49,6 +61,13 @@ _HOMES = {
     "kernel_source": "serving.inspection",
     "load": "serving.loading",
     "tune": "search.tuning",
+    "tune_model": "frontend.tuning",
+    "compile": "frontend.compiled",
+    "refresh": "frontend.compiled",
+    "explain": "frontend.explaining",
+    "quantize": "frontend.quantizing",
+    "load_quantized": "frontend.checkpoints",
+    "save_quantized": "frontend.checkpoints",
 }
 
 

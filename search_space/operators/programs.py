@@ -55,7 +55,7 @@ class Origin:
     scheduled: Callable[[Mapping[str, Any]], str] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Traced(ProgramOperator):
     """Made by `tilewright.ops.from_function`. `digest` is a hash of the ATen graph, so records outlive
     a change to how it is lowered, and `text` names its operators."""
@@ -64,9 +64,15 @@ class Traced(ProgramOperator):
 
     digest: str
     text: str
-    definition: Program = field(compare=False, repr=False)
-    graph: Any = field(default=None, compare=False, repr=False)  # the ATen graph as data, for the baseline
-    origin: Origin | None = field(default=None, compare=False, repr=False)
+    definition: Program = field(repr=False)
+    graph: Any = field(default=None, repr=False)  # the ATen graph as data, for the baseline
+    origin: Origin | None = field(default=None, repr=False)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Traced) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
 
     @property
     def program(self) -> Program:
@@ -105,14 +111,32 @@ class Traced(ProgramOperator):
         return f"{self.family}({self.text}; {self._identity['inputs']})"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Grouped(Traced):
+    """A fused group of a model. Its `digest` leaves the shapes out, so a graph at other sizes finds it.
+    `layouts` has its operands' orders in memory."""
+
+    family: ClassVar[str] = "group"
+
+    layouts: str = ""
+
+    @property
+    def _identity(self) -> dict[str, Any]:
+        return {**super()._identity, "layouts": self.layouts}
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        return replace(super().from_fields(fields), layouts=str(fields.get("layouts")))
+
+
+@dataclass(frozen=True, eq=False)
 class Described(Traced):
     """Made by `tilewright.ops.from_te` and `from_tir`. `digest` is a hash of its structure."""
 
     family: ClassVar[str] = "te"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Scheduled(Described):
     """TE or TIR with a user's own knobs and schedule. Only a process that has the schedule can build it."""
 

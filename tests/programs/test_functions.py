@@ -244,6 +244,11 @@ def test_the_same_graph_is_the_same_operator():
     assert op.key != tw.ops.from_function(first, (randn(9, 4).t(), randn(9))).key
 
 
+def test_operators_that_are_tuned_at_other_sizes_differ():
+    short, long = (tw.ops.from_function(torch.neg, [randn(3)], dynamic={0: {0: tw.Dynamic(n)}}) for n in (8, 64))
+    assert len({short, long}) == 2
+
+
 def test_a_records_copy_of_a_program_cannot_reach_outside_its_tensors():
     data = json.loads(json.dumps(tw.ops.from_function(torch.neg, [randn(3)]).to_dict()).replace('"load"', '"read"'))
     with pytest.raises(tw.InputError, match="unknown node 'read'"):

@@ -38,13 +38,13 @@ def test_axes_are_scored_by_the_bytes_that_they_move_contiguously():
 
 def test_a_group_is_put_on_axes_that_all_its_nodes_accept():
     x, rows, columns = (
-        Operand.dense(name, shape, "float32") for name, shape in (("x", (24,)), ("a", (12,)), ("b", (2,)))
+        Operand.dense(name, shape, "float32") for name, shape in (("x", (72,)), ("a", (12,)), ("b", (6,)))
     )
-    tall = tensors.compute((12, 2), lambda i, j: x.tensor[2 * i + j] + rows.tensor[i])
-    wide = tensors.compute((2, 12), lambda i, j: x.tensor[12 * i + j] * columns.tensor[i])
-    outputs = Operand.dense("y", (12, 2), "float32"), Operand.dense("z", (2, 12), "float32")
+    tall = tensors.compute((12, 6), lambda i, j: x.tensor[6 * i + j] + rows.tensor[i])
+    wide = tensors.compute((6, 12), lambda i, j: x.tensor[12 * i + j] * columns.tensor[i])
+    outputs = Operand.dense("y", (12, 6), "float32"), Operand.dense("z", (6, 12), "float32")
     (nest,) = plan(Program((x, rows, columns), outputs, (tall, wide)), 1).steps
-    assert tuple(nest.axes.values()) == (2, 6, 2)
+    assert tuple(nest.axes.values()) == (6, 2, 6)
 
 
 def random_index(rng, depth):

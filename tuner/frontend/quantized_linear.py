@@ -5,15 +5,17 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import secrets
 import threading
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from tilewright import ops
-from tilewright.errors import InputError
-from tilewright.ops import code_packing
+from tilewright.errors import Error, InputError
+from tilewright.ops import code_packing, registry
 from tilewright.ops.expecting import expect
 from tilewright.ops.quantized_weight import QuantizedWeight, checked_weight
 from tilewright.runtime import dlpack
@@ -27,6 +29,7 @@ STATE_VERSION = 1
 _STATE = ("format", "codes", "scales", "zeros", "order", "bias")
 _SIZES = Dynamic(1, 16, 128)
 _BINDING = threading.Lock()
+_OWNERS: weakref.WeakValueDictionary[int, QuantizedLinear] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,11 @@ class QuantizedLinear(torch.nn.Module):
         return None if self._bias is None else self._bias.clone()
 
     def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+        if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+            return torch.ops.tilewright.quantized_linear(x.detach(), self._handle, self._described, residual if residual is None else residual.detach())
+        return self._run(x, residual)
+
+    def _run(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
         state = self._state
         layer = (state if isinstance(state, _Bound) else self._bind()).layer
         return layer(x) if residual is None else layer(x, residual)
@@ -98,6 +106,17 @@ class QuantizedLinear(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_state": self.weight, "_compiled_call_impl": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._renew_handle()
+
+    def _renew_handle(self) -> None:
+        """In a graph, this tensor stands for the module and its present weight."""
+        self._described, number = json.dumps(self.op.to_dict()), secrets.randbits(63)
+        with torch.inference_mode(False):
+            self._handle = torch.tensor(number, device="cpu")
+        _OWNERS[number] = self
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _bind(self, kernel: Kernel | None = None) -> _Bound:
@@ -121,6 +140,7 @@ class QuantizedLinear(torch.nn.Module):
             if (bias.isinf() & given.isfinite()).any():
                 raise InputError(f"bias is too large for {op.out_dtype}")
         self.op, self._state, self._bias = op, weight, bias if isinstance(bias, torch.Tensor) else None
+        self._renew_handle()
         if kernel is not None and kernel.op == op:
             self._bind(kernel)
 
@@ -162,6 +182,24 @@ class QuantizedLinear(torch.nn.Module):
                 raise InputError(f"it loads whole or not at all, and {', '.join(missing)} is missing")
         except InputError as error:
             error_msgs.append(f"{prefix.rstrip('.') or 'QuantizedLinear'}: {error}")
+
+
+def owner_of(handle: torch.Tensor) -> QuantizedLinear:
+    if (owner := _OWNERS.get(int(handle))) is None:
+        raise Error("this graph was traced from a QuantizedLinear that no longer exists")
+    return owner
+
+
+@torch.library.custom_op("tilewright::quantized_linear", mutates_args=())
+def _traced(x: torch.Tensor, handle: torch.Tensor, op: str, residual: torch.Tensor | None) -> torch.Tensor:
+    result: torch.Tensor = owner_of(handle)._run(x, residual)
+    return result
+
+
+@_traced.register_fake
+def _result(x: torch.Tensor, handle: torch.Tensor, op: str, residual: torch.Tensor | None) -> torch.Tensor:
+    output = registry.operator_from(json.loads(op)).output
+    return x.new_empty(output.shape_at(*x.shape[:-1]), dtype=getattr(torch, output.dtype))
 
 
 def _copied(weight: QuantizedWeight) -> QuantizedWeight:

@@ -10,7 +10,7 @@ DISTRIBUTIONS = ("normal", "uniform", "integers", "zeros", "ones")
 WEIGHTS = ("auto", "cold", "warm")
 
 # Below this, a weight takes less time to fetch than the call takes to make.
-_SMALLEST_COLD_BYTES = 64 << 10
+SMALLEST_COLD_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -31,4 +31,4 @@ def is_cold(op: Operator, size: int, weights: str) -> bool:
     if weights != "auto":
         return weights == "cold"
     constants = constant_bytes(op)
-    return constants >= _SMALLEST_COLD_BYTES and op.flops(size) <= op.memory_bound_intensity * constants
+    return constants >= SMALLEST_COLD_BYTES and op.flops(size) <= op.memory_bound_intensity * constants

@@ -50,6 +50,7 @@ FAMILIES = {
     "conv2d": Family("named:Conv2d", *_PROGRAM, "programs:Conv2dTensors"),
     "attention": Family("named:Attention", *_PROGRAM, "programs:AttentionTensors"),
     "function": Family("programs:Traced", *_PROGRAM, "programs:ProgramTensors"),
+    "group": Family("programs:Grouped", *_PROGRAM, "programs:ProgramTensors"),
     "te": Family("programs:Described", *_PROGRAM, "programs:ProgramTensors"),
     "scheduled": Family("programs:Scheduled", "scheduled:ScheduledSpace", None, "programs:ProgramTensors"),
 }

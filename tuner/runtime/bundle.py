@@ -23,6 +23,7 @@ class Binary:
     size: int
     knobs: Knobs
     library: str
+    timing: Sequence[float] = ()  # its seconds and torch's, when it was tuned
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class Variant:
     size: int
     knobs: Knobs
     address: int
+    timing: Sequence[float] = ()  # its seconds and torch's, when it was tuned
 
 
 class Kernel:
@@ -117,9 +118,12 @@ class Kernel:
         dlpack.deliver(result, target)
         return out
 
+    def _variant(self, size: int) -> Variant:
+        return next((v for v in self._variants if v.size >= size), self._variants[-1])
+
     def _call(self, size: int, tensors: Sequence[Any]) -> int:
         """Run the code for `size`, and return its address."""
-        address = next((v for v in self._variants if v.size >= size), self._variants[-1]).address
+        address = self._variant(size).address
         try:
             self._launcher.call(address, size, *tensors)
         except (MemoryError, RuntimeError) as error:

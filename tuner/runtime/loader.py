@@ -25,7 +25,7 @@ _TORCH_THREAD_COUNT = "_ZN2at15get_num_threadsEv"
 
 
 class Launcher:
-    """The native half of the runtime. invoke.c describes the three functions."""
+    """The native half of the runtime. invoke.c and tape.c describe its functions."""
 
     def __init__(self, path: Path) -> None:
         self._library = library = _open(path)
@@ -38,6 +38,8 @@ class Launcher:
         library.tilewright_functions.restype = ctypes.py_object
         functions = library.tilewright_functions(*map(ctypes.py_object, self._borrowed))
         self.call, self.signature, self.make_layer = functions
+        # Unlike the library's own functions, this one is called without the GIL.
+        self.replay = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)(("tilewright_replay", library))
 
     def open_kernel(self, path: Path) -> int:
         """The address of its entry point, which takes the size, the packed constants, the other inputs

@@ -13,7 +13,7 @@ from pathlib import Path
 from tilewright.errors import TuningError
 from tilewright.runtime import cache
 
-LAUNCHER_SOURCES = [Path(__file__).with_name(name) for name in ("launcher.c", "invoke.c")]
+LAUNCHER_SOURCES = [Path(__file__).with_name(name) for name in ("launcher.c", "invoke.c", "tape.c")]
 
 
 def compiler() -> list[str]:

@@ -8,7 +8,7 @@ import numbers
 import os
 import secrets
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, overload
@@ -31,6 +31,7 @@ DEFAULT_TRIALS = 64
 # The share of a search's time that is kept for its final round.
 _FINAL_SHARE = 0.25
 _FINAL_SECONDS = 6.0
+_SHORTEST_FINAL = 0.2
 _LONGEST_TIMEOUT = 86400
 _FAILURES_SHOWN = 10
 
@@ -129,21 +130,37 @@ def tune_named(ops: list[tuple[str | None, Operator]], db: str | os.PathLike[str
     for op in distinct:
         refuse_oversized(op)
     toolchain.compiler()
-    with pool.workers() as workers, cache.scratch() as folder:
+    with cache.scratch() as folder:
         given = {op: _save_inputs(op, options.inputs, Path(folder, f"{i}.pt")) for i, op in enumerate(distinct)}
-        with Store(db, write=True) as database, display.Progress(options.progress) as progress:
-            workers.start(len(workers.builders))
-            session = _Session(workers, database, options, progress, deadline)
-            todo = [(op, size) for op in distinct for size in op.sizes]
-            for number, (op, size) in enumerate(todo):
-                session.search(op, size, names[op], given[op], left=len(todo) - number)
+        with open_session(db, options, deadline) as session:
+            jobs = [Job(op, size, names[op], options.weights, given[op]) for op in distinct for size in op.sizes]
+            for left, job in zip(range(len(jobs), 0, -1), jobs, strict=True):
+                session.search(job, session.trials, (deadline - time.monotonic()) / left, left)
     if session.failures:
-        shown, rest = session.failures[:_FAILURES_SHOWN], len(session.failures) - _FAILURES_SHOWN
+        shown, rest = list(session.failures.values())[:_FAILURES_SHOWN], len(session.failures) - _FAILURES_SHOWN
         raise TuningError("\n".join(shown) + (f"\nand {rest} more" if rest > 0 else ""))
     return [Result(op, session.best[op], tuple(session.written[op])) for _, op in ops]
 
 
-class _Session:
+@dataclass(frozen=True)
+class Job:
+    """An operator at one size. `given` is a file of the caller's tensors."""
+
+    op: Operator
+    size: int
+    name: str | None
+    weights: str
+    given: str | None = None
+
+
+@contextlib.contextmanager
+def open_session(db: str | os.PathLike[str], options: Options, deadline: float) -> Iterator[Session]:
+    with pool.workers() as workers, Store(db, write=True) as database, display.Progress(options.progress) as progress:
+        workers.start(len(workers.builders))
+        yield Session(workers, database, options, progress, deadline)
+
+
+class Session:
     def __init__(
         self,
         workers: pool.Pool,
@@ -159,37 +176,40 @@ class _Session:
         self.run = secrets.token_hex(6)
         self.best: dict[Operator, dict[int, Record]] = {}
         self.written: dict[Operator, list[Record]] = {}
-        self.failures: list[str] = []
+        self.failures: dict[Operator, str] = {}
 
-    def search(self, op: Operator, size: int, name: str | None, given: str | None, left: int) -> None:
+    def search(self, job: Job, trials: int, share: float, left: int) -> Record | None:
+        """Search for about `share` seconds, up to `trials` in all, and return the best record. `left`
+        counts the jobs to come, with this one."""
+        op, size = job.op, job.size
         space = registry.space_of(Workload(op, size, detect(), self.threads))
         self.written.setdefault(op, [])
         try:
-            tried = self._explore(space, name, given, left) if time.monotonic() < self.deadline else []
+            tried = self._explore(space, job, trials, share, left) if time.monotonic() < self.deadline else []
         except TuningError as error:
-            self.failures.append(str(error))
-            return
+            self.failures.setdefault(op, str(error))
+            return None
         standings = self.database.standings(registry.key_of(space.workload))
         if best := next((r for r in standings if space.adopt(r.knobs, r.knobs_version)), None):
             self.best.setdefault(op, {})[size] = best
         else:
-            self.failures.append(self._why_none(space, tried))
+            self.failures.setdefault(op, self._why_none(space, tried))
+        return best
 
-    def _explore(self, space: Space, name: str | None, given: str | None, left: int) -> list[Record]:
-        """Search within an even share of the time that is left, and return all the trials so far."""
+    def _explore(self, space: Space, job: Job, trials: int, share: float, left: int) -> list[Record]:
+        """Returns all the trials so far."""
         from tilewright.search.loop import Search  # XGBoost loads while the workers start
 
-        op, size, options, start = space.workload.op, space.workload.size, self.options, time.monotonic()
+        op, size, name, options, start = job.op, job.size, job.name, self.options, time.monotonic()
         distribution = options.inputs if isinstance(options.inputs, str) else "given"
-        conditions = Conditions(distribution, is_cold(op, size, options.weights), int(options.seed), given)
-        share = (self.deadline - start) / left
+        conditions = Conditions(distribution, is_cold(op, size, job.weights), int(options.seed), job.given)
         with open_bench(self.workers, space, conditions, self.deadline, options.timeout) as bench:
             search = Search(bench, self.database, self.run, name, conditions.seed, self.progress.advance)
-            self.progress.begin(name or str(op), size if op.dynamic else None, len(search.trials), self.trials, left)
+            self.progress.begin(name or str(op), size if op.dynamic else None, len(search.trials), trials, left)
             with contextlib.suppress(OutOfTime):
-                search.explore(self.trials, start + share - min(_FINAL_SHARE * share, _FINAL_SECONDS))
+                search.explore(trials, start + share - min(_FINAL_SHARE * share, _FINAL_SECONDS))
                 if not search.settled():
-                    search.conclude(start + share)
+                    search.conclude(max(start + share, time.monotonic() + _SHORTEST_FINAL))
         self.written[op] += search.written
         return search.trials
 

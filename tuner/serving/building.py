@@ -26,7 +26,7 @@ def entry_for(selection: Selection) -> bundle.Entry:
         flags=sorted({flag for choice in choices.values() for flag in choice.space.flags(choice.knobs)}),
         layout=first.space.layout(first.knobs),
         launcher=toolchain.launcher().name,
-        binaries=[bundle.Binary(size, c.knobs, _library(c).name) for size, c in sorted(choices.items())],
+        binaries=[bundle.Binary(size, c.knobs, _library(c).name, c.timing) for size, c in sorted(choices.items())],
         fallback=selection.fallback,
     )
 

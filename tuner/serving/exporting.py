@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from tilewright.errors import InputError
 from tilewright.measure.pool import thread_count
@@ -17,16 +18,26 @@ from tilewright.serving.building import entry_for
 
 
 def export(
-    ops: Operator | Iterable[Operator] | Mapping[str, Operator],
+    ops: Operator | Iterable[Operator] | Mapping[str, Operator] | Callable[..., Any],
     path: str | os.PathLike[str],
-    db: str | os.PathLike[str] = "tuning.db",
+    db: str | os.PathLike[str] | None = None,
     *,
     threads: int | None = None,
 ) -> Path:
     """Write the kernels that `load` would serve into the folder `path`, for `load(op, bundle=path)`.
 
     An existing bundle is added to, so one folder can hold several machines and thread counts.
+
+    Args:
+        ops: Operators, or a model from `tilewright.compile`.
+        db, threads: Default: the model's own; else tuning.db, and torch's current count.
     """
+    if of_model := getattr(getattr(ops, "forward", ops), "tuned_operators", None):
+        ops, own_db, own_threads = of_model()
+        db, threads = own_db if db is None else db, own_threads if threads is None else threads
+    elif callable(ops):
+        raise InputError("only a model from tilewright.compile can be exported")
+    db = "tuning.db" if db is None else db
     folder, threads = path_of("path", path), thread_count(threads)
     distinct = dict.fromkeys(op for _, op in registry.named_operators(ops))
     if not distinct:

@@ -54,7 +54,7 @@ def load(
     if entry.fallback:
         warnings.warn(entry.fallback, stacklevel=2)
     launcher = loader.open_launcher(folder / entry.launcher)
-    variants = [Variant(b.size, b.knobs, launcher.open_kernel(folder / b.library)) for b in entry.binaries]
+    variants = [Variant(b.size, b.knobs, launcher.open_kernel(folder / b.library), b.timing) for b in entry.binaries]
     return kernel_for(op, launcher, variants, entry.layout, entry.threads, entry.fallback)
 
 

@@ -23,6 +23,7 @@ from tilewright.search_space.space import Knobs, Space, Workload
 class Choice:
     space: Space
     knobs: Knobs
+    timing: tuple[float, ...] = ()  # the record's seconds, and torch's
 
 
 @dataclass(frozen=True)
@@ -120,4 +121,5 @@ def choice_of(record: Record, op: Operator | None = None, spaces: Spaces = regis
     except InputError:
         return None
     knobs = space.adopt(record.knobs, record.knobs_version)
-    return None if knobs is None else Choice(space, knobs)
+    timing = (record.seconds, record.baseline_seconds) if record.seconds and record.baseline_seconds else ()
+    return None if knobs is None else Choice(space, knobs, timing)

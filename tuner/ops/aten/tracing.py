@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -92,6 +93,12 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
     return [next(ordered) if axis in own else axis for axis in range(tensor.ndim)]
 
 
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    more = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
+    return {**core_aten_decompositions(), **more}
+
+
 def _as_tensors(examples: Sequence[Any]) -> list[torch.Tensor]:
     kinds = {int: torch.int64, float: torch.float64}
     tensors = []
@@ -145,11 +152,7 @@ def _graph(
         structures.append(structure)
         return leaves
 
-    known = {
-        **core_aten_decompositions(),
-        **get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED]),
-    }
-    table = {target: rule for target, rule in known.items() if lowering_of(target) is None}
+    table = {target: rule for target, rule in decompositions().items() if lowering_of(target) is None}
     try:
         with torch.no_grad(), mode:
             module = make_fx(flat, table, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)

@@ -1,0 +1,96 @@
+"""The back end for `torch.compile`."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.fx import GraphModule
+
+from tilewright.errors import InputError
+from tilewright.frontend.catalog import Catalog, Settings
+from tilewright.frontend.graphs.layers import layer_of
+from tilewright.frontend.served import Choose, ServedGraph
+
+_OPTIONS = ("db", "bundle", "threads", "release_weights")
+_GRADIENTS = "its results need gradients; call it under torch.no_grad() or torch.inference_mode()"
+
+
+class Backend:
+    """Attributes:
+    graphs: All that it has compiled.
+    refusals: Why graphs were left to torch before that, each with the ids of its inputs.
+    """
+
+    __name__ = "tilewright"
+
+    def __init__(self, settings: Settings, warns: bool) -> None:
+        self.settings, self._warns = settings, warns
+        self.graphs: list[ServedGraph] = []
+        self.refusals: list[tuple[str, set[int]]] = []
+
+    def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        results = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
+        if any(getattr(result, "requires_grad", False) for result in results):
+            return self._with_gradients(module, inputs)
+        compile_graph = aot_autograd(
+            inference_compiler=self._served, fw_compiler=lambda graph, _: make_boxed_func(graph.forward)
+        )
+        compiled: Callable[..., Any] = compile_graph(module, inputs)
+        return compiled
+
+    def chooser(self) -> Choose:
+        return Catalog(self.settings).call_for
+
+    def why_untuned(self) -> str | None:
+        """Why no kernel has run so far, if none has."""
+        if any(graph.tuned and graph.calls for graph in self.graphs):
+            return None
+        steps = sorted((step for graph in self.graphs for step in graph.steps()), key=lambda step: -step.seconds)
+        reasons = [*(why for why, _ in self.refusals), *(g.refusal for g in self.graphs), *(s.reason for s in steps)]
+        return next(filter(None, reasons), "torch.compile captured no graph")
+
+    def _with_gradients(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        self.refusals.append((_GRADIENTS, set(map(id, inputs))))
+        if self._warns:
+            warn_untuned(_GRADIENTS)
+        return module.forward
+
+    def _served(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        metadata: Any = torch._guards.TracingContext.get().fw_metadata
+        weights = set(metadata.static_input_indices)
+        self.graphs.append(ServedGraph(module, weights, self.chooser, self.settings.release_weights, self._report))
+        return self.graphs[-1]
+
+    def _report(self, graph: ServedGraph) -> None:
+        """A model is often several graphs, and one with no layer is not worth a warning."""
+        if self._warns and graph.refusal:
+            warn_untuned(graph.refusal)
+        elif self._warns and not graph.tuned:
+            if reason := next((step.reason for step in graph.steps() if layer_of(step.node)), None):
+                warn_untuned(reason)
+
+
+def warn_untuned(reason: str) -> None:
+    warnings.warn(f"no tuned kernel ran, and torch did the work: {reason}", stacklevel=3)
+
+
+shared: dict[Settings, Backend] = {}  # those of torch.compile
+_lock = threading.Lock()
+
+
+def backend(
+    module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """`torch.compile(model, backend="tilewright", options={"db": …})`. The options are `tilewright.compile`'s."""
+    if unknown := [*(name for name in options or () if name not in _OPTIONS), *["mode"] * (mode is not None)]:
+        raise InputError(f"the tilewright back end takes the options {', '.join(_OPTIONS)}, and no {unknown[0]}")
+    settings = Settings.checked(**options or {})
+    with _lock:
+        chosen = shared.setdefault(settings, Backend(settings, warns=True))
+    return chosen(module, inputs)

@@ -1,0 +1,130 @@
+"""Which tuned kernel serves a step of a graph, or why none does."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.fx import Node
+
+from tilewright.errors import InputError, NotTuned, TuningError
+from tilewright.frontend.graphs.assembly import Call
+from tilewright.frontend.graphs.grouping import Group
+from tilewright.frontend.graphs.layers import Layer, QuantizedLayer
+from tilewright.frontend.graphs.layouts import Extent, expression, hint, value
+from tilewright.frontend.graphs.templates import Template
+from tilewright.measure.pool import thread_count
+from tilewright.ops import registry
+from tilewright.records import text
+from tilewright.records.connection import path_of
+from tilewright.records.store import Store
+from tilewright.runtime import bundle as bundles
+from tilewright.runtime.kernel import Kernel
+from tilewright.search_space.operators.base import Operator, flag
+from tilewright.serving import loading, selection
+
+# What a step costs on top of its work when it leaves the tape for torch, and its measured call came with.
+_CALL_SECONDS = 6e-6
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `tilewright.compile`."""
+
+    db: Path | None
+    bundle: Path | None
+    threads: int | None
+    release_weights: bool
+
+    @classmethod
+    def checked(cls, db: Any = None, bundle: Any = None, threads: Any = None, release_weights: Any = False) -> Settings:
+        if db is not None and bundle is not None:
+            raise InputError("give db= or bundle=, not both")
+        if bundle is None:
+            db = path_of("db", "tuning.db" if db is None else db).absolute()
+        else:
+            bundle = path_of("bundle", bundle).absolute()
+        settings = cls(db, bundle, threads and thread_count(threads), flag("release_weights", release_weights))
+        settings.operators()  # so that a damaged file is named now, and not in a request
+        return settings
+
+    def operators(self) -> list[Mapping[str, Any]]:
+        if self.bundle:
+            return [entry.operator for entry in bundles.read(self.bundle)]
+        if not (self.db and self.db.exists()):
+            return []
+        with Store(self.db) as database:
+            return list(database.operators(selection.host_key()))
+
+
+class Catalog:
+    """What the database or the bundle held when it was made."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._operators = settings, settings.operators()
+        self._load = functools.cache(self._loaded)
+        self._templates = [(fields, Template.parse(fields)) for fields in self._operators if "layouts" in fields]
+        self._layers = functools.cache(self._layer_operators)
+
+    def call_for(self, node: Node) -> Call | str:
+        """The kernel, or the reason why torch runs the node."""
+        if isinstance(node.target, Layer):
+            size = node.target.size(value(node.all_input_nodes[0]))
+            found = self._layers(node.target.op, node.target.size_field)
+            options = [(op, [size]) for op in found if op.dynamic or op.size == expression(size)]
+        elif isinstance(node.target, Group):
+            options = self._group_operators(node, node.target)
+        else:
+            return "Tilewright has no kernel for this operator here"
+        reason = self._why_none(node)
+        # A kernel for fixed sizes, or for fewer free ones, was tuned for just this case.
+        for op, sizes in sorted(options, key=lambda o: (o[0].dynamic * len(o[1]), _distance(*o), -len(o[0].sizes))):
+            if isinstance(kernel := self._load(op), str):
+                reason = kernel
+                continue
+            timing = kernel._variant(math.prod(map(hint, sizes))).timing
+            # A low-bit layer has no float weight for torch to be faster on.
+            if timing and timing[0] > timing[1] + _CALL_SECONDS and not isinstance(node.target, QuantizedLayer):
+                return f"torch was faster when it was tuned: {' against '.join(str(text.duration(t)) for t in timing[::-1])}"
+            return Call(kernel, sizes)
+        return reason
+
+    def _layer_operators(self, op: Operator, size_field: str) -> list[Operator]:
+        wanted = {**op.to_dict(), size_field: None}
+        return [registry.operator_from(fields) for fields in self._operators if {**fields, size_field: None} == wanted]
+
+    def _group_operators(self, node: Node, group: Group) -> list[tuple[Operator, list[Extent]]]:
+        """A record gives only the shapes. The program is always traced from the model's own graph."""
+        found: list[tuple[Operator, list[Extent]]] = []
+        for fields, template in self._templates:
+            if template and fields["digest"] == group.digest and (sizes := template.sizes_at(node)) is not None:
+                try:
+                    points = list(zip(*(fields[name] for name in template.names), strict=True))
+                    found.append((template.operator(group, points), sizes))
+                except (KeyError, TypeError, ValueError):  # a record that was altered
+                    continue
+        return found
+
+    def _why_none(self, node: Node) -> str:
+        source = self._settings.bundle or self._settings.db
+        if not self._operators:
+            return f"{source} has nothing tuned for this machine"
+        if any(fields["digest"] == getattr(node.target, "digest", None) for fields, _ in self._templates):
+            return "it was tuned only for other shapes or layouts"
+        return f"{source} has no kernel for it"
+
+    def _loaded(self, op: Operator) -> Kernel | str:
+        settings = self._settings
+        try:
+            return loading.load(op, settings.db, bundle=settings.bundle, threads=settings.threads)
+        except (NotTuned, TuningError) as error:
+            return str(error).removesuffix("; tune it, or pass fallback=True")
+
+
+def _distance(op: Operator, sizes: list[Extent]) -> float:
+    size = max(math.prod(map(hint, sizes)), 1)
+    return min(abs(math.log(max(tuned, 1) / size)) for tuned in op.sizes)

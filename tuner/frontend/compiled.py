@@ -1,0 +1,135 @@
+"""`compile`: a model that runs on its tuned kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.fx.experimental._config
+
+from tilewright.errors import InputError
+from tilewright.frontend import backend as backends
+from tilewright.frontend.backend import Backend
+from tilewright.frontend.catalog import Settings
+
+Model = TypeVar("Model", bound=Callable[..., Any])
+
+_MOST_GRAPHS = 64
+
+
+def compile(
+    model: Model,
+    db: str | os.PathLike[str] | None = None,
+    *,
+    bundle: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
+    release_weights: bool = False,
+) -> Model:
+    """A twin of `model` that shares its weights, and runs what `tune_model` tuned. It never tunes.
+
+    Args:
+        db, bundle, threads: As for `tilewright.load`.
+        release_weights: Move each weight out of memory once it is packed. The model still works.
+    """
+    fast: Model = twin(model, Backend(Settings.checked(db, bundle, threads, release_weights), warns=False))
+    return fast
+
+
+def twin(model: Any, backend: Backend) -> Any:
+    if isinstance(model, torch._dynamo.OptimizedModule):
+        model = model._orig_mod
+    if not callable(model) or isinstance(model, type):
+        raise InputError(f"expected a torch module or a function, not a {type(model).__name__}")
+    if not isinstance(model, torch.nn.Module):
+        return Forward(None, model.function if isinstance(model, Forward) else model, backend)
+    _count_changes(model)
+    # `generate` calls the model that it is a method of, so a wrapper would be passed by.
+    copy = object.__new__(type(model))
+    vars(copy).update(vars(model), _compiled_call_impl=None)
+    own = vars(model).get("forward")
+    vars(copy)["forward"] = Forward(copy, own.function if isinstance(own, Forward) else own, backend)
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False) and hasattr(model, "get_encoder"):
+        vars(copy)["get_encoder"] = functools.partial(_given, twin(model.get_encoder(), backend))  # type: ignore[operator]
+    return copy
+
+
+def _given(item: Any) -> Any:
+    return item
+
+
+class Forward:
+    """Calls `function`, or else the `forward` of the owner's class, through the back end."""
+
+    def __init__(self, owner: torch.nn.Module | None, function: Any, backend: Backend) -> None:
+        self.owner, self.function, self.backend = owner, function, backend
+        self._compiled: dict[bool, Callable[..., Any]] = {}
+        self._unchecked = True
+
+    @property
+    def __wrapped__(self) -> Any:
+        """For `inspect.signature`, by which `generate` picks its arguments."""
+        return self.function or type(self.owner).forward.__get__(self.owner)  # type: ignore[union-attr]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        # Lengths are symbolic from the first call. An image's are not: kernels are for one size of it.
+        images = any(getattr(x, "ndim", 0) > 3 and x.is_floating_point() for x in (*args[:1], kwargs.get("pixel_values")))
+        if images not in self._compiled:
+            options: Any = {"dynamic": None if images else True, "recompile_limit": _MOST_GRAPHS}
+            self._compiled[images] = torch.compile(
+                self.__wrapped__, backend=self.backend, isolate_recompiles=True, **options
+            )
+        with _tracing_options():
+            result = self._compiled[images](*args, **kwargs)
+        if self._unchecked:
+            self._unchecked = False
+            if reason := self.backend.why_untuned():
+                backends.warn_untuned(reason)
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy must run on the copy's weights."""
+        return _restored, (self.owner, self.function, self.backend.settings)
+
+    def tuned_operators(self) -> Any:
+        """For `tilewright.export`."""
+        from tilewright.frontend import exporting
+
+        return exporting.operators_of(self.owner, self.backend)
+
+
+def _restored(owner: torch.nn.Module | None, function: Any, settings: Settings) -> Forward:
+    return Forward(owner, function, Backend(settings, warns=False))
+
+
+@contextlib.contextmanager
+def _tracing_options() -> Iterator[None]:
+    """A norm's epsilon stays a constant, and sizes that happen to be equal stay apart."""
+    with torch._dynamo.config.patch(specialize_float=True), torch.fx.experimental._config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        yield
+
+
+def _count_changes(model: torch.nn.Module) -> None:
+    """Make ordinary tensors of those from `inference_mode`, in place and on the same memory."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.layout == torch.strided and tensor.is_inference():
+            # It fails if something else holds the tensor. Graphs then run in torch, and say why.
+            with torch.inference_mode(False), contextlib.suppress(RuntimeError):
+                plain = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+                plain.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+                if isinstance(tensor, torch.nn.Parameter):
+                    plain = torch.nn.Parameter(plain, tensor.requires_grad)
+                vars(plain).update(vars(tensor))
+                torch.utils.swap_tensors(tensor, plain)
+
+
+def refresh(model: torch.nn.Module) -> None:
+    """Have the weights packed again, after a change that torch cannot see, such as `weight.data.mul_(2)`."""
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"expected a torch module, not a {type(model).__name__}")
+    torch.autograd.graph.increment_version([*model.parameters(), *model.buffers()])

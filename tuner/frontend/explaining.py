@@ -1,0 +1,94 @@
+"""`explain`: what ran where in a compiled model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilewright.errors import InputError
+from tilewright.frontend import backend as backends
+from tilewright.frontend.compiled import Forward
+from tilewright.frontend.graphs.layouts import module_of
+from tilewright.frontend.served import ServedGraph, Step, description
+from tilewright.records import text
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One operator, in all the places where the model has it.
+
+    Attributes:
+        modules: The paths of those places.
+        calls, seconds: Over all calls of the model so far.
+        share: Of the time in all operators.
+        reason: Why torch ran it, or None.
+    """
+
+    operator: str
+    modules: tuple[str, ...]
+    calls: int
+    seconds: float
+    share: float
+    reason: str | None
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """It prints as a table. Both lists start with what took the longest."""
+
+    tuned: list[Entry]
+    fallback: list[Entry]
+
+    def __repr__(self) -> str:
+        rows = [
+            {
+                "runs in": "torch" if entry.reason else "kernel",
+                "share": f"{entry.share:.1%}",
+                "calls": entry.calls,
+                "each": text.duration(entry.seconds / entry.calls) if entry.calls else None,
+                "module": entry.modules[0] + f" +{len(entry.modules) - 1}" * (len(entry.modules) > 1) if entry.modules else None,
+                "operator": entry.operator,
+                "why": entry.reason,
+            }
+            for entry in (*self.tuned, *self.fallback)
+        ]
+        share = sum(entry.share for entry in self.tuned)
+        total = f"{text.count(len(self.tuned), 'tuned kernel')}, with {share:.1%} of the time"
+        return "\n".join([*text.table(rows), total]) if rows else "nothing has run yet; call the model first"
+
+
+def explain(model: Any) -> Explanation:
+    """What has run so far in a model from `tilewright.compile`, or from `torch.compile` with our back end."""
+    graphs, refusals = _graphs_of(model)
+    sites: dict[tuple[str, str | None], list[tuple[Step, int]]] = {}
+    for graph in graphs:
+        for step in graph.steps() if graph.calls else ():
+            name = str(step.call.kernel.op) if step.call else description(step.node)
+            sites.setdefault((name, step.reason), []).append((step, graph.calls))
+    total = sum(step.seconds for steps in sites.values() for step, _ in steps) or 1
+    entries = []
+    for (name, reason), steps in sites.items():
+        seconds, modules = sum(step.seconds for step, _ in steps), (module_of(step.node) for step, _ in steps)
+        calls = sum(count for _, count in steps)
+        entries.append(Entry(name, tuple(dict.fromkeys(filter(None, modules))), calls, seconds, seconds / total, reason))
+    entries.sort(key=lambda entry: -entry.seconds)
+    whole = dict.fromkeys(filter(None, (*refusals, *(graph.refusal for graph in graphs))))
+    entries += [Entry("a whole graph, not timed", (), 0, 0, 0, reason) for reason in whole]
+    return Explanation([e for e in entries if not e.reason], [e for e in entries if e.reason])
+
+
+def _graphs_of(model: Any) -> tuple[Sequence[ServedGraph], list[str]]:
+    forward = getattr(model, "forward", model)
+    if isinstance(forward, Forward):
+        return forward.backend.graphs, [reason for reason, _ in forward.backend.refusals]
+    if not hasattr(forward, "_torchdynamo_orig_callable"):
+        raise InputError("expected a model from tilewright.compile, or from torch.compile with backend='tilewright'")
+    graphs = [graph for backend in backends.shared.values() for graph in backend.graphs]
+    refusals = [refusal for backend in backends.shared.values() for refusal in backend.refusals]
+    if isinstance(model, torch.nn.Module) and (own := set(map(id, (*model.parameters(), *model.buffers())))):
+        graphs = [graph for graph in graphs if graph.owners & own]
+        refusals = [refusal for refusal in refusals if refusal[1] & own]
+    return graphs, [reason for reason, _ in refusals]

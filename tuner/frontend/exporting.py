@@ -1,0 +1,45 @@
+"""Which operators belong in a compiled model's bundle."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilewright.errors import InputError, NotTuned
+from tilewright.frontend.backend import Backend
+from tilewright.frontend.quantized_linear import QuantizedLinear
+from tilewright.measure.pool import thread_count
+from tilewright.search_space.operators.base import Operator
+from tilewright.serving import selection
+
+
+def operators_of(model: torch.nn.Module | None, backend: Backend) -> tuple[list[Operator], Path, int]:
+    """Those that it has run and those that it may yet, such as a decoding step's. Then its database and threads."""
+    db, threads = backend.settings.db, thread_count(backend.settings.threads)
+    if db is None:
+        raise InputError(f"the model runs from the bundle {backend.settings.bundle}; copy that folder")
+    found = [step.call.kernel.op for graph in backend.graphs for step in graph.steps() if step.call]
+    for _, op in selection.tuned_here(db) if db.exists() else ():
+        if _may_use(model, op):
+            try:
+                selection.select(op, db, threads, fallback=False)
+            except NotTuned:  # some of its sizes are missing
+                continue
+            found.append(op)
+    if not found:
+        raise NotTuned(f"{db} has no kernel for this model; run tilewright.tune_model first")
+    return found, db, threads
+
+
+def _may_use(model: torch.nn.Module | None, op: Any) -> bool:
+    if op.family == "group" or model is None:
+        return bool(op.family == "group")
+    shapes = {tuple(tensor.shape) for tensor in (*model.parameters(), *model.buffers())}
+    if op.family == "conv2d":
+        return (op.filters, op.channels // op.groups, *op.kernel) in shapes
+    if op.family == "quantized_linear":
+        low_bit = (module.op for module in model.modules() if isinstance(module, QuantizedLinear))
+        return any((own.k, own.weight, own.activations) == (op.k, op.weight, op.activations) for own in low_bit)
+    return op.family == "linear" and any(len(shape) == 2 and op.k in shape for shape in shapes)

@@ -1,0 +1,154 @@
+"""What a graph's fake tensors say of shapes, strides and views. Nothing here adds a guard."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from tilewright.ops.aten.tracing import memory_order
+
+aten = torch.ops.aten
+
+Extent = Any  # an int or a SymInt
+
+RESHAPES = (aten.view.default, aten._unsafe_view.default)
+_VIEWS = {
+    getattr(aten, name)
+    for name in (
+        *("alias", "detach", "diagonal", "expand", "permute", "select", "slice", "split", "split_with_sizes"),
+        *("squeeze", "t", "transpose", "unbind", "unfold", "unsqueeze"),
+    )
+}
+
+
+class Unsupported(Exception):
+    """The whole graph must run in torch. The message is the reason."""
+
+
+def value(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def packet(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def is_plain(item: Any) -> bool:
+    """Whether it is a tensor that a kernel could take."""
+    return (
+        isinstance(item, torch.Tensor)
+        and item.is_cpu
+        and item.layout == torch.strided
+        and not (item.is_neg() or item.is_complex() or item.is_nested)
+        and not any(same(extent, 0) for extent in item.shape)
+    )
+
+
+def is_view(node: Node) -> bool:
+    source: Any = node.args[0] if node.args else None
+    if node.target is operator.getitem:
+        return is_view(source)
+    return (node.target in RESHAPES or packet(node) in _VIEWS) and is_plain(value(source))
+
+
+def root(node: Node) -> Node:
+    """The node whose memory this one views."""
+    while is_view(node):
+        node = node.args[0]  # type: ignore[assignment]
+    return node
+
+
+def returned(graph: torch.fx.Graph) -> set[Node]:
+    """The nodes whose memory the caller gets, through any kind of view."""
+    found, todo = set(), list(graph.output_node().all_input_nodes)
+    while todo:
+        found.add(node := todo.pop())
+        if is_view(node) or getattr(node.target, "is_view", False):
+            todo.append(node.all_input_nodes[0])
+    return found
+
+
+def expression(extent: Extent) -> Any:
+    """An int, or a sympy expression."""
+    found = extent.node.expr if isinstance(extent, torch.SymInt) else extent
+    return found if getattr(found, "free_symbols", None) else int(found)
+
+
+def hint(extent: Extent) -> int:
+    """Its value in the call that was traced."""
+    return int(extent.node.hint if isinstance(extent, torch.SymInt) else extent)
+
+
+def static(extents: Iterable[Extent]) -> bool:
+    return all(isinstance(expression(extent), int) for extent in extents)
+
+
+def same(a: Extent, b: Extent) -> bool:
+    return bool(expression(a) == expression(b) or (hint(a) == hint(b) and statically_known_true(a == b)))
+
+
+def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.ndim == b.ndim and all(map(same, a.shape, b.shape))
+
+
+def same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return all(same(n, 1) or same(s, t) for n, s, t in zip(a.shape, a.stride(), b.stride(), strict=True))
+
+
+def is_dense(tensor: torch.Tensor, order: Sequence[int] | None = None) -> bool:
+    """Whether it has no gaps, with its axes in this order from the outermost. By default, their own order."""
+    step: Extent = 1
+    for axis in reversed(range(tensor.ndim) if order is None else order):
+        if not same(tensor.shape[axis], 1):
+            if not same(tensor.stride(axis), step):
+                return False
+            step = step * tensor.shape[axis]
+    return True
+
+
+def dense_like(tensor: Any, order: Sequence[int] | None = None, shape: Sequence[Extent] | None = None) -> torch.Tensor:
+    """A fake tensor with no gaps. By default its axes lie in the order of those of `tensor`."""
+    shape, step = list(tensor.shape if shape is None else shape), 1
+    strides = [0] * len(shape)
+    for axis in reversed(memory_order(tensor) if order is None else order):
+        strides[axis], step = step, step * shape[axis]
+    with tensor.fake_mode:
+        return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="cpu")
+
+
+def inserted(before: Node, target: Any, *args: Any, result: Any = None, like: Node | None = None) -> Node:
+    """A new node. It counts as part of the module that `like` or `before` is in. By default it is run to find
+    its result."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args)
+    node.meta["nn_module_stack"] = (like or before).meta.get("nn_module_stack")
+    node.meta["val"] = evaluated(node) if result is None else result
+    return node
+
+
+def copied(source: Node, before: Node, result: torch.Tensor) -> Node:
+    """A copy with the strides of `result`. Every step's results get the strides of their fake tensors."""
+    return inserted(before, aten.clone.default, source, result=result, like=source)
+
+
+def evaluated(node: Node) -> Any:
+    arguments: Any = torch.fx.node.map_arg((node.args, node.kwargs), value)
+    with torch._guards.detect_fake_mode(arguments), torch._dispatch.python.enable_python_dispatcher():  # type: ignore[union-attr]
+        return node.target(*arguments[0], **arguments[1])  # type: ignore[operator]
+
+
+def replace(old: Node, new: Node) -> None:
+    old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
+
+
+def module_of(node: Node) -> str:
+    """The path of the innermost module that the node came from."""
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    parts = re.findall(r"\w+", paths[-1])[2:] if paths else []  # as in L['self'].layers._modules['0']
+    return ".".join(part for part in parts if part not in ("_modules", "__self__"))

@@ -1,0 +1,61 @@
+"""Gives layers the layouts that their kernels have, and carries the change through the graph."""
+
+from __future__ import annotations
+
+
+import torch
+from torch.fx import Graph, Node
+
+from tilewright.frontend.graphs import grouping, layouts
+from tilewright.frontend.graphs.layers import layer_of
+from tilewright.frontend.graphs.layouts import copied, dense_like, evaluated, is_view, replace, value
+
+
+def settle_layouts(graph: Graph) -> None:
+    """What the caller gets, and what an unknown operator reads, keeps the strides that it has in eager."""
+    pinned = {
+        _owner(source)
+        for node in graph.nodes
+        if not (is_view(node) or layer_of(node) or grouping.takes_any_strides(node))
+        and not isinstance(value(node), torch.SymInt)
+        for source in node.all_input_nodes
+    }
+    changed: set[Node] = set()
+    for node in list(graph.nodes):
+        before = value(node)
+        if layer := layer_of(node):
+            order = layer.order(before.ndim)
+            for operand in node.all_input_nodes:
+                own = layer.order(value(operand).ndim)
+                if not layouts.is_dense(value(operand), own):
+                    node.replace_input_with(operand, copied(operand, node, dense_like(value(operand), own)))
+            if not layouts.is_dense(before, order):
+                node.meta["val"] = dense_like(before, order)
+        elif node.op == "call_function" and ("merged" in node.meta or changed.intersection(node.all_input_nodes)):
+            _run_again(node)
+        if value(node) is before:
+            continue
+        if node in pinned and isinstance(before, torch.Tensor):
+            if "merged" in node.meta or not layouts.same_strides(value(node), before):
+                replace(node, copied(node, node.next, before))
+        else:
+            changed.add(node)
+
+
+def _owner(node: Node) -> Node:
+    while is_view(node) and "merged" not in node.meta:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _run_again(node: Node) -> None:
+    if isinstance(value(node), torch.SymInt):  # the program's own numbers stay those of eager
+        return
+    try:
+        node.meta["val"] = evaluated(node)
+    except (RuntimeError, ValueError):
+        if node.target not in layouts.RESHAPES:
+            raise
+        source = node.all_input_nodes[0]
+        node.update_arg(0, copied(source, node, dense_like(value(source), range(value(source).ndim))))
+        node.meta["val"] = evaluated(node)

@@ -1,0 +1,111 @@
+"""Packed weights that follow the model's own.
+
+Weights reach a graph as inputs, and every instance of a class shares the graph. So each call looks its weights
+up by identity, version and address.
+"""
+
+from __future__ import annotations
+
+import operator
+import threading
+import weakref
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilewright.frontend import releasing
+from tilewright.frontend.graphs.layers import Arguments, Layer, Source
+from tilewright.frontend.graphs.layouts import Unsupported
+from tilewright.runtime.kernel import Kernel, pack
+
+_VERSION = operator.attrgetter("_version")
+
+
+@dataclass(eq=False)
+class _Weight:
+    packed: torch.Tensor
+    storages: list[Any]  # while they live, no other tensor can get their addresses
+
+
+@dataclass(eq=False)
+class Constants:
+    """Those of one graph for one instance of the model."""
+
+    addresses: array[int]
+    stamp: Any
+    statistics: torch.Tensor | None
+    kept: list[Any]
+
+
+_weights: weakref.WeakValueDictionary[Any, _Weight] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+class Packer:
+    def __init__(self, layers: Sequence[tuple[Layer, Kernel]], release: bool) -> None:
+        self._layers, self._release = layers, release
+        self._places = sorted({source.place for layer, _ in layers for source in layer.sources})
+        self._statistics = [source for layer, _ in layers for source in layer.statistics]
+        self._known: dict[tuple[int, ...], Constants] = {}
+
+    def constants(self, arguments: Arguments) -> Constants:
+        tensors = list(map(arguments.__getitem__, self._places))
+        found = self._known.get(identity := tuple(map(id, tensors)))
+        if found is not None and found.stamp == _stamp(tensors) and self._same_statistics(found, arguments):
+            return found
+        if any(tensor.is_inference() for tensor in tensors):
+            raise Unsupported(
+                "its weights were made under inference_mode, where torch does not count changes; "
+                "tilewright.compile converts those that a model has then"
+            )
+        with _lock, torch.no_grad(), torch.device("cpu"):
+            self._known[identity] = found = self._packed(arguments, tensors, identity)
+        return found
+
+    def _same_statistics(self, found: Constants, arguments: Arguments) -> bool:
+        return found.statistics is None or torch.equal(found.statistics, _bytes(self._statistics, arguments))
+
+    def _packed(self, arguments: Arguments, tensors: list[torch.Tensor], identity: tuple[int, ...]) -> Constants:
+        known, addresses = self._known, array("q")
+        kept: list[Any] = [weakref.ref(tensor, lambda _: known.pop(identity, None)) for tensor in tensors]
+        for layer, kernel in self._layers:
+            kept.append(weight := self._weight(layer, kernel, arguments))
+            addresses.append(weight.packed.data_ptr())
+            if layer.op.bias:  # every kernel takes it as it is
+                kept.append(bias := layer.bias(arguments))
+                addresses.append(bias.data_ptr())
+        kept += [tensor.untyped_storage() for tensor in tensors]
+        statistics = _bytes(self._statistics, arguments) if self._statistics else None
+        return Constants(addresses, _stamp(tensors), statistics, kept)
+
+    def _weight(self, layer: Layer, kernel: Kernel, arguments: Arguments) -> _Weight:
+        """Tied layers, and the graphs of one model, share it."""
+        tensors = [arguments[source.place] for source in layer.weight_sources]
+
+        def key() -> Any:
+            views = tuple(source.view or (tensor.shape, tensor.stride()) for source, tensor in zip(layer.weight_sources, tensors, strict=True))
+            norm = layer.statistics and (layer.norm.eps, _bytes(layer.statistics, arguments).numpy().tobytes())  # type: ignore[attr-defined]
+            return layer.op.family, str(sorted(kernel._layout.items())), layer.op.arithmetic, views, *map(id, tensors), repr(_stamp(tensors)), norm
+
+        if (found := _weights.get(key())) is None:
+            constants = {"weight": layer.weight(arguments), **({"bias": layer.bias(arguments)} if layer.op.bias else {})}
+            packed = pack(kernel.op, constants, kernel._layout)[0]
+            del constants
+            if self._release:
+                releasing.release(layer.originals(arguments))
+            found = _weights[key()] = _Weight(packed, [tensor.untyped_storage() for tensor in tensors])
+        return found
+
+
+def _stamp(tensors: Sequence[torch.Tensor]) -> Any:
+    try:
+        return list(map(_VERSION, tensors)), list(map(torch.Tensor.data_ptr, tensors))
+    except RuntimeError:  # an inference tensor has no version
+        return None
+
+
+def _bytes(sources: Sequence[Source], arguments: Arguments) -> torch.Tensor:
+    return torch.cat([source.read(arguments) for source in sources]).view(torch.uint8)

@@ -1,0 +1,120 @@
+"""Runs a model in torch, step by step, to learn which operators it has, at which sizes, and what they cost."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from tilewright.errors import InputError
+from tilewright.frontend.backend import Backend
+from tilewright.frontend.catalog import Settings
+from tilewright.frontend.graphs.grouping import Group
+from tilewright.frontend.graphs.layers import Layer
+from tilewright.frontend.graphs.layouts import Extent, hint, module_of, value
+from tilewright.frontend.graphs.numbers import Numbers
+from tilewright.frontend.graphs.templates import Point, Template
+from tilewright.frontend.served import Choose, ServedGraph, description
+from tilewright.search_space.operators.base import Dynamic, Operator
+
+_MOST_SIZES = 4
+# Sizes nearer than this factor share one tuning.
+_SIZE_STEP = 2
+
+
+@dataclass
+class Site:
+    """A distinct operator. `calls` counts each point of its run-time sizes."""
+
+    make: Callable[[Sequence[Point]], Operator] | str  # or why it cannot be tuned
+    text: str
+    modules: dict[str, None] = field(default_factory=dict)
+    calls: Counter[Point] = field(default_factory=Counter)
+    seconds: float = 0
+
+    def points(self) -> dict[Point, int]:
+        """The points to tune at, each with the calls that it would serve."""
+        ordered, step = sorted(self.calls, key=math.prod, reverse=True), float(_SIZE_STEP)
+        while True:
+            chosen: dict[Point, int] = defaultdict(int)
+            last = ordered[0]
+            for point in ordered:
+                last = point if math.prod(point) * step <= math.prod(last) else last
+                chosen[last] += self.calls[point]
+            if len(chosen) <= _MOST_SIZES:
+                return dict(reversed(chosen.items()))
+            step *= 1.5
+
+
+class Profiler(Backend):
+    """It notes calls only while `counting` is set."""
+
+    def __init__(self) -> None:
+        super().__init__(Settings(None, None, None, False), warns=False)
+        self.sites: dict[Any, Site] = {}
+        self.counting = False
+
+    def chooser(self) -> Choose:
+        return lambda _: "it is being profiled"
+
+    def why_untuned(self) -> None:
+        return None
+
+    def _served(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        graph: Any = super()._served(module, inputs)
+        noted: list[Any] = []
+
+        def run(arguments: list[Any]) -> Any:
+            before = [step.seconds for step in graph.steps()]
+            results = graph(arguments)
+            if self.counting and before and graph.module:
+                noted[:] = noted or self._sites_of(graph)
+                numbers = noted[0](arguments)
+                for step, earlier, (site, place, count) in zip(graph.steps(), before, noted[1], strict=True):
+                    site.seconds += step.seconds - earlier
+                    site.calls[tuple(max(size, 1) for size in numbers[place : place + count])] += 1
+            return results
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    def _sites_of(self, graph: ServedGraph) -> list[Any]:
+        """A function from the graph's inputs to numbers, and for each step its site and its sizes among those."""
+        assert graph.module
+        numbers, found = Numbers(graph.module.graph), []
+        for node in (step.node for step in graph.steps()):
+            with torch.inference_mode(False):
+                key, make, sizes = _identified(node)
+            site = self.sites.setdefault(key, Site(make, description(node)))
+            site.modules[module_of(node)] = None
+            found.append((site, numbers.place(*sizes), len(sizes)))
+        return [numbers.function(), found]
+
+
+def _identified(node: Node) -> tuple[Any, Any, Sequence[Extent]]:
+    """A key for the step's operator, what makes the operator from its points, and the step's run-time sizes."""
+    target = node.target
+    if isinstance(target, Layer):
+        size = target.size(value(node.all_input_nodes[0]))
+        return target.op, lambda points: target.at(Dynamic(*(size for (size,) in points))), [size]
+    reason = "Tilewright has no kernel for this operator here"
+    if isinstance(target, Group):
+        for template in _templates(node):
+            if (sizes := template.sizes_at(node)) is None:
+                continue
+            try:
+                template.operator(target, [tuple(max(hint(size), 2) for size in sizes)])
+            except InputError as error:
+                reason = str(error)
+                continue
+            return (target, template), lambda points, t=template: t.operator(target, points), sizes
+    return (description(node), reason), reason, []
+
+
+def _templates(node: Node) -> Iterator[Template]:
+    return iter(dict.fromkeys(Template.of(node, any_batch) for any_batch in (True, False)))

@@ -1,0 +1,57 @@
+"""Takes weights out of memory once they are packed.
+
+They move to a nameless file that is mapped in their place. So the model stays whole: whatever still reads a
+weight, such as a tied embedding or `state_dict`, gets the pages that it touches.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import tempfile
+from collections.abc import Iterable
+
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from tilewright.errors import Error
+from tilewright.runtime import dlpack
+
+_MADV_PAGEOUT = 21
+_libc = ctypes.CDLL(None)
+_moved = WeakTensorKeyDictionary()
+
+
+def release(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if _moved.get(tensor) != tensor.data_ptr():
+            mapped = _in_a_file(tensor)
+            _evict(tensor)  # a checkpoint's own mapping outlives any one of its tensors
+            tensor.data = mapped
+            _moved[tensor] = tensor.data_ptr()
+        _evict(tensor)
+    with contextlib.suppress(AttributeError):  # only glibc has it, and needs it
+        _libc.malloc_trim(0)
+
+
+def _in_a_file(tensor: torch.Tensor) -> torch.Tensor:
+    elements = dlpack.reach(tensor)
+    # Unlike /tmp, /var/tmp is seldom in memory.
+    folder = os.environ.get("TMPDIR") or ("/var/tmp" if os.access("/var/tmp", os.W_OK) else None)
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file, torch.inference_mode(False):
+            file.write(tensor.detach().as_strided([elements], [1]).view(torch.uint8).numpy().data)
+            file.flush()
+            flat = torch.from_file(f"/proc/self/fd/{file.fileno()}", False, elements, dtype=tensor.dtype)
+            return flat.as_strided(tensor.shape, tensor.stride()).detach()
+    except OSError as error:
+        raise Error(f"release_weights cannot move a weight to {folder or 'a temporary file'} (set TMPDIR): {error}") from None
+
+
+def _evict(tensor: torch.Tensor) -> None:
+    """Drop its pages if a file has them. This loses nothing, and other memory stays as it is."""
+    start = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
+    length = tensor.data_ptr() + dlpack.reach(tensor) * tensor.itemsize - start
+    _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)

@@ -1,0 +1,89 @@
+"""The calls that a model is tuned for: the example, at other batch sizes and lengths, and `generate`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tilewright.errors import InputError
+from tilewright.search_space.operators.base import Dynamic, whole_number
+
+# A request to a language model counts as a prefill and this many steps.
+_NEW_TOKENS = 32
+_PROMPTS = ("input_ids", "attention_mask", "input_features")
+
+Request = Callable[..., Any]  # takes the model
+
+
+def example_call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(args, Mapping) and kwargs is None:  # what a tokenizer returns
+        args, kwargs = (), args
+    if not isinstance(kwargs, Mapping | None):
+        raise InputError(f"kwargs must be a dictionary, not a {type(kwargs).__name__}")
+    return tuple(args) if isinstance(args, list | tuple) else (args,), dict(kwargs or {})
+
+
+def requests(model: Any, args: Any, kwargs: Any, batch: Any, length: Any, generate: bool | None) -> Iterator[Request]:
+    call = example_call(args, kwargs)
+    if generate is None:
+        generate = bool(getattr(model, "can_generate", lambda: False)()) and bool(_prompt(model, *call))
+    elif generate and not (hasattr(model, "generate") and _prompt(model, *call)):
+        raise InputError(f"generate=True needs a model with that method, and one of {', '.join(_PROMPTS)}")
+    for sizes in itertools.product(_sizes("batch", batch), _sizes("length", length)):
+        own_args, own_kwargs = _resized(call, sizes)
+        # An encoder and a decoder cannot be called on the encoder's inputs alone.
+        two_parts = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        if not (generate and two_parts and len(own_args) < 3 and "decoder_input_ids" not in own_kwargs):
+            yield lambda fast, a=own_args, k=own_kwargs: fast(*_copied(a), **_copied(k))
+        if generate:
+            options = _generation(model, _prompt(model, own_args, own_kwargs))
+            yield lambda fast, options=options: fast.generate(**options)
+
+
+def _prompt(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    given = {getattr(model, "main_input_name", "input_ids"): args[0], **kwargs} if args else kwargs
+    prompt = {name: given[name] for name in _PROMPTS if name in given}
+    if "input_ids" in prompt:
+        prompt.setdefault("attention_mask", torch.ones_like(prompt["input_ids"]))
+    return prompt if prompt.keys() - {"attention_mask"} else {}
+
+
+def _generation(model: Any, prompt: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `generate`. A prompt that would leave no positions for new tokens is cut."""
+    limit, tokens = getattr(getattr(model, "config", None), "max_position_embeddings", None), _NEW_TOKENS
+    if limit and "input_ids" in prompt and prompt["input_ids"].shape[-1] + _NEW_TOKENS > limit:
+        tokens = min(_NEW_TOKENS, limit // 2)
+        prompt = {name: tensor[..., : limit - tokens].contiguous() for name, tensor in prompt.items()}
+    return {**prompt, "max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": False}
+
+
+def _sizes(name: str, sizes: Any) -> Sequence[int | None]:
+    if sizes is None:
+        return [None]
+    return sizes.sizes if isinstance(sizes, Dynamic) else [whole_number(name, sizes, lowest=1)]
+
+
+def _copied(item: Any) -> Any:
+    """The model may change its inputs."""
+    return pytree.tree_map_only(torch.Tensor, torch.clone, item)
+
+
+def _resized(call: Any, sizes: Sequence[int | None]) -> Any:
+    """The batch is axis 0 and the length axis 1 of the first tensor, and of each that agrees with it there."""
+    first = next((leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)), None)
+    for axis, size in enumerate(sizes):
+        if size is None:
+            continue
+        if first is None or first.ndim <= axis or (axis == 1 and first.ndim > 3):
+            raise InputError(f"the example's first tensor has no {('batch', 'length')[axis]} axis")
+
+        def resized(tensor: torch.Tensor, axis: int = axis, size: int = size, old: int = first.shape[axis]) -> Any:
+            agrees = tensor.ndim > axis and tensor.shape[axis] == old > 0
+            return tensor.index_select(axis, torch.arange(size) % old) if agrees else tensor
+
+        call = pytree.tree_map_only(torch.Tensor, resized, call)
+    return call

@@ -1,0 +1,141 @@
+"""One of a model's graphs, from torch's ATen form to calls."""
+
+from __future__ import annotations
+
+import threading
+from array import array
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from tilewright.frontend.graphs import finding, grouping, layouts, settling, tidying
+from tilewright.frontend.graphs.assembly import Assembly, Call, is_step
+from tilewright.frontend.graphs.layouts import Unsupported, value
+from tilewright.frontend.packing import Packer
+from tilewright.runtime import tape
+
+Choose = Callable[[Node], Call | str]
+
+_ASSEMBLING = threading.RLock()  # tracing is not safe in several threads
+
+
+def partitioned(module: GraphModule, weights: Collection[int]) -> GraphModule:
+    """A copy made of layers, fused groups, views and what is left to torch. `weights` are places of inputs."""
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    for place, node in enumerate(graph.find_nodes(op="placeholder")):
+        node.meta["place"] = place
+        if place in weights:
+            node.meta["weight"] = True
+    if any(free_unbacked_symbols(value(node)) for node in graph.nodes if isinstance(value(node), torch.Tensor | torch.SymInt)):
+        raise Unsupported("one of its shapes depends on the data")
+    copy = GraphModule(module, graph)
+    for rewrite in (tidying.tidy, finding.find_layers, settling.settle_layouts, grouping.form_groups):
+        rewrite(graph)
+    return copy
+
+
+@dataclass(frozen=True)
+class Step:
+    """`reason` is why it runs in torch, or None if `call` has its kernel."""
+
+    node: Node
+    call: Call | None
+    reason: str | None
+    seconds: float
+
+
+class ServedGraph:
+    """It is assembled in its first call, since tracing cannot be nested in torch's own.
+
+    Attributes:
+        calls: How often its steps have run.
+        refusal: Why the whole graph last ran in torch, if it did.
+        owners: The ids of a weight of each instance that it has served.
+    """
+
+    _boxed_call = True  # torch then passes the inputs as a list
+
+    def __init__(
+        self,
+        module: GraphModule,
+        weights: Collection[int],
+        chooser: Callable[[], Choose],
+        release: bool,
+        report: Callable[[ServedGraph], None],
+    ) -> None:
+        self._eager, self._chooser, self._release, self._report = module.forward, chooser, release, report
+        self._first_weight = min(weights, default=None)
+        self._assembly: Assembly | None = None
+        self._choices: Mapping[Node, Call | str] = {}
+        self.calls, self.refusal = 0, None
+        self.owners: set[int] = set()
+        try:
+            self.module: GraphModule | None = partitioned(module, weights)
+        except Unsupported as reason:
+            self.module, self.refusal = None, str(reason)
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        if self._first_weight is not None:
+            self.owners.add(id(arguments[self._first_weight]))
+        if (assembly := self._assembly or self._assembled()) is None:
+            return self._eager(*arguments)
+        numbers = assembly.fill(arguments)
+        try:
+            if not assembly.serves(numbers):
+                raise Unsupported("a tensor was empty, or of a size that its kernel was not traced for")
+            constants = self._packer.constants(arguments)
+        except Unsupported as reason:
+            self.refusal = str(reason)
+            self._report(self)
+            return self._eager(*arguments)
+        values = array("q", numbers)
+        with tape.arena(numbers[assembly.arena_size]) as arena:
+            addresses = values.buffer_info()[0], constants.addresses.buffer_info()[0], arena
+            results = assembly.run(arguments, tape.Frame(numbers, *addresses, assembly.seconds.buffer_info()[0]))
+        self.calls += 1
+        return results
+
+    def steps(self) -> Iterator[Step]:
+        times = self._assembly.seconds if self._assembly else ()
+        for (node, choice), seconds in zip(self._choices.items(), times, strict=False):
+            yield Step(node, None, choice, seconds) if isinstance(choice, str) else Step(node, choice, None, seconds)
+
+    @property
+    def tuned(self) -> bool:
+        return any(isinstance(choice, Call) for choice in self._choices.values())
+
+    def _assembled(self) -> Assembly | None:
+        if self.module is not None:
+            with _ASSEMBLING, torch.inference_mode(False), torch.no_grad():
+                if self._assembly is None and self.module is not None:
+                    self._assemble(self.module)
+        self._report(self)
+        return self._assembly
+
+    def _assemble(self, module: GraphModule) -> None:
+        choose = self._chooser()
+        choices = {node: choose(node) for node in filter(is_step, module.graph.nodes)}
+        calls = {node: choice for node, choice in choices.items() if isinstance(choice, Call)}
+        try:
+            assembly = Assembly(module, calls)
+        except Unsupported as reason:
+            self.module, self.refusal = None, str(reason)
+            return
+        layers: Any = [(node.target, calls[node].kernel) for node in assembly.layers]
+        self._packer, self._choices = Packer(layers, self._release), choices
+        self._assembly = assembly
+
+
+def description(node: Node) -> str:
+    """What a step computes, at the sizes that were traced."""
+    target: Any = node.target
+    if isinstance(target, finding.Layer):
+        return str(target.at(layouts.hint(target.size(value(node.all_input_nodes[0])))))
+    if isinstance(target, grouping.Group):
+        return f"group({target.text})"
+    return str(target) if isinstance(target, torch._ops.OperatorBase) else getattr(target, "__name__", str(target))

@@ -1,0 +1,157 @@
+"""`tune_model`: finds a model's distinct operators, and tunes them under one budget."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilewright.errors import Error, InputError, TuningError
+from tilewright.frontend import compiled, requests
+from tilewright.frontend.profiling import Profiler, Site
+from tilewright.measure import pool
+from tilewright.measure.bench import refuse_oversized
+from tilewright.measure.conditions import SMALLEST_COLD_BYTES, constant_bytes
+from tilewright.records import limits, text
+from tilewright.records.connection import path_of
+from tilewright.runtime import toolchain
+from tilewright.search import budget, display
+from tilewright.search.tuning import Job, Options, Result, open_session
+from tilewright.search_space.hardware import detect
+from tilewright.search_space.operators.base import Dynamic, Operator
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    """Attributes:
+    results: One for each operator that has a kernel, the dearest first.
+    skipped: The other operators, each with the reason.
+    coverage: The share of torch's time, step by step, that lay in operators that now have a faster kernel.
+    """
+
+    results: tuple[Result, ...]
+    skipped: Mapping[str, str]
+    coverage: float
+
+
+def tune_model(
+    model: Any,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    db: str | os.PathLike[str] = "tuning.db",
+    time_limit: float | None = 600,
+    *,
+    batch: int | Dynamic | None = None,
+    length: int | Dynamic | None = None,
+    generate: bool | None = None,
+    trials: int | None = None,
+    threads: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> ModelResult:
+    """Tune the operators of `model(*args, **kwargs)` for `tilewright.compile`. A second run resumes.
+
+    Args:
+        time_limit: Seconds for the whole call. Tracing counts, but is not cut short.
+        batch, length: The sizes of the inputs' axes 0 and 1 to tune at. Default: the example's. The
+            kernels run at any.
+        generate: Also cover the prefill and the steps of `model.generate`. Default: if it has that.
+        trials: The most for each operator and size.
+    """
+    options = Options(trials, time_limit, pool.thread_count(threads), seed, "normal", "auto", None, progress)
+    deadline, db = time.monotonic() + (math.inf if time_limit is None else time_limit), path_of("db", db)
+    toolchain.compiler()
+    todo = list(requests.requests(model, args, kwargs, batch, length, generate))
+    with open_session(db, options, deadline) as session:
+        sites = _profiled(model, todo, session.threads)
+        skipped = {site.text: site.make for site in sites if isinstance(site.make, str)}
+        ops = dict(_operators(sites, skipped))
+        # Beyond the caches, each layer finds its weights evicted by the others.
+        cold = sum(constant_bytes(op) * len(site.modules) for op, site in ops.items()) > detect().l3 // 2
+        calls = {}
+        for op, site in ops.items():
+            weights = "cold" if cold and constant_bytes(op) >= SMALLEST_COLD_BYTES else "warm"
+            for point, count in site.points().items():
+                calls[Job(op, math.prod(point), _name(model, site), weights)] = count
+        budget.spend(session, calls)
+
+    done = [op for op in ops if set(session.best.get(op, ())) == set(op.sizes)]
+    skipped |= {ops[op].text: session.failures[op] for op in ops if op not in done}
+    if not done:
+        raise TuningError(f"nothing in the model was tuned: {next(reversed(skipped.values()), 'it has no operator')}")
+    results = tuple(Result(op, session.best[op], tuple(session.written[op])) for op in done)
+    faster = sum(ops[r.op].seconds for r in results if (r.best.gain or 0) >= 1)
+    result = ModelResult(results, skipped, faster / (sum(site.seconds for site in sites) or 1))
+    if progress:
+        print_summary(result, stderr=True)
+    return result
+
+
+def print_summary(result: ModelResult, *, stderr: bool) -> None:
+    display.print_summary(result.results, stderr=stderr)
+    rows = [{"left to torch": name, "why": reason.partition("\n")[0]} for name, reason in result.skipped.items()]
+    text.print_table(rows, stderr=stderr)
+    text.print_table([{"torch's time in operators that now have a faster kernel": f"{result.coverage:.1%}"}], stderr=stderr)
+
+
+def _profiled(model: Any, todo: Sequence[requests.Request], threads: int) -> list[Site]:
+    profiler = Profiler()
+    with torch.no_grad(), _threads(threads), _unchanged(model):
+        twin = compiled.twin(model, profiler)
+        for request in todo:
+            for profiler.counting in (False, True):  # the first run traces, and warms torch up
+                try:
+                    request(twin)
+                except (Error, torch._dynamo.exc.BackendCompilerFailed):
+                    raise
+                except Exception as error:
+                    raise InputError(f"the model fails on its example inputs: {error!r}"[:2000]) from error
+    if not profiler.sites:
+        refusal = next(filter(None, (graph.refusal for graph in profiler.graphs)), "torch.compile captured no graph")
+        raise InputError(f"the model cannot be tuned: {refusal}")
+    return sorted(profiler.sites.values(), key=lambda site: -site.seconds)
+
+
+def _operators(sites: Sequence[Site], skipped: dict[str, str]) -> Iterator[tuple[Operator, Site]]:
+    for site in sites:
+        if not isinstance(site.make, str):
+            try:
+                refuse_oversized(op := site.make(list(site.points())))
+                yield op, site
+            except InputError as error:
+                skipped[site.text] = str(error)
+
+
+def _name(model: Any, site: Site) -> str:
+    first, *others = site.modules
+    return f"{type(model).__name__}.{first}".rstrip(".")[: limits.NAME_CHARACTERS // 2] + f" +{len(others)}" * bool(others)
+
+
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def _unchanged(model: Any) -> Iterator[None]:
+    """Run it in eval mode, and leave its mode and the random numbers as they were."""
+    modes = [(module, module.training) for module in model.modules()] if isinstance(model, torch.nn.Module) else []
+    try:
+        for module, _ in modes:
+            module.training = False
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
