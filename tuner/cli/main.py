@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from tilewright.cli import records
+from tilewright.cli import models, records
 from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Target, Threads, Weights, grouped
 from tilewright.errors import Error, InputError
 from tilewright.records import output, text
@@ -46,6 +46,9 @@ def tune(
     except KeyboardInterrupt:
         raise Error(f"interrupted; all that was measured is in {db}, and the same command resumes") from None
     display.print_summary(results, stderr=False)
+
+
+app.command("tune-model")(models.tune_model)
 
 
 @app.command()

@@ -78,7 +78,9 @@ class Forward:
         if torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
         # Lengths are symbolic from the first call. An image's are not: kernels are for one size of it.
-        images = any(getattr(x, "ndim", 0) > 3 and x.is_floating_point() for x in (*args[:1], kwargs.get("pixel_values")))
+        images = any(
+            getattr(x, "ndim", 0) > 3 and x.is_floating_point() for x in (*args[:1], kwargs.get("pixel_values"))
+        )
         if images not in self._compiled:
             options: Any = {"dynamic": None if images else True, "recompile_limit": _MOST_GRAPHS}
             self._compiled[images] = torch.compile(

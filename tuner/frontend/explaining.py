@@ -49,7 +49,9 @@ class Explanation:
                 "share": f"{entry.share:.1%}",
                 "calls": entry.calls,
                 "each": text.duration(entry.seconds / entry.calls) if entry.calls else None,
-                "module": entry.modules[0] + f" +{len(entry.modules) - 1}" * (len(entry.modules) > 1) if entry.modules else None,
+                "module": entry.modules[0] + f" +{len(entry.modules) - 1}" * (len(entry.modules) > 1)
+                if entry.modules
+                else None,
                 "operator": entry.operator,
                 "why": entry.reason,
             }
@@ -73,7 +75,9 @@ def explain(model: Any) -> Explanation:
     for (name, reason), steps in sites.items():
         seconds, modules = sum(step.seconds for step, _ in steps), (module_of(step.node) for step, _ in steps)
         calls = sum(count for _, count in steps)
-        entries.append(Entry(name, tuple(dict.fromkeys(filter(None, modules))), calls, seconds, seconds / total, reason))
+        entries.append(
+            Entry(name, tuple(dict.fromkeys(filter(None, modules))), calls, seconds, seconds / total, reason)
+        )
     entries.sort(key=lambda entry: -entry.seconds)
     whole = dict.fromkeys(filter(None, (*refusals, *(graph.refusal for graph in graphs))))
     entries += [Entry("a whole graph, not timed", (), 0, 0, 0, reason) for reason in whole]

@@ -86,12 +86,26 @@ class Packer:
         tensors = [arguments[source.place] for source in layer.weight_sources]
 
         def key() -> Any:
-            views = tuple(source.view or (tensor.shape, tensor.stride()) for source, tensor in zip(layer.weight_sources, tensors, strict=True))
+            views = tuple(
+                source.view or (tensor.shape, tensor.stride())
+                for source, tensor in zip(layer.weight_sources, tensors, strict=True)
+            )
             norm = layer.statistics and (layer.norm.eps, _bytes(layer.statistics, arguments).numpy().tobytes())  # type: ignore[attr-defined]
-            return layer.op.family, str(sorted(kernel._layout.items())), layer.op.arithmetic, views, *map(id, tensors), repr(_stamp(tensors)), norm
+            return (
+                layer.op.family,
+                str(sorted(kernel._layout.items())),
+                layer.op.arithmetic,
+                views,
+                *map(id, tensors),
+                repr(_stamp(tensors)),
+                norm,
+            )
 
         if (found := _weights.get(key())) is None:
-            constants = {"weight": layer.weight(arguments), **({"bias": layer.bias(arguments)} if layer.op.bias else {})}
+            constants = {
+                "weight": layer.weight(arguments),
+                **({"bias": layer.bias(arguments)} if layer.op.bias else {}),
+            }
             packed = pack(kernel.op, constants, kernel._layout)[0]
             del constants
             if self._release:

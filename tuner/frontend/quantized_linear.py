@@ -93,7 +93,9 @@ class QuantizedLinear(torch.nn.Module):
 
     def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
         if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
-            return torch.ops.tilewright.quantized_linear(x.detach(), self._handle, self._described, residual if residual is None else residual.detach())
+            return torch.ops.tilewright.quantized_linear(
+                x.detach(), self._handle, self._described, residual if residual is None else residual.detach()
+            )
         return self._run(x, residual)
 
     def _run(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
@@ -128,6 +130,11 @@ class QuantizedLinear(torch.nn.Module):
                 packed = pack(self.op, constants, kernel._layout)
                 self._state = state = _Bound(kernel, packed[0], kernel._layer(packed))
             return state
+
+    def _unbind(self) -> QuantizedWeight:
+        """Go back to holding the portable weight, and return that."""
+        self._state = weight = self.weight if isinstance(self._state, _Bound) else self._state
+        return weight
 
     def _adopt(self, weight: QuantizedWeight, bias: object, kernel: Kernel | None) -> None:
         """Nothing changes unless all of it is sound."""
@@ -182,6 +189,13 @@ class QuantizedLinear(torch.nn.Module):
                 raise InputError(f"it loads whole or not at all, and {', '.join(missing)} is missing")
         except InputError as error:
             error_msgs.append(f"{prefix.rstrip('.') or 'QuantizedLinear'}: {error}")
+
+
+def take_weight(state: dict[str, torch.Tensor], prefix: str) -> QuantizedWeight:
+    """The weight of a saved layer. Its tensors leave `state`."""
+    form, shape = _described(state.pop(f"{prefix}format", None))
+    tensors: Any = {name: state.pop(prefix + name, None) for name in form.tensors(*shape)}
+    return QuantizedWeight(form, shape, **tensors)
 
 
 def owner_of(handle: torch.Tensor) -> QuantizedLinear:

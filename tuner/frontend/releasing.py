@@ -28,10 +28,10 @@ def release(tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors:
         if _moved.get(tensor) != tensor.data_ptr():
             mapped = _in_a_file(tensor)
-            _evict(tensor)  # a checkpoint's own mapping outlives any one of its tensors
+            evict(tensor)  # a checkpoint's own mapping outlives any one of its tensors
             tensor.data = mapped
             _moved[tensor] = tensor.data_ptr()
-        _evict(tensor)
+        evict(tensor)
     with contextlib.suppress(AttributeError):  # only glibc has it, and needs it
         _libc.malloc_trim(0)
 
@@ -47,10 +47,12 @@ def _in_a_file(tensor: torch.Tensor) -> torch.Tensor:
             flat = torch.from_file(f"/proc/self/fd/{file.fileno()}", False, elements, dtype=tensor.dtype)
             return flat.as_strided(tensor.shape, tensor.stride()).detach()
     except OSError as error:
-        raise Error(f"release_weights cannot move a weight to {folder or 'a temporary file'} (set TMPDIR): {error}") from None
+        raise Error(
+            f"release_weights cannot move a weight to {folder or 'a temporary file'} (set TMPDIR): {error}"
+        ) from None
 
 
-def _evict(tensor: torch.Tensor) -> None:
+def evict(tensor: torch.Tensor) -> None:
     """Drop its pages if a file has them. This loses nothing, and other memory stays as it is."""
     start = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
     length = tensor.data_ptr() + dlpack.reach(tensor) * tensor.itemsize - start

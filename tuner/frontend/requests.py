@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -38,7 +40,7 @@ def requests(model: Any, args: Any, kwargs: Any, batch: Any, length: Any, genera
         # An encoder and a decoder cannot be called on the encoder's inputs alone.
         two_parts = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
         if not (generate and two_parts and len(own_args) < 3 and "decoder_input_ids" not in own_kwargs):
-            yield lambda fast, a=own_args, k=own_kwargs: fast(*_copied(a), **_copied(k))
+            yield lambda fast, a=own_args, k=own_kwargs: fast(*copied(a), **copied(k))
         if generate:
             options = _generation(model, _prompt(model, own_args, own_kwargs))
             yield lambda fast, options=options: fast.generate(**options)
@@ -67,7 +69,7 @@ def _sizes(name: str, sizes: Any) -> Sequence[int | None]:
     return sizes.sizes if isinstance(sizes, Dynamic) else [whole_number(name, sizes, lowest=1)]
 
 
-def _copied(item: Any) -> Any:
+def copied(item: Any) -> Any:
     """The model may change its inputs."""
     return pytree.tree_map_only(torch.Tensor, torch.clone, item)
 
@@ -87,3 +89,18 @@ def _resized(call: Any, sizes: Sequence[int | None]) -> Any:
 
         call = pytree.tree_map_only(torch.Tensor, resized, call)
     return call
+
+
+@contextlib.contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """Run it for inference, and leave its mode and the random numbers as they were."""
+    modes = [(module, module.training) for module in model.modules()] if isinstance(model, torch.nn.Module) else []
+    try:
+        for module, _ in modes:
+            module.training = False
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*using the default schedule")  # low-bit layers, not yet tuned
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

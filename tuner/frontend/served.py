@@ -31,7 +31,11 @@ def partitioned(module: GraphModule, weights: Collection[int]) -> GraphModule:
         node.meta["place"] = place
         if place in weights:
             node.meta["weight"] = True
-    if any(free_unbacked_symbols(value(node)) for node in graph.nodes if isinstance(value(node), torch.Tensor | torch.SymInt)):
+    if any(
+        free_unbacked_symbols(value(node))
+        for node in graph.nodes
+        if isinstance(value(node), torch.Tensor | torch.SymInt)
+    ):
         raise Unsupported("one of its shapes depends on the data")
     copy = GraphModule(module, graph)
     for rewrite in (tidying.tidy, finding.find_layers, settling.settle_layouts, grouping.form_groups):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -64,6 +65,26 @@ def tune_model(
         generate: Also cover the prefill and the steps of `model.generate`. Default: if it has that.
         trials: The most for each operator and size.
     """
+    result = tuned(model, args, kwargs, db, time_limit, batch, length, generate, trials, threads, seed, progress)
+    if progress:
+        print_summary(result, stderr=True)
+    return result
+
+
+def tuned(
+    model: Any,
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    db: str | os.PathLike[str],
+    time_limit: float | None,
+    batch: int | Dynamic | None,
+    length: int | Dynamic | None,
+    generate: bool | None,
+    trials: int | None,
+    threads: int | None,
+    seed: int,
+    progress: bool,
+) -> ModelResult:
     options = Options(trials, time_limit, pool.thread_count(threads), seed, "normal", "auto", None, progress)
     deadline, db = time.monotonic() + (math.inf if time_limit is None else time_limit), path_of("db", db)
     toolchain.compiler()
@@ -87,22 +108,20 @@ def tune_model(
         raise TuningError(f"nothing in the model was tuned: {next(reversed(skipped.values()), 'it has no operator')}")
     results = tuple(Result(op, session.best[op], tuple(session.written[op])) for op in done)
     faster = sum(ops[r.op].seconds for r in results if (r.best.gain or 0) >= 1)
-    result = ModelResult(results, skipped, faster / (sum(site.seconds for site in sites) or 1))
-    if progress:
-        print_summary(result, stderr=True)
-    return result
+    return ModelResult(results, skipped, faster / (sum(site.seconds for site in sites) or 1))
 
 
 def print_summary(result: ModelResult, *, stderr: bool) -> None:
     display.print_summary(result.results, stderr=stderr)
     rows = [{"left to torch": name, "why": reason.partition("\n")[0]} for name, reason in result.skipped.items()]
     text.print_table(rows, stderr=stderr)
-    text.print_table([{"torch's time in operators that now have a faster kernel": f"{result.coverage:.1%}"}], stderr=stderr)
+    line = f"operators with {result.coverage:.1%} of torch's time now have a faster kernel"
+    print(line, file=sys.stderr if stderr else sys.stdout)
 
 
 def _profiled(model: Any, todo: Sequence[requests.Request], threads: int) -> list[Site]:
     profiler = Profiler()
-    with torch.no_grad(), _threads(threads), _unchanged(model):
+    with _threads(threads), requests.evaluating(model):
         twin = compiled.twin(model, profiler)
         for request in todo:
             for profiler.counting in (False, True):  # the first run traces, and warms torch up
@@ -130,7 +149,9 @@ def _operators(sites: Sequence[Site], skipped: dict[str, str]) -> Iterator[tuple
 
 def _name(model: Any, site: Site) -> str:
     first, *others = site.modules
-    return f"{type(model).__name__}.{first}".rstrip(".")[: limits.NAME_CHARACTERS // 2] + f" +{len(others)}" * bool(others)
+    return f"{type(model).__name__}.{first}".rstrip(".")[: limits.NAME_CHARACTERS // 2] + f" +{len(others)}" * bool(
+        others
+    )
 
 
 @contextlib.contextmanager
@@ -141,17 +162,3 @@ def _threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-@contextlib.contextmanager
-def _unchanged(model: Any) -> Iterator[None]:
-    """Run it in eval mode, and leave its mode and the random numbers as they were."""
-    modes = [(module, module.training) for module in model.modules()] if isinstance(model, torch.nn.Module) else []
-    try:
-        for module, _ in modes:
-            module.training = False
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training

@@ -14,6 +14,8 @@ from tilewright.records.record import describe
 if TYPE_CHECKING:
     from tilewright.search.tuning import Result
 
+_UNSHOWN = ("digest", "layouts")
+
 
 class Progress:
     """A bar on a terminal, and a line for each search in a log."""
@@ -65,7 +67,7 @@ def print_summary(results: Sequence[Result], *, stderr: bool) -> None:
             rows.append(
                 {
                     "name": best.name,
-                    "operator": describe(best.operator, size),
+                    "operator": describe({k: v for k, v in best.operator.items() if k not in _UNSHOWN}, size),
                     "new trials": len(new),
                     "failed": sum(record.status != "ok" for record in new) or None,
                     "weights": "cold" if best.cold else "warm",

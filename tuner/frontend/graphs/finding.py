@@ -34,7 +34,9 @@ def find_layers(graph: Graph) -> None:
     for node in graph.nodes:
         if (layer := layer_of(node)) and _may_merge(layer) and layouts.is_dense(value(node)):
             kind = dataclasses.replace(layer.op, n=1, bias=False)
-            sharing.setdefault((node.args[0], kind, tuple(map(layouts.expression, value(node).shape[:-1]))), []).append(node)
+            sharing.setdefault((node.args[0], kind, tuple(map(layouts.expression, value(node).shape[:-1]))), []).append(
+                node
+            )
     for nodes in sharing.values():
         if len(nodes) > 1:
             _merge(nodes)
@@ -180,7 +182,9 @@ def _with_step(layer: Layer, step: str) -> Layer:
 
 
 def _with_activation(layer: Layer, result: Node, user: Node) -> tuple[Layer] | None:
-    step = _ACTIVATIONS.get(user.target) and _ACTIVATIONS[user.target] + "_tanh" * (user.kwargs.get("approximate") == "tanh")
+    step = _ACTIVATIONS.get(user.target) and _ACTIVATIONS[user.target] + "_tanh" * (
+        user.kwargs.get("approximate") == "tanh"
+    )
     return (_with_step(layer, step),) if step and step not in layer.steps else None
 
 

@@ -147,8 +147,7 @@ class QuantizedLayer(Layer):
         return torch.cat([torch.zeros(m.out_features, dtype=dtype) if m.bias is None else m.bias for m in modules])
 
     def originals(self, arguments: Arguments) -> list[torch.Tensor]:
-        states = (module._state for module in self._modules(arguments))
-        return [tensor for state in states if isinstance(state, QuantizedWeight) for tensor in state.tensors.values()]
+        return [tensor for module in self._modules(arguments) for tensor in module._unbind().tensors.values()]
 
     def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
         result: torch.Tensor = quantized_linear.owner_of(part.weight.read(arguments))._run(x)

@@ -150,5 +150,7 @@ def replace(old: Node, new: Node) -> None:
 def module_of(node: Node) -> str:
     """The path of the innermost module that the node came from."""
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    parts = re.findall(r"\w+", paths[-1])[2:] if paths else []  # as in L['self'].layers._modules['0']
+    # They look like L['self'].layers.0 or L['args'][0].layers.0. Those of global modules start otherwise.
+    local = [found[2] for path in paths if (found := re.match(r"L\['\w+'\](\[\d+\])?(.*)", path))]
+    parts = re.findall(r"\w+", local[-1]) if local else []
     return ".".join(part for part in parts if part not in ("_modules", "__self__"))

@@ -122,6 +122,10 @@ def _order(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d", text)))
 
 
+def _in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    return tensor.permute(order).contiguous().movedim(tuple(range(len(order))), tuple(order))
+
+
 def _text(order: Sequence[int]) -> str:
     return f"({''.join(map(str, order))})"
 
@@ -135,11 +139,16 @@ def _operator(template: Template, group: Group, points: tuple[Point, ...]) -> Gr
         place: {axis: sizes[n] for axis, n in enumerate(each.shape) if isinstance(n, str)}
         for place, each in enumerate(template.inputs)
     }
-    traced = from_function(group.function, [each.example() for each in template.inputs], dynamic, ())
+    examples = [each.example() for each in template.inputs]
+    traced = from_function(group.function, examples, dynamic, ())
     if traced.program.can_fail:
         raise InputError("it divides integers, which torch checks")
     pairs = zip(traced.program.outputs, template.output_orders, strict=True)
     outputs = tuple(Operand.dense(output.name, output.shape, output.dtype, order) for output, order in pairs)
+    if outputs != traced.program.outputs:  # then torch has to copy them too
+        traced = from_function(
+            lambda *x: tuple(map(_in_order, group(*x), template.output_orders)), examples, dynamic, ()
+        )
     program = dataclasses.replace(traced.program, outputs=outputs, symbols=tuple(values.items()))
     sides = (_text(each.order) + each.gaps for each in template.inputs), map(_text, template.output_orders)
     described = " > ".join(map(" ".join, sides))
