@@ -69,11 +69,9 @@ class Backend:
 
     def _report(self, graph: ServedGraph) -> None:
         """A model is often several graphs, and one with no layer is not worth a warning."""
-        if self._warns and graph.refusal:
-            warn_untuned(graph.refusal)
-        elif self._warns and not graph.tuned:
-            if reason := next((step.reason for step in graph.steps() if layer_of(step.node)), None):
-                warn_untuned(reason)
+        reasons = () if graph.tuned else (step.reason for step in graph.steps() if layer_of(step.node))
+        if self._warns and (reason := graph.refusal or next(iter(reasons), None)):
+            warn_untuned(reason)
 
 
 def warn_untuned(reason: str) -> None:

@@ -48,7 +48,9 @@ class Settings:
             db = path_of("db", "tuning.db" if db is None else db).absolute()
         else:
             bundle = path_of("bundle", bundle).absolute()
-        settings = cls(db, bundle, threads and thread_count(threads), flag("release_weights", release_weights))
+        settings = cls(
+            db, bundle, None if threads is None else thread_count(threads), flag("release_weights", release_weights)
+        )
         settings.operators()  # so that a damaged file is named now, and not in a request
         return settings
 
@@ -89,7 +91,7 @@ class Catalog:
             timing = kernel._variant(math.prod(map(hint, sizes))).timing
             # A low-bit layer has no float weight for torch to be faster on.
             if timing and timing[0] > timing[1] + _CALL_SECONDS and not isinstance(node.target, QuantizedLayer):
-                return f"torch was faster when it was tuned: {' against '.join(str(text.duration(t)) for t in timing[::-1])}"
+                return f"torch was faster in tuning: {text.duration(timing[1])} against {text.duration(timing[0])}"
             return Call(kernel, sizes)
         return reason
 

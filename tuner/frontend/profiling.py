@@ -117,4 +117,5 @@ def _identified(node: Node) -> tuple[Any, Any, Sequence[Extent]]:
 
 
 def _templates(node: Node) -> Iterator[Template]:
-    return iter(dict.fromkeys(Template.of(node, any_batch) for any_batch in (True, False)))
+    """From the most general. A group may turn out to fix a size."""
+    return iter(dict.fromkeys(Template.of(node, *free) for free in ((True, True), (True, False), (False, False))))

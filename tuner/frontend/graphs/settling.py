@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch.fx import Graph, Node
 
@@ -20,6 +22,7 @@ def settle_layouts(graph: Graph) -> None:
         for source in node.all_input_nodes
     }
     changed: set[Node] = set()
+    known: dict[str, Any] = {}  # repeated layers ask the same, and symbolic answers are slow
     for node in list(graph.nodes):
         before = value(node)
         if layer := layer_of(node):
@@ -31,7 +34,7 @@ def settle_layouts(graph: Graph) -> None:
             if not layouts.is_dense(before, order):
                 node.meta["val"] = dense_like(before, order)
         elif node.op == "call_function" and ("merged" in node.meta or changed.intersection(node.all_input_nodes)):
-            _run_again(node)
+            _run_again(node, known)
         if value(node) is before:
             continue
         if node in pinned and isinstance(before, torch.Tensor):
@@ -41,17 +44,24 @@ def settle_layouts(graph: Graph) -> None:
             changed.add(node)
 
 
+def _layout(item: Any) -> Any:
+    if isinstance(item, torch.Tensor):
+        return item.dtype, item.device, item.shape, item.stride(), item.storage_offset()
+    return list(map(_layout, item)) if isinstance(item, list | tuple) else item
+
+
 def _owner(node: Node) -> Node:
     while is_view(node) and "merged" not in node.meta:
         node = node.all_input_nodes[0]
     return node
 
 
-def _run_again(node: Node) -> None:
+def _run_again(node: Node, known: dict[str, Any]) -> None:
     if isinstance(value(node), torch.SymInt):  # the program's own numbers stay those of eager
         return
+    question = repr((node.target, torch.fx.node.map_arg((node.args, node.kwargs), lambda each: _layout(value(each)))))
     try:
-        node.meta["val"] = evaluated(node)
+        node.meta["val"] = known[question] = known[question] if question in known else evaluated(node)
     except (RuntimeError, ValueError):
         if node.target not in layouts.RESHAPES:
             raise

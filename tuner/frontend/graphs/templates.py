@@ -61,19 +61,22 @@ class Template:
     output_orders: tuple[tuple[int, ...], ...]
 
     @classmethod
-    def of(cls, node: Node, any_batch: bool) -> Self:
-        """The node's own. `any_batch` also leaves a fixed first axis to run time."""
+    def of(cls, node: Node, any_batch: bool, any_length: bool) -> Self:
+        """The node's own. A graph may have fixed the batch or the length, which can still be left to run time."""
         sources: Any = node.args
         rank = max(value(source).ndim for source in sources)
         batched = [s for s in sources if value(s).ndim == rank > 1 and "weight" not in layouts.root(s).meta]
         firsts = [expression(value(source).shape[0]) for source in batched]
         batch = max(firsts) if any_batch and firsts and layouts.static(firsts) else None
+        length = _fixed_length(node.graph) if any_length else None
         names: dict[Any, str] = {}
         inputs = []
         for source in sources:
             tensor, shape = value(source), list(map(expression, value(source).shape))
             if source in batched and shape[0] == batch:
                 shape[0] = "batch"
+            if "weight" not in layouts.root(source).meta:
+                shape = ["length" if n == length else n for n in shape]
             shape = [n if isinstance(n, int) else names.setdefault(n, f"s{len(names)}") for n in shape]
             found = Input(dtype_of(tensor.dtype), tuple(shape), tuple(memory_order(tensor)), "")
             # A part of a larger tensor may have no gaps only because some size is 1.
@@ -116,6 +119,14 @@ class Template:
 
     def operator(self, group: Group, points: Sequence[Point]) -> Grouped:
         return _operator(self, group, tuple(points))
+
+
+def _fixed_length(graph: torch.fx.Graph) -> int | None:
+    """Axis 1 of the first input that is token ids or a batch of sequences."""
+    for tensor in (value(node) for node in graph.find_nodes(op="placeholder") if "weight" not in node.meta):
+        if isinstance(tensor, torch.Tensor) and tensor.ndim == 2 + tensor.is_floating_point():
+            return length if isinstance(length := expression(tensor.shape[1]), int) and length > 1 else None
+    return None
 
 
 def _order(text: str) -> tuple[int, ...]:

@@ -1,0 +1,57 @@
+import warnings
+
+import pytest
+import torch
+
+import tilewright as tw
+from tilewright.frontend import catalog, profiling
+from tilewright.frontend.graphs.assembly import Call
+from tilewright.ops import registry
+from tilewright.search_space.hardware import detect
+from tilewright.search_space.space import Workload
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="session")
+def default_kernel(build):
+    kernels = {}
+
+    def kernel(op):
+        if op not in kernels:
+            space = registry.space_of(Workload(op, op.sizes[-1], detect(), 2))
+            kernels[op] = build(space, space.analytic_best)
+        return kernels[op]
+
+    return kernel
+
+
+@pytest.fixture
+def untuned(monkeypatch, default_kernel):
+    """`tw.compile` with a default kernel for every step that can have one. That spares the tuning."""
+
+    def call_for(_, node):
+        _, make, sizes = profiling._identified(node)
+        return make if isinstance(make, str) else Call(default_kernel(make([(8,) * len(sizes)])), sizes)
+
+    monkeypatch.setattr(catalog.Catalog, "call_for", call_for)
+    return tw.compile
+
+
+@pytest.fixture
+def in_torch(db):
+    """`tw.compile` with no kernel, so that the rewritten graph runs in torch."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "no tuned kernel ran")
+        yield lambda model: tw.compile(model, db)
+
+
+@pytest.fixture(params=["untuned", "in_torch"])
+def either(request):
+    return request.getfixturevalue(request.param)

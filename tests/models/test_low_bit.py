@@ -1,0 +1,166 @@
+"""Quantising whole models, and their checkpoints."""
+
+import copy
+import gc
+import json
+import weakref
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import nn, randn
+from torch.testing import assert_close
+
+import tilewright as tw
+from tilewright.frontend import quantized_linear
+
+IDS = torch.arange(12).view(2, 6)
+
+
+@pytest.fixture(autouse=True)
+def quick_kernels(monkeypatch, default_kernel):
+    monkeypatch.setattr(quantized_linear, "load", lambda op, **_: default_kernel(op))
+
+
+def llama(**options):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, architectures=["LlamaForCausalLM"], **options)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def test_quantize_swaps_conv1d_reports_the_change_and_frees_the_weights():
+    config = transformers.GPT2Config(n_embd=64, n_layer=1, n_head=2, vocab_size=64, n_inner=64)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    before, weight = model(IDS).logits, weakref.ref(model.transformer.h[0].mlp.c_fc.weight)
+    report = tw.quantize(model, "uint4", group_size=32, args=(IDS,), skip=["lm_*"])
+    gc.collect()
+    assert weight() is None and type(model.lm_head) is nn.Linear and len(report.layers) == 4
+    assert report.error == pytest.approx(float((model(IDS).logits - before).norm() / before.norm()), rel=1e-3)
+    assert 0 < report.error < 0.2 and report.quantized_bytes < report.float_bytes / 5 and "4 layers" in str(report)
+
+
+def test_a_failure_leaves_the_model_as_it_was():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+    model[1].weight[0, 0] = torch.nan
+    for options, message in [({}, "^1: "), ({"skip": ["2"]}, "matches no"), ({"skip": "*"}, "no float linear")]:
+        with pytest.raises(tw.InputError, match=message):
+            tw.quantize(model, "int8", **options)
+    assert all(type(layer) is nn.Linear for layer in model)
+
+
+def test_torchs_own_encoder_layer():
+    model = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True).eval()
+    assert 0 < tw.quantize(model, "uint4", 32, args=randn(2, 3, 64)).error < 0.1
+
+
+@pytest.mark.parametrize("release", [False, True])
+def test_a_compiled_low_bit_model_is_one_graph_and_follows_its_weights(untuned, release):
+    model, other = llama(), llama()
+    for each in (model, other):
+        tw.quantize(each, "uint4", group_size=32)
+    fast = untuned(model, release_weights=release)
+    assert_close(fast(IDS).logits, model(IDS).logits)
+    model.load_state_dict(other.state_dict())
+    assert_close(fast(IDS).logits, other(IDS).logits)
+    assert len(fast.forward.backend.graphs) == 1
+    assert any(entry.operator.startswith("quantized_linear(m=[8], n=192") for entry in tw.explain(fast).tuned)
+
+
+def test_a_copy_of_a_low_bit_layer_is_its_own_in_a_graph(in_torch):
+    model = nn.Sequential(nn.Linear(64, 64, bias=False))
+    tw.quantize(model, "uint4", 32)
+    twin, expected = copy.deepcopy(model), model(x := randn(3, 64))
+    del model
+    gc.collect()
+    assert_close(in_torch(twin)(x), expected)
+
+
+def test_a_quantised_model_saves_and_loads(tmp_path):
+    model = llama(tie_word_embeddings=True)
+    tw.quantize(model, "uint4", group_size=32, activations="int8", skip="lm_head")
+    model.generation_config.max_new_tokens = 3
+    tw.save_quantized(model, tmp_path)
+    for loaded in (tw.load_quantized(tmp_path), tw.load_quantized(tmp_path, llama(tie_word_embeddings=True))):
+        assert torch.equal(loaded(IDS).logits, model(IDS).logits)
+        assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert tw.load_quantized(tmp_path).generate(IDS[:1]).shape[1] <= 9
+
+
+def words(codes):
+    """Eight 4-bit codes of the last axis to a word, the first lowest."""
+    return (codes.unflatten(-1, (-1, 8)).long() << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
+
+
+def write_checkpoint(folder, method):
+    """Returns the float model that the folder means."""
+    model = llama(tie_word_embeddings=True)
+    tensors = {name: tensor.half() for name, tensor in model.state_dict().items() if name != "lm_head.weight"}
+    model.load_state_dict(tensors, strict=False)
+    for name, layer in model.model.named_modules(prefix="model"):
+        if isinstance(layer, nn.Linear):
+            codes, zeros, scales = (
+                torch.randint(16, (64, 64)),
+                torch.randint(1, 16, (2, 64)),
+                torch.rand(2, 64).half() / 50,
+            )
+            groups = torch.arange(64) // 32
+            if method == "gptq":
+                groups = groups[torch.randperm(64)]
+                own = {"qweight": words(codes.T).T, "qzeros": words(zeros - 1), "g_idx": groups.int()}
+                own["bias"] = torch.zeros(64).half()
+            else:
+                order = (torch.arange(0, 64, 8)[:, None] + torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])).flatten()
+                own = {"qweight": words(codes[:, order]), "qzeros": words(zeros[:, order])}
+            layer.weight.copy_(((codes - zeros[groups]) * scales[groups].float()).T)
+            del tensors[f"{name}.weight"]
+            tensors |= {f"{name}.{key}": value.contiguous() for key, value in {**own, "scales": scales}.items()}
+    settings = {"quant_method": method, "bits": 4, "group_size": 32}
+    (folder / "config.json").write_text(json.dumps({**model.config.to_dict(), "quantization_config": settings}))
+    for shard in range(2):
+        save_file(dict(list(tensors.items())[shard::2]), folder / f"model-{shard}.safetensors")
+    return model
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_a_checkpoint_folder_loads_directly(tmp_path, method):
+    meant = write_checkpoint(tmp_path, method)
+    loaded = tw.load_quantized(tmp_path)
+    assert_close(loaded(IDS).logits, meant(IDS).logits, atol=1e-5, rtol=1e-4)
+    assert isinstance(loaded.model.layers[0].mlp.up_proj, tw.QuantizedLinear)
+    assert not any(tensor.is_meta for tensor in (*loaded.parameters(), *loaded.buffers()))
+
+
+def edit_config(folder, **settings):
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] |= settings
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def add_tensor(folder, name):
+    path = folder / "model-0.safetensors"
+    save_file({key: tensor.clone() for key, tensor in load_file(path).items()} | {name: torch.ones(3)}, path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "model-1.safetensors").unlink(), "layers.0"),
+        (lambda folder: (folder / "model-1.safetensors").write_text("text"), "cannot read .*model-1"),
+        (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
+        (lambda folder: (folder / "config.json").write_text("{}"), "no quantization_config"),
+        (lambda folder: edit_config(folder, quant_method="fp8"), "quantised by 'fp8'"),
+        (lambda folder: edit_config(folder, checkpoint_format="marlin"), "not 'marlin'"),
+        (lambda folder: edit_config(folder, bits=8), "qweight must"),
+        (lambda folder: add_tensor(folder, "model.layers.0.mlp.act.scales"), "no place for .*act.scales"),
+        (lambda folder: (folder / "tilewright.safetensors").hardlink_to(folder / "model-0.safetensors"), "not written"),
+    ],
+)
+def test_a_damaged_checkpoint_is_named_and_changes_nothing(tmp_path, damage, message):
+    write_checkpoint(tmp_path, "gptq")
+    damage(tmp_path)
+    model = llama(tie_word_embeddings=True)
+    before = model(IDS).logits
+    with pytest.raises(tw.InputError, match=message):
+        tw.load_quantized(tmp_path, model)
+    assert torch.equal(model(IDS).logits, before)
