@@ -11,7 +11,7 @@ import functools
 import json
 import math
 import os
-import resource
+import re
 import statistics
 import subprocess
 import sys
@@ -146,7 +146,7 @@ def peak_memory(name, db, compiled):
     model = tw.compile(model, db, release_weights=True) if compiled else model
     for inputs in [*cases.values()] * 2:
         call(model, inputs)()
-    yield resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    yield int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def in_a_process(function, *arguments):

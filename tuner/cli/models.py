@@ -70,7 +70,7 @@ def _sizes(option: str, text: str | None) -> Any:
         raise InputError(f"{option} must list positive integers, as in 1,8; not {text!r}") from None
 
 
-def _exported(path: Path) -> tuple[Any, Any, Any]:
+def _exported(path: Path) -> tuple[Any, ...]:
     import torch
 
     if not path.is_file():

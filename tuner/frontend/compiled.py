@@ -78,14 +78,11 @@ class Forward:
         if torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
         # Lengths are symbolic from the first call. An image's are not: kernels are for one size of it.
-        images = any(
-            getattr(x, "ndim", 0) > 3 and x.is_floating_point() for x in (*args[:1], kwargs.get("pixel_values"))
-        )
+        first = (*args[:1], kwargs.get("pixel_values"))
+        images = any(isinstance(x, torch.Tensor) and x.ndim > 3 for x in first)
         if images not in self._compiled:
-            options: Any = {"dynamic": None if images else True, "recompile_limit": _MOST_GRAPHS}
-            self._compiled[images] = torch.compile(
-                self.__wrapped__, backend=self.backend, isolate_recompiles=True, **options
-            )
+            options: Any = {"dynamic": not images or None, "recompile_limit": _MOST_GRAPHS, "isolate_recompiles": True}
+            self._compiled[images] = torch.compile(self.__wrapped__, backend=self.backend, **options)
         with _tracing_options():
             result = self._compiled[images](*args, **kwargs)
         if self._unchecked:

@@ -110,7 +110,7 @@ class QuantizedLinear(torch.nn.Module):
         return {**vars(self), "_state": self.weight, "_compiled_call_impl": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._renew_handle()
 
     def _renew_handle(self) -> None:

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from tilewright.frontend.graphs import finding, grouping, layouts, settling, tidying
 from tilewright.frontend.graphs.assembly import Assembly, Call, is_step
+from tilewright.frontend.graphs.layers import Layer
 from tilewright.frontend.graphs.layouts import Unsupported, value
 from tilewright.frontend.packing import Packer
 from tilewright.runtime import tape
@@ -138,7 +139,7 @@ class ServedGraph:
 def description(node: Node) -> str:
     """What a step computes, at the sizes that were traced."""
     target: Any = node.target
-    if isinstance(target, finding.Layer):
+    if isinstance(target, Layer):
         return str(target.at(layouts.hint(target.size(value(node.all_input_nodes[0])))))
     if isinstance(target, grouping.Group):
         return f"group({target.text})"

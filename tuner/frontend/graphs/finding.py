@@ -17,7 +17,7 @@ from tilewright.frontend.graphs.layouts import aten, dense_like, inserted, is_pl
 from tilewright.ops import registry
 from tilewright.search_space.operators.base import FLOATS, dtype_of
 
-_ACTIVATIONS = {aten.relu.default: "relu", aten.silu.default: "silu", aten.gelu.default: "gelu"}
+_ACTIVATIONS: dict[Any, str] = {aten.relu.default: "relu", aten.silu.default: "silu", aten.gelu.default: "gelu"}
 
 
 def find_layers(graph: Graph) -> None:
@@ -182,9 +182,7 @@ def _with_step(layer: Layer, step: str) -> Layer:
 
 
 def _with_activation(layer: Layer, result: Node, user: Node) -> tuple[Layer] | None:
-    step = _ACTIVATIONS.get(user.target) and _ACTIVATIONS[user.target] + "_tanh" * (
-        user.kwargs.get("approximate") == "tanh"
-    )
+    step = _ACTIVATIONS.get(user.target, "") + "_tanh" * (user.kwargs.get("approximate") == "tanh")
     return (_with_step(layer, step),) if step and step not in layer.steps else None
 
 

@@ -128,9 +128,8 @@ def _collapse(nodes: list[Node], known: dict[str, Group]) -> None:
     inputs, outputs, inner = _inputs(nodes), _outputs(nodes), Graph()
     copies = {source: inner.placeholder(f"x{place}") for place, source in enumerate(inputs)}
     for node in nodes:
-        copies[node] = inner.call_function(
-            node.target, *torch.fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
-        )  # type: ignore[arg-type,misc]
+        arguments: Any = (node.target, *torch.fx.node.map_arg((node.args, node.kwargs), copies.__getitem__))
+        copies[node] = inner.call_function(*arguments)
     inner.output(tuple(copies[node] for node in outputs))
     try:
         digest = hashlib.sha256(json.dumps(graphs.to_data(inner, {})).encode()).hexdigest()[:16]

@@ -127,7 +127,7 @@ class Layer:
         return epilogues.finish(self.steps, result if residual is None else result.reshape_as(residual), residual)
 
     def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
-        return F.linear(x, part.weight.read(arguments), part.bias and part.bias.read(arguments))
+        return F.linear(x, part.weight.read(arguments), _optional(part.bias, arguments))
 
 
 @dataclass(frozen=True)
@@ -195,12 +195,16 @@ class Convolution(Layer):
         return ((bias.float() - norm.mean.read(arguments)) * _factors(norm, arguments) + shift).to(bias.dtype)
 
     def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
-        op, norm, bias = self.op, self.norm, part.bias and part.bias.read(arguments)
+        op, norm, bias = self.op, self.norm, _optional(part.bias, arguments)
         y = F.conv2d(x, part.weight.read(arguments), bias, op.stride, op.padding, op.dilation, op.groups)
         if norm is None:
             return y
-        tensors = (source and source.read(arguments) for source in (norm.mean, norm.variance, norm.scale, norm.shift))
-        return F.batch_norm(y, *tensors, eps=norm.eps)  # type: ignore[arg-type,misc]
+        tensors: Any = (_optional(source, arguments) for source in (norm.mean, norm.variance, norm.scale, norm.shift))
+        return F.batch_norm(y, *tensors, eps=norm.eps)  # type: ignore[misc]
+
+
+def _optional(source: Source | None, arguments: Arguments) -> torch.Tensor | None:
+    return source.read(arguments) if source else None
 
 
 def _factors(norm: Norm, arguments: Arguments) -> torch.Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -139,7 +140,7 @@ def copied(source: Node, before: Node, result: torch.Tensor) -> Node:
 
 def evaluated(node: Node) -> Any:
     arguments: Any = torch.fx.node.map_arg((node.args, node.kwargs), value)
-    with torch._guards.detect_fake_mode(arguments), torch._dispatch.python.enable_python_dispatcher():  # type: ignore[union-attr]
+    with torch._guards.detect_fake_mode(arguments), enable_python_dispatcher():  # type: ignore[union-attr]
         return node.target(*arguments[0], **arguments[1])  # type: ignore[operator]
 
 

@@ -21,7 +21,7 @@ class Numbers:
         self._reads: dict[str, str] = {}
         for place, node in enumerate(graph.find_nodes(op="placeholder")):
             given = value(node)
-            found = [(given, "")] if isinstance(given, torch.SymInt) else []
+            found: list[tuple[Extent, str]] = [(given, "")] if isinstance(given, torch.SymInt) else []
             if isinstance(given, torch.Tensor) and given.layout == torch.strided:
                 found += [(extent, f".size({axis})") for axis, extent in enumerate(given.shape)]
                 found += [(step, f".stride({axis})") for axis, step in enumerate(given.stride())]

@@ -133,8 +133,8 @@ def _order(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d", text)))
 
 
-def _in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
-    return tensor.permute(order).contiguous().movedim(tuple(range(len(order))), tuple(order))
+def _in_order(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
+    return tensor.permute(order).contiguous().movedim(tuple(range(len(order))), order)
 
 
 def _text(order: Sequence[int]) -> str:

@@ -15,7 +15,7 @@ ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 _SMOOTH = (aten.tanh, aten.erf, aten.sigmoid, aten.add, aten.mul, aten.div, aten.pow)
-_ACTIVATIONS = (
+_ACTIVATIONS: Any = (
     (aten.gelu.default, {}, F.gelu),
     (aten.gelu.default, {"approximate": "tanh"}, F.gelu),
     (aten.silu.default, {}, F.silu),
