@@ -195,3 +195,11 @@ def test_the_command_names_bad_input(cli, tmp_path):
     ]:
         status, _, error = cli("tune-model", *arguments)
         assert status == 2 and message in error
+
+
+def test_an_encoder_and_a_decoder_generate_as_in_eager(in_torch):
+    sizes = {"vocab_size": 99, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0)).eval()
+    options = {"inputs": torch.randint(2, 99, (2, 7)), "max_new_tokens": 1, "return_dict_in_generate": True}
+    ours, eager = (each.generate(**options, output_logits=True).logits for each in (in_torch(model), model))
+    torch.testing.assert_close(ours, eager)

@@ -110,3 +110,20 @@ def test_released_weights_leave_memory_and_the_model_whole(untuned):
     assert_close(fast(x), expected)
     assert resident() - before < 100e6  # the weights have 200 MB
     assert_close((model(x), model.state_dict()["1.weight"].sum()), (expected, total))
+
+
+def test_the_twin_follows_later_attributes_and_hooks(in_torch):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.scale = nn.Linear(16, 16), 2.0
+
+        def forward(self, x):
+            return nn.functional.dropout(self.layer(x), 0.5, self.training) * self.scale
+
+    model, x = Scaled(), torch.randn(4, 16)
+    fast = in_torch(model)
+    model.eval().scale = 3.0
+    torch.testing.assert_close(fast(x), model(x))
+    model.layer.register_forward_hook(lambda _, __, y: y + 1)
+    torch.testing.assert_close(fast(x), model(x))

@@ -51,9 +51,10 @@ def twin(model: Any, backend: Backend) -> Any:
     copy = object.__new__(type(model))
     vars(copy).update(vars(model), _compiled_call_impl=None)
     own = vars(model).get("forward")
-    vars(copy)["forward"] = Forward(copy, own.function if isinstance(own, Forward) else own, backend)
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False) and hasattr(model, "get_encoder"):
-        vars(copy)["get_encoder"] = functools.partial(_given, twin(model.get_encoder(), backend))  # type: ignore[operator]
+    vars(copy)["forward"] = Forward(copy, own.function if isinstance(own, Forward) else own, backend, model)
+    two_parts = getattr(getattr(model, "config", None), "is_encoder_decoder", False) and hasattr(model, "get_encoder")
+    if two_parts and (encoder := model.get_encoder()) is not model:  # type: ignore[operator]
+        vars(copy)["get_encoder"] = functools.partial(_given, twin(encoder, backend))
     return copy
 
 
@@ -62,10 +63,13 @@ def _given(item: Any) -> Any:
 
 
 class Forward:
-    """Calls `function`, or else the `forward` of the owner's class, through the back end."""
+    """Calls `function`, or else the `forward` of the owner's class, through the back end. Attributes that are set
+    on the `original` later, as by `eval()`, reach the owner before its next call."""
 
-    def __init__(self, owner: torch.nn.Module | None, function: Any, backend: Backend) -> None:
+    def __init__(self, owner: torch.nn.Module | None, function: Any, backend: Backend, original: Any = None) -> None:
         self.owner, self.function, self.backend = owner, function, backend
+        self._attributes = {} if original is None else vars(original)
+        self._seen = dict(self._attributes)
         self._compiled: dict[bool, Callable[..., Any]] = {}
         self._unchecked = True
 
@@ -77,6 +81,7 @@ class Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
+        self._follow_original()
         # Lengths are symbolic from the first call. An image's are not: kernels are for one size of it.
         first = (*args[:1], kwargs.get("pixel_values"))
         images = any(isinstance(x, torch.Tensor) and x.ndim > 3 for x in first)
@@ -90,6 +95,11 @@ class Forward:
             if reason := self.backend.why_untuned():
                 backends.warn_untuned(reason)
         return result
+
+    def _follow_original(self) -> None:
+        for name, value in list(self._attributes.items()):
+            if self._seen.get(name, self) is not value and name not in ("forward", "_compiled_call_impl"):
+                self._seen[name] = vars(self.owner)[name] = value
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy must run on the copy's weights."""
@@ -108,8 +118,11 @@ def _restored(owner: torch.nn.Module | None, function: Any, settings: Settings) 
 
 @contextlib.contextmanager
 def _tracing_options() -> Iterator[None]:
-    """A norm's epsilon stays a constant, and sizes that happen to be equal stay apart."""
-    with torch._dynamo.config.patch(specialize_float=True), torch.fx.experimental._config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+    """A norm's epsilon stays a constant, later hooks are seen, and sizes that happen to be equal stay apart."""
+    with (
+        torch._dynamo.config.patch(specialize_float=True, skip_nnmodule_hook_guards=False),
+        torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+    ):
         yield
 
 
