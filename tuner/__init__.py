@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tilewright.frontend.checkpoints import load_quantized, save_quantized
     from tilewright.frontend.compiled import compile, refresh
     from tilewright.frontend.explaining import explain
+    from tilewright.frontend.jitting import jit
     from tilewright.frontend.quantized_linear import QuantizedLinear
     from tilewright.frontend.quantizing import quantize
     from tilewright.frontend.tuning import tune_model
@@ -37,6 +38,7 @@ __all__ = [
     "compile",
     "explain",
     "export",
+    "jit",
     "kernel_source",
     "load",
     "load_quantized",
@@ -65,6 +67,7 @@ _HOMES = {
     "compile": "frontend.compiled",
     "refresh": "frontend.compiled",
     "explain": "frontend.explaining",
+    "jit": "frontend.jitting",
     "quantize": "frontend.quantizing",
     "load_quantized": "frontend.checkpoints",
     "save_quantized": "frontend.checkpoints",

@@ -27,7 +27,7 @@ class Epilogue:
         whole, rest = divmod(columns, self.lanes)
 
         def vector(r: Expr, start: Expr, lanes: int) -> None:
-            self._vector(sums, slot + r * stride + start, row + r, column + start, lanes)
+            self.vector(sums, slot + r * stride + start, row + r, column + start, lanes)
 
         with loop(0, rows) as r:
             if whole:
@@ -36,7 +36,7 @@ class Epilogue:
             if rest:
                 vector(r, whole * self.lanes, rest)
 
-    def _vector(self, sums: Memory, start: Expr, row: Expr, column: Expr, lanes: int) -> None:
+    def vector(self, sums: Memory, start: Expr, row: Expr, column: Expr, lanes: int) -> None:
         """Each stage hands its vector to the next through memory, which LLVM turns back into a register.
         TVM's simplifier would otherwise expand a chain of activations into a tree, for minutes."""
         output = self.definition.output

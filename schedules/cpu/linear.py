@@ -47,6 +47,8 @@ from tilewright.search_space.space import Knobs
 
 # How far ahead of the loads a streaming prefetch runs, in bytes, and the cache level that it fills.
 _STREAMS = {"near": (4096, 2), "far": (16384, 2), "both": (512, 1)}
+# Intel's prefetcher runs only so far ahead of one stream. Eight draw a fifth more from memory.
+_SIDE_BY_SIDE = 8
 # Fewer partial sums than this are added up faster than a second thread wakes.
 _PARALLEL_REDUCTION = 1 << 15
 
@@ -60,8 +62,13 @@ def schedule(space: LinearSpace, knobs: Knobs) -> Any:
         if op.n == 0 or op.sizes == (0,):
             T.evaluate(0)
         else:
-            _Kernel(space, knobs, m, definition, memories).emit()
+            emit(space, knobs, m, definition, memories)
     return builder.get()
+
+
+def emit(space: LinearSpace, knobs: Knobs, m: Expr, definition: Contraction, memories: Mapping[str, Memory]) -> None:
+    """The candidate's body, within a function that is being built."""
+    _Kernel(space, knobs, m, definition, memories).emit()
 
 
 @dataclass(frozen=True)
@@ -217,6 +224,7 @@ class _Kernel:
             weight = Operand(self.weight, start, strip.width * step)
             steps, vectors = let(ceil_div(block.length, step)), strip.width // lanes
             prefetch = self._prefetcher(block, strip, weight, place)
+            streams = _SIDE_BY_SIDE if self.knobs["prefetch"] == "streams" else 1
             for height in self._heights():
                 # Edge tiles run rarely, so they stay small: they build faster.
                 unroll = self.knobs["unroll"]
@@ -227,7 +235,8 @@ class _Kernel:
                         RegisterTile(self.unit, height, vectors, unroll),
                         [x.start + r * x.stride for r in range(height)],
                     )
-                    registers.add(x.memory, starts, step, weight.memory, weight.start, weight.stride, steps, prefetch)
+                    panel_of = weight.memory, weight.start, weight.stride
+                    registers.add(x.memory, starts, step, *panel_of, steps, prefetch, streams)
                     totals = registers.sums()
                     cells = ((r, v) for r in range(height) for v in range(vectors))
                     keep([(r * self.panels.width + v * lanes, totals[r][v]) for r, v in cells], lanes)

@@ -101,17 +101,19 @@ class RegisterTile:
         weight_pace: int,
         steps: Expr,
         prefetch: Callable[[Expr, int], None] | None = None,
+        streams: int = 1,
     ) -> None:
         """Add `steps` outer products. Each row of x has its start, and a step moves x and the weight by
-        their paces. `prefetch(step, count)` is called before each run of `count` steps."""
-        unit, lanes, unroll = self.unit, self.unit.lanes, self.unroll
+        their paces. `prefetch(step, count)` is called before each run of `count` steps. With several `streams`,
+        the steps are cut into that many ranges, which take turns."""
+        unit, lanes, unroll = self.unit, self.unit.lanes, self.unroll if streams == 1 else streams
 
-        def run(first: Expr, count: int) -> None:
+        def run(first: Expr, count: int, chain: int = 0) -> None:
             x_at, weight_at = let(first * pace), let(weight_start + first * weight_pace)
             for step in range(count):
                 offsets = range(step * weight_pace, (step + 1) * weight_pace, weight_pace // self.vectors)
                 loaded = [let(unit.vector(weight, weight_at + offset)) for offset in offsets]
-                for start, row in zip(starts, self._sums[step % len(self._sums)], strict=True):
+                for start, row in zip(starts, self._sums[(chain + step) % len(self._sums)], strict=True):
                     value = let(unit.broadcast(x, x_at + start + step * pace))
                     for register, column in zip(row, loaded, strict=True):
                         register.store(0, unit.accumulate(register.load(0, lanes), value, column), lanes)
@@ -120,7 +122,10 @@ class RegisterTile:
         with loop(0, runs) as number:
             if prefetch:
                 prefetch(number * unroll, unroll)
-            run(number * unroll, unroll)
+            if streams == 1:
+                run(number * unroll, unroll)
+            for stream in range(streams if streams > 1 else 0):
+                run(runs * stream + number, 1, stream)
         if unroll > 1 and not (isinstance(steps, int) and steps % unroll == 0):
             with loop(runs * unroll, steps) as step:
                 run(step, 1)

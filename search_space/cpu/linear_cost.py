@@ -21,7 +21,7 @@ TILE_CYCLES = 30
 TASK_CYCLES = 150
 LAUNCH_CYCLES = 3000
 # The share of the weight's transfer time that arithmetic does not hide, by kind of prefetch.
-_EXPOSED = {"none": 0.5, "near": 0.3, "far": 0.25, "panel": 0.2, "both": 0.22, "x": 0.5}
+_EXPOSED = {"none": 0.5, "near": 0.3, "far": 0.25, "panel": 0.2, "both": 0.22, "x": 0.5, "streams": 0.2}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import json
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -92,6 +92,7 @@ class Operator(ABC):
     """A problem to tune. Subclasses are frozen dataclasses."""
 
     family: ClassVar[str]
+    shares_layout: ClassVar[bool] = True  # whether all its sizes read one packing of the constants
 
     @property
     @abstractmethod
@@ -122,6 +123,10 @@ class Operator(ABC):
     def for_workers(self) -> dict[str, Any]:
         """`to_dict`, and what a worker needs that records do not keep."""
         return self.to_dict()
+
+    def nearest(self, known: Callable[[], Iterable[Mapping[str, Any]]], limit: float = 1) -> Self:
+        """The one among the `known` operators' fields whose kernels serve this one too, or else itself."""
+        return self
 
     @classmethod
     @abstractmethod

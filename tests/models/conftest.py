@@ -37,7 +37,7 @@ def untuned(monkeypatch, default_kernel):
     """`tw.compile` with a default kernel for every step that can have one. That spares the tuning."""
 
     def call_for(_, node):
-        _, make, sizes = profiling._identified(node)
+        _, make, sizes = profiling.identified(node)
         return make if isinstance(make, str) else Call(default_kernel(make([(8,) * len(sizes)])), sizes)
 
     monkeypatch.setattr(catalog.Catalog, "call_for", call_for)

@@ -18,6 +18,7 @@ from tilewright.measure.conditions import WEIGHTS, constant_bytes, is_cold
 from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
 from tilewright.ops.error_bounds import gap
+from tilewright.ops.sparse.reading import is_sparse, read
 from tilewright.records import text
 from tilewright.records.record import describe
 from tilewright.runtime.kernel import Kernel
@@ -74,6 +75,7 @@ class Comparison:
 
 def _first_output(result: Any) -> torch.Tensor:
     first = torch.as_tensor(tree_leaves(result)[0])
+    first = read(first, "a result").values if is_sparse(first) else first
     return torch.view_as_real(first) if first.is_complex() else first
 
 
@@ -127,12 +129,12 @@ def compare(kernel: Kernel, size: int, peers: Sequence[str], cold: bool, rounds:
 
     turns = timing.rounds(calls, _SAMPLE_SECONDS, _SETTLE_SECONDS)
     columns = list(zip(*(next(turns) for _ in range(rounds)), strict=True))
-    peak, read = columns[len(passes)], min(columns[len(passes) + 1 :], key=statistics.median)
+    peak, fetch = columns[len(passes)], min(columns[len(passes) + 1 :], key=statistics.median)
     return Comparison(
         samples={name: [seconds / count for seconds in column] for name, column in zip(passes, columns, strict=False)},
         errors={name: float(error.max()) if error.numel() else 0.0 for name, error in differences.items()},
         at_peak=[seconds * op.flops(size) / arithmetic.amount for seconds in peak],
-        at_bandwidth=[seconds * constant_bytes(op) / reads[0].amount for seconds in read],
+        at_bandwidth=[seconds * constant_bytes(op) / reads[0].amount for seconds in fetch],
         flops=op.flops(size),
         bytes=constant_bytes(op),
         cold=cold,

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilewright.benchmark import onnx_peers
+from tilewright.benchmark import onnx_peers, sparse_peers
 from tilewright.benchmark.passes import Pass, Peer, each, over
 from tilewright.measure.conditions import constant_bytes
 from tilewright.ops import registry
@@ -18,6 +18,7 @@ from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.named import Conv2d
 from tilewright.search_space.operators.programs import ProgramOperator, Traced
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
+from tilewright.search_space.operators.sparse import SparseOperator
 
 # Inductor compiles each copy by itself, in about half a second. Small cold weights need thousands.
 _INDUCTOR_LAYERS = 128
@@ -28,6 +29,8 @@ def eager(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass
         return each(*_positional(op, copies, variables))
     side = registry.tensor_side(op)
     baseline = side.baseline()
+    if isinstance(op, SparseOperator):
+        copies, variables = list(map(side.for_baseline, copies)), side.for_baseline(variables)
     if isinstance(op, QuantizedLinear):
         # Dequantised weights are larger, so fewer of them fill the same memory.
         count = -(-len(copies) * constant_bytes(op) // (op.n * op.k * 2))
@@ -143,6 +146,9 @@ PEERS: dict[str, Peer] = {
     "inductor": inductor,
     "fbgemm": fbgemm,
     "onnxruntime_dynamic": onnx_peers.dynamic,
+    "torch_bsr": sparse_peers.blocks,
+    "torch_dense": sparse_peers.dense,
+    "scipy": sparse_peers.scipy,
 }
 
 

@@ -59,7 +59,7 @@ def bench(
     threads: Threads = None,
     peers: Annotated[
         str, Option(help="Any of these, and inductor.")
-    ] = "torch,mkl,onednn,onnxruntime,fbgemm,onnxruntime_dynamic",
+    ] = "torch,mkl,onednn,onnxruntime,fbgemm,onnxruntime_dynamic,torch_bsr,torch_dense,scipy",
     rounds: Annotated[int, Option(min=2)] = 30,
     weights: Weights = "auto",
     output_format: OutputFormat = Format.table,

@@ -100,6 +100,9 @@ class Target:
     causal: Annotated[bool, Option("--causal", help="Query i sees keys 0 to i.")] = False
     mask: Annotated[str | None, Option(help="bool, float or padding.")] = None
     scale: Annotated[str | None, Option(help="Factor of the scores.")] = None
+    matrix: Annotated[str | None, Option(help="Of spmm, spmv and sddmm: a Matrix Market or SciPy .npz file.")] = None
+    side: Annotated[str | None, Option(help="Of spmm's matrix: left (the default) or right.")] = None
+    transpose: Annotated[bool, Option("--transpose", help="Multiply by the matrix's transpose.")] = False
     name: Annotated[str | None, Option(help="A name for the records.")] = None
 
     def operators(self, db: Path | None = None) -> "list[tuple[str | None, Operator]]":
@@ -108,7 +111,7 @@ class Target:
 
         given = {name: value for name, value in vars(self).items() if name != "target" and value not in (None, False)}
         if self.target in fields.NAMED_FAMILIES:
-            for name in ("m", "batch", "queries", "keys"):
+            for name in ("m", "batch", "queries", "keys", *["n"] * (self.target == "spmm")):
                 if re.fullmatch(r"\d+(, ?[1-9]\d*)+", given.get(name, "")):
                     given[name] = f"[{given[name]}]"
             try:

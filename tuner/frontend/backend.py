@@ -16,15 +16,18 @@ from tilewright.errors import InputError
 from tilewright.frontend.catalog import Catalog, Settings
 from tilewright.frontend.graphs.layers import layer_of
 from tilewright.frontend.served import Choose, ServedGraph
+from tilewright.frontend.sparse.steps import SparseStep
+from tilewright.search_space.operators.sparse import SparseOperator
 
 _OPTIONS = ("db", "bundle", "threads", "release_weights")
-_GRADIENTS = "its results need gradients; call it under torch.no_grad() or torch.inference_mode()"
+GRADIENTS = "its results need gradients; call it under torch.no_grad() or torch.inference_mode()"
 
 
 class Backend:
     """Attributes:
     graphs: All that it has compiled.
     refusals: Why graphs were left to torch before that, each with the ids of its inputs.
+    sparse_steps: All those of models with sparse tensors.
     """
 
     __name__ = "tilewright"
@@ -33,6 +36,7 @@ class Backend:
         self.settings, self._warns = settings, warns
         self.graphs: list[ServedGraph] = []
         self.refusals: list[tuple[str, set[int]]] = []
+        self.sparse_steps: list[SparseStep] = []
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         results = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
@@ -47,18 +51,29 @@ class Backend:
     def chooser(self) -> Choose:
         return Catalog(self.settings).call_for
 
+    def sparse_kernel(self, op: SparseOperator) -> Any:
+        return Catalog(self.settings).sparse_kernel(op)
+
+    def observe(self, step: SparseStep, seconds: float) -> None:
+        """Called after each sparse step."""
+
+    def refuse(self, reason: str) -> None:
+        if (reason, set()) not in self.refusals:
+            self.refusals.append((reason, set()))
+
     def why_untuned(self) -> str | None:
         """Why no kernel has run so far, if none has."""
-        if any(graph.tuned and graph.calls for graph in self.graphs):
+        if any(graph.tuned and graph.calls for graph in self.graphs) or any(s.kernel for s in self.sparse_steps):
             return None
-        steps = sorted((step for graph in self.graphs for step in graph.steps()), key=lambda step: -step.seconds)
+        steps: list[Any] = [*(step for graph in self.graphs for step in graph.steps()), *self.sparse_steps]
+        steps.sort(key=lambda step: -step.seconds)
         reasons = [*(why for why, _ in self.refusals), *(g.refusal for g in self.graphs), *(s.reason for s in steps)]
         return next(filter(None, reasons), "torch.compile captured no graph")
 
     def _with_gradients(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        self.refusals.append((_GRADIENTS, set(map(id, inputs))))
+        self.refusals.append((GRADIENTS, set(map(id, inputs))))
         if self._warns:
-            warn_untuned(_GRADIENTS)
+            warn_untuned(GRADIENTS)
         return module.forward
 
     def _served(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:

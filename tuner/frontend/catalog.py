@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -15,7 +16,7 @@ from tilewright.errors import InputError, NotTuned, TuningError
 from tilewright.frontend.graphs.assembly import Call
 from tilewright.frontend.graphs.grouping import Group
 from tilewright.frontend.graphs.layers import Layer, QuantizedLayer
-from tilewright.frontend.graphs.layouts import Extent, expression, hint, value
+from tilewright.frontend.graphs.layouts import NO_KERNEL, Extent, expression, hint, value
 from tilewright.frontend.graphs.templates import Template
 from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
@@ -24,11 +25,14 @@ from tilewright.records.connection import path_of
 from tilewright.records.store import Store
 from tilewright.runtime import bundle as bundles
 from tilewright.runtime.kernel import Kernel
-from tilewright.search_space.operators.base import Operator, flag
+from tilewright.search_space.operators.base import Dynamic, Operator, flag
+from tilewright.search_space.operators.sparse import SparseOperator, Spmm
 from tilewright.serving import loading, selection
 
 # What a step costs on top of its work when it leaves the tape for torch, and its measured call came with.
 _CALL_SECONDS = 6e-6
+# A layer that runs in torch reads its released weight back into memory, so torch must win by this factor.
+_RELEASED_MARGIN = 1.25
 
 
 @dataclass(frozen=True)
@@ -81,19 +85,33 @@ class Catalog:
         elif isinstance(node.target, Group):
             options = self._group_operators(node, node.target)
         else:
-            return "Tilewright has no kernel for this operator here"
-        reason = self._why_none(node)
+            return NO_KERNEL
+        reason = self._why_none(node.target)
         # A kernel for fixed sizes, or for fewer free ones, was tuned for just this case.
         for op, sizes in sorted(options, key=lambda o: (o[0].dynamic * len(o[1]), _distance(*o), -len(o[0].sizes))):
             if isinstance(kernel := self._load(op), str):
                 reason = kernel
                 continue
-            timing = kernel._variant(math.prod(map(hint, sizes))).timing
             # A low-bit layer has no float weight for torch to be faster on.
-            if timing and timing[0] > timing[1] + _CALL_SECONDS and not isinstance(node.target, QuantizedLayer):
-                return f"torch was faster in tuning: {text.duration(timing[1])} against {text.duration(timing[0])}"
-            return Call(kernel, sizes)
+            released = self._settings.release_weights and isinstance(node.target, Layer)
+            margin = math.inf if isinstance(node.target, QuantizedLayer) else _RELEASED_MARGIN if released else 1
+            slower = _slower(kernel, math.prod(map(hint, sizes)), margin)
+            return slower or Call(kernel, sizes)
         return reason
+
+    def sparse_kernel(self, op: SparseOperator) -> Kernel | str:
+        """One that was tuned on a similar matrix, and at any sizes if it leaves its own to run time."""
+        options = [op]
+        if isinstance(op, Spmm) and op.dynamic:
+            lists = {tuple(f["n"]) for f in self._operators if f["family"] == op.family and type(f.get("n")) is list}
+            options = [dataclasses.replace(op, n=Dynamic(*sizes)) for sizes in sorted(lists)]
+        known = [
+            near for each in options if (near := each.nearest(lambda: self._operators)).to_dict() in self._operators
+        ]
+        if not known:
+            return self._why_none(None)
+        kernel = self._loaded(min(known, key=lambda near: (_distance(near, [op.sizes[0]]), -len(near.sizes))))
+        return kernel if isinstance(kernel, str) else _slower(kernel, op.sizes[0]) or kernel
 
     def _layer_operators(self, op: Operator, size_field: str) -> list[Operator]:
         wanted = {**op.to_dict(), size_field: None}
@@ -111,11 +129,11 @@ class Catalog:
                     continue
         return found
 
-    def _why_none(self, node: Node) -> str:
+    def _why_none(self, target: Any) -> str:
         source = self._settings.bundle or self._settings.db
         if not self._operators:
             return f"{source} has nothing tuned for this machine"
-        if any(fields["digest"] == getattr(node.target, "digest", None) for fields, _ in self._templates):
+        if any(fields["digest"] == getattr(target, "digest", None) for fields, _ in self._templates):
             return "it was tuned only for other shapes or layouts"
         return f"{source} has no kernel for it"
 
@@ -125,6 +143,13 @@ class Catalog:
             return loading.load(op, settings.db, bundle=settings.bundle, threads=settings.threads)
         except (NotTuned, TuningError) as error:
             return str(error).removesuffix("; tune it, or pass fallback=True")
+
+
+def _slower(kernel: Kernel, size: int, margin: float = 1) -> str | None:
+    timing = kernel._variant(size).timing
+    if timing and timing[0] > margin * timing[1] + _CALL_SECONDS:
+        return f"torch was faster in tuning: {text.duration(timing[1])} against {text.duration(timing[0])}"
+    return None
 
 
 def _distance(op: Operator, sizes: list[Extent]) -> float:

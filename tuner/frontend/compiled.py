@@ -15,6 +15,8 @@ from tilewright.errors import InputError
 from tilewright.frontend import backend as backends
 from tilewright.frontend.backend import Backend
 from tilewright.frontend.catalog import Settings
+from tilewright.frontend.sparse import tracing
+from tilewright.frontend.sparse.serving import SparseModel
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -72,6 +74,7 @@ class Forward:
         self._seen = dict(self._attributes)
         self._compiled: dict[bool, Callable[..., Any]] = {}
         self._unchecked = True
+        self._always_sparse = tracing.holds_or_makes_sparse(owner, function)
 
     @property
     def __wrapped__(self) -> Any:
@@ -82,19 +85,30 @@ class Forward:
         if torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
         self._follow_original()
+        with _tracing_options():
+            result = NotImplemented
+            if self._always_sparse or tracing.has_sparse((*args, *kwargs.values())):
+                result = self._sparse(args, kwargs)
+            if result is NotImplemented:
+                result = self._dense(args, kwargs)
+        if self._unchecked:
+            self._unchecked = False
+            if reason := self.backend.why_untuned():
+                backends.warn_untuned(reason)
+        return result
+
+    @functools.cached_property
+    def _sparse(self) -> SparseModel:
+        return SparseModel(self.owner, self.__wrapped__, self.backend)
+
+    def _dense(self, args: Any, kwargs: Any) -> Any:
         # Lengths are symbolic from the first call. An image's are not: kernels are for one size of it.
         first = (*args[:1], kwargs.get("pixel_values"))
         images = any(isinstance(x, torch.Tensor) and x.ndim > 3 for x in first)
         if images not in self._compiled:
             options: Any = {"dynamic": not images or None, "recompile_limit": _MOST_GRAPHS, "isolate_recompiles": True}
             self._compiled[images] = torch.compile(self.__wrapped__, backend=self.backend, **options)
-        with _tracing_options():
-            result = self._compiled[images](*args, **kwargs)
-        if self._unchecked:
-            self._unchecked = False
-            if reason := self.backend.why_untuned():
-                backends.warn_untuned(reason)
-        return result
+        return self._compiled[images](*args, **kwargs)
 
     def _follow_original(self) -> None:
         for name, value in list(self._attributes.items()):

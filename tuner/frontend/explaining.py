@@ -12,7 +12,7 @@ from tilewright.errors import InputError
 from tilewright.frontend import backend as backends
 from tilewright.frontend.compiled import Forward
 from tilewright.frontend.graphs.layouts import module_of
-from tilewright.frontend.served import ServedGraph, Step, description
+from tilewright.frontend.served import ServedGraph, description
 from tilewright.records import text
 
 
@@ -65,16 +65,20 @@ class Explanation:
 def explain(model: Any) -> Explanation:
     """What has run so far in a model from `tilewright.compile`, or from `torch.compile` with our back end."""
     graphs, refusals = _graphs_of(model)
-    sites: dict[tuple[str, str | None], list[tuple[Step, int]]] = {}
+    sites: dict[tuple[str, str | None], list[tuple[str, int, float]]] = {}  # each place's module, calls and seconds
     for graph in graphs:
         for step in graph.steps() if graph.calls else ():
             name = str(step.call.kernel.op) if step.call else description(step.node)
-            sites.setdefault((name, step.reason), []).append((step, graph.calls))
-    total = sum(step.seconds for steps in sites.values() for step, _ in steps) or 1
+            sites.setdefault((name, step.reason), []).append((module_of(step.node), graph.calls, step.seconds))
+    forward = getattr(model, "forward", model)
+    for own in forward.backend.sparse_steps if isinstance(forward, Forward) else ():
+        if own.calls:
+            sites.setdefault((own.text, own.reason), []).append(("", own.calls, own.seconds))
+    total = sum(seconds for steps in sites.values() for _, _, seconds in steps) or 1
     entries = []
     for (name, reason), steps in sites.items():
-        seconds, modules = sum(step.seconds for step, _ in steps), (module_of(step.node) for step, _ in steps)
-        calls = sum(count for _, count in steps)
+        modules, counts, times = zip(*steps, strict=True)
+        calls, seconds = sum(counts), sum(times)
         entries.append(
             Entry(name, tuple(dict.fromkeys(filter(None, modules))), calls, seconds, seconds / total, reason)
         )

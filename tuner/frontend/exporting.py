@@ -12,6 +12,7 @@ from tilewright.frontend.backend import Backend
 from tilewright.frontend.quantized_linear import QuantizedLinear
 from tilewright.measure.pool import thread_count
 from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.serving import selection
 
 
@@ -21,6 +22,7 @@ def operators_of(model: torch.nn.Module | None, backend: Backend) -> tuple[list[
     if db is None:
         raise InputError(f"the model runs from the bundle {backend.settings.bundle}; copy that folder")
     found = [step.call.kernel.op for graph in backend.graphs for step in graph.steps() if step.call]
+    found += [step.kernel.op for step in backend.sparse_steps if step.kernel]
     for _, op in selection.tuned_here(db) if db.exists() else ():
         if _may_use(model, op):
             try:
@@ -37,6 +39,8 @@ def _may_use(model: torch.nn.Module | None, op: Any) -> bool:
     if op.family == "group" or model is None:
         return bool(op.family == "group")
     shapes = {tuple(tensor.shape) for tensor in (*model.parameters(), *model.buffers())}
+    if isinstance(op, SparseOperator):
+        return op.shape in shapes
     if op.family == "conv2d":
         return (op.filters, op.channels // op.groups, *op.kernel) in shapes
     if op.family == "quantized_linear":

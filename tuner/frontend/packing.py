@@ -71,6 +71,10 @@ class Packer:
     def _packed(self, arguments: Arguments, tensors: list[torch.Tensor], identity: tuple[int, ...]) -> Constants:
         known, addresses = self._known, array("q")
         kept: list[Any] = [weakref.ref(tensor, lambda _: known.pop(identity, None)) for tensor in tensors]
+        if self._release:
+            # A weight is in memory twice while it is packed. The largest go first, while the rest are still on disk.
+            by_size = sorted(self._layers, key=lambda pair: -pair[1].op.constants[0].bytes_at(0))
+            kept += [self._weight(layer, kernel, arguments) for layer, kernel in by_size]
         for layer, kernel in self._layers:
             kept.append(weight := self._weight(layer, kernel, arguments))
             addresses.append(weight.packed.data_ptr())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +17,13 @@ from tilewright.frontend.backend import Backend
 from tilewright.frontend.catalog import Settings
 from tilewright.frontend.graphs.grouping import Group
 from tilewright.frontend.graphs.layers import Layer
-from tilewright.frontend.graphs.layouts import Extent, hint, module_of, value
+from tilewright.frontend.graphs.layouts import NO_KERNEL, Extent, hint, module_of, value
 from tilewright.frontend.graphs.numbers import Numbers
 from tilewright.frontend.graphs.templates import Point, Template
 from tilewright.frontend.served import Choose, ServedGraph, description
+from tilewright.frontend.sparse.steps import SparseStep
 from tilewright.search_space.operators.base import Dynamic, Operator
+from tilewright.search_space.operators.sparse import SparseOperator
 
 _MOST_SIZES = 4
 # Sizes nearer than this factor share one tuning.
@@ -62,6 +65,22 @@ class Profiler(Backend):
     def chooser(self) -> Choose:
         return lambda _: "it is being profiled"
 
+    def sparse_kernel(self, op: SparseOperator) -> str:
+        return "it is being profiled"
+
+    def observe(self, step: SparseStep, seconds: float) -> None:
+        if not self.counting:
+            return
+        op: Any = step.op
+
+        def make(points: Sequence[Point]) -> Any:
+            return dataclasses.replace(op, n=Dynamic(*(size for (size,) in points))) if op.dynamic else op
+
+        site = self.sites.setdefault(make([(1,)]) if op else step.text, Site(make if op else NO_KERNEL, step.text))
+        site.modules[f"{step.__name__}_{self.sparse_steps.index(step)}"] = None
+        site.seconds += seconds
+        site.calls[op.sizes if op else ()] += 1
+
     def why_untuned(self) -> None:
         return None
 
@@ -89,20 +108,20 @@ class Profiler(Backend):
         numbers, found = Numbers(graph.module.graph), []
         for node in (step.node for step in graph.steps()):
             with torch.inference_mode(False):
-                key, make, sizes = _identified(node)
+                key, make, sizes = identified(node)
             site = self.sites.setdefault(key, Site(make, description(node)))
             site.modules[module_of(node)] = None
             found.append((site, numbers.place(*sizes), len(sizes)))
         return [numbers.function(), found]
 
 
-def _identified(node: Node) -> tuple[Any, Any, Sequence[Extent]]:
+def identified(node: Node) -> tuple[Any, Any, Sequence[Extent]]:
     """A key for the step's operator, what makes the operator from its points, and the step's run-time sizes."""
     target = node.target
     if isinstance(target, Layer):
         size = target.size(value(node.all_input_nodes[0]))
         return target.op, lambda points: target.at(Dynamic(*(size for (size,) in points))), [size]
-    reason = "Tilewright has no kernel for this operator here"
+    reason = NO_KERNEL
     if isinstance(target, Group):
         for template in _templates(node):
             if (sizes := template.sizes_at(node)) is None:

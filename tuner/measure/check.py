@@ -22,24 +22,44 @@ class WrongResult(Error):
     """A kernel that disagrees with the reference."""
 
 
+class Guard:
+    """Operands lie between NaNs and outputs start as NaNs, so reading too far, writing too far and not writing at
+    all each show."""
+
+    def __init__(self) -> None:
+        self._inputs: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._outputs: list[torch.Tensor] = []
+
+    def input(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._inputs.append((tensor, copy := _fenced(tensor)[1].copy_(tensor)))
+        return copy
+
+    def output(self, like: torch.Tensor) -> torch.Tensor:
+        raw, tensor = _fenced(like)
+        self._outputs.append(raw)
+        return tensor
+
+    def verify(self) -> None:
+        if not all((torch.cat([raw[:_MARGIN], raw[-_MARGIN:]]) == _POISON).all() for raw in self._outputs):
+            raise WrongResult("the kernel wrote outside its output")
+        if not all(torch.equal(*pair) for pair in self._inputs):
+            raise WrongResult("the kernel changed an input")
+
+
 def check(layer: Layer, cases: Sequence[Case], dtype: torch.dtype) -> float:
-    """The largest absolute error. Operands lie between NaNs and the outputs start as NaNs, so
-    reading too far, writing too far and not writing at all each show."""
+    """The largest absolute error."""
     worst = 0.0
     for case in cases:
-        inputs = {name: _fenced(t if case.like else t.contiguous())[1].copy_(t) for name, t in case.variables.items()}
-        fenced = [_fenced(like) for like in case.like or [torch.empty(case.expected.shape, dtype=dtype, device="meta")]]
-        outs = tuple(out for _, out in fenced)
-        layer(*inputs.values(), out=outs if len(outs) > 1 else outs[0])
-        if not all((torch.cat([raw[:_MARGIN], raw[-_MARGIN:]]) == _POISON).all() for raw, _ in fenced):
-            raise WrongResult("the kernel wrote outside its output")
-        if not all(torch.equal(inputs[name], tensor) for name, tensor in case.variables.items()):
-            raise WrongResult("the kernel changed an input")
-        worst = max(worst, *(_compared(out, *result) for out, result in zip(outs, case.results, strict=True)))
+        guard = Guard()
+        inputs = [guard.input(tensor if case.like else tensor.contiguous()) for tensor in case.variables.values()]
+        outs = tuple(map(guard.output, case.like or [torch.empty(case.expected.shape, dtype=dtype, device="meta")]))
+        layer(*inputs, out=outs if len(outs) > 1 else outs[0])
+        guard.verify()
+        worst = max(worst, *(compared(out, *result) for out, result in zip(outs, case.results, strict=True)))
     return worst
 
 
-def _compared(out: torch.Tensor, expected: torch.Tensor, tolerance: torch.Tensor) -> float:
+def compared(out: torch.Tensor, expected: torch.Tensor, tolerance: torch.Tensor) -> float:
     out = torch.view_as_real(out) if out.is_complex() else out.view(torch.uint8) if out.dtype == torch.bool else out
     # Where the exact result is too large for the dtype, its infinity is the right answer.
     error = gap(out, expected).masked_fill_(out.isinf() & (out == expected.to(out.dtype)), 0)

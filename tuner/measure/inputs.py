@@ -19,6 +19,7 @@ from tilewright.runtime import dlpack
 from tilewright.search_space.operators.base import Operator, TensorSpec
 from tilewright.search_space.operators.programs import ProgramOperator
 from tilewright.search_space.operators.quantized_linear import WeightSpec
+from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.search_space.space import Workload
 
 _FILLS: dict[str, Callable[[torch.Tensor, torch.Generator], torch.Tensor]] = {
@@ -32,6 +33,8 @@ _FILLS: dict[str, Callable[[torch.Tensor, torch.Generator], torch.Tensor]] = {
 
 def save(op: Operator, given: Mapping[str, Any], path: Path) -> None:
     """Copy a caller's tensors to a file for the runner, with their batch axes flattened."""
+    if isinstance(op, SparseOperator):
+        raise InputError("a sparse operator is timed on the matrix that it was made from, so inputs takes no tensors")
     names = [spec.name for spec in op.inputs]
     if set(given) != set(names):
         raise InputError(f"inputs must hold {', '.join(names)}, not {', '.join(map(str, given)) or 'nothing'}")
@@ -68,7 +71,7 @@ def make(workload: Workload, conditions: Conditions) -> tuple[Constants, Tensors
         elif isinstance(spec, WeightSpec):
             tensors[spec.name] = _quantized(spec, given and given[spec.name], op, generator)
         elif given is None:
-            tensors[spec.name] = _filled(spec, workload.size, conditions.inputs, generator)
+            tensors[spec.name] = filled(spec, workload.size, conditions.inputs, generator)
         elif None in spec.shape:  # the given rows, repeated or cut to this size
             axis = spec.shape.index(None)
             rows = torch.arange(workload.size) % max(given[spec.name].shape[axis], 1)
@@ -87,7 +90,7 @@ def _overwrite(tensor: torch.Tensor, given: torch.Tensor | None, distribution: s
         _FILLS[distribution](tensor, generator)
 
 
-def _filled(spec: TensorSpec, size: int, distribution: str, generator: torch.Generator) -> torch.Tensor:
+def filled(spec: TensorSpec, size: int, distribution: str, generator: torch.Generator) -> torch.Tensor:
     values = _FILLS[distribution](torch.empty(spec.shape_at(size), dtype=torch.float32), generator)
     return values.to(getattr(torch, spec.dtype))
 

@@ -14,11 +14,13 @@ import torch
 
 from tilewright.measure import check, inputs, limits, timing
 from tilewright.measure.conditions import Conditions, constant_bytes
+from tilewright.measure.sparse_problem import SparseProblem
 from tilewright.ops import memory, registry
 from tilewright.ops.family import Constants, Tensors
 from tilewright.runtime import kernel, loader
 from tilewright.runtime.program_kernel import kernel_for
 from tilewright.search_space.hardware import Hardware
+from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.search_space.space import Workload
 
 Artifact = Mapping[str, Any]  # library, launcher and layout
@@ -30,7 +32,7 @@ _PACKED_BYTES = 600 << 20
 class Runner:
     def __init__(self) -> None:
         self._default_threads = torch.get_num_threads()
-        self._problem: _Problem | None = None
+        self._problem: _Problem | SparseProblem | None = None
         self._limits = functools.cache(lambda hardware, arithmetic, _: limits.measure(hardware, arithmetic))
         gc.freeze()  # keeps collections, which can start inside a timing, short
 
@@ -44,7 +46,11 @@ class Runner:
     def prepare(self, workload: Mapping[str, Any], conditions: Mapping[str, Any]) -> None:
         self.release()
         torch.set_num_threads(workload["threads"])
-        self._problem = _Problem(registry.workload_from(workload), Conditions(**conditions))
+        own, given = registry.workload_from(workload), Conditions(**conditions)
+        if isinstance(own.op, SparseOperator):
+            self._problem = SparseProblem(own, given, functools.partial(_kernel, own))
+        else:
+            self._problem = _Problem(own, given)
 
     def release(self) -> None:
         self._problem = None
@@ -61,6 +67,12 @@ class Runner:
         """Interleaved samples of each artifact. None stands for torch."""
         assert self._problem
         return timing.interleave([self._problem.call(artifact) for artifact in artifacts], seconds, most)
+
+
+def _kernel(workload: Workload, artifact: Artifact) -> kernel.Kernel:
+    launcher = loader.open_launcher(Path(artifact["launcher"]))
+    variant = kernel.Variant(workload.size, {}, launcher.open_kernel(Path(artifact["library"])))
+    return kernel_for(workload.op, launcher, [variant], artifact["layout"], workload.threads)
 
 
 class _Problem:
@@ -83,7 +95,7 @@ class _Problem:
         return inputs.make(self.workload, self.conditions)
 
     def check(self, artifact: Artifact) -> float:
-        layer = self._kernel(artifact)._layer(self._checked_on(json.dumps(artifact["layout"])))
+        layer = _kernel(self.workload, artifact)._layer(self._checked_on(json.dumps(artifact["layout"])))
         return check.check(layer, self.cases, getattr(torch, self.op.output.dtype))
 
     def call(self, artifact: Artifact | None) -> timing.Call:
@@ -96,13 +108,8 @@ class _Problem:
             )
             return lambda: baseline(**variables, **next(copies))
         packed, turns = self._timed_on(json.dumps(artifact["layout"]))
-        layers, arguments = list(map(self._kernel(artifact)._layer, packed)), tuple(variables.values())
+        layers, arguments = list(map(_kernel(self.workload, artifact)._layer, packed)), tuple(variables.values())
         return lambda: layers[next(turns)](*arguments)
-
-    def _kernel(self, artifact: Artifact) -> kernel.Kernel:
-        launcher = loader.open_launcher(Path(artifact["launcher"]))
-        variant = kernel.Variant(self.workload.size, {}, launcher.open_kernel(Path(artifact["library"])))
-        return kernel_for(self.op, launcher, [variant], artifact["layout"], self.workload.threads)
 
     def _pack_for_check(self, layout: str) -> tuple[Any, ...]:
         return kernel.pack(self.op, self.check_constants, json.loads(layout))

@@ -10,6 +10,7 @@ from tilewright.ops.bitblas_config import from_bitblas
 from tilewright.search_space.operators.base import Dynamic
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
+from tilewright.search_space.operators.sparse import Sddmm, SparseAdd, SparseMultiply, SparseSum, Spgemm, Spmm, Spmv
 from tilewright.search_space.operators.weight_formats import WeightFormat
 
 if TYPE_CHECKING:
@@ -28,6 +29,13 @@ __all__ = [
     "from_tir",
     "linear",
     "quantized_linear",
+    "sddmm",
+    "sparse_add",
+    "sparse_multiply",
+    "sparse_sum",
+    "spgemm",
+    "spmm",
+    "spmv",
 ]
 
 
@@ -161,6 +169,71 @@ def attention(
     return Attention(
         batch, heads, heads if kv_heads is None else kv_heads, queries, keys, depth, str(dtype), causal, mask, scale
     )
+
+
+def spmm(
+    a: Any,
+    n: int | Dynamic,
+    *,
+    side: str = "left",
+    transpose: bool = False,
+    bias: bool = False,
+    epilogue: str | None = None,
+) -> Spmm:
+    """epilogue(a @ x + bias) for a sparse `a`, called as `kernel(a, x[, bias][, residual])`.
+
+    Args:
+        a: A sparse tensor of torch or SciPy. The kernel is tuned on it, and is right for any of its shape and dtype.
+        n: Columns of x; on the right side its rows.
+        side: "right" computes x @ a.
+        transpose: Use a's transpose. A pruned linear layer is `side="right", transpose=True`.
+        bias, epilogue: As for `linear`. The bias runs along the result's last axis.
+    """
+    from tilewright.ops.sparse import making
+
+    return making.operator(Spmm, a, n=n, side=side, transpose=transpose, bias=bias, epilogue=epilogue)
+
+
+def spmv(a: Any, *, transpose: bool = False) -> Spmv:
+    """a @ x for a sparse `a` and a vector, called as `kernel(a, x)`."""
+    from tilewright.ops.sparse import making
+
+    return making.operator(Spmv, a, transpose=transpose)
+
+
+def sddmm(s: Any, k: int) -> Sddmm:
+    """The sparse s * (a @ b), called as `kernel(s, a, b)`. a has k columns. b is copied unless it is a transpose."""
+    from tilewright.ops.sparse import making
+
+    return making.operator(Sddmm, s, k=k)
+
+
+def spgemm(a: Any, b: Any) -> Spgemm:
+    """The sparse a @ b of two sparse tensors, called as `kernel(a, b)`."""
+    from tilewright.ops.sparse import making
+
+    return making.with_other(Spgemm, a, b)
+
+
+def sparse_add(a: Any, b: Any) -> SparseAdd:
+    """a + b for a sparse `a`, called as `kernel(a, b)`. It is sparse if b is. A dense b is broadcast."""
+    from tilewright.ops.sparse import making
+
+    return making.with_other(SparseAdd, a, b)
+
+
+def sparse_multiply(a: Any, b: Any) -> SparseMultiply:
+    """The sparse a * b for a sparse `a`, called as `kernel(a, b)`. A dense b is broadcast."""
+    from tilewright.ops.sparse import making
+
+    return making.with_other(SparseMultiply, a, b)
+
+
+def sparse_sum(a: Any, dim: int | Sequence[int] | None = None, *, keepdim: bool = False) -> SparseSum:
+    """a.sum(dim) for a sparse `a`, called as `kernel(a)`. It is sparse if an axis is left."""
+    from tilewright.ops.sparse import making
+
+    return making.summed(a, dim, keepdim)
 
 
 def from_function(

@@ -38,6 +38,9 @@ class Family:
 
 
 _PROGRAM = "program:ProgramSpace", "programs.program:schedule"
+_SPARSE = "sparse.tensors:SparseTensors"
+_SPMM = "sparse_products:SpmmSpace", "sparse.spmm:schedule", _SPARSE
+_ENTRIES = "sparse:EntrySpace", "sparse.entries:schedule", _SPARSE
 FAMILIES = {
     "linear": Family("linear:Linear", "linear:LinearSpace", "linear:schedule", "dense:LinearTensors"),
     "quantized_linear": Family(
@@ -53,6 +56,13 @@ FAMILIES = {
     "group": Family("programs:Grouped", *_PROGRAM, "programs:ProgramTensors"),
     "te": Family("programs:Described", *_PROGRAM, "programs:ProgramTensors"),
     "scheduled": Family("programs:Scheduled", "scheduled:ScheduledSpace", None, "programs:ProgramTensors"),
+    "spmm": Family("sparse:Spmm", *_SPMM),
+    "spmv": Family("sparse:Spmv", *_SPMM),
+    "sddmm": Family("sparse:Sddmm", "sparse_products:SddmmSpace", "sparse.sddmm:schedule", _SPARSE),
+    "spgemm": Family("sparse:Spgemm", "sparse:SpgemmSpace", "sparse.spgemm:schedule", _SPARSE),
+    "sparse_add": Family("sparse:SparseAdd", *_ENTRIES),
+    "sparse_multiply": Family("sparse:SparseMultiply", *_ENTRIES),
+    "sparse_sum": Family("sparse:SparseSum", *_ENTRIES),
 }
 
 
@@ -123,7 +133,8 @@ def definition(op: Operator) -> list[Any]:
     """The operator in TE: its placeholders, then its outputs."""
     if program := getattr(op, "program", None):
         return list(pkgutil.resolve_name("tilewright.schedules.definitions.program:define")(program))
-    contraction = pkgutil.resolve_name(f"tilewright.schedules.definitions.{op.family}:define")(op)
+    module = "sparse" if FAMILIES[op.family].tensors_name == _SPARSE else op.family
+    contraction = pkgutil.resolve_name(f"tilewright.schedules.definitions.{module}:define")(op)
     return [*contraction.inputs.values(), contraction.output]
 
 

@@ -24,6 +24,7 @@ class Binary:
     knobs: Knobs
     library: str
     timing: Sequence[float] = ()  # its seconds and torch's, when it was tuned
+    layout: Mapping[str, int] | None = None  # if the sizes do not share one
 
 
 @dataclass(frozen=True)
@@ -77,15 +78,19 @@ def write(folder: Path, entries: Sequence[Entry], source: Path) -> None:
             merged = {json.dumps([e.operator, e.hardware, e.threads], sort_keys=True): e for e in (*before, *entries)}
             for name in {name for entry in entries for name in entry.files}:
                 cache.write_atomically(folder / name, (source / name).read_bytes())
-            kernels = [{**dataclasses.asdict(entry), "checksum": _checksum(entry)} for entry in merged.values()]
+            kernels = [{**_fields(entry), "checksum": _checksum(entry)} for entry in merged.values()]
             manifest = {"format": FORMAT, "version": FORMAT_VERSION, "kernels": kernels}
             cache.write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
     except OSError as error:
         raise InputError(f"cannot write the bundle {folder}: {error}") from None
 
 
+def _fields(entry: Entry) -> dict[str, Any]:
+    return dataclasses.asdict(entry, dict_factory=lambda pairs: dict(p for p in pairs if p != ("layout", None)))
+
+
 def _checksum(entry: Entry) -> str:
-    return cache.digest(json.dumps(dataclasses.asdict(entry), sort_keys=True))
+    return cache.digest(json.dumps(_fields(entry), sort_keys=True))
 
 
 def _entry(data: dict[str, Any]) -> Entry:

@@ -65,8 +65,9 @@ def batch_of(tensor: torch.Tensor, spec: TensorSpec, op: Operator) -> tuple[int,
 
 def compact(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` as a kernel takes it, copied only if it has to be. DLPack has no word for torch's lazy
-    negation and lazy zeros."""
-    return tensor.clone().contiguous() if tensor.is_neg() or not tensor.data_ptr() else tensor.contiguous()
+    negation, conjugation and zeros."""
+    lazy = tensor.is_neg() or tensor.is_conj() or not tensor.data_ptr()
+    return tensor.clone().contiguous() if lazy else tensor.contiguous()
 
 
 def like(original: Any, tensor: torch.Tensor) -> Any:

@@ -32,6 +32,7 @@ class Variant:
     knobs: Knobs
     address: int
     timing: Sequence[float] = ()  # its seconds and torch's, when it was tuned
+    layout: Mapping[str, int] | None = None  # if the sizes do not share one
 
 
 class Kernel:
@@ -73,20 +74,20 @@ class Kernel:
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         """Run once on all inputs. This packs the weight on every call; `bind` does that once."""
         out = named.pop("out", None)
-        given = _by_name(self.op.inputs, inputs, named)
+        given = by_name(self.op.inputs, inputs, named)
         layer = self.bind(**{spec.name: given.pop(spec.name) for spec in self.op.constants})
         return layer(*(given[spec.name] for spec in self._variables), **({} if out is None else {"out": out}))
 
     def bind(self, *constants: Any, **named: Any) -> Layer:
         """Pack copies of the constants. Later changes to the originals do not reach the layer."""
         dlpack.refuse_tracing()
-        given = _by_name(self.op.constants, constants, named)
+        given = by_name(self.op.constants, constants, named)
         tensors = {spec.name: dlpack.constant(given[spec.name], spec) for spec in self.op.constants}
         return self._layer(pack(self.op, tensors, self._layout))
 
     def _layer(self, constants: Sequence[Any]) -> Layer:
         def general(*inputs: Any, out: Any = None, **named: Any) -> Any:
-            return self._run(constants, _by_name(self._variables, inputs, named), out)
+            return self._run(constants, by_name(self._variables, inputs, named), out)
 
         layer: Layer = self._launcher.make_layer((general, self._shortcuts, tuple(constants)))
         return layer
@@ -101,7 +102,7 @@ class Kernel:
         operands = [dlpack.compact(tensor) for tensor in tensors]
 
         target = None if out is None else dlpack.target(out, self._output, shape)
-        direct = target is not None and target.is_contiguous() and not target.is_neg()
+        direct = target is not None and target.is_contiguous() and not (target.is_neg() or target.is_conj())
         if target is not None and direct and not any(dlpack.overlap(target, operand) for operand in operands):
             result = target
         else:
@@ -143,7 +144,7 @@ def pack(op: Operator, constants: Constants, layout: Mapping[str, int]) -> tuple
     return tuple(dlpack.compact(tensor) for tensor in tensors)
 
 
-def _by_name(specs: Sequence[TensorSpec], ordered: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+def by_name(specs: Sequence[TensorSpec], ordered: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
     """Match arguments to operands. None counts as absent, so `bias=module.bias` always works."""
     names = [spec.name for spec in specs]
     pairs = [(names[i] if i < len(names) else f"input {i + 1}", value) for i, value in enumerate(ordered)]

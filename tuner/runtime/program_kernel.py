@@ -16,9 +16,11 @@ from tilewright.ops import programs
 from tilewright.ops.interpreter import FAILURES, interpret
 from tilewright.runtime import dlpack
 from tilewright.runtime.kernel import Kernel, Layer
+from tilewright.runtime.sparse_kernel import SparseKernel
 from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.programs import ProgramOperator, Scheduled, Traced
+from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.search_space.programs.program import COMPLEX, Operand
 from tilewright.search_space.programs.simplify import evaluate
 
@@ -26,6 +28,8 @@ _FLAG = functools.partial(torch.empty, 1, dtype=torch.int32, device="cpu")
 
 
 def kernel_for(op: Operator, *arguments: Any) -> Kernel:
+    if isinstance(op, SparseOperator):
+        return SparseKernel(op, *arguments)
     return (ProgramKernel if isinstance(op, ProgramOperator) else Kernel)(op, *arguments)
 
 

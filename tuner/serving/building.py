@@ -26,9 +26,14 @@ def entry_for(selection: Selection) -> bundle.Entry:
         flags=sorted({flag for choice in choices.values() for flag in choice.space.flags(choice.knobs)}),
         layout=first.space.layout(first.knobs),
         launcher=toolchain.launcher().name,
-        binaries=[bundle.Binary(size, c.knobs, _library(c).name, c.timing) for size, c in sorted(choices.items())],
+        binaries=[_binary(size, choice) for size, choice in sorted(choices.items())],
         fallback=selection.fallback,
     )
+
+
+def _binary(size: int, choice: Choice) -> bundle.Binary:
+    layout = None if choice.space.workload.op.shares_layout else choice.space.layout(choice.knobs)
+    return bundle.Binary(size, choice.knobs, _library(choice).name, choice.timing, layout)
 
 
 def _library(choice: Choice) -> Path:

@@ -53,13 +53,30 @@ def load(
         raise InputError("give db= or bundle=, not both")
     if entry.fallback:
         warnings.warn(entry.fallback, stacklevel=2)
+    return _opened(op, folder, entry)
+
+
+def default(op: Operator) -> Kernel:
+    """The default schedule, whatever was tuned."""
+    from tilewright.serving.building import entry_for
+
+    threads = thread_count(None)
+    choices = {size: selection.default(op, size, detect(), threads) for size in op.sizes}
+    return _opened(op, cache.directory(), entry_for(selection.Selection(choices, selection.host_key(), threads)))
+
+
+def _opened(op: Operator, folder: Path, entry: bundles.Entry) -> Kernel:
     launcher = loader.open_launcher(folder / entry.launcher)
-    variants = [Variant(b.size, b.knobs, launcher.open_kernel(folder / b.library), b.timing) for b in entry.binaries]
+    variants = [
+        Variant(b.size, b.knobs, launcher.open_kernel(folder / b.library), b.timing, b.layout) for b in entry.binaries
+    ]
     return kernel_for(op, launcher, variants, entry.layout, entry.threads, entry.fallback)
 
 
 def _bundled(op: Operator, folder: Path, threads: int) -> bundles.Entry:
-    entries = [entry for entry in bundles.read(folder) if entry.operator == identifying(op.to_dict())]
+    entries = bundles.read(folder)
+    op = op.nearest(lambda: [entry.operator for entry in entries])
+    entries = [entry for entry in entries if entry.operator == identifying(op.to_dict())]
     if not entries:
         raise NotTuned(f"the bundle {folder} has no kernel for {op}")
     flags, host = detect().flags, selection.host_key()

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tilewright.errors import InputError, NotTuned
 from tilewright.ops import registry
@@ -28,7 +29,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Selection:
-    """A candidate for each size, all with one weight layout."""
+    """A candidate for each size, all with one weight layout if the operator shares one."""
 
     choices: Mapping[int, Choice]
     hardware: str
@@ -46,8 +47,9 @@ def thread_distance(tuned: int, wanted: int) -> tuple[float, int]:
 
 
 def select(op: Operator, db: Path, threads: int, fallback: bool) -> Selection:
-    found, unusable = _candidates(op, db) if db.exists() else ([], 0)
     host = host_key()
+    op = op.nearest(functools.partial(_operators, db, host), math.inf if fallback else 1)
+    found, unusable = _candidates(op, db) if db.exists() else ([], 0)
     found.sort(key=lambda s: (-len(s.choices), s.hardware != host, thread_distance(s.threads, threads)))
     best = found[0] if found else Selection({}, host, threads)
     missing = [size for size in op.sizes if size not in best.choices]
@@ -69,11 +71,14 @@ def select(op: Operator, db: Path, threads: int, fallback: bool) -> Selection:
 
     choices = dict(best.choices)
     hardware = next((choice.space.workload.hardware for choice in choices.values()), detect())
-    for size in missing:
-        space = registry.space_of(Workload(op, size, hardware, best.threads))
-        choices[size] = Choice(space, space.analytic_best)
+    choices |= {size: default(op, size, hardware, best.threads) for size in missing}
     using = "the default schedule" if missing else "those records"
     return Selection(choices, best.hardware, best.threads, f"{reason}; using {using}")
+
+
+def default(op: Operator, size: int, hardware: Hardware, threads: int) -> Choice:
+    space = registry.space_of(Workload(op, size, hardware, threads))
+    return Choice(space, space.analytic_best)
 
 
 def tuned_here(db: Path) -> list[tuple[str | None, Operator]]:
@@ -82,6 +87,13 @@ def tuned_here(db: Path) -> list[tuple[str | None, Operator]]:
         best = [record for record in database.best() if record.key.hardware == host_key()]
     names = {choice.space.workload.op: record.name for record in best if (choice := choice_of(record))}
     return [(name, op) for op, name in names.items()]
+
+
+def _operators(db: Path, hardware: str) -> list[dict[str, Any]]:
+    if not db.exists():
+        return []
+    with Store(db) as database:
+        return database.operators(hardware)
 
 
 def _candidates(op: Operator, db: Path) -> tuple[list[Selection], int]:
@@ -95,7 +107,7 @@ def _candidates(op: Operator, db: Path) -> tuple[list[Selection], int]:
                 if choice is None or record.key != key or not choice.space.flags(choice.knobs) <= detect().flags:
                     unusable += 1
                     continue
-                layout = str(choice.space.layout(choice.knobs))
+                layout = str(op.shares_layout and choice.space.layout(choice.knobs))
                 groups[key.hardware, key.threads, layout].setdefault(key.size, choice)
     return [Selection(choices, hardware, threads) for (hardware, threads, _), choices in groups.items()], unusable
 

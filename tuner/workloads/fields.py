@@ -13,6 +13,7 @@ from tilewright.ops import registry
 from tilewright.search_space.operators.base import FLOATS, Dynamic, Operator, one_of, whole_number
 from tilewright.search_space.operators.linear import WEIGHT_LAYOUTS, canonical_epilogue, float32_factor
 from tilewright.search_space.operators.quantized_linear import ACTIVATIONS, FORMAT_FIELDS, INPUT_DTYPES, OUTPUT_DTYPES
+from tilewright.search_space.operators.sparse import DTYPES as SPARSE_DTYPES
 from tilewright.search_space.operators.weight_formats import SCALES, ZEROS, code_type_name
 
 _DTYPES = {
@@ -43,6 +44,9 @@ _FAMILY_FIELDS = {
         ("batch", "stride", "padding", "dilation", "groups", "layout", "bias", "epilogue"),
     ),
     "attention": (("heads", "queries", "keys", "depth"), ("batch", "kv_heads", "causal", "mask", "scale")),
+    "spmm": (("matrix", "n"), ("side", "transpose", "bias", "epilogue")),
+    "spmv": (("matrix",), ("transpose",)),
+    "sddmm": (("matrix", "k"), ()),
 }
 NAMED_FAMILIES = tuple(_FAMILY_FIELDS)
 # In a file of several families, a row may give another's field the value that changes nothing.
@@ -94,10 +98,16 @@ def named_operator(values: Mapping[str, Any]) -> tuple[str | None, Operator]:
     for name in needed:
         if name not in fields:
             raise FieldError(name, f"{name} is missing")
-        if name in "nk" and family != "batch_matmul" and isinstance(fields[name], Dynamic):
-            raise FieldError(name, f"{name} must be one number, since only m can be left to run time")
-    if family != "quantized_linear" and fields.get("dtype", "float32") not in FLOATS:
-        raise FieldError("dtype", f"dtype must be one of {', '.join(FLOATS)}, not {fields['dtype']!r}")
+        if name in "nk" and family not in ("batch_matmul", "spmm") and isinstance(fields[name], Dynamic):
+            why = ", since only m can be left to run time" * ("m" in needed)
+            raise FieldError(name, f"{name} must be one number{why}")
+    dtypes = SPARSE_DTYPES if "matrix" in needed else INPUT_DTYPES if family == "quantized_linear" else FLOATS
+    if fields.get("dtype", "float32") not in dtypes:
+        raise FieldError("dtype", f"dtype must be one of {', '.join(dtypes)}, not {fields['dtype']!r}")
+    if "matrix" in needed:
+        from tilewright.workloads import matrix_files  # it loads torch
+
+        return label, matrix_files.operator(family, **fields)
     defaults = {name: value for name, value in (("batch", 1), ("kv_heads", fields.get("heads"))) if name in others}
     return label, registry.operator_from({"family": family, **defaults, **fields})
 
@@ -195,16 +205,18 @@ def _epilogue(_: str, value: Any) -> str | None:
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "name": _label,
     "note": _label,
+    "matrix": lambda _, value: str(value),
+    "side": lambda name, value: one_of(name, _word(value), ("left", "right")),
     "op": lambda name, value: one_of(name, re.sub(r"[ -]", "_", _word(value)), NAMED_FAMILIES),
     "m": _extent,
     **dict.fromkeys(("n", "k", "batch", "queries", "keys"), _sizes),
     **dict.fromkeys(("channels", "height", "width", "filters", "groups", "heads", "kv_heads", "depth"), _integer),
     **dict.fromkeys(("kernel", "stride", "padding", "dilation"), _pair),
-    **dict.fromkeys(("transpose_a", "transpose_b", "causal"), _flag),
+    **dict.fromkeys(("transpose", "transpose_a", "transpose_b", "causal"), _flag),
     "layout": lambda _, value: re.sub(r"[ -]", "_", _word(value)),
     "mask": _optional_word,
     "scale": _factor,
-    "dtype": lambda name, value: one_of(name, dtype_name(value), INPUT_DTYPES),
+    "dtype": lambda name, value: one_of(name, dtype_name(value), dict.fromkeys((*INPUT_DTYPES, *SPARSE_DTYPES))),
     "bias": _flag,
     "epilogue": _epilogue,
     "alpha": _factor,

@@ -28,6 +28,9 @@ _VIEWS = {
 }
 
 
+NO_KERNEL = "Tilewright has no kernel for this operator here"
+
+
 class Unsupported(Exception):
     """The whole graph must run in torch. The message is the reason."""
 

@@ -1,0 +1,187 @@
+"""Vector arithmetic on any dtype of a sparse operand."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+from tilewright.schedules.cpu import emit
+from tilewright.schedules.cpu.codegen import PLAIN
+from tilewright.schedules.cpu.emit import Expr, Memory, lanes_in, let
+
+Value = tuple[Expr, ...]  # one vector, or the real and the imaginary one
+
+# The runtime has checked every index, so buffers need no true extent.
+_UNBOUNDED = 1 << 56
+_COMPONENTS = {"complex64": "float32", "complex128": "float64"}
+
+
+def function_of(names: Sequence[str], body: Callable[[Expr, dict[str, Expr]], None]) -> Any:
+    """The kernel whose `body` takes its size and its tensors by name."""
+    size = tirx.Var("size", "int64")
+    with IRBuilder() as builder, T.prim_func(), emit.handles(size, names) as tensors:
+        body(size, tensors)
+    return builder.get().with_attr(PLAIN, True)
+
+
+def array(tensor: Expr, dtype: str) -> Memory:
+    return Memory.of(tensor, dtype, _UNBOUNDED)
+
+
+class Indices:
+    """An array of integers, read as 64-bit indices."""
+
+    def __init__(self, tensor: Expr, dtype: str = "int32") -> None:
+        self.memory = array(tensor, dtype)
+
+    def __getitem__(self, at: Expr) -> Expr:
+        return let(self.memory.load(at).astype("int64"))
+
+
+class Counter:
+    """A mutable index."""
+
+    def __init__(self, start: Expr) -> None:
+        self._cell = Memory.stack("int64", 1)
+        self.set(start)
+
+    @property
+    def now(self) -> Expr:
+        """Read where it is used, as a loop's condition must be."""
+        return self._cell.load(0)
+
+    def get(self) -> Expr:
+        return let(self.now)
+
+    def set(self, value: Expr) -> None:
+        self._cell.store(0, emit.index(value))
+
+
+@contextmanager
+def steps(position: Counter, stop: Expr, length: int) -> Iterator[Expr]:
+    """Advance by `length` while that many are left."""
+    with T.While(position.now + length <= stop):
+        at = position.get()
+        yield at
+        position.set(at + length)
+
+
+class Numbers:
+    """Values of `dtype` in memory, and `wide` ones in registers. Offsets and lanes count whole values."""
+
+    def __init__(self, dtype: str) -> None:
+        self.halves = 2 if dtype in _COMPONENTS else 1
+        self.stored = _COMPONENTS.get(dtype, dtype)
+        self.wide = "float32" if "float16" in dtype else self.stored
+
+    def array(self, tensor: Expr) -> Memory:
+        return array(tensor, self.stored)
+
+    def wide_array(self, tensor: Expr) -> Memory:
+        return array(tensor, self.wide)
+
+    def workspace(self, elements: Expr) -> Memory:
+        return Memory.workspace(self.wide, emit.maximum(elements, 1) * self.halves)
+
+    def stack(self, elements: int) -> Memory:
+        return Memory.stack(self.wide, elements * self.halves)
+
+    def load(self, memory: Memory, at: Expr, lanes: int = 1, count: Expr = None) -> Value:
+        """Lanes from `count` on are not read, and are zero."""
+        total, mask = lanes * self.halves, None
+        if count is not None and total > 1 and not (isinstance(count, int) and count >= lanes):
+            limit = emit.index(emit.minimum(count, lanes) * self.halves).astype("int32")
+            mask = emit.constants("int32", range(total)) < emit.splat(limit, total)
+        raw = memory.load(at * self.halves, total, mask)
+        if mask is not None:
+            raw = tirx.Select(mask, raw, emit.like(raw, 0))
+        raw = let(raw if memory.dtype == self.wide else emit.widen(raw, memory.dtype, total))
+        return (raw,) if self.halves == 1 else tuple(let(pick([raw], range(half, total, 2))) for half in (0, 1))
+
+    def store(self, memory: Memory, at: Expr, value: Value) -> None:
+        lanes = lanes_in(value[0])
+        raw = value[0] if self.halves == 1 else pick(value, [i + h * lanes for i in range(lanes) for h in (0, 1)])
+        memory.store(at * self.halves, emit.narrow(raw, memory.dtype), lanes * self.halves)
+
+    def zeros(self, lanes: int) -> Value:
+        return (emit.zeros(self.wide, lanes),) * self.halves
+
+    def multiply(self, a: Value, b: Value) -> Value:
+        if self.halves == 1:
+            return (let(a[0] * b[0]),)
+        return let(a[0] * b[0] - a[1] * b[1]), let(a[0] * b[1] + a[1] * b[0])
+
+    def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
+        if self.halves == 2 or "int" in self.wide:
+            return add(self.multiply(a, b), c)
+        return (let(emit.intrinsic("fmuladd", self.wide, lanes_in(c[0]), a[0], b[0], c[0])),)
+
+
+class Sum:
+    """A running sum in registers."""
+
+    def __init__(self, numbers: Numbers, start: Value) -> None:
+        self._numbers, self._lanes = numbers, lanes_in(start[0])
+        self._cells = [Memory.stack(numbers.wide, self._lanes) for _ in start]
+        self.set(start)
+
+    def get(self) -> Value:
+        return tuple(let(cell.load(0, self._lanes)) for cell in self._cells)
+
+    def set(self, value: Value) -> None:
+        for cell, half in zip(self._cells, value, strict=True):
+            cell.store(0, half, self._lanes)
+
+    def add(self, value: Value) -> None:
+        self.set(add(self.get(), value))
+
+    def add_product(self, a: Value, b: Value) -> None:
+        self.set(self._numbers.multiply_add(a, b, self.get()))
+
+
+def pick(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
+    return tirx.Shuffle(list(vectors), list(lanes))
+
+
+def add(*values: Value) -> Value:
+    return tuple(let(functools.reduce(operator.add, halves)) for halves in zip(*values, strict=True))
+
+
+def splat(value: Value, lanes: int) -> Value:
+    return tuple(let(emit.splat(half, lanes)) for half in value)
+
+
+def totals(values: Sequence[Value]) -> Value:
+    """One vector with the sum of each value's lanes. Their count is a power of two, and at most their lanes."""
+
+    def fold(vectors: list[Expr]) -> Expr:
+        run = lanes = lanes_in(vectors[0])  # the lanes that still belong to one sum
+        while run > 1:
+            pairs = [vectors[i : i + 2] for i in range(0, len(vectors), 2)]
+            span, run = lanes * len(pairs[0]), run // 2
+            low = [i for i in range(span) if i % (2 * run) < run]
+            vectors, lanes = [let(pick(p, low) + pick(p, [i + run for i in low])) for p in pairs], span // 2
+        return vectors[0]
+
+    return tuple(fold(list(halves)) for halves in zip(*values, strict=True))
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """A square, by interleaving its upper and lower rows once for each bit of its side."""
+    side = len(rows)
+    half = side // 2
+    orders = [[start + i + source for i in range(half) for source in (0, side)] for start in (0, half)]
+    for _ in range(side.bit_length() - 1):
+        rows = [
+            tuple(let(pick(pair, order)) for pair in zip(rows[i], rows[i + half], strict=True))
+            for i in range(half)
+            for order in orders
+        ]
+    return list(rows)

@@ -1,0 +1,90 @@
+"""A sparse matrix times a dense one: the choice of storage, and what keeps padded storage exact."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tvm.tirx.script import builder as T
+
+from tilewright.schedules.cpu import linear
+from tilewright.schedules.cpu.emit import Expr, Memory, ceil_steps, extent_of, let, loop, minimum, tasks, when
+from tilewright.schedules.cpu.sparse import rows, spmv
+from tilewright.schedules.cpu.sparse.numbers import Counter, Indices, Sum, array, function_of, steps, totals
+from tilewright.schedules.cpu.sparse.tiles import Operands, Tiles
+from tilewright.search_space.cpu.sparse_products import SpmmSpace
+from tilewright.search_space.space import Knobs
+
+_EXACT = ("exact_starts", "exact_columns", "exact_values")
+_SCAN = 1 << 14  # elements of x in one task
+
+
+def schedule(space: SpmmSpace, knobs: Knobs) -> Any:
+    op, dense = space.op, knobs["format"] == "dense"
+    padded = dense or knobs["height"] > 1
+    names = [*(["weight"] if dense else rows.TENSORS), *_EXACT * padded, *["bias"] * op.bias]
+
+    def body(size: Expr, tensors: Mapping[str, Expr]) -> None:
+        operands = Operands(space, size, tensors)
+
+        def product() -> None:
+            if dense:
+                return _dense(space, operands, array(tensors["weight"], op.dtype))
+            matrix = rows.Rows(op, space.layout(knobs), tensors)
+            return (spmv.emit if space.single else Tiles.emit)(space, knobs, operands, matrix)
+
+        if not padded:
+            return product()
+        # A padding zero times an infinity would be NaN, where the matrix has no element at all.
+        unsafe = Memory.workspace("int32", 1)
+        unsafe.store(0, T.int32(0))
+        with when(extent_of(tensors["exact_values"], 0) > 0):
+            _find_non_finite(space, operands, unsafe)
+        with T.If(unsafe.load(0) == 0):
+            with T.Then():
+                product()
+            with T.Else():
+                return _exact(space, operands, tensors)
+
+    return function_of([*names, *(spec.name for spec in (*op.variables, op.output))], body)
+
+
+def _find_non_finite(space: SpmmSpace, operands: Operands, found: Memory) -> None:
+    numbers, total = operands.numbers, let(operands.n * space.op.columns)
+    with tasks(let(ceil_steps(total, _SCAN)), space.workload.threads) as task:
+        position, stop, products = Counter(task * _SCAN), let(minimum(task * _SCAN + _SCAN, total)), []
+        for lanes in (4 * space.lanes, 1):
+            product = Sum(numbers, numbers.zeros(lanes))
+            with steps(position, stop, lanes) as at:
+                product.add_product(numbers.load(operands.x, at, lanes), numbers.zeros(lanes))
+            products.append(totals([product.get()])[0])
+        with when(T.Not(products[0] == products[1])):  # two zeros, unless one is NaN
+            found.store(0, T.int32(1))
+
+
+def _exact(space: SpmmSpace, operands: Operands, tensors: Mapping[str, Expr]) -> None:
+    """Plain compressed rows, one number at a time."""
+    op, numbers, n = space.op, operands.numbers, operands.n
+    starts, columns = Indices(tensors["exact_starts"]), Indices(tensors["exact_columns"])
+    values = numbers.wide_array(tensors["exact_values"])
+    with tasks(op.rows, space.workload.threads) as row, loop(0, n) as j:
+        total = Sum(numbers, numbers.zeros(1))
+        with loop(starts[row], starts[row + 1]) as at:
+            place = j * op.columns + columns[at] if op.right else columns[at] * n + j
+            total.add_product(numbers.load(values, at), numbers.load(operands.x, place))
+        operands.finish(total.get(), *((j, row) if op.right else (row, j)))
+
+
+def _dense(space: SpmmSpace, operands: Operands, weight: Memory) -> None:
+    op, n, x = space.op, operands.n, operands.x
+    if not (op.right or space.single):
+        x = operands.numbers.workspace(n * op.columns)
+        with (
+            tasks(let(ceil_steps(n, 8)), space.workload.threads) as task,
+            loop(0, op.columns) as k,
+            loop(task * 8, minimum(task * 8 + 8, n)) as j,
+        ):
+            x.store(j * op.columns + k, operands.x.load(k * n + j))
+    memories = {**operands.memories, "x": x, "weight": weight}
+    assert operands.definition
+    linear.emit(space.dense, space.dense.analytic_best, n, operands.definition, memories)

@@ -1,0 +1,188 @@
+"""SpMM's main loop: each non-zero adds a multiple of one row of x to a tile of sums in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tilewright.schedules.cpu.emit import Expr, Memory, ceil_steps, digits, lanes_in, let, loop, minimum, tasks, when
+from tilewright.schedules.cpu.epilogue import Epilogue
+from tilewright.schedules.cpu.sparse.numbers import Counter, Numbers, Sum, Value, add, splat, steps, transposed
+from tilewright.schedules.cpu.sparse.rows import Band, Rows, Segment
+from tilewright.schedules.definitions.sparse import define
+from tilewright.search_space.cpu.blocking import ceil_div, round_up
+from tilewright.search_space.cpu.sparse_products import SpmmSpace
+from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.operators.base import DTYPE_BYTES, FLOATS
+from tilewright.search_space.space import Knobs
+
+
+class Operands:
+    """The dense operands, and the way from sums to the output."""
+
+    def __init__(self, space: SpmmSpace, size: Expr, tensors: Mapping[str, Expr]) -> None:
+        self.op = op = space.op
+        self.numbers = Numbers(op.dtype)
+        self.memories = {spec.name: self.numbers.array(tensors[spec.name]) for spec in (*op.inputs[1:], op.output)}
+        self.x, self.n = self.memories["x"], size if op.dynamic else op.sizes[0]
+        self.definition = define(op, self.n) if op.dtype in FLOATS else None
+
+    def finish(self, sums: Value, row: Expr, column: Expr) -> None:
+        """Write neighbours in one row of the output."""
+        if self.definition is None:
+            stride = self.op.rows if self.op.right else self.n
+            return self.numbers.store(self.memories["out"], row * stride + column, sums)
+        cell = self.numbers.stack(lanes := lanes_in(sums[0]))
+        self.numbers.store(cell, 0, sums)
+        return Epilogue(self.definition, self.memories, False, lanes).vector(cell, 0, row, column, lanes)
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """`columns` of x from `first`. Its rows lie in `source`, `stride` apart from `start`."""
+
+    first: Expr
+    columns: Expr
+    vectors: int
+    source: Memory
+    start: Expr
+    stride: Expr
+    padded: bool
+
+
+class Tiles:
+    def __init__(self, space: SpmmSpace, knobs: Knobs, operands: Operands, matrix: Rows) -> None:
+        self.op, self.knobs, self.operands, self.matrix = space.op, knobs, operands, matrix
+        self.numbers, self.lanes, self.height = operands.numbers, space.tile_lanes, knobs["height"]
+        self.width, self.band = knobs["vectors"] * self.lanes, space.layout(knobs)["band"] * self.height
+
+    @classmethod
+    def emit(cls, space: SpmmSpace, knobs: Knobs, operands: Operands, matrix: Rows) -> None:
+        self, n = cls(space, knobs, operands, matrix), operands.n
+        count = let(ceil_steps(n, self.width))
+        with tasks(let(count * knobs["parts"]), knobs["threads"]) as task:
+            tile, part = digits(task, [count, knobs["parts"]])
+            first = let(tile * self.width)
+            if not isinstance(n, int) or n >= self.width:
+                with when(first + self.width <= n if not isinstance(n, int) or n % self.width else True):
+                    self._task(first, self.width, part)
+            if not isinstance(n, int) or n % self.width:
+                with when(first + self.width > n if not isinstance(n, int) or n > self.width else True):
+                    self._task(first, n % self.width if isinstance(n, int) else let(n - first), part)
+
+    def _task(self, first: Expr, columns: Expr, part: Expr) -> None:
+        vectors = ceil_div(columns, self.lanes) if isinstance(columns, int) else self.knobs["vectors"]
+        tile = _Tile(first, columns, vectors, self.operands.x, first, self.operands.n, padded=False)
+        if self.knobs["pack"]:
+            tile = self._packed(tile)
+        staged = self.knobs["block_k"] or self.op.right
+        stride = vectors * self.lanes
+        sums = self.numbers.workspace(self.band * stride) if staged else None
+        with self.matrix.bands(part) as band:
+            if sums and self.knobs["block_k"]:
+                with loop(0, (band.stop - band.start) * (self.height * vectors)) as at:
+                    self.numbers.store(sums, at * self.lanes, self.numbers.zeros(self.lanes))
+            with self.matrix.segments(band) as segment:
+                place = let((segment.row - band.start) * (self.height * stride))
+                kept = sums or self.numbers.stack(self.height * stride)
+                for number, value in enumerate(self._sums(tile, segment)):
+                    at = number * self.lanes + (place if sums else 0)
+                    if self.knobs["block_k"]:
+                        value = add(value, self.numbers.load(kept, at, self.lanes))
+                    self.numbers.store(kept, at, value)
+                if not sums:
+                    self._finish_rows(tile, kept, segment.row, segment.row + 1, unrolled=not self.op.steps)
+            if sums and self.op.right:
+                self._finish_transposed(tile, sums, band)
+            elif sums:
+                self._finish_rows(tile, sums, band.start, band.stop, unrolled=False)
+
+    def _sums(self, tile: _Tile, segment: Segment) -> list[Value]:
+        """Row by row, and vector by vector."""
+        numbers, count = self.numbers, self.height * tile.vectors
+        sets = [[Sum(numbers, numbers.zeros(self.lanes)) for _ in range(count)] for _ in range(self.knobs["unroll"])]
+        position = Counter(segment.start)
+        for length in sorted({len(sets), 1}, reverse=True):
+            with steps(position, segment.stop, length) as at:
+                for i in range(length):
+                    self._step(tile, at + i, sets[i])
+        return [add(*(each.get() for each in same)) for same in zip(*sets, strict=True)]
+
+    def _step(self, tile: _Tile, at: Expr, sums: Sequence[Sum]) -> None:
+        numbers, lanes, columns = self.numbers, self.lanes, self.matrix.columns
+        if distance := self.knobs["prefetch"]:
+            ahead = let((columns[at + distance] * tile.stride + tile.start) * numbers.halves)
+            for offset in range(0, tile.vectors * lanes * numbers.halves, CACHE_LINE // DTYPE_BYTES[tile.source.dtype]):
+                tile.source.prefetch(ahead + offset, 1)
+        x = self._row_of(tile, let(columns[at] * tile.stride + tile.start))
+        for r in range(self.height):
+            value = splat(numbers.load(self.matrix.values, at * self.height + r), lanes)
+            for v, vector in enumerate(x):
+                sums[r * tile.vectors + v].add_product(value, vector)
+
+    def _row_of(self, tile: _Tile, start: Expr) -> list[Value]:
+        offsets = range(0, tile.vectors * self.lanes, self.lanes)
+        return [
+            self.numbers.load(tile.source, start + offset, self.lanes, None if tile.padded else tile.columns - offset)
+            for offset in offsets
+        ]
+
+    def _packed(self, tile: _Tile) -> _Tile:
+        numbers, lanes, k, stride = self.numbers, self.lanes, self.op.columns, tile.vectors * self.lanes
+        panel = numbers.workspace(round_up(k, lanes) * stride)
+
+        def square(v: Expr, column: Expr, count: int) -> None:
+            # Past the end of x its last row is read again. Those sums are never written.
+            sources = (let(minimum(tile.first + v * lanes + i, self.operands.n - 1)) for i in range(lanes))
+            block = [numbers.load(tile.source, source * k + column, lanes, count) for source in sources]
+            for i, value in enumerate(transposed(block)):
+                numbers.store(panel, (column + i) * stride + v * lanes, value)
+
+        if self.op.right:
+            with loop(0, tile.vectors) as v:
+                with loop(0, k // lanes) as number:
+                    square(v, let(number * lanes), lanes)
+                if k % lanes:
+                    square(v, k - k % lanes, k % lanes)
+        else:
+            with loop(0, k) as row:
+                for v, value in enumerate(self._row_of(tile, let(row * tile.stride + tile.start))):
+                    numbers.store(panel, row * stride + v * lanes, value)
+        return _Tile(tile.first, tile.columns, tile.vectors, panel, 0, stride, padded=True)
+
+    def _finish_rows(self, tile: _Tile, sums: Memory, start: Expr, stop: Expr, unrolled: bool) -> None:
+        """`start` and `stop` count blocks. An unrolled block keeps its sums in registers."""
+        lanes, columns, first = self.lanes, tile.columns, let(start * self.height)
+
+        def write(r: Expr, offset: Expr, count: int) -> None:
+            value = self.numbers.load(sums, r * (tile.vectors * lanes) + offset, count)
+            self.operands.finish(value, let(first + r), let(tile.first + offset))
+
+        if unrolled and isinstance(columns, int):
+            for r in range(self.height):
+                with when(first + r < self.op.rows if self.op.rows % self.height else True):
+                    for offset in range(0, columns, lanes):
+                        write(r, offset, min(columns - offset, lanes))
+            return
+        with loop(0, minimum(stop * self.height, self.op.rows) - first) as r:
+            with loop(0, whole := let(columns // lanes)) as v:
+                write(r, v * lanes, lanes)
+            if not isinstance(columns, int):
+                with loop(whole * lanes, columns) as offset:
+                    write(r, offset, 1)
+            elif columns % lanes:
+                write(r, whole * lanes, columns % lanes)
+
+    def _finish_transposed(self, tile: _Tile, sums: Memory, band: Band) -> None:
+        numbers, lanes, stride = self.numbers, self.lanes, tile.vectors * self.lanes
+        first, rest = let(band.start * self.height), self.op.rows % lanes
+        count, square = let(minimum(band.stop * self.height, self.op.rows) - first), numbers.stack(lanes * lanes)
+        with loop(0, ceil_steps(tile.columns, lanes)) as v, loop(0, ceil_steps(count, lanes)) as number:
+            row = let(number * lanes)
+            block = [numbers.load(sums, (row + i) * stride + v * lanes, lanes) for i in range(lanes)]
+            for i, value in enumerate(transposed(block)):
+                numbers.store(square, i * lanes, value)
+            for width, applies in [(lanes, row + lanes <= count), *[(rest, row + lanes > count)] * bool(rest)]:
+                with when(applies), loop(0, minimum(tile.columns - v * lanes, lanes)) as i:
+                    value = numbers.load(square, i * lanes, width)
+                    self.operands.finish(value, let(tile.first + v * lanes + i), let(first + row))

@@ -1,0 +1,68 @@
+"""What the sparse spaces share, and the spaces of the operators that walk a list of elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+from tilewright.search_space.cpu.blocking import CYCLES_PER_THREAD, distinct
+from tilewright.search_space.operators.base import DTYPE_BYTES
+from tilewright.search_space.operators.sparse import SparseOperator
+from tilewright.search_space.space import Knob, Knobs, Space, Workload
+
+
+class SparseSpace(Space):
+    """Attributes:
+    item: The bytes of one number as it is summed; a complex value has `halves` = 2 of them.
+    lanes: Such numbers in a register.
+    """
+
+    version = 1
+
+    def __init__(self, workload: Workload) -> None:
+        assert isinstance(workload.op, SparseOperator)
+        self.hardware, self.structure, dtype = workload.hardware, workload.op.structure, workload.op.dtype
+        self.nnz = max(self.structure.nnz, 1)
+        self.halves = 2 if dtype.startswith("complex") else 1
+        self.item = 4 if "float16" in dtype else DTYPE_BYTES[dtype] // self.halves
+        self.lanes = self.hardware.vector.lanes * 4 // max(self.item, 4)
+        super().__init__(workload)
+
+    def features(self, knobs: Knobs) -> list[float]:
+        """A word stands for its place among its knob's choices."""
+        values = ((knob, knobs[knob.name]) for knob in self.knobs)
+        numbers = [value if isinstance(value, int) else knob.choices(knobs).index(value) for knob, value in values]
+        return [math.log(self.estimate(knobs)), *numbers]
+
+    def _threads(self, _: Knobs) -> Sequence[int]:
+        op, size = self.workload.op, self.workload.size
+        cycles = self.nnz + op.flops(size) / (2 * self.lanes) + op.bytes(size) / 32
+        most = max(1, min(self.workload.threads, int(cycles / CYCLES_PER_THREAD)))
+        return [most] if cycles / most > 10 * CYCLES_PER_THREAD and most <= 4 else distinct([most, max(most // 2, 1)])
+
+    def _parts(self, knobs: Knobs) -> Sequence[int]:
+        """Runs with equally many non-zeros. More of them than threads lets an idle thread take over."""
+        threads = knobs["threads"]
+        fine = [threads * each for each in (4, 16) if self.nnz >= 512 * threads * each]
+        return [1] if threads == 1 else [*fine, threads]
+
+
+class EntrySpace(SparseSpace):
+    """Sums, and pointwise work with a dense or a sparse tensor."""
+
+    _CYCLES: ClassVar[float] = 3
+
+    def declare_knobs(self) -> Sequence[Knob]:
+        return [Knob("threads", self._threads), Knob("parts", self._parts)]
+
+    def layout(self, knobs: Knobs) -> dict[str, int]:
+        return {"parts": knobs["parts"]}
+
+    def estimate(self, knobs: Knobs) -> float:
+        work = self._CYCLES * max(self.workload.op.flops(1), 1)
+        return float(work / knobs["threads"] + 0.1 * work / knobs["parts"] + 200 * knobs["parts"])
+
+
+class SpgemmSpace(EntrySpace):
+    _CYCLES = 8

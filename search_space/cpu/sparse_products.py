@@ -1,0 +1,245 @@
+"""The knobs of products of a sparse and a dense operand. docs/sparse.md describes the storage that they choose."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from tilewright.search_space.cpu.blocking import ceil_div, distinct
+from tilewright.search_space.cpu.linear import LinearSpace
+from tilewright.search_space.cpu.sparse import SparseSpace
+from tilewright.search_space.operators.base import FLOATS, Dynamic
+from tilewright.search_space.operators.linear import Linear
+from tilewright.search_space.operators.sparse import Product, Sddmm, Spmm
+from tilewright.search_space.space import Knob, Knobs, Workload
+
+# Blocks may hold this many times the non-zeros, and the dense form this many.
+_MOST_PADDING, _MOST_DENSE = 3, 12
+# The cycles that the end of a loop costs if its length was not foreseen, and if it was.
+_MISSED, _FORESEEN = 20, 4
+_SORT_WINDOW = 256
+
+
+class _RowSpace(SparseSpace):
+    """Each non-zero reads `_width` bytes of one row of a dense operand."""
+
+    op: Product
+
+    def _width(self, knobs: Knobs) -> int:
+        raise NotImplementedError
+
+    def _expansion(self, height: int) -> float:
+        """Stored values for each non-zero, in blocks of `height` rows. Rows beyond the matrix's own blocks are
+        taken to be independent."""
+        block, density = self.structure.block, self.nnz / max(self.op.rows * self.op.columns, self.nnz)
+        independent = (height + block - math.gcd(height, block)) / block
+        return float((1 - (1 - max(density, 1e-9)) ** independent) / max(density, 1e-9))
+
+    def _reach(self) -> int:
+        """The columns that neighbouring rows refer to."""
+        columns = max(self.op.sides[1], 1)
+        return min(2 * self.structure.band or columns, columns)
+
+    def _block_k(self, knobs: Knobs) -> Sequence[int]:
+        """Columns whose rows of the dense operand fit a cache, if a row of the matrix has several among them."""
+        l1, l2, per_row = self.hardware.l1, self.hardware.l2, self.nnz / max(self.op.rows, 1)
+        lengths = (max(room // self._width(knobs), 1) for room in (l1 // 2, l1 * 3 // 4, 3 * l1 // 2, l2 // 2))
+        counts = (ceil_div(self._reach(), length) for length in lengths)
+        return distinct([0, *(ceil_div(self._reach(), count) for count in counts if 1 < count <= per_row / 4)])
+
+    def _sort(self, _: Knobs) -> Sequence[int]:
+        return [1, 0] if self.op.rows > 32 else [0]
+
+    def _prefetch(self, knobs: Knobs) -> Sequence[int]:
+        far = (knobs["block_k"] or self._reach()) * self._width(knobs) > self.hardware.l2 // 2
+        return [8, 0, 4, 24] if far else [0]
+
+    def _fetch(self, knobs: Knobs) -> float:
+        """The cycles that reading one row of the dense operand takes."""
+        held, lines = (knobs["block_k"] or self._reach()) * self._width(knobs), max(self._width(knobs) / 64, 0.5)
+        if held <= self.hardware.l1 * 3 // 4:
+            return 0.6 * lines
+        return lines * (2 if held <= self.hardware.l2 else 6 if knobs["prefetch"] else 9)
+
+    def _segments(self, knobs: Knobs) -> float:
+        return float(self.op.rows * (ceil_div(self._reach(), knobs["block_k"]) if knobs["block_k"] else 1))
+
+    def _loop_end(self, knobs: Knobs) -> float:
+        even = self.structure.band and not self.structure.skew
+        return _FORESEEN + knobs["sort"] if knobs["sort"] or even else _MISSED
+
+
+class SpmmSpace(_RowSpace):
+    """`single` is whether x is one vector, so that registers run along the matrix and not along x."""
+
+    op: Spmm
+
+    def __init__(self, workload: Workload) -> None:
+        assert isinstance(workload.op, Spmm)
+        self.op, self.n = workload.op, max(workload.size, 1)
+        self.single = workload.size == 1 and (not self.op.dynamic or len(self.op.sizes) > 1)
+        super().__init__(workload)
+
+    def declare_knobs(self) -> Sequence[Knob]:
+        def sparse(name: str, choices: object, unused: int) -> Knob:
+            return Knob(name, lambda knobs: [unused] if knobs["format"] == "dense" else choices(knobs))  # type: ignore[operator]
+
+        return [
+            Knob("format", self._formats),
+            sparse("threads", self._threads, 1),
+            sparse("height", self._heights, 1),
+            sparse("vectors", self._vectors, 1),
+            sparse("pack", self._pack, 0),
+            sparse("block_k", lambda knobs: [0] if self.single else self._block_k(knobs), 0),
+            sparse("sort", self._sort, 0),
+            sparse("band", self._band, _SORT_WINDOW),
+            sparse("parts", self._row_parts, 1),
+            sparse("unroll", self._unroll, 1),
+            sparse("gather", self._gather, 0),
+            sparse("prefetch", self._prefetch, 0),
+        ]
+
+    @property
+    def tile_lanes(self) -> int:
+        return min(self.lanes, 1 << (self.n - 1).bit_length())
+
+    @functools.cached_property
+    def dense(self) -> LinearSpace:
+        """The same product as a linear layer, whose default candidate stands for the dense format."""
+        op, workload = self.op, self.workload
+        size = Dynamic(self.n) if op.dynamic else self.n
+        linear = Linear(size, op.rows, op.columns, transpose_output=not op.right)
+        return LinearSpace(Workload(linear, self.n, workload.hardware, workload.threads))
+
+    def layout(self, knobs: Knobs) -> dict[str, int]:
+        if knobs["format"] == "dense":
+            return {"dense": 1, **self.dense.layout(self.dense.analytic_best)}
+        # Results on the right side are transposed in squares of a register's width.
+        granule = math.lcm(self.tile_lanes if self.op.right else 1, knobs["height"]) // knobs["height"]
+        band = ceil_div(knobs["band"], knobs["height"] * granule) * granule
+        return {
+            **{name: knobs[name] for name in ("parts", "height", "block_k", "sort")},
+            "band": band,
+            "granule": granule,
+        }
+
+    def estimate(self, knobs: Knobs) -> float:
+        if knobs["format"] == "dense":
+            return self._dense_cycles
+        height, vectors, unroll = knobs["height"], knobs["vectors"], knobs["unroll"]
+        blocks, tiles = self.nnz * self._expansion(height) / height, self._tiles(knobs)
+        if self.single:
+            step = max(0.7 if knobs["gather"] else 1.5, 4 / unroll / (self.lanes if knobs["gather"] else 1))
+            step = max(step, (height * self.item + 3) / 8)
+        else:
+            step = max(self._fetch(knobs) + (1 + height) / 2, height * vectors * self.halves**2 / 2, 4 / unroll)
+        staged = 2 * vectors * height if knobs["block_k"] else 0
+        end = self._loop_end(knobs) + 2 * unroll + staged + 12 * knobs["gather"]
+        copies = knobs["pack"] * knobs["parts"] * self.op.columns * vectors * (6 if self.op.right else 4)
+        # Unpacked rows that lie a large power of two apart fall into few sets of the cache.
+        crowded = 1.3 if not knobs["pack"] and tiles > 1 else 1
+        work = tiles * (blocks * step * crowded + self._segments(knobs) / height * end + copies)
+        count = tiles * knobs["parts"]
+        return float(work / knobs["threads"] + 0.1 * work / count + 100 * count)
+
+    @functools.cached_property
+    def _dense_cycles(self) -> float:
+        elements = self.op.rows * self.op.columns
+        return max(elements * self.n / (1.6 * self.lanes), elements / 2) / self.workload.threads + 2000
+
+    def _width(self, knobs: Knobs) -> int:
+        return int(knobs["vectors"] * self.tile_lanes * self.item * self.halves)
+
+    def _tiles(self, knobs: Knobs) -> int:
+        return int(ceil_div(self.n, knobs["vectors"] * self.tile_lanes))
+
+    def _formats(self, _: Knobs) -> Sequence[str]:
+        op = self.op
+        full_enough = op.dtype == "float32" and 0 < op.rows * op.columns <= _MOST_DENSE * self.nnz
+        return ["rows", "dense"] if full_enough and self.workload.size else ["rows"]
+
+    def _heights(self, _: Knobs) -> Sequence[int]:
+        if self.op.dtype not in (*FLOATS, "float64"):
+            return [1]
+        heights = (4, 8, 16) if self.single else (2, 3, 4, 6, 8)
+        return [1, *(h for h in heights if h <= self.op.rows and self._expansion(h) <= min(_MOST_PADDING, 0.87 * h))]
+
+    def _vectors(self, knobs: Knobs) -> Sequence[int]:
+        height, needed = knobs["height"], ceil_div(self.n, self.tile_lanes)
+        # A block's rows share the vectors of x, which then need registers too.
+        most = (self.hardware.vector.registers - 2) // (self.halves * (height + (height > 1)))
+        even = (ceil_div(needed, ceil_div(needed, width)) for width in (4, 8, 2, 3, 6, 12) if width <= most)
+        return distinct(even) or [1]
+
+    def _pack(self, knobs: Knobs) -> Sequence[int]:
+        """Whether a task first copies its columns of x together. On the right side that transposes them."""
+        if self.single or self.op.right:
+            return [int(not self.single)]
+        reused = self.nnz >= 8 * self.op.columns and self.op.columns * self._width(knobs) <= 2 * self.hardware.l2
+        return [1, 0] if reused else [0]
+
+    def _band(self, knobs: Knobs) -> Sequence[int]:
+        """The rows that are sorted together, and whose sums are kept from one block of columns to the next."""
+        if not (knobs["block_k"] or knobs["pack"] * self.op.right):
+            return [_SORT_WINDOW]
+        bands = (256, 128, 512, 2048) if knobs["block_k"] else (64, 16, 256)
+        fitting = (band for band in bands if band * self._width(knobs) <= self.hardware.l2 // 2)
+        return distinct(min(band, max(self.op.rows, 1)) for band in fitting) or [16]
+
+    def _row_parts(self, knobs: Knobs) -> Sequence[int]:
+        threads, tiles = knobs["threads"], self._tiles(knobs)
+        if threads == 1 or not knobs["pack"]:
+            return self._parts(knobs)
+        fewest = threads // math.gcd(threads, tiles)  # each part packs x again
+        return [fewest * each for each in (1, 2, 4) if each == 1 or fewest * each * tiles <= 8 * threads]
+
+    def _unroll(self, knobs: Knobs) -> Sequence[int]:
+        """Sets of sums, so that a multiply-add need not wait for the one before."""
+        sums = 1 if self.single else knobs["height"] * knobs["vectors"] * self.halves
+        return [count for count in (1, 2, 4) if count == 1 or count * sums <= 8]
+
+    def _gather(self, knobs: Knobs) -> Sequence[int]:
+        able = self.single and knobs["height"] == 1 and self.op.dtype == "float32" and "avx2" in self.hardware.flags
+        return [0, 1] if able and self.nnz >= self.lanes * self.op.rows else [0]
+
+
+class SddmmSpace(_RowSpace):
+    op: Sddmm
+
+    def __init__(self, workload: Workload) -> None:
+        assert isinstance(workload.op, Sddmm)
+        self.op = workload.op
+        super().__init__(workload)
+
+    def declare_knobs(self) -> Sequence[Knob]:
+        return [
+            Knob("threads", self._threads),
+            Knob("parts", self._parts),
+            Knob("group", self._groups),
+            Knob("block_k", self._block_k),
+            Knob("band", lambda knobs: [256, 1024, 64] if knobs["block_k"] else [_SORT_WINDOW]),
+            Knob("sort", self._sort),
+            Knob("prefetch", self._prefetch),
+        ]
+
+    @property
+    def dot_lanes(self) -> int:
+        return min(self.lanes, 1 << (max(self.op.k, 1) - 1).bit_length())
+
+    def layout(self, knobs: Knobs) -> dict[str, int]:
+        return {**{name: knobs[name] for name in ("parts", "block_k", "sort", "band")}, "height": 1, "granule": 1}
+
+    def estimate(self, knobs: Knobs) -> float:
+        group, vectors = knobs["group"], ceil_div(self.op.k, self.dot_lanes)
+        step = max(self._fetch(knobs), 2 * vectors / group) + 2 + 2 * math.log2(self.dot_lanes / group) / group
+        work = self.nnz * step + self._segments(knobs) * (self._loop_end(knobs) + 2 * vectors + 3 * math.log2(group))
+        return float(work / knobs["threads"] + 0.1 * work / knobs["parts"] + 100 * knobs["parts"])
+
+    def _width(self, _: Knobs) -> int:
+        return max(self.op.k, 1) * self.item * self.halves
+
+    def _groups(self, _: Knobs) -> Sequence[int]:
+        """The dot products that are made together, and share the work of adding up their lanes."""
+        most = min(self.dot_lanes, self.hardware.vector.registers // (2 * self.halves))
+        return [group for group in (8, 4, 2, 1) if group <= most][:3]

@@ -1,0 +1,194 @@
+"""Models that are written with ordinary torch operators, on sparse tensors."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
+
+import tilewright as tw
+from tilewright.frontend.backend import Backend
+
+
+@pytest.fixture(params=["kernels", "torch"])
+def compile_(request, monkeypatch, kernel, db):
+    """`tw.compile` with a default kernel for each sparse operator, or with none."""
+    if request.param == "kernels":
+        monkeypatch.setattr(Backend, "sparse_kernel", lambda _, op: kernel(op))
+    torch._dynamo.reset()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "no tuned kernel ran")
+        yield lambda model: tw.compile(model, db)
+
+
+def dense(item):
+    return tree_map_only(torch.Tensor, torch.Tensor.to_dense, item)
+
+
+def families(fast):
+    explanation = tw.explain(fast)
+    assert not any("whole graph" in entry.operator for entry in explanation.fallback), explanation
+    return {entry.operator.partition("(")[0] for entry in (*explanation.tuned, *explanation.fallback)}
+
+
+class Gcn(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias, self.last = nn.Parameter(randn(6, 8)), nn.Parameter(randn(8)), nn.Linear(8, 3)
+
+    def forward(self, adjacency, x):
+        hidden = F.relu(torch.spmm(adjacency, x @ self.weight) + self.bias)
+        return torch.sparse.mm(adjacency, self.last(F.dropout(hidden, 0.5, self.training))).log_softmax(1)
+
+
+def attention(adjacency, x):
+    return torch.sparse.mm(torch.sparse.softmax(adjacency * (x @ x.T / 2), 1), x)
+
+
+def masked_attention(adjacency, x):
+    scores = F.leaky_relu(x[:, :1] + x[:, 1:2].T)
+    return torch.where(adjacency > 0, scores, -9e15).softmax(-1) @ x
+
+
+def normalised(a, _):
+    diagonal = torch.diag(torch.reciprocal(a.abs().sum(1).to_dense() + 1)).to_sparse()
+    return diagonal @ a @ diagonal
+
+
+def spiking(a, _):
+    potential, spikes = 0, []
+    for t in range(3):
+        potential = potential * 0.25 + a[..., t].to_dense()
+        spikes.append((spike := (potential > 0.1).float()).to_sparse())
+        potential = potential * (1 - spike)
+    return torch.stack(spikes, -1)
+
+
+@pytest.mark.parametrize(
+    ("make", "used"),
+    [
+        (lambda: Gcn().eval(), {"spmm"}),
+        (lambda: attention, {"sddmm", "spmm"}),
+        (lambda: lambda a, _: (a * a).sum(), {"sparse_sum"}),
+        (lambda: normalised, {"sparse_sum", "spgemm"}),
+        (lambda: spiking, set()),
+    ],
+    ids=["gcn", "attention", "squares", "normalised", "spiking"],
+)
+def test_models_match_eager(compile_, thinned, make, used):
+    fast = compile_(model := make())
+    for _ in range(2):
+        inputs = thinned(12, 12).to_sparse(), randn(12, 6)
+        result, expected = fast(*inputs), model(*inputs)
+        assert result.layout == expected.layout
+        assert_close(dense(result), dense(expected), atol=1e-4, rtol=1e-4)
+    assert used <= families(fast)
+
+
+@pytest.mark.parametrize(
+    ("function", "sparse"),
+    [
+        (lambda a, x: (-a.abs().sin() * 2).relu() + a.t() / 3, True),
+        (lambda a, x: torch.stack([a[1], a[-1]], 1) * x[:, :1], True),
+        (lambda a, x: a.exp(), False),
+        (lambda a, x: a + 1, False),
+        (lambda a, x: x[:, 0] - a, False),
+        (lambda a, x: (a @ x[:, 0], x.expand(2, 12, 6).mT @ a, a @ x.expand(2, 12, 6))[2], False),
+        (masked_attention, False),
+    ],
+)
+def test_what_eager_refuses_means_what_it_does_on_dense_tensors(compile_, thinned, function, sparse):
+    a, x, fast = thinned(12, 12), randn(12, 6), compile_(function)
+    result = fast(a.to_sparse_bsc((2, 3)), x)
+    assert (result.layout != torch.strided) == sparse
+    assert_close(dense(result), function(a, x))
+    assert families(fast)
+
+
+def test_a_sampled_product_is_never_dense(compile_):
+    side = 300_000  # the dense product would take 360 GB
+    s, x = torch.sparse_coo_tensor([[5, side - 1], [7, 0]], [2.0, 3.0], (side, side)), randn(side, 2)
+    result = compile_(lambda s, x: (x @ x.T) * s)(s, x)
+    assert_close(result.values(), torch.stack([2 * x[5] @ x[7], 3 * x[-1] @ x[0]]))
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.up, self.down, self.norm = (
+            nn.Linear(16, 48),
+            nn.Linear(16, 32),
+            nn.Linear(32, 16),
+            nn.LayerNorm(16),
+        )
+
+    def forward(self, x):
+        x = x + F.scaled_dot_product_attention(*self.qkv(self.norm(x)).chunk(3, -1))
+        return {"hidden": x + self.down(F.gelu(self.up(x))), "cache": None}
+
+
+def test_a_pruned_transformer_follows_its_weights(compile_, thinned):
+    reference, x = Block(), randn(2, 5, 16)
+    model = copy.deepcopy(reference)
+    for name in ("qkv", "up", "down"):
+        weight = getattr(reference, name).weight.copy_(thinned(*getattr(model, name).weight.shape))
+        getattr(model, name).weight = nn.Parameter(weight.to_sparse_csr())
+    fast = compile_(model)
+    assert_close(fast(x), reference(x), atol=1e-4, rtol=1e-4)
+    model.up.weight.values().mul_(2), reference.up.weight.mul_(2)
+    model.down.weight = nn.Parameter(reference.down.weight.copy_(thinned(16, 32)).to_sparse_csr())
+    assert_close(fast(x), reference(x), atol=1e-4, rtol=1e-4)
+    assert any("epilogue=gelu" in entry.operator for entry in (*tw.explain(fast).tuned, *tw.explain(fast).fallback))
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, a):
+        self.calls += 1
+        return a * self.calls
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: lambda a: a.to_dense() / a._nnz(), "_nnz"),
+        (lambda: lambda a: a.clone().mul_(2), "in place"),
+        (Counting, "sets its attribute calls"),
+    ],
+)
+def test_what_a_graph_would_get_wrong_runs_in_torch(db, make, reason):
+    fast, model, a = tw.compile(make(), db), make(), torch.eye(3).to_sparse()
+    with pytest.warns(UserWarning, match=reason):
+        for _ in range(2):
+            assert_close(dense(fast(a)), dense(model(a)))
+
+
+def test_gradients_flow(db, thinned):
+    model, inputs = Gcn().eval(), (thinned(12, 12).to_sparse(), randn(12, 6))
+    with torch.enable_grad(), pytest.warns(UserWarning, match="gradients"):
+        tw.compile(model, db)(*inputs).sum().backward()
+    assert model.weight.grad.abs().sum() > 0
+
+
+def test_tuning_serving_a_bundle_and_jit(db, tmp_path, thinned):
+    class Propagate(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("adjacency", thinned(300, 300, density=0.05).to_sparse_csc())
+
+        def forward(self, x):
+            return (self.adjacency @ x).relu()
+
+    model, x = Propagate(), randn(300, 16)
+    result = tw.tune_model(model, x, db=db, trials=2, progress=False)
+    assert [each.op.family for each in result.results] == ["spmm"]
+    tw.export(tw.compile(model, db), tmp_path / "kernels")
+    fast = tw.compile(model, bundle=tmp_path / "kernels")
+    assert_close(fast(x), model(x))
+    assert "epilogue=relu" in str(tw.explain(fast))
+    assert_close(tw.jit(model, x), model(x))

@@ -1,0 +1,46 @@
+"""`jit`: one call of a model on default schedules, with no tuning and no database."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from tilewright.frontend import compiled, profiling
+from tilewright.frontend.backend import Backend
+from tilewright.frontend.catalog import Settings
+from tilewright.frontend.graphs.assembly import Call
+from tilewright.frontend.graphs.layouts import hint
+from tilewright.frontend.served import Choose
+from tilewright.search_space.operators.sparse import SparseOperator
+from tilewright.serving import loading
+
+
+def jit(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`model(*args, **kwargs)` without gradients, on kernels that are built and checked now.
+
+    Kernels are cached, but each call traces again. For many calls, use `tune_model` and `compile`.
+    """
+    with torch.no_grad():
+        return compiled.twin(model, Defaults())(*args, **kwargs)
+
+
+class Defaults(Backend):
+    def __init__(self) -> None:
+        super().__init__(Settings(None, None, None, False), warns=False)
+        self._default = functools.cache(loading.default)
+
+    def chooser(self) -> Choose:
+        def choose(node: Node) -> Call | str:
+            _, make, sizes = profiling.identified(node)
+            if isinstance(make, str):
+                return make
+            return Call(self._default(make([tuple(max(hint(size), 2) for size in sizes)])), sizes)
+
+        return choose
+
+    def sparse_kernel(self, op: SparseOperator) -> Any:
+        return self._default(op)

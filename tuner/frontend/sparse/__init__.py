@@ -1,0 +1,1 @@
+"""Models with sparse tensors, which torch.compile refuses. They are traced by torch.export."""

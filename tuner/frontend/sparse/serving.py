@@ -1,0 +1,90 @@
+"""Runs a model that has sparse tensors, on a graph for each signature of its calls."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from tilewright.frontend.backend import GRADIENTS, Backend
+from tilewright.frontend.graphs.layouts import Unsupported
+from tilewright.frontend.sparse import planning, tracing
+from tilewright.frontend.sparse.steps import Rule, SparseStep
+from tilewright.ops.sparse.matrix import Matrix
+from tilewright.ops.sparse.reading import Reader, is_sparse, read
+from tilewright.ops.sparse.results import to_torch
+
+_MOST_GRAPHS = 64
+_TRACING = threading.RLock()  # a trace puts other tensors into the model
+
+
+class SparseModel:
+    def __init__(self, model: torch.nn.Module | None, function: Callable[..., Any], backend: Backend) -> None:
+        self._model, self._function, self._backend = model, function, backend
+        self._graphs: dict[Any, Callable[[tracing.Call], Any] | str] = {}
+        self._operands: dict[tuple[int, bool], Reader | _Weight] = {}
+
+    def __call__(self, args: Any, kwargs: Any) -> Any:
+        """NotImplemented if the call cannot be served, and the back end then knows why."""
+        try:
+            with _TRACING:
+                call = tracing.Call(self._model, args, kwargs)
+                if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors):
+                    raise Unsupported(GRADIENTS)
+                if torch.is_autocast_enabled("cpu") or not all(tensor.is_cpu for tensor in call.tensors):
+                    raise Unsupported("sparse kernels run on the CPU, and not under autocast")
+                graph = self._graphs.get(call.signature) or self._traced(call)
+        except Unsupported as reason:
+            graph = str(reason)
+        if isinstance(graph, str):
+            self._backend.refuse(graph)
+            return NotImplemented
+        return graph(call)
+
+    def _traced(self, call: tracing.Call) -> Callable[[tracing.Call], Any] | str:
+        if len(self._graphs) >= _MOST_GRAPHS:
+            return f"it was already traced for {_MOST_GRAPHS} other sets of shapes"
+        sparse = [place for place, tensor in enumerate(call.tensors) if is_sparse(tensor)]
+        try:
+            trace = tracing.traced(self._function, call)
+            function = planning.plan(trace.module, sparse, self._step, self._region)
+        except Unsupported as reason:
+            return self._graphs.setdefault(call.signature, str(reason))
+        kinds = ((place, place < call.weights) for place in sparse)
+        readers = {k[0]: self._operands.setdefault(k, _Weight() if k[1] else Reader("a sparse input")) for k in kinds}
+
+        def run(call: tracing.Call) -> Any:
+            inputs: list[Any] = list(call.tensors)
+            for place, reader in readers.items():
+                inputs[place] = reader(inputs[place])
+            return trace.result(list(map(to_torch, function(*inputs))))
+
+        return self._graphs.setdefault(call.signature, run)
+
+    def _step(self, target: Any, rule: Rule | None) -> SparseStep:
+        self._backend.sparse_steps.append(step := SparseStep(self._backend, target, rule))
+        return step
+
+    def _region(self, region: GraphModule) -> Callable[..., Any]:
+        options: Any = {"dynamic": True, "isolate_recompiles": True}
+        return torch.compile(region.forward, backend=self._backend, **options)
+
+
+class _Weight:
+    """A parameter or buffer is read again only when torch has seen it change."""
+
+    def __init__(self) -> None:
+        self._last: tuple[torch.Tensor, Any, Matrix] | None = None
+        self._reader = Reader("a sparse weight")
+
+    def __call__(self, tensor: torch.Tensor) -> Matrix:
+        if tensor.is_inference():  # it has no version
+            return self._reader(tensor)
+        values = tensor._values() if tensor.is_sparse else tensor.values()
+        stamp, last = (tensor._version, values.data_ptr()), self._last
+        if last is None or last[0] is not tensor or last[1][0] != stamp:
+            self._last = last = tensor, (stamp, values), read(tensor, "a sparse weight")
+        return last[2]

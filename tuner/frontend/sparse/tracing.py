@@ -1,0 +1,183 @@
+"""A call of a model as a graph over all its tensors: the arguments', the parameters and the buffers."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import types
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
+
+from tilewright.frontend.graphs.layouts import Unsupported
+from tilewright.ops.sparse.reading import is_sparse
+
+_PLAIN = frozenset({bool, int, float, complex, str, type(None), torch.dtype, torch.device})
+_MAKERS = ("to_sparse", "sparse_coo_tensor", "sparse_cs", "sparse_bs", "sparse_compressed_tensor")
+# While it is traced a sparse tensor has no elements, and that count would become a constant of the graph.
+_COUNTING = frozenset(
+    {"_nnz", "values", "_values", "indices", "_indices", "crow_indices", "col_indices", "ccol_indices", "row_indices"}
+)
+
+Slot = tuple[dict[str, Any], str]
+
+
+def has_sparse(values: Iterable[Any]) -> bool:
+    return any(
+        is_sparse(x) or (type(x) in (list, tuple, dict) and has_sparse(x.values() if type(x) is dict else x))
+        for x in values
+    )
+
+
+def holds_or_makes_sparse(model: torch.nn.Module | None, function: Any) -> bool:
+    """Whether a tensor of the model is sparse, or a `forward` in it names a way to make one."""
+
+    def makes(code: Any) -> bool:
+        inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+        return any(name.startswith(_MAKERS) for name in code.co_names) or any(map(makes, inner))
+
+    functions = {function, *(type(module).forward for module in (model.modules() if model is not None else ()))}
+    codes = filter(None, (getattr(each, "__code__", None) for each in functions))
+    return has_sparse(own[name] for own, name in Call(model, (), {}).slots) or any(map(makes, codes))
+
+
+class Call:
+    """Attributes:
+    tensors: The distinct ones, the model's first. The first `weights` are parameters or buffers.
+    signature: All that a trace depends on.
+    """
+
+    def __init__(self, model: torch.nn.Module | None, args: Any, kwargs: Any) -> None:
+        self.slots: list[Slot] = []
+        self._attributes: list[Slot] = []
+        self._plain: list[Any] = []
+        self._dictionaries: list[dict[str, Any]] = []
+        if model is not None:
+            self._visit(model)
+        self.weights = len({id(own[name]) for own, name in self.slots})
+        self.slots += self._attributes
+        self._model, (self._leaves, self._tree) = model, pytree.tree_flatten((args, kwargs))
+        places: dict[int, int] = {}
+        self.tensors: list[torch.Tensor] = []
+        self._places = []
+        for x in (*(own[name] for own, name in self.slots), *self._leaves):
+            if isinstance(x, torch.Tensor):
+                if id(x) not in places:
+                    places[id(x)] = len(self.tensors)
+                    self.tensors.append(x)
+                self._places.append(places[id(x)])
+            elif type(x) in _PLAIN:
+                self._plain += type(x), x
+            else:
+                raise Unsupported(f"torch.export takes no {type(x).__name__} as an argument")
+        forms = ((x.shape, x.dtype, x.layout, x.layout == torch.strided and x.stride()) for x in self.tensors)
+        self.signature = self._tree, self.weights, *self._places, *self._plain, *forms
+
+    def _visit(self, module: torch.nn.Module) -> None:
+        own = vars(module)
+        self._dictionaries += own, own["_parameters"], own["_buffers"]
+        self._plain += id(module), *own["_forward_hooks"], None, *own["_forward_pre_hooks"]
+        for held in (own["_parameters"], own["_buffers"]):
+            self.slots += [(held, name) for name, x in held.items() if x is not None]
+        for name, x in own.items():
+            if type(x) in _PLAIN:
+                self._plain.append(x)
+            elif isinstance(x, torch.Tensor):
+                self._attributes.append((own, name))
+        for child in own["_modules"].values():
+            if child is not None:
+                self._visit(child)
+
+    def run(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
+        """The call on other tensors. The model is left as it was."""
+        others, before = (tensors[place] for place in self._places), list(map(dict, self._dictionaries))
+        try:
+            for own, name in self.slots:
+                own[name] = next(others)
+            leaves = [next(others) if isinstance(x, torch.Tensor) else x for x in self._leaves]
+            args, kwargs = pytree.tree_unflatten(leaves, self._tree)
+            installed = list(map(dict, self._dictionaries))
+            result = function(*args, **kwargs)
+            for now, then in zip(self._dictionaries, installed, strict=True):
+                if changed := next((name for name, x in now.items() if then.get(name, self) is not x), None):
+                    raise Unsupported(f"it sets its attribute {changed}, which a graph would not do again")
+            return result
+        finally:
+            for own, saved in zip(self._dictionaries, before, strict=True):
+                own.update(saved)
+                for name in own.keys() - saved.keys():
+                    del own[name]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """`module` returns a list of tensors, and `result` makes of them what the model returns."""
+
+    module: GraphModule
+    result: Callable[[Sequence[Any]], Any]
+
+
+def traced(function: Callable[..., Any], call: Call) -> Trace:
+    """Tracing fails wherever torch has no sparse operator, as for a linear layer on a batch. Dense tensors without
+    memory then stand in."""
+
+    def stand_in(x: torch.Tensor) -> torch.Tensor:
+        return torch.empty((), dtype=x.dtype).expand(x.shape) if is_sparse(x) else x
+
+    failures = []
+    for tensors in (call.tensors, map(stand_in, call.tensors)):
+        try:
+            with _quiet(), torch.inference_mode(False), torch.no_grad():
+                return _exported(function, call, [x.detach() for x in tensors])
+        except Unsupported:
+            raise
+        except Exception as error:  # torch.export fails in many ways
+            failures.append(str(error).strip().partition("\n")[0][:200] or type(error).__name__)
+    raise Unsupported(f"torch.export cannot trace it: {failures[0]}")
+
+
+def _exported(function: Callable[..., Any], call: Call, tensors: Sequence[torch.Tensor]) -> Trace:
+    leaves: list[Any] = []
+    trees: list[Any] = []
+
+    class Flat(torch.nn.Module):
+        def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+            with _NoCounting():
+                found, tree = pytree.tree_flatten(call.run(function, tensors))
+            if other := next((type(x) for x in found if not (isinstance(x, torch.Tensor) or type(x) in _PLAIN)), None):
+                raise Unsupported(f"torch.export cannot return a {other.__name__}")
+            leaves[:], trees[:] = [... if isinstance(x, torch.Tensor) else x for x in found], [tree]
+            return [x for x in found if isinstance(x, torch.Tensor)]
+
+    def result(tensors: Sequence[Any]) -> Any:
+        given = iter(tensors)
+        return pytree.tree_unflatten([next(given) if leaf is ... else leaf for leaf in leaves], trees[0])
+
+    return Trace(torch.export.export(Flat(), tuple(tensors)).module(check_guards=False), result)
+
+
+class _NoCounting(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := getattr(function, "__name__", "")) in _COUNTING:
+            raise Unsupported(f"it calls {name}() on a sparse tensor, which torch.export traces as empty")
+        return function(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """torch logs each failure at length, and here one is expected."""
+    loggers = [logging.getLogger(f"torch.{name}") for name in ("_subclasses.fake_tensor", "export._trace")]
+    before = [logger.disabled for logger in loggers]
+    try:
+        for logger in loggers:
+            logger.disabled = True
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for logger, disabled in zip(loggers, before, strict=True):
+            logger.disabled = disabled

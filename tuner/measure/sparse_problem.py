@@ -1,0 +1,83 @@
+"""Checks and timed calls of a sparse kernel, whose cases differ in their matrices and may have sparse results."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from tilewright.measure import check, inputs, timing
+from tilewright.measure.conditions import Conditions, constant_bytes
+from tilewright.ops.family import Case
+from tilewright.ops.sparse.matrix import Matrix
+from tilewright.ops.sparse.references import Expected
+from tilewright.ops.sparse.tensors import SparseTensors
+from tilewright.runtime.sparse_kernel import SparseKernel
+from tilewright.search_space.operators.sparse import Spmm
+from tilewright.search_space.space import Workload
+
+# Each copy is packed anew. So few still leave all but the last cache.
+_MOST_COPIES = 64
+
+
+class SparseProblem:
+    def __init__(self, workload: Workload, conditions: Conditions, kernel: Callable[[Mapping[str, Any]], Any]) -> None:
+        self.workload, self.conditions, self.op, self._kernel = workload, conditions, workload.op, kernel
+        self.side = SparseTensors(self.op)
+        self._checks = self.side.checks(workload.size, torch.Generator().manual_seed(conditions.seed))
+        cold = timing.cold_copies(constant_bytes(self.op), workload.hardware)
+        self._copies = min(cold, _MOST_COPIES) if conditions.cold else 1
+        self._calls = functools.lru_cache(maxsize=8)(self._call)
+        self._artifacts: dict[str, Mapping[str, Any]] = {}
+
+    def check(self, artifact: Mapping[str, Any]) -> float:
+        kernel = self._kernel(artifact)
+        return max(self._error(kernel, self.side.variant(given, 0), wanted) for given, wanted in self._checks)
+
+    def call(self, artifact: Mapping[str, Any] | None) -> timing.Call:
+        if artifact is None:
+            baseline, copies = self.side.baseline(), itertools.cycle(map(self.side.for_baseline, self._variants()))
+            return lambda: baseline(**next(copies))
+        self._artifacts[artifact["library"]] = artifact
+        return self._calls(artifact["library"])
+
+    def _call(self, library: str) -> timing.Call:
+        kernel = self._kernel(self._artifacts[library])
+        layers = itertools.cycle([self._bound(kernel, copy) for copy in self._variants()])
+        variables = [self._timed_on[spec.name] for spec in self.op.variables]
+        return lambda: next(layers)(*variables)
+
+    def _variants(self) -> list[Mapping[str, Any]]:
+        return [self.side.variant(self._timed_on, number) for number in range(self._copies)]
+
+    @functools.cached_property
+    def _timed_on(self) -> Mapping[str, Any]:
+        generator, given = torch.Generator().manual_seed(self.conditions.seed), self._checks[0][0]
+        if self.conditions.inputs == "normal":
+            return given
+        dense = (spec for spec in self.op.variables if not isinstance(given[spec.name], Matrix))
+        fills = {s.name: inputs.filled(s, self.workload.size, self.conditions.inputs, generator) for s in dense}
+        return {**given, **{name: given[name].clone().copy_(fill) for name, fill in fills.items()}}
+
+    def _bound(self, kernel: SparseKernel, given: Mapping[str, Any]) -> Callable[..., Any]:
+        return kernel.bind(**{spec.name: given[spec.name] for spec in self.op.constants})
+
+    def _error(self, kernel: SparseKernel, given: Mapping[str, Any], wanted: Expected) -> float:
+        dtype = getattr(torch, self.op.output.dtype)
+        if isinstance(self.op, Spmm):
+            like = torch.empty(wanted.values.shape[: -1 if dtype.is_complex else None], dtype=dtype, device="meta")
+            variables = {spec.name: given[spec.name] for spec in self.op.variables}
+            case = Case(variables, wanted.values, wanted.tolerance, like=(like,))
+            return check.check(self._bound(kernel, given), [case], dtype)
+        guard = check.Guard()
+        kernel._values = lambda *shape: guard.output(torch.empty(shape, dtype=dtype, device="meta"))  # type: ignore[method-assign]
+        result = kernel.apply(
+            {n: x if isinstance(x, Matrix) else guard.input(x) for n, x in given.items()}, kernel._readers
+        )
+        guard.verify()
+        if wanted.keys is not None and not torch.equal(result.pattern.keys, wanted.keys):
+            raise check.WrongResult("the result has other non-zeros than it should")
+        return check.compared(result if wanted.keys is None else result.values, wanted.values, wanted.tolerance)

@@ -1,0 +1,1 @@
+"""Sparse tensors on the torch side: reading and validating them, packing them, and making results."""

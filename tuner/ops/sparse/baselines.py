@@ -1,0 +1,80 @@
+"""What a torch user would write for each sparse operator, on the layout that torch is fastest on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tilewright.ops import epilogues
+from tilewright.ops.sparse.matrix import Matrix, Style
+from tilewright.ops.sparse.results import to_torch
+from tilewright.ops.sparse.storage import plain_rows
+from tilewright.search_space.operators.sparse import (
+    Pointwise,
+    Product,
+    Sddmm,
+    SparseAdd,
+    SparseOperator,
+    SparseSum,
+    Spgemm,
+    Spmm,
+)
+
+# torch multiplies compressed matrices of no others.
+_COMPRESSED = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+def operand(op: SparseOperator, matrix: Matrix) -> torch.Tensor:
+    """A product's batch lies along the diagonal of one matrix."""
+    if not isinstance(op, Product):
+        return as_listed(matrix)
+    matrix = matrix.transposed() if op.flipped else matrix
+    batch = op.rows // op.sides[0] if op.sides[0] else op.columns // max(op.sides[1], 1)
+    shape = batch * matrix.shape[-2], batch * matrix.shape[-1]
+    parts = *plain_rows(matrix.pattern, shape[0]), matrix.values.clone()
+    rows = torch.sparse_csr_tensor(*parts, shape, check_invariants=False)
+    return rows if matrix.dtype in _COMPRESSED else rows.to_sparse_coo()
+
+
+def as_listed(matrix: Matrix) -> torch.Tensor:
+    listed: torch.Tensor = to_torch(Matrix(matrix.pattern, matrix.values, Style()))
+    return listed
+
+
+def baseline(op: SparseOperator) -> Callable[..., Any]:
+    if isinstance(op, Spmm):
+        return spmm(
+            op, lambda a, x: torch.mv(a, x[:, 0]).unsqueeze(1) if x.shape[1] == 1 and not a.is_sparse else a @ x
+        )
+    if isinstance(op, Sddmm):
+        return lambda s, a, b: _sddmm(s, a.reshape(op.rows, op.k), b.mT.reshape(op.columns, op.k))
+    if isinstance(op, Spgemm):
+        return lambda a, b: torch.sparse.mm(a.float(), b.float()) if a.dtype.itemsize < 4 else torch.sparse.mm(a, b)
+    if isinstance(op, SparseSum):
+        return lambda a: a.sum(op.axes, keepdim=op.keepdim) if len(op.axes) < a.ndim else a.values().sum()
+    assert isinstance(op, Pointwise)
+    if isinstance(op, SparseAdd):
+        return lambda a, b: (b if b.is_sparse else b.expand(op.shape)) + a
+    return lambda a, b: a * b
+
+
+def spmm(op: Spmm, multiply: Callable[[Any, torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """`multiply` has the sparse matrix on its left."""
+
+    def run(a: Any, x: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None) -> Any:
+        value = multiply(a, x.T if op.right else x.flatten(0, -2))
+        value = value.T if op.right else value.view(op.output.shape_at(x.shape[-1]))
+        return epilogues.finish(op.steps, value if bias is None else value.add_(bias), residual)
+
+    return run
+
+
+def _sddmm(s: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if s.is_sparse:
+        rows, columns = s.indices()
+        return (a[rows] * b[columns]).sum(1) * s.values()
+    result: torch.Tensor = torch.sparse.sampled_addmm(s, a, b.T, beta=0)
+    result.values().mul_(s.values())
+    return result

@@ -1,0 +1,101 @@
+"""Packs a matrix for the products' kernels.
+
+Rows are grouped into blocks, blocks into bands, and bands into parts with equally many non-zeros. A band is a list
+of segments, each the stored columns of one block within one range of columns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from tilewright.ops.sparse.matrix import Matrix, Pattern, starts_of
+from tilewright.search_space.cpu.blocking import ceil_div
+from tilewright.search_space.operators.sparse import SHORT_COLUMNS, Product
+
+# Kernels prefetch for columns up to this far past the last.
+_READ_AHEAD = 128
+# A row costs as much as this many non-zeros.
+_ROW_COST = 3
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Attributes:
+    indices: The kernel's first tensors: parts, bands, firsts, starts, rows and columns.
+    sources: For each stored value its place in the pattern, or the pattern's length for a zero. None if in order.
+    places: Where in the pattern each segment starts, if blocks are single rows.
+    """
+
+    indices: tuple[torch.Tensor, ...]
+    sources: torch.Tensor | None
+    places: torch.Tensor
+
+    def values(self, matrix: Matrix) -> torch.Tensor:
+        values = widened(matrix.values)
+        if self.sources is None:
+            return values
+        padded = len(self.sources) > len(values)
+        return (torch.cat([values, values.new_zeros(1)]) if padded else values).index_select(0, self.sources)
+
+
+def widened(values: torch.Tensor) -> torch.Tensor:
+    return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
+
+
+def storage(op: Product, pattern: Pattern, layout: Mapping[str, int]) -> Storage:
+    return pattern.derived((Storage, *sorted(layout.items())), lambda: _storage(op, pattern, **layout))
+
+
+def plain_rows(pattern: Pattern, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Compressed rows: where each of `count` starts, and the columns."""
+    rows, columns = pattern.rows_and_columns()
+    return starts_of(rows.bincount(minlength=count)).int(), columns.int()
+
+
+def balanced_cuts(work: torch.Tensor, parts: int) -> torch.Tensor:
+    """`work` has the total before each item, and then that of all. Returns each part's first item, and the end."""
+    cuts = torch.searchsorted(work, torch.arange(parts + 1) * work[-1] // parts)
+    cuts[-1] = len(work) - 1
+    return cuts
+
+
+def _storage(
+    op: Product, pattern: Pattern, parts: int, height: int, block_k: int, sort: int, band: int, granule: int
+) -> Storage:
+    (rows, columns), count, sources = pattern.rows_and_columns(), ceil_div(op.rows, height), None
+    if height > 1:
+        blocks, numbers = (rows // height * op.columns + columns).unique(return_inverse=True)
+        sources = torch.full((len(blocks), height), len(rows))
+        sources[numbers, rows % height] = torch.arange(len(rows))
+        rows, columns = blocks // max(op.columns, 1), blocks % max(op.columns, 1)
+    lengths = rows.bincount(minlength=count)
+    cuts = balanced_cuts(starts_of(lengths + _ROW_COST), parts)
+    cuts[:-1] = ((cuts[:-1] + granule // 2) // granule * granule).clamp_(max=count)
+    bands = torch.cat([cuts, torch.arange(0, count, band)]).unique()
+
+    ranges, lines, ranges_of = 1, torch.arange(count), torch.zeros(())
+    if block_k:
+        ranges = max(ceil_div(op.columns, block_k), 1)
+        segments, lengths = (rows * ranges + columns // block_k).unique_consecutive(return_counts=True)
+        lines, ranges_of = segments // ranges, segments % ranges
+    del rows
+    places, band_of = starts_of(lengths), torch.searchsorted(bands, lines, right=True) - 1
+    starts = places
+    if sort or block_k:
+        # The ends of loops are foreseen when equally long segments follow each other.
+        order = lengths.argsort(stable=True) if sort else torch.arange(len(lines))
+        order = order[(band_of * ranges + ranges_of.long())[order].argsort(stable=True)]
+        lines, lengths, places = lines[order], lengths[order], places[order]
+        starts = starts_of(lengths)
+        moved = (places - starts[:-1]).repeat_interleave(lengths).add_(torch.arange(len(columns)))
+        columns, sources = columns[moved], moved if sources is None else sources[moved]
+
+    firsts = starts_of(band_of.bincount(minlength=len(bands) - 1))
+    columns = torch.nn.functional.pad(
+        columns.to(torch.int16 if op.columns <= SHORT_COLUMNS else torch.int32), (0, _READ_AHEAD)
+    )
+    indices = *(each.int() for each in (torch.searchsorted(bands, cuts), bands, firsts, starts, lines)), columns
+    return Storage(indices, None if sources is None else sources.flatten().int(), places.int())
