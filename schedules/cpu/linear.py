@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -224,6 +225,13 @@ class _Kernel:
             weight = Operand(self.weight, start, strip.width * step)
             steps, vectors = let(ceil_div(block.length, step)), strip.width // lanes
             prefetch = self._prefetcher(block, strip, weight, place)
+            if self.knobs["prefetch"] == "x" and not self.op.transpose_output:
+                # A tall output is far away too. Unannounced, its stores would wait in one burst.
+                corner = let(
+                    (tile + 1) * (self.rows * self.op.n) + (panel - strip.first) * strip.columns + strip.column
+                )
+                for r, column in itertools.product(range(self.rows), range(0, strip.columns, CACHE_LINE // 4)):
+                    self.out.prefetch(corner + (r * self.op.n + column), 2, write=True)
             streams = _SIDE_BY_SIDE if self.knobs["prefetch"] == "streams" else 1
             for height in self._heights():
                 # Edge tiles run rarely, so they stay small: they build faster.
