@@ -168,6 +168,13 @@ def test_what_a_graph_would_get_wrong_runs_in_torch(db, make, reason):
             assert_close(dense(fast(a)), dense(model(a)))
 
 
+def test_a_variable_around_the_function_is_followed(compile_):
+    a, fast = torch.eye(12).to_sparse(), compile_(lambda a: a @ (other @ x))
+    for scale in (1, 2):
+        other, x = a * scale, randn(12, 6)
+        assert_close(fast(a), scale * x)
+
+
 def test_gradients_flow(db, thinned):
     model, inputs = Gcn().eval(), (thinned(12, 12).to_sparse(), randn(12, 6))
     with torch.enable_grad(), pytest.warns(UserWarning, match="gradients"):

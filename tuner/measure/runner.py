@@ -78,7 +78,7 @@ def _kernel(workload: Workload, artifact: Artifact) -> kernel.Kernel:
 class _Problem:
     def __init__(self, workload: Workload, conditions: Conditions) -> None:
         self.workload, self.conditions, self.op = workload, conditions, workload.op
-        self.side = registry.tensor_side(self.op)
+        self.side = registry.dense_side(self.op)
         self.check_constants, self.cases = self.side.cases(
             workload.size, torch.Generator().manual_seed(conditions.seed)
         )

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tilewright.ops import epilogues, memory
-from tilewright.ops.family import Case, Tensors, TensorSide, sizes_to_check
+from tilewright.ops.family import Case, DenseSide, Tensors, sizes_to_check
 from tilewright.search_space.cpu.blocking import Panels
 from tilewright.search_space.operators.linear import Linear
 
@@ -16,7 +16,7 @@ from tilewright.search_space.operators.linear import Linear
 _REFERENCE_BLOCK = 1 << 22
 
 
-class LinearTensors(TensorSide):
+class LinearTensors(DenseSide):
     op: Linear
 
     def pack(self, constants: Tensors, layout: Mapping[str, int]) -> Tensors:

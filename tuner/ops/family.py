@@ -36,14 +36,6 @@ class TensorSide(ABC):
         self.op = op
 
     @abstractmethod
-    def pack(self, constants: Constants, layout: Mapping[str, int]) -> Tensors:
-        """Private copies of the constants, as a kernel with this layout reads them."""
-
-    @abstractmethod
-    def cases(self, size: int, generator: torch.Generator) -> tuple[Constants, list[Case]]:
-        """Random constants, and cases over them that reach all the code of a kernel tuned at `size`."""
-
-    @abstractmethod
     def baseline(self) -> Callable[..., Any]:
         """What a torch user would write. It takes the inputs by name."""
 
@@ -54,15 +46,30 @@ class TensorSide(ABC):
         """Private copies of the constants, as the baseline takes them."""
         return {name: tensor.clone() for name, tensor in constants.items()}
 
+    @abstractmethod
     def showcase(self, size: int, generator: torch.Generator) -> tuple[Constants, Tensors, torch.Tensor]:
         """Constants and inputs for a benchmark, and the result from which everyone's error is taken."""
-        constants, cases = self.cases(size, generator)
-        case = next(case for case in cases if case.expected.shape == self.op.output.shape_at(size))
-        return constants, {name: tensor.contiguous() for name, tensor in case.variables.items()}, case.expected
 
     def variant(self, constants: Constants, number: int) -> Constants:
         """Constants like these that differ for each number. Those for 0 are equal to them."""
         return {name: tensor.roll(number) for name, tensor in constants.items()}
+
+
+class DenseSide(TensorSide):
+    """Each constant packs into one tensor, and one set of them serves all cases."""
+
+    @abstractmethod
+    def pack(self, constants: Constants, layout: Mapping[str, int]) -> Tensors:
+        """Private copies of the constants, as a kernel with this layout reads them."""
+
+    @abstractmethod
+    def cases(self, size: int, generator: torch.Generator) -> tuple[Constants, list[Case]]:
+        """Random constants, and cases over them that reach all the code of a kernel tuned at `size`."""
+
+    def showcase(self, size: int, generator: torch.Generator) -> tuple[Constants, Tensors, torch.Tensor]:
+        constants, cases = self.cases(size, generator)
+        case = next(case for case in cases if case.expected.shape == self.op.output.shape_at(size))
+        return constants, {name: tensor.contiguous() for name, tensor in case.variables.items()}, case.expected
 
 
 def sizes_to_check(op: Operator, size: int) -> list[int]:

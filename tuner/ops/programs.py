@@ -15,7 +15,7 @@ from tilewright.errors import InputError, TuningError
 from tilewright.ops import epilogues, memory
 from tilewright.ops.aten.graphs import replayed
 from tilewright.ops.error_bounds import gap
-from tilewright.ops.family import Case, Constants, Tensors, TensorSide
+from tilewright.ops.family import Case, Constants, DenseSide, Tensors
 from tilewright.ops.interpreter import interpret
 from tilewright.search_space.operators.named import Attention, BatchMatmul, Conv2d
 from tilewright.search_space.operators.programs import ProgramOperator, Traced
@@ -49,7 +49,7 @@ def as_output(operand: Operand, sizes: Sizes, real: torch.Tensor) -> torch.Tenso
     return result
 
 
-class ProgramTensors(TensorSide):
+class ProgramTensors(DenseSide):
     op: ProgramOperator
 
     def pack(self, constants: Constants, layout: Mapping[str, int]) -> Tensors:

@@ -11,14 +11,14 @@ import torch.nn.functional as F
 
 from tilewright.ops import code_packing, epilogues
 from tilewright.ops.bits import pack_bits
-from tilewright.ops.family import Case, Constants, Tensors, TensorSide, sizes_to_check
+from tilewright.ops.family import Case, Constants, DenseSide, Tensors, sizes_to_check
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.search_space.cpu.code_panels import CodePanels
 from tilewright.search_space.operators.base import FLOATS
 from tilewright.search_space.operators.quantized_linear import INTEGER_INPUTS, SMALLEST_MAGNITUDE, QuantizedLinear
 
 
-class QuantizedLinearTensors(TensorSide):
+class QuantizedLinearTensors(DenseSide):
     op: QuantizedLinear
 
     def pack(self, constants: Constants, layout: Mapping[str, int]) -> Tensors:

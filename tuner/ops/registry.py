@@ -15,7 +15,7 @@ from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Knobs, Space, Workload
 
 if TYPE_CHECKING:
-    from tilewright.ops.family import TensorSide
+    from tilewright.ops.family import DenseSide, TensorSide
 
 
 @dataclass(frozen=True)
@@ -141,3 +141,8 @@ def definition(op: Operator) -> list[Any]:
 def tensor_side(op: Operator) -> TensorSide:
     side: TensorSide = pkgutil.resolve_name(f"tilewright.ops.{FAMILIES[op.family].tensors_name}")(op)
     return side
+
+
+def dense_side(op: Operator) -> DenseSide:
+    """Of an operator that has no sparse operand."""
+    return cast("DenseSide", tensor_side(op))

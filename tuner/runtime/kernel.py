@@ -139,7 +139,7 @@ class Kernel:
 
 def pack(op: Operator, constants: Constants, layout: Mapping[str, int]) -> tuple[Any, ...]:
     """The constants as a kernel takes them."""
-    packed = registry.tensor_side(op).pack(constants, layout)
+    packed = registry.dense_side(op).pack(constants, layout)
     tensors = (packed[spec.name] for spec in op.constants)
     return tuple(dlpack.compact(tensor) for tensor in tensors)
 

@@ -27,6 +27,8 @@ def product(
     step: SparseStep, a: Any, b: Any, bias: Any = None, *, transpose: bool = False, epilogue: str | None = None
 ) -> Any:
     """epilogue(a @ b + bias), with b transposed if `transpose` is set. It never declines."""
+    if transpose and isinstance(b, torch.Tensor) and b.ndim == 2:
+        b, transpose = b.T, False
     matrix = a if isinstance(a, Matrix) else b
     x = b if matrix is a else a
     value: Any = NotImplemented
@@ -37,12 +39,11 @@ def product(
                 value = step.run(lambda: ops.spgemm(a, b), {"a": a, "b": b})
             transpose = False
         elif matrix.ndim == 2 and (matrix is b or x.ndim == 2):
-            x = x.T if transpose and matrix is a else x
             fused = dtype_of(x.dtype) in FLOATS and (bias is None or (alike(x, bias) and type(bias) is not Matrix))
             width = matrix.shape[not transpose] if matrix is b else x.shape[1]
             if fused and (bias is None or bias.shape == (width,)):
-                return _spmm(step, matrix, x, matrix is b, transpose and matrix is b, bias, epilogue)
-            value = _spmm(step, matrix, x, matrix is b, transpose and matrix is b, None, None)
+                return _spmm(step, matrix, x, matrix is b, transpose, bias, epilogue)
+            value = _spmm(step, matrix, x, matrix is b, transpose, None, None)
         elif not transpose:
             value = _batched(step, matrix, x, matrix is b)
     if value is NotImplemented:

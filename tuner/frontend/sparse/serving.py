@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,7 @@ class SparseModel:
     def __init__(self, model: torch.nn.Module | None, function: Callable[..., Any], backend: Backend) -> None:
         self._model, self._function, self._backend = model, function, backend
         self._graphs: dict[Any, Callable[[tracing.Call], Any] | str] = {}
+        self._outer: list[Any] = []
         self._operands: dict[tuple[int, bool], Reader | _Weight] = {}
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
@@ -36,6 +38,9 @@ class SparseModel:
                     raise Unsupported(GRADIENTS)
                 if torch.is_autocast_enabled("cpu") or not all(tensor.is_cpu for tensor in call.tensors):
                     raise Unsupported("sparse kernels run on the CPU, and not under autocast")
+                outer = tracing.outer_values(self._function)
+                if len(outer) != len(self._outer) or any(map(operator.is_not, outer, self._outer)):
+                    self._outer, self._graphs = outer, {}
                 graph = self._graphs.get(call.signature) or self._traced(call)
         except Unsupported as reason:
             graph = str(reason)

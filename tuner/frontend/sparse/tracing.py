@@ -46,6 +46,17 @@ def holds_or_makes_sparse(model: torch.nn.Module | None, function: Any) -> bool:
     return has_sparse(own[name] for own, name in Call(model, (), {}).slots) or any(map(makes, codes))
 
 
+def outer_values(function: Any) -> list[Any]:
+    """The tensors, modules and numbers that a function takes from around it. A trace holds them as constants."""
+    if not isinstance(function := getattr(function, "__func__", function), types.FunctionType):
+        return []
+    values = [*map(function.__globals__.get, function.__code__.co_names)]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            values.append(cell.cell_contents)
+    return [x for x in values if isinstance(x, torch.Tensor | torch.nn.Module | int | float)]
+
+
 class Call:
     """Attributes:
     tensors: The distinct ones, the model's first. The first `weights` are parameters or buffers.
@@ -81,7 +92,7 @@ class Call:
     def _visit(self, module: torch.nn.Module) -> None:
         own = vars(module)
         self._dictionaries += own, own["_parameters"], own["_buffers"]
-        self._plain += id(module), *own["_forward_hooks"], None, *own["_forward_pre_hooks"]
+        self._plain += id(module), type(module), *own["_forward_hooks"], None, *own["_forward_pre_hooks"]
         for held in (own["_parameters"], own["_buffers"]):
             self.slots += [(held, name) for name, x in held.items() if x is not None]
         for name, x in own.items():

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from tilewright.ops.family import Case, Constants, Tensors, TensorSide
+from tilewright.ops.family import Constants, Tensors, TensorSide
 from tilewright.ops.sparse import baselines
 from tilewright.ops.sparse.matrix import Matrix, Pattern, Style
 from tilewright.ops.sparse.references import Expected, expected
@@ -23,12 +23,6 @@ class SparseTensors(TensorSide):
     """Inputs are dictionaries by name, in which a sparse operand is a `Matrix`."""
 
     op: SparseOperator
-
-    def pack(self, constants: Constants, layout: Mapping[str, int]) -> Tensors:
-        raise TypeError("a sparse operand packs into several tensors: see tilewright.ops.sparse.packing")
-
-    def cases(self, size: int, generator: torch.Generator) -> tuple[Constants, list[Case]]:
-        raise TypeError("sparse cases differ in their constants: see checks")
 
     def sample(self, size: int, generator: torch.Generator) -> dict[str, Any]:
         """Random values on the patterns that the operator was made from, or else on some like them."""
