@@ -59,6 +59,11 @@ class ProductSpace(StepSpace):
             ),
         ]
 
+    @property
+    def far_output(self) -> bool:
+        """Whether the output is too large to wait in L2 beside the operands."""
+        return 4 * self.batch * self.m * self.n > self.hardware.l2 // 4
+
     def grid(self, knobs: Knobs) -> Grid:
         tiles, panels = ceil_div(self.m, knobs["rows"]), ceil_div(self.n, knobs["vectors"] * self.lanes)
         return Grid(tiles, panels, 1, knobs["block_m"], knobs.get("block_n", 1), 1, knobs.get("outer", "m"))

@@ -26,7 +26,7 @@ from tilewright.schedules.cpu.programs.values import Scope
 from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cpu.product import ProductSpace
 from tilewright.search_space.hardware import CACHE_LINE
-from tilewright.search_space.programs.access import stride
+from tilewright.search_space.programs.access import accesses, stride
 from tilewright.search_space.programs.expressions import rewrite, symbol, variable
 from tilewright.search_space.programs.nests import read, slot, write
 from tilewright.search_space.programs.simplify import flatten
@@ -112,6 +112,17 @@ class _Product:
             axes = {name: extent for name, extent in self.axes.items() if name != "m"}
             sweep_rows(scope.at(**{"m.start": first_row}), axes, "n", columns, "m", rows, longest, self.effects)
 
+    def _announce(self, scope: Scope, row: Expr, step: Expr, count: int) -> None:
+        """Prefetch these steps' share of the tile's output and residual, or the epilogue would wait for all at once."""
+        across = ceil_div(4 * self.width, CACHE_LINE)
+        lines, runs = self.rows * across, max(self.outer_k // count, 1)
+        for number in range(share := ceil_div(lines, runs)):
+            line = let(minimum(step // count * share + number, lines - 1))
+            here = scope.at(m=row + line // across, n=scope.numbers["n.start"] + line % across * (CACHE_LINE // 4))
+            for access in accesses(self.product.effects):
+                if stride(access.offset, "n") == 1 and stride(access.offset, "m") not in (0, None):
+                    scope.memories[access.buffer].prefetch(here.index(access.offset), 2, access.write)
+
     def _packed(self, scope: Scope, panel: Expr, begin: Expr) -> tuple[Memory, Expr]:
         constant = self.space.packed
         assert constant is not None
@@ -150,6 +161,8 @@ class _Product:
                 ahead = weight[1] + rows * self.width + (place * rows + panel_row // self.width + step) * share
                 for line in range(0, count * share * self.knobs["prefetch"], CACHE_LINE // 4):
                     weight[0].prefetch(ahead + line, 2)
+                if self.by_tile and self.one_block and not outer and self.space.far_output:
+                    self._announce(scope, row, step, count)
 
             pace = let(inner.index(stride(offset, last)))
             x = [let(start + shift) for start in starts]
