@@ -148,7 +148,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; default all")
     parser.add_argument("--db")
-    parser.add_argument("--time-limit", type=float, default=30, help="of tuning, for each operator")
+    parser.add_argument("--time-limit", type=float, default=12, help="of tuning, for each operator")
     parser.add_argument("--million", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):

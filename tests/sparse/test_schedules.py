@@ -12,6 +12,7 @@ from tilewright.measure.conditions import Conditions
 from tilewright.measure.sparse_problem import SparseProblem
 from tilewright.ops import registry
 from tilewright.search_space.hardware import ISAS, detect
+from tilewright.search_space.operators.sparse import DTYPES
 from tilewright.search_space.space import Workload
 
 ops = tw.ops
@@ -68,6 +69,15 @@ def test_padding_does_not_turn_an_infinity_into_nan(kernel, thinned, knobs, n, s
     torch.testing.assert_close(run(a.to_sparse(), x), expected)
     (x if side == "left" else x.T)[5, -1] = torch.inf
     torch.testing.assert_close(run(a.to_sparse(), x), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_torch_can_be_timed_beside_every_operator(thinned, dtype):
+    a = (dense := thinned(2, 6, 6, dtype=getattr(torch, dtype))).to_sparse()
+    pointwise = (make(a, b) for make in (ops.sparse_add, ops.sparse_multiply) for b in (a, dense[0, 0]))
+    for op in (ops.spmm(a, 3), ops.spmv(a), ops.sddmm(a, 3), ops.spgemm(a, a), ops.sparse_sum(a, 0), *pointwise):
+        side = registry.tensor_side(op)
+        assert side.baseline()(**side.for_baseline(side.sample(op.sizes[0], torch.Generator()))).numel(), op
 
 
 def test_the_check_finds_a_wrong_kernel(kernel, thinned):

@@ -10,7 +10,7 @@ import torch
 from tilewright.ops import epilogues
 from tilewright.ops.sparse.matrix import Matrix, Style
 from tilewright.ops.sparse.results import to_torch
-from tilewright.ops.sparse.storage import plain_rows
+from tilewright.ops.sparse.storage import plain_rows, widened
 from tilewright.search_space.operators.sparse import (
     Pointwise,
     Product,
@@ -51,12 +51,13 @@ def baseline(op: SparseOperator) -> Callable[..., Any]:
     if isinstance(op, Sddmm):
         return lambda s, a, b: _sddmm(s, a.reshape(op.rows, op.k), b.mT.reshape(op.columns, op.k))
     if isinstance(op, Spgemm):
-        return lambda a, b: torch.sparse.mm(a.float(), b.float()) if a.dtype.itemsize < 4 else torch.sparse.mm(a, b)
+        return lambda a, b: torch.sparse.mm(a, b) if a.dtype in _COMPRESSED else torch.sparse.mm(a.float(), b.float())
     if isinstance(op, SparseSum):
         return lambda a: a.sum(op.axes, keepdim=op.keepdim) if len(op.axes) < a.ndim else a.values().sum()
     assert isinstance(op, Pointwise)
     if isinstance(op, SparseAdd):
-        return lambda a, b: (b if b.is_sparse else b.expand(op.shape)) + a
+        # torch adds no two sparse tensors of float16.
+        return lambda a, b: widened(b) + widened(a) if b.is_sparse else b.expand(op.shape) + a
     return lambda a, b: a * b
 
 
