@@ -51,6 +51,7 @@ HEADER = "%%MatrixMarket matrix coordinate "
         (HEADER + "pattern symmetric\n2 2 1\n2 1\n", [[0, 1], [1, 0]]),
         (HEADER + "complex hermitian\n2 2 1\n2 1 1 2\n", [[0, 1 - 2j], [1 + 2j, 0]]),
         (HEADER + "real general\n1 2 0\n", [[0, 0]]),
+        (HEADER + "real general\n1 2 1\n1 2 5 ", [[0, 5]]),
         ("%%MatrixMarket matrix array real general\n2 1\n0\n7\n", [[0], [7]]),
     ],
 )
@@ -74,7 +75,9 @@ def test_the_command_names_bad_files(cli, tmp_path):
     (tmp_path / "short.mtx").write_text(HEADER + "real general\n2 2 3\n1 1 1\n")
     np.savez(tmp_path / "outside.npz", format="csr", shape=(1, 2), data=[1.0], indices=[9], indptr=[0, 1])
     np.savez(tmp_path / "other.npz", x=[1])
-    for name in ("outside.mtx", "short.mtx", "outside.npz", "other.npz", "absent.mtx"):
+    (tmp_path / "nul.mtx").write_text(HEADER + "real general\n2 2 1\n1 1 1\0\n")
+    (tmp_path / "oblong.mtx").write_text("%%MatrixMarket matrix array real symmetric\n2 3\n" + "1\n" * 6)
+    for name in ("outside.mtx", "short.mtx", "outside.npz", "other.npz", "nul.mtx", "oblong.mtx", "absent.mtx"):
         status, _, error = cli("tune", "spmv", "--matrix", tmp_path / name, "--db", tmp_path / "unused.db")
         assert status == 2
         assert name in error

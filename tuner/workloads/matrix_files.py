@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import bz2
+import gzip
 import zipfile
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +30,29 @@ def operator(family: str, matrix: str, dtype: str | None = None, **fields: Any) 
 
 
 def read(path: Path) -> torch.Tensor:
-    from scipy import io, sparse
+    from scipy import sparse
 
     if not path.is_file():
         raise InputError(f"there is no file {path}")
     try:
-        matrix = sparse.load_npz(path) if zipfile.is_zipfile(path) else io.mmread(path)
+        matrix = sparse.load_npz(path) if zipfile.is_zipfile(path) else _matrix_market(path)
     except Exception as error:  # SciPy's readers fail in many ways
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(f"cannot read {path} as Matrix Market or as SciPy's .npz: {reason}") from None
     return from_scipy(matrix if sparse.issparse(matrix) else sparse.coo_array(matrix), str(path))
+
+
+def _matrix_market(path: Path) -> Any:
+    """SciPy's parser crashes the process on an unfinished last line, and on each thing that is refused here."""
+    from scipy import io
+
+    unpack: Any = {".gz": gzip.decompress, ".bz2": bz2.decompress}.get(path.suffix.lower(), bytes)
+    content = unpack(path.read_bytes()) + b"\n"
+    if b"\0" in content:
+        raise ValueError("it is not plain text")
+    rows, columns, _, form, _, symmetry = io.mminfo(BytesIO(content))
+    if symmetry != "general" and rows != columns:
+        raise ValueError(f"it is {symmetry}, but has {rows} rows and {columns} columns")
+    if form == "array" and not rows * columns:
+        raise ValueError("the array is empty")
+    return io.mmread(BytesIO(content))
