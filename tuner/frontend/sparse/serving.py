@@ -74,7 +74,8 @@ class SparseModel:
         return step
 
     def _region(self, region: GraphModule) -> Callable[..., Any]:
-        options: Any = {"dynamic": True, "isolate_recompiles": True}
+        """Its sizes are fixed, like the trace's. Free ones would include the heads, which attention needs to know."""
+        options: Any = {"dynamic": False, "isolate_recompiles": True}
         return torch.compile(region.forward, backend=self._backend, **options)
 
 
