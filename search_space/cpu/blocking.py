@@ -158,6 +158,12 @@ def distinct(values: Iterable[int]) -> list[int]:
     return list(dict.fromkeys(values))
 
 
+def smallest_served(sizes: Iterable[int], m: int) -> int:
+    """The least run-time size that the kernel for `m` must share out well. It gets all above the tuned size before it,
+    but a far smaller one must not decide: to share a single row, threads would slice K for a million too."""
+    return max(1, m // 64, *(size + 1 for size in sizes if size < m))
+
+
 def block_lengths(total: int, threads: int, most: int, least: int) -> list[int]:
     """Block lengths that cut `total` evenly: into the threads' shares, and finer for stealing."""
     most = max(most, 1)

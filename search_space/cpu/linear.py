@@ -16,6 +16,7 @@ from tilewright.search_space.cpu.blocking import (
     busy_share,
     ceil_div,
     distinct,
+    smallest_served,
 )
 from tilewright.search_space.cpu.linear_cost import Cost, analyse
 from tilewright.search_space.operators.base import DTYPE_BYTES
@@ -32,8 +33,7 @@ class LinearSpace(Space):
         self.hardware = workload.hardware
         self.m = max(workload.size, 1)
         self.chunks = max(ceil_div(op.k, K_CHUNK), 1)
-        # A run-time m between two tuned sizes goes to the larger one's kernel.
-        self.smallest_m = max((size + 1 for size in op.sizes if size < self.m), default=1 if op.dynamic else self.m)
+        self.smallest_m = smallest_served(op.sizes, self.m) if op.dynamic else self.m
         self._panels = functools.cache(functools.partial(Panels, op.n, op.k, self.hardware.vector.lanes))
         self._blockings = functools.cache(self._balanced_blockings)
         super().__init__(workload)

@@ -14,6 +14,7 @@ from tilewright.search_space.cpu.blocking import (
     busy_share,
     ceil_div,
     distinct,
+    smallest_served,
 )
 from tilewright.search_space.cpu.code_panels import CodePanels
 from tilewright.search_space.cpu.linear_cost import Cost
@@ -41,7 +42,7 @@ class QuantizedLinearSpace(Space):
         self.op = op = workload.op
         self.hardware = workload.hardware
         self.m = max(workload.size, 1)
-        self.smallest_m = max((size + 1 for size in op.sizes if size < self.m), default=1 if op.dynamic else self.m)
+        self.smallest_m = smallest_served(op.sizes, self.m) if op.dynamic else self.m
         self._panels = functools.cache(functools.partial(CodePanels, op, self.hardware.vector.lanes))
         self._blockings = functools.cache(self._balanced_blockings)
         super().__init__(workload)

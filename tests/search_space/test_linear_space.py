@@ -124,3 +124,8 @@ def test_equal_problems_have_one_key_that_round_trips():
 def test_bad_operators_name_the_cause(fields, cause):
     with pytest.raises(tw.Error, match=cause):
         tw.ops.linear(**{"m": 1, "n": 1, "k": 1, **fields})
+
+
+def test_a_tall_run_time_m_is_not_sliced_for_the_sake_of_one_row():
+    space = LinearSpace(Workload(tw.ops.linear(tw.Dynamic(20000), 64, 128), 20000, Hardware("Test CPU", "avx512"), 2))
+    assert {knobs["slices"] for knobs in space} == {1}
