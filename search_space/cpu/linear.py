@@ -192,7 +192,7 @@ class LinearSpace(Space):
             return ["none"]
         reused = knobs["block_m"] > 1 and knobs["inner"] == "m"
         kinds = ["panel", "both", "none"] if reused else ["none", "near", "far"]
-        if not reused and knobs["rows"] <= 4 and knobs["block_k"] >= 128:
+        if not reused and self.m <= MAX_ROWS and knobs["rows"] <= 4 and knobs["block_k"] >= 128:
             kinds.insert(0, "streams")
         # In a tall, narrow product it is x that comes from afar.
         tall = self.m > max(4 * self.op.n, 64) and knobs["block_k"] >= self.op.k and not knobs["pack_x"]

@@ -74,7 +74,6 @@ class Forward:
         self._seen = dict(self._attributes)
         self._compiled: dict[bool, Callable[..., Any]] = {}
         self._unchecked = True
-        self._always_sparse = tracing.holds_or_makes_sparse(owner, function)
 
     @property
     def __wrapped__(self) -> Any:
@@ -96,6 +95,10 @@ class Forward:
             if reason := self.backend.why_untuned():
                 backends.warn_untuned(reason)
         return result
+
+    @functools.cached_property
+    def _always_sparse(self) -> bool:
+        return tracing.holds_or_makes_sparse(self.owner, self.function)
 
     @functools.cached_property
     def _sparse(self) -> SparseModel:
