@@ -24,8 +24,16 @@ EPILOGUES = ("relu", "gelu", "gelu_tanh", "silu", "residual")
 WEIGHT_LAYOUTS = ("nk", "kn")
 
 
+class WithEpilogue:
+    epilogue: str | None
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        return tuple(self.epilogue.split("+")) if self.epilogue else ()
+
+
 @dataclass(frozen=True)
-class Linear(Operator):
+class Linear(WithEpilogue, Operator):
     """y = epilogue(alpha · x·Wᵀ + beta · bias). Made by `tilewright.ops.linear`."""
 
     family: ClassVar[str] = "linear"
@@ -59,10 +67,6 @@ class Linear(Operator):
             object.__setattr__(self, name, value)
         if self.beta != 1 and not self.bias:
             raise InputError("beta scales the bias, so it needs bias=True")
-
-    @property
-    def steps(self) -> tuple[str, ...]:
-        return tuple(self.epilogue.split("+")) if self.epilogue else ()
 
     @property
     def size(self) -> int | Dynamic:

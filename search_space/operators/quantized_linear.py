@@ -20,7 +20,7 @@ from tilewright.search_space.operators.base import (
     one_of,
     whole_number,
 )
-from tilewright.search_space.operators.linear import canonical_epilogue
+from tilewright.search_space.operators.linear import WithEpilogue, canonical_epilogue
 from tilewright.search_space.operators.weight_formats import WeightFormat
 
 INTEGER_INPUTS = ("int8", "int4")
@@ -47,7 +47,7 @@ class WeightSpec(TensorSpec):
 
 
 @dataclass(frozen=True)
-class QuantizedLinear(Operator):
+class QuantizedLinear(WithEpilogue, Operator):
     """y = epilogue(x·Wᵀ + bias). Made by `tilewright.ops.quantized_linear`."""
 
     family: ClassVar[str] = "quantized_linear"
@@ -122,10 +122,6 @@ class QuantizedLinear(Operator):
             return min(self.k, LONGEST_BLOCK)
         divisors = (length for length in range(1, LONGEST_BLOCK + 1) if group % length == 0)
         return max(divisors, key=lambda length: (length == group, length % 32 == 0, length))
-
-    @property
-    def steps(self) -> tuple[str, ...]:
-        return tuple(self.epilogue.split("+")) if self.epilogue else ()
 
     @property
     def size(self) -> int | Dynamic:

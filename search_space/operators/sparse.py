@@ -21,7 +21,7 @@ from tilewright.search_space.operators.base import (
     one_of,
     whole_number,
 )
-from tilewright.search_space.operators.linear import canonical_epilogue
+from tilewright.search_space.operators.linear import WithEpilogue, canonical_epilogue
 
 INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
 DTYPES = (*FLOATS, "float64", *INTEGERS, "complex64", "complex128")
@@ -187,7 +187,7 @@ class Product(SparseOperator):
 
 
 @dataclass(frozen=True)
-class Spmm(Product):
+class Spmm(WithEpilogue, Product):
     """epilogue(a @ x + bias), or x @ a on the right side. Made by `tilewright.ops.spmm`."""
 
     family: ClassVar[str] = "spmm"
@@ -221,10 +221,6 @@ class Spmm(Product):
     @property
     def flipped(self) -> bool:
         return self.right != self.transpose
-
-    @property
-    def steps(self) -> tuple[str, ...]:
-        return tuple(self.epilogue.split("+")) if self.epilogue else ()
 
     @property
     def size(self) -> int | Dynamic:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,7 +20,7 @@ from tilewright.runtime.sparse_kernel import SparseKernel
 from tilewright.search_space.operators.sparse import Spmm
 from tilewright.search_space.space import Workload
 
-# Each copy is packed anew. So few still leave all but the last cache.
+# Each copy is packed anew. A small matrix may then still lie in the last cache.
 _MOST_COPIES = 64
 
 
@@ -31,7 +32,6 @@ class SparseProblem:
         cold = timing.cold_copies(constant_bytes(self.op), workload.hardware)
         self._copies = min(cold, _MOST_COPIES) if conditions.cold else 1
         self._calls = functools.lru_cache(maxsize=8)(self._call)
-        self._artifacts: dict[str, Mapping[str, Any]] = {}
 
     def check(self, artifact: Mapping[str, Any]) -> float:
         kernel = self._kernel(artifact)
@@ -41,11 +41,10 @@ class SparseProblem:
         if artifact is None:
             baseline, copies = self.side.baseline(), itertools.cycle(map(self.side.for_baseline, self._variants()))
             return lambda: baseline(**next(copies))
-        self._artifacts[artifact["library"]] = artifact
-        return self._calls(artifact["library"])
+        return self._calls(json.dumps(artifact))
 
-    def _call(self, library: str) -> timing.Call:
-        kernel = self._kernel(self._artifacts[library])
+    def _call(self, artifact: str) -> timing.Call:
+        kernel = self._kernel(json.loads(artifact))
         layers = itertools.cycle([self._bound(kernel, copy) for copy in self._variants()])
         variables = [self._timed_on[spec.name] for spec in self.op.variables]
         return lambda: next(layers)(*variables)

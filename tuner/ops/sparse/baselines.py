@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,9 +32,9 @@ def operand(op: SparseOperator, matrix: Matrix) -> torch.Tensor:
     if not isinstance(op, Product):
         return as_listed(matrix)
     matrix = matrix.transposed() if op.flipped else matrix
-    batch = op.rows // op.sides[0] if op.sides[0] else op.columns // max(op.sides[1], 1)
+    batch = math.prod(op.batch)
     shape = batch * matrix.shape[-2], batch * matrix.shape[-1]
-    parts = *plain_rows(matrix.pattern, shape[0]), matrix.values.clone()
+    parts = *plain_rows(matrix.pattern), matrix.values.clone()
     rows = torch.sparse_csr_tensor(*parts, shape, check_invariants=False)
     return rows if matrix.dtype in _COMPRESSED else rows.to_sparse_coo()
 

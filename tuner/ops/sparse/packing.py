@@ -64,7 +64,7 @@ def packed(op: SparseOperator, matrix: Matrix, layout: Layout) -> Packed:
 def packed_pair(op: SparseOperator, a: Matrix, b: Matrix, parts: int) -> Tensors:
     """For an operator with two."""
     if isinstance(op, Spgemm):
-        starts, columns = a.pattern.derived(plain_rows, lambda: plain_rows(a.pattern, op.rows))
+        starts, columns = a.pattern.derived(plain_rows, lambda: plain_rows(a.pattern))
         other_starts, other_columns = b.pattern.derived(Spgemm, lambda: _own_columns(b.pattern, op.columns))
         work = starts_of(other_starts.diff().index_select(0, columns) + 1).index_select(0, starts)
         return balanced_cuts(work, parts).int(), starts, columns, a.values, other_starts, other_columns, b.values
@@ -76,7 +76,7 @@ def packed_pair(op: SparseOperator, a: Matrix, b: Matrix, parts: int) -> Tensors
 
 
 def _own_columns(pattern: Pattern, rows: int) -> Tensors:
-    return plain_rows(Pattern((rows, pattern.shape[-1]), pattern.keys), rows)
+    return plain_rows(Pattern((rows, pattern.shape[-1]), pattern.keys))
 
 
 def _spmm(op: Spmm, matrix: Matrix, layout: Layout) -> Tensors:
@@ -94,7 +94,7 @@ def _spmm(op: Spmm, matrix: Matrix, layout: Layout) -> Tensors:
         return *tensors, *[torch.zeros(0)] * 3
     # An empty array of values would say just that, hence the spare one.
     exact = torch.nn.functional.pad(widened(matrix.values), (0, 1))
-    return *tensors, *matrix.pattern.derived(plain_rows, lambda: plain_rows(matrix.pattern, op.rows)), exact
+    return *tensors, *matrix.pattern.derived(plain_rows, lambda: plain_rows(matrix.pattern)), exact
 
 
 def _dense_rows(op: Pointwise, pattern: Pattern, parts: int) -> Tensors:

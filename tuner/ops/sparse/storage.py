@@ -6,6 +6,7 @@ of segments, each the stored columns of one block within one range of columns.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -49,10 +50,10 @@ def storage(op: Product, pattern: Pattern, layout: Mapping[str, int]) -> Storage
     return pattern.derived((Storage, *sorted(layout.items())), lambda: _storage(op, pattern, **layout))
 
 
-def plain_rows(pattern: Pattern, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Compressed rows: where each of `count` starts, and the columns."""
+def plain_rows(pattern: Pattern) -> tuple[torch.Tensor, torch.Tensor]:
+    """Compressed rows: where each starts, and the columns."""
     rows, columns = pattern.rows_and_columns()
-    return starts_of(rows.bincount(minlength=count)).int(), columns.int()
+    return starts_of(rows.bincount(minlength=math.prod(pattern.shape[:-1]))).int(), columns.int()
 
 
 def balanced_cuts(work: torch.Tensor, parts: int) -> torch.Tensor:
