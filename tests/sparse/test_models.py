@@ -79,7 +79,7 @@ def spiking(a, _):
     ],
     ids=["gcn", "attention", "squares", "normalised", "spiking"],
 )
-def test_models_match_eager(compile_, thinned, make, used):
+def test_models_match_eager(compile_, thinned, make, used, request):
     fast = compile_(model := make())
     for _ in range(2):
         inputs = thinned(12, 12).to_sparse(), randn(12, 6)
@@ -87,6 +87,8 @@ def test_models_match_eager(compile_, thinned, make, used):
         assert result.layout == expected.layout
         assert_close(dense(result), dense(expected), atol=1e-4, rtol=1e-4)
     assert used <= families(fast)
+    if request.node.callspec.params["compile_"] == "kernels":
+        assert used <= {entry.operator.partition("(")[0] for entry in tw.explain(fast).tuned}
 
 
 @pytest.mark.parametrize(
@@ -97,7 +99,9 @@ def test_models_match_eager(compile_, thinned, make, used):
         (lambda a, x: a.exp(), False),
         (lambda a, x: a + 1, False),
         (lambda a, x: x[:, 0] - a, False),
-        (lambda a, x: (a @ x[:, 0], x.expand(2, 12, 6).mT @ a, a @ x.expand(2, 12, 6))[2], False),
+        (lambda a, x: a @ x[:, 0], False),
+        (lambda a, x: x.expand(2, 12, 6).mT @ a, False),
+        (lambda a, x: a @ x.expand(2, 12, 6), False),
         (masked_attention, False),
     ],
 )
@@ -131,7 +135,7 @@ class Block(nn.Module):
         return {"hidden": x + self.down(F.gelu(self.up(x))), "cache": None}
 
 
-def test_a_pruned_transformer_follows_its_weights(compile_, thinned):
+def test_a_pruned_transformer_follows_its_weights(compile_, thinned, request):
     reference, x = Block(), randn(2, 5, 16)
     model = copy.deepcopy(reference)
     for name in ("qkv", "up", "down"):
@@ -143,6 +147,8 @@ def test_a_pruned_transformer_follows_its_weights(compile_, thinned):
     model.down.weight = nn.Parameter(reference.down.weight.copy_(thinned(16, 32)).to_sparse_csr())
     assert_close(fast(x), reference(x), atol=1e-4, rtol=1e-4)
     assert any("epilogue=gelu" in entry.operator for entry in (*tw.explain(fast).tuned, *tw.explain(fast).fallback))
+    if request.node.callspec.params["compile_"] == "kernels":
+        assert [entry.operator[:4] for entry in tw.explain(fast).tuned] == ["spmm"] * 3
 
 
 class Counting(nn.Module):
@@ -198,4 +204,7 @@ def test_tuning_serving_a_bundle_and_jit(db, tmp_path, thinned):
     fast = tw.compile(model, bundle=tmp_path / "kernels")
     assert_close(fast(x), model(x))
     assert "epilogue=relu" in str(tw.explain(fast))
-    assert_close(tw.jit(model, x), model(x))
+    assert all(entry.reason.startswith("torch was faster") for entry in tw.explain(fast).fallback)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "no tuned kernel ran")
+        assert_close(tw.jit(model, x), model(x))
