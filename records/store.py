@@ -116,6 +116,17 @@ class Store:
         rows = self.query("SELECT operator, size, hardware, threads FROM workloads WHERE operator = ?", operator)
         return [Key(*row) for row in rows]
 
+    def keys_on(self, isa: str) -> list[Key]:
+        """Those of every machine with this instruction set."""
+        rows = self.query("SELECT operator, size, hardware, threads FROM workloads ORDER BY id")
+        with self._decoding("a workload"):
+            return [Key(str(o), int(size), h, int(threads)) for o, size, h, threads in rows if h.endswith(f", {isa}")]
+
+    def count(self, key: Key) -> int:
+        """How many trials it has."""
+        statement = "SELECT count(*) FROM records WHERE workload = ? AND stage = 'trial'"
+        return int(self.query(statement, self._find("workloads", vars(key)))[0][0])
+
     def history(self, key: Key) -> list[Record]:
         """All records of one key, oldest first."""
         return self._select("workload = ? ORDER BY created, hash", self._find("workloads", vars(key)))

@@ -39,6 +39,19 @@ class Knob:
     choices: Callable[[Knobs], Sequence[Value]]
 
 
+@dataclass(frozen=True)
+class Cost:
+    """The analytic time of one step of a candidate, and what the learned model sees of that step.
+
+    A feature means the same wherever its name appears, and is relative to the hardware where it can be:
+    a share of the work, of a cache or of the registers. What is learned then carries over to other shapes and machines.
+    """
+
+    kind: str
+    cycles: float
+    features: Mapping[str, float]
+
+
 def identity(knobs: Knobs) -> tuple[tuple[str, Value], ...]:
     """A hashable form of `knobs`."""
     return tuple(sorted(knobs.items()))
@@ -59,12 +72,16 @@ class Space(ABC):
     def declare_knobs(self) -> Sequence[Knob]: ...
 
     @abstractmethod
+    def costs(self, knobs: Knobs) -> Sequence[Cost]:
+        """One for each step. All candidates have the same steps, and their times add up."""
+
     def estimate(self, knobs: Knobs) -> float:
         """The analytic time of a candidate, in cycles. Only its order among candidates matters."""
+        return sum(cost.cycles for cost in self.costs(knobs))
 
-    @abstractmethod
-    def features(self, knobs: Knobs) -> list[float]:
-        """What the cost model sees of a candidate."""
+    def obeys_roofline(self, knobs: Knobs) -> bool:
+        """False if its arithmetic can outrun the peak that records name."""
+        return True
 
     @abstractmethod
     def layout(self, knobs: Knobs) -> dict[str, int]:
@@ -115,7 +132,7 @@ class Space(ABC):
 
     @functools.cached_property
     def analytic_best(self) -> Knobs:
-        """The candidate to use with no measurement: a descent on `estimate` from several starts."""
+        """The best by the analytic model alone: a descent on `estimate` from several starts."""
         rng = random.Random(0)
         starts = sorted((self.sample(rng) for _ in range(64)), key=self.estimate)[:3]
         return min(map(self._descend, [self.nearest({}), *starts]), key=self.estimate)

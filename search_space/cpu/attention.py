@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.search_space.cpu.blocking import ceil_div, distinct
-from tilewright.search_space.cpu.linear_cost import FAR_BYTES_PER_CYCLE, Cost
+from tilewright.search_space.cpu.linear_cost import FAR_BYTES_PER_CYCLE, tile_features
 from tilewright.search_space.cpu.loops import access_lines, axes_text
 from tilewright.search_space.cpu.steps import Setting, StepSpace, span
 from tilewright.search_space.programs.access import accesses
 from tilewright.search_space.programs.nests import Attention
-from tilewright.search_space.space import Knob, Knobs
+from tilewright.search_space.space import Cost, Knob, Knobs
 
 _SOFTMAX_CYCLES = 10
 
@@ -82,8 +82,17 @@ class AttentionSpace(StepSpace):
                 + traffic / blocks
             )
         cycles = span(task * tasks, tasks, knobs["threads"])
-        own = [knobs[name] for name in ("threads", "heads", "vectors", "rows", "block_k")]
-        return Cost(cycles, list(map(float, (knobs["vector"] == "query", tasks / knobs["threads"], *own))))
+        features = {
+            **tile_features(self.keys, rows, vectors, self.hardware),
+            "along_reduction": knobs["vector"] == "depth",
+            "threaded": knobs["threads"] > 1,
+            "tasks_per_thread": tasks / knobs["threads"],
+            "causal": self.attention.causal,
+            "heads": knobs["heads"],
+            "depth": knobs["block_k"],
+            "panel_over_l1": 4 * vectors * self.lanes * (knobs["block_k"] + self.depth + self.out) / self.hardware.l1,
+        }
+        return Cost("attention", cycles, features)
 
     def describe(self, knobs: Knobs) -> list[str]:
         a = self.attention

@@ -18,10 +18,10 @@ from tilewright.search_space.cpu.blocking import (
     distinct,
     smallest_served,
 )
-from tilewright.search_space.cpu.linear_cost import Cost, analyse
+from tilewright.search_space.cpu.linear_cost import analyse
 from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.operators.linear import Linear
-from tilewright.search_space.space import Knob, Knobs, Space, Workload
+from tilewright.search_space.space import Cost, Knob, Knobs, Space, Workload
 
 
 class LinearSpace(Space):
@@ -75,14 +75,11 @@ class LinearSpace(Space):
     def flags(self, knobs: Knobs) -> frozenset[str]:
         return super().flags(knobs) | ({"avx512_bf16"} if knobs["pairs"] else set())
 
-    def estimate(self, knobs: Knobs) -> float:
-        return self._cost(knobs).cycles
+    def costs(self, knobs: Knobs) -> Sequence[Cost]:
+        return [analyse(self.op, self.m, self.hardware, knobs, self.panels(knobs), self.grid(knobs))]
 
-    def features(self, knobs: Knobs) -> list[float]:
-        return self._cost(knobs).features
-
-    def _cost(self, knobs: Knobs) -> Cost:
-        return analyse(self.op, self.m, self.hardware, knobs, self.panels(knobs), self.grid(knobs))
+    def obeys_roofline(self, knobs: Knobs) -> bool:
+        return not knobs["pairs"]
 
     def _threads(self, _: Knobs) -> Sequence[int]:
         cycles = self.op.flops(self.m) / (4 * self.hardware.vector.lanes) + self.op.bytes(self.m) / 32

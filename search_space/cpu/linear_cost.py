@@ -3,14 +3,11 @@ terms, taken relative to the hardware, are the features of the learned model."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-
 from tilewright.search_space.cpu.blocking import K_CHUNK, Grid, Panels, ceil_div, unevenness
-from tilewright.search_space.hardware import Hardware
+from tilewright.search_space.hardware import CACHE_LINE, Hardware
 from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.operators.linear import Linear
-from tilewright.search_space.space import Knobs
+from tilewright.search_space.space import Cost, Knobs
 
 # Round figures for one server core of the last ten years.
 _FMA_PER_CYCLE = 2
@@ -22,12 +19,6 @@ TASK_CYCLES = 150
 LAUNCH_CYCLES = 3000
 # The share of the weight's transfer time that arithmetic does not hide, by kind of prefetch.
 _EXPOSED = {"none": 0.5, "near": 0.3, "far": 0.25, "panel": 0.2, "both": 0.22, "x": 0.5, "streams": 0.2}
-
-
-@dataclass(frozen=True)
-class Cost:
-    cycles: float
-    features: list[float]
 
 
 def analyse(op: Linear, m: int, hardware: Hardware, knobs: Knobs, panels: Panels, grid: Grid) -> Cost:
@@ -79,30 +70,58 @@ def analyse(op: Linear, m: int, hardware: Hardware, knobs: Knobs, panels: Panels
     if grid.slices > 1:
         cycles += grid.slices * m * op.n * 4 / FAR_BYTES_PER_CYCLE
 
-    features = [
-        math.log(cycles),
-        compute / work,
-        exposed / work,
-        packing / work,
-        x_far / work,
-        weight_far / work,
-        span * threads / work,
-        rows * vectors / hardware.vector.registers,
-        (rows + vectors) / (rows * vectors),
-        m % rows / m,
-        panel_bytes / hardware.l1,
-        x_bytes / hardware.l2,
-        swept / hardware.l2,
-        grid.count / threads,
-        block_rows,
-        grid.block_n * panels.width,
-        k_blocks,
-        aliased,
-        *(knobs[name] for name in ("threads", "rows", "vectors", "slices", "pack_x", "unroll")),
-        *(knobs[name] == "m" for name in ("outer", "inner")),
-        *(knobs["prefetch"] == kind for kind in _EXPOSED),
-    ]
-    return Cost(cycles, [float(feature) for feature in features])
+    features = {
+        "compute_share": compute / work,
+        "exposed_share": exposed / work,
+        "packing_share": packing / work,
+        "x_far_share": x_far / work,
+        "weight_far_share": weight_far / work,
+        "imbalance": span * threads / work,
+        **tile_features(m, rows, vectors, hardware),
+        **grid_features(grid, threads, block_rows, vectors),
+        "panel_over_l1": panel_bytes / hardware.l1,
+        "x_block_over_l2": x_bytes / hardware.l2,
+        "x_tile_over_l1": rows * depth * 4 / hardware.l1,
+        "swept_over_l2": swept / hardware.l2,
+        "x_reads": x_reads,
+        "weight_reads": weight_reads,
+        "depth": depth,
+        "k_blocks": k_blocks,
+        "aliased": aliased,
+        "item": item,
+        "unrolled": rows * vectors * knobs["unroll"],
+        "inner_m": knobs["inner"] == "m",
+        **{name: knobs[name] for name in ("slices", "pack_x", "unroll")},
+        **{f"prefetch_{kind}": knobs["prefetch"] == kind for kind in _EXPOSED},
+    }
+    return Cost("linear", cycles, features)
+
+
+def tile_features(m: int, rows: int, vectors: int, hardware: Hardware) -> dict[str, float]:
+    """Of a register tile that walks down `m` rows."""
+    return {
+        "m": m,
+        "rows": rows,
+        "vectors": vectors,
+        "tile_lines": vectors * hardware.vector.lanes * 4 / CACHE_LINE,
+        "register_share": rows * vectors / hardware.vector.registers,
+        "loads_per_product": (rows + vectors) / (rows * vectors),
+        "tail_share": m % rows / m,
+    }
+
+
+def grid_features(grid: Grid, threads: int, block_rows: int, vectors: int) -> dict[str, float]:
+    return {
+        "threaded": threads > 1,
+        "tasks_per_thread": grid.count / threads,
+        "block_tiles": grid.block_m,
+        "block_rows": block_rows,
+        "block_panels": grid.block_n,
+        "block_vectors": grid.block_n * vectors,
+        "parts_m": grid.parts_m,
+        "parts_n": grid.parts_n,
+        "threads_divide_m": grid.outer == "m" and grid.parts_m > 1,
+    }
 
 
 def _compute_cycles(m: int, k: int, k_blocks: int, knobs: Knobs, panels: Panels) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.search_space.cpu.blocking import ceil_div, distinct, round_up
-from tilewright.search_space.cpu.linear_cost import FAR_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE, Cost
+from tilewright.search_space.cpu.linear_cost import FAR_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE
 from tilewright.search_space.cpu.steps import Setting, StepSpace, span
 from tilewright.search_space.programs import access
 from tilewright.search_space.programs.access import Access, accesses, stride
@@ -23,7 +23,7 @@ from tilewright.search_space.programs.expressions import (
 )
 from tilewright.search_space.programs.nests import Nest, Pass
 from tilewright.search_space.programs.program import cost
-from tilewright.search_space.space import Knob, Knobs
+from tilewright.search_space.space import Cost, Knob, Knobs
 
 # The `vector` knob's name for each pass's own best axis.
 INNER = "inner"
@@ -214,8 +214,22 @@ class LoopSpace(StepSpace):
         tasks = min(items, threads * knobs["tasks"])
         cycles = span(max(compute, memory) + 0.2 * min(compute, memory), tasks, threads)
         cycles *= ceil_div(items, tasks) * tasks / items if items < 4 * tasks else 1
-        features = [compute / cycles, memory / cycles, revisited / self.hardware.l1, vector == INNER, tasks / threads]
-        return Cost(cycles, [*map(float, features), *(knobs[name] for name in ("threads", "tile", "unroll", "keep"))])
+        features = {
+            "compute_share": compute / threads / cycles,
+            "memory_share": memory / threads / cycles,
+            "revisited_over_l1": revisited / self.hardware.l1,
+            "along_reduction": vector == INNER,
+            "reduces": self.reduces,
+            "transposed": self.transposes(vector),
+            "passes": len(self.nest.passes),
+            "threaded": threads > 1,
+            "tasks_per_thread": tasks / threads,
+            "items_per_task": items / tasks,
+            "tile_vectors": tile / self.lanes,
+            "tile_share": tile and tile / self.extents[vector],
+            **{name: knobs[name] for name in ("unroll", "keep")},
+        }
+        return Cost("loops", cycles, features)
 
     def describe(self, knobs: Knobs) -> list[str]:
         lines = [f"loops over {axes_text(self.nest.axes) or 'one point'}; vectors along {knobs['vector']}"]

@@ -6,14 +6,14 @@ import math
 from collections.abc import Collection, Sequence
 
 from tilewright.search_space.cpu.blocking import BALANCE, Grid, ceil_div, distinct
-from tilewright.search_space.cpu.linear_cost import FAR_BYTES_PER_CYCLE, TILE_CYCLES, Cost
+from tilewright.search_space.cpu.linear_cost import FAR_BYTES_PER_CYCLE, TILE_CYCLES, grid_features, tile_features
 from tilewright.search_space.cpu.loops import access_lines, axes_text, transposable
 from tilewright.search_space.cpu.steps import Setting, StepSpace, span
 from tilewright.search_space.programs.access import accesses, stride
 from tilewright.search_space.programs.expressions import HALVES, Expr, nodes
 from tilewright.search_space.programs.nests import Product
 from tilewright.search_space.programs.program import cost
-from tilewright.search_space.space import Knob, Knobs
+from tilewright.search_space.space import Cost, Knob, Knobs
 
 # Each row of a tile has a pointer in a general register.
 _MOST_ROWS = 9
@@ -146,13 +146,29 @@ class ProductSpace(StepSpace):
         )
         work = compute + packing + finishing + far / FAR_BYTES_PER_CYCLE
         cycles = span(work, self.batch * grid.count, knobs["threads"])
-        features = [
-            *(term / work for term in (compute, packing, finishing, far / FAR_BYTES_PER_CYCLE)),
-            *(panel_bytes / self.hardware.l1, x_bytes / self.hardware.l2, self.batch * grid.count / knobs["threads"]),
-            *(grid.tiles * rows / self.m, grid.block_m * rows, knobs["outer"] == "m"),
-            *(knobs[name] for name in ("threads", "rows", "vectors", "unroll", "prefetch")),
-        ]
-        return Cost(cycles, list(map(float, features)))
+        features = {
+            "compute_share": compute / work,
+            "packing_share": packing / work,
+            "finishing_share": finishing / work,
+            "weight_far_share": far / FAR_BYTES_PER_CYCLE / work,
+            "imbalance": cycles * knobs["threads"] / work,
+            **tile_features(self.m, rows, vectors, self.hardware),
+            **grid_features(grid, knobs["threads"], grid.block_m * rows, vectors),
+            "tasks_per_thread": self.batch * grid.count / knobs["threads"],
+            "padding": grid.tiles * rows * grid.panels * vectors * self.lanes / (self.m * self.n),
+            "panel_over_l1": panel_bytes / self.hardware.l1,
+            "x_block_over_l2": x_bytes / self.hardware.l2,
+            "x_reads": x_reads,
+            "weight_reads": w_reads,
+            "depth": self.k / k_blocks,
+            "k_blocks": k_blocks,
+            "inner_steps": inner,
+            "transposed": self.transposed,
+            "unroll": knobs["unroll"],
+            "unrolled": rows * vectors * knobs["unroll"],
+            "prefetch_none": not knobs["prefetch"],
+        }
+        return Cost("product", cycles, features)
 
     def describe(self, knobs: Knobs) -> list[str]:
         product = self.product

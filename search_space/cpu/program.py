@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from tilewright.search_space.programs.expressions import nodes, substitute
 from tilewright.search_space.programs.nests import Attention, Product
 from tilewright.search_space.programs.plan import Step, plan
 from tilewright.search_space.programs.simplify import evaluate
-from tilewright.search_space.space import Knob, Knobs, Space, Workload, identity
+from tilewright.search_space.space import Cost, Knob, Knobs, Space, Workload, identity
 
 
 class _Part(Space):
@@ -32,11 +31,8 @@ class _Part(Space):
     def declare_knobs(self) -> Sequence[Knob]:
         return self._step.knobs()
 
-    def estimate(self, knobs: Knobs) -> float:
-        return self._cost(identity(knobs)).cycles
-
-    def features(self, knobs: Knobs) -> list[float]:
-        return self._cost(identity(knobs)).features
+    def costs(self, knobs: Knobs) -> Sequence[Cost]:
+        return [self._cost(identity(knobs))]
 
     def layout(self, knobs: Knobs) -> dict[str, int]:
         return {}
@@ -97,12 +93,9 @@ class ProgramSpace(Space):
     def _name(self, number: int, name: str) -> str:
         return f"{number}.{name}" if len(self.steps) > 1 else name
 
-    def estimate(self, knobs: Knobs) -> float:
-        return 1 + sum(part.estimate(self.own(number, knobs)) for number, part in enumerate(self._parts))
-
-    def features(self, knobs: Knobs) -> list[float]:
-        each = (part.features(self.own(number, knobs)) for number, part in enumerate(self._parts))
-        return [math.log(self.estimate(knobs)), *(feature for features in each for feature in features)]
+    def costs(self, knobs: Knobs) -> Sequence[Cost]:
+        steps = [cost for number, part in enumerate(self._parts) for cost in part.costs(self.own(number, knobs))]
+        return steps or [Cost("loops", 1, {})]  # its outputs may all be empty
 
     def layout(self, knobs: Knobs) -> dict[str, int]:
         """A packed constant is a strided view of the original, (batch axes…, n, sum's axes…), with n

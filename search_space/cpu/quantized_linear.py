@@ -17,11 +17,10 @@ from tilewright.search_space.cpu.blocking import (
     smallest_served,
 )
 from tilewright.search_space.cpu.code_panels import CodePanels
-from tilewright.search_space.cpu.linear_cost import Cost
 from tilewright.search_space.cpu.quantized_linear_cost import DOTS, analyse, totals_fit
 from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
-from tilewright.search_space.space import Knob, Knobs, Space, Workload
+from tilewright.search_space.space import Cost, Knob, Knobs, Space, Workload
 
 # Each row needs tables of its own, so past a few rows look-up loses to sharing the decoded codes.
 _LOOKUP_ROWS = 4
@@ -77,14 +76,11 @@ class QuantizedLinearSpace(Space):
     def flags(self, knobs: Knobs) -> frozenset[str]:
         return super().flags(knobs) | (self.hardware.flags & _DOT_FLAGS.get(knobs["dot"], set()))
 
-    def estimate(self, knobs: Knobs) -> float:
-        return self._cost(knobs).cycles
+    def costs(self, knobs: Knobs) -> Sequence[Cost]:
+        return [analyse(self.m, self.hardware, knobs, self.panels(knobs), self.grid(knobs))]
 
-    def features(self, knobs: Knobs) -> list[float]:
-        return self._cost(knobs).features
-
-    def _cost(self, knobs: Knobs) -> Cost:
-        return analyse(self.m, self.hardware, knobs, self.panels(knobs), self.grid(knobs))
+    def obeys_roofline(self, knobs: Knobs) -> bool:
+        return bool(knobs["dot"] != "lookup")
 
     def _threads(self, _: Knobs) -> Sequence[int]:
         per_cycle = self.hardware.vector.lanes * (16 if self.op.activations == "int8" else 4)

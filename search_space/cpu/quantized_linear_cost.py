@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from tilewright.search_space.cpu.blocking import Grid, ceil_div, unevenness
@@ -13,10 +12,11 @@ from tilewright.search_space.cpu.linear_cost import (
     LAUNCH_CYCLES,
     TASK_CYCLES,
     TILE_CYCLES,
-    Cost,
+    grid_features,
+    tile_features,
 )
-from tilewright.search_space.hardware import Hardware
-from tilewright.search_space.space import Knobs
+from tilewright.search_space.hardware import CACHE_LINE, Hardware
+from tilewright.search_space.space import Cost, Knobs
 
 
 @dataclass(frozen=True)
@@ -87,22 +87,27 @@ def analyse(m: int, hardware: Hardware, knobs: Knobs, panels: CodePanels, grid: 
     span = (ceil_div(grid.count, threads) - 1) * task + largest
     cycles = span + (LAUNCH_CYCLES + 0.1 * task if threads > 1 else 0)
 
-    features = [
-        math.log(cycles),
-        *(term / work for term in (compute, tile_decoding, exposed, x_far, weight_far, span * threads)),
-        rows * vectors / hardware.vector.registers,
-        (rows + vectors) / (rows * vectors),
-        m % rows / m,
-        shared / hardware.l1,
-        x_bytes / hardware.l2,
-        grid.count / threads,
-        min(grid.block_m * rows, m),
-        k_blocks,
-        in_tiles,
-        totals_fit(knobs, hardware),
-        knobs["dot"] == "lookup",
-        knobs["outer"] == "m",
-        *(knobs[name] for name in ("threads", "rows", "vectors", "unroll")),
-        *(knobs["prefetch"] == kind for kind in _EXPOSED),
-    ]
-    return Cost(cycles, [float(feature) for feature in features])
+    features = {
+        "compute_share": compute / work,
+        "packing_share": tile_decoding / work,
+        "exposed_share": exposed / work,
+        "x_far_share": x_far / work,
+        "weight_far_share": weight_far / work,
+        "imbalance": span * threads / work,
+        **tile_features(m, rows, vectors, hardware),
+        **grid_features(grid, threads, min(grid.block_m * rows, m), vectors),
+        "panel_over_l1": shared / hardware.l1,
+        "x_block_over_l2": x_bytes / hardware.l2,
+        "k_blocks": k_blocks,
+        "decoded_tiles": in_tiles,
+        "totals_fit": totals_fit(knobs, hardware),
+        "lookup": knobs["dot"] == "lookup",
+        "bits": panels.bits,
+        "dot_products": dot.products,
+        "steps_per_block": panels.block / dot.products,
+        "unroll": knobs["unroll"],
+        "unrolled": rows * vectors * knobs["unroll"] * panels.unit / dot.products,
+        "lines_per_pass": knobs["unroll"] * panels.unit_bytes * panels.width / CACHE_LINE,
+        **{f"prefetch_{kind}": knobs["prefetch"] == kind for kind in _EXPOSED},
+    }
+    return Cost("quantized_linear", cycles, features)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.search_space.operators.programs import Scheduled
-from tilewright.search_space.space import Knob, Knobs, Space, Workload
+from tilewright.search_space.space import Cost, Knob, Knobs, Space, Workload
 
 
 class ScheduledSpace(Space):
@@ -19,16 +19,11 @@ class ScheduledSpace(Space):
     def declare_knobs(self) -> Sequence[Knob]:
         return [Knob(name, lambda _, values=values: values) for name, values in self.choices.items()]  # type: ignore[misc]
 
-    def estimate(self, knobs: Knobs) -> float:
+    def costs(self, knobs: Knobs) -> Sequence[Cost]:
         """The first values are tried first."""
-        return 1 + 0.01 * sum(values.index(knobs[name]) for name, values in self.choices.items())
-
-    def features(self, knobs: Knobs) -> list[float]:
-        places = (
-            knobs[name] if isinstance(knobs[name], int) else values.index(knobs[name])
-            for name, values in self.choices.items()
-        )
-        return [0.0, *map(float, places)]
+        places = {name: values.index(knobs[name]) for name, values in self.choices.items()}
+        features = {f"own_{name}": knobs[name] if isinstance(knobs[name], int) else at for name, at in places.items()}
+        return [Cost("scheduled", 1 + 0.01 * sum(places.values()), features)]
 
     def layout(self, knobs: Knobs) -> dict[str, int]:
         return {}

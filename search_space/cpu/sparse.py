@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import ClassVar
 
 from tilewright.search_space.cpu.blocking import CYCLES_PER_THREAD, distinct
 from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.operators.sparse import SparseOperator
-from tilewright.search_space.space import Knob, Knobs, Space, Workload
+from tilewright.search_space.space import Cost, Knob, Knobs, Space, Workload
 
 
 class SparseSpace(Space):
@@ -29,11 +28,14 @@ class SparseSpace(Space):
         self.lanes = self.hardware.vector.lanes * 4 // max(self.item, 4)
         super().__init__(workload)
 
-    def features(self, knobs: Knobs) -> list[float]:
-        """A word stands for its place among its knob's choices."""
-        values = ((knob, knobs[knob.name]) for knob in self.knobs)
-        numbers = [value if isinstance(value, int) else knob.choices(knobs).index(value) for knob, value in values]
-        return [math.log(self.estimate(knobs)), *numbers]
+    def _features(self, knobs: Knobs) -> dict[str, float]:
+        return {
+            "threaded": knobs["threads"] > 1,
+            "tasks_per_thread": knobs["parts"] / knobs["threads"],
+            "skew": self.structure.skew,
+            "banded": self.structure.band > 0,
+            "item": self.item,
+        }
 
     def _threads(self, _: Knobs) -> Sequence[int]:
         op, size = self.workload.op, self.workload.size
@@ -59,9 +61,10 @@ class EntrySpace(SparseSpace):
     def layout(self, knobs: Knobs) -> dict[str, int]:
         return {"parts": knobs["parts"]}
 
-    def estimate(self, knobs: Knobs) -> float:
+    def costs(self, knobs: Knobs) -> Sequence[Cost]:
         work = self._CYCLES * max(self.workload.op.flops(1), 1)
-        return float(work / knobs["threads"] + 0.1 * work / knobs["parts"] + 200 * knobs["parts"])
+        cycles = work / knobs["threads"] + 0.1 * work / knobs["parts"] + 200 * knobs["parts"]
+        return [Cost("entries", cycles, self._features(knobs))]
 
 
 class SpgemmSpace(EntrySpace):

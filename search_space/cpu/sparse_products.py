@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from tilewright.search_space.cpu.blocking import ceil_div, distinct
 from tilewright.search_space.cpu.linear import LinearSpace
 from tilewright.search_space.cpu.sparse import SparseSpace
+from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.operators.base import FLOATS, Dynamic
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.sparse import Product, Sddmm, Spmm
-from tilewright.search_space.space import Knob, Knobs, Workload
+from tilewright.search_space.space import Cost, Knob, Knobs, Workload
 
 # Blocks may hold this many times the non-zeros, and the dense form this many.
 _MOST_PADDING, _MOST_DENSE = 3, 12
@@ -64,6 +65,21 @@ class _RowSpace(SparseSpace):
 
     def _segments(self, knobs: Knobs) -> float:
         return float(self.op.rows * (ceil_div(self._reach(), knobs["block_k"]) if knobs["block_k"] else 1))
+
+    def _features(self, knobs: Knobs) -> dict[str, float]:
+        held = (knobs["block_k"] or self._reach()) * self._width(knobs)
+        return {
+            **super()._features(knobs),
+            "density": self.nnz / max(self.op.rows * self.op.columns, 1),
+            "held_over_l1": held / self.hardware.l1,
+            "held_over_l2": held / self.hardware.l2,
+            "tile_lines": self._width(knobs) / CACHE_LINE,
+            "segment_length": self.nnz / max(self._segments(knobs), 1),
+            "blocked": knobs["block_k"] > 0,
+            "band_over_l1": knobs["band"] * self._width(knobs) / self.hardware.l1,
+            "sorted": knobs["sort"],
+            "prefetch_distance": knobs["prefetch"],
+        }
 
     def _loop_end(self, knobs: Knobs) -> float:
         even = self.structure.band and not self.structure.skew
@@ -124,9 +140,10 @@ class SpmmSpace(_RowSpace):
             "granule": granule,
         }
 
-    def estimate(self, knobs: Knobs) -> float:
+    def costs(self, knobs: Knobs) -> Sequence[Cost]:
         if knobs["format"] == "dense":
-            return self._dense_cycles
+            density = self.nnz / (self.op.rows * self.op.columns)
+            return [Cost("spmm", self._dense_cycles, {"dense": True, "density": density})]
         height, vectors, unroll = knobs["height"], knobs["vectors"], knobs["unroll"]
         blocks, tiles = self.nnz * self._expansion(height) / height, self._tiles(knobs)
         if self.single:
@@ -141,7 +158,20 @@ class SpmmSpace(_RowSpace):
         crowded = 1.3 if not knobs["pack"] and tiles > 1 else 1
         work = tiles * (blocks * step * crowded + self._segments(knobs) / height * end + copies)
         count = tiles * knobs["parts"]
-        return float(work / knobs["threads"] + 0.1 * work / count + 100 * count)
+        features = {
+            **self._features(knobs),
+            "tasks_per_thread": count / knobs["threads"],
+            "packing_share": tiles * copies / work,
+            "padding": self._expansion(height),
+            "rows": height,
+            "vectors": vectors,
+            "register_share": height * vectors * unroll / self.hardware.vector.registers,
+            "parts_n": tiles,
+            "transposed": self.op.right,
+            "pack_x": knobs["pack"],
+            **{name: knobs[name] for name in ("unroll", "gather")},
+        }
+        return [Cost("spmm", work / knobs["threads"] + 0.1 * work / count + 100 * count, features)]
 
     @functools.cached_property
     def _dense_cycles(self) -> float:
@@ -230,11 +260,12 @@ class SddmmSpace(_RowSpace):
     def layout(self, knobs: Knobs) -> dict[str, int]:
         return {**{name: knobs[name] for name in ("parts", "block_k", "sort", "band")}, "height": 1, "granule": 1}
 
-    def estimate(self, knobs: Knobs) -> float:
+    def costs(self, knobs: Knobs) -> Sequence[Cost]:
         group, vectors = knobs["group"], ceil_div(self.op.k, self.dot_lanes)
         step = max(self._fetch(knobs), 2 * vectors / group) + 2 + 2 * math.log2(self.dot_lanes / group) / group
         work = self.nnz * step + self._segments(knobs) * (self._loop_end(knobs) + 2 * vectors + 3 * math.log2(group))
-        return float(work / knobs["threads"] + 0.1 * work / knobs["parts"] + 100 * knobs["parts"])
+        cycles = work / knobs["threads"] + 0.1 * work / knobs["parts"] + 100 * knobs["parts"]
+        return [Cost("sddmm", cycles, {**self._features(knobs), "group": group})]
 
     def _width(self, _: Knobs) -> int:
         return max(self.op.k, 1) * self.item * self.halves

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.search_space.cpu.blocking import CYCLES_PER_THREAD, ceil_div, distinct
-from tilewright.search_space.cpu.linear_cost import LAUNCH_CYCLES, TASK_CYCLES, Cost
+from tilewright.search_space.cpu.linear_cost import LAUNCH_CYCLES, TASK_CYCLES
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.programs.expressions import Size
-from tilewright.search_space.space import Knob, Knobs
+from tilewright.search_space.space import Cost, Knob, Knobs
 
 
 @dataclass(frozen=True)

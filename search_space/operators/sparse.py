@@ -128,7 +128,8 @@ class SparseOperator(Operator):
         return data
 
     def for_workers(self) -> dict[str, Any]:
-        return {**self.to_dict(), "samples": self.samples and self.samples.file()}
+        file = self.samples if isinstance(self.samples, str | None) else self.samples.file()
+        return {**self.to_dict(), "samples": file}
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:

@@ -1,7 +1,7 @@
 """From tuning a model to serving it, on real records."""
 
+import collections
 import dataclasses
-import time
 import warnings
 
 import pytest
@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import tilewright as tw
 from tilewright.records.store import Store
 from tilewright.search import budget
-from tilewright.search.tuning import Job
+from tilewright.search.session import Job
 
 NETWORK = """
 def network(layers):
@@ -142,16 +142,18 @@ def test_a_real_language_model_generates_the_same_tokens(db, tmp_path):
 
 def test_the_budget_covers_everything_first_then_goes_where_the_time_is(record):
     class Session:
-        trials, deadline, shares = 64, time.monotonic() + 1000, []
+        rounds, best = [], collections.defaultdict(dict)
 
-        def search(self, job, trials, share, left):
-            self.shares.append((job.name, share))
-            return record(seconds={"dear": 1e-3, "cheap": 1e-4, "trifle": 1e-8}[job.name])
+        def search(self, shares, shortest=0):
+            self.rounds.append({job.name: share for job, share in shares.items()})
+            for job in shares:
+                self.best[job.op][job.size] = record(seconds={"dear": 1e-3, "cheap": 1e-4, "trifle": 1e-8}[job.name])
 
-    op = tw.ops.linear(8, 64, 32)
-    budget.spend(Session(), {Job(op, 8, name, "warm"): 10 for name in ("cheap", "trifle", "dear")})
-    assert [name for name, _ in Session.shares] == ["cheap", "trifle", "dear", "dear", "cheap"]
-    assert Session.shares[3][1] > 700 and not any(share for _, share in Session.shares[:3])
+    names = ("cheap", "trifle", "dear")
+    budget.spend(Session(), {Job(tw.ops.linear(8, 64, len(name)), 8, name, "warm"): 10 for name in names})
+    first, second = Session.rounds
+    assert first == dict.fromkeys(names, 0)
+    assert list(second) == ["dear", "cheap"] and second["dear"] > 2.5 * second["cheap"]
 
 
 def test_tuning_leaves_the_model_and_its_inputs_as_they_were(db):

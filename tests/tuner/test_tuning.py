@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import signal
@@ -18,7 +19,7 @@ from tilewright.measure.worker import Worker
 from tilewright.ops import registry
 from tilewright.records import Database
 from tilewright.runtime import cache, toolchain
-from tilewright.search.strategy import Proposal
+from tilewright.search.strategy import Proposal, Strategy
 from tilewright.search_space.hardware import detect
 from tilewright.search_space.space import Workload
 
@@ -77,10 +78,7 @@ def test_faulty_candidates_are_recorded_and_never_win(db, tmp_path, monkeypatch)
     # Candidates that need no scratch memory, since the wrapped kernel is not connected to the launcher.
     space = registry.space_of(Workload(OP, OP.m, detect(), 1))
     plain = [knobs for knobs in space if not knobs["pack_x"] and knobs["block_k"] >= OP.k]
-    monkeypatch.setattr(
-        "tilewright.search.loop.propose",
-        lambda _, seen, count, seed: [Proposal(knobs, None) for knobs in plain[len(seen) :][:count]],
-    )
+    monkeypatch.setattr(Strategy, "propose", lambda _, count: [Proposal(plain.pop(0), None) for _ in range(count)])
     monkeypatch.setattr(Bench, "_build", sabotage)
     result = tune(OP, db, trials=len(FAULTS) + 2, timeout=3)
 
@@ -114,7 +112,7 @@ def test_budgets_of_zero_and_one(db):
     with pytest.raises(tw.TuningError, match="time_limit=0"):
         tune(OP, db, time_limit=0)
     best = tune(OP, db, trials=1).best
-    assert best.knobs == registry.space_of(Workload(OP, OP.m, detect(), 1)).analytic_best
+    assert [record.knobs for record in stored(db)] == [best.knobs]
     x, weight = torch.randn(24, 128), torch.randn(96, 128)
     torch.testing.assert_close(tw.load(OP, db)(x, weight), x @ weight.T, atol=1e-4, rtol=1e-4)
     assert tune(OP, db, trials=0).best == best
@@ -160,6 +158,36 @@ def test_past_the_time_limit_no_more_operators_are_begun(db, monkeypatch):
     monkeypatch.setattr(Bench, "build", lambda *_: pytest.fail("built after the deadline"))
     with pytest.raises(tw.TuningError, match="and 190 more"):
         tune([tw.ops.linear(8, n, 8) for n in range(200)], db, time_limit=0)
+
+
+def test_only_the_default_budget_stops_early(db, monkeypatch):
+    monkeypatch.setattr("tilewright.search.stopping.reason", lambda _, trials: "stalled" if len(trials) >= 3 else None)
+    tune(OP, db)
+    assert 3 <= len(stored(db)) <= 8
+    assert tune(OP, db).records == ()
+    tune(OP, db, trials=10)
+    assert len(stored(db)) == 10
+
+
+def test_identical_binaries_are_timed_once(db, monkeypatch):
+    space, timed, time_of = registry.space_of(Workload(OP, OP.m, detect(), 1)), [], Bench.time
+    first = space.analytic_best
+    twins = [first, *(knobs for knobs in space.neighbours(first) if space.layout(knobs) == space.layout(first))][:3]
+    build = Bench._build
+    monkeypatch.setattr(Bench, "_build", lambda bench, builder, _, library: build(bench, builder, first, library))
+    monkeypatch.setattr(Strategy, "propose", lambda _, count: [Proposal(twins.pop(0), None)])
+    monkeypatch.setattr(Bench, "time", lambda bench, each, *rest: timed.append(each) or time_of(bench, each, *rest))
+    monkeypatch.setattr(Bench, "keep", lambda *_: None)
+    tune(OP, db, trials=3)
+    original, *copies = stored(db)
+    assert timed == [[first, None], [None, first]]
+    assert [(copy.samples, original.id in copy.log) for copy in copies] == [(original.samples, True)] * 2
+
+
+def test_a_hopeless_timing_is_cut_short(monkeypatch):
+    monkeypatch.setattr(timing, "rounds", lambda calls: itertools.repeat([call() for call in calls]))
+    assert len(timing.interleave([lambda: 3.0, lambda: 1.0], 60, 20, hopeless=1.5)[0]) == 3
+    assert len(timing.interleave([lambda: 1.4, lambda: 1.0], 60, 20, hopeless=1.5)[0]) == 20
 
 
 def test_a_small_space_runs_out(db):
@@ -230,6 +258,8 @@ def test_ratios_cancel_a_drift_in_the_machines_speed():
         ({"timeout": 0}, "timeout"),
         ({"inputs": "poisson"}, "inputs must be one of"),
         ({"weights": "hot"}, "weights must be one of"),
+        ({"ray": "local"}, "running cluster's HOST:PORT"),
+        ({"ray": "127.0.0.1:99999"}, "running cluster's HOST:PORT"),
     ],
 )
 def test_bad_options_are_refused_before_anything_is_written(db, options, cause):

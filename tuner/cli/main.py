@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from tilewright.cli import models, records
-from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Target, Threads, Weights, grouped
+from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Ray, Target, Threads, Weights, grouped
 from tilewright.errors import Error, InputError
 from tilewright.records import output, text
 
@@ -29,18 +29,22 @@ app.add_typer(records.app, name="records")
 def tune(
     target: Target,
     db: Db = DEFAULT_DB,
-    trials: Annotated[int | None, Option(help="The total for each operator in the database. Default: 64.")] = None,
+    trials: Annotated[
+        int | None, Option(help="The total for each operator in the database. Default: up to 64.")
+    ] = None,
     time_limit: Annotated[float | None, Option(help="Seconds for the whole run.")] = None,
     threads: Threads = None,
     seed: int = 0,
     inputs: Annotated[str, Option(help="Time on normal, uniform, integers, zeros or ones.")] = "normal",
     weights: Weights = "auto",
     timeout: Annotated[float | None, Option(help="Seconds after which a candidate counts as hung.")] = None,
+    ray: Ray = None,
 ) -> None:
     """Tune operators. A second run resumes the first."""
     from tilewright.search import display, tuning
+    from tilewright.search.options import Options
 
-    options = tuning.Options(trials, time_limit, threads, seed, inputs, weights, timeout, progress=True)
+    options = Options(trials, time_limit, threads, seed, inputs, weights, timeout, progress=True, ray=ray)
     try:
         results = tuning.tune_named(target.operators(), db, options)
     except KeyboardInterrupt:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tilewright.cli.options import DEFAULT_DB, Db, Threads
+from tilewright.cli.options import DEFAULT_DB, Db, Ray, Threads
 from tilewright.errors import Error, InputError
 
 _LENGTHS = "16,128"
@@ -25,11 +25,15 @@ def tune_model(
     trials: Annotated[int | None, Option(help="The most for each operator. Default: 64.")] = None,
     threads: Threads = None,
     seed: int = 0,
+    ray: Ray = None,
 ) -> None:
     """Tune a whole model for tilewright.compile. A second run resumes the first."""
     batches, lengths = _sizes("--batch", batch), _sizes("--length", length)
     if group_size is not None and quantize is None:
         raise InputError("--group-size needs --quantize")
+    from tilewright.search.options import Options
+
+    options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray)
     import torch
 
     from tilewright.frontend import checkpoint_files, checkpoints, hugging_face, quantizing, tuning
@@ -53,9 +57,8 @@ def tune_model(
         args, kwargs = (), hugging_face.example_inputs(module, (lengths or _sizes("", _LENGTHS)).sizes[-1])
         if lengths is None and "input_ids" in kwargs and kwargs["input_ids"].shape[1] >= _sizes("", _LENGTHS).sizes[-1]:
             lengths = _sizes("", _LENGTHS)
-    options: dict[str, Any] = {"batch": batches, "length": lengths, "trials": trials, "threads": threads, "seed": seed}
     try:
-        result = tuning.tuned(module, args, kwargs, db, time_limit, generate=None, progress=True, **options)
+        result = tuning.tuned(module, args, kwargs, db, batches, lengths, None, options)
     except KeyboardInterrupt:
         raise Error(f"interrupted; all that was measured is in {db}, and the same command resumes") from None
     tuning.print_summary(result, stderr=False)

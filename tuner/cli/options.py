@@ -28,6 +28,7 @@ Db = Annotated[Path, Option("--db", help="The record database.", readable=False)
 DEFAULT_DB = Path("tuning.db")
 Threads = Annotated[int | None, Option(help="Default: torch's thread count.")]
 Weights = Annotated[str, Option(help="Time on cold or warm weights; auto is cold where fetching them decides.")]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Build and measure on this Ray cluster.")]
 OutputFormat = Annotated[Format, Option("--format")]
 
 

@@ -6,7 +6,6 @@ import contextlib
 import math
 import os
 import sys
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,15 +15,14 @@ import torch
 from tilewright.errors import Error, InputError, TuningError
 from tilewright.frontend import compiled, requests
 from tilewright.frontend.profiling import Profiler, Site
-from tilewright.measure import pool
 from tilewright.measure.bench import refuse_oversized
 from tilewright.measure.conditions import SMALLEST_COLD_BYTES, constant_bytes
 from tilewright.records import limits, text
 from tilewright.records.connection import path_of
-from tilewright.runtime import toolchain
 from tilewright.search import budget, display
-from tilewright.search.tuning import Job, Options, Result, open_session
-from tilewright.search_space.hardware import detect
+from tilewright.search.options import Options, Result
+from tilewright.search.session import Job
+from tilewright.search.tuning import open_session
 from tilewright.search_space.operators.base import Dynamic, Operator
 
 
@@ -55,6 +53,7 @@ def tune_model(
     threads: int | None = None,
     seed: int = 0,
     progress: bool = True,
+    ray: str | None = None,
 ) -> ModelResult:
     """Tune the operators of `model(*args, **kwargs)` for `tilewright.compile`. A second run resumes.
 
@@ -64,8 +63,10 @@ def tune_model(
             kernels run at any.
         generate: Also cover the prefill and the steps of `model.generate`. Default: if it has that.
         trials: The most for each operator and size.
+        ray: A Ray cluster's address, as for `tune`. The model is traced here.
     """
-    result = tuned(model, args, kwargs, db, time_limit, batch, length, generate, trials, threads, seed, progress)
+    options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress, ray)
+    result = tuned(model, args, kwargs, db, batch, length, generate, options)
     if progress:
         print_summary(result, stderr=True)
     return result
@@ -76,25 +77,19 @@ def tuned(
     args: Any,
     kwargs: Mapping[str, Any] | None,
     db: str | os.PathLike[str],
-    time_limit: float | None,
     batch: int | Dynamic | None,
     length: int | Dynamic | None,
     generate: bool | None,
-    trials: int | None,
-    threads: int | None,
-    seed: int,
-    progress: bool,
+    options: Options,
 ) -> ModelResult:
-    options = Options(trials, time_limit, pool.thread_count(threads), seed, "normal", "auto", None, progress)
-    deadline, db = time.monotonic() + (math.inf if time_limit is None else time_limit), path_of("db", db)
-    toolchain.compiler()
+    deadline, db = options.deadline(), path_of("db", db)
     todo = list(requests.requests(model, args, kwargs, batch, length, generate))
     with open_session(db, options, deadline) as session:
-        sites = _profiled(model, todo, session.threads)
+        sites = _profiled(model, todo, torch.get_num_threads() if options.ray else session.threads)
         skipped = {site.text: site.make for site in sites if isinstance(site.make, str)}
         ops = dict(_operators(sites, skipped))
         # Beyond the caches, each layer finds its weights evicted by the others.
-        cold = sum(constant_bytes(op) * len(site.modules) for op, site in ops.items()) > detect().l3 // 2
+        cold = sum(constant_bytes(op) * len(site.modules) for op, site in ops.items()) > session.hardware.l3 // 2
         calls = {}
         for op, site in ops.items():
             weights = "cold" if cold and constant_bytes(op) >= SMALLEST_COLD_BYTES else "warm"
@@ -102,11 +97,11 @@ def tuned(
                 calls[Job(op, math.prod(point), _name(model, site), weights)] = count
         budget.spend(session, calls)
 
-    done = [op for op in ops if set(session.best.get(op, ())) == set(op.sizes)]
-    skipped |= {ops[op].text: session.failures[op] for op in ops if op not in done}
+    done = [op for op in ops if set(session.best[op]) == set(op.sizes)]
+    skipped |= {ops[op].text: session.failures[op] for op in ops if op in session.failures}
     if not done:
         raise TuningError(f"nothing in the model was tuned: {next(reversed(skipped.values()), 'it has no operator')}")
-    results = tuple(Result(op, session.best[op], tuple(session.written[op])) for op in done)
+    results = tuple(map(session.result, done))
     faster = sum(ops[r.op].seconds for r in results if (r.best.gain or 0) >= 1)
     return ModelResult(results, skipped, faster / (sum(site.seconds for site in sites) or 1))
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import json
+import math
 import os
 import queue
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,7 +25,7 @@ from tilewright.ops import registry
 from tilewright.runtime import cache, toolchain
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.programs import Traced
-from tilewright.search_space.space import Knobs, Space, identity
+from tilewright.search_space.space import Knobs, Space, Workload, identity
 
 BUILD_SECONDS = 120
 _PREPARE_SECONDS = 3600
@@ -40,6 +42,26 @@ class Rejected(Exception):
     def __init__(self, status: str, log: str) -> None:
         super().__init__(log)
         self.status, self.log = status, log
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rejected, (self.status, self.log)
+
+
+def confirm(workload: Workload) -> None:
+    """Check the reference against the original, which only the process that described the operator has."""
+    if isinstance(workload.op, Traced) and workload.op.origin:
+        registry.tensor_side(workload.op).confirm(workload.size)
+
+
+def scheduled_source(op: Operator, knobs: Knobs) -> str | Rejected | None:
+    """The candidate as TVM's JSON, if a user's own schedule in this process makes it."""
+    if not (isinstance(op, Traced) and op.origin and op.origin.scheduled):
+        return None
+    try:
+        with _TVM:
+            return op.origin.scheduled(knobs)
+    except Exception:  # the user's schedule may reject some knobs in any way
+        return Rejected("build_error", traceback.format_exc()[-_LOG_CHARACTERS:])
 
 
 def refuse_oversized(op: Operator) -> None:
@@ -85,9 +107,8 @@ class Bench:
         work = workload.op.flops(workload.size) * (1 + 16 / max(workload.size, 1)) + workload.op.bytes(workload.size)
         self._timeout = timeout or 10 + 20 * work / 1e9
         self._workload = registry.workload_to(workload)
-        self._origin = workload.op.origin if isinstance(workload.op, Traced) else None
-        if self._origin:
-            registry.tensor_side(workload.op).confirm(workload.size)
+        confirm(workload)
+        self.sources: Mapping[Any, str | Rejected] | None = None  # in place of `scheduled_source`
         self._launcher = toolchain.launcher()
         self._paths = (folder / f"{number}.so" for number in itertools.count())
         self._built: dict[Any, Path | Rejected] = {}
@@ -95,7 +116,8 @@ class Bench:
 
     def build(self, batch: Sequence[Knobs]) -> None:
         """Build on all builders at once, and return only when none is still at work."""
-        jobs = [(knobs, next(self._paths)) for knobs in batch if identity(knobs) not in self._built]
+        fresh = {identity(knobs): knobs for knobs in batch if identity(knobs) not in self._built}
+        jobs = [(knobs, next(self._paths)) for knobs in fresh.values()]
         idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for builder in self.pool.builders:
             idle.put(builder)
@@ -120,11 +142,9 @@ class Bench:
 
     def _build(self, builder: Worker, knobs: Knobs, library: Path) -> Path | Rejected:
         arguments = {"workload": self._workload, "knobs": knobs, "library": str(library)}
-        try:
-            with _TVM:
-                scheduled = self._origin.scheduled(knobs) if self._origin and self._origin.scheduled else None
-        except Exception:  # the user's schedule may reject some knobs in any way
-            return Rejected("build_error", traceback.format_exc()[-_LOG_CHARACTERS:])
+        scheduled = self.sources[identity(knobs)] if self.sources else scheduled_source(self.space.workload.op, knobs)
+        if isinstance(scheduled, Rejected):
+            return scheduled
         try:
             builder.call("build", timeout=BUILD_SECONDS, deadline=self.deadline, scheduled=scheduled, **arguments)
         except Failure as failure:
@@ -139,11 +159,22 @@ class Bench:
             raise Rejected("wrong", reply["wrong"])
         return float(reply["error"])
 
-    def time(self, contestants: Sequence[Knobs | None], seconds: float, most: int) -> list[list[float]]:
-        """Interleaved samples of checked candidates. None stands for torch."""
+    def digest(self, knobs: Knobs) -> str | None:
+        """Equal for candidates with the same code and the same layout. None if it did not build."""
+        try:
+            artifact = self._artifact(knobs)
+        except Rejected:
+            return None
+        return cache.digest(Path(artifact["library"]).read_bytes(), json.dumps(artifact["layout"]))
+
+    def time(
+        self, contestants: Sequence[Knobs | None], seconds: float, most: int, hopeless: float = math.inf
+    ) -> list[list[float]]:
+        """Interleaved samples of checked candidates. None stands for torch. See `timing.interleave`."""
         artifacts = [None if knobs is None else self._artifact(knobs) for knobs in contestants]
         timeout = seconds + self._timeout * len(contestants)
-        samples: list[list[float]] = self._ask("time", timeout, artifacts=artifacts, seconds=seconds, most=most)
+        limits = {"seconds": seconds, "most": most, "hopeless": hopeless}
+        samples: list[list[float]] = self._ask("time", timeout, artifacts=artifacts, **limits)
         return samples
 
     def limits(self) -> tuple[float, float]:

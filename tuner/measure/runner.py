@@ -63,10 +63,12 @@ class Runner:
         except check.WrongResult as wrong:
             return {"wrong": str(wrong)}
 
-    def time(self, artifacts: Sequence[Artifact | None], seconds: float, most: int) -> list[list[float]]:
+    def time(
+        self, artifacts: Sequence[Artifact | None], seconds: float, most: int, hopeless: float
+    ) -> list[list[float]]:
         """Interleaved samples of each artifact. None stands for torch."""
         assert self._problem
-        return timing.interleave([self._problem.call(artifact) for artifact in artifacts], seconds, most)
+        return timing.interleave([self._problem.call(artifact) for artifact in artifacts], seconds, most, hopeless)
 
 
 def _kernel(workload: Workload, artifact: Artifact) -> kernel.Kernel:

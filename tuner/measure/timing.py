@@ -34,12 +34,14 @@ def rounds(calls: Sequence[Call], sample_seconds: float = _SAMPLE_SECONDS, settl
         yield samples
 
 
-def interleave(calls: Sequence[Call], seconds: float, most: int) -> list[list[float]]:
-    """Each call's samples from about `seconds` of rounds."""
+def interleave(calls: Sequence[Call], seconds: float, most: int, hopeless: float = math.inf) -> list[list[float]]:
+    """Each call's samples from about `seconds` of rounds. It ends early if the first call has taken over `hopeless`
+    times as long as the last in every round."""
     end, taken = time.monotonic() + seconds, []
     for samples in rounds(calls):
         taken.append(samples)
-        if len(taken) >= most or (len(taken) >= _MIN_ROUNDS and time.monotonic() > end):
+        enough = time.monotonic() > end or all(each[0] > hopeless * each[-1] for each in taken)
+        if len(taken) >= most or (len(taken) >= _MIN_ROUNDS and enough):
             break
     return [list(column) for column in zip(*taken, strict=True)]
 

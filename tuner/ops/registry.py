@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from tilewright.errors import InputError
-from tilewright.records.record import Key, hardware_key
+from tilewright.records.record import Key, Record, hardware_key
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Knobs, Space, Workload
@@ -118,6 +118,20 @@ def workload_from(data: Mapping[str, Any]) -> Workload:
 
 def space_of(workload: Workload) -> Space:
     return FAMILIES[workload.op.family].space(workload)
+
+
+Spaces = Callable[[Workload], Space]
+
+
+def space_of_record(record: Record, op: Operator | None = None, spaces: Spaces = space_of) -> Space:
+    """`op` replaces the record's own operator, whose program an older release may have lowered."""
+    op = op or operator_from(record.operator)
+    if record.size not in op.sizes:
+        raise InputError(f"{op} has no size {record.size}")
+    try:
+        return spaces(Workload(op, record.size, Hardware.from_dict(record.hardware), record.threads))
+    except (AttributeError, LookupError, TypeError) as error:  # a program that was altered
+        raise InputError(f"the operator of record {record.id} makes no sense: {error!r}") from None
 
 
 def schedule(space: Space, knobs: Knobs) -> Any:

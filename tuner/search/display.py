@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import rich.progress
 from rich.console import Console
 
 from tilewright.records import Record, text
-from tilewright.records.record import describe
-
-if TYPE_CHECKING:
-    from tilewright.search.tuning import Result
+from tilewright.records.record import Key, describe
+from tilewright.search.options import Result
 
 _UNSHOWN = ("digest", "layouts")
 
 
 class Progress:
-    """A bar on a terminal, and a line for each search in a log."""
+    """On a terminal a bar for the latest search, and in a log a line for each."""
 
     def __init__(self, enabled: bool) -> None:
         self._console = Console(stderr=True, quiet=not enabled, markup=False, emoji=False, highlight=False)
@@ -35,6 +33,7 @@ class Progress:
         )
         self._task = self._bar.add_task("starting", total=None, note="")
         self._gain = 0.0
+        self._key: Key | None = None
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -44,16 +43,15 @@ class Progress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def begin(self, label: str, size: int | None, done: int, trials: int, left: int) -> None:
-        label = text.printable(label) + ("" if size is None else f" at {size}")
-        label += f" ({left - 1} more to come)" if left > 1 else ""
-        self._gain = 0.0
+    def begin(self, key: Key, label: str, done: int, trials: int, left: int) -> None:
+        label = text.printable(label) + (f" ({left} more to come)" if left else "")
+        self._key, self._gain = key, 0.0
         self._bar.reset(self._task, description=label, completed=done, total=max(trials, done), note="")
         if self._bar.disable:
             self._console.print(f"tuning {label}: {done} of {trials} trials are in the database", soft_wrap=True)
 
     def advance(self, record: Record) -> None:
-        if record.stage == "trial":
+        if record.stage == "trial" and record.key == self._key:
             self._gain = max(self._gain, record.gain or 0)
             note = f"{self._gain:.2f}× torch" if self._gain else record.status
             self._bar.update(self._task, advance=1, note=note, refresh=True)
@@ -62,12 +60,13 @@ class Progress:
 def print_summary(results: Sequence[Result], *, stderr: bool) -> None:
     rows = []
     for result in results:
-        for size, best in result.by_size.items():
-            new = [record for record in result.records if record.size == size and record.stage == "trial"]
+        for size, best in (pair for by_size in (result.by_size, *result.others) for pair in by_size.items()):
+            new = [record for record in result.records if record.stage == "trial" and record.key == best.key]
             rows.append(
                 {
                     "name": best.name,
                     "operator": describe({k: v for k, v in best.operator.items() if k not in _UNSHOWN}, size),
+                    "hardware": f"{best.key.hardware}, {best.threads} threads" if result.others else None,
                     "new trials": len(new),
                     "failed": sum(record.status != "ok" for record in new) or None,
                     "weights": "cold" if best.cold else "warm",

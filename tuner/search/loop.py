@@ -1,31 +1,37 @@
-"""The search over one workload: propose, build, check, time, record; then time the finalists again."""
+"""The search over one workload: it hands out batches of trials and then a final round, and commits what comes back."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import statistics
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.measure import binaries, timing
-from tilewright.measure.bench import Bench, Rejected
+from tilewright.errors import TuningError
+from tilewright.learning import boosting, prior
+from tilewright.learning.lessons import cost_of
+from tilewright.learning.neighbourhood import Neighbourhood
+from tilewright.learning.pool import Model, Pool
+from tilewright.measure.recording import rounded
+from tilewright.measure.station import Anchor, Order, Outcome, Task
 from tilewright.ops import registry
 from tilewright.records import Record
-from tilewright.records.ranking import winners
-from tilewright.records.record import Run, now
+from tilewright.records.record import now
 from tilewright.records.store import Store
-from tilewright.search.cost_model import Observation
-from tilewright.search.strategy import Proposal, propose
-from tilewright.search_space.space import Knobs, identity
+from tilewright.search import stopping
+from tilewright.search.strategy import Strategy
+from tilewright.search_space.space import Knobs, Space, identity
 
-_BATCH = 8
-_TRIAL_SECONDS, _TRIAL_ROUNDS = 0.12, 20
+_BATCH = 4
+_SEEDS = 2
 _FINALISTS = 6
-_FINAL_SECONDS, _FINAL_ROUNDS = 2.5, 100
+# The share of a search's time that is kept for its final round.
+_FINAL_SHARE, _FINAL_SECONDS, _SHORTEST_FINAL = 0.25, 6.0, 0.2
+# A task that has cost this many machines may itself be the cause.
+_MOST_LOSSES = 3
 
 
 def trials_of(history: Sequence[Record]) -> list[Record]:
@@ -36,186 +42,150 @@ def trials_of(history: Sequence[Record]) -> list[Record]:
     return list({r.candidate: r for r in history if r.stage == "trial" and r.status not in again}.values())
 
 
-@dataclass
-class Search:
-    bench: Bench
-    database: Store
-    run: str
-    name: str | None
-    seed: int
-    report: Callable[[Record], None]
+def strategy_for(space: Space, cold: bool, seed: int, neighbourhood: Neighbourhood) -> Strategy:
+    """One that starts from all that the package and the database know."""
+    models: list[Model] = [prior.shipped()]
+    if lessons := neighbourhood.lessons(space):
+        models.append(boosting.train(lessons, boosting.DATABASE, seed))
+    seeds = [winner.knobs for winner in itertools.islice(neighbourhood.winners(space), _SEEDS)]
+    return Strategy(Pool(space, cold, models), seed, seeds)
 
-    def __post_init__(self) -> None:
-        self.space = self.bench.space
+
+@dataclass(frozen=True)
+class Budget:
+    """`trials` is the total in the database. A `thrifty` search stops sooner if more seem pointless."""
+
+    trials: int
+    thrifty: bool
+    seconds: float
+
+
+class Search:
+    def __init__(
+        self,
+        order: Order,
+        budget: Budget,
+        database: Store,
+        neighbourhood: Neighbourhood,
+        report: Callable[[Record], None],
+    ) -> None:
+        self.order, self.space, self._budget = order, order.space, budget
+        self._database, self._neighbourhood, self._report = database, neighbourhood, report
         self.key = registry.key_of(self.space.workload)
         self.trials = [record for record in trials_of(self._comparable()) if record.knobs in self.space]
         self.written: list[Record] = []
-        # The first good candidate is timed beside every later one, and beside torch once. That carries
-        # torch's time to each trial's moment, however the machine's speed drifts.
-        self._anchor: Knobs | None = None
-        self._torch_over_anchor = 0.0
+        self._end = time.monotonic() + budget.seconds
+        self._stop_at = self._end - min(_FINAL_SHARE * budget.seconds, _FINAL_SECONDS)
+        self._pace = 0.5  # seconds per trial
+        self._out: dict[int, tuple[Task, float]] = {}  # by the task's id, with its start
+        self._lost: list[Task] = []
+        self._losses: dict[Any, int] = {}
+        self._binaries: dict[str, Record] = {}
+        self._predicted: dict[Any, float | None] = {}
+        self._explored = self._concluded = False
 
-    def explore(self, trials: int, stop_at: float) -> None:
-        """Measure until there are `trials` in all, or the space is spent, or time has passed `stop_at`
-        and there is a kernel to show for it."""
+    @property
+    def busy(self) -> bool:
+        return bool(self._out)
 
-        def late() -> bool:
-            return time.monotonic() >= stop_at and any(record.status == "ok" for record in self.trials)
+    def abandon(self) -> None:
+        """Hand out nothing more."""
+        self._explored = self._concluded = True
+        self._lost.clear()
 
-        pace = 0.5  # seconds per trial
-        while len(self.trials) < trials and not late():
-            start = time.monotonic()
-            self._resume_anchor()
-            count = int(min(_BATCH, trials - len(self.trials), max((stop_at - start) / pace, 1)))
-            observations = [Observation(r.knobs, 1 / r.gain if r.gain else None) for r in self.trials]
-            batch = propose(self.space, observations, count, self.seed)
-            if not batch:
-                return
-            self.bench.build([proposal.knobs for proposal in batch])
-            for proposal in batch:
-                if late():
-                    return
-                record = self._trial(proposal)
-                self._commit([record])
-                self.trials.append(record)
-            pace = (time.monotonic() - start) / len(batch)
+    def next_task(self, builders: int, sharing: int) -> Task | None:
+        """Work for a machine with so many builders, of which `sharing` are on this search. None if there is none for
+        now; if the search is not `busy` either, it is over."""
+        task = self._lost.pop() if self._lost else self._batch(builders, sharing) or self._final()
+        if task:
+            self._out[id(task)] = task, time.monotonic()
+        return task
 
-    def settled(self) -> bool:
+    def accept(self, outcomes: Sequence[Outcome]) -> None:
+        records = list(map(self._record, outcomes))
+        self._database.add(records)
+        self._neighbourhood.forget(self.key)
+        self.written += records
+        if trials := [record for record in records if record.stage == "trial"]:
+            self._strategy.observe([(record.knobs, cost_of(record)) for record in trials])
+            self.trials += trials
+        for record in records:
+            self._report(record)
+
+    def finish(self, task: Task) -> None:
+        if started := self._out.pop(id(task), None):
+            self._pace = (time.monotonic() - started[1]) / len(task.candidates)
+
+    def lose(self, task: Task, cause: str) -> None:
+        """Nothing came back of the task, so it is handed out again."""
+        del self._out[id(task)]
+        name = task.stage, identity(task.candidates[0])
+        self._losses[name] = self._losses.get(name, 0) + 1
+        if self._losses[name] >= _MOST_LOSSES:
+            raise TuningError(f"one batch of {self.space.workload.op} was lost {_MOST_LOSSES} times, last on {cause}")
+        self._lost.append(task)
+
+    @functools.cached_property
+    def _strategy(self) -> Strategy:
+        conditions = self.order.conditions
+        strategy = strategy_for(self.space, conditions.cold, conditions.seed, self._neighbourhood)
+        strategy.observe([(record.knobs, cost_of(record)) for record in self.trials])
+        return strategy
+
+    def _batch(self, builders: int, sharing: int) -> Task | None:
+        # An earlier run's anchor is taken over, so that old and new trials are on one scale.
+        anchor = next((Anchor(record.knobs, record.gain) for record in self.trials if record.gain), None)
+        left = self._budget.trials - len(self.trials) - sum(len(task.candidates) for task, _ in self._out.values())
+        seconds = self._stop_at - time.monotonic()
+        if self._budget.thrifty and stopping.reason(self.space, self.trials):
+            self._explored = True
+        if self._explored or left <= 0 or (seconds <= 0 if anchor else self._out):
+            return None
+        # Other machines wait for the anchor, so it is found alone.
+        most = max(_BATCH, builders) if anchor or sharing == 1 else 1
+        proposals = self._strategy.propose(int(min(most, -(-left // sharing), max(seconds / self._pace, 1))))
+        self._explored = not proposals
+        self._predicted |= {identity(proposal.knobs): proposal.cost for proposal in proposals}
+        best = max((record.gain or 0 for record in self.trials), default=0)
+        candidates = [proposal.knobs for proposal in proposals]
+        return Task("trial", candidates, seconds, anchor, best, frozenset(self._binaries)) if candidates else None
+
+    def _final(self) -> Task | None:
+        if self._out or self._concluded:
+            return None
+        self.abandon()
+        finalists = [] if self._settled() else self._finalists()
+        return Task("final", finalists, max(self._end - time.monotonic(), _SHORTEST_FINAL)) if finalists else None
+
+    def _record(self, outcome: Outcome) -> Record:
+        if (record := outcome.record) is None:
+            twin = self._binaries[outcome.binary or ""]
+            log = twin.log or f"not timed again: record {twin.id} has the same binary"
+            return dataclasses.replace(twin, knobs=outcome.knobs, created=now(), log=log)
+        record = dataclasses.replace(record, created=now())  # the nodes' clocks may differ
+        if record.stage == "trial" and record.baseline_seconds and (cost := self._predicted[identity(record.knobs)]):
+            record = dataclasses.replace(record, predicted=rounded(cost * record.baseline_seconds))
+        if outcome.binary:
+            self._binaries.setdefault(outcome.binary, record)
+        return record
+
+    def _settled(self) -> bool:
         """Whether the best is known: a final round under these conditions came after the last good trial."""
-        history = self.database.history(self.key)
+        history = self._database.history(self.key)
         last = [(r.stage, r.cold) for r in history if r.status == "ok" and r.knobs_version == self.space.version][-1:]
-        return last == [("final", self.bench.conditions.cold)]
-
-    def conclude(self, stop_at: float) -> None:
-        """Time the fastest trials, the reigning best and torch side by side, and keep the winner."""
-        errors: dict[Any, float] = {}
-        finalists = self._finalists()
-        self.bench.build(finalists)
-        for knobs in list(finalists):
-            try:
-                errors[identity(knobs)] = self.bench.check(knobs)
-            except Rejected as rejected:
-                self._commit([self._failed("final", knobs, rejected)])
-                finalists.remove(knobs)
-        while finalists:
-            seconds = min(_FINAL_SECONDS, 0.5 * (stop_at - time.monotonic()))
-            try:
-                baseline, *samples = self.bench.time([None, *finalists], seconds, _FINAL_ROUNDS)
-            except Rejected:
-                finalists = self._without_culprits(finalists)
-                continue
-            # Each round's ratios are sound even when the rounds differ, so times are scaled by them.
-            typical = [statistics.median(column) for column in zip(*samples, strict=True)]
-            baseline_seconds, *times = (
-                timing.ratio(taken, typical) * statistics.median(typical) for taken in (baseline, *samples)
-            )
-            records = [
-                self._timed("final", knobs, seconds, taken, baseline_seconds, errors[identity(knobs)])
-                for knobs, seconds, taken in zip(finalists, times, samples, strict=True)
-            ]
-            self.bench.keep(winners(records)[0].knobs)
-            self._commit(records)
-            return
+        return last == [("final", self.order.conditions.cold)] and not any(record.gain for record in self.written)
 
     def _comparable(self) -> list[Record]:
         """The records of today's knobs whose weights were as cold or as warm as now."""
-        wanted = self.space.version, self.bench.conditions.cold
-        return [record for record in self.database.history(self.key) if (record.knobs_version, record.cold) == wanted]
-
-    def _resume_anchor(self) -> None:
-        """Take over an earlier run's anchor, so that old and new trials are on one scale."""
-        if self._anchor is None and (first := next((record for record in self.trials if record.gain), None)):
-            with contextlib.suppress(Rejected):
-                self.bench.check(first.knobs)
-                self._anchor, self._torch_over_anchor = first.knobs, first.gain or 0
+        wanted = self.space.version, self.order.conditions.cold
+        return [record for record in self._database.history(self.key) if (record.knobs_version, record.cold) == wanted]
 
     def _finalists(self) -> list[Knobs]:
-        history = self.database.history(self.key)
+        """The reigning best, and the fastest trials. Those that share their samples have one binary."""
+        history = self._database.history(self.key)
         unsafe = {record.candidate for record in history if record.status in ("wrong", "crash")}
-        good = [record for record in self.trials if record.gain and record.candidate not in unsafe]
+        good = {r.samples: r for r in reversed(self.trials) if r.gain and r.candidate not in unsafe}.values()
         fastest = [record.knobs for record in sorted(good, key=lambda r: r.gain or 0, reverse=True)[:_FINALISTS]]
-        standings = [record for record in self.database.standings(self.key) if record.stage == "final"]
+        standings = [record for record in self._database.standings(self.key) if record.stage == "final"]
         reigning = [knobs for record in standings if (knobs := self.space.adopt(record.knobs, record.knobs_version))]
         return list({identity(knobs): knobs for knobs in (*reigning, *fastest)}.values())
-
-    def _without_culprits(self, finalists: Sequence[Knobs]) -> list[Knobs]:
-        """After a joint timing failed: the finalists that survive alone. Never all of them."""
-        survivors = []
-        for knobs in finalists:
-            try:
-                self.bench.time([knobs], _TRIAL_SECONDS, _TRIAL_ROUNDS)
-                survivors.append(knobs)
-            except Rejected as rejected:
-                self._commit([self._failed("final", knobs, rejected)])
-        return survivors[: len(finalists) - 1]
-
-    def _trial(self, proposal: Proposal) -> Record:
-        knobs = proposal.knobs
-        try:
-            error = self.bench.check(knobs)
-            samples, beside = self.bench.time([knobs, self._anchor], _TRIAL_SECONDS, _TRIAL_ROUNDS)
-        except Rejected as rejected:
-            return self._failed("trial", knobs, rejected)
-        seconds, gain = statistics.median(samples), timing.ratio(beside, samples)
-        if self._anchor is None:
-            self._anchor, self._torch_over_anchor = knobs, gain
-        else:
-            gain *= self._torch_over_anchor
-        record = self._timed("trial", knobs, seconds, samples, seconds * gain, error)
-        return dataclasses.replace(record, predicted=proposal.cost and _rounded(proposal.cost * seconds * gain))
-
-    def _timed(
-        self,
-        stage: str,
-        knobs: Knobs,
-        seconds: float,
-        samples: Sequence[float],
-        baseline: float,
-        error: float,
-    ) -> Record:
-        return self._record(
-            stage=stage,
-            status="ok",
-            knobs=knobs,
-            seconds=_rounded(seconds),
-            samples=tuple(map(_rounded, samples)),
-            baseline_seconds=_rounded(baseline),
-            error=_rounded(error),
-        )
-
-    def _failed(self, stage: str, knobs: Knobs, rejected: Rejected) -> Record:
-        return self._record(stage=stage, status=rejected.status, knobs=knobs, log=rejected.log)
-
-    def _record(self, **fields: Any) -> Record:
-        return Record(**vars(self._run), created=now(), **fields)
-
-    @functools.cached_property
-    def _run(self) -> Run:
-        workload, (peak, bandwidth) = self.space.workload, self.bench.limits()
-        return Run(
-            run=self.run,
-            name=self.name,
-            operator=workload.op.to_dict(),
-            size=workload.size,
-            hardware=workload.hardware.to_dict(),
-            threads=workload.threads,
-            knobs_version=self.space.version,
-            versions=binaries.versions(),
-            cold=self.bench.conditions.cold,
-            inputs=self.bench.conditions.inputs,
-            flops=workload.op.flops(workload.size),
-            bytes=workload.op.bytes(workload.size),
-            peak_flops=_rounded(peak),
-            bandwidth=_rounded(bandwidth),
-        )
-
-    def _commit(self, records: Sequence[Record]) -> None:
-        self.database.add(records)
-        self.written += records
-        for record in records:
-            self.report(record)
-
-
-def _rounded(value: float) -> float:
-    """Five digits are more than any timing here has."""
-    return float(f"{value:.5g}")

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import itertools
+import math
 import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from tilewright.search.cost_model import CostModel, Observation
-from tilewright.search_space.space import Knobs, Space, identity
+import numpy as np
 
-_SAMPLES = 400
-_PARENTS = 4
-_CLIMBS, _LEADERS = 2, 20
-# What a knob value that was never tried adds to a score. It fades as the value is tried.
-_CURIOSITY = 1.0
-# One pick in this many is random, in case both the analytic order and the model are wrong.
+from tilewright.learning import boosting
+from tilewright.learning.lessons import lesson
+from tilewright.learning.pool import Pool
+from tilewright.learning.table import Floats, Table
+from tilewright.search_space.space import Knobs, Value, identity
+
+# How much faster a candidate may turn out for each knob value that was never tried. It fades as the value is tried.
+_CURIOSITY = 0.015
+# One pick in this many is random, in case all the models are wrong.
 _RANDOM_EVERY = 8
+_PARENTS = 3
 
 
 @dataclass(frozen=True)
@@ -27,58 +30,80 @@ class Proposal:
     cost: float | None  # predicted, relative to torch
 
 
-def propose(space: Space, observations: Sequence[Observation], count: int, seed: int) -> list[Proposal]:
-    """Up to `count` candidates that were never measured; fewer only if the space has run out."""
-    rng = random.Random(f"{seed}/{len(observations)}")
-    pool = _pool(space, observations, count, rng)
-    if not pool:
-        return []
-    model = CostModel(space, observations, seed)
-    scores = _climb(space, model, pool, {identity(observation.knobs) for observation in observations})
-    tried = Counter(item for observation in observations for item in observation.knobs.items())
+class Strategy:
+    """It ranks by the pool's times, and corrects those by what this search has measured. `seeds` are tried right
+    after the first pick."""
 
-    def promise(i: int) -> float:
-        return scores[i] + _CURIOSITY * sum(1 / (1 + tried[item]) ** 2 for item in pool[i].items())
+    def __init__(self, pool: Pool, seed: int, seeds: Sequence[Knobs] = ()) -> None:
+        self._pool, self._seed, self._seeds = pool, seed, list(seeds)
+        self._rng = random.Random(seed)
+        self._costs: dict[int, float | None] = {}
+        self._taken: set[int] = set()
+        self._tried: Counter[tuple[str, Value]] = Counter()
+        self._holders: dict[tuple[str, Value], list[int]] = {}
+        self._indexed = 0
+        self._correction: boosting.Correction | None = None
+        self._trained_on = 0
+        pool.add(seeds)
+        pool.scatter(self._rng)
+        pool.climb(self._times)
 
-    left, batch = list(range(len(pool))), []
-    for number in range(len(observations), len(observations) + min(count, len(pool))):
-        if pool[left[0]] == space.analytic_best:
-            pick = left[0]
-        else:
-            pick = rng.choice(left) if (number + 1) % _RANDOM_EVERY == 0 else max(left, key=promise)
-        left.remove(pick)
-        tried.update(pool[pick].items())
-        batch.append(Proposal(pool[pick], model.cost(scores[pick])))
-    return batch
+    def observe(self, measured: Sequence[tuple[Knobs, float | None]]) -> None:
+        """Each candidate with its time over torch's, or None if it failed."""
+        self._pool.add(knobs for knobs, _ in measured)
+        for knobs, cost in measured:
+            self._costs[self._take(self._pool.place(knobs))] = cost
 
+    def propose(self, count: int) -> list[Proposal]:
+        """Up to `count` candidates that were never proposed or observed; fewer only if the space has run out."""
+        self._learn()
+        self._refill(count)
+        pool, times = self._pool, self._times(self._pool.table)
+        for place in range(self._indexed, len(pool.candidates)):
+            for item in pool.candidates[place].items():
+                self._holders.setdefault(item, []).append(place)
+        self._indexed = len(pool.candidates)
+        errors = [math.log(cost) - times[place] for place, cost in self._costs.items() if cost]
+        picks = [self._take(self._pick(times)) for _ in range(min(count, len(pool.candidates) - len(self._taken)))]
+        scale = math.exp(np.median(errors)) if errors else None
+        return [Proposal(pool.candidates[place], scale and scale * math.exp(times[place])) for place in picks]
 
-def _climb(space: Space, model: CostModel, pool: list[Knobs], measured: set[Any]) -> list[float]:
-    """Score the pool, and extend it uphill from the best candidate of each knob value. A value is then
-    judged in good company, and not by the knobs that happened to come with it."""
-    scores, known = model.scores(pool), measured | {identity(knobs) for knobs in pool}
-    expanded: set[int] = set()
-    for _ in range(_CLIMBS):
-        leaders = {item: i for i in sorted(range(len(pool)), key=scores.__getitem__) for item in pool[i].items()}
-        starts = sorted(set(leaders.values()) - expanded, key=lambda i: -scores[i])[:_LEADERS]
-        expanded.update(starts)
-        near = {identity(knobs): knobs for i in starts for knobs in space.neighbours(pool[i])}
-        if fresh := [knobs for key, knobs in near.items() if key not in known]:
-            known.update(near)
-            pool += fresh
-            scores += model.scores(fresh)
-    return scores
+    def _pick(self, times: Floats) -> int:
+        if self._taken:
+            while self._seeds:
+                if (place := self._pool.place(self._seeds.pop(0))) not in self._taken:
+                    return place
+            if (len(self._taken) + 1) % _RANDOM_EVERY == 0:
+                return self._rng.choice([place for place in range(len(times)) if place not in self._taken])
+        hopes = times.copy()
+        for item, places in self._holders.items():
+            hopes[places] -= _CURIOSITY / (1 + self._tried[item])
+        hopes[list(self._taken)] = math.inf
+        return int(hopes.argmin())
 
+    def _take(self, place: int) -> int:
+        if place not in self._taken:
+            self._taken.add(place)
+            self._tried.update(self._pool.candidates[place].items())
+        return place
 
-def _pool(space: Space, observations: Sequence[Observation], count: int, rng: random.Random) -> list[Knobs]:
-    """The analytic best, the neighbours of the fastest so far, and a random sample."""
-    fastest = sorted((o for o in observations if o.cost is not None), key=lambda o: o.cost or 0)
-    parents = [space.nearest(o.knobs) for o in fastest[:_PARENTS]] or [space.analytic_best]
-    near = [knobs for parent in parents for knobs in space.neighbours(parent)]
-    sampled = [space.sample(rng) for _ in range(_SAMPLES)]
-    measured = {identity(observation.knobs) for observation in observations}
-    pool = {identity(knobs): knobs for knobs in (space.analytic_best, *near, *sampled)}
-    fresh = [knobs for key, knobs in pool.items() if key not in measured]
-    if len(fresh) < count:  # the space is nearly spent, so go through it
-        rest = (knobs for knobs in space if identity(knobs) not in measured and identity(knobs) not in pool)
-        fresh += itertools.islice(rest, count)
-    return fresh
+    def _times(self, table: Table) -> Floats:
+        return (self._correction(table) if self._correction else table).totals
+
+    def _learn(self) -> None:
+        """A few more trials among many teach little, so a long search trains less often."""
+        if len(self._costs) <= 1.1 * self._trained_on:
+            return
+        self._trained_on = len(self._costs)
+        if own := lesson(self._pool.table.take(list(self._costs)), list(self._costs.values())):
+            self._correction = boosting.train([own], boosting.SEARCH, self._seed)
+        timed = sorted((cost, place) for place, cost in self._costs.items() if cost)
+        self._pool.expand(place for _, place in timed[:_PARENTS])
+        self._pool.climb(self._times, steps=1)
+
+    def _refill(self, count: int) -> None:
+        """When the pool runs low, go through the space."""
+        pool = self._pool
+        if not pool.closed and len(pool.candidates) - len(self._taken) < count:
+            known = set(map(identity, pool.candidates))
+            pool.add(itertools.islice((knobs for knobs in pool.space if identity(knobs) not in known), 64 * count))

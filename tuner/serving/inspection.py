@@ -20,7 +20,7 @@ from tilewright.records.record import RUN_FIELDS
 from tilewright.records.store import Store
 from tilewright.search_space.hardware import detect
 from tilewright.search_space.operators.base import one_of
-from tilewright.serving.selection import Choice, choice_of, space_of
+from tilewright.serving.selection import Choice, choice_of
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def check_records(db: str | os.PathLike[str], where: Filter = EVERYTHING) -> lis
 def _judge(records: list[Record]) -> list[Finding]:
     first = records[0]
     try:
-        space = space_of(first)
+        space = registry.space_of_record(first)
     except InputError as error:
         return [Finding("unusable", str(error), first, len(records))]
     if first.knobs_version != space.version:
@@ -103,7 +103,7 @@ def reproduce(record: Record) -> str:
 
 
 def _buildable(record: Record) -> Choice:
-    space_of(record)  # raises with the reason
+    registry.space_of_record(record)  # raises with the reason
     if (choice := choice_of(record)) is None:
         raise InputError(f"the knobs of record {record.id} are outside this release's space, so they are not built")
     return choice

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tilewright.errors import InputError, NotTuned
+from tilewright.measure.conditions import is_cold
 from tilewright.ops import registry
 from tilewright.records import Record
 from tilewright.records.record import hardware_key
@@ -18,6 +20,8 @@ from tilewright.records.store import Store
 from tilewright.search_space.hardware import Hardware, detect
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Knobs, Space, Workload
+
+_WINNERS = 3
 
 
 @dataclass(frozen=True)
@@ -71,14 +75,21 @@ def select(op: Operator, db: Path, threads: int, fallback: bool) -> Selection:
 
     choices = dict(best.choices)
     hardware = next((choice.space.workload.hardware for choice in choices.values()), detect())
-    choices |= {size: default(op, size, hardware, best.threads) for size in missing}
+    choices |= {size: default(op, size, hardware, best.threads, db) for size in missing}
     using = "the default schedule" if missing else "those records"
     return Selection(choices, best.hardware, best.threads, f"{reason}; using {using}")
 
 
-def default(op: Operator, size: int, hardware: Hardware, threads: int) -> Choice:
-    space = registry.space_of(Workload(op, size, hardware, threads))
-    return Choice(space, space.analytic_best)
+def default(op: Operator, size: int, hardware: Hardware, threads: int, db: Path | None = None) -> Choice:
+    """It is picked with no measurement: by the prior, and by the winners of the nearest shapes in `db`."""
+    from tilewright.learning.neighbourhood import Neighbourhood
+    from tilewright.learning.pool import guess
+
+    space, winners = registry.space_of(Workload(op, size, hardware, threads)), []
+    if db and db.exists():
+        with Store(db) as database:
+            winners = list(itertools.islice(Neighbourhood(database).winners(space), _WINNERS))
+    return Choice(space, guess(space, is_cold(op, size, "auto"), winners))
 
 
 def tuned_here(db: Path) -> list[tuple[str | None, Operator]]:
@@ -112,24 +123,10 @@ def _candidates(op: Operator, db: Path) -> tuple[list[Selection], int]:
     return [Selection(choices, hardware, threads) for (hardware, threads, _), choices in groups.items()], unusable
 
 
-Spaces = Callable[[Workload], Space]
-
-
-def space_of(record: Record, op: Operator | None = None, spaces: Spaces = registry.space_of) -> Space:
-    """`op` replaces the record's own operator, whose program an older release may have lowered."""
-    op = op or registry.operator_from(record.operator)
-    if record.size not in op.sizes:
-        raise InputError(f"{op} has no size {record.size}")
-    try:
-        return spaces(Workload(op, record.size, Hardware.from_dict(record.hardware), record.threads))
-    except (AttributeError, LookupError, TypeError) as error:  # a program that was altered
-        raise InputError(f"the operator of record {record.id} makes no sense: {error!r}") from None
-
-
-def choice_of(record: Record, op: Operator | None = None, spaces: Spaces = registry.space_of) -> Choice | None:
+def choice_of(record: Record, op: Operator | None = None, spaces: registry.Spaces = registry.space_of) -> Choice | None:
     """What a record means to this release, or None if it names no candidate."""
     try:
-        space = space_of(record, op, spaces)
+        space = registry.space_of_record(record, op, spaces)
     except InputError:
         return None
     knobs = space.adopt(record.knobs, record.knobs_version)

@@ -1,0 +1,74 @@
+"""The surveyed records in scripts/measured.jsonl.xz, as the prior's training and the replays read them.
+
+python scripts/measured.py DB    # write the file from survey_spaces.py's database
+"""
+
+import dataclasses
+import functools
+import io
+import json
+import lzma
+import sys
+from pathlib import Path
+
+from tilewright.learning import boosting
+from tilewright.learning.lessons import lessons_of
+from tilewright.learning.prior import Prior
+from tilewright.ops import registry
+from tilewright.records import export_records, validation
+
+PATH = Path(__file__).with_name("measured.jsonl.xz")
+
+
+@dataclasses.dataclass(eq=False)
+class Survey:
+    """The records of one operator. Those with a name are the large samples."""
+
+    records: list
+
+    def __post_init__(self):
+        first = self.records[0]
+        self.name, self.cold, self.isa = first.name, first.cold, first.hardware["isa"]
+
+    @functools.cached_property
+    def space(self):
+        return registry.space_of_record(self.records[0])
+
+    @functools.cached_property
+    def lessons(self):
+        return lessons_of(self.space, self.records)
+
+
+def read(path=PATH):
+    found = {}
+    with lzma.open(path, "rt") as lines:
+        for line in lines:
+            fields = {name: value for name, value in json.loads(line).items() if name != "format"}
+            found.setdefault(fields["run"], []).append(validation.from_json(fields))
+    return list(map(Survey, found.values()))
+
+
+def train(surveys):
+    """The prior as JSON. A large sample counts as a few operators, not as many."""
+    lessons = [lesson for survey in surveys for lesson in survey.lessons]
+    weighted = [dataclasses.replace(lesson, weight=min((48 / len(lesson.times)) ** 0.5, 2)) for lesson in lessons]
+    return boosting.train(weighted, boosting.PRIOR).to_json()
+
+
+def prior_without(surveys, left_out):
+    return Prior(train([survey for survey in surveys if survey not in left_out]))
+
+
+def write(db):
+    """An export without the ids, which are hashes and would not compress."""
+    export_records(db, text := io.StringIO())
+    lines = (
+        {name: value for name, value in json.loads(line).items() if name != "id"}
+        for line in text.getvalue().splitlines()
+    )
+    with lzma.open(PATH, "wt", preset=9) as file:
+        file.writelines(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+
+
+if __name__ == "__main__":
+    write(*sys.argv[1:])

@@ -1,0 +1,156 @@
+"""Replays search strategies on the surveyed records. It takes no measurement.
+
+    python scripts/replay.py [--plot FILE]
+
+No operator is ranked by a prior that was trained on it.
+"""
+
+import argparse
+import functools
+import math
+import random
+import statistics
+
+import measured
+import numpy as np
+
+from tilewright.learning.lessons import cost_of
+from tilewright.learning.pool import Pool
+from tilewright.records import text
+from tilewright.search.strategy import Strategy
+from tilewright.search_space.space import identity
+
+FOLDS = 6
+SEEDS = 5
+BATCH = 4
+NEAR = 1.03
+SHOWN = (1, 2, 4, 8, 16, 32, 64)
+
+
+class Replay:
+    """A strategy gives the order in which it would try the survey's candidates, as their times over the best."""
+
+    def __init__(self, survey, prior):
+        self.survey, self.prior = survey, prior
+        self.candidates = [record.knobs for record in survey.records]
+        self.records = {identity(record.knobs): record for record in survey.records}
+        costs = np.array([cost_of(record) or math.inf for record in survey.records])
+        self.slowdowns = costs / costs.min()
+
+    def pool(self, models):
+        return Pool(self.survey.space, self.survey.cold, models, among=self.candidates)
+
+    def analytic(self):
+        return self.slowdowns[np.argsort(self.pool([]).table.totals, kind="stable")]
+
+    @functools.cached_property
+    def _rated(self):
+        return self.pool([self.prior])
+
+    def ranked(self):
+        return self.slowdowns[np.argsort(self._rated.table.totals, kind="stable")]
+
+    def searched(self, seed, trials=SHOWN[-1]):
+        """The search sees each time with as much noise again as a trial has, and goes on until it is near the best."""
+        strategy, noise, order = Strategy(self._rated, seed), random.Random(seed), []
+        while len(order) < trials or min(order) > NEAR:
+            batch = [proposal.knobs for proposal in strategy.propose(BATCH)]
+            if not batch:
+                break
+            times = [self.slowdowns[self._rated.place(knobs)] for knobs in batch]
+            seen = [None if math.isinf(time) else time * noise.lognormvariate(0, 0.01) for time in times]
+            strategy.observe(list(zip(batch, seen, strict=True)))
+            order += times
+        return np.array(order)
+
+    def random_trials(self):
+        """The mean number that it takes to draw one near the best."""
+        return (len(self.slowdowns) + 1) / (np.sum(self.slowdowns <= NEAR) + 1)
+
+    def random_curve(self):
+        rng = np.random.default_rng(0)
+        return np.mean([curve(rng.permutation(self.slowdowns)) for _ in range(500)], axis=0)
+
+
+def curve(order):
+    """The best time over the best so far, after each trial."""
+    scores = 1 / np.minimum.accumulate(order)[: SHOWN[-1]]
+    return np.pad(scores, (0, SHOWN[-1] - len(scores)), "edge")
+
+
+def trials_needed(order):
+    return int(np.argmax(order <= NEAR)) + 1
+
+
+def held_out(surveys):
+    """A replay of each survey, with a prior that has not seen it."""
+    folds = [surveys[first::FOLDS] for first in range(FOLDS)]
+    priors = [measured.prior_without(surveys, fold) for fold in folds]
+    return [Replay(survey, priors[number % FOLDS]) for number, survey in enumerate(surveys)]
+
+
+def top(replays, order):
+    scores = np.array([curve(order(replay))[[0, 4]] for replay in replays])
+    return "{:.3f} {:.3f}".format(*scores.mean(axis=0))
+
+
+def report(replays):
+    rows, curves, needed = [], {"search": [], "prior alone": [], "analytic order": [], "random": []}, []
+    for replay in replays:
+        searches = [replay.searched(seed) for seed in range(SEEDS)]
+        own = np.mean(list(map(curve, searches)), axis=0), curve(replay.ranked()), curve(replay.analytic())
+        for listed, each in zip(curves.values(), (*own, replay.random_curve()), strict=True):
+            listed.append(each)
+        ours = statistics.mean(map(trials_needed, searches))
+        needed.append((ours, trials_needed(replay.analytic()), replay.random_trials()))
+        rows.append(
+            {
+                "operator": replay.survey.name,
+                "measured": f"{len(replay.candidates)} of {len(replay.survey.space)}",
+                "top-1, top-5": top([replay], Replay.ranked),
+                "analytic": top([replay], Replay.analytic),
+                "trials to 3%: search, analytic, random": "{:.1f} {:.0f} {:.1f}".format(*needed[-1]),
+            }
+        )
+    text.print_table(rows)
+    print(f"mean top-1 and top-5: {top(replays, Replay.ranked)}; analytic order: {top(replays, Replay.analytic)}")
+    print("mean trials to 3%: search {:.1f}, analytic order {:.1f}, random {:.1f}".format(*np.mean(needed, axis=0)))
+    print(f"geometric mean of search over random: {statistics.geometric_mean(n[0] / n[2] for n in needed):.2f}")
+    means = {name: np.mean(each, axis=0) for name, each in curves.items()}
+    text.print_table([{"after": name, **{str(n): f"{c[n - 1]:.3f}" for n in SHOWN}} for name, c in means.items()])
+    return means
+
+
+def plot(curves, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure((6.4, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for (name, scores), style in zip(curves.items(), ("-", "--", "-.", ":"), strict=True):
+        axes.plot(range(1, len(scores) + 1), scores, style, label=name)
+    axes.set_xscale("log")
+    axes.set_xticks(SHOWN, map(str, SHOWN))
+    axes.set(xlabel="trials", ylabel="best time over the best so far")
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--plot")
+    arguments = parser.parse_args()
+    surveys = measured.read()
+    replays = held_out(surveys)
+    curves = report([replay for replay in replays if replay.survey.name])
+    small = [replay for replay in replays if not replay.survey.name]
+    print(f"{len(small)} small samples: {top(small, Replay.ranked)}; analytic order: {top(small, Replay.analytic)}")
+    others = [survey for survey in surveys if survey.isa != surveys[0].isa]
+    prior = measured.prior_without(surveys, others)
+    foreign = [Replay(survey, prior) for survey in others]
+    print(f"{len(foreign)} on an unseen ISA: {top(foreign, Replay.ranked)}; analytic: {top(foreign, Replay.analytic)}")
+    if arguments.plot:
+        plot(curves, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()

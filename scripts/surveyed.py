@@ -1,0 +1,125 @@
+"""The operators that survey_spaces.py measures. None is in a benchmark's list."""
+
+import math
+import random
+
+import torch
+import torch.nn.functional as F
+from benchmark_sparse import power_law, pruned, stencil
+from programs import interleaved_rotary, rms_norm, spelled_gelu
+from torch import randn
+
+from tilewright.ops import attention, batch_matmul, conv2d, from_function, linear, quantized_linear, sddmm, spmm, spmv
+
+
+def layer_norm(x, w, b):
+    return F.layer_norm(x, x.shape[-1:], w, b)
+
+
+# These are measured in large samples, to be replayed.
+LARGE = {
+    "linear, medium": lambda: linear(96, 1280, 320),
+    "linear, one row": lambda: linear(1, 2048, 640),
+    "linear, few rows": lambda: linear(10, 2560, 1024),
+    "linear, ragged": lambda: linear(300, 200, 1100, bias=True, epilogue="gelu"),
+    "linear, bfloat16": lambda: linear(80, 1024, 896, dtype="bfloat16"),
+    "4-bit, one row": lambda: quantized_linear(1, 3072, 2048, "uint4", group_size=128, activations="int8"),
+    "4-bit, prefill": lambda: quantized_linear(48, 1024, 1536, "uint4", group_size=64, activations="int8"),
+    "8-bit, few rows": lambda: quantized_linear(6, 2048, 1280, "int8", activations="int8"),
+    "convolution, nhwc": lambda: conv2d(1, 96, 20, 20, 160, 3, padding=1, layout="nhwc"),
+    "convolution, nchw": lambda: conv2d(1, 192, 30, 30, 320, 1),
+    "batch_matmul": lambda: batch_matmul(6, 200, 160, 96, transpose_b=True),
+    "attention": lambda: attention(1, 6, 320, 320, 48, causal=True),
+    "softmax of columns": lambda: from_function(lambda x: x.softmax(0), [randn(300, 1400)]),
+    "transposed product": lambda: from_function(lambda x, y: x * y.t(), [randn(700, 900), randn(900, 700)]),
+    "spmm, pruned": lambda: spmm(pruned(1024, 896, 0.85), 96),
+    "spmm, graph": lambda: spmm(power_law(12_000, 12), 48),
+    "sddmm": lambda: sddmm(pruned(1280, 1280, 0.92), 64),
+}
+
+
+def extent(rng, low, high, multiple=1):
+    value = math.exp(rng.uniform(math.log(low), math.log(high)))
+    return max(round(value / multiple), 1) * multiple
+
+
+def product(rng, most_flops, multiple):
+    """A third have a row or a few, as in decoding."""
+    while True:
+        m = rng.choice([1, extent(rng, 2, 32), *(extent(rng, 24, 3000) for _ in range(3))])
+        n, k = (extent(rng, 64, 8000, rng.choice([multiple, 64, 128])) for _ in range(2))
+        if most_flops / 40 < 2 * max(m, 24) * n * k < most_flops:
+            return m, n, k
+
+
+def dense(rng):
+    m, n, k = product(rng, 1.6e9, 8)
+    dtype = rng.choice(["float32"] * 6 + ["bfloat16", "float16"])
+    return linear(m, n, k, dtype=dtype, bias=rng.random() < 0.5, epilogue=rng.choice([None, None, "gelu", "residual"]))
+
+
+def low_bit(rng):
+    activations = rng.choice(["int8", "int8", "float32"])
+    m, n, k = product(rng, 1.5e9 if activations == "int8" else 5e8, 64)
+    weight = rng.choice(["uint4", "uint4", "int4", "int8", "uint2"])
+    return quantized_linear(m, n, k, weight, group_size=rng.choice([32, 64, 128]), activations=activations)
+
+
+def contraction(rng):
+    while True:
+        side, size, stride = extent(rng, 7, 80), rng.choice([1, 3, 3]), rng.choice([1, 1, 2])
+        channels, filters, layout = extent(rng, 32, 800, 16), extent(rng, 32, 800, 16), rng.choice(["nhwc", "nchw"])
+        op = conv2d(1, channels, side, side, filters, size, stride=stride, padding=size // 2, layout=layout)
+        if rng.random() < 0.25:
+            extents = (extent(rng, 40, 500, 4) for _ in range(3))
+            op = batch_matmul(extent(rng, 2, 24), *extents, transpose_b=rng.random() < 0.5)
+        if 3e7 < op.flops(op.sizes[0]) < 6e8:
+            return op
+
+
+def heads(rng):
+    keys, decoding = extent(rng, 64, 600), rng.random() < 0.3
+    causal, depth = not decoding and rng.random() < 0.5, rng.choice([32, 64, 128])
+    return attention(1, 8, 1 if decoding else keys, keys, depth, kv_heads=rng.choice([2, 8]), causal=causal)
+
+
+def function(rng):
+    width = extent(rng, 128, 4000, 16)
+    x = randn(extent(rng, 30_000, 3_000_000) // width, width)
+    row, half = x[0], x[:, ::2].contiguous()
+    choices = [
+        (lambda x: x.softmax(-1), [x]),
+        (lambda x: x.log_softmax(0), [x]),
+        (layer_norm, [x, row, row]),
+        (rms_norm, [x, row]),
+        (spelled_gelu, [x]),
+        (interleaved_rotary, [x, half, half]),
+        (lambda x, y: x - y.t(), [x, x.t().contiguous()]),
+        (lambda x: x.amax(0), [x]),
+        (lambda x: x.mean(1), [x]),
+    ]
+    call, inputs = rng.choice(choices)
+    return from_function(call, [tensor.clone() for tensor in inputs])
+
+
+def sparse(rng):
+    makers = [
+        *[lambda: pruned(extent(rng, 400, 2000, 32), extent(rng, 400, 2000, 32), rng.uniform(0.7, 0.97))] * 2,
+        lambda: pruned(extent(rng, 400, 2000, 32), extent(rng, 400, 2000, 32), 0.88, rng.choice([4, 16])),
+        lambda: power_law(extent(rng, 4000, 40_000), 10),
+        lambda: stencil(extent(rng, 80, 200), 2, corners=True),
+    ]
+    a, n = rng.choice(makers)(), extent(rng, 16, 160, 16)
+    layer = {"side": "right", "transpose": True} if a.shape[0] < 4000 else {}
+    makers = [lambda: spmm(a, n), lambda: spmm(a, n), lambda: spmm(a, n, **layer), lambda: sddmm(a, n), lambda: spmv(a)]
+    return rng.choice(makers)()
+
+
+def drawn(number):
+    """An operator of a random shape, and its thread count. The families take turns."""
+    kinds = [dense, low_bit, contraction, dense, function, sparse, dense, heads, low_bit, contraction, function, dense]
+    rng = random.Random(number)
+    torch.manual_seed(number)
+    op = kinds[number % len(kinds)](rng)
+    small = op.flops(op.sizes[0]) < 2e8
+    return op, 1 if small and rng.random() < 0.2 else 2

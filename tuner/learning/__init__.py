@@ -1,0 +1,1 @@
+"""What measurements have taught: features, the shipped prior, and the models that a database and a search add."""

@@ -1,0 +1,53 @@
+"""Measured searches in the form that a model is trained on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.learning.table import Describer, Floats, Table
+from tilewright.records import Record
+from tilewright.search_space.space import Knobs, Space
+
+# A failure counts as this much slower than the slowest that worked.
+_FAILURE = 2.0
+_FEWEST = 3
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """Candidates of one workload whose times are on one scale. `times` are logs, and 0 for the fastest."""
+
+    table: Table
+    times: Floats
+    failed: Floats
+    weight: float = 1
+
+
+def lesson(table: Table, costs: Sequence[float | None]) -> Lesson | None:
+    """`costs` are times in any one unit, and None for failures. Returns None if there is nothing to compare."""
+    timed = [cost for cost in costs if cost]
+    if not timed or len(costs) < _FEWEST:
+        return None
+    times = np.log([cost or _FAILURE * max(timed) for cost in costs])
+    return Lesson(table, times - times.min(), np.array([not cost for cost in costs], float))
+
+
+def cost_of(record: Record) -> float | None:
+    """Its time over torch's."""
+    return 1 / record.gain if record.gain else None
+
+
+def lessons_of(space: Space, records: Iterable[Record]) -> list[Lesson]:
+    """One for each run among the records of one workload. Times of different runs are never compared."""
+    runs: dict[tuple[str, bool], list[Record]] = {}
+    for record in records:
+        if record.stage == "trial" and record.knobs_version == space.version and record.knobs in space:
+            runs.setdefault((record.run, record.cold), []).append(record)
+    found = []
+    for (_, cold), trials in runs.items():
+        candidates: list[Knobs] = [record.knobs for record in trials]
+        found.append(lesson(Describer(space, cold)(candidates), list(map(cost_of, trials))))
+    return list(filter(None, found))

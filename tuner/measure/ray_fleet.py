@@ -1,0 +1,185 @@
+"""The nodes of an existing Ray cluster as a fleet. Only this module imports Ray, and it never starts a cluster."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import math
+import os
+import re
+import socket
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.errors import Error, InputError, TuningError
+from tilewright.measure import binaries
+from tilewright.measure.bench import confirm, scheduled_source
+from tilewright.measure.fleet import Node, NodeLost
+from tilewright.measure.remote import Outpost, Parcel
+from tilewright.measure.station import Order, Outcome, Task
+from tilewright.search_space.operators.programs import Scheduled
+from tilewright.search_space.space import identity
+
+_ADDRESS = re.compile(r"(?:ray://)?(?P<host>\[[0-9a-fA-F:]+\]|[\w.-]+):(?P<port>\d{1,5})", re.ASCII)
+_CONNECT_SECONDS = 10
+# A node that is busy with other work is waited for this long, but only briefly once another is ready.
+_JOIN_SECONDS, _GRACE_SECONDS = 300, 30
+_LEAVE_SECONDS = 5
+_RESTARTS = 2
+
+
+def checked_address(address: object) -> str:
+    found = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
+    if address != "auto" and not (found and 0 < int(found["port"]) < 65536):
+        raise InputError(f"ray must be a running cluster's HOST:PORT or ray://HOST:PORT, or auto; not {address!r}")
+    return str(address)
+
+
+@contextlib.contextmanager
+def connect(address: str, threads: int | None, deadline: float) -> Iterator[RayFleet]:
+    """A program that has joined a cluster already keeps that connection."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        import ray
+    except ImportError:
+        raise Error('tuning on a cluster needs Ray: run pip install ".[ray]" in the clone') from None
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            _knock(address)
+            try:
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            except (ConnectionError, RuntimeError, ValueError) as error:
+                raise TuningError(f"cannot join the Ray cluster at {address}: {error}") from None
+            stack.callback(ray.shutdown)
+        fleet = stack.enter_context(contextlib.closing(RayFleet(ray, threads)))
+        fleet.gather(deadline)
+        yield fleet
+
+
+def _knock(address: str) -> None:
+    """Ray itself tries a closed port for many minutes."""
+    if found := _ADDRESS.fullmatch(address):
+        try:
+            socket.create_connection((found["host"].strip("[]"), int(found["port"])), _CONNECT_SECONDS).close()
+        except (OSError, UnicodeError) as error:
+            raise TuningError(f"no Ray cluster answers at {address}: {error}") from None
+
+
+@dataclass
+class _Member:
+    id: str
+    name: str
+    cpus: float
+    actor: Any = None
+    node: Node | None = None
+    order: Order | None = None  # the one that its actor has open
+    restarts: int = 0
+
+
+class RayFleet:
+    """Each node gets one actor, which reserves all of its CPUs: Ray then runs nothing else there."""
+
+    def __init__(self, ray: Any, threads: int | None) -> None:
+        self._ray, self._threads = ray, threads
+        self._members: list[_Member] = []
+        self._running: dict[Any, _Member] = {}
+        self._confirmed: set[int] = set()
+        self._deadline = math.inf
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [member.node for member in self._members if member.node]
+
+    def gather(self, deadline: float) -> None:
+        self._deadline = deadline
+        for found in self._ray.nodes():
+            if found["Alive"] and (cpus := found["Resources"].get("CPU", 0)) >= 1:
+                name = f"{found['NodeManagerAddress']} ({found['NodeID'][:8]})"
+                self._members.append(_Member(found["NodeID"], name, cpus))
+        joining = {self._start(member): member for member in self._members}
+        end, refusals = min(time.monotonic() + _JOIN_SECONDS, deadline), []
+        while joining and (ready := self._ray.wait(list(joining), timeout=max(end - time.monotonic(), 0))[0]):
+            member = joining.pop(ready[0])
+            try:
+                member.node = self._ray.get(ready[0])
+                end = min(end, time.monotonic() + _GRACE_SECONDS)
+            except self._ray.exceptions.RayError as error:
+                refusals.append(f"{member.name}: {_cause(error)}")
+        refusals += [f"{member.name}: its CPUs did not become free in time" for member in joining.values()]
+        for member in self._members:
+            if member.node is None:
+                self._ray.kill(member.actor)
+        if not self.nodes:
+            raise TuningError("no node of the Ray cluster can measure: " + ("; ".join(refusals) or "none has a CPU"))
+        for refusal in refusals:
+            warnings.warn(f"tuning without the node {refusal}", stacklevel=2)
+
+    def submit(self, node: Node, order: Order, task: Task, deadline: float) -> None:
+        member, op = next(member for member in self._members if member.node == node), order.space.workload.op
+        if (own := hash((op, order.space.workload.size))) not in self._confirmed:
+            confirm(order.space.workload)
+            self._confirmed.add(own)
+        if isinstance(op, Scheduled):
+            candidates = [*task.candidates, *([task.anchor.knobs] if task.anchor else [])]
+            sources = {identity(knobs): source for knobs in candidates if (source := scheduled_source(op, knobs))}
+            task = dataclasses.replace(task, sources=sources)
+        parcel, member.order = None if member.order is order else Parcel.of(order), order
+        self._running[member.actor.perform.remote(parcel, task, deadline - time.monotonic())] = member
+
+    def collect(self) -> tuple[Node, Iterator[list[Outcome]]]:
+        (done,), _ = self._ray.wait(list(self._running))
+        member = self._running.pop(done)
+        assert member.node
+        return member.node, self._outcomes(member, done)
+
+    def close(self) -> None:
+        idle = [member for member in self._members if member.node and member not in self._running.values()]
+        if leaving := [member.actor.leave.remote() for member in idle]:
+            self._ray.wait(leaving, num_returns=len(leaving), timeout=_LEAVE_SECONDS)
+        for member in self._members:
+            if member.actor is not None:
+                self._ray.kill(member.actor)
+
+    def _start(self, member: _Member) -> Any:
+        here = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(member.id, soft=False)
+        member.actor = self._ray.remote(Outpost).options(num_cpus=member.cpus, scheduling_strategy=here).remote()
+        member.order = None
+        return member.actor.join.remote(member.name, int(member.cpus), self._threads, binaries.generator())
+
+    def _outcomes(self, member: _Member, done: Any) -> Iterator[list[Outcome]]:
+        try:
+            reply = self._ray.get(done)
+        except self._ray.exceptions.RayError as error:
+            self._recover(member)
+            raise NodeLost(f"{member.name}: {_cause(error)}") from None
+        yield reply.outcomes
+        if reply.error:
+            member.order = None
+            raise reply.error
+
+    def _recover(self, member: _Member) -> None:
+        """If only the actor died, its node gets a new one."""
+        self._ray.kill(member.actor)
+        node, member.node = member.node, None
+        if member.restarts < _RESTARTS:
+            member.restarts += 1
+            seconds = max(min(_GRACE_SECONDS, self._deadline - time.monotonic()), 0.1)
+            try:
+                member.node = node if self._ray.get(self._start(member), timeout=seconds) == node else None
+            except self._ray.exceptions.RayError:
+                self._ray.kill(member.actor)
+        if member.node is None:
+            warnings.warn(f"the node {member.name} was lost; others of its kind take over its trials", stacklevel=2)
+
+
+def _cause(error: Exception) -> str:
+    """Ray wraps an error in a page of its own."""
+    cause = getattr(error, "cause", None)
+    lines = [
+        line.strip() for line in str(cause if isinstance(cause, Exception) else error).splitlines() if line.strip()
+    ]
+    return (lines or [type(error).__name__])[-1][:500]

@@ -1,0 +1,66 @@
+"""Turns what a bench measured into records."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.measure import binaries
+from tilewright.measure.bench import Bench, Rejected
+from tilewright.records import Record
+from tilewright.records.record import Run, now
+from tilewright.search_space.space import Knobs
+
+
+@dataclass
+class Recorder:
+    bench: Bench
+    run: str
+    name: str | None
+
+    def timed(
+        self, stage: str, knobs: Knobs, seconds: float, samples: Sequence[float], baseline: float, error: float
+    ) -> Record:
+        return self._record(
+            stage=stage,
+            status="ok",
+            knobs=knobs,
+            seconds=rounded(seconds),
+            samples=tuple(map(rounded, samples)),
+            baseline_seconds=rounded(baseline),
+            error=rounded(error),
+        )
+
+    def failed(self, stage: str, knobs: Knobs, rejected: Rejected) -> Record:
+        return self._record(stage=stage, status=rejected.status, knobs=knobs, log=rejected.log)
+
+    def _record(self, **fields: Any) -> Record:
+        return Record(**vars(self._run), created=now(), **fields)
+
+    @functools.cached_property
+    def _run(self) -> Run:
+        space, (peak, bandwidth) = self.bench.space, self.bench.limits()
+        workload = space.workload
+        return Run(
+            run=self.run,
+            name=self.name,
+            operator=workload.op.to_dict(),
+            size=workload.size,
+            hardware=workload.hardware.to_dict(),
+            threads=workload.threads,
+            knobs_version=space.version,
+            versions=binaries.versions(),
+            cold=self.bench.conditions.cold,
+            inputs=self.bench.conditions.inputs,
+            flops=workload.op.flops(workload.size),
+            bytes=workload.op.bytes(workload.size),
+            peak_flops=rounded(peak),
+            bandwidth=rounded(bandwidth),
+        )
+
+
+def rounded(value: float) -> float:
+    """Five digits are more than any timing here has."""
+    return float(f"{value:.5g}")

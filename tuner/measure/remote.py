@@ -1,0 +1,98 @@
+"""A station on another machine: what is sent to it, and the object that runs there."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilewright.errors import Error, InputError, TuningError
+from tilewright.measure import binaries, pool
+from tilewright.measure.conditions import Conditions
+from tilewright.measure.fleet import Node
+from tilewright.measure.station import Order, Outcome, Station, Task
+from tilewright.measure.worker import OutOfTime
+from tilewright.ops import registry
+from tilewright.runtime import cache, toolchain
+from tilewright.search_space.hardware import detect
+from tilewright.search_space.space import Workload
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """An order with the content of its files, since machines share no disk."""
+
+    operator: Mapping[str, Any]
+    size: int
+    conditions: Conditions
+    run: str
+    name: str | None
+    timeout: float | None
+    files: Mapping[str, bytes]
+
+    @classmethod
+    def of(cls, order: Order) -> Parcel:
+        workload = order.space.workload
+        operator = workload.op.for_workers()
+        paths = {"samples": operator.get("samples"), "inputs": order.conditions.file}
+        files = {name: Path(path).read_bytes() for name, path in paths.items() if path}
+        return cls(operator, workload.size, order.conditions, order.run, order.name, order.timeout, files)
+
+    def opened(self, node: Node, folder: Path) -> Order:
+        paths = {name: str(folder / name) for name in self.files}
+        for name, content in self.files.items():
+            Path(paths[name]).write_bytes(content)
+        op = registry.operator_from({**self.operator, **({"samples": paths["samples"]} if "samples" in paths else {})})
+        space = registry.space_of(Workload(op, self.size, node.hardware, node.threads))
+        conditions = dataclasses.replace(self.conditions, file=paths.get("inputs"))
+        return Order(space, conditions, self.run, self.name, self.timeout)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The outcomes up to the `error`, if there was one."""
+
+    outcomes: list[Outcome]
+    error: Exception | None = None
+
+
+class Outpost:
+    """It drives its machine's own builders and runner, so a candidate that crashes costs no more than at home."""
+
+    def join(self, name: str, cpus: int, threads: int | None, generator: str) -> Node:
+        """Start the workers, and say what this machine is."""
+        if binaries.generator() != generator:
+            raise TuningError("it has another release of Tilewright or TVM, whose knobs would mean other kernels")
+        toolchain.compiler()
+        if threads is not None and threads > cpus:
+            raise InputError(f"it has {cpus} CPUs, fewer than threads={threads}")
+        # The cluster sets this to the CPUs that were reserved, which may count each core twice.
+        os.environ.pop("OMP_NUM_THREADS", None)
+        self._open = contextlib.ExitStack()
+        workers = self._open.enter_context(pool.workers())
+        workers.start(len(workers.builders))
+        self._folder = Path(self._open.enter_context(cache.scratch()))
+        self._station = self._open.enter_context(contextlib.closing(Station(workers)))
+        self._node = Node(name, detect(), threads or min(pool.thread_count(None), cpus), len(workers.builders))
+        return self._node
+
+    def perform(self, parcel: Parcel | None, task: Task, seconds: float) -> Reply:
+        """With no parcel, the order is that of the last task. `seconds` are left of the whole run."""
+        outcomes: list[Outcome] = []
+        try:
+            if parcel:
+                self._station.close()
+                self._order = parcel.opened(self._node, self._folder)
+            for each in self._station.perform(self._order, task, time.monotonic() + seconds):
+                outcomes += each
+        except (Error, OutOfTime) as error:
+            return Reply(outcomes, error)
+        return Reply(outcomes)
+
+    def leave(self) -> None:
+        self._open.close()

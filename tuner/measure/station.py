@@ -1,0 +1,177 @@
+"""One machine's part of a search: it builds, checks and times a batch of candidates, and returns their records.
+
+It keeps nothing that the search needs, so another machine of its kind can take any task over.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.measure import timing
+from tilewright.measure.bench import Bench, Rejected, open_bench
+from tilewright.measure.conditions import Conditions
+from tilewright.measure.pool import Pool
+from tilewright.measure.recording import Recorder
+from tilewright.records import Record
+from tilewright.records.ranking import winners
+from tilewright.search_space.space import Knobs, Space, identity
+
+_TRIAL_SECONDS, _TRIAL_ROUNDS = 0.12, 20
+_FINAL_SECONDS, _FINAL_ROUNDS = 2.5, 100
+# The timing of a candidate that takes this many times as long as the best so far is cut short.
+_HOPELESS = 1.25
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    """What all tasks of one search share."""
+
+    space: Space
+    conditions: Conditions
+    run: str
+    name: str | None
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """The first good candidate is timed beside torch once, and beside every later one. That carries torch's time
+    to each trial's moment, however the machine's speed drifts."""
+
+    knobs: Knobs
+    gain: float
+
+
+@dataclass(frozen=True)
+class Task:
+    """Attributes:
+    stage: "trial" times each candidate beside the anchor, and "final" all of them side by side.
+    seconds: After these, no trial is begun if there is a kernel to show. A final round takes half of them at most.
+    best: The highest gain so far.
+    binaries: The digests of the binaries that were timed already.
+    sources: What a user's own schedule made of each candidate, for a machine that does not have it.
+    """
+
+    stage: str
+    candidates: Sequence[Knobs]
+    seconds: float
+    anchor: Anchor | None = None
+    best: float = 0
+    binaries: frozenset[str] = frozenset()
+    sources: Mapping[Any, str | Rejected] | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """It has no record if its `binary` was timed already."""
+
+    knobs: Knobs
+    record: Record | None
+    binary: str | None = None
+
+
+class Station:
+    def __init__(self, workers: Pool) -> None:
+        self._workers = workers
+        self._order: Order | None = None
+        self._open = contextlib.ExitStack()
+
+    def close(self) -> None:
+        self._order = None
+        self._open.close()
+
+    def perform(self, order: Order, task: Task, deadline: float) -> Iterator[list[Outcome]]:
+        """Each list is to be committed whole. Raises `OutOfTime` at the deadline."""
+        stop_at = time.monotonic() + task.seconds
+        if order is not self._order:
+            self.close()
+            bench = open_bench(self._workers, order.space, order.conditions, deadline, order.timeout)
+            self._bench: Bench = self._open.enter_context(bench)
+            self._recorder, self._order = Recorder(self._bench, order.run, order.name), order
+            self._anchors: set[Any] = set()
+        self._bench.deadline, self._bench.sources = deadline, task.sources
+        return self._trials(task, stop_at) if task.stage == "trial" else self._final(task.candidates, stop_at)
+
+    def _trials(self, task: Task, stop_at: float) -> Iterator[list[Outcome]]:
+        self._bench.build([*task.candidates, *([task.anchor.knobs] if task.anchor else [])])
+        anchor, best, binaries = self._usable(task.anchor), task.best, set(task.binaries)
+        for knobs in task.candidates:
+            if best and time.monotonic() >= stop_at:
+                return
+            if (binary := self._bench.digest(knobs)) in binaries:
+                yield [Outcome(knobs, None, binary)]
+                continue
+            record = self._trial(knobs, anchor, best)
+            binaries.update([binary] if binary else [])
+            if record.gain:
+                anchor, best = anchor or Anchor(knobs, record.gain), max(best, record.gain)
+                self._anchors.add(identity(anchor.knobs))
+            yield [Outcome(knobs, record, binary)]
+
+    def _usable(self, anchor: Anchor | None) -> Anchor | None:
+        """Another run or machine may have chosen it, and nothing is timed here unchecked."""
+        if anchor and identity(anchor.knobs) not in self._anchors:
+            try:
+                self._bench.check(anchor.knobs)
+            except Rejected:
+                return None
+            self._anchors.add(identity(anchor.knobs))
+        return anchor
+
+    def _trial(self, knobs: Knobs, anchor: Anchor | None, best: float) -> Record:
+        hopeless = _HOPELESS * anchor.gain / best if anchor and best else math.inf
+        try:
+            error = self._bench.check(knobs)
+            beside = anchor.knobs if anchor else None
+            samples, others = self._bench.time([knobs, beside], _TRIAL_SECONDS, _TRIAL_ROUNDS, hopeless)
+        except Rejected as rejected:
+            return self._recorder.failed("trial", knobs, rejected)
+        seconds, gain = statistics.median(samples), timing.ratio(others, samples) * (anchor.gain if anchor else 1)
+        return self._recorder.timed("trial", knobs, seconds, samples, seconds * gain, error)
+
+    def _final(self, candidates: Sequence[Knobs], stop_at: float) -> Iterator[list[Outcome]]:
+        """Time them and torch side by side, and keep the winner's binary."""
+        bench, errors, finalists = self._bench, {}, list(candidates)
+        bench.build(finalists)
+        for knobs in candidates:
+            try:
+                errors[identity(knobs)] = bench.check(knobs)
+            except Rejected as rejected:
+                yield [Outcome(knobs, self._recorder.failed("final", knobs, rejected))]
+                finalists.remove(knobs)
+        while finalists:
+            seconds = min(_FINAL_SECONDS, 0.5 * (stop_at - time.monotonic()))
+            try:
+                baseline, *samples = bench.time([None, *finalists], seconds, _FINAL_ROUNDS)
+            except Rejected:
+                culprits = list(self._culprits(finalists))
+                yield culprits
+                survivors = [knobs for knobs in finalists if all(knobs != each.knobs for each in culprits)]
+                finalists = survivors[: len(finalists) - 1]  # never all of them again
+                continue
+            # Each round's ratios are sound even when the rounds differ, so times are scaled by them.
+            typical = [statistics.median(column) for column in zip(*samples, strict=True)]
+            baseline_seconds, *times = (
+                timing.ratio(taken, typical) * statistics.median(typical) for taken in (baseline, *samples)
+            )
+            records = [
+                self._recorder.timed("final", knobs, seconds, taken, baseline_seconds, errors[identity(knobs)])
+                for knobs, seconds, taken in zip(finalists, times, samples, strict=True)
+            ]
+            bench.keep(winners(records)[0].knobs)
+            yield [Outcome(record.knobs, record) for record in records]
+            return
+
+    def _culprits(self, finalists: Sequence[Knobs]) -> Iterator[Outcome]:
+        """After a joint timing failed: those that fail alone too."""
+        for knobs in finalists:
+            try:
+                self._bench.time([knobs], _TRIAL_SECONDS, _TRIAL_ROUNDS)
+            except Rejected as rejected:
+                yield Outcome(knobs, self._recorder.failed("final", knobs, rejected))

@@ -1,0 +1,180 @@
+"""One tuning run: it keeps every machine of a fleet busy with searches, and alone writes the database."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tilewright.errors import InputError, TuningError
+from tilewright.learning.neighbourhood import Neighbourhood
+from tilewright.measure.conditions import Conditions, is_cold
+from tilewright.measure.fleet import Fleet, Node, NodeLost
+from tilewright.measure.station import Order, Outcome, Task
+from tilewright.measure.worker import OutOfTime
+from tilewright.ops import registry
+from tilewright.records import Record
+from tilewright.records.record import hardware_key
+from tilewright.records.store import Store
+from tilewright.search.options import DEFAULT_TRIALS, Options, Result
+from tilewright.search_space.hardware import detect
+from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.space import Space, Workload
+
+if TYPE_CHECKING:
+    from tilewright.search.display import Progress
+    from tilewright.search.loop import Search
+
+
+@dataclass(frozen=True)
+class Job:
+    """An operator at one size. `given` is a file of the caller's tensors."""
+
+    op: Operator
+    size: int
+    name: str | None
+    weights: str
+    given: str | None = None
+
+
+class _Lane:
+    """The searches of one kind of machine. It is a run of its own, so its times never meet another kind's."""
+
+    def __init__(self, example: Node) -> None:
+        self.example, self.run = example, secrets.token_hex(6)
+        self.hardware = hardware_key(example.hardware.to_dict())
+        self.waiting: list[Job] = []
+        self.open: dict[Search, Job] = {}
+        self.best: dict[Operator, dict[int, Record]] = defaultdict(dict)
+
+    def space_of(self, job: Job) -> Space:
+        return registry.space_of(Workload(job.op, job.size, self.example.hardware, self.example.threads))
+
+
+class Session:
+    """`best` is of this machine's hardware if the fleet has it, or else of the kind that it has most of."""
+
+    def __init__(self, fleet: Fleet, database: Store, options: Options, progress: Progress, deadline: float) -> None:
+        self.fleet, self.database, self.options = fleet, database, options
+        self.progress, self.deadline = progress, deadline
+        self._neighbourhood = Neighbourhood(database)
+        own, kinds = hardware_key(detect().to_dict()), [node.kind for node in fleet.nodes]
+        lanes = {node.kind: _Lane(node) for node in fleet.nodes}
+        ordered = sorted(lanes, key=lambda kind: (lanes[kind].hardware != own, -kinds.count(kind)))
+        self._lanes: dict[Hashable, _Lane] = {kind: lanes[kind] for kind in ordered}
+        first = lanes[ordered[0]]
+        self.best, self.threads, self.hardware = first.best, first.example.threads, first.example.hardware
+        self.written: dict[Operator, list[Record]] = defaultdict(list)
+        self.failures: dict[Operator, str] = {}
+        self._tasks: dict[Node, tuple[Search, Task]] = {}
+        self._last: dict[Node, Search] = {}
+
+    def result(self, op: Operator) -> Result:
+        lanes = [lane for lane in self._lanes.values() if lane.best.get(op)]
+        by_size = [dict(sorted(lane.best[op].items())) for lane in lanes]
+        return Result(op, by_size[0], tuple(self.written[op]), tuple(by_size[1:]))
+
+    def search(self, shares: Mapping[Job, float], shortest: float = 0) -> None:
+        """Search each job on each kind of machine, in this order. They divide the time that is left in proportion to
+        their shares; with a share of 0 a job gets just one working kernel. No search is shorter than `shortest`."""
+        self._shares, self._shortest = shares, shortest
+        for lane in self._lanes.values():
+            lane.waiting = list(shares)[::-1]
+        while True:
+            for node in self.fleet.nodes:
+                if node not in self._tasks:
+                    self._employ(node, self._lanes[node.kind])
+            if not self._tasks:
+                break
+            self._collect(*self.fleet.collect())
+        for lane in self._lanes.values():  # only one with no machine left has work left
+            for job in (*lane.open.values(), *lane.waiting):
+                cause = f"every node with {lane.hardware} was lost; the same command resumes"
+                self.failures.setdefault(job.op, f"{job.op} is not finished: {cause}")
+            lane.open.clear()
+
+    def _employ(self, node: Node, lane: _Lane) -> None:
+        """A node stays with its search, whose inputs it has ready. It helps with others once all have begun."""
+        nodes = sum(each.kind == node.kind for each in self.fleet.nodes)
+        for search in self._offers(node, lane, nodes):
+            sharing = max(nodes // (len(lane.open) + len(lane.waiting)), 1)
+            if time.monotonic() >= self.deadline:
+                search.abandon()
+            if task := search.next_task(node.builders, sharing):
+                try:
+                    self.fleet.submit(node, search.order, task, self.deadline)
+                except TuningError as error:
+                    search.finish(task)
+                    self._fail(search, error)
+                else:
+                    self._tasks[node], self._last[node] = (search, task), search
+                    return
+            if not search.busy:
+                self.written[search.space.workload.op] += search.written
+                self._conclude(lane, lane.open.pop(search), search.space, search.trials)
+
+    def _offers(self, node: Node, lane: _Lane, nodes: int) -> Iterator[Search]:
+        idle = [search for search in lane.open if not search.busy or search is self._last.get(node)]
+        yield from sorted(idle, key=lambda search: search is not self._last.get(node))
+        while lane.waiting:
+            job = lane.waiting.pop()
+            if time.monotonic() + self._shortest < self.deadline:
+                yield self._begin(lane, job, nodes)
+            else:
+                self._conclude(lane, job, lane.space_of(job), [])
+        yield from sorted(lane.open, key=lambda search: len(search.trials))
+
+    def _begin(self, lane: _Lane, job: Job, nodes: int) -> Search:
+        from tilewright.search.loop import Budget, Search  # XGBoost loads while the workers start
+
+        options, share = self.options, self._shares[job]
+        portion = share and nodes * share / sum(self._shares[j] for j in (job, *lane.waiting, *lane.open.values()))
+        seconds = portion and max(min(portion, 1) * (self.deadline - time.monotonic()), self._shortest)
+        trials = DEFAULT_TRIALS if options.trials is None else int(options.trials)
+        distribution = options.inputs if isinstance(options.inputs, str) else "given"
+        conditions = Conditions(distribution, is_cold(job.op, job.size, job.weights), int(options.seed), job.given)
+        order = Order(lane.space_of(job), conditions, lane.run, job.name, options.timeout)
+        budget = Budget(trials, options.trials is None, seconds)
+        search = Search(order, budget, self.database, self._neighbourhood, self.progress.advance)
+        lane.open[search] = job
+        label = (job.name or str(job.op)) + (f" at {job.size}" if job.op.dynamic else "")
+        label += f" on {lane.hardware}" if len(self._lanes) > 1 else ""
+        self.progress.begin(search.key, label, len(search.trials), trials, len(lane.waiting))
+        return search
+
+    def _collect(self, node: Node, outcomes: Iterator[list[Outcome]]) -> None:
+        search, task = self._tasks.pop(node)
+        try:
+            try:
+                for each in outcomes:
+                    search.accept(each)
+            except NodeLost as lost:
+                return search.lose(task, str(lost))
+        except OutOfTime:
+            search.abandon()
+        except (InputError, TuningError) as error:
+            self._fail(search, error)
+        search.finish(task)
+
+    def _fail(self, search: Search, error: Exception) -> None:
+        search.abandon()
+        self.failures.setdefault(search.space.workload.op, str(error))
+
+    def _conclude(self, lane: _Lane, job: Job, space: Space, tried: list[Record]) -> None:
+        standings = self.database.standings(registry.key_of(space.workload))
+        if best := next((r for r in standings if space.adopt(r.knobs, r.knobs_version)), None):
+            lane.best[job.op][job.size] = best
+        else:
+            where = f" on {lane.hardware}" if len(self._lanes) > 1 else ""
+            what = f"no kernel for {job.op}" + (f" at size {job.size}" if job.op.dynamic else "") + where
+            self.failures.setdefault(job.op, f"{what}: {self._why_none(tried)}")
+
+    def _why_none(self, tried: list[Record]) -> str:
+        if tried and time.monotonic() < self.deadline:
+            return f"all {len(tried)} candidates failed, the last with {tried[-1].status}: {tried[-1].log}"
+        if self.options.trials == 0:
+            return f"trials=0 allows no measurement, and {self.database.path} has no record of it"
+        return f"time_limit={self.options.time_limit} ended before a working one was measured"
