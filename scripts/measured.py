@@ -28,7 +28,7 @@ class Survey:
 
     def __post_init__(self):
         first = self.records[0]
-        self.name, self.cold, self.isa = first.name, first.cold, first.hardware["isa"]
+        self.name, self.cold, self.cpu = first.name, first.cold, first.hardware["model"]
 
     @functools.cached_property
     def space(self):

@@ -144,10 +144,10 @@ def main():
     curves = report([replay for replay in replays if replay.survey.name])
     small = [replay for replay in replays if not replay.survey.name]
     print(f"{len(small)} small samples: {top(small, Replay.ranked)}; analytic order: {top(small, Replay.analytic)}")
-    others = [survey for survey in surveys if survey.isa != surveys[0].isa]
+    others = [survey for survey in surveys if survey.cpu != surveys[0].cpu]
     prior = measured.prior_without(surveys, others)
     foreign = [Replay(survey, prior) for survey in others]
-    print(f"{len(foreign)} on an unseen ISA: {top(foreign, Replay.ranked)}; analytic: {top(foreign, Replay.analytic)}")
+    print(f"{len(foreign)} on an unseen CPU: {top(foreign, Replay.ranked)}; analytic: {top(foreign, Replay.analytic)}")
     if arguments.plot:
         plot(curves, arguments.plot)
 
