@@ -24,16 +24,16 @@ def winners(finals: Iterable[Timed]) -> list[Timed]:
     """Those who still stand after the final rounds of one key, given oldest first.
 
     Times from different runs are not comparable, so only a run's final round names a winner, and the
-    winner stands until a later round times it again.
+    winner stands until a later round times it again. A model's run has two rounds, and the later time counts.
     """
-    rounds: dict[str, list[Timed]] = {}
+    rounds: dict[str, dict[tuple[int, str], Timed]] = {}
     for record in finals:
-        rounds.setdefault(record.run, []).append(record)
+        rounds.setdefault(record.run, {})[record.candidate] = record
     standing: dict[tuple[int, str], Timed] = {}
     for contestants in rounds.values():
-        for record in contestants:
-            standing.pop(record.candidate, None)
-        winner = min(contestants, key=lambda record: (record.seconds, record.id))
+        for candidate in contestants:
+            standing.pop(candidate, None)
+        winner = min(contestants.values(), key=lambda record: (record.seconds, record.id))
         standing[winner.candidate] = winner
     return list(standing.values())
 

@@ -1,4 +1,4 @@
-"""The CPU as the search space sees it: instruction set, registers, caches and cores."""
+"""A CPU or a GPU as the search space sees it: instruction set, registers, caches and cores."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ from tilewright.errors import Error, InputError
 
 KIB = 1024
 CACHE_LINE = 64
+# The shared memory of a GPU's block: on the data-centre cards, which have this extension, and on all others.
+LARGE_SHARED = "large_shared"
+SHARED_BYTES, SMALL_SHARED_BYTES = {"sm_80": 163 * KIB, "sm_90": 227 * KIB}, 99 * KIB
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ class Isa:
     flags: frozenset[str]
     extensions: frozenset[str] = frozenset()  # optional flags that some kernels can use
 
+    @property
+    def gpu(self) -> bool:
+        return self.machine == "cuda"
+
 
 _AVX2 = frozenset({"sse2", "avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "movbe"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
@@ -40,13 +47,15 @@ ISAS = {
         Isa("avx2", "x86_64", 8, 16, _AVX2, frozenset({"avx_vnni"})),
         Isa("sse2", "x86_64", 4, 16, frozenset({"sse2"})),
         Isa("neon", "aarch64", 4, 32, frozenset({"asimd"}), frozenset({"asimddp"})),
+        *(Isa(name, "cuda", 32, 255, frozenset({name}), frozenset({LARGE_SHARED})) for name in SHARED_BYTES),
     )
 }
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """One machine. Cache sizes are bytes: `l1` and `l2` of one core, `l3` of the last level."""
+    """One machine. Cache sizes are bytes: `l1` and `l2` of one core, `l3` of the last level. A GPU's cores are its
+    multiprocessors, and they share its `l2`."""
 
     model: str
     isa: str
@@ -59,6 +68,10 @@ class Hardware:
     @property
     def vector(self) -> Isa:
         return ISAS[self.isa]
+
+    @property
+    def gpu(self) -> bool:
+        return self.vector.gpu
 
     @property
     def flags(self) -> frozenset[str]:
@@ -82,8 +95,15 @@ class Hardware:
         return hardware
 
 
+def typical(isa: str) -> Hardware:
+    """The GPU that a pack is made for while nothing is known of the one that will measure it."""
+    cards = {"sm_80": ("NVIDIA A100", 40, 108), "sm_90": ("NVIDIA H100", 50, 132)}
+    model, cache, multiprocessors = cards[isa]
+    return Hardware(model, isa, (LARGE_SHARED,), SHARED_BYTES[isa], cache << 20, cache << 20, multiprocessors)
+
+
 def detect() -> Hardware:
-    """This machine. `TILEWRIGHT_ISA` selects a narrower instruction set than the CPU's best."""
+    """This machine's CPU. `TILEWRIGHT_ISA` selects a narrower instruction set than the CPU's best."""
     return _detect(os.environ.get("TILEWRIGHT_ISA", "").lower())
 
 

@@ -83,12 +83,16 @@ class Space(ABC):
         """False if its arithmetic can outrun the peak that records name."""
         return True
 
+    def note(self, knobs: Knobs, log: str) -> bool:
+        """Take in what the compiler said of a candidate. Returns whether that changes any costs."""
+        return False
+
     @abstractmethod
     def layout(self, knobs: Knobs) -> dict[str, int]:
         """How the candidate wants its constants packed."""
 
     def flags(self, knobs: Knobs) -> frozenset[str]:
-        """The CPU flags that the candidate's code needs."""
+        """The flags that the candidate's code needs."""
         return self.workload.hardware.vector.flags
 
     def describe(self, knobs: Knobs) -> list[str]:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from tilewright.frontend.quantizing import quantize
     from tilewright.frontend.tuning import tune_model
     from tilewright.ops.quantized_weight import QuantizedWeight
+    from tilewright.packs.measuring import measure_pack
+    from tilewright.packs.writing import write_pack
     from tilewright.search.tuning import tune
     from tilewright.search_space.operators.base import Dynamic
     from tilewright.search_space.operators.weight_formats import WeightFormat
@@ -43,6 +45,7 @@ __all__ = [
     "load",
     "load_quantized",
     "lowering",
+    "measure_pack",
     "ops",
     "quantize",
     "records",
@@ -50,6 +53,7 @@ __all__ = [
     "save_quantized",
     "tune",
     "tune_model",
+    "write_pack",
 ]
 
 # Loaded on first use, so that the command line starts at once.
@@ -64,6 +68,8 @@ _HOMES = {
     "load": "serving.loading",
     "tune": "search.tuning",
     "tune_model": "frontend.tuning",
+    "write_pack": "packs.writing",
+    "measure_pack": "packs.measuring",
     "compile": "frontend.compiled",
     "refresh": "frontend.compiled",
     "explain": "frontend.explaining",

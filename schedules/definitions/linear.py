@@ -57,7 +57,7 @@ def with_steps(inputs: dict[str, Any], product: Any, first: Any, steps: Sequence
         if step == "residual":
             residual = inputs["residual"]
             return te.compute(first.shape, lambda i, j: before[i, j] + residual[i, j].astype(first.dtype), "added")
-        return te.compute(first.shape, lambda i, j: activate(step, before[i, j]), step)
+        return te.compute(first.shape, lambda i, j: activate(step, before(i, j)), step)
 
     stages = list(itertools.accumulate(steps, after, initial=first))
     output = te.compute(first.shape, lambda i, j: stages[-1][i, j].astype(dtype), "out")
@@ -66,7 +66,7 @@ def with_steps(inputs: dict[str, Any], product: Any, first: Any, steps: Sequence
 
 def activate(name: str, x: Any) -> Any:
     if name == "relu":
-        return tirx.Select(x < 0, tirx.const(0, x.tensor.dtype), x)  # max(NaN, 0) would be 0
+        return tirx.Select(x < 0, tirx.const(0, x.ty.dtype), x)  # max(NaN, 0) would be 0
     if name == "gelu":
         return x * 0.5 * (te.erf(x * math.sqrt(0.5)) + 1.0)
     if name == "gelu_tanh":

@@ -26,6 +26,7 @@ class _Named(ProgramOperator):
     extents: ClassVar[tuple[str, ...]] = ()  # whole numbers or Dynamic
     counts: ClassVar[tuple[str, ...]] = ()
     flags: ClassVar[tuple[str, ...]] = ()
+    dtypes: ClassVar[tuple[str, ...]] = FLOATS
     dtype: str
 
     def __post_init__(self) -> None:
@@ -34,7 +35,7 @@ class _Named(ProgramOperator):
                 self._set(name, whole_number(name, value, lowest=1))
         for name in self.flags:
             flag(name, getattr(self, name))
-        self._set("dtype", one_of("dtype", dtype_of(self.dtype), FLOATS))
+        self._set("dtype", one_of("dtype", dtype_of(self.dtype), self.dtypes))
         self._check()
         assert self.program
 
@@ -72,6 +73,7 @@ class BatchMatmul(_Named):
     family: ClassVar[str] = "batch_matmul"
     extents = ("batch", "m", "n", "k")
     flags = ("transpose_a", "transpose_b")
+    dtypes = (*FLOATS, "int8")
 
     batch: int | Dynamic
     m: int | Dynamic
@@ -84,6 +86,8 @@ class BatchMatmul(_Named):
 
     def _check(self) -> None:
         self._set("epilogue", canonical_epilogue(self.epilogue))
+        if self.dtype == "int8" and set((self.epilogue or "relu").split("+")) - {"relu", "residual"}:
+            raise InputError(f"an int32 result allows the epilogues relu and residual, not {self.epilogue}")
 
     @functools.cached_property
     def program(self) -> Program:
@@ -93,9 +97,9 @@ class BatchMatmul(_Named):
         b = Operand.dense("b", (batch, n, k) if self.transpose_b else (batch, k, n), self.dtype)
         turned = ((a, self.transpose_a), (b, self.transpose_b))
         sides = [tensors.permuted(side.tensor, (0, 2, 1) if turn else (0, 1, 2)) for side, turn in turned]
-        return _finished(
-            [a, b], Operand.dense("out", (batch, m, n), self.dtype), layers.matmul(*sides), self.epilogue, symbols
-        )
+        out = Operand.dense("out", (batch, m, n), "int32" if self.dtype == "int8" else self.dtype)
+        product = layers.matmul(*(tensors.converted(side, out.dtype) for side in sides))
+        return _finished([a, b], out, product, self.epilogue, symbols)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ DTYPES = (*REALS, *INTEGERS, "bool")
 TENSORS = ("input", "compute", "reduce", "attention")
 COMPARISONS = ("lt", "le", "eq", "ne")
 TRANSCENDENTAL = ("exp", "expm1", "log", "log1p", "erf", "tanh", "sin", "cos", "pow")
+# What a kernel sets its failure flag to.
+BAD_INDEX, ZERO_DIVISOR = 1, 2
 # The number of operands, and the dtypes that they may have.
 OPERATIONS: dict[str, tuple[int, tuple[str, ...]]] = {
     **dict.fromkeys(("add", "sub", "mul", "fmod"), (2, (*REALS, *INTEGERS))),

@@ -48,9 +48,10 @@ class Plan:
 
 
 @functools.lru_cache(maxsize=64)
-def plan(program: Program, threads: int) -> Plan:
-    """One plan serves all tuned sizes, since they share their packed constants. The largest decides."""
-    planner = _Planner(program, threads)
+def plan(program: Program, threads: int, products: bool = True) -> Plan:
+    """One plan serves all tuned sizes, since they share their packed constants. The largest decides. Without
+    `products`, a matrix product is a nest like any other."""
+    planner = _Planner(program, threads, products)
     while True:
         try:
             return planner.attempt()
@@ -61,8 +62,8 @@ def plan(program: Program, threads: int) -> Plan:
 
 
 class _Planner:
-    def __init__(self, program: Program, threads: int) -> None:
-        self.program, self.threads = program, threads
+    def __init__(self, program: Program, threads: int, products: bool) -> None:
+        self.program, self.threads, self.products = program, threads, products
         self.value = functools.cache(functools.partial(evaluate, values=program.hints(max(program.points))))
         self.constants = {operand.name for operand in program.inputs if operand.constant}
         self.outputs = [
@@ -118,7 +119,7 @@ class _Planner:
         if isinstance(nest, Attention):
             yield nest
             return
-        product = product_of(nest, self.constants, self.value)
+        product = product_of(nest, self.constants, self.value) if self.products else None
         if product and not is_plain(product):
             self._store_left_side(product, roots, inliner)
         if product and is_plain(product):

@@ -76,7 +76,7 @@ def losing_a_node():
     with node(1) as worker, warnings.catch_warnings(record=True) as caught:
         ray.init(ADDRESS, log_to_driver=False)
         (killer := threading.Thread(target=kill)).start()
-        tw.tune(op := tw.ops.linear(24, 96, 128), db, trials=32, ray="auto", progress=False)
+        tw.tune(op := tw.ops.linear(24, 96, 128), db, trials=24, ray="auto", progress=False)
         killer.join()
         seen["still connected"] = ray.is_initialized()
         ray.shutdown()

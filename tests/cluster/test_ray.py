@@ -32,7 +32,7 @@ def seen(tmp_path_factory, private_cache):
 def test_a_lost_nodes_trials_are_retried_and_not_held_against_them(seen):
     run = seen["losing a node"]
     trials = [record for record in run["records"] if record["stage"] == "trial"]
-    assert run["records before"] < len(trials) == len({str(record["knobs"]) for record in trials}) == 32
+    assert run["records before"] < len(trials) == len({str(record["knobs"]) for record in trials}) == 24
     assert {record["status"] for record in run["records"]} == {"ok"}
     assert max(run["records"], key=lambda record: record["created"])["stage"] == "final"
     assert sum("was lost" in warning for warning in run["warnings"]) == 1

@@ -4,15 +4,16 @@ Each case is packed by its packer and multiplied by its dequantising matmul, bui
 """
 
 import ast
-import importlib.util
+import importlib
 import inspect
 import pickle
 import re
 import sys
-import types
 from pathlib import Path
 
 import numpy as np
+
+from tilewright.measure.bitblas_process import import_without_a_gpu, stand_in
 
 
 def nf4_table(bitblas):
@@ -62,17 +63,7 @@ def run(bitblas, config, x, codes, scales, zeros, bias):
     }
 
 
-def import_without_a_gpu():
-    """Importing it asks its TVM for a CUDA device's limits. Nothing here depends on them."""
-    sys.path.insert(0, str(Path(importlib.util.find_spec("bitblas").origin).parent / "3rdparty/tvm/python"))
-    tvm = importlib.import_module("tvm")
-    limits = {"max_shared_memory_per_block": 49152, "multi_processor_count": 108, "warp_size": 32}
-    device = types.SimpleNamespace(exist=True, compute_version="8.0", **limits)
-    tvm.cuda = tvm.runtime.cuda = lambda *_: device
-    return importlib.import_module("bitblas")
-
-
 if __name__ == "__main__":
-    bitblas = import_without_a_gpu()
+    bitblas = import_without_a_gpu(stand_in())
     cases = pickle.loads(Path(sys.argv[1]).read_bytes())
     Path(sys.argv[2]).write_bytes(pickle.dumps([run(bitblas, **case) for case in cases]))

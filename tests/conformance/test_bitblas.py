@@ -1,10 +1,7 @@
 """Tilewright beside the real BitBLAS. Needs the `bitblas` extra, and no GPU."""
 
-import ctypes.util
-import importlib.util
 import os
 import pickle
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,13 +11,13 @@ import pytest
 import torch
 
 import tilewright as tw
+from tilewright.measure import bitblas
 from tilewright.ops import registry
-from tilewright.runtime import toolchain
 from tilewright.search_space.hardware import detect
 from tilewright.search_space.operators.weight_formats import CODE_TYPES, code_type_name
 from tilewright.search_space.space import Workload
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("bitblas"), reason="the bitblas extra is not installed")
+pytestmark = pytest.mark.skipif(not bitblas.installed(), reason="the bitblas extra is not installed")
 
 M, N, K = 3, 32, 256
 INTEGERS = ("uint4", "uint2", "uint1", "int4", "int2", "int8")
@@ -59,26 +56,13 @@ def case_of(config):
     }
 
 
-def environment_for_bitblas(folder):
-    """It links to CUDA's libraries and driver, so a stand-in driver answers "no device" to every call."""
-    roots = importlib.util.find_spec("nvidia").submodule_search_locations
-    paths = [Path(root, name, "lib") for root in roots for name in ("cuda_nvrtc", "cuda_runtime")]
-    if not ctypes.util.find_library("cuda"):
-        libraries = Path(importlib.util.find_spec("bitblas").origin).parent.rglob("*.so")
-        needed = subprocess.run(["nm", "-D", "-u", *libraries], capture_output=True, text=True, check=True).stdout
-        source = "".join(f"int {name}(void) {{ return 100; }}\n" for name in set(re.findall(r"\bcu[A-Z]\w+", needed)))
-        command = [*toolchain.compiler(), "-shared", "-fPIC", "-x", "c", "-", "-o", folder / "libcuda.so.1"]
-        subprocess.run(command, input=source, text=True, check=True)
-        paths.append(folder)
-    return {**os.environ, "LD_LIBRARY_PATH": ":".join(map(str, paths)), "HOME": str(folder)}
-
-
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(tmp_path_factory, private_cache):
     folder, cases = tmp_path_factory.mktemp("oracle"), [case_of(config) for config in CONFIGS]
     (folder / "cases").write_bytes(pickle.dumps(cases))
     command = [sys.executable, Path(__file__).with_name("oracle.py"), folder / "cases", folder / "results"]
-    done = subprocess.run(command, env=environment_for_bitblas(folder), capture_output=True, text=True, timeout=600)
+    environment = {**os.environ, **bitblas.environment(), "HOME": str(folder)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
     return [case | result for case, result in zip(cases, pickle.loads((folder / "results").read_bytes()), strict=True)]
 

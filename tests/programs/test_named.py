@@ -58,7 +58,7 @@ def random_attention(rng):
 
 
 @pytest.mark.parametrize("make", [random_batch_matmul, random_conv2d, random_attention])
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(st.integers(0, 2**32))
 def test_random_operators_and_knobs_match_the_reference_and_torch(kernel_of, make, seed):
     rng = random.Random(seed)

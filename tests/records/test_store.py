@@ -29,9 +29,9 @@ def test_a_trial_stands_only_until_a_final_round_names_a_winner(database, record
     assert standing(database) == [2]
 
 
-def test_a_lucky_old_time_does_not_outrank_the_kernel_that_beat_it(database, record):
-    rounds = {"quiet": {1: 1e-4, 2: 1.1e-4}, "noisy": {1: 9e-4, 3: 8e-4}}
-    for run, times in rounds.items():
+@pytest.mark.parametrize(("first", "second"), [("quiet", "noisy"), ("one run", "one run")])
+def test_a_lucky_old_time_does_not_outrank_the_kernel_that_beat_it(database, record, first, second):
+    for run, times in ((first, {1: 1e-4, 2: 1.1e-4}), (second, {1: 9e-4, 2: 9.5e-4, 3: 8e-4})):
         database.add([record(run=run, stage="final", knobs={"rows": r}, seconds=s) for r, s in times.items()])
     assert standing(database) == [3]
 

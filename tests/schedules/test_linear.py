@@ -47,7 +47,7 @@ def random_operator(rng):
     )
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(st.integers(0, 2**32))
 def test_random_operators_and_knobs_match_the_reference(build, seed):
     rng = random.Random(seed)

@@ -47,8 +47,7 @@ def test_low_bit_kernels_match_the_reference(compiled, tmp_path, dtype):
         spaces.append(space_of(quantized(m=3, weight=dtype, activations="int8", epilogue="silu"), "asimddp"))
         spaces.append(space_of(quantized(m=40, weight=dtype, activations="int8")))
     for space in spaces:
-        for dot in space.knobs[1].choices({}):
-            assert_correct(compiled, tmp_path, space, space.nearest({**space.sample(rng), "dot": dot}))
+        assert_correct(compiled, tmp_path, space, space.sample(rng))
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "int2"])

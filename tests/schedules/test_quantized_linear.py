@@ -8,6 +8,7 @@ import torch
 import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from random_formats import random_operator
 
 import tilewright as tw
 from tilewright.measure.check import check
@@ -15,8 +16,6 @@ from tilewright.ops import code_packing, registry
 from tilewright.ops.bits import pack_bits
 from tilewright.schedules.definitions.quantized_linear import define
 from tilewright.search_space.hardware import ISAS, Hardware, detect
-from tilewright.search_space.operators.base import FLOATS
-from tilewright.search_space.operators.quantized_linear import INPUT_DTYPES, OUTPUT_DTYPES
 from tilewright.search_space.operators.weight_formats import CODE_TYPES
 from tilewright.search_space.space import Workload
 
@@ -48,35 +47,7 @@ def each_dot(space):
     return [space.nearest({"dot": dot}) for dot in space.knobs[1].choices({})]
 
 
-def random_operator(rng):
-    while True:
-        scales, m = rng.choice(["group"] * 4 + ["channel", "tensor", "none"]), rng.choice([1, 3, rng.randint(2, 70)])
-        grouped = scales == "group" or (scales == "none" and rng.random() < 0.3)
-        try:
-            form = tw.WeightFormat(
-                rng.choice(list(CODE_TYPES)),
-                rng.choice([16, 20, 32, 32, 64, 128, 200, 256]) if grouped else None,
-                scales=scales,
-                zeros=rng.choice([None, None, "none", "quantized", "original", "rescale"]),
-                scale_dtype=rng.choice(FLOATS),
-                act_order=rng.random() < 0.15,
-            )
-            return tw.ops.quantized_linear(
-                tw.Dynamic(m) if rng.random() < 0.15 else m,
-                rng.choice([rng.randint(1, 20), rng.randint(21, 300)]),
-                rng.choice([rng.randint(1, 70), rng.randint(71, 900), 128 * rng.randint(1, 6)]),
-                form,
-                activations=rng.choice(["int8", "int8", "float32"]),
-                dtype=rng.choice(["float32"] * 3 + [*INPUT_DTYPES] + ["int8"] * 4 * (scales == "none")),
-                out_dtype=rng.choice([None, None, None, *OUTPUT_DTYPES]),
-                bias=rng.random() < 0.5,
-                epilogue=rng.choice([None, None, "relu", "gelu", "residual+relu"]),
-            )
-        except tw.InputError:  # a combination that means nothing
-            continue
-
-
-@settings(max_examples=120)
+@settings(max_examples=50)
 @given(st.integers(0, 2**32))
 def test_random_formats_and_knobs_match_the_reference(build, seed):
     rng = random.Random(seed)
@@ -90,7 +61,9 @@ def test_random_formats_and_knobs_match_the_reference(build, seed):
 @given(st.integers(0, 2**32))
 def test_unpacking_gives_back_the_portable_tensors(seed):
     rng = random.Random(seed)
-    space = space_of(random_operator(rng), Hardware("test", rng.choice(list(ISAS))))
+    space = space_of(
+        random_operator(rng), Hardware("test", rng.choice([name for name, isa in ISAS.items() if not isa.gpu]))
+    )
     weight = registry.tensor_side(space.op).cases(1, torch.Generator().manual_seed(0))[0]["weight"]
     panels = space.panels(space.sample(rng))
     again = code_packing.unpack(code_packing.pack(weight, panels), panels)

@@ -32,7 +32,7 @@ def test_counting_enumerating_and_sampling_agree():
 @settings(max_examples=60)
 @given(
     st.tuples(st.integers(0, 5000), st.integers(0, 5000), st.integers(0, 70000)),
-    st.sampled_from(list(ISAS)),
+    st.sampled_from([name for name, isa in ISAS.items() if not isa.gpu]),
     st.integers(1, 64),
 )
 def test_every_shape_has_candidates_whose_tile_fits_the_registers(shape, isa, threads):

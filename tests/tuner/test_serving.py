@@ -166,7 +166,7 @@ def test_a_damaged_bundle_is_refused(tuned, operators, tmp_path, damage, cause):
 def test_a_bundle_refuses_a_cpu_that_lacks_its_instructions(tuned, operators, tmp_path, monkeypatch):
     folder = tw.export(operators["decode"], tmp_path / "kernels", tuned)
     other = dataclasses.replace(detect(), isa=OTHER_ISA, extensions=())
-    monkeypatch.setattr("tilewright.serving.loading.detect", lambda: other)
+    monkeypatch.setattr("tilewright.search_space.hardware.detect", lambda: other)
     with pytest.raises(tw.Error, match=f"this CPU lacks {min(detect().vector.flags)}"):
         tw.load(operators["decode"], bundle=folder)
 

@@ -12,10 +12,10 @@ import torch
 
 import tilewright as tw
 from tilewright.measure import binaries, inputs, timing
-from tilewright.measure.bench import Bench, Rejected
+from tilewright.measure.bench import Bench, Built, Rejected
 from tilewright.measure.conditions import DISTRIBUTIONS, Conditions, is_cold
 from tilewright.measure.runner import _Problem
-from tilewright.measure.worker import Worker
+from tilewright.measure.worker import Failure, Worker
 from tilewright.ops import registry
 from tilewright.records import Database
 from tilewright.runtime import cache, toolchain
@@ -69,11 +69,11 @@ def test_faulty_candidates_are_recorded_and_never_win(db, tmp_path, monkeypatch)
         if int(library.stem) >= len(waiting):
             return built
         source, faulty = tmp_path / f"{library.stem}.c", library.with_suffix(".faulty.so")
-        entry = f'((int (*)())dlsym(dlopen("{built}", RTLD_NOW), "__tvm_ffi_main"))('
+        entry = f'((int (*)())dlsym(dlopen("{built.library}", RTLD_NOW), "__tvm_ffi_main"))('
         body = waiting[int(library.stem)][1].replace("real(", entry)
         source.write_text("#include <dlfcn.h>\n" + FAULTY % body)
         subprocess.run(["cc", "-shared", "-fPIC", source, "-o", faulty], check=True)
-        return faulty
+        return Built(faulty, "")
 
     # Candidates that need no scratch memory, since the wrapped kernel is not connected to the launcher.
     space = registry.space_of(Workload(OP, OP.m, detect(), 1))
@@ -133,9 +133,16 @@ def test_a_second_run_resumes_and_repeats_nothing(db, capsys):
 
 
 def test_what_is_no_candidates_fault_is_not_held_against_it(db, monkeypatch):
-    with pytest.raises(tw.TuningError, match="timeout"):
-        tune(OP, db, trials=1, timeout=1e-5)
     call, kills = Worker._exchange, ["time"]
+
+    def late(worker, request, *limits):
+        if request and request["method"] == "check":
+            raise Failure("timeout", "no answer")
+        return call(worker, request, *limits)
+
+    monkeypatch.setattr(Worker, "_exchange", late)
+    with pytest.raises(tw.TuningError, match="timeout"):
+        tune(OP, db, trials=1)
 
     def killed_once(worker, request, *limits):
         if request and request["method"] in kills:

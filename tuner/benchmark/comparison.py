@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from tilewright.benchmark import gpu_peers
 from tilewright.benchmark.passes import over
 from tilewright.benchmark.peers import PEERS
 from tilewright.measure import limits, timing
@@ -27,6 +28,7 @@ from tilewright.search_space.operators.base import Operator, identifying, one_of
 from tilewright.serving.loading import load
 
 OURS = "tilewright"
+PEER_NAMES = (*PEERS, *gpu_peers.NAMES)
 # Each contestant runs this long untimed first, so that the last one's threads have stopped spinning.
 _SETTLE_SECONDS = 0.012
 _SAMPLE_SECONDS = 0.006
@@ -35,7 +37,7 @@ _SAMPLE_SECONDS = 0.006
 @dataclass(frozen=True)
 class Comparison:
     """`samples` are seconds per layer. `at_peak` and `at_bandwidth` are the seconds that the layer's
-    arithmetic and its weights would take at the limits measured in the same rounds."""
+    arithmetic and its weights would take at the limits measured in the same rounds, and empty for a GPU."""
 
     samples: Mapping[str, Sequence[float]]
     errors: Mapping[str, float]
@@ -59,36 +61,40 @@ class Comparison:
         return {
             "weights": "cold" if self.cold else "warm",
             "seconds": statistics.median(ours),
-            **{f"over_{name}": self.speedup(name) if name in self.samples else None for name in PEERS},
+            **{f"over_{name}": self.speedup(name) if name in self.samples else None for name in PEER_NAMES},
             "fastest_peer": peer,
             "speedup": self.speedup(peer),
             "speedup_low": low,
             "speedup_high": high,
-            "peak_flops": self.flops / statistics.median(self.at_peak) if self.flops else None,
-            "share_of_peak": timing.ratio(self.at_peak, ours),
-            "bandwidth": self.bytes / statistics.median(self.at_bandwidth) if self.bytes else None,
-            "share_of_bandwidth": timing.ratio(self.at_bandwidth, ours) if self.cold else None,
+            "peak_flops": self.flops / statistics.median(self.at_peak) if self.flops and self.at_peak else None,
+            "share_of_peak": timing.ratio(self.at_peak, ours) if self.at_peak else None,
+            "bandwidth": self.bytes / statistics.median(self.at_bandwidth)
+            if self.bytes and self.at_bandwidth
+            else None,
+            "share_of_bandwidth": timing.ratio(self.at_bandwidth, ours) if self.cold and self.at_bandwidth else None,
             "error": self.errors[OURS],
             "peer_error": self.errors[peer],
         }
 
 
-def _first_output(result: Any) -> torch.Tensor:
+def _error(result: Any, expected: torch.Tensor) -> float:
+    """The largest, of the first output."""
     first = torch.as_tensor(tree_leaves(result)[0])
     first = read(first, "a result").values if is_sparse(first) else first
-    return torch.view_as_real(first) if first.is_complex() else first
+    gaps = gap((torch.view_as_real(first) if first.is_complex() else first).cpu(), expected)
+    return float(gaps.max()) if gaps.numel() else 0.0
 
 
 def for_people(figures: Mapping[str, Any]) -> dict[str, Any]:
-    bandwidth = figures["share_of_bandwidth"]
+    peak, bandwidth = figures["share_of_peak"], figures["share_of_bandwidth"]
     return {
         "name": figures["name"],
         "operator": describe(figures["operator"], figures["size"]),
         "weights": figures["weights"],
         "time": text.duration(figures["seconds"]),
-        **{name: text.times(figures[f"over_{name}"]) for name in PEERS},
+        **{name: text.times(figures[f"over_{name}"]) for name in PEER_NAMES},
         "over the fastest (quartiles)": "{speedup:.2f}× ({speedup_low:.2f}-{speedup_high:.2f})".format(**figures),
-        "of peak": f"{figures['share_of_peak']:.0%} of {(figures['peak_flops'] or 0) / 1e9:.0f} Gop/s",
+        "of peak": None if peak is None else f"{peak:.0%} of {(figures['peak_flops'] or 0) / 1e9:.0f} Gop/s",
         "of bandwidth": bandwidth and f"{bandwidth:.0%} of {figures['bandwidth'] / 1e9:.0f} GB/s",
         "error (peer's)": "{error:.1e} ({peer_error:.1e})".format(**figures),
     }
@@ -101,14 +107,17 @@ def bench(
     peers: Sequence[str],
     weights: str,
     rounds: int,
+    target: str = "cpu",
 ) -> Iterator[dict[str, Any]]:
     """The figures of each operator at each of its sizes. torch is always among the peers."""
-    peers = list(dict.fromkeys(["torch", *(one_of("a peer", peer, PEERS) for peer in peers)]))
+    peers = list(dict.fromkeys(["torch", *(one_of("a peer", peer, PEER_NAMES) for peer in peers)]))
     one_of("weights", weights, WEIGHTS)
     torch.set_num_threads(thread_count(threads))
-    for name, kernel in [(name, load(op, db)) for name, op in named]:
+    for name, kernel in [(name, load(op, db, target=target)) for name, op in named]:
         for size in kernel.op.sizes:
-            figures = compare(kernel, size, peers, is_cold(kernel.op, size, weights), rounds).figures()
+            figures = compare(
+                kernel, size, peers, is_cold(kernel.op, size, weights, kernel.target == "cuda"), rounds
+            ).figures()
             yield {"name": name, "operator": identifying(kernel.op.to_dict()), "size": size, **figures}
 
 
@@ -117,13 +126,20 @@ def compare(kernel: Kernel, size: int, peers: Sequence[str], cold: bool, rounds:
     """The kernel goes through its public call, and torch's thread count applies to all."""
     op, hardware, side = kernel.op, detect(), registry.tensor_side(kernel.op)
     constants, variables, expected = side.showcase(size, torch.Generator().manual_seed(0))
+    if kernel.target == "cuda":
+        with gpu_peers.contestants(kernel, size, constants, variables, peers, cold) as (ours, others):
+            every = {OURS: ours, **others}
+            turns = timing.clocked_rounds([each.time for each in every.values()])
+            samples = dict(zip(every, zip(*(next(turns) for _ in range(rounds)), strict=True), strict=True))
+        errors = {name: _error(each.result, expected) for name, each in every.items()}
+        return Comparison(samples, errors, (), (), op.flops(size), constant_bytes(op), cold)
     count = timing.cold_copies(constant_bytes(op), hardware) if cold else 1
     # The copies differ, or ONNX Runtime would keep only one. The last is the one with a reference.
     copies = [side.variant(constants, number) for number in reversed(range(count))]
 
     passes = {OURS: over([kernel.bind(**copy) for copy in copies], *variables.values())}
-    passes |= {name: call for name in peers if (call := PEERS[name](op, copies, variables))}
-    differences = {name: gap(_first_output(call()), expected) for name, call in passes.items()}
+    passes |= {name: call for name in peers if name in PEERS and (call := PEERS[name](op, copies, variables))}
+    errors = {name: _error(call(), expected) for name, call in passes.items()}
     arithmetic, reads = limits.probes(hardware, op.arithmetic)
     calls = [*passes.values(), arithmetic.call, *(probe.call for probe in reads if cold or probe is reads[0])]
 
@@ -132,7 +148,7 @@ def compare(kernel: Kernel, size: int, peers: Sequence[str], cold: bool, rounds:
     peak, fetch = columns[len(passes)], min(columns[len(passes) + 1 :], key=statistics.median)
     return Comparison(
         samples={name: [seconds / count for seconds in column] for name, column in zip(passes, columns, strict=False)},
-        errors={name: float(error.max()) if error.numel() else 0.0 for name, error in differences.items()},
+        errors=errors,
         at_peak=[seconds * op.flops(size) / arithmetic.amount for seconds in peak],
         at_bandwidth=[seconds * constant_bytes(op) / reads[0].amount for seconds in fetch],
         flops=op.flops(size),

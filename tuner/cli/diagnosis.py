@@ -12,12 +12,13 @@ from tilewright.measure.bench import Rejected, open_bench
 from tilewright.measure.conditions import Conditions
 from tilewright.ops import registry
 from tilewright.records import text
-from tilewright.runtime import cache, toolchain
+from tilewright.runtime import cache, nvcc, targets, toolchain
 from tilewright.search_space.hardware import KIB, detect
 from tilewright.search_space.space import Workload
 
 
-def run() -> None:
+def run(target: str) -> None:
+    targets.checked(target)
     _show("python", platform.python_version())
     for name, version in binaries.versions().items():
         _show(name, version)
@@ -30,8 +31,11 @@ def run() -> None:
     _show("c compiler", shlex.join(toolchain.compiler()))
     with pool.workers() as workers:
         workers.start(builders=1)
-        threads = pool.thread_count(None)
-        _show("torch threads", threads)
+        _show("torch threads", pool.thread_count(None))
+        hardware, threads = workers.hardware(target), pool.thread_count(None, target)
+        if hardware.gpu:
+            _show("gpu", f"{hardware.model}, {hardware.isa}, {hardware.cores} multiprocessors")
+            _show("nvcc", nvcc.compiler())
         op = ops.linear(64, 100, 200, bias=True, epilogue="gelu")
         space = registry.space_of(Workload(op, 64, hardware, threads))
         with open_bench(workers, space, Conditions()) as bench:
@@ -39,8 +43,8 @@ def run() -> None:
                 _show("test kernel", f"built and checked, largest error {bench.check(space.analytic_best):.1e}")
             except Rejected as rejected:
                 raise TuningError(f"the test kernel failed with {rejected.status}: {rejected.log}") from None
-            peak, bandwidth = bench.limits()
-    _show("measured limits", f"{peak / 1e9:.0f} GFLOP/s in float32, {bandwidth / 1e9:.0f} GB/s read")
+            if limits := bench.limits():
+                _show("measured limits", f"{limits[0] / 1e9:.0f} GFLOP/s in float32, {limits[1] / 1e9:.0f} GB/s read")
 
 
 def _show(name: str, value: object) -> None:

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from tilewright.cli import models, records
-from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Ray, Target, Threads, Weights, grouped
+from tilewright.cli import models, packs, records
+from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Ray, Target, Threads, Weights, Where, grouped
 from tilewright.errors import Error, InputError
 from tilewright.records import output, text
 
@@ -39,12 +39,16 @@ def tune(
     weights: Weights = "auto",
     timeout: Annotated[float | None, Option(help="Seconds after which a candidate counts as hung.")] = None,
     ray: Ray = None,
+    where: Where = "cpu",
+    pack: Annotated[Path | None, Option(metavar="DIR", help="Measure nothing, and write the candidates here.")] = None,
 ) -> None:
     """Tune operators. A second run resumes the first."""
     from tilewright.search import display, tuning
     from tilewright.search.options import Options
 
-    options = Options(trials, time_limit, threads, seed, inputs, weights, timeout, progress=True, ray=ray)
+    options = Options(trials, time_limit, threads, seed, inputs, weights, timeout, progress=True, ray=ray, target=where)
+    if pack is not None:
+        return packs.write(target.operators(), pack, db, options)
     try:
         results = tuning.tune_named(target.operators(), db, options)
     except KeyboardInterrupt:
@@ -53,6 +57,7 @@ def tune(
 
 
 app.command("tune-model")(models.tune_model)
+app.command()(packs.measure)
 
 
 @app.command()
@@ -63,16 +68,17 @@ def bench(
     threads: Threads = None,
     peers: Annotated[
         str, Option(help="Any of these, and inductor.")
-    ] = "torch,mkl,onednn,onnxruntime,fbgemm,onnxruntime_dynamic,torch_bsr,torch_dense,scipy",
+    ] = "torch,mkl,onednn,onnxruntime,fbgemm,onnxruntime_dynamic,torch_bsr,torch_dense,scipy,torch_int4,bitblas",
     rounds: Annotated[int, Option(min=2)] = 30,
     weights: Weights = "auto",
     output_format: OutputFormat = Format.table,
+    where: Where = "cpu",
 ) -> None:
     """Time tuned kernels beside other libraries. With no target, all that the database has."""
-    named = target.operators(db)
+    named = target.operators(db, where)
     from tilewright.benchmark import comparison
 
-    rows = comparison.bench(named, db, threads, [peer.strip() for peer in peers.split(",")], weights, rounds)
+    rows = comparison.bench(named, db, threads, [peer.strip() for peer in peers.split(",")], weights, rounds, where)
     output.write(rows, output_format, comparison.for_people)
 
 
@@ -83,21 +89,22 @@ def export(
     folder: Annotated[Path, Option("--output", "-o", help="The bundle's folder.")] = Path("kernels"),
     db: Db = DEFAULT_DB,
     threads: Threads = None,
+    where: Where = "cpu",
 ) -> None:
     """Write a bundle for hosts with no compiler. With no target, all that the database has."""
     from tilewright.serving import exporting
 
-    ops = {op: None for _, op in target.operators(db)}
-    exporting.export(list(ops), folder, db, threads=threads)
+    ops = {op: None for _, op in target.operators(db, where)}
+    exporting.export(list(ops), folder, db, threads=threads, target=where)
     print(f"{text.printable(folder)}: {text.count(len(ops), 'operator')} exported")
 
 
 @app.command()
-def doctor() -> None:
+def doctor(where: Where = "cpu") -> None:
     """Show what was detected, and build and check one kernel."""
     from tilewright.cli import diagnosis
 
-    diagnosis.run()
+    diagnosis.run(where)
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tilewright.cli.options import DEFAULT_DB, Db, Ray, Threads
+from tilewright.cli.options import DEFAULT_DB, Db, Ray, Threads, Where
 from tilewright.errors import Error, InputError
 
 _LENGTHS = "16,128"
@@ -26,6 +26,7 @@ def tune_model(
     threads: Threads = None,
     seed: int = 0,
     ray: Ray = None,
+    where: Where = "cpu",
 ) -> None:
     """Tune a whole model for tilewright.compile. A second run resumes the first."""
     batches, lengths = _sizes("--batch", batch), _sizes("--length", length)
@@ -33,13 +34,15 @@ def tune_model(
         raise InputError("--group-size needs --quantize")
     from tilewright.search.options import Options
 
-    options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray)
+    options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray, target=where)
     import torch
 
     from tilewright.frontend import checkpoint_files, checkpoints, hugging_face, quantizing, tuning
+    from tilewright.runtime import gpu, targets
     from tilewright.search_space.operators.base import FLOATS, one_of
     from tilewright.workloads.fields import dtype_name
 
+    device = gpu.device() if targets.is_gpu(where) else None
     path, wanted = Path(model), dtype and one_of("--dtype", dtype_name(dtype), FLOATS)
     if path.suffix.lower() == ".pt2" or path.is_file():
         if dtype or quantize or activations:
@@ -57,6 +60,9 @@ def tune_model(
         args, kwargs = (), hugging_face.example_inputs(module, (lengths or _sizes("", _LENGTHS)).sizes[-1])
         if lengths is None and "input_ids" in kwargs and kwargs["input_ids"].shape[1] >= _sizes("", _LENGTHS).sizes[-1]:
             lengths = _sizes("", _LENGTHS)
+    if device:
+        module = module.to(device)
+        args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda each: each.to(device), (args, kwargs))
     try:
         result = tuning.tuned(module, args, kwargs, db, batches, lengths, None, options)
     except KeyboardInterrupt:

@@ -29,6 +29,7 @@ DEFAULT_DB = Path("tuning.db")
 Threads = Annotated[int | None, Option(help="Default: torch's thread count.")]
 Weights = Annotated[str, Option(help="Time on cold or warm weights; auto is cold where fetching them decides.")]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Build and measure on this Ray cluster.")]
+Where = Annotated[str, Option("--target", help="cpu, or cuda for a GPU. A pack also takes cuda:sm_80 or cuda:sm_90.")]
 OutputFormat = Annotated[Format, Option("--format")]
 
 
@@ -106,7 +107,7 @@ class Target:
     transpose: Annotated[bool, Option("--transpose", help="Multiply by the matrix's transpose.")] = False
     name: Annotated[str | None, Option(help="A name for the records.")] = None
 
-    def operators(self, db: Path | None = None) -> "list[tuple[str | None, Operator]]":
+    def operators(self, db: Path | None = None, where: str = "cpu") -> "list[tuple[str | None, Operator]]":
         """With no target, every operator that `db` has tuned for this machine."""
         from tilewright.workloads import fields, files
 
@@ -130,6 +131,6 @@ class Target:
             raise InputError("name an operator, as in: tune linear --m 128 --n 1536 --k 384, or a workload file")
         from tilewright.serving.selection import tuned_here
 
-        if not (found := tuned_here(db)):
+        if not (found := tuned_here(db, where)):
             raise NotTuned(f"{db} has nothing tuned for this machine")
         return found

@@ -56,7 +56,7 @@ def _shape(given: str) -> dict[str, int]:
 
 
 def _row(record: Record) -> dict[str, Any]:
-    behind = registry.versions_behind(record.operator["family"], record.knobs_version)
+    behind = registry.versions_behind(record)
     return {**views.record_row(record), "stale": behind > 0, "newer": behind < 0}
 
 
@@ -99,7 +99,7 @@ def show(
     form: OutputFormat = Format.table,
     definition: Annotated[bool, Option("--definition", help="Add the operator's TE definition.")] = False,
     tir: Annotated[bool, Option("--tir", help="Add the kernel's TIR.")] = False,
-    asm: Annotated[bool, Option("--asm", help="Add the kernel's assembly.")] = False,
+    asm: Annotated[bool, Option("--asm", help="Add the kernel's assembly, or its CUDA source.")] = False,
     reproduce: Annotated[bool, Option("--reproduce", help="Build, check and time it again.")] = False,
 ) -> None:
     """One record in full. With no id, the one best record that the filters leave."""

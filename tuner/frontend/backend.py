@@ -13,7 +13,7 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch.fx import GraphModule
 
 from tilewright.errors import InputError
-from tilewright.frontend.catalog import Catalog, Settings
+from tilewright.frontend.catalog import Catalog, Settings, chooser
 from tilewright.frontend.graphs.layers import layer_of
 from tilewright.frontend.served import Choose, ServedGraph
 from tilewright.frontend.sparse.steps import SparseStep
@@ -31,6 +31,7 @@ class Backend:
     """
 
     __name__ = "tilewright"
+    waits = False  # for each step on a GPU, so that its time is known
 
     def __init__(self, settings: Settings, warns: bool) -> None:
         self.settings, self._warns = settings, warns
@@ -49,7 +50,7 @@ class Backend:
         return compiled
 
     def chooser(self) -> Choose:
-        return Catalog(self.settings).call_for
+        return chooser(self.settings)
 
     def sparse_kernel(self, op: SparseOperator) -> Any:
         return Catalog(self.settings).sparse_kernel(op)
@@ -79,7 +80,9 @@ class Backend:
     def _served(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         metadata: Any = torch._guards.TracingContext.get().fw_metadata
         weights = set(metadata.static_input_indices)
-        self.graphs.append(ServedGraph(module, weights, self.chooser, self.settings.release_weights, self._report))
+        self.graphs.append(
+            ServedGraph(module, weights, self.chooser, self.settings.release_weights, self._report, self.waits)
+        )
         return self.graphs[-1]
 
     def _report(self, graph: ServedGraph) -> None:

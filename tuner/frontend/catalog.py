@@ -5,18 +5,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch.fx import Node
 
-from tilewright.errors import InputError, NotTuned, TuningError
+from tilewright.errors import Error, InputError, NotTuned, TuningError
 from tilewright.frontend.graphs.assembly import Call
 from tilewright.frontend.graphs.grouping import Group
 from tilewright.frontend.graphs.layers import Layer, QuantizedLayer
-from tilewright.frontend.graphs.layouts import NO_KERNEL, Extent, expression, hint, value
+from tilewright.frontend.graphs.layouts import NO_KERNEL, Extent, expression, hint, target_of, value
 from tilewright.frontend.graphs.templates import Template
 from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
@@ -24,6 +24,7 @@ from tilewright.records import text
 from tilewright.records.connection import path_of
 from tilewright.records.store import Store
 from tilewright.runtime import bundle as bundles
+from tilewright.runtime import targets
 from tilewright.runtime.kernel import Kernel
 from tilewright.search_space.operators.base import Dynamic, Operator, flag
 from tilewright.search_space.operators.sparse import SparseOperator, Spmm
@@ -58,20 +59,20 @@ class Settings:
         settings.operators()  # so that a damaged file is named now, and not in a request
         return settings
 
-    def operators(self) -> list[Mapping[str, Any]]:
+    def operators(self, target: str = "cpu") -> list[Mapping[str, Any]]:
         if self.bundle:
             return [entry.operator for entry in bundles.read(self.bundle)]
         if not (self.db and self.db.exists()):
             return []
         with Store(self.db) as database:
-            return list(database.operators(selection.host_key()))
+            return list(database.operators(selection.host_key(target)))
 
 
 class Catalog:
     """What the database or the bundle held when it was made."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._operators = settings, settings.operators()
+    def __init__(self, settings: Settings, target: str = "cpu") -> None:
+        self._settings, self._target, self._operators = settings, target, settings.operators(target)
         self._load = functools.cache(self._loaded)
         self._templates = [(fields, Template.parse(fields)) for fields in self._operators if "layouts" in fields]
         self._layers = functools.cache(self._layer_operators)
@@ -93,7 +94,7 @@ class Catalog:
                 reason = kernel
                 continue
             # A low-bit layer has no float weight for torch to be faster on.
-            released = self._settings.release_weights and isinstance(node.target, Layer)
+            released = self._settings.release_weights and isinstance(node.target, Layer) and self._target == "cpu"
             margin = math.inf if isinstance(node.target, QuantizedLayer) else _RELEASED_MARGIN if released else 1
             slower = _slower(kernel, math.prod(map(hint, sizes)), margin)
             return slower or Call(kernel, sizes)
@@ -140,14 +141,28 @@ class Catalog:
     def _loaded(self, op: Operator) -> Kernel | str:
         settings = self._settings
         try:
-            return loading.load(op, settings.db, bundle=settings.bundle, threads=settings.threads)
+            return loading.load(op, settings.db, bundle=settings.bundle, threads=settings.threads, target=self._target)
         except (NotTuned, TuningError) as error:
             return str(error).removesuffix("; tune it, or pass fallback=True")
 
 
+def chooser(settings: Settings) -> Callable[[Node], Call | str]:
+    """For one graph, whose steps may be on the CPU or on a GPU."""
+
+    @functools.cache
+    def catalog(target: str) -> Catalog | str:
+        try:
+            targets.here(target)
+        except Error as error:
+            return str(error)
+        return Catalog(settings, target)
+
+    return lambda node: found if isinstance(found := catalog(target_of(node)), str) else found.call_for(node)
+
+
 def _slower(kernel: Kernel, size: int, margin: float = 1) -> str | None:
     timing = kernel._variant(size).timing
-    if timing and timing[0] > margin * timing[1] + _CALL_SECONDS:
+    if timing and timing[0] > margin * timing[1] + _CALL_SECONDS * (kernel.target == "cpu"):
         return f"torch was faster in tuning: {text.duration(timing[1])} against {text.duration(timing[0])}"
     return None
 

@@ -122,11 +122,11 @@ class Forward:
         """A copy must run on the copy's weights."""
         return _restored, (self.owner, self.function, self.backend.settings)
 
-    def tuned_operators(self) -> Any:
+    def tuned_operators(self, target: str | None) -> Any:
         """For `tilewright.export`."""
         from tilewright.frontend import exporting
 
-        return exporting.operators_of(self.owner, self.backend)
+        return exporting.operators_of(self.owner, self.backend, target)
 
 
 def _restored(owner: torch.nn.Module | None, function: Any, settings: Settings) -> Forward:

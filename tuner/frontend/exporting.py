@@ -10,29 +10,35 @@ import torch
 from tilewright.errors import InputError, NotTuned
 from tilewright.frontend.backend import Backend
 from tilewright.frontend.quantized_linear import QuantizedLinear
+from tilewright.frontend.requests import target_of
 from tilewright.measure.pool import thread_count
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.serving import selection
 
 
-def operators_of(model: torch.nn.Module | None, backend: Backend) -> tuple[list[Operator], Path, int]:
-    """Those that it has run and those that it may yet, such as a decoding step's. Then its database and threads."""
-    db, threads = backend.settings.db, thread_count(backend.settings.threads)
+def operators_of(
+    model: torch.nn.Module | None, backend: Backend, target: str | None
+) -> tuple[list[Operator], Path, int, str]:
+    """Those that it has run and those that it may yet, such as a decoding step's. Then its database, threads and
+    target."""
+    kernels = [step.call.kernel for graph in backend.graphs for step in graph.steps() if step.call]
+    kernels += [step.kernel for step in backend.sparse_steps if step.kernel]
+    target = target or ("cuda" if any(kernel.target == "cuda" for kernel in kernels) else target_of(model, (), None))
+    db, threads = backend.settings.db, thread_count(backend.settings.threads, target)
     if db is None:
         raise InputError(f"the model runs from the bundle {backend.settings.bundle}; copy that folder")
-    found = [step.call.kernel.op for graph in backend.graphs for step in graph.steps() if step.call]
-    found += [step.kernel.op for step in backend.sparse_steps if step.kernel]
-    for _, op in selection.tuned_here(db) if db.exists() else ():
+    found = [kernel.op for kernel in kernels if target.startswith(kernel.target)]
+    for _, op in selection.tuned_here(db, target) if db.exists() else ():
         if _may_use(model, op):
             try:
-                selection.select(op, db, threads, fallback=False)
+                selection.select(op, db, threads, False, target)
             except NotTuned:  # some of its sizes are missing
                 continue
             found.append(op)
     if not found:
         raise NotTuned(f"{db} has no kernel for this model; run tilewright.tune_model first")
-    return found, db, threads
+    return found, db, threads, target
 
 
 def _may_use(model: torch.nn.Module | None, op: Any) -> bool:

@@ -13,7 +13,7 @@ from tilewright.frontend import compiled, profiling
 from tilewright.frontend.backend import Backend
 from tilewright.frontend.catalog import Settings
 from tilewright.frontend.graphs.assembly import Call
-from tilewright.frontend.graphs.layouts import hint
+from tilewright.frontend.graphs.layouts import hint, target_of
 from tilewright.frontend.served import Choose
 from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.serving import loading
@@ -38,7 +38,7 @@ class Defaults(Backend):
             _, make, sizes = profiling.identified(node)
             if isinstance(make, str):
                 return make
-            return Call(self._default(make([tuple(max(hint(size), 2) for size in sizes)])), sizes)
+            return Call(self._default(make([tuple(max(hint(size), 2) for size in sizes)]), target_of(node)), sizes)
 
         return choose
 

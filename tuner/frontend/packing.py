@@ -19,6 +19,7 @@ import torch
 from tilewright.frontend import releasing
 from tilewright.frontend.graphs.layers import Arguments, Layer, Source
 from tilewright.frontend.graphs.layouts import Unsupported
+from tilewright.ops import memory
 from tilewright.runtime.kernel import Kernel, pack
 
 _VERSION = operator.attrgetter("_version")
@@ -34,6 +35,7 @@ class _Weight:
 class Constants:
     """Those of one graph for one instance of the model."""
 
+    tensors: list[torch.Tensor]
     addresses: array[int]
     stamp: Any
     statistics: torch.Tensor | None
@@ -45,10 +47,10 @@ _lock = threading.RLock()
 
 
 class Packer:
-    def __init__(self, layers: Sequence[tuple[Layer, Kernel]], release: bool) -> None:
+    def __init__(self, layers: Sequence[tuple[Layer, Kernel, torch.device | None]], release: bool) -> None:
         self._layers, self._release = layers, release
-        self._places = sorted({source.place for layer, _ in layers for source in layer.sources})
-        self._statistics = [source for layer, _ in layers for source in layer.statistics]
+        self._places = sorted({source.place for layer, *_ in layers for source in layer.sources})
+        self._statistics = [source for layer, *_ in layers for source in layer.statistics]
         self._known: dict[tuple[int, ...], Constants] = {}
 
     def constants(self, arguments: Arguments) -> Constants:
@@ -69,23 +71,22 @@ class Packer:
         return found.statistics is None or torch.equal(found.statistics, _bytes(self._statistics, arguments))
 
     def _packed(self, arguments: Arguments, tensors: list[torch.Tensor], identity: tuple[int, ...]) -> Constants:
-        known, addresses = self._known, array("q")
+        known, packed = self._known, list[torch.Tensor]()
         kept: list[Any] = [weakref.ref(tensor, lambda _: known.pop(identity, None)) for tensor in tensors]
         if self._release:
             # A weight is in memory twice while it is packed. The largest go first, while the rest are still on disk.
-            by_size = sorted(self._layers, key=lambda pair: -pair[1].op.constants[0].bytes_at(0))
-            kept += [self._weight(layer, kernel, arguments) for layer, kernel in by_size]
-        for layer, kernel in self._layers:
-            kept.append(weight := self._weight(layer, kernel, arguments))
-            addresses.append(weight.packed.data_ptr())
+            by_size = sorted(self._layers, key=lambda each: -each[1].op.constants[0].bytes_at(0))
+            kept += [self._weight(*each, arguments) for each in by_size]
+        for layer, kernel, device in self._layers:
+            kept.append(weight := self._weight(layer, kernel, device, arguments))
+            packed.append(weight.packed)
             if layer.op.bias:  # every kernel takes it as it is
-                kept.append(bias := layer.bias(arguments))
-                addresses.append(bias.data_ptr())
+                packed.append(memory.moved(layer.bias(arguments), device))
         kept += [tensor.untyped_storage() for tensor in tensors]
         statistics = _bytes(self._statistics, arguments) if self._statistics else None
-        return Constants(addresses, _stamp(tensors), statistics, kept)
+        return Constants(packed, array("q", map(torch.Tensor.data_ptr, packed)), _stamp(tensors), statistics, kept)
 
-    def _weight(self, layer: Layer, kernel: Kernel, arguments: Arguments) -> _Weight:
+    def _weight(self, layer: Layer, kernel: Kernel, device: torch.device | None, arguments: Arguments) -> _Weight:
         """Tied layers, and the graphs of one model, share it."""
         tensors = [arguments[source.place] for source in layer.weight_sources]
 
@@ -97,6 +98,7 @@ class Packer:
             norm = layer.statistics and (layer.norm.eps, _bytes(layer.statistics, arguments).numpy().tobytes())  # type: ignore[attr-defined]
             return (
                 layer.op.family,
+                device,
                 str(sorted(kernel._layout.items())),
                 layer.op.arithmetic,
                 views,
@@ -110,10 +112,10 @@ class Packer:
                 "weight": layer.weight(arguments),
                 **({"bias": layer.bias(arguments)} if layer.op.bias else {}),
             }
-            packed = pack(kernel.op, constants, kernel._layout)[0]
+            packed = pack(kernel.op, constants, kernel._layout, device)[0]
             del constants
             if self._release:
-                releasing.release(layer.originals(arguments))
+                releasing.release(tensor for tensor in layer.originals(arguments) if tensor.is_cpu)
             found = _weights[key()] = _Weight(packed, [tensor.untyped_storage() for tensor in tensors])
         return found
 

@@ -17,7 +17,7 @@ from tilewright.frontend.backend import Backend
 from tilewright.frontend.catalog import Settings
 from tilewright.frontend.graphs.grouping import Group
 from tilewright.frontend.graphs.layers import Layer
-from tilewright.frontend.graphs.layouts import NO_KERNEL, Extent, hint, module_of, value
+from tilewright.frontend.graphs.layouts import NO_KERNEL, Extent, hint, module_of, target_of, value
 from tilewright.frontend.graphs.numbers import Numbers
 from tilewright.frontend.graphs.templates import Point, Template
 from tilewright.frontend.served import Choose, ServedGraph, description
@@ -36,6 +36,7 @@ class Site:
 
     make: Callable[[Sequence[Point]], Operator] | str  # or why it cannot be tuned
     text: str
+    target: str = "cpu"
     modules: dict[str, None] = field(default_factory=dict)
     calls: Counter[Point] = field(default_factory=Counter)
     seconds: float = 0
@@ -56,6 +57,8 @@ class Site:
 
 class Profiler(Backend):
     """It notes calls only while `counting` is set."""
+
+    waits = True
 
     def __init__(self) -> None:
         super().__init__(Settings(None, None, None, False), warns=False)
@@ -109,7 +112,7 @@ class Profiler(Backend):
         for node in (step.node for step in graph.steps()):
             with torch.inference_mode(False):
                 key, make, sizes = identified(node)
-            site = self.sites.setdefault(key, Site(make, description(node)))
+            site = self.sites.setdefault((key, target_of(node)), Site(make, description(node), target_of(node)))
             site.modules[module_of(node)] = None
             found.append((site, numbers.place(*sizes), len(sizes)))
         return [numbers.function(), found]

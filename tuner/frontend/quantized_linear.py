@@ -18,7 +18,7 @@ from tilewright.errors import Error, InputError
 from tilewright.ops import code_packing, registry
 from tilewright.ops.expecting import expect
 from tilewright.ops.quantized_weight import QuantizedWeight, checked_weight
-from tilewright.runtime import dlpack
+from tilewright.runtime import dlpack, gpu
 from tilewright.runtime.kernel import Kernel, Layer, pack
 from tilewright.search_space.cpu.code_panels import CodePanels
 from tilewright.search_space.operators.base import FLOATS, Dynamic
@@ -41,7 +41,8 @@ class _Bound:
 
 class QuantizedLinear(torch.nn.Module):
     """y = epilogue(x·Wᵀ + bias), for inference. Tune its `op` before the first call, which loads the
-    kernel and packs the weight. From then on it holds the packed weight alone.
+    kernel and packs the weight. From then on it holds the packed weight alone. An input on a GPU gets a
+    packed copy there.
 
     Its state dict has the portable layout, whichever kernel it runs on.
 
@@ -99,15 +100,17 @@ class QuantizedLinear(torch.nn.Module):
         return self._run(x, residual)
 
     def _run(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
-        state = self._state
-        layer = (state if isinstance(state, _Bound) else self._bind()).layer
+        if gpu.holds(x):
+            layer = self._on_gpus.get(x.device) or self._bind_on(x.device)
+        else:
+            layer = (state if isinstance(state := self._state, _Bound) else self._bind()).layer
         return layer(x) if residual is None else layer(x, residual)
 
     def extra_repr(self) -> str:
         return str(self.op).partition("(")[2].removesuffix(")")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_state": self.weight, "_compiled_call_impl": None}
+        return {**vars(self), "_state": self.weight, "_on_gpus": {}, "_compiled_call_impl": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -115,6 +118,7 @@ class QuantizedLinear(torch.nn.Module):
 
     def _renew_handle(self) -> None:
         """In a graph, this tensor stands for the module and its present weight."""
+        self._on_gpus: dict[torch.device, Layer] = {}
         self._described, number = json.dumps(self.op.to_dict()), secrets.randbits(63)
         with torch.inference_mode(False):
             self._handle = torch.tensor(number, device="cpu")
@@ -130,6 +134,16 @@ class QuantizedLinear(torch.nn.Module):
                 packed = pack(self.op, constants, kernel._layout)
                 self._state = state = _Bound(kernel, packed[0], kernel._layer(packed))
             return state
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _bind_on(self, device: torch.device) -> Layer:
+        dlpack.refuse_tracing()
+        with _BINDING, torch.device("cpu"):
+            if device not in self._on_gpus:
+                kernel = load(self.op, **self._source, target="cuda")
+                constants = {"weight": self.weight, **({} if self._bias is None else {"bias": self._bias})}
+                self._on_gpus[device] = kernel._layer(pack(self.op, constants, kernel._layout, device))
+            return self._on_gpus[device]
 
     def _unbind(self) -> QuantizedWeight:
         """Go back to holding the portable weight, and return that."""

@@ -12,6 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tilewright.errors import InputError
+from tilewright.runtime import gpu
 from tilewright.search_space.operators.base import Dynamic, whole_number
 
 # A request to a language model counts as a prefill and this many steps.
@@ -69,6 +70,12 @@ def _sizes(name: str, sizes: Any) -> Sequence[int | None]:
     return sizes.sizes if isinstance(sizes, Dynamic) else [whole_number(name, sizes, lowest=1)]
 
 
+def target_of(model: Any, args: Any, kwargs: Any) -> str:
+    """cuda if any of its weights or inputs is on a GPU."""
+    weights = list(model.parameters()) if isinstance(model, torch.nn.Module) else []
+    return "cuda" if any(map(gpu.holds, pytree.tree_leaves((weights, example_call(args, kwargs))))) else "cpu"
+
+
 def copied(item: Any) -> Any:
     """The model may change its inputs."""
     return pytree.tree_map_only(torch.Tensor, torch.clone, item)
@@ -85,7 +92,7 @@ def _resized(call: Any, sizes: Sequence[int | None]) -> Any:
 
         def resized(tensor: torch.Tensor, axis: int = axis, size: int = size, old: int = first.shape[axis]) -> Any:
             agrees = tensor.ndim > axis and tensor.shape[axis] == old > 0
-            return tensor.index_select(axis, torch.arange(size) % old) if agrees else tensor
+            return tensor.index_select(axis, torch.arange(size, device=tensor.device) % old) if agrees else tensor
 
         call = pytree.tree_map_only(torch.Tensor, resized, call)
     return call

@@ -72,7 +72,9 @@ class ServedGraph:
         chooser: Callable[[], Choose],
         release: bool,
         report: Callable[[ServedGraph], None],
+        waits: bool,
     ) -> None:
+        self._waits = waits
         self._eager, self._chooser, self._release, self._report = module.forward, chooser, release, report
         self._first_weight = min(weights, default=None)
         self._assembly: Assembly | None = None
@@ -101,7 +103,9 @@ class ServedGraph:
         values = array("q", numbers)
         with tape.arena(numbers[assembly.arena_size]) as arena:
             addresses = values.buffer_info()[0], constants.addresses.buffer_info()[0], arena
-            results = assembly.run(arguments, tape.Frame(numbers, *addresses, assembly.seconds.buffer_info()[0]))
+            results = assembly.run(
+                arguments, tape.Frame(numbers, constants.tensors, *addresses, assembly.seconds.buffer_info()[0])
+            )
         self.calls += 1
         return results
 
@@ -127,11 +131,11 @@ class ServedGraph:
         choices = {node: choose(node) for node in filter(is_step, module.graph.nodes)}
         calls = {node: choice for node, choice in choices.items() if isinstance(choice, Call)}
         try:
-            assembly = Assembly(module, calls)
+            assembly = Assembly(module, calls, self._waits)
         except Unsupported as reason:
             self.module, self.refusal = None, str(reason)
             return
-        layers: Any = [(node.target, calls[node].kernel) for node in assembly.layers]
+        layers: Any = [(node.target, calls[node].kernel, layouts.gpu_of(node)) for node in assembly.layers]
         self._packer, self._choices = Packer(layers, self._release), choices
         self._assembly = assembly
 

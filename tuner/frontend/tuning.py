@@ -22,7 +22,7 @@ from tilewright.records.connection import path_of
 from tilewright.search import budget, display
 from tilewright.search.options import Options, Result
 from tilewright.search.session import Job
-from tilewright.search.tuning import open_session
+from tilewright.search.tuning import open_session, refuse_unsupported
 from tilewright.search_space.operators.base import Dynamic, Operator
 
 
@@ -55,7 +55,8 @@ def tune_model(
     progress: bool = True,
     ray: str | None = None,
 ) -> ModelResult:
-    """Tune the operators of `model(*args, **kwargs)` for `tilewright.compile`. A second run resumes.
+    """Tune the operators of `model(*args, **kwargs)` for `tilewright.compile`. A second run resumes. A model
+    on a GPU is tuned for that.
 
     Args:
         time_limit: Seconds for the whole call. Tracing counts, but is not cut short.
@@ -65,7 +66,18 @@ def tune_model(
         trials: The most for each operator and size.
         ray: A Ray cluster's address, as for `tune`. The model is traced here.
     """
-    options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress, ray)
+    options = Options(
+        trials,
+        time_limit,
+        threads,
+        seed,
+        "normal",
+        "auto",
+        None,
+        progress,
+        ray,
+        requests.target_of(model, args, kwargs),
+    )
     result = tuned(model, args, kwargs, db, batch, length, generate, options)
     if progress:
         print_summary(result, stderr=True)
@@ -85,14 +97,17 @@ def tuned(
     deadline, db = options.deadline(), path_of("db", db)
     todo = list(requests.requests(model, args, kwargs, batch, length, generate))
     with open_session(db, options, deadline) as session:
-        sites = _profiled(model, todo, torch.get_num_threads() if options.ray else session.threads)
+        sites = _profiled(
+            model, todo, torch.get_num_threads() if options.ray or session.hardware.gpu else session.threads
+        )
         skipped = {site.text: site.make for site in sites if isinstance(site.make, str)}
-        ops = dict(_operators(sites, skipped))
+        ops = dict(_operators(sites, skipped, options.target))
         # Beyond the caches, each layer finds its weights evicted by the others.
         cold = sum(constant_bytes(op) * len(site.modules) for op, site in ops.items()) > session.hardware.l3 // 2
         calls = {}
         for op, site in ops.items():
             weights = "cold" if cold and constant_bytes(op) >= SMALLEST_COLD_BYTES else "warm"
+            weights = "auto" if session.hardware.gpu else weights
             for point, count in site.points().items():
                 calls[Job(op, math.prod(point), _name(model, site), weights)] = count
         budget.spend(session, calls)
@@ -104,6 +119,17 @@ def tuned(
     results = tuple(map(session.result, done))
     faster = sum(ops[r.op].seconds for r in results if (r.best.gain or 0) >= 1)
     return ModelResult(results, skipped, faster / (sum(site.seconds for site in sites) or 1))
+
+
+def operators_of(model: Any, args: Any) -> list[Operator]:
+    """Those that `tune_model` would tune for one call."""
+    todo = list(requests.requests(model, args, None, None, None, generate=False))
+    return [
+        op
+        for op, _ in _operators(
+            _profiled(model, todo, torch.get_num_threads()), {}, requests.target_of(model, args, None)
+        )
+    ]
 
 
 def print_summary(result: ModelResult, *, stderr: bool) -> None:
@@ -132,11 +158,14 @@ def _profiled(model: Any, todo: Sequence[requests.Request], threads: int) -> lis
     return sorted(profiler.sites.values(), key=lambda site: -site.seconds)
 
 
-def _operators(sites: Sequence[Site], skipped: dict[str, str]) -> Iterator[tuple[Operator, Site]]:
+def _operators(sites: Sequence[Site], skipped: dict[str, str], target: str) -> Iterator[tuple[Operator, Site]]:
     for site in sites:
-        if not isinstance(site.make, str):
+        if site.target != target:
+            skipped.setdefault(site.text, f"it runs on {site.target}, and the model is tuned for {target}")
+        elif not isinstance(site.make, str):
             try:
                 refuse_oversized(op := site.make(list(site.points())))
+                refuse_unsupported(op, target)
                 yield op, site
             except InputError as error:
                 skipped[site.text] = str(error)

@@ -46,6 +46,7 @@ def lessons_of(space: Space, records: Iterable[Record]) -> list[Lesson]:
     for record in records:
         if record.stage == "trial" and record.knobs_version == space.version and record.knobs in space:
             runs.setdefault((record.run, record.cold), []).append(record)
+            space.note(record.knobs, record.log)
     found = []
     for (_, cold), trials in runs.items():
         candidates: list[Knobs] = [record.knobs for record in trials]

@@ -39,6 +39,11 @@ class Pool:
         if not self.closed and (new := self._new(candidates)):
             self.table = self.table.joined(self._rated(new))
 
+    def note(self, logs: Iterable[tuple[Knobs, str]]) -> None:
+        """What the compiler said of some candidates may change the times of others."""
+        if sum(self.space.note(knobs, log) for knobs, log in logs):
+            self.table = self._rated(self.candidates)
+
     def scatter(self, rng: random.Random) -> None:
         self.add(self.space.sample(rng) for _ in range(_SAMPLES))
 

@@ -7,12 +7,11 @@ import itertools
 import json
 import math
 import os
-import queue
 import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +31,16 @@ _PREPARE_SECONDS = 3600
 # A check holds each operand several times over: as given, packed, fenced, and in float64.
 _COPIES = 12
 _LOG_CHARACTERS = 8000
+# Each GPU library has a CUDA runtime of its own, and a process has room for only so many thread-local keys.
+_MOST_LIBRARIES = 200
 # A user's schedule runs in this process, and TVM's schedules are not safe to use from several threads.
 _TVM = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Built:
+    library: Path
+    report: str  # the compiler's
 
 
 class Rejected(Exception):
@@ -111,51 +118,46 @@ class Bench:
         self.sources: Mapping[Any, str | Rejected] | None = None  # in place of `scheduled_source`
         self._launcher = toolchain.launcher()
         self._paths = (folder / f"{number}.so" for number in itertools.count())
-        self._built: dict[Any, Path | Rejected] = {}
+        self._built: dict[Any, Built | Rejected] = {}
         self._prepared: int | None = None
 
     def build(self, batch: Sequence[Knobs]) -> None:
         """Build on all builders at once, and return only when none is still at work."""
         fresh = {identity(knobs): knobs for knobs in batch if identity(knobs) not in self._built}
-        jobs = [(knobs, next(self._paths)) for knobs in fresh.values()]
-        idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for builder in self.pool.builders:
-            idle.put(builder)
+        paths = {name: next(self._paths) for name in fresh}
 
-        def build(job: tuple[Knobs, Path]) -> None:
-            builder = idle.get()
-            try:
-                self._built[identity(job[0])] = self._build(builder, *job)
-            finally:
-                idle.put(builder)
+        def build(builder: Worker, name: Any) -> None:
+            self._built[name] = self._build(builder, fresh[name], paths[name])
 
-        executor = ThreadPoolExecutor(len(self.pool.builders))
-        try:
-            list(executor.map(build, jobs))
-        except BaseException:
-            executor.shutdown(wait=False, cancel_futures=True)
-            for builder in self.pool.builders:
-                builder.interrupt()
-            raise
-        finally:
-            executor.shutdown()
+        self.pool.on_builders(build, list(fresh))
 
-    def _build(self, builder: Worker, knobs: Knobs, library: Path) -> Path | Rejected:
+    def _build(self, builder: Worker, knobs: Knobs, library: Path) -> Built | Rejected:
         arguments = {"workload": self._workload, "knobs": knobs, "library": str(library)}
         scheduled = self.sources[identity(knobs)] if self.sources else scheduled_source(self.space.workload.op, knobs)
         if isinstance(scheduled, Rejected):
             return scheduled
         try:
-            builder.call("build", timeout=BUILD_SECONDS, deadline=self.deadline, scheduled=scheduled, **arguments)
+            report = builder.call(
+                "build", timeout=BUILD_SECONDS, deadline=self.deadline, scheduled=scheduled, **arguments
+            )
         except Failure as failure:
             return Rejected("build_error", failure.log)
-        return library
+        return Built(library, report)
+
+    def adopt(self, built: Mapping[Any, Built | Rejected]) -> None:
+        """Take candidates that were built elsewhere, by their `identity`."""
+        self._built |= built
+
+    def report(self, knobs: Knobs) -> str:
+        built = self._built.get(identity(knobs))
+        return built.report if isinstance(built, Built) else ""
 
     def check(self, knobs: Knobs) -> float:
         """The candidate's largest absolute error."""
         reply = self._ask("check", self._timeout, artifact=self._artifact(knobs))
+        if "wrong" in reply or reply["libraries"] >= _MOST_LIBRARIES:
+            self.pool.runner.stop()  # after a wrong result, it may have written anywhere
         if "wrong" in reply:
-            self.pool.runner.stop()  # it may have written anywhere
             raise Rejected("wrong", reply["wrong"])
         return float(reply["error"])
 
@@ -177,8 +179,10 @@ class Bench:
         samples: list[list[float]] = self._ask("time", timeout, artifacts=artifacts, **limits)
         return samples
 
-    def limits(self) -> tuple[float, float]:
-        """The machine's operations/s in the operator's arithmetic, and its bytes/s, at this thread count."""
+    def limits(self) -> tuple[float, float] | None:
+        """A CPU's operations/s in the operator's arithmetic, and its bytes/s, at this thread count."""
+        if self.space.workload.hardware.gpu:
+            return None
         machine = {name: self._workload[name] for name in ("hardware", "threads")}
         peak, bandwidth = self._support("limits", arithmetic=self.space.workload.op.arithmetic, **machine)
         return peak, bandwidth
@@ -195,10 +199,10 @@ class Bench:
     def _artifact(self, knobs: Knobs) -> dict[str, Any]:
         if identity(knobs) not in self._built:
             self.build([knobs])
-        library = self._built[identity(knobs)]
-        if isinstance(library, Rejected):
-            raise library
-        return {"library": str(library), "launcher": str(self._launcher), "layout": self.space.layout(knobs)}
+        built = self._built[identity(knobs)]
+        if isinstance(built, Rejected):
+            raise built
+        return {"library": str(built.library), "launcher": str(self._launcher), "layout": self.space.layout(knobs)}
 
     def _support(self, method: str, **arguments: Any) -> Any:
         """A request whose failure is no candidate's fault."""

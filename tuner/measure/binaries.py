@@ -8,7 +8,7 @@ import importlib.util
 import json
 from pathlib import Path
 
-from tilewright.runtime import cache, toolchain
+from tilewright.runtime import cache, nvcc, toolchain
 from tilewright.search_space.space import Knobs, Space
 
 
@@ -23,11 +23,11 @@ def key(space: Space, knobs: Knobs) -> str:
 @functools.cache
 def generator() -> str:
     """A hash of everything that turns knobs into code, so no binary outlives a change to it."""
-    sources = [*toolchain.LAUNCHER_SOURCES, Path(toolchain.__file__)]
+    sources = [*toolchain.LAUNCHER_SOURCES, Path(toolchain.__file__), Path(nvcc.__file__)]
     for package in ("tilewright.schedules", "tilewright.search_space"):
         spec = importlib.util.find_spec(package)
         assert spec and spec.origin
-        sources += sorted(Path(spec.origin).parent.rglob("*.py"))
+        sources += sorted(path for path in Path(spec.origin).parent.rglob("*") if path.suffix in (".py", ".cuh"))
     return cache.digest(_version("apache-tvm"), *(source.read_bytes() for source in sources))
 
 

@@ -19,15 +19,27 @@ class Builder:
         # tvm-ffi imports torch if it can, which would double this process's start-up time and memory.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         from tilewright.schedules.cpu import codegen
+        from tilewright.schedules.cuda.codegen import source_of
 
-        self._codegen = codegen
+        self._codegen, self._cuda_source = codegen, source_of
 
-    def build(self, workload: Mapping[str, Any], knobs: Knobs, library: str, scheduled: str | None) -> None:
-        """`scheduled` is the candidate as TVM's JSON, if the user's own schedule made it."""
-        compiled = Path(library).with_suffix(".o")
-        self._module(_space(json.dumps(workload)), knobs, scheduled).write_to_file(str(compiled))
-        toolchain.link(compiled, Path(library))
-        compiled.unlink()
+    def build(self, workload: Mapping[str, Any], knobs: Knobs, library: str, scheduled: str | None) -> str:
+        """`scheduled` is the candidate as TVM's JSON, if the user's own schedule made it. Returns nvcc's report."""
+        hardware = _space(json.dumps(workload)).workload.hardware
+        code = Path(library).with_suffix(toolchain.code_suffix(hardware))
+        self.emit(workload, knobs, str(code), scheduled)
+        try:
+            return toolchain.finish(code, Path(library), hardware)
+        finally:
+            code.unlink()
+
+    def emit(self, workload: Mapping[str, Any], knobs: Knobs, path: str, scheduled: str | None) -> None:
+        """All of a build that needs TVM: an object file, or CUDA source."""
+        space = _space(json.dumps(workload))
+        if space.workload.hardware.gpu:
+            Path(path).write_text(self.source(workload, knobs, "asm"))
+        else:
+            self._module(space, knobs, scheduled).write_to_file(path)
 
     def source(self, workload: Mapping[str, Any], knobs: Knobs, form: str) -> str:
         space = _space(json.dumps(workload))
@@ -35,6 +47,8 @@ class Builder:
             return self._codegen.script_of(registry.definition(space.workload.op))
         if form == "tir":
             return str(registry.schedule(space, knobs).script())
+        if space.workload.hardware.gpu:
+            return self._cuda_source(registry.schedule(space, knobs), space.workload.hardware.isa)
         return str(self._module(space, knobs).inspect_source("asm"))
 
     def _module(self, space: Space, knobs: Knobs, scheduled: str | None = None) -> Any:

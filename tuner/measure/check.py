@@ -12,8 +12,8 @@ from tilewright.ops.family import Case
 from tilewright.runtime import dlpack
 from tilewright.runtime.kernel import Layer
 
-# An odd margin also moves every operand off its natural alignment.
-_MARGIN = 257
+# An odd margin also moves every operand off its natural alignment. A GPU's kernel would get an aligned copy instead.
+_MARGIN, _GPU_MARGIN = 257, 272
 # Bytes of all ones are a NaN in every float dtype.
 _POISON = 0xFF
 
@@ -26,36 +26,43 @@ class Guard:
     """Operands lie between NaNs and outputs start as NaNs, so reading too far, writing too far and not writing at
     all each show."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: torch.device | None = None) -> None:
+        self._device, self._margin = gpu or torch.device("cpu"), _GPU_MARGIN if gpu else _MARGIN
         self._inputs: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._outputs: list[torch.Tensor] = []
 
     def input(self, tensor: torch.Tensor) -> torch.Tensor:
-        self._inputs.append((tensor, copy := _fenced(tensor)[1].copy_(tensor)))
+        self._inputs.append((tensor, copy := self._fenced(tensor)[1].copy_(tensor)))
         return copy
 
     def output(self, like: torch.Tensor) -> torch.Tensor:
-        raw, tensor = _fenced(like)
+        raw, tensor = self._fenced(like)
         self._outputs.append(raw)
         return tensor
 
     def verify(self) -> None:
-        if not all((torch.cat([raw[:_MARGIN], raw[-_MARGIN:]]) == _POISON).all() for raw in self._outputs):
+        if not all((torch.cat([raw[: self._margin], raw[-self._margin :]]) == _POISON).all() for raw in self._outputs):
             raise WrongResult("the kernel wrote outside its output")
-        if not all(torch.equal(*pair) for pair in self._inputs):
+        if not all(torch.equal(given, copy.cpu()) for given, copy in self._inputs):
             raise WrongResult("the kernel changed an input")
 
+    def _fenced(self, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Poisoned bytes, and within them a tensor with the shape, strides and dtype of `like`."""
+        size = (dlpack.reach(like) + 2 * self._margin) * like.itemsize
+        raw = torch.full((size,), _POISON, dtype=torch.uint8, device=self._device)
+        return raw.view(-1, like.itemsize), raw.view(like.dtype).as_strided(like.shape, like.stride(), self._margin)
 
-def check(layer: Layer, cases: Sequence[Case], dtype: torch.dtype) -> float:
+
+def check(layer: Layer, cases: Sequence[Case], dtype: torch.dtype, gpu: torch.device | None = None) -> float:
     """The largest absolute error."""
     worst = 0.0
     for case in cases:
-        guard = Guard()
+        guard = Guard(gpu)
         inputs = [guard.input(tensor if case.like else tensor.contiguous()) for tensor in case.variables.values()]
         outs = tuple(map(guard.output, case.like or [torch.empty(case.expected.shape, dtype=dtype, device="meta")]))
         layer(*inputs, out=outs if len(outs) > 1 else outs[0])
         guard.verify()
-        worst = max(worst, *(compared(out, *result) for out, result in zip(outs, case.results, strict=True)))
+        worst = max(worst, *(compared(out.cpu(), *result) for out, result in zip(outs, case.results, strict=True)))
     return worst
 
 
@@ -73,10 +80,3 @@ def compared(out: torch.Tensor, expected: torch.Tensor, tolerance: torch.Tensor)
             f"{float(out[at]):.9g}, not {float(expected[at]):.9g} ± {float(tolerance[at]):.2g}"
         )
     return float(error.nan_to_num_(0, 0).max()) if error.numel() else 0
-
-
-def _fenced(like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Poisoned bytes, and within them a tensor with the shape, strides and dtype of `like`."""
-    raw = torch.full(((dlpack.reach(like) + 2 * _MARGIN) * like.itemsize,), _POISON, dtype=torch.uint8)
-    tensor = raw.view(like.dtype).as_strided(like.shape, like.stride(), _MARGIN)
-    return raw.view(-1, like.itemsize), tensor

@@ -25,10 +25,10 @@ def constant_bytes(op: Operator) -> int:
     return sum(spec.bytes_at(0) for spec in op.constants)
 
 
-def is_cold(op: Operator, size: int, weights: str) -> bool:
+def is_cold(op: Operator, size: int, weights: str, gpu: bool = False) -> bool:
     """A model evicts each layer's weights before it comes round again. "auto" reproduces that wherever
-    it changes which kernel wins."""
-    if weights != "auto":
-        return weights == "cold"
+    it changes which kernel wins, and always on a GPU."""
+    if weights != "auto" or gpu:
+        return weights != "warm"
     constants = constant_bytes(op)
     return constants >= SMALLEST_COLD_BYTES and op.flops(size) <= op.memory_bound_intensity * constants

@@ -10,7 +10,8 @@ from typing import Protocol
 
 from tilewright.measure import pool
 from tilewright.measure.station import Order, Outcome, Station, Task
-from tilewright.search_space.hardware import Hardware, detect
+from tilewright.runtime import toolchain
+from tilewright.search_space.hardware import Hardware
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,9 @@ class Fleet(Protocol):
 class Local:
     """A task runs while its outcomes are read, so each is committed as soon as it is measured."""
 
-    def __init__(self, workers: pool.Pool, station: Station, threads: int | None) -> None:
+    def __init__(self, station: Station, node: Node) -> None:
         self._station = station
-        self.nodes: Sequence[Node] = [Node("this machine", detect(), pool.thread_count(threads), len(workers.builders))]
+        self.nodes: Sequence[Node] = [node]
 
     def submit(self, node: Node, order: Order, task: Task, deadline: float) -> None:
         def outcomes() -> Iterator[list[Outcome]]:
@@ -60,7 +61,9 @@ class Local:
 
 
 @contextlib.contextmanager
-def local(threads: int | None) -> Iterator[Fleet]:
+def local(threads: int | None, target: str) -> Iterator[Fleet]:
     with pool.workers() as workers, contextlib.closing(Station(workers)) as station:
         workers.start(len(workers.builders))
-        yield Local(workers, station, threads)
+        hardware = workers.hardware(target)
+        toolchain.require(hardware.gpu)
+        yield Local(station, Node("this machine", hardware, pool.thread_count(threads, target), len(workers.builders)))

@@ -22,6 +22,7 @@ from tilewright.search_space.operators.quantized_linear import WeightSpec
 from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.search_space.space import Workload
 
+_PLACES = ("cpu", "cuda")
 _FILLS: dict[str, Callable[[torch.Tensor, torch.Generator], torch.Tensor]] = {
     "normal": lambda tensor, generator: tensor.normal_(generator=generator),
     "uniform": lambda tensor, generator: tensor.uniform_(-1, 1, generator=generator),
@@ -40,10 +41,10 @@ def save(op: Operator, given: Mapping[str, Any], path: Path) -> None:
         raise InputError(f"inputs must hold {', '.join(names)}, not {', '.join(map(str, given)) or 'nothing'}")
     tensors: dict[str, Any] = {}
     for spec in op.constants:
-        value = dlpack.constant(given[spec.name], spec)
-        tensors[spec.name] = value.tensors if isinstance(spec, WeightSpec) else value.clone()
+        value = dlpack.constant(given[spec.name], spec, _PLACES)
+        tensors[spec.name] = value.tensors if isinstance(spec, WeightSpec) else value.cpu().clone()
     for spec in op.variables:
-        tensor = dlpack.view(given[spec.name], spec)
+        tensor = dlpack.view(given[spec.name], spec, _PLACES).cpu()
         if isinstance(op, ProgramOperator):
             fixed = (n == size for n, size in zip(tensor.shape, spec.shape, strict=False) if isinstance(size, int))
             if tensor.ndim != len(spec.shape) or not all(fixed) or (op.dynamic and not tensor.numel()):

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import atexit
 import os
+import queue
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import TypeVar
 
-from tilewright.measure.worker import Worker
+from tilewright.errors import TuningError
+from tilewright.measure.worker import Failure, Worker
 from tilewright.records import limits
-from tilewright.search_space.hardware import detect
+from tilewright.runtime import targets
+from tilewright.search_space.hardware import Hardware, detect
 from tilewright.search_space.operators.base import whole_number
 
 _IDLE_SECONDS = 30
 _MAX_BUILDERS = 8
+_Item = TypeVar("_Item")
+_Made = TypeVar("_Made")
 
 
 class Pool:
@@ -32,6 +39,39 @@ class Pool:
         """Let the workers' imports run side by side."""
         for worker in (self.runner, *self.builders[:builders]):
             worker.start()
+
+    def hardware(self, target: str) -> Hardware:
+        """The runner looks for a GPU, since it is the one to use it."""
+        if not targets.is_gpu(target):
+            return targets.here(target)
+        try:
+            return Hardware.from_dict(self.runner.call("hardware", timeout=120, target=target))
+        except Failure as failure:
+            raise TuningError(failure.log) from None
+
+    def on_builders(self, work: Callable[[Worker, _Item], _Made], items: Sequence[_Item]) -> list[_Made]:
+        """Do the work on all builders at once, and return only when none is still at it."""
+        idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for builder in self.builders:
+            idle.put(builder)
+
+        def one(item: _Item) -> _Made:
+            builder = idle.get()
+            try:
+                return work(builder, item)
+            finally:
+                idle.put(builder)
+
+        executor = ThreadPoolExecutor(len(self.builders))
+        try:
+            return list(executor.map(one, items))
+        except BaseException:
+            executor.shutdown(wait=False, cancel_futures=True)
+            for builder in self.builders:
+                builder.interrupt()
+            raise
+        finally:
+            executor.shutdown()
 
     def stop(self) -> None:
         if os.getpid() == self._pid:  # a forked child does not own them
@@ -75,8 +115,10 @@ def workers() -> Iterator[Pool]:
         yield pool
 
 
-def thread_count(threads: int | None) -> int:
-    """`threads`, or else torch's current count. If torch is not loaded here, the runner has it."""
+def thread_count(threads: int | None, target: str = "cpu") -> int:
+    """`threads`, or else torch's current count. If torch is not loaded here, the runner has it. A GPU counts as 1."""
+    if targets.is_gpu(target):
+        return 1
     if threads is not None:
         return whole_number("threads", threads, 1, limits.THREADS)
     if "torch" in sys.modules:
@@ -87,5 +129,7 @@ def thread_count(threads: int | None) -> int:
 
 def _environment() -> dict[str, str]:
     """The variables that change what a worker does."""
-    prefixes = ("TILEWRIGHT_", "OMP_", "GOMP_", "MKL_", "XDG_")
-    return {name: value for name, value in os.environ.items() if name.startswith(prefixes) or name in ("CC", "PATH")}
+    prefixes = ("TILEWRIGHT_", "OMP_", "GOMP_", "MKL_", "XDG_", "CUDA_")
+    return {
+        name: value for name, value in os.environ.items() if name.startswith(prefixes) or name in ("CC", "NVCC", "PATH")
+    }

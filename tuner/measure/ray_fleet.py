@@ -21,6 +21,7 @@ from tilewright.measure.bench import confirm, scheduled_source
 from tilewright.measure.fleet import Node, NodeLost
 from tilewright.measure.remote import Outpost, Parcel
 from tilewright.measure.station import Order, Outcome, Task
+from tilewright.runtime import targets
 from tilewright.search_space.operators.programs import Scheduled
 from tilewright.search_space.space import identity
 
@@ -40,7 +41,7 @@ def checked_address(address: object) -> str:
 
 
 @contextlib.contextmanager
-def connect(address: str, threads: int | None, deadline: float) -> Iterator[RayFleet]:
+def connect(address: str, threads: int | None, target: str, deadline: float) -> Iterator[RayFleet]:
     """A program that has joined a cluster already keeps that connection."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
@@ -55,7 +56,7 @@ def connect(address: str, threads: int | None, deadline: float) -> Iterator[RayF
             except (ConnectionError, RuntimeError, ValueError) as error:
                 raise TuningError(f"cannot join the Ray cluster at {address}: {error}") from None
             stack.callback(ray.shutdown)
-        fleet = stack.enter_context(contextlib.closing(RayFleet(ray, threads)))
+        fleet = stack.enter_context(contextlib.closing(RayFleet(ray, threads, target)))
         fleet.gather(deadline)
         yield fleet
 
@@ -81,10 +82,11 @@ class _Member:
 
 
 class RayFleet:
-    """Each node gets one actor, which reserves all of its CPUs: Ray then runs nothing else there."""
+    """Each node gets one actor, which reserves all of its CPUs: Ray then runs nothing else there. For GPUs, each
+    gets an actor, with its share of the CPUs."""
 
-    def __init__(self, ray: Any, threads: int | None) -> None:
-        self._ray, self._threads = ray, threads
+    def __init__(self, ray: Any, threads: int | None, target: str) -> None:
+        self._ray, self._threads, self._target, self._gpu = ray, threads, target, targets.is_gpu(target)
         self._members: list[_Member] = []
         self._running: dict[Any, _Member] = {}
         self._confirmed: set[int] = set()
@@ -99,7 +101,9 @@ class RayFleet:
         for found in self._ray.nodes():
             if found["Alive"] and (cpus := found["Resources"].get("CPU", 0)) >= 1:
                 name = f"{found['NodeManagerAddress']} ({found['NodeID'][:8]})"
-                self._members.append(_Member(found["NodeID"], name, cpus))
+                gpus = int(found["Resources"].get("GPU", 0))
+                names = [f"GPU {number + 1} of {name}" for number in range(gpus)] if self._gpu else [name]
+                self._members += [_Member(found["NodeID"], each, cpus // len(names)) for each in names]
         joining = {self._start(member): member for member in self._members}
         end, refusals = min(time.monotonic() + _JOIN_SECONDS, deadline), []
         while joining and (ready := self._ray.wait(list(joining), timeout=max(end - time.monotonic(), 0))[0]):
@@ -114,7 +118,8 @@ class RayFleet:
             if member.node is None:
                 self._ray.kill(member.actor)
         if not self.nodes:
-            raise TuningError("no node of the Ray cluster can measure: " + ("; ".join(refusals) or "none has a CPU"))
+            cause = "; ".join(refusals) or f"none has a {'GPU' if self._gpu else 'CPU'}"
+            raise TuningError(f"no node of the Ray cluster can measure: {cause}")
         for refusal in refusals:
             warnings.warn(f"tuning without the node {refusal}", stacklevel=2)
 
@@ -146,9 +151,12 @@ class RayFleet:
 
     def _start(self, member: _Member) -> Any:
         here = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(member.id, soft=False)
-        member.actor = self._ray.remote(Outpost).options(num_cpus=member.cpus, scheduling_strategy=here).remote()
+        reserved = {"num_cpus": member.cpus, "num_gpus": int(self._gpu)}
+        member.actor = self._ray.remote(Outpost).options(**reserved, scheduling_strategy=here).remote()
         member.order = None
-        return member.actor.join.remote(member.name, int(member.cpus), self._threads, binaries.generator())
+        return member.actor.join.remote(
+            member.name, max(int(member.cpus), 1), self._threads, self._target, binaries.generator()
+        )
 
     def _outcomes(self, member: _Member, done: Any) -> Iterator[list[Outcome]]:
         try:

@@ -31,6 +31,7 @@ class Recorder:
             samples=tuple(map(rounded, samples)),
             baseline_seconds=rounded(baseline),
             error=rounded(error),
+            log=self.bench.report(knobs),
         )
 
     def failed(self, stage: str, knobs: Knobs, rejected: Rejected) -> Record:
@@ -41,7 +42,10 @@ class Recorder:
 
     @functools.cached_property
     def _run(self) -> Run:
-        space, (peak, bandwidth) = self.bench.space, self.bench.limits()
+        space, (peak, bandwidth) = (
+            self.bench.space,
+            map(rounded, limits) if (limits := self.bench.limits()) else (None, None),
+        )
         workload = space.workload
         return Run(
             run=self.run,
@@ -56,8 +60,8 @@ class Recorder:
             inputs=self.bench.conditions.inputs,
             flops=workload.op.flops(workload.size),
             bytes=workload.op.bytes(workload.size),
-            peak_flops=rounded(peak),
-            bandwidth=rounded(bandwidth),
+            peak_flops=peak,
+            bandwidth=bandwidth,
         )
 
 

@@ -18,8 +18,7 @@ from tilewright.measure.fleet import Node
 from tilewright.measure.station import Order, Outcome, Station, Task
 from tilewright.measure.worker import OutOfTime
 from tilewright.ops import registry
-from tilewright.runtime import cache, toolchain
-from tilewright.search_space.hardware import detect
+from tilewright.runtime import cache, targets, toolchain
 from tilewright.search_space.space import Workload
 
 
@@ -64,12 +63,12 @@ class Reply:
 class Outpost:
     """It drives its machine's own builders and runner, so a candidate that crashes costs no more than at home."""
 
-    def join(self, name: str, cpus: int, threads: int | None, generator: str) -> Node:
+    def join(self, name: str, cpus: int, threads: int | None, target: str, generator: str) -> Node:
         """Start the workers, and say what this machine is."""
         if binaries.generator() != generator:
             raise TuningError("it has another release of Tilewright or TVM, whose knobs would mean other kernels")
-        toolchain.compiler()
-        if threads is not None and threads > cpus:
+        toolchain.require(targets.is_gpu(target))
+        if threads is not None and pool.thread_count(threads, target) > cpus:
             raise InputError(f"it has {cpus} CPUs, fewer than threads={threads}")
         # The cluster sets this to the CPUs that were reserved, which may count each core twice.
         os.environ.pop("OMP_NUM_THREADS", None)
@@ -78,7 +77,9 @@ class Outpost:
         workers.start(len(workers.builders))
         self._folder = Path(self._open.enter_context(cache.scratch()))
         self._station = self._open.enter_context(contextlib.closing(Station(workers)))
-        self._node = Node(name, detect(), threads or min(pool.thread_count(None), cpus), len(workers.builders))
+        self._node = Node(
+            name, workers.hardware(target), min(pool.thread_count(threads, target), cpus), len(workers.builders)
+        )
         return self._node
 
     def perform(self, parcel: Parcel | None, task: Task, seconds: float) -> Reply:

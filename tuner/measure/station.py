@@ -6,6 +6,7 @@ It keeps nothing that the search needs, so another machine of its kind can take 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import statistics
 import time
@@ -14,16 +15,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.measure import timing
-from tilewright.measure.bench import Bench, Rejected, open_bench
+from tilewright.measure.bench import Bench, Built, Rejected, open_bench
 from tilewright.measure.conditions import Conditions
 from tilewright.measure.pool import Pool
 from tilewright.measure.recording import Recorder
 from tilewright.records import Record
 from tilewright.records.ranking import winners
+from tilewright.records.record import now
 from tilewright.search_space.space import Knobs, Space, identity
 
 _TRIAL_SECONDS, _TRIAL_ROUNDS = 0.12, 20
-_FINAL_SECONDS, _FINAL_ROUNDS = 2.5, 100
+_FINAL_SECONDS, _FINAL_ROUNDS, _FINALISTS = 2.5, 100, 6
 # The timing of a candidate that takes this many times as long as the best so far is cut short.
 _HOPELESS = 1.25
 
@@ -56,6 +58,7 @@ class Task:
     best: The highest gain so far.
     binaries: The digests of the binaries that were timed already.
     sources: What a user's own schedule made of each candidate, for a machine that does not have it.
+    built: Candidates that are built already.
     """
 
     stage: str
@@ -65,6 +68,7 @@ class Task:
     best: float = 0
     binaries: frozenset[str] = frozenset()
     sources: Mapping[Any, str | Rejected] | None = None
+    built: Mapping[Any, Built | Rejected] | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,25 @@ class Outcome:
     knobs: Knobs
     record: Record | None
     binary: str | None = None
+
+    def resolved(self, binaries: dict[str, Record], **changes: Any) -> Record:
+        """Its record or a copy of its twin's, as of now and by this machine's clock. `binaries` has the first record of
+        each binary, and gains this one."""
+        if self.record is None:
+            twin = binaries[self.binary or ""]
+            note = f"not timed again: record {twin.id} has the same binary"
+            log = f"{twin.log}\n{note}".strip() if twin.gain else twin.log
+            return dataclasses.replace(twin, knobs=self.knobs, created=now(), log=log)
+        record = dataclasses.replace(self.record, created=now(), **changes)
+        if self.binary:
+            binaries.setdefault(self.binary, record)
+        return record
+
+
+def finalists_of(trials: Sequence[Record]) -> list[Knobs]:
+    """The fastest. Those that share their samples have one binary."""
+    good = {record.samples: record for record in reversed(trials) if record.gain}.values()
+    return [record.knobs for record in sorted(good, key=lambda r: r.gain or 0, reverse=True)[:_FINALISTS]]
 
 
 class Station:
@@ -96,6 +119,7 @@ class Station:
             self._recorder, self._order = Recorder(self._bench, order.run, order.name), order
             self._anchors: set[Any] = set()
         self._bench.deadline, self._bench.sources = deadline, task.sources
+        self._bench.adopt(task.built or {})
         return self._trials(task, stop_at) if task.stage == "trial" else self._final(task.candidates, stop_at)
 
     def _trials(self, task: Task, stop_at: float) -> Iterator[list[Outcome]]:
@@ -164,7 +188,9 @@ class Station:
                 self._recorder.timed("final", knobs, seconds, taken, baseline_seconds, errors[identity(knobs)])
                 for knobs, seconds, taken in zip(finalists, times, samples, strict=True)
             ]
-            bench.keep(winners(records)[0].knobs)
+            for record in records:  # a tie is settled by ids, which are not final yet
+                if record.seconds == winners(records)[0].seconds:
+                    bench.keep(record.knobs)
             yield [Outcome(record.knobs, record) for record in records]
             return
 

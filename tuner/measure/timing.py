@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import statistics
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from tilewright.search_space.hardware import Hardware
 
 Call = Callable[[], object]
+Clock = Callable[[Call], float]  # the seconds of one call, on a GPU
 
 _SAMPLE_SECONDS = 1.5e-3
 _MIN_ROUNDS = 3
@@ -23,8 +25,7 @@ def rounds(calls: Sequence[Call], sample_seconds: float = _SAMPLE_SECONDS, settl
     repeats = [_repeats(call, sample_seconds) for call in calls]
     for number in itertools.count():
         samples = [0.0] * len(calls)
-        # The order turns, so that no call always follows the same neighbour.
-        for i in sorted(range(len(calls)), key=lambda i: (i + number) % len(calls), reverse=number % 2 == 1):
+        for i in _order(len(calls), number):
             settled = time.monotonic() + settle
             while settle and time.monotonic() < settled:
                 calls[i]()
@@ -34,11 +35,25 @@ def rounds(calls: Sequence[Call], sample_seconds: float = _SAMPLE_SECONDS, settl
         yield samples
 
 
-def interleave(calls: Sequence[Call], seconds: float, most: int, hopeless: float = math.inf) -> list[list[float]]:
+def clocked_rounds(clocks: Sequence[Callable[[], float]]) -> Iterator[list[float]]:
+    """Like `rounds`, for contestants that take their own time."""
+    for number in itertools.count():
+        samples = {i: clocks[i]() for i in _order(len(clocks), number)}
+        yield [samples[i] for i in range(len(clocks))]
+
+
+def _order(count: int, number: int) -> list[int]:
+    """It turns from round to round, so that no call always follows the same neighbour."""
+    return sorted(range(count), key=lambda i: (i + number) % count, reverse=number % 2 == 1)
+
+
+def interleave(
+    calls: Sequence[Call], seconds: float, most: int, hopeless: float = math.inf, clock: Clock | None = None
+) -> list[list[float]]:
     """Each call's samples from about `seconds` of rounds. It ends early if the first call has taken over `hopeless`
     times as long as the last in every round."""
     end, taken = time.monotonic() + seconds, []
-    for samples in rounds(calls):
+    for samples in clocked_rounds([functools.partial(clock, call) for call in calls]) if clock else rounds(calls):
         taken.append(samples)
         enough = time.monotonic() > end or all(each[0] > hopeless * each[-1] for each in taken)
         if len(taken) >= most or (len(taken) >= _MIN_ROUNDS and enough):

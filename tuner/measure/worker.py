@@ -18,6 +18,7 @@ import tempfile
 import threading
 import time
 import traceback
+from collections.abc import Mapping
 from typing import IO, Any
 
 from tilewright.errors import Error, TuningError
@@ -42,8 +43,8 @@ class OutOfTime(Exception):
 class Worker:
     """`service` names a class whose methods are the requests. A dead worker restarts when next used."""
 
-    def __init__(self, service: str) -> None:
-        self.service = service
+    def __init__(self, service: str, environment: Mapping[str, str] | None = None) -> None:
+        self.service, self._environment = service, environment or {}
         self.generation = 0  # changes whenever the worker's state is lost
         self._process: subprocess.Popen[bytes] | None = None
         self._ready = False
@@ -61,7 +62,7 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=self._log,
             bufsize=0,
-            env={**os.environ, "PYTHONPATH": path},
+            env={**os.environ, **self._environment, "PYTHONPATH": path},
             start_new_session=True,  # Ctrl-C is for the tuner to handle
         )
 

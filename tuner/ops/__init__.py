@@ -110,7 +110,7 @@ def batch_matmul(
 ) -> BatchMatmul:
     """epilogue(a·b), called as `kernel(a, b[, residual])`, for a of shape (batch, m, k) and b of (batch, k, n).
 
-    A transposed operand has its last two axes swapped.
+    A transposed operand has its last two axes swapped. int8 operands give int32.
     """
     from tilewright.search_space.operators.named import BatchMatmul
 

@@ -16,12 +16,27 @@ from tilewright.search_space.operators.linear import Linear
 _REFERENCE_BLOCK = 1 << 22
 
 
+def _in_rows(weight: torch.Tensor, along_k: int, pitch: int) -> torch.Tensor:
+    """For a GPU."""
+    rows = weight if along_k else weight.T
+    packed = rows.new_zeros(len(rows), pitch)
+    packed[:, : rows.shape[1]] = rows
+    return packed.flatten()
+
+
 class LinearTensors(DenseSide):
     op: Linear
 
     def pack(self, constants: Tensors, layout: Mapping[str, int]) -> Tensors:
-        panels = Panels(self.op.n, self.op.k, **layout)
         weight = self._rows_of(constants["weight"])
+        copies = {name: tensor.clone() for name, tensor in constants.items() if name != "weight"}
+        return {
+            "weight": _in_rows(weight, **layout) if "pitch" in layout else self._in_panels(weight, layout),
+            **copies,
+        }
+
+    def _in_panels(self, weight: torch.Tensor, layout: Mapping[str, int]) -> torch.Tensor:
+        panels = Panels(self.op.n, self.op.k, **layout)
         packed = memory.allocate(panels.elements, weight.dtype)
         for strip in panels.strips:
             depth = panels.depth(strip)
@@ -35,8 +50,7 @@ class LinearTensors(DenseSide):
             for phase in range(panels.step):
                 part = source[:, :, phase :: panels.step].mT
                 target[:, : part.shape[1], : strip.columns, phase] = part
-        copies = {name: tensor.clone() for name, tensor in constants.items() if name != "weight"}
-        return {"weight": packed, **copies}
+        return packed
 
     def cases(self, size: int, generator: torch.Generator) -> tuple[Tensors, list[Case]]:
         op, sizes = self.op, sizes_to_check(self.op, size)
@@ -76,15 +90,16 @@ class LinearTensors(DenseSide):
             norms.append(block.double().norm(dim=1))
         value = torch.cat(products, dim=1).mul_(op.alpha)
         size = torch.outer(x.norm(dim=1), torch.cat(norms)).mul_(abs(op.alpha))
+        truncated = size * epilogues.truncation(op.k) if self.gpu and op.dtype != "float32" else size.new_zeros(1, 1)
         if bias is not None and op.beta != 0:
             value += op.beta * bias.double()
             size += (op.beta * bias.double()).abs()
         if op.transpose_output:
-            value, size = value.T, size.T
+            value, size, truncated = value.T, size.T, truncated.T
         if residual is not None:
             size += residual.abs()
         expected = epilogues.finish(op.steps, value, residual)
-        return expected, epilogues.tolerance(size, expected, op.dtype)
+        return expected, epilogues.tolerance(size, expected, op.dtype).add_(truncated)
 
     def baseline(self) -> Callable[..., torch.Tensor]:
         op = self.op

@@ -23,6 +23,12 @@ def finish(steps: Sequence[str], value: torch.Tensor, residual: torch.Tensor | N
     return value
 
 
+def truncation(k: int) -> float:
+    """Over ‖x‖·‖w‖. Tensor cores cut their sum off after each 16 terms, so those k/16 errors all have one sign. Each
+    is up to ε times a sum that is, at four deviations, 4/√k of that."""
+    return float(k**0.5 / 4 * _EPSILON)
+
+
 def tolerance(size: torch.Tensor, expected: torch.Tensor, dtype: str) -> torch.Tensor:
     """`size` is ‖x‖·‖w‖ plus the size of what else is added, for x of mean zero. It is overwritten."""
     # Each of k additions rounds a sum of about sqrt(k) terms' size, and the errors add in

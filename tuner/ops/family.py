@@ -32,6 +32,10 @@ class Case:
 
 
 class TensorSide(ABC):
+    """Cases and references are always on the CPU. `gpu` is where the kernel and the baseline run, if not there."""
+
+    gpu: torch.device | None = None
+
     def __init__(self, op: Operator) -> None:
         self.op = op
 

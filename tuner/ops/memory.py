@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+from collections.abc import Mapping
 
 import torch
 
@@ -25,5 +26,18 @@ def allocate(elements: int, dtype: torch.dtype) -> torch.Tensor:
     return raw[start : start + size].view(dtype)
 
 
+def moved(tensor: torch.Tensor, device: torch.device | None) -> torch.Tensor:
+    """On `device` with the same strides, or with None as it is."""
+    if device is None or tensor.device == device:
+        return tensor
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device).copy_(tensor)
+
+
+def all_moved(tensors: Mapping[str, torch.Tensor], device: torch.device | None) -> dict[str, torch.Tensor]:
+    return {name: moved(tensor, device) for name, tensor in tensors.items()}
+
+
 def duplicate(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_cpu:
+        return tensor.clone()
     return allocate(tensor.numel(), tensor.dtype).view(tensor.shape).copy_(tensor)

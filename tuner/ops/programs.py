@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,8 +32,8 @@ _ENOUGH_FINITE = 0.99
 _ODD_SIZES = (3, 19, 37, 5, 70)
 
 
-def empty(operand: Operand, sizes: Sizes) -> torch.Tensor:
-    return torch.empty_strided(*operand.layout_at(sizes), dtype=getattr(torch, operand.dtype), device="cpu")
+def empty(operand: Operand, sizes: Sizes, device: torch.device | str = "cpu") -> torch.Tensor:
+    return torch.empty_strided(*operand.layout_at(sizes), dtype=getattr(torch, operand.dtype), device=device)
 
 
 def sizes_of(program: Program, tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
@@ -44,7 +45,7 @@ def sizes_of(program: Program, tensors: Mapping[str, torch.Tensor]) -> dict[str,
 
 
 def as_output(operand: Operand, sizes: Sizes, real: torch.Tensor) -> torch.Tensor:
-    result = empty(operand, sizes)
+    result = empty(operand, sizes, real.device)
     (torch.view_as_real(result) if operand.dtype in COMPLEX else result).copy_(real)
     return result
 
@@ -127,7 +128,7 @@ class ProgramTensors(DenseSide):
         """The ATen graph in eager. A program that has none is run a stage at a time in torch."""
         program = self.op.program
         names = [operand.name for operand in program.inputs]
-        if isinstance(self.op, Traced) and (run := replayed(self.op.graph)):
+        if isinstance(self.op, Traced) and (run := replayed(self.op.graph, self.gpu or torch.device("cpu"))):
             return lambda **inputs: run(*map(inputs.__getitem__, names))
 
         from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
@@ -135,7 +136,8 @@ class ProgramTensors(DenseSide):
         def staged(*tensors: torch.Tensor) -> list[torch.Tensor]:
             inputs = dict(zip(names, tensors, strict=True))
             sizes = sizes_of(program, inputs)
-            results = interpret(program, inputs, sizes, bounded=False)
+            with torch.device(self.gpu or "cpu"):
+                results = interpret(program, inputs, sizes, bounded=False)
             return [
                 as_output(output, sizes, result.value) for output, result in zip(program.outputs, results, strict=True)
             ]
@@ -232,14 +234,38 @@ class BatchMatmulTensors(ProgramTensors):
     op: BatchMatmul
 
     def baseline(self) -> Callable[..., Any]:
-        op, steps = self.op, _steps(self.op.epilogue)
+        multiply, steps = _integer_product if self.op.dtype == "int8" else torch.bmm, _steps(self.op.epilogue)
 
         def run(a: torch.Tensor, b: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-            return epilogues.finish(
-                steps, torch.bmm(a.mT if op.transpose_a else a, b.mT if op.transpose_b else b), residual
-            )
+            return epilogues.finish(steps, multiply(*self._sides(a, b)), residual)
 
         return run
+
+    def _case(self, inputs: Mapping[str, torch.Tensor], sizes: Sizes) -> Case:
+        a, b = self._sides(inputs["a"], inputs["b"])
+        if self.op.dtype == "int8":  # the interpreter would take every term by itself
+            exact = epilogues.finish(_steps(self.op.epilogue), _through_float64(a, b), inputs.get("residual"))
+            return Case(inputs, exact, torch.zeros(exact.shape))
+        case = super()._case(inputs, sizes)
+        if not self.gpu or self.op.dtype == "float32":
+            return case
+        norms = a.double().norm(dim=2, keepdim=True) * b.double().norm(dim=1, keepdim=True)
+        return dataclasses.replace(case, tolerance=case.tolerance + norms * epilogues.truncation(a.shape[2]))
+
+    def _sides(self, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return a.mT if self.op.transpose_a else a, b.mT if self.op.transpose_b else b
+
+
+def _through_float64(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch.bmm(a.double(), b.double()).long().int()
+
+
+def _integer_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """torch has a kernel for one pair at a time, and for round sizes only."""
+    if a.shape[1] <= 16 or b.shape[1] % 8 or b.shape[2] % 8 or not (a.is_contiguous() and b.mT.is_contiguous()):
+        return _through_float64(a, b)
+    products = list(map(torch._int_mm, a, b))
+    return torch.stack(products) if len(products) > 1 else products[0][None]
 
 
 class Conv2dTensors(ProgramTensors):

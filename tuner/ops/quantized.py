@@ -9,11 +9,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tilewright.ops import code_packing, epilogues
+from tilewright.ops import code_packing, epilogues, tile_packing
 from tilewright.ops.bits import pack_bits
 from tilewright.ops.family import Case, Constants, DenseSide, Tensors, sizes_to_check
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.search_space.cpu.code_panels import CodePanels
+from tilewright.search_space.cuda.code_tiles import CodeTiles
 from tilewright.search_space.operators.base import FLOATS
 from tilewright.search_space.operators.quantized_linear import INTEGER_INPUTS, SMALLEST_MAGNITUDE, QuantizedLinear
 
@@ -22,7 +23,10 @@ class QuantizedLinearTensors(DenseSide):
     op: QuantizedLinear
 
     def pack(self, constants: Constants, layout: Mapping[str, int]) -> Tensors:
-        weight = code_packing.pack(constants["weight"], CodePanels(self.op, **layout))
+        if "code_tiles" in layout:
+            weight = tile_packing.pack(constants["weight"], CodeTiles(self.op))
+        else:
+            weight = code_packing.pack(constants["weight"], CodePanels(self.op, **layout))
         return {name: weight if name == "weight" else tensor.clone() for name, tensor in constants.items()}
 
     def cases(self, size: int, generator: torch.Generator) -> tuple[Constants, list[Case]]:

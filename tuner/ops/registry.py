@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tilewright.errors import InputError
 from tilewright.records.record import Key, Record, hardware_key
-from tilewright.search_space.hardware import Hardware
+from tilewright.search_space.hardware import ISAS, Hardware
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Knobs, Space, Workload
 
 if TYPE_CHECKING:
+    import torch
+
     from tilewright.ops.family import DenseSide, TensorSide
 
 
@@ -27,34 +29,37 @@ class Family:
     space_name: str
     schedule_name: str | None  # None: the user brings it
     tensors_name: str
+    on_gpu: tuple[str, str] | None = None  # its space and its schedule there
 
     @functools.cached_property
     def operator(self) -> type[Operator]:
         return cast(type[Operator], pkgutil.resolve_name(f"tilewright.search_space.operators.{self.operator_name}"))
 
-    @functools.cached_property
-    def space(self) -> type[Space]:
-        return cast(type[Space], pkgutil.resolve_name(f"tilewright.search_space.cpu.{self.space_name}"))
+    def space(self, gpu: bool) -> type[Space]:
+        name = f"cuda.{self.on_gpu[0]}" if gpu and self.on_gpu else f"cpu.{self.space_name}"
+        return cast(type[Space], pkgutil.resolve_name(f"tilewright.search_space.{name}"))
 
 
 _PROGRAM = "program:ProgramSpace", "programs.program:schedule"
+_GEMM, _LOOPS = ("linear:GemmSpace", "linear:schedule"), ("program:ProgramSpace", "program:schedule")
 _SPARSE = "sparse.tensors:SparseTensors"
 _SPMM = "sparse_products:SpmmSpace", "sparse.spmm:schedule", _SPARSE
 _ENTRIES = "sparse:EntrySpace", "sparse.entries:schedule", _SPARSE
 FAMILIES = {
-    "linear": Family("linear:Linear", "linear:LinearSpace", "linear:schedule", "dense:LinearTensors"),
+    "linear": Family("linear:Linear", "linear:LinearSpace", "linear:schedule", "dense:LinearTensors", _GEMM),
     "quantized_linear": Family(
         "quantized_linear:QuantizedLinear",
         "quantized_linear:QuantizedLinearSpace",
         "quantized_linear:schedule",
         "quantized:QuantizedLinearTensors",
+        ("quantized_linear:QuantizedLinearSpace", "quantized_linear:schedule"),
     ),
-    "batch_matmul": Family("named:BatchMatmul", *_PROGRAM, "programs:BatchMatmulTensors"),
+    "batch_matmul": Family("named:BatchMatmul", *_PROGRAM, "programs:BatchMatmulTensors", _GEMM),
     "conv2d": Family("named:Conv2d", *_PROGRAM, "programs:Conv2dTensors"),
     "attention": Family("named:Attention", *_PROGRAM, "programs:AttentionTensors"),
-    "function": Family("programs:Traced", *_PROGRAM, "programs:ProgramTensors"),
-    "group": Family("programs:Grouped", *_PROGRAM, "programs:ProgramTensors"),
-    "te": Family("programs:Described", *_PROGRAM, "programs:ProgramTensors"),
+    "function": Family("programs:Traced", *_PROGRAM, "programs:ProgramTensors", _LOOPS),
+    "group": Family("programs:Grouped", *_PROGRAM, "programs:ProgramTensors", _LOOPS),
+    "te": Family("programs:Described", *_PROGRAM, "programs:ProgramTensors", _LOOPS),
     "scheduled": Family("programs:Scheduled", "scheduled:ScheduledSpace", None, "programs:ProgramTensors"),
     "spmm": Family("sparse:Spmm", *_SPMM),
     "spmv": Family("sparse:Spmv", *_SPMM),
@@ -78,9 +83,10 @@ def operator_from(data: Mapping[str, Any]) -> Operator:
         raise InputError(f"not a {family} operator: {error}") from None
 
 
-def versions_behind(family: str, knobs_version: int) -> int:
+def versions_behind(record: Record) -> int:
     """Positive for a stale record, and negative for one from a later release."""
-    return FAMILIES[family].space.version - knobs_version if family in FAMILIES else -1
+    family, isa = FAMILIES.get(record.operator["family"]), ISAS.get(record.hardware["isa"])
+    return family.space(bool(isa and isa.gpu)).version - record.knobs_version if family else -1
 
 
 def checked_operator(op: object) -> Operator:
@@ -117,7 +123,10 @@ def workload_from(data: Mapping[str, Any]) -> Workload:
 
 
 def space_of(workload: Workload) -> Space:
-    return FAMILIES[workload.op.family].space(workload)
+    family, gpu = FAMILIES[workload.op.family], workload.hardware.gpu
+    if gpu and not family.on_gpu:
+        raise InputError(f"{workload.op} has no CUDA schedule; it is for CPUs only")
+    return family.space(gpu)(workload)
 
 
 Spaces = Callable[[Workload], Space]
@@ -135,8 +144,11 @@ def space_of_record(record: Record, op: Operator | None = None, spaces: Spaces =
 
 
 def schedule(space: Space, knobs: Knobs) -> Any:
-    """The candidate as a TIR function."""
-    if (name := FAMILIES[space.workload.op.family].schedule_name) is None:
+    """The candidate as a TIR function, or for a GPU as `Launches` of several."""
+    family = FAMILIES[space.workload.op.family]
+    if space.workload.hardware.gpu and family.on_gpu:
+        return pkgutil.resolve_name(f"tilewright.schedules.cuda.{family.on_gpu[1]}")(space, knobs)
+    if (name := family.schedule_name) is None:
         raise InputError(
             f"{space.workload.op} has a user's own schedule, so only the program that made it can build it"
         )
@@ -152,11 +164,12 @@ def definition(op: Operator) -> list[Any]:
     return [*contraction.inputs.values(), contraction.output]
 
 
-def tensor_side(op: Operator) -> TensorSide:
+def tensor_side(op: Operator, gpu: torch.device | None = None) -> TensorSide:
     side: TensorSide = pkgutil.resolve_name(f"tilewright.ops.{FAMILIES[op.family].tensors_name}")(op)
+    side.gpu = gpu
     return side
 
 
-def dense_side(op: Operator) -> DenseSide:
+def dense_side(op: Operator, gpu: torch.device | None = None) -> DenseSide:
     """Of an operator that has no sparse operand."""
-    return cast("DenseSide", tensor_side(op))
+    return cast("DenseSide", tensor_side(op, gpu))

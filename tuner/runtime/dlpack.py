@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,20 +12,25 @@ import tvm_ffi
 
 from tilewright.errors import Error, InputError
 from tilewright.ops.quantized_weight import checked_weight
+from tilewright.runtime import gpu
+from tilewright.search_space.cuda.device import VECTOR_BYTES
 from tilewright.search_space.operators.base import Operator, TensorSpec
 from tilewright.search_space.operators.quantized_linear import WeightSpec
 
 
-def view(value: Any, spec: TensorSpec, *, writable: bool = False) -> torch.Tensor:
-    """`value` as a torch tensor of the operand's dtype on the CPU, with no copy where one can be avoided."""
+def view(value: Any, spec: TensorSpec, places: Sequence[str] = ("cpu",), *, writable: bool = False) -> torch.Tensor:
+    """`value` as a torch tensor of the operand's dtype, with no copy where one can be avoided. It must be in one of
+    `places`, of which the first is the kernel's."""
     if isinstance(value, torch.Tensor):
         tensor = value.detach() if value.requires_grad else value
     elif hasattr(value, "__dlpack__"):
         tensor = _imported(value, spec.name, writable)
     else:
         raise InputError(f"{spec.name} must be a torch, NumPy or TVM tensor, not a {type(value).__name__}")
-    if not tensor.is_cpu:
-        raise InputError(f"{spec.name} is on {tensor.device}, but the kernel runs on the CPU")
+    if not ((tensor.is_cpu and "cpu" in places) or (gpu.holds(tensor) and "cuda" in places)):
+        hint = '; load it with target="cuda"' if gpu.holds(tensor) else ""
+        where = "the CPU" if places[0] == "cpu" else "a GPU"
+        raise InputError(f"{spec.name} is on {tensor.device}, but the kernel runs on {where}{hint}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise InputError(f"{spec.name} must be a dense tensor")
     if tensor.dtype != getattr(torch, spec.dtype):
@@ -43,10 +49,10 @@ def refuse_tracing() -> None:
         raise Error("a kernel cannot be traced or run on fake tensors; call it outside the traced code")
 
 
-def constant(value: Any, spec: TensorSpec) -> Any:
+def constant(value: Any, spec: TensorSpec, places: Sequence[str] = ("cpu",)) -> Any:
     if isinstance(spec, WeightSpec):
         return checked_weight(value, spec.format, spec.shape_at())
-    tensor = view(value, spec)
+    tensor = view(value, spec, places)
     if tensor.shape != spec.shape:
         raise InputError(f"{spec.name} must have shape {spec.shape}, not {tuple(tensor.shape)}")
     return tensor
@@ -63,11 +69,16 @@ def batch_of(tensor: torch.Tensor, spec: TensorSpec, op: Operator) -> tuple[int,
     return batch
 
 
+def aligned(tensor: torch.Tensor) -> bool:
+    """A GPU reads whole vectors."""
+    return tensor.data_ptr() % VECTOR_BYTES == 0 or not gpu.holds(tensor)
+
+
 def compact(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` as a kernel takes it, copied only if it has to be. DLPack has no word for torch's lazy
     negation, conjugation and zeros."""
     lazy = tensor.is_neg() or tensor.is_conj() or not tensor.data_ptr()
-    return tensor.clone().contiguous() if lazy else tensor.contiguous()
+    return tensor.clone().contiguous() if lazy or not aligned(tensor) else tensor.contiguous()
 
 
 def like(original: Any, tensor: torch.Tensor) -> Any:
@@ -77,9 +88,9 @@ def like(original: Any, tensor: torch.Tensor) -> Any:
     return tensor.numpy() if _is_numpy(original) and tensor.dtype != torch.bfloat16 else tensor
 
 
-def target(value: Any, spec: TensorSpec, shape: tuple[int, ...]) -> torch.Tensor:
+def target(value: Any, spec: TensorSpec, shape: tuple[int, ...], place: str = "cpu") -> torch.Tensor:
     """A caller's `out`."""
-    tensor = view(value, spec, writable=True)
+    tensor = view(value, spec, [place], writable=True)
     if tensor.shape != shape:
         raise InputError(f"{spec.name} must have shape {shape}, not {tuple(tensor.shape)}")
     if overlaps_itself(tensor):

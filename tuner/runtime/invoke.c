@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define MAX_ARGUMENTS 32
+#define MAX_ARGUMENTS 36
 #define MAX_RANK 16
 
 typedef struct Object Object;
@@ -29,11 +29,12 @@ typedef struct {
   uint32_t major, minor;
   void *older, *allocate, *take, *give;
   int (*lend)(Object *, Tensor *);
+  int (*current_stream)(int32_t device, int32_t id, void **stream);
 } Exchange;
 
 typedef struct { int32_t type, padding; int64_t value; } Any;
-typedef int (*Entry)(void *module, Any *arguments, int32_t count, Any *result);
-enum { ANY_INT = 1, ANY_TENSOR = 7, CPU = 1, COMPLEX = 5 };
+typedef int (*Entry)(void *stream, Any *arguments, int32_t count, Any *result);
+enum { ANY_INT = 1, ANY_TENSOR = 7, ANY_TEXT = 8, CPU = 1, COMPLEX = 5 };
 
 static const Exchange *exchange;
 static Object *tensor_type, *is_neg, *is_conj, *tracing_state, *dispatch_modes;
@@ -43,30 +44,36 @@ static Object *fail(Object *kind, const char *message) {
   return NULL;
 }
 
-/* Returns zero, or sets a Python error. */
-static int run(Object *address, Object *size, Object *const *operands, ptrdiff_t count) {
+/* Returns zero if it has run, or -1 with a Python error. A GPU kernel that has too little scratch memory does not
+ * run, and returns the bytes that it wants as one more tensor. */
+static long long run(Object *address, Object *size, Object *const *operands, ptrdiff_t count) {
   Tensor tensors[MAX_ARGUMENTS];
   Any values[MAX_ARGUMENTS + 1], result = {0};
   values[0] = (Any){ANY_INT, 0, PyLong_AsLongLong(size)};
   for (ptrdiff_t i = 0; i < count; i++) {
-    if (exchange->lend(operands[i], &tensors[i])) return 1;
+    if (exchange->lend(operands[i], &tensors[i])) return -1;
     int usable = tensors[i].data != NULL;
     for (int axis = 0; axis < tensors[i].rank; axis++) usable |= !tensors[i].shape[axis];
-    if (!usable || tensors[i].device != CPU) return !fail(PyExc_RuntimeError, "a tensor has no data on the CPU");
+    if (!usable) return fail(PyExc_RuntimeError, "a tensor has no data"), -1;
     values[i + 1] = (Any){ANY_TENSOR, 0, (intptr_t)&tensors[i]};
   }
+  void *stream = NULL;
+  if (count && tensors[0].device != CPU && exchange->current_stream(tensors[0].device, tensors[0].id, &stream)) return -1;
   Entry entry = PyLong_AsVoidPtr(address);
   void *thread = PyEval_SaveThread();
-  int failed = entry(NULL, values, count + 1, &result);
+  int failed = entry(stream, values, count + 1, &result);
   PyEval_RestoreThread(thread);
-  if (failed) fail(PyExc_MemoryError, "the kernel could not get its scratch memory");
-  return failed;
+  if (!failed) return result.type == ANY_INT ? result.value : 0;
+  if (result.type == ANY_TEXT) fail(PyExc_RuntimeError, (const char *)result.value);
+  else fail(PyExc_MemoryError, "the kernel could not get its scratch memory");
+  return -1;
 }
 
 /* call(address, size, *tensors) */
 static Object *call(Object *self, Object *const *arguments, ptrdiff_t count) {
   if (count < 2 || count > MAX_ARGUMENTS) return fail(PyExc_RuntimeError, "wrong number of arguments");
-  return run(arguments[0], arguments[1], arguments + 2, count - 2) ? NULL : Py_BuildValue("");
+  long long lacking = run(arguments[0], arguments[1], arguments + 2, count - 2);
+  return lacking < 0 ? NULL : Py_BuildValue("L", lacking);
 }
 
 /* Whether calling `function` gives something false. `argument` may be NULL. */
@@ -93,18 +100,25 @@ static Object *signature(Object *self, Object *inputs) {
   for (ptrdiff_t i = 0; plain && i < count; i++) {
     Tensor tensor;
     if (!(plain = lend_plain(PyTuple_GetItem(inputs, i), &tensor))) break;
-    *end++ = tensor.device, *end++ = tensor.dtype, *end++ = tensor.rank;
-    *end++ = ((uintptr_t)tensor.data + tensor.offset) % 64 == 0;
+    uintptr_t start = (uintptr_t)tensor.data + tensor.offset;
+    *end++ = (int64_t)tensor.id << 32 | tensor.device, *end++ = tensor.dtype, *end++ = tensor.rank;
+    *end++ = (start % 16 == 0) + (start % 64 == 0);
     for (int axis = 0; axis < tensor.rank; axis++) *end++ = tensor.shape[axis], *end++ = tensor.strides[axis];
   }
   PyErr_Clear();
   return plain ? PyBytes_FromStringAndSize(key, (end - key) * sizeof *key) : Py_BuildValue("");
 }
 
-/* Allocates the outputs, runs, and returns the one output or a tuple of them. */
+/* Allocates the outputs, runs, and returns the one output or a tuple of them. After a None among the makers
+ * comes that of the scratch memory. */
 static Object *straight(Object *shortcut, Object *constants, Object *inputs) {
   Object *operands[MAX_ARGUMENTS];
   ptrdiff_t count = 0, outputs = PyTuple_Size(shortcut) - 2;
+  Object *scratch = NULL;
+  if (outputs > 2 && !PyObject_IsTrue(PyTuple_GetItem(shortcut, outputs))) {
+    if (!(scratch = PyObject_CallFunctionObjArgs(PyTuple_GetItem(shortcut, outputs + 1), NULL))) return NULL;
+    outputs -= 2;
+  }
   for (ptrdiff_t i = 0; i < PyTuple_Size(constants); i++) operands[count++] = PyTuple_GetItem(constants, i);
   for (ptrdiff_t i = 0; i < PyTuple_Size(inputs); i++) operands[count++] = PyTuple_GetItem(inputs, i);
   Object *result = outputs > 1 ? PyTuple_New(outputs) : NULL;
@@ -114,7 +128,10 @@ static Object *straight(Object *shortcut, Object *constants, Object *inputs) {
     if (outputs == 1) result = y;
     failed = !y || (outputs > 1 && PyTuple_SetItem(result, i, y));
   }
-  if (!failed && !run(PyTuple_GetItem(shortcut, 0), PyTuple_GetItem(shortcut, 1), operands, count)) return result;
+  if (scratch) operands[count++] = scratch;
+  failed = failed || run(PyTuple_GetItem(shortcut, 0), PyTuple_GetItem(shortcut, 1), operands, count);
+  Py_DecRef(scratch);
+  if (!failed) return result;
   Py_DecRef(result);
   return NULL;
 }

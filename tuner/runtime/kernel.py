@@ -12,16 +12,21 @@ from typing import Any
 import torch
 
 from tilewright.errors import Error, InputError
-from tilewright.ops import registry
+from tilewright.ops import memory, registry
 from tilewright.ops.family import Constants
-from tilewright.runtime import dlpack
+from tilewright.runtime import dlpack, gpu
 from tilewright.runtime.loader import Launcher
 from tilewright.search_space.operators.base import Operator, TensorSpec
 from tilewright.search_space.space import Knobs
 
 Layer = Callable[..., Any]  # takes the inputs that are not constants, and `out=`
+Maker = Callable[[], torch.Tensor]
 
 _MAX_SHORTCUTS = 4096
+
+
+class KernelFailed(Error):
+    """Its code refused to run, or could not."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Kernel:
 
     Attributes:
         op: The operator.
+        target: "cpu" or "cuda".
         threads: The thread count that it was tuned for. It is correct at any, and never uses more.
         knobs: The knobs of each tuned size.
         fallback: Why it is not this machine's tuned kernel, or None if it is.
@@ -53,8 +59,10 @@ class Kernel:
         layout: Mapping[str, int],
         threads: int,
         fallback: str | None = None,
+        target: str = "cpu",
     ) -> None:
         self.op = op
+        self.target = target
         self.threads = threads
         self.knobs = {variant.size: variant.knobs for variant in variants}
         self.fallback = fallback
@@ -66,7 +74,8 @@ class Kernel:
         self._shortcuts: dict[bytes, tuple[Any, ...]] = {}
 
     def __repr__(self) -> str:
-        return f"<Kernel {self.op}, threads={self.threads}{', fallback' if self.fallback else ''}>"
+        where = f"threads={self.threads}" if self.target == "cpu" else self.target
+        return f"<Kernel {self.op}, {where}{', fallback' if self.fallback else ''}>"
 
     def __deepcopy__(self, _: object) -> Kernel:
         return self  # it is code, and has no state to copy
@@ -79,11 +88,21 @@ class Kernel:
         return layer(*(given[spec.name] for spec in self._variables), **({} if out is None else {"out": out}))
 
     def bind(self, *constants: Any, **named: Any) -> Layer:
-        """Pack copies of the constants. Later changes to the originals do not reach the layer."""
+        """Pack copies of the constants. Later changes to the originals do not reach the layer. For a GPU they may be
+        on the CPU too, and then go to torch's current device."""
         dlpack.refuse_tracing()
         given = by_name(self.op.constants, constants, named)
-        tensors = {spec.name: dlpack.constant(given[spec.name], spec) for spec in self.op.constants}
-        return self._layer(pack(self.op, tensors, self._layout))
+        tensors = {s.name: dlpack.constant(given[s.name], s, [self.target, "cpu"]) for s in self.op.constants}
+        return self._layer(pack(self.op, tensors, self._layout, self._gpu_of(list(tensors.values()))))
+
+    def _gpu_of(self, tensors: Sequence[Any]) -> torch.device | None:
+        """The one that some of them are on, or else the current one. None for a CPU's kernel."""
+        if self.target == "cpu":
+            return None
+        devices = {tensor.device: None for tensor in tensors if gpu.holds(tensor)}
+        if len(devices) > 1:
+            raise InputError(f"the operands must be on one GPU, not on {' and '.join(map(str, devices))}")
+        return next(iter(devices), None) or gpu.device()
 
     def _layer(self, constants: Sequence[Any]) -> Layer:
         def general(*inputs: Any, out: Any = None, **named: Any) -> Any:
@@ -94,25 +113,24 @@ class Kernel:
 
     def _run(self, constants: Sequence[Any], given: Mapping[str, Any], out: Any) -> Any:
         dlpack.refuse_tracing()
-        tensors = [dlpack.view(given[spec.name], spec) for spec in self._variables]
+        tensors = [dlpack.view(given[spec.name], spec, [self.target]) for spec in self._variables]
         batch = dlpack.batch_of(tensors[0], self._variables[0], self.op)
         size, shape = math.prod(batch), self._output.shape_at(*batch)
         for tensor, spec in zip(tensors, self._variables, strict=True):
             _check_shape(tensor, spec, batch)
-        operands = [dlpack.compact(tensor) for tensor in tensors]
+        operands, device = list(map(dlpack.compact, tensors)), self._gpu_of([*constants, *tensors, out]) or "cpu"
 
-        target = None if out is None else dlpack.target(out, self._output, shape)
-        direct = target is not None and target.is_contiguous() and not (target.is_neg() or target.is_conj())
+        target = None if out is None else dlpack.target(out, self._output, shape, self.target)
+        plain = target is not None and dlpack.aligned(target) and not (target.is_neg() or target.is_conj())
+        direct = target is not None and plain and target.is_contiguous()
         if target is not None and direct and not any(dlpack.overlap(target, operand) for operand in operands):
             result = target
         else:
-            result = torch.empty(shape, dtype=getattr(torch, self._output.dtype), device="cpu")
+            result = torch.empty(shape, dtype=getattr(torch, self._output.dtype), device=device)
         if result.numel():
-            address = self._call(size, (*constants, *operands, result))
+            scratch = self._call(size, (*constants, *operands, result))
             if all(map(operator.is_, operands, tensors)):
-                self._remember(
-                    tensors, address, size, [functools.partial(torch.empty_like, result.new_empty(()).expand(shape))]
-                )
+                self._remember(tensors, size, [maker(result, shape)], scratch)
 
         if target is None:
             return dlpack.like(given[self._variables[0].name], result)
@@ -122,26 +140,40 @@ class Kernel:
     def _variant(self, size: int) -> Variant:
         return next((v for v in self._variants if v.size >= size), self._variants[-1])
 
-    def _call(self, size: int, tensors: Sequence[Any]) -> int:
-        """Run the code for `size`, and return its address."""
-        address = self._variant(size).address
+    def _call(self, size: int, tensors: Sequence[Any]) -> Maker | None:
+        """Run the code for `size`. On a GPU its scratch memory is torch's, which knows the streams and the graphs that
+        use it. Returns what allocates that, if it took any."""
+        address, scratch = self._variant(size).address, None
         try:
-            self._launcher.call(address, size, *tensors)
+            if lacking := self._launcher.call(address, size, *tensors):
+                scratch = maker(tensors[-1].new_empty((), dtype=torch.uint8), (lacking,))
+                self._launcher.call(address, size, *tensors, scratch())
+        except torch.OutOfMemoryError:
+            raise
         except (MemoryError, RuntimeError) as error:
-            raise Error(f"the kernel for {self.op} failed: {error}") from error
-        return address
+            raise KernelFailed(f"the kernel for {self.op} failed: {error}") from error
+        return scratch
 
-    def _remember(self, inputs: Sequence[torch.Tensor], address: int, size: int, makers: Sequence[Any]) -> None:
+    def _remember(
+        self, inputs: Sequence[torch.Tensor], size: int, makers: Sequence[Maker], scratch: Maker | None
+    ) -> None:
         """Let inputs like these go straight to the code. Each maker allocates one output."""
         if len(self._shortcuts) < _MAX_SHORTCUTS and (signature := self._launcher.signature(tuple(inputs))):
-            self._shortcuts.setdefault(signature, (address, size, *makers))
+            hidden = (None, scratch) if scratch else ()
+            self._shortcuts.setdefault(signature, (self._variant(size).address, size, *makers, *hidden))
 
 
-def pack(op: Operator, constants: Constants, layout: Mapping[str, int]) -> tuple[Any, ...]:
-    """The constants as a kernel takes them."""
+def maker(like: torch.Tensor, shape: Sequence[int]) -> Maker:
+    """The quickest way to allocate a contiguous tensor."""
+    return functools.partial(torch.empty_like, like.new_empty(()).expand(shape))
+
+
+def pack(
+    op: Operator, constants: Constants, layout: Mapping[str, int], device: torch.device | None = None
+) -> tuple[Any, ...]:
+    """The constants as a kernel takes them, on the GPU if one is given."""
     packed = registry.dense_side(op).pack(constants, layout)
-    tensors = (packed[spec.name] for spec in op.constants)
-    return tuple(dlpack.compact(tensor) for tensor in tensors)
+    return tuple(dlpack.compact(memory.moved(packed[spec.name], device)) for spec in op.constants)
 
 
 def by_name(specs: Sequence[TensorSpec], ordered: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:

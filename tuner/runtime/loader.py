@@ -43,7 +43,7 @@ class Launcher:
 
     def open_kernel(self, path: Path) -> int:
         """The address of its entry point, which takes the size, the packed constants, the other inputs
-        and the output, all contiguous. It checks nothing."""
+        and the output, all contiguous. It checks no shape."""
         library = _open(path)
         for variable, service in _HOOKS.items():
             with contextlib.suppress(ValueError):  # a kernel has only the variables that it uses

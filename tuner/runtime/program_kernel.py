@@ -15,16 +15,14 @@ from tilewright.errors import InputError
 from tilewright.ops import programs
 from tilewright.ops.interpreter import FAILURES, interpret
 from tilewright.runtime import dlpack
-from tilewright.runtime.kernel import Kernel, Layer
+from tilewright.runtime.kernel import Kernel, Layer, Maker, maker
 from tilewright.runtime.sparse_kernel import SparseKernel
 from tilewright.search_space.hardware import CACHE_LINE
-from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.operators.base import Operator, TensorSpec
 from tilewright.search_space.operators.programs import ProgramOperator, Scheduled, Traced
 from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.search_space.programs.program import COMPLEX, Operand
 from tilewright.search_space.programs.simplify import evaluate
-
-_FLAG = functools.partial(torch.empty, 1, dtype=torch.int32, device="cpu")
 
 
 def kernel_for(op: Operator, *arguments: Any) -> Kernel:
@@ -69,13 +67,14 @@ class ProgramKernel(Kernel):
         dlpack.refuse_tracing()
         program = self.op.program
         variables = [operand for operand in program.inputs if not operand.constant]
-        tensors = {s.name: dlpack.view(_scalar(given[s.name], getattr(torch, s.dtype)), s) for s in self._variables}
+        tensors = {spec.name: self._viewed(given[spec.name], spec) for spec in self._variables}
         sizes = self._sizes(variables, tensors)
-        operands = [self._laid_out(tensors[operand.name], operand, sizes) for operand in variables]
+        device = self._gpu_of([*constants, *tensors.values(), *_listed(out)]) or torch.device("cpu")
+        operands = [self._laid_out(tensors[operand.name], operand, sizes, device) for operand in variables]
         layouts = [output.layout_at(sizes) for output in program.outputs]
         if any(extent < 0 for shape, _ in layouts for extent in shape):
             raise InputError(f"the inputs are too small for {self.op}")
-        makers = [_maker(output, *layout) for output, layout in zip(program.outputs, layouts, strict=True)]
+        makers = [_maker(output, *layout, device) for output, layout in zip(program.outputs, layouts, strict=True)]
 
         targets = self._targets(out, [shape for shape, _ in layouts])
         results: list[torch.Tensor] = []
@@ -83,13 +82,13 @@ class ProgramKernel(Kernel):
             target = targets[number] if targets else None
             free = target is not None and not any(dlpack.overlap(target, other) for other in (*operands, *results))
             results.append(target if target is not None and free and self._fits(target, output, sizes) else make())
-        flag = [_FLAG().zero_()] * program.can_fail
+        flag = [torch.zeros(1, dtype=torch.int32, device=device)] if program.can_fail else []
 
         if program.runs_at(sizes):
             size = math.prod(sizes.values())
-            address = self._call(size, (*constants, *operands, *results, *flag))
+            scratch = self._call(size, (*constants, *operands, *results, *flag))
             if all(map(operator.is_, operands, tensors.values())):
-                self._remember(operands, address, size, [*makers, *[_FLAG] * program.can_fail])
+                self._remember(operands, size, [*makers, *(maker(each, [1]) for each in flag)], scratch)
         elif any(result.numel() for result in results):
             self._without_elements(tensors, sizes, results)
 
@@ -98,6 +97,11 @@ class ProgramKernel(Kernel):
         first = next((value for value in given.values() if hasattr(value, "__dlpack__")), None)
         outputs = [dlpack.like(first, result) for result in results] if out is None else _listed(out)
         return (*outputs, *flag) if len(outputs) + len(flag) > 1 else outputs[0]
+
+    def _viewed(self, value: Any, spec: TensorSpec) -> torch.Tensor:
+        """As in torch, a number may stay on the CPU."""
+        places = [self.target] if spec.shape else [self.target, "cpu"]
+        return dlpack.view(_scalar(value, getattr(torch, spec.dtype)), spec, places)
 
     def _sizes(self, variables: Sequence[Operand], tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
         ranks_agree = all(tensors[operand.name].ndim == len(operand.shape) for operand in variables)
@@ -119,18 +123,22 @@ class ProgramKernel(Kernel):
         )
         lazy = tensor.is_neg() or (operand.dtype in COMPLEX and tensor.is_conj()) or not tensor.data_ptr()
         # TVM's own code generation takes it that buffers start on a cache line.
-        aligned = tensor.data_ptr() % CACHE_LINE == 0 or not isinstance(self.op, Scheduled)
+        aligned = tensor.data_ptr() % CACHE_LINE == 0 if isinstance(self.op, Scheduled) else dlpack.aligned(tensor)
         return tensor.numel() == 0 or (all(same) and aligned and not lazy)
 
-    def _laid_out(self, tensor: torch.Tensor, operand: Operand, sizes: Mapping[str, int]) -> torch.Tensor:
-        return tensor if self._fits(tensor, operand, sizes) else programs.empty(operand, sizes).copy_(tensor)
+    def _laid_out(
+        self, tensor: torch.Tensor, operand: Operand, sizes: Mapping[str, int], device: torch.device
+    ) -> torch.Tensor:
+        if tensor.device != device:  # a number; unlike a copy, this can be captured in a CUDA graph
+            return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
+        return tensor if self._fits(tensor, operand, sizes) else programs.empty(operand, sizes, device).copy_(tensor)
 
     def _targets(self, out: Any, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
         if out is None:
             return []
         if len(_listed(out)) != len(shapes):
             raise InputError(f"out must hold {len(shapes)} tensors, not {len(_listed(out))}")
-        return [dlpack.target(*each) for each in zip(_listed(out), self.op.outputs, shapes, strict=True)]
+        return [dlpack.target(*each, self.target) for each in zip(_listed(out), self.op.outputs, shapes, strict=True)]
 
     def _without_elements(
         self, tensors: Mapping[str, torch.Tensor], sizes: Mapping[str, int], results: list[torch.Tensor]
@@ -142,7 +150,9 @@ class ProgramKernel(Kernel):
                 f"{self.op} has bound constants, so it cannot take an empty input unless its outputs are empty"
             )
         with torch.device("cpu"):
-            values = interpret(program, {name: t.resolve_conj() for name, t in tensors.items()}, sizes, bounded=False)
+            values = interpret(
+                program, {name: t.cpu().resolve_conj() for name, t in tensors.items()}, sizes, bounded=False
+            )
         for output, result, value in zip(program.outputs, results, values, strict=True):
             result.copy_(programs.as_output(output, sizes, value.value))
 
@@ -164,10 +174,10 @@ def _scalar(value: Any, dtype: torch.dtype) -> Any:
         raise InputError(f"{value!r} does not fit {str(dtype).removeprefix('torch.')}") from None
 
 
-def _maker(output: Operand, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-    one = torch.empty((), dtype=getattr(torch, output.dtype), device="cpu")
+def _maker(output: Operand, shape: tuple[int, ...], strides: tuple[int, ...], device: torch.device) -> Maker:
+    one = torch.empty((), dtype=getattr(torch, output.dtype), device=device)
     if torch.empty_strided(shape, strides, device="meta").is_contiguous():
-        return functools.partial(torch.empty_like, one.expand(shape))
+        return maker(one, shape)
     # torch would give an axis of extent 1 the stride of the next axis outside it.
     natural = [
         stride or max((s * n for s, n in zip(strides[axis + 1 :], shape[axis + 1 :], strict=True)), default=1)

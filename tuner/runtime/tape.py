@@ -24,9 +24,10 @@ class Operand(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """What one call gives all its tapes. All but the list are addresses."""
+    """What one call gives all its tapes. All but the lists are addresses."""
 
     numbers: list[int]
+    packed: list[torch.Tensor]
     values: int
     constants: int
     arena: int

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tilewright.errors import TuningError
-from tilewright.runtime import cache
+from tilewright.runtime import cache, nvcc
+from tilewright.search_space.hardware import Hardware
 
 LAUNCHER_SOURCES = [Path(__file__).with_name(name) for name in ("launcher.c", "invoke.c", "tape.c")]
 
@@ -37,17 +38,36 @@ def openmp_library(sources: Sequence[Path], *options: str) -> Path:
     with cache.scratch() as folder:
         objects, library = [Path(folder, f"{source.stem}.o") for source in sources], Path(folder, "library.so")
         for source, compiled in zip(sources, objects, strict=True):
-            _run("-c", "-O2", "-fPIC", "-fopenmp", *options, source, "-o", compiled)
+            run("-c", "-O2", "-fPIC", "-fopenmp", *options, source, "-o", compiled)
         # Kernels ask for the launcher by this name, so those of two releases can share a process.
-        _run("-shared", "-pthread", f"-Wl,-soname,libtilewright-{key}.so", *objects, "-o", library)
+        run("-shared", "-pthread", f"-Wl,-soname,libtilewright-{key}.so", *objects, "-o", library)
         return cache.store(key, library)
 
 
+def require(gpu: bool) -> None:
+    """Fail now if building would."""
+    compiler()
+    if gpu:
+        nvcc.compiler()
+
+
+def code_suffix(hardware: Hardware) -> str:
+    return ".cu" if hardware.gpu else ".o"
+
+
+def finish(code: Path, library: Path, hardware: Hardware) -> str:
+    """All of a build that needs no TVM. Returns the compiler's report."""
+    if hardware.gpu:
+        return nvcc.build(code, library, hardware.isa)
+    link(code, library)
+    return ""
+
+
 def link(compiled: Path, library: Path) -> None:
-    _run("-shared", "-nostdlib", compiled, launcher(), "-o", library)
+    run("-shared", "-nostdlib", compiled, launcher(), "-o", library)
 
 
-def _run(*arguments: str | Path) -> None:
+def run(*arguments: str | Path) -> None:
     command = compiler()
     done = subprocess.run([*command, *arguments], capture_output=True, text=True, check=False)
     if done.returncode:

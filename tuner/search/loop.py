@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import time
@@ -12,22 +11,19 @@ from typing import Any
 
 from tilewright.errors import TuningError
 from tilewright.learning import boosting, prior
-from tilewright.learning.lessons import cost_of
 from tilewright.learning.neighbourhood import Neighbourhood
 from tilewright.learning.pool import Model, Pool
 from tilewright.measure.recording import rounded
-from tilewright.measure.station import Anchor, Order, Outcome, Task
+from tilewright.measure.station import Anchor, Order, Outcome, Task, finalists_of
 from tilewright.ops import registry
 from tilewright.records import Record
-from tilewright.records.record import now
 from tilewright.records.store import Store
-from tilewright.search import stopping
+from tilewright.search import roller, stopping
 from tilewright.search.strategy import Strategy
 from tilewright.search_space.space import Knobs, Space, identity
 
 _BATCH = 4
 _SEEDS = 2
-_FINALISTS = 6
 # The share of a search's time that is kept for its final round.
 _FINAL_SHARE, _FINAL_SECONDS, _SHORTEST_FINAL = 0.25, 6.0, 0.2
 # A task that has cost this many machines may itself be the cause.
@@ -37,9 +33,10 @@ _MOST_LOSSES = 3
 def trials_of(history: Sequence[Record]) -> list[Record]:
     """The trials that count towards the budget, one for each candidate. A failed build says more about
     the toolchain of its day than about the candidate, and so do time-outs where nothing else came of
-    the run. Those are tried again."""
+    the run. Those are tried again. What ptxas ruled out is not."""
     again = ("build_error",) if any(record.status == "ok" for record in history) else ("build_error", "timeout")
-    return list({r.candidate: r for r in history if r.stage == "trial" and r.status not in again}.values())
+    counted = (r for r in history if r.stage == "trial" and (r.status not in again or r.log.startswith("ptxas:")))
+    return list({record.candidate: record for record in counted}.values())
 
 
 def strategy_for(space: Space, cold: bool, seed: int, neighbourhood: Neighbourhood) -> Strategy:
@@ -48,7 +45,7 @@ def strategy_for(space: Space, cold: bool, seed: int, neighbourhood: Neighbourho
     if lessons := neighbourhood.lessons(space):
         models.append(boosting.train(lessons, boosting.DATABASE, seed))
     seeds = [winner.knobs for winner in itertools.islice(neighbourhood.winners(space), _SEEDS)]
-    return Strategy(Pool(space, cold, models), seed, seeds)
+    return Strategy(Pool(space, cold, models), seed, [*seeds, *roller.seeds(space)])
 
 
 @dataclass(frozen=True)
@@ -107,7 +104,7 @@ class Search:
         self._neighbourhood.forget(self.key)
         self.written += records
         if trials := [record for record in records if record.stage == "trial"]:
-            self._strategy.observe([(record.knobs, cost_of(record)) for record in trials])
+            self._strategy.review(trials)
             self.trials += trials
         for record in records:
             self._report(record)
@@ -129,7 +126,7 @@ class Search:
     def _strategy(self) -> Strategy:
         conditions = self.order.conditions
         strategy = strategy_for(self.space, conditions.cold, conditions.seed, self._neighbourhood)
-        strategy.observe([(record.knobs, cost_of(record)) for record in self.trials])
+        strategy.review(self.trials)
         return strategy
 
     def _batch(self, builders: int, sharing: int) -> Task | None:
@@ -158,16 +155,9 @@ class Search:
         return Task("final", finalists, max(self._end - time.monotonic(), _SHORTEST_FINAL)) if finalists else None
 
     def _record(self, outcome: Outcome) -> Record:
-        if (record := outcome.record) is None:
-            twin = self._binaries[outcome.binary or ""]
-            log = twin.log or f"not timed again: record {twin.id} has the same binary"
-            return dataclasses.replace(twin, knobs=outcome.knobs, created=now(), log=log)
-        record = dataclasses.replace(record, created=now())  # the nodes' clocks may differ
-        if record.stage == "trial" and record.baseline_seconds and (cost := self._predicted[identity(record.knobs)]):
-            record = dataclasses.replace(record, predicted=rounded(cost * record.baseline_seconds))
-        if outcome.binary:
-            self._binaries.setdefault(outcome.binary, record)
-        return record
+        baseline = outcome.record and outcome.record.stage == "trial" and outcome.record.baseline_seconds
+        cost = baseline and self._predicted[identity(outcome.knobs)]
+        return outcome.resolved(self._binaries, predicted=rounded(cost * baseline) if cost and baseline else None)
 
     def _settled(self) -> bool:
         """Whether the best is known: a final round under these conditions came after the last good trial."""
@@ -181,11 +171,10 @@ class Search:
         return [record for record in self._database.history(self.key) if (record.knobs_version, record.cold) == wanted]
 
     def _finalists(self) -> list[Knobs]:
-        """The reigning best, and the fastest trials. Those that share their samples have one binary."""
+        """The reigning best, and the fastest trials."""
         history = self._database.history(self.key)
         unsafe = {record.candidate for record in history if record.status in ("wrong", "crash")}
-        good = {r.samples: r for r in reversed(self.trials) if r.gain and r.candidate not in unsafe}.values()
-        fastest = [record.knobs for record in sorted(good, key=lambda r: r.gain or 0, reverse=True)[:_FINALISTS]]
+        fastest = finalists_of([record for record in self.trials if record.candidate not in unsafe])
         standings = [record for record in self._database.standings(self.key) if record.stage == "final"]
         reigning = [knobs for record in standings if (knobs := self.space.adopt(record.knobs, record.knobs_version))]
         return list({identity(knobs): knobs for knobs in (*reigning, *fastest)}.values())

@@ -11,13 +11,20 @@ from typing import Any
 
 from tilewright.errors import InputError
 from tilewright.measure import pool
-from tilewright.measure.conditions import DISTRIBUTIONS, WEIGHTS
+from tilewright.measure.conditions import DISTRIBUTIONS, WEIGHTS, Conditions, is_cold
 from tilewright.measure.ray_fleet import checked_address
 from tilewright.records import Record
+from tilewright.runtime import targets
 from tilewright.search_space.operators.base import Operator, one_of, whole_number
 
 DEFAULT_TRIALS = 64
 _LONGEST_TIMEOUT = 86400
+
+
+def seconds_or_none(name: str, value: float | None) -> float | None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real) or not value >= 0):
+        raise InputError(f"{name} must be a number of seconds, not {value!r}")
+    return value
 
 
 @dataclass(frozen=True)
@@ -31,8 +38,10 @@ class Options:
     timeout: float | None
     progress: bool
     ray: str | None = None
+    target: str = "cpu"
 
     def __post_init__(self) -> None:
+        targets.checked(self.target)
         whole_number("seed", self.seed)
         one_of("weights", self.weights, WEIGHTS)
         if self.ray is not None:
@@ -43,11 +52,14 @@ class Options:
             pool.thread_count(self.threads)
         if not isinstance(self.inputs, Mapping):
             one_of("inputs", self.inputs, DISTRIBUTIONS)
-        for name, value in (("time_limit", self.time_limit), ("timeout", self.timeout)):
-            if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real) or not value >= 0):
-                raise InputError(f"{name} must be a number of seconds, not {value!r}")
+        seconds_or_none("time_limit", self.time_limit)
+        seconds_or_none("timeout", self.timeout)
         if self.timeout is not None and not 0 < self.timeout < _LONGEST_TIMEOUT:
             raise InputError(f"timeout must be above 0 and under {_LONGEST_TIMEOUT} seconds, not {self.timeout}")
+
+    def conditions(self, op: Operator, size: int, weights: str, given: str | None) -> Conditions:
+        distribution = self.inputs if isinstance(self.inputs, str) else "given"
+        return Conditions(distribution, is_cold(op, size, weights, targets.is_gpu(self.target)), int(self.seed), given)
 
     def deadline(self) -> float:
         """The monotonic time at which a run that starts now must end."""

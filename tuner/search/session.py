@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from tilewright.errors import InputError, TuningError
 from tilewright.learning.neighbourhood import Neighbourhood
-from tilewright.measure.conditions import Conditions, is_cold
 from tilewright.measure.fleet import Fleet, Node, NodeLost
 from tilewright.measure.station import Order, Outcome, Task
 from tilewright.measure.worker import OutOfTime
@@ -134,8 +133,7 @@ class Session:
         portion = share and nodes * share / sum(self._shares[j] for j in (job, *lane.waiting, *lane.open.values()))
         seconds = portion and max(min(portion, 1) * (self.deadline - time.monotonic()), self._shortest)
         trials = DEFAULT_TRIALS if options.trials is None else int(options.trials)
-        distribution = options.inputs if isinstance(options.inputs, str) else "given"
-        conditions = Conditions(distribution, is_cold(job.op, job.size, job.weights), int(options.seed), job.given)
+        conditions = options.conditions(job.op, job.size, job.weights, job.given)
         order = Order(lane.space_of(job), conditions, lane.run, job.name, options.timeout)
         budget = Budget(trials, options.trials is None, seconds)
         search = Search(order, budget, self.database, self._neighbourhood, self.progress.advance)

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.learning import boosting
-from tilewright.learning.lessons import lesson
+from tilewright.learning.lessons import cost_of, lesson
 from tilewright.learning.pool import Pool
 from tilewright.learning.table import Floats, Table
+from tilewright.records import Record
 from tilewright.search_space.space import Knobs, Value, identity
 
 # How much faster a candidate may turn out for each knob value that was never tried. It fades as the value is tried.
@@ -35,7 +36,7 @@ class Strategy:
     after the first pick."""
 
     def __init__(self, pool: Pool, seed: int, seeds: Sequence[Knobs] = ()) -> None:
-        self._pool, self._seed, self._seeds = pool, seed, list(seeds)
+        self.pool, self._seed, self._seeds = pool, seed, list(seeds)
         self._rng = random.Random(seed)
         self._costs: dict[int, float | None] = {}
         self._taken: set[int] = set()
@@ -50,15 +51,25 @@ class Strategy:
 
     def observe(self, measured: Sequence[tuple[Knobs, float | None]]) -> None:
         """Each candidate with its time over torch's, or None if it failed."""
-        self._pool.add(knobs for knobs, _ in measured)
+        self.pool.add(knobs for knobs, _ in measured)
         for knobs, cost in measured:
-            self._costs[self._take(self._pool.place(knobs))] = cost
+            self._costs[self._take(self.pool.place(knobs))] = cost
+
+    def review(self, records: Sequence[Record]) -> None:
+        self.pool.note((record.knobs, record.log) for record in records)
+        self.observe([(record.knobs, cost_of(record)) for record in records])
+
+    def exclude(self, candidates: Sequence[Knobs]) -> None:
+        """Never propose these."""
+        self.pool.add(candidates)
+        for knobs in candidates:
+            self._take(self.pool.place(knobs))
 
     def propose(self, count: int) -> list[Proposal]:
         """Up to `count` candidates that were never proposed or observed; fewer only if the space has run out."""
         self._learn()
         self._refill(count)
-        pool, times = self._pool, self._times(self._pool.table)
+        pool, times = self.pool, self._times(self.pool.table)
         for place in range(self._indexed, len(pool.candidates)):
             for item in pool.candidates[place].items():
                 self._holders.setdefault(item, []).append(place)
@@ -71,7 +82,7 @@ class Strategy:
     def _pick(self, times: Floats) -> int:
         if self._taken:
             while self._seeds:
-                if (place := self._pool.place(self._seeds.pop(0))) not in self._taken:
+                if (place := self.pool.place(self._seeds.pop(0))) not in self._taken:
                     return place
             if (len(self._taken) + 1) % _RANDOM_EVERY == 0:
                 return self._rng.choice([place for place in range(len(times)) if place not in self._taken])
@@ -84,7 +95,7 @@ class Strategy:
     def _take(self, place: int) -> int:
         if place not in self._taken:
             self._taken.add(place)
-            self._tried.update(self._pool.candidates[place].items())
+            self._tried.update(self.pool.candidates[place].items())
         return place
 
     def _times(self, table: Table) -> Floats:
@@ -95,15 +106,15 @@ class Strategy:
         if len(self._costs) <= 1.1 * self._trained_on:
             return
         self._trained_on = len(self._costs)
-        if own := lesson(self._pool.table.take(list(self._costs)), list(self._costs.values())):
+        if own := lesson(self.pool.table.take(list(self._costs)), list(self._costs.values())):
             self._correction = boosting.train([own], boosting.SEARCH, self._seed)
         timed = sorted((cost, place) for place, cost in self._costs.items() if cost)
-        self._pool.expand(place for _, place in timed[:_PARENTS])
-        self._pool.climb(self._times, steps=1)
+        self.pool.expand(place for _, place in timed[:_PARENTS])
+        self.pool.climb(self._times, steps=1)
 
     def _refill(self, count: int) -> None:
         """When the pool runs low, go through the space."""
-        pool = self._pool
+        pool = self.pool
         if not pool.closed and len(pool.candidates) - len(self._taken) < count:
             known = set(map(identity, pool.candidates))
             pool.add(itertools.islice((knobs for knobs in pool.space if identity(knobs) not in known), 64 * count))

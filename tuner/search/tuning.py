@@ -14,11 +14,13 @@ from tilewright.measure.bench import refuse_oversized
 from tilewright.ops import registry
 from tilewright.records import limits
 from tilewright.records.store import Store
-from tilewright.runtime import cache, toolchain
+from tilewright.runtime import cache, targets
 from tilewright.search import display
 from tilewright.search.options import Options, Result
 from tilewright.search.session import Job, Session
+from tilewright.search_space.hardware import typical
 from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.space import Workload
 
 _FAILURES_SHOWN = 10
 
@@ -42,6 +44,7 @@ def tune(  # type: ignore[misc]
     timeout: float | None = None,
     progress: bool = True,
     ray: str | None = None,
+    target: str = "cpu",
 ) -> Result | list[Result]:
     """Find the fastest correct kernels, and commit every trial to `db` as it is measured.
 
@@ -57,11 +60,12 @@ def tune(  # type: ignore[misc]
         timeout: Seconds after which a candidate counts as hung. Default: 10, plus more for large work.
         progress: Show a progress bar and a closing table on standard error.
         ray: The address of a Ray cluster, or auto. Its nodes then build and measure, each kind of machine for itself.
+        target: cpu, or cuda for the first GPU that CUDA shows.
 
     Raises:
         TuningError: No candidate worked for an operator. The others are tuned first.
     """
-    options = Options(trials, time_limit, threads, seed, inputs, weights, timeout, progress, ray)
+    options = Options(trials, time_limit, threads, seed, inputs, weights, timeout, progress, ray, target)
     results = tune_named(registry.named_operators(ops), db, options)
     if progress:
         display.print_summary(results, stderr=True)
@@ -70,19 +74,10 @@ def tune(  # type: ignore[misc]
 
 def tune_named(ops: list[tuple[str | None, Operator]], db: str | os.PathLike[str], options: Options) -> list[Result]:
     deadline = options.deadline()
-    aliases: dict[Operator, dict[str | None, None]] = {}
-    for name, op in ops:
-        aliases.setdefault(op, {})[name] = None
-    # Layers of one shape are tuned once, under all their names.
-    names = {op: ", ".join(filter(None, found))[: limits.NAME_CHARACTERS] or None for op, found in aliases.items()}
-    distinct = list(names)
-    if options.ray is None:
-        for op in distinct:
-            refuse_oversized(op)
-    with cache.scratch() as folder:
-        given = {op: _save_inputs(op, options.inputs, Path(folder, f"{i}.pt")) for i, op in enumerate(distinct)}
+    with jobs_for(ops, options) as jobs:
+        for job in jobs if options.ray is None else ():
+            refuse_oversized(job.op)
         with open_session(db, options, deadline) as session:
-            jobs = (Job(op, size, names[op], options.weights, given[op]) for op in distinct for size in op.sizes)
             session.search(dict.fromkeys(jobs, 1))
     if session.failures:
         shown, rest = list(session.failures.values())[:_FAILURES_SHOWN], len(session.failures) - _FAILURES_SHOWN
@@ -91,10 +86,27 @@ def tune_named(ops: list[tuple[str | None, Operator]], db: str | os.PathLike[str
 
 
 @contextlib.contextmanager
+def jobs_for(ops: list[tuple[str | None, Operator]], options: Options) -> Iterator[list[Job]]:
+    """Layers of one shape are tuned once, under all their names."""
+    aliases: dict[Operator, dict[str | None, None]] = {}
+    for name, op in ops:
+        refuse_unsupported(op, options.target)
+        aliases.setdefault(op, {})[name] = None
+    names = {op: ", ".join(filter(None, found))[: limits.NAME_CHARACTERS] or None for op, found in aliases.items()}
+    with cache.scratch() as folder:
+        given = {op: _save_inputs(op, options.inputs, Path(folder, f"{i}.pt")) for i, op in enumerate(names)}
+        yield [Job(op, size, name, options.weights, given[op]) for op, name in names.items() for size in op.sizes]
+
+
+def refuse_unsupported(op: Operator, target: str) -> None:
+    if targets.is_gpu(target):
+        registry.space_of(Workload(op, op.sizes[0], typical("sm_80"), 1))
+
+
+@contextlib.contextmanager
 def open_session(db: str | os.PathLike[str], options: Options, deadline: float) -> Iterator[Session]:
-    if options.ray is None:
-        toolchain.compiler()
-    opened = ray_fleet.connect(options.ray, options.threads, deadline) if options.ray else fleet.local(options.threads)
+    where = options.threads, options.target
+    opened = ray_fleet.connect(options.ray, *where, deadline) if options.ray else fleet.local(*where)
     with opened as machines, Store(db, write=True) as database, display.Progress(options.progress) as progress:
         yield Session(machines, database, options, progress, deadline)
 

@@ -11,7 +11,7 @@ from tilewright.errors import InputError
 from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
 from tilewright.records.connection import path_of
-from tilewright.runtime import bundle, cache
+from tilewright.runtime import bundle, cache, targets
 from tilewright.search_space.operators.base import Operator
 from tilewright.serving import selection
 from tilewright.serving.building import entry_for
@@ -23,6 +23,7 @@ def export(
     db: str | os.PathLike[str] | None = None,
     *,
     threads: int | None = None,
+    target: str | None = None,
 ) -> Path:
     """Write the kernels that `load` would serve into the folder `path`, for `load(op, bundle=path)`.
 
@@ -30,18 +31,19 @@ def export(
 
     Args:
         ops: Operators, or a model from `tilewright.compile`.
-        db, threads: Default: the model's own; else tuning.db, and torch's current count.
+        db, threads, target: Default: the model's own; else tuning.db, torch's current count, and cpu.
     """
     if of_model := getattr(getattr(ops, "forward", ops), "tuned_operators", None):
-        ops, own_db, own_threads = of_model()
+        ops, own_db, own_threads, target = of_model(target and targets.checked(target))
         db, threads = own_db if db is None else db, own_threads if threads is None else threads
     elif callable(ops):
         raise InputError("only a model from tilewright.compile can be exported")
     db = "tuning.db" if db is None else db
-    folder, threads = path_of("path", path), thread_count(threads)
+    target = targets.checked("cpu" if target is None else target)
+    folder, threads = path_of("path", path), thread_count(threads, target)
     distinct = dict.fromkeys(op for _, op in registry.named_operators(ops))
     if not distinct:
         raise InputError("there is no operator to export")
-    chosen = [selection.select(op, path_of("db", db), threads, fallback=False) for op in distinct]
+    chosen = [selection.select(op, path_of("db", db), threads, False, target) for op in distinct]
     bundle.write(folder, [entry_for(each) for each in chosen], cache.directory())
     return folder

@@ -18,7 +18,7 @@ from tilewright.records.filters import EVERYTHING
 from tilewright.records.maintenance import damage
 from tilewright.records.record import RUN_FIELDS
 from tilewright.records.store import Store
-from tilewright.search_space.hardware import detect
+from tilewright.runtime import targets
 from tilewright.search_space.operators.base import one_of
 from tilewright.serving.selection import Choice, choice_of
 
@@ -64,7 +64,7 @@ def _judge(records: list[Record]) -> list[Finding]:
 
 
 def kernel_source(record: Record, form: str = "tir") -> str:
-    """The TIR or, with "asm", the assembly that this release makes from a record's knobs. With
+    """The TIR or, with "asm", the assembly or CUDA source that this release makes from a record's knobs. With
     "definition", the operator's TE definition, unscheduled."""
     one_of("form", form, ("tir", "asm", "definition"))
     choice = _buildable(record)
@@ -89,8 +89,11 @@ def analysis(record: Record) -> str | None:
 def reproduce(record: Record) -> str:
     """Build, check and time a record's candidate again, and say how it went. Nothing is stored."""
     choice = _buildable(record)
-    if lacking := choice.space.flags(choice.knobs) - detect().flags:
-        raise TuningError(f"record {record.id} needs {', '.join(sorted(lacking))}, which this CPU lacks")
+    here = targets.here(targets.of(choice.space.workload.hardware))
+    if lacking := choice.space.flags(choice.knobs) - here.flags:
+        raise TuningError(
+            f"record {record.id} needs {', '.join(sorted(lacking))}, which this {'GPU' if here.gpu else 'CPU'} lacks"
+        )
     conditions = Conditions(record.inputs if record.inputs in DISTRIBUTIONS else "normal", record.cold)
     with pool.workers() as workers, open_bench(workers, choice.space, conditions) as bench:
         workers.start(builders=1)

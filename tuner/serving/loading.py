@@ -12,10 +12,9 @@ from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
 from tilewright.records.connection import path_of
 from tilewright.runtime import bundle as bundles
-from tilewright.runtime import cache, loader
+from tilewright.runtime import cache, loader, targets
 from tilewright.runtime.kernel import Kernel, Variant
 from tilewright.runtime.program_kernel import kernel_for
-from tilewright.search_space.hardware import detect
 from tilewright.search_space.operators.base import Operator, identifying
 from tilewright.serving import selection
 
@@ -27,6 +26,7 @@ def load(
     bundle: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     fallback: bool = False,
+    target: str = "cpu",
 ) -> Kernel:
     """The best kernel for `op` on this machine.
 
@@ -36,54 +36,58 @@ def load(
         bundle: A folder written by `export`, in place of `db`. It needs no compiler.
         threads: Default: torch's current count. The nearest tuned count is served.
         fallback: With `db`, accept another machine's record or the default schedule, with a warning.
+        target: cpu, or cuda for torch's current GPU.
 
     Raises:
         NotTuned: There is no kernel for this operator and machine.
     """
-    op, threads = registry.checked_operator(op), thread_count(threads)
+    op, threads = registry.checked_operator(op), thread_count(threads, targets.checked(target))
     if bundle is None:
         from tilewright.serving.building import entry_for  # a bundle's host lacks its dependencies
 
-        chosen = selection.select(op, path_of("db", "tuning.db" if db is None else db), threads, fallback)
+        chosen = selection.select(op, path_of("db", "tuning.db" if db is None else db), threads, fallback, target)
         folder, entry = cache.directory(), entry_for(chosen)
     elif db is None:
         folder = path_of("bundle", bundle).absolute()
-        entry = _bundled(op, folder, threads)
+        entry = _bundled(op, folder, threads, target)
     else:
         raise InputError("give db= or bundle=, not both")
     if entry.fallback:
         warnings.warn(entry.fallback, stacklevel=2)
-    return _opened(op, folder, entry)
+    return _opened(op, folder, entry, target)
 
 
-def default(op: Operator) -> Kernel:
+def default(op: Operator, target: str = "cpu") -> Kernel:
     """The default schedule, whatever was tuned."""
     from tilewright.serving.building import entry_for
 
-    threads = thread_count(None)
-    choices = {size: selection.default(op, size, detect(), threads) for size in op.sizes}
-    return _opened(op, cache.directory(), entry_for(selection.Selection(choices, selection.host_key(), threads)))
+    threads = thread_count(None, target)
+    choices = {size: selection.default(op, size, targets.here(target), threads) for size in op.sizes}
+    return _opened(
+        op, cache.directory(), entry_for(selection.Selection(choices, selection.host_key(target), threads)), target
+    )
 
 
-def _opened(op: Operator, folder: Path, entry: bundles.Entry) -> Kernel:
+def _opened(op: Operator, folder: Path, entry: bundles.Entry, target: str) -> Kernel:
     launcher = loader.open_launcher(folder / entry.launcher)
     variants = [
         Variant(b.size, b.knobs, launcher.open_kernel(folder / b.library), b.timing, b.layout) for b in entry.binaries
     ]
-    return kernel_for(op, launcher, variants, entry.layout, entry.threads, entry.fallback)
+    return kernel_for(op, launcher, variants, entry.layout, entry.threads, entry.fallback, target.partition(":")[0])
 
 
-def _bundled(op: Operator, folder: Path, threads: int) -> bundles.Entry:
+def _bundled(op: Operator, folder: Path, threads: int, target: str) -> bundles.Entry:
     entries = bundles.read(folder)
     op = op.nearest(lambda: [entry.operator for entry in entries])
     entries = [entry for entry in entries if entry.operator == identifying(op.to_dict())]
     if not entries:
         raise NotTuned(f"the bundle {folder} has no kernel for {op}")
-    flags, host = detect().flags, selection.host_key()
+    flags, host = targets.here(target).flags, selection.host_key(target)
     runnable = [entry for entry in entries if flags.issuperset(entry.flags)]
     if not runnable:
+        kind = "GPU" if targets.is_gpu(target) else "CPU"
         lacking = ", ".join(sorted(set(entries[0].flags) - flags))
-        raise NotTuned(f"the bundle {folder} was built for {entries[0].hardware}, and this CPU lacks {lacking}")
+        raise NotTuned(f"the bundle {folder} was built for {entries[0].hardware}, and this {kind} lacks {lacking}")
     entry = min(
         runnable,
         key=lambda e: (e.hardware != host, -len(e.flags), selection.thread_distance(e.threads, threads)),

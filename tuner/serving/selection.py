@@ -17,7 +17,8 @@ from tilewright.ops import registry
 from tilewright.records import Record
 from tilewright.records.record import hardware_key
 from tilewright.records.store import Store
-from tilewright.search_space.hardware import Hardware, detect
+from tilewright.runtime import targets
+from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Knobs, Space, Workload
 
@@ -41,8 +42,8 @@ class Selection:
     fallback: str | None = None
 
 
-def host_key() -> str:
-    return hardware_key(detect().to_dict())
+def host_key(target: str = "cpu") -> str:
+    return hardware_key(targets.here(target).to_dict())
 
 
 def thread_distance(tuned: int, wanted: int) -> tuple[float, int]:
@@ -50,10 +51,10 @@ def thread_distance(tuned: int, wanted: int) -> tuple[float, int]:
     return round(abs(math.log(tuned / wanted)), 9), -tuned
 
 
-def select(op: Operator, db: Path, threads: int, fallback: bool) -> Selection:
-    host = host_key()
+def select(op: Operator, db: Path, threads: int, fallback: bool, target: str = "cpu") -> Selection:
+    host, here = host_key(target), targets.here(target)
     op = op.nearest(functools.partial(_operators, db, host), math.inf if fallback else 1)
-    found, unusable = _candidates(op, db) if db.exists() else ([], 0)
+    found, unusable = _candidates(op, db, here) if db.exists() else ([], 0)
     found.sort(key=lambda s: (-len(s.choices), s.hardware != host, thread_distance(s.threads, threads)))
     best = found[0] if found else Selection({}, host, threads)
     missing = [size for size in op.sizes if size not in best.choices]
@@ -74,7 +75,7 @@ def select(op: Operator, db: Path, threads: int, fallback: bool) -> Selection:
         raise NotTuned(f"{reason}; tune it, or pass fallback=True")
 
     choices = dict(best.choices)
-    hardware = next((choice.space.workload.hardware for choice in choices.values()), detect())
+    hardware = next((choice.space.workload.hardware for choice in choices.values()), here)
     choices |= {size: default(op, size, hardware, best.threads, db) for size in missing}
     using = "the default schedule" if missing else "those records"
     return Selection(choices, best.hardware, best.threads, f"{reason}; using {using}")
@@ -89,13 +90,14 @@ def default(op: Operator, size: int, hardware: Hardware, threads: int, db: Path 
     if db and db.exists():
         with Store(db) as database:
             winners = list(itertools.islice(Neighbourhood(database).winners(space), _WINNERS))
-    return Choice(space, guess(space, is_cold(op, size, "auto"), winners))
+    return Choice(space, guess(space, is_cold(op, size, "auto", hardware.gpu), winners))
 
 
-def tuned_here(db: Path) -> list[tuple[str | None, Operator]]:
+def tuned_here(db: Path, target: str = "cpu") -> list[tuple[str | None, Operator]]:
     """Each operator that has a working record for this machine, with its name."""
+    host = host_key(target)
     with Store(db) as database:
-        best = [record for record in database.best() if record.key.hardware == host_key()]
+        best = [record for record in database.best() if record.key.hardware == host]
     names = {choice.space.workload.op: record.name for record in best if (choice := choice_of(record))}
     return [(name, op) for op, name in names.items()]
 
@@ -107,7 +109,7 @@ def _operators(db: Path, hardware: str) -> list[dict[str, Any]]:
         return database.operators(hardware)
 
 
-def _candidates(op: Operator, db: Path) -> tuple[list[Selection], int]:
+def _candidates(op: Operator, db: Path, here: Hardware) -> tuple[list[Selection], int]:
     """For each machine, thread count and layout, the best records that can run here."""
     groups: dict[tuple[str, int, str], dict[int, Choice]] = defaultdict(dict)
     unusable, spaces = 0, functools.cache(registry.space_of)
@@ -115,7 +117,7 @@ def _candidates(op: Operator, db: Path) -> tuple[list[Selection], int]:
         for key in database.keys_of(op.key):
             for record in database.standings(key):
                 choice = choice_of(record, op, spaces)
-                if choice is None or record.key != key or not choice.space.flags(choice.knobs) <= detect().flags:
+                if choice is None or record.key != key or not choice.space.flags(choice.knobs) <= here.flags:
                     unusable += 1
                     continue
                 layout = str(op.shares_layout and choice.space.layout(choice.knobs))

@@ -31,9 +31,7 @@ from tilewright.schedules.cpu.emit import (
 from tilewright.schedules.cpu.programs.arithmetic import computed, converted, held_as
 from tilewright.search_space.programs import expressions as source
 from tilewright.search_space.programs.access import stride
-from tilewright.search_space.programs.expressions import HALVES, REALS, Size, terms_of
-
-BAD_INDEX, ZERO_DIVISOR = 1, 2
+from tilewright.search_space.programs.expressions import BAD_INDEX, HALVES, REALS, ZERO_DIVISOR, Size, terms_of
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""A partitioned graph as one function. Runs of kernels go on tapes, and what only kernels read lies in an arena."""
+"""A partitioned graph as one function. Runs of kernels go on tapes, and what only kernels read lies in an arena.
+
+A GPU's kernels are launched one by one on torch's own tensors, since only torch knows when their memory is free again.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,7 @@ from tilewright.frontend.graphs import layouts
 from tilewright.frontend.graphs.layers import layer_of
 from tilewright.frontend.graphs.layouts import Extent, is_view, root, value
 from tilewright.frontend.graphs.numbers import Numbers
+from tilewright.runtime import dlpack, gpu
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.tape import Frame, Operand, Tape
 
@@ -41,11 +45,14 @@ class Assembly:
     run: Takes the graph's inputs as a list, and a frame.
     seconds: The time so far in each step of the graph.
     layers: The nodes whose packed constants the frame lists, in order.
+
+    Unless it `waits`, a step on a GPU counts only the time that it takes to launch.
     """
 
-    def __init__(self, module: GraphModule, calls: Mapping[Node, Call]) -> None:
-        graph = module.graph
-        self._calls, self._numbers, self._new = calls, Numbers(graph), Graph()
+    def __init__(self, module: GraphModule, calls: Mapping[Node, Call], waits: bool) -> None:
+        graph, self._waits = module.graph, waits
+        self._calls = {node: call for node, call in calls.items() if call.kernel.target == "cpu"}
+        self._numbers, self._new = Numbers(graph), Graph()
         self._timers = {node: number for number, node in enumerate(filter(is_step, graph.nodes))}
         self.seconds = array("d", [0] * len(self._timers))
         self.layers = [node for node in calls if layer_of(node)]
@@ -57,8 +64,10 @@ class Assembly:
         self._pending: set[Node] = set()  # what the tape will write
         self._slots = self._plan_arena()
         for node in graph.nodes:
-            if node in calls:
+            if node in self._calls:
                 self._record(node)
+            elif node in calls:
+                self._launch(node, calls[node])
             elif node.op == "output" or is_step(node):
                 self._in_torch(node)
         self._extents = [self._numbers.place(size) for call in calls.values() for size in call.sizes]
@@ -119,8 +128,7 @@ class Assembly:
         for result in _results(node):
             self._pending.add(result)
             if result not in self._slots:
-                tensor = value(result)
-                self._made[result] = self._add(_empty, *self._layout(tensor, tensor), tensor.dtype)
+                self._allocate(result)
         sources: Any = node.args
         for source in (*sources, *_results(node)):
             owner, tensor = root(source), value(source)
@@ -130,6 +138,37 @@ class Assembly:
                 base, start = self._bases.setdefault(self._object(owner), len(self._bases) + 1), zero
             operands.append(Operand(base, start, self._numbers.layout(tensor, value(owner)), tensor.ndim))
         self._tape.add(call.kernel, self._timers[node], self._numbers.place(math.prod(call.sizes)), operands)
+
+    def _launch(self, node: Node, call: Call) -> None:
+        kernel, size = call.kernel, self._numbers.place(math.prod(call.sizes))
+        constants = slice(self._constants, self._constants + len(kernel.op.constants))
+        self._constants = constants.stop
+
+        def launch(frame: Frame, *tensors: torch.Tensor) -> None:
+            kernel._call(frame.numbers[size], (*frame.packed[constants], *map(_aligned, tensors)))
+
+        sources: Any = node.args
+        self._add(
+            self._timed(launch, node), self._frame, *map(self._object, sources), *map(self._allocate, _results(node))
+        )
+
+    def _allocate(self, result: Node) -> Node:
+        tensor = value(result)
+        self._made[result] = self._add(_empty, *self._layout(tensor, tensor), tensor.dtype, tensor.device)
+        return self._made[result]
+
+    def _timed(self, function: Any, node: Node) -> Callable[..., Any]:
+        seconds, timer, waits = self.seconds, self._timers[node], self._waits and layouts.gpu_of(node)
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            if waits:
+                gpu.finish()
+            seconds[timer] += time.perf_counter() - start
+            return result
+
+        return step
 
     def _in_torch(self, node: Node) -> None:
         """It runs ahead of the tape, unless it needs the tape's results or has an effect."""
@@ -141,8 +180,7 @@ class Assembly:
             self._new.output(arguments[0][0])
             return
         own = [self._arguments] if layer_of(node) else []
-        timed = _timed(node.target, self.seconds, self._timers[node])  # type: ignore[arg-type]
-        made = self._new.call_function(timed, (*own, *arguments[0]), arguments[1])
+        made = self._new.call_function(self._timed(node.target, node), (*own, *arguments[0]), arguments[1])
         if own:
             made = self._add(_reshaped, made, *self._layout(value(node), value(node)))
         self._made[node] = self._checked(node, made)
@@ -179,14 +217,11 @@ def _results(node: Node) -> list[Node]:
     return [node] if layer_of(node) else sorted(node.users, key=lambda user: user.args[1])  # type: ignore[arg-type,return-value]
 
 
-def _timed(function: Callable[..., Any], seconds: array[float], timer: int) -> Callable[..., Any]:
-    def step(*args: Any, **kwargs: Any) -> Any:
-        start = time.perf_counter()
-        result = function(*args, **kwargs)
-        seconds[timer] += time.perf_counter() - start
-        return result
-
-    return step
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, which the kernel may rely on."""
+    if dlpack.aligned(tensor):
+        return tensor
+    return tensor.as_strided([dlpack.reach(tensor)], [1]).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def _number(frame: Frame, place: int) -> int:
@@ -198,8 +233,8 @@ def _shape_and_strides(frame: Frame, place: int, rank: int) -> tuple[list[int], 
     return frame.numbers[place + 1 : middle], frame.numbers[middle : middle + rank]
 
 
-def _empty(frame: Frame, place: int, rank: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty_strided(*_shape_and_strides(frame, place, rank), dtype=dtype, device="cpu")
+def _empty(frame: Frame, place: int, rank: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.empty_strided(*_shape_and_strides(frame, place, rank), dtype=dtype, device=device)
 
 
 def _reshaped(tensor: torch.Tensor, frame: Frame, place: int, rank: int) -> torch.Tensor:
@@ -218,4 +253,4 @@ def _laid_out(tensor: torch.Tensor, frame: Frame, place: int, rank: int, dtype: 
     own = list(tensor.stride())
     if own == strides or all(n == 1 or a == b for n, a, b in zip(shape, own, strides, strict=True)):
         return tensor
-    return _empty(frame, place, rank, dtype).copy_(tensor)
+    return _empty(frame, place, rank, dtype, tensor.device).copy_(tensor)

@@ -66,7 +66,7 @@ def _linear(node: Node) -> tuple[Layer, Any] | None:
 
 
 def _convolution(node: Node) -> tuple[Layer, Any] | None:
-    if node.target is not aten.convolution.default:
+    if node.target is not aten.convolution.default or layouts.gpu_of(node):
         return None
     arguments: Any = node.args
     x, weight, bias, stride, padding, dilation, transposed, _, groups = arguments

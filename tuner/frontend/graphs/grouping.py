@@ -36,11 +36,10 @@ _FUSED = _packets(
     "sum mean amax amin var var_mean linalg_vector_norm _softmax _safe_softmax _log_softmax "
     "native_layer_norm _fused_rms_norm _native_batch_norm_legit_no_training"
 )
-# These have schedules of their own, or read their inputs many times over.
-_ALONE = _packets(
-    "mm bmm addmm baddbmm convolution _scaled_dot_product_flash_attention_for_cpu "
-    "max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d constant_pad_nd"
-)
+# These have schedules of their own, for the CPU only.
+_PRODUCTS = _packets("mm bmm addmm baddbmm convolution _scaled_dot_product_flash_attention_for_cpu")
+# The others read their inputs many times over.
+_ALONE = _PRODUCTS | _packets("max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d constant_pad_nd")
 _CONTIGUOUS_ALONE = _packets("native_group_norm")
 _MOST_NODES, _MOST_OPERANDS, _MOST_AXES = 48, 24, 8
 
@@ -103,10 +102,11 @@ def _is_lowered(node: Node) -> bool:
     if not wanted or not (lowering_of(target) or target in decompositions()):
         return False
     results = [value(node)] if isinstance(value(node), torch.Tensor) else [value(user) for user in node.users]
-    return 0 < len(node.all_input_nodes) < _MOST_OPERANDS and all(
-        is_plain(tensor) and tensor.ndim <= _MOST_AXES and dtype_of(tensor.dtype) in DTYPES
-        for tensor in (*map(value, node.all_input_nodes), *results)
-    )
+    tensors = [*map(value, node.all_input_nodes), *results]
+    if not 0 < len(node.all_input_nodes) < _MOST_OPERANDS or (layouts.gpu_of(node) and packet(node) in _PRODUCTS):
+        return False
+    plain = (is_plain(tensor) and tensor.ndim <= _MOST_AXES and dtype_of(tensor.dtype) in DTYPES for tensor in tensors)
+    return all(plain) and len({tensor.device for tensor in tensors}) == 1
 
 
 def _stands_alone(node: Node) -> bool:
@@ -128,7 +128,9 @@ def _collapse(nodes: list[Node], known: dict[str, Group]) -> None:
     inputs, outputs, inner = _inputs(nodes), _outputs(nodes), Graph()
     copies = {source: inner.placeholder(f"x{place}") for place, source in enumerate(inputs)}
     for node in nodes:
-        arguments: Any = (node.target, *torch.fx.node.map_arg((node.args, node.kwargs), copies.__getitem__))
+        # A group is traced on the CPU, and serves any GPU.
+        keywords = {name: each for name, each in node.kwargs.items() if name != "device" or not layouts.gpu_of(node)}
+        arguments: Any = (node.target, *torch.fx.node.map_arg((node.args, keywords), copies.__getitem__))
         copies[node] = inner.call_function(*arguments)
     inner.output(tuple(copies[node] for node in outputs))
     try:

@@ -13,6 +13,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilewright.ops.aten.tracing import memory_order
+from tilewright.runtime import gpu
 
 aten = torch.ops.aten
 
@@ -47,11 +48,21 @@ def is_plain(item: Any) -> bool:
     """Whether it is a tensor that a kernel could take."""
     return (
         isinstance(item, torch.Tensor)
-        and item.is_cpu
+        and (item.is_cpu or gpu.holds(item))
         and item.layout == torch.strided
         and not (item.is_neg() or item.is_complex() or item.is_nested)
         and not any(same(extent, 0) for extent in item.shape)
     )
+
+
+def gpu_of(node: Node) -> torch.device | None:
+    """The device of its first operand, if that is a GPU."""
+    first = next(map(value, node.all_input_nodes), None)
+    return first.device if first is not None and gpu.holds(first) else None
+
+
+def target_of(node: Node) -> str:
+    return "cuda" if gpu_of(node) else "cpu"
 
 
 def is_view(node: Node) -> bool:
@@ -123,7 +134,7 @@ def dense_like(tensor: Any, order: Sequence[int] | None = None, shape: Sequence[
     for axis in reversed(memory_order(tensor) if order is None else order):
         strides[axis], step = step, step * shape[axis]
     with tensor.fake_mode:
-        return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="cpu")
+        return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
 
 
 def inserted(before: Node, target: Any, *args: Any, result: Any = None, like: Node | None = None) -> Node:

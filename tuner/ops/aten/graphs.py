@@ -53,8 +53,8 @@ def to_data(graph: torch.fx.Graph, literals: Mapping[torch.fx.Node, torch.Tensor
     return list(map(entry, graph.nodes))
 
 
-def replayed(data: Sequence[Any] | None) -> Callable[..., Any] | None:
-    """The graph as a function of its inputs, or None if this process lacks one of its operators."""
+def replayed(data: Sequence[Any] | None, device: torch.device) -> Callable[..., Any] | None:
+    """The graph as a function of its inputs on `device`, or None if this process lacks one of its operators."""
     graph, made = torch.fx.Graph(), []  # type: ignore[var-annotated]
 
     def decoded(value: Any) -> Any:
@@ -62,7 +62,7 @@ def replayed(data: Sequence[Any] | None) -> Callable[..., Any] | None:
             return list(map(decoded, value)) if isinstance(value, list) else value
         ((kind, text),) = value.items()
         if kind == "torch":
-            return torch.device(text) if text == "cpu" else getattr(torch, text)
+            return device if text.startswith(("cpu", "cuda")) else getattr(torch, text)
         return made[text] if kind == "node" else complex(text) if kind == "complex" else float(text)
 
     for target, arguments, keywords in data or ():
@@ -72,7 +72,8 @@ def replayed(data: Sequence[Any] | None) -> Callable[..., Any] | None:
         elif target == "literal" or target in _PYTHON or target.partition(".")[0] in ("aten", "prims"):
             function: Any = torch.tensor if target == "literal" else _PYTHON.get(target)
             function = function or operator.attrgetter(target)(torch.ops)
-            made.append(graph.call_function(function, args, kwargs))
+            placed = {"device": device} if target == "literal" and isinstance(args[0], list) else {}
+            made.append(graph.call_function(function, args, kwargs | placed))
         else:
             return None
     return torch.fx.GraphModule(torch.nn.Module(), graph).forward if data else None

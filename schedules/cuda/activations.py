@@ -1,0 +1,97 @@
+"""The first kernel of a low-bit product, where x cannot be read as it is: it is gathered, padded, and split into
+bfloat16 terms or quantised. A warp takes one block of one row."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from tvm import tirx
+
+from tilewright.schedules.cuda.emit import (
+    Expr,
+    as_type,
+    ceil_div,
+    exchanged,
+    let,
+    long,
+    minimum,
+    pure,
+    select,
+    values_of,
+    word,
+    words_of,
+)
+from tilewright.schedules.cuda.launches import Launches, Thread
+from tilewright.search_space.cuda.code_tiles import CHUNK, Activations, CodeTiles
+from tilewright.search_space.cuda.device import WARP
+from tilewright.search_space.cuda.gemm import rows_of
+from tilewright.search_space.operators.quantized_linear import SMALLEST_MAGNITUDE
+from tilewright.search_space.programs.expressions import Size
+
+PREPARED, SCALES = "prepared", "x_scales"
+_WARPS = 4
+_INFINITY_BITS = 0x7F800000
+
+
+def scratch(tiles: CodeTiles, x: Activations) -> dict[str, Size]:
+    m = rows_of(tiles.op)
+    sizes = {PREPARED: m * x.terms * tiles.chunks * CHUNK * x.itemsize} if x.prepared else {}
+    return sizes | ({SCALES: 4 * m * tiles.blocks} if tiles.op.quantizes_x else {})
+
+
+def prepare(candidate: Launches, tiles: CodeTiles, x: Activations) -> None:
+    op, each = tiles.op, tiles.unit // WARP
+    with candidate.kernel("prepare", ceil_div(rows_of(op) * tiles.blocks, _WARPS), _WARPS * WARP) as thread:
+        item = let(minimum(long(thread.block) * _WARPS + thread.warp, thread.size(rows_of(op)) * tiles.blocks - 1))
+        row, block = let(item // tiles.blocks), let(item % tiles.blocks)
+        values = [_element(thread, tiles, row, block, thread.lane * each + i) for i in range(each)]
+        if op.quantizes_x:
+            values = _quantized(thread, item, values)
+        for term in range(x.terms):
+            place = ((row * x.terms + term) * tiles.blocks + block) * tiles.unit + thread.lane * each
+            stored = [_leading(value) for value in values] if term < x.terms - 1 else values
+            thread.memories[PREPARED].write(
+                place, x.dtype, [as_type("int32", v) for v in stored] if tiles.integers else stored
+            )
+            if term < x.terms - 1:  # an infinity leaves no rest
+                values = [
+                    let(select(tirx.EQ(v, s), as_type("float32", 0), v - s))
+                    for v, s in zip(values, stored, strict=True)
+                ]
+
+
+def _element(thread: Thread, tiles: CodeTiles, row: Expr, block: Expr, within: Expr) -> Expr:
+    """As float32, which holds every input exactly. Padding is 0."""
+    op, x = tiles.op, thread.memories["x"]
+    wanted = let(block * op.block + within)
+    k = let(minimum(wanted, op.k - 1))
+    if op.weight.act_order:
+        k = long(thread.memories["weight"].read(k + tiles.order_start // 4, "int32")[0])
+    if op.dtype == "int4":
+        value = x.read(row * (op.k // 2) + k // 2, "int8")[0]
+        value = select(tirx.EQ(k % 2, as_type("int64", 0)), ((value & 15) ^ 8) - 8, value >> 4)
+    else:
+        value = x.read(row * op.k + k, op.dtype)[0]
+    return let(select(tirx.And(within < op.block, wanted < op.k), value.astype("float32"), as_type("float32", 0)))
+
+
+def _leading(value: Expr) -> Expr:
+    """The bfloat16 towards 0, so that the largest float32 does not become infinite."""
+    return values_of([words_of([value], "float32")[0] & word(0xFFFF0000)], "float32", 1)[0]
+
+
+def _quantized(thread: Thread, item: Expr, values: list[Expr]) -> list[Expr]:
+    """A NaN or an infinity makes the scale a NaN. Magnitudes order as their bits do, with NaNs on top."""
+    largest = functools.reduce(
+        tirx.max, ((bits & word(0x7FFFFFFF)).astype("int32") for bits in words_of(values, "float32"))
+    )
+    for lanes in (16, 8, 4, 2, 1):
+        largest = let(largest)
+        largest = tirx.max(largest, exchanged(largest, "int32", lanes))
+    largest = let(largest)
+    magnitude = let(tirx.max(values_of([word(largest)], "float32", 1)[0], as_type("float32", SMALLEST_MAGNITUDE)))
+    scale = select(largest < _INFINITY_BITS, magnitude / 127.0, as_type("float32", math.nan))
+    thread.memories[SCALES].write(item, "float32", [scale])
+    factor = let(127.0 / magnitude)
+    return [let(pure("rint", "float32", value * factor)) for value in values]

@@ -1,0 +1,148 @@
+"""One warp's sums of a low-bit product, a chunk at a time.
+
+The weight is mma's left side and x its right, so a lane has sums for two channels of each tile. Each block's sums
+start from 0, and are scaled when it ends.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tilewright.schedules.cuda.decoding import Decoder
+from tilewright.schedules.cuda.emit import Expr, Registers, as_type, exchanged, let, perform, pure, values_of, when
+from tilewright.schedules.cuda.launches import Thread
+from tilewright.schedules.cuda.results import Sums
+from tilewright.search_space.cuda.code_tiles import CHANNELS, CHUNK, STEP
+from tilewright.search_space.cuda.quantized_linear import QuantizedLinearSpace
+from tilewright.search_space.space import Knobs
+
+Notes = dict[str, list[Expr]]
+# Terms are numbered from the largest, and a product of later ones than this is below float32's precision.
+_LAST_TERM = 2
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Attributes:
+    codes: The lane's words, for each tile.
+    notes: For each tile, those of a block by its number in the chunk.
+    x: The lane's eight inputs, from the row in the warp, the term and the step.
+    x_scale: From the row and the block's number in the chunk, if x was quantised.
+    """
+
+    codes: Sequence[Sequence[Expr]]
+    notes: Callable[[int], Sequence[Notes]]
+    x: Callable[[Expr, int, int], list[Expr]]
+    x_scale: Callable[[Expr, int], Expr] | None
+
+
+class CodeSums:
+    def __init__(self, thread: Thread, space: QuantizedLinearSpace, knobs: Knobs) -> None:
+        self._thread, self._space, self._form, self._x = thread, space, space.op.weight, space.activations(knobs)
+        self._tiles, self._height, self._mma = knobs["tiles"], knobs["warp_m"], knobs["engine"] != "gemv"
+        self.decoder = Decoder(space.packed, "float16" if self._x.dtype == "float32" else self._x.dtype)
+        # The rows that this lane has sums of.
+        pair = thread.lane % 4 * 2
+        self._rows = (
+            [pair + (r // 2 * 8 + r % 2) for r in range(self._height // 4)] if self._mma else range(self._height)
+        )
+        self._pairs = -(-len(self._rows) // 2)
+        self._needs_x_sums = self.decoder.centred or self._form.zeros in ("original", "rescale")
+        self._totals = Registers(space.result.sums, 4 * self._tiles * self._pairs, 0)
+        if space.whole:
+            self._start()
+
+    def add(self, chunk: Chunk) -> None:
+        steps = self._space.packed.unit // STEP
+        for block in range(CHUNK // STEP // steps):
+            notes = chunk.notes(block)
+            if not self._space.whole:
+                self._start()
+            for step in range(block * steps, (block + 1) * steps):
+                self._step(chunk, notes, step)
+            if not self._space.whole:
+                self._settle(notes, [chunk.x_scale and chunk.x_scale(row, block) for row in self._rows])
+
+    def store(self, notes: Sequence[Notes], sums: Sums, corner: Expr) -> None:
+        """Into shared memory. `notes` are the channels', if there are no groups."""
+        if self._space.whole:
+            self._settle(notes, [None] * len(self._rows))
+        thread, dtype = self._thread, self._totals.dtype
+        for tile, number, half in self._cells():
+            value = let(self._totals[self._cell(tile, number, half)])
+            for lanes in () if self._mma else (1, 2):  # each of four lanes has a quarter of k
+                value = let(value + exchanged(value, dtype, lanes))
+            place = corner + sums.place(self._rows[number], thread.lane // 4 + (tile * CHANNELS + half * 8))
+            with when(self._mma or thread.lane % 4 < 1):
+                thread.shared.write(place, dtype, [value])
+
+    def _cells(self) -> Iterator[tuple[int, int, int]]:
+        return itertools.product(range(self._tiles), range(len(self._rows)), (0, 1))
+
+    def _cell(self, tile: int, row: int, half: int) -> int:
+        """In mma's order."""
+        return 4 * (tile * self._pairs + row // 2) + 2 * half + row % 2
+
+    def _start(self) -> None:
+        """The sums of x are those of a further tile, of ones."""
+        dtype = "int32" if self._space.packed.integers else "float32"
+        self._parts = Registers(dtype, 4 * (self._tiles + self._needs_x_sums) * self._pairs, 0)
+
+    def _step(self, chunk: Chunk, notes: Sequence[Notes], step: int) -> None:
+        zeros = [own["zeros"] if self._form.zeros == "quantized" else (None, None) for own in notes]
+        weights = [
+            [self.decoder.decode(words, 2 * step + half, own[half]) for half in (0, 1)]
+            for words, own in zip(chunk.codes, zeros, strict=True)
+        ]
+        ones = [[[self.decoder.ones] * len(weights[0][0][0])]] * 2
+        weights += [ones] * self._needs_x_sums
+        (self._on_tensor_cores if self._mma else self._on_cuda_cores)(
+            weights, lambda row, term: chunk.x(row, term, step)
+        )
+
+    def _on_tensor_cores(
+        self, weights: Sequence[Sequence[list[list[Expr]]]], x: Callable[[Expr, int], list[Expr]]
+    ) -> None:
+        for pair, x_term in itertools.product(range(self._pairs), reversed(range(self._x.terms))):
+            inputs = x(self._thread.lane // 4 + 8 * pair, x_term)
+            for tile, (lower, upper) in enumerate(weights):
+                sums = self._parts.at(self._cell(tile, 2 * pair, 0))
+                for term in reversed(range(min(len(lower), _LAST_TERM + 1 - x_term))):
+                    for i in range(0, len(inputs), 2):
+                        left = lower[term][i], upper[term][i], lower[term][i + 1], upper[term][i + 1]
+                        perform(f"tw_mma_{self._x.dtype}", sums, *left, *inputs[i : i + 2])
+
+    def _on_cuda_cores(
+        self, weights: Sequence[Sequence[list[list[Expr]]]], x: Callable[[Expr, int], list[Expr]]
+    ) -> None:
+        integers = self._space.packed.integers
+        rows = [x(row, 0) if integers else values_of(x(row, 0), self._x.dtype, 8) for row in self._rows]
+        for (tile, halves), half in itertools.product(enumerate(weights), (0, 1)):
+            terms = halves[half] if integers else [values_of(term, self.decoder.dtype, 8) for term in halves[half]]
+            levels = [let(sum(reversed(parts[:-1]), parts[-1])) for parts in zip(*terms, strict=True)]
+            for number, inputs in enumerate(rows):
+                total = self._parts[cell := self._cell(tile, number, half)]
+                for level, value in zip(levels, inputs, strict=True):
+                    total = pure("tw_dot4", "int32", level, value, total) if integers else total + level * value
+                self._parts[cell] = total
+
+    def _settle(self, notes: Sequence[Notes], x_scales: Sequence[Expr]) -> None:
+        kind, dtype = self._form.zeros, self._totals.dtype
+        spacing = self._form.codes.spacing if self._space.packed.integers else 1
+        for tile, number, half in self._cells():
+            value, own = (
+                self._parts[self._cell(tile, number, half)],
+                {name: pair[half] for name, pair in notes[tile].items()},
+            )
+            x_sum: Expr = self._parts[self._cell(self._tiles, number, 0)] if self._needs_x_sums else None
+            if self.decoder.centred:
+                value += (128 - (own["zeros"] if kind == "quantized" else 0)) * x_sum
+            value = as_type(dtype, value) if spacing == 1 else as_type(dtype, value) * spacing
+            value = value - own["zeros"] * as_type(dtype, x_sum) if kind == "original" else value
+            value = value * own["scales"] if "scales" in own else value
+            value = value - own["zeros"] * as_type(dtype, x_sum) if kind == "rescale" else value
+            self._totals[self._cell(tile, number, half)] += (
+                value if x_scales[number] is None else value * x_scales[number]
+            )

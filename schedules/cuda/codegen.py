@@ -1,0 +1,92 @@
+"""From a candidate's kernels to one .cu file, through TVM's CUDA back end. It needs no header but CUDA's own."""
+
+from __future__ import annotations
+
+import math
+import struct
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from tilewright.schedules.cuda.emit import Expr, pure, word
+from tilewright.schedules.cuda.launches import FAILURE, Launch, Launches
+from tilewright.search_space.programs.expressions import Size, terms_of
+
+_DEVICE_KERNEL = 2  # TVM's number for that calling convention
+_SCRATCH_ALIGNMENT = 256
+
+
+def source_of(candidate: Launches, arch: str) -> str:
+    device, host = (Path(__file__).with_name(name).read_text() for name in ("device.cuh", "host.cuh"))
+    texts = (printed(launch, {"kind": "cuda", "arch": arch}) for launch in candidate.launches)
+    # TVM's preamble goes, and with it the names that two libraries in one process would share.
+    kernels = (text[text.rindex('extern "C" __global__') :].replace('extern "C"', "static", 1) for text in texts)
+    return "\n".join([device, *kernels, host, _entry_point(candidate)])
+
+
+def printed(launch: Launch, target: dict[str, str]) -> str:
+    """The kernels arrive flat and unrolled, so none of TVM's passes has work to do. Nothing negative is divided."""
+    rules = [
+        (tirx.FloorDiv, lambda e: tirx.Div(e.a, e.b)),
+        (tirx.FloorMod, lambda e: tirx.Mod(e.a, e.b)),
+        (tirx.Select, lambda e: pure("tw_select", str(e.ty.dtype), e.condition, e.true_value, e.false_value)),
+        (tirx.FloatImm, _exactly),
+        (tvm.ir.Call, _in_c),
+    ]
+    function, where = launch.function, tvm.target.Target(target)
+    attributes = {"global_symbol": launch.name, "calling_conv": _DEVICE_KERNEL, "target": where, "tirx.noalias": True}
+    function = function.with_body(tvm_ffi.structural_map(function.body, rules)).with_attr(attributes)
+    module = tvm.get_global_func(f"target.build.{target['kind']}")(tvm.IRModule({launch.name: function}), where)
+    return str(module.inspect_source())
+
+
+def _exactly(constant: Any) -> Expr:
+    """TVM prints some constants with six digits, and needs a header for those that are not finite."""
+    value = float(constant.value)
+    if math.isfinite(value) and float(f"{value:e}") == value and str(value) != "-0.0":
+        return constant
+    if str(constant.ty.dtype) == "float32":
+        return pure("tw_float", "float32", word(*struct.unpack("I", struct.pack("f", value))))
+    return pure("tw_double", "float64", tirx.const(*struct.unpack("q", struct.pack("d", value)), "int64"))
+
+
+def _in_c(call: Any) -> Expr:
+    name = call.op.name.removeprefix("tirx.")
+    return pure(name, str(call.ty.dtype), *call.args) if name in ("exp", "erf") else call
+
+
+def _entry_point(candidate: Launches) -> str:
+    names, operands = candidate.names, candidate.operands
+
+    def spelled(size: Size) -> str:
+        def atom(node: Any) -> str:
+            named = node.op == "sym"
+            return names[f"${node.args[0]}"] if named else f"tw_{node.op}({', '.join(map(spelled, node.args))})"
+
+        terms = (" * ".join([f"{factor}LL", *map(atom, atoms)]) for atoms, factor in terms_of(size).items())
+        return " + ".join(terms) or "0"
+
+    lines = ["tw_Call call(stream, arguments, count);", "int64_t scratch = 0;"]
+    for symbol, place in candidate.symbols.items():
+        value = "arguments[0].value"
+        if place:
+            operand, field, axis, factor, constant = place
+            value = f"(call.tensor({operands.index(operand)}).{field}[{axis}] - ({constant})) / {factor}"
+        lines.append(f"int64_t {names[f'${symbol}']} = {value};")
+    lines += [f"uchar *{names[name]} = call.data({number});" for number, name in enumerate(operands)]
+    for number, size in enumerate(candidate.scratch.values()):
+        lines.append(f"int64_t start{number} = scratch;")
+        lines.append(f"scratch += (tw_most({spelled(size)}, 1) + {_SCRATCH_ALIGNMENT - 1}) & -{_SCRATCH_ALIGNMENT};")
+    lines.append(f"if (scratch > call.bytes({len(operands)})) return call.answer(result, scratch);")
+    lines += [
+        f"uchar *{names[name]} = call.data({len(operands)}) + start{i};" for i, name in enumerate(candidate.scratch)
+    ]
+    lines += [f"call.clear({names[FAILURE]});"] if FAILURE in operands else []
+    for launch in candidate.launches:
+        shape = f"{spelled(launch.blocks)}, {launch.threads}, {launch.shared}"
+        lines.append(f"call.launch<{launch.name}>({shape}, {', '.join(names.values())});")
+    head = 'extern "C" int __tvm_ffi_main(void *stream, tw_Any *arguments, int32_t count, tw_Any *result) {'
+    return "\n  ".join([head, *lines, "return call.answer(result, 0);"]) + "\n}\n"

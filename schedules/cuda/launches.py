@@ -1,0 +1,118 @@
+"""A candidate as the kernels that it launches."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+from tvm.ir import PointerType, PrimType
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+from tilewright.schedules.cuda.emit import Expr, Memory, let
+from tilewright.search_space.cuda.device import WARP
+from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.operators.programs import ProgramOperator
+from tilewright.search_space.programs.expressions import Size, nodes
+
+FAILURE = "failure"
+# Operands are declared this long. Only their addresses matter.
+_ANY_LENGTH = 1 << 62
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`function` takes all buffers of its candidate, and then all symbols. With no blocks it is skipped."""
+
+    name: str
+    function: Any
+    blocks: Size
+    threads: int
+    shared: int
+
+
+@dataclass(frozen=True)
+class Thread:
+    """What the code of a kernel has at hand."""
+
+    block: Expr
+    number: Expr
+    count: int
+    shared: Memory
+    memories: dict[str, Memory]
+    symbols: dict[str, Expr]
+
+    @property
+    def lane(self) -> Expr:
+        return self.number % WARP
+
+    @property
+    def warp(self) -> Expr:
+        return self.number // WARP
+
+    def size(self, size: Size) -> Expr:
+        """Of a number, or of a plain symbol."""
+        return size if isinstance(size, int) else self.symbols[next(nodes(size)).args[0]]
+
+
+class Launches:
+    """Attributes:
+    operands: The tensors of a call, in order. A program that can fail has an int32 flag after its outputs.
+    symbols: Where each is read: an operand's "shape" or "strides", the axis, and the factor and the constant to take
+        off. None stands for the call's size.
+    scratch: The bytes of each buffer that lives from one kernel to a later one.
+    """
+
+    def __init__(self, op: Operator, scratch: dict[str, Size]) -> None:
+        self.operands = [spec.name for spec in (*op.constants, *op.variables, *op.outputs)]
+        self.symbols: dict[str, tuple[str, str, int, int, int] | None] = {"size": None}
+        if isinstance(op, ProgramOperator):
+            self.operands += [FAILURE] * op.program.can_fail
+            self.symbols = {
+                name: (operand.name, "shape", axis, factor, constant)
+                for name, (operand, axis, factor, constant) in op.program.sources.items()
+            }
+            for operand in op.program.inputs:
+                self.symbols |= {
+                    f"{operand.name}.stride{a}": (operand.name, "strides", a, 1, 0) for a in operand.free_axes
+                }
+        self.scratch = scratch
+        self.launches: list[Launch] = []
+        self.names = _identifiers([*self.buffers, *(f"${name}" for name in self.symbols)])
+
+    @property
+    def buffers(self) -> list[str]:
+        return [*self.operands, *self.scratch]
+
+    def script(self) -> str:
+        return "\n\n".join(str(launch.function.script()) for launch in self.launches)
+
+    @contextlib.contextmanager
+    def kernel(self, name: str, blocks: Size, threads: int, shared: int = 0) -> Iterator[Thread]:
+        pointer = PointerType(PrimType("uint8"), "global")
+        with IRBuilder() as builder, T.prim_func():
+            T.func_name(name)
+            data = {buffer: T.arg(self.names[buffer], tirx.Var(self.names[buffer], pointer)) for buffer in self.buffers}
+            symbols = {
+                each: T.arg(self.names[f"${each}"], tirx.Var(self.names[f"${each}"], "int64")) for each in self.symbols
+            }
+            memories = {
+                each: Memory(T.decl_buffer((_ANY_LENGTH,), "uint8", data=data[each], layout=None)) for each in data
+            }
+            known = blocks if isinstance(blocks, int) and blocks < 2**31 else 2**31 - 1
+            with (
+                T.launch_thread("blockIdx.x", max(known, 1)) as block,
+                T.launch_thread("threadIdx.x", threads) as number,
+            ):
+                room = T.alloc_buffer((max(shared, 1),), "uint8", scope="shared.dyn", layout=None)
+                yield Thread(let(block + 0), number, threads, Memory(IRBuilder.name("shared", room)), memories, symbols)
+        self.launches.append(Launch(name, builder.get(), blocks, threads, shared))
+
+
+def _identifiers(names: Sequence[str]) -> dict[str, str]:
+    """Users choose some of the names, so only their letters reach the code. The number keeps them from any keyword."""
+    return {name: f"{re.sub('[^a-z]', '', name)[:16]}_arg{number}" for number, name in enumerate(names)}

@@ -1,0 +1,198 @@
+"""One loop nest as a kernel. A thread takes items: a vector of points, or with two contiguous axes a small square.
+
+Threads past the end repeat the last item, so that all of a block reach every exchange.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tilewright.schedules.cuda.arithmetic import computed
+from tilewright.schedules.cuda.emit import (
+    Expr,
+    Registers,
+    all_of,
+    barrier,
+    ceil_div,
+    exchanged,
+    held_as,
+    let,
+    long,
+    loop,
+    minimum,
+    select,
+    short,
+)
+from tilewright.schedules.cuda.launches import Launches, Thread
+from tilewright.schedules.cuda.values import Values
+from tilewright.search_space.cuda.device import WARP
+from tilewright.search_space.cuda.loops import INNER, PATCH_WIDTH, LoopSpace
+from tilewright.search_space.programs import expressions as source
+from tilewright.search_space.programs.expressions import Size, nodes, substitute, variable
+from tilewright.search_space.programs.nests import EVERY_POINT, Axes, slot
+from tilewright.search_space.programs.simplify import ranges_of, simplify
+from tilewright.search_space.programs.tensors import REDUCTIONS, identity
+from tilewright.search_space.space import Knobs
+
+Effects = Sequence[source.Expr]
+
+
+def emit_loops(candidate: Launches, space: LoopSpace, knobs: Knobs) -> None:
+    nest = _Nest(space, knobs)
+    blocks = ceil_div(math.prod(nest.grid), nest.side_by_side * nest.items)
+    with candidate.kernel(space.name, blocks, knobs["threads"], space.shared_bytes(knobs)) as thread:
+        nest.emit(thread)
+
+
+def _counts(axes: Axes, widths: Mapping[str, int], last: Sequence[str | None]) -> dict[str, Size]:
+    """The vectors along each axis, with the `last` axes innermost."""
+    order = [*(axis for axis in axes if axis not in last), *(axis for axis in last if axis and axis in axes)]
+    return {axis: axes[axis] // widths.get(axis, 1) for axis in order}
+
+
+def _digits(number: Expr, counts: Sequence[Expr]) -> list[Expr]:
+    """Division is much cheaper in 32 bits."""
+    if all(isinstance(count, int) for count in counts) and math.prod(counts) < 2**31:
+        number = short(number)
+    places = []
+    for count in reversed(counts[1:]):
+        places.append(let(number % count))
+        number = let(number // count)
+    return [long(place) for place in (number, *reversed(places))][: len(counts)]
+
+
+class _Nest:
+    def __init__(self, space: LoopSpace, knobs: Knobs) -> None:
+        self.space, self.knobs, self.along, self.inner = space, knobs, knobs["along"], knobs["coalesced"] == INNER
+        self.part: Expr = 0  # the thread's number among those that share a point
+        self.widths, second = space.widths(knobs), space.second_axis(knobs)
+        self.counts = _counts(space.nest.axes, self.widths, [second, knobs["coalesced"]])
+        self.patch = {second: WARP // PATCH_WIDTH, knobs["coalesced"]: PATCH_WIDTH} if second else {}
+        self.grid = [*(ceil_div(n, self.patch.get(axis, 1)) for axis, n in self.counts.items()), *self.patch.values()]
+        self.side_by_side, self.items = knobs["threads"] // self.along, 1 if space.sweeps else knobs["unroll"]
+        self.points = [
+            dict(zip(self.widths, at, strict=True)) for at in itertools.product(*map(range, self.widths.values()))
+        ]
+
+    def emit(self, thread: Thread) -> None:
+        self.thread, root = thread, Values(thread, {})
+        major, minor = (self.side_by_side, self.along) if self.inner else (self.along, self.side_by_side)
+        outer, within = let(thread.number // minor) if major > 1 else 0, let(thread.number % minor)
+        local, self.part = (outer, within) if self.inner else (within, outer)
+        grid = [let(root.index(count)) for count in self.grid]
+        firsts = ((long(thread.block) * self.items + i) * self.side_by_side for i in range(self.items))
+        items = [root.at(self._point(root, minimum(first + local, math.prod(grid) - 1), grid)) for first in firsts]
+        self._held: dict[Any, list[tuple[Values, Expr]]] = {}
+        for number, each in enumerate(self.space.nest.passes):
+            if each.axes:
+                self._sweep(items[0], number)
+            else:
+                self._once(items, self._widened(each.effects, {}, {}))
+
+    def _point(self, root: Values, item: Expr, grid: Sequence[Expr]) -> dict[str, Expr]:
+        digits = _digits(let(item), grid)
+        point = dict(zip(self.counts, digits, strict=False))
+        for (axis, size), within in zip(self.patch.items(), digits[len(point) :], strict=True):
+            point[axis] = minimum(point[axis] * size + within, root.index(self.counts[axis]) - 1)
+        return point
+
+    def _widened(self, effects: Effects, widths: Mapping[str, int], counts: Axes) -> list[tuple[int, Effects]]:
+        """The effects at each element of an item, with the number of its point. Variables now count vectors."""
+        found, ranges = [], ranges_of({**self.counts, **counts})
+        for (number, point), at in itertools.product(
+            enumerate(self.points), itertools.product(*map(range, widths.values()))
+        ):
+            every = {**self.widths, **widths}
+            places = {
+                axis: variable(axis) * every[axis] + i for axis, i in (*point.items(), *zip(widths, at, strict=True))
+            }
+            found.append((number, simplify(substitute(tuple(effects), {**places, EVERY_POINT: number}), ranges)))
+        return found
+
+    def _once(self, items: Sequence[Values], elements: Sequence[tuple[int, Effects]]) -> None:
+        effects = [effect for _, own in elements for effect in own]
+        for values in items:
+            values.load(effects)
+        for values in items:
+            for number, own in elements:
+                values.known.update({_slot(fold, number): values(fold.args[2]) for fold in own if fold.op == "fold"})
+            values.write([effect for effect in effects if effect.op == "write"], self.along == 1 or self.part < 1)
+
+    def _sweep(self, item: Values, number: int) -> None:
+        each, axis, unroll = self.space.nest.passes[number], self.space.inner_axis(number), self.knobs["unroll"]
+        widths = {axis: self.space.inner_width(self.knobs, number)}
+        counts = _counts(each.axes, widths, [axis])
+        elements = self._widened(each.effects, widths, counts)
+        effects = [effect for _, own in elements for effect in own]
+        item.load([node for node in nodes(effects) if node.op == "read" and node.variables.isdisjoint(counts)])
+        folds = {_slot(fold, point): fold for point, own in elements for fold in own if fold.op == "fold"}
+        totals = {
+            key: Registers(held_as(fold.dtype), 1, item(identity(fold.args[1], fold.dtype)))
+            for key, fold in folds.items()
+        }
+        grid = [let(item.index(count)) for count in counts.values()]
+        terms = let(math.prod(grid))
+
+        def visits(turn: Expr, count: int) -> list[tuple[Values, Expr]]:
+            found = []
+            for i in range(count):
+                place = let(long(self.part) + (long(turn) * count + i) * self.along)
+                sure = (
+                    isinstance(terms, int)
+                    and terms >= (ceil_div(terms, self.along * count) * count - count + i + 1) * self.along
+                )
+                digits = _digits(place if sure else minimum(place, terms - 1), grid)
+                found.append((item.at(dict(zip(counts, digits, strict=True))), sure or place < terms))
+            return found
+
+        def visit(places: Sequence[tuple[Values, Expr]]) -> None:
+            for values, _ in places:
+                values.load(effects)
+            for values, live in places:
+                values.write([effect for effect in effects if effect.op == "write"], all_of(live))
+                for key, total in totals.items():
+                    own = [
+                        values(f.args[2])
+                        for point, fs in elements
+                        for f in fs
+                        if f.op == "fold" and _slot(f, point) == key
+                    ]
+                    after = functools.reduce(_combiner(folds[key]), [*own, let(total[0])])
+                    total[0] = after if live is True else select(live, after, total[0])
+
+        if isinstance(terms, int) and terms <= self.along * unroll:  # later passes find what this one has computed
+            if (key := (*counts.items(), *widths.items())) not in self._held:
+                self._held[key] = visits(0, ceil_div(terms, self.along)) if terms else []
+            visit(self._held[key])
+        else:
+            with loop(ceil_div(terms, self.along * unroll)) as turn:
+                visit(visits(turn, unroll))
+        item.known.update({key: self._folded(let(total[0]), folds[key]) for key, total in totals.items()})
+
+    def _folded(self, value: Expr, fold: source.Expr) -> Expr:
+        """Over the threads that share a point. Each of them gets the same bits."""
+        thread, combine, dtype = self.thread, _combiner(fold), held_as(fold.dtype)
+        lanes = min(self.along, WARP) if self.inner else 1
+        for bit in range(lanes.bit_length() - 1):
+            value = combine(value, exchanged(value, dtype, 1 << bit))
+        if self.along > lanes:
+            thread.shared.write(thread.number, dtype, [value])
+            barrier()
+            step = 1 if self.inner else self.side_by_side
+            first = let(thread.number - self.part * step)
+            parts = (thread.shared.read(first + part * step, dtype)[0] for part in range(0, self.along, lanes))
+            value = functools.reduce(combine, parts)
+            barrier()
+        return value
+
+
+def _slot(fold: source.Expr, point: int) -> Any:
+    return substitute(slot(fold.args[0], fold.dtype), {EVERY_POINT: point})
+
+
+def _combiner(fold: source.Expr) -> Callable[[Expr, Expr], Expr]:
+    return lambda a, b: let(computed(REDUCTIONS[fold.args[1]], fold.dtype, a, b))

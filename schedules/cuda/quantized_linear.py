@@ -1,0 +1,163 @@
+"""`quantized_linear` on a GPU: where each warp's codes and inputs come from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tilewright.schedules.cuda import activations, staging
+from tilewright.schedules.cuda.code_sums import Chunk, CodeSums, Notes
+from tilewright.schedules.cuda.emit import Expr, Memory, ceil_div, let, long, loop, minimum, short, when
+from tilewright.schedules.cuda.launches import Launches, Thread
+from tilewright.schedules.cuda.results import Results, Sums
+from tilewright.search_space.cuda.code_tiles import CHANNELS, CHUNK, STEP
+from tilewright.search_space.cuda.device import VECTOR_BYTES
+from tilewright.search_space.cuda.quantized_linear import SUM_PADDING, QuantizedLinearSpace
+from tilewright.search_space.space import Knobs
+
+
+def schedule(space: QuantizedLinearSpace, knobs: Knobs) -> Launches:
+    x, results = space.activations(knobs), Results(space.result, knobs["split"])
+    candidate = Launches(space.op, activations.scratch(space.packed, x) | results.scratch)
+    blocks = ceil_div(space.result.m, knobs["block_m"]) * ceil_div(space.op.n, space.columns(knobs)) * knobs["split"]
+    if blocks != 0:
+        if x.prepared:
+            activations.prepare(candidate, space.packed, x)
+        with candidate.kernel("product", blocks, space.threads(knobs), space.shared_bytes(knobs)) as thread:
+            _Block(thread, space, knobs).emit(results)
+        results.merge(candidate)
+    return candidate
+
+
+class _Block:
+    """Blocks that share a weight are neighbours, so that it is read from memory once."""
+
+    def __init__(self, thread: Thread, space: QuantizedLinearSpace, knobs: Knobs) -> None:
+        self.thread, self.space, self.knobs, self.packed, self.x = (
+            thread,
+            space,
+            knobs,
+            space.packed,
+            space.activations(knobs),
+        )
+        self.weight, self.source = (
+            thread.memories["weight"],
+            thread.memories[activations.PREPARED if self.x.prepared else "x"],
+        )
+        self.m, self.pitch = thread.size(space.result.m), self.packed.chunks * CHUNK if self.x.prepared else space.op.k
+        down, across = short(ceil_div(self.m, knobs["block_m"])), ceil_div(space.op.n, space.columns(knobs))
+        self.top = let(long(thread.block % down) * knobs["block_m"])
+        self.left = let(thread.block // down % across * space.columns(knobs))
+        self.part = let(thread.block // down // across) if knobs["split"] > 1 else 0
+        each, warps_n, warps_m = (
+            ceil_div(self.packed.chunks, knobs["split"]),
+            knobs["warps_n"],
+            knobs["block_m"] // knobs["warp_m"],
+        )
+        self.first = let(self.part * each)
+        self.count = each if self.packed.chunks % each == 0 else let(minimum(self.packed.chunks - self.first, each))
+        # The warp's first tile and first row within the block, and its slice of k.
+        self.tile, self.row = (
+            let(thread.warp % warps_n * knobs["tiles"]),
+            let(thread.warp // warps_n % warps_m * knobs["warp_m"]),
+        )
+        self.slice = let(thread.warp // (warps_n * warps_m)) if knobs["slices"] > 1 else 0
+        own = (self.left // CHANNELS + self.tile + number for number in range(knobs["tiles"]))
+        self.tiles = [let(long(minimum(tile, self.packed.tiles - 1))) for tile in own]
+        self.sums = CodeSums(thread, space, knobs)
+        self.channel_notes = [] if self.packed.grouped else [self._channel_notes(tile) for tile in self.tiles]
+
+    def emit(self, results: Results) -> None:
+        knobs = self.knobs
+        (self._staged if knobs["engine"] == "gemm" else self._direct)()
+        sums = Sums(knobs["block_m"], self.space.columns(knobs), SUM_PADDING, knobs["slices"])
+        self.sums.store(self.channel_notes, sums, let(sums.place(self.row, self.tile * CHANNELS, self.slice)))
+        results.store(self.thread, sums, (self.part, 0, self.top, self.left))
+
+    def _direct(self) -> None:
+        """All loads of a round are issued before the first is used. Those past the end repeat the last."""
+        packed, lane, slices, ahead = self.packed, self.thread.lane, self.knobs["slices"], self.knobs["ahead"]
+        even = isinstance(self.count, int) and self.count % (slices * ahead) == 0
+
+        def reader(chunk: Expr) -> Callable[[Expr, int, int], list[Expr]]:
+            def read(row: Expr, term: int, step: int) -> list[Expr]:
+                k = chunk * CHUNK + lane % 4 * 8 + step * STEP
+                place = (self._row_of_x(row) * self.x.terms + term) * self.pitch + k
+                return self.source.load(
+                    place * self.x.itemsize, 8 * self.x.itemsize, self.pitch % CHUNK == 0 or k < self.pitch
+                )
+
+            return read
+
+        with loop(ceil_div(self.count, slices * ahead)) as turn:
+            numbers = [let((turn * ahead + i) * slices + self.slice) for i in range(ahead)]
+            chunks = [let(self.first + (number if even else minimum(number, self.count - 1))) for number in numbers]
+            starts = [
+                [let((tile * packed.chunks + chunk) * packed.chunk_bytes) for tile in self.tiles] for chunk in chunks
+            ]
+            loaded = [
+                self._chunk(self.weight, own, chunk, reader(chunk)) for own, chunk in zip(starts, chunks, strict=True)
+            ]
+            for number, chunk in zip(numbers, loaded, strict=True):
+                if (wanted := even or number < self.count) is not False:
+                    with when(wanted):
+                        self.sums.add(chunk)
+
+    def _staged(self) -> None:
+        thread, packed, x, (codes, inputs) = self.thread, self.packed, self.x, self.space.stage(self.knobs)
+        tile, stream = let(self.left // CHANNELS), packed.chunks * packed.chunk_bytes
+
+        def fetch(step: Expr, buffer: Expr) -> None:
+            chunk = let(long(self.first + step))
+            there = codes.rows if packed.tiles % codes.rows == 0 else packed.tiles - tile, codes.width
+            start = long(tile) * stream + chunk * packed.chunk_bytes
+            staging.copy(thread, codes, buffer, self.weight, start, stream, VECTOR_BYTES, there)
+            rows = short(minimum(self.m - self.top, self.knobs["block_m"])) * x.terms
+            width = CHUNK if self.pitch % CHUNK == 0 else short(minimum(self.pitch - chunk * CHUNK, CHUNK))
+            start, pitch = (self.top * x.terms * self.pitch + chunk * CHUNK) * x.itemsize, self.pitch * x.itemsize
+            staging.copy(
+                thread,
+                inputs,
+                buffer + codes.bytes,
+                self.source,
+                start,
+                pitch,
+                VECTOR_BYTES,
+                (rows, width * x.itemsize),
+            )
+
+        def compute(number: Expr, buffer: Expr) -> None:
+            def read(row: Expr, term: int, step: int) -> list[Expr]:
+                place = staging.place(
+                    inputs, (self.row + row) * x.terms + term, (thread.lane % 4 * 8 + step * STEP) * x.itemsize
+                )
+                return thread.shared.load(buffer + codes.bytes + place, 8 * x.itemsize)
+
+            starts = [let(buffer + (self.tile + i) * codes.pitch) for i in range(len(self.tiles))]
+            self.sums.add(self._chunk(thread.shared, starts, self.first + number, read))
+
+        staging.Pipeline(self.knobs["ahead"], codes.bytes + inputs.bytes, self.count, fetch).run(compute)
+
+    def _chunk(
+        self, memory: Memory, starts: Sequence[Expr], chunk: Expr, x: Callable[[Expr, int, int], list[Expr]]
+    ) -> Chunk:
+        packed, decoder, lane = self.packed, self.sums.decoder, self.thread.lane
+        blocks = CHUNK // packed.unit
+        places = [packed.code_bytes + block * packed.note_bytes for block in range(blocks * packed.grouped)]
+        codes = [decoder.load_codes(memory, start, lane) for start in starts]
+        words = [[decoder.load_notes(memory, start + place, lane) for start in starts] for place in places]
+
+        def notes(block: int) -> Sequence[Notes]:
+            return list(map(decoder.notes, words[block])) if packed.grouped else self.channel_notes
+
+        def x_scale(row: Expr, block: int) -> Expr:
+            place = self._row_of_x(row) * packed.blocks + chunk * blocks + block
+            return self.thread.memories[activations.SCALES].read(place, "float32")[0]
+
+        return Chunk(codes, notes, x, x_scale if self.space.op.quantizes_x else None)
+
+    def _row_of_x(self, row: Expr) -> Expr:
+        return minimum(self.top + self.row + row, self.m - 1)
+
+    def _channel_notes(self, tile: Expr) -> Notes:
+        start = tile * self.packed.note_bytes + self.packed.notes_start
+        return self.sums.decoder.notes(self.sums.decoder.load_notes(self.weight, start, self.thread.lane))

@@ -1,0 +1,138 @@
+"""How `bind` lays a low-bit weight out for a GPU. Every kernel of an operator reads this one layout.
+
+A tile is 16 channels, and a chunk 128 positions along k. Each block of inputs that shares its scales is padded to
+32, 64 or 128 positions. Lane 4g + t of a warp holds channels g and g + 8 at positions 8t to 8t + 7 of each 32. Those
+64 codes are the A fragments of mma as they stand, since a sum may take its terms in any order.
+
+The bytes are: for each tile and chunk, the lanes' codes and then, if there are groups, each block's notes (its scales
+and zeros); with no groups, each tile's notes; and with act-order, the order as int32.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.search_space.cpu.blocking import ceil_div
+from tilewright.search_space.cuda.device import VECTOR_BYTES, WARP
+from tilewright.search_space.operators.base import DTYPE_BYTES
+from tilewright.search_space.operators.quantized_linear import QuantizedLinear
+
+CHANNELS, CHUNK, STEP = 16, 128, 32
+
+
+@dataclass(frozen=True)
+class CodeTiles:
+    op: QuantizedLinear
+
+    @property
+    def integers(self) -> bool:
+        """Whether codes are decoded to bytes, or else to halves."""
+        return self.op.activations == "int8"
+
+    @property
+    def tabled(self) -> bool:
+        codes = self.op.weight.codes
+        return not (codes.integer or codes.exponent_bits)
+
+    @property
+    def spread(self) -> int:
+        """A word is so many fields. Codes go to the fields in turn, so that one shift and one mask leave a register of
+        neighbours. Codes that are looked up stay in their order, as `prmt` takes them."""
+        return 1 if self.tabled else 4 if self.integers else 2
+
+    @property
+    def planes(self) -> tuple[int, ...]:
+        """The bits of a code that are stored together, the lowest first. A lane has two words for each bit."""
+        bits = self.op.weight.codes.bits
+        return (2, 1) if bits == 3 else (bits,)
+
+    @property
+    def vectors(self) -> list[int]:
+        """The words of each load. All lanes' first load is stored first."""
+        return [min(2 * bits, 4) for bits in self.planes for _ in range(ceil_div(bits, 2))]
+
+    @property
+    def unit(self) -> int:
+        """A block, padded."""
+        return max(1 << (self.op.block - 1).bit_length(), STEP)
+
+    @property
+    def in_order(self) -> bool:
+        """Whether position i is input i."""
+        return not self.op.weight.act_order and (self.unit == self.op.block or self.op.k <= self.op.block)
+
+    @property
+    def tiles(self) -> int:
+        return int(ceil_div(self.op.n, CHANNELS))
+
+    @property
+    def chunks(self) -> int:
+        return int(ceil_div(ceil_div(self.op.k, self.op.block) * self.unit, CHUNK))
+
+    @property
+    def blocks(self) -> int:
+        return self.chunks * CHUNK // self.unit
+
+    @property
+    def grouped(self) -> bool:
+        return self.op.weight.group_size is not None
+
+    @property
+    def notes(self) -> dict[str, str]:
+        """The dtype of the scales and of the zeros, where there are any. Each is a pair, for channels g and g + 8."""
+        form = self.op.weight
+        dtypes = {"scales": form.scale_dtype, "zeros": "int16" if form.zeros == "quantized" else form.scale_dtype}
+        return {name: dtype for name, dtype in dtypes.items() if getattr(form, name) != "none"}
+
+    @property
+    def note_words(self) -> int:
+        """For one pair of channels and one block, rounded up to one load."""
+        words = sum(DTYPE_BYTES[dtype] // 2 for dtype in self.notes.values())
+        return 4 if words == 3 else words
+
+    @property
+    def note_bytes(self) -> int:
+        return 4 * self.note_words * CHANNELS // 2
+
+    @property
+    def code_bytes(self) -> int:
+        return 4 * WARP * sum(self.vectors)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.code_bytes + self.grouped * CHUNK // self.unit * self.note_bytes
+
+    @property
+    def notes_start(self) -> int:
+        return self.tiles * self.chunks * self.chunk_bytes
+
+    @property
+    def order_start(self) -> int:
+        return self.notes_start + (0 if self.grouped else self.tiles * self.note_bytes)
+
+
+@dataclass(frozen=True)
+class Activations:
+    """x as a kernel reads it: `terms` rows of `dtype` for each of its own, which add up to it. If `prepared`, a kernel
+    of its own writes that first."""
+
+    dtype: str
+    terms: int
+    prepared: bool
+
+    @classmethod
+    def of(cls, tiles: CodeTiles, tensor_cores: bool) -> Activations:
+        """Three bfloat16 hold a float32 exactly, and one float16 holds each of the narrow inputs."""
+        op = tiles.op
+        if tiles.integers:
+            dtype, terms = "int8", 1
+        elif op.dtype == "float32":
+            dtype, terms = ("bfloat16", 3) if tensor_cores else ("float32", 1)
+        else:
+            dtype, terms = "bfloat16" if op.dtype == "bfloat16" else "float16", 1
+        aligned = op.k % 8 == 0 and op.k * DTYPE_BYTES[dtype] % VECTOR_BYTES == 0
+        return cls(dtype, terms, not (dtype == op.dtype and tiles.in_order and aligned))
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPE_BYTES[self.dtype]

@@ -1,0 +1,162 @@
+"""What a GPU allows a kernel, and the analytic time of one.
+
+Choices and code depend on the architecture and on the shared memory alone, so that a candidate made on one machine
+is the same candidate on the card that measures it. The number of multiprocessors enters only the ranking.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from abc import abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tilewright.search_space.cpu.blocking import ceil_div, round_up
+from tilewright.search_space.hardware import KIB, LARGE_SHARED, SHARED_BYTES, SMALL_SHARED_BYTES, Hardware
+from tilewright.search_space.space import Cost, Knobs, Space, Workload
+
+WARP = 32
+VECTOR_BYTES = 16  # the widest load, and the alignment of every operand
+MOST_THREADS = 1024
+_REGISTERS, _THREAD_REGISTERS = 65536, 255
+_RESIDENT_THREADS, _RESIDENT_BLOCKS = 2048, 32
+
+# For each multiprocessor and cycle, from NVIDIA's data sheets. mma.sync reaches about 5/8 of Hopper's peak.
+_PRODUCTS = {"sm_80": {"cores": 64, "tensor": 1024}, "sm_90": {"cores": 128, "tensor": 1280}}
+_MEMORY_BYTES = {"sm_80": 11, "sm_90": 14}
+_L2_BYTES, _SHARED_BYTES, _INSTRUCTIONS = 40, 128, 96
+_LATENCY, LAUNCH_CYCLES = 700, 4000
+_REPORT = re.compile(r"^ptxas: (\w{1,40}) has (\d{1,3}) registers and spills (\d{1,9}) bytes$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Work:
+    """One kernel of a candidate.
+
+    Attributes:
+        kernel: Its name.
+        shape: Kernels of one name and shape take about the same registers.
+        registers: Of a thread. An estimate, until ptxas has reported on the shape.
+        shared: Bytes of a block.
+        products, instructions, shared_reads, loaded: Of a block: the cycles of its multiplications, the instructions
+            of all its threads, and the bytes that it reads from shared memory and from L2.
+        waits: How often in a row a block waits for memory.
+        traffic: The bytes that all blocks move to and from the device's memory.
+        others: The cycles of the small kernels before and after it.
+    """
+
+    kernel: str
+    shape: Hashable
+    blocks: int
+    threads: int
+    registers: int
+    shared: int
+    instructions: float
+    loaded: float
+    waits: float
+    traffic: float
+    products: float = 0
+    shared_reads: float = 0
+    others: float = 0
+    spilled: int = 0
+    features: Mapping[str, float] = field(default_factory=dict)
+
+
+def report_line(kernel: str, registers: int, spilled: int) -> str:
+    """For a record's log, from which `CudaSpace.note` reads it back."""
+    return f"ptxas: {kernel} has {registers} registers and spills {spilled} bytes"
+
+
+def shared_limit(hardware: Hardware) -> int:
+    return SHARED_BYTES[hardware.isa] if LARGE_SHARED in hardware.extensions else SMALL_SHARED_BYTES
+
+
+def register_limit(threads: int) -> int:
+    return min(_REGISTERS // round_up(threads, 4 * WARP) // 8 * 8, _THREAD_REGISTERS)
+
+
+def product_cycles(hardware: Hardware, products: float, unit: str) -> float:
+    return products / _PRODUCTS[hardware.isa][unit]
+
+
+def pass_cycles(hardware: Hardware, moved: float) -> float:
+    """Of a small kernel that moves so many bytes through L2."""
+    return LAUNCH_CYCLES + 2 * _LATENCY + moved / (_L2_BYTES * hardware.cores)
+
+
+def powers(least: int, most: int, cover: int | None = None) -> list[int]:
+    """The powers of two in the range, the largest first, but none beyond the first that reaches `cover`."""
+    found = [1 << power for power in range(most.bit_length()) if least <= 1 << power]
+    return [size for size in reversed(found) if cover is None or size == found[0] or size < 2 * cover]
+
+
+def splits(blocks: int, steps: int, least: int = 2) -> list[int]:
+    """Into how many parts a sum may be cut: while blocks are few, and each part still has `least` steps."""
+    many = (parts for parts in (2, 3, 4, 6, 8, 12, 16, 32) if blocks * parts <= 1200 and steps >= least * parts)
+    return [1, *(parts for parts in many if ceil_div(steps, parts) * (parts - 1) < steps)]
+
+
+def cost_of(work: Work, hardware: Hardware) -> Cost:
+    registers = round_up(min(max(work.registers, 1), register_limit(work.threads)), 8)
+    room = (shared_limit(hardware) + KIB) // (work.shared + KIB)
+    resident = min(_RESIDENT_THREADS // work.threads, _RESIDENT_BLOCKS, _REGISTERS // (registers * work.threads), room)
+    each = max(ceil_div(work.blocks, hardware.cores), 1)
+    together = max(min(resident, each), 1)
+    # Each of four schedulers needs a warp, and a second one to hide the first one's stalls.
+    warps = together * work.threads / WARP / 4
+    busy = min(warps, 1) * (1 - 0.25 / max(warps, 1))
+    parts = {
+        "products": each * work.products / busy,
+        "instructions": each * (work.instructions / _INSTRUCTIONS) / busy,
+        "shared_reads": each * work.shared_reads / _SHARED_BYTES,
+        "l2": each * work.loaded / _L2_BYTES,
+        "waits": ceil_div(each, together) * work.waits * _LATENCY,
+        "memory": work.traffic / (_MEMORY_BYTES[hardware.isa] * hardware.cores),
+    }
+    # They overlap, though never fully.
+    cycles = sum(part**3 for part in parts.values()) ** (1 / 3) * (1 + work.spilled / 100)
+    cycles += LAUNCH_CYCLES + work.others
+    features = {
+        **{f"{name}_share": part / cycles for name, part in parts.items()},
+        "others_share": work.others / cycles,
+        "block_threads": work.threads,
+        "thread_registers": work.registers,
+        "spilled": work.spilled,
+        "shared_share": work.shared / shared_limit(hardware),
+        "resident_blocks": together,
+        "resident_warps": 4 * warps,
+        "waves": work.blocks / (hardware.cores * max(resident, 1)),
+        "evenness": work.blocks / (each * hardware.cores),
+    }
+    return Cost("gpu", cycles, {**features, **work.features})
+
+
+class CudaSpace(Space):
+    def __init__(self, workload: Workload) -> None:
+        self._reported: dict[Hashable, tuple[int, int]] = {}
+        super().__init__(workload)
+
+    @abstractmethod
+    def works(self, knobs: Knobs) -> Sequence[Work]:
+        """One for each step."""
+
+    def costs(self, knobs: Knobs) -> Sequence[Cost]:
+        costs = [cost_of(self._as_reported(work), self.workload.hardware) for work in self.works(knobs)]
+        return costs or [Cost("gpu", 1, {})]  # its outputs may all be empty
+
+    def flags(self, knobs: Knobs) -> frozenset[str]:
+        large = any(work.shared > SMALL_SHARED_BYTES for work in self.works(knobs))
+        return self.workload.hardware.vector.flags.union([LARGE_SHARED] * large)
+
+    def note(self, knobs: Knobs, log: str) -> bool:
+        reports = {kernel: (int(registers), int(spilled)) for kernel, registers, spilled in _REPORT.findall(log)}
+        known = len(self._reported)
+        for work in self.works(knobs) if reports else ():
+            if work.kernel in reports:
+                self._reported.setdefault((work.kernel, work.shape), reports[work.kernel])
+        return len(self._reported) > known
+
+    def _as_reported(self, work: Work) -> Work:
+        registers, spilled = self._reported.get((work.kernel, work.shape), (work.registers, 0))
+        return dataclasses.replace(work, registers=registers, spilled=spilled)

@@ -1,0 +1,204 @@
+"""The space of one loop nest on a GPU.
+
+Neighbouring threads step along the `coalesced` axis, `vector` elements each. That is a pointwise axis, or "inner" for
+an axis of each pass. `along` threads share the passes of a point. A thread has `unroll` points if there are no such
+passes, and else takes `unroll` terms at once: if those are all its terms, later passes find them in registers. Where an
+operand is contiguous along another axis, a thread also takes `turned` elements along that.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from tilewright.search_space.cpu.blocking import ceil_div
+from tilewright.search_space.cuda import device
+from tilewright.search_space.cuda.device import MOST_THREADS, VECTOR_BYTES, WARP, Work, powers
+from tilewright.search_space.cuda.gemm import divisor
+from tilewright.search_space.hardware import Hardware
+from tilewright.search_space.operators.base import DTYPE_BYTES
+from tilewright.search_space.programs.access import Access, accesses, contiguous_axis, contiguous_bytes, moved_bytes
+from tilewright.search_space.programs.expressions import Size
+from tilewright.search_space.programs.nests import Nest, Pass
+from tilewright.search_space.programs.program import cost
+from tilewright.search_space.space import Cost, Knob, Knobs
+
+INNER = "inner"
+# With a second contiguous axis, a warp is this many threads wide and the rest high.
+PATCH_WIDTH = 8
+_SECTOR = 32
+# A thread's code is repeated for each element that it holds. These bound its registers, and the time to compile it.
+_MOST_VALUES, _MOST_INSTRUCTIONS = 96, 4000
+
+
+class LoopSpace:
+    def __init__(self, name: str, nest: Nest, hardware: Hardware, value: Callable[[Size], int]) -> None:
+        self.name, self.nest, self.hardware, self.value = name, nest, hardware, value
+        self.extents = {axis: value(extent) for axis, extent in nest.axes.items()}
+        self.sweeps = [each for each in nest.passes if each.axes]
+        self.terms = max((value(math.prod(each.axes.values())) for each in self.sweeps), default=1)
+        self.slots = {effect.args[0]: effect.dtype for effect in nest.effects if effect.op == "fold"}
+        self._accesses = [accesses(each.effects) for each in nest.passes]
+        self._costs = [sum(map(cost, each.effects)) + 2 * len(accesses(each.effects)) + 1 for each in nest.passes]
+        self._scores = dict.fromkeys([*[INNER] * bool(self.sweeps), *list(nest.axes)[::-1]], 0)
+        for each, found in zip(nest.passes, self._accesses, strict=True):
+            for axis, score in contiguous_bytes(found, self._extents_in(each)).items():
+                self._scores[axis if axis in nest.axes else INNER] += score
+
+    def knobs(self) -> Sequence[Knob]:
+        return [
+            Knob("coalesced", lambda _: self._contiguous[:2]),
+            Knob("vector", self._vectors),
+            Knob("turned", self._turns),
+            Knob("along", self._alongs),
+            Knob("unroll", self._unrolls),
+            Knob("threads", self._threads),
+        ]
+
+    @functools.cache  # noqa: B019 (spaces are few, and the analysis is slow)
+    def inner_axis(self, number: int) -> str:
+        """The axis of a pass along which it moves most bytes."""
+        each = self.nest.passes[number]
+        scores = contiguous_bytes(self._accesses[number], self._extents_in(each))
+        return max(list(each.axes)[::-1], key=scores.__getitem__)
+
+    def second_axis(self, knobs: Knobs) -> str | None:
+        others = [axis for axis in self._contiguous if axis != knobs["coalesced"]]
+        return others[0] if others and not self.sweeps else None
+
+    def widths(self, knobs: Knobs) -> dict[str, int]:
+        """How many neighbouring points a thread has along each pointwise axis that it has several of."""
+        widths = {knobs["coalesced"]: knobs["vector"], self.second_axis(knobs): knobs["turned"]}
+        return {axis: widths[axis] for axis in self.nest.axes if widths.get(axis, 1) > 1}
+
+    def inner_width(self, knobs: Knobs, number: int) -> int:
+        extent = self.nest.passes[number].axes[self.inner_axis(number)]
+        return divisor(extent, knobs["vector"]) if knobs["coalesced"] == INNER else 1
+
+    def shared_bytes(self, knobs: Knobs) -> int:
+        """Eight for each partial result that crosses a warp."""
+        if knobs["along"] <= (WARP if knobs["coalesced"] == INNER else 1):
+            return 0
+        return int(8 * knobs["threads"] * math.prod(self.widths(knobs).values()))
+
+    def cost(self, knobs: Knobs) -> Cost:
+        return device.cost_of(self.work(knobs), self.hardware)
+
+    def work(self, knobs: Knobs) -> Work:
+        threads, along, points = knobs["threads"], knobs["along"], math.prod(self.extents.values())
+        own = math.prod(self.widths(knobs).values()) * (1 if self.sweeps else knobs["unroll"])
+        blocks = ceil_div(points, own * threads // along)
+        instructions, loaded, waits, seen = 40.0 * threads, 0.0, 1.0, set()
+        for number, each in enumerate(self.nest.passes):
+            width = self.inner_width(knobs, number) if each.axes else 1
+            terms = self.value(math.prod(each.axes.values()))
+            rounds = ceil_div(terms, width * along * knobs["unroll"]) if each.axes else 1
+            visits = rounds * (knobs["unroll"] if each.axes else 1)
+            fresh = [access for access in self._accesses[number] if rounds > 1 or access not in seen]
+            seen.update(fresh)
+            instructions += threads * visits * (own * width * self._costs[number] + 6 * len(fresh))
+            instructions += threads * own * 4 * math.log2(along) * bool(each.axes)
+            loaded += sum(self._sectors(access, number, knobs) for access in fresh) / blocks
+            waits += rounds * any(not access.write for access in fresh) + 0.1 * (along > WARP)
+        return Work(
+            kernel=self.name,
+            shape=tuple(knobs.values()),
+            blocks=blocks,
+            threads=threads,
+            registers=self._held(knobs) + 24,
+            shared=self.shared_bytes(knobs),
+            instructions=instructions,
+            loaded=loaded,
+            waits=waits,
+            traffic=self._traffic,
+            features={
+                **{name: value for name, value in knobs.items() if name != "coalesced"},
+                "inner": knobs["coalesced"] == INNER,
+                "in_registers": self._rounds(knobs) <= knobs["unroll"],
+            },
+        )
+
+    def describe(self, knobs: Knobs) -> list[str]:
+        scores = ", ".join(f"{axis} {score} bytes" for axis, score in self._scores.items())
+        return [f"{self.name}: axes {self.extents}, coalesced along {knobs['coalesced']} (contiguous: {scores})"]
+
+    @functools.cached_property
+    def _contiguous(self) -> list[str]:
+        """The axes along which something large is contiguous, the best first."""
+        ranked = sorted(self._scores, key=self._scores.__getitem__, reverse=True)
+        large = [axis for axis in ranked if axis == ranked[0] or 8 * self._scores[axis] > self._scores[ranked[0]]]
+        return large or [""]
+
+    @functools.cached_property
+    def _traffic(self) -> int:
+        pairs = zip(self.nest.passes, self._accesses, strict=True)
+        return sum({a.buffer: moved_bytes(a, self._extents_in(each)) for each, found in pairs for a in found}.values())
+
+    def _extents_in(self, each: Pass) -> dict[str, int]:
+        return {**self.extents, **{axis: self.value(extent) for axis, extent in each.axes.items()}}
+
+    def _sectors(self, access: Access, number: int, knobs: Knobs) -> float:
+        """The bytes that cross from L2 for it. Memory comes in sectors, and a scattered read uses little of each."""
+        each = self.nest.passes[number]
+        extents, size = self._extents_in(each), DTYPE_BYTES[access.dtype]
+        coalesced = self.inner_axis(number) if knobs["coalesced"] == INNER and each.axes else knobs["coalesced"]
+        axis, moved = (contiguous_axis(access, extents) or ("", 1))[0], moved_bytes(access, extents)
+        if axis == coalesced:
+            run = knobs["vector"] * (knobs["along"] if knobs["coalesced"] == INNER else WARP)
+        else:
+            run = knobs["turned"] * WARP // PATCH_WIDTH if axis == self.second_axis(knobs) else 1
+        return float(moved * max(_SECTOR / (run * size), 1))
+
+    def _widest(self, extent: Size) -> list[int]:
+        narrowest = min((DTYPE_BYTES[access.dtype] for found in self._accesses for access in found), default=4)
+        return powers(1, divisor(extent, min(VECTOR_BYTES // narrowest, 8)))
+
+    def _vectors(self, knobs: Knobs) -> list[int]:
+        if knobs["coalesced"] == INNER:
+            extents = [each.axes[self.inner_axis(i)] for i, each in enumerate(self.nest.passes) if each.axes]
+            return self._small(knobs, "vector", max(map(self._widest, extents), key=len))
+        return self._small(knobs, "vector", self._widest(self.nest.axes.get(knobs["coalesced"], 1)))
+
+    def _turns(self, knobs: Knobs) -> list[int]:
+        second = self.second_axis(knobs)
+        return self._small(knobs, "turned", self._widest(self.nest.axes[second])) if second else [1]
+
+    def _alongs(self, knobs: Knobs) -> list[int]:
+        if knobs["coalesced"] != INNER:
+            return powers(1, WARP, self.terms)
+        counts = powers(1, MOST_THREADS, ceil_div(self.terms, knobs["vector"]))
+        return counts[:6]
+
+    def _unrolls(self, knobs: Knobs) -> list[int]:
+        rounds = self._rounds(knobs) if self.sweeps else 4
+        counts = dict.fromkeys([*[rounds] * (rounds <= 32), *(count for count in (4, 2, 1) if count <= rounds)])
+        return self._small(knobs, "unroll", list(counts))
+
+    def _threads(self, knobs: Knobs) -> list[int]:
+        least = knobs["along"] * (1 if knobs["coalesced"] == INNER else PATCH_WIDTH)
+        counts = [count for count in (256, 128, 512, 64) if count >= least]
+        return [n for n in counts if 2 * self._held(knobs) + 24 <= device.register_limit(n)] or [max(least, 64)]
+
+    def _small(self, knobs: Knobs, name: str, counts: list[int]) -> list[int]:
+        """Those with which a thread's values and code stay within bounds. `counts` ends in 1."""
+
+        def fits(each: Knobs) -> bool:
+            elements = each["vector"] * each.get("turned", 1) * each.get("unroll", 1)
+            registers = device.register_limit(each.get("along", 1) * (1 if each["coalesced"] == INNER else PATCH_WIDTH))
+            roomy = self._held(each) <= min(_MOST_VALUES, (registers - 24) // 2)
+            return roomy and elements * sum(self._costs) <= _MOST_INSTRUCTIONS
+
+        return [count for count in counts if count == 1 or fits({**knobs, name: count})]
+
+    def _rounds(self, knobs: Knobs) -> int:
+        return int(ceil_div(self.terms, knobs["along"] * (knobs["vector"] if knobs["coalesced"] == INNER else 1)))
+
+    def _held(self, knobs: Knobs) -> int:
+        """The registers that a thread's elements take."""
+        return int(knobs["vector"] * knobs.get("turned", 1) * knobs.get("unroll", 1) * self._words)
+
+    @functools.cached_property
+    def _words(self) -> float:
+        reads = ([access for access in found if not access.write] for found in self._accesses)
+        return max(max(sum(DTYPE_BYTES[access.dtype] for access in found) for found in reads) / 4, 1)

@@ -1,0 +1,40 @@
+"""The space of a tensor program on a GPU: a kernel for each of its loop nests."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from tilewright.errors import InputError
+from tilewright.search_space.cuda.device import CudaSpace, Work
+from tilewright.search_space.cuda.loops import LoopSpace
+from tilewright.search_space.operators.programs import ProgramOperator
+from tilewright.search_space.programs.nests import Nest
+from tilewright.search_space.programs.plan import plan
+from tilewright.search_space.programs.simplify import evaluate
+from tilewright.search_space.space import Knobs, Workload
+from tilewright.search_space.stepped import SteppedSpace
+
+# Planned as for this many threads, a long reduction is cut into enough parts for a large card's multiprocessors.
+_WIDTH = 64
+
+
+class ProgramSpace(CudaSpace, SteppedSpace[LoopSpace]):
+    version = 1
+
+    def __init__(self, workload: Workload) -> None:
+        assert isinstance(workload.op, ProgramOperator)
+        self.program = workload.op.program
+        self.plan = plan(self.program, _WIDTH, products=False)
+        nests = [step for step in self.plan.steps if isinstance(step, Nest)]
+        if len(nests) < len(self.plan.steps):
+            raise InputError(f"{workload.op} has attention in it, which has no CUDA schedule")
+        value = functools.cache(functools.partial(evaluate, values={**self.program.hints(workload.size), "part": 0}))
+        self.steps = [LoopSpace(f"step{number}", nest, workload.hardware, value) for number, nest in enumerate(nests)]
+        super().__init__(workload)
+
+    def works(self, knobs: Knobs) -> Sequence[Work]:
+        return [step.work(self.own(number, knobs)) for number, step in enumerate(self.steps)]
+
+    def layout(self, knobs: Knobs) -> dict[str, int]:
+        return {}

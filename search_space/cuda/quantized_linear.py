@@ -1,0 +1,158 @@
+"""The space of `quantized_linear` on a GPU.
+
+All three engines decode the weight in registers. "gemv" multiplies on CUDA cores and "gemv_mma" on tensor cores; both
+read straight from memory, `ahead` chunks at a time, with `slices` warps sharing k. "gemm" has `ahead` stages in shared
+memory. A warp has `tiles` of 16 channels and `warp_m` rows, and a block has `warps_n` × `block_m` / `warp_m` of those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.search_space.cpu.blocking import ceil_div
+from tilewright.search_space.cuda import device
+from tilewright.search_space.cuda.code_tiles import CHANNELS, CHUNK, STEP, Activations, CodeTiles
+from tilewright.search_space.cuda.device import WARP, CudaSpace, Work, powers
+from tilewright.search_space.cuda.gemm import Result, Tile, rows_of
+from tilewright.search_space.operators.quantized_linear import QuantizedLinear
+from tilewright.search_space.space import Knob, Knobs, Workload
+
+SUM_PADDING = 4
+_MOST_WARPS = 16
+# 255 · 128 · k then stays below 2^31.
+_LONGEST_INTEGER_SUM = 1 << 16
+
+
+class QuantizedLinearSpace(CudaSpace):
+    version = 1
+
+    def __init__(self, workload: Workload) -> None:
+        assert isinstance(workload.op, QuantizedLinear)
+        self.op = op = workload.op
+        self.m, self.packed = max(workload.size, 1), CodeTiles(op)
+        self.result = Result(1, rows_of(op), op.n, op.out_dtype, op.steps, beta=op.bias)
+        # Whether the sums need no scaling until they are complete.
+        self.whole = self.packed.integers and not (self.packed.grouped or op.quantizes_x or op.k > _LONGEST_INTEGER_SUM)
+        self._room = device.shared_limit(workload.hardware)
+        super().__init__(workload)
+
+    def declare_knobs(self) -> Sequence[Knob]:
+        engines = {"gemv_mma": self.m <= 32, "gemv": self.m <= 4, "gemm": self.m > 4}
+        return [
+            Knob("engine", lambda _: [name for name, suits in engines.items() if suits]),
+            Knob("block_m", self._block_rows),
+            Knob("warp_m", self._warp_rows),
+            Knob("tiles", self._tiles),
+            Knob("warps_n", self._warps),
+            Knob("slices", self._slices),
+            Knob("ahead", self._aheads),
+            Knob("split", lambda knobs: device.splits(self._blocks(knobs), self.packed.chunks, 2 * knobs["slices"])),
+        ]
+
+    def layout(self, knobs: Knobs) -> dict[str, int]:
+        return {"code_tiles": 1}
+
+    def activations(self, knobs: Knobs) -> Activations:
+        return Activations.of(self.packed, knobs["engine"] != "gemv")
+
+    def threads(self, knobs: Knobs) -> int:
+        return int(WARP * knobs["block_m"] // knobs["warp_m"] * knobs["warps_n"] * knobs["slices"])
+
+    def columns(self, knobs: Knobs) -> int:
+        return int(CHANNELS * knobs["tiles"] * knobs["warps_n"])
+
+    def stage(self, knobs: Knobs) -> tuple[Tile, Tile]:
+        """One chunk of the weight and of x. A step of padding keeps the rows that are read together in other banks."""
+        x = self.activations(knobs)
+        weight = Tile(knobs["tiles"] * knobs["warps_n"], self.packed.chunk_bytes)
+        return weight, Tile(knobs["block_m"] * x.terms, CHUNK * x.itemsize, STEP * x.itemsize)
+
+    def shared_bytes(self, knobs: Knobs) -> int:
+        staged = knobs["ahead"] * sum(tile.bytes for tile in self.stage(knobs)) if knobs["engine"] == "gemm" else 0
+        return int(max(staged, 4 * knobs["slices"] * knobs["block_m"] * (self.columns(knobs) + SUM_PADDING)))
+
+    def works(self, knobs: Knobs) -> Sequence[Work]:
+        op, packed, hardware, x = self.op, self.packed, self.workload.hardware, self.activations(knobs)
+        rows, columns, engine, split = knobs["block_m"], self.columns(knobs), knobs["engine"], knobs["split"]
+        chunks, warps_m = ceil_div(packed.chunks, split), rows // knobs["warp_m"]
+        codes, products = warps_m * columns * chunks * CHUNK, rows * columns * chunks * CHUNK
+        weight_bytes = columns // CHANNELS * chunks * packed.chunk_bytes
+        x_bytes = rows * chunks * CHUNK * x.terms * x.itemsize
+        instructions = codes * (3 if packed.tabled else 1 if packed.integers else 2)
+        instructions += (
+            0 if self.whole else products / packed.unit * (4 if engine == "gemv" else 1) * (1 + packed.integers)
+        )
+        if engine == "gemv":
+            instructions += products / 4 if packed.integers else products + codes
+        reads = x_bytes * knobs["warps_n"] * (8 if engine == "gemv" else 1) + weight_bytes * (
+            warps_m + (engine == "gemm")
+        )
+        others = device.pass_cycles(hardware, 4 * split * self.m * op.n) if split > 1 else 0
+        work = Work(
+            kernel="product",
+            shape=(self.threads(knobs), *(knobs[name] for name in ("engine", "warp_m", "tiles", "ahead"))),
+            blocks=self._blocks(knobs) * split,
+            threads=self.threads(knobs),
+            registers=self._registers(knobs),
+            shared=self.shared_bytes(knobs),
+            products=(engine != "gemv")
+            * device.product_cycles(hardware, products * x.terms * x.itemsize / 2, "tensor"),
+            instructions=instructions + reads / 16 + 12 * rows * columns * knobs["slices"],
+            shared_reads=reads,
+            loaded=weight_bytes + x_bytes * min(self.m / rows, 1),
+            waits=2 + ceil_div(chunks, knobs["slices"]) / (knobs["ahead"] - (engine == "gemm")),
+            traffic=op.bytes(self.m),
+            others=others + x.prepared * device.pass_cycles(hardware, 4 * self.m * op.k),
+            features={
+                **{name: value for name, value in knobs.items() if name != "engine"},
+                **{f"engine_{name}": engine == name for name in ("gemv", "gemm")},
+                "useful": self.m * op.n / (self._blocks(knobs) * rows * columns),
+            },
+        )
+        return [work]
+
+    def _block_rows(self, knobs: Knobs) -> list[int]:
+        if knobs["engine"] == "gemm":
+            return [rows for rows in powers(16, 128, self.m) if self._fits({**knobs, "block_m": rows})]
+        return powers(1, 4, self.m)[:1] if knobs["engine"] == "gemv" else powers(8, 32, self.m)
+
+    def _warp_rows(self, knobs: Knobs) -> list[int]:
+        rows = knobs["block_m"]
+        return powers(max(rows // 4, 16), min(rows, 64)) if knobs["engine"] == "gemm" else [rows]
+
+    def _tiles(self, knobs: Knobs) -> list[int]:
+        fitting = [tiles for tiles in powers(2, 4, self.packed.tiles) if self._fits({**knobs, "tiles": tiles})]
+        return [*fitting, 1] if self.packed.tiles > 1 else [1]
+
+    def _warps(self, knobs: Knobs) -> list[int]:
+        counts = powers(1, 8 if knobs["engine"] == "gemm" else 2, ceil_div(self.packed.tiles, knobs["tiles"]))
+        return [count for count in counts if count == 1 or self._fits({**knobs, "warps_n": count})]
+
+    def _slices(self, knobs: Knobs) -> list[int]:
+        counts = powers(1, 1 if knobs["engine"] == "gemm" else _MOST_WARPS, self.packed.chunks)
+        return [count for count in counts if count == 1 or self._fits({**knobs, "slices": count})]
+
+    def _aheads(self, knobs: Knobs) -> list[int]:
+        staged, most = knobs["engine"] == "gemm", ceil_div(self.packed.chunks, knobs["slices"])
+        counts = [count for count in ((3, 4, 6) if staged else (2, 4)) if count <= most]
+        return [*(count for count in counts if self._fits({**knobs, "ahead": count})), 1 + staged]
+
+    def _fits(self, chosen: Knobs) -> bool:
+        """Whether it does with the least of each later knob."""
+        least = {"warp_m": max(chosen["block_m"] // 4, 16), "tiles": 1, "warps_n": 1, "slices": 1}
+        knobs = {**least, "ahead": 1 + (chosen["engine"] == "gemm"), **chosen}
+        threads = self.threads(knobs)
+        roomy = threads <= WARP * _MOST_WARPS and self._registers(knobs) <= device.register_limit(threads)
+        return roomy and self.shared_bytes(knobs) <= self._room
+
+    def _registers(self, knobs: Knobs) -> int:
+        """The sums, those of one block beside them, the codes as loaded and as decoded, and addresses."""
+        rows, tiles, bits = knobs["warp_m"], knobs["tiles"], self.op.weight.codes.bits
+        sums = tiles * rows * 2 if knobs["engine"] == "gemv" else tiles * rows // 2
+        loaded = tiles * (2 * bits + self.packed.note_words) * (1 if knobs["engine"] == "gemm" else knobs["ahead"])
+        return int(
+            sums * (1 if self.whole else 2) + loaded + tiles * (24 if self.packed.tabled else 8) + rows // 2 + 48
+        )
+
+    def _blocks(self, knobs: Knobs) -> int:
+        return int(ceil_div(self.m, knobs["block_m"]) * ceil_div(self.op.n, self.columns(knobs)))

@@ -1,0 +1,72 @@
+"""The .cu files themselves, run on the CPU: fragment layouts, pipelines, weight permutations and decoding."""
+
+import random
+
+import pytest
+import random_graphs
+import torch
+from gpu_cases import assert_correct, random_product, space_of
+from random_formats import random_operator
+
+import tilewright as tw
+from tilewright.measure.check import WrongResult
+from tilewright.ops.bits import pack_bits
+from tilewright.schedules.cuda import staging
+from tilewright.search_space.operators.weight_formats import CODE_TYPES
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int8"])
+@pytest.mark.parametrize("seed", range(5))
+def test_random_products(on_emulator, dtype, seed):
+    rng = random.Random(f"{dtype} {seed}")
+    space = space_of(random_product(rng, dtype))
+    assert_correct(on_emulator(space, space.sample(rng)))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_low_bit_formats(on_emulator, seed):
+    rng = random.Random(seed)
+    space = space_of(random_operator(rng))
+    assert_correct(on_emulator(space, space.sample(rng)))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("seed", range(20))
+def test_random_programs(on_emulator, seed):
+    random_graphs.compare(seed, lambda op, rng: on_emulator(space := space_of(op), space.sample(rng)))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        (name, dtype)
+        for name, kind in CODE_TYPES.items()
+        for dtype in ("float16", "bfloat16", *["int8"] * bool(kind.grid))
+    ],
+)
+def test_every_code_decodes_to_its_level(on_emulator, name, dtype):
+    """Times the identity, each code comes out by itself, from every place in a chunk."""
+    kind = CODE_TYPES[name]
+    usable = torch.tensor([code for code, level in enumerate(kind.levels) if level == level])
+    codes = usable[torch.randperm(16 * 128, generator=torch.Generator().manual_seed(0)) % len(usable)].view(16, 128)
+    weight = tw.QuantizedWeight(tw.WeightFormat(name, scales="none"), (16, 128), pack_bits(codes.byte(), kind.bits))
+    space = space_of(tw.ops.quantized_linear(tw.Dynamic(8), 16, 128, weight.format, dtype=dtype, out_dtype="float32"))
+    kernel = on_emulator(space, space.nearest({"engine": "gemv_mma", "slices": 1, "split": 1}))
+    result = kernel(torch.eye(128).to(getattr(torch, dtype)), weight)
+    torch.testing.assert_close(
+        result.T, torch.tensor(kind.levels).float()[codes], rtol=0, atol=1.2e-7 * (name == "nf4")
+    )
+
+
+def test_a_long_sum_stays_within_the_tolerance_although_tensor_cores_truncate(on_emulator):
+    space = space_of(tw.ops.linear(32, 32, 16384, dtype="float16"))
+    assert_correct(on_emulator(space, {**space.analytic_best, "split": 1}))
+
+
+@pytest.mark.parametrize("omitted", ["barrier", "perform"])
+def test_the_emulator_shows_a_missing_barrier_or_wait(on_emulator, monkeypatch, omitted):
+    real = getattr(staging, omitted)
+    monkeypatch.setattr(staging, omitted, lambda *call: real(*call) if call and call[0] != "tw_wait" else None)
+    space = space_of(tw.ops.linear(64, 64, 256, dtype="float16"))
+    with pytest.raises(WrongResult):
+        assert_correct(on_emulator(space, space.nearest({"tile_m": 32, "tile_n": 32, "block_k": 32})))

@@ -1,0 +1,133 @@
+"""The contestants on a GPU. Each is timed by events, with its weights packed beforehand."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilewright.benchmark.passes import Pass
+from tilewright.errors import TuningError
+from tilewright.measure import bitblas
+from tilewright.measure.worker import Failure
+from tilewright.ops import memory, registry
+from tilewright.ops.bits import unpack_bits
+from tilewright.ops.family import Constants, Tensors
+from tilewright.runtime import cache, gpu
+from tilewright.runtime.kernel import Kernel
+from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.operators.linear import Linear
+from tilewright.search_space.operators.programs import Traced
+from tilewright.search_space.operators.quantized_linear import QuantizedLinear
+
+NAMES = ("torch_int4", "bitblas")
+_BITBLAS_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class Contestant:
+    time: Callable[[], float]
+    result: Any
+
+
+@contextlib.contextmanager
+def contestants(
+    kernel: Kernel, size: int, constants: Constants, variables: Tensors, peers: Sequence[str], cold: bool
+) -> Iterator[tuple[Contestant, dict[str, Contestant]]]:
+    """Ours, and those of `peers` that can run the operator. torch multiplies with cuBLAS."""
+    op, clock, there = kernel.op, gpu.Clock(cold), memory.all_moved(variables, gpu.device())
+    makers = {"torch": _eager, "inductor": _inductor, "torch_int4": _torch_int4}
+
+    def entered(call: Pass) -> Contestant:
+        return Contestant(functools.partial(clock, call), call())
+
+    others = {name: entered(call) for name in peers if name in makers and (call := makers[name](op, constants, there))}
+    with contextlib.ExitStack() as stack:
+        if "bitblas" in peers and (found := _bitblas(stack, op, size, constants, variables, cold)):
+            others["bitblas"] = found
+        yield entered(functools.partial(kernel.bind(**constants), *there.values())), others
+
+
+def _in_torch(op: Operator, constants: Constants, variables: Tensors) -> tuple[Callable[..., Any], list[torch.Tensor]]:
+    """The user's own function if it is at hand, and its arguments."""
+    side, names = registry.tensor_side(op, gpu.device()), [spec.name for spec in op.inputs]
+    baseline, given = side.baseline(), {**variables, **memory.all_moved(side.for_baseline(constants), side.gpu)}
+    own = op.origin.function if isinstance(op, Traced) and op.origin else None
+    return own or (lambda *inputs: baseline(**dict(zip(names, inputs, strict=True)))), [given[name] for name in names]
+
+
+def _eager(op: Operator, constants: Constants, variables: Tensors) -> Pass:
+    function, arguments = _in_torch(op, constants, variables)
+    return functools.partial(function, *arguments)
+
+
+def _inductor(op: Operator, constants: Constants, variables: Tensors) -> Pass:
+    """Its CUDA graphs would only add copies: launching is outside everyone's time."""
+    function, arguments = _in_torch(op, constants, variables)
+    torch.compiler.reset()
+    return functools.partial(torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False), *arguments)
+
+
+def int4_operands(op: Operator, constants: Constants) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The codes, and what torch's kernel takes for scales and zeros: its weight is (code − 8) · scale + zero."""
+    if not (isinstance(op, QuantizedLinear) and _bare(op) and op.weight.dtype in ("uint4", "int4")):
+        return None
+    form, weight = op.weight, constants["weight"]
+    if (
+        form.group_size not in (32, 64, 128, 256)
+        or form.scales == "none"
+        or op.k % max(form.group_size, 128)
+        or op.n % 8
+    ):
+        return None
+    scales, zeros = weight.scales.float(), 0 if weight.zeros is None else weight.zeros.float()
+    zeros = (8 - form.codes.offset) * scales - (zeros if form.zeros == "rescale" else zeros * scales)
+    return unpack_bits(weight.codes, 4, op.k), torch.stack([scales.T, zeros.T], dim=2).bfloat16()
+
+
+def _torch_int4(op: Any, constants: Constants, variables: Tensors) -> Pass | None:
+    """It takes bfloat16 alone, so x is converted outside its time."""
+    if (operands := int4_operands(op, constants)) is None:
+        return None
+    codes, notes = (tensor.to(gpu.device()) for tensor in operands)
+    packed = torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 8)
+    return functools.partial(torch._weight_int4pack_mm, variables["x"].bfloat16(), packed, op.weight.group_size, notes)
+
+
+def _bitblas(
+    stack: contextlib.ExitStack, op: Any, size: int, constants: Constants, variables: Tensors, cold: bool
+) -> Contestant | None:
+    config = bitblas.config_of(op, size)
+    if not (config and bitblas.installed() and _bare(op) and op.dtype == config["A_dtype"]):
+        return None
+    weight, operands = constants["weight"], {"x": variables["x"]}
+    if isinstance(op, Linear):
+        operands["weight"] = weight
+    elif op.weight.codes.integer and op.weight.dtype != "uint8" and op.weight.scales != "tensor":
+        levels = unpack_bits(weight.codes, op.weight.codes.bits, op.k).int() - op.weight.codes.offset
+        notes = {"scale": weight.scales, "zeros": weight.zeros}
+        operands |= {"weight": levels.char(), **{name: t.half() for name, t in notes.items() if t is not None}}
+    else:
+        return None
+    worker, file = bitblas.worker("Peer"), Path(stack.enter_context(cache.scratch()), "operands.pt")
+    stack.callback(worker.stop)
+    torch.save(operands, file)
+    try:
+        worker.call("prepare", timeout=_BITBLAS_SECONDS, config=config, file=str(file), cold=cold)
+    except (Failure, TuningError) as error:
+        warnings.warn(f"BitBLAS cannot run {op} here: {str(error).strip().splitlines()[-1]}", stacklevel=2)
+        return None
+    return Contestant(functools.partial(worker.call, "time", timeout=60), torch.load(file, weights_only=True))
+
+
+def _bare(op: Linear | QuantizedLinear) -> bool:
+    """Whether it is a product and nothing more."""
+    if isinstance(op, Linear):
+        return op == Linear(op.m, op.n, op.k, op.dtype)
+    return not (op.bias or op.epilogue or op.weight.act_order or op.dtype == "int4")

@@ -1,0 +1,170 @@
+"""`write_pack`: the best-ranked candidates that a database has not yet measured, as code."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tilewright.errors import InputError, TuningError
+from tilewright.learning.neighbourhood import Neighbourhood
+from tilewright.measure import binaries, pool
+from tilewright.measure.bench import BUILD_SECONDS, Rejected, confirm, scheduled_source
+from tilewright.measure.remote import Parcel
+from tilewright.measure.station import Order
+from tilewright.measure.worker import Failure, Worker
+from tilewright.ops import registry
+from tilewright.packs import manifest
+from tilewright.packs.manifest import Candidate, Entry
+from tilewright.records import Filter
+from tilewright.records.connection import path_of
+from tilewright.records.store import Store
+from tilewright.runtime import cache, nvcc, targets, toolchain
+from tilewright.search.loop import strategy_for, trials_of
+from tilewright.search.options import DEFAULT_TRIALS, Options
+from tilewright.search.session import Job
+from tilewright.search.tuning import jobs_for
+from tilewright.search_space.hardware import Hardware, typical
+from tilewright.search_space.operators.base import Operator, whole_number
+from tilewright.search_space.space import Knobs, Space, Workload
+
+_BATCH = 8
+# It gives up on filling the pack once this many times its trials have been ruled out.
+_PATIENCE = 3
+
+
+def write_pack(
+    ops: Operator | Iterable[Operator] | Mapping[str, Operator],
+    path: str | os.PathLike[str],
+    db: str | os.PathLike[str] = "tuning.db",
+    *,
+    target: str = "cpu",
+    trials: int = DEFAULT_TRIALS,
+    threads: int | None = None,
+    seed: int = 0,
+    inputs: str | Mapping[str, Any] = "normal",
+    weights: str = "auto",
+    timeout: float | None = None,
+) -> Path:
+    """Write candidates into the folder `path`, for `measure_pack`. Nothing is measured, and `db` is only read.
+
+    Args:
+        target: cuda:sm_80 or cuda:sm_90; or cpu or cuda, for machines like this one.
+        trials: The candidates for each operator and size. The best that `db` has is among them.
+        threads, seed, inputs, weights, timeout: As for `tune`.
+    """
+    options = Options(trials, None, threads, seed, inputs, weights, timeout, progress=False, target=target)
+    write_named(registry.named_operators(ops), folder := path_of("path", path), path_of("db", db), options)
+    return folder
+
+
+def write_named(ops: list[tuple[str | None, Operator]], folder: Path, db: Path, options: Options) -> manifest.Pack:
+    trials = whole_number("a pack's trials", DEFAULT_TRIALS if options.trials is None else options.trials, lowest=1)
+    manifest.previous(folder)
+    with drafting(db, options) as draft, jobs_for(ops, options) as jobs:
+        for job in jobs:
+            draft.add(job, trials)
+    return draft.write(folder)
+
+
+@contextlib.contextmanager
+def drafting(db: Path, options: Options) -> Iterator[Draft]:
+    with cache.scratch() as name, pool.workers() as workers:
+        known = db.exists()
+        with Store(db if known else Path(name, "empty.db"), write=not known) as database:
+            yield Draft(workers, database, options, Path(name))
+
+
+class Draft:
+    def __init__(self, workers: pool.Pool, database: Store, options: Options, scratch: Path) -> None:
+        self._workers, self._database, self._options, self._scratch = workers, database, options, scratch
+        self._neighbourhood, self._hardware = Neighbourhood(database), _hardware(options.target, database)
+        self._entries: list[Entry] = []
+        self._contents: dict[str, bytes] = {}
+
+    def add(self, job: Job, trials: int) -> None:
+        options = self._options
+        workload = Workload(job.op, job.size, self._hardware, pool.thread_count(options.threads, options.target))
+        space, conditions = registry.space_of(workload), options.conditions(job.op, job.size, job.weights, job.given)
+        confirm(workload)
+        parcel = Parcel.of(Order(space, conditions, "", job.name, options.timeout))
+        operator = {name: value for name, value in parcel.operator.items() if name != "samples"}
+        files = {name: self._kept(content, ".pt") for name, content in parcel.files.items()}
+        timed_on = dataclasses.asdict(dataclasses.replace(conditions, file=None))
+        candidates = self._candidates(space, conditions.cold, trials)
+        self._entries.append(
+            Entry(
+                operator,
+                job.size,
+                workload.threads,
+                job.name,
+                timed_on,
+                options.timeout,
+                space.version,
+                files,
+                candidates,
+            )
+        )
+
+    def write(self, folder: Path) -> manifest.Pack:
+        if not self._entries:
+            raise InputError("there is no operator to pack")
+        versions = {name: binaries.versions()[name] for name in ("apache-tvm", "xgboost-cpu", "generator")}
+        manifest.write(folder, pack := manifest.Pack(self._hardware.isa, versions, self._entries), self._contents)
+        return pack
+
+    def _candidates(self, space: Space, cold: bool, trials: int) -> list[Candidate]:
+        key = registry.key_of(space.workload)
+        history = [r for r in self._database.history(key) if (r.knobs_version, r.cold) == (space.version, cold)]
+        strategy = strategy_for(space, cold, int(self._options.seed), self._neighbourhood)
+        strategy.review([record for record in trials_of(history) if record.knobs in space])
+        # The reigning best goes first, so that the others are timed beside it.
+        batch = [knobs for r in self._database.standings(key)[:1] if (knobs := space.adopt(r.knobs, r.knobs_version))]
+        strategy.exclude(batch)
+        found, failures = list[Candidate](), list[str]()
+        while len(found) < trials and len(failures) < _PATIENCE * trials:
+            batch += [each.knobs for each in strategy.propose(min(trials - len(found), _BATCH) - len(batch))]
+            if not batch:
+                break
+            made = self._workers.on_builders(functools.partial(self._generate, space), batch)
+            strategy.pool.note((knobs, log) for knobs, (_, log) in zip(batch, made, strict=True))
+            found += [Candidate(knobs, file) for knobs, (file, _) in zip(batch, made, strict=True) if file]
+            failures += [log for file, log in made if not file]
+            batch = []
+        if not found:
+            raise TuningError(
+                f"no candidate of {space.workload.op} can be packed: {(failures or ['all have failed'])[-1]}"
+            )
+        return found
+
+    def _generate(self, space: Space, builder: Worker, knobs: Knobs) -> tuple[str | None, str]:
+        """Its file, unless it is ruled out, and the compiler's report. nvcc is asked if it is here."""
+        workload = space.workload
+        code = self._scratch / f"{id(builder)}{toolchain.code_suffix(workload.hardware)}"
+        if isinstance(scheduled := scheduled_source(workload.op, knobs), Rejected):
+            return None, scheduled.log
+        arguments: dict[str, Any] = {"workload": registry.workload_to(workload), "knobs": knobs, "scheduled": scheduled}
+        try:
+            builder.call("emit", timeout=BUILD_SECONDS, path=str(code), **arguments)
+            asked = workload.hardware.gpu and nvcc.find()
+            report = nvcc.build(code, code.with_suffix(".cubin"), workload.hardware.isa) if asked else ""
+        except (Failure, TuningError) as error:
+            return None, str(error)
+        return self._kept(code.read_bytes(), code.suffix), report
+
+    def _kept(self, content: bytes, suffix: str) -> str:
+        self._contents[name := manifest.name_of(content, suffix)] = content
+        manifest.refuse_oversized(sum(map(len, list(self._contents.values()))))
+        return name
+
+
+def _hardware(target: str, database: Store) -> Hardware:
+    """For an architecture, the card that the database has heard of last."""
+    if not (isa := target.partition(":")[2]):
+        return targets.here(target)
+    cards = [run.hardware for _, run in database.runs(Filter()) if run.hardware["isa"] == isa]
+    return Hardware.from_dict(cards[-1]) if cards else typical(isa)

@@ -1,0 +1,59 @@
+"""NVIDIA's compiler, which turns a candidate's .cu file into a library. Serving a bundle never needs it."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tilewright.errors import TuningError
+from tilewright.search_space.cuda.device import report_line
+
+# A few spilled words stay in L1. A candidate that spills more is not worth timing.
+_MOST_SPILLED = 128
+_SECONDS = 110
+_KERNEL = re.compile(r"entry function '_ZL?(\d+)(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL)
+
+
+class Unfit(TuningError):
+    """A candidate that ptxas's report rules out. The message is that report."""
+
+
+def find() -> str | None:
+    homes = (f"{home}/bin/nvcc" for home in (os.environ.get("CUDA_HOME"), "/usr/local/cuda") if home)
+    names = [os.environ["NVCC"]] if os.environ.get("NVCC") else ["nvcc", *homes]
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+def compiler() -> str:
+    if (found := find()) is None:
+        raise TuningError("building GPU kernels needs nvcc, which was not found: install the CUDA toolkit or set NVCC")
+    return found
+
+
+def build(source: Path, output: Path, arch: str) -> str:
+    """Write a .so, or with less work a .cubin or .ptx, and return what ptxas says of each kernel."""
+    form = ["-shared", "-Xcompiler=-fPIC", "-Xlinker=-s"] if output.suffix == ".so" else [f"-{output.suffix[1:]}"]
+    options = [f"-arch={arch}", "-std=c++17", "-w", "-Xptxas=-v", *form]
+    # nvcc passes paths to a shell, so it gets only names of our own.
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copyfile(source, f"{folder}/kernel.cu")
+        command = [compiler(), *options, "kernel.cu", "-o", f"kernel{output.suffix}"]
+        try:
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=_SECONDS, check=False)
+        except subprocess.TimeoutExpired:
+            raise TuningError(f"nvcc did not finish within {_SECONDS} s") from None
+        if done.returncode:
+            raise TuningError(
+                f"nvcc exited with status {done.returncode}: {(done.stdout + done.stderr).strip()[:3000]}"
+            )
+        shutil.copyfile(f"{folder}/kernel{output.suffix}", output)
+    found = _KERNEL.findall(done.stdout + done.stderr)
+    kernels = [(name[: int(length)], int(registers), int(spilled)) for length, name, spilled, registers in found]
+    report = "\n".join(report_line(*kernel) for kernel in kernels[:100])
+    if any(spilled > _MOST_SPILLED for _, _, spilled in kernels):
+        raise Unfit(report)
+    return report
