@@ -172,8 +172,8 @@ def block_lengths(total: int, threads: int, most: int, least: int) -> list[int]:
     fine = [threads * 2**level for level in range(1, 6)]
     counts = [*(d * ceil_div(fewest, d) for d in factors), *(d * ceil_div(fewest, threads) for d in fine)]
     lengths = [ceil_div(total, count) for count in counts]
-    # Blocks under `least` waste their reuse, and are offered only where threads would go idle.
-    smallest = min(least, ceil_div(total, threads))
+    # Blocks under `least` waste their reuse, and are offered only where threads would go idle or no more fits.
+    smallest = min(least, ceil_div(total, threads), max(lengths))
     return distinct([*(length for length in lengths if length >= smallest), *([1] if smallest == 1 else [])])
 
 
