@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import subprocess
@@ -16,6 +17,12 @@ from tilewright.schedules.cpu.codegen import compile_function
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Collections would otherwise walk all of torch and transformers, again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -43,14 +43,14 @@ def built(space, knobs, output):
 
 @pytest.mark.parametrize("isa", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("name", OPERATORS)
-def test_candidates_compile_within_the_limits(tmp_path, name, isa):
+def test_candidates_compile_within_the_limits(tmp_path, monkeypatch, name, isa):
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", f"--keep --keep-dir {tmp_path}")
     space = space_of(OPERATORS[name](), isa)
     knobs = space.analytic_best if isa == "sm_90" else space.sample(random.Random(0))
     registers = dict(re.findall(r"(\w+) has (\d+) registers", built(space, knobs, tmp_path / "kernel.cubin")))
     for launch in registry.schedule(space, knobs).launches:
         assert int(registers[launch.name]) <= device.register_limit(launch.threads)
         assert launch.threads <= device.MOST_THREADS and launch.shared <= device.shared_limit(space.workload.hardware)
-    built(space, knobs, tmp_path / "kernel.ptx")
     tensor_cores = "block_m" in knobs and name != "float32" and knobs.get("engine") != "gemv"
     assert ("mma.sync" in (tmp_path / "kernel.ptx").read_text()) == tensor_cores
 

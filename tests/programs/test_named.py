@@ -5,8 +5,6 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import randn
 from torch.testing import assert_close
 
@@ -58,8 +56,7 @@ def random_attention(rng):
 
 
 @pytest.mark.parametrize("make", [random_batch_matmul, random_conv2d, random_attention])
-@settings(max_examples=15)
-@given(st.integers(0, 2**32))
+@pytest.mark.parametrize("seed", range(15))
 def test_random_operators_and_knobs_match_the_reference_and_torch(kernel_of, make, seed):
     rng = random.Random(seed)
     op = make(rng)

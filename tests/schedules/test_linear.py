@@ -7,8 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 import tvm
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.measure.check import check
@@ -47,8 +45,7 @@ def random_operator(rng):
     )
 
 
-@settings(max_examples=60)
-@given(st.integers(0, 2**32))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_operators_and_knobs_match_the_reference(build, seed):
     rng = random.Random(seed)
     op, isa = random_operator(rng), rng.choice(RUNNABLE)

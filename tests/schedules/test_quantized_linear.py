@@ -6,8 +6,6 @@ import re
 import pytest
 import torch
 import tvm
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from random_formats import random_operator
 
 import tilewright as tw
@@ -47,8 +45,7 @@ def each_dot(space):
     return [space.nearest({"dot": dot}) for dot in space.knobs[1].choices({})]
 
 
-@settings(max_examples=50)
-@given(st.integers(0, 2**32))
+@pytest.mark.parametrize("seed", range(50))
 def test_random_formats_and_knobs_match_the_reference(build, seed):
     rng = random.Random(seed)
     op = random_operator(rng)
@@ -57,8 +54,7 @@ def test_random_formats_and_knobs_match_the_reference(build, seed):
     assert_correct(build(space, space.sample(rng)))
 
 
-@settings(max_examples=60)
-@given(st.integers(0, 2**32))
+@pytest.mark.parametrize("seed", range(60))
 def test_unpacking_gives_back_the_portable_tensors(seed):
     rng = random.Random(seed)
     space = space_of(

@@ -1,8 +1,7 @@
 import itertools
 import random
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import pytest
 
 from tilewright.search_space.programs import tensors
 from tilewright.search_space.programs.access import Access, common_split, contiguous_axis, contiguous_bytes, stride
@@ -61,8 +60,7 @@ def random_index(rng, depth):
     )
 
 
-@settings(max_examples=300)
-@given(st.integers(0, 2**32))
+@pytest.mark.parametrize("seed", range(300))
 def test_simplifying_keeps_every_value_and_bounds_hold(seed):
     rng = random.Random(seed)
     axes = {name: rng.choice([1, 2, 4, 6, symbol("n"), 2 * symbol("n")]) for name in "pq"}

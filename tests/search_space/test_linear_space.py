@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.ops import registry
-from tilewright.search_space.cpu.blocking import Panels, share
+from tilewright.search_space.cpu.blocking import Panels, block_lengths, share
 from tilewright.search_space.cpu.linear import LinearSpace
 from tilewright.search_space.hardware import ISAS, Hardware, detect
 from tilewright.search_space.space import Workload, identity
@@ -42,6 +42,10 @@ def test_every_shape_has_candidates_whose_tile_fits_the_registers(shape, isa, th
         assert (knobs["rows"] + 1) * knobs["vectors"] + 1 <= ISAS[isa].registers
         assert knobs["threads"] <= threads
         assert 0 < space.estimate(knobs) < float("inf")
+
+
+def test_a_cache_too_small_for_a_useful_block_still_gets_one():
+    assert block_lengths(total=9, threads=1, most=2, least=3) == [2]
 
 
 @pytest.mark.parametrize("shape", [(20000, 64, 128), (1, 512, 4096), (127, 3073, 768)])

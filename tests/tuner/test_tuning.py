@@ -288,7 +288,9 @@ print(tw.tune(op, sys.argv[1], trials=2).best.status)
 
 def command(db, trials):
     arguments = f"tune linear --m 24 --n 96 --k 128 --threads 1 --trials {trials} --db".split()
-    return subprocess.Popen([sys.executable, "-m", "tilewright", *arguments, db], stderr=subprocess.PIPE, text=True)
+    # A shell's background jobs ignore Ctrl-C, and pass that on.
+    words = ["env", "--default-signal=INT", sys.executable, "-m", "tilewright", *arguments, db]
+    return subprocess.Popen(words, stderr=subprocess.PIPE, text=True)
 
 
 def alive(pid):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,6 @@ from tilewright.search_space.space import Knobs, Space
 
 class Builder:
     def __init__(self) -> None:
-        # tvm-ffi imports torch if it can, which would double this process's start-up time and memory.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         from tilewright.schedules.cpu import codegen
         from tilewright.schedules.cuda.codegen import source_of
 

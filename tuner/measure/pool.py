@@ -27,9 +27,12 @@ _Made = TypeVar("_Made")
 
 class Pool:
     def __init__(self) -> None:
-        builders = min(detect().cores, _MAX_BUILDERS)
-        self.builders = [Worker("tilewright.measure.builder:Builder") for _ in range(builders)]
-        self.runner = Worker("tilewright.measure.runner:Runner")
+        # tvm-ffi imports torch and ml_dtypes if it can, and each adds a second or more to a worker's start.
+        self.builders = [
+            Worker("tilewright.measure.builder:Builder", without=("torch", "ml_dtypes"))
+            for _ in range(min(detect().cores, _MAX_BUILDERS))
+        ]
+        self.runner = Worker("tilewright.measure.runner:Runner", without=("ml_dtypes",))
         self.lock = threading.RLock()
         self._pid, self._environment = os.getpid(), _environment()
         self._timer: threading.Timer | None = None

@@ -39,7 +39,6 @@ class Runner:
         self._limits = functools.cache(lambda hardware, arithmetic, _: limits.measure(hardware, arithmetic))
         self._clock: timing.Clock | None = None
         self._gpu_libraries = 0
-        gc.freeze()  # keeps collections, which can start inside a timing, short
 
     def default_threads(self) -> int:
         return self._default_threads

@@ -7,6 +7,7 @@ so it neither imports the user's script nor inherits a running OpenMP pool.
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import os
 import pkgutil
@@ -18,7 +19,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 from tilewright.errors import Error, TuningError
@@ -41,10 +42,11 @@ class OutOfTime(Exception):
 
 
 class Worker:
-    """`service` names a class whose methods are the requests. A dead worker restarts when next used."""
+    """`service` names a class whose methods are the requests. A dead worker restarts when next used.
+    The modules in `without` cannot be imported there."""
 
-    def __init__(self, service: str, environment: Mapping[str, str] | None = None) -> None:
-        self.service, self._environment = service, environment or {}
+    def __init__(self, service: str, environment: Mapping[str, str] | None = None, without: Sequence[str] = ()) -> None:
+        self.service, self._environment, self._without = service, environment or {}, without
         self.generation = 0  # changes whenever the worker's state is lost
         self._process: subprocess.Popen[bytes] | None = None
         self._ready = False
@@ -57,7 +59,7 @@ class Worker:
         path = os.pathsep.join(entry for entry in sys.path if entry and isinstance(entry, str))
         self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115 (closed by stop)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, self.service],
+            [sys.executable, "-P", "-m", __name__, *self._without, self.service],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -132,11 +134,15 @@ def _leave_with(parent: int) -> None:
     os._exit(1)
 
 
-def _serve(service: str) -> None:
+def _serve(service: str, without: Sequence[str]) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever a library prints goes to the log
     threading.Thread(target=_leave_with, args=(os.getppid(),), daemon=True).start()
+    sys.modules.update(dict.fromkeys(without))  # type: ignore[arg-type]
+    gc.disable()  # imports make many objects and little garbage
     instance = pkgutil.resolve_name(service)()
+    gc.freeze()  # keeps collections, which can start inside a timing, short
+    gc.enable()
     print(json.dumps({"result": None}), file=replies)
     for line in sys.stdin:
         request = json.loads(line)
@@ -151,4 +157,4 @@ def _serve(service: str) -> None:
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    _serve(sys.argv[-1], sys.argv[1:-1])
