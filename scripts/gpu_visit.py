@@ -23,11 +23,10 @@ from programs import rms_norm
 import tilewright as tw
 from tilewright.benchmark import comparison
 from tilewright.ops import batch_matmul, from_function, linear, quantized_linear, registry
-from tilewright.packs import manifest, writing
+from tilewright.packs import manifest
 from tilewright.records import text
 from tilewright.runtime import gpu
 from tilewright.search.options import Options
-from tilewright.search.session import Job
 
 TRIALS = 16
 MEASURING_SECONDS, ALL_SECONDS = 270, 570
@@ -61,6 +60,10 @@ TIMED = {
 
 
 def prepare(folder, target, db):
+    # These need XGBoost, which the GPU's host may lack.
+    from tilewright.packs import writing
+    from tilewright.search.session import Job
+
     with writing.drafting(db, Options(None, None, None, 0, "normal", "auto", None, False, target=target)) as draft:
         for name, op, trials in (
             *((None, op, gpu_checks.TRIALS) for op in gpu_checks.operators()),

@@ -9,8 +9,12 @@ from torch import randn
 from torch.testing import assert_close
 
 import tilewright as tw
+from tilewright.measure import inputs
 from tilewright.measure.check import check
+from tilewright.measure.conditions import Conditions
 from tilewright.ops import registry
+from tilewright.search_space.hardware import detect
+from tilewright.search_space.space import Workload
 from tilewright.workloads import files
 
 DTYPES = ["float32"] * 3 + ["float16", "bfloat16"]
@@ -139,3 +143,10 @@ depth = 32
     (row,) = json.loads(cli("bench", "--rounds", 2, "--format", "json", "--db", db)[1])
     assert row["operator"] == conv.to_dict() and row["over_onednn"] > 0 and max(row["error"], row["peer_error"]) < 1e-4
     assert "--heads: heads is not a field of conv2d" in cli("tune", *target, "--heads", 2)[2]
+
+
+def test_an_int8_product_is_never_taken_term_by_term(monkeypatch):
+    monkeypatch.setattr("tilewright.ops.programs.interpret", lambda *_, **__: pytest.fail("it would take minutes"))
+    op = tw.ops.batch_matmul(1, 16, 24, 32, dtype="int8")
+    _, variables = inputs.make(Workload(op, op.sizes[0], detect(), 1), Conditions())
+    assert [tensor.shape for tensor in variables.values()] == [(1, 16, 32), (1, 32, 24)]

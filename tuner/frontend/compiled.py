@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -110,6 +111,8 @@ class Forward:
         images = any(isinstance(x, torch.Tensor) and x.ndim > 3 for x in first)
         if images not in self._compiled:
             options: Any = {"dynamic": not images or None, "recompile_limit": _MOST_GRAPHS, "isolate_recompiles": True}
+            # A host that measures packs may have an older torch, without the last two.
+            options = {name: options[name] for name in options.keys() & inspect.signature(torch.compile).parameters}
             self._compiled[images] = torch.compile(self.__wrapped__, backend=self.backend, **options)
         return self._compiled[images](*args, **kwargs)
 

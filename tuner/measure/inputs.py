@@ -11,6 +11,7 @@ import torch
 
 from tilewright.errors import InputError
 from tilewright.measure.conditions import Conditions
+from tilewright.ops import registry
 from tilewright.ops.family import Constants, Tensors
 from tilewright.ops.programs import ProgramTensors
 from tilewright.ops.quantized import random_weight
@@ -63,9 +64,8 @@ def make(workload: Workload, conditions: Conditions) -> tuple[Constants, Tensors
     op, generator = workload.op, torch.Generator().manual_seed(conditions.seed)
     given = torch.load(conditions.file, weights_only=True) if conditions.file else None
     # A program's indices, and its floats by default, must lie within its domain.
-    tensors: dict[str, Any] = (
-        ProgramTensors(op).sample(workload.size, generator) if isinstance(op, ProgramOperator) else {}
-    )
+    side = registry.tensor_side(op)
+    tensors: dict[str, Any] = side.sample(workload.size, generator) if isinstance(side, ProgramTensors) else {}
     for spec in op.inputs:
         if spec.name in tensors:
             _overwrite(tensors[spec.name], given and given[spec.name], conditions.inputs, generator)

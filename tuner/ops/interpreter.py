@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -161,19 +161,29 @@ class _Stage:
             raise InputError(f"the {kind} of no elements has no value")
         if (kind, body.op) == ("sum", "mul") and real and terms:
             return self._contracted(*self._values(*body.args))
-        parts, whole = [], self.ranges["r0"]
+        parts = self._parts(body, kind, terms)
+        if kind in ("max", "min") or not (real and self.bounded):
+            combine = functools.partial(bounds.computed, REDUCTIONS[kind], body.dtype if self.bounded else "int64")
+            return functools.reduce(combine, (part for part, _ in parts))
+        first, sizes = next(parts)
+        value, error = first.value, first.slack
+        for part, more in parts:
+            value, sizes, error = (
+                bounds.FUNCTIONS[REDUCTIONS[kind]](value, part.value),
+                sizes + more,
+                error + part.slack,
+            )
+        if kind == "prod":  # relative errors add up
+            return bounds.rounded(value, (value.abs() * error).nan_to_num(math.inf, math.inf), body.dtype, terms)
+        return bounds.summed(value, sizes, error, terms, body.dtype)
+
+    def _parts(self, body: Expr, kind: str, terms: int) -> Iterator[tuple[Bounded, Any]]:
+        """One at a time, since each is as large as the result."""
+        whole = self.ranges["r0"]
         step = max(_TERMS_AT_ONCE * len(whole) // max(terms * math.prod(self.shape), 1), 1)
         for start in range(0, max(len(whole), 1), step):
             self.ranges["r0"] = whole[start : start + step]
-            parts.append(self._folded(self._values(body)[0], kind))
-        if kind in ("max", "min") or not (real and self.bounded):
-            combine = functools.partial(bounds.computed, REDUCTIONS[kind], body.dtype if self.bounded else "int64")
-            return functools.reduce(combine, (part[0] for part in parts))
-        value = functools.reduce(bounds.FUNCTIONS[REDUCTIONS[kind]], (part[0].value for part in parts))
-        sizes, error = sum(part[1] for part in parts), sum(part[0].slack for part in parts)
-        if kind == "prod":  # relative errors add up
-            return bounds.rounded(value, (value.abs() * error).nan_to_num(math.inf, math.inf), body.dtype, terms)
-        return bounds.summed(value, sizes, error, terms, body.dtype)  # type: ignore[arg-type]
+            yield self._folded(self._values(body)[0], kind)
 
     def _folded(self, term: Bounded, kind: str) -> tuple[Bounded, Any]:
         """The reduction of some terms, and the sum of their sizes."""
