@@ -29,6 +29,18 @@ def test_hints_become_candidates(op, isa):
     assert hints and all(roller.candidate_of(space, hint) in space for hint in hints)
 
 
+def test_the_users_own_log_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (log := tmp_path / "out.log").write_text("mine")
+    roller._worker().stop()
+    assert roller.hints(space_of(OPERATORS[0])) and log.read_text() == "mine"
+
+
+@pytest.mark.parametrize("weight", ["uint3", "fp8_e5m2", "ternary"])
+def test_a_format_that_it_lacks_gets_the_hints_of_the_nearest(weight):
+    assert roller.seeds(space_of(tw.ops.quantized_linear(1, 4096, 4096, weight, group_size=128, dtype="float16")))
+
+
 def test_a_hints_tiles_are_kept_and_it_is_tried_early(db):
     space = space_of(OPERATORS[0])
     hint, seeds = roller.hints(space)[0], roller.seeds(space)

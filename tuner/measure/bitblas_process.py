@@ -5,13 +5,22 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import os
 import sys
 import types
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tilewright.runtime import cache
 from tilewright.search_space.hardware import Hardware
+
+
+def _import() -> Any:
+    """Importing it empties out.log in the working folder, so that must not be the user's."""
+    (folder := cache.directory() / "bitblas").mkdir(parents=True, exist_ok=True)
+    os.chdir(folder)
+    return importlib.import_module("bitblas")
 
 
 def import_without_a_gpu(device: Any) -> Any:
@@ -21,7 +30,7 @@ def import_without_a_gpu(device: Any) -> Any:
     sys.path.insert(0, str(Path(spec.origin).parent / "3rdparty/tvm/python"))
     tvm: Any = importlib.import_module("tvm")
     tvm.cuda = tvm.runtime.cuda = lambda *_: device
-    return importlib.import_module("bitblas")
+    return _import()
 
 
 def stand_in() -> Any:
@@ -82,7 +91,7 @@ class Peer:
 
         from tilewright.runtime import gpu
 
-        bitblas = importlib.import_module("bitblas")
+        bitblas = _import()
         given = torch.load(file, map_location=gpu.device(), weights_only=True)
         matmul = bitblas.Matmul(bitblas.MatmulConfig(**config), enable_tuning=True)
         x, weight = given.pop("x"), matmul.transform_weight(given.pop("weight"))
