@@ -48,6 +48,7 @@ def test_the_visit(emulated, visit, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(visit.gpu_checks, "TRIALS", 1)
     monkeypatch.setattr(visit.gpu_checks, "CHECKS", [c for c in visit.gpu_checks.CHECKS if "cuda" not in c.__name__])
     visit.prepare(tmp_path / "visit", "cuda:sm_90", tmp_path / "none.db")
+    monkeypatch.setattr("tilewright.measure.bench.Bench._build", lambda *_: pytest.fail("the host has no TVM"))
     assert visit.visit(tmp_path / "visit")
     assert "small" in capsys.readouterr().out and (tmp_path / "visit" / "figures.json").exists()
 

@@ -93,7 +93,8 @@ class QuantizedLinear(torch.nn.Module):
         return None if self._bias is None else self._bias.clone()
 
     def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
-        if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        # Not `is_exporting()`: the older torch of a host that measures packs traces it as always true.
+        if torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag:
             return torch.ops.tilewright.quantized_linear(
                 x.detach(), self._handle, self._described, residual if residual is None else residual.detach()
             )
