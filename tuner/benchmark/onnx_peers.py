@@ -70,9 +70,11 @@ def dynamic(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pa
     """`DynamicQuantizeMatMul`, which has one scale for each channel and one for all of x."""
     if not is_8_bit(op):
         return None
+    # On x86 without VNNI its sums saturate unless the weight keeps to 7 bits, which is no slower.
+    largest = 63 if torch.cpu._is_avx2_supported() and not torch.cpu._is_vnni_supported() else 127
 
     def node(weight: QuantizedWeight, bias: torch.Tensor | None = None) -> Node:
-        values, scales = per_channel(weight)
+        values, scales = per_channel(weight, largest)
         return Node("DynamicQuantizeMatMul", [values.T, scales, None, bias], {"domain": _CONTRIBUTED})
 
     return _session(op, [node(**copy) for copy in copies], variables)
@@ -82,10 +84,10 @@ def is_8_bit(op: Operator) -> bool:
     return isinstance(op, QuantizedLinear) and op.weight.codes.bits == 8 and op.activations == "int8"
 
 
-def per_channel(weight: QuantizedWeight) -> tuple[torch.Tensor, torch.Tensor]:
+def per_channel(weight: QuantizedWeight, largest: int = 127) -> tuple[torch.Tensor, torch.Tensor]:
     """int8 values and their scales, for peers that have no groups."""
     values = weight.dequantize()
-    scales = values.abs().amax(1).clamp(min=1e-30) / 127
+    scales = values.abs().amax(1).clamp(min=1e-30) / largest
     return values.div_(scales[:, None]).round_().to(torch.int8), scales
 
 
