@@ -29,6 +29,7 @@ def pytest_collection_finish():
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEWRIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr("tilewright.measure.pool._IDLE_SECONDS", 3600)  # starting workers again takes seconds
         yield
 
 
