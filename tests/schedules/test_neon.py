@@ -33,30 +33,30 @@ pytestmark = pytest.mark.skipif(not all(map(shutil.which, (COMPILER, EMULATOR)))
     ],
     ids=str,
 )
-def test_dense_kernels_match_the_reference(compiled, tmp_path, op):
+def test_dense_kernels_match_the_reference(assert_correct, op):
     space = space_of(op)
     for knobs in (space.analytic_best, space.sample(random.Random(0))):
-        assert_correct(compiled, tmp_path, space, knobs)
+        assert_correct(space, knobs)
 
 
 @pytest.mark.parametrize("dtype", CODE_TYPES)
-def test_low_bit_kernels_match_the_reference(compiled, tmp_path, dtype):
+def test_low_bit_kernels_match_the_reference(assert_correct, dtype):
     rng, quantized = random.Random(dtype), functools.partial(tw.ops.quantized_linear, n=37, k=300, group_size=64)
     spaces = [space_of(quantized(m=rng.choice([2, 40]), weight=dtype, dtype=rng.choice(FLOATS), bias=True))]
     if CODE_TYPES[dtype].grid:
         spaces.append(space_of(quantized(m=3, weight=dtype, activations="int8", epilogue="silu"), "asimddp"))
         spaces.append(space_of(quantized(m=40, weight=dtype, activations="int8")))
     for space in spaces:
-        assert_correct(compiled, tmp_path, space, space.sample(rng))
+        assert_correct(space, space.sample(rng))
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "int2"])
-def test_integer_results_are_exact_with_sdot(compiled, tmp_path, dtype):
+def test_integer_results_are_exact_with_sdot(assert_correct, dtype):
     space = space_of(
         tw.ops.quantized_linear(9, 21, 200, tw.WeightFormat(dtype, scales="none"), dtype="int8"), "asimddp"
     )
     assert space.analytic_best["dot"] == "sdot"
-    assert_correct(compiled, tmp_path, space, space.analytic_best)
+    assert_correct(space, space.analytic_best)
 
 
 @pytest.mark.parametrize(
@@ -68,22 +68,31 @@ def test_integer_results_are_exact_with_sdot(compiled, tmp_path, dtype):
         lambda: tw.ops.from_function(F.scaled_dot_product_attention, [torch.ones(1, 2, 19, 24)] * 3),
     ],
 )
-def test_programs_match_the_reference(compiled, tmp_path, make):
+def test_programs_match_the_reference(assert_correct, make):
     space = space_of(make())
-    assert_correct(compiled, tmp_path, space, space.analytic_best)
+    assert_correct(space, space.analytic_best)
 
 
 def space_of(op, *extensions):
     return registry.space_of(Workload(op, op.sizes[0], Hardware("test", "neon", extensions, l2=64 << 10), 2))
 
 
-def assert_correct(compiled, folder, space, knobs):
+@pytest.fixture(scope="module")
+def assert_correct(compiled, tmp_path_factory):
+    folder, sources = (
+        tmp_path_factory.mktemp("neon"),
+        [Path(__file__).with_name("harness.c"), toolchain.LAUNCHER_SOURCES[0]],
+    )
+    subprocess.run([COMPILER, "-w", "-c", "-fopenmp", *sources], cwd=folder, check=True)
+    return functools.partial(run_and_compare, compiled, folder)
+
+
+def run_and_compare(compiled, folder, space, knobs):
     op = space.workload.op
     constants, cases = registry.tensor_side(op).cases(op.sizes[0], torch.Generator().manual_seed(0))
     case, dtype = cases[-1], getattr(torch, op.output.dtype)
     compiled(space, knobs).write_to_file(str(folder / "kernel.o"))
-    sources = [Path(__file__).with_name("harness.c"), toolchain.LAUNCHER_SOURCES[0], "kernel.o"]
-    subprocess.run([COMPILER, "-w", "-static", "-fopenmp", *sources, "-lm", "-o", "run"], cwd=folder, check=True)
+    subprocess.run([COMPILER, "-static", "-fopenmp", *folder.glob("*.o"), "-lm", "-o", "run"], cwd=folder, check=True)
     out = torch.full(case.expected.shape, torch.nan).to(dtype)
     tensors = [*pack(op, constants, space.layout(knobs)), *case.variables.values(), out]
     files = [folder / str(number) for number in range(len(tensors))]
