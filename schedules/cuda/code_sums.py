@@ -132,10 +132,8 @@ class CodeSums:
         kind, dtype = self._form.zeros, self._totals.dtype
         spacing = self._form.codes.spacing if self._space.packed.integers else 1
         for tile, number, half in self._cells():
-            value, own = (
-                self._parts[self._cell(tile, number, half)],
-                {name: pair[half] for name, pair in notes[tile].items()},
-            )
+            value = self._parts[self._cell(tile, number, half)]
+            own = {name: pair[half] for name, pair in notes[tile].items()}
             x_sum: Expr = self._parts[self._cell(self._tiles, number, 0)] if self._needs_x_sums else None
             if self.decoder.centred:
                 value += (128 - (own["zeros"] if kind == "quantized" else 0)) * x_sum

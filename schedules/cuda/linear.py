@@ -58,10 +58,8 @@ def _product(thread: Thread, space: GemmSpace, knobs: Knobs, results: Results, a
 
     count = minimum(steps - part * each, each)
     pipeline = staging.Pipeline(knobs["stages"], sum(tile.bytes for tile in tiles), count, fetch)
-    multiply, sums = (
-        fragments.on_tensor_cores if gemm.tensor_cores else fragments.on_cuda_cores,
-        Sums(*extents, SUM_PADDING),
-    )
+    multiply = fragments.on_tensor_cores if gemm.tensor_cores else fragments.on_cuda_cores
+    sums = Sums(*extents, SUM_PADDING)
     multiply(thread, gemm, sides, depth, pipeline, sums)
     results.store(thread, sums, origin, aligned)
 

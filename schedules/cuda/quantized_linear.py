@@ -32,34 +32,26 @@ class _Block:
     """Blocks that share a weight are neighbours, so that it is read from memory once."""
 
     def __init__(self, thread: Thread, space: QuantizedLinearSpace, knobs: Knobs) -> None:
-        self.thread, self.space, self.knobs, self.packed, self.x = (
-            thread,
-            space,
-            knobs,
-            space.packed,
-            space.activations(knobs),
-        )
-        self.weight, self.source = (
-            thread.memories["weight"],
-            thread.memories[activations.PREPARED if self.x.prepared else "x"],
-        )
+        self.thread = thread
+        self.space = space
+        self.knobs = knobs
+        self.packed = space.packed
+        self.x = space.activations(knobs)
+        self.weight = thread.memories["weight"]
+        self.source = thread.memories[activations.PREPARED if self.x.prepared else "x"]
         self.m, self.pitch = thread.size(space.result.m), self.packed.chunks * CHUNK if self.x.prepared else space.op.k
         down, across = short(ceil_div(self.m, knobs["block_m"])), ceil_div(space.op.n, space.columns(knobs))
         self.top = let(long(thread.block % down) * knobs["block_m"])
         self.left = let(thread.block // down % across * space.columns(knobs))
         self.part = let(thread.block // down // across) if knobs["split"] > 1 else 0
-        each, warps_n, warps_m = (
-            ceil_div(self.packed.chunks, knobs["split"]),
-            knobs["warps_n"],
-            knobs["block_m"] // knobs["warp_m"],
-        )
+        each = ceil_div(self.packed.chunks, knobs["split"])
+        warps_n = knobs["warps_n"]
+        warps_m = knobs["block_m"] // knobs["warp_m"]
         self.first = let(self.part * each)
         self.count = each if self.packed.chunks % each == 0 else let(minimum(self.packed.chunks - self.first, each))
         # The warp's first tile and first row within the block, and its slice of k.
-        self.tile, self.row = (
-            let(thread.warp % warps_n * knobs["tiles"]),
-            let(thread.warp // warps_n % warps_m * knobs["warp_m"]),
-        )
+        self.tile = let(thread.warp % warps_n * knobs["tiles"])
+        self.row = let(thread.warp // warps_n % warps_m * knobs["warp_m"])
         self.slice = let(thread.warp // (warps_n * warps_m)) if knobs["slices"] > 1 else 0
         own = (self.left // CHANNELS + self.tile + number for number in range(knobs["tiles"]))
         self.tiles = [let(long(minimum(tile, self.packed.tiles - 1))) for tile in own]

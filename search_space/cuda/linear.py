@@ -72,10 +72,8 @@ class GemmSpace(CudaSpace):
         reads = products * (1 / knobs["tile_m"] + 1 / knobs["tile_n"]) * gemm.itemsize
         copies = 3 * loaded / knobs["vector"] + 20 * threads * steps + 12 * rows * columns
         if gemm.tensor_cores:
-            cycles, instructions = (
-                device.product_cycles(hardware, products * gemm.itemsize / 2, "tensor"),
-                products / 64,
-            )
+            cycles = device.product_cycles(hardware, products * gemm.itemsize / 2, "tensor")
+            instructions = products / 64
         else:  # the threads of a warp share most of their reads
             cycles, instructions, reads = device.product_cycles(hardware, products, "cores"), 0.75 * products, reads / 4
         partials = 4 * split * self.batch * self.m * self.n

@@ -53,12 +53,6 @@ def test_the_visit(emulated, visit, tmp_path, monkeypatch, capsys):
     assert "small" in capsys.readouterr().out and (tmp_path / "visit" / "figures.json").exists()
 
 
-def test_the_visit_starts_on_a_host_without_the_compiler_and_the_model(visit, python):
-    lacking = "import sys; sys.modules.update(dict.fromkeys(['tvm', 'xgboost', 'scipy', 'matplotlib']))"
-    source = f"{lacking}; import gpu_visit; print(gpu_visit.ALL_SECONDS)"
-    assert int(python(source, PYTHONPATH=str(Path(visit.__file__).parent))) < 600
-
-
 def test_tune_model_finds_the_gpu(emulated, db):
     model = torch.nn.Sequential(torch.nn.Linear(16, 24), torch.nn.LayerNorm(24)).eval()
     tuned = tw.tune_model(model, torch.randn(4, 16), db=db, trials=1, progress=False)

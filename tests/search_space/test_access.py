@@ -49,11 +49,9 @@ def test_a_group_is_put_on_axes_that_all_its_nodes_accept():
 def random_index(rng, depth):
     if depth == 0:
         return rng.choice([P, Q, P, Q, symbol("n"), rng.randint(-9, 9)])
-    a, b, divisor = (
-        random_index(rng, depth - 1),
-        random_index(rng, depth - 1),
-        rng.choice([2, 3, 4, 6, 12, symbol("n")]),
-    )
+    a = random_index(rng, depth - 1)
+    b = random_index(rng, depth - 1)
+    divisor = rng.choice([2, 3, 4, 6, 12, symbol("n")])
     options = [a + b, a - b, a * divisor + b, a * -2, index_atom("clamp", a, 0, divisor - 1), index_atom("least", a, b)]
     return rng.choice(
         [*options, index_atom("quotient", a, divisor), index_atom("remainder", a, divisor), index_atom("most", a, b)]

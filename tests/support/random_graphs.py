@@ -63,10 +63,8 @@ def random_step(rng, x):
 def random_input(rng, shape):
     dtype = rng.choice(DTYPES)
     shape = [1 if rng.random() < 0.1 else extent for extent in shape][rng.choice([0, 0, 0, 1]) :]
-    order, step = (
-        rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.3 else range(len(shape)),
-        rng.choice([1] * 6 + [2]),
-    )
+    order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.3 else range(len(shape))
+    step = rng.choice([1] * 6 + [2])
     stored = [shape[axis] * step for axis in order]
     values = (
         torch.randn(stored, dtype=dtype)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,8 +35,10 @@ def test_the_round_trip_and_the_next_pack(cli, python, db, tmp_path):
     lacking.mkdir()
     for name in ("tvm", "xgboost", "scipy", "matplotlib"):
         (lacking / f"{name}.py").write_text("raise ImportError('not on this host')")
-    command = "from tilewright.cli.main import main; main()"
-    assert "records.jsonl" in python(command, "measure", folder, PYTHONPATH=str(lacking))
+    # The script of the GPU visit must start on such a host too.
+    command = "import gpu_visit; from tilewright.cli.main import main; main()"
+    path = f"{lacking}:{Path(__file__).parents[2] / 'scripts'}"
+    assert "records.jsonl" in python(command, "measure", folder, PYTHONPATH=path)
     assert tw.records.import_records(folder / "records.jsonl", db) > 6
     x, weight, bias = torch.randn(7, 128), torch.randn(96, 128), torch.randn(96)
     torch.testing.assert_close(tw.load(OP, db)(x, weight, bias), x @ weight.T + bias, atol=1e-4, rtol=0)

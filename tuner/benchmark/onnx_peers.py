@@ -109,10 +109,8 @@ def _session(op: Operator, nodes: Sequence[Node], variables: Tensors) -> Pass | 
         graph.output.append(helper.make_tensor_value_info(f"y{i}", TensorProto.FLOAT, y.shape))
         named = {f"c{i}_{place}": tensor for place, tensor in enumerate(node.constants)}
         graph.initializer.extend(numpy_helper.from_array(t.numpy(), name) for name, t in named.items() if t is not None)
-        operands, product = (
-            [f"x{i}", *("" if t is None else name for name, t in named.items())],
-            f"{'yz'[bool(step)]}{i}",
-        )
+        operands = [f"x{i}", *("" if t is None else name for name, t in named.items())]
+        product = f"{'yz'[bool(step)]}{i}"
         while not operands[-1]:
             operands.pop()
         graph.node.append(helper.make_node(node.kind, operands, [product], **node.attributes))

@@ -42,10 +42,8 @@ class Recorder:
 
     @functools.cached_property
     def _run(self) -> Run:
-        space, (peak, bandwidth) = (
-            self.bench.space,
-            map(rounded, limits) if (limits := self.bench.limits()) else (None, None),
-        )
+        space = self.bench.space
+        peak, bandwidth = map(rounded, limits) if (limits := self.bench.limits()) else (None, None)
         workload = space.workload
         return Run(
             run=self.run,

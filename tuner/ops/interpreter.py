@@ -168,11 +168,9 @@ class _Stage:
         first, sizes = next(parts)
         value, error = first.value, first.slack
         for part, more in parts:
-            value, sizes, error = (
-                bounds.FUNCTIONS[REDUCTIONS[kind]](value, part.value),
-                sizes + more,
-                error + part.slack,
-            )
+            value = bounds.FUNCTIONS[REDUCTIONS[kind]](value, part.value)
+            sizes = sizes + more
+            error = error + part.slack
         if kind == "prod":  # relative errors add up
             return bounds.rounded(value, (value.abs() * error).nan_to_num(math.inf, math.inf), body.dtype, terms)
         return bounds.summed(value, sizes, error, terms, body.dtype)
@@ -233,11 +231,9 @@ class _Stage:
         value, error = (q.value.new_zeros(self.shape) for _ in range(2))
         epsilon, keys = torch.finfo(torch.float32).eps, k.value.shape[2]
         for b, h in ((b, h) for b in range(self.shape[0]) for h in range(self.shape[1] if keys else 0)):
-            (qs, q_error), (ks, k_error), (vs, v_error) = (
-                _head(q, b, h),
-                _head(k, b, h // group),
-                _head(v, b, h // group),
-            )
+            qs, q_error = _head(q, b, h)
+            ks, k_error = _head(k, b, h // group)
+            vs, v_error = _head(v, b, h // group)
             added, added_error = (0, 0) if bias is None else _head(bias, b, h)
             scores = qs @ ks.T * scale + added
             if causal:
