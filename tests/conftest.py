@@ -19,6 +19,11 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that the two processes end together."""
+    items.sort(key=lambda item: item.path.parent.name not in ("cluster", "models", "tuner"))
+
+
 def pytest_collection_finish():
     """Collections would otherwise walk all of torch and transformers, again and again."""
     gc.freeze()
