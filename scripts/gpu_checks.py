@@ -3,6 +3,7 @@
 Measuring that pack is itself the test of the kernels' numbers: each candidate is checked against its reference.
 """
 
+import contextlib
 import dataclasses
 import tempfile
 from pathlib import Path
@@ -17,6 +18,7 @@ from tilewright.frontend import tuning
 from tilewright.ops import batch_matmul, from_function, linear, quantized_linear
 from tilewright.packs import manifest
 from tilewright.records import Database
+from tilewright.records.store import Store
 from tilewright.runtime import gpu
 from tilewright.search_space.operators.weight_formats import CODE_TYPES
 
@@ -89,8 +91,8 @@ def kernels_run_on_the_current_cuda_stream(folder):
 
 def a_cuda_graph_replays_them(folder):
     layer, x, expected = bound_layer(folder)
-    fast, other, graph = compiled(folder), randn(8, 64, device="cuda"), torch.cuda.CUDAGraph()
-    with torch.no_grad():
+    other, graph = randn(8, 64, device="cuda"), torch.cuda.CUDAGraph()
+    with compiled(folder) as fast, torch.no_grad():
         fast(other)
         with torch.cuda.graph(graph):
             results = layer(x), layer(x), fast(other)
@@ -98,15 +100,21 @@ def a_cuda_graph_replays_them(folder):
         assert_close(results, (expected(x), expected(x), fast(other)), atol=2e-3, rtol=2e-3)
 
 
+@contextlib.contextmanager
 def compiled(folder):
-    return tw.compile(network().to(gpu.device()), db=folder / "tuning.db")
+    """From a copy of the records in which torch always lost, or it would keep the steps at which it is faster."""
+    with tempfile.TemporaryDirectory() as own:
+        with Store(folder / "tuning.db") as measured, Store(db := Path(own, "tuning.db"), write=True) as copy:
+            copy.add(dataclasses.replace(record, baseline_seconds=1.0) for record in measured.records() if record.gain)
+        yield tw.compile(network().to(gpu.device()), db=db)
 
 
 def a_compiled_model_uses_them(folder):
-    fast, model, x = compiled(folder), network(), randn(5, 64)
-    with torch.no_grad():
+    model, x = network(), randn(5, 64)
+    with compiled(folder) as fast, torch.no_grad():
         assert_close(fast(x.to(gpu.device())).cpu(), model[:3](x) @ model[3].weight.dequantize().T, atol=1e-4, rtol=0)
-    assert tw.explain(fast).tuned, tw.explain(fast)
+        explanation = tw.explain(fast)
+    assert (len(explanation.tuned), len(explanation.fallback)) == (3, 0), explanation
 
 
 def a_fault_costs_one_candidate(folder):
