@@ -78,7 +78,7 @@ def unseen(folder, _):
         with tempfile.TemporaryDirectory() as own, warnings.catch_warnings(action="ignore"):
             guessed = tw.load(op, f"{own}/none.db", fallback=True)
             short, short_wall, _ = tuned(op, f"{own}/a.db", trials=16)
-            (usual, wall, trials) = tuned(op, f"{own}/b.db")
+            usual, wall, trials = tuned(op, f"{own}/b.db")
         base, *samples = timing.interleave(list(map(call_of, (longest, guessed, short, usual))), seconds=4, most=1000)
         for column, taken in zip(columns.values(), samples, strict=True):
             column.append(timing.ratio(taken, base))

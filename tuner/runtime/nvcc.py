@@ -35,8 +35,8 @@ def compiler() -> str:
 
 
 def build(source: Path, output: Path, arch: str) -> str:
-    """Write a .so, or with less work a .cubin or .ptx, and return what ptxas says of each kernel."""
-    form = ["-shared", "-Xcompiler=-fPIC", "-Xlinker=-s"] if output.suffix == ".so" else [f"-{output.suffix[1:]}"]
+    """Write a .so, or with less work a .cubin, and return what ptxas says of each kernel."""
+    form = ["-shared", "-Xcompiler=-fPIC", "-Xlinker=-s"] if output.suffix == ".so" else ["-cubin"]
     options = [f"-arch={arch}", "-std=c++17", "-w", "-Xptxas=-v", *form]
     # nvcc passes paths to a shell, so it gets only names of our own.
     with tempfile.TemporaryDirectory() as folder:
