@@ -56,6 +56,22 @@ def test_the_round_trip_and_the_next_pack(cli, python, db, tmp_path):
     assert sum(record.stage == "trial" for record in result.records) == 6
 
 
+def test_another_host_resumes_from_the_records_alone(written, tmp_path, monkeypatch):
+    """Each run is on a fresh host, and the first two have time for one candidate."""
+    monkeypatch.setattr("tilewright.measure.bench.Bench._build", lambda *_: pytest.fail("the host has no TVM"))
+    tried, carried = [], ""
+    for number, limit in enumerate((0, 0, None)):
+        monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path / f"cache{number}"))
+        folder = shutil.copytree(written, tmp_path / str(number))
+        (folder / "records.jsonl").write_text(carried)
+        (result,) = tw.measure_pack(folder, time_limit=limit, progress=False)
+        tried.append([record.knobs for record in result.records if record.stage == "trial"])
+        before, carried = carried, (folder / "records.jsonl").read_text()
+        assert set(before.splitlines()) <= set(carried.splitlines())
+        assert tw.load(result.op, folder / "tuning.db")(torch.ones(8, 64), torch.ones(32, 64)).eq(64).all()
+    assert tried == [*([each.knobs] for each in manifest.read(written).entries[0].candidates), []]
+
+
 def test_tensors_travel_with_it(tmp_path):
     sparse = tw.ops.spmm((torch.rand(64, 64) < 0.1).float().to_sparse(), 16)
     tw.write_pack(sparse, tmp_path / "sparse", tmp_path / "none.db", trials=1)

@@ -76,9 +76,12 @@ def read(folder: Path) -> Pack:
 
 def verify(folder: Path, pack: Pack) -> None:
     for name in sorted(pack.files):
-        path = folder / name
-        if not path.is_file() or name_of(path.read_bytes(), path.suffix) != name:
-            raise InputError(f"{path} is missing or damaged; copy the pack again")
+        if not _intact(folder / name):
+            raise InputError(f"{folder / name} is missing or damaged; copy the pack again")
+
+
+def _intact(path: Path) -> bool:
+    return path.is_file() and name_of(path.read_bytes(), path.suffix) == path.name
 
 
 def previous(folder: Path) -> set[str]:
@@ -97,7 +100,8 @@ def write(folder: Path, pack: Pack, contents: Mapping[str, bytes]) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
-            cache.write_atomically(folder / name, content)
+            if not _intact(folder / name):
+                cache.write_atomically(folder / name, content)
         for name in outdated:
             (folder / name).unlink(missing_ok=True)
     except OSError as error:

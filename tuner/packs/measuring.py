@@ -9,7 +9,7 @@ import os
 import secrets
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from typing import Any
 
 from tilewright.errors import InputError, TuningError
 from tilewright.measure import binaries, pool
-from tilewright.measure.bench import Built, Rejected
+from tilewright.measure.bench import Built, Rejected, open_bench
 from tilewright.measure.conditions import Conditions
 from tilewright.measure.fleet import Node
 from tilewright.measure.remote import Parcel
@@ -25,14 +25,14 @@ from tilewright.measure.station import Order, Outcome, Station, Task, finalists_
 from tilewright.ops import registry
 from tilewright.packs import manifest
 from tilewright.packs.manifest import Candidate, Entry
-from tilewright.records import Record, export_records
+from tilewright.records import Record, export_records, import_records
 from tilewright.records.connection import path_of
 from tilewright.records.store import Store
 from tilewright.runtime import cache, toolchain
 from tilewright.search import display
 from tilewright.search.options import Result, seconds_or_none
 from tilewright.search_space.hardware import ISAS, Hardware, detect
-from tilewright.search_space.space import identity
+from tilewright.search_space.space import Knobs, identity
 
 DATABASE, RECORDS = "tuning.db", "records.jsonl"
 # Of a time limit: what compiling may take, and of each operator's part what is kept for its final round.
@@ -43,7 +43,8 @@ def measure_pack(
     path: str | os.PathLike[str], *, time_limit: float | None = None, progress: bool = True
 ) -> list[Result]:
     """Measure what `write_pack` wrote. The records go to tuning.db in its folder, from which kernels load on this
-    machine, and from there to records.jsonl, for `tilewright.records.import_records`. A second run resumes.
+    machine, and to records.jsonl, for `tilewright.records.import_records`. A second run resumes, also on another
+    machine of this kind that has only the pack and one of those files.
 
     Args:
         time_limit: Seconds after which the less promising candidates are left out. Each operator gets one, even so.
@@ -51,28 +52,38 @@ def measure_pack(
     Raises:
         TuningError: No candidate worked for an operator. The others are measured first.
     """
-    folder, limit = path_of("path", path), seconds_or_none("time_limit", time_limit)
+    folder = path_of("path", path)
+    return measure(folder, folder / RECORDS, seconds_or_none("time_limit", time_limit), progress)
+
+
+def measure(folder: Path, exported: Path, limit: float | None, progress: bool) -> list[Result]:
+    """The records in `exported` count as measured, and it is written again after each operator."""
     end = time.monotonic() + (math.inf if limit is None else limit)
     manifest.verify(folder, pack := manifest.read(folder))
     with contextlib.ExitStack() as stack:
         workers = stack.enter_context(pool.workers())
         hardware, scratch = _hardware(workers, pack.isa), Path(stack.enter_context(cache.scratch()))
         jobs = [_Job.of(entry, folder, hardware, scratch / str(number)) for number, entry in enumerate(pack.entries)]
+        if exported.exists():
+            import_records(exported, folder / DATABASE)
         database = stack.enter_context(Store(folder / DATABASE, write=True))
-        stack.callback(export_records, folder / DATABASE, folder / RECORDS)
-        station = stack.enter_context(contextlib.closing(Station(workers)))
+        stack.callback(export_records, folder / DATABASE, exported)
         bar = stack.enter_context(display.Progress(progress))
         versions = {**binaries.versions(), **pack.versions}
-        todo = [job for job in jobs if not job.is_done(database)]
-        _compile(todo, folder, hardware, scratch, _COMPILING_SHARE * (end - time.monotonic()))
-        for number, job in enumerate(todo):
-            bar.begin(job.key, job.label, 0, len(job.built), len(todo) - number - 1)
-            for outcomes in job.measure(station, (end - time.monotonic()) / (len(todo) - number)):
-                records = [outcome.resolved(job.timed, versions=versions) for outcome in outcomes]
-                database.add(records)
-                job.written += records
-                for record in records:
-                    bar.advance(record)
+        todo = [job for job in jobs if job.resume(database)]
+        wanted = [(job, [*job.queue[:2], *job.returning, *job.queue]) for job in todo]
+        _compile(wanted, folder, _COMPILING_SHARE * (end - time.monotonic()))
+        with contextlib.closing(Station(workers)) as station:
+            for number, job in enumerate(todo):
+                bar.begin(job.key, job.label, 0, len(job.trials), len(todo) - number - 1)
+                for outcomes in job.measure(station, (end - time.monotonic()) / (len(todo) - number)):
+                    records = [outcome.resolved(job.timed, versions=versions) for outcome in outcomes]
+                    database.add(records)
+                    job.written += records
+                    for record in records:
+                        bar.advance(record)
+                export_records(folder / DATABASE, exported)
+        _restore_winners(jobs, folder, workers, database)
         results = _results(jobs, database)
     if progress:
         display.print_summary(results, stderr=True)
@@ -81,8 +92,17 @@ def measure_pack(
 
 @dataclass
 class _Job:
+    """Attributes:
+    candidates: By their identity, the most promising first.
+    queue: The candidates to try in this run.
+    earlier: The good trials of other runs.
+    """
+
     order: Order
-    candidates: Sequence[Candidate]
+    candidates: Mapping[Any, Candidate]
+    scratch: Path
+    queue: list[Knobs] = dataclasses.field(default_factory=list)
+    earlier: list[Record] = dataclasses.field(default_factory=list)
     built: dict[Any, Built | Rejected] = dataclasses.field(default_factory=dict)
     written: list[Record] = dataclasses.field(default_factory=list)
     timed: dict[str, Record] = dataclasses.field(default_factory=dict)  # by binary
@@ -108,22 +128,42 @@ class _Job:
             each for each in entry.candidates if each.knobs in space and space.flags(each.knobs) <= hardware.flags
         ]
         if left := len(entry.candidates) - len(usable):
-            warnings.warn(f"{left} candidates of {space.workload.op} do not suit the {hardware.model}", stacklevel=3)
-        return cls(order, usable)
+            warnings.warn(f"{left} candidates of {space.workload.op} do not suit the {hardware.model}", stacklevel=4)
+        return cls(order, {identity(each.knobs): each for each in usable}, scratch)
 
-    def is_done(self, database: Store) -> bool:
-        """Whether all its candidates were tried, and a final round came after them."""
-        history = [r for r in database.history(self.key) if r.cold == self.order.conditions.cold]
+    def resume(self, database: Store) -> bool:
+        """Plan this run. It has work unless all candidates were tried, and a final round came after them."""
+        like = self.order.space.version, self.order.conditions.cold
+        history = [r for r in database.history(self.key) if (r.knobs_version, r.cold) == like]
         tried = {identity(r.knobs) for r in history if r.status != "build_error" or r.log.startswith("ptxas:")}
-        finished = [record.stage for record in history if record.gain][-1:] == ["final"]
-        return finished and all(identity(each.knobs) in tried for each in self.candidates)
+        untried = [each.knobs for name, each in self.candidates.items() if name not in tried]
+        self.earlier = [r for r in history if r.gain and r.stage == "trial" and identity(r.knobs) in self.candidates]
+        self.queue = [each.knobs for each in self.candidates.values()]  # with no success, failures get another chance
+        if reigning := self.winner(database) or next(iter(self.returning), None):
+            # It is timed again beside the others, but not first: even the shortest run must get further.
+            self.queue = [*untried[:1], reigning, *untried[1:]]
+        return bool(untried) or [record.stage for record in history if record.gain][-1:] != ["final"]
+
+    def winner(self, database: Store) -> Knobs | None:
+        """The candidate that is served, if the pack has its code."""
+        best = (r.knobs for r in database.standings(self.key)[:1] if r.knobs_version == self.order.space.version)
+        return next((knobs for knobs in best if identity(knobs) in self.candidates), None)
+
+    @property
+    def returning(self) -> list[Knobs]:
+        """Those of other runs that may reach this one's final round."""
+        return finalists_of(self.earlier)
+
+    @property
+    def trials(self) -> list[Knobs]:
+        return [knobs for knobs in self.queue if identity(knobs) in self.built]
 
     def measure(self, station: Station, seconds: float) -> Iterator[list[Outcome]]:
         """The caller keeps `written` up to date."""
-        candidates = [each.knobs for each in self.candidates if identity(each.knobs) in self.built]
-        trials = Task("trial", candidates, (1 - _FINAL_SHARE) * seconds, built=self.built)
+        trials = Task("trial", self.trials, (1 - _FINAL_SHARE) * seconds, built=self.built)
         yield from station.perform(self.order, trials, math.inf)
-        if finalists := finalists_of(self.written):
+        latest = {identity(r.knobs): r for r in (*self.earlier, *self.written) if identity(r.knobs) in self.built}
+        if finalists := finalists_of(list(latest.values())):
             yield from station.perform(self.order, Task("final", finalists, max(_FINAL_SHARE * seconds, 0.2)), math.inf)
 
 
@@ -138,24 +178,47 @@ def _hardware(workers: pool.Pool, isa: str) -> Hardware:
     return found
 
 
-def _compile(jobs: Sequence[_Job], folder: Path, hardware: Hardware, scratch: Path, seconds: float) -> None:
-    """On all cores, and before anything is timed. Each job's best go first."""
+def _compile(wanted: Sequence[tuple[_Job, Sequence[Knobs]]], folder: Path, seconds: float) -> None:
+    """On all cores, and while nothing is timed. The jobs take turns, and each gets its first however long it takes."""
     end = time.monotonic() + seconds
 
-    def build(number: int, item: tuple[int, _Job, Candidate]) -> None:
-        (rank, job, candidate), library = item, scratch / f"{number}.so"
+    def build(item: tuple[int, _Job, Any]) -> None:
+        rank, job, name = item
         if rank == 0 or time.monotonic() < end:
+            library, code = job.scratch / f"{list(job.candidates).index(name)}.so", folder / job.candidates[name].file
             try:
-                report = toolchain.finish((folder / candidate.file).absolute(), library, hardware)
-                job.built[identity(candidate.knobs)] = Built(library, report)
+                report = toolchain.finish(code.absolute(), library, job.order.space.workload.hardware)
+                job.built[name] = Built(library, report)
             except TuningError as error:
-                job.built[identity(candidate.knobs)] = Rejected("build_error", str(error)[:4000])
+                job.built[name] = Rejected("build_error", str(error)[:4000])
 
-    items = sorted(
-        ((rank, job, each) for job in jobs for rank, each in enumerate(job.candidates)), key=lambda item: item[0]
-    )
+    items = [
+        (rank, job, name)
+        for job, candidates in wanted
+        for rank, name in enumerate(dict.fromkeys(map(identity, candidates)))
+        if name not in job.built
+    ]
     with ThreadPoolExecutor(detect().cores) as executor:
-        list(executor.map(build, range(len(items)), items))
+        list(executor.map(build, sorted(items, key=lambda item: item[0])))
+
+
+def _restore_winners(jobs: Sequence[_Job], folder: Path, workers: pool.Pool, database: Store) -> None:
+    """Records travel and binaries do not, and without TVM a kernel loads only from the cache. So each winner that is
+    not there is built from the pack and checked."""
+    winners = [(job, knobs) for job in jobs if (knobs := job.winner(database))]
+    lacking = [(job, knobs) for job, knobs in winners if not cache.find(binaries.key(job.order.space, knobs))]
+    _compile([(job, [knobs]) for job, knobs in lacking], folder, math.inf)
+    failures = []
+    for job, knobs in lacking:
+        with open_bench(workers, job.order.space, job.order.conditions, timeout=job.order.timeout) as bench:
+            bench.adopt(job.built)
+            try:
+                bench.check(knobs)
+                bench.keep(knobs)
+            except Rejected as rejected:
+                failures.append(f"the best kernel for {job.label} fails here, with {rejected.status}: {rejected.log}")
+    if failures:
+        raise TuningError(failures[0])
 
 
 def _results(jobs: Sequence[_Job], database: Store) -> list[Result]:

@@ -86,6 +86,16 @@ class Draft:
         self._entries: list[Entry] = []
         self._contents: dict[str, bytes] = {}
 
+    def __len__(self) -> int:
+        """The jobs that it has."""
+        return len(self._entries)
+
+    def take_over(self, folder: Path) -> None:
+        """Go on from what an earlier draft wrote."""
+        manifest.verify(folder, pack := manifest.read(folder))
+        self._entries += pack.entries
+        self._contents |= {name: (folder / name).read_bytes() for name in pack.files}
+
     def add(self, job: Job, trials: int) -> None:
         options = self._options
         workload = Workload(job.op, job.size, self._hardware, pool.thread_count(options.threads, options.target))
