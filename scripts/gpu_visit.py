@@ -1,10 +1,11 @@
-"""Checks and times the CUDA back end in one visit of ten minutes to a GPU.
+"""Checks and times the CUDA back end in visits of ten minutes to a GPU.
 
-    python scripts/gpu_visit.py prepare DIR [--target cuda:sm_80] [--db FILE]    # wherever TVM is; it needs no GPU
-    python scripts/gpu_visit.py visit DIR                                        # on the GPU; it needs no TVM
+    python scripts/gpu_visit.py prepare DIR [--target cuda:sm_80] [--db FILE]    # in the clone; it needs no GPU
+    bash DIR/run [OUTPUT]                                                        # on the GPU; it needs no network
 
-The visit measures the pack, runs the GPU tests, and prints a table against cuBLAS, torch's int4 kernel and Inductor.
-It leaves records.jsonl and figures.json in DIR. Import those records into FILE, and the next pack learns from them.
+`run` installs the wheels in DIR and takes the step `visit`. That measures the pack, runs the GPU tests, and prints a
+table against cuBLAS, torch's int4 kernel and Inductor. It writes records.jsonl and figures.json as it goes. Put them
+into DIR, and the next visit resumes. Import the records into FILE, and the next pack learns from them.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import signal
 import sys
 import time
 import traceback
+from functools import partial
 from pathlib import Path
 
 import gpu_checks
@@ -23,13 +25,15 @@ from programs import rms_norm
 import tilewright as tw
 from tilewright.benchmark import comparison
 from tilewright.ops import batch_matmul, from_function, linear, quantized_linear, registry
-from tilewright.packs import manifest
-from tilewright.records import text
+from tilewright.packs import manifest, measuring
+from tilewright.records import import_records, text
+from tilewright.records.output import replacing
 from tilewright.runtime import gpu
-from tilewright.search.options import Options
 
 TRIALS = 16
-MEASURING_SECONDS, ALL_SECONDS = 270, 570
+# Installing and importing come before these, and all must end within ten minutes.
+MEASURING_SECONDS, ALL_SECONDS = 270, 530
+FIGURES = "figures.json"
 PEERS = ["torch", "torch_int4"]
 
 
@@ -59,21 +63,15 @@ TIMED = {
 }
 
 
-def prepare(folder, target, db):
-    # These need XGBoost, which the GPU's host may lack.
-    from tilewright.packs import writing
+def prepare(folder, target, db, python="3.12"):
+    import gpu_kit  # it needs XGBoost, and does not travel
+
     from tilewright.search.session import Job
 
-    with writing.drafting(db, Options(None, None, None, 0, "normal", "auto", None, False, target=target)) as draft:
-        for name, op, trials in (
-            *((None, op, gpu_checks.TRIALS) for op in gpu_checks.operators()),
-            *((name, make(), TRIALS) for name, (make, _) in TIMED.items()),
-        ):
-            for size in op.sizes:
-                draft.add(Job(op, size, name, "auto"), trials)
-    pack = draft.write(folder)
-    size = sum(path.stat().st_size for path in folder.iterdir())
-    print(f"{folder}: {sum(len(entry.candidates) for entry in pack.entries)} candidates in {size / 2**20:.1f} MiB")
+    wanted = [(None, op, gpu_checks.TRIALS) for op in gpu_checks.operators()]
+    wanted += [(name, make(), TRIALS) for name, (make, _) in TIMED.items()]
+    jobs = [(Job(op, size, name, "auto"), trials) for name, op, trials in wanted for size in op.sizes]
+    gpu_kit.write(folder, jobs, target, db, python)
 
 
 def attempt(name, step):
@@ -90,44 +88,78 @@ def attempt(name, step):
 
 def row_of(figures):
     floor = TIMED[figures["name"]][1]
-    reached = figures["over_inductor"] or figures["over_torch"]
+    reached = figures["over_inductor" if figures["operator"]["family"] == "function" else "over_torch"]
     return {
         "operator": figures["name"],
         "time": text.duration(figures["seconds"]),
         "cuBLAS or eager": text.times(figures["over_torch"]),
         "torch int4": text.times(figures["over_torch_int4"]),
         "Inductor": text.times(figures["over_inductor"]),
-        "floor": floor and f"{floor}×, {'met' if reached >= floor else 'missed'}",
+        "floor": floor and reached and f"{floor}×, {'met' if reached >= floor else 'missed'}",
         "error (peer's)": "{error:.1e} ({peer_error:.1e})".format(**figures),
     }
 
 
-def visit(folder):
+class Figures:
+    """A row for each timed operator and card. One from an earlier visit stands while the same kernel is the best."""
+
+    def __init__(self, folder, output):
+        self.db, self.path, self.card = folder / measuring.DATABASE, output / FIGURES, gpu.detect().model
+        earlier = [json.loads(path.read_bytes()) for path in (folder / FIGURES, self.path) if path.exists()]
+        self.rows = {(row["name"], row.get("card")): row for rows in earlier for row in rows}
+        self.save()
+
+    def measure(self, name, op, peers):
+        knobs, row = list(tw.load(op, self.db, target="cuda").knobs.values()), self.rows.get((name, self.card))
+        if not (row and row["knobs"] == knobs and set(peers) <= set(row["peers"])):
+            (row,) = comparison.bench([(name, op)], self.db, None, peers, "cold", 30, "cuda")
+            self.rows[name, self.card] = {**row, "card": self.card, "knobs": knobs, "peers": peers}
+            self.save()
+
+    def save(self):
+        with replacing(self.path) as file:
+            json.dump(list(self.rows.values()), file, indent=1)
+
+    def print(self):
+        text.print_table(
+            [row_of(row) for (name, card), row in self.rows.items() if name in TIMED and card == self.card]
+        )
+
+
+def steps(folder, output, figures):
+    """Each with its name. Inductor compiles for long, so every row is first taken without it."""
+
+    def measure():
+        if (folder / measuring.RECORDS).exists():
+            import_records(folder / measuring.RECORDS, folder / measuring.DATABASE)
+        measuring.measure(folder, output / measuring.RECORDS, MEASURING_SECONDS, progress=False)
+
+    yield "measuring", measure
+    for check in gpu_checks.CHECKS:
+        yield check.__name__, partial(check, folder)
+    timed = {e.name: registry.operator_from(e.operator) for e in manifest.read(folder).entries if e.name in TIMED}
+    for name, op in timed.items():
+        yield name, partial(figures.measure, name, op, PEERS)
+    for name, op in timed.items():
+        if op.family == "function":
+            yield f"{name} against Inductor", partial(figures.measure, name, op, [*PEERS, "inductor"])
+
+
+def visit(folder, output=None):
     """Whether all that it checks is in order. It stops wherever it is when the time is up."""
     print(gpu.detect(), f"torch {torch.__version__}", flush=True)
-    passed, figures = [], []
-
-    def bench(entry):
-        op = registry.operator_from(entry.operator)
-        peers = [*PEERS, *["inductor"] * (op.family == "function")]
-        figures.extend(comparison.bench([(entry.name, op)], folder / "tuning.db", None, peers, "cold", 30, "cuda"))
-        (folder / "figures.json").write_text(json.dumps(figures, indent=1))
-
+    (output := output or folder).mkdir(parents=True, exist_ok=True)
+    figures = Figures(folder, output)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.alarm(ALL_SECONDS)
     try:
-        passed.append(
-            attempt("measuring", lambda: tw.measure_pack(folder, time_limit=MEASURING_SECONDS, progress=False))
-        )
-        passed += [attempt(check.__name__, lambda check=check: check(folder)) for check in gpu_checks.CHECKS]
-        timed = [entry for entry in manifest.read(folder).entries if entry.name in TIMED]
-        passed += [attempt(entry.name, lambda entry=entry: bench(entry)) for entry in timed]
+        passed = [attempt(name, step) for name, step in steps(folder, output, figures)]
     except KeyboardInterrupt:
-        print("STOPPED before the end; a second visit goes on from here")
-        passed.append(False)
+        print(f"STOPPED before the end; the next visit goes on from {measuring.RECORDS} and {FIGURES}")
+        passed = [False]
     finally:
         signal.alarm(0)
-    text.print_table(list(map(row_of, figures)))
+    figures.print()
     return all(passed)
 
 
@@ -137,11 +169,16 @@ def main():
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--target", default="cuda:sm_90")
     parser.add_argument("--db", type=Path, default=Path("tuning.db"))
+    parser.add_argument("--python", default="3.12", help="the version on the GPU's host")
+    parser.add_argument("--output", type=Path, help="where a visit writes; by default DIR")
     arguments = parser.parse_args()
-    if arguments.step == "prepare":
-        prepare(arguments.folder, arguments.target, arguments.db)
-    elif not visit(arguments.folder):
-        sys.exit(1)
+    try:
+        if arguments.step == "prepare":
+            prepare(arguments.folder, arguments.target, arguments.db, arguments.python)
+        elif not visit(arguments.folder, arguments.output):
+            sys.exit(1)
+    except tw.Error as error:
+        sys.exit(f"gpu_visit: {error}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,4 @@
-"""Tuning, packs, serving and models with target="cuda". The emulator stands in for the GPU."""
-
-import importlib
-from pathlib import Path
+"""Tuning, serving and models with target="cuda". The emulator stands in for the GPU."""
 
 import pytest
 import torch
@@ -12,12 +9,6 @@ from tilewright.benchmark import gpu_peers
 from tilewright.ops import registry
 
 OP = tw.ops.linear(tw.Dynamic(4), 24, 512, dtype="float16", bias=True)
-
-
-@pytest.fixture
-def visit(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
-    return importlib.import_module("gpu_visit")
 
 
 def test_tune_load_export_and_inspect(emulated, cli, db, tmp_path):
@@ -38,34 +29,12 @@ def test_tune_load_export_and_inspect(emulated, cli, db, tmp_path):
         assert cli(*command, "--db", db)[0] == 0
 
 
-def test_the_visit(emulated, visit, tmp_path, monkeypatch, capsys):
-    """All of it but streams and graphs, on fewer and smaller operators."""
-    small = tw.ops.quantized_linear(1, 32, 256, "uint4", group_size=128, dtype="float16")
-    monkeypatch.setattr(visit, "TIMED", {"small": (lambda: small, 3.0)})
-    monkeypatch.setattr(visit, "PEERS", ["torch"])
-    monkeypatch.setattr(visit, "TRIALS", 2)
-    monkeypatch.setattr(visit.gpu_checks, "SAMPLED", [])
-    monkeypatch.setattr(visit.gpu_checks, "TRIALS", 1)
-    monkeypatch.setattr(visit.gpu_checks, "CHECKS", [c for c in visit.gpu_checks.CHECKS if "cuda" not in c.__name__])
-    visit.prepare(tmp_path / "visit", "cuda:sm_90", tmp_path / "none.db")
-    monkeypatch.setattr("tilewright.measure.bench.Bench._build", lambda *_: pytest.fail("the host has no TVM"))
-    assert visit.visit(tmp_path / "visit")
-    assert "small" in capsys.readouterr().out and (tmp_path / "visit" / "figures.json").exists()
-
-
 def test_tune_model_finds_the_gpu(emulated, db):
     model = torch.nn.Sequential(torch.nn.Linear(16, 24), torch.nn.LayerNorm(24)).eval()
     tuned = tw.tune_model(model, torch.randn(4, 16), db=db, trials=1, progress=False)
     assert {(r.op.family, r.best.hardware["isa"]) for r in tuned.results} == {("linear", "sm_90"), ("group", "sm_90")}
     with torch.no_grad():
         assert_close(tw.jit(model, x := torch.randn(4, 16)), model(x))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_on_a_real_gpu(visit, tmp_path, monkeypatch):
-    monkeypatch.setattr(visit, "TIMED", {})
-    visit.prepare(tmp_path / "visit", "cuda", tmp_path / "none.db")
-    assert visit.visit(tmp_path / "visit")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

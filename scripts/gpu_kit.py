@@ -1,0 +1,79 @@
+"""The folder that gpu_visit.py takes to a GPU's host: a pack, wheels, these scripts, and `run`, which starts them."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+import tilewright as tw
+from tilewright.measure import binaries
+from tilewright.packs import writing
+from tilewright.records import Database
+from tilewright.runtime import cache
+from tilewright.search.options import Options
+
+SCRIPTS = Path(__file__).resolve().parent
+MOST_BYTES = 56 << 20  # with the clone, that is under 64 MiB
+# The host has torch and NumPy, and so filelock.
+NEEDED = ("apache-tvm-ffi", "platformdirs", "rich")
+
+
+def write(folder, jobs, target, db, python):
+    """`jobs` come with their trials. `run` is written last, so a folder that has it is whole."""
+    (folder / "run").unlink(missing_ok=True)
+    write_pack(folder, jobs, target, db)
+    write_wheels(folder / "wheels", python)
+    (folder / "scripts").mkdir(exist_ok=True)
+    for name in ("gpu_visit.py", "gpu_checks.py", "programs.py"):
+        shutil.copyfile(SCRIPTS / name, folder / "scripts" / name)
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    if size > MOST_BYTES:
+        raise tw.Error(f"{folder} has {size / 2**20:.1f} MiB, and a visit carries at most {MOST_BYTES >> 20}")
+    cache.write_atomically(folder / "run", (SCRIPTS / "gpu_host").read_bytes())
+    print(f"{folder}: {size / 2**20:.1f} MiB; on the GPU's host, run bash {folder / 'run'}")
+
+
+def write_pack(folder, jobs, target, db):
+    """It is saved after each job. A pack that was begun from the same jobs, code and records is continued."""
+    note, origin = folder / "origin.txt", origin_of(jobs, target, db)
+    with writing.drafting(db, Options(None, None, None, 0, "normal", "auto", None, False, target=target)) as draft:
+        if note.exists() and note.read_text() == origin:
+            draft.take_over(folder)
+        else:
+            note.unlink(missing_ok=True)
+        for job, trials in jobs[len(draft) :]:
+            draft.add(job, trials)
+            draft.write(folder)
+            cache.write_atomically(note, origin.encode())
+            print(f"packed {len(draft)} of {len(jobs)}: {job.name or job.op.family}", file=sys.stderr)
+
+
+def origin_of(jobs, target, db):
+    parts = [binaries.generator(), target, json.dumps([(job.op.key, job.size, job.name, n) for job, n in jobs])]
+    if db.exists():
+        with Database(db) as database:
+            parts += sorted(record.id for record in database.records())
+    return cache.digest(*parts)
+
+
+def write_wheels(folder, python):
+    """For an x86-64 host with that version of Python, whatever this machine is."""
+    listed = tomllib.loads((SCRIPTS.parent / "pyproject.toml").read_text())["project"]["dependencies"]
+    host = [f"--python-version={python}", "--platform=manylinux_2_28_x86_64", "--platform=manylinux2014_x86_64"]
+    with tempfile.TemporaryDirectory() as fresh:
+        pip("download", "--only-binary=:all:", *host, "--dest", fresh, *(r for r in listed if r.startswith(NEEDED)))
+        # The wheel's only native code is XGBoost, which that host never loads.
+        anywhere = "--config-settings=--build-option=--plat-name=any"
+        pip("wheel", "--no-deps", anywhere, "--wheel-dir", fresh, SCRIPTS.parent)
+        shutil.rmtree(folder, ignore_errors=True)  # two releases of a package would stop the install
+        folder.mkdir()
+        for wheel in Path(fresh).iterdir():
+            shutil.copyfile(wheel, folder / wheel.name)
+
+
+def pip(command, *arguments):
+    if status := subprocess.run([sys.executable, "-m", "pip", command, "--quiet", *arguments], check=False).returncode:
+        raise tw.Error(f"pip {command} exited with status {status}; the pack is kept, and the same command resumes")
