@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from tilewright.benchmark import gpu_peers
 from tilewright.benchmark.passes import over
@@ -26,6 +25,7 @@ from tilewright.runtime.kernel import Kernel
 from tilewright.search_space.hardware import detect
 from tilewright.search_space.operators.base import Operator, identifying, one_of
 from tilewright.serving.loading import load
+from tilewright.torch_compat import pytree
 
 OURS = "tilewright"
 PEER_NAMES = (*PEERS, *gpu_peers.NAMES)
@@ -79,7 +79,7 @@ class Comparison:
 
 def _error(result: Any, expected: torch.Tensor) -> float:
     """The largest, of the first output."""
-    first = torch.as_tensor(tree_leaves(result)[0])
+    first = torch.as_tensor(pytree.tree_leaves(result)[0])
     first = read(first, "a result").values if is_sparse(first) else first
     gaps = gap((torch.view_as_real(first) if first.is_complex() else first).cpu(), expected)
     return float(gaps.max()) if gaps.numel() else 0.0

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tilewright import torch_compat
 from tilewright.benchmark.passes import Pass
 from tilewright.errors import TuningError
 from tilewright.measure import bitblas
@@ -96,8 +97,8 @@ def _torch_int4(op: Any, constants: Constants, variables: Tensors) -> Pass | Non
     if (operands := int4_operands(op, constants)) is None:
         return None
     codes, notes = (tensor.to(gpu.device()) for tensor in operands)
-    packed = torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 8)
-    return functools.partial(torch._weight_int4pack_mm, variables["x"].bfloat16(), packed, op.weight.group_size, notes)
+    packed = torch_compat.int4_pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 8)
+    return functools.partial(torch_compat.int4_mm, variables["x"].bfloat16(), packed, op.weight.group_size, notes)
 
 
 def _bitblas(

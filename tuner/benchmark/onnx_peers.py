@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from tilewright import torch_compat
 from tilewright.benchmark.passes import Pass
 from tilewright.ops.bits import pack_bits
 from tilewright.ops.family import Constants, Tensors
@@ -71,7 +72,7 @@ def dynamic(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pa
     if not is_8_bit(op):
         return None
     # On x86 without VNNI its sums saturate unless the weight keeps to 7 bits, which is no slower.
-    largest = 63 if torch.cpu._is_avx2_supported() and not torch.cpu._is_vnni_supported() else 127
+    largest = 63 if torch_compat.has_avx2() and not torch_compat.has_vnni() else 127
 
     def node(weight: QuantizedWeight, bias: torch.Tensor | None = None) -> Node:
         values, scales = per_channel(weight, largest)

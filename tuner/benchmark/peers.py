@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tilewright import torch_compat
 from tilewright.benchmark import onnx_peers, sparse_peers
 from tilewright.benchmark.passes import Pass, Peer, each, over
 from tilewright.measure.conditions import constant_bytes
@@ -63,7 +64,7 @@ def inductor(op: Operator, copies: Sequence[Constants], variables: Tensors) -> P
     # With one input for all copies, freezing would merge them into a single wider layer.
     inputs = [{name: tensor.view_as(tensor) for name, tensor in variables.items()} for _ in copies]
     torch.compiler.reset()
-    with torch._inductor.config.patch(freezing=True):
+    with torch_compat.inductor_config.patch(freezing=True):
         model = torch.compile(Model().eval(), mode="max-autotune", dynamic=False, fullgraph=True)
         model(inputs)
     return lambda: model(inputs)[-1]
@@ -72,35 +73,35 @@ def inductor(op: Operator, copies: Sequence[Constants], variables: Tensors) -> P
 def mkl(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass | None:
     if not (_plain(op) and op.output.dtype == "float32" and torch.backends.mkl.is_available() and not _step(op)):
         return None
-    x, pack = variables["x"], torch.ops.mkl._mkl_reorder_linear_weight
+    x, pack = variables["x"], torch_compat.mkl_pack
     calls = [(x, pack(c["weight"], len(x)), c["weight"], c.get("bias"), len(x)) for c in copies]
-    return each(torch.ops.mkl._mkl_linear.default, calls)
+    return each(torch_compat.mkl_linear.default, calls)
 
 
 def onednn(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass | None:
     fused = {"": ("none", ""), "relu": ("relu", ""), "silu": ("swish", "")}
     fused |= {"gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
-    halves = {"bfloat16": "_is_mkldnn_bf16_supported", "float16": "_is_mkldnn_fp16_supported"}
     if not ((_plain(op) or isinstance(op, Conv2d)) and _step(op) in fused and torch.backends.mkldnn.is_available()):
         return None
-    if op.output.dtype in halves and not getattr(torch.ops.mkldnn, halves[op.output.dtype])():
+    halves = {"bfloat16": torch_compat.onednn_has_bfloat16, "float16": torch_compat.onednn_has_float16}
+    if op.output.dtype in halves and not halves[op.output.dtype]():
         return None
     if isinstance(op, Conv2d):
         return _onednn_conv(op, copies, variables["x"], *fused[_step(op)])
-    x, pack, (name, algorithm) = variables["x"], torch.ops.mkldnn._reorder_linear_weight, fused[_step(op)]
+    x, pack, (name, algorithm) = variables["x"], torch_compat.onednn_pack_linear, fused[_step(op)]
     calls: list[Any] = [(x, pack(c["weight"], len(x)), c.get("bias"), name, [], algorithm) for c in copies]
-    return each(torch.ops.mkldnn._linear_pointwise.default, calls)
+    return each(torch_compat.onednn_linear.default, calls)
 
 
 def _onednn_conv(op: Conv2d, copies: Sequence[Constants], x: torch.Tensor, name: str, algorithm: str) -> Pass:
     """Its packed weight makes it answer in channels-last, whatever the layout of x."""
     settings = list(op.padding), list(op.stride), list(op.dilation), op.groups
     weights = (c["weight"].contiguous(memory_format=torch.channels_last) for c in copies)
-    packed = [torch.ops.mkldnn._reorder_convolution_weight(weight, *settings, list(x.shape)) for weight in weights]
+    packed = [torch_compat.onednn_pack_convolution(weight, *settings, list(x.shape)) for weight in weights]
     calls: list[Any] = [
         (x, w, c.get("bias"), *settings, name, [], algorithm) for w, c in zip(packed, copies, strict=True)
     ]
-    return each(torch.ops.mkldnn._convolution_pointwise.default, calls)
+    return each(torch_compat.onednn_convolution.default, calls)
 
 
 def _positional(op: ProgramOperator, copies: Sequence[Constants], variables: Tensors) -> tuple[Any, list[list[Any]]]:
@@ -128,10 +129,10 @@ def fbgemm(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pas
     with warnings.catch_warnings(action="ignore"):  # quantised tensors are deprecated
         for copy in copies:
             values, scales = onnx_peers.per_channel(copy["weight"])
-            weight = torch._make_per_channel_quantized_tensor(values, scales.double(), scales.long() * 0, 0)
+            weight = torch_compat.per_channel_quantized(values, scales.double(), scales.long() * 0, 0)
             # Without VNNI its sums saturate unless x keeps to 7 bits.
             packed = torch.ops.quantized.linear_prepack(weight, copy.get("bias"))
-            calls.append((variables["x"], packed, not torch.cpu._is_vnni_supported()))
+            calls.append((variables["x"], packed, not torch_compat.has_vnni()))
     torch.backends.quantized.engine = engine
     return each(
         (torch.ops.quantized.linear_relu_dynamic if _step(op) else torch.ops.quantized.linear_dynamic).default, calls

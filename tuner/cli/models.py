@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from tilewright import torch_compat
 from tilewright.cli.options import DEFAULT_DB, Db, Ray, Threads, Where
 from tilewright.errors import Error, InputError
 
@@ -62,7 +63,7 @@ def tune_model(
             lengths = _sizes("", _LENGTHS)
     if device:
         module = module.to(device)
-        args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda each: each.to(device), (args, kwargs))
+        args, kwargs = torch_compat.pytree.tree_map_only(torch.Tensor, lambda each: each.to(device), (args, kwargs))
     try:
         result = tuning.tuned(module, args, kwargs, db, batches, lengths, None, options)
     except KeyboardInterrupt:

@@ -7,11 +7,9 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch.fx import GraphModule
 
+from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.frontend.catalog import Catalog, Settings, chooser
 from tilewright.frontend.graphs.layers import layer_of
@@ -43,8 +41,8 @@ class Backend:
         results = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
         if any(getattr(result, "requires_grad", False) for result in results):
             return self._with_gradients(module, inputs)
-        compile_graph = aot_autograd(
-            inference_compiler=self._served, fw_compiler=lambda graph, _: make_boxed_func(graph.forward)
+        compile_graph = torch_compat.aot_autograd(
+            inference_compiler=self._served, fw_compiler=lambda graph, _: torch_compat.make_boxed_func(graph.forward)
         )
         compiled: Callable[..., Any] = compile_graph(module, inputs)
         return compiled
@@ -78,8 +76,7 @@ class Backend:
         return module.forward
 
     def _served(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        metadata: Any = torch._guards.TracingContext.get().fw_metadata
-        weights = set(metadata.static_input_indices)
+        weights = torch_compat.weight_places()
         self.graphs.append(
             ServedGraph(module, weights, self.chooser, self.settings.release_weights, self._report, self.waits)
         )

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-import torch.fx.experimental._config
 
+from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.frontend import backend as backends
 from tilewright.frontend.backend import Backend
@@ -43,8 +43,7 @@ def compile(
 
 
 def twin(model: Any, backend: Backend) -> Any:
-    if isinstance(model, torch._dynamo.OptimizedModule):
-        model = model._orig_mod
+    model = torch_compat.uncompiled(model)
     if not callable(model) or isinstance(model, type):
         raise InputError(f"expected a torch module or a function, not a {type(model).__name__}")
     if not isinstance(model, torch.nn.Module):
@@ -52,7 +51,7 @@ def twin(model: Any, backend: Backend) -> Any:
     _count_changes(model)
     # `generate` calls the model that it is a method of, so a wrapper would be passed by.
     copy = object.__new__(type(model))
-    vars(copy).update(vars(model), _compiled_call_impl=None)
+    vars(copy).update({**vars(model), torch_compat.COMPILED_CALL: None})
     own = vars(model).get("forward")
     vars(copy)["forward"] = Forward(copy, own.function if isinstance(own, Forward) else own, backend, model)
     two_parts = getattr(getattr(model, "config", None), "is_encoder_decoder", False) and hasattr(model, "get_encoder")
@@ -118,7 +117,7 @@ class Forward:
 
     def _follow_original(self) -> None:
         for name, value in list(self._attributes.items()):
-            if self._seen.get(name, self) is not value and name not in ("forward", "_compiled_call_impl"):
+            if self._seen.get(name, self) is not value and name not in ("forward", torch_compat.COMPILED_CALL):
                 self._seen[name] = vars(self.owner)[name] = value
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -140,8 +139,8 @@ def _restored(owner: torch.nn.Module | None, function: Any, settings: Settings) 
 def _tracing_options() -> Iterator[None]:
     """A norm's epsilon stays a constant, later hooks are seen, and sizes that happen to be equal stay apart."""
     with (
-        torch._dynamo.config.patch(specialize_float=True, skip_nnmodule_hook_guards=False),
-        torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        torch_compat.dynamo_config.patch(specialize_float=True, skip_nnmodule_hook_guards=False),
+        torch_compat.shape_config.patch(use_duck_shape=False),
     ):
         yield
 

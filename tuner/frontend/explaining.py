@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.frontend import backend as backends
 from tilewright.frontend.compiled import Forward
@@ -92,7 +93,7 @@ def _graphs_of(model: Any) -> tuple[Sequence[ServedGraph], list[str]]:
     forward = getattr(model, "forward", model)
     if isinstance(forward, Forward):
         return forward.backend.graphs, [reason for reason, _ in forward.backend.refusals]
-    if not hasattr(forward, "_torchdynamo_orig_callable"):
+    if not torch_compat.is_compiled(forward):
         raise InputError("expected a model from tilewright.compile, or from torch.compile with backend='tilewright'")
     graphs = [graph for backend in backends.shared.values() for graph in backend.graphs]
     refusals = [refusal for backend in backends.shared.values() for refusal in backend.refusals]

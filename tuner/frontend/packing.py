@@ -6,7 +6,6 @@ up by identity, version and address.
 
 from __future__ import annotations
 
-import operator
 import threading
 import weakref
 from array import array
@@ -16,13 +15,12 @@ from typing import Any
 
 import torch
 
+from tilewright import torch_compat
 from tilewright.frontend import releasing
 from tilewright.frontend.graphs.layers import Arguments, Layer, Source
 from tilewright.frontend.graphs.layouts import Unsupported
 from tilewright.ops import memory
 from tilewright.runtime.kernel import Kernel, pack
-
-_VERSION = operator.attrgetter("_version")
 
 
 @dataclass(eq=False)
@@ -122,7 +120,7 @@ class Packer:
 
 def _stamp(tensors: Sequence[torch.Tensor]) -> Any:
     try:
-        return list(map(_VERSION, tensors)), list(map(torch.Tensor.data_ptr, tensors))
+        return list(map(torch_compat.version, tensors)), list(map(torch.Tensor.data_ptr, tensors))
     except RuntimeError:  # an inference tensor has no version
         return None
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.frontend.backend import Backend
 from tilewright.frontend.catalog import Settings
@@ -102,8 +103,7 @@ class Profiler(Backend):
                     site.calls[tuple(max(size, 1) for size in numbers[place : place + count])] += 1
             return results
 
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+        return torch_compat.boxed(run)
 
     def _sites_of(self, graph: ServedGraph) -> list[Any]:
         """A function from the graph's inputs to numbers, and for each step its site and its sizes among those."""

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tilewright import ops
+from tilewright import ops, torch_compat
 from tilewright.errors import Error, InputError
 from tilewright.ops import code_packing, registry
 from tilewright.ops.expecting import expect
@@ -39,7 +39,7 @@ class _Bound:
     layer: Layer
 
 
-class QuantizedLinear(torch.nn.Module):
+class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
     """y = epilogue(x·Wᵀ + bias), for inference. Tune its `op` before the first call, which loads the
     kernel and packs the weight. From then on it holds the packed weight alone. An input on a GPU gets a
     packed copy there.
@@ -93,8 +93,7 @@ class QuantizedLinear(torch.nn.Module):
         return None if self._bias is None else self._bias.clone()
 
     def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
-        # Not `is_exporting()`: the older torch of a host that measures packs traces it as always true.
-        if torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag:
+        if torch_compat.is_compiling_not_exporting():
             return torch.ops.tilewright.quantized_linear(
                 x.detach(), self._handle, self._described, residual if residual is None else residual.detach()
             )
@@ -111,7 +110,7 @@ class QuantizedLinear(torch.nn.Module):
         return str(self.op).partition("(")[2].removesuffix(")")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_state": self.weight, "_on_gpus": {}, "_compiled_call_impl": None}
+        return {**vars(self), "_state": self.weight, "_on_gpus": {}, torch_compat.COMPILED_CALL: None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -166,29 +165,19 @@ class QuantizedLinear(torch.nn.Module):
         if kernel is not None and kernel.op == op:
             self._bind(kernel)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def _saved_state(self) -> dict[str, torch.Tensor]:
         weight = self.weight
         # As a tensor, because safetensors holds nothing else.
         text = json.dumps({"version": STATE_VERSION, "shape": weight.shape, **dataclasses.asdict(weight.format)})
         described = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
         tensors = {"format": described, **weight.tensors, "bias": self.bias}
-        destination.update({prefix + name: tensor for name, tensor in tensors.items() if tensor is not None})
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
+    def _load_state(
+        self, state: dict[str, Any], prefix: str, missing_keys: list[str], unexpected: list[str], errors: list[str]
     ) -> None:
-        others: list[str] = []
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, missing_keys, others, error_msgs)
-        given = {name: state_dict[prefix + name] for name in _STATE if prefix + name in state_dict}
-        unexpected_keys += [key for key in others if key.removeprefix(prefix) not in given]
+        given = {name: state[prefix + name] for name in _STATE if prefix + name in state}
+        unexpected[:] = [key for key in unexpected if key.removeprefix(prefix) not in given]
         try:
             form, shape = _described(given["format"]) if "format" in given else (self.op.weight, (self.op.n, self.op.k))
             names = ["format", *form.tensors(*shape), *["bias"] * self.op.bias]
@@ -203,7 +192,7 @@ class QuantizedLinear(torch.nn.Module):
             elif len(missing) < len(names):
                 raise InputError(f"it loads whole or not at all, and {', '.join(missing)} is missing")
         except InputError as error:
-            error_msgs.append(f"{prefix.rstrip('.') or 'QuantizedLinear'}: {error}")
+            errors.append(f"{prefix.rstrip('.') or 'QuantizedLinear'}: {error}")
 
 
 def take_weight(state: dict[str, torch.Tensor], prefix: str) -> QuantizedWeight:

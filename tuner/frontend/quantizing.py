@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.frontend import releasing, requests
 from tilewright.frontend.quantized_linear import QuantizedLinear
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.torch_compat import pytree
 
 Module = torch.nn.Module
 
@@ -130,7 +131,7 @@ def _chosen(model: Module, skip: list[str]) -> dict[str, Module]:
     found = {
         name: module
         for name, module in model.named_modules(remove_duplicate=False)
-        if weight_of(module) is not None and not (module._forward_hooks or module._forward_pre_hooks)
+        if weight_of(module) is not None and not torch_compat.has_forward_hooks(module)
     }
     for pattern in skip:
         if not isinstance(pattern, str) or not fnmatch.filter(found, pattern):

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from tilewright.errors import InputError
 from tilewright.runtime import gpu
 from tilewright.search_space.operators.base import Dynamic, whole_number
+from tilewright.torch_compat import pytree
 
 # A request to a language model counts as a prefill and this many steps.
 _NEW_TOKENS = 32

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from tilewright import torch_compat
 from tilewright.frontend.graphs import finding, grouping, layouts, settling, tidying
 from tilewright.frontend.graphs.assembly import Assembly, Call, is_step
 from tilewright.frontend.graphs.layers import Layer
@@ -33,7 +33,7 @@ def partitioned(module: GraphModule, weights: Collection[int]) -> GraphModule:
         if place in weights:
             node.meta["weight"] = True
     if any(
-        free_unbacked_symbols(value(node))
+        torch_compat.free_unbacked_symbols(value(node))
         for node in graph.nodes
         if isinstance(value(node), torch.Tensor | torch.SymInt)
     ):
@@ -54,6 +54,7 @@ class Step:
     seconds: float
 
 
+@torch_compat.boxed
 class ServedGraph:
     """It is assembled in its first call, since tracing cannot be nested in torch's own.
 
@@ -62,8 +63,6 @@ class ServedGraph:
         refusal: Why the whole graph last ran in torch, if it did.
         owners: The ids of a weight of each instance that it has served.
     """
-
-    _boxed_call = True  # torch then passes the inputs as a list
 
     def __init__(
         self,
@@ -147,4 +146,4 @@ def description(node: Node) -> str:
         return str(target.at(layouts.hint(target.size(value(node.all_input_nodes[0])))))
     if isinstance(target, grouping.Group):
         return f"group({target.text})"
-    return str(target) if isinstance(target, torch._ops.OperatorBase) else getattr(target, "__name__", str(target))
+    return str(target) if isinstance(target, torch_compat.OperatorBase) else getattr(target, "__name__", str(target))

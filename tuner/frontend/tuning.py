@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tilewright import torch_compat
 from tilewright.errors import Error, InputError, TuningError
 from tilewright.frontend import compiled, requests
 from tilewright.frontend.profiling import Profiler, Site
@@ -148,7 +149,7 @@ def _profiled(model: Any, todo: Sequence[requests.Request], threads: int) -> lis
             for profiler.counting in (False, True):  # the first run traces, and warms torch up
                 try:
                     request(twin)
-                except (Error, torch._dynamo.exc.BackendCompilerFailed):
+                except (Error, torch_compat.BackendCompilerFailed):
                     raise
                 except Exception as error:
                     raise InputError(f"the model fails on its example inputs: {error!r}"[:2000]) from error

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from tilewright import torch_compat
 from tilewright.errors import InputError, TuningError
 from tilewright.ops import epilogues, memory
 from tilewright.ops.aten.graphs import replayed
@@ -131,8 +132,6 @@ class ProgramTensors(DenseSide):
         if isinstance(self.op, Traced) and (run := replayed(self.op.graph, self.gpu or torch.device("cpu"))):
             return lambda **inputs: run(*map(inputs.__getitem__, names))
 
-        from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
-
         def staged(*tensors: torch.Tensor) -> list[torch.Tensor]:
             inputs = dict(zip(names, tensors, strict=True))
             sizes = sizes_of(program, inputs)
@@ -148,7 +147,7 @@ class ProgramTensors(DenseSide):
             """Traced once for each shape, so that torch is timed and not the interpreter."""
             tensors = [inputs[name] for name in names]
             if (shapes := tuple(tensor.shape for tensor in tensors)) not in traces:
-                module = make_fx(staged, _error_on_data_dependent_ops=False)(*tensors)
+                module = torch_compat.trace_on_values(staged)(*tensors)
                 module.graph.eliminate_dead_code()
                 module.recompile()
                 traces[shapes] = module.forward
@@ -264,7 +263,7 @@ def _integer_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """torch has a kernel for one pair at a time, and for round sizes only."""
     if a.shape[1] <= 16 or b.shape[1] % 8 or b.shape[2] % 8 or not (a.is_contiguous() and b.mT.is_contiguous()):
         return _through_float64(a, b)
-    products = list(map(torch._int_mm, a, b))
+    products = list(map(torch_compat.int_mm, a, b))
     return torch.stack(products) if len(products) > 1 else products[0][None]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import tvm_ffi
 
+from tilewright import torch_compat
 from tilewright.errors import Error, InputError
 from tilewright.ops.quantized_weight import checked_weight
 from tilewright.runtime import gpu
@@ -44,8 +45,7 @@ def view(value: Any, spec: TensorSpec, places: Sequence[str] = ("cpu",), *, writ
 
 def refuse_tracing() -> None:
     """A trace would record the output's allocation and not the kernel, and replay garbage."""
-    keys = torch._C._TorchDispatchModeKey
-    if torch._C._is_tracing() or any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY)):
+    if torch_compat.is_recording():
         raise Error("a kernel cannot be traced or run on fake tensors; call it outside the traced code")
 
 

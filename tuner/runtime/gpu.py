@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tilewright import torch_compat
 from tilewright.errors import Error
 from tilewright.search_space.hardware import LARGE_SHARED, SHARED_BYTES, Hardware
 
@@ -62,7 +63,7 @@ class Clock:
         pause = min(2 * (time.perf_counter() - begun) + 1e-4, _LONGEST_PAUSE)
         for start, end in self._events:
             self._evictor.sum()
-            torch.cuda._sleep(int(pause * _CYCLES))
+            torch_compat.cuda_sleep(int(pause * _CYCLES))
             start.record()
             call()
             end.record()

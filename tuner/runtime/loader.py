@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import tvm_ffi  # noqa: F401 (kernels link against its library)
 
+from tilewright import torch_compat
 from tilewright.errors import Error
 from tilewright.runtime import cache
 
@@ -21,7 +22,6 @@ _HOOKS = {
     "__TVMBackendAllocWorkspace": "tilewright_allocate",
     "__TVMBackendFreeWorkspace": "tilewright_free",
 }
-_TORCH_THREAD_COUNT = "_ZN2at15get_num_threadsEv"
 
 
 class Launcher:
@@ -30,10 +30,10 @@ class Launcher:
     def __init__(self, path: Path) -> None:
         self._library = library = _open(path)
         with contextlib.suppress(AttributeError):  # then the launcher asks OpenMP
-            _point(library, "tilewright_thread_count", ctypes.CDLL(torch._C.__file__)[_TORCH_THREAD_COUNT])
+            _point(library, "tilewright_thread_count", torch_compat.thread_count_function())
         self._borrowed = (
             *(torch.Tensor.__dlpack_c_exchange_api__, torch.Tensor, torch.Tensor.is_neg, torch.Tensor.is_conj),
-            *(torch._C._is_tracing, torch._C._len_torch_dispatch_stack),
+            *(torch_compat.is_jit_tracing, torch_compat.dispatch_mode_count),
         )
         library.tilewright_functions.restype = ctypes.py_object
         functions = library.tilewright_functions(*map(ctypes.py_object, self._borrowed))

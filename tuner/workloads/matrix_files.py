@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tilewright import ops
+from tilewright import ops, torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.sparse.reading import from_scipy
 from tilewright.search_space.operators.base import Operator, one_of
@@ -22,9 +22,9 @@ def operator(family: str, matrix: str, dtype: str | None = None, **fields: Any) 
     """Only the pattern is used, so the values are ones of `dtype`."""
     listed = read(Path(matrix))
     dtype = one_of("dtype", dtype or ("complex64" if listed.is_complex() else "float32"), DTYPES)
-    ones = torch.ones(listed._nnz(), dtype=getattr(torch, dtype))
+    ones = torch.ones(torch_compat.stored_count(listed), dtype=getattr(torch, dtype))
     made: Operator = getattr(ops, family)(
-        torch.sparse_coo_tensor(listed._indices(), ones, listed.shape, check_invariants=False), **fields
+        torch.sparse_coo_tensor(torch_compat.coo_indices(listed), ones, listed.shape, check_invariants=False), **fields
     )
     return made
 

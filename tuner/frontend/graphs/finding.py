@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from tilewright import ops
+from tilewright import ops, torch_compat
 from tilewright.frontend.graphs import layouts
 from tilewright.frontend.graphs.layers import Convolution, Layer, Norm, Part, QuantizedLayer, Source, layer_of
 from tilewright.frontend.graphs.layouts import aten, dense_like, inserted, is_plain, replace, value
@@ -166,7 +166,8 @@ def _with_bias(layer: Layer, result: Node, user: Node) -> tuple[Layer] | None:
 
 
 def _with_norm(layer: Layer, result: Node, user: Node) -> tuple[Layer] | None:
-    if user.target is not aten._native_batch_norm_legit_no_training.default or not isinstance(layer, Convolution):
+    batch_norm = torch_compat.aten_native_batch_norm_legit_no_training.default
+    if user.target is not batch_norm or not isinstance(layer, Convolution):
         return None
     arguments: Any = user.args
     sources: Any = [each and Source.of(each) for each in arguments[1:5]]

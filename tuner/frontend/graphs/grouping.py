@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.frontend.graphs import layouts
 from tilewright.frontend.graphs.layouts import aten, is_plain, packet, value
@@ -26,20 +27,27 @@ from tilewright.search_space.operators.base import dtype_of
 from tilewright.search_space.programs.expressions import DTYPES
 
 
-def _packets(names: str) -> set[Any]:
-    return {getattr(aten, name) for name in names.split()}
+def _packets(names: str, *private: Any) -> set[Any]:
+    return {*(getattr(aten, name) for name in names.split()), *private}
 
 
 # Beside the pointwise operators.
 _FUSED = _packets(
-    "_to_copy clone where masked_fill gelu silu hardswish hardsigmoid hardtanh leaky_relu elu softplus mish cat "
-    "sum mean amax amin var var_mean linalg_vector_norm _softmax _safe_softmax _log_softmax "
-    "native_layer_norm _fused_rms_norm _native_batch_norm_legit_no_training"
+    "clone where masked_fill gelu silu hardswish hardsigmoid hardtanh leaky_relu elu softplus mish cat "
+    "sum mean amax amin var var_mean linalg_vector_norm native_layer_norm",
+    torch_compat.aten_to_copy,
+    torch_compat.aten_softmax,
+    torch_compat.aten_safe_softmax,
+    torch_compat.aten_log_softmax,
+    torch_compat.aten_fused_rms_norm,
+    torch_compat.aten_native_batch_norm_legit_no_training,
 )
 # These have schedules of their own, for the CPU only.
-_PRODUCTS = _packets("mm bmm addmm baddbmm convolution _scaled_dot_product_flash_attention_for_cpu")
+_PRODUCTS = _packets("mm bmm addmm baddbmm convolution", torch_compat.aten_scaled_dot_product_flash_attention_for_cpu)
 # The others read their inputs many times over.
-_ALONE = _PRODUCTS | _packets("max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d constant_pad_nd")
+_ALONE = _PRODUCTS | _packets(
+    "max_pool2d_with_indices avg_pool2d constant_pad_nd", torch_compat.aten_adaptive_avg_pool2d
+)
 _CONTIGUOUS_ALONE = _packets("native_group_norm")
 _MOST_NODES, _MOST_OPERANDS, _MOST_AXES = 48, 24, 8
 
@@ -96,7 +104,7 @@ def form_groups(graph: Graph) -> None:
 
 def _is_lowered(node: Node) -> bool:
     target = node.target
-    if not isinstance(target, torch._ops.OpOverload):
+    if not isinstance(target, torch_compat.OpOverload):
         return False
     wanted = takes_any_strides(node) or packet(node) in _CONTIGUOUS_ALONE or target.namespace not in ("aten", "prims")
     if not wanted or not (lowering_of(target) or target in decompositions()):

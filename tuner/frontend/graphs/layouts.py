@@ -8,10 +8,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from tilewright import torch_compat
 from tilewright.ops.aten.tracing import memory_order
 from tilewright.runtime import gpu
 
@@ -19,7 +18,7 @@ aten = torch.ops.aten
 
 Extent = Any  # an int or a SymInt
 
-RESHAPES = (aten.view.default, aten._unsafe_view.default)
+RESHAPES = (aten.view.default, torch_compat.aten_unsafe_view.default)
 _VIEWS = {
     getattr(aten, name)
     for name in (
@@ -105,7 +104,7 @@ def static(extents: Iterable[Extent]) -> bool:
 
 
 def same(a: Extent, b: Extent) -> bool:
-    return bool(expression(a) == expression(b) or (hint(a) == hint(b) and statically_known_true(a == b)))
+    return bool(expression(a) == expression(b) or (hint(a) == hint(b) and torch_compat.statically_known_true(a == b)))
 
 
 def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -154,7 +153,7 @@ def copied(source: Node, before: Node, result: torch.Tensor) -> Node:
 
 def evaluated(node: Node) -> Any:
     arguments: Any = torch.fx.node.map_arg((node.args, node.kwargs), value)
-    with torch._guards.detect_fake_mode(arguments), enable_python_dispatcher():  # type: ignore[union-attr]
+    with torch_compat.detect_fake_mode(arguments), torch_compat.enable_python_dispatcher():
         return node.target(*arguments[0], **arguments[1])  # type: ignore[operator]
 
 
@@ -168,4 +167,4 @@ def module_of(node: Node) -> str:
     # They look like L['self'].layers.0 or L['args'][0].layers.0. Those of global modules start otherwise.
     local = [found[2] for path in paths if (found := re.match(r"L\['\w+'\](\[\d+\])?(.*)", path))]
     parts = re.findall(r"\w+", local[-1]) if local else []
-    return ".".join(part for part in parts if part not in ("_modules", "__self__"))
+    return ".".join(part for part in parts if part not in (torch_compat.CHILDREN, "__self__"))

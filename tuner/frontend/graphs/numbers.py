@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch.fx import Graph
-from torch.utils._sympy.printers import PythonPrinter
 
 from tilewright.frontend.graphs.layouts import Extent, Unsupported, expression, value
 from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.torch_compat import PythonPrinter
 
 
 class Numbers:

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
+from tilewright import torch_compat
 from tilewright.frontend.graphs import layouts
 from tilewright.frontend.graphs.layouts import aten, inserted, is_plain, packet, replace, same, value
 
-ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+ATTENTION = torch_compat.aten_scaled_dot_product_flash_attention_for_cpu.default
 
 
 _SMOOTH = (aten.tanh, aten.erf, aten.sigmoid, aten.add, aten.mul, aten.div, aten.pow)
@@ -61,7 +62,7 @@ def _copies_nothing(clone: Node) -> bool:
 def _is_repeatable(node: Node) -> bool:
     target = node.target
     return (
-        isinstance(target, torch._ops.OpOverload)
+        isinstance(target, torch_compat.OpOverload)
         and target.namespace == "aten"
         and isinstance(value(node), torch.Tensor)
         and torch.Tag.nondeterministic_seeded not in target.tags
@@ -104,7 +105,7 @@ def _name_activation(x: Node) -> None:
     """Replace a formula in x alone that is GELU or SiLU. Smooth functions that agree on a fine grid are one."""
     if not value(x).is_floating_point():
         return
-    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+    with torch_compat.unset_fake_temporarily():
         grid = torch.linspace(-12, 12, 193, dtype=torch.float64, device="cpu")
         results: dict[Node, torch.Tensor] = {x: grid}
         while len(results) <= _MOST_ACTIVATION_NODES:

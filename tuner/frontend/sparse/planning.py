@@ -7,9 +7,9 @@ import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import torch
 from torch.fx import Graph, GraphModule, Node
 
+from tilewright import torch_compat
 from tilewright.frontend.graphs.layouts import Unsupported
 from tilewright.frontend.sparse import products, rules
 from tilewright.frontend.sparse.steps import Rule, SparseStep
@@ -25,7 +25,7 @@ def plan(module: GraphModule, sparse: Collection[int], step: MakeStep, compile_r
     """A function of the graph's inputs, of which those at the places `sparse` come as a `Matrix`."""
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+    for node in graph.find_nodes(op="call_function", target=torch_compat.aten_assert_tensor_metadata.default):
         graph.erase_node(node)
     maybe = _maybe_sparse(module, graph, sparse)
     steps = {
@@ -44,11 +44,7 @@ def plan(module: GraphModule, sparse: Collection[int], step: MakeStep, compile_r
 
 
 def _name(node: Any) -> str:
-    return getattr(getattr(node, "target", None), "_opname", "")
-
-
-def _mutates(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and bool(node.target._schema.is_mutable)
+    return torch_compat.operator_name(getattr(node, "target", None))
 
 
 def _is_trivial(node: Node) -> bool:
@@ -66,12 +62,12 @@ def _maybe_sparse(module: GraphModule, graph: Graph, places: Collection[int]) ->
         if node.op != "call_function":
             continue
         name, operands = _name(node), [isinstance(x, Node) and x in maybe for x in node.args]
-        if _mutates(node):
+        if torch_compat.mutates(node.target):
             if operands[0]:
                 raise Unsupported(f"it changes a sparse tensor in place, by {name}")
         elif name in (*rules.PRODUCTS, "linear", "add", "sub"):
             maybe |= {node} if operands[:2] == [True, True] else set()
-        elif name in ("addmm", "_sparse_addmm"):
+        elif name in rules.SCALED_PRODUCTS:
             maybe |= {node} if operands[0] else set()
         elif name != "to_dense" and (maybe & set(node.all_input_nodes) or is_sparse(node.meta.get("val"))):
             maybe.add(node)
@@ -83,7 +79,7 @@ def _only_feeds(source: Any, node: Node) -> bool:
     if not isinstance(source, Node) or source.op != "call_function" or list(source.users) != [node]:
         return False
     while (source := source.next) is not node:
-        if _mutates(source) or not isinstance(source.target, torch._ops.OpOverload | str):
+        if torch_compat.mutates(source.target) or not isinstance(source.target, torch_compat.OpOverload | str):
             return False
     return True
 
@@ -124,7 +120,12 @@ def _fuse_epilogue(node: Node, maybe: set[Node], steps: dict[Node, Rule | None])
             return
         others = [x for x in user.args if x is not node]
         bias = others[0].meta.get("val") if len(others) == 1 and isinstance(others[0], Node) else None
-        if name == "add" and not _mutates(user) and node.args[2:] in ((), (None,)) and getattr(bias, "ndim", 0) == 1:
+        if (
+            name == "add"
+            and not torch_compat.mutates(user.target)
+            and node.args[2:] in ((), (None,))
+            and getattr(bias, "ndim", 0) == 1
+        ):
             user.prepend(node)
             node.args = (*node.args[:2], *others)
         elif name in _EPILOGUES and not others:

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from tilewright import ops
+from tilewright import ops, torch_compat
 from tilewright.frontend.sparse import products
 from tilewright.frontend.sparse.products import alike
 from tilewright.frontend.sparse.steps import Rule, SparseStep
 from tilewright.ops.sparse.matrix import Matrix, Pattern, Style, ravel, swapped
 
-PRODUCTS = ("matmul", "mm", "bmm", "mv", "_sparse_mm")
+PRODUCTS = ("matmul", "mm", "bmm", "mv", torch_compat.aten_sparse_mm.__name__)
+SCALED_PRODUCTS = ("addmm", torch_compat.aten_sparse_addmm.__name__)
 # f(0) = 0, whatever the other arguments are.
 ZERO_PRESERVING = (
     *("abs", "neg", "relu", "leaky_relu", "gelu", "silu", "sign", "sgn", "sqrt", "square", "expm1", "log1p", "erf"),
@@ -25,11 +26,11 @@ ZERO_PRESERVING = (
 
 
 def rule_for(target: Any) -> Rule | None:
-    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
+    if not isinstance(target, torch_compat.OpOverload) or target.namespace != "aten":
         return None
-    if (name := target._opname) in ZERO_PRESERVING or target is torch.ops.aten.to.dtype:
+    if (name := torch_compat.operator_name(target)) in ZERO_PRESERVING or target is torch.ops.aten.to.dtype:
         return functools.partial(_on_values, target)
-    return None if target._overloadname in ("reduce", "dtype", "dim_dtype", "out") else _RULES.get(name)
+    return None if torch_compat.overload_name(target) in ("reduce", "dtype", "dim_dtype", "out") else _RULES.get(name)
 
 
 def _on_values(function: Any, _: SparseStep, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -135,7 +136,7 @@ def _linear(step: SparseStep, x: Any, weight: Any, bias: Any = None, *, epilogue
 
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(PRODUCTS, products.product),
-    **dict.fromkeys(("addmm", "_sparse_addmm"), products.scaled_product),
+    **dict.fromkeys(SCALED_PRODUCTS, products.scaled_product),
     "linear": _linear,
     "sparse_sampled_addmm": products.sampled_addmm,
     "mul": _multiply,
@@ -143,7 +144,7 @@ _RULES: dict[str, Rule] = {
     "sub": functools.partial(_add, -1),
     "div": _divide,
     "pow": _power,
-    **dict.fromkeys(("sum", "_sparse_sum"), _sum),
+    **dict.fromkeys(("sum", torch_compat.aten_sparse_sum.__name__), _sum),
     "select": _select,
     "stack": _stack,
     **dict.fromkeys(("clone", "detach", "alias", "coalesce"), _structural(lambda a, **_: a)),

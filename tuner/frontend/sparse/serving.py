@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from tilewright import torch_compat
 from tilewright.frontend.backend import GRADIENTS, Backend
 from tilewright.frontend.graphs.layouts import Unsupported
 from tilewright.frontend.sparse import planning, tracing
@@ -89,8 +90,8 @@ class _Weight:
     def __call__(self, tensor: torch.Tensor) -> Matrix:
         if tensor.is_inference():  # it has no version
             return self._reader(tensor)
-        values = tensor._values() if tensor.is_sparse else tensor.values()
-        stamp, last = (tensor._version, values.data_ptr()), self._last
+        values = torch_compat.coo_values(tensor) if tensor.is_sparse else tensor.values()
+        stamp, last = (torch_compat.version(tensor), values.data_ptr()), self._last
         if last is None or last[0] is not tensor or last[1][0] != stamp:
             self._last = last = tensor, (stamp, values), read(tensor, "a sparse weight")
         return last[2]

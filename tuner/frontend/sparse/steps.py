@@ -8,14 +8,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from torch.utils import _pytree as pytree
-
 from tilewright.frontend.graphs.layouts import NO_KERNEL
 from tilewright.ops.sparse.baselines import as_listed
 from tilewright.ops.sparse.matrix import Matrix
 from tilewright.ops.sparse.reading import Reader, is_sparse
 from tilewright.ops.sparse.results import to_torch
 from tilewright.search_space.operators.sparse import SparseOperator
+from tilewright.torch_compat import pytree
 
 Rule = Callable[..., Any]  # takes the step and the operator's arguments, and may return NotImplemented
 

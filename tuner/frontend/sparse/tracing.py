@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,16 +11,17 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
-from torch.utils import _pytree as pytree
 
+from tilewright import torch_compat
 from tilewright.frontend.graphs.layouts import Unsupported
 from tilewright.ops.sparse.reading import is_sparse
+from tilewright.torch_compat import pytree
 
 _PLAIN = frozenset({bool, int, float, complex, str, type(None), torch.dtype, torch.device})
 _MAKERS = ("to_sparse", "sparse_coo_tensor", "sparse_cs", "sparse_bs", "sparse_compressed_tensor")
 # While it is traced a sparse tensor has no elements, and that count would become a constant of the graph.
 _COUNTING = frozenset(
-    {"_nnz", "values", "_values", "indices", "_indices", "crow_indices", "col_indices", "ccol_indices", "row_indices"}
+    {"values", "indices", "crow_indices", "col_indices", "ccol_indices", "row_indices", *torch_compat.SPARSE_READERS}
 )
 
 Slot = tuple[dict[str, Any], str]
@@ -91,16 +91,22 @@ class Call:
 
     def _visit(self, module: torch.nn.Module) -> None:
         own = vars(module)
-        self._dictionaries += own, own["_parameters"], own["_buffers"]
-        self._plain += id(module), type(module), *own["_forward_hooks"], None, *own["_forward_pre_hooks"]
-        for held in (own["_parameters"], own["_buffers"]):
+        self._dictionaries += own, own[torch_compat.PARAMETERS], own[torch_compat.BUFFERS]
+        self._plain += (
+            id(module),
+            type(module),
+            *own[torch_compat.FORWARD_HOOKS],
+            None,
+            *own[torch_compat.FORWARD_PRE_HOOKS],
+        )
+        for held in (own[torch_compat.PARAMETERS], own[torch_compat.BUFFERS]):
             self.slots += [(held, name) for name, x in held.items() if x is not None]
         for name, x in own.items():
             if type(x) in _PLAIN:
                 self._plain.append(x)
             elif isinstance(x, torch.Tensor):
                 self._attributes.append((own, name))
-        for child in own["_modules"].values():
+        for child in own[torch_compat.CHILDREN].values():
             if child is not None:
                 self._visit(child)
 
@@ -182,13 +188,5 @@ class _NoCounting(torch.overrides.TorchFunctionMode):
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """torch logs each failure at length, and here one is expected."""
-    loggers = [logging.getLogger(f"torch.{name}") for name in ("_subclasses.fake_tensor", "export._trace")]
-    before = [logger.disabled for logger in loggers]
-    try:
-        for logger in loggers:
-            logger.disabled = True
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        for logger, disabled in zip(loggers, before, strict=True):
-            logger.disabled = disabled
+    with torch_compat.quiet_export(), warnings.catch_warnings(action="ignore"):
+        yield

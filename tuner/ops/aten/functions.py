@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten import graphs, layers, movement, pointwise, reductions  # noqa: F401 (they register)
 from tilewright.ops.aten.registry import Complex, Result, cast, compute, converted, is_tensor, lowering_of, select
@@ -20,6 +20,7 @@ from tilewright.search_space.operators.base import dtype_of, one_of
 from tilewright.search_space.operators.programs import Origin, Traced
 from tilewright.search_space.programs.expressions import DTYPES, Expr, Index, apply, below
 from tilewright.search_space.programs.program import COMPLEX, Operand, Program
+from tilewright.torch_compat import pytree
 
 # A tensor that the function closes over is frozen into it. Only a literal should be.
 _LARGEST_LITERAL = 16
@@ -27,7 +28,7 @@ _NUMBERS: dict[str, Callable[..., Any]] = {
     **{f"operator.{name}": getattr(operator, name) for name in ("add", "sub", "mul", "neg", "truediv")},
     "operator.pow": lambda x, y: apply("pow", x, y),
     "torch.sym_float": lambda x: x,
-    **dict.fromkeys(("math.sqrt", "torch._sym_sqrt"), lambda x: apply("sqrt", x)),
+    **dict.fromkeys(("math.sqrt", torch_compat.SYM_SQRT_NAME), lambda x: apply("sqrt", x)),
 }
 _SCALARS = {
     torch.SymFloat: "float64",
@@ -73,7 +74,9 @@ def from_function(
     data = graphs.to_data(graph, literals)
     layouts = [repr(operand.fields) for operand in (*program.inputs, *program.outputs)]
     digest = hashlib.sha256(json.dumps([data, layouts]).encode()).hexdigest()[:16]
-    names = [str(n.target).split(".")[1].strip("_") for n in graph.nodes if isinstance(n.target, torch._ops.OpOverload)]
+    names = [
+        str(n.target).split(".")[1].strip("_") for n in graph.nodes if isinstance(n.target, torch_compat.OpOverload)
+    ]
     text = ",".join(dict.fromkeys(names))[:200] or "copy"
     return Traced(digest, text, program, data, _origin(function, leaves, traced.structure))
 
@@ -92,7 +95,7 @@ def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trac
     if name in _NUMBERS and type(example) in _SCALARS:
         return _NUMBERS[name](*(cast(arg, _SCALARS[type(example)]) for arg in args))
     if (lower := lowering_of(node.target)) is None:
-        if not isinstance(node.target, torch._ops.OpOverload):
+        if not isinstance(node.target, torch_compat.OpOverload):
             raise InputError(f"{name} on a run-time number cannot be traced; compute it on a tensor")
         raise InputError(f"{name} has no lowering; register one with tilewright.lowering")
 

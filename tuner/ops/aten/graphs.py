@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tilewright import torch_compat
 from tilewright.errors import InputError
 
 _PYTHON = {
@@ -16,10 +17,10 @@ _PYTHON = {
     for module, names in (
         (operator, ("getitem", "add", "sub", "mul", "neg", "floordiv", "truediv", "mod", "pow")),
         (math, ("sqrt", "floor", "ceil", "trunc")),
-        (torch, ("sym_float", "sym_int", "sym_max", "sym_min", "sym_sum", "_sym_sqrt")),
+        (torch, ("sym_float", "sym_int", "sym_max", "sym_min", "sym_sum")),
     )
     for name in names
-}
+} | {torch_compat.SYM_SQRT_NAME: torch_compat.sym_sqrt}
 _TORCH_VALUES = (torch.dtype, torch.layout, torch.memory_format)
 
 

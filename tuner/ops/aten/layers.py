@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten.reductions import mean
 from tilewright.ops.aten.registry import Complex, Result, at, cast, compute, converted, each_part, lowering
@@ -122,7 +123,7 @@ def _avg_pool(
     return compute(out.shape, element)
 
 
-@lowering("_adaptive_avg_pool2d")
+@lowering(torch_compat.aten_adaptive_avg_pool2d)
 def _adaptive_avg_pool(out: Result, x: Expr, size: Sequence[int]) -> Any:
     if any(extent % count != 0 for extent, count in zip(x.shape[-2:], size, strict=True)):
         raise InputError(
@@ -132,7 +133,7 @@ def _adaptive_avg_pool(out: Result, x: Expr, size: Sequence[int]) -> Any:
     return converted(_shaped(mean(converted(windows, layers.wide(x.dtype)), (-3, -1)), *out.shape), out.dtype)
 
 
-@lowering("_scaled_dot_product_flash_attention_for_cpu")
+@lowering(torch_compat.aten_scaled_dot_product_flash_attention_for_cpu)
 def _attention(
     out: Result,
     q: Expr,

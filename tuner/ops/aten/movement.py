@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten.registry import Complex, Result, at, cast, compute, each_part, lowering, replaced, select
 from tilewright.search_space.programs import layers, tensors
@@ -22,7 +23,7 @@ lowering("clone", "alias", "detach", "lift_fresh", "lift_fresh_copy")(lambda out
 lowering("expand")(lambda out, x, *_, **__: compute(out.shape, lambda *i: at(x, i)))
 
 
-@lowering(aten.view.default, "_unsafe_view", "squeeze", "unsqueeze")
+@lowering(aten.view.default, torch_compat.aten_unsafe_view, "squeeze", "unsqueeze")
 def _view(out: Result, x: Any, *_: Any) -> Any:
     return each_part(lambda part: tensors.reshaped(part, out.shape), x)
 
@@ -205,7 +206,7 @@ def _index_select(out: Result, x: Any, dim: int, indices: Expr) -> Any:
     return compute(out.shape, lambda *i: x[replaced(i, dim, checked(at(indices, i[dim : dim + 1]), x.shape[dim]))])
 
 
-@lowering("index", "_unsafe_index")
+@lowering("index", torch_compat.aten_unsafe_index)
 def _index(out: Result, x: Any, indices: Sequence[Expr | None]) -> Any:
     """The indices' shared axes stand where they stood if they are neighbours, and else in front."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}

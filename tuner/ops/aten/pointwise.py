@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten.registry import Complex, Result, at, cast, compute, converted, is_tensor, lowering, select
 from tilewright.search_space.operators.base import dtype_of
@@ -189,7 +190,7 @@ def _masked_fill(out: Result, x: Any, mask: Expr, value: Any) -> Any:
     return _where(out, mask, value, x)
 
 
-@lowering("_to_copy", torch.ops.prims.convert_element_type)
+@lowering(torch_compat.aten_to_copy, torch.ops.prims.convert_element_type)
 def _to_copy(out: Result, x: Any, *_: Any, **__: Any) -> Any:
     return converted(x, out.dtype)
 
@@ -220,17 +221,17 @@ def _complex(out: Result, real: Expr, imag: Expr) -> Any:
     return compute(out.shape, lambda *i: Complex(at(real, i), at(imag, i)))
 
 
-@lowering("_conj", "_conj_physical", "conj_physical")
+@lowering(torch_compat.aten_conj, torch_compat.aten_conj_physical, "conj_physical")
 def _conj(out: Result, x: Any) -> Any:
     return compute(out.shape, lambda *i: Complex(x.real[i], -x.imag[i])) if isinstance(x, Complex) else x
 
 
-@lowering("_neg_view")
+@lowering(torch_compat.aten_neg_view)
 def _neg_view(out: Result, x: Any) -> Any:
     return compute(out.shape, lambda *i: -x[i])
 
 
-@lowering("_local_scalar_dense")
+@lowering(torch_compat.aten_local_scalar_dense)
 def _item(_: Result, x: Any) -> Any:
     if isinstance(x, Complex):
         raise InputError("the item of a complex tensor cannot be traced")

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten.registry import Complex, Result, at, cast, compute, converted, each_part, lowering
 from tilewright.search_space.programs import tensors
@@ -155,7 +156,7 @@ def _argmax(out: Result, x: Expr, dim: int | None = None, keepdim: bool = False,
 lowering("argmin")(functools.partial(_argmax, kind="min"))
 
 
-@lowering("_softmax")
+@lowering(torch_compat.aten_softmax)
 def _softmax(out: Result, x: Expr, dim: int, _: bool, log: bool = False) -> Any:
     x = converted(x, wide(x.dtype))
     largest = folded("max", x, dim)
@@ -168,7 +169,7 @@ def _softmax(out: Result, x: Expr, dim: int, _: bool, log: bool = False) -> Any:
     return converted(compute(out.shape, element), out.dtype)
 
 
-lowering("_log_softmax")(functools.partial(_softmax, log=True))
+lowering(torch_compat.aten_log_softmax)(functools.partial(_softmax, log=True))
 
 
 def _normalised(x: Expr, dims: Any, eps: float) -> tuple[Expr, Expr, Expr]:
@@ -216,7 +217,7 @@ def _batch_norm(
     return (_affine(out, result, weight, bias, lambda i: i[1:2]),)
 
 
-@lowering("_native_batch_norm_legit_no_training")
+@lowering(torch_compat.aten_native_batch_norm_legit_no_training)
 def _inference_batch_norm(
     out: Result, x: Expr, weight: Any, bias: Any, centre: Any, spread: Any, _: float, eps: float
 ) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.search_space.operators.base import dtype_of
 from tilewright.search_space.programs import expressions, tensors
@@ -35,8 +36,8 @@ def lowering(*operators: Any) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         for operator in operators:
             found = getattr(torch.ops.aten, operator, None) if isinstance(operator, str) else operator
-            found = getattr(found, "_opoverload", found)  # a `torch.library.custom_op`
-            if not isinstance(found, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            found = torch_compat.overload_of(found)
+            if not isinstance(found, torch_compat.OpOverload | torch_compat.OpOverloadPacket):
                 raise InputError(f"{operator!r} is not a torch operator, such as torch.ops.aten.relu")
             LOWERINGS[found] = function
         return function

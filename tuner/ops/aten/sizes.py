@@ -8,11 +8,11 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 
 from tilewright.errors import InputError
 from tilewright.search_space.programs.expressions import Expr, Size, below, index_atom
+from tilewright.torch_compat import ShapeEnv
 
 Names = Mapping[Any, Size]  # our size for each of torch's symbols
 

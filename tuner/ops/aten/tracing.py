@@ -9,22 +9,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions, get_decompositions
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
-from torch.utils import _pytree as pytree
 
+from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten.registry import lowering_of
 from tilewright.ops.aten.sizes import Guards, size_of
 from tilewright.search_space.operators.base import Dynamic, dtype_of, one_of
 from tilewright.search_space.programs.expressions import DTYPES, Expr, Size
 from tilewright.search_space.programs.program import COMPLEX, Operand, Symbols
+from tilewright.torch_compat import DimDynamic, FakeTensorMode, ShapeEnv, StatelessSymbolicContext, pytree
 
 DynamicAxes = Mapping[int, Mapping[int, Dynamic]]
 
-_ALSO_DECOMPOSED = ("linalg_vector_norm", "hardtanh", "elu", "split", "unbind", "_fused_rms_norm")
+_ALSO_DECOMPOSED = ("linalg_vector_norm", "hardtanh", "elu", "split", "unbind")
 
 
 @dataclass(frozen=True)
@@ -95,8 +92,8 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    more = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
-    return {**core_aten_decompositions(), **more}
+    also = [*(getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED), torch_compat.aten_fused_rms_norm]
+    return {**torch_compat.core_aten_decompositions(), **torch_compat.get_decompositions(also)}
 
 
 def _as_tensors(examples: Sequence[Any]) -> list[torch.Tensor]:
@@ -124,7 +121,7 @@ def _checked(axes: Any, tensor: torch.Tensor, place: int) -> dict[int, Dynamic]:
 
 
 def _symbolic_extent(mode: FakeTensorMode, hint: int) -> Any:
-    context = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])  # type: ignore[var-annotated]
+    context = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])
     return mode.from_tensor(torch.empty(hint), symbolic_context=context).shape[0]
 
 
@@ -146,7 +143,7 @@ def _graph(
 ) -> tuple[torch.fx.GraphModule, Any]:
     structures = []
 
-    def flat(*inputs: torch.Tensor) -> list[Any]:
+    def flat(*inputs: torch.Tensor) -> Any:
         with guards:
             leaves, structure = pytree.tree_flatten(function(*inputs))
         structures.append(structure)
@@ -155,11 +152,9 @@ def _graph(
     table = {target: rule for target, rule in decompositions().items() if lowering_of(target) is None}
     try:
         with torch.no_grad(), mode:
-            module = make_fx(flat, table, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
-            if any(_mutates(node) for node in module.graph.nodes):
-                module = make_fx(
-                    torch.func.functionalize(module), table, tracing_mode="symbolic", _allow_non_fake_inputs=True
-                )(*fakes)
+            module = torch_compat.trace_symbolically(flat, table)(*fakes)
+            if any(torch_compat.mutates(node.target) for node in module.graph.nodes):
+                module = torch_compat.trace_symbolically(torch.func.functionalize(module), table)(*fakes)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         if "DataDependent" in type(error).__name__:
@@ -168,11 +163,7 @@ def _graph(
                 "close over a number that should be fixed"
             )
         raise InputError(f"the function cannot be traced: {reason}") from error
-    if any(_mutates(node) for node in module.graph.nodes):
+    if any(torch_compat.mutates(node.target) for node in module.graph.nodes):
         raise InputError("the function changes one of its inputs or a tensor outside it; return the new value instead")
     module.graph.eliminate_dead_code()
     return module, structures[0]
-
-
-def _mutates(node: torch.fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable

@@ -9,17 +9,19 @@ from typing import Any
 
 import torch
 
+from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.sparse.matrix import BLOCKED, BY_COLUMNS, Matrix, Pattern, Style, ravel
 from tilewright.search_space.operators.base import MAX_EXTENT
 from tilewright.search_space.operators.sparse import MOST_ELEMENTS
 
+_DENSE_LAYOUTS = (torch.strided, torch.jagged, torch_compat.mkldnn_layout)
 _compare = ctypes.CDLL(None).memcmp  # several times faster than torch.equal, and a NaN equals itself
 _compare.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 def is_sparse(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout not in (torch.strided, torch.jagged, torch._mkldnn)  # type: ignore[attr-defined]
+    return isinstance(value, torch.Tensor) and value.layout not in _DENSE_LAYOUTS
 
 
 def read(value: Any, name: str) -> Matrix:
@@ -82,7 +84,7 @@ def _tensor(value: Any, name: str) -> torch.Tensor:
 
 def _parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     if tensor.is_sparse:
-        return tensor._indices(), tensor._values()
+        return torch_compat.coo_indices(tensor), torch_compat.coo_values(tensor)
     if tensor.layout in BY_COLUMNS:
         return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
     return tensor.crow_indices(), tensor.col_indices(), tensor.values()

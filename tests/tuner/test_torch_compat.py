@@ -1,0 +1,438 @@
+"""One test for each private interface of torch, so that a release that changes one fails by its name."""
+
+import ast
+import inspect
+import logging
+import re
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import sympy
+import torch
+import torch.nn.functional as F
+
+import tilewright as tw
+from tilewright import torch_compat as compat
+
+aten = torch.ops.aten
+ROOT = Path(__file__).parents[2]
+SOURCES = [
+    path
+    for folder in ("tuner", "records", "schedules", "search_space")
+    for path in sorted((ROOT / folder).rglob("*.py"))
+    if path.name != "torch_compat.py"
+]
+
+# The arguments that lowerings and rules take, by place and by name.
+SIGNATURES = {
+    "aten_adaptive_avg_pool2d": "self output_size",
+    "aten_assert_tensor_metadata": "a size stride dtype device layout",
+    "aten_conj": "self",
+    "aten_conj_physical": "self",
+    "aten_fused_rms_norm": "input normalized_shape weight eps",
+    "aten_local_scalar_dense": "self",
+    "aten_log_softmax": "self dim half_to_float",
+    "aten_native_batch_norm_legit_no_training": "input weight bias running_mean running_var momentum eps",
+    "aten_neg_view": "self",
+    "aten_safe_softmax": "self dim dtype",
+    "aten_scaled_dot_product_flash_attention_for_cpu": "query key value dropout_p is_causal attn_mask scale",
+    "aten_softmax": "self dim half_to_float",
+    "aten_sparse_addmm": "self mat1 mat2 beta alpha",
+    "aten_sparse_mm": "sparse dense",
+    "aten_sparse_sum": "self",
+    "aten_to_copy": "self dtype layout device pin_memory non_blocking memory_format",
+    "aten_unsafe_index": "self indices",
+    "aten_unsafe_view": "self size",
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_operator_keeps_its_arguments(name):
+    packet = getattr(compat, name)
+    overload = getattr(packet, "default" if "default" in packet.overloads() else packet.overloads()[0])
+    assert " ".join(argument.name for argument in overload._schema.arguments) == SIGNATURES[name]
+    assert packet.__name__ == name.removeprefix("aten")
+
+
+def repeated():
+    return torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,), check_invariants=True)
+
+
+def symbolic_size(hint=5):
+    mode = compat.FakeTensorMode(shape_env=compat.ShapeEnv(duck_shape=False))
+    context = compat.StatelessSymbolicContext(dynamic_sizes=[compat.DimDynamic.DYNAMIC])
+    return mode.from_tensor(torch.empty(hint), symbolic_context=context).shape[0]
+
+
+def within(context, question):
+    with context:
+        return question()
+
+
+def through_aot(function, compiler, *inputs):
+    def backend(module, examples):
+        return compat.aot_autograd(inference_compiler=compiler, fw_compiler=compiler)(module, examples)
+
+    torch.compiler.reset()
+    with torch.no_grad():
+        return torch.compile(function, backend=backend, fullgraph=True)(*inputs)
+
+
+def with_hook(register):
+    module = torch.nn.Identity()
+    register(module, print)
+    return module
+
+
+def compiled_in_place():
+    module = torch.nn.Identity()
+    module.compile(backend="eager")
+    return module
+
+
+def check_aot_autograd():
+    graphs = []
+    result = through_aot(
+        lambda x: x + 1, lambda graph, _: graphs.append(graph) or compat.make_boxed_func(graph.forward), torch.ones(2)
+    )
+    return result.tolist() == [2, 2] and aten.add.Tensor in [node.target for node in graphs[0].graph.nodes]
+
+
+def check_boxed():
+    result = through_aot(lambda x: x + 1, lambda graph, _: compat.boxed(lambda xs: [xs[0] * 7]), torch.ones(2))
+    return result.tolist() == [7, 7]
+
+
+def check_weight_places():
+    shapes = []
+
+    def compiler(graph, inputs):
+        shapes.extend(tuple(inputs[place].shape) for place in compat.weight_places())
+        return compat.make_boxed_func(graph.forward)
+
+    through_aot(torch.nn.Sequential(torch.nn.Linear(2, 3)), compiler, torch.ones(4, 2))
+    return sorted(shapes) == [(3,), (3, 2)]
+
+
+def check_backend_failure():
+    with pytest.raises(Exception, match="division") as caught:
+        torch.compile(lambda x: x + 2, backend=lambda *_: 1 / 0)(torch.ones(2))
+    return isinstance(caught.value, compat.BackendCompilerFailed)
+
+
+def check_is_compiling_not_exporting():
+    class Asks(torch.nn.Module):
+        def forward(self, x):
+            return x + 1 if compat.is_compiling_not_exporting() else x - 1
+
+    x = torch.zeros(1)
+    exported = torch.export.export(Asks(), (x,), strict=True).module()
+    models = Asks(), torch.compile(Asks(), backend="eager", fullgraph=True), exported
+    return [model(x).item() for model in models] == [-1, 1, -1]
+
+
+def check_is_recording():
+    answers = []
+    compat.make_fx(lambda x: answers.append(compat.is_recording()) or x + 1)(torch.ones(1))
+    return answers == [True] and within(compat.FakeTensorMode(), compat.is_recording) and not compat.is_recording()
+
+
+def check_is_jit_tracing():
+    answers = set()
+    if hasattr(torch.jit, "trace"):  # newer releases have no such tracer
+        with warnings.catch_warnings(action="ignore"):
+            torch.jit.trace(lambda x: answers.add(compat.is_jit_tracing()) or x + 1, torch.ones(1), check_trace=False)
+    return False not in answers and compat.is_jit_tracing() is False
+
+
+def check_overload_of():
+    @torch.library.custom_op("tilewright_test::compat", mutates_args=())
+    def custom(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    return compat.overload_of(custom) is torch.ops.tilewright_test.compat.default and compat.overload_of(len) is len
+
+
+def check_quiet_export():
+    names = ("torch._subclasses.fake_tensor", "torch.export._trace")
+    loggers = [logging.getLogger(name) for name in names]
+    own = [__import__(name, fromlist=["log"]).log for name in names]
+    quiet = within(compat.quiet_export(), lambda: all(logger.disabled for logger in own))
+    return quiet and not any(logger.disabled for logger in loggers)
+
+
+def check_free_unbacked_symbols():
+    unknown = compat.ShapeEnv().create_unbacked_symint()
+    return compat.free_unbacked_symbols(unknown) and not compat.free_unbacked_symbols(symbolic_size())
+
+
+def check_trace_symbolically():
+    real = torch.ones(1)
+    return "aten.add" in compat.trace_symbolically(lambda x: x + real, {})(torch.ones(2)).code
+
+
+def check_own_state():
+    class Layer(compat.OwnState, torch.nn.Module):
+        def _saved_state(self):
+            return {"own": torch.ones(1)}
+
+        def _load_state(self, state, prefix, missing, unexpected, errors):
+            unexpected.remove(prefix + "own")
+            missing.append(f"{prefix}{state[prefix + 'own'].item()}")
+
+    model = torch.nn.Sequential(Layer())
+    return tuple(model.load_state_dict({**model.state_dict(), "0.stray": 1}, strict=False)) == (["0.1.0"], ["0.stray"])
+
+
+def check_version():
+    x = torch.ones(2)
+    with pytest.raises(RuntimeError):
+        compat.version(within(torch.inference_mode(), x.clone))
+    return compat.version(x) + 1 == compat.version(x.add_(1))
+
+
+def check_mkl():
+    if not torch.backends.mkl.is_available():
+        pytest.skip("torch was built without MKL")
+    x, w = torch.ones(2, 4), torch.ones(3, 4)
+    return torch.equal(compat.mkl_linear.default(x, compat.mkl_pack(w, 2), w, None, 2), x @ w.T)
+
+
+def check_onednn_linear():
+    x, w = torch.ones(2, 4), torch.ones(3, 4)
+    return torch.equal(compat.onednn_linear.default(x, compat.onednn_pack_linear(w, 2), None, "none", [], ""), x @ w.T)
+
+
+def check_onednn_convolution():
+    x, w, settings = torch.ones(1, 2, 4, 4), torch.ones(3, 2, 3, 3), ([0, 0], [1, 1], [1, 1], 1)
+    packed = compat.onednn_pack_convolution(w, *settings, list(x.shape))
+    return torch.equal(compat.onednn_convolution.default(x, packed, None, *settings, "none", [], ""), F.conv2d(x, w))
+
+
+def check_int4():
+    """They run only on a GPU, so only their shapes are checked."""
+    with compat.FakeTensorMode():
+        packed = compat.int4_pack(torch.empty(8, 64, dtype=torch.uint8), 8)
+        x, notes = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((2, 128), (4, 8, 2)))
+        return compat.int4_mm(x, packed, 32, notes).shape == (2, 8)
+
+
+def check_per_channel_quantized():
+    with warnings.catch_warnings(action="ignore"):
+        scales = torch.tensor([0.5], dtype=torch.float64)
+        weight = compat.per_channel_quantized(torch.tensor([[4]], dtype=torch.int8), scales, scales.long(), 0)
+        return weight.dequantize().item() == 2
+
+
+def patches(config, **settings):
+    return within(config.patch(**settings), lambda: {name: getattr(config, name) for name in settings}) == settings
+
+
+def int8_ones(*shape):
+    return torch.ones(shape, dtype=torch.int8)
+
+
+CHECKS = {
+    "OperatorBase": lambda: isinstance(aten.add.Tensor, compat.OperatorBase) and isinstance(compat.OperatorBase, type),
+    "OpOverload": lambda: [isinstance(x, compat.OpOverload) for x in (aten.add.Tensor, aten.add)] == [True, False],
+    "OpOverloadPacket": lambda: isinstance(aten.add, compat.OpOverloadPacket),
+    "pytree": lambda: (
+        compat.pytree.tree_unflatten(*compat.pytree.tree_flatten({"a": (1, [2])})) == {"a": (1, [2])}
+        and compat.pytree.tree_leaves(compat.pytree.tree_map_only(int, str, (1, [2.0]))) == ["1", 2.0]
+        and compat.pytree.tree_structure((1, 2)) == compat.pytree.tree_structure((3, 4))
+    ),
+    "coo_indices": lambda: compat.coo_indices(repeated()).tolist() == [[1, 1]],
+    "coo_values": lambda: compat.coo_values(repeated()).tolist() == [2, 3],
+    "stored_count": lambda: compat.stored_count(repeated()) == 2,
+    "SPARSE_READERS": lambda: all(getattr(repeated(), name)() is not None for name in compat.SPARSE_READERS),
+    "mkldnn_layout": lambda: torch.ones(1).to_mkldnn().layout == compat.mkldnn_layout,
+    "is_jit_tracing": check_is_jit_tracing,
+    "dispatch_mode_count": lambda: (
+        (compat.dispatch_mode_count(), within(compat.FakeTensorMode(), compat.dispatch_mode_count)) == (0, 1)
+    ),
+    "dispatch_mode": lambda: within(compat.FakeTensorMode(), lambda: compat.dispatch_mode(compat.DispatchModeKey.FAKE)),
+    "DispatchModeKey": lambda: compat.DispatchModeKey.FAKE != compat.DispatchModeKey.PROXY,
+    "FakeTensorMode": lambda: (mode := compat.FakeTensorMode()).from_tensor(torch.ones(2)).fake_mode is mode,
+    "unset_fake_temporarily": lambda: within(
+        compat.FakeTensorMode(), lambda: within(compat.unset_fake_temporarily(), lambda: torch.ones(1).item() == 1)
+    ),
+    "detect_fake_mode": lambda: (
+        (mode := compat.FakeTensorMode()) is compat.detect_fake_mode([mode.from_tensor(torch.ones(2))])
+    ),
+    "enable_python_dispatcher": lambda: within(
+        compat.enable_python_dispatcher(),
+        lambda: torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PythonDispatcher),
+    ),
+    "core_aten_decompositions": lambda: aten.silu.default in compat.core_aten_decompositions(),
+    "get_decompositions": lambda: aten.hardtanh.default in compat.get_decompositions([aten.hardtanh]),
+    "make_fx": lambda: "aten.neg" in compat.make_fx(lambda x: -x)(torch.ones(1)).code,
+    "trace_symbolically": check_trace_symbolically,
+    "trace_on_values": lambda: compat.trace_on_values(lambda x: x * x.item())(torch.tensor(3))(torch.tensor(2)) == 6,
+    "ShapeEnv": lambda: (size := symbolic_size()).node.shape_env.guards == [] and size.node.hint == 5,
+    "DimDynamic": lambda: isinstance(symbolic_size(), torch.SymInt),
+    "StatelessSymbolicContext": lambda: symbolic_size().node.expr.is_Symbol,
+    "free_unbacked_symbols": check_free_unbacked_symbols,
+    "statically_known_true": lambda: (
+        compat.statically_known_true((n := symbolic_size()) + n == 2 * n) and not compat.statically_known_true(n == 5)
+    ),
+    "PythonPrinter": lambda: eval(compat.PythonPrinter().doprint(sympy.Max(sympy.Symbol("n"), 2)), {"n": 7}) == 7,
+    "sym_sqrt": lambda: compat.sym_sqrt(9.0) == 3,
+    "SYM_SQRT_NAME": lambda: compat.PATHS["sym_sqrt"].replace(":", ".") == compat.SYM_SQRT_NAME,
+    "aot_autograd": check_aot_autograd,
+    "make_boxed_func": lambda: compat.make_boxed_func(divmod)([7, 2]) == (3, 1),
+    "boxed": check_boxed,
+    "TracingContext": lambda: compat.TracingContext.try_get() is None,
+    "weight_places": check_weight_places,
+    "OptimizedModule": lambda: isinstance(torch.compile(torch.nn.Identity(), backend="eager"), compat.OptimizedModule),
+    "uncompiled": lambda: compat.uncompiled(torch.compile(model := torch.nn.Identity(), backend="eager")) is model,
+    "is_compiled": lambda: (
+        compat.is_compiled(torch.compile(torch.nn.Identity(), backend="eager").forward)
+        and not compat.is_compiled(torch.nn.Identity().forward)
+    ),
+    "BackendCompilerFailed": check_backend_failure,
+    "dynamo_config": lambda: patches(compat.dynamo_config, specialize_float=True, skip_nnmodule_hook_guards=False),
+    "shape_config": lambda: patches(compat.shape_config, use_duck_shape=False),
+    "inductor_config": lambda: patches(compat.inductor_config, freezing=True),
+    "has_avx2": lambda: compat.has_avx2() == (" avx2" in Path("/proc/cpuinfo").read_text()),
+    "has_vnni": lambda: compat.has_vnni() == (" avx512_vnni" in Path("/proc/cpuinfo").read_text()),
+    "cuda_sleep": lambda: list(inspect.signature(compat.cuda_sleep).parameters) == ["cycles"],
+    "int_mm": lambda: compat.int_mm(int8_ones(32, 8), int8_ones(8, 8)).unique().tolist() == [8],
+    **dict.fromkeys(("int4_pack", "int4_mm"), check_int4),
+    "per_channel_quantized": check_per_channel_quantized,
+    **dict.fromkeys(("mkl_pack", "mkl_linear"), check_mkl),
+    "onednn_has_bfloat16": lambda: isinstance(compat.onednn_has_bfloat16(), bool),
+    "onednn_has_float16": lambda: isinstance(compat.onednn_has_float16(), bool),
+    **dict.fromkeys(("onednn_pack_linear", "onednn_linear"), check_onednn_linear),
+    **dict.fromkeys(("onednn_pack_convolution", "onednn_convolution"), check_onednn_convolution),
+    "version": check_version,
+    "thread_count_function": lambda: compat.thread_count_function()() == torch.get_num_threads(),
+    "operator_name": lambda: (compat.operator_name(aten.add.Tensor), compat.operator_name(len)) == ("add", ""),
+    "overload_name": lambda: compat.overload_name(aten.add.Tensor) == "Tensor",
+    "mutates": lambda: list(map(compat.mutates, (aten.add_.Tensor, aten.add.Tensor, len))) == [True, False, False],
+    "overload_of": check_overload_of,
+    "PARAMETERS": lambda: list(vars(torch.nn.Linear(1, 1))[compat.PARAMETERS]) == ["weight", "bias"],
+    "BUFFERS": lambda: "running_var" in vars(torch.nn.BatchNorm1d(1))[compat.BUFFERS],
+    "CHILDREN": lambda: list(vars(torch.nn.Sequential(torch.nn.Identity()))[compat.CHILDREN]) == ["0"],
+    "FORWARD_HOOKS": lambda: vars(with_hook(torch.nn.Module.register_forward_hook))[compat.FORWARD_HOOKS],
+    "FORWARD_PRE_HOOKS": lambda: vars(with_hook(torch.nn.Module.register_forward_pre_hook))[compat.FORWARD_PRE_HOOKS],
+    "COMPILED_CALL": lambda: callable(vars(compiled_in_place())[compat.COMPILED_CALL]),
+    "has_forward_hooks": lambda: (
+        compat.has_forward_hooks(with_hook(torch.nn.Module.register_forward_pre_hook))
+        and not compat.has_forward_hooks(torch.nn.Identity())
+    ),
+    "OwnState": check_own_state,
+    "is_recording": check_is_recording,
+    "is_compiling_not_exporting": check_is_compiling_not_exporting,
+    "quiet_export": check_quiet_export,
+}
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_interface_does_what_we_rely_on(name):
+    assert CHECKS[name]()
+
+
+def defined_names():
+    names = set(compat.PATHS)
+    for statement in ast.parse(Path(compat.__file__).read_text()).body:
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            names.add(statement.name)
+        elif isinstance(statement, ast.Assign | ast.AnnAssign):
+            stored = (node for node in ast.walk(statement) if isinstance(getattr(node, "ctx", None), ast.Store))
+            names |= {node.id for node in stored if isinstance(node, ast.Name)}
+    return {name for name in names if not name.startswith("_")} - {"PATHS", "Function", "name"}
+
+
+def test_every_interface_has_a_test():
+    assert defined_names() == {*SIGNATURES, *CHECKS}
+
+
+def test_sources_use_only_names_that_the_module_has():
+    """Its tables hide a misspelt name from the type checker."""
+    used = {name for path in SOURCES for name in re.findall(r"torch_compat\.(?!py\b)(\w+)", path.read_text())}
+    assert used <= defined_names()
+
+
+def test_a_missing_interface_is_named(monkeypatch):
+    monkeypatch.setitem(compat.PATHS, "gone", "torch._C:_gone")
+    with pytest.raises(tw.Error, match=r"needs torch\._C\._gone, which torch 2\.\d+"):
+        _ = compat.gone
+
+
+def test_importing_it_loads_no_torch():
+    code = "import sys, tilewright.torch_compat; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+# Our own attributes that a tensor has too, and those of other libraries.
+NOT_TORCH = ("self.", "weight._values", "kernel._values", "os.", "functools.", "_class_of(config)._from_config")
+
+
+def is_private(name):
+    return re.fullmatch(r"_[A-Za-z]\w*", name) is not None
+
+
+def own_names(trees):
+    """The private attributes that our classes and modules define."""
+    names = set()
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            names.add(node.attr)
+    return names
+
+
+def private_uses(tree, own):
+    """A private attribute counts unless we define it. A string counts if it names a part of torch."""
+    owners = (aten, torch, torch.Tensor, torch.nn.Module(), aten.add.Tensor)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                parts = f"{getattr(node, 'module', '') or ''}.{alias.name}".strip(".").split(".")
+                if parts[0] == "torch" and any(is_private(part) or part == "experimental" for part in parts):
+                    yield node.lineno, ".".join(parts)
+        elif isinstance(node, ast.Attribute) and (is_private(node.attr) or node.attr == "experimental"):
+            text, ours = ast.unparse(node), node.attr in own and not hasattr(torch.Tensor, node.attr)
+            if text.startswith(("torch.", "aten.", "prims.")) or not (ours or text.startswith(NOT_TORCH)):
+                yield node.lineno, node.attr
+        elif isinstance(node, ast.ClassDef):
+            methods = (each for each in node.body if isinstance(each, ast.FunctionDef) and is_private(each.name))
+            yield from ((each.lineno, each.name) for each in methods if hasattr(torch.nn.Module, each.name))
+        elif isinstance(node, ast.keyword) and is_private(node.arg or "") and node.arg not in own:
+            yield node.lineno, node.arg
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and re.fullmatch(r"[\w. ]+", node.value):
+            for word in node.value.split():
+                if "torch._" in word or (is_private(word) and any(hasattr(owner, word) for owner in owners)):
+                    yield node.lineno, word
+
+
+def test_no_other_source_uses_a_private_interface():
+    trees = {path: ast.parse(path.read_text()) for path in SOURCES}
+    own = own_names(trees.values())
+    uses = [f"{path}:{line}: {name}" for path, tree in trees.items() for line, name in private_uses(tree, own)]
+    assert not uses, "move these to tuner/torch_compat.py, each with a test"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from torch._decomp import get_decompositions",
+        "from torch.utils import _pytree",
+        "import torch.fx.experimental.proxy_tensor",
+        "torch._C.ours()",
+        "weight._version",
+        "class Layer:\n def _save_to_state_dict(self): pass",
+        "aten._softmax.default",
+        "lowering('relu _softmax')",
+        "vars(module)['_buffers']",
+        "make_fx(f, _allow_non_fake_inputs=True)",
+    ],
+)
+def test_each_kind_of_use_is_found(source):
+    assert list(private_uses(ast.parse(source), {"_C", "_version"}))

@@ -1,0 +1,283 @@
+"""Every private or experimental interface of torch that Tilewright uses. No other source file may name one.
+
+Names in the tables are looked up on first use, so importing this module loads neither torch nor Dynamo, and a
+release of torch that drops one breaks only the feature that needs it. Later uses cost a module attribute.
+tests/tuner/test_torch_compat.py has a test for each name.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import logging
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tilewright.errors import Error
+
+if TYPE_CHECKING:
+    import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Our name, and "module:attribute".
+_INTERFACES = {
+    # Operators and containers.
+    "OperatorBase": "torch._ops:OperatorBase",
+    "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "pytree": "torch.utils._pytree:",
+    # Tensors.
+    "coo_indices": "torch:Tensor._indices",
+    "coo_values": "torch:Tensor._values",
+    "stored_count": "torch:Tensor._nnz",
+    "mkldnn_layout": "torch:_mkldnn",
+    # Tracers that may be running.
+    "is_jit_tracing": "torch._C:_is_tracing",
+    "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
+    "dispatch_mode": "torch._C:_get_dispatch_mode",
+    "DispatchModeKey": "torch._C:_TorchDispatchModeKey",
+    # Tracing on fake tensors.
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "unset_fake_temporarily": "torch._subclasses.fake_tensor:unset_fake_temporarily",
+    "detect_fake_mode": "torch._guards:detect_fake_mode",
+    "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "core_aten_decompositions": "torch._decomp:core_aten_decompositions",
+    "get_decompositions": "torch._decomp:get_decompositions",
+    "make_fx": "torch.fx.experimental.proxy_tensor:make_fx",
+    # Symbolic sizes.
+    "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
+    "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
+    "StatelessSymbolicContext": "torch.fx.experimental.symbolic_shapes:StatelessSymbolicContext",
+    "free_unbacked_symbols": "torch.fx.experimental.symbolic_shapes:free_unbacked_symbols",
+    "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
+    "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
+    "sym_sqrt": "torch:_sym_sqrt",
+    # The compiler.
+    "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+    "make_boxed_func": "torch._functorch._aot_autograd.utils:make_boxed_func",
+    "TracingContext": "torch._guards:TracingContext",
+    "OptimizedModule": "torch._dynamo:OptimizedModule",
+    "BackendCompilerFailed": "torch._dynamo.exc:BackendCompilerFailed",
+    "dynamo_config": "torch._dynamo:config",
+    "shape_config": "torch.fx.experimental._config:",
+    "inductor_config": "torch._inductor.config:",
+    # Devices.
+    "has_avx2": "torch.cpu:_is_avx2_supported",
+    "has_vnni": "torch.cpu:_is_vnni_supported",
+    "cuda_sleep": "torch.cuda:_sleep",
+    # Kernels that ours are compared with.
+    "int_mm": "torch:_int_mm",
+    "int4_pack": "torch:_convert_weight_to_int4pack",
+    "int4_mm": "torch:_weight_int4pack_mm",
+    "per_channel_quantized": "torch:_make_per_channel_quantized_tensor",
+    "mkl_pack": "torch:ops.mkl._mkl_reorder_linear_weight",
+    "mkl_linear": "torch:ops.mkl._mkl_linear",
+    "onednn_has_bfloat16": "torch:ops.mkldnn._is_mkldnn_bf16_supported",
+    "onednn_has_float16": "torch:ops.mkldnn._is_mkldnn_fp16_supported",
+    "onednn_pack_linear": "torch:ops.mkldnn._reorder_linear_weight",
+    "onednn_linear": "torch:ops.mkldnn._linear_pointwise",
+    "onednn_pack_convolution": "torch:ops.mkldnn._reorder_convolution_weight",
+    "onednn_convolution": "torch:ops.mkldnn._convolution_pointwise",
+}
+
+# The private ATen operators that graphs hold. `aten_softmax` is `torch.ops.aten._softmax`.
+_ATEN_OPERATORS = (
+    "_adaptive_avg_pool2d",
+    "_assert_tensor_metadata",
+    "_conj",
+    "_conj_physical",
+    "_fused_rms_norm",
+    "_local_scalar_dense",
+    "_log_softmax",
+    "_native_batch_norm_legit_no_training",
+    "_neg_view",
+    "_safe_softmax",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_softmax",
+    "_sparse_addmm",
+    "_sparse_mm",
+    "_sparse_sum",
+    "_to_copy",
+    "_unsafe_index",
+    "_unsafe_view",
+)
+
+PATHS = _INTERFACES | {f"aten{name}": f"torch:ops.aten.{name}" for name in _ATEN_OPERATORS}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in PATHS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, _, attribute = PATHS[name].partition(":")
+    release = importlib.import_module("torch").__version__
+    try:
+        found: Any = importlib.import_module(module)
+        found = operator.attrgetter(attribute)(found) if attribute else found
+    except (AttributeError, ImportError) as error:
+        path = f"{module}.{attribute}".rstrip(".")
+        raise Error(f"this needs {path}, which torch {release} does not have") from error
+    globals()[name] = found
+    return found
+
+
+def _get(name: str) -> Any:
+    """A name from the tables. A module's own globals do not go through its `__getattr__`."""
+    return globals().get(name) or __getattr__(name)
+
+
+# Tensors
+
+# How often torch has seen a tensor change in place. It raises RuntimeError for one from `inference_mode`.
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+
+# The methods that read what a sparse tensor stores, beside the public ones.
+SPARSE_READERS = ("_nnz", "_values", "_indices")
+
+
+def thread_count_function() -> Any:
+    """`at::get_num_threads` as a C function. It raises AttributeError if torch does not export it."""
+    import torch
+
+    return ctypes.CDLL(torch._C.__file__)["_ZN2at15get_num_threadsEv"]
+
+
+# Operators
+
+# Stored graphs hold this name, whatever torch calls the function.
+SYM_SQRT_NAME = "torch._sym_sqrt"
+
+
+def operator_name(target: Any) -> str:
+    """Such as "add" for `aten.add.Tensor`, and "" for what is no operator."""
+    return getattr(target, "_opname", "")
+
+
+def overload_name(target: Any) -> str:
+    name: str = target._overloadname
+    return name
+
+
+def mutates(target: Any) -> bool:
+    """Whether it is an operator that writes to an argument."""
+    return isinstance(target, _get("OpOverload")) and bool(target._schema.is_mutable)
+
+
+def overload_of(function: Any) -> Any:
+    """The operator behind a `torch.library.custom_op`. Anything else stays as it is."""
+    return getattr(function, "_opoverload", function)
+
+
+# Modules
+
+# Where a module's `vars` keep its tensors, its children, its hooks and the result of its `compile()`.
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+COMPILED_CALL = "_compiled_call_impl"
+
+
+class OwnState:
+    """A base, listed before `torch.nn.Module`, for a module with state that is in no parameter or buffer."""
+
+    def _saved_state(self) -> dict[str, torch.Tensor]:
+        raise NotImplementedError
+
+    def _load_state(
+        self, state: dict[str, Any], prefix: str, missing_keys: list[str], unexpected: list[str], errors: list[str]
+    ) -> None:
+        """Add to the lists. `unexpected` starts with the keys under `prefix` that torch had no place for."""
+        raise NotImplementedError
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[misc]
+        destination.update({prefix + name: tensor for name, tensor in self._saved_state().items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        others: list[str] = []
+        load = super()._load_from_state_dict  # type: ignore[misc]
+        load(state_dict, prefix, local_metadata, strict, missing_keys, others, error_msgs)
+        self._load_state(state_dict, prefix, missing_keys, others, error_msgs)
+        unexpected_keys += others
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(vars(module)[FORWARD_HOOKS] or vars(module)[FORWARD_PRE_HOOKS])
+
+
+def uncompiled(model: Any) -> Any:
+    """The module inside a result of `torch.compile`. Anything else stays as it is."""
+    return model._orig_mod if isinstance(model, _get("OptimizedModule")) else model
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether it is a result of `torch.compile`, or the `forward` of one."""
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+# Tracing
+
+
+def is_recording() -> bool:
+    """Whether a tracer other than Dynamo is running, or tensors are fake."""
+    keys, mode = _get("DispatchModeKey"), _get("dispatch_mode")
+    return bool(_get("is_jit_tracing")() or mode(keys.FAKE) or mode(keys.PROXY))
+
+
+def is_compiling_not_exporting() -> bool:
+    """Whether Dynamo is tracing this call for `torch.compile`. Dynamo traces this function too."""
+    import torch
+
+    if not torch.compiler.is_dynamo_compiling():
+        return False
+    # Torch 2.11 traces `is_exporting()` as always true. Releases without the flag trace it rightly.
+    if hasattr(torch.compiler, "_is_exporting_flag"):
+        return not torch.compiler._is_exporting_flag
+    return not torch.compiler.is_exporting()
+
+
+def trace_symbolically(function: Callable[..., Any], decompositions: Any) -> Callable[..., torch.fx.GraphModule]:
+    """`make_fx` on fake tensors, for a function that may also hold real ones."""
+    tracer: Callable[..., torch.fx.GraphModule] = _get("make_fx")(
+        function, decompositions, tracing_mode="symbolic", _allow_non_fake_inputs=True
+    )
+    return tracer
+
+
+def trace_on_values(function: Callable[..., Any]) -> Callable[..., torch.fx.GraphModule]:
+    """`make_fx` on real tensors. What the function reads out of them becomes a constant."""
+    tracer: Callable[..., torch.fx.GraphModule] = _get("make_fx")(function, _error_on_data_dependent_ops=False)
+    return tracer
+
+
+def weight_places() -> set[int]:
+    """Which inputs of the graph that AOTAutograd is now compiling are parameters or buffers."""
+    return set(_get("TracingContext").get().fw_metadata.static_input_indices)
+
+
+def boxed(function: Function) -> Function:
+    """Have AOTAutograd pass a function, or the instances of a class, all inputs as one list."""
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
+
+
+@contextlib.contextmanager
+def quiet_export() -> Iterator[None]:
+    """Stop `torch.export` from logging its failures."""
+    loggers = list(map(logging.getLogger, ("torch._subclasses.fake_tensor", "torch.export._trace")))
+    with contextlib.ExitStack() as stack:
+        for logger in loggers:
+            stack.callback(functools.partial(setattr, logger, "disabled", logger.disabled))
+            logger.disabled = True
+        yield
