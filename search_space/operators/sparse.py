@@ -111,7 +111,7 @@ class SparseOperator(Operator):
         names = [name for name in own if name.endswith("structure")]
         options: list[tuple[float, dict[str, Any]]] = [(math.inf, {})]
         for fields in known():
-            if {**fields, **{name: own[name] for name in names}} == own:
+            if fields.keys() == own.keys() and {**fields, **{name: own[name] for name in names}} == own:
                 theirs = {name: Structure.parse(fields.get(name)) for name in names}
                 options.append((max(getattr(self, name).distance(theirs[name]) for name in names), theirs))
         distance, found = min(options, key=lambda option: option[0])

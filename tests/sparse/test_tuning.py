@@ -29,6 +29,13 @@ def test_a_similar_matrix_reuses_the_records_and_the_bundle(db, tmp_path, thinne
         tw.load(op_of(thinned(64, 96, density=0.01)), db)
 
 
+def test_a_sum_with_a_dense_operand_is_no_neighbour_of_one_with_a_sparse_operand(thinned):
+    a, b = thinned(8, 9).to_sparse(), thinned(8, 9)
+    ops = [tw.ops.sparse_add(a, b), tw.ops.sparse_add(a, b.to_sparse())]
+    for op, other in (ops, ops[::-1]):
+        assert op.nearest(lambda other=other: [other.to_dict()]) == op
+
+
 def test_the_summary_tells_structures_apart(thinned):
     def structure(dense):
         return tw.ops.spmv(dense.to_sparse()).structure
