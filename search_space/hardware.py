@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 import platform
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.errors import Error, InputError
+from tilewright.search_space import cpus
 
 KIB = 1024
 CACHE_LINE = 64
@@ -120,7 +120,7 @@ def _detect(wanted: str) -> Hardware:
     isa = chosen[0]
     # A narrower set is asked for to reach older CPUs, which lack its later extensions.
     extensions = tuple(sorted(isa.extensions & flags)) if isa is usable[0] else ()
-    return Hardware(_model(info), isa.name, extensions, cores=_usable_cores(), **_caches())
+    return Hardware(_model(info), isa.name, extensions, cores=cpus.usable(), **_caches())
 
 
 def _read(path: Path) -> str:
@@ -150,11 +150,3 @@ def _caches() -> dict[str, int]:
         if level in ("1", "2", "3") and size.isdigit() and _read(folder / "type") != "Instruction":
             sizes[f"l{level}"] = int(size) * KIB
     return {name: size for name, size in sizes.items() if size}
-
-
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0))
-    quota, _, period = _read(Path("/sys/fs/cgroup/cpu.max")).partition(" ")
-    if quota.isdigit() and period.isdigit():
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores

@@ -16,6 +16,7 @@ from tilewright.errors import TuningError
 from tilewright.measure.worker import Failure, Worker
 from tilewright.records import limits
 from tilewright.runtime import targets
+from tilewright.search_space import cpus
 from tilewright.search_space.hardware import Hardware, detect
 from tilewright.search_space.operators.base import whole_number
 
@@ -119,15 +120,16 @@ def workers() -> Iterator[Pool]:
 
 
 def thread_count(threads: int | None, target: str = "cpu") -> int:
-    """`threads`, or else torch's current count. If torch is not loaded here, the runner has it. A GPU counts as 1."""
+    """`threads`, or else torch's current count, but no more than this process has CPUs for. If torch is not loaded
+    here, the runner has it. A GPU counts as 1."""
     if targets.is_gpu(target):
         return 1
     if threads is not None:
         return whole_number("threads", threads, 1, limits.THREADS)
     if "torch" in sys.modules:
-        return int(sys.modules["torch"].get_num_threads())
+        return min(int(sys.modules["torch"].get_num_threads()), cpus.usable())
     with workers() as pool:
-        return int(pool.runner.call("default_threads", timeout=60))
+        return min(int(pool.runner.call("default_threads", timeout=60)), cpus.usable())
 
 
 def _environment() -> dict[str, str]:

@@ -23,6 +23,7 @@ from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 from tilewright.errors import Error, TuningError
+from tilewright.search_space import cpus
 
 _START_SECONDS = 300
 _LOG_CHARACTERS = 4000
@@ -67,6 +68,7 @@ class Worker:
             env={**os.environ, **self._environment, "PYTHONPATH": path},
             start_new_session=True,  # Ctrl-C is for the tuner to handle
         )
+        os.sched_setaffinity(self._process.pid, cpus.allowed())  # OpenMP may have pinned this thread
 
     def stop(self) -> None:
         process, self._process, self._ready = self._process, None, False

@@ -7,6 +7,8 @@ import os
 import warnings
 from pathlib import Path
 
+import torch
+
 from tilewright.errors import InputError, NotTuned
 from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
@@ -15,6 +17,7 @@ from tilewright.runtime import bundle as bundles
 from tilewright.runtime import cache, loader, targets
 from tilewright.runtime.kernel import Kernel, Variant
 from tilewright.runtime.program_kernel import kernel_for
+from tilewright.search_space import cpus
 from tilewright.search_space.operators.base import Operator, identifying
 from tilewright.serving import selection
 
@@ -54,6 +57,9 @@ def load(
         raise InputError("give db= or bundle=, not both")
     if entry.fallback:
         warnings.warn(entry.fallback, stacklevel=2)
+    if target == "cpu" and (team := torch.get_num_threads()) > (usable := cpus.usable()):
+        advice = f"call torch.set_num_threads({usable}), or its threads and the kernels' will wait for each other"
+        warnings.warn(f"torch runs {team} threads, but this process has CPUs for {usable}: {advice}", stacklevel=1)
     return _opened(op, folder, entry, target)
 
 
