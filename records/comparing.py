@@ -19,7 +19,7 @@ class Difference:
 
     Attributes:
         verdict: slower, faster, noise, broken (no candidate works any more), added, removed, or
-            incomparable (one side was timed on cold weights and the other on warm).
+            incomparable (one side was disturbed, or timed on cold weights and the other on warm).
         ratio: The new time over the old.
         relative: The same, with each time taken relative to torch's in its own run.
         margin: The change that both must exceed to count.
@@ -78,7 +78,7 @@ def _compare(key: Key, old: Record, new: Record, threshold: float) -> Difference
     alone. So a change counts only if it shows in the median, relative to torch, and in the fastest
     sample. The margin is about a 99% interval for the ratio of two medians."""
     assert old.seconds and new.seconds and old.gain and new.gain
-    if old.cold != new.cold:
+    if old.cold != new.cold or old.disturbed or new.disturbed:
         return Difference(key, old, new, "incomparable")
     ratio, relative = new.seconds / old.seconds, old.gain / new.gain
     margin = max(threshold, math.hypot(*(2.4 * (r.spread or 0) / math.sqrt(len(r.samples)) for r in (old, new))))

@@ -63,7 +63,7 @@ def prune(
 def _needed(history: Sequence[Record], standings: Sequence[Record], matching: set[str], keep: int) -> set[str]:
     """The ids that must stay, for the best to remain the best and to show why it won."""
     timed = [record for record in history if record.status == "ok"]
-    trials = sorted((r for r in timed if r.stage == "trial"), key=lambda r: (-r.knobs_version, -(r.gain or 0)))
+    trials = sorted((r for r in timed if r.stage == "trial"), key=lambda r: (-r.knobs_version, -(r.trusted_gain or 0)))
     rounds = {(record.run, record.knobs_version) for record in standings if record.stage == "final"}
     finals = [record for record in timed if record.stage == "final"]
     beaten = [record for record in finals if (record.run, record.knobs_version) not in rounds]

@@ -15,6 +15,8 @@ STAGES = ("trial", "final")
 # The one field of an operator that is no part of its key.
 DEFINITION = "definition"
 STATUSES = ("ok", "build_error", "wrong", "crash", "timeout")
+# How the log of a disturbed timing begins. In the log, the mark needs no new format, and older releases show it.
+DISTURBED = "disturbed: "
 
 canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 
@@ -94,6 +96,16 @@ class Record(Run):
     def gain(self) -> float | None:
         """How many times faster than torch the kernel was in its own run."""
         return self.baseline_seconds / self.seconds if self.seconds and self.baseline_seconds else None
+
+    @property
+    def disturbed(self) -> bool:
+        """Whether it was timed on a busy machine, so that its times may be far off. `log` has the cause."""
+        return self.status == "ok" and self.log.startswith(DISTURBED)
+
+    @property
+    def trusted_gain(self) -> float | None:
+        """The gain, unless the timing was disturbed."""
+        return None if self.disturbed else self.gain
 
     @property
     def spread(self) -> float | None:

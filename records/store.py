@@ -14,13 +14,14 @@ from typing import Any, Self
 from tilewright.errors import InputError
 from tilewright.records import connection, ranking, validation
 from tilewright.records.filters import EVERYTHING, Filter
-from tilewright.records.record import RUN_FIELDS, Key, Record, Run, canonical_json
+from tilewright.records.record import DISTURBED, RUN_FIELDS, Key, Record, Run, canonical_json
 
 _COLUMNS = "created, stage, status, knobs, seconds, samples, baseline_seconds, error, predicted, log"
 _INSERT = f"INSERT OR IGNORE INTO records (hash, workload, run, version, {_COLUMNS}) VALUES (?{', ?' * 13})"
 _SELECT = f"SELECT records.id, hash, data, {_COLUMNS} FROM records CROSS JOIN runs ON runs.id = run WHERE "
 # Good records of one workload, version and stage (?1 to ?3), within the runs whose ids start with ?4.
-_CLAIM = """workload = ?1 AND version = ?2 AND stage = ?3 AND status = 'ok'
+# They are the disturbed ones or the others (?5).
+_CLAIM = f"""workload = ?1 AND version = ?2 AND stage = ?3 AND status = 'ok' AND (instr(log, '{DISTURBED}') = 1) = ?5
     AND (?4 = '' OR instr(json_extract(data, '$.run'), ?4) = 1)
     AND NOT EXISTS (
         SELECT 1 FROM records AS bad INDEXED BY unsafe JOIN runs AS its ON its.id = bad.run
@@ -134,16 +135,22 @@ class Store:
     def standings(self, key: Key, run: str | None = None) -> list[Record]:
         """The records with a claim to be the best, strongest first. Each version of the knobs has its
         own, the newest first: the winners of final rounds or, if no run finished, the fastest trials.
-        A candidate that was ever wrong or crashed has no claim."""
-        workload, claims = self._find("workloads", vars(key)), []
-        for version in self._versions(workload):
-            # Only the winners are decoded and checked, which is what takes the time.
-            rows = self.query(_FINALISTS, workload, version, "final", run or "")
-            finals = (ranking.Finalist(id, name, (version, knobs), seconds) for id, name, knobs, seconds in rows)
-            found = [record for winner in ranking.winners(finals) for record in self._select("hash = ?", winner.id)]
-            fastest = f"{_CLAIM} ORDER BY seconds / baseline_seconds LIMIT 16"
-            claims += ranking.strongest_first(found or self._select(fastest, workload, version, "trial", run or ""))
-        return claims
+        A candidate that was ever wrong or crashed has no claim. Disturbed timings have one only in a version
+        with no others, and come after all that are not."""
+        workload = self._find("workloads", vars(key))
+        versions = [
+            self._claims(workload, version, run or "", False) or self._claims(workload, version, run or "", True)
+            for version in self._versions(workload)
+        ]
+        return sorted((record for claims in versions for record in claims), key=lambda record: record.disturbed)
+
+    def _claims(self, workload: int | None, version: int, run: str, disturbed: bool) -> list[Record]:
+        # Only the winners are decoded and checked, which is what takes the time.
+        rows = self.query(_FINALISTS, workload, version, "final", run, disturbed)
+        finals = (ranking.Finalist(id, name, (version, knobs), seconds) for id, name, knobs, seconds in rows)
+        found = [record for winner in ranking.winners(finals) for record in self._select("hash = ?", winner.id)]
+        fastest = f"{_CLAIM} ORDER BY seconds / baseline_seconds LIMIT 16"
+        return ranking.strongest_first(found or self._select(fastest, workload, version, "trial", run, disturbed))
 
     def _versions(self, workload: int | None) -> Iterator[int]:
         newest, version = "SELECT max(version) FROM records WHERE workload = ? AND version < ?", math.inf

@@ -15,7 +15,7 @@ SHORT_ID = 10
 
 
 def record_row(record: Record) -> dict[str, Any]:
-    derived = {"spread": record.spread, "gain": record.gain, "roofline": record.roofline}
+    derived = {"spread": record.spread, "gain": record.gain, "roofline": record.roofline, "disturbed": record.disturbed}
     return {"id": record.id, **record.to_dict(), **derived}
 
 
@@ -39,7 +39,7 @@ def short_record(row: Row) -> dict[str, Any]:
         "run": row["run"],
         **short_key(row),
         "stage": row["stage"],
-        "status": row["status"] + "".join(f" ({mark})" for mark in ("stale", "newer") if row.get(mark)),
+        "status": row["status"] + "".join(f" ({mark})" for mark in ("disturbed", "stale", "newer") if row.get(mark)),
         "time": text.duration(row["seconds"]),
         "spread": text.share(row["spread"]),
         "gain": text.times(row["gain"]),
@@ -83,7 +83,7 @@ def details(record: Record) -> dict[str, str | None]:
         "operator": describe(record.operator, record.size),
         "hardware": f"{hardware_key(record.hardware)}, {text.count(record.threads, 'thread')}",
         "run": f"{record.run}, {record.stage} at {record.created[:19].replace('T', ' ')} UTC",
-        "status": record.status,
+        "status": record.status + " (disturbed)" * record.disturbed,
         "knobs": f"{pairs(record.knobs)} (version {record.knobs_version})",
         "timed on": f"{record.inputs} inputs, {'cold' if record.cold else 'warm'} weights" if seconds else None,
         "time": f"{text.duration(seconds)}, {record.flops / seconds / 1e9:.1f} GFLOP/s" if seconds else None,

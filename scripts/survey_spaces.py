@@ -16,7 +16,7 @@ import numpy as np
 import surveyed
 import torch
 
-from tilewright.measure import pool
+from tilewright.measure import pool, timing
 from tilewright.measure.bench import Rejected, open_bench
 from tilewright.measure.conditions import Conditions, is_cold
 from tilewright.measure.recording import Recorder
@@ -58,6 +58,13 @@ def levelled(rounds, count):
     return np.exp(levels), np.exp(table - speeds[:, None])
 
 
+def samples_of(bench, candidates, seconds, most):
+    taken = bench.time(candidates, timing.Goal(seconds, most))
+    if taken.disturbance:
+        raise SystemExit(f"a timing was disturbed ({taken.disturbance}); the same command resumes")
+    return taken.samples
+
+
 def timed(bench, good, rng):
     """All are timed twice, in shuffled groups beside the first, and then the fastest quarter twice more."""
     rounds, members = [], list(range(1, len(good)))
@@ -68,7 +75,7 @@ def timed(bench, good, rng):
         rng.shuffle(members)
         for start in range(0, max(len(members), 1), GROUP):
             group = [0, *members[start : start + GROUP]]
-            samples = bench.time([good[i] for i in group], 0.03 * count, count)
+            samples = samples_of(bench, [good[i] for i in group], 0.03 * count, count)
             rounds += [(group, logs) for logs in np.log(samples).T]
     return levelled(rounds, len(good))
 
@@ -90,10 +97,10 @@ def survey(workers, database, name, op, threads, choose, count):
                 records.append(recorder.failed("trial", knobs, rejected))
         checked = time.monotonic()
         seconds, samples = timed(bench, good, rng)
-        baseline = seconds[0] * np.median(np.divide(*bench.time([None, good[0]], 0.2, 20)))
+        baseline = seconds[0] * np.median(np.divide(*samples_of(bench, [None, good[0]], 0.2, 20)))
         for knobs, time_taken, taken, error in zip(good, seconds, samples.T, errors, strict=True):
             kept = np.nanquantile(taken, np.linspace(0.1, 0.9, SAMPLES_KEPT))
-            records.append(recorder.timed("trial", knobs, time_taken, kept, baseline, error))
+            records.append(recorder.timed("trial", knobs, time_taken, kept, baseline, error, None))
     database.add(records)
     spent = f"{built - start:.0f}+{checked - built:.0f}+{time.monotonic() - checked:.0f} s"
     spread = f"analytic best {seconds[0] / seconds.min():.2f}×, median {np.median(seconds) / seconds.min():.2f}×"

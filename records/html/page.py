@@ -71,10 +71,11 @@ def _sections(database: Store, keys: Sequence[Key], where: Filter) -> Iterator[d
         # Only trials of the best's own knobs and conditions can be set beside it.
         alike = (best.knobs_version, best.cold) if best else None
         trials = [r for r in history if r.stage == "trial" and (r.knobs_version, r.cold) == alike]
+        trials = [r for r in trials if not r.disturbed or (best and best.disturbed)]
         details = views.details(best) if best else {}
         yield {
             **_heading(key, history, best),
-            "details": {name: details[name] for name in ("id", "time", "gain", "knobs") if name in details},
+            "details": {name: details[name] for name in ("id", "status", "time", "gain", "knobs") if name in details},
             "plots": plots.draw(trials, best) if best else None,
             "influences": analysis.influences(trials),
             "failures": analysis.failures(history),

@@ -58,3 +58,20 @@ def test_changing_a_returned_record_changes_no_other(database, record):
     database.add([record()])
     next(database.records()).operator.clear()
     assert next(database.records()).operator["family"] == "linear"
+
+
+def test_disturbed_records_stand_only_where_there_are_no_others(db, record):
+    busy = {"log": "disturbed: a test", "seconds": 1e-6}
+    with Store(db, write=True) as store:
+
+        def best_after(**fields):
+            store.add([added := record(**fields)])
+            return store.standings(added.key)[0] == added
+
+        assert best_after(**busy)
+        assert best_after(stage="final", **busy)
+        assert best_after(run="quiet", knobs={"rows": 2})
+        assert best_after(run="quiet", stage="final", knobs={"rows": 2})
+        assert not best_after(run="quiet", stage="final", **busy)
+        assert not best_after(run="later", stage="final", knobs={"rows": 2}, **busy)
+        assert not best_after(run="upgraded", stage="final", knobs_version=2, **busy)

@@ -31,7 +31,7 @@ def run(target: str) -> None:
     _show("c compiler", shlex.join(toolchain.compiler()))
     with pool.workers() as workers:
         workers.start(builders=1)
-        _show("torch threads", pool.thread_count(None))
+        _show("default threads", pool.thread_count(None))
         hardware, threads = workers.hardware(target), pool.thread_count(None, target)
         if hardware.gpu:
             _show("gpu", f"{hardware.model}, {hardware.isa}, {hardware.cores} multiprocessors")
@@ -45,6 +45,8 @@ def run(target: str) -> None:
                 raise TuningError(f"the test kernel failed with {rejected.status}: {rejected.log}") from None
             if limits := bench.limits():
                 _show("measured limits", f"{limits[0] / 1e9:.0f} GFLOP/s in float32, {limits[1] / 1e9:.0f} GB/s read")
+            elif not hardware.gpu:
+                _show("measured limits", "none, since the machine is too busy to time anything")
 
 
 def _show(name: str, value: object) -> None:

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -110,6 +111,7 @@ def doctor(where: Where = "cpu") -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that lacks a name's letters
+    warnings.formatwarning = lambda message, *_, **__: f"tilewright: warning: {text.printable_lines(message)}\n"
     try:
         app()
     except Error as error:

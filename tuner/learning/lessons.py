@@ -44,7 +44,12 @@ def lessons_of(space: Space, records: Iterable[Record]) -> list[Lesson]:
     """One for each run among the records of one workload. Times of different runs are never compared."""
     runs: dict[tuple[str, bool], list[Record]] = {}
     for record in records:
-        if record.stage == "trial" and record.knobs_version == space.version and record.knobs in space:
+        if (
+            record.stage == "trial"
+            and not record.disturbed
+            and record.knobs_version == space.version
+            and record.knobs in space
+        ):
             runs.setdefault((record.run, record.cold), []).append(record)
             space.note(record.knobs, record.log)
     found = []

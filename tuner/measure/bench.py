@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import json
-import math
 import os
 import threading
+import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -17,8 +17,9 @@ from typing import Any
 
 from tilewright.errors import InputError, TuningError
 from tilewright.measure import binaries
-from tilewright.measure.conditions import Conditions
+from tilewright.measure.conditions import PATIENCE, Conditions
 from tilewright.measure.pool import Pool
+from tilewright.measure.timing import Goal, Timing
 from tilewright.measure.worker import Failure, OutOfTime, Worker
 from tilewright.ops import registry
 from tilewright.runtime import cache, toolchain
@@ -28,6 +29,7 @@ from tilewright.search_space.space import Knobs, Space, Workload, identity
 
 BUILD_SECONDS = 120
 _PREPARE_SECONDS = 3600
+_WAITING_SHARE = 0.1
 # A check holds each operand several times over: as given, packed, fenced, and in float64.
 _COPIES = 12
 _LOG_CHARACTERS = 8000
@@ -169,23 +171,29 @@ class Bench:
             return None
         return cache.digest(Path(artifact["library"]).read_bytes(), json.dumps(artifact["layout"]))
 
-    def time(
-        self, contestants: Sequence[Knobs | None], seconds: float, most: int, hopeless: float = math.inf
-    ) -> list[list[float]]:
-        """Interleaved samples of checked candidates. None stands for torch. See `timing.interleave`."""
+    def time(self, contestants: Sequence[Knobs | None], goal: Goal) -> Timing:
+        """Interleaved samples of checked candidates. None stands for torch."""
         artifacts = [None if knobs is None else self._artifact(knobs) for knobs in contestants]
-        timeout = seconds + self._timeout * len(contestants)
-        limits = {"seconds": seconds, "most": most, "hopeless": hopeless}
-        samples: list[list[float]] = self._ask("time", timeout, artifacts=artifacts, **limits)
-        return samples
+        patience = self._patience()
+        timeout = goal.seconds + patience + self._timeout * len(contestants)
+        return Timing(
+            **self._ask("time", timeout, artifacts=artifacts, goal=dataclasses.asdict(goal), patience=patience)
+        )
 
-    def limits(self) -> tuple[float, float] | None:
-        """A CPU's operations/s in the operator's arithmetic, and its bytes/s, at this thread count."""
+    def limits(self) -> Sequence[float] | None:
+        """A CPU's operations/s in the operator's arithmetic, and its bytes/s, at this thread count. None for a GPU, and
+        on a busy machine."""
         if self.space.workload.hardware.gpu:
             return None
         machine = {name: self._workload[name] for name in ("hardware", "threads")}
-        peak, bandwidth = self._support("limits", arithmetic=self.space.workload.op.arithmetic, **machine)
-        return peak, bandwidth
+        found: Sequence[float] | None = self._support(
+            "limits", arithmetic=self.space.workload.op.arithmetic, patience=self._patience(), **machine
+        )
+        return found
+
+    def _patience(self) -> float:
+        """Waiting for a quiet machine must not use up a time limit."""
+        return min(PATIENCE, _WAITING_SHARE * (self.deadline - time.monotonic()))
 
     def keep(self, knobs: Knobs) -> Path:
         """Put a checked candidate into the cache."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
-from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.operators.base import Operator, one_of
 
 DISTRIBUTIONS = ("normal", "uniform", "integers", "zeros", "ones")
 WEIGHTS = ("auto", "cold", "warm")
+# The seconds for which a disturbance is waited out.
+PATIENCE = 10.0
 
 # Below this, a weight takes less time to fetch than the call takes to make.
 SMALLEST_COLD_BYTES = 64 << 10
@@ -19,6 +22,11 @@ class Conditions:
     cold: bool = False
     seed: int = 0
     file: str | None = None
+
+
+def busy_policy() -> str:
+    """What to do with a timing that was disturbed."""
+    return one_of("TILEWRIGHT_BUSY", os.environ.get("TILEWRIGHT_BUSY") or "wait", ("wait", "mark", "ignore"))
 
 
 def constant_bytes(op: Operator) -> int:

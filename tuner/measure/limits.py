@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,10 +68,12 @@ def probes(hardware: Hardware, arithmetic: str) -> tuple[Probe, list[Probe]]:
     return multiply, [Probe(functools.partial(read, *pattern), size) for pattern in _READS]
 
 
-def measure(hardware: Hardware, arithmetic: str, seconds: float = 0.15) -> tuple[float, float]:
-    """Operations/s and bytes/s at torch's thread count, in the machine's quietest moment."""
+def measure(
+    hardware: Hardware, arithmetic: str, time: Callable[[Sequence[timing.Call], timing.Goal], timing.Timing]
+) -> tuple[float, float] | None:
+    """Operations/s and bytes/s at torch's thread count, in the machine's quietest moment. None if it had none."""
     multiply, reads = probes(hardware, arithmetic)
     every = [multiply, *reads]
-    samples = timing.interleave([probe.call for probe in every], seconds, most=200)
-    peak, *bandwidths = (probe.amount / min(taken) for probe, taken in zip(every, samples, strict=True))
-    return peak, max(bandwidths)
+    timed = time([probe.call for probe in every], timing.Goal(0.15, most=200))
+    peak, *bandwidths = (probe.amount / min(taken) for probe, taken in zip(every, timed.samples, strict=True))
+    return None if timed.disturbance else (peak, max(bandwidths))

@@ -10,7 +10,7 @@ from typing import Any
 from tilewright.measure import binaries
 from tilewright.measure.bench import Bench, Rejected
 from tilewright.records import Record
-from tilewright.records.record import Run, now
+from tilewright.records.record import DISTURBED, Run, now
 from tilewright.search_space.space import Knobs
 
 
@@ -21,7 +21,14 @@ class Recorder:
     name: str | None
 
     def timed(
-        self, stage: str, knobs: Knobs, seconds: float, samples: Sequence[float], baseline: float, error: float
+        self,
+        stage: str,
+        knobs: Knobs,
+        seconds: float,
+        samples: Sequence[float],
+        baseline: float,
+        error: float,
+        disturbance: str | None,
     ) -> Record:
         return self._record(
             stage=stage,
@@ -31,7 +38,7 @@ class Recorder:
             samples=tuple(map(rounded, samples)),
             baseline_seconds=rounded(baseline),
             error=rounded(error),
-            log=self.bench.report(knobs),
+            log=DISTURBED + disturbance if disturbance else self.bench.report(knobs),
         )
 
     def failed(self, stage: str, knobs: Knobs, rejected: Rejected) -> Record:

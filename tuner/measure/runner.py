@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import itertools
@@ -15,8 +16,8 @@ from typing import Any
 
 import torch
 
-from tilewright.measure import check, inputs, limits, timing
-from tilewright.measure.conditions import Conditions, constant_bytes
+from tilewright.measure import check, disturbance, inputs, limits, timing
+from tilewright.measure.conditions import Conditions, busy_policy, constant_bytes
 from tilewright.measure.sparse_problem import SparseProblem
 from tilewright.ops import memory, registry
 from tilewright.ops.family import Constants, Tensors
@@ -36,7 +37,7 @@ class Runner:
     def __init__(self) -> None:
         self._default_threads = torch.get_num_threads()
         self._problem: _Problem | SparseProblem | None = None
-        self._limits = functools.cache(lambda hardware, arithmetic, _: limits.measure(hardware, arithmetic))
+        self._limits: dict[Any, tuple[float, float] | None] = {}
         self._clock: timing.Clock | None = None
         self._gpu_libraries = 0
 
@@ -46,9 +47,13 @@ class Runner:
     def hardware(self, target: str) -> dict[str, Any]:
         return targets.here(target).to_dict()
 
-    def limits(self, hardware: Mapping[str, Any], arithmetic: str, threads: int) -> tuple[float, float]:
+    def limits(
+        self, hardware: Mapping[str, Any], arithmetic: str, threads: int, patience: float
+    ) -> tuple[float, float] | None:
         torch.set_num_threads(threads)
-        return self._limits(Hardware.from_dict(hardware), arithmetic, threads)
+        if not self._limits.get(key := (Hardware.from_dict(hardware), arithmetic, threads)):
+            self._limits[key] = limits.measure(key[0], arithmetic, functools.partial(self._time, patience=patience))
+        return self._limits[key]
 
     def prepare(self, workload: Mapping[str, Any], conditions: Mapping[str, Any]) -> None:
         self.release()
@@ -73,13 +78,23 @@ class Runner:
         except check.WrongResult as wrong:
             return {"wrong": str(wrong)}
 
-    def time(
-        self, artifacts: Sequence[Artifact | None], seconds: float, most: int, hopeless: float
-    ) -> list[list[float]]:
-        """Interleaved samples of each artifact. None stands for torch."""
+    def time(self, artifacts: Sequence[Artifact | None], goal: Mapping[str, Any], patience: float) -> dict[str, Any]:
+        """A `Timing` of the artifacts side by side. None stands for torch."""
         assert self._problem
         with self._leaving_on_a_fault():
-            return timing.interleave(list(map(self._problem.call, artifacts)), seconds, most, hopeless, self._clock)
+            return dataclasses.asdict(
+                self._time(list(map(self._problem.call, artifacts)), timing.Goal(**goal), patience)
+            )
+
+    def _time(self, calls: Sequence[timing.Call], goal: timing.Goal, patience: float) -> timing.Timing:
+        """A GPU's clock does not count what the CPUs do."""
+        if self._clock or busy_policy() == "ignore":
+            return timing.Timing(timing.interleave(calls, goal.seconds, goal.most, goal.hopeless, self._clock))
+        return self._watch.time(timing.rounds(calls), goal, patience)
+
+    @functools.cached_property
+    def _watch(self) -> disturbance.Watch:
+        return disturbance.Watch()
 
     @contextlib.contextmanager
     def _leaving_on_a_fault(self) -> Iterator[None]:

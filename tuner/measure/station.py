@@ -24,7 +24,7 @@ from tilewright.records.ranking import winners
 from tilewright.records.record import now
 from tilewright.search_space.space import Knobs, Space, identity
 
-_TRIAL_SECONDS, _TRIAL_ROUNDS = 0.12, 20
+_TRIAL = timing.Goal(0.12, most=20)
 _FINAL_SECONDS, _FINAL_ROUNDS, _FINALISTS = 2.5, 100, 6
 # The timing of a candidate that takes this many times as long as the best so far is cut short.
 _HOPELESS = 1.25
@@ -43,8 +43,8 @@ class Order:
 
 @dataclass(frozen=True)
 class Anchor:
-    """The first good candidate is timed beside torch once, and beside every later one. That carries torch's time
-    to each trial's moment, however the machine's speed drifts."""
+    """The first good, undisturbed candidate is timed beside torch once, and beside every later one. That carries
+    torch's time to each trial's moment, however the machine's speed drifts."""
 
     knobs: Knobs
     gain: float
@@ -55,7 +55,8 @@ class Task:
     """Attributes:
     stage: "trial" times each candidate beside the anchor, and "final" all of them side by side.
     seconds: After these, no trial is begun if there is a kernel to show. A final round takes half of them at most.
-    best: The highest gain so far.
+    best: The highest undisturbed gain so far.
+    working: Whether there is a kernel to show.
     binaries: The digests of the binaries that were timed already.
     sources: What a user's own schedule made of each candidate, for a machine that does not have it.
     built: Candidates that are built already.
@@ -69,6 +70,7 @@ class Task:
     binaries: frozenset[str] = frozenset()
     sources: Mapping[Any, str | Rejected] | None = None
     built: Mapping[Any, Built | Rejected] | None = None
+    working: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,12 @@ class Outcome:
 
 
 def finalists_of(trials: Sequence[Record]) -> list[Knobs]:
-    """The fastest. Those that share their samples have one binary."""
-    good = {record.samples: record for record in reversed(trials) if record.gain}.values()
-    return [record.knobs for record in sorted(good, key=lambda r: r.gain or 0, reverse=True)[:_FINALISTS]]
+    """The fastest, and then the disturbed ones in the order in which the cost model picked them. Those that share
+    their samples have one binary."""
+    good: dict[tuple[float, ...], Record] = {}
+    for record in (record for record in trials if record.gain):
+        good.setdefault(record.samples, record)
+    return [record.knobs for record in sorted(good.values(), key=lambda r: -(r.trusted_gain or 0))[:_FINALISTS]]
 
 
 class Station:
@@ -125,16 +130,18 @@ class Station:
     def _trials(self, task: Task, stop_at: float) -> Iterator[list[Outcome]]:
         self._bench.build([*task.candidates, *([task.anchor.knobs] if task.anchor else [])])
         anchor, best, binaries = self._usable(task.anchor), task.best, set(task.binaries)
+        working = task.working
         for knobs in task.candidates:
-            if best and time.monotonic() >= stop_at:
+            if working and time.monotonic() >= stop_at:
                 return
             if (binary := self._bench.digest(knobs)) in binaries:
                 yield [Outcome(knobs, None, binary)]
                 continue
             record = self._trial(knobs, anchor, best)
             binaries.update([binary] if binary else [])
-            if record.gain:
-                anchor, best = anchor or Anchor(knobs, record.gain), max(best, record.gain)
+            working = working or record.status == "ok"
+            if gain := record.trusted_gain:
+                anchor, best = anchor or Anchor(knobs, gain), max(best, gain)
                 self._anchors.add(identity(anchor.knobs))
             yield [Outcome(knobs, record, binary)]
 
@@ -153,11 +160,12 @@ class Station:
         try:
             error = self._bench.check(knobs)
             beside = anchor.knobs if anchor else None
-            samples, others = self._bench.time([knobs, beside], _TRIAL_SECONDS, _TRIAL_ROUNDS, hopeless)
+            timed = self._bench.time([knobs, beside], dataclasses.replace(_TRIAL, hopeless=hopeless))
         except Rejected as rejected:
             return self._recorder.failed("trial", knobs, rejected)
+        samples, others = timed.samples
         seconds, gain = statistics.median(samples), timing.ratio(others, samples) * (anchor.gain if anchor else 1)
-        return self._recorder.timed("trial", knobs, seconds, samples, seconds * gain, error)
+        return self._recorder.timed("trial", knobs, seconds, samples, seconds * gain, error, timed.disturbance)
 
     def _final(self, candidates: Sequence[Knobs], stop_at: float) -> Iterator[list[Outcome]]:
         """Time them and torch side by side, and keep the winner's binary."""
@@ -172,20 +180,23 @@ class Station:
         while finalists:
             seconds = min(_FINAL_SECONDS, 0.5 * (stop_at - time.monotonic()))
             try:
-                baseline, *samples = bench.time([None, *finalists], seconds, _FINAL_ROUNDS)
+                timed = bench.time([None, *finalists], timing.Goal(seconds, _FINAL_ROUNDS))
             except Rejected:
                 culprits = list(self._culprits(finalists))
                 yield culprits
                 survivors = [knobs for knobs in finalists if all(knobs != each.knobs for each in culprits)]
                 finalists = survivors[: len(finalists) - 1]  # never all of them again
                 continue
+            baseline, *samples = timed.samples
             # Each round's ratios are sound even when the rounds differ, so times are scaled by them.
             typical = [statistics.median(column) for column in zip(*samples, strict=True)]
             baseline_seconds, *times = (
                 timing.ratio(taken, typical) * statistics.median(typical) for taken in (baseline, *samples)
             )
             records = [
-                self._recorder.timed("final", knobs, seconds, taken, baseline_seconds, errors[identity(knobs)])
+                self._recorder.timed(
+                    "final", knobs, seconds, taken, baseline_seconds, errors[identity(knobs)], timed.disturbance
+                )
                 for knobs, seconds, taken in zip(finalists, times, samples, strict=True)
             ]
             for record in records:  # a tie is settled by ids, which are not final yet
@@ -198,6 +209,6 @@ class Station:
         """After a joint timing failed: those that fail alone too."""
         for knobs in finalists:
             try:
-                self._bench.time([knobs], _TRIAL_SECONDS, _TRIAL_ROUNDS)
+                self._bench.time([knobs], _TRIAL)
             except Rejected as rejected:
                 yield Outcome(knobs, self._recorder.failed("final", knobs, rejected))

@@ -8,6 +8,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from tilewright.search_space.hardware import Hardware
 
@@ -15,8 +16,30 @@ Call = Callable[[], object]
 Clock = Callable[[Call], float]  # the seconds of one call, on a GPU
 
 _SAMPLE_SECONDS = 1.5e-3
-_MIN_ROUNDS = 3
+FEWEST_ROUNDS = 3
 _MAX_POOL_BYTES = 768 << 20
+
+
+@dataclass(frozen=True)
+class Goal:
+    """When a timing has enough rounds: after about `seconds` or `most` of them, or once the first call has taken over
+    `hopeless` times as long as the last in every round."""
+
+    seconds: float
+    most: int
+    hopeless: float = math.inf
+
+    def met(self, taken: Sequence[Sequence[float]], seconds: float) -> bool:
+        enough = seconds > self.seconds or all(each[0] > self.hopeless * each[-1] for each in taken)
+        return len(taken) >= self.most or (len(taken) >= FEWEST_ROUNDS and enough)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Each call's samples, and the cause if they cannot be trusted."""
+
+    samples: list[list[float]]
+    disturbance: str | None = None
 
 
 def rounds(calls: Sequence[Call], sample_seconds: float = _SAMPLE_SECONDS, settle: float = 0) -> Iterator[list[float]]:
@@ -32,6 +55,8 @@ def rounds(calls: Sequence[Call], sample_seconds: float = _SAMPLE_SECONDS, settl
             if repeats[i] > 1:
                 calls[i]()  # the last contestant has filled the caches with its own data
             samples[i] = _sample(calls[i], repeats[i])
+            if samples[i] * repeats[i] < sample_seconds / 2:  # the machine was busy when they were counted
+                repeats[i] = round(sample_seconds / samples[i])
         yield samples
 
 
@@ -50,14 +75,16 @@ def _order(count: int, number: int) -> list[int]:
 def interleave(
     calls: Sequence[Call], seconds: float, most: int, hopeless: float = math.inf, clock: Clock | None = None
 ) -> list[list[float]]:
-    """Each call's samples from about `seconds` of rounds. It ends early if the first call has taken over `hopeless`
-    times as long as the last in every round."""
-    end, taken = time.monotonic() + seconds, []
+    """Each call's samples from as many rounds as meet this `Goal`, whatever else the machine does."""
+    start, goal, taken = time.monotonic(), Goal(seconds, most, hopeless), []
     for samples in clocked_rounds([functools.partial(clock, call) for call in calls]) if clock else rounds(calls):
         taken.append(samples)
-        enough = time.monotonic() > end or all(each[0] > hopeless * each[-1] for each in taken)
-        if len(taken) >= most or (len(taken) >= _MIN_ROUNDS and enough):
+        if goal.met(taken, time.monotonic() - start):
             break
+    return by_call(taken)
+
+
+def by_call(taken: Sequence[Sequence[float]]) -> list[list[float]]:
     return [list(column) for column in zip(*taken, strict=True)]
 
 

@@ -85,6 +85,7 @@ def measure(folder: Path, exported: Path, limit: float | None, progress: bool) -
                 export_records(folder / DATABASE, exported)
         _restore_winners(jobs, folder, workers, database)
         results = _results(jobs, database)
+    display.warn_if_disturbed(record for job in jobs for record in job.written)
     if progress:
         display.print_summary(results, stderr=True)
     return results
@@ -134,7 +135,7 @@ class _Job:
     def resume(self, database: Store) -> bool:
         """Plan this run. It has work unless all candidates were tried, and a final round came after them."""
         like = self.order.space.version, self.order.conditions.cold
-        history = [r for r in database.history(self.key) if (r.knobs_version, r.cold) == like]
+        history = [r for r in database.history(self.key) if (r.knobs_version, r.cold) == like and not r.disturbed]
         tried = {identity(r.knobs) for r in history if r.status != "build_error" or r.log.startswith("ptxas:")}
         untried = [each.knobs for name, each in self.candidates.items() if name not in tried]
         self.earlier = [r for r in history if r.gain and r.stage == "trial" and identity(r.knobs) in self.candidates]

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import rich.progress
 from rich.console import Console
 
 from tilewright.records import Record, text
-from tilewright.records.record import Key, describe
+from tilewright.records.record import DISTURBED, Key, describe
 from tilewright.search.options import Result
 
 _UNSHOWN = ("digest", "layouts")
@@ -52,9 +54,23 @@ class Progress:
 
     def advance(self, record: Record) -> None:
         if record.stage == "trial" and record.key == self._key:
-            self._gain = max(self._gain, record.gain or 0)
-            note = f"{self._gain:.2f}× torch" if self._gain else record.status
+            self._gain = max(self._gain, record.trusted_gain or 0)
+            note = f"{self._gain:.2f}× torch" if self._gain else "disturbed" if record.disturbed else record.status
             self._bar.update(self._task, advance=1, note=note, refresh=True)
+
+
+def warn_if_disturbed(records: Iterable[Record]) -> None:
+    timed = [record for record in records if record.status == "ok"]
+    if disturbed := [record for record in timed if record.disturbed]:
+        cause = disturbed[-1].log.removeprefix(DISTURBED).partition("\n")[0]
+        remedy = "on a quiet machine, with no more threads than free CPUs"
+        if os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive":
+            remedy += " and without OMP_WAIT_POLICY=passive"
+        warnings.warn(
+            f"{len(disturbed)} of {len(timed)} timings were disturbed (of the last, {cause}), and may be far off. "
+            f"They are marked, and never displace an undisturbed record. To repeat them, tune again {remedy}.",
+            stacklevel=2,
+        )
 
 
 def print_summary(results: Sequence[Result], *, stderr: bool) -> None:
@@ -74,6 +90,7 @@ def print_summary(results: Sequence[Result], *, stderr: bool) -> None:
                     "GFLOP/s": f"{best.flops / (best.seconds or 1) / 1e9:.1f}",
                     "torch": text.duration(best.baseline_seconds),
                     "gain": text.times(best.gain),
+                    "timing": "disturbed" if best.disturbed else None,
                 }
             )
     text.print_table(rows, stderr=stderr)

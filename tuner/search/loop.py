@@ -33,10 +33,10 @@ _MOST_LOSSES = 3
 def trials_of(history: Sequence[Record]) -> list[Record]:
     """The trials that count towards the budget, one for each candidate. A failed build says more about
     the toolchain of its day than about the candidate, and so do time-outs where nothing else came of
-    the run. Those are tried again. What ptxas ruled out is not."""
+    the run. Those are tried again, as are disturbed timings. What ptxas ruled out is not."""
     again = ("build_error",) if any(record.status == "ok" for record in history) else ("build_error", "timeout")
     counted = (r for r in history if r.stage == "trial" and (r.status not in again or r.log.startswith("ptxas:")))
-    return list({record.candidate: record for record in counted}.values())
+    return list({record.candidate: record for record in counted if not record.disturbed}.values())
 
 
 def strategy_for(space: Space, cold: bool, seed: int, neighbourhood: Neighbourhood) -> Strategy:
@@ -131,21 +131,23 @@ class Search:
 
     def _batch(self, builders: int, sharing: int) -> Task | None:
         # An earlier run's anchor is taken over, so that old and new trials are on one scale.
-        anchor = next((Anchor(record.knobs, record.gain) for record in self.trials if record.gain), None)
+        anchor = next((Anchor(record.knobs, gain) for record in self.trials if (gain := record.trusted_gain)), None)
+        working = any(record.gain for record in self.trials)
         left = self._budget.trials - len(self.trials) - sum(len(task.candidates) for task, _ in self._out.values())
         seconds = self._stop_at - time.monotonic()
         if self._budget.thrifty and stopping.reason(self.space, self.trials):
             self._explored = True
-        if self._explored or left <= 0 or (seconds <= 0 if anchor else self._out):
+        if self._explored or left <= 0 or (seconds <= 0 if working else self._out):
             return None
         # Other machines wait for the anchor, so it is found alone.
-        most = max(_BATCH, builders) if anchor or sharing == 1 else 1
+        most = max(_BATCH, builders) if working or sharing == 1 else 1
         proposals = self._strategy.propose(int(min(most, -(-left // sharing), max(seconds / self._pace, 1))))
         self._explored = not proposals
         self._predicted |= {identity(proposal.knobs): proposal.cost for proposal in proposals}
-        best = max((record.gain or 0 for record in self.trials), default=0)
+        best = max((record.trusted_gain or 0 for record in self.trials), default=0)
         candidates = [proposal.knobs for proposal in proposals]
-        return Task("trial", candidates, seconds, anchor, best, frozenset(self._binaries)) if candidates else None
+        task = Task("trial", candidates, seconds, anchor, best, frozenset(self._binaries), working=working)
+        return task if candidates else None
 
     def _final(self) -> Task | None:
         if self._out or self._concluded:
@@ -160,9 +162,9 @@ class Search:
         return outcome.resolved(self._binaries, predicted=rounded(cost * baseline) if cost and baseline else None)
 
     def _settled(self) -> bool:
-        """Whether the best is known: a final round under these conditions came after the last good trial."""
+        """Whether the best is known: a quiet final round under these conditions came after the last good trial."""
         history = self._database.history(self.key)
-        last = [(r.stage, r.cold) for r in history if r.status == "ok" and r.knobs_version == self.space.version][-1:]
+        last = [(r.stage, r.cold) for r in history if r.trusted_gain and r.knobs_version == self.space.version][-1:]
         return last == [("final", self.order.conditions.cold)] and not any(record.gain for record in self.written)
 
     def _comparable(self) -> list[Record]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tilewright.errors import InputError
 from tilewright.measure import pool
-from tilewright.measure.conditions import DISTRIBUTIONS, WEIGHTS, Conditions, is_cold
+from tilewright.measure.conditions import DISTRIBUTIONS, WEIGHTS, Conditions, busy_policy, is_cold
 from tilewright.measure.ray_fleet import checked_address
 from tilewright.records import Record
 from tilewright.runtime import targets
@@ -42,6 +42,7 @@ class Options:
 
     def __post_init__(self) -> None:
         targets.checked(self.target)
+        busy_policy()
         whole_number("seed", self.seed)
         one_of("weights", self.weights, WEIGHTS)
         if self.ray is not None:

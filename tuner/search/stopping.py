@@ -15,6 +15,9 @@ _ROOFLINE, _FEWEST = 0.95, 8
 
 def reason(space: Space, trials: Sequence[Record]) -> str | None:
     """Why to stop, or None to go on. It depends on the trials alone, so a second run agrees with the first."""
+    if len(trials) >= _PATIENCE and all(record.disturbed for record in trials[-_PATIENCE:]):
+        return "the machine is busy"
+    trials = [record for record in trials if not record.disturbed]
     best = max(trials, key=_gain, default=None)
     if best is None or not best.gain or len(trials) < _FEWEST:
         return None

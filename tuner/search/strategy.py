@@ -57,7 +57,8 @@ class Strategy:
 
     def review(self, records: Sequence[Record]) -> None:
         self.pool.note((record.knobs, record.log) for record in records)
-        self.observe([(record.knobs, cost_of(record)) for record in records])
+        self.observe([(record.knobs, cost_of(record)) for record in records if not record.disturbed])
+        self.exclude([record.knobs for record in records if record.disturbed])
 
     def exclude(self, candidates: Sequence[Knobs]) -> None:
         """Never propose these."""

@@ -108,7 +108,8 @@ def open_session(db: str | os.PathLike[str], options: Options, deadline: float) 
     where = options.threads, options.target
     opened = ray_fleet.connect(options.ray, *where, deadline) if options.ray else fleet.local(*where)
     with opened as machines, Store(db, write=True) as database, display.Progress(options.progress) as progress:
-        yield Session(machines, database, options, progress, deadline)
+        yield (session := Session(machines, database, options, progress, deadline))
+    display.warn_if_disturbed(record for records in session.written.values() for record in records)
 
 
 def _save_inputs(op: Operator, inputs: str | Mapping[str, Any], path: Path) -> str | None:

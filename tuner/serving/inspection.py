@@ -11,12 +11,13 @@ from tilewright.errors import InputError, TuningError
 from tilewright.measure import pool
 from tilewright.measure.bench import BUILD_SECONDS, Rejected, open_bench
 from tilewright.measure.conditions import DISTRIBUTIONS, Conditions
+from tilewright.measure.timing import Goal
 from tilewright.measure.worker import Failure
 from tilewright.ops import registry
 from tilewright.records import Filter, Record, text
 from tilewright.records.filters import EVERYTHING
 from tilewright.records.maintenance import damage
-from tilewright.records.record import RUN_FIELDS
+from tilewright.records.record import DISTURBED, RUN_FIELDS
 from tilewright.records.store import Store
 from tilewright.runtime import targets
 from tilewright.search_space.operators.base import one_of
@@ -99,10 +100,11 @@ def reproduce(record: Record) -> str:
         workers.start(builders=1)
         try:
             error = bench.check(choice.knobs)
-            (samples,) = bench.time([choice.knobs], seconds=1, most=50)
+            timed = bench.time([choice.knobs], Goal(seconds=1, most=50))
         except Rejected as rejected:
             raise TuningError(f"{rejected.status}: {rejected.log}") from None
-    return f"ok: {text.duration(statistics.median(samples))}, error {error:.2g} at most"
+    caveat = f" ({DISTURBED}{timed.disturbance})" if timed.disturbance else ""
+    return f"ok: {text.duration(statistics.median(timed.samples[0]))}{caveat}, error {error:.2g} at most"
 
 
 def _buildable(record: Record) -> Choice:
