@@ -54,12 +54,36 @@ def test_gptq_words_and_the_ambiguities_of_version_1():
         for stored, version in ((0x77777777, 1), (0x88888888, 2)):
             weight = Weight.from_gptq(qweight, signed(stored), scales, version=version)
             assert torch.equal(weight.dequantize(), codes - 8)
-    with pytest.warns(UserWarning, match="all ones"):
-        weight = Weight.from_gptq(qweight, signed(0x777774F2), scales)
-    assert weight.zeros.flatten().tolist() == [3, 0, 5, 8, 8, 8, 8, 8]
+        for stored, zeros in ((0x777773F2, [3, 0, 5, 8, 8, 8, 8, 8]), (0xF7777777, [8, 8, 8, 8, 8, 8, 8, 0])):
+            assert Weight.from_gptq(qweight, signed(stored), scales).zeros.flatten().tolist() == zeros
+    with pytest.warns(UserWarning, match="1 of 1 words that end in all ones. If AutoGPTQ"):
+        assert Weight.from_gptq(qweight, signed(0xFFFFFFF2), scales).zeros.flatten().tolist()[:2] == [3, 0]
     for stored, version in ((0x88888888, 1), (0x77777777, 2)):
         with pytest.warns(UserWarning, match=f"symmetric version {3 - version}"):
             Weight.from_gptq(qweight, signed(stored), scales, version=version)
+
+
+@pytest.mark.filterwarnings("ignore:qzeros have")
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint32])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_version_1_zero_points_as_gptqmodel_writes_them(bits, dtype):
+    tensors, _ = gptq(bits)
+    zeros = torch.tensor([0, 0, 1, 2, 2**bits - 1])[torch.randint(5, (3, 32), generator=torch.manual_seed(0))]
+    stored = words((zeros - 1) % 8, 3) if bits == 3 else words(zeros, bits) - words(torch.ones_like(zeros), bits)
+    assert Weight.from_gptq(**{**tensors, "qzeros": stored.view(dtype)}, bits=bits).zeros.T.tolist() == zeros.tolist()
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_a_warning_comes_exactly_where_autogptq_has_lost_zero_points(bits):
+    tensors, _ = gptq(bits)
+    for place in range(32):
+        zeros = torch.full((3, 32), 3)
+        zeros[0, place] = 0
+        stored, (word, bit) = words((zeros - 1) % 2**bits, bits), divmod(place * bits, 32)
+        stored[0, word] |= -1 << bit
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            weight = Weight.from_gptq(**{**tensors, "qzeros": stored}, bits=bits)
+        assert len(caught) == (weight.zeros.T.tolist() != zeros.tolist()), place
 
 
 def test_a_group_size_is_inferred_only_where_the_shapes_leave_no_doubt():

@@ -40,23 +40,40 @@ def read_gptq(
         size, order = _groups_of(g_idx, groups, group_size)
     qzeros = expect("qzeros", qzeros, _WORDS, (groups, ceil_div(n * bits, 32)))
 
-    stored, all_ones = unpack_bits(bytes_of(qzeros), bits, n), 2**bits - 1
     # A symmetric weight has every zero point in the middle, which shows the version that wrote it.
-    if (stored == 2 ** (bits - 1) - (version == 2)).all():
+    if (unpack_bits(bytes_of(qzeros), bits, n) == 2 ** (bits - 1) - (version == 2)).all():
         message = f"qzeros look like those of a symmetric version {3 - version} checkpoint, but version={version}"
         warnings.warn(message, stacklevel=_CALLER)
-    elif version == 1 and (stored == all_ones).any():
+    elif version == 1 and (lossy := _lossy_words(qzeros, bits)):
         message = (
-            "qzeros have a field of all ones, read as zero point 0; older GPTQ writers then damaged its neighbours"
+            f"qzeros have {lossy} of {qzeros.numel()} words that end in all ones. If AutoGPTQ wrote them, a zero point "
+            "of 0 has overwritten the higher fields, and those groups of weights are wrong"
         )
         warnings.warn(message, stacklevel=_CALLER)
-    zeros = (stored + (version == 1)) & all_ones
+    zeros = _version_1_zeros(qzeros, bits, n) if version == 1 else unpack_bits(bytes_of(qzeros), bits, n)
 
     codes = bytes_of(qweight.T)[:, : ceil_div(k * bits, 8)]
     if order is not None:
         codes = pack_bits(unpack_bits(codes, bits, k)[:, order], bits)
     form = WeightFormat(f"uint{bits}", size, zeros="quantized", scale_dtype=scales.dtype, act_order=order is not None)
     return _arguments(form, (n, k), codes=codes, scales=scales.T, zeros=zeros.T, order=order)
+
+
+def _version_1_zeros(qzeros: torch.Tensor, bits: int, n: int) -> torch.Tensor:
+    """Each is stored minus one. GPTQModel subtracts from a whole word at once, so a zero point of 0 borrows from the
+    next field. At 3 bits, where fields straddle words, it subtracts from each field."""
+    if bits == 3:
+        return (unpack_bits(bytes_of(qzeros), bits, n) + 1) & 7
+    ones = 0xFFFFFFFF // (2**bits - 1)  # one in every field
+    return unpack_bits(bytes_of((qzeros.long() + ones).int()), bits, n)
+
+
+def _lossy_words(qzeros: torch.Tensor, bits: int) -> int:
+    """AutoGPTQ writes a zero point of 0 as -1, whose ones run to the top of the word. Such a word has lost something
+    if they cover a field and what there is of the next."""
+    starts = 32 * torch.arange(qzeros.shape[1], device=qzeros.device)
+    second_highest = ((starts + 31) // bits - 1) * bits - starts  # where that field begins in its word
+    return int((qzeros.int().long() >> second_highest == -1).sum())
 
 
 def read_awq(qweight: object, qzeros: object, scales: object, group_size: int | None, version: str) -> dict[str, Any]:
