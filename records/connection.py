@@ -53,6 +53,9 @@ def connect(path: Path, *, write: bool) -> sqlite3.Connection:
     with reporting(path):
         if path.exists():
             _refuse_foreign(path, uri)
+        else:
+            with contextlib.suppress(OSError):  # SQLite's own file would be at most 0644, whatever the umask
+                os.mknod(path, 0o666)
         # A reader asks for write access too, where it can get it, to roll back a killed writer.
         connection = _open(f"{uri}?mode={'rwc' if write else 'rw'}")
         try:

@@ -87,6 +87,20 @@ def test_a_quantised_model_saves_and_loads(tmp_path):
     assert tw.load_quantized(tmp_path).generate(IDS[:1]).shape[1] <= 9
 
 
+def test_transformers_does_not_save_what_it_would_load_with_weights_missing(tmp_path):
+    whole, body, by_hand, plain = llama(), llama(), llama(), llama()
+    tw.quantize(whole, "int8")
+    tw.quantize(body.model, "int8")
+    by_hand.lm_head = tw.QuantizedLinear(tw.QuantizedWeight.from_float(by_hand.lm_head.weight, "int8"))
+    for model in (whole, whole.model, copy.deepcopy(whole), body, by_hand):
+        for options in ({}, {"state_dict": model.state_dict()}):
+            with pytest.raises(tw.InputError, match=r"low-bit layer.*save_quantized"):
+                model.save_pretrained(tmp_path / "refused", **options)
+    assert not (tmp_path / "refused").exists()
+    plain.save_pretrained(tmp_path)
+    assert torch.equal(type(plain).from_pretrained(tmp_path)(IDS).logits, plain(IDS).logits)
+
+
 def words(codes):
     """Eight 4-bit codes of the last axis to a word, the first lowest."""
     return (codes.unflatten(-1, (-1, 8)).long() << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
@@ -140,6 +154,72 @@ def edit_config(folder, **settings):
 def add_tensor(folder, name):
     path = folder / "model-0.safetensors"
     save_file({key: tensor.clone() for key, tensor in load_file(path).items()} | {name: torch.ones(3)}, path)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("gptq", {"damp_percent": 0.01, "desc_act": True, "static_groups": False, "is_marlin_format": False}),
+        ("gptq", {"method": "gptq", "format": "gptq", "checkpoint_format": "gptq", "pack_dtype": "int32"}),
+        ("gptq", {"meta": {"anything": 1}, "rotation": None, "dynamic": {"-:head": {}, "+:mlp": {"bits": 4}}}),
+        ("gptq", {"provider": "auto-round", "iters": 1000, "act_bits": 16, "data_type": "int", "unknown": False}),
+        ("gptq", transformers.GPTQConfig(4, dataset="c4", group_size=32).to_dict()),
+        ("awq", transformers.AwqConfig(group_size=32, modules_to_not_convert=["gate"]).to_dict()),
+        ("awq", {"version": "GEMM", "zero_point": True, "backend": "autoawq", "fuse_max_seq_len": 512}),
+    ],
+)
+def test_settings_that_leave_the_weights_as_they_are_load(tmp_path, method, settings):
+    meant = write_checkpoint(tmp_path, method)
+    edit_config(tmp_path, **settings)
+    assert_close(tw.load_quantized(tmp_path)(IDS).logits, meant(IDS).logits, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("file", ["config.json", "quantize_config.json", "quant_config.json"])
+@pytest.mark.parametrize(
+    ("method", "settings", "message"),
+    [
+        ("gptq", {"rotation": "hadamard"}, '"rotation": "hadamard", which means weights in a rotated basis'),
+        ("gptq", {"Rotation": "random"}, "Rotation.*rotated basis"),
+        ("gptq", {"activation": {"mode": "w4afp8"}}, "activation.*quantised activations"),
+        ("gptq", {"act_bits": 8}, "act_bits"),
+        ("gptq", {"adapter": {"name": "lora", "rank": 8}}, "adapter"),
+        ("gptq", {"is_marlin_format": True}, "is_marlin_format"),
+        ("gptq", {"pack_dtype": "int16"}, "pack_dtype"),
+        ("gptq", {"data_type": "mx_fp"}, "data_type"),
+        ("gptq", {"method": "paroquant"}, "paroquant"),
+        ("gptq", {"format": "gptq_p"}, "not 'gptq_p'"),
+        ("gptq", {"format": "gptq_v2", "checkpoint_format": "gptq"}, "both 'gptq' and 'gptq_v2'"),
+        ("gptq", {"dynamic": {"mlp": {"rotation": "hadamard"}}}, "dynamic.'mlp'. has .rotation"),
+        ("gptq", {"dynamic": {"mlp": {"format": "gptq_v2"}}}, "their own format"),
+        ("gptq", {"dynamic": ["mlp"]}, "dynamic must map"),
+        ("gptq", {"input_permutation": 0}, "input_permutation.*unknown setting"),
+        ("awq", {"backend": "llm-awq"}, "backend.*llm-awq"),
+        ("awq", {"version": "gemv_fast"}, "not 'gemv_fast'"),
+        ("awq", {"dynamic": {"mlp": {"group_size": 256}}}, "their own group_size"),
+    ],
+)
+def test_settings_that_change_what_the_weights_mean_are_refused_by_name(tmp_path, file, method, settings, message):
+    plain = {"quant_method": method, "bits": 4, "group_size": 32, "rotation": None}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": plain}))
+    if file == "config.json":
+        edit_config(tmp_path, **settings)
+    else:
+        (tmp_path / file).write_text(json.dumps(settings))
+    with pytest.raises(tw.InputError, match=message):
+        tw.load_quantized(tmp_path)
+
+
+def test_shuffled_groups_are_never_read_as_runs(tmp_path):
+    write_checkpoint(tmp_path, "gptq")
+    edit_config(tmp_path, desc_act=True)
+    for path in tmp_path.glob("*.safetensors"):
+        save_file({key: tensor.clone() for key, tensor in load_file(path).items() if "g_idx" not in key}, path)
+    with pytest.raises(tw.InputError, match=r"desc_act.*g_idx is missing"):
+        tw.load_quantized(tmp_path)
+    write_checkpoint(tmp_path, "awq")
+    save_file({"model.layers.0.mlp.up_proj.g_idx": torch.arange(64) % 2}, tmp_path / "more.safetensors")
+    with pytest.raises(tw.InputError, match="g_idx shuffles"):
+        tw.load_quantized(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -4,54 +4,58 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tilewright.errors import InputError
+from tilewright.frontend import checkpoint_settings
+from tilewright.frontend.checkpoint_settings import Settings
 from tilewright.frontend.hugging_face import optional
+from tilewright.frontend.quantized_linear import take_weight
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.records import limits
 
 OWN_FILE = "tilewright.safetensors"
 OWN_VERSION = 1
 _SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
-_GPTQ_VERSIONS = {"gptq": 1, "gptq_v2": 2}
 
 
 @dataclass
 class Checkpoint:
-    """`settings` has the method's own: for ours, each low-bit layer's arithmetic by name."""
+    """Our own has `arithmetic`, that of each low-bit layer by name. Another program's has `settings`."""
 
-    method: str
-    settings: Mapping[str, Any]
     config: Mapping[str, Any] | None
+    generation: Mapping[str, Any] | None
     tensors: dict[str, torch.Tensor]
-    generation: Mapping[str, Any] | None = None
+    arithmetic: Mapping[str, Any] = field(default_factory=dict)
+    settings: Settings | None = None
 
     @property
     def layers(self) -> list[str]:
-        if self.method == "tilewright":
-            return list(self.settings)
+        if self.settings is None:
+            return list(self.arithmetic)
         return [key.removesuffix(".qweight") for key in self.tensors if key.endswith(".qweight")]
 
     def take_weight(self, layer: str, k: int) -> QuantizedWeight:
         """Its tensors leave `tensors`."""
-        taken: Any = {key: self.tensors.pop(f"{layer}.{key}", None) for key in ("qweight", "qzeros", "scales", "g_idx")}
-        group_size = self.settings.get("group_size", self.settings.get("q_group_size"))
-        if self.method == "awq":
-            del taken["g_idx"]
-            version = self.settings.get("version") or self.settings.get("format") or "gemm"
-            return QuantizedWeight.from_awq(**taken, group_size=group_size, version=version)
-        bits: Any = self.settings.get("bits")
-        if self.settings.get("dynamic") and taken["qweight"].ndim:  # then each layer may have its own
+        if (settings := self.settings) is None:
+            return take_weight(self.tensors, f"{layer}.")
+        taken: Any = {key: self.tensors.pop(f"{layer}.{key}", None) for key in ("qweight", "qzeros", "scales")}
+        bits, group_size, g_idx = settings.bits, settings.group_size, self.tensors.pop(f"{layer}.g_idx", None)
+        if settings.method == "awq":
+            if g_idx is not None and (g_idx.flatten().diff() < 0).any():
+                raise InputError("its g_idx shuffles the groups, which AWQ's layouts do not")
+            return QuantizedWeight.from_awq(**taken, group_size=group_size, version=settings.format)
+        if settings.per_layer and taken["qweight"].ndim:
             bits, group_size = len(taken["qweight"]) * 32 // k, None
-        form = str(self.settings.get("checkpoint_format") or self.settings.get("format") or "gptq").lower()
-        if form not in _GPTQ_VERSIONS:
-            raise InputError(f"checkpoint_format must be gptq or gptq_v2, not {form!r}")
-        return QuantizedWeight.from_gptq(**taken, bits=bits, version=_GPTQ_VERSIONS[form], group_size=group_size)
+        version = 2 if settings.format == "gptq_v2" else 1
+        weight = QuantizedWeight.from_gptq(**taken, g_idx=g_idx, bits=bits, version=version, group_size=group_size)
+        if settings.shuffled and g_idx is None and weight.format.groups(k) > 1:
+            raise InputError("desc_act says that its groups are shuffled, and its g_idx is missing")
+        return weight
 
 
 def is_quantized(folder: Path) -> bool:
@@ -65,22 +69,21 @@ def read(folder: Path) -> Checkpoint:
     if (folder / OWN_FILE).exists():
         return _own(folder / OWN_FILE)
     config = _json(folder / "config.json")
-    beside = next(filter(None, (_json(folder / name) for name in _SETTINGS_FILES)), {})
-    within = (config or {}).get("quantization_config") or {}
-    if not isinstance(within, dict) or not (settings := {**beside, **within}):
+    sources: dict[str, Any] = {name: _json(folder / name) for name in _SETTINGS_FILES}
+    sources["config.json"] = (config or {}).get("quantization_config")
+    if not any(sources.values()) or not isinstance(sources["config.json"] or {}, dict):
         raise InputError(f"{folder} has no quantization_config in config.json, and no {' or '.join(_SETTINGS_FILES)}")
-    method = str(settings.get("quant_method") or ("awq" if "w_bit" in settings else "gptq")).lower()
-    if method not in ("gptq", "awq"):
-        raise InputError(f"{folder} was quantised by {method!r}; gptq and awq can be read")
-    if method == "awq" and (bits := settings.get("bits", settings.get("w_bit", 4))) != 4:
-        raise InputError(f"{folder} is AWQ with {bits!r} bits; only 4 can be read")
+    try:
+        settings = checkpoint_settings.read({name: found for name, found in sources.items() if found})
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from None
     tensors: dict[str, torch.Tensor] = {}
     for path in _shards(folder):
         found = _safetensors(path)[0]
         if twice := found.keys() & tensors.keys():
             raise InputError(f"{folder} has {min(twice)} in two files; keep one checkpoint in a folder")
         tensors |= found
-    checkpoint = Checkpoint(method, settings, config, tensors, _json(folder / "generation_config.json"))
+    checkpoint = Checkpoint(config, _json(folder / "generation_config.json"), tensors, settings=settings)
     if not checkpoint.layers:
         raise InputError(f"{folder} has no tensor named qweight")
     return checkpoint
@@ -99,7 +102,7 @@ def _own(path: Path) -> Checkpoint:
         config, generation = (described[key] and dict(described[key]) for key in ("config", "generation"))
     except (AttributeError, KeyError, TypeError) as error:
         raise InputError(f"{path} was not written by save_quantized: {error!r}") from None
-    return Checkpoint("tilewright", layers, config, tensors, generation)
+    return Checkpoint(config, generation, tensors, arithmetic=layers)
 
 
 def _shards(folder: Path) -> list[Path]:

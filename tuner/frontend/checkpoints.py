@@ -13,7 +13,7 @@ import torch
 from tilewright.errors import InputError
 from tilewright.frontend import checkpoint_files, hugging_face, quantizing
 from tilewright.frontend.checkpoint_files import OWN_FILE, OWN_VERSION, Checkpoint
-from tilewright.frontend.quantized_linear import QuantizedLinear, take_weight
+from tilewright.frontend.quantized_linear import QuantizedLinear
 from tilewright.records.connection import path_of
 from tilewright.search_space.operators.base import FLOATS, dtype_of, one_of
 
@@ -51,10 +51,12 @@ def save_quantized(model: Module, folder: str | os.PathLike[str]) -> Path:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
-            partial = Path(scratch, OWN_FILE)
+            (partial := Path(scratch, OWN_FILE)).touch()
+            mode = partial.stat().st_mode  # the umask's; safetensors makes a file that only its owner can read
             hugging_face.optional("safetensors.torch").save_file(
                 tensors, partial, {"tilewright": json.dumps(described)}
             )
+            partial.chmod(mode)
             partial.replace(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot write {path}: {error}") from None
@@ -88,7 +90,7 @@ def load_quantized(
         built = _built(checkpoint) if model is None else model
         if not isinstance(built, Module):
             raise InputError(f"model must be a torch module, not a {type(model).__name__}")
-        as_saved = checkpoint.method == "tilewright" and model is None
+        as_saved = checkpoint.settings is None and model is None
         layers = {
             name: _layer(checkpoint, built, name, wanted, as_saved, activations, db) for name in checkpoint.layers
         }
@@ -134,11 +136,9 @@ def _layer(
     else:
         raise InputError(f"{name} is a {type(old).__name__} in the model, not a linear layer")
     try:
-        if checkpoint.method == "tilewright":
-            weight, saved = take_weight(checkpoint.tensors, f"{name}."), checkpoint.settings[name]
+        weight = checkpoint.take_weight(name, shape[1])
+        if saved := checkpoint.arithmetic.get(name):
             activations, own_dtype = activations or saved["activations"], saved["dtype"] if as_saved else own_dtype
-        else:
-            weight = checkpoint.take_weight(name, shape[1])
         if weight.shape != shape:
             raise InputError(f"its weight has shape {weight.shape}, and the model's {shape}")
         bias = checkpoint.tensors.pop(f"{name}.bias", None)

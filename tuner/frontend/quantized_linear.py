@@ -15,6 +15,7 @@ import torch
 
 from tilewright import ops, torch_compat
 from tilewright.errors import Error, InputError
+from tilewright.frontend import save_guard
 from tilewright.ops import code_packing, registry
 from tilewright.ops.expecting import expect
 from tilewright.ops.quantized_weight import QuantizedWeight, checked_weight
@@ -79,6 +80,7 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
         self._state: QuantizedWeight | _Bound
         self._bias: torch.Tensor | None
         self._adopt(weight, bias, kernel=None)
+        save_guard.refuse_saving(QuantizedLinear)
 
     @property
     def weight(self) -> QuantizedWeight:
@@ -115,6 +117,7 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._renew_handle()
+        save_guard.refuse_saving(QuantizedLinear)
 
     def _renew_handle(self) -> None:
         """In a graph, this tensor stands for the module and its present weight."""
