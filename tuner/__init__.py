@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import DatabaseError, Error, InputError, NotTuned, TuningError
+from tilewright.runtime import openmp as _openmp
 
 if TYPE_CHECKING:
     from tilewright import lowering, ops, records
@@ -55,6 +57,9 @@ __all__ = [
     "tune_model",
     "write_pack",
 ]
+
+# Now, since a child may be the first to load a kernel.
+os.register_at_fork(before=_openmp.end_idle_threads)
 
 # Loaded on first use, so that the command line starts at once.
 _HOMES = {

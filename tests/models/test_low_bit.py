@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 import transformers
+from forking import passes_in_a_child
 from safetensors.torch import load_file, save_file
 from torch import nn, randn
 from torch.testing import assert_close
@@ -65,6 +66,14 @@ def test_a_compiled_low_bit_model_is_one_graph_and_follows_its_weights(untuned, 
     assert_close(fast(IDS).logits, other(IDS).logits)
     assert len(fast.forward.backend.graphs) == 1
     assert any(entry.operator.startswith("quantized_linear(m=[8], n=192") for entry in tw.explain(fast).tuned)
+
+
+def test_a_forked_child_replays_a_compiled_models_tapes(untuned):
+    model, x = nn.Sequential(nn.Linear(256, 512), nn.LayerNorm(512), nn.Linear(512, 256)), randn(128, 256)
+    tw.quantize(model, "uint4", 32, skip="0")
+    expected = (fast := untuned(model))(x)
+    assert len(tw.explain(fast).tuned) == 3
+    assert passes_in_a_child(lambda: assert_close(fast(x), expected))
 
 
 def test_a_copy_of_a_low_bit_layer_is_its_own_in_a_graph(in_torch):

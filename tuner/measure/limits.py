@@ -13,7 +13,7 @@ import torch
 
 from tilewright.measure import timing
 from tilewright.ops import memory
-from tilewright.runtime import toolchain
+from tilewright.runtime import openmp, toolchain
 from tilewright.search_space.hardware import Hardware
 
 _OPTIONS = {"avx512": ("-mavx512f",), "avx2": ("-mavx2", "-mfma")}
@@ -49,6 +49,7 @@ def probes(hardware: Hardware, arithmetic: str) -> tuple[Probe, list[Probe]]:
     if arithmetic == "int8":
         instruction, products = next(step for flag, step in _INTEGER_STEPS.items() if flag in hardware.flags)
         options.append(f'-DINSTRUCTION="{instruction}"')
+    openmp.share()
     library = ctypes.CDLL(str(toolchain.openmp_library([Path(__file__).with_name("limits.c")], *options)))
     library.multiply_add.argtypes = [ctypes.c_int64] * 2
     library.read_memory.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 4]

@@ -14,7 +14,7 @@ import tvm_ffi  # noqa: F401 (kernels link against its library)
 
 from tilewright import torch_compat
 from tilewright.errors import Error
-from tilewright.runtime import cache
+from tilewright.runtime import cache, openmp
 
 # TVM's code calls its runtime through these variables.
 _HOOKS = {
@@ -28,6 +28,7 @@ class Launcher:
     """The native half of the runtime. invoke.c and tape.c describe its functions."""
 
     def __init__(self, path: Path) -> None:
+        openmp.share()
         self._library = library = _open(path)
         with contextlib.suppress(AttributeError):  # then the launcher asks OpenMP
             _point(library, "tilewright_thread_count", torch_compat.thread_count_function())
@@ -54,6 +55,8 @@ class Launcher:
 _launchers: dict[str, Launcher] = {}
 _libraries: dict[str, ctypes.PyDLL] = {}
 _lock = threading.RLock()
+# A child must not inherit it from a thread that it does not have.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def open_launcher(path: Path) -> Launcher:
@@ -79,13 +82,15 @@ def _open(path: Path) -> ctypes.PyDLL:
 def _open_copy(path: Path, content: bytes, number: int) -> ctypes.PyDLL:
     """Load from memory: overwriting a mapped file, as copying a new bundle over it does, is a crash."""
     try:
-        with os.fdopen(os.memfd_create(path.name[:200]), "wb") as copy:
+        with os.fdopen(os.memfd_create(path.name[:200]), "wb") as copy, contextlib.ExitStack() as stack:
             copy.write(content)
             copy.flush()
-            # The dynamic linker knows a library by its path, and descriptors are used again. So each
-            # library spells the same path in its own way.
+            # A library keeps its path as its name, and descriptors are used again. Whoever reads libraries by name,
+            # as TVM's backtraces do, must then find nothing. So the path leads through a folder that is closed too.
+            stack.callback(os.close, process := os.open("/proc/self", os.O_PATH))
+            # The dynamic linker takes equal names for one library, so each spells the path in its own way.
             spelling = f"{number:b}".replace("0", "//").replace("1", "/.")
-            return ctypes.PyDLL(f"/proc/self/fd{spelling}/{copy.fileno()}")
+            return ctypes.PyDLL(f"/proc/self/fd/{process}/fd{spelling}/{copy.fileno()}")
     except (AttributeError, OSError):  # the system does not let memory files be executed
         return ctypes.PyDLL(str(path))
 
