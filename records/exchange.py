@@ -8,11 +8,11 @@ import functools
 import io
 import json
 import os
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from tilewright import temporary
 from tilewright.errors import InputError
 from tilewright.records import limits, validation
 from tilewright.records.connection import path_of
@@ -68,7 +68,7 @@ def _add(db: Place, records: Iterable[Record]) -> int:
     if target.exists() or not os.access(target.parent, os.W_OK):
         with Store(target, write=True) as database:
             return database.add(records)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
+    with temporary.folder(target.parent) as folder:
         draft = Path(folder, target.name)
         with Store(draft, write=True) as database:
             added = database.add(records)

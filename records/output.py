@@ -9,11 +9,11 @@ import json
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from tilewright import temporary
 from tilewright.errors import Error, InputError
 from tilewright.records import text
 from tilewright.records.connection import is_sqlite, path_of
@@ -68,7 +68,7 @@ def replacing(output: str | os.PathLike[str]) -> Iterator[IO[str]]:
             return
         if path.exists() and is_sqlite(path):
             raise InputError(f"{path} is a database; it was left as it is")
-        with tempfile.TemporaryDirectory(dir=path.resolve().parent, prefix=".partial-") as folder:
+        with temporary.folder(path.resolve().parent) as folder:
             with Path(folder, "draft").open("w", encoding="utf-8") as stream:
                 yield stream
             if path.exists():

@@ -318,8 +318,10 @@ def test_an_interrupted_run_keeps_its_trials_and_leaves_no_worker(db, stop):
     assert len(stored(db)) >= 3
     assert stop == signal.SIGKILL or ("interrupted" in message and "Traceback" not in message)
     wait_for(lambda: not any(map(alive, workers)))
+    assert any(path.is_dir() for path in cache.directory().iterdir()) == (stop == signal.SIGKILL)
     assert tw.load(OP, db, threads=1).fallback is None
     assert tune(OP, db, trials=1).best.stage == "final"
+    assert not any(path.is_dir() for path in cache.directory().iterdir())
 
 
 def test_two_processes_tune_one_shape_into_one_database(db):

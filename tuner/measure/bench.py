@@ -92,7 +92,7 @@ def open_bench(
 ) -> Iterator[Bench]:
     refuse_oversized(space.workload.op)
     with cache.scratch() as folder:
-        bench = Bench(pool, space, conditions, Path(folder), deadline, timeout)
+        bench = Bench(pool, space, conditions, folder, deadline, timeout)
         yield bench
         bench.release()
 

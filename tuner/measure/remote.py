@@ -75,7 +75,7 @@ class Outpost:
         self._open = contextlib.ExitStack()
         workers = self._open.enter_context(pool.workers())
         workers.start(len(workers.builders))
-        self._folder = Path(self._open.enter_context(cache.scratch()))
+        self._folder = self._open.enter_context(cache.scratch())
         self._station = self._open.enter_context(contextlib.closing(Station(workers)))
         self._node = Node(
             name, workers.hardware(target), min(pool.thread_count(threads, target), cpus), len(workers.builders)

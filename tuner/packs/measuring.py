@@ -62,7 +62,7 @@ def measure(folder: Path, exported: Path, limit: float | None, progress: bool) -
     manifest.verify(folder, pack := manifest.read(folder))
     with contextlib.ExitStack() as stack:
         workers = stack.enter_context(pool.workers())
-        hardware, scratch = _hardware(workers, pack.isa), Path(stack.enter_context(cache.scratch()))
+        hardware, scratch = _hardware(workers, pack.isa), stack.enter_context(cache.scratch())
         jobs = [_Job.of(entry, folder, hardware, scratch / str(number)) for number, entry in enumerate(pack.entries)]
         if exported.exists():
             import_records(exported, folder / DATABASE)

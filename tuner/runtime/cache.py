@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from tilewright import temporary
 from tilewright.errors import Error
 
 
@@ -48,17 +48,20 @@ def store(key: str, library: Path) -> Path:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Readers see the old file or the new one, and a process that has the old one mapped keeps it."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
-        partial = Path(folder, path.name)
+    with temporary.folder(path.parent) as folder:
+        partial = folder / path.name
         partial.write_bytes(content)
         partial.replace(path)
 
 
-def scratch() -> tempfile.TemporaryDirectory[str]:
+@contextmanager
+def scratch() -> Iterator[Path]:
     """A folder for libraries that are not yet known to be good. It is in the cache, since the system's
     temporary folder is often mounted so that nothing in it can be executed."""
-    with _writing():
-        return tempfile.TemporaryDirectory(dir=directory(), prefix="scratch-", ignore_cleanup_errors=True)
+    with ExitStack() as stack:
+        with _writing():
+            folder = stack.enter_context(temporary.folder(directory()))
+        yield folder
 
 
 @contextmanager

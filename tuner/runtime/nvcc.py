@@ -6,9 +6,9 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
+from tilewright import temporary
 from tilewright.errors import TuningError
 from tilewright.search_space.cuda.device import report_line
 
@@ -39,11 +39,14 @@ def build(source: Path, output: Path, arch: str) -> str:
     form = ["-shared", "-Xcompiler=-fPIC", "-Xlinker=-s"] if output.suffix == ".so" else ["-cubin"]
     options = [f"-arch={arch}", "-std=c++17", "-w", "-Xptxas=-v", *form]
     # nvcc passes paths to a shell, so it gets only names of our own.
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary.folder() as folder:
         shutil.copyfile(source, f"{folder}/kernel.cu")
         command = [compiler(), *options, "kernel.cu", "-o", f"kernel{output.suffix}"]
         try:
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=_SECONDS, check=False)
+            environment = {**os.environ, "TMPDIR": "."}  # so that its intermediate files go with the folder
+            done = subprocess.run(
+                command, cwd=folder, env=environment, capture_output=True, text=True, timeout=_SECONDS, check=False
+            )
         except subprocess.TimeoutExpired:
             raise TuningError(f"nvcc did not finish within {_SECONDS} s") from None
         if done.returncode:

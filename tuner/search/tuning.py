@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, overload
 
+from tilewright import temporary
 from tilewright.errors import TuningError
 from tilewright.measure import fleet, ray_fleet
 from tilewright.measure.bench import refuse_oversized
@@ -105,6 +106,7 @@ def refuse_unsupported(op: Operator, target: str) -> None:
 
 @contextlib.contextmanager
 def open_session(db: str | os.PathLike[str], options: Options, deadline: float) -> Iterator[Session]:
+    temporary.sweep()  # the cache is swept whenever it is written
     where = options.threads, options.target
     opened = ray_fleet.connect(options.ray, *where, deadline) if options.ray else fleet.local(*where)
     with opened as machines, Store(db, write=True) as database, display.Progress(options.progress) as progress:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-import shutil
-import tempfile
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from tilewright import temporary
 from tilewright.ops.sparse.matrix import Pattern
 from tilewright.search_space.operators.sparse import Shape, Structure
 
@@ -77,8 +77,7 @@ class Samples:
 
     def file(self) -> str:
         if self._file is None:
-            folder = tempfile.mkdtemp(prefix="tilewright-")
-            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-            torch.save(self.keys, path := Path(folder, "keys.pt"))
+            weakref.finalize(self, (stack := contextlib.ExitStack()).close)
+            torch.save(self.keys, path := stack.enter_context(temporary.folder()) / "keys.pt")
             self._file = path
         return str(self._file)

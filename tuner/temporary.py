@@ -1,0 +1,58 @@
+"""Temporary folders that do not outlive a killed process for long.
+
+Each is locked by its owner, and the system drops a lock when its holder dies. Making a folder first removes those
+beside it that nobody holds.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+_PREFIX, _LOCK = ".tilewright-temporary-", "lock"
+
+
+@contextlib.contextmanager
+def folder(parent: Path | None = None) -> Iterator[Path]:
+    """An empty, private folder within `parent`, or else within the system's temporary folder."""
+    sweep(parent)
+    while (lock := _held(home := Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent)))) is None:
+        pass  # another process swept it before it was locked
+    owner = os.getpid()
+    try:
+        (home / "files").mkdir()
+        yield home / "files"
+    finally:
+        if os.getpid() == owner:  # and not a forked child
+            _remove(home, lock)
+
+
+def sweep(parent: Path | None = None) -> None:
+    """Remove what this user's killed processes left in `parent`."""
+    for home in (parent or Path(tempfile.gettempdir())).glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if not home.is_symlink() and home.lstat().st_uid == os.getuid() and (lock := _held(home)) is not None:
+                _remove(home, lock)
+
+
+def _held(home: Path) -> int | None:
+    """The descriptor of its lock, or None if another has it or the folder is gone."""
+    with contextlib.ExitStack() as stack, contextlib.suppress(BlockingIOError, FileNotFoundError):
+        stack.callback(os.close, lock := os.open(home / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600))
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(lock), (home / _LOCK).stat()):
+            stack.pop_all()
+            return lock
+    return None
+
+
+def _remove(home: Path, lock: int) -> None:
+    shutil.rmtree(home, ignore_errors=True)
+    os.close(lock)
+    with contextlib.suppress(OSError):  # on NFS, an open file keeps its folder
+        home.rmdir()
