@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import xgboost
 
 import tilewright as tw
 from tilewright.learning import boosting, prior
@@ -98,7 +97,7 @@ def test_a_prior_ranks_operators_that_it_was_not_trained_on(scripts):
 
 
 def test_numpy_reads_the_prior_as_xgboost_does():
-    rng, booster = random.Random(0), xgboost.Booster(model_file=prior.PATH)
+    rng, booster = random.Random(0), boosting.xgboost.Booster(model_file=prior.PATH)
     table = Describer(SPACE, cold=True)([SPACE.sample(rng) for _ in range(50)])
     theirs = booster.inplace_predict(table.rows(booster.feature_names), predict_type="margin")
     assert np.ptp(theirs) > 0.01

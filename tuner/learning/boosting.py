@@ -11,10 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import xgboost
 
+from tilewright import carried
 from tilewright.learning.lessons import Lesson
 from tilewright.learning.table import Floats, Table
+
+with carried.importable():
+    import xgboost
 
 # A candidate this much slower than the best, as a log, counts half.
 _NEAR = 0.3

@@ -8,6 +8,7 @@ import importlib.util
 import json
 from pathlib import Path
 
+from tilewright import carried
 from tilewright.runtime import cache, nvcc, toolchain
 from tilewright.search_space.space import Knobs, Space
 
@@ -33,8 +34,8 @@ def generator() -> str:
 
 @functools.cache
 def versions() -> dict[str, str]:
-    tools = {name: _version(name) for name in ("tilewright", "apache-tvm", "apache-tvm-ffi", "torch", "xgboost-cpu")}
-    return {**tools, "generator": generator()[:12]}
+    tools = {name: _version(name) for name in ("tilewright", "apache-tvm", "apache-tvm-ffi", "torch")}
+    return {**tools, "xgboost": carried.xgboost_version(), "generator": generator()[:12]}
 
 
 def _version(distribution: str) -> str:

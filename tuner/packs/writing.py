@@ -123,7 +123,7 @@ class Draft:
     def write(self, folder: Path) -> manifest.Pack:
         if not self._entries:
             raise InputError("there is no operator to pack")
-        versions = {name: binaries.versions()[name] for name in ("apache-tvm", "xgboost-cpu", "generator")}
+        versions = {name: binaries.versions()[name] for name in ("apache-tvm", "xgboost", "generator")}
         manifest.write(folder, pack := manifest.Pack(self._hardware.isa, versions, self._entries), self._contents)
         return pack
 

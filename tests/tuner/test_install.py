@@ -1,0 +1,45 @@
+"""Which XGBoost an installation uses, and that it claims none."""
+
+import importlib.metadata
+from pathlib import Path
+
+import pytest
+
+import tilewright as tw
+from tilewright import carried
+
+LEARN = """
+from tilewright.learning import boosting
+from tilewright.measure import binaries
+print(boosting.xgboost.__file__, binaries.versions()["xgboost"])
+"""
+
+
+def test_no_extra_installs_a_distribution_of_xgboost():
+    assert not [each for each in importlib.metadata.requires("tilewright") if "xgboost" in each.lower()]
+
+
+def test_the_carried_xgboost_serves_where_there_is_none(python):
+    hidden = """
+import sys
+from importlib.machinery import PathFinder
+from tilewright import carried
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, path=None, *rest: find(
+    name, [each for each in path or sys.path if each == carried.FOLDER] if name == "xgboost" else path, *rest
+)
+"""
+    file, version = python(hidden + LEARN + "assert carried.FOLDER not in sys.path").split()
+    assert (Path(file).parents[1], version) == (Path(carried.FOLDER), "3.2.0")
+
+
+def test_the_users_xgboost_comes_first(python, tmp_path):
+    (own := tmp_path / "xgboost").mkdir()
+    (own / "__init__.py").touch()
+    (own / "VERSION").write_text("2.9.9\n")
+    assert python(LEARN, PYTHONPATH=str(tmp_path)).split() == [str(own / "__init__.py"), "2.9.9"]
+
+
+def test_with_no_xgboost_the_error_says_what_to_install():
+    with pytest.raises(tw.Error, match="install xgboost-cpu"), carried.importable():
+        importlib.import_module("a_missing_xgboost")
