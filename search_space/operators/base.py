@@ -29,7 +29,9 @@ def whole_number(name: str, value: Any, lowest: int = 0, highest: int = MAX_EXTE
         raise InputError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
     if not lowest <= number <= highest:
-        raise InputError(f"{name} must be from {lowest} to {highest}, not {number}")
+        shown = number if abs(number) < 10**40 else "a number of over 40 digits"  # Python may refuse to print it
+        verdict = ", which is too large" if number > highest else ""
+        raise InputError(f"{name} must be from {lowest} to {highest}, not {shown}{verdict}")
     return number
 
 

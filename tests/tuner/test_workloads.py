@@ -4,7 +4,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.records import limits
-from tilewright.workloads import files
+from tilewright.workloads import files, matrix_files
 
 CLEAN = "name,op,m,n,k,dtype,bias,epilogue,alpha\nüp,linear,128,4096,384,float16,true,gelu_tanh,0.5\n,,1|16,8,4,,,,\n"
 EXPECTED = [
@@ -96,7 +96,13 @@ def test_toml_and_json(read):
         ("a.csv", 'name,m,n,k\n"a,1,2,3\n"b",4,5,6', "row 2: .*quote"),
         ("a.csv", "a,8.0,16.0,32.0\nname,m,n,k\nb,4,5,6", "row 1: .*no header above"),
         ("a.toml", "m = 1\nn = 1.000\nk = 3", "column 'n': .*ambiguous"),
-        ("a.toml", "m = 1\nk = 1\nn = 0x" + "f" * 5000, "too many digits"),
+        ("a.toml", "m = 1\nk = 1\nn = 0x" + "f" * 5000, "too large"),
+        ("a.toml", "m = 1\nk = 1\nn = 1\nname = 0x" + "f" * 5000, "too many digits"),
+        ("a.toml", "m = 1e30\nk = 1\nn = 1", "column 'm': .*too large"),
+        ("a.json", f'{{"m": [1, {10**30}], "n": 2, "k": 3}}', "column 'm': .*too large"),
+        ("a.csv", "m,n,k\n1,2," + "9" * 100_000, "column 'k': .*too large"),
+        ("a.csv", "m,n,k\n1,2,1E+999999", "column 'k': .*too large"),
+        ("a.csv", f"m,n,k\n1,2,{-(10**30)}", "column 'k': k must be from 0 to 2147483647, not -10{30}$"),
         ("a.csv", "m,n,k\n", "no operators"),
         ("a.csv", "m,n,k\n2000000000,2000000000,1", "row 2: .*GiB"),
         ("a.csv", b"PK\x03\x04\x00\x00", "not text"),
@@ -111,6 +117,76 @@ def test_toml_and_json(read):
 def test_a_wrong_value_is_located(read, name, content, message):
     with pytest.raises(tw.InputError, match=message):
         read(content, name)
+
+
+@pytest.mark.parametrize("number", [2**31, 10**30, "1e30", "9" * 4000], ids=lambda number: str(number)[:12])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "linear --n 1 --k 1 --m {}",
+        "linear --n 1 --k 1 --m [1,{}]",
+        "linear --m 1 --n 1 --k {}",
+        "quantized_linear --m 1 --n 1 --k 1 --group-size {}",
+        "batch_matmul --m 1 --n 1 --k 1 --batch {}",
+        "conv2d --channels 1 --height 1 --width 1 --filters 1 --kernel 1x{}",
+        "attention --heads 1 --queries 1 --depth 1 --keys {}",
+    ],
+)
+def test_a_number_that_is_too_large_is_called_so(cli, db, words, number):
+    status, _, message = cli("tune", *words.format(number).split(), "--db", db)
+    assert (status, words.split()[-2] in message, "too large" in message, len(message) < 200) == (2, True, True, True)
+
+
+@pytest.mark.parametrize("option", ["--trials", "--threads", "--seed", "--batch", "--length"])
+def test_so_is_an_option_that_is_too_large(cli, db, option):
+    status, _, message = cli("tune-model", "absent.pt2", option, 10**30, "--db", db)
+    assert (status, option[2:] in message, "too large" in message) == (2, True, True)
+
+
+@pytest.fixture
+def matrix(tmp_path):
+    def read_matrix(text):
+        (path := tmp_path / "a.mtx").write_bytes(text.encode())
+        return matrix_files.read(path).to_dense().tolist()
+
+    return read_matrix
+
+
+MATRIX = "%%MatrixMarket matrix coordinate real general\n% a + remark\n2 2 2\n1 2 1.5\n2 1 -250\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        MATRIX.replace("1.5", "+1.5"),
+        MATRIX.replace("\n2", "\n+2").replace("1.5", "+.15E+01"),
+        MATRIX.replace("-250", "-2.5D+02"),
+        MATRIX.replace("real", "integer"),
+        MATRIX.replace("1.5", "1.5 % first\n% second\n") + "% the end",
+        MATRIX.replace("\n", " \r").replace(" ", "\t"),
+        "\ufeff" + MATRIX.upper().replace("\n", "\r\n  "),
+        "%%MatrixMarket matrix array real general\n2 2\n+0\n-25e1\n+15d-1\n0.\n",
+        "%%MatrixMarket matrix coordinate complex general\n2 2 2\n1 2 +1.5 +0\n2 1 -250 -0\n",
+    ],
+)
+def test_matrix_market_as_programs_write_it(matrix, text):
+    assert matrix(text) == [[0, 1.5], [-250, 0]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        *(("1.5", value, "line 4 must hold") for value in ("1,5", "1.5+100", "0x10", "1 500", "+-1", "+ 1", "")),
+        ("2 1 -250", "2 1.0 -250", "line 5 must hold a row, a column and one number"),
+        ("2 2 2", f"{10**30} 2 2", "rows .* too large"),
+        ("2 2 2", "2 2 2000000000", "fewer lines than entries"),
+        ("2 2 2", "2 2", "rows and columns and entries"),
+        ("%%", "", "first line"),
+    ],
+)
+def test_a_matrix_is_never_read_in_part(matrix, old, new, message):
+    with pytest.raises(tw.InputError, match=message):
+        matrix(MATRIX.replace(old, new))
 
 
 def test_limits(read):

@@ -70,7 +70,7 @@ def bench(
     peers: Annotated[
         str, Option(help="Any of these, and inductor.")
     ] = "torch,mkl,onednn,onnxruntime,fbgemm,onnxruntime_dynamic,torch_bsr,torch_dense,scipy,torch_int4,bitblas",
-    rounds: Annotated[int, Option(min=2)] = 30,
+    rounds: Annotated[int, Option(min=2, max=10**6)] = 30,
     weights: Weights = "auto",
     output_format: OutputFormat = Format.table,
     where: Where = "cpu",

@@ -76,6 +76,8 @@ def _sizes(option: str, text: str | None) -> Any:
 
     try:
         return None if text is None else Dynamic(*map(int, text.split(",")))
+    except InputError as error:
+        raise InputError(f"{option}: {error}") from None
     except ValueError:
         raise InputError(f"{option} must list positive integers, as in 1,8; not {text!r}") from None
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright.errors import InputError
 from tilewright.ops import registry
-from tilewright.search_space.operators.base import FLOATS, Dynamic, Operator, one_of, whole_number
+from tilewright.search_space.operators.base import FLOATS, MAX_EXTENT, Dynamic, Operator, one_of, whole_number
 from tilewright.search_space.operators.linear import WEIGHT_LAYOUTS, canonical_epilogue, float32_factor
 from tilewright.search_space.operators.quantized_linear import ACTIVATIONS, FORMAT_FIELDS, INPUT_DTYPES, OUTPUT_DTYPES
 from tilewright.search_space.operators.sparse import DTYPES as SPARSE_DTYPES
@@ -137,8 +137,10 @@ def _integer(name: str, value: Any) -> int:
             raise InputError(f"{name} has {text!r}, which looks like the end of a number with a thousands mark")
         if re.fullmatch(r"\d{1,3}([\s'_\u2019]\d{3})+", text):
             text = re.sub(r"\D", "", text)
-        if re.fullmatch(r"[+-]?\d{1,18}([.,]\d{0,18})?([eE][+-]?\d{1,2})?", text):
+        if re.fullmatch(r"[+-]?\d+([.,]\d*)?([eE][+-]?\d{1,6})?", text):
             number = Decimal(text.replace(",", "."))
+            if number.copy_abs() > MAX_EXTENT:  # whatever else is wrong with it; converting a long one takes minutes
+                return whole_number(name, int(max(-(10**40), min(number, 10**40))))
             if int(number.as_tuple().exponent) > 0:
                 raise InputError(f"{name} is {text!r}, which a spreadsheet may have rounded; write all its digits")
             value = int(number) if number == int(number) else text
