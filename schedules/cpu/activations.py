@@ -16,7 +16,7 @@ from tilewright.schedules.cpu.emit import Expr, Memory, bits_as, fold_lanes, let
 from tilewright.search_space.cpu.blocking import ceil_div, round_up
 from tilewright.search_space.cpu.code_panels import CodePanels
 from tilewright.search_space.hardware import CACHE_LINE
-from tilewright.search_space.operators.quantized_linear import SMALLEST_MAGNITUDE
+from tilewright.search_space.operators.quantized_linear import LEAST_STEP, TINY_BLOCK, TINY_BOOST
 
 # Inputs are handled this many at a time, which is whole units of every format.
 _CHUNK = 32
@@ -44,7 +44,7 @@ class Facts:
         return self._load("int32", 1)
 
     def sum(self, dtype: str) -> Expr:
-        """What a zero multiplies: the sum of the integers or, with "rescale" zeros, of their values."""
+        """What a zero multiplies: the sum of the integers."""
         return self._load(dtype, 2)
 
     def _load(self, dtype: str, number: int) -> Expr:
@@ -132,10 +132,14 @@ class Activations:
         # Magnitudes order as their bits do, with NaNs on top.
         bits = functools.reduce(tirx.max, (bits_as("int32", chunk) & 0x7FFFFFFF for chunk in chunks))
         largest = let(fold_lanes(bits, _CHUNK, tirx.max))
-        magnitude = let(tirx.max(bits_as("float32", largest), tirx.const(SMALLEST_MAGNITUDE, "float32")))
-        factor = let(splat(127.0 / magnitude, _CHUNK))
-        scale = tirx.Select(largest < _INFINITY_BITS, magnitude / 127.0, tirx.const(math.nan, "float32"))
-        return [let(bits_as("int32", chunk * factor + _ROUND) - _ROUND_BITS) for chunk in chunks], let(scale)
+        magnitude, one = let(bits_as("float32", largest)), tirx.const(1, "float32")
+        tiny, step = let(magnitude < TINY_BLOCK), let(magnitude / 127.0)
+        step = bits_as("int32", step) + tirx.And(tiny, step * 127.0 < magnitude).astype("int32")
+        step, boost = let(bits_as("float32", step)), let(tirx.Select(tiny, one * TINY_BOOST, one))
+        span = tirx.Select(tiny, tirx.max(step * boost, one * (LEAST_STEP * TINY_BOOST)) * 127.0, magnitude)
+        boost, factor = let(splat(boost, _CHUNK)), let(splat(127.0 / span, _CHUNK))
+        scale = tirx.Select(largest < _INFINITY_BITS, step, tirx.const(math.nan, "float32"))
+        return [let(bits_as("int32", chunk * boost * factor + _ROUND) - _ROUND_BITS) for chunk in chunks], let(scale)
 
     def _write_facts(self, at: Expr, chunks: list[Expr], scale: Expr) -> None:
         op, codes = self.op, self.op.weight.codes
@@ -149,6 +153,6 @@ class Activations:
             start += total([tirx.min(chunk, zeros("int32", _CHUNK)) for chunk in chunks]) * (2**codes.bits - 1)
         for_zeros = integers
         if not op.exact:
-            for_zeros = integers.astype("float32") * (scale if op.weight.zeros == "rescale" else 1 / codes.spacing)
-        for number, fact in enumerate((scale * codes.spacing, start, for_zeros)):
+            for_zeros = integers.astype("float32") * (1.0 if op.weight.zeros == "rescale" else 1 / codes.spacing)
+        for number, fact in enumerate((scale, start, for_zeros)):
             self.words.store(at + number, bits_as("uint32", fact))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tilewright.schedules.cpu import lookup
 from tilewright.schedules.cpu.activations import Activations, Facts
 from tilewright.schedules.cpu.decoders import Decoder
-from tilewright.schedules.cpu.emit import Expr, Memory, bits_as, let, loop, splat, vector_type, widen, zeros
+from tilewright.schedules.cpu.emit import Expr, Memory, bits_as, let, like, loop, splat, vector_type, widen, zeros
 from tilewright.schedules.cpu.microkernel import Operand
 from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.operators.base import DTYPE_BYTES
@@ -170,9 +170,13 @@ class MicroKernel:
             return total + sums if scale is None or op.weight.zeros == "rescale" else sums * scale + total
         if op.exact:
             return total + (sums if zero is None else sums - zero * x.sum("int32"))
-        sums = sums.astype(vector_type("float32", x.lanes))
-        if zero is not None and op.weight.zeros == "rescale":
-            total = let(total - zero * x.sum("float32"))
-        elif zero is not None:
+        # The scale of x comes last: it may be subnormal or huge, and the product of two scales would then be lost.
+        sums, rescaled = sums.astype(vector_type("float32", x.lanes)), op.weight.zeros == "rescale"
+        if zero is not None and not rescaled:
             sums = let(sums - zero * x.sum("float32"))
-        return sums * let(x.scale if scale is None else scale * x.scale) + total
+        if (spacing := op.weight.codes.spacing) != 1:
+            scale = like(sums, spacing) if scale is None else scale * spacing
+        sums = sums if scale is None else let(sums * scale)
+        if zero is not None and rescaled:
+            sums = let(sums - zero * x.sum("float32"))
+        return sums * x.scale + total

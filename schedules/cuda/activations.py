@@ -26,7 +26,7 @@ from tilewright.schedules.cuda.launches import Launches, Thread
 from tilewright.search_space.cuda.code_tiles import CHUNK, Activations, CodeTiles
 from tilewright.search_space.cuda.device import WARP
 from tilewright.search_space.cuda.gemm import rows_of
-from tilewright.search_space.operators.quantized_linear import SMALLEST_MAGNITUDE
+from tilewright.search_space.operators.quantized_linear import LEAST_STEP, TINY_BLOCK, TINY_BOOST
 from tilewright.search_space.programs.expressions import Size
 
 PREPARED, SCALES = "prepared", "x_scales"
@@ -90,8 +90,11 @@ def _quantized(thread: Thread, item: Expr, values: list[Expr]) -> list[Expr]:
         largest = let(largest)
         largest = tirx.max(largest, exchanged(largest, "int32", lanes))
     largest = let(largest)
-    magnitude = let(tirx.max(values_of([word(largest)], "float32", 1)[0], as_type("float32", SMALLEST_MAGNITUDE)))
-    scale = select(largest < _INFINITY_BITS, magnitude / 127.0, as_type("float32", math.nan))
+    magnitude, one = let(values_of([word(largest)], "float32", 1)[0]), as_type("float32", 1)
+    tiny, step = let(magnitude < TINY_BLOCK), let(magnitude / 127.0)
+    bits = words_of([step], "float32")[0] + select(tirx.And(tiny, step * 127.0 < magnitude), word(1), word(0))
+    step, boost = let(values_of([bits], "float32", 1)[0]), let(select(tiny, one * TINY_BOOST, one))
+    scale = select(largest < _INFINITY_BITS, step, as_type("float32", math.nan))
     thread.memories[SCALES].write(item, "float32", [scale])
-    factor = let(127.0 / magnitude)
-    return [let(pure("rint", "float32", value * factor)) for value in values]
+    factor = let(127.0 / select(tiny, tirx.max(step * boost, one * (LEAST_STEP * TINY_BOOST)) * 127.0, magnitude))
+    return [let(pure("rint", "float32", value * boost * factor)) for value in values]

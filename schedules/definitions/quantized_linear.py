@@ -8,7 +8,7 @@ from typing import Any
 from tvm import te, tirx
 
 from tilewright.schedules.definitions.linear import Contraction, with_steps
-from tilewright.search_space.operators.quantized_linear import SMALLEST_MAGNITUDE, QuantizedLinear
+from tilewright.search_space.operators.quantized_linear import LEAST_STEP, TINY_BLOCK, QuantizedLinear
 
 
 def define(op: QuantizedLinear) -> Contraction:
@@ -52,8 +52,11 @@ def _rounded(op: QuantizedLinear, x: Any) -> Any:
     )
 
     def rounded(i: Any, k: Any) -> Any:
-        magnitude = tirx.max(largest[i, k // op.block], tirx.const(SMALLEST_MAGNITUDE, "float32"))
-        return te.nearbyint(x[i, k] * (127.0 / magnitude)) * (magnitude / 127.0)
+        magnitude = largest[i, k // op.block]
+        step = magnitude / 127.0
+        short = tirx.And(magnitude < TINY_BLOCK, step * 127.0 < magnitude)
+        step = tirx.max(tirx.Select(short, step + LEAST_STEP, step), tirx.const(LEAST_STEP, "float32"))
+        return te.nearbyint(x[i, k] / step) * step
 
     return te.compute(x.shape, rounded, "rounded")
 

@@ -31,8 +31,9 @@ FORMAT_FIELDS = ("group_size", "scales", "zeros", "scale_dtype", "act_order")
 
 # The most inputs that share one activation scale. Their int8 sum then fits an int16.
 LONGEST_BLOCK = 128
-# A block's largest magnitude counts as at least this, so that 127 over it is finite.
-SMALLEST_MAGNITUDE = 2.0**-120
+# A block whose largest magnitude is under TINY_BLOCK has a subnormal step. The step is rounded up, so that 127 steps
+# still cover the block, and both are multiplied by TINY_BOOST, so that the step has a finite reciprocal.
+TINY_BLOCK, TINY_BOOST, LEAST_STEP = 2.0**-119, 2.0**64, 2.0**-149
 
 
 @dataclass(frozen=True, kw_only=True)

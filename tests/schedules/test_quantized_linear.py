@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 import tvm
+from magnitudes import ROUNDING_FORMATS, assert_rounds_any_magnitude
 from random_formats import random_operator
 
 import tilewright as tw
@@ -45,7 +46,7 @@ def each_dot(space):
     return [space.nearest({"dot": dot}) for dot in space.knobs[1].choices({})]
 
 
-@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.parametrize("seed", range(120))
 def test_random_formats_and_knobs_match_the_reference(build, seed):
     rng = random.Random(seed)
     op = random_operator(rng)
@@ -120,14 +121,12 @@ def test_int4_inputs_are_twos_complement_with_the_low_nibble_first(build):
     assert build(space, space.analytic_best)(x, weight).tolist() == [[7, -8, -1, 1]]
 
 
-def test_rounding_x_keeps_nans_in_their_rows_and_copes_with_any_magnitude(build):
-    weight, x = tw.QuantizedWeight.from_float(torch.randn(20, 96), "uint4", 32), torch.randn(6, 96)
-    x[0, 5], x[1, 70] = math.nan, -math.inf
-    x[2:] *= torch.tensor([0, 1e-30, 1e30, 1])[:, None]
-    space = space_of(tw.ops.quantized_linear(6, 20, 96, weight.format, activations="int8"))
-    y, exact = build(space, space.analytic_best)(x, weight).double(), x.double() @ weight.dequantize(torch.float64).T
-    assert y[:2].isnan().all() and not y[2].any()
-    assert ((y - exact)[3:].norm(dim=1) < 0.02 * exact[3:].norm(dim=1)).all()
+@pytest.mark.parametrize("form", ROUNDING_FORMATS, ids=str)
+def test_rounding_x_keeps_nans_in_their_rows_and_copes_with_any_magnitude(build, form):
+    def kernel_of(op):
+        return build(space := space_of(op), space.analytic_best)
+
+    assert_rounds_any_magnitude(kernel_of, form)
 
 
 @pytest.mark.parametrize("dtype", CODE_TYPES)

@@ -16,7 +16,7 @@ from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.search_space.cpu.code_panels import CodePanels
 from tilewright.search_space.cuda.code_tiles import CodeTiles
 from tilewright.search_space.operators.base import FLOATS
-from tilewright.search_space.operators.quantized_linear import INTEGER_INPUTS, SMALLEST_MAGNITUDE, QuantizedLinear
+from tilewright.search_space.operators.quantized_linear import INTEGER_INPUTS, LEAST_STEP, TINY_BLOCK, QuantizedLinear
 
 
 class QuantizedLinearTensors(DenseSide):
@@ -76,7 +76,7 @@ class QuantizedLinearTensors(DenseSide):
         x = x if weight.order is None else x[:, weight.order]
         if op.quantizes_x and rounded:
             factors = self._factors(x)
-            x = (x * factors).round().double() / factors
+            x = (x * factors).float().round() / factors
         x, products, norms = x.double(), [], []
         for rows in weight._row_blocks():
             values = weight._values(rows, torch.float64)
@@ -123,8 +123,10 @@ class QuantizedLinearTensors(DenseSide):
     def _factors(self, x: torch.Tensor) -> torch.Tensor:
         """What each input is multiplied by before it is rounded to an integer."""
         block, k = self.op.block, self.op.k
-        largest = F.pad(x.abs(), (0, -k % block)).unflatten(1, (-1, block)).amax(-1).clamp(min=SMALLEST_MAGNITUDE)
-        return torch.div(127.0, largest).repeat_interleave(block, dim=1)[:, :k]
+        largest = F.pad(x.abs(), (0, -k % block)).unflatten(1, (-1, block)).amax(-1)
+        subnormal = 1 / ((largest.double() / 127 / LEAST_STEP).ceil().clamp(min=1) * LEAST_STEP)
+        factors = torch.where(largest < TINY_BLOCK, subnormal, torch.div(127.0, largest))
+        return factors.repeat_interleave(block, dim=1)[:, :k]
 
     def _clear_of_ties(self, x: torch.Tensor, weight: QuantizedWeight) -> torch.Tensor:
         """Zero the inputs that a fused multiply-add could round the other way. None is a block's largest."""
