@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
+from tilewright.search_space.operators.programs import Traced
 from tilewright.search_space.space import Cost, Knob, Knobs, Space, Workload, identity
 
 
@@ -71,6 +72,25 @@ class SteppedSpace(Space, Generic[AnyStep]):
             for own in part.neighbours(self.own(number, knobs)):
                 yield {**knobs, **{self._name(number, name): value for name, value in own.items()}}
 
+    def adopt(self, knobs: Knobs, version: int) -> Knobs | None:
+        """A traced program keeps its key when its lowering changes, which may change its steps and their choices."""
+        candidate = super().adopt(knobs, version)
+        if candidate is None and version == self.version and isinstance(self.workload.op, Traced):
+            kinds = [{knob.name for knob in part.knobs} for part in self._parts]
+            if knobs and all(set(step) in kinds for step in _by_step(knobs)):
+                return self.migrate(knobs, version)
+        return candidate
+
+    def migrate(self, knobs: Knobs, version: int) -> Knobs:
+        """Each step takes the knobs of the next recorded step of its kind, or else of the last."""
+        left, wanted = _by_step(knobs), {}
+        for number, part in enumerate(self._parts):
+            alike = [step for step in left if set(step) == {knob.name for knob in part.knobs}]
+            wanted |= {self._name(number, name): value for step in alike[:1] for name, value in step.items()}
+            if len(alike) > 1:
+                left.remove(alike[0])
+        return self.nearest({**knobs, **wanted})
+
     def own(self, number: int, knobs: Knobs) -> Knobs:
         """One step's knobs, under their plain names."""
         return {knob.name: knobs[self._name(number, knob.name)] for knob in self._parts[number].knobs}
@@ -84,3 +104,11 @@ class SteppedSpace(Space, Generic[AnyStep]):
 
     def describe(self, knobs: Knobs) -> list[str]:
         return [line for number, step in enumerate(self.steps) for line in step.describe(self.own(number, knobs))]
+
+
+def _by_step(knobs: Knobs) -> list[dict[str, Any]]:
+    steps: dict[str, dict[str, Any]] = {}
+    for name, value in knobs.items():
+        number, _, plain = name.rpartition(".")
+        steps.setdefault(number, {})[plain] = value
+    return [steps[number] for number in sorted(steps, key=lambda number: (len(number), number))]

@@ -93,6 +93,7 @@ _ATEN_OPERATORS = (
     "_fused_rms_norm",
     "_local_scalar_dense",
     "_log_softmax",
+    "_native_batch_norm_legit",
     "_native_batch_norm_legit_no_training",
     "_neg_view",
     "_safe_softmax",

@@ -6,6 +6,7 @@ through every clamp. docs/programs.md states their errors.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -42,6 +43,8 @@ class _Format:
 
 
 _LN2 = Fraction("0.693147180559945309417232121458176568")
+_LOG10_2 = Fraction("0.301029995663981195213738894724493027")
+_LOG10_2_HIGH = 19728 / 2**16  # so short that its product with any exponent is exact
 _HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529")
 # The float32 series is a minimax fit of the relative error. The others are Taylor's.
 _SINGLE = _Format(
@@ -128,7 +131,8 @@ def tanh(x: Expr) -> Expr:
     return with_sign_of(x, grown / (grown + like(x, 2)))
 
 
-def log(x: Expr) -> Expr:
+def log(x: Expr, base: int | None = None) -> Expr:
+    """Natural, or to the base 2 or 10. The exponent's term is exact, so a power of the base gives a whole number."""
     x, form = let(x), _format(x)
     tiny = let(x < like(x, 2.0 ** (1 - form.bias)))
     bits = let(bits_as(form.integer, tirx.Select(tiny, x * like(x, 2.0**form.fraction_bits), x)))
@@ -142,7 +146,13 @@ def log(x: Expr) -> Expr:
     s = opaque(f / (f + like(x, 2)))
     square = let(s * s)
     series = _horner([2 / (2 * n + 3) for n in range(form.terms)], square) * square
-    value = whole * like(x, form.ln2_high) + (f - (s * (f - series) - whole * like(x, form.ln2_low)))
+    if base is None:
+        value = whole * like(x, form.ln2_high) + (f - (s * (f - series) - whole * like(x, form.ln2_low)))
+    elif base == 2:
+        value = (f - s * (f - series)) * like(x, 1 / math.log(2)) + whole
+    else:
+        low = whole * like(x, float(_LOG10_2 - Fraction(_LOG10_2_HIGH)))
+        value = whole * like(x, _LOG10_2_HIGH) + ((f - s * (f - series)) * like(x, 1 / math.log(10)) + low)
     special = tirx.Select(x < like(x, 0), like(x, math.nan), tirx.Select(tirx.EQ(x, like(x, 0)), like(x, -math.inf), x))
     return let(tirx.Select(tirx.And(x > like(x, 0), x < like(x, math.inf)), value, special))
 
@@ -196,6 +206,8 @@ FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "exp": exp,
     "expm1": expm1,
     "log": log,
+    "log2": functools.partial(log, base=2),
+    "log10": functools.partial(log, base=10),
     "log1p": log1p,
     "tanh": tanh,
     "erf": erf,

@@ -18,7 +18,7 @@ _OPERATIONS: dict[str, Any] = {
     **{name: getattr(tirx, name.title()) for name in ("add", "sub", "mul", "div")},
     **{name: getattr(tirx, name.upper()) for name in ("lt", "le", "eq")},
     **{name: getattr(tirx, name) for name in ("floor", "ceil", "trunc", "sqrt", "exp", "log", "log1p", "erf", "tanh")},
-    **{name: getattr(tirx, name) for name in ("sin", "cos", "abs", "floordiv", "truncdiv")},
+    **{name: getattr(tirx, name) for name in ("log2", "log10", "sin", "cos", "abs", "floordiv", "truncdiv")},
     "round": tirx.nearbyint,
     "pow": tirx.power,
     "expm1": lambda x: tirx.exp(x) - 1,

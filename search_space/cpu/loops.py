@@ -147,7 +147,9 @@ class LoopSpace(StepSpace):
         return tiles if isinstance(self.nest.axes[vector], int) else distinct(max(tile, min(lengths)) for tile in tiles)
 
     def _unroll(self, knobs: Knobs) -> Sequence[int]:
-        dearest = max(sum(map(cost, each.effects)) for each in self.nest.passes)
+        # What is set once for each point does not crowd the loops over its terms.
+        repeated = ([e for e in each.effects if e.op != "fold" or e.args[1] != "set"] for each in self.nest.passes)
+        dearest = max(sum(map(cost, effects)) for effects in repeated)
         if self.transposes(knobs["vector"]):
             return [1]
         return [4, 2, 1] if dearest <= 30 else [2, 1] if dearest <= 150 else [1]

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 from tilewright.errors import InputError
 from tilewright.search_space.operators.base import Dynamic, Operator, TensorSpec
 from tilewright.search_space.programs.program import Operand, Program
+from tilewright.search_space.programs.upgrades import upgraded
 
 
 class ProgramOperator(Operator):
@@ -74,9 +75,9 @@ class Traced(ProgramOperator):
     def __hash__(self) -> int:
         return hash(self.digest)
 
-    @property
+    @functools.cached_property
     def program(self) -> Program:
-        return self.definition
+        return upgraded(self.definition, traced=not isinstance(self, Described))
 
     def to_dict(self) -> dict[str, Any]:
         return {**self._identity, "definition": self._definition}

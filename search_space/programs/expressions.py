@@ -22,7 +22,7 @@ INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
 DTYPES = (*REALS, *INTEGERS, "bool")
 TENSORS = ("input", "compute", "reduce", "attention")
 COMPARISONS = ("lt", "le", "eq", "ne")
-TRANSCENDENTAL = ("exp", "expm1", "log", "log1p", "erf", "tanh", "sin", "cos", "pow")
+TRANSCENDENTAL = ("exp", "expm1", "log", "log2", "log10", "log1p", "erf", "tanh", "sin", "cos", "pow")
 # What a kernel sets its failure flag to.
 BAD_INDEX, ZERO_DIVISOR = 1, 2
 # The number of operands, and the dtypes that they may have.

@@ -103,6 +103,11 @@ def broadcast_at(tensor: Expr, at: Sequence[Size]) -> Expr:
     return tensor[[0 if extent == 1 else index for index, extent in zip(own, tensor.shape, strict=True)]]
 
 
+def placed(items: Sequence[Size], axes: Sequence[int], new: Sequence[Size]) -> list[Size]:
+    """Indices or extents, with those of `axes` replaced."""
+    return [new[axes.index(axis)] if axis in axes else item for axis, item in enumerate(items)]
+
+
 def _value(body: object) -> Expr:
     if not isinstance(body, Expr):
         raise InputError(f"an element must be a value, such as cast(0, dtype), not a {type(body).__name__}")

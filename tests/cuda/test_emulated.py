@@ -6,6 +6,7 @@ import pytest
 import random_graphs
 import torch
 from gpu_cases import assert_correct, random_product, space_of
+from magnitudes import ROUNDING_FORMATS, assert_normalises_any_row, assert_rounds_any_magnitude
 from random_formats import random_operator
 
 import tilewright as tw
@@ -56,6 +57,22 @@ def test_every_code_decodes_to_its_level(on_emulator, name, dtype):
     torch.testing.assert_close(
         result.T, torch.tensor(kind.levels).float()[codes], rtol=0, atol=1.2e-7 * (name == "nf4")
     )
+
+
+@pytest.mark.parametrize("form", ROUNDING_FORMATS[1:3], ids=str)
+def test_int8_activations_of_any_magnitude(on_emulator, form):
+    assert_rounds_any_magnitude(lambda op: on_emulator(space := space_of(op), space.analytic_best), form)
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "std"])
+def test_norms_of_constant_offset_huge_and_tiny_rows(on_emulator, name):
+    assert_normalises_any_row(lambda op: on_emulator(s := space_of(op), s.analytic_best), name, 768, torch.float32)
+
+
+def test_logarithms_of_powers_are_whole(on_emulator):
+    x = 2.0 ** torch.arange(-40, 41)
+    space = space_of(tw.ops.from_function(torch.log2, [x]))
+    assert on_emulator(space, space.analytic_best)(x).tolist() == list(range(-40, 41))
 
 
 def test_a_long_sum_stays_within_the_tolerance_although_tensor_cores_truncate(on_emulator):

@@ -65,6 +65,22 @@ CASES = {
     "avg_pool": (lambda x: F.avg_pool2d(x, 3, 2, 1, True, False) + F.avg_pool2d(x, 3, 2, 1, True), randn(2, 3, 20, 40)),
     "adaptive_pool": (lambda x: F.adaptive_avg_pool2d(x, (2, 4)), randn(2, 3, 20, 40)),
     "gather": (lambda x, i: x.gather(1, i) + x[i[:, 0] - 3, :7], randn(9, 9), torch.randint(9, (9, 7))),
+    "gather_with_no_axes": (
+        lambda x, i: (x.gather(0, i), x.gather(-1, i[0]), x.index_select(0, i[:1]), x[None].gather(0, i[0])),
+        torch.tensor(2.5),
+        torch.zeros(3, dtype=torch.int64),
+    ),
+    "instance_norm": (lambda x, w, b: F.instance_norm(x, weight=w, bias=b), randn(2, 8, 6, 7), randn(8), randn(8)),
+    "batch_statistics": (lambda x: torch.native_batch_norm(x, None, None, None, None, True, 0, 1e-5), randn(5, 8, 7)),
+    "scales_that_eager_ignores": (
+        lambda x: [F.interpolate(x, scale_factor=(1.2, 1.5), mode=mode) for mode in ("nearest", "bilinear", "bicubic")],
+        randn(1, 1, 4, 2),
+    ),
+    "scales_that_eager_heeds": (lambda x: F.interpolate(x, scale_factor=(1.2, 1.5)), randn(1, 2, 4, 200)),
+    "interpolated_infinities": (
+        lambda x: F.interpolate(x.masked_fill(x < -1, -math.inf), size=(7, 9), mode="bilinear"),
+        randn(1, 2, 5, 6),
+    ),
     "conv1d": (lambda x, w: F.conv1d(x, w, padding=2, groups=2), randn(2, 8, 30), randn(6, 4, 5)),
     "literals": (lambda x: x * torch.tensor([1.0, -2.0, 0.5]) + torch.arange(2, 8, 2), randn(4, 3)),
     "in_place_inside": (in_place_inside, randn(4, 12)),

@@ -60,7 +60,7 @@ def random_attention(rng):
 
 
 @pytest.mark.parametrize("make", [random_batch_matmul, random_conv2d, random_attention])
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_operators_and_knobs_match_the_reference_and_torch(kernel_of, make, seed):
     rng = random.Random(seed)
     op = make(rng)

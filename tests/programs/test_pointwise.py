@@ -111,6 +111,41 @@ def test_floor_division_floors_the_exact_quotient(fused):
     torch.testing.assert_close(fused(torch.floor_divide, a, b)(a, b), a // b, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_powers_and_their_logarithms_are_exact(fused, dtype):
+    limits = torch.finfo(dtype)
+    twos = torch.arange(math.log2(limits.tiny * limits.eps), math.log2(limits.max) - 0.5, dtype=dtype)
+    tens = torch.arange(math.ceil(math.log10(limits.tiny)), math.log10(limits.max), dtype=dtype)
+    x = torch.tensor([2.0 ** int(n) for n in twos], dtype=dtype)
+    y = torch.tensor([float(f"1e{int(n)}") for n in tens], dtype=dtype)
+    kernel = fused(lambda x, y, n: (x.log2(), y.log10(), n.exp2(), 2**n), x, y, twos)
+    torch.testing.assert_close(kernel(x, y, twos), (twos, tens, x, x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_halves_round_where_eager_rounds(fused, dtype):
+    functions = {
+        "trunc": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
+        "floor": lambda a, b: a // b,
+        "trunc_by_number": lambda a, b: torch.div(a, 88.5, rounding_mode="trunc"),
+        "floor_by_number": lambda a, b: a // 0.1,
+        "remainder": lambda a, b: a % 0.1,
+        "sum": lambda a, b: a + 0.1,
+        "product": lambda a, b: a * 0.1,
+        "root": lambda a, b: a**0.5,
+        "inverse_root": lambda a, b: (a**-0.5).sign(),
+    }
+    # Whole vectors, since eager's loop over the rest rounds otherwise.
+    values = [10000, 88.5, 0.1, 3, 0.9995, 7, 0.0, math.inf]
+    assert_like_eager(fused, functions, grid(values + [-x for x in values], dtype), rtol=0, atol=0)
+
+
+def test_zeros_keep_their_signs(fused):
+    x = torch.tensor([0.0, -0.0, 0.5, -0.5]).repeat(16)
+    functions = {"floor": lambda x: 1 / (x // -1.0), "relu6": lambda x: 1 / F.relu6(x)}
+    assert_like_eager(fused, functions, (x,), rtol=0, atol=0)
+
+
 def test_promotion_follows_torch(fused):
     dtypes = [
         torch.bool,
@@ -151,7 +186,7 @@ def test_complex_arithmetic_sums_and_products(fused, dtype):
         torch.testing.assert_close(kernel(first, b), first * b)
 
 
-ULPS = {"exp": 1.5, "expm1": 2, "log": 1, "log1p": 2, "tanh": 3, "erf": 6, "sin": 2, "cos": 2}
+ULPS = {"exp": 1.5, "expm1": 2, "log": 1, "log2": 2, "log10": 2, "log1p": 2, "tanh": 3, "erf": 6, "sin": 2, "cos": 2}
 
 
 def ulps(actual, exact, dtype):

@@ -35,6 +35,7 @@ SIGNATURES = {
     "aten_fused_rms_norm": "input normalized_shape weight eps",
     "aten_local_scalar_dense": "self",
     "aten_log_softmax": "self dim half_to_float",
+    "aten_native_batch_norm_legit": "input weight bias running_mean running_var training momentum eps",
     "aten_native_batch_norm_legit_no_training": "input weight bias running_mean running_var momentum eps",
     "aten_neg_view": "self",
     "aten_safe_softmax": "self dim dtype",

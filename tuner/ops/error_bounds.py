@@ -18,7 +18,7 @@ from tilewright.search_space.programs.expressions import COMPARISONS, HALVES, RE
 FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "fmod", "neg", "abs", *COMPARISONS)},
     **{name: getattr(torch, name) for name in ("floor", "ceil", "round", "trunc", "sqrt", "pow", "sin", "cos")},
-    **{name: getattr(torch, name) for name in ("exp", "expm1", "log", "log1p", "erf", "tanh")},
+    **{name: getattr(torch, name) for name in ("exp", "expm1", "log", "log2", "log10", "log1p", "erf", "tanh")},
     **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     "min": torch.minimum,
     "max": torch.maximum,
@@ -28,7 +28,7 @@ FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
 # What an operation's own rounding may add, in units of the dtype's epsilon. It includes the reference's.
 _ROUNDINGS = {
     **dict.fromkeys(("add", "sub", "mul", "div", "sqrt"), 1),
-    **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "pow"), 5),
+    **dict.fromkeys(("exp", "expm1", "log", "log2", "log10", "log1p", "tanh", "sin", "cos", "pow"), 5),
     "erf": 8,
 }
 

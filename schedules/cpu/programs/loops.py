@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -18,7 +19,7 @@ from tilewright.search_space.cpu.blocking import share
 from tilewright.search_space.cpu.loops import INNER, LoopSpace
 from tilewright.search_space.programs import expressions as source
 from tilewright.search_space.programs.access import accesses
-from tilewright.search_space.programs.expressions import rewrite, symbol, variable
+from tilewright.search_space.programs.expressions import REALS, nodes, rewrite, symbol, variable
 from tilewright.search_space.programs.nests import Axes, Pass, read, write
 from tilewright.search_space.programs.program import cost
 from tilewright.search_space.programs.simplify import flatten
@@ -110,7 +111,11 @@ class _Nest:
         """Vectors run along one of the pass's axes, and a reduction ends by folding their lanes."""
         lanes, unroll = scope.lanes, self.knobs["unroll"]
         folds = {effect.args[0]: (effect.args[1], effect.dtype) for effect in each.effects if effect.op == "fold"}
-        partial = {n: [_Register(dtype, lanes) for _ in range(unroll)] for n, (_, dtype) in folds.items()}
+        # A vector of a 64-bit type is two registers, and each such sum fills the pipeline while another waits.
+        wide = [number for number, (_, dtype) in folds.items() if dtype.endswith("64")]
+        copies = {number: max(unroll // (2 * len(wide)), 1) if number in wide else unroll for number in folds}
+        partial = {n: [_Register(dtype, lanes) for _ in range(copies[n])] for n, (_, dtype) in folds.items()}
+        scope = _with_invariants(scope, each)
         for number, registers in partial.items():
             for register in registers:
                 register.set(Values(scope, axis)(identity(*folds[number])))
@@ -121,9 +126,10 @@ class _Nest:
                     values.write(effect)
                     continue
                 number, kind, term = effect.args
-                value, before = values(term), partial[number][copy].get()
+                register = partial[number][copy % copies[number]]
+                value, before = values(term), register.get()
                 after = computed(REDUCTIONS[kind], term.dtype, before, value)
-                partial[number][copy].set(after if values.count is None else tirx.Select(values.mask, after, before))
+                register.set(after if values.count is None else tirx.Select(values.mask, after, before))
 
         with nested(scope, {name: extent for name, extent in each.axes.items() if name != axis}) as inner:
             sweep(
@@ -185,6 +191,14 @@ class _Nest:
             if unroll > 1 and not (isinstance(extent, int) and extent % unroll == 0):
                 with loop(rounds * unroll, extent) as number:
                     visit_at([{last: number}], False, inner)
+
+
+def _with_invariants(scope: Scope, each: Pass) -> Scope:
+    """Compute the floats that are the same throughout a pass. LLVM would not, where the pass also writes."""
+    values, inner = Values(scope), set(each.axes)
+    operands = (arg for node in nodes(each.effects) if node.variables & inner for arg in node.args)
+    fixed = (x for x in operands if isinstance(x, source.Expr) and x.dtype in REALS and not x.variables & inner)
+    return dataclasses.replace(scope, known={node: values(node) for node in fixed if node.op != "const"})
 
 
 class _Register:

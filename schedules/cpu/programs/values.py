@@ -36,11 +36,12 @@ from tilewright.search_space.programs.expressions import BAD_INDEX, HALVES, REAL
 
 @dataclass(frozen=True)
 class Scope:
-    """The buffers by name, and the values of symbols and loop variables."""
+    """The buffers by name, the values of symbols and loop variables, and scalars that are `known` already."""
 
     lanes: int
     memories: Mapping[str, Memory]
     numbers: Mapping[str, Expr]
+    known: Mapping[source.Expr, Expr] = dataclasses.field(default_factory=dict)
 
     def at(self, **numbers: Expr) -> Scope:
         return dataclasses.replace(self, numbers={**self.numbers, **{name: let(v) for name, v in numbers.items()}})
@@ -63,7 +64,7 @@ class Values:
         self.scope, self.axis, self.count = scope, axis, count
         self.lanes = scope.lanes if axis else 1
         self.scalars = Values(scope) if axis else self
-        self._known: dict[source.Expr, Expr] = {}
+        self._known: dict[source.Expr, Expr] = {} if axis else dict(scope.known)
 
     @functools.cached_property
     def mask(self) -> Expr:

@@ -15,6 +15,7 @@ from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten import graphs, layers, movement, pointwise, reductions  # noqa: F401 (they register)
 from tilewright.ops.aten.registry import Complex, Result, cast, compute, converted, is_tensor, lowering_of, select
+from tilewright.ops.aten.resizing import blended
 from tilewright.ops.aten.tracing import DynamicAxes, Trace, memory_order, on_tensors, trace
 from tilewright.search_space.operators.base import dtype_of, one_of
 from tilewright.search_space.operators.programs import Origin, Traced
@@ -49,7 +50,7 @@ def from_function(
     function = on_tensors(function, examples)
     traced = trace(function, examples, {} if dynamic is None else dynamic, constants)
     graph = traced.module.graph
-    literals = {node: _literal(traced.module, node) for node in graph.nodes if node.op == "get_attr"}
+    literals = _literals(traced.module)
     values: dict[torch.fx.Node, Any] = {}
     for node, operand in zip(graph.find_nodes(op="placeholder"), traced.inputs, strict=True):
         real = operand.tensor
@@ -71,12 +72,11 @@ def from_function(
     )
     program = Program(traced.inputs, outputs, results, tuple(traced.symbols.values), traced.conditions)
 
-    data = graphs.to_data(graph, literals)
+    data = graphs.to_data(traced.named.graph, _literals(traced.named))
     layouts = [repr(operand.fields) for operand in (*program.inputs, *program.outputs)]
     digest = hashlib.sha256(json.dumps([data, layouts]).encode()).hexdigest()[:16]
-    names = [
-        str(n.target).split(".")[1].strip("_") for n in graph.nodes if isinstance(n.target, torch_compat.OpOverload)
-    ]
+    targets = (node.target for node in traced.named.graph.nodes if isinstance(node.target, torch_compat.OpOverload))
+    names = [str(target).split(".")[1].strip("_") for target in targets]
     text = ",".join(dict.fromkeys(names))[:200] or "copy"
     return Traced(digest, text, program, data, _origin(function, leaves, traced.structure))
 
@@ -86,6 +86,8 @@ def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trac
     if isinstance(example, torch.SymInt):
         with contextlib.suppress(InputError):  # then it comes from a tensor's item
             return traced.size(example)
+    if (blend := blended(node, values)) is not None:
+        return blend
     arguments: Any = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     args, kwargs = arguments
     if node.target is operator.getitem:
@@ -107,7 +109,7 @@ def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trac
         out = Result(tuple(map(traced.size, first.shape)), dtype, examples)
     try:
         result = lower(out, *args, **kwargs)
-    except (AttributeError, InputError, TypeError) as error:
+    except (ArithmeticError, AttributeError, InputError, LookupError, TypeError, ValueError) as error:
         dtypes = sorted({each.dtype for each in pytree.tree_leaves(args) if is_tensor(each)})
         raise InputError(f"cannot lower {name} on {' and '.join(dtypes) or 'numbers'}: {error}") from error
     if isinstance(example, torch.Tensor) and not (
@@ -115,6 +117,10 @@ def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trac
     ):
         raise InputError(f"the lowering of {name} must give a {out.dtype} tensor of shape {out.shape}, not {result!r}")
     return result
+
+
+def _literals(module: torch.fx.GraphModule) -> dict[torch.fx.Node, torch.Tensor]:
+    return {node: _literal(module, node) for node in module.graph.nodes if node.op == "get_attr"}
 
 
 def _literal(module: torch.fx.GraphModule, node: torch.fx.Node) -> torch.Tensor:

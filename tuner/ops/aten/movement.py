@@ -41,6 +41,11 @@ def _transpose(out: Result, x: Any, a: int = 0, b: int = -1) -> Any:
     return _permute(out, x, order)
 
 
+def _with_an_axis(x: Any) -> Any:
+    """torch lets an operator name axis 0 of a tensor that has none."""
+    return x if x.shape else _view(Result((1,), x.dtype), x)
+
+
 def _from_start(place: Size, extent: Size) -> Size:
     return place if never_negative(place) or not never_negative(-place) else place + extent
 
@@ -68,6 +73,8 @@ def _select(out: Result, x: Any, dim: int, index: Size) -> Any:
 
 @lowering("unfold")
 def _unfold(out: Result, x: Any, dim: int, _: int, step: int) -> Any:
+    if not x.shape:
+        return compute(out.shape, lambda *_: x[()])
     dim %= len(x.shape)
     return compute(out.shape, lambda *i: x[replaced(i[:-1], dim, i[dim] * step + i[-1])])
 
@@ -196,14 +203,20 @@ def _embedding(out: Result, table: Any, indices: Expr, *_: Any) -> Any:
 
 @lowering("gather")
 def _gather(out: Result, x: Any, dim: int, indices: Expr, **_: Any) -> Any:
+    if math.prod(out.shape) == 0:  # then the indices may have any rank
+        return compute(out.shape, lambda *_: cast(0, out.dtype))
+    x = _with_an_axis(x)
     dim %= len(x.shape)
-    return compute(out.shape, lambda *i: x[replaced(i, dim, checked(indices[i], x.shape[dim]))])
+    return compute(out.shape, lambda *i: x[replaced(i or [0], dim, checked(indices[i], x.shape[dim]))])
 
 
 @lowering("index_select")
 def _index_select(out: Result, x: Any, dim: int, indices: Expr) -> Any:
+    x = _with_an_axis(x)
     dim %= len(x.shape)
-    return compute(out.shape, lambda *i: x[replaced(i, dim, checked(at(indices, i[dim : dim + 1]), x.shape[dim]))])
+    return compute(
+        out.shape, lambda *i: x[replaced(i, dim, checked(at(indices, i[dim : dim + 1] or [0]), x.shape[dim]))]
+    )
 
 
 @lowering("index", torch_compat.aten_unsafe_index)

@@ -11,31 +11,62 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
-from tilewright.ops.aten.registry import Complex, Result, at, cast, compute, converted, is_tensor, lowering, select
+from tilewright.ops.aten.registry import (
+    Complex,
+    Function,
+    Result,
+    at,
+    cast,
+    compute,
+    converted,
+    is_tensor,
+    lowering,
+    select,
+)
 from tilewright.search_space.operators.base import dtype_of
-from tilewright.search_space.programs.expressions import REALS, Expr, Index, apply, shifted
+from tilewright.search_space.programs.expressions import HALVES, REALS, Expr, Index, apply, shifted
 from tilewright.search_space.programs.layers import activate, wide
 
 
-def pointwise(*names: str, operands: str = "result") -> Callable[[Callable[..., Any]], None]:
-    """Lower by a function of values. They come in the dtype of the "result", in their "common" one, or as "bool"."""
-
-    def register(function: Callable[..., Any]) -> None:
-        def lower(out: Result, *args: Any, **kwargs: Any) -> Any:
-            dtype = {"result": out.dtype, "bool": "bool"}.get(operands) or _common_dtype(*out.examples)
-
-            def value(operand: Any, indices: Any) -> Any:
-                if operand is None or isinstance(operand, str):
-                    return operand
-                # A number is not rounded to a half, unless it is compared with one.
-                rounded = operands == "common" or (is_tensor(operand) and operand.shape != ())
-                return cast(cast(at(operand, indices), dtype) if rounded else at(operand, indices), wide(dtype))
-
-            return compute(out.shape, lambda *i: cast(function(*(value(a, i) for a in args), **kwargs), out.dtype))
-
-        lowering(*names)(lower)
+def pointwise(*names: str, **options: Any) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        lowering(*names)(_by_elements(function, **options))
+        return function
 
     return register
+
+
+def _by_elements(function: Callable[..., Any], operands: str = "result", scalar: bool = False) -> Callable[..., Any]:
+    """Lower by a function of values. They are rounded to the dtype of the "result" or to their "common" one, and halves
+    then come as float32. Under "stepwise" they stay halves, so that each step rounds. With `scalar`, a second operand
+    that is one number is not rounded to a half, as in eager's products and quotients."""
+
+    def lower(out: Result, *args: Any, **kwargs: Any) -> Any:
+        dtype = _common_dtype(*out.examples) if operands == "common" else out.dtype
+
+        def value(place: int, indices: Any) -> Any:
+            if args[place] is None or isinstance(args[place], str):
+                return args[place]
+            element = at(args[place], indices)
+            element = element if scalar and place == 1 and _is_single(args[1]) else _rounded(element, dtype)
+            return cast(element, dtype if operands == "stepwise" else wide(dtype))
+
+        places = range(len(args))
+        return compute(out.shape, lambda *i: cast(function(*(value(p, i) for p in places), **kwargs), out.dtype))
+
+    return lower
+
+
+def _is_single(operand: Any) -> bool:
+    return not is_tensor(operand) or math.prod(operand.shape) == 1
+
+
+def _rounded(value: Any, dtype: str) -> Any:
+    """A Python number stays one, so that it is still known as a constant."""
+    if dtype not in HALVES or not isinstance(value, int | float):
+        return cast(value, dtype)
+    with torch_compat.unset_fake_temporarily():
+        return torch.tensor(float(value), dtype=torch.float64, device="cpu").to(getattr(torch, dtype)).item()
 
 
 def _common_dtype(a: Any, b: Any = None, *_: Any) -> str:
@@ -45,14 +76,14 @@ def _common_dtype(a: Any, b: Any = None, *_: Any) -> str:
 
 for _name in ("floor", "ceil", "trunc"):
     pointwise(_name)(lambda x, name=_name: apply(name, x) if x.dtype in REALS else x)
-for _name in ("sqrt", "exp", "expm1", "log", "log1p", "erf", "tanh", "sin", "cos", "fmod"):
+for _name in ("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "erf", "tanh", "sin", "cos", "fmod"):
     pointwise(_name)(functools.partial(apply, _name))
 for _name in ("and", "or", "xor", "not"):
     pointwise(f"bitwise_{_name}")(functools.partial(apply, _name))
-    pointwise(f"logical_{_name}", operands="bool")(functools.partial(apply, _name))
+    pointwise(f"logical_{_name}", operands="common")(lambda *x, op=_name: apply(op, *(cast(a, "bool") for a in x)))
 
 pointwise("neg")(lambda x: -x)
-pointwise("mul")(lambda a, b: a & b if a.dtype == "bool" else a * b)
+pointwise("mul", scalar=True)(lambda a, b: a & b if a.dtype == "bool" else a * b)
 pointwise("sub")(lambda a, b, factor=None, alpha=1: a - _scaled(b, alpha if factor is None else factor))
 pointwise("rsub")(lambda a, b, factor=None, alpha=1: b - _scaled(a, alpha if factor is None else factor))
 pointwise("addcmul")(lambda x, a, b, value=1: x + _scaled(a, value) * b)
@@ -60,20 +91,17 @@ pointwise("addcdiv")(lambda x, a, b, value=1: x + _scaled(a, value) / b)
 pointwise("reciprocal")(lambda x: cast(1, x.dtype) / x)
 pointwise("rsqrt")(lambda x: 1 / apply("sqrt", x))
 pointwise("exp2")(lambda x: apply("pow", cast(2, x.dtype), x))
-pointwise("log2")(lambda x: apply("log", x) * (1 / math.log(2)))
-pointwise("log10")(lambda x: apply("log", x) * (1 / math.log(10)))
 pointwise("tan")(lambda x: apply("sin", x) / apply("cos", x))
 pointwise("sigmoid")(lambda x: 1 / (apply("exp", -x) + 1))
 pointwise("relu")(functools.partial(activate, "relu"))
 pointwise("silu")(functools.partial(activate, "silu"))
 pointwise("gelu")(lambda x, approximate="none": activate("gelu" if approximate == "none" else "gelu_tanh", x))
-pointwise("leaky_relu")(lambda x, slope=0.01: select(x > 0, x, x * slope))
+pointwise("leaky_relu", scalar=True)(lambda x, slope=0.01: select(x > 0, x, x * slope))
 pointwise("sign")(lambda x: x if x.dtype == "bool" else cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
-pointwise("minimum", "clamp_max")(functools.partial(apply, "min"))
-pointwise("maximum", "clamp_min")(functools.partial(apply, "max"))
+pointwise("minimum")(functools.partial(apply, "min"))
+pointwise("maximum")(functools.partial(apply, "max"))
 pointwise("__lshift__", "bitwise_left_shift")(functools.partial(shifted, left=True))
 pointwise("__rshift__", "bitwise_right_shift")(functools.partial(shifted, left=False))
-pointwise("floor_divide")(lambda a, b: _floor_divided(a, b))
 
 pointwise("lt", operands="common")(lambda a, b: a < b)
 pointwise("le", operands="common")(lambda a, b: a <= b)
@@ -99,8 +127,16 @@ def _add(a: Any, b: Any, factor: Any = None, alpha: Any = 1) -> Any:
     return a | (b & cast(alpha, "bool")) if a.dtype == "bool" else a + _scaled(b, alpha)
 
 
-@pointwise("div")
-def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+@lowering("div")
+def _div(out: Result, a: Any, b: Any, *mode: Any, **named: Any) -> Any:
+    """Eager rounds a quotient of halves before it truncates, unless the divisor is one number."""
+    return _by_elements(_divided, "result" if _is_single(b) else "stepwise", scalar=True)(out, a, b, *mode, **named)
+
+
+lowering("floor_divide")(functools.partial(_div, rounding_mode="floor"))
+
+
+def _divided(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "trunc":
         return apply("trunc", a / b) if a.dtype in REALS else apply("truncdiv", a, b)
     return _floor_divided(a, b) if rounding_mode else a / b
@@ -115,8 +151,10 @@ def _floor_divided(a: Expr, b: Expr) -> Any:
     if a.dtype not in REALS:
         return apply("floordiv", a, b)
     rest = apply("fmod", a, b)
-    whole = apply("round", (a - rest) / b) - cast(_other_sign(rest, b), a.dtype)
-    return select(apply("eq", b, 0), a / b, whole)
+    near = (a - rest) / b - cast(_other_sign(rest, b), a.dtype)
+    whole = apply("floor", near)
+    whole = select(near - whole > 0.5, whole + 1, whole)
+    return select(apply("eq", b, 0), a / b, select(apply("eq", near, 0), a / b * 0, whole))
 
 
 @pointwise("remainder")
@@ -133,10 +171,14 @@ def _round(x: Expr, decimals: int = 0) -> Expr:
     return apply("round", x * scale) / scale if decimals > 0 else apply("round", x / scale) * scale
 
 
-@pointwise("clamp")
+@pointwise("clamp", "clamp_min")
 def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
-    x = x if low is None else apply("max", x, low)
-    return x if high is None else apply("min", x, high)
+    """Of equal operands min and max give the second, so −0 stays."""
+    x = x if low is None else apply("max", low, x)
+    return x if high is None else apply("min", high, x)
+
+
+pointwise("clamp_max")(lambda x, high: _clamp(x, None, high))
 
 
 @pointwise("abs", operands="common")
@@ -151,8 +193,13 @@ def _abs(x: Any) -> Any:
     )
 
 
-@pointwise("pow")
-def _pow(x: Any, y: Any) -> Any:
+@lowering("pow")
+def _pow(out: Result, x: Any, y: Any) -> Any:
+    return _by_elements(_power)(out, x, y, as_root=out.dtype != "float16")
+
+
+def _power(x: Any, y: Any, as_root: bool) -> Any:
+    """`as_root` is whether eager takes ±0.5 for a square root, which differs from C's pow at −0 and −∞."""
     known = y.real if isinstance(y, Complex) and y.imag == cast(0, y.imag.dtype) else y
     exponent = float(known.args[0]) if isinstance(known, Expr) and known.op == "const" else None
     if (
@@ -163,6 +210,7 @@ def _pow(x: Any, y: Any) -> Any:
         power = _by_squaring(x, abs(int(exponent)))
         return power if exponent >= 0 else cast(1, x.dtype) / power
     if exponent in (0.5, -0.5):
+        x = x if as_root else select(_equal(x, -math.inf), -x, x + 0)
         return apply("sqrt", x) if exponent > 0 else 1 / apply("sqrt", x)
     if x.dtype in REALS or isinstance(x, Complex):
         return apply("pow", x, y)

@@ -17,6 +17,8 @@ from tilewright.ops.aten.registry import Complex, Result, at, cast, compute, con
 from tilewright.search_space.programs import tensors
 from tilewright.search_space.programs.expressions import Expr, Size, apply
 from tilewright.search_space.programs.layers import wide
+from tilewright.search_space.programs.moments import Moments
+from tilewright.search_space.programs.tensors import placed
 
 aten = torch.ops.aten
 # A complex product is written out factor by factor.
@@ -29,16 +31,12 @@ def _axes(x: Any, dims: Any) -> list[int]:
     return sorted(dim % rank for dim in dims) if rank else []
 
 
-def _placed(indices: Sequence[Size], axes: Sequence[int], inner: Sequence[Size]) -> list[Size]:
-    return [inner[axes.index(axis)] if axis in axes else index for axis, index in enumerate(indices)]
-
-
 def folded(kind: str, x: Any, dims: Any, term: Callable[[Any], Expr] | None = None) -> Any:
     """A reduction that keeps its axes, with extent 1. `term` takes the indices of an element of x."""
     axes = _axes(x, dims)
-    shape, over = _placed(x.shape, axes, [1] * len(axes)), [x.shape[axis] for axis in axes]
+    shape, over = placed(x.shape, axes, [1] * len(axes)), [x.shape[axis] for axis in axes]
     return each_part(
-        lambda part: tensors.reduce(kind, shape, over, lambda i, r: (term or part.__getitem__)(_placed(i, axes, r))), x
+        lambda part: tensors.reduce(kind, shape, over, lambda i, r: (term or part.__getitem__)(placed(i, axes, r))), x
     )
 
 
@@ -51,7 +49,7 @@ def _finished(out: Result, kept: Any) -> Any:
     places = [axis for axis, extent in enumerate(out.shape) if extent != 1]
     own = [axis for axis, extent in enumerate(kept.shape) if extent != 1]
     return compute(
-        out.shape, lambda *i: cast(kept[_placed([0] * len(kept.shape), own, [i[p] for p in places])], out.dtype)
+        out.shape, lambda *i: cast(kept[placed([0] * len(kept.shape), own, [i[p] for p in places])], out.dtype)
     )
 
 
@@ -61,13 +59,6 @@ def _divided(total: Any, count: Any) -> Any:
 
 def mean(x: Any, dims: Any) -> Any:
     return _divided(folded("sum", x, dims), _count(x, dims))
-
-
-def _variance(x: Expr, centre: Expr, dims: Any, correction: float = 0) -> Expr:
-    """A second pass over the deviations, since a mean of squares would cancel."""
-    squares = folded("sum", x, dims, lambda i: (x[i] - at(centre, i)) * (x[i] - at(centre, i)))
-    result: Expr = _divided(squares, apply("max", cast(_count(x, dims), x.dtype) - correction, 0))
-    return result
 
 
 def _reduction(kind: str, out: Result, x: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
@@ -107,24 +98,27 @@ def _prod(out: Result, x: Any, dim: Any = None, keepdim: bool = False, **_: Any)
 
     def element(*i: Size) -> Any:
         return (
-            functools.reduce(operator.mul, (x[_placed(i, axes, place)] for place in places))
+            functools.reduce(operator.mul, (x[placed(i, axes, place)] for place in places))
             if places
             else cast(1, x.dtype)
         )
 
-    return _finished(out, compute(_placed(x.shape, axes, [1] * len(axes)), element))
+    return _finished(out, compute(placed(x.shape, axes, [1] * len(axes)), element))
 
 
 @lowering(aten.var_mean.correction)
 def _var_mean(
     out: Result, x: Expr, dim: Any = None, *, correction: Any = None, keepdim: bool = False, root: bool = False
 ) -> Any:
-    x = converted(x, wide(x.dtype))
-    centre = mean(x, dim)
-    spread = _variance(x, centre, dim, 1 if correction is None else correction)
-    return _finished(out, compute(spread.shape, lambda *i: apply("sqrt", spread[i])) if root else spread), _finished(
-        out, centre
-    )
+    if isinstance(x, Complex):
+        raise InputError("a variance must be of real numbers")
+    moments = Moments(converted(x, wide(x.dtype)), _axes(x, dim))
+
+    def spread(*i: Size) -> Expr:
+        variance = moments.variance(i, 1 if correction is None else correction)
+        return apply("sqrt", variance) if root else variance
+
+    return tuple(_finished(out, compute(moments.shape, each)) for each in (spread, lambda *i: moments.mean(i)))
 
 
 lowering(aten.var.correction)(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])
@@ -173,11 +167,13 @@ lowering(torch_compat.aten_log_softmax)(functools.partial(_softmax, log=True))
 
 
 def _normalised(x: Expr, dims: Any, eps: float) -> tuple[Expr, Expr, Expr]:
-    x = converted(x, wide(x.dtype))
-    centre = mean(x, dims)
-    spread = _variance(x, centre, dims)
-    scale = compute(spread.shape, lambda *i: 1 / apply("sqrt", spread[i] + eps))
-    return compute(x.shape, lambda *i: (x[i] - at(centre, i)) * at(scale, i)), centre, scale
+    """With the mean and the scale."""
+    moments = Moments(converted(x, wide(x.dtype)), _axes(x, dims))
+    return (
+        compute(x.shape, lambda *i: moments.normalised(i, eps)),
+        compute(moments.shape, lambda *i: moments.mean(i)),
+        compute(moments.shape, lambda *i: moments.scale(i, eps)),
+    )
 
 
 def _affine(out: Result, x: Expr, weight: Any, bias: Any, place: Callable[[Sequence[Size]], Sequence[Size]]) -> Any:
@@ -211,10 +207,18 @@ def _batch_norm(
         raise InputError("batch norm in training mode changes its running statistics; call eval() first")
     dtype = wide(x.dtype)
     if training:
-        return (_affine(out, _normalised(x, [0, *range(2, len(x.shape))], eps)[0], weight, bias, lambda i: i[1:2]),)
+        result, *statistics = _normalised(x, [0, *range(2, len(x.shape))], eps)
+        statistics = [tensors.reshaped(each, x.shape[1:2]) for each in statistics]
+        return _affine(out, result, weight, bias, lambda i: i[1:2]), *statistics
     scale = compute(spread.shape, lambda c: 1 / apply("sqrt", cast(spread[c], dtype) + eps))
     result = compute(x.shape, lambda *i: (cast(x[i], dtype) - cast(centre[i[1]], dtype)) * scale[i[1]])
     return (_affine(out, result, weight, bias, lambda i: i[1:2]),)
+
+
+@lowering(torch_compat.aten_native_batch_norm_legit.no_stats)
+def _batch_norm_with_no_history(out: Result, x: Expr, weight: Any, bias: Any, _: bool, __: float, eps: float) -> Any:
+    """Also what an instance norm becomes."""
+    return _batch_norm(out, x, weight, bias, None, None, True, 0, eps)
 
 
 @lowering(torch_compat.aten_native_batch_norm_legit_no_training)

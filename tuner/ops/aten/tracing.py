@@ -13,6 +13,7 @@ import torch
 from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten.registry import lowering_of
+from tilewright.ops.aten.resizing import Scales
 from tilewright.ops.aten.sizes import Guards, size_of
 from tilewright.search_space.operators.base import Dynamic, dtype_of, one_of
 from tilewright.search_space.programs.expressions import DTYPES, Expr, Size
@@ -27,6 +28,7 @@ _ALSO_DECOMPOSED = ("linalg_vector_norm", "hardtanh", "elu", "split", "unbind")
 @dataclass(frozen=True)
 class Trace:
     module: torch.fx.GraphModule
+    named: torch.fx.GraphModule  # the same, before any correction; keys rest on it
     inputs: tuple[Operand, ...]
     symbols: Symbols
     names: Mapping[Any, Size]  # ours for torch's symbols
@@ -65,9 +67,10 @@ def trace(
                 torch.empty_permuted([theirs for _, theirs in shape], memory_order(tensor), dtype=tensor.dtype)
             )
 
-    guards = Guards(environment)
-    module, structure = _graph(function, fakes, mode, guards)
-    return Trace(module, tuple(inputs), symbols, names, guards.conditions(names), structure)
+    guards, scales = Guards(environment), Scales()
+    named, structure = _graph(function, fakes, mode, guards, scales)
+    module = _graph(function, fakes, mode, guards, scales)[0] if scales.settle() else named
+    return Trace(module, named, tuple(inputs), symbols, names, guards.conditions(names), structure)
 
 
 def on_tensors(function: Callable[..., Any], examples: Sequence[Any]) -> Callable[..., Any]:
@@ -139,12 +142,12 @@ def _operand(name: str, shape: Sequence[Size], example: torch.Tensor, constant: 
 
 
 def _graph(
-    function: Callable[..., Any], fakes: Sequence[torch.Tensor], mode: FakeTensorMode, guards: Guards
+    function: Callable[..., Any], fakes: Sequence[torch.Tensor], mode: FakeTensorMode, guards: Guards, scales: Scales
 ) -> tuple[torch.fx.GraphModule, Any]:
     structures = []
 
     def flat(*inputs: torch.Tensor) -> Any:
-        with guards:
+        with guards, scales:
             leaves, structure = pytree.tree_flatten(function(*inputs))
         structures.append(structure)
         return leaves
