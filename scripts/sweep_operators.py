@@ -1,0 +1,165 @@
+"""Compare every operator that can be lowered with eager: on torch's OpInfo samples, and on special values.
+
+    python scripts/sweep_operators.py sweep.jsonl                  # all of it; run it again to resume
+    python scripts/sweep_operators.py sweep.jsonl --shard 0/4      # a quarter, for one of four processes
+    python scripts/sweep_operators.py sweep.jsonl --only 'log.*' --dtypes float16
+
+A unit of work is one operator in one dtype, and is one line of the log. Every case is lowered and run in the
+interpreter, and a share also in a generated kernel, with random knobs and instruction set. A case agrees, is refused
+with a `tw.Error`, or is a fault. The faults are printed, and make the exit status 1.
+"""
+
+import argparse
+import collections
+import dataclasses
+import itertools
+import json
+import random
+import re
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import sweep_cases
+import torch
+from sweep_verdicts import mismatch, references
+
+import tilewright as tw
+from tilewright.ops import programs, registry
+from tilewright.ops.interpreter import interpret
+from tilewright.runtime import loader, toolchain
+from tilewright.runtime.kernel import Variant
+from tilewright.runtime.program_kernel import kernel_for
+from tilewright.schedules.cpu.codegen import compile_function
+from tilewright.search_space.hardware import ISAS, detect
+from tilewright.search_space.space import Workload
+
+# An operator whose first cases all lack a lowering is given up.
+_PATIENCE = 3
+
+
+class Builder:
+    def __init__(self, folder):
+        self.paths = (Path(folder) / f"{number}.o" for number in itertools.count())
+        self.launcher, self.hardware = loader.open_launcher(toolchain.launcher()), detect()
+
+    def kernel(self, op, rng):
+        isa = rng.choice([name for name, isa in ISAS.items() if isa.flags <= self.hardware.flags])
+        space = registry.space_of(Workload(op, 1, dataclasses.replace(self.hardware, isa=isa, extensions=()), 1))
+        knobs, code = space.sample(rng), next(self.paths)
+        function = registry.schedule(space, knobs)
+        compile_function(function, space.workload.hardware.vector, space.flags(knobs)).write_to_file(str(code))
+        toolchain.link(code, code.with_suffix(".so"))
+        variant = Variant(1, knobs, self.launcher.open_kernel(code.with_suffix(".so")))
+        return kernel_for(op, self.launcher, [variant], space.layout(knobs), 1)
+
+
+def interpreted(program, *inputs):
+    named = {x.name: tensor.resolve_conj().resolve_neg() for x, tensor in zip(program.inputs, inputs, strict=True)}
+    results = interpret(program, named, {}, bounded=True)
+    return [programs.as_output(output, {}, y.value) for output, y in zip(program.outputs, results, strict=True)]
+
+
+def run_case(info, case, build):
+    """Its outcome, and the reason or the faults. `build` makes the kernel, or is None."""
+    if not sweep_cases.works(case.function, *case.inputs[0]):
+        return "skipped", []
+    try:
+        op = tw.ops.from_function(case.function, case.inputs[0])
+        taken = [inputs for inputs in case.inputs if sweep_cases.works(case.function, *inputs)]
+        expected = [(inputs, references(case.function, inputs)) for inputs in taken]
+        runs = {"interpreter": lambda *inputs: interpreted(op.program, *inputs)}
+        runs |= {"kernel": build(op)} if build else {}
+        faults = {}
+        for (name, run), (number, (inputs, wanted)) in itertools.product(runs.items(), enumerate(expected)):
+            for place, (ours, reference) in enumerate(zip(run(*inputs), wanted, strict=True)):
+                if found := mismatch(info, case, inputs, ours, reference):
+                    faults.setdefault(place, f"{name}, inputs {number}, output {place}: {found}")
+    except tw.Error as error:
+        return "refused", [str(error)]
+    except Exception as error:
+        return "fault", [f"raised {error!r}"]
+    return ("fault", list(faults.values())) if faults else ("kernel" if build else "interpreter", [])
+
+
+def is_lowered(case):
+    try:
+        tw.ops.from_function(case.function, case.inputs[0])
+    except Exception as error:
+        return "has no lowering" not in str(error)
+    return True
+
+
+def run_unit(kind, info, dtype, options, builder):
+    rng = random.Random(f"{options.seed} {kind} {info.full_name} {dtype}")
+    cases = sweep_cases.samples(info, dtype)
+    # Some operators with no lowering never return from special values.
+    if kind == "special" and any(map(is_lowered, cases[:_PATIENCE])):
+        cases = sweep_cases.special_cases(info, dtype)
+    rng.shuffle(cases)
+    counts, faults, refusals = collections.Counter(), [], []
+    for case in cases[: options.cases]:
+        build = (lambda op: builder.kernel(op, rng)) if rng.random() < options.kernels else None
+        outcome, notes = run_case(info, case, build)
+        counts[outcome] += 1
+        faults += [f"{case.label}: {note}" for note in notes if outcome == "fault"]
+        refusals += notes if outcome == "refused" else []
+        if counts.total() == sum("has no lowering" in reason for reason in refusals) == _PATIENCE:
+            break
+    return {"counts": counts, "faults": faults, "refusals": sorted(set(refusals))}
+
+
+def units(options):
+    """In a seeded order, so that any part of a sweep is a fair share of it."""
+    chosen = [info for name, info in sweep_cases.operators().items() if re.fullmatch(options.only, name)]
+    found = [
+        (kind, info, dtype)
+        for kind, info, dtype in itertools.product(options.kinds, chosen, options.dtypes)
+        if getattr(torch, dtype) in info.supported_dtypes("cpu")
+        and (kind == "samples" or sweep_cases.is_pointwise(info))
+    ]
+    random.Random(options.seed).shuffle(found)
+    shard, shards = map(int, options.shard.split("/"))
+    return found[shard::shards]
+
+
+def read(log):
+    """A unit is logged as a fault when it starts, so one that kills the process is reported and not run again."""
+    lines = log.read_text().splitlines() if log.exists() else []
+    return {entry["unit"]: entry for entry in map(json.loads, lines)}
+
+
+def report(entries):
+    counts = sum((collections.Counter(entry["counts"]) for entry in entries), collections.Counter())
+    lowered = {entry["unit"].split()[1] for entry in entries if {"interpreter", "kernel"} & set(entry["counts"])}
+    faults = [f"{entry['unit']} {fault}" for entry in entries for fault in entry["faults"]]
+    print(*sorted(faults), json.dumps({"units": len(entries), "operators": len(lowered), **counts}), sep="\n")
+    return bool(faults)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("log", type=Path)
+    parser.add_argument("--only", default=".*", help="a regular expression for OpInfo's names")
+    parser.add_argument("--dtypes", nargs="+", default=sweep_cases.DTYPES, choices=sweep_cases.DTYPES)
+    parser.add_argument("--kinds", nargs="+", default=["samples", "special"], choices=["samples", "special"])
+    parser.add_argument("--shard", default="0/1", help="I/N: every Nth unit, from the Ith")
+    parser.add_argument("--cases", type=int, help="at most this many of each unit")
+    parser.add_argument("--kernels", type=float, default=1, help="the share of cases that also run in a kernel")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    done = read(options.log)
+    with tempfile.TemporaryDirectory() as folder, options.log.open("a", buffering=1) as log:
+        builder = Builder(folder)
+        for kind, info, dtype in units(options):
+            if (unit := f"{kind} {info.full_name} {dtype}") not in done:
+                print(json.dumps({"unit": unit, "counts": {}, "faults": ["ended the process"]}), file=log)
+                print(json.dumps({"unit": unit, **run_unit(kind, info, dtype, options, builder)}), file=log)
+    return report(list(read(options.log).values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

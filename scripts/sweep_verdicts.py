@@ -1,0 +1,106 @@
+"""Whether a result agrees with eager's, for sweep_operators.py."""
+
+import functools
+import operator
+
+import torch
+
+from tilewright.ops.error_bounds import gap
+
+# These round at most once, so they must give eager's very value.
+_EXACT = {
+    *("abs", "neg", "sign", "sgn", "ceil", "floor", "trunc", "frac", "clamp", "clamp_min", "clamp_max", "where"),
+    *("maximum", "minimum", "fmax", "fmin", "max", "min", "masked_fill", "nan_to_num", "copysign", "heaviside"),
+    *("fmod", "remainder", "__rmod__", "floor_divide", "div.trunc_rounding", "div.floor_rounding", "round"),
+}
+# torch's own vector and scalar loops differ in the sign of these zeros.
+_ANY_ZERO = {"maximum", "minimum", "fmax", "fmin", "max", "min", "clamp", "clamp_min", "clamp_max"}
+# A product and a sum, which eager fuses on some CPUs. Whether the product is rounded, or overflows, is then open.
+_FUSED = {"addcmul", "addcdiv", "lerp"}
+# Eager's mean of a row with an infinity is that infinity or a NaN, by its place in the row.
+_WITH_MEANS = {"var_mean", "std_mean", "native_layer_norm", "native_group_norm", "native_batch_norm"}
+_WITH_MEANS |= {"_native_batch_norm_legit"}
+
+
+def references(function, inputs):
+    """Eager's results; those of its scalar loops, which strided tensors take; and those in float64, if it has any."""
+
+    def attempt(change):
+        try:
+            return function(*map(change, inputs))
+        except Exception:
+            return None
+
+    def strided(x):
+        return torch.stack([x, x], -1)[..., 0] if x.layout == torch.strided else x
+
+    def widened(x):
+        return x.to(torch.complex128 if x.is_complex() else torch.float64 if x.is_floating_point() else x.dtype)
+
+    eager = function(*(x.clone() for x in inputs))
+    others = [attempt(change) or eager for change in (strided, widened)]
+    return list(zip(eager, *others, strict=True))
+
+
+def mismatch(op, case, inputs, ours, reference):
+    """A description of where `ours` is wrong, or None.
+
+    A float may be as far from eager's value as a few roundings, or as near to the value in float64. In a pointwise
+    operator the roundings are relative to the element itself, and a whole number that both give must be met exactly."""
+    eager = reference[0]
+    if (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
+        return f"{ours.dtype} {tuple(ours.shape)} for {eager.dtype} {tuple(eager.shape)}"
+    if not ours.numel():
+        return None
+    dtype, reference = eager.dtype, [y if y.shape == eager.shape else eager for y in reference]
+    if dtype.is_floating_point or dtype.is_complex:
+        right = _close(op, case, inputs, ours, *reference)
+    else:
+        right = (ours == eager) | (ours == reference[1])
+    if right.all():
+        return None
+    places = [tuple(place.tolist()) for place in (~right).nonzero()]
+    shown = [
+        f"{[x[at].item() if x.ndim else x.item() for x in inputs] if case.pointwise else at} gives {ours[at].item()}, "
+        f"not {eager[at].item()}"
+        for at in places[:: -(-len(places) // 3)]
+    ]
+    return f"{len(places)} of {ours.numel()}: {'; '.join(shown)}"
+
+
+def _close(op, case, inputs, ours, eager, scalar, precise):
+    limits, whole = torch.finfo(eager.dtype), eager.is_complex()
+    if whole:
+        ours, eager, scalar, precise = (
+            torch.view_as_real(y.to(torch.complex128).resolve_conj()) for y in (ours, eager, scalar, precise)
+        )
+    precise, sizes = precise.double(), eager.double().abs().nan_to_num(0, 0)
+    sizes = sizes.amax(-1, keepdim=True) if whole else sizes
+    if case.pointwise:
+        tolerance = (2 if limits.bits == 16 else 8) * limits.eps * (sizes + limits.tiny)
+    else:
+        given = [x.abs().nan_to_num(0, 0).double().mean() for x in inputs if x.is_floating_point() and x.numel()]
+        tolerance = (4 if limits.bits == 16 else 64) * limits.eps * (sizes + sizes.mean() + max(given, default=0))
+    fused = case.pointwise and (op.name in _FUSED or "alpha" in case.label)
+    if fused or op.name == "nn.functional.gelu":  # terms cancel
+        terms = sum(x.abs().double().nan_to_num(0, 0) for x in inputs)
+        tolerance = tolerance + 8 * limits.eps * (terms[..., None] if whole else terms)
+    exact = case.pointwise and not whole and bool({op.name, op.full_name} & _EXACT) and "decimals" not in op.full_name
+    pinned = (eager == precise) & (precise == precise.round()) & (sizes < 2**11) & (case.pointwise and not whole)
+    pinned &= not fused and op.name != "nn.functional.gelu"
+    tolerance = tolerance * ~(pinned | exact)
+
+    right = (gap(ours, eager) <= tolerance) | (gap(ours, scalar) <= tolerance)
+    if not exact:
+        own = gap(eager, precise).nan_to_num(0, 0)
+        right |= precise.isfinite() & (
+            gap(ours, precise) <= tolerance + 2 * own + 2 * limits.eps * precise.abs() * ~pinned
+        )
+    if case.pointwise and not (whole or fused) and op.name not in _ANY_ZERO:
+        signs = (ours.signbit() == y.signbit() for y in (eager, scalar, precise))
+        right &= (ours != 0) | (eager != 0) | (scalar != 0) | functools.reduce(operator.or_, signs)
+    if fused and not whole:
+        right |= terms > limits.max**0.5
+    if op.name in _WITH_MEANS:
+        right |= ~ours.isfinite() & ~eager.isfinite()
+    return right.all(-1) if whole else right
