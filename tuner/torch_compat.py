@@ -13,6 +13,7 @@ import functools
 import importlib
 import logging
 import operator
+import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -47,6 +48,7 @@ _INTERFACES = {
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "core_aten_decompositions": "torch._decomp:core_aten_decompositions",
     "get_decompositions": "torch._decomp:get_decompositions",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "make_fx": "torch.fx.experimental.proxy_tensor:make_fx",
     # Symbolic sizes.
     "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
@@ -172,6 +174,28 @@ def overload_of(function: Any) -> Any:
     return getattr(function, "_opoverload", function)
 
 
+def after_fused_steps(listener: Callable[[list[torch.Tensor]], None]) -> Any:
+    """Pass `listener` the weights after each operator of a fused optimiser, for as long as the result is kept.
+
+    It is put where other operators count their changes. One that has its own kernel there is left alone.
+    """
+    import torch
+
+    def run(overload: Any, keys: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
+        result = overload.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, weights, *args, **kwargs)
+        listener(weights)
+        return result
+
+    library = torch.library.Library("aten", "IMPL")
+    for name in torch._C._dispatch_get_all_op_names():
+        found = re.fullmatch(r"aten::(_fused_\w+_)(?:\.(\w+))?", name)
+        if found and not torch._C._dispatch_has_kernel_for_dispatch_key(name, "ADInplaceOrView"):
+            overload = getattr(getattr(torch.ops.aten, found[1]), found[2] or "default")
+            if str(overload._schema.arguments[0].type) == "List[Tensor]":
+                library.impl(overload, functools.partial(run, overload), "ADInplaceOrView", with_keyset=True)
+    return library
+
+
 # Modules
 
 # Where a module's `vars` keep its tensors, its children, its hooks and the result of its `compile()`.
@@ -262,6 +286,39 @@ def trace_on_values(function: Callable[..., Any]) -> Callable[..., torch.fx.Grap
     return tracer
 
 
+@contextlib.contextmanager
+def observing(observe: Callable[[Any, Any, Any], None], decomposed: bool) -> Iterator[None]:
+    """Pass `observe` each operator that runs, with its arguments. If `decomposed`, torch's decompositions in Python
+    take the place of its C++ operators, as they do while AOTAutograd traces."""
+    import torch
+
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+
+    class Observer(_get("TorchDispatchMode")):  # type: ignore[misc]
+        def __torch_dispatch__(self, target: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if decomposed and composite in target.py_kernels:
+                with self:
+                    if (result := target.py_kernels[composite](*args, **kwargs or {})) is not NotImplemented:
+                        return result
+            observe(target, args, kwargs)
+            return target(*args, **kwargs or {})
+
+    with _get("enable_python_dispatcher")() if decomposed else contextlib.nullcontext(), Observer():
+        yield
+
+
+def swap_tracing_options(values: tuple[bool, ...] = (True, False, False)) -> tuple[bool, ...]:
+    """Set three options of Dynamo's, and return what they were. With the default, a norm's epsilon stays a constant,
+    later hooks are seen, and sizes that happen to be equal stay apart.
+
+    This runs in each call of a model, and torch's `config.patch` leaks a context variable in each.
+    """
+    dynamo, shapes = _get("dynamo_config"), _get("shape_config")
+    before = dynamo.specialize_float, dynamo.skip_nnmodule_hook_guards, shapes.use_duck_shape
+    dynamo.specialize_float, dynamo.skip_nnmodule_hook_guards, shapes.use_duck_shape = values
+    return before
+
+
 def weight_places() -> set[int]:
     """Which inputs of the graph that AOTAutograd is now compiling are parameters or buffers."""
     return set(_get("TracingContext").get().fw_metadata.static_input_indices)
@@ -274,8 +331,8 @@ def boxed(function: Function) -> Function:
 
 
 @contextlib.contextmanager
-def quiet_export() -> Iterator[None]:
-    """Stop `torch.export` from logging its failures."""
+def quiet_tracing() -> Iterator[None]:
+    """Stop fake tensors and `torch.export` from logging their failures."""
     loggers = list(map(logging.getLogger, ("torch._subclasses.fake_tensor", "torch.export._trace")))
     with contextlib.ExitStack() as stack:
         for logger in loggers:

@@ -66,7 +66,8 @@ def test_a_new_size_needs_no_new_kernel(tuned, monkeypatch, way):
 
 def test_torch_runs_what_it_ran_faster_and_what_was_not_tuned(tuned, db):
     def norms_lose(record):
-        return dataclasses.replace(record, seconds=2.0) if record.operator["family"] == "group" else record
+        lost = dataclasses.replace(record, seconds=2.0, samples=(2.0,) * 3)
+        return lost if record.operator["family"] == "group" else record
 
     model = nn.Sequential(*network(1), nn.Linear(64, 3), nn.LogSigmoid())
     fast = tw.compile(model, copy_with(tuned[1], db, norms_lose))

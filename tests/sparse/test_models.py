@@ -1,6 +1,7 @@
 """Models that are written with ordinary torch operators, on sparse tensors."""
 
 import copy
+import types
 import warnings
 
 import pytest
@@ -205,6 +206,118 @@ def test_tuning_serving_a_bundle_and_jit(db, tmp_path, thinned):
     assert_close(fast(x), model(x))
     assert "epilogue=relu" in str(tw.explain(fast))
     assert all(entry.reason.startswith("torch was faster") for entry in tw.explain(fast).fallback)
+    with pytest.warns(match="tuned for n 16, and is called with n 24"):
+        fast(randn(300, 24))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "no tuned kernel ran")
         assert_close(tw.jit(model, x), model(x))
+
+
+LAYOUTS = {
+    "coo": torch.Tensor.to_sparse,
+    "csr": torch.Tensor.to_sparse_csr,
+    "csc": torch.Tensor.to_sparse_csc,
+    "bsr": lambda x: x.to_sparse_bsr((2, 3)),
+    "bsc": lambda x: x.to_sparse_bsc((2, 3)),
+}
+
+
+def scaled_rows(f):
+    r = 1 / f.sum(1)
+    r[r == torch.inf] = 0
+    return torch.diag(r) @ f
+
+
+def scaled_columns(f):
+    r = f.sum(0, keepdim=True).pow_(-0.5)
+    r[0].masked_fill_(r[0].isinf(), 0)
+    return f * r
+
+
+def scaled_if_need_be(f):
+    return scaled_rows(f) if f.sum(1).max() > 0 else f
+
+
+def clipped(f):
+    own = f.clone()
+    own[own > 0.5] = 0.5
+    return own
+
+
+def with_an_empty_row_and_column(thinned):
+    f = thinned(12, 12).abs()
+    f[3], f[:, 5] = 0, 0
+    return f
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_jit_scales_features(thinned, layout):
+    f = with_an_empty_row_and_column(thinned)
+    assert_close(dense(tw.jit(scaled_rows, LAYOUTS[layout](f))), scaled_rows(f))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.filterwarnings("ignore:no tuned kernel ran")
+def test_changes_in_place_and_branches_mean_what_they_do_on_dense_tensors(db, thinned, layout):
+    f = with_an_empty_row_and_column(thinned)
+    for function in (scaled_rows, scaled_columns, scaled_if_need_be, clipped):
+        fast = tw.compile(function, db)
+        for _ in range(2):
+            assert_close(dense(fast(LAYOUTS[layout](f))), function(f))
+    (fast := tw.compile(scaled_rows, db))(LAYOUTS[layout](f))
+    assert {"sparse_sum", "spmm"} <= families(fast)
+
+
+@pytest.mark.filterwarnings("ignore:no tuned kernel ran")
+def test_a_call_that_starts_over_has_its_effects_once(db):
+    class Summing(Counting):
+        def forward(self, a, total=None):
+            self.calls += 1
+            return (0 if total is None else total.add_(1)) + a.exp() * self.calls
+
+    a, total = torch.eye(3).to_sparse(), torch.zeros(())
+    assert_close(tw.compile(model := Summing(), db)(a), torch.eye(3).exp())
+    assert model.calls == 1
+    with pytest.raises(tw.InputError, match="had by then changed a tensor in place"):
+        tw.compile(model, db)(a, total)
+    with torch.inference_mode():
+        tw.compile(model, db)(a, total := torch.zeros(()))
+    assert total == 1
+
+
+def test_a_fused_optimiser_is_followed(compile_, thinned):
+    model, a = Gcn().eval(), thinned(12, 12).to_sparse_csr()
+    values = nn.Parameter(a.values())
+    holder = Propagating(a)
+    fast, fast_holder, x = compile_(model), compile_(holder), randn(12, 6)
+    for _ in range(2):
+        assert_close((fast(a, x), fast_holder(x)), (model(a, x), holder(x)), atol=1e-4, rtol=1e-4)
+        for weight in (weights := [values, *model.parameters()]):
+            weight.grad = randn(weight.shape)
+        torch.optim.AdamW(weights, lr=0.1, fused=True).step()
+
+
+class Propagating(nn.Module):
+    def __init__(self, adjacency):
+        super().__init__()
+        self.register_buffer("adjacency", adjacency)
+        self.activation, self.hops, self.masks = F.relu, (1,), [torch.ones(6)]
+        self.config = types.SimpleNamespace(scales={"out": 1.0})
+
+    def forward(self, x):
+        return self.activation(self.adjacency @ x) * sum(self.hops) * self.masks[0] * self.config.scales["out"]
+
+
+def test_attributes_of_any_type_are_followed(compile_, thinned):
+    fast, x = compile_(model := Propagating(thinned(12, 12).to_sparse_csr())), randn(12, 6)
+    for change in (
+        lambda: None,
+        lambda: setattr(model, "activation", torch.tanh),
+        lambda: setattr(fast, "hops", (1, 2)),
+        lambda: model.masks.insert(0, randn(6)),
+        lambda: model.masks[0].mul_(2),
+        lambda: model.config.scales.update(out=0.5),
+    ):
+        change()
+        assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
+    assert "spmm" in families(fast)

@@ -157,11 +157,11 @@ def check_overload_of():
     return compat.overload_of(custom) is torch.ops.tilewright_test.compat.default and compat.overload_of(len) is len
 
 
-def check_quiet_export():
+def check_quiet_tracing():
     names = ("torch._subclasses.fake_tensor", "torch.export._trace")
     loggers = [logging.getLogger(name) for name in names]
     own = [__import__(name, fromlist=["log"]).log for name in names]
-    quiet = within(compat.quiet_export(), lambda: all(logger.disabled for logger in own))
+    quiet = within(compat.quiet_tracing(), lambda: all(logger.disabled for logger in own))
     return quiet and not any(logger.disabled for logger in loggers)
 
 
@@ -186,6 +186,37 @@ def check_own_state():
 
     model = torch.nn.Sequential(Layer())
     return tuple(model.load_state_dict({**model.state_dict(), "0.stray": 1}, strict=False)) == (["0.1.0"], ["0.stray"])
+
+
+def check_observing():
+    def operators(decomposed):
+        found = []
+        with compat.observing(lambda target, *_: found.append(target.overloadpacket), decomposed):
+            F.interpolate(x, scale_factor=1.5)
+        return found
+
+    x = torch.ones(1, 1, 2, 2)
+    return operators(False) == [aten.upsample_nearest2d] and aten.arange in operators(True)
+
+
+def check_after_fused_steps():
+    """In a process of its own, since there can be one listener."""
+    code = """
+import torch
+from tilewright import torch_compat
+heard, weight = [], torch.ones(2)
+kept, weight.grad, before = torch_compat.after_fused_steps(heard.extend), torch.ones(2), weight._version
+for kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad):
+    kind([weight], lr=0.125, fused=True).step()
+assert weight.max() < 0.51 and (len(heard) + weight._version - before >= 4), heard
+"""
+    return subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def check_swap_tracing_options():
+    before = compat.swap_tracing_options()
+    during = compat.dynamo_config.specialize_float, compat.shape_config.use_duck_shape
+    return compat.swap_tracing_options(before) == (True, False, False) and during == (True, False) != before[::2]
 
 
 def check_version():
@@ -325,9 +356,13 @@ CHECKS = {
         and not compat.has_forward_hooks(torch.nn.Identity())
     ),
     "OwnState": check_own_state,
+    "TorchDispatchMode": lambda: within(compat.TorchDispatchMode(), compat.dispatch_mode_count) == 1,
+    "observing": check_observing,
+    "after_fused_steps": check_after_fused_steps,
+    "swap_tracing_options": check_swap_tracing_options,
     "is_recording": check_is_recording,
     "is_compiling_not_exporting": check_is_compiling_not_exporting,
-    "quiet_export": check_quiet_export,
+    "quiet_tracing": check_quiet_tracing,
 }
 
 

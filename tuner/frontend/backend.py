@@ -11,8 +11,10 @@ from torch.fx import GraphModule
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
+from tilewright.frontend import decompositions, mismatches
 from tilewright.frontend.catalog import Catalog, Settings, chooser
 from tilewright.frontend.graphs.layers import layer_of
+from tilewright.frontend.graphs.layouts import Unsupported
 from tilewright.frontend.served import Choose, ServedGraph
 from tilewright.frontend.sparse.steps import SparseStep
 from tilewright.search_space.operators.sparse import SparseOperator
@@ -36,21 +38,35 @@ class Backend:
         self.graphs: list[ServedGraph] = []
         self.refusals: list[tuple[str, set[int]]] = []
         self.sparse_steps: list[SparseStep] = []
+        self._chose = False  # whether steps have been given kernels since the last look at mismatches
+        self._warned: set[str] = set()
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         results = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
         if any(getattr(result, "requires_grad", False) for result in results):
             return self._with_gradients(module, inputs)
+        try:
+            refusal_at = decompositions.keep_eager_meaning(module)
+        except Unsupported as reason:
+            return self._in_eager(module, inputs, str(reason))
         compile_graph = torch_compat.aot_autograd(
             inference_compiler=self._served, fw_compiler=lambda graph, _: torch_compat.make_boxed_func(graph.forward)
         )
         compiled: Callable[..., Any] = compile_graph(module, inputs)
-        return compiled
+        if refusal_at is None:
+            return compiled
+
+        def checked(*arguments: Any) -> Any:
+            reason = refusal_at(arguments)
+            return (self._in_eager(module, arguments, reason) if reason else compiled)(*arguments)
+
+        return checked
 
     def chooser(self) -> Choose:
         return chooser(self.settings)
 
     def sparse_kernel(self, op: SparseOperator) -> Any:
+        self._chose = True
         return Catalog(self.settings).sparse_kernel(op)
 
     def observe(self, step: SparseStep, seconds: float) -> None:
@@ -69,6 +85,28 @@ class Backend:
         reasons = [*(why for why, _ in self.refusals), *(g.refusal for g in self.graphs), *(s.reason for s in steps)]
         return next(filter(None, reasons), "torch.compile captured no graph")
 
+    def warn_of_mismatch(self, since: float) -> bool:
+        """Warn if the steps that ran since then lost most of their kernels to another size or dtype."""
+        if not self._chose:
+            return False
+        self._chose = False
+        reasons = [step.reason for graph in self.graphs if graph.last_call >= since for step in graph.steps()]
+        reasons += [step.reason for step in self.sparse_steps if step.last_call >= since]
+        if message := mismatches.summary(reasons):
+            self._warn_once(message)
+        return message is not None
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=4)
+
+    def _in_eager(self, module: GraphModule, inputs: Sequence[Any], reason: str) -> Callable[..., Any]:
+        if (message := f"a graph of the model runs in torch: {reason}") not in self._warned:
+            self.refusals.append((reason, set(map(id, inputs))))
+        self._warn_once(message)
+        return module.forward
+
     def _with_gradients(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.refusals.append((GRADIENTS, set(map(id, inputs))))
         if self._warns:
@@ -84,13 +122,20 @@ class Backend:
 
     def _report(self, graph: ServedGraph) -> None:
         """A model is often several graphs, and one with no layer is not worth a warning."""
-        reasons = () if graph.tuned else (step.reason for step in graph.steps() if layer_of(step.node))
-        if self._warns and (reason := graph.refusal or next(iter(reasons), None)):
-            warn_untuned(reason)
+        self._chose |= graph.refusal is None
+        if not self._warns:
+            return
+        layers = [step for step in graph.steps() if layer_of(step.node)]
+        if graph.refusal:
+            warn_untuned(graph.refusal)
+        elif layers and (message := mismatches.summary([step.reason for step in graph.steps()])):
+            warnings.warn(message, stacklevel=2)
+        elif layers and not graph.tuned:
+            warn_untuned(str(layers[0].reason))
 
 
 def warn_untuned(reason: str) -> None:
-    warnings.warn(f"no tuned kernel ran, and torch did the work: {reason}", stacklevel=3)
+    warnings.warn(f"{mismatches.NONE_RAN}: {reason}", stacklevel=3)
 
 
 shared: dict[Settings, Backend] = {}  # those of torch.compile

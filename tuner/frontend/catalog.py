@@ -13,10 +13,11 @@ from typing import Any
 from torch.fx import Node
 
 from tilewright.errors import Error, InputError, NotTuned, TuningError
+from tilewright.frontend import mismatches
 from tilewright.frontend.graphs.assembly import Call
 from tilewright.frontend.graphs.grouping import Group
 from tilewright.frontend.graphs.layers import Layer, QuantizedLayer
-from tilewright.frontend.graphs.layouts import NO_KERNEL, Extent, expression, hint, target_of, value
+from tilewright.frontend.graphs.layouts import NO_KERNEL, Extent, expression, hint, static, target_of, value
 from tilewright.frontend.graphs.templates import Template
 from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
@@ -87,7 +88,7 @@ class Catalog:
             options = self._group_operators(node, node.target)
         else:
             return NO_KERNEL
-        reason = self._why_none(node.target)
+        reason = "" if options else self._mismatch(node) or self._why_none()
         # A kernel for fixed sizes, or for fewer free ones, was tuned for just this case.
         for op, sizes in sorted(options, key=lambda o: (o[0].dynamic * len(o[1]), _distance(*o), -len(o[0].sizes))):
             if isinstance(kernel := self._load(op), str):
@@ -110,7 +111,8 @@ class Catalog:
             near for each in options if (near := each.nearest(lambda: self._operators)).to_dict() in self._operators
         ]
         if not known:
-            return self._why_none(None)
+            free = ["n"] * (isinstance(op, Spmm) and op.dynamic)
+            return mismatches.of_operator(op.to_dict(), self._operators, free) or self._why_none()
         kernel = self._loaded(min(known, key=lambda near: (_distance(near, [op.sizes[0]]), -len(near.sizes))))
         return kernel if isinstance(kernel, str) else _slower(kernel, op.sizes[0]) or kernel
 
@@ -130,12 +132,24 @@ class Catalog:
                     continue
         return found
 
-    def _why_none(self, target: Any) -> str:
+    def _mismatch(self, node: Node) -> str | None:
+        target: Any = node.target
+        if isinstance(target, Layer):
+            # One that was tuned alone may be for a fixed size.
+            fixed = (f"{target.size_field}={op.size}" for op in self._layers(target.op, target.size_field))
+            if tuned := list(fixed):
+                size = target.size(value(node.all_input_nodes[0]))
+                free = "" if static([size]) else ", left to run time"
+                return mismatches.Mismatch.between(tuned, f"{target.size_field}={hint(size)}{free}")
+            found = mismatches.of_operator(target.op.to_dict(), self._operators, [target.size_field])
+        else:
+            found = mismatches.of_group(node, [f for f, _ in self._templates if f["digest"] == target.digest])
+        return mismatches.of_dtype(node, self._operators) or found
+
+    def _why_none(self) -> str:
         source = self._settings.bundle or self._settings.db
         if not self._operators:
             return f"{source} has nothing tuned for this machine"
-        if any(fields["digest"] == getattr(target, "digest", None) for fields, _ in self._templates):
-            return "it was tuned only for other shapes or layouts"
         return f"{source} has no kernel for it"
 
     def _loaded(self, op: Operator) -> Kernel | str:
@@ -163,7 +177,7 @@ def chooser(settings: Settings) -> Callable[[Node], Call | str]:
 def _slower(kernel: Kernel, size: int, margin: float = 1) -> str | None:
     timing = kernel._variant(size).timing
     if timing and timing[0] > margin * timing[1] + _CALL_SECONDS * (kernel.target == "cpu"):
-        return f"torch was faster in tuning: {text.duration(timing[1])} against {text.duration(timing[0])}"
+        return f"{mismatches.TORCH_WAS_FASTER}: {text.duration(timing[1])} against {text.duration(timing[0])}"
     return None
 
 

@@ -6,7 +6,8 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ import torch
 from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.frontend import backend as backends
+from tilewright.frontend import twins
 from tilewright.frontend.backend import Backend
 from tilewright.frontend.catalog import Settings
 from tilewright.frontend.sparse import tracing
@@ -32,7 +34,7 @@ def compile(
     threads: int | None = None,
     release_weights: bool = False,
 ) -> Model:
-    """A twin of `model` that shares its weights, and runs what `tune_model` tuned. It never tunes.
+    """A twin of `model` that shares its weights and attributes, and runs what `tune_model` tuned. It never tunes.
 
     Args:
         db, bundle, threads: As for `tilewright.load`.
@@ -43,35 +45,39 @@ def compile(
 
 
 def twin(model: Any, backend: Backend) -> Any:
-    model = torch_compat.uncompiled(model)
+    model = twins.original_of(torch_compat.uncompiled(model))
     if not callable(model) or isinstance(model, type):
         raise InputError(f"expected a torch module or a function, not a {type(model).__name__}")
     if not isinstance(model, torch.nn.Module):
         return Forward(None, model.function if isinstance(model, Forward) else model, backend)
     _count_changes(model)
-    # `generate` calls the model that it is a method of, so a wrapper would be passed by.
-    copy = object.__new__(type(model))
-    vars(copy).update({**vars(model), torch_compat.COMPILED_CALL: None})
-    own = vars(model).get("forward")
-    vars(copy)["forward"] = Forward(copy, own.function if isinstance(own, Forward) else own, backend, model)
+    methods: twins.Methods = {"forward": Forward(model, _own_forward(model), backend), torch_compat.COMPILED_CALL: None}
     two_parts = getattr(getattr(model, "config", None), "is_encoder_decoder", False) and hasattr(model, "get_encoder")
     if two_parts and (encoder := model.get_encoder()) is not model:  # type: ignore[operator]
-        vars(copy)["get_encoder"] = functools.partial(_given, twin(encoder, backend))
-    return copy
+        methods["get_encoder"] = functools.partial(_given, twin(encoder, backend))
+    return twins.twin_of(model, methods, functools.partial(_twin_with, backend.settings))
+
+
+def _twin_with(settings: Settings, model: torch.nn.Module) -> Any:
+    return twin(model, Backend(settings, warns=False))
 
 
 def _given(item: Any) -> Any:
     return item
 
 
-class Forward:
-    """Calls `function`, or else the `forward` of the owner's class, through the back end. Attributes that are set
-    on the `original` later, as by `eval()`, reach the owner before its next call."""
+def _own_forward(model: torch.nn.Module) -> Any:
+    own = vars(model).get("forward")
+    return own.function if isinstance(own, Forward) else own
 
-    def __init__(self, owner: torch.nn.Module | None, function: Any, backend: Backend, original: Any = None) -> None:
+
+class Forward:
+    """Calls `function`, or else the `forward` of the owner's class, through the back end."""
+
+    def __init__(self, owner: torch.nn.Module | None, function: Any, backend: Backend) -> None:
         self.owner, self.function, self.backend = owner, function, backend
-        self._attributes = {} if original is None else vars(original)
-        self._seen = dict(self._attributes)
+        self._attributes = {} if owner is None else vars(owner)
+        self._seen_forward = self._attributes.get("forward")
         self._compiled: dict[bool, Callable[..., Any]] = {}
         self._unchecked = True
 
@@ -83,16 +89,20 @@ class Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
-        self._follow_original()
-        with _tracing_options():
-            result = NotImplemented
+        if self._attributes.get("forward") is not self._seen_forward:
+            self._follow_forward()
+        start, options = time.perf_counter(), torch_compat.swap_tracing_options()
+        try:
             if self._always_sparse or tracing.has_sparse((*args, *kwargs.values())):
                 result = self._sparse(args, kwargs)
-            if result is NotImplemented:
+            else:
                 result = self._dense(args, kwargs)
+        finally:
+            torch_compat.swap_tracing_options(options)
+        warned = self.backend.warn_of_mismatch(start)
         if self._unchecked:
             self._unchecked = False
-            if reason := self.backend.why_untuned():
+            if not warned and (reason := self.backend.why_untuned()):
                 backends.warn_untuned(reason)
         return result
 
@@ -102,7 +112,7 @@ class Forward:
 
     @functools.cached_property
     def _sparse(self) -> SparseModel:
-        return SparseModel(self.owner, self.__wrapped__, self.backend)
+        return SparseModel(self.owner, self.__wrapped__, self.backend, self._dense)
 
     def _dense(self, args: Any, kwargs: Any) -> Any:
         # Lengths are symbolic from the first call. An image's are not: kernels are for one size of it.
@@ -115,10 +125,16 @@ class Forward:
             self._compiled[images] = torch.compile(self.__wrapped__, backend=self.backend, **options)
         return self._compiled[images](*args, **kwargs)
 
-    def _follow_original(self) -> None:
-        for name, value in list(self._attributes.items()):
-            if self._seen.get(name, self) is not value and name not in ("forward", torch_compat.COMPILED_CALL):
-                self._seen[name] = vars(self.owner)[name] = value
+    def _follow_forward(self) -> None:
+        """The owner was given another `forward`. One that calls this one stays the owner's alone."""
+        own = self._seen_forward = self._attributes.get("forward")
+        named = tracing.named_values(own.func if isinstance(own, functools.partial) else own)
+        named += own.args if isinstance(own, functools.partial) else ()
+        calls_this = any(x is self or (isinstance(x, twins.Twin) and twins.original_of(x) is self.owner) for x in named)
+        if not (calls_this or isinstance(own, Forward)):
+            self.function, self._compiled = own, {}
+            for name in ("_always_sparse", "_sparse"):
+                vars(self).pop(name, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy must run on the copy's weights."""
@@ -133,16 +149,6 @@ class Forward:
 
 def _restored(owner: torch.nn.Module | None, function: Any, settings: Settings) -> Forward:
     return Forward(owner, function, Backend(settings, warns=False))
-
-
-@contextlib.contextmanager
-def _tracing_options() -> Iterator[None]:
-    """A norm's epsilon stays a constant, later hooks are seen, and sizes that happen to be equal stay apart."""
-    with (
-        torch_compat.dynamo_config.patch(specialize_float=True, skip_nnmodule_hook_guards=False),
-        torch_compat.shape_config.patch(use_duck_shape=False),
-    ):
-        yield
 
 
 def _count_changes(model: torch.nn.Module) -> None:

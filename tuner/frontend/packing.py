@@ -1,7 +1,7 @@
 """Packed weights that follow the model's own.
 
 Weights reach a graph as inputs, and every instance of a class shares the graph. So each call looks its weights
-up by identity, version and address.
+up by identity, version and address, and asks whether an optimiser has stepped them.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.frontend import releasing
+from tilewright.frontend.changes import counter
 from tilewright.frontend.graphs.layers import Arguments, Layer, Source
 from tilewright.frontend.graphs.layouts import Unsupported
 from tilewright.ops import memory
@@ -36,7 +37,10 @@ class Constants:
     tensors: list[torch.Tensor]
     addresses: array[int]
     stamp: Any
-    statistics: torch.Tensor | None
+    steps: list[int]  # the optimisers' changes to each weight
+    steps_read_at: int  # the counter's total
+    uncounted: Sequence[Source]
+    statistics: torch.Tensor | None  # the bytes of those sources
     kept: list[Any]
 
 
@@ -48,13 +52,12 @@ class Packer:
     def __init__(self, layers: Sequence[tuple[Layer, Kernel, torch.device | None]], release: bool) -> None:
         self._layers, self._release = layers, release
         self._places = sorted({source.place for layer, *_ in layers for source in layer.sources})
-        self._statistics = [source for layer, *_ in layers for source in layer.statistics]
         self._known: dict[tuple[int, ...], Constants] = {}
 
     def constants(self, arguments: Arguments) -> Constants:
         tensors = list(map(arguments.__getitem__, self._places))
         found = self._known.get(identity := tuple(map(id, tensors)))
-        if found is not None and found.stamp == _stamp(tensors) and self._same_statistics(found, arguments):
+        if found is not None and found.stamp == _stamp(tensors) and _unchanged(found, tensors, arguments):
             return found
         if any(tensor.is_inference() for tensor in tensors):
             raise Unsupported(
@@ -65,11 +68,8 @@ class Packer:
             self._known[identity] = found = self._packed(arguments, tensors, identity)
         return found
 
-    def _same_statistics(self, found: Constants, arguments: Arguments) -> bool:
-        return found.statistics is None or torch.equal(found.statistics, _bytes(self._statistics, arguments))
-
     def _packed(self, arguments: Arguments, tensors: list[torch.Tensor], identity: tuple[int, ...]) -> Constants:
-        known, packed = self._known, list[torch.Tensor]()
+        known, packed, total = self._known, list[torch.Tensor](), counter.total
         kept: list[Any] = [weakref.ref(tensor, lambda _: known.pop(identity, None)) for tensor in tensors]
         if self._release:
             # A weight is in memory twice while it is packed. The largest go first, while the rest are still on disk.
@@ -81,8 +81,10 @@ class Packer:
             if layer.op.bias:  # every kernel takes it as it is
                 packed.append(memory.moved(layer.bias(arguments), device))
         kept += [tensor.untyped_storage() for tensor in tensors]
-        statistics = _bytes(self._statistics, arguments) if self._statistics else None
-        return Constants(packed, array("q", map(torch.Tensor.data_ptr, packed)), _stamp(tensors), statistics, kept)
+        uncounted = [source for layer, *_ in self._layers for source in _uncounted(layer, arguments, layer.sources)]
+        statistics = _bytes(uncounted, arguments) if uncounted else None
+        addresses = array("q", map(torch.Tensor.data_ptr, packed))
+        return Constants(packed, addresses, _stamp(tensors), counter.of(tensors), total, uncounted, statistics, kept)
 
     def _weight(self, layer: Layer, kernel: Kernel, device: torch.device | None, arguments: Arguments) -> _Weight:
         """Tied layers, and the graphs of one model, share it."""
@@ -93,7 +95,7 @@ class Packer:
                 source.view or (tensor.shape, tensor.stride())
                 for source, tensor in zip(layer.weight_sources, tensors, strict=True)
             )
-            norm = layer.statistics and (layer.norm.eps, _bytes(layer.statistics, arguments).numpy().tobytes())  # type: ignore[attr-defined]
+            uncounted = _uncounted(layer, arguments, layer.weight_sources)
             return (
                 layer.op.family,
                 device,
@@ -102,7 +104,9 @@ class Packer:
                 views,
                 *map(id, tensors),
                 repr(_stamp(tensors)),
-                norm,
+                *counter.of(tensors),
+                layer.statistics and layer.norm.eps,  # type: ignore[attr-defined]
+                _bytes(uncounted, arguments).numpy().tobytes() if uncounted else None,
             )
 
         if (found := _weights.get(key())) is None:
@@ -118,6 +122,25 @@ class Packer:
         return found
 
 
+def _unchanged(found: Constants, tensors: Sequence[torch.Tensor], arguments: Arguments) -> bool:
+    """By what torch does not count."""
+    if found.steps_read_at != (total := counter.total):
+        if found.steps != counter.of(tensors):
+            return False
+        found.steps_read_at = total
+    return found.statistics is None or torch.equal(found.statistics, _bytes(found.uncounted, arguments))
+
+
+def _uncounted(layer: Layer, arguments: Arguments, sources: Sequence[Source]) -> list[Source]:
+    """Those that may be a norm's running statistics, whose updates torch does not count: any vector in a buffer."""
+    return [
+        source
+        for source in sources
+        if source in layer.statistics
+        or (arguments[source.place].ndim == 1 and not isinstance(arguments[source.place], torch.nn.Parameter))
+    ]
+
+
 def _stamp(tensors: Sequence[torch.Tensor]) -> Any:
     try:
         return list(map(torch_compat.version, tensors)), list(map(torch.Tensor.data_ptr, tensors))
@@ -126,4 +149,4 @@ def _stamp(tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def _bytes(sources: Sequence[Source], arguments: Arguments) -> torch.Tensor:
-    return torch.cat([source.read(arguments) for source in sources]).view(torch.uint8)
+    return torch.cat([arguments[source.place] for source in sources]).view(torch.uint8)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from array import array
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -60,6 +61,7 @@ class ServedGraph:
 
     Attributes:
         calls: How often its steps have run.
+        last_call: When it was last called, by `time.perf_counter`.
         refusal: Why the whole graph last ran in torch, if it did.
         owners: The ids of a weight of each instance that it has served.
     """
@@ -78,7 +80,7 @@ class ServedGraph:
         self._first_weight = min(weights, default=None)
         self._assembly: Assembly | None = None
         self._choices: Mapping[Node, Call | str] = {}
-        self.calls, self.refusal = 0, None
+        self.calls, self.last_call, self.refusal = 0, 0.0, None
         self.owners: set[int] = set()
         try:
             self.module: GraphModule | None = partitioned(module, weights)
@@ -86,6 +88,7 @@ class ServedGraph:
             self.module, self.refusal = None, str(reason)
 
     def __call__(self, arguments: list[Any]) -> Any:
+        self.last_call = time.perf_counter()
         if self._first_weight is not None:
             self.owners.add(id(arguments[self._first_weight]))
         if (assembly := self._assembly or self._assembled()) is None:

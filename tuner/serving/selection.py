@@ -23,6 +23,7 @@ from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Knobs, Space, Workload
 
 _WINNERS = 3
+_FEWEST_SAMPLES = 3  # fewer have no spread to speak of
 
 
 @dataclass(frozen=True)
@@ -132,5 +133,13 @@ def choice_of(record: Record, op: Operator | None = None, spaces: registry.Space
     except InputError:
         return None
     knobs = space.adopt(record.knobs, record.knobs_version)
-    timing = (record.seconds, record.baseline_seconds) if record.seconds and record.baseline_seconds else ()
-    return None if knobs is None else Choice(space, knobs, timing)
+    return None if knobs is None else Choice(space, knobs, _timing(record))
+
+
+def _timing(record: Record) -> tuple[float, ...]:
+    """Its seconds and torch's, by which a model leaves a step to torch. Empty if noise could explain a loss."""
+    ours, baseline = record.seconds, record.baseline_seconds
+    if not (ours and baseline):
+        return ()
+    sure = len(record.samples) >= _FEWEST_SAMPLES and ours * (1 - (record.spread or 0)) > baseline
+    return (ours, baseline) if ours <= baseline or sure else ()

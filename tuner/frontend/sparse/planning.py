@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from tilewright import torch_compat
@@ -63,8 +64,8 @@ def _maybe_sparse(module: GraphModule, graph: Graph, places: Collection[int]) ->
             continue
         name, operands = _name(node), [isinstance(x, Node) and x in maybe for x in node.args]
         if torch_compat.mutates(node.target):
-            if operands[0]:
-                raise Unsupported(f"it changes a sparse tensor in place, by {name}")
+            if operands[:1] == [True]:
+                _make_dense(node, maybe)
         elif name in (*rules.PRODUCTS, "linear", "add", "sub"):
             maybe |= {node} if operands[:2] == [True, True] else set()
         elif name in rules.SCALED_PRODUCTS:
@@ -72,6 +73,27 @@ def _maybe_sparse(module: GraphModule, graph: Graph, places: Collection[int]) ->
         elif name != "to_dense" and (maybe & set(node.all_input_nodes) or is_sparse(node.meta.get("val"))):
             maybe.add(node)
     return maybe
+
+
+def _make_dense(change: Node, maybe: set[Node]) -> None:
+    """Sparse values never change. So one that `change` writes to is dense from the start, if that costs little: it is
+    a vector, such as the sums of rows, or the result of an operator that has no rule to keep it sparse."""
+    views = [change.all_input_nodes[0]]
+    while _is_trivial(views[-1]):
+        views.append(views[-1].all_input_nodes[0])
+    owner, example = views[-1], views[-1].meta.get("val")
+    made = owner.op == "call_function" and owner.target is not read and isinstance(example, torch.Tensor)
+    if not made or is_sparse(example) or (rules.rule_for(owner.target) and not _is_vector(example)):
+        raise Unsupported(f"it changes a sparse tensor in place, by {_name(change)}")
+    with owner.graph.inserting_after(owner):
+        dense = owner.graph.call_function(torch.ops.aten.to_dense.default, (owner,))
+    dense.meta = dict(owner.meta)
+    owner.replace_all_uses_with(dense, lambda user: user is not dense)
+    maybe.difference_update(views[:-1])
+
+
+def _is_vector(example: Any) -> bool:
+    return all(isinstance(n, int) for n in example.shape) and sum(n > 1 for n in example.shape) <= 1
 
 
 def _only_feeds(source: Any, node: Node) -> bool:

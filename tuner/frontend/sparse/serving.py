@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,12 @@ import torch
 from torch.fx import GraphModule
 
 from tilewright import torch_compat
+from tilewright.errors import InputError
+from tilewright.frontend import changes
 from tilewright.frontend.backend import GRADIENTS, Backend
 from tilewright.frontend.graphs.layouts import Unsupported
 from tilewright.frontend.sparse import planning, tracing
+from tilewright.frontend.sparse.densifying import Densifying
 from tilewright.frontend.sparse.steps import Rule, SparseStep
 from tilewright.ops.sparse.matrix import Matrix
 from tilewright.ops.sparse.reading import Reader, is_sparse, read
@@ -24,14 +28,18 @@ _TRACING = threading.RLock()  # a trace puts other tensors into the model
 
 
 class SparseModel:
-    def __init__(self, model: torch.nn.Module | None, function: Callable[..., Any], backend: Backend) -> None:
-        self._model, self._function, self._backend = model, function, backend
+    """`dense` takes the args and kwargs of a call that has no graph here. It leaves the sparse work to eager."""
+
+    def __init__(
+        self, model: torch.nn.Module | None, function: Callable[..., Any], backend: Backend, dense: Callable[..., Any]
+    ) -> None:
+        self._model, self._function, self._backend, self._dense = model, function, backend, dense
+        self._eager_fails = False
         self._graphs: dict[Any, Callable[[tracing.Call], Any] | str] = {}
         self._outer: list[Any] = []
         self._operands: dict[tuple[int, bool], Reader | _Weight] = {}
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
-        """NotImplemented if the call cannot be served, and the back end then knows why."""
         try:
             with _TRACING:
                 call = tracing.Call(self._model, args, kwargs)
@@ -47,8 +55,26 @@ class SparseModel:
             graph = str(reason)
         if isinstance(graph, str):
             self._backend.refuse(graph)
-            return NotImplemented
+            return self._in_torch(args, kwargs)
         return graph(call)
+
+    def _in_torch(self, args: Any, kwargs: Any) -> Any:
+        """If eager lacks an operator, the call starts over, and it and all later ones make dense copies for those."""
+        if not self._eager_fails:
+            before = tracing.Snapshot(self._model, args, kwargs)
+            try:
+                return self._dense(args, kwargs)
+            except RuntimeError as error:  # NotImplementedError is one too
+                if not re.search("sparse|strides|layout", str(error), re.IGNORECASE):
+                    raise
+                self._eager_fails = True
+                if not before.restore():
+                    raise InputError(
+                        "torch lacks an operator for a sparse tensor of the model, which had by then changed a tensor "
+                        "in place; later calls will use a dense copy, or call to_dense() in the model"
+                    ) from error
+        with Densifying():
+            return self._function(*args, **kwargs)
 
     def _traced(self, call: tracing.Call) -> Callable[[tracing.Call], Any] | str:
         if len(self._graphs) >= _MOST_GRAPHS:
@@ -81,7 +107,7 @@ class SparseModel:
 
 
 class _Weight:
-    """A parameter or buffer is read again only when torch has seen it change."""
+    """A parameter or buffer is read again only when torch or an optimiser has changed it."""
 
     def __init__(self) -> None:
         self._last: tuple[torch.Tensor, Any, Matrix] | None = None
@@ -90,8 +116,8 @@ class _Weight:
     def __call__(self, tensor: torch.Tensor) -> Matrix:
         if tensor.is_inference():  # it has no version
             return self._reader(tensor)
-        values = torch_compat.coo_values(tensor) if tensor.is_sparse else tensor.values()
-        stamp, last = (torch_compat.version(tensor), values.data_ptr()), self._last
+        values, last = changes.stored_values(tensor), self._last
+        stamp = torch_compat.version(tensor), values.data_ptr(), changes.counter.of([values])
         if last is None or last[0] is not tensor or last[1][0] != stamp:
             self._last = last = tensor, (stamp, values), read(tensor, "a sparse weight")
         return last[2]

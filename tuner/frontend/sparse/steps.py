@@ -44,10 +44,10 @@ class SparseStep:
         self.op: SparseOperator | None = None
         self.kernel: Any = None
         self.reason: str | None = NO_KERNEL
-        self.calls, self.seconds, self._changes = 0, 0.0, 0
+        self.calls, self.seconds, self.last_call, self._changes = 0, 0.0, 0.0, 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        start = time.perf_counter()
+        start = self.last_call = time.perf_counter()
         result = self._rule(self, *args, **kwargs) if self._rule else NotImplemented
         if result is NotImplemented:
             result = self.in_torch(self._target, *args, **kwargs)

@@ -24,7 +24,13 @@ _COUNTING = frozenset(
     {"values", "indices", "crow_indices", "col_indices", "ccol_indices", "row_indices", *torch_compat.SPARSE_READERS}
 )
 
-Slot = tuple[dict[str, Any], str]
+# What every module has. Parameters, buffers, children and hooks are looked at apart.
+_BUILT_IN = vars(torch.nn.Module()).keys() - {"training"}
+# How far an attribute is looked into for changes, as for `self.config.scales[0]`. Every call pays for it.
+_DEEPEST, _MOST_ITEMS = 3, 256
+
+Container = dict[Any, Any] | list[Any]
+Slot = tuple[Any, Any]  # a container, and a name or a place in it
 
 
 def has_sparse(values: Iterable[Any]) -> bool:
@@ -46,20 +52,95 @@ def holds_or_makes_sparse(model: torch.nn.Module | None, function: Any) -> bool:
     return has_sparse(own[name] for own, name in Call(model, (), {}).slots) or any(map(makes, codes))
 
 
-def outer_values(function: Any) -> list[Any]:
-    """The tensors, modules and numbers that a function takes from around it. A trace holds them as constants."""
+def named_values(function: Any) -> list[Any]:
+    """What a function takes from around it."""
     if not isinstance(function := getattr(function, "__func__", function), types.FunctionType):
         return []
     values = [*map(function.__globals__.get, function.__code__.co_names)]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # not assigned yet
             values.append(cell.cell_contents)
-    return [x for x in values if isinstance(x, torch.Tensor | torch.nn.Module | int | float)]
+    return values
+
+
+def outer_values(function: Any) -> list[Any]:
+    """The tensors, modules and numbers among those. A trace holds them as constants."""
+    return [x for x in named_values(function) if isinstance(x, torch.Tensor | torch.nn.Module | int | float)]
+
+
+class _Identity:
+    """It is equal only for one object, and keeps that alive so that no other gets its id."""
+
+    def __init__(self, item: Any) -> None:
+        self._item = item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other._item is self._item
+
+    def __hash__(self) -> int:
+        return id(self._item)
+
+
+class Snapshot:
+    """The state of a model and of a call's tensors, from which the call can start over."""
+
+    def __init__(self, model: torch.nn.Module | None, args: Any, kwargs: Any) -> None:
+        state = Call(model, (), {})
+        self._attributes, self._random = _Attributes(state.containers), torch.get_rng_state()
+        given = (x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor))
+        # A tensor from `inference_mode` has no version, and can change only in that mode.
+        self._tensors = [x for x in (*state.tensors, *given) if not x.is_inference()]
+        self._copies = (
+            [
+                (x, x.clone())
+                for x in (*state.tensors, *pytree.tree_leaves((args, kwargs)))
+                if isinstance(x, torch.Tensor) and x.is_inference() and x.layout == torch.strided
+            ]
+            if torch.is_inference_mode_enabled()
+            else []
+        )
+        self._versions = list(map(torch_compat.version, self._tensors))
+
+    def restore(self) -> bool:
+        """False if a tensor has changed in place, which cannot be undone."""
+        if self._versions != list(map(torch_compat.version, self._tensors)):
+            return False
+        for tensor, saved in self._copies:
+            tensor.copy_(saved)
+        self._attributes.restore()
+        torch.set_rng_state(self._random)
+        return True
+
+
+class _Attributes:
+    """What some dictionaries and lists hold now."""
+
+    def __init__(self, containers: Sequence[Container]) -> None:
+        self._saved = [(own, own.copy()) for own in containers]
+
+    def changed(self) -> str | None:
+        """The name of an entry that has been set since."""
+        for own, saved in self._saved:
+            now, then = (each if isinstance(each, dict) else dict(enumerate(each)) for each in (own, saved))
+            for name in {**now, **then}:
+                if now.get(name, self) is not then.get(name, self):
+                    return f"its attribute {name}" if isinstance(own, dict) else "an item of a list"
+        return None
+
+    def restore(self) -> None:
+        for own, saved in self._saved:
+            if isinstance(own, list):
+                own[:] = saved
+                continue
+            own.update(saved)
+            for name in own.keys() - saved:
+                del own[name]
 
 
 class Call:
     """Attributes:
     tensors: The distinct ones, the model's first. The first `weights` are parameters or buffers.
+    containers: The dictionaries and lists that hold the model's state.
     signature: All that a trace depends on.
     """
 
@@ -67,7 +148,8 @@ class Call:
         self.slots: list[Slot] = []
         self._attributes: list[Slot] = []
         self._plain: list[Any] = []
-        self._dictionaries: list[dict[str, Any]] = []
+        self.containers: list[Container] = []
+        self._seen: set[int] = set()
         if model is not None:
             self._visit(model)
         self.weights = len({id(own[name]) for own, name in self.slots})
@@ -91,7 +173,7 @@ class Call:
 
     def _visit(self, module: torch.nn.Module) -> None:
         own = vars(module)
-        self._dictionaries += own, own[torch_compat.PARAMETERS], own[torch_compat.BUFFERS]
+        self.containers += own, own[torch_compat.PARAMETERS], own[torch_compat.BUFFERS]
         self._plain += (
             id(module),
             type(module),
@@ -101,34 +183,50 @@ class Call:
         )
         for held in (own[torch_compat.PARAMETERS], own[torch_compat.BUFFERS]):
             self.slots += [(held, name) for name, x in held.items() if x is not None]
-        for name, x in own.items():
-            if type(x) in _PLAIN:
-                self._plain.append(x)
-            elif isinstance(x, torch.Tensor):
-                self._attributes.append((own, name))
+        for name in [name for name in own if name not in _BUILT_IN]:
+            self._note(own, name, _DEEPEST, True)
         for child in own[torch_compat.CHILDREN].values():
             if child is not None:
                 self._visit(child)
 
+    def _note(self, own: Any, name: Any, depth: int, replaceable: bool) -> None:
+        """A tensor becomes an input of the graph if its place can take another. All else goes into the signature."""
+        x = own[name]
+        if type(x) in _PLAIN:
+            self._plain += name, type(x), x
+            return
+        if isinstance(x, torch.Tensor) and replaceable:
+            self._plain.append(name)
+            self._attributes.append((own, name))
+            return
+        holds = type(x) in (list, tuple, dict)
+        inner = x if holds else None if isinstance(x, torch.Tensor) or callable(x) else getattr(x, "__dict__", None)
+        readable = type(inner) in (list, tuple, dict) and depth and len(inner) <= _MOST_ITEMS  # type: ignore[arg-type]
+        if not readable or id(inner) in self._seen:
+            self._plain += name, _Identity(x), holds and len(x)
+            return
+        self._plain += name, type(x) if holds else _Identity(x), len(inner)  # type: ignore[arg-type]
+        self._seen.add(id(inner))
+        if replaceable := type(x) in (list, dict):
+            self.containers.append(x)
+        for key in list(inner) if isinstance(inner, dict) else range(len(inner)):  # type: ignore[arg-type]
+            self._note(inner, key, depth - 1, replaceable)
+
     def run(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
         """The call on other tensors. The model is left as it was."""
-        others, before = (tensors[place] for place in self._places), list(map(dict, self._dictionaries))
+        others, before = (tensors[place] for place in self._places), _Attributes(self.containers)
         try:
             for own, name in self.slots:
                 own[name] = next(others)
             leaves = [next(others) if isinstance(x, torch.Tensor) else x for x in self._leaves]
             args, kwargs = pytree.tree_unflatten(leaves, self._tree)
-            installed = list(map(dict, self._dictionaries))
+            installed = _Attributes(self.containers)
             result = function(*args, **kwargs)
-            for now, then in zip(self._dictionaries, installed, strict=True):
-                if changed := next((name for name, x in now.items() if then.get(name, self) is not x), None):
-                    raise Unsupported(f"it sets its attribute {changed}, which a graph would not do again")
+            if changed := installed.changed():
+                raise Unsupported(f"it sets {changed}, which a graph would not do again")
             return result
         finally:
-            for own, saved in zip(self._dictionaries, before, strict=True):
-                own.update(saved)
-                for name in own.keys() - saved.keys():
-                    del own[name]
+            before.restore()
 
 
 @dataclass(frozen=True)
@@ -188,5 +286,5 @@ class _NoCounting(torch.overrides.TorchFunctionMode):
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """torch logs each failure at length, and here one is expected."""
-    with torch_compat.quiet_export(), warnings.catch_warnings(action="ignore"):
+    with torch_compat.quiet_tracing(), warnings.catch_warnings(action="ignore"):
         yield
