@@ -83,7 +83,7 @@ class SteppedSpace(Space, Generic[AnyStep]):
 
     def migrate(self, knobs: Knobs, version: int) -> Knobs:
         """Each step takes the knobs of the next recorded step of its kind, or else of the last."""
-        left, wanted = _by_step(knobs), {}
+        left, wanted = _by_step(knobs), dict[str, Any]()
         for number, part in enumerate(self._parts):
             alike = [step for step in left if set(step) == {knob.name for knob in part.knobs}]
             wanted |= {self._name(number, name): value for step in alike[:1] for name, value in step.items()}

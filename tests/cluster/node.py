@@ -11,7 +11,8 @@ from ray._private.parameter import RayParams
 from ray._private.utils import write_ray_address
 
 head = sys.argv[1] == "0"
-place = {"gcs_server_port": 6379} if head else {"gcs_address": "127.0.0.1:6379", "node_manager_port": 0}
+serving = {"gcs_server_port": 6379, "ray_client_server_port": 10001}
+place = serving if head else {"gcs_address": "127.0.0.1:6379", "node_manager_port": 0}
 machine = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
 quiet = {"include_dashboard": False, "include_log_monitor": False, "dashboard_agent_listen_port": None}
 ports = {"node_ip_address": "127.0.0.1", "min_worker_port": 0, "max_worker_port": 0}

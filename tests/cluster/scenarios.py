@@ -76,7 +76,7 @@ def losing_a_node():
     with node(1) as worker, warnings.catch_warnings(record=True) as caught:
         ray.init(ADDRESS, log_to_driver=False)
         (killer := threading.Thread(target=kill)).start()
-        tw.tune(op := tw.ops.linear(24, 96, 128), db, trials=24, ray="auto", progress=False)
+        tw.tune(op := tw.ops.linear(24, 96, 128), db, trials=32, ray="auto", progress=False)
         killer.join()
         seen["still connected"] = ray.is_initialized()
         ray.shutdown()
@@ -114,10 +114,15 @@ def a_model():
     return [each.best.status for each in result.results]
 
 
-def command(*arguments):
-    words = f"-m tilewright tune linear --m 1 --n 8 --k 8 --db {FOLDER / 'refused.db'}".split()
+def through_a_client():
+    status, message, _ = command("--ray", "ray://127.0.0.1:10001", "--trials", "2", db="client.db")
+    return status, message, [record.status for record in stored(FOLDER / "client.db") if record.stage == "trial"]
+
+
+def command(*arguments, db="refused.db"):
+    words = f"-m tilewright tune linear --m 1 --n 8 --k 8 --db {FOLDER / db}".split()
     done = subprocess.run([sys.executable, *words, *arguments], capture_output=True, text=True, check=False)
-    return done.returncode, done.stderr, (FOLDER / "refused.db").exists()
+    return done.returncode, done.stderr, (FOLDER / db).exists()
 
 
 def main():
@@ -127,6 +132,7 @@ def main():
         if os.uname().machine == "x86_64":
             seen["unlike nodes"] = unlike_nodes()
         seen["a model"] = a_model()
+        seen["a client"] = through_a_client()
         seen["too many threads"] = command("--ray", ADDRESS, "--threads", "4")
     (FOLDER / "seen.json").write_text(json.dumps(seen))
 

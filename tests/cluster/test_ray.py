@@ -32,7 +32,7 @@ def seen(tmp_path_factory, private_cache):
 def test_a_lost_nodes_trials_are_retried_and_not_held_against_them(seen):
     run = seen["losing a node"]
     trials = [record for record in run["records"] if record["stage"] == "trial"]
-    assert run["records before"] < len(trials) == len({str(record["knobs"]) for record in trials}) == 24
+    assert run["records before"] < len(trials) == len({str(record["knobs"]) for record in trials}) == 32
     assert {record["status"] for record in run["records"]} == {"ok"}
     assert max(run["records"], key=lambda record: record["created"])["stage"] == "final"
     assert sum("was lost" in warning for warning in run["warnings"]) == 1
@@ -59,6 +59,11 @@ def test_unlike_nodes_are_tuned_apart(seen):
 
 def test_a_model_is_tuned_by_a_driver_with_no_compiler(seen):
     assert seen["a model"] == ["ok"]
+
+
+def test_a_driver_outside_the_cluster_tunes_through_rays_client(seen):
+    status, message, trials = seen["a client"]
+    assert (status, trials) == (0, ["ok", "ok"]), message
 
 
 @pytest.mark.parametrize(

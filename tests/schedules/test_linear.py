@@ -45,7 +45,7 @@ def random_operator(rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(150))
 def test_random_operators_and_knobs_match_the_reference(build, seed):
     rng = random.Random(seed)
     op, isa = random_operator(rng), rng.choice(RUNNABLE)

@@ -47,7 +47,8 @@ def test_low_bit_kernels_match_the_reference(assert_correct, dtype):
         spaces.append(space_of(quantized(m=3, weight=dtype, activations="int8", epilogue="silu"), "asimddp"))
         spaces.append(space_of(quantized(m=40, weight=dtype, activations="int8")))
     for space in spaces:
-        assert_correct(space, space.sample(rng))
+        for dot in space.knobs[1].choices({}):
+            assert_correct(space, space.nearest({**space.sample(rng), "dot": dot}))
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "int2"])

@@ -89,7 +89,7 @@ def read(sources: Mapping[str, Mapping[str, Any]]) -> Settings:
     if not isinstance(rules, dict) or not all(isinstance(own or {}, dict) for own in rules.values()):
         raise InputError("dynamic must map patterns of layers to their settings")
     # Only GPTQ's tensors show a layer's bits and groups.
-    common = {"quant_method": method, "checkpoint_format": form}
+    common: dict[str, Any] = {"quant_method": method, "checkpoint_format": form}
     common |= {name: named.get(name) for name in ("bits", "group_size") if method == "awq"}
     for pattern, own in rules.items():
         _check(own or {}, f"dynamic[{pattern!r}]")

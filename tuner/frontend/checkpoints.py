@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from tilewright import temporary
 from tilewright.errors import InputError
 from tilewright.frontend import checkpoint_files, hugging_face, quantizing
 from tilewright.frontend.checkpoint_files import OWN_FILE, OWN_VERSION, Checkpoint
@@ -50,8 +50,8 @@ def save_quantized(model: Module, folder: str | os.PathLike[str]) -> Path:
     path, safetensors = path_of("folder", folder) / OWN_FILE, hugging_face.optional("safetensors")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
-            (partial := Path(scratch, OWN_FILE)).touch()
+        with temporary.folder(path.parent) as scratch:
+            (partial := scratch / OWN_FILE).touch()
             mode = partial.stat().st_mode  # the umask's; safetensors makes a file that only its owner can read
             hugging_face.optional("safetensors.torch").save_file(
                 tensors, partial, {"tilewright": json.dumps(described)}

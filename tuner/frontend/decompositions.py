@@ -56,7 +56,7 @@ class _Call:
         self._op, self._target = node.op, node.target
         self.name = getattr(node.target, "__name__", str(node.target))
         self.examples = [source.meta.get("example_value") for source in node.all_input_nodes]
-        places = {source: _Place(place) for place, source in enumerate(node.all_input_nodes)}
+        places: dict[Node, Any] = {source: _Place(place) for place, source in enumerate(node.all_input_nodes)}
         self._arguments = torch.fx.node.map_arg((node.args, node.kwargs), places.__getitem__)
         self.form = self._target, repr(self._arguments)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tilewright.measure import timing
 from tilewright.measure.conditions import PATIENCE, busy_policy
-from tilewright.runtime import toolchain
+from tilewright.runtime import openmp, toolchain
 from tilewright.search_space import cpus
 
 # The share of a round that a thread may wait for a CPU, and that a hypervisor may take.
@@ -53,6 +53,7 @@ class Reference:
     """Each call gives the time that all of torch's threads take for a chain each, over the fastest chain ever."""
 
     def __init__(self) -> None:
+        openmp.share()
         self._run = ctypes.CDLL(str(toolchain.openmp_library([Path(__file__).with_name("reference.c")]))).run_chains
         self._run.restype, self._fastest = ctypes.c_double, math.inf
 

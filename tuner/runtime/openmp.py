@@ -23,7 +23,7 @@ def share() -> None:
         ctypes.CDLL(None).dladdr(_torch().omp_get_max_threads, found)
     except (AttributeError, OSError) as error:
         raise Error(f"kernels run on torch's OpenMP threads, and this torch has none: {error}") from None
-    ctypes.CDLL(os.fsdecode(found[0]), os.RTLD_GLOBAL | os.RTLD_NOLOAD)
+    ctypes.CDLL(os.fsdecode(found[0] or b""), os.RTLD_GLOBAL | os.RTLD_NOLOAD)
 
 
 def end_idle_threads() -> None:

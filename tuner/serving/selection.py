@@ -139,7 +139,7 @@ def choice_of(record: Record, op: Operator | None = None, spaces: registry.Space
 def _timing(record: Record) -> tuple[float, ...]:
     """Its seconds and torch's, by which a model leaves a step to torch. Empty if noise could explain a loss."""
     ours, baseline = record.seconds, record.baseline_seconds
-    if not (ours and baseline):
+    if record.disturbed or not (ours and baseline):
         return ()
     sure = len(record.samples) >= _FEWEST_SAMPLES and ours * (1 - (record.spread or 0)) > baseline
     return (ours, baseline) if ours <= baseline or sure else ()

@@ -140,7 +140,7 @@ def _integer(name: str, value: Any) -> int:
         if re.fullmatch(r"[+-]?\d+([.,]\d*)?([eE][+-]?\d{1,6})?", text):
             number = Decimal(text.replace(",", "."))
             if number.copy_abs() > MAX_EXTENT:  # whatever else is wrong with it; converting a long one takes minutes
-                return whole_number(name, int(max(-(10**40), min(number, 10**40))))
+                return whole_number(name, int(min(number.copy_abs(), Decimal(10**40)).copy_sign(number)))
             if int(number.as_tuple().exponent) > 0:
                 raise InputError(f"{name} is {text!r}, which a spreadsheet may have rounded; write all its digits")
             value = int(number) if number == int(number) else text
