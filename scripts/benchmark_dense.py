@@ -8,6 +8,7 @@ It needs the `bench` extra, and about half an hour on two cores. With --db, a se
 import argparse
 import functools
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -37,9 +38,19 @@ def tuned(op, db, name=None):
     return tw.load(op, db)
 
 
-def against_peers(file, db):
+def drawn(seed, count=60):
+    """Layers from tall to wide: each extent is log-uniform, and a call has 10 MFLOP to 10 GFLOP."""
+    rng, ops = random.Random(seed), []
+    while len(ops) < count:
+        m, n, k = (round(2 ** rng.uniform(*powers)) for powers in ((0, 14), (4, 13), (5, 13)))
+        if 1e7 <= 2 * m * n * k <= 1e10:
+            ops.append(tw.ops.linear(m, n, k))
+    return [(f"{op.m}x{op.n}x{op.k}", op) for op in sorted(ops, key=lambda op: op.n / op.m)]
+
+
+def against_peers(layers, db):
     rows = []
-    for name, op in files.read(HERE / file):
+    for name, op in layers:
         figures = comparison.compare(tuned(op, db, name), op.m, list(PEERS), cold=op.m <= 16, rounds=ROUNDS).figures()
         rows.append({"name": name, "operator": op.to_dict(), "size": op.m, **figures})
         print(f"{name}: {figures['speedup']:.2f}×", file=sys.stderr)
@@ -118,8 +129,9 @@ def tiny_call(db):
 SECTIONS = {
     "tuning": tuning_cost,
     "tiny": tiny_call,
-    "listed": functools.partial(against_peers, "dense.csv"),
-    "more": functools.partial(against_peers, "dense_more.csv"),
+    "listed": functools.partial(against_peers, files.read(HERE / "dense.csv")),
+    "more": functools.partial(against_peers, files.read(HERE / "dense_more.csv")),
+    "random": functools.partial(against_peers, drawn(seed=0)),
     "ragged": ragged,
 }
 

@@ -12,7 +12,18 @@ from tvm import tirx
 from tilewright.schedules.cpu import lookup
 from tilewright.schedules.cpu.decoders import step_order
 from tilewright.schedules.cpu.dots import Dot
-from tilewright.schedules.cpu.emit import Expr, Memory, bits_as, fold_lanes, let, loop, splat, vector_type, zeros
+from tilewright.schedules.cpu.emit import (
+    Expr,
+    Memory,
+    bits_as,
+    fold_lanes,
+    let,
+    loop,
+    opaque,
+    splat,
+    vector_type,
+    zeros,
+)
 from tilewright.search_space.cpu.blocking import ceil_div, round_up
 from tilewright.search_space.cpu.code_panels import CodePanels
 from tilewright.search_space.hardware import CACHE_LINE
@@ -131,15 +142,15 @@ class Activations:
             return [let(chunk.astype(vector_type("int32", _CHUNK))) for chunk in chunks], tirx.const(1, "float32")
         # Magnitudes order as their bits do, with NaNs on top.
         bits = functools.reduce(tirx.max, (bits_as("int32", chunk) & 0x7FFFFFFF for chunk in chunks))
-        largest = let(fold_lanes(bits, _CHUNK, tirx.max))
+        largest = opaque(fold_lanes(bits, _CHUNK, tirx.max))
         magnitude, one = let(bits_as("float32", largest)), tirx.const(1, "float32")
         tiny, step = let(magnitude < TINY_BLOCK), let(magnitude / 127.0)
         step = bits_as("int32", step) + tirx.And(tiny, step * 127.0 < magnitude).astype("int32")
         step, boost = let(bits_as("float32", step)), let(tirx.Select(tiny, one * TINY_BOOST, one))
         span = tirx.Select(tiny, tirx.max(step * boost, one * (LEAST_STEP * TINY_BOOST)) * 127.0, magnitude)
-        boost, factor = let(splat(boost, _CHUNK)), let(splat(127.0 / span, _CHUNK))
+        boost, factor = let(splat(opaque(boost), _CHUNK)), let(splat(opaque(127.0 / span), _CHUNK))
         scale = tirx.Select(largest < _INFINITY_BITS, step, tirx.const(math.nan, "float32"))
-        return [let(bits_as("int32", chunk * boost * factor + _ROUND) - _ROUND_BITS) for chunk in chunks], let(scale)
+        return [let(bits_as("int32", chunk * boost * factor + _ROUND) - _ROUND_BITS) for chunk in chunks], opaque(scale)
 
     def _write_facts(self, at: Expr, chunks: list[Expr], scale: Expr) -> None:
         op, codes = self.op, self.op.weight.codes

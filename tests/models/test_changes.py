@@ -4,6 +4,7 @@ import contextvars
 import copy
 import gc
 import pickle
+import sys
 import tracemalloc
 import types
 
@@ -192,6 +193,7 @@ def test_calls_leave_nothing_behind(untuned):
         for _ in range(calls):
             fast(x)
         gc.collect()
+        sys._clear_type_cache()  # it holds up to 4,096 names of attributes
         return tracemalloc.get_traced_memory()[0], len(contextvars.copy_context())
 
     held_after(3)

@@ -23,7 +23,7 @@ SOURCES = [
     path
     for folder in ("tuner", "records", "schedules", "search_space")
     for path in sorted((ROOT / folder).rglob("*.py"))
-    if path.name != "torch_compat.py"
+    if path.name != "torch_compat.py" and "site-packages" not in path.relative_to(ROOT).parts
 ]
 
 # The arguments that lowerings and rules take, by place and by name.

@@ -15,7 +15,7 @@ class Densifying(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             return function(*args, **kwargs or {})
-        except RuntimeError:  # NotImplementedError is one too
+        except (RuntimeError, TypeError):  # NotImplementedError is a RuntimeError
             sparse = {id(x): x for x in pytree.tree_leaves((args, kwargs)) if is_sparse(x)}
             if not sparse:
                 raise

@@ -64,8 +64,8 @@ class SparseModel:
             before = tracing.Snapshot(self._model, args, kwargs)
             try:
                 return self._dense(args, kwargs)
-            except RuntimeError as error:  # NotImplementedError is one too
-                if not re.search("sparse|strides|layout", str(error), re.IGNORECASE):
+            except (RuntimeError, TypeError) as error:
+                if not re.search(r"sparse|strides|layout|\b([bc]s[rc]|coo)\b", str(error), re.IGNORECASE):
                     raise
                 self._eager_fails = True
                 if not before.restore():
