@@ -8,11 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from tvm.script.ir_builder import IRBuilder
@@ -31,6 +29,7 @@ from tilewright.schedules.cpu.emit import (
     zeros,
 )
 from tilewright.schedules.cpu.epilogue import Epilogue
+from tilewright.schedules.cpu.linear_prefetch import Block, Prefetcher
 from tilewright.schedules.cpu.microkernel import (
     Fma,
     Operand,
@@ -38,6 +37,7 @@ from tilewright.schedules.cpu.microkernel import (
     RegisterTile,
     chains_for,
     dot_products,
+    rows_of_dots,
 )
 from tilewright.schedules.definitions.linear import Contraction, define
 from tilewright.search_space.cpu.blocking import K_CHUNK, Strip, Task, ceil_div
@@ -46,8 +46,6 @@ from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.space import Knobs
 
-# How far ahead of the loads a streaming prefetch runs, in bytes, and the cache level that it fills.
-_STREAMS = {"near": (4096, 2), "far": (16384, 2), "both": (512, 1)}
 # Intel's prefetcher runs only so far ahead of one stream. Eight draw a fifth more from memory.
 _SIDE_BY_SIDE = 8
 # Fewer partial sums than this are added up faster than a second thread wakes.
@@ -72,18 +70,6 @@ def emit(space: LinearSpace, knobs: Knobs, m: Expr, definition: Contraction, mem
     _Kernel(space, knobs, m, definition, memories).emit()
 
 
-@dataclass(frozen=True)
-class _Block:
-    """One block of K within a task."""
-
-    task: Task
-    start: Expr
-    length: Expr
-    first: Expr
-    last: Expr
-    x: Operand  # from the task's first row and the block's first k
-
-
 class _Kernel:
     def __init__(
         self, space: LinearSpace, knobs: Knobs, m: Expr, definition: Contraction, memories: Mapping[str, Memory]
@@ -97,10 +83,8 @@ class _Kernel:
 
         self.x, self.weight, self.out = memories["x"], memories["weight"], memories["out"]
         self.epilogue = Epilogue(definition, memories, self.op.transpose_output, self.panels.lanes)
-
-        tuned = space.grid(knobs)
-        self.tiles_per_task = tuned.tiles // tuned.parts_m
-        self.grid = dataclasses.replace(tuned, tiles=opaque(ceil_div(self.m, self.rows)))
+        self.prefetcher = Prefetcher(space, knobs, self.x, self.out)
+        self.grid = dataclasses.replace(space.grid(knobs), tiles=opaque(ceil_div(self.m, self.rows)))
         self.one_block = ceil_div(self.grid.chunks, self.grid.slices) * K_CHUNK <= knobs["block_k"]
 
     def emit(self) -> None:
@@ -109,11 +93,11 @@ class _Kernel:
         if grid.slices > 1:
             partial = Memory.workspace("float32", grid.tiles * (grid.slices * grid.panels * self.slot_size))
         with self.unit.declare(), tasks(let(grid.count), self.knobs["threads"]) as number:
-            self._task(grid.task(number), partial)
+            self._task(grid.task(number), grid.task(number + 1), partial)
         if partial is not None:
             self._add_slices(partial)
 
-    def _task(self, task: Task, partial: Memory | None) -> None:
+    def _task(self, task: Task, next_task: Task, partial: Memory | None) -> None:
         tiles, panels, chunks = ((opaque(a), opaque(b)) for a, b in (task.tiles, task.panels, task.chunks))
         task = Task(tiles, panels, chunks, opaque(task.slice))
         if partial is not None:
@@ -123,7 +107,7 @@ class _Kernel:
         else:
             sums = Memory.workspace("float32", self.grid.block_m * self.grid.block_n * self.slot_size)
 
-        with self._blocks_of_k(task) as block:
+        with self._blocks_of_k(task, next_task) as block:
             if self.knobs["inner"] == "m":
                 with loop(*task.panels) as panel, loop(*task.tiles) as tile:
                     self._for_strip(panel, functools.partial(self._tile, block, sums, tile))
@@ -132,7 +116,7 @@ class _Kernel:
                     self._for_strip(panel, functools.partial(self._tile, block, sums, tile))
 
     @contextmanager
-    def _blocks_of_k(self, task: Task) -> Iterator[_Block]:
+    def _blocks_of_k(self, task: Task, next_task: Task) -> Iterator[Block]:
         k, block_k = self.op.k, self.knobs["block_k"]
         packed = None
         if self.knobs["pack_x"]:
@@ -142,11 +126,11 @@ class _Kernel:
             stride = (ceil_div(block_k, line) | 1) * line
             packed = Operand(Memory.workspace(dtype, self.grid.block_m * self.rows * stride), 0, stride)
 
-        def block(start: Expr, length: Expr, first: Expr, last: Expr) -> _Block:
+        def block(start: Expr, length: Expr, first: Expr, last: Expr) -> Block:
             x = Operand(self.x, let(task.tiles[0] * (self.rows * k) + start), k)
             if packed is not None:
                 self._pack_x(task, x, packed, length)
-            return _Block(task, start, length, first, last, packed or x)
+            return Block(task, next_task, start, length, first, last, packed or x)
 
         begin, end = 0, k
         if self.grid.slices > 1:
@@ -198,7 +182,7 @@ class _Kernel:
             return list(range(self.rows, 0, -1))
         return [self.rows, self.m % self.rows] if self.m % self.rows else [self.rows]
 
-    def _tile(self, block: _Block, sums: Memory, tile: Expr, strip: Strip, panel: Expr) -> None:
+    def _tile(self, block: Block, sums: Memory, tile: Expr, strip: Strip, panel: Expr) -> None:
         slot, rows = self._slot(block.task, tile, panel), self._rows_of(tile)
         place = let(tile - block.task.tiles[0])
         x = dataclasses.replace(block.x, start=let(place * (self.rows * block.x.stride) + block.x.start))
@@ -215,23 +199,22 @@ class _Kernel:
 
         if strip.along_k:
             weight = Operand(self.weight, block.start + strip.offset, depth)
-            with loop(0, rows) as r:
-                row = dataclasses.replace(x, start=let(x.start + r * x.stride))
-                ragged = self.op.k % (lanes * step)
-                dots = dot_products(self.unit, row, weight, strip.columns, lanes * step, block.length, ragged)
-                keep([(r * self.panels.width + c, let(dot)) for c, dot in enumerate(dots)], 1)
+            together, ragged = rows_of_dots(self.rows, strip.columns), self.op.k % (lanes * step)
+            with loop(0, ceil_div(rows, together)) as group:
+                # Past the tile's end, a group repeats the last row and keeps nothing of it.
+                places = [opaque(group * together + r) for r in range(together)]
+                starts = [opaque(x.start + minimum(r, rows - 1) * x.stride) for r in places]
+                dots = dot_products(
+                    self.unit, x.memory, starts, weight, strip.columns, lanes * step, block.length, ragged
+                )
+                for r, row in zip(places, dots, strict=True):
+                    with when(r < rows):
+                        keep([(r * self.panels.width + c, dot) for c, dot in enumerate(row)], 1)
         else:
             start = let(((panel - strip.first) * depth + block.start) * strip.width + strip.offset)
             weight = Operand(self.weight, start, strip.width * step)
             steps, vectors = let(ceil_div(block.length, step)), strip.width // lanes
-            prefetch = self._prefetcher(block, strip, weight, place)
-            if self.knobs["prefetch"] == "x" and not self.op.transpose_output:
-                # A tall output is far away too. Unannounced, its stores would wait in one burst.
-                corner = let(
-                    (tile + 1) * (self.rows * self.op.n) + (panel - strip.first) * strip.columns + strip.column
-                )
-                for r, column in itertools.product(range(self.rows), range(0, strip.columns, CACHE_LINE // 4)):
-                    self.out.prefetch(corner + (r * self.op.n + column), 2, write=True)
+            prefetch = self.prefetcher.begin(block, tile, strip, panel, weight)
             streams = _SIDE_BY_SIDE if self.knobs["prefetch"] == "streams" else 1
             for height in self._heights():
                 # Edge tiles run rarely, so they stay small: they build faster.
@@ -251,33 +234,6 @@ class _Kernel:
         if self.grid.slices == 1:
             with when(block.last):
                 self._finish(sums, slot, tile, rows, strip, panel)
-
-    def _prefetcher(self, block: _Block, strip: Strip, weight: Operand, place: Expr) -> Callable[[Expr, int], None]:
-        kind, item = self.knobs["prefetch"], DTYPE_BYTES[self.op.dtype]
-        line = CACHE_LINE // item
-        if kind in ("panel", "both"):
-            # While a panel serves all of the task's tiles, each tile fetches its share of the next
-            # panel. The weight then arrives at an even pace, however far away it lies.
-            share = ceil_div(weight.stride, self.tiles_per_task)
-            ahead = self.panels.depth(strip) * strip.width
-            following = let(weight.start + ahead + place * (ceil_div(block.length, self.panels.step) * share))
-
-        def prefetch(step: Expr, count: int) -> None:
-            if kind in _STREAMS:
-                distance, level = _STREAMS[kind]
-                for offset in range(0, count * weight.stride, line):
-                    self.weight.prefetch(weight.start + step * weight.stride + (offset + distance // item), level)
-            if kind in ("panel", "both"):
-                for offset in range(0, count * share, line):
-                    self.weight.prefetch(following + step * share + offset, 2)
-
-        def prefetch_x(step: Expr, count: int) -> None:
-            # A tile's rows of x are one run of memory. Each step fetches its share of the tile after next.
-            pace = self.rows * self.panels.step
-            for offset in range(0, count * pace, line):
-                self.x.prefetch(block.x.start + (place + 2) * (self.rows * self.op.k) + step * pace + offset, 2)
-
-        return prefetch_x if kind == "x" else prefetch
 
     def _finish(self, sums: Memory, slot: Expr, tile: Expr, rows: Expr, strip: Strip, panel: Expr) -> None:
         column = let((panel - strip.first) * strip.columns + strip.column)

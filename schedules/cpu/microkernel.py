@@ -13,6 +13,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tilewright.schedules.cpu.emit import Expr, Memory, fold_lanes, let, loop, splat, when, zeros
+from tilewright.search_space.hardware import ISAS
 
 # Two multiply-add units with a latency of four cycles need this many independent sums.
 _SUMS_IN_FLIGHT = 8
@@ -26,6 +27,14 @@ define <16 x float> @pair_dot(<16 x float> %sum, <16 x i32> %x, <16 x i32> %w) {
   ret <16 x float> %r
 }
 """
+_ORDERED_FMA = """
+define <8 x float> @ordered_fma(<8 x float> %sum, <8 x float> %x, <8 x float> %w) {
+  %r = call <8 x float> asm sideeffect "vfmadd231ps $2, $3, $0", "=x,0,x,x"
+    (<8 x float> %sum, <8 x float> %x, <8 x float> %w) nounwind
+  ret <8 x float> %r
+}
+"""
+_AVX2 = ISAS["avx2"]
 
 
 @dataclass(frozen=True)
@@ -76,6 +85,19 @@ class PairDot(Fma):
         return scope
 
 
+@dataclass(frozen=True)
+class OrderedFma(Fma):
+    """AVX2's multiply-add, in place and in the order written. In an unrolled tile that takes every register, LLVM
+    would load ahead and then keep a sum on the stack, which halves the speed."""
+
+    def accumulate(self, total: Expr, x: Expr, weight: Expr) -> Expr:
+        return tirx.call_extern(total.ty, "ordered_fma", total, x, weight)
+
+    def declare(self) -> AbstractContextManager[Any]:
+        scope: AbstractContextManager[Any] = T.attr(0, "pragma_import_llvm", _ORDERED_FMA)
+        return scope
+
+
 def chains_for(rows: int, vectors: int, unroll: int) -> int:
     """Copies of a small tile's sums, which take turns so that no multiply-add waits for the last."""
     return max(1, min(unroll, _SUMS_IN_FLIGHT // (rows * vectors)))
@@ -85,6 +107,9 @@ class RegisterTile:
     """A tile of sums, from zero."""
 
     def __init__(self, unit: Fma, rows: int, vectors: int, unroll: int) -> None:
+        # Beside the sums stand the weight's vectors and one broadcast of x.
+        if unit == Fma(_AVX2.lanes) and (rows + 1) * vectors + 1 >= _AVX2.registers:
+            unit = OrderedFma(unit.lanes)
         self.unit, self.rows, self.vectors, self.unroll = unit, rows, vectors, unroll
         chains, lanes = range(chains_for(rows, vectors, unroll)), unit.lanes
         self._sums = [[[Memory.stack("float32", lanes) for _ in range(vectors)] for _ in range(rows)] for _ in chains]
@@ -119,7 +144,7 @@ class RegisterTile:
                         register.store(0, unit.accumulate(register.load(0, lanes), value, column), lanes)
 
         runs = let(steps // unroll)
-        with loop(0, runs) as number:
+        with unit.declare(), loop(0, runs) as number:
             if prefetch:
                 prefetch(number * unroll, unroll)
             if streams == 1:
@@ -142,30 +167,41 @@ class RegisterTile:
 
 
 def dot_products(
-    unit: Fma, x: Operand, weight: Operand, columns: int, per_vector: int, length: Expr, ragged: int
-) -> list[Expr]:
-    """One row of x times `columns` columns that are stored along K and padded with zeros.
+    unit: Fma, x: Memory, starts: Sequence[Expr], weight: Operand, columns: int, step: int, length: Expr, ragged: int
+) -> list[list[Expr]]:
+    """Rows of x, each from its start, times `columns` columns that are stored along K and padded with zeros.
 
-    `ragged` is what `length` leaves over after whole vectors, if it leaves anything.
+    A vector holds `step` elements of K. `ragged` is what `length` leaves over after whole vectors, if it leaves any.
     """
     lanes = unit.lanes
-    sums = [Memory.stack("float32", lanes) for _ in range(columns)]
-    for register in sums:
+    sums = [[Memory.stack("float32", lanes) for _ in range(columns)] for _ in starts]
+    for register in (register for row in sums for register in row):
         register.store(0, zeros("float32", lanes), lanes)
 
-    def run(value: Expr, at: Expr) -> None:
-        for c, register in enumerate(sums):
-            column = unit.vector(weight.memory, weight.start + at + c * weight.stride)
-            register.store(0, unit.accumulate(register.load(0, lanes), value, column), lanes)
+    def run(at: Expr, read: Callable[[Expr], Expr]) -> None:
+        loaded = [let(unit.vector(weight.memory, weight.start + at + c * weight.stride)) for c in range(columns)]
+        for start, row in zip(starts, sums, strict=True):
+            value = let(read(start + at))
+            for register, column in zip(row, loaded, strict=True):
+                register.store(0, unit.accumulate(register.load(0, lanes), value, column), lanes)
 
-    whole = let(length // per_vector)
-    with loop(0, whole) as step:
-        run(let(unit.vector(x.memory, x.start + step * per_vector)), step * per_vector)
+    def read_end(at: Expr) -> Expr:
+        # What follows the row in memory may be a NaN, or not be mapped.
+        end = Memory.stack(x.dtype, step)
+        end.store(0, zeros(end.storage, step), step)
+        end.store(0, x.load(at, ragged), ragged)
+        return unit.vector(end, 0)
+
+    whole = let(length // step)
+    with loop(0, whole) as number:
+        run(number * step, functools.partial(unit.vector, x))
     if ragged:
-        with when(length % per_vector != 0):
-            # What follows the row in memory may be a NaN, or not be mapped.
-            end = Memory.stack(x.memory.dtype, per_vector)
-            end.store(0, zeros(end.storage, per_vector), per_vector)
-            end.store(0, x.memory.load(x.start + whole * per_vector, ragged), ragged)
-            run(let(unit.vector(end, 0)), whole * per_vector)
-    return [fold_lanes(register.load(0, lanes), lanes, operator.add) for register in sums]
+        with when(length % step != 0):
+            run(whole * step, read_end)
+    return [[let(fold_lanes(register.load(0, lanes), lanes, operator.add)) for register in row] for row in sums]
+
+
+def rows_of_dots(rows: int, columns: int) -> int:
+    """How many of a tile's rows take their dot products together, so that no multiply-add waits for the last."""
+    most = -(-_SUMS_IN_FLIGHT // columns)
+    return -(-rows // -(-rows // most))

@@ -193,4 +193,5 @@ class LinearSpace(Space):
             kinds.insert(0, "streams")
         # In a tall, narrow product it is x that comes from afar.
         tall = self.m > max(4 * self.op.n, 64) and knobs["block_k"] >= self.op.k and not knobs["pack_x"]
-        return [*kinds, "x"] if tall else kinds
+        kinds += ["x"] if tall else []
+        return [*kinds, "next"] if self.m > MAX_ROWS and self.op.bytes(self.m) > self.hardware.l2 else kinds

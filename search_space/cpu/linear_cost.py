@@ -18,7 +18,7 @@ TILE_CYCLES = 30
 TASK_CYCLES = 150
 LAUNCH_CYCLES = 3000
 # The share of the weight's transfer time that arithmetic does not hide, by kind of prefetch.
-_EXPOSED = {"none": 0.5, "near": 0.3, "far": 0.25, "panel": 0.2, "both": 0.22, "x": 0.5, "streams": 0.2}
+_EXPOSED = {"none": 0.5, "near": 0.3, "far": 0.25, "panel": 0.2, "both": 0.22, "x": 0.5, "streams": 0.2, "next": 0.25}
 
 
 def analyse(op: Linear, m: int, hardware: Hardware, knobs: Knobs, panels: Panels, grid: Grid) -> Cost:
@@ -55,8 +55,8 @@ def analyse(op: Linear, m: int, hardware: Hardware, knobs: Knobs, panels: Panels
     weight_far = weight_reads * panels.elements * item / FAR_BYTES_PER_CYCLE
 
     exposed = _EXPOSED[knobs["prefetch"]] * min(weight_far, compute)
-    exposed += (0.1 if knobs["prefetch"] == "x" else 0.3) * x_far
-    if knobs["prefetch"] in ("panel", "both"):
+    exposed += {"x": 0.1, "next": 0.2}.get(knobs["prefetch"], 0.3) * x_far
+    if knobs["prefetch"] in ("panel", "both", "next"):
         # Nothing fetches a thread's first panel, and a task of few tiles fetches the next in a burst.
         exposed += threads * panel_bytes / FAR_BYTES_PER_CYCLE + 0.5 * min(weight_far, compute) / grid.block_m**2
     elif knobs["prefetch"] in ("near", "far"):

@@ -1,14 +1,17 @@
-"""Storage for packed constants."""
+"""Storage for packed constants and for results."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 from collections.abc import Mapping
 
 import torch
 
 _HUGE_PAGE = 2 << 20
+# From this size glibc always maps fresh pages, where it would reuse a smaller block.
+FRESH_BYTES = 32 << 20
 
 
 def allocate(elements: int, dtype: torch.dtype) -> torch.Tensor:
@@ -24,6 +27,16 @@ def allocate(elements: int, dtype: torch.dtype) -> torch.Tensor:
     with contextlib.suppress(OSError):  # a kernel without transparent huge pages
         pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
     return raw[start : start + size].view(dtype)
+
+
+def for_result(tensor: torch.Tensor) -> torch.Tensor:
+    """A new tensor, to be given huge pages if it has fresh ones. A fault for every 4 KiB can take longer than the
+    kernel that fills them."""
+    if tensor.nbytes >= FRESH_BYTES and tensor.is_cpu:
+        start = tensor.data_ptr() + -tensor.data_ptr() % _HUGE_PAGE
+        size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def moved(tensor: torch.Tensor, device: torch.device | None) -> torch.Tensor:

@@ -126,7 +126,7 @@ class Kernel:
         if target is not None and direct and not any(dlpack.overlap(target, operand) for operand in operands):
             result = target
         else:
-            result = torch.empty(shape, dtype=getattr(torch, self._output.dtype), device=device)
+            result = memory.for_result(torch.empty(shape, dtype=getattr(torch, self._output.dtype), device=device))
         if result.numel():
             scratch = self._call(size, (*constants, *operands, result))
             if all(map(operator.is_, operands, tensors)):
@@ -165,7 +165,12 @@ class Kernel:
 
 def maker(like: torch.Tensor, shape: Sequence[int]) -> Maker:
     """The quickest way to allocate a contiguous tensor."""
-    return functools.partial(torch.empty_like, like.new_empty(()).expand(shape))
+    return for_results(functools.partial(torch.empty_like, like.new_empty(()).expand(shape)), like, shape)
+
+
+def for_results(make: Maker, like: torch.Tensor, shape: Sequence[int]) -> Maker:
+    """Only a large result pays for a call of Python's."""
+    return make if math.prod(shape) * like.itemsize < memory.FRESH_BYTES else lambda: memory.for_result(make())
 
 
 def pack(

@@ -15,7 +15,7 @@ from tilewright.errors import InputError
 from tilewright.ops import programs
 from tilewright.ops.interpreter import FAILURES, interpret
 from tilewright.runtime import dlpack
-from tilewright.runtime.kernel import Kernel, Layer, Maker, maker
+from tilewright.runtime.kernel import Kernel, Layer, Maker, for_results, maker
 from tilewright.runtime.sparse_kernel import SparseKernel
 from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.operators.base import Operator, TensorSpec
@@ -183,4 +183,4 @@ def _maker(output: Operand, shape: tuple[int, ...], strides: tuple[int, ...], de
         stride or max((s * n for s, n in zip(strides[axis + 1 :], shape[axis + 1 :], strict=True)), default=1)
         for axis, stride in enumerate(strides)
     ]
-    return functools.partial(one.new_empty_strided, shape, natural)
+    return for_results(functools.partial(one.new_empty_strided, shape, natural), one, shape)

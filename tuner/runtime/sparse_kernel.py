@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tilewright.errors import InputError
+from tilewright.ops import memory
 from tilewright.ops.sparse import packing
 from tilewright.ops.sparse.matrix import Matrix, Pattern
 from tilewright.ops.sparse.reading import Reader
@@ -115,7 +116,7 @@ class SparseKernel(Kernel):
         return list(map(dlpack.compact, tensors))
 
     def _values(self, *shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=getattr(torch, self._output.dtype), device="cpu")
+        return memory.for_result(torch.empty(shape, dtype=getattr(torch, self._output.dtype), device="cpu"))
 
     def _in_two_passes(self, a: Matrix, b: Matrix) -> Matrix:
         """The first counts the result's elements, and the second writes them."""

@@ -21,6 +21,7 @@ from tilewright.frontend.graphs import layouts
 from tilewright.frontend.graphs.layers import layer_of
 from tilewright.frontend.graphs.layouts import Extent, is_view, root, value
 from tilewright.frontend.graphs.numbers import Numbers
+from tilewright.ops import memory
 from tilewright.runtime import dlpack, gpu
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.tape import Frame, Operand, Tape
@@ -234,7 +235,7 @@ def _shape_and_strides(frame: Frame, place: int, rank: int) -> tuple[list[int], 
 
 
 def _empty(frame: Frame, place: int, rank: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return torch.empty_strided(*_shape_and_strides(frame, place, rank), dtype=dtype, device=device)
+    return memory.for_result(torch.empty_strided(*_shape_and_strides(frame, place, rank), dtype=dtype, device=device))
 
 
 def _reshaped(tensor: torch.Tensor, frame: Frame, place: int, rank: int) -> torch.Tensor:
