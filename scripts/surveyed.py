@@ -58,6 +58,14 @@ def dense(rng):
     return linear(m, n, k, dtype=dtype, bias=rng.random() < 0.5, epilogue=rng.choice([None, None, "gelu", "residual"]))
 
 
+def skewed(rng):
+    """Tall, narrow or with a short reduction, so that x or the output is what is large."""
+    while True:
+        m, n, k = extent(rng, 24, 12_000), extent(rng, 16, 6000), extent(rng, 24, 6000)
+        if 2e7 < 2 * m * n * k < 1.5e9 and m * max(n, k) < 7e6 and max(m, n, k) > 20 * min(m, n, k):
+            return linear(m, n, k)
+
+
 def low_bit(rng):
     activations = rng.choice(["int8", "int8", "float32"])
     m, n, k = product(rng, 1.5e9 if activations == "int8" else 5e8, 64)
@@ -116,10 +124,10 @@ def sparse(rng):
 
 
 def drawn(number):
-    """An operator of a random shape, and its thread count. The families take turns."""
+    """An operator of a random shape, and its thread count. Up to number 180, the families take turns."""
     kinds = [dense, low_bit, contraction, dense, function, sparse, dense, heads, low_bit, contraction, function, dense]
     rng = random.Random(number)
     torch.manual_seed(number)
-    op = kinds[number % len(kinds)](rng)
+    op = (kinds[number % len(kinds)] if number < 180 else skewed)(rng)
     small = op.flops(op.sizes[0]) < 2e8
     return op, 1 if small and rng.random() < 0.2 else 2

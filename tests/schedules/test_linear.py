@@ -138,3 +138,23 @@ def test_one_generator_vectorises_for_every_instruction_set(compiled, isa, instr
     assembly = compiled(space, knobs).inspect_source("asm")
     assert len(re.findall(instruction, assembly)) >= knobs["rows"] * knobs["vectors"]
     assert not re.search(r"\b(expf|erff|tanhf)\b", assembly)
+
+
+@pytest.mark.parametrize("unroll", [2, 4])
+def test_a_tile_that_takes_every_register_keeps_its_sums_there(compiled, unroll):
+    space = space_of(tw.ops.linear(468, 768, 1693), Hardware("test", "avx2"))
+    assembly = compiled(space, space.nearest({"vectors": 3, "rows": 4, "unroll": unroll})).inspect_source("asm")
+    loops = [text for _, text in re.findall(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\tj\w+\t\1$", assembly, re.M | re.S)]
+    (inner,) = (text for text in loops if text.count("vfmadd") == 12 * unroll)
+    assert not re.search(r"vmov\w+\t%ymm\d+, .*\(", inner)
+
+
+@pytest.mark.parametrize("inner", ["m", "n"])
+@pytest.mark.parametrize("m", [75, tw.Dynamic(75)], ids=str)
+def test_prefetching_for_the_next_task_and_leftover_columns(build, m, inner):
+    op = tw.ops.linear(m, 8 * detect().vector.lanes + 1, 1001)
+    space = space_of(op, dataclasses.replace(detect(), l2=64 << 10))
+    wanted = {"inner": inner, "prefetch": "next"}
+    knobs = next(knobs for knobs in space if wanted.items() <= knobs.items())
+    assert space.panels(knobs).strips[-1].along_k
+    assert_correct(build(space, knobs), 75)

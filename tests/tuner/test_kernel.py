@@ -1,8 +1,10 @@
 import copy
 import gc
 import mmap
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,9 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilewright as tw
+from tilewright.ops import registry
+from tilewright.search_space.hardware import detect
+from tilewright.search_space.space import Workload
 
 
 def assert_close(actual, expected):
@@ -235,3 +240,14 @@ def test_an_operand_of_more_than_two_to_the_31_elements(db):
     y = kernel(x, torch.ones(1, k, dtype=torch.bfloat16))
     assert y[-1] == k
     assert not y[:-1].any()
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="it needs huge pages")
+def test_a_result_on_fresh_pages_asks_for_huge_ones(build):
+    space = registry.space_of(Workload(tw.ops.linear(2050, 4096, 1), 2050, detect(), 2))
+    layer = build(space, space.analytic_best).bind(torch.ones(4096, 1))
+    for _ in range(2):  # the second call takes the shortcut
+        middle = (y := layer(torch.ones(2050, 1)))[1025].data_ptr()
+        areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+        assert "hg" in next(flags for start, end, flags in areas if int(start, 16) <= middle < int(end, 16))
+        assert y.eq(1).all() and y.untyped_storage().resizable()
