@@ -15,6 +15,8 @@ _EXACT = {
 }
 # torch's own vector and scalar loops differ in the sign of these zeros.
 _ANY_ZERO = {"maximum", "minimum", "fmax", "fmin", "max", "min", "clamp", "clamp_min", "clamp_max"}
+# Eager's vector loops give a NaN where the quotient overflows.
+_MODULI = {"fmod", "remainder", "__rmod__"}
 # A product and a sum, which eager fuses on some CPUs. Whether the product is rounded, or overflows, is then open.
 _FUSED = {"addcmul", "addcdiv", "lerp"}
 # Eager's mean of a row with an infinity is that infinity or a NaN, by its place in the row.
@@ -99,8 +101,11 @@ def _close(op, case, inputs, ours, eager, scalar, precise):
     if case.pointwise and not (whole or fused) and op.name not in _ANY_ZERO:
         signs = (ours.signbit() == y.signbit() for y in (eager, scalar, precise))
         right &= (ours != 0) | (eager != 0) | (scalar != 0) | functools.reduce(operator.or_, signs)
+    if op.name in _MODULI:
+        right |= eager.isnan() & (ours == precise.to(ours.dtype))
     if fused and not whole:
         right |= terms > limits.max**0.5
     if op.name in _WITH_MEANS:
         right |= ~ours.isfinite() & ~eager.isfinite()
-    return right.all(-1) if whole else right
+    # Eager multiplies a complex addend by 1, so where one part is not finite, it makes the other a NaN.
+    return right.all(-1) | (eager.isnan().any(-1) & ~ours.isfinite().all(-1)) if whole else right

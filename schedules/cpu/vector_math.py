@@ -162,7 +162,7 @@ def log1p(x: Expr) -> Expr:
     rounded = let(x + like(x, 1))
     lost = (x - let(rounded - like(x, 1))) / rounded
     regular = tirx.And(rounded > like(x, 0), rounded < like(x, math.inf))
-    return let(log(rounded) + tirx.Select(regular, lost, like(x, 0)))
+    return let(tirx.Select(tirx.EQ(x, like(x, 0)), x, log(rounded) + tirx.Select(regular, lost, like(x, 0))))
 
 
 def erf(x: Expr) -> Expr:

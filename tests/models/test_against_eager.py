@@ -78,6 +78,22 @@ def test_a_size_that_comes_from_another_tensor(in_torch):
         assert_close(fast(*(inputs := (randn(2, 3, 5), randn(2, 3, length)))), function(*inputs))
 
 
+@pytest.mark.filterwarnings("ignore:a graph of the model runs in torch")
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: F.interpolate(x, scale_factor=1.3, mode="bilinear"), torch.tensor([[[[9, 250], [120, 0]]]]).byte()),
+        (
+            lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"),
+            (torch.arange(48) * 37).view(1, 3, 4, 4).byte(),
+        ),
+        (lambda x: torch.vmap(stretched)(x), torch.arange(16.0).view(2, 1, 1, 4, 2)),
+    ],
+)
+def test_bytes_and_batched_calls_are_interpolated_as_in_eager(in_torch, function, x):
+    assert torch.equal(in_torch(function)(x), function(x))
+
+
 @pytest.fixture
 def wrong_decomposition():
     """Registers one for an operator, as torch does its own."""

@@ -7,6 +7,7 @@ import pickle
 import sys
 import tracemalloc
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -160,6 +161,9 @@ def test_a_new_forward_is_followed_unless_it_wraps_the_twin(in_torch):
     assert fast(x)[0] == 1
     model.forward = lambda x: fast(x) + 1
     assert (model(x)[0], fast(x)[0]) == (2, 1)
+    holder = types.SimpleNamespace(fast=fast)
+    model.forward = torch.no_grad()(lambda x: holder.fast(x) + 2)
+    assert (model(x)[0], fast(x)[0]) == (3, 1)
     model.forward = fast.forward
     assert (model(x)[0], fast(x)[0]) == (1, 1)
 
@@ -184,6 +188,29 @@ def test_a_copy_has_attributes_of_its_own(in_torch):
     for other in (copy.copy(fast), copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
         assert not other.train()(torch.ones(2)).any() and not model.training
         assert tw.explain(other).fallback
+
+
+def test_a_copy_keeps_a_replaced_forward_and_references_to_the_twin(in_torch):
+    fast, x = in_torch(model := nn.Identity()), torch.ones(2)
+    model.trainer = types.SimpleNamespace(model=fast)
+    for other in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast)), copy.deepcopy(model).trainer.model):
+        assert other.trainer.model is other and other is not fast and other(x)[0] == 1
+    fast.forward = torch.neg
+    assert [other(x)[0] for other in (fast, copy.copy(fast), copy.deepcopy(fast), model)] == [-1, -1, -1, 1]
+
+
+def test_a_twin_can_be_patched_parametrised_and_replicated(untuned):
+    fast = untuned(model := nn.Linear(32, 32))
+    with mock.patch.object(fast, "forward", torch.neg):
+        assert fast(torch.ones(1)) == -1
+    follows(fast, model)
+    assert tw.explain(fast).tuned
+    nn.utils.parametrizations.weight_norm(fast)
+    follows(fast, model)
+    assert torch.equal(fast.weight, model.weight)
+    nn.utils.parametrize.remove_parametrizations(fast, "weight")
+    follows(fast, model)
+    assert type(model) is type(fast._replicate_for_data_parallel()) is type(type(fast)(2, 2)) is nn.Linear
 
 
 def test_calls_leave_nothing_behind(untuned):

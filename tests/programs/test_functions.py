@@ -83,6 +83,7 @@ CASES = {
     ),
     "conv1d": (lambda x, w: F.conv1d(x, w, padding=2, groups=2), randn(2, 8, 30), randn(6, 4, 5)),
     "literals": (lambda x: x * torch.tensor([1.0, -2.0, 0.5]) + torch.arange(2, 8, 2), randn(4, 3)),
+    "whole_steps": (lambda x: x + torch.linspace(2, 8, steps=3, dtype=torch.int64), randn(4, 3)),
     "in_place_inside": (in_place_inside, randn(4, 12)),
     "empty": (lambda x: (x.sum(0), x.mean(0), x + 1, x.t() @ x), randn(0, 5)),
 }
@@ -284,6 +285,9 @@ WEIGHT = randn(3)
         (lambda x: x * WEIGHT, "pass it as an input"),
         (lambda x: x + torch.rand(3), "has no lowering"),
         (lambda x: None, "returns no tensor"),
+        (lambda x: x + torch.linspace(4.3, -3, 3, dtype=torch.int16), "linspace would round integers"),
+        (lambda x: x + torch.arange(-0.9, 4.1, 2.0, dtype=torch.int16), "arange would round integers"),
+        (lambda x: F.interpolate(x.byte().view(1, 1, 1, 3), (2, 5), mode="bilinear"), "interpolate would round"),
     ],
 )
 def test_what_cannot_be_fused_is_refused_with_the_reason(function, message):

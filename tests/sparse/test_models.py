@@ -260,7 +260,7 @@ def test_jit_scales_features(thinned, layout):
 @pytest.mark.filterwarnings("ignore:no tuned kernel ran")
 def test_changes_in_place_and_branches_mean_what_they_do_on_dense_tensors(db, thinned, layout):
     f = with_an_empty_row_and_column(thinned)
-    for function in (scaled_rows, scaled_columns, scaled_if_need_be, clipped):
+    for function in (scaled_rows, scaled_columns, scaled_if_need_be):
         fast = tw.compile(function, db)
         for _ in range(2):
             assert_close(dense(fast(LAYOUTS[layout](f))), function(f))
@@ -278,11 +278,48 @@ def test_a_call_that_starts_over_has_its_effects_once(db):
     a, total = torch.eye(3).to_sparse(), torch.zeros(())
     assert_close(tw.compile(model := Summing(), db)(a), torch.eye(3).exp())
     assert model.calls == 1
-    with pytest.raises(tw.InputError, match="had by then changed a tensor in place"):
+    with pytest.raises(tw.InputError, match="had by then changed a tensor"):
         tw.compile(model, db)(a, total)
+    with torch.inference_mode(), pytest.raises(tw.InputError, match="had by then changed a tensor"):
+        tw.compile(model, db)(a, torch.zeros(()))
+
+    def stepping(a, batch):
+        batch.y += 1
+        return a.softmax(1) @ batch.y
+
+    fast, batch = tw.compile(stepping, db), types.SimpleNamespace(y=torch.zeros(3, 2))
+    with pytest.raises(tw.InputError, match="had by then changed a tensor"):
+        fast(a.to_sparse_csr(), batch)
+    assert_close(fast(a.to_sparse_csr(), batch), torch.full((3, 2), 2.0))
     with torch.inference_mode():
-        tw.compile(model, db)(a, total := torch.zeros(()))
-    assert total == 1
+        y = torch.ones(1, 3).expand(3, 3)
+        assert_close(tw.compile(lambda a, y: a.softmax(1) @ y if y.sum() > 0 else y, db)(a.to_sparse_csr(), y), y)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("layout", ["coo", "csr"])
+@pytest.mark.parametrize(
+    "change", [clipped, lambda a: a.diagonal().fill_(1), lambda a: a[:1].zero_(), lambda a: a[0].__setitem__(1, 9)]
+)
+def test_a_change_that_a_dense_copy_would_lose_is_refused(db, change, layout, mode):
+    def function(a):
+        change(own := a.clone())
+        return own @ torch.eye(2)
+
+    with mode(), pytest.raises(tw.InputError, match="in place"):
+        tw.compile(function, db)(LAYOUTS[layout](torch.tensor([[1.0, 2], [3, 4]])))
+
+
+@pytest.mark.filterwarnings("ignore:no tuned kernel ran")
+def test_changes_to_a_list_or_a_dict_reach_the_caller(db):
+    def function(a, seen, batch):
+        seen.append(y := a @ batch["x"])
+        batch["y"] = y
+        return y
+
+    fast, seen, batch = tw.compile(function, db), [], {"x": randn(3, 2)}
+    fast(torch.eye(3).to_sparse(), seen, batch)
+    assert_close((seen, batch["y"]), ([batch["x"]], batch["x"]))
 
 
 def test_a_fused_optimiser_is_followed(compile_, thinned):

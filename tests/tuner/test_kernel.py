@@ -142,7 +142,11 @@ def test_bind_takes_a_copy(kernels, tensors):
         (lambda layer: layer(torch.zeros(1, 24, device="meta")), "is on meta"),
         (lambda layer: layer(torch.zeros(1, 24).to_sparse()), "dense"),
         (lambda layer: layer([0.0] * 24), "not a list"),
-        (lambda layer: torch.jit.trace(lambda x: layer(x), torch.zeros(1, 24)), "cannot be traced"),
+        pytest.param(
+            lambda layer: torch.jit.trace(lambda x: layer(x), torch.zeros(1, 24)),
+            "cannot be traced",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace"),
+        ),
         (lambda layer: make_fx(lambda x: layer(x))(torch.zeros(1, 24)), "cannot be traced"),
         (lambda layer: torch.vmap(layer)(torch.zeros(3, 1, 24)), "vmap"),
         (lambda layer: layer(), r"expected \(x\)"),

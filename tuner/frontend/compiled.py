@@ -18,6 +18,7 @@ from tilewright.frontend import backend as backends
 from tilewright.frontend import twins
 from tilewright.frontend.backend import Backend
 from tilewright.frontend.catalog import Settings
+from tilewright.frontend.references import reachable
 from tilewright.frontend.sparse import tracing
 from tilewright.frontend.sparse.serving import SparseModel
 
@@ -51,15 +52,13 @@ def twin(model: Any, backend: Backend) -> Any:
     if not isinstance(model, torch.nn.Module):
         return Forward(None, model.function if isinstance(model, Forward) else model, backend)
     _count_changes(model)
-    methods: twins.Methods = {"forward": Forward(model, _own_forward(model), backend), torch_compat.COMPILED_CALL: None}
+    methods: twins.Methods = {"forward": Forward(model, _own_forward(model), backend)}
+    if torch_compat.COMPILED_CALL in vars(model):
+        methods[torch_compat.COMPILED_CALL] = None
     two_parts = getattr(getattr(model, "config", None), "is_encoder_decoder", False) and hasattr(model, "get_encoder")
     if two_parts and (encoder := model.get_encoder()) is not model:  # type: ignore[operator]
         methods["get_encoder"] = functools.partial(_given, twin(encoder, backend))
-    return twins.twin_of(model, methods, functools.partial(_twin_with, backend.settings))
-
-
-def _twin_with(settings: Settings, model: torch.nn.Module) -> Any:
-    return twin(model, Backend(settings, warns=False))
+    return twins.twin_of(model, methods)
 
 
 def _given(item: Any) -> Any:
@@ -126,15 +125,17 @@ class Forward:
         return self._compiled[images](*args, **kwargs)
 
     def _follow_forward(self) -> None:
-        """The owner was given another `forward`. One that calls this one stays the owner's alone."""
+        """The owner was given another `forward`. One that refers to this one stays the owner's alone."""
         own = self._seen_forward = self._attributes.get("forward")
-        named = tracing.named_values(own.func if isinstance(own, functools.partial) else own)
-        named += own.args if isinstance(own, functools.partial) else ()
-        calls_this = any(x is self or (isinstance(x, twins.Twin) and twins.original_of(x) is self.owner) for x in named)
+        found = reachable([own], through_callables=True)
+        calls_this = any(x is self or (isinstance(x, twins.Twin) and twins.original_of(x) is self.owner) for x in found)
         if not (calls_this or isinstance(own, Forward)):
             self.function, self._compiled = own, {}
             for name in ("_always_sparse", "_sparse"):
                 vars(self).pop(name, None)
+
+    def for_copy(self, owner: torch.nn.Module) -> Forward:
+        return _restored(owner, self.function, self.backend.settings)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy must run on the copy's weights."""

@@ -41,10 +41,11 @@ class _Operand:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
     def random(self, generator: torch.Generator) -> torch.Tensor:
-        """Integers are 0 or 1, which most operators take as indices."""
+        """Bytes are pixels. Other integers are 0 or 1, which most operators take as indices."""
         count = dlpack.reach(torch.empty_strided(self.shape, self.strides, device="meta")) * all(self.shape)
         values = torch.randn(min(count, _RANDOM_VALUES), generator=generator, dtype=torch.float64, device="cpu")
-        values = values if self.dtype.is_floating_point or self.dtype.is_complex else values > 0
+        if not (self.dtype.is_floating_point or self.dtype.is_complex):
+            values = values.erf() * 127 + 128 if self.dtype == torch.uint8 else values > 0
         flat = values.to(self.device, self.dtype).repeat(count // _RANDOM_VALUES + 1)
         return flat.as_strided(self.shape, self.strides)
 
@@ -217,8 +218,7 @@ def _keep_whole(node: Node, call: _Call) -> None:
     """Put an operator in its place that tracing cannot look into."""
     example = node.meta["example_value"]
     results = list(example) if isinstance(example, list | tuple) else [example]
-    storages = {x.untyped_storage() for x in _tensors(call.examples)}
-    if not all(isinstance(x, torch.Tensor) and x.untyped_storage() not in storages for x in results):
+    if not _are_new(results, call.examples):
         raise Unsupported(f"torch's decomposition of {call.name} differs from eager")
     are_tensors = [isinstance(x, torch.Tensor) for x in call.examples]
     call.examples = []  # they hold the whole trace
@@ -234,6 +234,14 @@ def _keep_whole(node: Node, call: _Call) -> None:
             whole.meta = dict(node.meta)
     node.replace_all_uses_with(whole)
     node.graph.erase_node(node)
+
+
+def _are_new(results: Sequence[Any], inputs: Sequence[Any]) -> bool:
+    try:
+        storages = {x.untyped_storage() for x in _tensors(inputs)}
+        return all(isinstance(x, torch.Tensor) and x.untyped_storage() not in storages for x in results)
+    except RuntimeError:  # under vmap or grad, a tensor has no storage
+        return False
 
 
 def _run_kept(

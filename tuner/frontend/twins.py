@@ -7,8 +7,8 @@ subclass that has the very same `__dict__`, so whatever is set on or deleted fro
 from __future__ import annotations
 
 import copy
-import types
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ Methods = dict[str, Any]
 
 
 class _OwnAttribute:
-    """It hides the shared attribute of its name."""
+    """It hides the shared attribute of its name. Once it is deleted, it is again what the twin was made with."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -30,12 +30,14 @@ class _OwnAttribute:
     def __set__(self, twin: Any, value: Any) -> None:
         twin._twin_methods[self._name] = value
 
+    def __delete__(self, twin: Any) -> None:
+        twin._twin_methods.pop(self._name, None)
+
 
 class Twin:
     __slots__ = ()
     _twin_original: torch.nn.Module
-    _twin_methods: Methods
-    _twin_remake: Callable[[torch.nn.Module], Any]
+    _twin_methods: ChainMap[str, Any]
 
     # The model's own would copy it without its methods.
     __deepcopy__ = None
@@ -43,28 +45,49 @@ class Twin:
     def __init_subclass__(cls) -> None:
         """The model's own is skipped, since it may register each subclass."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """A model that makes another of its class, as a slice of a `Sequential` does, gets a plain one."""
-        return cls.__bases__[-1](*args, **kwargs)
+    def __new__(cls) -> Any:
+        return object.__new__(cls.__bases__[-1])
+
+    @property
+    def __class__(self) -> type:
+        """The model's, which a parametrisation edits and replaces."""
+        return type(self).__bases__[-1]
+
+    @__class__.setter
+    def __class__(self, kind: type) -> None:
+        self._twin_original.__class__ = kind
+        type(self).__bases__ = Twin, kind
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return self._twin_remake, (self._twin_original,)
+        """The state comes second, since the model may refer back to its twin."""
+        state = self._twin_original, self._twin_methods
+        return _blank, (type(self._twin_original), list(self._twin_methods)), state
+
+    def __setstate__(self, state: tuple[torch.nn.Module, ChainMap[str, Any]]) -> None:
+        model, methods = state
+        for name, value in (("__dict__", vars(model)), ("_twin_original", model), ("_twin_methods", methods)):
+            object.__setattr__(self, name, value)
 
     def __copy__(self) -> Any:
-        return self._twin_remake(copy.copy(self._twin_original))
+        """A method that has `for_copy` is asked for the one that the copy gets."""
+        model, (replaced, given) = copy.copy(self._twin_original), self._twin_methods.maps
+        twin = twin_of(model, {name: x.for_copy(model) if hasattr(x, "for_copy") else x for name, x in given.items()})
+        twin._twin_methods.update(replaced)
+        return twin
 
 
-def twin_of(model: torch.nn.Module, methods: Methods, remake: Callable[[torch.nn.Module], Any]) -> Any:
-    """`remake` gives the twin of a copy of the model, and must be picklable."""
-    base, own = type(model), {"_twin_original": model, "_twin_methods": methods, "_twin_remake": remake}
-    members = {name: _OwnAttribute(name) for name in methods}
-    members |= {"__slots__": tuple(own), "__module__": base.__module__, "__qualname__": base.__qualname__}  # type: ignore[dict-item]
-    twin: Any = object.__new__(
-        types.new_class(base.__name__, (Twin, base), exec_body=lambda body: body.update(members))
-    )
-    for name, value in {"__dict__": vars(model), **own}.items():
-        object.__setattr__(twin, name, value)
+def twin_of(model: torch.nn.Module, methods: Methods) -> Any:
+    (twin := _blank(type(model), methods)).__setstate__((model, ChainMap({}, methods)))
     return twin
+
+
+def _blank(base: type, names: Iterable[str]) -> Any:
+    members: dict[str, Any] = {name: _OwnAttribute(name) for name in names}
+    members |= {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    members["__slots__"] = "_twin_original", "_twin_methods"
+    # A model that makes another of its type gets a plain one.
+    maker = type("TwinType", (type(base),), {"__call__": lambda kind, *a, **named: kind.__bases__[-1](*a, **named)})
+    return object.__new__(maker(base.__name__, (Twin, base), members))
 
 
 def original_of(model: Any) -> Any:

@@ -11,15 +11,27 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from tilewright.search_space.programs.expressions import COMPARISONS, HALVES, REALS
 
+
+def _fmod(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """torch's vector loop gives a NaN where the quotient overflows."""
+    if a.dtype not in (torch.float32, torch.float64):
+        return torch.fmod(a, b)
+    with np.errstate(all="ignore"):
+        return torch.as_tensor(np.fmod(a.numpy(force=True), b.numpy(force=True)), device=a.device)
+
+
 FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
-    **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "fmod", "neg", "abs", *COMPARISONS)},
+    **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "neg", "abs", *COMPARISONS)},
     **{name: getattr(torch, name) for name in ("floor", "ceil", "round", "trunc", "sqrt", "pow", "sin", "cos")},
-    **{name: getattr(torch, name) for name in ("exp", "expm1", "log", "log2", "log10", "log1p", "erf", "tanh")},
+    **{name: getattr(torch, name) for name in ("exp", "expm1", "log", "log2", "log10", "erf", "tanh")},
     **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
+    "fmod": _fmod,
+    "log1p": lambda x: torch.where(x.abs() < torch.finfo(x.dtype).tiny, x, x.log1p()),  # torch loses a subnormal
     "min": torch.minimum,
     "max": torch.maximum,
     "floordiv": functools.partial(torch.div, rounding_mode="floor"),

@@ -17,7 +17,7 @@ from tilewright.frontend import changes
 from tilewright.frontend.backend import GRADIENTS, Backend
 from tilewright.frontend.graphs.layouts import Unsupported
 from tilewright.frontend.sparse import planning, tracing
-from tilewright.frontend.sparse.densifying import Densifying
+from tilewright.frontend.sparse.densifying import Densifying, Snapshot
 from tilewright.frontend.sparse.steps import Rule, SparseStep
 from tilewright.ops.sparse.matrix import Matrix
 from tilewright.ops.sparse.reading import Reader, is_sparse, read
@@ -61,7 +61,7 @@ class SparseModel:
     def _in_torch(self, args: Any, kwargs: Any) -> Any:
         """If eager lacks an operator, the call starts over, and it and all later ones make dense copies for those."""
         if not self._eager_fails:
-            before = tracing.Snapshot(self._model, args, kwargs)
+            before = Snapshot(self._model, self._function, args, kwargs)
             try:
                 return self._dense(args, kwargs)
             except (RuntimeError, TypeError) as error:
@@ -71,7 +71,7 @@ class SparseModel:
                 if not before.restore():
                     raise InputError(
                         "torch lacks an operator for a sparse tensor of the model, which had by then changed a tensor "
-                        "in place; later calls will use a dense copy, or call to_dense() in the model"
+                        "or an argument in place; later calls will use a dense copy, or call to_dense() in the model"
                     ) from error
         with Densifying():
             return self._function(*args, **kwargs)

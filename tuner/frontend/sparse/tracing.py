@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 from tilewright import torch_compat
 from tilewright.frontend.graphs.layouts import Unsupported
+from tilewright.frontend.references import named_values, reachable
 from tilewright.ops.sparse.reading import is_sparse
 from tilewright.torch_compat import pytree
 
@@ -52,19 +53,8 @@ def holds_or_makes_sparse(model: torch.nn.Module | None, function: Any) -> bool:
     return has_sparse(own[name] for own, name in Call(model, (), {}).slots) or any(map(makes, codes))
 
 
-def named_values(function: Any) -> list[Any]:
-    """What a function takes from around it."""
-    if not isinstance(function := getattr(function, "__func__", function), types.FunctionType):
-        return []
-    values = [*map(function.__globals__.get, function.__code__.co_names)]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # not assigned yet
-            values.append(cell.cell_contents)
-    return values
-
-
 def outer_values(function: Any) -> list[Any]:
-    """The tensors, modules and numbers among those. A trace holds them as constants."""
+    """The tensors, modules and numbers that a function takes from around it. A trace holds them as constants."""
     return [x for x in named_values(function) if isinstance(x, torch.Tensor | torch.nn.Module | int | float)]
 
 
@@ -81,38 +71,7 @@ class _Identity:
         return id(self._item)
 
 
-class Snapshot:
-    """The state of a model and of a call's tensors, from which the call can start over."""
-
-    def __init__(self, model: torch.nn.Module | None, args: Any, kwargs: Any) -> None:
-        state = Call(model, (), {})
-        self._attributes, self._random = _Attributes(state.containers), torch.get_rng_state()
-        given = (x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor))
-        # A tensor from `inference_mode` has no version, and can change only in that mode.
-        self._tensors = [x for x in (*state.tensors, *given) if not x.is_inference()]
-        self._copies = (
-            [
-                (x, x.clone())
-                for x in (*state.tensors, *pytree.tree_leaves((args, kwargs)))
-                if isinstance(x, torch.Tensor) and x.is_inference() and x.layout == torch.strided
-            ]
-            if torch.is_inference_mode_enabled()
-            else []
-        )
-        self._versions = list(map(torch_compat.version, self._tensors))
-
-    def restore(self) -> bool:
-        """False if a tensor has changed in place, which cannot be undone."""
-        if self._versions != list(map(torch_compat.version, self._tensors)):
-            return False
-        for tensor, saved in self._copies:
-            tensor.copy_(saved)
-        self._attributes.restore()
-        torch.set_rng_state(self._random)
-        return True
-
-
-class _Attributes:
+class Contents:
     """What some dictionaries and lists hold now."""
 
     def __init__(self, containers: Sequence[Container]) -> None:
@@ -214,19 +173,25 @@ class Call:
 
     def run(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
         """The call on other tensors. The model is left as it was."""
-        others, before = (tensors[place] for place in self._places), _Attributes(self.containers)
+        others, before = (tensors[place] for place in self._places), Contents(self.containers)
         try:
             for own, name in self.slots:
                 own[name] = next(others)
             leaves = [next(others) if isinstance(x, torch.Tensor) else x for x in self._leaves]
             args, kwargs = pytree.tree_unflatten(leaves, self._tree)
-            installed = _Attributes(self.containers)
+            installed, given = Contents(self.containers), Contents(_containers((args, kwargs)))
             result = function(*args, **kwargs)
             if changed := installed.changed():
                 raise Unsupported(f"it sets {changed}, which a graph would not do again")
+            if given.changed():
+                raise Unsupported("it changes a list or a dict that it is given, which a graph would not do again")
             return result
         finally:
             before.restore()
+
+
+def _containers(arguments: Any) -> list[Container]:
+    return [x for x in reachable([arguments], through_callables=False) if isinstance(x, list | dict)]
 
 
 @dataclass(frozen=True)

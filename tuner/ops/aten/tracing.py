@@ -12,6 +12,7 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
+from tilewright.ops.aten.refusals import Refusals
 from tilewright.ops.aten.registry import lowering_of
 from tilewright.ops.aten.resizing import Scales
 from tilewright.ops.aten.sizes import Guards, size_of
@@ -147,7 +148,7 @@ def _graph(
     structures = []
 
     def flat(*inputs: torch.Tensor) -> Any:
-        with guards, scales:
+        with guards, scales, Refusals():
             leaves, structure = pytree.tree_flatten(function(*inputs))
         structures.append(structure)
         return leaves
