@@ -19,6 +19,8 @@ _ANY_ZERO = {"maximum", "minimum", "fmax", "fmin", "max", "min", "clamp", "clamp
 _MODULI = {"fmod", "remainder", "__rmod__"}
 # A product and a sum, which eager fuses on some CPUs. Whether the product is rounded, or overflows, is then open.
 _FUSED = {"addcmul", "addcdiv", "lerp"}
+# Their terms cancel, so the error is relative to the input.
+_CANCELLING = {"nn.functional.gelu", "nn.functional.tanhshrink"}
 # Eager's mean of a row with an infinity is that infinity or a NaN, by its place in the row.
 _WITH_MEANS = {"var_mean", "std_mean", "native_layer_norm", "native_group_norm", "native_batch_norm"}
 _WITH_MEANS |= {"_native_batch_norm_legit"}
@@ -81,15 +83,23 @@ def _close(op, case, inputs, ours, eager, scalar, precise):
     if case.pointwise:
         tolerance = (2 if limits.bits == 16 else 8) * limits.eps * (sizes + limits.tiny)
     else:
-        given = [x.abs().nan_to_num(0, 0).double().mean() for x in inputs if x.is_floating_point() and x.numel()]
+        floats = (x for x in inputs if (x.is_floating_point() or x.is_complex()) and x.numel())
+        given = [x.abs().nan_to_num(0, 0).double().mean() for x in floats]
         tolerance = (4 if limits.bits == 16 else 64) * limits.eps * (sizes + sizes.mean() + max(given, default=0))
     fused = case.pointwise and (op.name in _FUSED or "alpha" in case.label)
-    if fused or op.name == "nn.functional.gelu":  # terms cancel
+    if fused or op.name in _CANCELLING:
         terms = sum(x.abs().double().nan_to_num(0, 0) for x in inputs)
         tolerance = tolerance + 8 * limits.eps * (terms[..., None] if whole else terms)
-    exact = case.pointwise and not whole and bool({op.name, op.full_name} & _EXACT) and "decimals" not in op.full_name
+    real = not any(x.is_complex() for x in inputs)
+    exact = (
+        case.pointwise
+        and not whole
+        and real
+        and bool({op.name, op.full_name} & _EXACT)
+        and "decimals" not in op.full_name
+    )
     pinned = (eager == precise) & (precise == precise.round()) & (sizes < 2**11) & (case.pointwise and not whole)
-    pinned &= not fused and op.name != "nn.functional.gelu"
+    pinned &= not fused and op.name not in _CANCELLING
     tolerance = tolerance * ~(pinned | exact)
 
     right = (gap(ours, eager) <= tolerance) | (gap(ours, scalar) <= tolerance)
@@ -101,6 +111,8 @@ def _close(op, case, inputs, ours, eager, scalar, precise):
     if case.pointwise and not (whole or fused) and op.name not in _ANY_ZERO:
         signs = (ours.signbit() == y.signbit() for y in (eager, scalar, precise))
         right &= (ours != 0) | (eager != 0) | (scalar != 0) | functools.reduce(operator.or_, signs)
+    if op.name == "log1p" and not whole:  # eager's vector loop loses the least subnormal
+        right |= (ours == inputs[0]) & (ours.abs() < limits.tiny)
     if op.name in _MODULI:
         right |= eager.isnan() & (ours == precise.to(ours.dtype))
     if fused and not whole:
@@ -108,4 +120,4 @@ def _close(op, case, inputs, ours, eager, scalar, precise):
     if op.name in _WITH_MEANS:
         right |= ~ours.isfinite() & ~eager.isfinite()
     # Eager multiplies a complex addend by 1, so where one part is not finite, it makes the other a NaN.
-    return right.all(-1) | (eager.isnan().any(-1) & ~ours.isfinite().all(-1)) if whole else right
+    return right.all(-1) | (~eager.isfinite().all(-1) & ~ours.isfinite().all(-1)) if whole else right

@@ -116,7 +116,7 @@ def exp_of_weight(x: Expr) -> Expr:
 
 def expm1(x: Expr) -> Expr:
     x = let(x)
-    return let(tirx.Select(x > like(x, 40), exp(x), _moderate_expm1(_clamp(x, -40, 40))))
+    return with_sign_of(x, let(tirx.Select(x > like(x, 40), exp(x), _moderate_expm1(_clamp(x, -40, 40)))))
 
 
 def _moderate_expm1(x: Expr) -> Expr:

@@ -143,7 +143,7 @@ def test_halves_round_where_eager_rounds(fused, dtype):
 def test_zeros_keep_their_signs(fused):
     x = torch.tensor([0.0, -0.0, 0.5, -0.5]).repeat(16)
     functions = {"floor": lambda x: 1 / (x // -1.0), "relu6": lambda x: 1 / F.relu6(x)}
-    functions["log1p"] = lambda x: (1 / x.log1p()).sign()
+    functions |= {"log1p": lambda x: (1 / x.log1p()).sign(), "expm1": lambda x: (1 / x.expm1()).sign()}
     assert_like_eager(fused, functions, (x,), rtol=0, atol=0)
 
 

@@ -26,7 +26,8 @@ def _rounds(func: Any, args: Any, kwargs: Any) -> bool:
     if func is torch.arange:
         return any(isinstance(x, float) and x % 1 for x in (*args, *kwargs.values()))
     if func is torch.linspace:
-        start, end, steps = (*args, *(kwargs[name] for name in ("start", "end", "steps")[len(args) :]))
+        given = dict(zip(names := ("start", "end", "steps"), args, strict=False)) | kwargs
+        start, end, steps = (given[name] for name in names)
         plain = all(isinstance(x, int | float) for x in (start, end, steps))
         return not plain or bool(start % 1 or (end - start) % max(steps - 1, 1))
     return func is torch.logspace
