@@ -20,7 +20,7 @@ _MODULI = {"fmod", "remainder", "__rmod__"}
 # A product and a sum, which eager fuses on some CPUs. Whether the product is rounded, or overflows, is then open.
 _FUSED = {"addcmul", "addcdiv", "lerp"}
 # Their terms cancel, so the error is relative to the input.
-_CANCELLING = {"nn.functional.gelu", "nn.functional.tanhshrink"}
+_CANCELLING = {"nn.functional.gelu", "nn.functional.tanhshrink", "special.ndtr"}
 # Eager's mean of a row with an infinity is that infinity or a NaN, by its place in the row.
 _WITH_MEANS = {"var_mean", "std_mean", "native_layer_norm", "native_group_norm", "native_batch_norm"}
 _WITH_MEANS |= {"_native_batch_norm_legit"}
@@ -100,6 +100,8 @@ def _close(op, case, inputs, ours, eager, scalar, precise):
     )
     pinned = (eager == precise) & (precise == precise.round()) & (sizes < 2**11) & (case.pointwise and not whole)
     pinned &= not fused and op.name not in _CANCELLING
+    if limits.bits == 64:  # nothing is more precise, so a 1 may be eager's rounding of its neighbour
+        pinned &= sizes != 1
     tolerance = tolerance * ~(pinned | exact)
 
     right = (gap(ours, eager) <= tolerance) | (gap(ours, scalar) <= tolerance)

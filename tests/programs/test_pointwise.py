@@ -140,6 +140,11 @@ def test_halves_round_where_eager_rounds(fused, dtype):
     assert_like_eager(fused, functions, grid(values + [-x for x in values], dtype), rtol=0, atol=0)
 
 
+def test_a_remainder_by_a_constant_nan_is_a_nan(fused):
+    x = torch.arange(1, 18)
+    assert all(y.isnan().all() for y in fused(lambda x: (x.fmod(math.nan), x % math.nan), x)(x))
+
+
 def test_zeros_keep_their_signs(fused):
     x = torch.tensor([0.0, -0.0, 0.5, -0.5]).repeat(16)
     functions = {"floor": lambda x: 1 / (x // -1.0), "relu6": lambda x: 1 / F.relu6(x)}

@@ -148,7 +148,12 @@ class Values:
         if node.op == "select":
             return tirx.Select(*operands)
         if name := _library_name(node):
-            return tirx.call_pure_extern(dtype, name, *operands)
+            result = tirx.call_pure_extern(dtype, name, *operands)
+            if node.op != "fmod":
+                return result
+            # Where LLVM knows the dividend to be finite and the divisor not zero, it forgets that either may be a NaN.
+            a, b = operands
+            return tirx.Select(tirx.And(tirx.EQ(a, a), tirx.EQ(b, b)), result, a + b)
         if node.op in ("sin", "cos"):
             return self._sine(node, operands[0])
         if source.can_divide_by_zero(node):
