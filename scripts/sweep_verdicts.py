@@ -88,7 +88,7 @@ def _close(op, case, inputs, ours, eager, scalar, precise):
         tolerance = (4 if limits.bits == 16 else 64) * limits.eps * (sizes + sizes.mean() + max(given, default=0))
     fused = case.pointwise and (op.name in _FUSED or "alpha" in case.label)
     if fused or op.name in _CANCELLING:
-        terms = sum(x.abs().double().nan_to_num(0, 0) for x in inputs)
+        terms = sum(x.to(torch.complex128).abs().nan_to_num(0, 0) for x in inputs)
         tolerance = tolerance + 8 * limits.eps * (terms[..., None] if whole else terms)
     real = not any(x.is_complex() for x in inputs)
     exact = (
