@@ -2,7 +2,7 @@
 
     python scripts/benchmark_dense.py [--db FILE] [SECTION ...]
 
-It needs the `bench` extra, and about half an hour on two cores. With --db, a second run skips the tuning.
+It needs the `bench` extra, and about 80 minutes on two cores. With --db, a second run skips the tuning.
 """
 
 import argparse
