@@ -11,7 +11,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from tilewright.search_space.programs.expressions import COMPARISONS, HALVES, REALS
@@ -21,6 +20,8 @@ def _fmod(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """torch's vector loop gives a NaN where the quotient overflows."""
     if a.dtype not in (torch.float32, torch.float64):
         return torch.fmod(a, b)
+    import numpy as np  # a host that only serves bundles does not need it
+
     with np.errstate(all="ignore"):
         return torch.as_tensor(np.fmod(a.numpy(force=True), b.numpy(force=True)), device=a.device)
 
