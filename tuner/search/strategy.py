@@ -22,6 +22,8 @@ from tilewright.search_space.space import Knobs, Value, identity
 _CURIOSITY = 0.015
 # One pick in this many is random, in case all the models are wrong.
 _RANDOM_EVERY = 8
+# One pick in this many is the best so far with one knob changed.
+_VARIED_EVERY = 4
 _PARENTS = 3
 
 
@@ -91,7 +93,16 @@ class Strategy:
         for item, places in self._holders.items():
             hopes[places] -= _CURIOSITY / (1 + self._tried[item])
         hopes[list(self._taken)] = math.inf
-        return int(hopes.argmin())
+        variations = self._variations() if (len(self._taken) + 1) % _VARIED_EVERY == 2 else []
+        return min(variations, key=hopes.__getitem__) if variations else int(hopes.argmin())
+
+    def _variations(self) -> list[int]:
+        """The untried candidates that differ from the best in one knob. Each shows that knob's own effect, which a
+        model may credit to others that came with it."""
+        timed = [(cost, place) for place, cost in self._costs.items() if cost]
+        best = self.pool.candidates[min(timed)[1]].items() if timed else set()
+        changes = (set(knobs.items() - best) for knobs in self.pool.candidates[: self._indexed])
+        return [place for place, own in enumerate(changes) if len(own) == 1 and place not in self._taken]
 
     def _take(self, place: int) -> int:
         if place not in self._taken:
