@@ -13,9 +13,8 @@ import tvm
 import tvm_ffi
 
 from tilewright.errors import InputError
-from tilewright.search_space.operators.base import Dynamic, one_of
-from tilewright.search_space.programs import tensors
-from tilewright.search_space.programs.expressions import (
+from tilewright.search_space.ir import tensors
+from tilewright.search_space.ir.expressions import (
     DTYPES,
     OPERATIONS,
     REALS,
@@ -31,8 +30,9 @@ from tilewright.search_space.programs.expressions import (
     select,
     shifted,
 )
-from tilewright.search_space.programs.program import Operand, Program, Symbols
-from tilewright.search_space.programs.simplify import bounds, never_negative, ranges_of
+from tilewright.search_space.ir.program import Operand, Program, Symbols
+from tilewright.search_space.ir.simplify import bounds, never_negative, ranges_of
+from tilewright.search_space.operators.base import Dynamic, one_of
 
 _INDEX: dict[str, Callable[..., Size]] = {
     "Add": lambda a, b: a + b,
@@ -68,7 +68,7 @@ _FOLDS = {"Add": "sum", "Mul": "prod", "Max": "max", "Min": "min", "Or": "max", 
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadFunction:
     """`order` has the place among the function's parameters of each input, and then of each output."""
 
     program: Program
@@ -83,7 +83,7 @@ class _Store:
     bound: Mapping[Any, Any]  # the expressions that other variables stand for
 
 
-def read(function: Any, dynamic: Mapping[Any, Dynamic]) -> Reading:
+def read(function: Any, dynamic: Mapping[Any, Dynamic]) -> ReadFunction:
     if not isinstance(function, tvm.tirx.PrimFunc):
         raise InputError(f"expected a TIR PrimFunc, not a {type(function).__name__}")
     return _Reader(function, dynamic).read()
@@ -160,7 +160,7 @@ class _Reader:
         self.symbols, self.sizes = Symbols(), dict[Any, Size]()
         self.contents: dict[Any, Expr] = {}
 
-    def read(self) -> Reading:
+    def read(self) -> ReadFunction:
         params, stores = list(self.function.params), list(_stores(self.function.body, {}, {}))
         if scalars := [param.name for param in params if _kind(param.ty) != "BufferType"]:
             raise InputError(f"the parameter {scalars[0]} is not a buffer; pass a number as a buffer with no axes")
@@ -183,10 +183,8 @@ class _Reader:
             self.contents[store.statement.buffer] = self._stored(store)
         results = tuple(self.contents[params[place]] for place in order[count:])
         program = Program(tuple(operands[:count]), tuple(operands[count:]), results, tuple(self.symbols.values))
-        steps = (
-            n.args[2] if n.op == "reduce" else n.op for n in program.nodes if n.op in OPERATIONS or n.op == "reduce"
-        )
-        return Reading(program, tuple(order), ",".join(dict.fromkeys(steps)) or "copy")
+        steps = (n.kind if n.op == "reduce" else n.op for n in program.nodes if n.op in OPERATIONS or n.op == "reduce")
+        return ReadFunction(program, tuple(order), ",".join(dict.fromkeys(steps)) or "copy")
 
     def _shape(self, buffer: Any) -> tuple[Size, ...]:
         return tuple(self._extent(extent) for extent in buffer.shape)
@@ -232,7 +230,7 @@ class _Reader:
             ranges = ranges_of(tensors.axes("i", shape) | tensors.axes("r", list(inner.values())))
             result = _Values(self.contents, known, store.bound, ranges, buffer).value(node)
             before = self.contents.get(buffer)
-            if any(n.op == "load" and n.args[0] is before and n.args[1:] != tuple(indices) for n in nodes(result)):
+            if any(n.op == "load" and n.tensor is before and n.indices != tuple(indices) for n in nodes(result)):
                 raise InputError(
                     f"an element of {buffer.name} is computed from others of it, and a scan cannot be scheduled"
                 )
@@ -250,7 +248,7 @@ class _Reader:
         start = tensors.compute(shape, lambda *i: evaluated(running[0], i))
         before = self.contents.pop(buffer)
         folded = tensors.reduce(kind, shape, list(inner.values()), lambda i, r: evaluated(term, i, r))
-        if before.op == "compute" and before.args[1] == tensors.identity(kind, before.dtype):
+        if before.op == "compute" and before.body == tensors.identity(kind, before.dtype):
             return tensors.converted(folded, before.dtype)
         op = tensors.REDUCTIONS[kind]
         return tensors.compute(shape, lambda *i: cast(apply(op, folded[i], cast(start[i], folded.dtype)), before.dtype))

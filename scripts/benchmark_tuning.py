@@ -139,7 +139,7 @@ def metaschedule(folder, _):
 
 def driver(_, ray):
     """The driver's cost is its time outside waiting for machines: ranking, sending, and committing."""
-    from tilewright.measure import ray_fleet, station
+    from tilewright.measure import ray_fleet, worker
     from tilewright.search.session import Session
 
     spent = {"all": 0.0, "waiting": 0.0}
@@ -154,9 +154,9 @@ def driver(_, ray):
 
         return call
 
-    perform = station.Station.perform
+    perform = worker.Worker.perform
     ray_fleet.RayFleet.collect = counted(ray_fleet.RayFleet.collect, "waiting")
-    station.Station.perform = counted(lambda *arguments: list(perform(*arguments)), "waiting")
+    worker.Worker.perform = counted(lambda *arguments: list(perform(*arguments)), "waiting")
     Session.search = counted(Session.search, "all")
     with tempfile.TemporaryDirectory() as own:
         tw.tune(linear(1, 8, 8), f"{own}/warm.db", trials=1, progress=False, ray=ray)

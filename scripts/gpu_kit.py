@@ -21,10 +21,10 @@ MOST_BYTES = 56 << 20  # with the clone, that is under 64 MiB
 NEEDED = ("apache-tvm-ffi", "platformdirs", "rich")
 
 
-def write(folder, jobs, target, db, python):
-    """`jobs` come with their trials. `run` is written last, so a folder that has it is whole."""
+def write(folder, tasks, target, db, python):
+    """`tasks` come with their trials. `run` is written last, so a folder that has it is whole."""
     (folder / "run").unlink(missing_ok=True)
-    write_pack(folder, jobs, target, db)
+    write_pack(folder, tasks, target, db)
     write_wheels(folder / "wheels", python)
     (folder / "scripts").mkdir(exist_ok=True)
     for name in ("gpu_visit.py", "gpu_checks.py", "programs.py"):
@@ -36,23 +36,23 @@ def write(folder, jobs, target, db, python):
     print(f"{folder}: {size / 2**20:.1f} MiB; on the GPU's host, run bash {folder / 'run'}")
 
 
-def write_pack(folder, jobs, target, db):
-    """It is saved after each job. A pack that was begun from the same jobs, code and records is continued."""
-    note, origin = folder / "origin.txt", origin_of(jobs, target, db)
+def write_pack(folder, tasks, target, db):
+    """It is saved after each task. A pack that was begun from the same tasks, code and records is continued."""
+    note, origin = folder / "origin.txt", origin_of(tasks, target, db)
     with writing.drafting(db, Options(None, None, None, 0, "normal", "auto", None, False, target=target)) as draft:
         if note.exists() and note.read_text() == origin:
             draft.take_over(folder)
         else:
             note.unlink(missing_ok=True)
-        for job, trials in jobs[len(draft) :]:
-            draft.add(job, trials)
+        for task, trials in tasks[len(draft) :]:
+            draft.add(task, trials)
             draft.write(folder)
             cache.write_atomically(note, origin.encode())
-            print(f"packed {len(draft)} of {len(jobs)}: {job.name or job.op.family}", file=sys.stderr)
+            print(f"packed {len(draft)} of {len(tasks)}: {task.name or task.op.family}", file=sys.stderr)
 
 
-def origin_of(jobs, target, db):
-    parts = [binaries.generator(), target, json.dumps([(job.op.key, job.size, job.name, n) for job, n in jobs])]
+def origin_of(tasks, target, db):
+    parts = [binaries.generator(), target, json.dumps([(task.op.key, task.size, task.name, n) for task, n in tasks])]
     if db.exists():
         with Database(db) as database:
             parts += sorted(record.id for record in database.records())

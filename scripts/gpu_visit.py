@@ -66,11 +66,11 @@ TIMED = {
 def prepare(folder, target, db, python="3.12"):
     import gpu_kit  # it needs XGBoost, and does not travel
 
-    from tilewright.search.session import Job
+    from tilewright.search.session import TuningTask
 
     wanted = [(None, op, gpu_checks.TRIALS) for op in gpu_checks.operators()]
     wanted += [(name, make(), TRIALS) for name, (make, _) in TIMED.items()]
-    jobs = [(Job(op, size, name, "auto"), trials) for name, op, trials in wanted for size in op.sizes]
+    jobs = [(TuningTask(op, size, name, "auto"), trials) for name, op, trials in wanted for size in op.sizes]
     gpu_kit.write(folder, jobs, target, db, python)
 
 

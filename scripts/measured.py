@@ -11,9 +11,9 @@ import lzma
 import sys
 from pathlib import Path
 
-from tilewright.learning import boosting
-from tilewright.learning.lessons import lessons_of
-from tilewright.learning.prior import Prior
+from tilewright.cost_model import boosting
+from tilewright.cost_model.prior import Prior
+from tilewright.cost_model.training_sets import training_sets_of
 from tilewright.ops import registry
 from tilewright.records import export_records, validation
 
@@ -35,8 +35,8 @@ class Survey:
         return registry.space_of_record(self.records[0])
 
     @functools.cached_property
-    def lessons(self):
-        return lessons_of(self.space, self.records)
+    def training_sets(self):
+        return training_sets_of(self.space, self.records)
 
 
 def read(path=PATH):
@@ -50,8 +50,11 @@ def read(path=PATH):
 
 def train(surveys):
     """The prior as JSON. A large sample counts as a few operators, not as many."""
-    lessons = [lesson for survey in surveys for lesson in survey.lessons]
-    weighted = [dataclasses.replace(lesson, weight=min((48 / len(lesson.times)) ** 0.5, 2)) for lesson in lessons]
+    training_sets = [training_set for survey in surveys for training_set in survey.training_sets]
+    weighted = [
+        dataclasses.replace(training_set, weight=min((48 / len(training_set.times)) ** 0.5, 2))
+        for training_set in training_sets
+    ]
     return boosting.train(weighted, boosting.PRIOR).to_json()
 
 

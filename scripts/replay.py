@@ -14,8 +14,8 @@ import statistics
 import measured
 import numpy as np
 
-from tilewright.learning.lessons import cost_of
-from tilewright.learning.pool import Pool
+from tilewright.cost_model.candidates import CandidatePool
+from tilewright.cost_model.training_sets import cost_of
 from tilewright.records import text
 from tilewright.search.strategy import Strategy
 from tilewright.search_space.space import identity
@@ -38,7 +38,7 @@ class Replay:
         self.slowdowns = costs / costs.min()
 
     def pool(self, models):
-        return Pool(self.survey.space, self.survey.cold, models, among=self.candidates)
+        return CandidatePool(self.survey.space, self.survey.cold, models, among=self.candidates)
 
     def analytic(self):
         return self.slowdowns[np.argsort(self.pool([]).table.totals, kind="stable")]

@@ -80,12 +80,12 @@ def timed(bench, good, rng):
     return levelled(rounds, len(good))
 
 
-def survey(workers, database, name, op, threads, choose, count):
+def survey(processes, database, name, op, threads, choose, count):
     space, rng = registry.space_of(Workload(op, op.sizes[0], detect(), threads)), random.Random(0)
     if database.history(registry.key_of(space.workload)):
         return
     start, candidates = time.monotonic(), choose(space, count, rng)
-    with open_bench(workers, space, Conditions(cold=is_cold(op, op.sizes[0], "auto"))) as bench:
+    with open_bench(processes, space, Conditions(cold=is_cold(op, op.sizes[0], "auto"))) as bench:
         recorder, records, good, errors = Recorder(bench, secrets.token_hex(6), name), [], [], []
         bench.build(candidates)
         built = time.monotonic()
@@ -113,14 +113,14 @@ def main():
     parser.add_argument("which", choices=["large", "drawn"])
     parser.add_argument("numbers", nargs="*", type=int)
     arguments = parser.parse_args()
-    with pool.workers() as workers, Store(arguments.db, write=True) as database:
+    with pool.processes() as processes, Store(arguments.db, write=True) as database:
         if arguments.which == "large":
             for name, make in surveyed.LARGE.items():
                 torch.manual_seed(0)
-                survey(workers, database, name, make(), 2, uniform, LARGE)
+                survey(processes, database, name, make(), 2, uniform, LARGE)
         else:
             for number in range(*arguments.numbers):
-                survey(workers, database, None, *surveyed.drawn(number), promising, SMALL)
+                survey(processes, database, None, *surveyed.drawn(number), promising, SMALL)
 
 
 if __name__ == "__main__":

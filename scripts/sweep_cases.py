@@ -10,8 +10,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 
-from tilewright.search_space.programs.expressions import DTYPES as REAL_DTYPES
-from tilewright.search_space.programs.program import COMPLEX
+from tilewright.search_space.ir.expressions import DTYPES as REAL_DTYPES
+from tilewright.search_space.ir.program import COMPLEX
 
 DTYPES = (*REAL_DTYPES, *COMPLEX)
 # Their results are uninitialised memory.

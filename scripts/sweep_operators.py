@@ -26,8 +26,9 @@ import torch
 from sweep_verdicts import mismatch, references
 
 import tilewright as tw
-from tilewright.ops import programs, registry
-from tilewright.ops.interpreter import interpret
+from tilewright.ops import registry
+from tilewright.ops.reference.interpreter import interpret
+from tilewright.ops.tensors import programs
 from tilewright.runtime import loader, toolchain
 from tilewright.runtime.kernel import Variant
 from tilewright.runtime.program_kernel import kernel_for

@@ -5,7 +5,7 @@ import operator
 
 import torch
 
-from tilewright.ops.error_bounds import gap
+from tilewright.ops.reference.error_bounds import gap
 
 # These round at most once, so they must give eager's very value.
 _EXACT = {

@@ -35,7 +35,7 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEWRIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TILEWRIGHT_BUSY", "ignore")  # the tests' processes disturb each other
-        patch.setattr("tilewright.measure.pool._IDLE_SECONDS", 3600)  # starting workers again takes seconds
+        patch.setattr("tilewright.measure.pool._IDLE_SECONDS", 3600)  # starting processes again takes seconds
         yield
 
 

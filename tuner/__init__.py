@@ -11,13 +11,13 @@ from tilewright.runtime import openmp as _openmp
 
 if TYPE_CHECKING:
     from tilewright import lowering, ops, records
-    from tilewright.frontend.checkpoints import load_quantized, save_quantized
+    from tilewright.checkpoints.folders import load_quantized, save_quantized
     from tilewright.frontend.compiled import compile, refresh
     from tilewright.frontend.explaining import explain
     from tilewright.frontend.jitting import jit
     from tilewright.frontend.quantized_linear import QuantizedLinear
     from tilewright.frontend.quantizing import quantize
-    from tilewright.frontend.tuning import tune_model
+    from tilewright.frontend.tuning.models import tune_model
     from tilewright.ops.quantized_weight import QuantizedWeight
     from tilewright.packs.measuring import measure_pack
     from tilewright.packs.writing import write_pack
@@ -62,7 +62,7 @@ __all__ = [
 os.register_at_fork(before=_openmp.end_idle_threads)
 
 # Loaded on first use, so that the command line starts at once.
-_HOMES = {
+_MODULES = {
     "Dynamic": "search_space.operators.base",
     "QuantizedLinear": "frontend.quantized_linear",
     "QuantizedWeight": "ops.quantized_weight",
@@ -72,7 +72,7 @@ _HOMES = {
     "kernel_source": "serving.inspection",
     "load": "serving.loading",
     "tune": "search.tuning",
-    "tune_model": "frontend.tuning",
+    "tune_model": "frontend.tuning.models",
     "write_pack": "packs.writing",
     "measure_pack": "packs.measuring",
     "compile": "frontend.compiled",
@@ -80,14 +80,14 @@ _HOMES = {
     "explain": "frontend.explaining",
     "jit": "frontend.jitting",
     "quantize": "frontend.quantizing",
-    "load_quantized": "frontend.checkpoints",
-    "save_quantized": "frontend.checkpoints",
+    "load_quantized": "checkpoints.folders",
+    "save_quantized": "checkpoints.folders",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tvm import tirx
 
 from tilewright.schedules.cuda.emit import Expr, as_type, held_as, let, pure, select, values_of, words_of
-from tilewright.search_space.programs.expressions import HALVES, REALS
+from tilewright.search_space.ir.expressions import HALVES, REALS
 
 _PLAIN = {"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "div": tirx.Div}
 _COMPARISONS = {"lt": tirx.LT, "le": tirx.LE, "eq": tirx.EQ, "ne": tirx.NE}

@@ -10,12 +10,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tilewright.schedules.cuda.decoding import Decoder
+from tilewright.schedules.cuda.decoding import FragmentDecoder
 from tilewright.schedules.cuda.emit import Expr, Registers, as_type, exchanged, let, perform, pure, values_of, when
 from tilewright.schedules.cuda.launches import Thread
 from tilewright.schedules.cuda.results import Sums
 from tilewright.search_space.cuda.code_tiles import CHANNELS, CHUNK, STEP
-from tilewright.search_space.cuda.quantized_linear import QuantizedLinearSpace
+from tilewright.search_space.cuda.quantized_linear import CudaLowBitSpace
 from tilewright.search_space.space import Knobs
 
 Notes = dict[str, list[Expr]]
@@ -39,10 +39,10 @@ class Chunk:
 
 
 class CodeSums:
-    def __init__(self, thread: Thread, space: QuantizedLinearSpace, knobs: Knobs) -> None:
+    def __init__(self, thread: Thread, space: CudaLowBitSpace, knobs: Knobs) -> None:
         self._thread, self._space, self._form, self._x = thread, space, space.op.weight, space.activations(knobs)
         self._tiles, self._height, self._mma = knobs["tiles"], knobs["warp_m"], knobs["engine"] != "gemv"
-        self.decoder = Decoder(space.packed, "float16" if self._x.dtype == "float32" else self._x.dtype)
+        self.decoder = FragmentDecoder(space.packed, "float16" if self._x.dtype == "float32" else self._x.dtype)
         # The rows that this lane has sums of.
         pair = thread.lane % 4 * 2
         self._rows = (

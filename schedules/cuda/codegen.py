@@ -13,7 +13,7 @@ from tvm import tirx
 
 from tilewright.schedules.cuda.emit import Expr, pure, word
 from tilewright.schedules.cuda.launches import FAILURE, Launch, Launches
-from tilewright.search_space.programs.expressions import Size, terms_of
+from tilewright.search_space.ir.expressions import Size, terms_of
 
 _DEVICE_KERNEL = 2  # TVM's number for that calling convention
 _SCRATCH_ALIGNMENT = 256
@@ -64,7 +64,7 @@ def _entry_point(candidate: Launches) -> str:
     def spelled(size: Size) -> str:
         def atom(node: Any) -> str:
             named = node.op == "sym"
-            return names[f"${node.args[0]}"] if named else f"tw_{node.op}({', '.join(map(spelled, node.args))})"
+            return names[f"${node.name}"] if named else f"tw_{node.op}({', '.join(map(spelled, node.args))})"
 
         terms = (" * ".join([f"{factor}LL", *map(atom, atoms)]) for atoms, factor in terms_of(size).items())
         return " + ".join(terms) or "0"

@@ -11,7 +11,7 @@ import operator
 import struct
 from collections.abc import Sequence
 
-from tilewright.schedules.cuda.emit import Expr, Memory, let, pure, values_of, word
+from tilewright.schedules.cuda.emit import DeviceMemory, Expr, let, pure, values_of, word
 from tilewright.search_space.cuda.code_tiles import CodeTiles
 from tilewright.search_space.cuda.device import WARP
 from tilewright.search_space.operators.base import DTYPE_BYTES
@@ -33,7 +33,7 @@ def _half_value(bits: int, dtype: str) -> float:
     return float((struct.unpack("<e", raw) if dtype == "float16" else struct.unpack("<f", b"\0\0" + raw))[0])
 
 
-class Decoder:
+class FragmentDecoder:
     """`dtype` is int8, float16 or bfloat16."""
 
     def __init__(self, tiles: CodeTiles, dtype: str) -> None:
@@ -42,13 +42,13 @@ class Decoder:
         # An int8 cannot hold uint8 less its zero, so it is decoded less 128, and the sums are corrected.
         self.centred = tiles.integers and self.codes.unsigned and self.codes.bits == 8
 
-    def load_codes(self, memory: Memory, chunk: Expr, lane: Expr) -> list[Expr]:
+    def load_codes(self, memory: DeviceMemory, chunk: Expr, lane: Expr) -> list[Expr]:
         words: list[Expr] = []
         for count in self.tiles.vectors:
             words += memory.load(chunk + lane * (4 * count) + 4 * WARP * len(words), 4 * count)
         return words
 
-    def load_notes(self, memory: Memory, start: Expr, lane: Expr) -> list[Expr]:
+    def load_notes(self, memory: DeviceMemory, start: Expr, lane: Expr) -> list[Expr]:
         size = 4 * self.tiles.note_words
         return memory.load(start + lane // 4 * size, size) if size else []
 

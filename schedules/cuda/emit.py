@@ -12,8 +12,8 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tilewright.search_space.cuda.device import VECTOR_BYTES
+from tilewright.search_space.ir.expressions import HALVES
 from tilewright.search_space.operators.base import DTYPE_BYTES
-from tilewright.search_space.programs.expressions import HALVES
 
 Expr = Any  # a TIR expression, or a Python number where the value is known
 
@@ -176,7 +176,7 @@ class Registers:
         return tirx.address_of(self[place])
 
 
-class Memory:
+class DeviceMemory:
     """Bytes, global or shared. An access starts on a multiple of its size, or of a vector if it is longer."""
 
     def __init__(self, buffer: Any) -> None:

@@ -23,7 +23,7 @@ _DEPTH = 4  # CUDA cores take this many k at a time: one vector
 
 
 @dataclass(frozen=True)
-class Operand:
+class SharedTile:
     """Its tile lies `start` bytes into each buffer. `takers` share its extent, and each has `share` of it."""
 
     tile: Tile
@@ -34,7 +34,7 @@ class Operand:
 
 
 def on_tensor_cores(
-    thread: Thread, gemm: Gemm, sides: Sequence[Operand], depth: int, pipeline: Pipeline, sums: Sums
+    thread: Thread, gemm: Gemm, sides: Sequence[SharedTile], depth: int, pipeline: Pipeline, sums: Sums
 ) -> None:
     a, b = sides
     firsts = let(thread.warp // b.takers * a.share), let(thread.warp % b.takers * b.share)
@@ -63,7 +63,7 @@ def on_tensor_cores(
 def _load_square(
     thread: Thread,
     itemsize: int,
-    side: Operand,
+    side: SharedTile,
     buffer: Expr,
     first: Expr,
     further: int,
@@ -93,7 +93,7 @@ def _load_square(
 
 
 def on_cuda_cores(
-    thread: Thread, gemm: Gemm, sides: Sequence[Operand], depth: int, pipeline: Pipeline, sums: Sums
+    thread: Thread, gemm: Gemm, sides: Sequence[SharedTile], depth: int, pipeline: Pipeline, sums: Sums
 ) -> None:
     """Neighbouring threads take neighbouring vectors, so a warp's reads fall into different banks. A warp is four
     threads high where it can be, which makes them fewest."""
@@ -109,7 +109,7 @@ def on_cuda_cores(
         for side, taker, run in zip(sides, takers, runs, strict=True)
     )
 
-    def read(side: Operand, run: int, owned: Sequence[Expr], buffer: Expr, k: int) -> list[list[Expr]]:
+    def read(side: SharedTile, run: int, owned: Sequence[Expr], buffer: Expr, k: int) -> list[list[Expr]]:
         """By k, and then by place."""
 
         def vector(row: Expr, column: Expr, count: int) -> list[Expr]:

@@ -13,11 +13,11 @@ from tvm.ir import PointerType, PrimType
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from tilewright.schedules.cuda.emit import Expr, Memory, let
+from tilewright.schedules.cuda.emit import DeviceMemory, Expr, let
 from tilewright.search_space.cuda.device import WARP
+from tilewright.search_space.ir.expressions import Size, nodes
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.programs import ProgramOperator
-from tilewright.search_space.programs.expressions import Size, nodes
 
 FAILURE = "failure"
 # Operands are declared this long. Only their addresses matter.
@@ -42,8 +42,8 @@ class Thread:
     block: Expr
     number: Expr
     count: int
-    shared: Memory
-    memories: dict[str, Memory]
+    shared: DeviceMemory
+    memories: dict[str, DeviceMemory]
     symbols: dict[str, Expr]
 
     @property
@@ -56,7 +56,7 @@ class Thread:
 
     def size(self, size: Size) -> Expr:
         """Of a number, or of a plain symbol."""
-        return size if isinstance(size, int) else self.symbols[next(nodes(size)).args[0]]
+        return size if isinstance(size, int) else self.symbols[next(nodes(size)).name]
 
 
 class Launches:
@@ -101,7 +101,8 @@ class Launches:
                 each: T.arg(self.names[f"${each}"], tirx.Var(self.names[f"${each}"], "int64")) for each in self.symbols
             }
             memories = {
-                each: Memory(T.decl_buffer((_ANY_LENGTH,), "uint8", data=data[each], layout=None)) for each in data
+                each: DeviceMemory(T.decl_buffer((_ANY_LENGTH,), "uint8", data=data[each], layout=None))
+                for each in data
             }
             known = blocks if isinstance(blocks, int) and blocks < 2**31 else 2**31 - 1
             with (
@@ -109,7 +110,9 @@ class Launches:
                 T.launch_thread("threadIdx.x", threads) as number,
             ):
                 room = T.alloc_buffer((max(shared, 1),), "uint8", scope="shared.dyn", layout=None)
-                yield Thread(let(block + 0), number, threads, Memory(IRBuilder.name("shared", room)), memories, symbols)
+                yield Thread(
+                    let(block + 0), number, threads, DeviceMemory(IRBuilder.name("shared", room)), memories, symbols
+                )
         self.launches.append(Launch(name, builder.get(), blocks, threads, shared))
 
 

@@ -9,7 +9,7 @@ from tilewright.schedules.cuda.results import Results, Sums
 from tilewright.search_space.cuda.device import VECTOR_BYTES
 from tilewright.search_space.cuda.gemm import divisor
 from tilewright.search_space.cuda.linear import SUM_PADDING, GemmSpace
-from tilewright.search_space.programs.expressions import index_atom
+from tilewright.search_space.ir.expressions import index_atom
 from tilewright.search_space.space import Knobs
 
 
@@ -35,7 +35,7 @@ def _product(thread: Thread, space: GemmSpace, knobs: Knobs, results: Results, a
     steps = short(ceil_div(k, depth))
     each = let(ceil_div(steps, knobs["split"]))
     sides = [
-        fragments.Operand(tile, start, side.along_k, share, extent // share)
+        fragments.SharedTile(tile, start, side.along_k, share, extent // share)
         for side, tile, start, share, extent in zip(
             (gemm.a, gemm.b), tiles, (0, tiles[0].bytes), (knobs["tile_m"], knobs["tile_n"]), extents, strict=True
         )

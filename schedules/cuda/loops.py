@@ -28,20 +28,20 @@ from tilewright.schedules.cuda.emit import (
     short,
 )
 from tilewright.schedules.cuda.launches import Launches, Thread
-from tilewright.schedules.cuda.values import Values
+from tilewright.schedules.cuda.values import ThreadValues
 from tilewright.search_space.cuda.device import WARP
-from tilewright.search_space.cuda.loops import INNER, PATCH_WIDTH, LoopSpace
-from tilewright.search_space.programs import expressions as source
-from tilewright.search_space.programs.expressions import Size, nodes, substitute, variable
-from tilewright.search_space.programs.nests import EVERY_POINT, Axes, slot
-from tilewright.search_space.programs.simplify import ranges_of, simplify
-from tilewright.search_space.programs.tensors import REDUCTIONS, identity
+from tilewright.search_space.cuda.loops import INNER, PATCH_WIDTH, CudaLoopSpace
+from tilewright.search_space.ir import expressions as source
+from tilewright.search_space.ir.expressions import Size, nodes, substitute, variable
+from tilewright.search_space.ir.nests import EVERY_POINT, Axes, slot
+from tilewright.search_space.ir.simplify import ranges_of, simplify
+from tilewright.search_space.ir.tensors import REDUCTIONS, identity
 from tilewright.search_space.space import Knobs
 
 Effects = Sequence[source.Expr]
 
 
-def emit_loops(candidate: Launches, space: LoopSpace, knobs: Knobs) -> None:
+def emit_loops(candidate: Launches, space: CudaLoopSpace, knobs: Knobs) -> None:
     nest = _Nest(space, knobs)
     blocks = ceil_div(math.prod(nest.grid), nest.side_by_side * nest.items)
     with candidate.kernel(space.name, blocks, knobs["threads"], space.shared_bytes(knobs)) as thread:
@@ -66,7 +66,7 @@ def _digits(number: Expr, counts: Sequence[Expr]) -> list[Expr]:
 
 
 class _Nest:
-    def __init__(self, space: LoopSpace, knobs: Knobs) -> None:
+    def __init__(self, space: CudaLoopSpace, knobs: Knobs) -> None:
         self.space, self.knobs, self.along, self.inner = space, knobs, knobs["along"], knobs["coalesced"] == INNER
         self.part: Expr = 0  # the thread's number among those that share a point
         self.widths, second = space.widths(knobs), space.second_axis(knobs)
@@ -79,21 +79,21 @@ class _Nest:
         ]
 
     def emit(self, thread: Thread) -> None:
-        self.thread, root = thread, Values(thread, {})
+        self.thread, root = thread, ThreadValues(thread, {})
         major, minor = (self.side_by_side, self.along) if self.inner else (self.along, self.side_by_side)
         outer, within = let(thread.number // minor) if major > 1 else 0, let(thread.number % minor)
         local, self.part = (outer, within) if self.inner else (within, outer)
         grid = [let(root.index(count)) for count in self.grid]
         firsts = ((long(thread.block) * self.items + i) * self.side_by_side for i in range(self.items))
         items = [root.at(self._point(root, minimum(first + local, math.prod(grid) - 1), grid)) for first in firsts]
-        self._held: dict[Any, list[tuple[Values, Expr]]] = {}
+        self._held: dict[Any, list[tuple[ThreadValues, Expr]]] = {}
         for number, each in enumerate(self.space.nest.passes):
             if each.axes:
                 self._sweep(items[0], number)
             else:
                 self._once(items, self._widened(each.effects, {}, {}))
 
-    def _point(self, root: Values, item: Expr, grid: Sequence[Expr]) -> dict[str, Expr]:
+    def _point(self, root: ThreadValues, item: Expr, grid: Sequence[Expr]) -> dict[str, Expr]:
         digits = _digits(let(item), grid)
         point = dict(zip(self.counts, digits, strict=False))
         for (axis, size), within in zip(self.patch.items(), digits[len(point) :], strict=True):
@@ -113,16 +113,16 @@ class _Nest:
             found.append((number, simplify(substitute(tuple(effects), {**places, EVERY_POINT: number}), ranges)))
         return found
 
-    def _once(self, items: Sequence[Values], elements: Sequence[tuple[int, Effects]]) -> None:
+    def _once(self, items: Sequence[ThreadValues], elements: Sequence[tuple[int, Effects]]) -> None:
         effects = [effect for _, own in elements for effect in own]
         for values in items:
             values.load(effects)
         for values in items:
             for number, own in elements:
-                values.known.update({_slot(fold, number): values(fold.args[2]) for fold in own if fold.op == "fold"})
+                values.known.update({_slot(fold, number): values(fold.value) for fold in own if fold.op == "fold"})
             values.write([effect for effect in effects if effect.op == "write"], self.along == 1 or self.part < 1)
 
-    def _sweep(self, item: Values, number: int) -> None:
+    def _sweep(self, item: ThreadValues, number: int) -> None:
         each, axis, unroll = self.space.nest.passes[number], self.space.inner_axis(number), self.knobs["unroll"]
         widths = {axis: self.space.inner_width(self.knobs, number)}
         counts = _counts(each.axes, widths, [axis])
@@ -131,13 +131,12 @@ class _Nest:
         item.load([node for node in nodes(effects) if node.op == "read" and node.variables.isdisjoint(counts)])
         folds = {_slot(fold, point): fold for point, own in elements for fold in own if fold.op == "fold"}
         totals = {
-            key: Registers(held_as(fold.dtype), 1, item(identity(fold.args[1], fold.dtype)))
-            for key, fold in folds.items()
+            key: Registers(held_as(fold.dtype), 1, item(identity(fold.kind, fold.dtype))) for key, fold in folds.items()
         }
         grid = [let(item.index(count)) for count in counts.values()]
         terms = let(math.prod(grid))
 
-        def visits(turn: Expr, count: int) -> list[tuple[Values, Expr]]:
+        def visits(turn: Expr, count: int) -> list[tuple[ThreadValues, Expr]]:
             found = []
             for i in range(count):
                 place = let(long(self.part) + (long(turn) * count + i) * self.along)
@@ -149,14 +148,14 @@ class _Nest:
                 found.append((item.at(dict(zip(counts, digits, strict=True))), sure or place < terms))
             return found
 
-        def visit(places: Sequence[tuple[Values, Expr]]) -> None:
+        def visit(places: Sequence[tuple[ThreadValues, Expr]]) -> None:
             for values, _ in places:
                 values.load(effects)
             for values, live in places:
                 values.write([effect for effect in effects if effect.op == "write"], all_of(live))
                 for key, total in totals.items():
                     own = [
-                        values(f.args[2])
+                        values(f.value)
                         for point, fs in elements
                         for f in fs
                         if f.op == "fold" and _slot(f, point) == key
@@ -191,8 +190,8 @@ class _Nest:
 
 
 def _slot(fold: source.Expr, point: int) -> Any:
-    return substitute(slot(fold.args[0], fold.dtype), {EVERY_POINT: point})
+    return substitute(slot(fold.slot, fold.dtype), {EVERY_POINT: point})
 
 
 def _combiner(fold: source.Expr) -> Callable[[Expr, Expr], Expr]:
-    return lambda a, b: let(computed(REDUCTIONS[fold.args[1]], fold.dtype, a, b))
+    return lambda a, b: let(computed(REDUCTIONS[fold.kind], fold.dtype, a, b))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from tilewright.schedules.cuda.launches import Launches
 from tilewright.schedules.cuda.loops import emit_loops
-from tilewright.search_space.cuda.program import ProgramSpace
+from tilewright.search_space.cuda.program import CudaProgramSpace
 from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.space import Knobs
 
 
-def schedule(space: ProgramSpace, knobs: Knobs) -> Launches:
+def schedule(space: CudaProgramSpace, knobs: Knobs) -> Launches:
     scratch = {name: elements * DTYPE_BYTES[dtype] for name, (dtype, elements) in space.plan.scratch.items()}
     candidate = Launches(space.workload.op, scratch)
     for number, step in enumerate(space.steps):

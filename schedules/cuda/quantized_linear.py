@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 
 from tilewright.schedules.cuda import activations, staging
 from tilewright.schedules.cuda.code_sums import Chunk, CodeSums, Notes
-from tilewright.schedules.cuda.emit import Expr, Memory, ceil_div, let, long, loop, minimum, short, when
+from tilewright.schedules.cuda.emit import DeviceMemory, Expr, ceil_div, let, long, loop, minimum, short, when
 from tilewright.schedules.cuda.launches import Launches, Thread
 from tilewright.schedules.cuda.results import Results, Sums
 from tilewright.search_space.cuda.code_tiles import CHANNELS, CHUNK, STEP
 from tilewright.search_space.cuda.device import VECTOR_BYTES
-from tilewright.search_space.cuda.quantized_linear import SUM_PADDING, QuantizedLinearSpace
+from tilewright.search_space.cuda.quantized_linear import SUM_PADDING, CudaLowBitSpace
 from tilewright.search_space.space import Knobs
 
 
-def schedule(space: QuantizedLinearSpace, knobs: Knobs) -> Launches:
+def schedule(space: CudaLowBitSpace, knobs: Knobs) -> Launches:
     x, results = space.activations(knobs), Results(space.result, knobs["split"])
     candidate = Launches(space.op, activations.scratch(space.packed, x) | results.scratch)
     blocks = ceil_div(space.result.m, knobs["block_m"]) * ceil_div(space.op.n, space.columns(knobs)) * knobs["split"]
@@ -31,7 +31,7 @@ def schedule(space: QuantizedLinearSpace, knobs: Knobs) -> Launches:
 class _Block:
     """Blocks that share a weight are neighbours, so that it is read from memory once."""
 
-    def __init__(self, thread: Thread, space: QuantizedLinearSpace, knobs: Knobs) -> None:
+    def __init__(self, thread: Thread, space: CudaLowBitSpace, knobs: Knobs) -> None:
         self.thread = thread
         self.space = space
         self.knobs = knobs
@@ -130,7 +130,7 @@ class _Block:
         staging.Pipeline(self.knobs["ahead"], codes.bytes + inputs.bytes, self.count, fetch).run(compute)
 
     def _chunk(
-        self, memory: Memory, starts: Sequence[Expr], chunk: Expr, x: Callable[[Expr, int, int], list[Expr]]
+        self, memory: DeviceMemory, starts: Sequence[Expr], chunk: Expr, x: Callable[[Expr, int, int], list[Expr]]
     ) -> Chunk:
         packed, decoder, lane = self.packed, self.sums.decoder, self.thread.lane
         blocks = CHUNK // packed.unit

@@ -11,9 +11,9 @@ from tilewright.schedules.cuda.emit import Expr, Registers, all_of, barrier, cei
 from tilewright.schedules.cuda.launches import Launches, Thread
 from tilewright.schedules.definitions.linear import activate
 from tilewright.search_space.cuda.device import VECTOR_BYTES
-from tilewright.search_space.cuda.gemm import Result, divisor
+from tilewright.search_space.cuda.gemm import GemmOutput, divisor
+from tilewright.search_space.ir.expressions import Size
 from tilewright.search_space.operators.base import DTYPE_BYTES
-from tilewright.search_space.programs.expressions import Size
 
 _PARTIALS = "partials"
 _MERGE_THREADS = 128
@@ -36,7 +36,7 @@ class Sums:
 class Results:
     """With a `split` sum, each part goes to scratch memory, and a second kernel adds them in a fixed order."""
 
-    result: Result
+    result: GemmOutput
     split: int
 
     @property
@@ -48,7 +48,7 @@ class Results:
         is whole vectors."""
         result, (part, batch, top, left) = self.result, map(long, origin)
         batches, m, n = map(thread.size, (result.batch, result.m, result.n))
-        run, turned = sums.rows if result.transposed else sums.columns, result.transposed
+        run, transposed = sums.rows if result.transposed else sums.columns, result.transposed
         width = min(
             VECTOR_BYTES // DTYPE_BYTES[result.dtype] if aligned and not isinstance(n, int) else self._width, run
         )
@@ -57,16 +57,16 @@ class Results:
         with loop(ceil_div(count, thread.count)) as turn:
             number = let(turn * thread.count + thread.number)
             outer, inner = let(number // (run // width)), let(number % (run // width) * width)
-            r, c = (inner, outer) if turned else (outer, inner)
+            r, c = (inner, outer) if transposed else (outer, inner)
             row, column = let(top + r), let(left + c)
             with when(all_of(count % thread.count == 0 or number < count, row < m, column < n)):
-                places = [(r + i, c, 1) for i in range(width)] if turned else [(r, c, width)]
+                places = [(r + i, c, 1) for i in range(width)] if transposed else [(r, c, width)]
                 layers = [
                     [v for i, j, each in places for v in thread.shared.read(sums.place(i, j, layer), result.sums, each)]
                     for layer in range(sums.layers)
                 ]
                 values = [functools.reduce(operator.add, terms) for terms in zip(*layers, strict=True)]
-                place = let(batch * m * n + (column * m + row if turned else row * n + column))
+                place = let(batch * m * n + (column * m + row if transposed else row * n + column))
                 if self.split > 1:
                     thread.memories[_PARTIALS].write(part * batches * m * n + place, result.sums, values)
                 else:

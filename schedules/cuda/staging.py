@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tilewright.schedules.cuda.emit import Expr, Memory, Registers, all_of, barrier, let, loop, perform, when
+from tilewright.schedules.cuda.emit import DeviceMemory, Expr, Registers, all_of, barrier, let, loop, perform, when
 from tilewright.schedules.cuda.launches import Thread
 from tilewright.search_space.cuda.device import VECTOR_BYTES
 from tilewright.search_space.cuda.gemm import Tile
@@ -23,7 +23,14 @@ def place(tile: Tile, row: Expr, column: Expr, further: int = 0) -> Expr:
 
 
 def copy(
-    thread: Thread, tile: Tile, to: Expr, source: Memory, start: Expr, pitch: Expr, piece: int, there: tuple[Expr, Expr]
+    thread: Thread,
+    tile: Tile,
+    to: Expr,
+    source: DeviceMemory,
+    start: Expr,
+    pitch: Expr,
+    piece: int,
+    there: tuple[Expr, Expr],
 ) -> None:
     """Begin to copy the bytes at `start`, whose rows are `pitch` apart. `there` is how many rows there are, and how
     many bytes of each; the rest of the tile becomes zeros."""

@@ -15,17 +15,17 @@ from tilewright.schedules.cuda.emit import Expr, as_type, held_as, let, select, 
 from tilewright.schedules.cuda.launches import FAILURE, Thread
 from tilewright.search_space.cuda.device import VECTOR_BYTES
 from tilewright.search_space.cuda.gemm import divisor
+from tilewright.search_space.ir import expressions as source
+from tilewright.search_space.ir.expressions import BAD_INDEX, HALVES, REALS, ZERO_DIVISOR, Size, nodes, terms_of
 from tilewright.search_space.operators.base import DTYPE_BYTES
-from tilewright.search_space.programs import expressions as source
-from tilewright.search_space.programs.expressions import BAD_INDEX, HALVES, REALS, ZERO_DIVISOR, Size, nodes, terms_of
 
 
 def vectors(accesses: Iterable[source.Expr]) -> Iterator[list[source.Expr]]:
     """Reads, or writes, as runs of neighbours."""
     groups: dict[tuple[str, Size, str], dict[int, source.Expr]] = defaultdict(dict)
     for access in accesses:
-        constant = terms_of(access.args[1]).get((), 0)
-        groups[access.args[0], access.args[1] - constant, access.dtype][constant] = access
+        constant = terms_of(access.offset).get((), 0)
+        groups[access.buffer, access.offset - constant, access.dtype][constant] = access
     for (_, base, dtype), left in groups.items():
         width = divisor(base, VECTOR_BYTES // DTYPE_BYTES[dtype])
         while left:
@@ -35,17 +35,19 @@ def vectors(accesses: Iterable[source.Expr]) -> Iterator[list[source.Expr]]:
             width //= 2
 
 
-class Values:
+class ThreadValues:
     """Each value is computed once, so an instance serves only the statement list in which it was made. `at` makes one
     for further variables, which knows all that this one does."""
 
-    def __init__(self, thread: Thread, numbers: Mapping[str, Expr], outer: Values | None = None) -> None:
+    def __init__(self, thread: Thread, numbers: Mapping[str, Expr], outer: ThreadValues | None = None) -> None:
         self.thread, self.numbers = thread, numbers
         self.known: ChainMap[source.Expr, Expr] = outer.known.new_child() if outer else ChainMap()
         self._runs: dict[source.Expr, list[source.Expr]] = {}
 
-    def at(self, numbers: Mapping[str, Expr]) -> Values:
-        return Values(self.thread, {**self.numbers, **{name: let(value) for name, value in numbers.items()}}, self)
+    def at(self, numbers: Mapping[str, Expr]) -> ThreadValues:
+        return ThreadValues(
+            self.thread, {**self.numbers, **{name: let(value) for name, value in numbers.items()}}, self
+        )
 
     def index(self, size: Size) -> Expr:
         terms = [functools.reduce(operator.mul, map(self, atoms), f) for atoms, f in terms_of(size).items()]
@@ -62,18 +64,17 @@ class Values:
     def write(self, effects: Sequence[source.Expr], live: Expr = True) -> None:
         for run in vectors(effects):
             # The store rounds anyway.
-            stored = (effect.args[2] for effect in run)
+            stored = (effect.value for effect in run)
             rounded = (
-                v.args[0] if v.op == "cast" and v.dtype in HALVES and v.args[0].dtype == "float32" else v
-                for v in stored
+                v.value if v.op == "cast" and v.dtype in HALVES and v.value.dtype == "float32" else v for v in stored
             )
-            values, place = list(map(self, rounded)), as_type("int64", self.index(run[0].args[1]))
+            values, place = list(map(self, rounded)), as_type("int64", self.index(run[0].offset))
             with when(live):
-                self.thread.memories[run[0].args[0]].write(place, run[0].dtype, values)
+                self.thread.memories[run[0].buffer].write(place, run[0].dtype, values)
 
     def __call__(self, root: source.Expr) -> Expr:
         if root.op in ("var", "sym"):
-            return (self.numbers if root.op == "var" else self.thread.symbols)[root.args[0]]
+            return (self.numbers if root.op == "var" else self.thread.symbols)[root.name]
         pending = [root]
         while pending:
             node = pending[-1]
@@ -86,20 +87,20 @@ class Values:
 
     def _computed(self, node: source.Expr) -> Expr:
         if node.op == "const":
-            return tirx.const(float(node.args[0]) if node.dtype in REALS else node.args[0], held_as(node.dtype))
+            return tirx.const(float(node.number) if node.dtype in REALS else node.number, held_as(node.dtype))
         if node.op == "read":
             run = self._runs.get(node, [node])
-            place = as_type("int64", self.index(run[0].args[1]))
+            place = as_type("int64", self.index(run[0].offset))
             self.known.update(
-                zip(run, self.thread.memories[node.args[0]].read(place, node.dtype, len(run)), strict=True)
+                zip(run, self.thread.memories[node.buffer].read(place, node.dtype, len(run)), strict=True)
             )
             return self.known[node]
         if node.op in ("index", "negative"):
-            value = as_type("int64", self.index(node.args[0]))
+            value = as_type("int64", self.index(node.value))
             return value if node.op == "index" else (value < 0).astype("int32")
         if node.op == "checked":
-            value = self(node.args[0])
-            bad = let(tirx.Or(value < 0, value >= self.index(node.args[1])))
+            value = self(node.value)
+            bad = let(tirx.Or(value < 0, value >= self.index(node.bound)))
             self._fail(bad, BAD_INDEX)
             return select(bad, as_type("int64", 0), value)
         if not isinstance(node.args[0], source.Expr):

@@ -9,10 +9,10 @@ from typing import Any
 
 from tvm import te, tirx
 
-from tilewright.search_space.programs import layers
-from tilewright.search_space.programs.expressions import REALS, TENSORS, Expr, Size, nodes, terms_of
-from tilewright.search_space.programs.program import Program
-from tilewright.search_space.programs.tensors import REDUCTIONS, axes, identity
+from tilewright.search_space.ir import layers
+from tilewright.search_space.ir.expressions import REALS, TENSORS, Expr, Size, nodes, terms_of
+from tilewright.search_space.ir.program import Program
+from tilewright.search_space.ir.tensors import REDUCTIONS, axes, identity
 
 _OPERATIONS: dict[str, Any] = {
     **{name: getattr(tirx, name.title()) for name in ("add", "sub", "mul", "div")},
@@ -77,21 +77,21 @@ def _tensor(root: Expr, known: dict[Any, Any]) -> Any:
 
 
 def _stage(node: Expr, known: dict[Any, Any]) -> Any:
-    over = axes("r", node.args[3]) if node.op == "reduce" else {}
+    over = axes("r", node.over) if node.op == "reduce" else {}
     inner = {
         name: te.reduce_axis((tirx.const(0, "int64"), _value(extent, known, {})), name) for name, extent in over.items()
     }
 
     def element(*indices: Any) -> Any:
         body = _value(
-            node.args[1],
+            node.body,
             known,
             {**dict(zip(_names(node), indices, strict=True)), **{n: r.var for n, r in inner.items()}},
         )
         if not inner:
             return body
-        combine = _operation(REDUCTIONS[node.args[2]], node.dtype)
-        start = _value(identity(node.args[2], node.dtype), known, {})
+        combine = _operation(REDUCTIONS[node.kind], node.dtype)
+        start = _value(identity(node.kind, node.dtype), known, {})
         return te.comm_reducer(lambda a, b: combine(a, b), lambda _: start)(body, axis=list(inner.values()))
 
     return te.compute(_shape(node.shape, known), element, f"t{len(known)}", varargs_names=_names(node))

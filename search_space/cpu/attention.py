@@ -8,8 +8,8 @@ from tilewright.search_space.cpu.blocking import ceil_div, distinct
 from tilewright.search_space.cpu.linear_cost import FAR_BYTES_PER_CYCLE, tile_features
 from tilewright.search_space.cpu.loops import access_lines, axes_text
 from tilewright.search_space.cpu.steps import Setting, StepSpace, span
-from tilewright.search_space.programs.access import accesses
-from tilewright.search_space.programs.nests import Attention
+from tilewright.search_space.ir.access import accesses
+from tilewright.search_space.ir.nests import AttentionNest
 from tilewright.search_space.space import Cost, Knob, Knobs
 
 _SOFTMAX_CYCLES = 10
@@ -19,7 +19,7 @@ class AttentionSpace(StepSpace):
     """With `vector` "query", a task has a block of queries in its lanes, and softmax needs no sum across
     lanes. With "depth", a task has one query of `heads` heads that share their keys."""
 
-    def __init__(self, attention: Attention, setting: Setting) -> None:
+    def __init__(self, attention: AttentionNest, setting: Setting) -> None:
         super().__init__(setting)
         self.attention = attention
         self.batch, self.heads, self.queries, self.out = map(self.value, attention.axes.values())

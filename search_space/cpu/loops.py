@@ -10,9 +10,9 @@ from typing import Any
 from tilewright.search_space.cpu.blocking import ceil_div, distinct, round_up
 from tilewright.search_space.cpu.linear_cost import FAR_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE
 from tilewright.search_space.cpu.steps import Setting, StepSpace, span
-from tilewright.search_space.programs import access
-from tilewright.search_space.programs.access import Access, accesses, stride
-from tilewright.search_space.programs.expressions import (
+from tilewright.search_space.ir import access
+from tilewright.search_space.ir.access import Access, accesses, stride
+from tilewright.search_space.ir.expressions import (
     Expr,
     Size,
     index_atom,
@@ -21,8 +21,8 @@ from tilewright.search_space.programs.expressions import (
     terms_of,
     variables_of,
 )
-from tilewright.search_space.programs.nests import Nest, Pass
-from tilewright.search_space.programs.program import cost
+from tilewright.search_space.ir.nests import Nest, Pass
+from tilewright.search_space.ir.program import cost
 from tilewright.search_space.space import Cost, Knob, Knobs
 
 # The `vector` knob's name for each pass's own best axis.
@@ -101,7 +101,7 @@ class LoopSpace(StepSpace):
 
     @functools.cached_property
     def shared(self) -> list[tuple[Expr, int]]:
-        """Dear values that several passes over the same axes compute, each with the first such pass."""
+        """Costly values that several passes over the same axes compute, each with the first such pass."""
         found: dict[Expr, int] = {}
         passes = self.nest.passes
         for first, each in enumerate(passes):
@@ -148,11 +148,11 @@ class LoopSpace(StepSpace):
 
     def _unroll(self, knobs: Knobs) -> Sequence[int]:
         # What is set once for each point does not crowd the loops over its terms.
-        repeated = ([e for e in each.effects if e.op != "fold" or e.args[1] != "set"] for each in self.nest.passes)
-        dearest = max(sum(map(cost, effects)) for effects in repeated)
+        repeated = ([e for e in each.effects if e.op != "fold" or e.kind != "set"] for each in self.nest.passes)
+        costliest = max(sum(map(cost, effects)) for effects in repeated)
         if self.transposes(knobs["vector"]):
             return [1]
-        return [4, 2, 1] if dearest <= 30 else [2, 1] if dearest <= 150 else [1]
+        return [4, 2, 1] if costliest <= 30 else [2, 1] if costliest <= 150 else [1]
 
     def _tasks(self, knobs: Knobs) -> Sequence[int]:
         """For each thread."""

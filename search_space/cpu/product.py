@@ -9,10 +9,10 @@ from tilewright.search_space.cpu.blocking import BALANCE, Grid, ceil_div, distin
 from tilewright.search_space.cpu.linear_cost import FAR_BYTES_PER_CYCLE, TILE_CYCLES, grid_features, tile_features
 from tilewright.search_space.cpu.loops import access_lines, axes_text, transposable
 from tilewright.search_space.cpu.steps import Setting, StepSpace, span
-from tilewright.search_space.programs.access import accesses, stride
-from tilewright.search_space.programs.expressions import HALVES, Expr, nodes
-from tilewright.search_space.programs.nests import Product
-from tilewright.search_space.programs.program import cost
+from tilewright.search_space.ir.access import accesses, stride
+from tilewright.search_space.ir.expressions import HALVES, Expr, nodes
+from tilewright.search_space.ir.nests import Product
+from tilewright.search_space.ir.program import cost
 from tilewright.search_space.space import Cost, Knob, Knobs
 
 # Each row of a tile has a pointer in a general register.

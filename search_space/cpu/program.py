@@ -9,12 +9,12 @@ from tilewright.search_space.cpu.attention import AttentionSpace
 from tilewright.search_space.cpu.loops import LoopSpace
 from tilewright.search_space.cpu.product import ProductSpace
 from tilewright.search_space.cpu.steps import Setting, StepSpace
+from tilewright.search_space.ir.access import stride
+from tilewright.search_space.ir.expressions import nodes, substitute
+from tilewright.search_space.ir.nests import AttentionNest, Product
+from tilewright.search_space.ir.plan import Step, plan
+from tilewright.search_space.ir.simplify import evaluate
 from tilewright.search_space.operators.programs import ProgramOperator
-from tilewright.search_space.programs.access import stride
-from tilewright.search_space.programs.expressions import nodes, substitute
-from tilewright.search_space.programs.nests import Attention, Product
-from tilewright.search_space.programs.plan import Step, plan
-from tilewright.search_space.programs.simplify import evaluate
 from tilewright.search_space.space import Knobs, Workload
 from tilewright.search_space.stepped import SteppedSpace
 
@@ -56,4 +56,4 @@ class ProgramSpace(SteppedSpace[StepSpace]):
 def _space_of(step: Step, setting: Setting, packable: set[str]) -> StepSpace:
     if isinstance(step, Product):
         return ProductSpace(step, setting, packable)
-    return AttentionSpace(step, setting) if isinstance(step, Attention) else LoopSpace(step, setting)
+    return AttentionSpace(step, setting) if isinstance(step, AttentionNest) else LoopSpace(step, setting)

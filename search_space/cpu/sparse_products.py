@@ -12,7 +12,7 @@ from tilewright.search_space.cpu.sparse import SparseSpace
 from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.operators.base import FLOATS, Dynamic
 from tilewright.search_space.operators.linear import Linear
-from tilewright.search_space.operators.sparse import Product, Sddmm, Spmm
+from tilewright.search_space.operators.sparse import Sddmm, SparseProduct, Spmm
 from tilewright.search_space.space import Cost, Knob, Knobs, Workload
 
 # Blocks may hold this many times the non-zeros, and the dense form this many.
@@ -25,7 +25,7 @@ _SORT_WINDOW = 256
 class _RowSpace(SparseSpace):
     """Each non-zero reads `_width` bytes of one row of a dense operand."""
 
-    op: Product
+    op: SparseProduct
 
     def _width(self, knobs: Knobs) -> int:
         raise NotImplementedError

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tilewright.search_space.cpu.blocking import CYCLES_PER_THREAD, ceil_div, distinct
 from tilewright.search_space.cpu.linear_cost import LAUNCH_CYCLES, TASK_CYCLES
 from tilewright.search_space.hardware import Hardware
-from tilewright.search_space.programs.expressions import Size
+from tilewright.search_space.ir.expressions import Size
 from tilewright.search_space.space import Cost, Knob, Knobs
 
 

@@ -112,7 +112,7 @@ class CodeTiles:
 
 
 @dataclass(frozen=True)
-class Activations:
+class InputTerms:
     """x as a kernel reads it: `terms` rows of `dtype` for each of its own, which add up to it. If `prepared`, a kernel
     of its own writes that first."""
 
@@ -121,7 +121,7 @@ class Activations:
     prepared: bool
 
     @classmethod
-    def of(cls, tiles: CodeTiles, tensor_cores: bool) -> Activations:
+    def of(cls, tiles: CodeTiles, tensor_cores: bool) -> InputTerms:
         """Three bfloat16 hold a float32 exactly, and one float16 holds each of the narrow inputs."""
         op = tiles.op
         if tiles.integers:

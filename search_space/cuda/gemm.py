@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from tilewright.search_space.cpu.blocking import round_up
 from tilewright.search_space.cuda.device import VECTOR_BYTES
+from tilewright.search_space.ir.expressions import Expr, Size, symbol, terms_of
 from tilewright.search_space.operators.base import DTYPE_BYTES, Operator
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.named import BatchMatmul
-from tilewright.search_space.programs.expressions import Expr, Size, symbol, terms_of
 
 SIZE = symbol("size")  # an operator's one run-time extent
 
@@ -40,7 +40,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Result:
+class GemmOutput:
     """What becomes of the sums: out = steps(alpha · sum + beta · bias), of `batch` × m × n elements."""
 
     batch: Size
@@ -63,7 +63,7 @@ class Gemm:
     k: Size
     a: Side
     b: Side
-    result: Result
+    result: GemmOutput
 
     @property
     def tensor_cores(self) -> bool:
@@ -86,14 +86,16 @@ def weight_layout(op: Linear) -> dict[str, int]:
 def gemm_of(op: Operator) -> Gemm:
     if isinstance(op, Linear):
         m, layout = rows_of(op), weight_layout(op)
-        result = Result(1, m, op.n, op.dtype, op.steps, op.alpha, op.beta * op.bias, op.transpose_output)
+        result = GemmOutput(1, m, op.n, op.dtype, op.steps, op.alpha, op.beta * op.bias, op.transpose_output)
         weight = Side("weight", op.n, bool(layout["along_k"]), layout["pitch"])
         return Gemm(op.dtype, op.k, Side("x", m, True, op.k), weight, result)
     assert isinstance(op, BatchMatmul)
     (left, right, *_), (out,) = op.program.inputs, op.program.outputs
     (batch, m, n), k = out.shape, left.shape[1 if op.transpose_a else 2]
     a, b = Side("a", m, not op.transpose_a, left.shape[2]), Side("b", n, op.transpose_b, right.shape[2])
-    return Gemm(op.dtype, k, a, b, Result(batch, m, n, out.dtype, tuple(op.epilogue.split("+") if op.epilogue else ())))
+    return Gemm(
+        op.dtype, k, a, b, GemmOutput(batch, m, n, out.dtype, tuple(op.epilogue.split("+") if op.epilogue else ()))
+    )
 
 
 def hints_of(op: Operator, size: int) -> Mapping[str, int]:

@@ -14,8 +14,8 @@ from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cuda import device
 from tilewright.search_space.cuda.device import VECTOR_BYTES, WARP, CudaSpace, Work, powers
 from tilewright.search_space.cuda.gemm import Tile, divisor, gemm_of, hints_of, tile_of, weight_layout
+from tilewright.search_space.ir.simplify import evaluate
 from tilewright.search_space.operators.linear import Linear
-from tilewright.search_space.programs.simplify import evaluate
 from tilewright.search_space.space import Knob, Knobs, Workload
 
 # The sums are staged in rows this much longer, which spreads a fragment over the banks.

@@ -17,11 +17,11 @@ from tilewright.search_space.cuda import device
 from tilewright.search_space.cuda.device import MOST_THREADS, VECTOR_BYTES, WARP, Work, powers
 from tilewright.search_space.cuda.gemm import divisor
 from tilewright.search_space.hardware import Hardware
+from tilewright.search_space.ir.access import Access, accesses, contiguous_axis, contiguous_bytes, moved_bytes
+from tilewright.search_space.ir.expressions import Size
+from tilewright.search_space.ir.nests import Nest, Pass
+from tilewright.search_space.ir.program import cost
 from tilewright.search_space.operators.base import DTYPE_BYTES
-from tilewright.search_space.programs.access import Access, accesses, contiguous_axis, contiguous_bytes, moved_bytes
-from tilewright.search_space.programs.expressions import Size
-from tilewright.search_space.programs.nests import Nest, Pass
-from tilewright.search_space.programs.program import cost
 from tilewright.search_space.space import Cost, Knob, Knobs
 
 INNER = "inner"
@@ -32,13 +32,13 @@ _SECTOR = 32
 _MOST_VALUES, _MOST_INSTRUCTIONS = 96, 4000
 
 
-class LoopSpace:
+class CudaLoopSpace:
     def __init__(self, name: str, nest: Nest, hardware: Hardware, value: Callable[[Size], int]) -> None:
         self.name, self.nest, self.hardware, self.value = name, nest, hardware, value
         self.extents = {axis: value(extent) for axis, extent in nest.axes.items()}
         self.sweeps = [each for each in nest.passes if each.axes]
         self.terms = max((value(math.prod(each.axes.values())) for each in self.sweeps), default=1)
-        self.slots = {effect.args[0]: effect.dtype for effect in nest.effects if effect.op == "fold"}
+        self.slots = {effect.slot: effect.dtype for effect in nest.effects if effect.op == "fold"}
         self._accesses = [accesses(each.effects) for each in nest.passes]
         self._costs = [sum(map(cost, each.effects)) + 2 * len(accesses(each.effects)) + 1 for each in nest.passes]
         self._scores = dict.fromkeys([*[INNER] * bool(self.sweeps), *list(nest.axes)[::-1]], 0)

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from tilewright.errors import InputError
 from tilewright.search_space.cuda.device import CudaSpace, Work
-from tilewright.search_space.cuda.loops import LoopSpace
+from tilewright.search_space.cuda.loops import CudaLoopSpace
+from tilewright.search_space.ir.nests import Nest
+from tilewright.search_space.ir.plan import plan
+from tilewright.search_space.ir.simplify import evaluate
 from tilewright.search_space.operators.programs import ProgramOperator
-from tilewright.search_space.programs.nests import Nest
-from tilewright.search_space.programs.plan import plan
-from tilewright.search_space.programs.simplify import evaluate
 from tilewright.search_space.space import Knobs, Workload
 from tilewright.search_space.stepped import SteppedSpace
 
@@ -19,7 +19,7 @@ from tilewright.search_space.stepped import SteppedSpace
 _WIDTH = 64
 
 
-class ProgramSpace(CudaSpace, SteppedSpace[LoopSpace]):
+class CudaProgramSpace(CudaSpace, SteppedSpace[CudaLoopSpace]):
     version = 1
 
     def __init__(self, workload: Workload) -> None:
@@ -30,7 +30,9 @@ class ProgramSpace(CudaSpace, SteppedSpace[LoopSpace]):
         if len(nests) < len(self.plan.steps):
             raise InputError(f"{workload.op} has attention in it, which has no CUDA schedule")
         value = functools.cache(functools.partial(evaluate, values={**self.program.hints(workload.size), "part": 0}))
-        self.steps = [LoopSpace(f"step{number}", nest, workload.hardware, value) for number, nest in enumerate(nests)]
+        self.steps = [
+            CudaLoopSpace(f"step{number}", nest, workload.hardware, value) for number, nest in enumerate(nests)
+        ]
         super().__init__(workload)
 
     def works(self, knobs: Knobs) -> Sequence[Work]:

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 
 from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cuda import device
-from tilewright.search_space.cuda.code_tiles import CHANNELS, CHUNK, STEP, Activations, CodeTiles
+from tilewright.search_space.cuda.code_tiles import CHANNELS, CHUNK, STEP, CodeTiles, InputTerms
 from tilewright.search_space.cuda.device import WARP, CudaSpace, Work, powers
-from tilewright.search_space.cuda.gemm import Result, Tile, rows_of
+from tilewright.search_space.cuda.gemm import GemmOutput, Tile, rows_of
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 from tilewright.search_space.space import Knob, Knobs, Workload
 
@@ -23,14 +23,14 @@ _MOST_WARPS = 16
 _LONGEST_INTEGER_SUM = 1 << 16
 
 
-class QuantizedLinearSpace(CudaSpace):
+class CudaLowBitSpace(CudaSpace):
     version = 1
 
     def __init__(self, workload: Workload) -> None:
         assert isinstance(workload.op, QuantizedLinear)
         self.op = op = workload.op
         self.m, self.packed = max(workload.size, 1), CodeTiles(op)
-        self.result = Result(1, rows_of(op), op.n, op.out_dtype, op.steps, beta=op.bias)
+        self.result = GemmOutput(1, rows_of(op), op.n, op.out_dtype, op.steps, beta=op.bias)
         # Whether the sums need no scaling until they are complete.
         self.whole = self.packed.integers and not (self.packed.grouped or op.quantizes_x or op.k > _LONGEST_INTEGER_SUM)
         self._room = device.shared_limit(workload.hardware)
@@ -52,8 +52,8 @@ class QuantizedLinearSpace(CudaSpace):
     def layout(self, knobs: Knobs) -> dict[str, int]:
         return {"code_tiles": 1}
 
-    def activations(self, knobs: Knobs) -> Activations:
-        return Activations.of(self.packed, knobs["engine"] != "gemv")
+    def activations(self, knobs: Knobs) -> InputTerms:
+        return InputTerms.of(self.packed, knobs["engine"] != "gemv")
 
     def threads(self, knobs: Knobs) -> int:
         return int(WARP * knobs["block_m"] // knobs["warp_m"] * knobs["warps_n"] * knobs["slices"])

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
+from tilewright.search_space.ir import layers, tensors
+from tilewright.search_space.ir.expressions import Expr
+from tilewright.search_space.ir.program import Operand, Program, Symbols
 from tilewright.search_space.operators.base import FLOATS, Dynamic, dtype_of, flag, one_of, whole_number
 from tilewright.search_space.operators.linear import canonical_epilogue, float32_factor
 from tilewright.search_space.operators.programs import ProgramOperator
-from tilewright.search_space.programs import layers, tensors
-from tilewright.search_space.programs.expressions import Expr
-from tilewright.search_space.programs.program import Operand, Program, Symbols
 
 LAYOUTS = {"nchw": (0, 1, 2, 3), "nhwc": (0, 2, 3, 1)}
 MASKS = ("bool", "float", "padding")

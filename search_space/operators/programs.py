@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
+from tilewright.search_space.ir.program import Operand, Program
+from tilewright.search_space.ir.upgrades import upgraded
 from tilewright.search_space.operators.base import Dynamic, Operator, TensorSpec
-from tilewright.search_space.programs.program import Operand, Program
-from tilewright.search_space.programs.upgrades import upgraded
 
 
 class ProgramOperator(Operator):

@@ -156,7 +156,7 @@ class SparseOperator(Operator):
 
 
 @dataclass(frozen=True)
-class Product(SparseOperator):
+class SparseProduct(SparseOperator):
     """Its kernel walks a matrix of `rows` and `columns`, in which a batch lies along the diagonal."""
 
     def __post_init__(self) -> None:
@@ -188,7 +188,7 @@ class Product(SparseOperator):
 
 
 @dataclass(frozen=True)
-class Spmm(WithEpilogue, Product):
+class Spmm(WithEpilogue, SparseProduct):
     """epilogue(a @ x + bias), or x @ a on the right side. Made by `tilewright.ops.spmm`."""
 
     family: ClassVar[str] = "spmm"
@@ -258,7 +258,7 @@ class Spmv(Spmm):
 
 
 @dataclass(frozen=True)
-class Sddmm(Product):
+class Sddmm(SparseProduct):
     """s * (a @ b), at the elements of s alone. Made by `tilewright.ops.sddmm`."""
 
     family: ClassVar[str] = "sddmm"
@@ -283,7 +283,7 @@ class Sddmm(Product):
 
 
 @dataclass(frozen=True)
-class Spgemm(Product):
+class Spgemm(SparseProduct):
     """a @ b, both sparse. Made by `tilewright.ops.spgemm`."""
 
     family: ClassVar[str] = "spgemm"

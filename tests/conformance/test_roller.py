@@ -4,7 +4,7 @@ import pytest
 from gpu_cases import space_of
 
 import tilewright as tw
-from tilewright.learning.neighbourhood import Neighbourhood
+from tilewright.cost_model.neighbourhood import Neighbourhood
 from tilewright.measure import bitblas
 from tilewright.records.store import Store
 from tilewright.search import roller
@@ -32,7 +32,7 @@ def test_hints_become_candidates(op, isa):
 def test_the_users_own_log_is_left_alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (log := tmp_path / "out.log").write_text("mine")
-    roller._worker().stop()
+    roller._process().stop()
     assert roller.hints(space_of(OPERATORS[0])) and log.read_text() == "mine"
 
 

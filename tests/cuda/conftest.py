@@ -25,7 +25,7 @@ def emulator(tmp_path_factory):
 
 @pytest.fixture
 def emulated(emulator, monkeypatch, private_cache):
-    """This process and its workers take the CPU for a GPU, and run the .cu files there."""
+    """This process and its processes take the CPU for a GPU, and run the .cu files there."""
     monkeypatch.setenv("NVCC", str(emulator / "nvcc"))
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(emulator / "cache"))
     monkeypatch.syspath_prepend(emulator)

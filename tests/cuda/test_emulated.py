@@ -11,7 +11,7 @@ from random_formats import random_operator
 
 import tilewright as tw
 from tilewright.measure.check import WrongResult
-from tilewright.ops.bits import pack_bits
+from tilewright.ops.weights.bits import pack_bits
 from tilewright.schedules.cuda import staging
 from tilewright.search_space.operators.weight_formats import CODE_TYPES
 

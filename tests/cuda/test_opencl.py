@@ -16,7 +16,7 @@ from tilewright.runtime import dlpack
 from tilewright.runtime.kernel import Variant
 from tilewright.runtime.program_kernel import kernel_for
 from tilewright.schedules.cuda.codegen import printed
-from tilewright.search_space.programs.simplify import evaluate
+from tilewright.search_space.ir.simplify import evaluate
 
 cl = pytest.importorskip("pyopencl")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -14,7 +14,7 @@ import torch
 
 import tilewright as tw
 from tilewright.benchmark import comparison
-from tilewright.measure.station import Station
+from tilewright.measure.worker import Worker
 from tilewright.packs import manifest, writing
 from tilewright.records.store import Store
 
@@ -48,7 +48,7 @@ def lines(path):
 def test_a_visit_that_is_cut_short_goes_on_at_a_fresh_host(emulated, small, tmp_path, monkeypatch, capsys):
     small.prepare(kit := tmp_path / "kit", "cuda:sm_90", tmp_path / "none.db")
     monkeypatch.setattr("tilewright.measure.bench.Bench._build", lambda *_: pytest.fail("the host has no TVM"))
-    bench, perform, timed, saved = comparison.bench, Station.perform, [], []
+    bench, perform, timed, saved = comparison.bench, Worker.perform, [], []
 
     def on_a_fresh_host(name):
         monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path / name / "cache"))
@@ -56,10 +56,10 @@ def test_a_visit_that_is_cut_short_goes_on_at_a_fresh_host(emulated, small, tmp_
         shutil.copytree(tmp_path / name / "out", kit, dirs_exist_ok=True)
         return passed
 
-    def noting_what_is_saved(station, order, task, deadline):
+    def noting_what_is_saved(worker, order, task, deadline):
         if task.stage == "trial":
             saved.append(len(lines(tmp_path / "first/out/records.jsonl")))
-        return perform(station, order, task, deadline)
+        return perform(worker, order, task, deadline)
 
     def stopping_at_inductor(named, db, threads, peers, *others):
         timed.append((named[0][0], "inductor" in peers))
@@ -68,7 +68,7 @@ def test_a_visit_that_is_cut_short_goes_on_at_a_fresh_host(emulated, small, tmp_
             raise KeyboardInterrupt
         return bench(named, db, threads, ["torch"], *others)
 
-    monkeypatch.setattr(Station, "perform", noting_what_is_saved)
+    monkeypatch.setattr(Worker, "perform", noting_what_is_saved)
     monkeypatch.setattr(comparison, "bench", stopping_at_inductor)
     assert not on_a_fresh_host("first")
     printed, records, jobs = capsys.readouterr().out, lines(kit / "records.jsonl"), len(manifest.read(kit).entries)

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.frontend import catalog, profiling
-from tilewright.frontend.graphs.assembly import Call
+from tilewright.frontend.execution import catalog
+from tilewright.frontend.execution.assembly import KernelCall
+from tilewright.frontend.tuning import profiling
 from tilewright.ops import registry
 from tilewright.search_space.hardware import detect
 from tilewright.search_space.space import Workload
@@ -38,7 +39,7 @@ def untuned(monkeypatch, default_kernel):
 
     def call_for(_, node):
         _, make, sizes = profiling.identified(node)
-        return make if isinstance(make, str) else Call(default_kernel(make([(8,) * len(sizes)])), sizes)
+        return make if isinstance(make, str) else KernelCall(default_kernel(make([(8,) * len(sizes)])), sizes)
 
     monkeypatch.setattr(catalog.Catalog, "call_for", call_for)
     return tw.compile

@@ -18,7 +18,7 @@ from torch.optim.sgd import sgd
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.frontend import packing
+from tilewright.frontend.execution import packing
 
 
 def network():

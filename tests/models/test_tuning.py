@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import tilewright as tw
 from tilewright.records.store import Store
 from tilewright.search import budget
-from tilewright.search.session import Job
+from tilewright.search.session import TuningTask
 
 NETWORK = """
 def network(layers):
@@ -53,7 +53,7 @@ def test_each_distinct_operator_is_tuned_once(tuned):
 @pytest.mark.parametrize("way", ["compile", "back end", "dynamic back end"])
 def test_a_new_size_needs_no_new_kernel(tuned, monkeypatch, way):
     model, (_, db) = network(2), tuned
-    monkeypatch.setattr("tilewright.measure.pool.workers", None)
+    monkeypatch.setattr("tilewright.measure.pool.processes", None)
     options = {"backend": "tilewright", "options": {"db": str(db)}, "dynamic": way == "dynamic back end" or None}
     fast = tw.compile(model, db) if way == "compile" else torch.compile(model, **options)
     for shape in ((1, 24), (1, 37), (5, 3), (1, 1), (2, 1)):
@@ -151,7 +151,7 @@ def test_the_budget_covers_everything_first_then_goes_where_the_time_is(record):
                 self.best[job.op][job.size] = record(seconds={"dear": 1e-3, "cheap": 1e-4, "trifle": 1e-8}[job.name])
 
     names = ("cheap", "trifle", "dear")
-    budget.spend(Session(), {Job(tw.ops.linear(8, 64, len(name)), 8, name, "warm"): 10 for name in names})
+    budget.spend(Session(), {TuningTask(tw.ops.linear(8, 64, len(name)), 8, name, "warm"): 10 for name in names})
     first, second = Session.rounds
     assert first == dict.fromkeys(names, 0)
     assert list(second) == ["dear", "cheap"] and second["dear"] > 2.5 * second["cheap"]

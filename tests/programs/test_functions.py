@@ -15,7 +15,7 @@ import tilewright as tw
 from tilewright import lowering
 from tilewright.ops import registry
 from tilewright.schedules.definitions.program import define
-from tilewright.search_space.programs.nests import Attention, Nest, Product
+from tilewright.search_space.ir.nests import AttentionNest, Nest, Product
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4, "equal_nan": True}
 
@@ -138,7 +138,7 @@ def test_a_product_that_is_viewed_and_permuted_before_a_pointwise_operator(fused
         (lambda x, w: F.layer_norm(x.softmax(-1), (64,), w), [(8, 64), (64,)], [Nest]),
         (lambda c, a, b: F.gelu(torch.addmm(c, a.t(), b.t())), [(64,), (32, 48), (64, 32)], [Product]),
         (lambda x, w: F.conv2d(x, w, padding=1).relu(), [(1, 8, 9, 9), (32, 8, 3, 3)], [Nest, Product]),
-        (lambda q: F.scaled_dot_product_attention(q * 2, q, q).tanh(), [(1, 2, 40, 32)], [Attention]),
+        (lambda q: F.scaled_dot_product_attention(q * 2, q, q).tanh(), [(1, 2, 40, 32)], [AttentionNest]),
     ],
 )
 def test_work_is_fused_and_reaches_its_own_schedule(space_of, build, function, shapes, steps):

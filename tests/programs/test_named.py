@@ -146,7 +146,9 @@ depth = 32
 
 
 def test_an_int8_product_is_never_taken_term_by_term(monkeypatch):
-    monkeypatch.setattr("tilewright.ops.programs.interpret", lambda *_, **__: pytest.fail("it would take minutes"))
+    monkeypatch.setattr(
+        "tilewright.ops.tensors.programs.interpret", lambda *_, **__: pytest.fail("it would take minutes")
+    )
     op = tw.ops.batch_matmul(1, 16, 24, 32, dtype="int8")
     _, variables = inputs.make(Workload(op, op.sizes[0], detect(), 1), Conditions())
     assert [tensor.shape for tensor in variables.values()] == [(1, 16, 32), (1, 32, 24)]

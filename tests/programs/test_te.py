@@ -8,7 +8,7 @@ from tvm import te, tirx
 from tvm.script import tirx as T
 
 import tilewright as tw
-from tilewright.search_space.programs.nests import Product
+from tilewright.search_space.ir.nests import Product
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 

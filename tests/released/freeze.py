@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import tilewright as tw
-from tilewright.frontend.tuning import operators_of
+from tilewright.frontend.tuning.models import operators_of
 from tilewright.measure.builder import Builder
 from tilewright.ops import registry
 from tilewright.runtime import toolchain

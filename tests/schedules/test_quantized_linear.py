@@ -11,8 +11,9 @@ from random_formats import random_operator
 
 import tilewright as tw
 from tilewright.measure.check import check
-from tilewright.ops import code_packing, registry
-from tilewright.ops.bits import pack_bits
+from tilewright.ops import registry
+from tilewright.ops.packing import code_panels
+from tilewright.ops.weights.bits import pack_bits
 from tilewright.schedules.definitions.quantized_linear import define
 from tilewright.search_space.hardware import ISAS, Hardware, detect
 from tilewright.search_space.operators.weight_formats import CODE_TYPES
@@ -63,7 +64,7 @@ def test_unpacking_gives_back_the_portable_tensors(seed):
     )
     weight = registry.tensor_side(space.op).cases(1, torch.Generator().manual_seed(0))[0]["weight"]
     panels = space.panels(space.sample(rng))
-    again = code_packing.unpack(code_packing.pack(weight, panels), panels)
+    again = code_panels.unpack(code_panels.pack(weight, panels), panels)
     assert again.format == weight.format
     assert torch.equal(again.dequantize(), weight.dequantize())
 

@@ -52,15 +52,15 @@ def test_the_default_count_follows_them_and_serving_warns(db, monkeypatch):
         tw.load(op, db)
 
 
-def test_binding_threads_hides_no_cpu_from_the_tuner_or_its_workers(python):
+def test_binding_threads_hides_no_cpu_from_the_tuner_or_its_processes(python):
     script = """
 import os, torch
-from tilewright.measure.worker import Worker
+from tilewright.measure.process import Process
 from tilewright.search_space import cpus
-worker = Worker("builtins:object")
-worker.start()
-print(len(os.sched_getaffinity(0)), len(cpus.allowed()), len(os.sched_getaffinity(worker._process.pid)))
-worker.stop()
+process = Process("builtins:object")
+process.start()
+print(len(os.sched_getaffinity(0)), len(cpus.allowed()), len(os.sched_getaffinity(process._process.pid)))
+process.stop()
 """
     count = str(len(os.sched_getaffinity(0)))
     assert python(script, OMP_PROC_BIND="true").split() == ["1", count, count]

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 import tilewright as tw
 from tilewright.measure.check import check
 from tilewright.ops import registry
-from tilewright.ops.error_bounds import gap
-from tilewright.ops.interpreter import interpret
-from tilewright.ops.programs import sizes_of
+from tilewright.ops.reference.error_bounds import gap
+from tilewright.ops.reference.interpreter import interpret
+from tilewright.ops.tensors.programs import sizes_of
 
 DTYPES = [torch.float32] * 6 + [torch.float16, torch.bfloat16, torch.float64, torch.complex64]
 DTYPES += [torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool]

@@ -10,8 +10,8 @@ from torch import nn
 
 import tilewright as tw
 from tilewright.ops import registry
-from tilewright.ops.bits import pack_bits
 from tilewright.ops.sparse import packing, reading
+from tilewright.ops.weights.bits import pack_bits
 from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.search_space.operators.weight_formats import CODE_TYPES
 

@@ -9,7 +9,7 @@ import tilewright as tw
 from tilewright import carried
 
 LEARN = """
-from tilewright.learning import boosting
+from tilewright.cost_model import boosting
 from tilewright.measure import binaries
 print(boosting.xgboost.__file__, binaries.versions()["xgboost"])
 """

@@ -14,8 +14,8 @@ import tilewright as tw
 from tilewright.measure import binaries, inputs, timing
 from tilewright.measure.bench import Bench, Built, Rejected
 from tilewright.measure.conditions import DISTRIBUTIONS, Conditions, is_cold
+from tilewright.measure.process import Failure, Process
 from tilewright.measure.runner import _Problem
-from tilewright.measure.worker import Failure, Worker
 from tilewright.ops import registry
 from tilewright.records import Database
 from tilewright.runtime import cache, toolchain
@@ -133,24 +133,24 @@ def test_a_second_run_resumes_and_repeats_nothing(db, capsys):
 
 
 def test_what_is_no_candidates_fault_is_not_held_against_it(db, monkeypatch):
-    call, kills = Worker._exchange, ["time"]
+    call, kills = Process._exchange, ["time"]
 
-    def late(worker, request, *limits):
+    def late(process, request, *limits):
         if request and request["method"] == "check":
             raise Failure("timeout", "no answer")
-        return call(worker, request, *limits)
+        return call(process, request, *limits)
 
-    monkeypatch.setattr(Worker, "_exchange", late)
+    monkeypatch.setattr(Process, "_exchange", late)
     with pytest.raises(tw.TuningError, match="timeout"):
         tune(OP, db, trials=1)
 
-    def killed_once(worker, request, *limits):
+    def killed_once(process, request, *limits):
         if request and request["method"] in kills:
             kills.clear()
-            worker.interrupt()
-        return call(worker, request, *limits)
+            process.interrupt()
+        return call(process, request, *limits)
 
-    monkeypatch.setattr(Worker, "_exchange", killed_once)
+    monkeypatch.setattr(Process, "_exchange", killed_once)
     assert [record.status for record in tune(OP, db, trials=1).records] == ["ok", "ok"]
     assert not kills
 
@@ -308,16 +308,16 @@ def wait_for(condition):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_run_keeps_its_trials_and_leaves_no_worker(db, stop):
+def test_an_interrupted_run_keeps_its_trials_and_leaves_no_process(db, stop):
     with command(db, 10_000) as process:
         wait_for(lambda: db.exists() and len(stored(db)) >= 3)
         tasks = Path(f"/proc/{process.pid}/task").glob("*/children")
-        workers = [pid for file in tasks for pid in file.read_text().split()]
+        processes = [pid for file in tasks for pid in file.read_text().split()]
         os.kill(process.pid, stop)
         message = process.communicate(timeout=60)[1]
     assert len(stored(db)) >= 3
     assert stop == signal.SIGKILL or ("interrupted" in message and "Traceback" not in message)
-    wait_for(lambda: not any(map(alive, workers)))
+    wait_for(lambda: not any(map(alive, processes)))
     assert any(path.is_dir() for path in cache.directory().iterdir()) == (stop == signal.SIGKILL)
     assert tw.load(OP, db, threads=1).fallback is None
     assert tune(OP, db, trials=1).best.stage == "final"

@@ -16,10 +16,11 @@ from tilewright import torch_compat
 from tilewright.benchmark.passes import Pass
 from tilewright.errors import TuningError
 from tilewright.measure import bitblas
-from tilewright.measure.worker import Failure
-from tilewright.ops import memory, registry
-from tilewright.ops.bits import unpack_bits
-from tilewright.ops.family import Constants, Tensors
+from tilewright.measure.process import Failure
+from tilewright.ops import registry
+from tilewright.ops.packing import memory
+from tilewright.ops.tensors.base import Constants, Tensors
+from tilewright.ops.weights.bits import unpack_bits
 from tilewright.runtime import cache, gpu
 from tilewright.runtime.kernel import Kernel
 from tilewright.search_space.operators.base import Operator
@@ -116,15 +117,15 @@ def _bitblas(
         operands |= {"weight": levels.char(), **{name: t.half() for name, t in notes.items() if t is not None}}
     else:
         return None
-    worker, file = bitblas.worker("Peer"), Path(stack.enter_context(cache.scratch()), "operands.pt")
-    stack.callback(worker.stop)
+    process, file = bitblas.process("Peer"), Path(stack.enter_context(cache.scratch()), "operands.pt")
+    stack.callback(process.stop)
     torch.save(operands, file)
     try:
-        worker.call("prepare", timeout=_BITBLAS_SECONDS, config=config, file=str(file), cold=cold)
+        process.call("prepare", timeout=_BITBLAS_SECONDS, config=config, file=str(file), cold=cold)
     except (Failure, TuningError) as error:
         warnings.warn(f"BitBLAS cannot run {op} here: {str(error).strip().splitlines()[-1]}", stacklevel=2)
         return None
-    return Contestant(functools.partial(worker.call, "time", timeout=60), torch.load(file, weights_only=True))
+    return Contestant(functools.partial(process.call, "time", timeout=60), torch.load(file, weights_only=True))
 
 
 def _bare(op: Linear | QuantizedLinear) -> bool:

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 
 from tilewright import torch_compat
 from tilewright.benchmark.passes import Pass
-from tilewright.ops.bits import pack_bits
-from tilewright.ops.family import Constants, Tensors
 from tilewright.ops.quantized_weight import QuantizedWeight
+from tilewright.ops.tensors.base import Constants, Tensors
+from tilewright.ops.weights.bits import pack_bits
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 
@@ -29,7 +29,7 @@ _ACTIVATIONS: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Node:
+class OnnxNode:
     """A layer's product. It takes x, then `constants`, of which some may be absent."""
 
     kind: str
@@ -38,7 +38,7 @@ class Node:
 
 
 def dense(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass | None:
-    nodes = [Node("Gemm" if "bias" in copy else "MatMul", [t.t() for t in copy.values()]) for copy in copies]
+    nodes = [OnnxNode("Gemm" if "bias" in copy else "MatMul", [t.t() for t in copy.values()]) for copy in copies]
     return _session(op, nodes, variables)
 
 
@@ -52,7 +52,7 @@ def n_bits(op: QuantizedLinear, copies: Sequence[Constants], variables: Tensors)
         return None
     blocks = -(-op.k // size)
 
-    def node(weight: QuantizedWeight, bias: torch.Tensor | None = None) -> Node:
+    def node(weight: QuantizedWeight, bias: torch.Tensor | None = None) -> OnnxNode:
         assert weight.scales is not None
         codes = F.pad(weight.codes, (0, blocks * size * bits // 8 - weight.codes.shape[1])).view(op.n, blocks, -1)
         zeros = weight.zeros
@@ -62,7 +62,7 @@ def n_bits(op: QuantizedLinear, copies: Sequence[Constants], variables: Tensors)
         level = 4 if op.activations == "int8" else 1
         attributes = {"K": op.k, "N": op.n, "bits": bits, "block_size": size, "accuracy_level": level}
         operands = [codes, weight.scales.float().expand(op.n, blocks), packed, None, bias]
-        return Node("MatMulNBits", operands, {"domain": _CONTRIBUTED, **attributes})
+        return OnnxNode("MatMulNBits", operands, {"domain": _CONTRIBUTED, **attributes})
 
     return _session(op, [node(**copy) for copy in copies], variables)
 
@@ -74,9 +74,9 @@ def dynamic(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pa
     # On x86 without VNNI its sums saturate unless the weight keeps to 7 bits, which is no slower.
     largest = 63 if torch_compat.has_avx2() and not torch_compat.has_vnni() else 127
 
-    def node(weight: QuantizedWeight, bias: torch.Tensor | None = None) -> Node:
+    def node(weight: QuantizedWeight, bias: torch.Tensor | None = None) -> OnnxNode:
         values, scales = per_channel(weight, largest)
-        return Node("DynamicQuantizeMatMul", [values.T, scales, None, bias], {"domain": _CONTRIBUTED})
+        return OnnxNode("DynamicQuantizeMatMul", [values.T, scales, None, bias], {"domain": _CONTRIBUTED})
 
     return _session(op, [node(**copy) for copy in copies], variables)
 
@@ -92,7 +92,7 @@ def per_channel(weight: QuantizedWeight, largest: int = 127) -> tuple[torch.Tens
     return values.div_(scales[:, None]).round_().to(torch.int8), scales
 
 
-def _session(op: Operator, nodes: Sequence[Node], variables: Tensors) -> Pass | None:
+def _session(op: Operator, nodes: Sequence[OnnxNode], variables: Tensors) -> Pass | None:
     step = op.to_dict().get("epilogue", "")
     installed = all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime"))
     if not (installed and op.output.dtype == op.variables[0].dtype == "float32" and step in _ACTIVATIONS):

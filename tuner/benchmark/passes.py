@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewright.ops.family import Constants, Tensors
+from tilewright.ops.tensors.base import Constants, Tensors
 from tilewright.search_space.operators.base import Operator
 
 Pass = Callable[[], Any]

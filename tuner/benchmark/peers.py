@@ -13,7 +13,7 @@ from tilewright.benchmark import onnx_peers, sparse_peers
 from tilewright.benchmark.passes import Pass, Peer, each, over
 from tilewright.measure.conditions import constant_bytes
 from tilewright.ops import registry
-from tilewright.ops.family import Constants, Tensors
+from tilewright.ops.tensors.base import Constants, Tensors
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.named import Conv2d

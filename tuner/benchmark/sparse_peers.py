@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from tilewright.benchmark.passes import Pass, over
-from tilewright.ops.family import Constants, Tensors
 from tilewright.ops.sparse import baselines
+from tilewright.ops.tensors.base import Constants, Tensors
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.sparse import Sddmm, Spmm
 

@@ -29,16 +29,16 @@ def run(target: str) -> None:
     _show("usable cores", hardware.cores)
     _show("kernel cache", cache.directory())
     _show("c compiler", shlex.join(toolchain.compiler()))
-    with pool.workers() as workers:
-        workers.start(builders=1)
+    with pool.processes() as processes:
+        processes.start(builders=1)
         _show("default threads", pool.thread_count(None))
-        hardware, threads = workers.hardware(target), pool.thread_count(None, target)
+        hardware, threads = processes.hardware(target), pool.thread_count(None, target)
         if hardware.gpu:
             _show("gpu", f"{hardware.model}, {hardware.isa}, {hardware.cores} multiprocessors")
             _show("nvcc", nvcc.compiler())
         op = ops.linear(64, 100, 200, bias=True, epilogue="gelu")
         space = registry.space_of(Workload(op, 64, hardware, threads))
-        with open_bench(workers, space, Conditions()) as bench:
+        with open_bench(processes, space, Conditions()) as bench:
             try:
                 _show("test kernel", f"built and checked, largest error {bench.check(space.analytic_best):.1e}")
             except Rejected as rejected:

@@ -38,7 +38,9 @@ def tune_model(
     options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray, target=where)
     import torch
 
-    from tilewright.frontend import checkpoint_files, checkpoints, hugging_face, quantizing, tuning
+    from tilewright.checkpoints import files, folders
+    from tilewright.frontend import hugging_face, quantizing
+    from tilewright.frontend.tuning import models
     from tilewright.runtime import gpu, targets
     from tilewright.search_space.operators.base import FLOATS, one_of
     from tilewright.workloads.fields import dtype_name
@@ -50,8 +52,8 @@ def tune_model(
             raise InputError("a .pt2 file is tuned as it is, with no --dtype, --quantize or --activations")
         module, args, kwargs = _exported(path)
     else:
-        if checkpoint_files.is_quantized(path):
-            module = checkpoints.load_quantized(path, dtype=wanted, activations=activations, db=db)
+        if files.is_quantized(path):
+            module = folders.load_quantized(path, dtype=wanted, activations=activations, db=db)
         elif activations and not quantize:
             raise InputError("--activations needs --quantize, or a quantised model")
         else:
@@ -65,10 +67,10 @@ def tune_model(
         module = module.to(device)
         args, kwargs = torch_compat.pytree.tree_map_only(torch.Tensor, lambda each: each.to(device), (args, kwargs))
     try:
-        result = tuning.tuned(module, args, kwargs, db, batches, lengths, None, options)
+        result = models.tuned(module, args, kwargs, db, batches, lengths, None, options)
     except KeyboardInterrupt:
         raise Error(f"interrupted; all that was measured is in {db}, and the same command resumes") from None
-    tuning.print_summary(result, stderr=False)
+    models.print_summary(result, stderr=False)
 
 
 def _sizes(option: str, text: str | None) -> Any:

@@ -11,11 +11,12 @@ from torch.fx import GraphModule
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
-from tilewright.frontend import decompositions, mismatches
-from tilewright.frontend.catalog import Catalog, Settings, chooser
-from tilewright.frontend.graphs.layers import layer_of
-from tilewright.frontend.graphs.layouts import Unsupported
-from tilewright.frontend.served import Choose, ServedGraph
+from tilewright.frontend import decompositions
+from tilewright.frontend.execution import mismatches
+from tilewright.frontend.execution.catalog import Catalog, Settings, chooser
+from tilewright.frontend.execution.served import Choose, ServedGraph
+from tilewright.frontend.passes.fake_tensors import Unsupported
+from tilewright.frontend.passes.layers import layer_of
 from tilewright.frontend.sparse.steps import SparseStep
 from tilewright.search_space.operators.sparse import SparseOperator
 

@@ -17,7 +17,7 @@ from tilewright.errors import InputError
 from tilewright.frontend import backend as backends
 from tilewright.frontend import twins
 from tilewright.frontend.backend import Backend
-from tilewright.frontend.catalog import Settings
+from tilewright.frontend.execution.catalog import Settings
 from tilewright.frontend.references import reachable
 from tilewright.frontend.sparse import tracing
 from tilewright.frontend.sparse.serving import SparseModel

@@ -18,7 +18,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tilewright import torch_compat
-from tilewright.frontend.graphs.layouts import Unsupported
+from tilewright.frontend.passes.fake_tensors import Unsupported
 from tilewright.runtime import dlpack
 from tilewright.torch_compat import pytree
 

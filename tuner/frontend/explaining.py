@@ -12,13 +12,13 @@ from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.frontend import backend as backends
 from tilewright.frontend.compiled import Forward
-from tilewright.frontend.graphs.layouts import module_of
-from tilewright.frontend.served import ServedGraph, description
+from tilewright.frontend.execution.served import ServedGraph, description
+from tilewright.frontend.passes.fake_tensors import module_of
 from tilewright.records import text
 
 
 @dataclass(frozen=True)
-class Entry:
+class ExplainedStep:
     """One operator, in all the places where the model has it.
 
     Attributes:
@@ -40,8 +40,8 @@ class Entry:
 class Explanation:
     """It prints as a table. Both lists start with what took the longest."""
 
-    tuned: list[Entry]
-    fallback: list[Entry]
+    tuned: list[ExplainedStep]
+    fallback: list[ExplainedStep]
 
     def __repr__(self) -> str:
         rows = [
@@ -81,11 +81,11 @@ def explain(model: Any) -> Explanation:
         modules, counts, times = zip(*steps, strict=True)
         calls, seconds = sum(counts), sum(times)
         entries.append(
-            Entry(name, tuple(dict.fromkeys(filter(None, modules))), calls, seconds, seconds / total, reason)
+            ExplainedStep(name, tuple(dict.fromkeys(filter(None, modules))), calls, seconds, seconds / total, reason)
         )
     entries.sort(key=lambda entry: -entry.seconds)
     whole = dict.fromkeys(filter(None, (*refusals, *(graph.refusal for graph in graphs))))
-    entries += [Entry("a whole graph, not timed", (), 0, 0, 0, reason) for reason in whole]
+    entries += [ExplainedStep("a whole graph, not timed", (), 0, 0, 0, reason) for reason in whole]
     return Explanation([e for e in entries if not e.reason], [e for e in entries if e.reason])
 
 

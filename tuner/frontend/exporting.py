@@ -10,7 +10,7 @@ import torch
 from tilewright.errors import InputError, NotTuned
 from tilewright.frontend.backend import Backend
 from tilewright.frontend.quantized_linear import QuantizedLinear
-from tilewright.frontend.requests import target_of
+from tilewright.frontend.tuning.requests import target_of
 from tilewright.measure.pool import thread_count
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.sparse import SparseOperator

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from tilewright.frontend import compiled, profiling
+from tilewright.frontend import compiled
 from tilewright.frontend.backend import Backend
-from tilewright.frontend.catalog import Settings
-from tilewright.frontend.graphs.assembly import Call
-from tilewright.frontend.graphs.layouts import hint, target_of
-from tilewright.frontend.served import Choose
+from tilewright.frontend.execution.assembly import KernelCall
+from tilewright.frontend.execution.catalog import Settings
+from tilewright.frontend.execution.served import Choose
+from tilewright.frontend.passes.fake_tensors import hint, target_of
+from tilewright.frontend.tuning import profiling
 from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.serving import loading
 
@@ -34,11 +35,13 @@ class Defaults(Backend):
         self._default = functools.cache(loading.default)
 
     def chooser(self) -> Choose:
-        def choose(node: Node) -> Call | str:
+        def choose(node: Node) -> KernelCall | str:
             _, make, sizes = profiling.identified(node)
             if isinstance(make, str):
                 return make
-            return Call(self._default(make([tuple(max(hint(size), 2) for size in sizes)]), target_of(node)), sizes)
+            return KernelCall(
+                self._default(make([tuple(max(hint(size), 2) for size in sizes)]), target_of(node)), sizes
+            )
 
         return choose
 

@@ -16,9 +16,10 @@ import torch
 from tilewright import ops, torch_compat
 from tilewright.errors import Error, InputError
 from tilewright.frontend import save_guard
-from tilewright.ops import code_packing, registry
-from tilewright.ops.expecting import expect
+from tilewright.ops import registry
+from tilewright.ops.packing import code_panels
 from tilewright.ops.quantized_weight import QuantizedWeight, checked_weight
+from tilewright.ops.weights.validation import expect
 from tilewright.runtime import dlpack, gpu
 from tilewright.runtime.kernel import Kernel, Layer, pack
 from tilewright.search_space.cpu.code_panels import CodePanels
@@ -86,7 +87,7 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
     def weight(self) -> QuantizedWeight:
         """A copy of the weight, in the portable layout."""
         if isinstance(state := self._state, _Bound):
-            return code_packing.unpack(state.packed, CodePanels(self.op, **state.kernel._layout))
+            return code_panels.unpack(state.packed, CodePanels(self.op, **state.kernel._layout))
         return _copied(state)
 
     @property

@@ -12,8 +12,9 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
-from tilewright.frontend import releasing, requests
+from tilewright.frontend.execution import releasing
 from tilewright.frontend.quantized_linear import QuantizedLinear
+from tilewright.frontend.tuning import requests
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.search_space.operators.weight_formats import WeightFormat
 from tilewright.torch_compat import pytree

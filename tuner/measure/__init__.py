@@ -1,1 +1,1 @@
-"""Worker processes that build, check and time candidates."""
+"""Workers, and their processes that build, check and time candidates."""

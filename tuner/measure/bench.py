@@ -1,4 +1,4 @@
-"""The tuner's side of measuring one workload: it builds, checks and times candidates in the workers."""
+"""The tuner's side of measuring one workload: it builds, checks and times candidates in other processes."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from typing import Any
 from tilewright.errors import InputError, TuningError
 from tilewright.measure import binaries
 from tilewright.measure.conditions import PATIENCE, Conditions
-from tilewright.measure.pool import Pool
+from tilewright.measure.pool import ProcessPool
+from tilewright.measure.process import Failure, OutOfTime, Process
 from tilewright.measure.timing import Goal, Timing
-from tilewright.measure.worker import Failure, OutOfTime, Worker
 from tilewright.ops import registry
 from tilewright.runtime import cache, toolchain
 from tilewright.search_space.operators.base import Operator
@@ -84,7 +84,7 @@ def refuse_oversized(op: Operator) -> None:
 
 @contextmanager
 def open_bench(
-    pool: Pool,
+    pool: ProcessPool,
     space: Space,
     conditions: Conditions,
     deadline: float = float("inf"),
@@ -102,7 +102,7 @@ class Bench:
 
     def __init__(
         self,
-        pool: Pool,
+        pool: ProcessPool,
         space: Space,
         conditions: Conditions,
         folder: Path,
@@ -128,12 +128,12 @@ class Bench:
         fresh = {identity(knobs): knobs for knobs in batch if identity(knobs) not in self._built}
         paths = {name: next(self._paths) for name in fresh}
 
-        def build(builder: Worker, name: Any) -> None:
+        def build(builder: Process, name: Any) -> None:
             self._built[name] = self._build(builder, fresh[name], paths[name])
 
         self.pool.on_builders(build, list(fresh))
 
-    def _build(self, builder: Worker, knobs: Knobs, library: Path) -> Built | Rejected:
+    def _build(self, builder: Process, knobs: Knobs, library: Path) -> Built | Rejected:
         arguments = {"workload": self._workload, "knobs": knobs, "library": str(library)}
         scheduled = self.sources[identity(knobs)] if self.sources else scheduled_source(self.space.workload.op, knobs)
         if isinstance(scheduled, Rejected):

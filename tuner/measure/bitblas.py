@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tilewright.measure.worker import Worker
+from tilewright.measure.process import Process
 from tilewright.runtime import cache, toolchain
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.linear import Linear
@@ -23,9 +23,9 @@ def installed() -> bool:
     return importlib.util.find_spec("bitblas") is not None
 
 
-def worker(service: str) -> Worker:
+def process(service: str) -> Process:
     """For a class of bitblas_process.py."""
-    return Worker(f"tilewright.measure.bitblas_process:{service}", environment())
+    return Process(f"tilewright.measure.bitblas_process:{service}", environment())
 
 
 def environment() -> dict[str, str]:

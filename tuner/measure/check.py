@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 
 from tilewright.errors import Error
-from tilewright.ops.error_bounds import gap
-from tilewright.ops.family import Case
+from tilewright.ops.reference.error_bounds import gap
+from tilewright.ops.tensors.base import Case
 from tilewright.runtime import dlpack
 from tilewright.runtime.kernel import Layer
 

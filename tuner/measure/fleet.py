@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tilewright.measure import pool
-from tilewright.measure.station import Order, Outcome, Station, Task
+from tilewright.measure.worker import Batch, Job, Outcome, Worker
 from tilewright.runtime import toolchain
 from tilewright.search_space.hardware import Hardware
 
@@ -28,31 +28,31 @@ class Node:
 
 
 class NodeLost(Exception):
-    """The task's machine went away, which says nothing about its candidates."""
+    """The batch's machine went away, which says nothing about its candidates."""
 
 
 class Fleet(Protocol):
-    """A node has one task at a time. One that is lost for good leaves `nodes`."""
+    """A node has one batch at a time. One that is lost for good leaves `nodes`."""
 
     @property
     def nodes(self) -> Sequence[Node]: ...
 
-    def submit(self, node: Node, order: Order, task: Task, deadline: float) -> None: ...
+    def submit(self, node: Node, job: Job, batch: Batch, deadline: float) -> None: ...
 
     def collect(self) -> tuple[Node, Iterator[list[Outcome]]]:
-        """Wait for any task. Its outcomes raise what the task raised, or `NodeLost`."""
+        """Wait for any batch. Its outcomes raise what the batch raised, or `NodeLost`."""
 
 
 class Local:
-    """A task runs while its outcomes are read, so each is committed as soon as it is measured."""
+    """A batch runs while its outcomes are read, so each is committed as soon as it is measured."""
 
-    def __init__(self, station: Station, node: Node) -> None:
-        self._station = station
+    def __init__(self, worker: Worker, node: Node) -> None:
+        self._worker = worker
         self.nodes: Sequence[Node] = [node]
 
-    def submit(self, node: Node, order: Order, task: Task, deadline: float) -> None:
+    def submit(self, node: Node, job: Job, batch: Batch, deadline: float) -> None:
         def outcomes() -> Iterator[list[Outcome]]:
-            yield from self._station.perform(order, task, deadline)
+            yield from self._worker.perform(job, batch, deadline)
 
         self._outcomes = outcomes()
 
@@ -62,8 +62,8 @@ class Local:
 
 @contextlib.contextmanager
 def local(threads: int | None, target: str) -> Iterator[Fleet]:
-    with pool.workers() as workers, contextlib.closing(Station(workers)) as station:
-        workers.start(len(workers.builders))
-        hardware = workers.hardware(target)
+    with pool.processes() as processes, contextlib.closing(Worker(processes)) as worker:
+        processes.start(len(processes.builders))
+        hardware = processes.hardware(target)
         toolchain.require(hardware.gpu)
-        yield Local(station, Node("this machine", hardware, pool.thread_count(threads, target), len(workers.builders)))
+        yield Local(worker, Node("this machine", hardware, pool.thread_count(threads, target), len(processes.builders)))

@@ -12,10 +12,10 @@ import torch
 from tilewright.errors import InputError
 from tilewright.measure.conditions import Conditions
 from tilewright.ops import registry
-from tilewright.ops.family import Constants, Tensors
-from tilewright.ops.programs import ProgramTensors
-from tilewright.ops.quantized import random_weight
 from tilewright.ops.quantized_weight import QuantizedWeight
+from tilewright.ops.tensors.base import Constants, Tensors
+from tilewright.ops.tensors.programs import ProgramTensors
+from tilewright.ops.tensors.quantized_linear import random_weight
 from tilewright.runtime import dlpack
 from tilewright.search_space.operators.base import Operator, TensorSpec
 from tilewright.search_space.operators.programs import ProgramOperator

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from tilewright.measure import timing
-from tilewright.ops import memory
+from tilewright.ops.packing import memory
 from tilewright.runtime import openmp, toolchain
 from tilewright.search_space.hardware import Hardware
 

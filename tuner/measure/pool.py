@@ -1,4 +1,4 @@
-"""This process's workers. They start on first use, and stay for a while in case more work follows."""
+"""The builder and runner processes. They start on first use, and stay for a while in case more work follows."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from tilewright.errors import TuningError
-from tilewright.measure.worker import Failure, Worker
+from tilewright.measure.process import Failure, Process
 from tilewright.records import limits
 from tilewright.runtime import targets
 from tilewright.search_space import cpus
@@ -26,23 +26,23 @@ _Item = TypeVar("_Item")
 _Made = TypeVar("_Made")
 
 
-class Pool:
+class ProcessPool:
     def __init__(self) -> None:
-        # tvm-ffi imports torch and ml_dtypes if it can, and each adds a second or more to a worker's start.
+        # tvm-ffi imports torch and ml_dtypes if it can, and each adds a second or more to a process's start.
         self.builders = [
-            Worker("tilewright.measure.builder:Builder", without=("torch", "ml_dtypes"))
+            Process("tilewright.measure.builder:Builder", without=("torch", "ml_dtypes"))
             for _ in range(min(detect().cores, _MAX_BUILDERS))
         ]
-        self.runner = Worker("tilewright.measure.runner:Runner", without=("ml_dtypes",))
+        self.runner = Process("tilewright.measure.runner:Runner", without=("ml_dtypes",))
         self.lock = threading.RLock()
         self._pid, self._environment = os.getpid(), _environment()
         self._timer: threading.Timer | None = None
         self._depth = 0
 
     def start(self, builders: int) -> None:
-        """Let the workers' imports run side by side."""
-        for worker in (self.runner, *self.builders[:builders]):
-            worker.start()
+        """Let the processes' imports run side by side."""
+        for process in (self.runner, *self.builders[:builders]):
+            process.start()
 
     def hardware(self, target: str) -> Hardware:
         """The runner looks for a GPU, since it is the one to use it."""
@@ -53,9 +53,9 @@ class Pool:
         except Failure as failure:
             raise TuningError(failure.log) from None
 
-    def on_builders(self, work: Callable[[Worker, _Item], _Made], items: Sequence[_Item]) -> list[_Made]:
+    def on_builders(self, work: Callable[[Process, _Item], _Made], items: Sequence[_Item]) -> list[_Made]:
         """Do the work on all builders at once, and return only when none is still at it."""
-        idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        idle: queue.SimpleQueue[Process] = queue.SimpleQueue()
         for builder in self.builders:
             idle.put(builder)
 
@@ -79,11 +79,11 @@ class Pool:
 
     def stop(self) -> None:
         if os.getpid() == self._pid:  # a forked child does not own them
-            for worker in (self.runner, *self.builders):
-                worker.stop()
+            for process in (self.runner, *self.builders):
+                process.stop()
 
     @contextmanager
-    def lease(self) -> Iterator[Pool]:
+    def lease(self) -> Iterator[ProcessPool]:
         with self.lock:
             if self._timer:
                 self._timer.cancel()
@@ -107,14 +107,14 @@ class Pool:
                 self.lock.release()
 
 
-_pools: dict[int, Pool] = {}
+_pools: dict[int, ProcessPool] = {}
 
 
 @contextmanager
-def workers() -> Iterator[Pool]:
+def processes() -> Iterator[ProcessPool]:
     """The pool, for this thread alone: two users at once would disturb each other's timings."""
     if os.getpid() not in _pools:
-        atexit.register(_pools.setdefault(os.getpid(), Pool()).stop)
+        atexit.register(_pools.setdefault(os.getpid(), ProcessPool()).stop)
     with _pools[os.getpid()].lease() as pool:
         yield pool
 
@@ -128,12 +128,12 @@ def thread_count(threads: int | None, target: str = "cpu") -> int:
         return whole_number("threads", threads, 1, limits.THREADS)
     if "torch" in sys.modules:
         return min(int(sys.modules["torch"].get_num_threads()), cpus.usable())
-    with workers() as pool:
+    with processes() as pool:
         return min(int(pool.runner.call("default_threads", timeout=60)), cpus.usable())
 
 
 def _environment() -> dict[str, str]:
-    """The variables that change what a worker does."""
+    """The variables that change what a process does."""
     prefixes = ("TILEWRIGHT_", "OMP_", "GOMP_", "MKL_", "XDG_", "CUDA_")
     return {
         name: value for name, value in os.environ.items() if name.startswith(prefixes) or name in ("CC", "NVCC", "PATH")

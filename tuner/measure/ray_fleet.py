@@ -20,7 +20,7 @@ from tilewright.measure import binaries
 from tilewright.measure.bench import confirm, scheduled_source
 from tilewright.measure.fleet import Node, NodeLost
 from tilewright.measure.remote import Outpost, Parcel
-from tilewright.measure.station import Order, Outcome, Task
+from tilewright.measure.worker import Batch, Job, Outcome
 from tilewright.runtime import targets
 from tilewright.search_space.operators.programs import Scheduled
 from tilewright.search_space.space import identity
@@ -77,7 +77,7 @@ class _Member:
     cpus: float
     actor: Any = None
     node: Node | None = None
-    order: Order | None = None  # the one that its actor has open
+    job: Job | None = None  # the one that its actor has open
     restarts: int = 0
 
 
@@ -123,17 +123,17 @@ class RayFleet:
         for refusal in refusals:
             warnings.warn(f"tuning without the node {refusal}", stacklevel=2)
 
-    def submit(self, node: Node, order: Order, task: Task, deadline: float) -> None:
-        member, op = next(member for member in self._members if member.node == node), order.space.workload.op
-        if (own := hash((op, order.space.workload.size))) not in self._confirmed:
-            confirm(order.space.workload)
+    def submit(self, node: Node, job: Job, batch: Batch, deadline: float) -> None:
+        member, op = next(member for member in self._members if member.node == node), job.space.workload.op
+        if (own := hash((op, job.space.workload.size))) not in self._confirmed:
+            confirm(job.space.workload)
             self._confirmed.add(own)
         if isinstance(op, Scheduled):
-            candidates = [*task.candidates, *([task.anchor.knobs] if task.anchor else [])]
+            candidates = [*batch.candidates, *([batch.anchor.knobs] if batch.anchor else [])]
             sources = {identity(knobs): source for knobs in candidates if (source := scheduled_source(op, knobs))}
-            task = dataclasses.replace(task, sources=sources)
-        parcel, member.order = None if member.order is order else Parcel.of(order), order
-        self._running[member.actor.perform.remote(parcel, task, deadline - time.monotonic())] = member
+            batch = dataclasses.replace(batch, sources=sources)
+        parcel, member.job = None if member.job is job else Parcel.of(job), job
+        self._running[member.actor.perform.remote(parcel, batch, deadline - time.monotonic())] = member
 
     def collect(self) -> tuple[Node, Iterator[list[Outcome]]]:
         (done,), _ = self._ray.wait(list(self._running))
@@ -153,7 +153,7 @@ class RayFleet:
         here = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(member.id, soft=False)
         reserved = {"num_cpus": member.cpus, "num_gpus": int(self._gpu)}
         member.actor = self._ray.remote(Outpost).options(**reserved, scheduling_strategy=here).remote()
-        member.order = None
+        member.job = None
         return member.actor.join.remote(
             member.name, max(int(member.cpus), 1), self._threads, self._target, binaries.generator()
         )
@@ -166,7 +166,7 @@ class RayFleet:
             raise NodeLost(f"{member.name}: {_cause(error)}") from None
         yield reply.outcomes
         if reply.error:
-            member.order = None
+            member.job = None
             raise reply.error
 
     def _recover(self, member: _Member) -> None:

@@ -1,4 +1,4 @@
-"""A station on another machine: what is sent to it, and the object that runs there."""
+"""A worker on another machine: what is sent to it, and the object that runs there."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from tilewright.errors import Error, InputError, TuningError
 from tilewright.measure import binaries, pool
 from tilewright.measure.conditions import Conditions
 from tilewright.measure.fleet import Node
-from tilewright.measure.station import Order, Outcome, Station, Task
-from tilewright.measure.worker import OutOfTime
+from tilewright.measure.process import OutOfTime
+from tilewright.measure.worker import Batch, Job, Outcome, Worker
 from tilewright.ops import registry
 from tilewright.runtime import cache, targets, toolchain
 from tilewright.search_space.space import Workload
@@ -24,7 +24,7 @@ from tilewright.search_space.space import Workload
 
 @dataclass(frozen=True)
 class Parcel:
-    """An order with the content of its files, since machines share no disk."""
+    """A job with the content of its files, since machines share no disk."""
 
     operator: Mapping[str, Any]
     size: int
@@ -35,21 +35,21 @@ class Parcel:
     files: Mapping[str, bytes]
 
     @classmethod
-    def of(cls, order: Order) -> Parcel:
-        workload = order.space.workload
+    def of(cls, job: Job) -> Parcel:
+        workload = job.space.workload
         operator = workload.op.for_workers()
-        paths = {"samples": operator.get("samples"), "inputs": order.conditions.file}
+        paths = {"samples": operator.get("samples"), "inputs": job.conditions.file}
         files = {name: Path(path).read_bytes() for name, path in paths.items() if path}
-        return cls(operator, workload.size, order.conditions, order.run, order.name, order.timeout, files)
+        return cls(operator, workload.size, job.conditions, job.run, job.name, job.timeout, files)
 
-    def opened(self, node: Node, folder: Path) -> Order:
+    def opened(self, node: Node, folder: Path) -> Job:
         paths = {name: str(folder / name) for name in self.files}
         for name, content in self.files.items():
             Path(paths[name]).write_bytes(content)
         op = registry.operator_from({**self.operator, **({"samples": paths["samples"]} if "samples" in paths else {})})
         space = registry.space_of(Workload(op, self.size, node.hardware, node.threads))
         conditions = dataclasses.replace(self.conditions, file=paths.get("inputs"))
-        return Order(space, conditions, self.run, self.name, self.timeout)
+        return Job(space, conditions, self.run, self.name, self.timeout)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Outpost:
     """It drives its machine's own builders and runner, so a candidate that crashes costs no more than at home."""
 
     def join(self, name: str, cpus: int, threads: int | None, target: str, generator: str) -> Node:
-        """Start the workers, and say what this machine is."""
+        """Start the processes, and say what this machine is."""
         if binaries.generator() != generator:
             raise TuningError("it has another release of Tilewright or TVM, whose knobs would mean other kernels")
         toolchain.require(targets.is_gpu(target))
@@ -73,23 +73,23 @@ class Outpost:
         # The cluster sets this to the CPUs that were reserved, which may count each core twice.
         os.environ.pop("OMP_NUM_THREADS", None)
         self._open = contextlib.ExitStack()
-        workers = self._open.enter_context(pool.workers())
-        workers.start(len(workers.builders))
+        processes = self._open.enter_context(pool.processes())
+        processes.start(len(processes.builders))
         self._folder = self._open.enter_context(cache.scratch())
-        self._station = self._open.enter_context(contextlib.closing(Station(workers)))
+        self._worker = self._open.enter_context(contextlib.closing(Worker(processes)))
         self._node = Node(
-            name, workers.hardware(target), min(pool.thread_count(threads, target), cpus), len(workers.builders)
+            name, processes.hardware(target), min(pool.thread_count(threads, target), cpus), len(processes.builders)
         )
         return self._node
 
-    def perform(self, parcel: Parcel | None, task: Task, seconds: float) -> Reply:
-        """With no parcel, the order is that of the last task. `seconds` are left of the whole run."""
+    def perform(self, parcel: Parcel | None, batch: Batch, seconds: float) -> Reply:
+        """With no parcel, the job is that of the last batch. `seconds` are left of the whole run."""
         outcomes: list[Outcome] = []
         try:
             if parcel:
-                self._station.close()
-                self._order = parcel.opened(self._node, self._folder)
-            for each in self._station.perform(self._order, task, time.monotonic() + seconds):
+                self._worker.close()
+                self._job = parcel.opened(self._node, self._folder)
+            for each in self._worker.perform(self._job, batch, time.monotonic() + seconds):
                 outcomes += each
         except (Error, OutOfTime) as error:
             return Reply(outcomes, error)

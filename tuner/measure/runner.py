@@ -19,8 +19,9 @@ import torch
 from tilewright.measure import check, disturbance, inputs, limits, timing
 from tilewright.measure.conditions import Conditions, busy_policy, constant_bytes
 from tilewright.measure.sparse_problem import SparseProblem
-from tilewright.ops import memory, registry
-from tilewright.ops.family import Constants, Tensors
+from tilewright.ops import registry
+from tilewright.ops.packing import memory
+from tilewright.ops.tensors.base import Constants, Tensors
 from tilewright.runtime import gpu, kernel, loader, targets
 from tilewright.runtime.program_kernel import kernel_for
 from tilewright.search_space.hardware import Hardware

@@ -12,10 +12,10 @@ import torch
 
 from tilewright.measure import check, inputs, timing
 from tilewright.measure.conditions import Conditions, constant_bytes
-from tilewright.ops.family import Case
 from tilewright.ops.sparse.matrix import Matrix
 from tilewright.ops.sparse.references import Expected
 from tilewright.ops.sparse.tensors import SparseTensors
+from tilewright.ops.tensors.base import Case
 from tilewright.runtime.sparse_kernel import SparseKernel
 from tilewright.search_space.operators.sparse import Spmm
 from tilewright.search_space.space import Workload

@@ -1,162 +1,214 @@
-"""A long-lived process that answers requests, and the handle by which the tuner drives it.
+"""One machine's part of a search: it builds, checks and times a batch of candidates, and returns their records.
 
-Requests and replies are lines of JSON. A worker is started as a module, not through multiprocessing,
-so it neither imports the user's script nor inherits a running OpenMP pool.
+It keeps nothing that the search needs, so another machine of its kind can take any batch over.
 """
 
 from __future__ import annotations
 
 import contextlib
-import gc
-import json
-import os
-import pkgutil
-import select
-import signal
-import subprocess
-import sys
-import tempfile
-import threading
+import dataclasses
+import math
+import statistics
 import time
-import traceback
-from collections.abc import Mapping, Sequence
-from typing import IO, Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from tilewright.errors import Error, TuningError
-from tilewright.search_space import cpus
+from tilewright.measure import timing
+from tilewright.measure.bench import Bench, Built, Rejected, open_bench
+from tilewright.measure.conditions import Conditions
+from tilewright.measure.pool import ProcessPool
+from tilewright.measure.recording import Recorder
+from tilewright.records import Record
+from tilewright.records.ranking import winners
+from tilewright.records.record import now
+from tilewright.search_space.space import Knobs, Space, identity
 
-_START_SECONDS = 300
-_LOG_CHARACTERS = 4000
-_LONGEST_WAIT = 20 * 86400  # what poll can count in milliseconds
+_TRIAL = timing.Goal(0.12, most=20)
+_FINAL_SECONDS, _FINAL_ROUNDS, _FINALISTS = 2.5, 100, 6
+# The timing of a candidate that takes this many times as long as the best so far is cut short.
+_HOPELESS = 1.25
 
 
-class Failure(Exception):
-    """A request that did not succeed. `kind` is "error", "crash", "timeout", or "killed" from outside."""
+@dataclass(frozen=True, eq=False)
+class Job:
+    """What all batches of one search share."""
 
-    def __init__(self, kind: str, log: str) -> None:
-        super().__init__(log)
-        self.kind, self.log = kind, log[-_LOG_CHARACTERS:]
+    space: Space
+    conditions: Conditions
+    run: str
+    name: str | None
+    timeout: float | None
 
 
-class OutOfTime(Exception):
-    """The run's time limit ended a request, which says nothing about the candidate."""
+@dataclass(frozen=True)
+class Anchor:
+    """The first good, undisturbed candidate is timed beside torch once, and beside every later one. That carries
+    torch's time to each trial's moment, however the machine's speed drifts."""
+
+    knobs: Knobs
+    gain: float
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Attributes:
+    stage: "trial" times each candidate beside the anchor, and "final" all of them side by side.
+    seconds: After these, no trial is begun if there is a kernel to show. A final round takes half of them at most.
+    best: The highest undisturbed gain so far.
+    working: Whether there is a kernel to show.
+    binaries: The digests of the binaries that were timed already.
+    sources: What a user's own schedule made of each candidate, for a machine that does not have it.
+    built: Candidates that are built already.
+    """
+
+    stage: str
+    candidates: Sequence[Knobs]
+    seconds: float
+    anchor: Anchor | None = None
+    best: float = 0
+    binaries: frozenset[str] = frozenset()
+    sources: Mapping[Any, str | Rejected] | None = None
+    built: Mapping[Any, Built | Rejected] | None = None
+    working: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """It has no record if its `binary` was timed already."""
+
+    knobs: Knobs
+    record: Record | None
+    binary: str | None = None
+
+    def resolved(self, binaries: dict[str, Record], **changes: Any) -> Record:
+        """Its record or a copy of its twin's, as of now and by this machine's clock. `binaries` has the first record of
+        each binary, and gains this one."""
+        if self.record is None:
+            twin = binaries[self.binary or ""]
+            note = f"not timed again: record {twin.id} has the same binary"
+            log = f"{twin.log}\n{note}".strip() if twin.gain else twin.log
+            return dataclasses.replace(twin, knobs=self.knobs, created=now(), log=log)
+        record = dataclasses.replace(self.record, created=now(), **changes)
+        if self.binary:
+            binaries.setdefault(self.binary, record)
+        return record
+
+
+def finalists_of(trials: Sequence[Record]) -> list[Knobs]:
+    """The fastest, and then the disturbed ones in the order in which the cost model picked them. Those that share
+    their samples have one binary."""
+    good: dict[tuple[float, ...], Record] = {}
+    for record in (record for record in trials if record.gain):
+        good.setdefault(record.samples, record)
+    return [record.knobs for record in sorted(good.values(), key=lambda r: -(r.trusted_gain or 0))[:_FINALISTS]]
 
 
 class Worker:
-    """`service` names a class whose methods are the requests. A dead worker restarts when next used.
-    The modules in `without` cannot be imported there."""
+    def __init__(self, processes: ProcessPool) -> None:
+        self._processes = processes
+        self._job: Job | None = None
+        self._open = contextlib.ExitStack()
 
-    def __init__(self, service: str, environment: Mapping[str, str] | None = None, without: Sequence[str] = ()) -> None:
-        self.service, self._environment, self._without = service, environment or {}, without
-        self.generation = 0  # changes whenever the worker's state is lost
-        self._process: subprocess.Popen[bytes] | None = None
-        self._ready = False
+    def close(self) -> None:
+        self._job = None
+        self._open.close()
 
-    def start(self) -> None:
-        """Launch the process without waiting for its imports."""
-        if self._process is not None and self._process.poll() is None:
-            return
-        self.stop()
-        path = os.pathsep.join(entry for entry in sys.path if entry and isinstance(entry, str))
-        self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115 (closed by stop)
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, *self._without, self.service],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            bufsize=0,
-            env={**os.environ, **self._environment, "PYTHONPATH": path},
-            start_new_session=True,  # Ctrl-C is for the tuner to handle
-        )
-        os.sched_setaffinity(self._process.pid, cpus.allowed())  # OpenMP may have pinned this thread
+    def perform(self, job: Job, batch: Batch, deadline: float) -> Iterator[list[Outcome]]:
+        """Each list is to be committed whole. Raises `OutOfTime` at the deadline."""
+        stop_at = time.monotonic() + batch.seconds
+        if job is not self._job:
+            self.close()
+            bench = open_bench(self._processes, job.space, job.conditions, deadline, job.timeout)
+            self._bench: Bench = self._open.enter_context(bench)
+            self._recorder, self._job = Recorder(self._bench, job.run, job.name), job
+            self._anchors: set[Any] = set()
+        self._bench.deadline, self._bench.sources = deadline, batch.sources
+        self._bench.adopt(batch.built or {})
+        return self._trials(batch, stop_at) if batch.stage == "trial" else self._final(batch.candidates, stop_at)
 
-    def stop(self) -> None:
-        process, self._process, self._ready = self._process, None, False
-        if process is not None:
-            self.generation += 1
-            with process, self._log:
-                process.kill()
+    def _trials(self, batch: Batch, stop_at: float) -> Iterator[list[Outcome]]:
+        self._bench.build([*batch.candidates, *([batch.anchor.knobs] if batch.anchor else [])])
+        anchor, best, binaries = self._usable(batch.anchor), batch.best, set(batch.binaries)
+        working = batch.working
+        for knobs in batch.candidates:
+            if working and time.monotonic() >= stop_at:
+                return
+            if (binary := self._bench.digest(knobs)) in binaries:
+                yield [Outcome(knobs, None, binary)]
+                continue
+            record = self._trial(knobs, anchor, best)
+            binaries.update([binary] if binary else [])
+            working = working or record.status == "ok"
+            if gain := record.trusted_gain:
+                anchor, best = anchor or Anchor(knobs, gain), max(best, gain)
+                self._anchors.add(identity(anchor.knobs))
+            yield [Outcome(knobs, record, binary)]
 
-    def interrupt(self) -> None:
-        """End the request that another thread is waiting for."""
-        if process := self._process:
-            process.kill()
-
-    def call(self, method: str, *, timeout: float, deadline: float = float("inf"), **arguments: Any) -> Any:
-        """`timeout` is what the request may take, and `deadline` the monotonic time when the run ends."""
-        self.start()
-        if not self._ready:
+    def _usable(self, anchor: Anchor | None) -> Anchor | None:
+        """Another run or machine may have chosen it, and nothing is timed here unchecked."""
+        if anchor and identity(anchor.knobs) not in self._anchors:
             try:
-                self._exchange(None, _START_SECONDS, deadline)
-            except Failure as failure:
-                raise TuningError(f"a worker process could not start: {failure.log}") from None
-            self._ready = True
-        return self._exchange({"method": method, "arguments": arguments}, timeout, deadline)
+                self._bench.check(anchor.knobs)
+            except Rejected:
+                return None
+            self._anchors.add(identity(anchor.knobs))
+        return anchor
 
-    def _exchange(self, request: Any, timeout: float, deadline: float) -> Any:
-        process = self._process
-        assert process and process.stdin and process.stdout
-        replies = select.poll()
-        replies.register(process.stdout, select.POLLIN)
-        end, line = time.monotonic() + timeout, b""
-        logged = os.fstat(self._log.fileno()).st_size if request else 0
+    def _trial(self, knobs: Knobs, anchor: Anchor | None, best: float) -> Record:
+        hopeless = _HOPELESS * anchor.gain / best if anchor and best else math.inf
         try:
-            if request:
-                with contextlib.suppress(BrokenPipeError):  # the read below reports it
-                    process.stdin.write(json.dumps(request).encode() + b"\n")
-            while not line.endswith(b"\n"):
-                if not replies.poll(1000 * min(max(min(end, deadline) - time.monotonic(), 0), _LONGEST_WAIT)):
-                    raise (OutOfTime if deadline < end else Failure("timeout", f"no answer within {timeout:.3g} s"))
-                if not (chunk := process.stdout.read(1 << 16)):
-                    output = os.pread(self._log.fileno(), 1 << 20, logged).decode(errors="replace")
-                    status = process.wait()
-                    kind = "killed" if -status in (signal.SIGKILL, signal.SIGTERM) else "crash"
-                    raise Failure(kind, f"{output}\n{_cause_of_death(status)}".strip())
-                line += chunk
-        except BaseException:
-            if self._process is process:
-                self.stop()
-            raise
-        reply = json.loads(line)
-        if "error" in reply:
-            raise Failure("error", reply["error"])
-        return reply["result"]
+            error = self._bench.check(knobs)
+            beside = anchor.knobs if anchor else None
+            timed = self._bench.time([knobs, beside], dataclasses.replace(_TRIAL, hopeless=hopeless))
+        except Rejected as rejected:
+            return self._recorder.failed("trial", knobs, rejected)
+        samples, others = timed.samples
+        seconds, gain = statistics.median(samples), timing.ratio(others, samples) * (anchor.gain if anchor else 1)
+        return self._recorder.timed("trial", knobs, seconds, samples, seconds * gain, error, timed.disturbance)
 
+    def _final(self, candidates: Sequence[Knobs], stop_at: float) -> Iterator[list[Outcome]]:
+        """Time them and torch side by side, and keep the winner's binary."""
+        bench, errors, finalists = self._bench, {}, list(candidates)
+        bench.build(finalists)
+        for knobs in candidates:
+            try:
+                errors[identity(knobs)] = bench.check(knobs)
+            except Rejected as rejected:
+                yield [Outcome(knobs, self._recorder.failed("final", knobs, rejected))]
+                finalists.remove(knobs)
+        while finalists:
+            seconds = min(_FINAL_SECONDS, 0.5 * (stop_at - time.monotonic()))
+            try:
+                timed = bench.time([None, *finalists], timing.Goal(seconds, _FINAL_ROUNDS))
+            except Rejected:
+                culprits = list(self._culprits(finalists))
+                yield culprits
+                survivors = [knobs for knobs in finalists if all(knobs != each.knobs for each in culprits)]
+                finalists = survivors[: len(finalists) - 1]  # never all of them again
+                continue
+            baseline, *samples = timed.samples
+            # Each round's ratios are sound even when the rounds differ, so times are scaled by them.
+            typical = [statistics.median(column) for column in zip(*samples, strict=True)]
+            baseline_seconds, *times = (
+                timing.ratio(taken, typical) * statistics.median(typical) for taken in (baseline, *samples)
+            )
+            records = [
+                self._recorder.timed(
+                    "final", knobs, seconds, taken, baseline_seconds, errors[identity(knobs)], timed.disturbance
+                )
+                for knobs, seconds, taken in zip(finalists, times, samples, strict=True)
+            ]
+            for record in records:  # a tie is settled by ids, which are not final yet
+                if record.seconds == winners(records)[0].seconds:
+                    bench.keep(record.knobs)
+            yield [Outcome(record.knobs, record) for record in records]
+            return
 
-def _cause_of_death(status: int) -> str:
-    if status < 0:
-        return f"the worker was ended by signal {-status} ({signal.strsignal(-status)})"
-    return f"the worker exited with status {status}"
-
-
-def _leave_with(parent: int) -> None:
-    """A kernel that never returns must not outlive a tuner that was killed."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
-
-
-def _serve(service: str, without: Sequence[str]) -> None:
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # whatever a library prints goes to the log
-    threading.Thread(target=_leave_with, args=(os.getppid(),), daemon=True).start()
-    sys.modules.update(dict.fromkeys(without))  # type: ignore[arg-type]
-    gc.disable()  # imports make many objects and little garbage
-    instance = pkgutil.resolve_name(service)()
-    gc.freeze()  # keeps collections, which can start inside a timing, short
-    gc.enable()
-    print(json.dumps({"result": None}), file=replies)
-    for line in sys.stdin:
-        request = json.loads(line)
-        try:
-            reply = {"result": getattr(instance, request["method"])(**request["arguments"])}
-        except Error as error:
-            reply = {"error": str(error)}
-        except Exception:
-            reply = {"error": traceback.format_exc()}
-        print(json.dumps(reply), file=replies)
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    _serve(sys.argv[-1], sys.argv[1:-1])
+    def _culprits(self, finalists: Sequence[Knobs]) -> Iterator[Outcome]:
+        """After a joint timing failed: those that fail alone too."""
+        for knobs in finalists:
+            try:
+                self._bench.time([knobs], _TRIAL)
+            except Rejected as rejected:
+                yield Outcome(knobs, self._recorder.failed("final", knobs, rejected))

@@ -12,9 +12,9 @@ import tvm
 
 from tilewright.errors import InputError
 from tilewright.schedules import reading
+from tilewright.search_space.ir.program import Program
 from tilewright.search_space.operators.base import Dynamic
 from tilewright.search_space.operators.programs import Described, Origin, Scheduled
-from tilewright.search_space.programs.program import Program
 
 
 def from_te(tensors: Sequence[Any], dynamic: Any = None, knobs: Any = None, schedule: Any = None) -> Described:
@@ -70,8 +70,8 @@ def _fingerprint(item: Any) -> Any:
     return sorted(map(repr, item)) if isinstance(item, frozenset) else item
 
 
-def _run_unscheduled(function: Any, read: reading.Reading, *inputs: Any) -> list[Any]:
-    from tilewright.ops import programs
+def _run_unscheduled(function: Any, read: reading.ReadFunction, *inputs: Any) -> list[Any]:
+    from tilewright.ops.tensors import programs
 
     program: Program = read.program
     sizes = programs.sizes_of(

@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 
 from tilewright.errors import InputError
-from tilewright.ops import checkpoints, rounding
-from tilewright.ops.bits import unpack_bits
-from tilewright.ops.expecting import expect
+from tilewright.ops.weights import foreign, rounding
+from tilewright.ops.weights.bits import unpack_bits
+from tilewright.ops.weights.validation import expect
 from tilewright.search_space.operators.base import dtype_of, one_of, whole_number
 from tilewright.search_space.operators.weight_formats import WeightFormat
 
@@ -78,7 +78,7 @@ class QuantizedWeight:
 
         The groups come from `g_idx`, else from `group_size`, else from the shapes if they leave no doubt.
         """
-        return cls(**checkpoints.read_gptq(qweight, qzeros, scales, g_idx, bits, version, group_size))
+        return cls(**foreign.read_gptq(qweight, qzeros, scales, g_idx, bits, version, group_size))
 
     @classmethod
     def from_awq(
@@ -91,7 +91,7 @@ class QuantizedWeight:
         version: str = "gemm",
     ) -> Self:
         """A 4-bit AWQ layer's tensors. `version` is "gemm" or "gemv", which needs `group_size`."""
-        return cls(**checkpoints.read_awq(qweight, qzeros, scales, group_size, version))
+        return cls(**foreign.read_awq(qweight, qzeros, scales, group_size, version))
 
     @classmethod
     def from_bitblas(
@@ -112,7 +112,7 @@ class QuantizedWeight:
         as in BitBLAS, unless `fast_decoding` is given. With neither, they are read as plain, with a warning.
         """
         options = dtype, zeros_mode, group_size, a_dtype, fast_decoding
-        return cls(**checkpoints.read_bitblas(codes, scales, zeros, *options))
+        return cls(**foreign.read_bitblas(codes, scales, zeros, *options))
 
     def __repr__(self) -> str:
         return f"<QuantizedWeight {self.shape}, {self.format}>"

@@ -17,7 +17,7 @@ from tilewright.search_space.space import Knobs, Space, Workload
 if TYPE_CHECKING:
     import torch
 
-    from tilewright.ops.family import DenseSide, TensorSide
+    from tilewright.ops.tensors.base import DenseSide, TensorSide
 
 
 @dataclass(frozen=True)
@@ -46,21 +46,21 @@ _SPARSE = "sparse.tensors:SparseTensors"
 _SPMM = "sparse_products:SpmmSpace", "sparse.spmm:schedule", _SPARSE
 _ENTRIES = "sparse:EntrySpace", "sparse.entries:schedule", _SPARSE
 FAMILIES = {
-    "linear": Family("linear:Linear", "linear:LinearSpace", "linear:schedule", "dense:LinearTensors", _GEMM),
+    "linear": Family("linear:Linear", "linear:LinearSpace", "linear:schedule", "tensors.linear:LinearTensors", _GEMM),
     "quantized_linear": Family(
         "quantized_linear:QuantizedLinear",
         "quantized_linear:QuantizedLinearSpace",
         "quantized_linear:schedule",
-        "quantized:QuantizedLinearTensors",
+        "tensors.quantized_linear:QuantizedLinearTensors",
         ("quantized_linear:QuantizedLinearSpace", "quantized_linear:schedule"),
     ),
-    "batch_matmul": Family("named:BatchMatmul", *_PROGRAM, "programs:BatchMatmulTensors", _GEMM),
-    "conv2d": Family("named:Conv2d", *_PROGRAM, "programs:Conv2dTensors"),
-    "attention": Family("named:Attention", *_PROGRAM, "programs:AttentionTensors"),
-    "function": Family("programs:Traced", *_PROGRAM, "programs:ProgramTensors", _LOOPS),
-    "group": Family("programs:Grouped", *_PROGRAM, "programs:ProgramTensors", _LOOPS),
-    "te": Family("programs:Described", *_PROGRAM, "programs:ProgramTensors", _LOOPS),
-    "scheduled": Family("programs:Scheduled", "scheduled:ScheduledSpace", None, "programs:ProgramTensors"),
+    "batch_matmul": Family("named:BatchMatmul", *_PROGRAM, "tensors.programs:BatchMatmulTensors", _GEMM),
+    "conv2d": Family("named:Conv2d", *_PROGRAM, "tensors.programs:Conv2dTensors"),
+    "attention": Family("named:Attention", *_PROGRAM, "tensors.programs:AttentionTensors"),
+    "function": Family("programs:Traced", *_PROGRAM, "tensors.programs:ProgramTensors", _LOOPS),
+    "group": Family("programs:Grouped", *_PROGRAM, "tensors.programs:ProgramTensors", _LOOPS),
+    "te": Family("programs:Described", *_PROGRAM, "tensors.programs:ProgramTensors", _LOOPS),
+    "scheduled": Family("programs:Scheduled", "scheduled:ScheduledSpace", None, "tensors.programs:ProgramTensors"),
     "spmm": Family("sparse:Spmm", *_SPMM),
     "spmv": Family("sparse:Spmv", *_SPMM),
     "sddmm": Family("sparse:Sddmm", "sparse_products:SddmmSpace", "sparse.sddmm:schedule", _SPARSE),

@@ -28,7 +28,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Entry:
+class PackEntry:
     """One operator at one size, with its candidates, the most promising first. `files` are its tensors."""
 
     operator: Mapping[str, Any]
@@ -48,7 +48,7 @@ class Pack:
 
     isa: str
     versions: Mapping[str, str]
-    entries: Sequence[Entry]
+    entries: Sequence[PackEntry]
 
     @property
     def files(self) -> set[str]:
@@ -122,7 +122,7 @@ def _pack(data: Any, checksum: str) -> Pack:
     if checksum != _checksum(data):
         raise ValueError("it was altered")
     entries = [
-        Entry(**{**each, "candidates": [Candidate(**c) for c in each["candidates"]]}) for each in data["entries"]
+        PackEntry(**{**each, "candidates": [Candidate(**c) for c in each["candidates"]]}) for each in data["entries"]
     ]
     pack = Pack(**{**data, "entries": entries})
     if not all(map(_NAME.fullmatch, pack.files)):

@@ -21,10 +21,10 @@ from tilewright.measure.bench import Built, Rejected, open_bench
 from tilewright.measure.conditions import Conditions
 from tilewright.measure.fleet import Node
 from tilewright.measure.remote import Parcel
-from tilewright.measure.station import Order, Outcome, Station, Task, finalists_of
+from tilewright.measure.worker import Batch, Job, Outcome, Worker, finalists_of
 from tilewright.ops import registry
 from tilewright.packs import manifest
-from tilewright.packs.manifest import Candidate, Entry
+from tilewright.packs.manifest import Candidate, PackEntry
 from tilewright.records import Record, export_records, import_records
 from tilewright.records.connection import path_of
 from tilewright.records.store import Store
@@ -61,45 +61,47 @@ def measure(folder: Path, exported: Path, limit: float | None, progress: bool) -
     end = time.monotonic() + (math.inf if limit is None else limit)
     manifest.verify(folder, pack := manifest.read(folder))
     with contextlib.ExitStack() as stack:
-        workers = stack.enter_context(pool.workers())
-        hardware, scratch = _hardware(workers, pack.isa), stack.enter_context(cache.scratch())
-        jobs = [_Job.of(entry, folder, hardware, scratch / str(number)) for number, entry in enumerate(pack.entries)]
+        processes = stack.enter_context(pool.processes())
+        hardware, scratch = _hardware(processes, pack.isa), stack.enter_context(cache.scratch())
+        contests = [
+            _Contest.of(entry, folder, hardware, scratch / str(number)) for number, entry in enumerate(pack.entries)
+        ]
         if exported.exists():
             import_records(exported, folder / DATABASE)
         database = stack.enter_context(Store(folder / DATABASE, write=True))
         stack.callback(export_records, folder / DATABASE, exported)
         bar = stack.enter_context(display.Progress(progress))
         versions = {**binaries.versions(), **pack.versions}
-        todo = [job for job in jobs if job.resume(database)]
-        wanted = [(job, [*job.queue[:2], *job.returning, *job.queue]) for job in todo]
+        todo = [contest for contest in contests if contest.resume(database)]
+        wanted = [(contest, [*contest.queue[:2], *contest.returning, *contest.queue]) for contest in todo]
         _compile(wanted, folder, _COMPILING_SHARE * (end - time.monotonic()))
-        with contextlib.closing(Station(workers)) as station:
-            for number, job in enumerate(todo):
-                bar.begin(job.key, job.label, 0, len(job.trials), len(todo) - number - 1)
-                for outcomes in job.measure(station, (end - time.monotonic()) / (len(todo) - number)):
-                    records = [outcome.resolved(job.timed, versions=versions) for outcome in outcomes]
+        with contextlib.closing(Worker(processes)) as worker:
+            for number, contest in enumerate(todo):
+                bar.begin(contest.key, contest.label, 0, len(contest.trials), len(todo) - number - 1)
+                for outcomes in contest.measure(worker, (end - time.monotonic()) / (len(todo) - number)):
+                    records = [outcome.resolved(contest.timed, versions=versions) for outcome in outcomes]
                     database.add(records)
-                    job.written += records
+                    contest.written += records
                     for record in records:
                         bar.advance(record)
                 export_records(folder / DATABASE, exported)
-        _restore_winners(jobs, folder, workers, database)
-        results = _results(jobs, database)
-    display.warn_if_disturbed(record for job in jobs for record in job.written)
+        _restore_winners(contests, folder, processes, database)
+        results = _results(contests, database)
+    display.warn_if_disturbed(record for contest in contests for record in contest.written)
     if progress:
         display.print_summary(results, stderr=True)
     return results
 
 
 @dataclass
-class _Job:
+class _Contest:
     """Attributes:
     candidates: By their identity, the most promising first.
     queue: The candidates to try in this run.
     earlier: The good trials of other runs.
     """
 
-    order: Order
+    job: Job
     candidates: Mapping[Any, Candidate]
     scratch: Path
     queue: list[Knobs] = dataclasses.field(default_factory=list)
@@ -109,20 +111,20 @@ class _Job:
     timed: dict[str, Record] = dataclasses.field(default_factory=dict)  # by binary
 
     def __post_init__(self) -> None:
-        workload = self.order.space.workload
+        workload = self.job.space.workload
         self.key = registry.key_of(workload)
-        self.label = (self.order.name or str(workload.op)) + (f" at {workload.size}" if workload.op.dynamic else "")
+        self.label = (self.job.name or str(workload.op)) + (f" at {workload.size}" if workload.op.dynamic else "")
 
     @classmethod
-    def of(cls, entry: Entry, folder: Path, hardware: Hardware, scratch: Path) -> _Job:
+    def of(cls, entry: PackEntry, folder: Path, hardware: Hardware, scratch: Path) -> _Contest:
         scratch.mkdir()
         files = {
             name: (folder / file).read_bytes() for name, file in entry.files.items() if name in ("samples", "inputs")
         }
         conditions, run = Conditions(**entry.conditions), secrets.token_hex(6)
         parcel = Parcel(entry.operator, entry.size, conditions, run, entry.name, entry.timeout, files)
-        order = parcel.opened(Node("this machine", hardware, entry.threads, 0), scratch)
-        space = order.space
+        job = parcel.opened(Node("this machine", hardware, entry.threads, 0), scratch)
+        space = job.space
         if entry.knobs_version != space.version:
             raise InputError(f"{folder} was written by another release, whose knobs mean other kernels")
         usable = [
@@ -130,11 +132,11 @@ class _Job:
         ]
         if left := len(entry.candidates) - len(usable):
             warnings.warn(f"{left} candidates of {space.workload.op} do not suit the {hardware.model}", stacklevel=4)
-        return cls(order, {identity(each.knobs): each for each in usable}, scratch)
+        return cls(job, {identity(each.knobs): each for each in usable}, scratch)
 
     def resume(self, database: Store) -> bool:
         """Plan this run. It has work unless all candidates were tried, and a final round came after them."""
-        like = self.order.space.version, self.order.conditions.cold
+        like = self.job.space.version, self.job.conditions.cold
         history = [r for r in database.history(self.key) if (r.knobs_version, r.cold) == like and not r.disturbed]
         tried = {identity(r.knobs) for r in history if r.status != "build_error" or r.log.startswith("ptxas:")}
         untried = [each.knobs for name, each in self.candidates.items() if name not in tried]
@@ -147,7 +149,7 @@ class _Job:
 
     def winner(self, database: Store) -> Knobs | None:
         """The candidate that is served, if the pack has its code."""
-        best = (r.knobs for r in database.standings(self.key)[:1] if r.knobs_version == self.order.space.version)
+        best = (r.knobs for r in database.standings(self.key)[:1] if r.knobs_version == self.job.space.version)
         return next((knobs for knobs in best if identity(knobs) in self.candidates), None)
 
     @property
@@ -159,19 +161,19 @@ class _Job:
     def trials(self) -> list[Knobs]:
         return [knobs for knobs in self.queue if identity(knobs) in self.built]
 
-    def measure(self, station: Station, seconds: float) -> Iterator[list[Outcome]]:
+    def measure(self, worker: Worker, seconds: float) -> Iterator[list[Outcome]]:
         """The caller keeps `written` up to date."""
-        trials = Task("trial", self.trials, (1 - _FINAL_SHARE) * seconds, built=self.built)
-        yield from station.perform(self.order, trials, math.inf)
+        trials = Batch("trial", self.trials, (1 - _FINAL_SHARE) * seconds, built=self.built)
+        yield from worker.perform(self.job, trials, math.inf)
         latest = {identity(r.knobs): r for r in (*self.earlier, *self.written) if identity(r.knobs) in self.built}
         if finalists := finalists_of(list(latest.values())):
-            yield from station.perform(self.order, Task("final", finalists, max(_FINAL_SHARE * seconds, 0.2)), math.inf)
+            yield from worker.perform(self.job, Batch("final", finalists, max(_FINAL_SHARE * seconds, 0.2)), math.inf)
 
 
-def _hardware(workers: pool.Pool, isa: str) -> Hardware:
+def _hardware(processes: pool.ProcessPool, isa: str) -> Hardware:
     if isa not in ISAS:
         raise InputError(f"the pack is for {isa!r}, which needs a newer Tilewright")
-    found = workers.hardware("cuda" if ISAS[isa].gpu else "cpu")
+    found = processes.hardware("cuda" if ISAS[isa].gpu else "cpu")
     if found.isa != isa:
         raise InputError(f"the pack is for {isa}, but the {found.model} here is {found.isa}")
     toolchain.require(found.gpu)
@@ -179,58 +181,65 @@ def _hardware(workers: pool.Pool, isa: str) -> Hardware:
     return found
 
 
-def _compile(wanted: Sequence[tuple[_Job, Sequence[Knobs]]], folder: Path, seconds: float) -> None:
-    """On all cores, and while nothing is timed. The jobs take turns, and each gets its first however long it takes."""
+def _compile(wanted: Sequence[tuple[_Contest, Sequence[Knobs]]], folder: Path, seconds: float) -> None:
+    """Compile on all cores, while nothing is timed. Contests take turns, and each gets its first in any case."""
     end = time.monotonic() + seconds
 
-    def build(item: tuple[int, _Job, Any]) -> None:
-        rank, job, name = item
+    def build(item: tuple[int, _Contest, Any]) -> None:
+        rank, contest, name = item
         if rank == 0 or time.monotonic() < end:
-            library, code = job.scratch / f"{list(job.candidates).index(name)}.so", folder / job.candidates[name].file
+            library, code = (
+                contest.scratch / f"{list(contest.candidates).index(name)}.so",
+                folder / contest.candidates[name].file,
+            )
             try:
-                report = toolchain.finish(code.absolute(), library, job.order.space.workload.hardware)
-                job.built[name] = Built(library, report)
+                report = toolchain.finish(code.absolute(), library, contest.job.space.workload.hardware)
+                contest.built[name] = Built(library, report)
             except TuningError as error:
-                job.built[name] = Rejected("build_error", str(error)[:4000])
+                contest.built[name] = Rejected("build_error", str(error)[:4000])
 
     items = [
-        (rank, job, name)
-        for job, candidates in wanted
+        (rank, contest, name)
+        for contest, candidates in wanted
         for rank, name in enumerate(dict.fromkeys(map(identity, candidates)))
-        if name not in job.built
+        if name not in contest.built
     ]
     with ThreadPoolExecutor(detect().cores) as executor:
         list(executor.map(build, sorted(items, key=lambda item: item[0])))
 
 
-def _restore_winners(jobs: Sequence[_Job], folder: Path, workers: pool.Pool, database: Store) -> None:
+def _restore_winners(contests: Sequence[_Contest], folder: Path, processes: pool.ProcessPool, database: Store) -> None:
     """Records travel and binaries do not, and without TVM a kernel loads only from the cache. So each winner that is
     not there is built from the pack and checked."""
-    winners = [(job, knobs) for job in jobs if (knobs := job.winner(database))]
-    lacking = [(job, knobs) for job, knobs in winners if not cache.find(binaries.key(job.order.space, knobs))]
-    _compile([(job, [knobs]) for job, knobs in lacking], folder, math.inf)
+    winners = [(contest, knobs) for contest in contests if (knobs := contest.winner(database))]
+    lacking = [(contest, knobs) for contest, knobs in winners if not cache.find(binaries.key(contest.job.space, knobs))]
+    _compile([(contest, [knobs]) for contest, knobs in lacking], folder, math.inf)
     failures = []
-    for job, knobs in lacking:
-        with open_bench(workers, job.order.space, job.order.conditions, timeout=job.order.timeout) as bench:
-            bench.adopt(job.built)
+    for contest, knobs in lacking:
+        with open_bench(processes, contest.job.space, contest.job.conditions, timeout=contest.job.timeout) as bench:
+            bench.adopt(contest.built)
             try:
                 bench.check(knobs)
                 bench.keep(knobs)
             except Rejected as rejected:
-                failures.append(f"the best kernel for {job.label} fails here, with {rejected.status}: {rejected.log}")
+                failures.append(
+                    f"the best kernel for {contest.label} fails here, with {rejected.status}: {rejected.log}"
+                )
     if failures:
         raise TuningError(failures[0])
 
 
-def _results(jobs: Sequence[_Job], database: Store) -> list[Result]:
+def _results(contests: Sequence[_Contest], database: Store) -> list[Result]:
     results: dict[Any, Result] = {}
-    for job in jobs:
-        op, size = job.order.space.workload.op, job.order.space.workload.size
-        if not (standings := database.standings(job.key)):
+    for contest in contests:
+        op, size = contest.job.space.workload.op, contest.job.space.workload.size
+        if not (standings := database.standings(contest.key)):
             cause = (
-                f"the last with {job.written[-1].status}: {job.written[-1].log}" if job.written else "as none suits it"
+                f"the last with {contest.written[-1].status}: {contest.written[-1].log}"
+                if contest.written
+                else "as none suits it"
             )
-            raise TuningError(f"no kernel for {job.label} on this machine: all candidates failed, {cause}")
+            raise TuningError(f"no kernel for {contest.label} on this machine: all candidates failed, {cause}")
         before = results.get(op, Result(op, {}, ()))
-        results[op] = Result(op, {**before.by_size, size: standings[0]}, (*before.records, *job.written))
+        results[op] = Result(op, {**before.by_size, size: standings[0]}, (*before.records, *contest.written))
     return list(results.values())

@@ -10,24 +10,24 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tilewright.cost_model.neighbourhood import Neighbourhood
 from tilewright.errors import InputError, TuningError
-from tilewright.learning.neighbourhood import Neighbourhood
 from tilewright.measure import binaries, pool
 from tilewright.measure.bench import BUILD_SECONDS, Rejected, confirm, scheduled_source
+from tilewright.measure.process import Failure, Process
 from tilewright.measure.remote import Parcel
-from tilewright.measure.station import Order
-from tilewright.measure.worker import Failure, Worker
+from tilewright.measure.worker import Job
 from tilewright.ops import registry
 from tilewright.packs import manifest
-from tilewright.packs.manifest import Candidate, Entry
+from tilewright.packs.manifest import Candidate, PackEntry
 from tilewright.records import Filter
 from tilewright.records.connection import path_of
 from tilewright.records.store import Store
 from tilewright.runtime import cache, nvcc, targets, toolchain
 from tilewright.search.loop import strategy_for, trials_of
 from tilewright.search.options import DEFAULT_TRIALS, Options
-from tilewright.search.session import Job
-from tilewright.search.tuning import jobs_for
+from tilewright.search.session import TuningTask
+from tilewright.search.tuning import tasks_for
 from tilewright.search_space.hardware import Hardware, typical
 from tilewright.search_space.operators.base import Operator, whole_number
 from tilewright.search_space.space import Knobs, Space, Workload
@@ -65,29 +65,29 @@ def write_pack(
 def write_named(ops: list[tuple[str | None, Operator]], folder: Path, db: Path, options: Options) -> manifest.Pack:
     trials = whole_number("a pack's trials", DEFAULT_TRIALS if options.trials is None else options.trials, lowest=1)
     manifest.previous(folder)
-    with drafting(db, options) as draft, jobs_for(ops, options) as jobs:
-        for job in jobs:
-            draft.add(job, trials)
+    with drafting(db, options) as draft, tasks_for(ops, options) as tasks:
+        for task in tasks:
+            draft.add(task, trials)
     return draft.write(folder)
 
 
 @contextlib.contextmanager
 def drafting(db: Path, options: Options) -> Iterator[Draft]:
-    with cache.scratch() as name, pool.workers() as workers:
+    with cache.scratch() as name, pool.processes() as processes:
         known = db.exists()
         with Store(db if known else Path(name, "empty.db"), write=not known) as database:
-            yield Draft(workers, database, options, Path(name))
+            yield Draft(processes, database, options, Path(name))
 
 
 class Draft:
-    def __init__(self, workers: pool.Pool, database: Store, options: Options, scratch: Path) -> None:
-        self._workers, self._database, self._options, self._scratch = workers, database, options, scratch
+    def __init__(self, processes: pool.ProcessPool, database: Store, options: Options, scratch: Path) -> None:
+        self._processes, self._database, self._options, self._scratch = processes, database, options, scratch
         self._neighbourhood, self._hardware = Neighbourhood(database), _hardware(options.target, database)
-        self._entries: list[Entry] = []
+        self._entries: list[PackEntry] = []
         self._contents: dict[str, bytes] = {}
 
     def __len__(self) -> int:
-        """The jobs that it has."""
+        """The tasks that it has."""
         return len(self._entries)
 
     def take_over(self, folder: Path) -> None:
@@ -96,22 +96,25 @@ class Draft:
         self._entries += pack.entries
         self._contents |= {name: (folder / name).read_bytes() for name in pack.files}
 
-    def add(self, job: Job, trials: int) -> None:
+    def add(self, task: TuningTask, trials: int) -> None:
         options = self._options
-        workload = Workload(job.op, job.size, self._hardware, pool.thread_count(options.threads, options.target))
-        space, conditions = registry.space_of(workload), options.conditions(job.op, job.size, job.weights, job.given)
+        workload = Workload(task.op, task.size, self._hardware, pool.thread_count(options.threads, options.target))
+        space, conditions = (
+            registry.space_of(workload),
+            options.conditions(task.op, task.size, task.weights, task.given),
+        )
         confirm(workload)
-        parcel = Parcel.of(Order(space, conditions, "", job.name, options.timeout))
+        parcel = Parcel.of(Job(space, conditions, "", task.name, options.timeout))
         operator = {name: value for name, value in parcel.operator.items() if name != "samples"}
         files = {name: self._kept(content, ".pt") for name, content in parcel.files.items()}
         timed_on = dataclasses.asdict(dataclasses.replace(conditions, file=None))
         candidates = self._candidates(space, conditions.cold, trials)
         self._entries.append(
-            Entry(
+            PackEntry(
                 operator,
-                job.size,
+                task.size,
                 workload.threads,
-                job.name,
+                task.name,
                 timed_on,
                 options.timeout,
                 space.version,
@@ -140,7 +143,7 @@ class Draft:
             batch += [each.knobs for each in strategy.propose(min(trials - len(found), _BATCH) - len(batch))]
             if not batch:
                 break
-            made = self._workers.on_builders(functools.partial(self._generate, space), batch)
+            made = self._processes.on_builders(functools.partial(self._generate, space), batch)
             strategy.pool.note((knobs, log) for knobs, (_, log) in zip(batch, made, strict=True))
             found += [Candidate(knobs, file) for knobs, (file, _) in zip(batch, made, strict=True) if file]
             failures += [log for file, log in made if not file]
@@ -151,7 +154,7 @@ class Draft:
             )
         return found
 
-    def _generate(self, space: Space, builder: Worker, knobs: Knobs) -> tuple[str | None, str]:
+    def _generate(self, space: Space, builder: Process, knobs: Knobs) -> tuple[str | None, str]:
         """Its file, unless it is ruled out, and the compiler's report. nvcc is asked if it is here."""
         workload = space.workload
         code = self._scratch / f"{id(builder)}{toolchain.code_suffix(workload.hardware)}"

@@ -28,7 +28,7 @@ class Binary:
 
 
 @dataclass(frozen=True)
-class Entry:
+class BundleEntry:
     """All that it takes to run one operator. Files are named relative to the folder that holds them."""
 
     operator: Mapping[str, Any]
@@ -45,7 +45,7 @@ class Entry:
         return [self.launcher, *(binary.library for binary in self.binaries)]
 
 
-def read(folder: Path) -> list[Entry]:
+def read(folder: Path) -> list[BundleEntry]:
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
@@ -60,13 +60,13 @@ def read(folder: Path) -> list[Entry]:
     raise InputError(f"{folder} has bundle format {manifest['version']}, which needs a newer Tilewright")
 
 
-def verify(folder: Path, entry: Entry) -> None:
+def verify(folder: Path, entry: BundleEntry) -> None:
     for name in entry.files:
         if not cache.intact(folder / name):
             raise InputError(f"{folder / name} is missing or damaged; export the bundle again")
 
 
-def write(folder: Path, entries: Sequence[Entry], source: Path) -> None:
+def write(folder: Path, entries: Sequence[BundleEntry], source: Path) -> None:
     """Add `entries`, whose files are in `source`. They replace those for the same operator, hardware
     and thread count. The manifest is written last, so a reader never meets a missing file."""
     from filelock import FileLock  # a host that only serves bundles does not need it
@@ -85,17 +85,17 @@ def write(folder: Path, entries: Sequence[Entry], source: Path) -> None:
         raise InputError(f"cannot write the bundle {folder}: {error}") from None
 
 
-def _fields(entry: Entry) -> dict[str, Any]:
+def _fields(entry: BundleEntry) -> dict[str, Any]:
     return dataclasses.asdict(entry, dict_factory=lambda pairs: dict(p for p in pairs if p != ("layout", None)))
 
 
-def _checksum(entry: Entry) -> str:
+def _checksum(entry: BundleEntry) -> str:
     return cache.digest(json.dumps(_fields(entry), sort_keys=True))
 
 
-def _entry(data: dict[str, Any]) -> Entry:
+def _entry(data: dict[str, Any]) -> BundleEntry:
     checksum = data.pop("checksum")
-    entry = Entry(**{**data, "binaries": [Binary(**binary) for binary in data["binaries"]]})
+    entry = BundleEntry(**{**data, "binaries": [Binary(**binary) for binary in data["binaries"]]})
     # A kernel trusts its manifest: with another shape or layout it would read out of bounds.
     if checksum != _checksum(entry):
         raise ValueError("an entry was altered")

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from tilewright.errors import Error, InputError
-from tilewright.ops import memory, registry
-from tilewright.ops.family import Constants
+from tilewright.ops import registry
+from tilewright.ops.packing import memory
+from tilewright.ops.tensors.base import Constants
 from tilewright.runtime import dlpack, gpu
 from tilewright.runtime.loader import Launcher
 from tilewright.search_space.operators.base import Operator, TensorSpec

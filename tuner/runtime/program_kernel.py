@@ -12,17 +12,17 @@ from typing import Any
 import torch
 
 from tilewright.errors import InputError
-from tilewright.ops import programs
-from tilewright.ops.interpreter import FAILURES, interpret
+from tilewright.ops.reference.interpreter import FAILURES, interpret
+from tilewright.ops.tensors import programs
 from tilewright.runtime import dlpack
 from tilewright.runtime.kernel import Kernel, Layer, Maker, for_results, maker
 from tilewright.runtime.sparse_kernel import SparseKernel
 from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.ir.program import COMPLEX, Operand
+from tilewright.search_space.ir.simplify import evaluate
 from tilewright.search_space.operators.base import Operator, TensorSpec
 from tilewright.search_space.operators.programs import ProgramOperator, Scheduled, Traced
 from tilewright.search_space.operators.sparse import SparseOperator
-from tilewright.search_space.programs.program import COMPLEX, Operand
-from tilewright.search_space.programs.simplify import evaluate
 
 
 def kernel_for(op: Operator, *arguments: Any) -> Kernel:

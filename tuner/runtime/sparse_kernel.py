@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tilewright.errors import InputError
-from tilewright.ops import memory
+from tilewright.ops.packing import memory
 from tilewright.ops.sparse import packing
 from tilewright.ops.sparse.matrix import Matrix, Pattern
 from tilewright.ops.sparse.reading import Reader

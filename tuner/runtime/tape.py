@@ -10,13 +10,13 @@ from typing import NamedTuple
 import torch
 
 from tilewright.errors import Error
-from tilewright.ops import memory
+from tilewright.ops.packing import memory
 from tilewright.runtime.kernel import Kernel
 
 _idle: list[torch.Tensor] = []
 
 
-class Operand(NamedTuple):
+class TapeTensor(NamedTuple):
     base: int
     start: int
     layout: int
@@ -40,7 +40,7 @@ class Tape:
     def __init__(self) -> None:
         self._words = array("q")
 
-    def add(self, kernel: Kernel, timer: int, size: int, operands: Sequence[Operand]) -> None:
+    def add(self, kernel: Kernel, timer: int, size: int, operands: Sequence[TapeTensor]) -> None:
         self._replay = kernel._launcher.replay
         self._words.extend((timer, size, len(kernel._variants), len(operands)))
         self._words.extend(word for variant in kernel._variants for word in (variant.size, variant.address))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tilewright.records import Record
-from tilewright.search.session import Job, Session
+from tilewright.search.session import Session, TuningTask
 
 # What a search may still gain, as a share of the kernel's time: that of its distance from the machine's limit.
 _LEAST_GAIN, _MOST_GAIN = 0.05, 0.4
@@ -14,16 +14,18 @@ _WORTHWHILE = 0.0005
 _SHORTEST_SEARCH = 3.0
 
 
-def spend(session: Session, calls: Mapping[Job, int]) -> None:
-    """`calls` says how often a request runs each job, the dearest in torch first. Every job first gets
+def spend(session: Session, calls: Mapping[TuningTask, int]) -> None:
+    """`calls` says how often a request runs each task, the costliest in torch first. Every task first gets
     one working kernel, so that a short budget still covers the model."""
     session.search(dict.fromkeys(calls, 0))
-    best = {job: record for job in calls if (record := session.best[job.op].get(job.size))}
-    total = sum(calls[job] * _served(record) for job, record in best.items())
-    stakes = {job: calls[job] * _saving(record) for job, record in best.items()}
-    todo = sorted((job for job in stakes if stakes[job] >= _WORTHWHILE * total), key=stakes.__getitem__, reverse=True)
+    best = {task: record for task in calls if (record := session.best[task.op].get(task.size))}
+    total = sum(calls[task] * _served(record) for task, record in best.items())
+    stakes = {task: calls[task] * _saving(record) for task, record in best.items()}
+    todo = sorted(
+        (task for task in stakes if stakes[task] >= _WORTHWHILE * total), key=stakes.__getitem__, reverse=True
+    )
     # The gain of a search grows ever more slowly with its time, hence the root.
-    session.search({job: stakes[job] ** 0.5 for job in todo}, _SHORTEST_SEARCH)
+    session.search({task: stakes[task] ** 0.5 for task in todo}, _SHORTEST_SEARCH)
 
 
 def _served(record: Record) -> float:

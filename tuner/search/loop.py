@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.cost_model import boosting, prior
+from tilewright.cost_model.candidates import CandidatePool, Model
+from tilewright.cost_model.neighbourhood import Neighbourhood
 from tilewright.errors import TuningError
-from tilewright.learning import boosting, prior
-from tilewright.learning.neighbourhood import Neighbourhood
-from tilewright.learning.pool import Model, Pool
 from tilewright.measure.recording import rounded
-from tilewright.measure.station import Anchor, Order, Outcome, Task, finalists_of
+from tilewright.measure.worker import Anchor, Batch, Job, Outcome, finalists_of
 from tilewright.ops import registry
 from tilewright.records import Record
 from tilewright.records.store import Store
@@ -26,7 +26,7 @@ _BATCH = 4
 _SEEDS = 2
 # The share of a search's time that is kept for its final round.
 _FINAL_SHARE, _FINAL_SECONDS, _SHORTEST_FINAL = 0.25, 6.0, 0.2
-# A task that has cost this many machines may itself be the cause.
+# A batch that has cost this many machines may itself be the cause.
 _MOST_LOSSES = 3
 
 
@@ -42,10 +42,10 @@ def trials_of(history: Sequence[Record]) -> list[Record]:
 def strategy_for(space: Space, cold: bool, seed: int, neighbourhood: Neighbourhood) -> Strategy:
     """One that starts from all that the package and the database know."""
     models: list[Model] = [prior.shipped()]
-    if lessons := neighbourhood.lessons(space):
-        models.append(boosting.train(lessons, boosting.DATABASE, seed))
+    if training_sets := neighbourhood.training_sets(space):
+        models.append(boosting.train(training_sets, boosting.DATABASE, seed))
     seeds = [winner.knobs for winner in itertools.islice(neighbourhood.winners(space), _SEEDS)]
-    return Strategy(Pool(space, cold, models), seed, [*seeds, *roller.seeds(space)])
+    return Strategy(CandidatePool(space, cold, models), seed, [*seeds, *roller.seeds(space)])
 
 
 @dataclass(frozen=True)
@@ -60,22 +60,22 @@ class Budget:
 class Search:
     def __init__(
         self,
-        order: Order,
+        job: Job,
         budget: Budget,
         database: Store,
         neighbourhood: Neighbourhood,
         report: Callable[[Record], None],
     ) -> None:
-        self.order, self.space, self._budget = order, order.space, budget
+        self.job, self.space, self._budget = job, job.space, budget
         self._database, self._neighbourhood, self._report = database, neighbourhood, report
         self.key = registry.key_of(self.space.workload)
         self.trials = [record for record in trials_of(self._comparable()) if record.knobs in self.space]
         self.written: list[Record] = []
         self._end = time.monotonic() + budget.seconds
         self._stop_at = self._end - min(_FINAL_SHARE * budget.seconds, _FINAL_SECONDS)
-        self._pace = 0.5  # seconds per trial
-        self._out: dict[int, tuple[Task, float]] = {}  # by the task's id, with its start
-        self._lost: list[Task] = []
+        self._trial_seconds = 0.5
+        self._out: dict[int, tuple[Batch, float]] = {}  # by the batch's id, with its start
+        self._lost: list[Batch] = []
         self._losses: dict[Any, int] = {}
         self._binaries: dict[str, Record] = {}
         self._predicted: dict[Any, float | None] = {}
@@ -90,13 +90,13 @@ class Search:
         self._explored = self._concluded = True
         self._lost.clear()
 
-    def next_task(self, builders: int, sharing: int) -> Task | None:
+    def next_batch(self, builders: int, sharing: int) -> Batch | None:
         """Work for a machine with so many builders, of which `sharing` are on this search. None if there is none for
         now; if the search is not `busy` either, it is over."""
-        task = self._lost.pop() if self._lost else self._batch(builders, sharing) or self._final()
-        if task:
-            self._out[id(task)] = task, time.monotonic()
-        return task
+        batch = self._lost.pop() if self._lost else self._trial_batch(builders, sharing) or self._final()
+        if batch:
+            self._out[id(batch)] = batch, time.monotonic()
+        return batch
 
     def accept(self, outcomes: Sequence[Outcome]) -> None:
         records = list(map(self._record, outcomes))
@@ -109,31 +109,31 @@ class Search:
         for record in records:
             self._report(record)
 
-    def finish(self, task: Task) -> None:
-        if started := self._out.pop(id(task), None):
-            self._pace = (time.monotonic() - started[1]) / len(task.candidates)
+    def finish(self, batch: Batch) -> None:
+        if started := self._out.pop(id(batch), None):
+            self._trial_seconds = (time.monotonic() - started[1]) / len(batch.candidates)
 
-    def lose(self, task: Task, cause: str) -> None:
-        """Nothing came back of the task, so it is handed out again."""
-        del self._out[id(task)]
-        name = task.stage, identity(task.candidates[0])
+    def lose(self, batch: Batch, cause: str) -> None:
+        """Nothing came back of the batch, so it is handed out again."""
+        del self._out[id(batch)]
+        name = batch.stage, identity(batch.candidates[0])
         self._losses[name] = self._losses.get(name, 0) + 1
         if self._losses[name] >= _MOST_LOSSES:
             raise TuningError(f"one batch of {self.space.workload.op} was lost {_MOST_LOSSES} times, last on {cause}")
-        self._lost.append(task)
+        self._lost.append(batch)
 
     @functools.cached_property
     def _strategy(self) -> Strategy:
-        conditions = self.order.conditions
+        conditions = self.job.conditions
         strategy = strategy_for(self.space, conditions.cold, conditions.seed, self._neighbourhood)
         strategy.review(self.trials)
         return strategy
 
-    def _batch(self, builders: int, sharing: int) -> Task | None:
+    def _trial_batch(self, builders: int, sharing: int) -> Batch | None:
         # An earlier run's anchor is taken over, so that old and new trials are on one scale.
         anchor = next((Anchor(record.knobs, gain) for record in self.trials if (gain := record.trusted_gain)), None)
         working = any(record.gain for record in self.trials)
-        left = self._budget.trials - len(self.trials) - sum(len(task.candidates) for task, _ in self._out.values())
+        left = self._budget.trials - len(self.trials) - sum(len(batch.candidates) for batch, _ in self._out.values())
         seconds = self._stop_at - time.monotonic()
         if self._budget.thrifty and stopping.reason(self.space, self.trials):
             self._explored = True
@@ -141,20 +141,20 @@ class Search:
             return None
         # Other machines wait for the anchor, so it is found alone.
         most = max(_BATCH, builders) if working or sharing == 1 else 1
-        proposals = self._strategy.propose(int(min(most, -(-left // sharing), max(seconds / self._pace, 1))))
+        proposals = self._strategy.propose(int(min(most, -(-left // sharing), max(seconds / self._trial_seconds, 1))))
         self._explored = not proposals
         self._predicted |= {identity(proposal.knobs): proposal.cost for proposal in proposals}
         best = max((record.trusted_gain or 0 for record in self.trials), default=0)
         candidates = [proposal.knobs for proposal in proposals]
-        task = Task("trial", candidates, seconds, anchor, best, frozenset(self._binaries), working=working)
-        return task if candidates else None
+        batch = Batch("trial", candidates, seconds, anchor, best, frozenset(self._binaries), working=working)
+        return batch if candidates else None
 
-    def _final(self) -> Task | None:
+    def _final(self) -> Batch | None:
         if self._out or self._concluded:
             return None
         self.abandon()
         finalists = [] if self._settled() else self._finalists()
-        return Task("final", finalists, max(self._end - time.monotonic(), _SHORTEST_FINAL)) if finalists else None
+        return Batch("final", finalists, max(self._end - time.monotonic(), _SHORTEST_FINAL)) if finalists else None
 
     def _record(self, outcome: Outcome) -> Record:
         baseline = outcome.record and outcome.record.stage == "trial" and outcome.record.baseline_seconds
@@ -165,11 +165,11 @@ class Search:
         """Whether the best is known: a quiet final round under these conditions came after the last good trial."""
         history = self._database.history(self.key)
         last = [(r.stage, r.cold) for r in history if r.trusted_gain and r.knobs_version == self.space.version][-1:]
-        return last == [("final", self.order.conditions.cold)] and not any(record.gain for record in self.written)
+        return last == [("final", self.job.conditions.cold)] and not any(record.gain for record in self.written)
 
     def _comparable(self) -> list[Record]:
         """The records of today's knobs whose weights were as cold or as warm as now."""
-        wanted = self.space.version, self.order.conditions.cold
+        wanted = self.space.version, self.job.conditions.cold
         return [record for record in self._database.history(self.key) if (record.knobs_version, record.cold) == wanted]
 
     def _finalists(self) -> list[Knobs]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright.errors import TuningError
 from tilewright.measure import bitblas
-from tilewright.measure.worker import Failure, Worker
+from tilewright.measure.process import Failure, Process
 from tilewright.search_space.cuda.code_tiles import CHANNELS
 from tilewright.search_space.cuda.device import WARP
 from tilewright.search_space.cuda.linear import GemmSpace
@@ -46,7 +46,7 @@ def hints(space: Space) -> list[Hint]:
     if config is None:
         return []
     return list(
-        _worker().call("hints", timeout=_SECONDS, config=config, hardware=workload.hardware.to_dict(), count=_HINTS)
+        _process().call("hints", timeout=_SECONDS, config=config, hardware=workload.hardware.to_dict(), count=_HINTS)
     )
 
 
@@ -66,6 +66,6 @@ def candidate_of(space: Space, hint: Hint) -> Knobs:
 
 
 @functools.cache
-def _worker() -> Worker:
-    atexit.register((worker := bitblas.worker("Roller")).stop)
-    return worker
+def _process() -> Process:
+    atexit.register((process := bitblas.process("Roller")).stop)
+    return process

@@ -9,11 +9,11 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tilewright.cost_model.neighbourhood import Neighbourhood
 from tilewright.errors import InputError, TuningError
-from tilewright.learning.neighbourhood import Neighbourhood
 from tilewright.measure.fleet import Fleet, Node, NodeLost
-from tilewright.measure.station import Order, Outcome, Task
-from tilewright.measure.worker import OutOfTime
+from tilewright.measure.process import OutOfTime
+from tilewright.measure.worker import Batch, Job, Outcome
 from tilewright.ops import registry
 from tilewright.records import Record
 from tilewright.records.record import hardware_key
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Job:
+class TuningTask:
     """An operator at one size. `given` is a file of the caller's tensors."""
 
     op: Operator
@@ -45,12 +45,12 @@ class _Lane:
     def __init__(self, example: Node) -> None:
         self.example, self.run = example, secrets.token_hex(6)
         self.hardware = hardware_key(example.hardware.to_dict())
-        self.waiting: list[Job] = []
-        self.open: dict[Search, Job] = {}
+        self.waiting: list[TuningTask] = []
+        self.open: dict[Search, TuningTask] = {}
         self.best: dict[Operator, dict[int, Record]] = defaultdict(dict)
 
-    def space_of(self, job: Job) -> Space:
-        return registry.space_of(Workload(job.op, job.size, self.example.hardware, self.example.threads))
+    def space_of(self, task: TuningTask) -> Space:
+        return registry.space_of(Workload(task.op, task.size, self.example.hardware, self.example.threads))
 
 
 class Session:
@@ -68,7 +68,7 @@ class Session:
         self.best, self.threads, self.hardware = first.best, first.example.threads, first.example.hardware
         self.written: dict[Operator, list[Record]] = defaultdict(list)
         self.failures: dict[Operator, str] = {}
-        self._tasks: dict[Node, tuple[Search, Task]] = {}
+        self._batches: dict[Node, tuple[Search, Batch]] = {}
         self._last: dict[Node, Search] = {}
 
     def result(self, op: Operator) -> Result:
@@ -76,23 +76,23 @@ class Session:
         by_size = [dict(sorted(lane.best[op].items())) for lane in lanes]
         return Result(op, by_size[0], tuple(self.written[op]), tuple(by_size[1:]))
 
-    def search(self, shares: Mapping[Job, float], shortest: float = 0) -> None:
-        """Search each job on each kind of machine, in this order. They divide the time that is left in proportion to
-        their shares; with a share of 0 a job gets just one working kernel. No search is shorter than `shortest`."""
+    def search(self, shares: Mapping[TuningTask, float], shortest: float = 0) -> None:
+        """Search each task on each kind of machine, in this order. They divide the time that is left in proportion to
+        their shares; with a share of 0 a task gets just one working kernel. No search is shorter than `shortest`."""
         self._shares, self._shortest = shares, shortest
         for lane in self._lanes.values():
             lane.waiting = list(shares)[::-1]
         while True:
             for node in self.fleet.nodes:
-                if node not in self._tasks:
+                if node not in self._batches:
                     self._employ(node, self._lanes[node.kind])
-            if not self._tasks:
+            if not self._batches:
                 break
             self._collect(*self.fleet.collect())
         for lane in self._lanes.values():  # only one with no machine left has work left
-            for job in (*lane.open.values(), *lane.waiting):
+            for task in (*lane.open.values(), *lane.waiting):
                 cause = f"every node with {lane.hardware} was lost; the same command resumes"
-                self.failures.setdefault(job.op, f"{job.op} is not finished: {cause}")
+                self.failures.setdefault(task.op, f"{task.op} is not finished: {cause}")
             lane.open.clear()
 
     def _employ(self, node: Node, lane: _Lane) -> None:
@@ -102,14 +102,14 @@ class Session:
             sharing = max(nodes // (len(lane.open) + len(lane.waiting)), 1)
             if time.monotonic() >= self.deadline:
                 search.abandon()
-            if task := search.next_task(node.builders, sharing):
+            if batch := search.next_batch(node.builders, sharing):
                 try:
-                    self.fleet.submit(node, search.order, task, self.deadline)
+                    self.fleet.submit(node, search.job, batch, self.deadline)
                 except TuningError as error:
-                    search.finish(task)
+                    search.finish(batch)
                     self._fail(search, error)
                 else:
-                    self._tasks[node], self._last[node] = (search, task), search
+                    self._batches[node], self._last[node] = (search, batch), search
                     return
             if not search.busy:
                 self.written[search.space.workload.op] += search.written
@@ -119,56 +119,56 @@ class Session:
         idle = [search for search in lane.open if not search.busy or search is self._last.get(node)]
         yield from sorted(idle, key=lambda search: search is not self._last.get(node))
         while lane.waiting:
-            job = lane.waiting.pop()
+            task = lane.waiting.pop()
             if time.monotonic() + self._shortest < self.deadline:
-                yield self._begin(lane, job, nodes)
+                yield self._begin(lane, task, nodes)
             else:
-                self._conclude(lane, job, lane.space_of(job), [])
+                self._conclude(lane, task, lane.space_of(task), [])
         yield from sorted(lane.open, key=lambda search: len(search.trials))
 
-    def _begin(self, lane: _Lane, job: Job, nodes: int) -> Search:
-        from tilewright.search.loop import Budget, Search  # XGBoost loads while the workers start
+    def _begin(self, lane: _Lane, task: TuningTask, nodes: int) -> Search:
+        from tilewright.search.loop import Budget, Search  # XGBoost loads while the processes start
 
-        options, share = self.options, self._shares[job]
-        portion = share and nodes * share / sum(self._shares[j] for j in (job, *lane.waiting, *lane.open.values()))
+        options, share = self.options, self._shares[task]
+        portion = share and nodes * share / sum(self._shares[j] for j in (task, *lane.waiting, *lane.open.values()))
         seconds = portion and max(min(portion, 1) * (self.deadline - time.monotonic()), self._shortest)
         trials = DEFAULT_TRIALS if options.trials is None else int(options.trials)
-        conditions = options.conditions(job.op, job.size, job.weights, job.given)
-        order = Order(lane.space_of(job), conditions, lane.run, job.name, options.timeout)
+        conditions = options.conditions(task.op, task.size, task.weights, task.given)
+        job = Job(lane.space_of(task), conditions, lane.run, task.name, options.timeout)
         budget = Budget(trials, options.trials is None, seconds)
-        search = Search(order, budget, self.database, self._neighbourhood, self.progress.advance)
-        lane.open[search] = job
-        label = (job.name or str(job.op)) + (f" at {job.size}" if job.op.dynamic else "")
+        search = Search(job, budget, self.database, self._neighbourhood, self.progress.advance)
+        lane.open[search] = task
+        label = (task.name or str(task.op)) + (f" at {task.size}" if task.op.dynamic else "")
         label += f" on {lane.hardware}" if len(self._lanes) > 1 else ""
         self.progress.begin(search.key, label, len(search.trials), trials, len(lane.waiting))
         return search
 
     def _collect(self, node: Node, outcomes: Iterator[list[Outcome]]) -> None:
-        search, task = self._tasks.pop(node)
+        search, batch = self._batches.pop(node)
         try:
             try:
                 for each in outcomes:
                     search.accept(each)
             except NodeLost as lost:
-                return search.lose(task, str(lost))
+                return search.lose(batch, str(lost))
         except OutOfTime:
             search.abandon()
         except (InputError, TuningError) as error:
             self._fail(search, error)
-        search.finish(task)
+        search.finish(batch)
 
     def _fail(self, search: Search, error: Exception) -> None:
         search.abandon()
         self.failures.setdefault(search.space.workload.op, str(error))
 
-    def _conclude(self, lane: _Lane, job: Job, space: Space, tried: list[Record]) -> None:
+    def _conclude(self, lane: _Lane, task: TuningTask, space: Space, tried: list[Record]) -> None:
         standings = self.database.standings(registry.key_of(space.workload))
         if best := next((r for r in standings if space.adopt(r.knobs, r.knobs_version)), None):
-            lane.best[job.op][job.size] = best
+            lane.best[task.op][task.size] = best
         else:
             where = f" on {lane.hardware}" if len(self._lanes) > 1 else ""
-            what = f"no kernel for {job.op}" + (f" at size {job.size}" if job.op.dynamic else "") + where
-            self.failures.setdefault(job.op, f"{what}: {self._why_none(tried)}")
+            what = f"no kernel for {task.op}" + (f" at size {task.size}" if task.op.dynamic else "") + where
+            self.failures.setdefault(task.op, f"{what}: {self._why_none(tried)}")
 
     def _why_none(self, tried: list[Record]) -> str:
         if tried and time.monotonic() < self.deadline:

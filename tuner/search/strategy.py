@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.learning import boosting
-from tilewright.learning.lessons import cost_of, lesson
-from tilewright.learning.pool import Pool
-from tilewright.learning.table import Floats, Table
+from tilewright.cost_model import boosting
+from tilewright.cost_model.candidates import CandidatePool
+from tilewright.cost_model.features import FeatureTable, Floats
+from tilewright.cost_model.training_sets import cost_of, training_set
 from tilewright.records import Record
 from tilewright.search_space.space import Knobs, Value, identity
 
@@ -37,7 +37,7 @@ class Strategy:
     """It ranks by the pool's times, and corrects those by what this search has measured. `seeds` are tried right
     after the first pick."""
 
-    def __init__(self, pool: Pool, seed: int, seeds: Sequence[Knobs] = ()) -> None:
+    def __init__(self, pool: CandidatePool, seed: int, seeds: Sequence[Knobs] = ()) -> None:
         self.pool, self._seed, self._seeds = pool, seed, list(seeds)
         self._rng = random.Random(seed)
         self._costs: dict[int, float | None] = {}
@@ -110,7 +110,7 @@ class Strategy:
             self._tried.update(self.pool.candidates[place].items())
         return place
 
-    def _times(self, table: Table) -> Floats:
+    def _times(self, table: FeatureTable) -> Floats:
         return (self._correction(table) if self._correction else table).totals
 
     def _learn(self) -> None:
@@ -118,7 +118,7 @@ class Strategy:
         if len(self._costs) <= 1.1 * self._trained_on:
             return
         self._trained_on = len(self._costs)
-        if own := lesson(self.pool.table.take(list(self._costs)), list(self._costs.values())):
+        if own := training_set(self.pool.table.take(list(self._costs)), list(self._costs.values())):
             self._correction = boosting.train([own], boosting.SEARCH, self._seed)
         timed = sorted((cost, place) for place, cost in self._costs.items() if cost)
         self.pool.expand(place for _, place in timed[:_PARENTS])

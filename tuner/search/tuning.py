@@ -18,7 +18,7 @@ from tilewright.records.store import Store
 from tilewright.runtime import cache, targets
 from tilewright.search import display
 from tilewright.search.options import Options, Result
-from tilewright.search.session import Job, Session
+from tilewright.search.session import Session, TuningTask
 from tilewright.search_space.hardware import typical
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Workload
@@ -75,11 +75,11 @@ def tune(  # type: ignore[misc]
 
 def tune_named(ops: list[tuple[str | None, Operator]], db: str | os.PathLike[str], options: Options) -> list[Result]:
     deadline = options.deadline()
-    with jobs_for(ops, options) as jobs:
-        for job in jobs if options.ray is None else ():
-            refuse_oversized(job.op)
+    with tasks_for(ops, options) as tasks:
+        for task in tasks if options.ray is None else ():
+            refuse_oversized(task.op)
         with open_session(db, options, deadline) as session:
-            session.search(dict.fromkeys(jobs, 1))
+            session.search(dict.fromkeys(tasks, 1))
     if session.failures:
         shown, rest = list(session.failures.values())[:_FAILURES_SHOWN], len(session.failures) - _FAILURES_SHOWN
         raise TuningError("\n".join(shown) + (f"\nand {rest} more" if rest > 0 else ""))
@@ -87,7 +87,7 @@ def tune_named(ops: list[tuple[str | None, Operator]], db: str | os.PathLike[str
 
 
 @contextlib.contextmanager
-def jobs_for(ops: list[tuple[str | None, Operator]], options: Options) -> Iterator[list[Job]]:
+def tasks_for(ops: list[tuple[str | None, Operator]], options: Options) -> Iterator[list[TuningTask]]:
     """Layers of one shape are tuned once, under all their names."""
     aliases: dict[Operator, dict[str | None, None]] = {}
     for name, op in ops:
@@ -96,7 +96,9 @@ def jobs_for(ops: list[tuple[str | None, Operator]], options: Options) -> Iterat
     names = {op: ", ".join(filter(None, found))[: limits.NAME_CHARACTERS] or None for op, found in aliases.items()}
     with cache.scratch() as folder:
         given = {op: _save_inputs(op, options.inputs, Path(folder, f"{i}.pt")) for i, op in enumerate(names)}
-        yield [Job(op, size, name, options.weights, given[op]) for op, name in names.items() for size in op.sizes]
+        yield [
+            TuningTask(op, size, name, options.weights, given[op]) for op, name in names.items() for size in op.sizes
+        ]
 
 
 def refuse_unsupported(op: Operator, target: str) -> None:

@@ -15,11 +15,11 @@ from tilewright.search_space.operators.base import identifying
 from tilewright.serving.selection import Choice, Selection
 
 
-def entry_for(selection: Selection) -> bundle.Entry:
+def entry_for(selection: Selection) -> bundle.BundleEntry:
     """The selection as a bundle's entry, with its files in the cache."""
     choices = selection.choices
     first = next(iter(choices.values()))
-    return bundle.Entry(
+    return bundle.BundleEntry(
         operator=identifying(first.space.workload.op.to_dict()),
         hardware=selection.hardware,
         threads=selection.threads,
@@ -41,13 +41,13 @@ def _library(choice: Choice) -> Path:
     if found := cache.find(key):
         return found
     with (
-        pool.workers() as workers,
-        open_bench(workers, choice.space, Conditions()) as bench,
+        pool.processes() as processes,
+        open_bench(processes, choice.space, Conditions()) as bench,
         FileLock(cache.directory() / f"{key}.lock"),
     ):
         if found := cache.find(key):  # another process was building it
             return found
-        workers.start(builders=1)
+        processes.start(builders=1)
         try:
             bench.check(choice.knobs)
         except Rejected as rejected:

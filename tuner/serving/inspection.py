@@ -11,8 +11,8 @@ from tilewright.errors import InputError, TuningError
 from tilewright.measure import pool
 from tilewright.measure.bench import BUILD_SECONDS, Rejected, open_bench
 from tilewright.measure.conditions import DISTRIBUTIONS, Conditions
+from tilewright.measure.process import Failure
 from tilewright.measure.timing import Goal
-from tilewright.measure.worker import Failure
 from tilewright.ops import registry
 from tilewright.records import Filter, Record, text
 from tilewright.records.filters import EVERYTHING
@@ -70,10 +70,10 @@ def kernel_source(record: Record, form: str = "tir") -> str:
     one_of("form", form, ("tir", "asm", "definition"))
     choice = _buildable(record)
     workload = registry.workload_to(choice.space.workload)
-    with pool.workers() as workers:
+    with pool.processes() as processes:
         try:
             return str(
-                workers.builders[0].call(
+                processes.builders[0].call(
                     "source", timeout=BUILD_SECONDS, workload=workload, knobs=choice.knobs, form=form
                 )
             )
@@ -96,8 +96,8 @@ def reproduce(record: Record) -> str:
             f"record {record.id} needs {', '.join(sorted(lacking))}, which this {'GPU' if here.gpu else 'CPU'} lacks"
         )
     conditions = Conditions(record.inputs if record.inputs in DISTRIBUTIONS else "normal", record.cold)
-    with pool.workers() as workers, open_bench(workers, choice.space, conditions) as bench:
-        workers.start(builders=1)
+    with pool.processes() as processes, open_bench(processes, choice.space, conditions) as bench:
+        processes.start(builders=1)
         try:
             error = bench.check(choice.knobs)
             timed = bench.time([choice.knobs], Goal(seconds=1, most=50))

@@ -74,7 +74,7 @@ def default(op: Operator, target: str = "cpu") -> Kernel:
     )
 
 
-def _opened(op: Operator, folder: Path, entry: bundles.Entry, target: str) -> Kernel:
+def _opened(op: Operator, folder: Path, entry: bundles.BundleEntry, target: str) -> Kernel:
     launcher = loader.open_launcher(folder / entry.launcher)
     variants = [
         Variant(b.size, b.knobs, launcher.open_kernel(folder / b.library), b.timing, b.layout) for b in entry.binaries
@@ -82,7 +82,7 @@ def _opened(op: Operator, folder: Path, entry: bundles.Entry, target: str) -> Ke
     return kernel_for(op, launcher, variants, entry.layout, entry.threads, entry.fallback, target.partition(":")[0])
 
 
-def _bundled(op: Operator, folder: Path, threads: int, target: str) -> bundles.Entry:
+def _bundled(op: Operator, folder: Path, threads: int, target: str) -> bundles.BundleEntry:
     entries = bundles.read(folder)
     op = op.nearest(lambda: [entry.operator for entry in entries])
     entries = [entry for entry in entries if entry.operator == identifying(op.to_dict())]

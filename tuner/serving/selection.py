@@ -84,8 +84,8 @@ def select(op: Operator, db: Path, threads: int, fallback: bool, target: str = "
 
 def default(op: Operator, size: int, hardware: Hardware, threads: int, db: Path | None = None) -> Choice:
     """It is picked with no measurement: by the prior, and by the winners of the nearest shapes in `db`."""
-    from tilewright.learning.neighbourhood import Neighbourhood
-    from tilewright.learning.pool import guess
+    from tilewright.cost_model.candidates import guess
+    from tilewright.cost_model.neighbourhood import Neighbourhood
 
     space, winners = registry.space_of(Workload(op, size, hardware, threads)), []
     if db and db.exists():

@@ -9,7 +9,7 @@ from tvm import tirx
 
 from tilewright.schedules.cpu import vector_math
 from tilewright.schedules.cpu.emit import Expr, intrinsic, lanes_in, let, like, narrow, opaque, vector_type, widen
-from tilewright.search_space.programs.expressions import HALVES, REALS
+from tilewright.search_space.ir.expressions import HALVES, REALS
 
 _PLAIN = {
     "add": tirx.Add,

@@ -32,10 +32,10 @@ from tilewright.schedules.cpu.programs.values import Scope, Values
 from tilewright.schedules.cpu.vector_math import exp_of_weight
 from tilewright.search_space.cpu.attention import AttentionSpace
 from tilewright.search_space.cpu.blocking import round_up
-from tilewright.search_space.programs import expressions as source
-from tilewright.search_space.programs.access import stride
-from tilewright.search_space.programs.expressions import rewrite, symbol, variable
-from tilewright.search_space.programs.nests import read, slot, write
+from tilewright.search_space.ir import expressions as source
+from tilewright.search_space.ir.access import stride
+from tilewright.search_space.ir.expressions import rewrite, symbol, variable
+from tilewright.search_space.ir.nests import read, slot, write
 from tilewright.search_space.space import Knobs
 
 _KEY = variable("key") - symbol("key.start")
@@ -124,10 +124,10 @@ class _AlongQueries(_Attention):
 
     def _in_memory(self, scope: Scope, operand: source.Expr, axis: str, keys: Span) -> tuple[Memory, Expr, Expr, Expr]:
         """A block of k or v as float32: its memory, its start, and its strides along the keys and `axis`."""
-        steps = [stride(operand.args[1], name) for name in ("key", axis)] if operand.op == "read" else [None]
+        steps = [stride(operand.offset, name) for name in ("key", axis)] if operand.op == "read" else [None]
         if None not in steps:
-            start = scope.at(**{"key": keys[0], axis: 0}).index(operand.args[1])
-            return scope.memories[operand.args[0]], let(start), let(scope.index(steps[0])), let(scope.index(steps[1]))
+            start = scope.at(**{"key": keys[0], axis: 0}).index(operand.offset)
+            return scope.memories[operand.buffer], let(start), let(scope.index(steps[0])), let(scope.index(steps[1]))
         length = self.axes[axis]
         scope = scope.having(block=Memory.workspace("float32", self.knobs["block_k"] * length))
         sweep_rows(

@@ -17,13 +17,13 @@ from tilewright.schedules.cpu.programs.sweeps import Effects, Span, sweep, sweep
 from tilewright.schedules.cpu.programs.values import Scope, Values
 from tilewright.search_space.cpu.blocking import share
 from tilewright.search_space.cpu.loops import INNER, LoopSpace
-from tilewright.search_space.programs import expressions as source
-from tilewright.search_space.programs.access import accesses
-from tilewright.search_space.programs.expressions import REALS, nodes, rewrite, symbol, variable
-from tilewright.search_space.programs.nests import Axes, Pass, read, write
-from tilewright.search_space.programs.program import cost
-from tilewright.search_space.programs.simplify import flatten
-from tilewright.search_space.programs.tensors import REDUCTIONS, identity
+from tilewright.search_space.ir import expressions as source
+from tilewright.search_space.ir.access import accesses
+from tilewright.search_space.ir.expressions import REALS, nodes, rewrite, symbol, variable
+from tilewright.search_space.ir.nests import Axes, Pass, read, write
+from tilewright.search_space.ir.program import cost
+from tilewright.search_space.ir.simplify import flatten
+from tilewright.search_space.ir.tensors import REDUCTIONS, identity
 from tilewright.search_space.space import Knobs
 
 # A reduction of up to this many instructions is unrolled whole, as a pooling window is.
@@ -48,7 +48,7 @@ class _Nest:
         self.vector: str = knobs["vector"]
         # Slots are buffers: of one element, or of one tile.
         self.place = 0 if self.vector == INNER else variable(self.vector) - symbol("tile.start")
-        self.slots = {e.args[0]: e.dtype for e in space.nest.effects if e.op == "fold"}
+        self.slots = {e.slot: e.dtype for e in space.nest.effects if e.op == "fold"}
         self.kept = space.shared if knobs["keep"] else []
         self.passes = [self._with_buffers(number, each) for number, each in enumerate(space.nest.passes)]
 
@@ -62,9 +62,9 @@ class _Nest:
         known = {node: read(name, place, node.dtype) for name, node, first in kept if first < number}
 
         def rule(node: source.Expr) -> source.Expr:
-            if node.op == "fold" and node.args[1] == "set":
-                return write(f"slot{node.args[0]}", self.place, node.args[2])
-            return read(f"slot{node.args[0]}", self.place, node.dtype) if node.op == "slot" else node
+            if node.op == "fold" and node.kind == "set":
+                return write(f"slot{node.slot}", self.place, node.value)
+            return read(f"slot{node.slot}", self.place, node.dtype) if node.op == "slot" else node
 
         return Pass(each.axes, rewrite(effects, rule, known))
 
@@ -110,7 +110,7 @@ class _Nest:
     def _along(self, scope: Scope, each: Pass, axis: str) -> None:
         """Vectors run along one of the pass's axes, and a reduction ends by folding their lanes."""
         lanes, unroll = scope.lanes, self.knobs["unroll"]
-        folds = {effect.args[0]: (effect.args[1], effect.dtype) for effect in each.effects if effect.op == "fold"}
+        folds = {effect.slot: (effect.kind, effect.dtype) for effect in each.effects if effect.op == "fold"}
         # A vector of a 64-bit type is two registers, and each such sum fills the pipeline while another waits.
         wide = [number for number, (_, dtype) in folds.items() if dtype.endswith("64")]
         copies = {number: max(unroll // (2 * len(wide)), 1) if number in wide else unroll for number in folds}
@@ -178,7 +178,7 @@ class _Nest:
             )
             return
         if folds := [effect for effect in each.effects if effect.op == "fold"]:
-            starts = [write(f"slot{e.args[0]}", self.place, identity(e.args[1], e.dtype)) for e in folds]
+            starts = [write(f"slot{e.slot}", self.place, identity(e.kind, e.dtype)) for e in folds]
             sweep(scope, axes, self.vector, span, starts, 1)
         *outer, last = each.axes
         with nested(scope, {name: each.axes[name] for name in outer}) as inner:

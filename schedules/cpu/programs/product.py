@@ -26,10 +26,10 @@ from tilewright.schedules.cpu.programs.values import Scope
 from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cpu.product import ProductSpace
 from tilewright.search_space.hardware import CACHE_LINE
-from tilewright.search_space.programs.access import accesses, stride
-from tilewright.search_space.programs.expressions import rewrite, symbol, variable
-from tilewright.search_space.programs.nests import read, slot, write
-from tilewright.search_space.programs.simplify import flatten
+from tilewright.search_space.ir.access import accesses, stride
+from tilewright.search_space.ir.expressions import rewrite, symbol, variable
+from tilewright.search_space.ir.nests import read, slot, write
+from tilewright.search_space.ir.simplify import flatten
 from tilewright.search_space.space import Knobs
 
 

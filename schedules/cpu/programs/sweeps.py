@@ -10,11 +10,11 @@ from tilewright.schedules.cpu.emit import Expr, Memory, ceil_steps, let, loop, m
 from tilewright.schedules.cpu.programs.values import Scope, Values
 from tilewright.search_space.cpu.blocking import round_up
 from tilewright.search_space.cpu.loops import transposable
-from tilewright.search_space.programs import expressions as source
-from tilewright.search_space.programs.access import FIRST_LANE, Access, once_a_vector, stride
-from tilewright.search_space.programs.expressions import HALVES, cast, nodes, rewrite, symbol, variable
-from tilewright.search_space.programs.nests import Axes, read
-from tilewright.search_space.programs.simplify import bounds, ranges_of, simplify
+from tilewright.search_space.ir import expressions as source
+from tilewright.search_space.ir.access import FIRST_LANE, Access, once_a_vector, stride
+from tilewright.search_space.ir.expressions import HALVES, cast, nodes, rewrite, symbol, variable
+from tilewright.search_space.ir.nests import Axes, read
+from tilewright.search_space.ir.simplify import bounds, ranges_of, simplify
 
 Effects = Sequence[source.Expr]
 Span = tuple[Expr, Expr]  # start and stop
@@ -34,12 +34,12 @@ def write_all(values: Values, effects: Effects, _: int) -> None:
 
 
 def _side_by_side(even: source.Expr, odd: source.Expr, axis: str) -> bool:
-    return bool(even.args[0] == odd.args[0] and odd.args[1] - even.args[1] == 1 and stride(even.args[1], axis) == 2)
+    return bool(even.buffer == odd.buffer and odd.offset - even.offset == 1 and stride(even.offset, axis) == 2)
 
 
 def _write_pairs(values: Values, even: source.Expr, odd: source.Expr) -> None:
     (buffer, offset, _), lanes = even.args, values.lanes
-    both = [values(even.args[2]), values(odd.args[2])]
+    both = [values(even.value), values(odd.value)]
     for half in (0, 1):
         pairs = tirx.Shuffle(both, [half * lanes // 2 + i // 2 + i % 2 * lanes for i in range(lanes)])
         there = values.scope.at(place=values.index(offset) + half * lanes)
@@ -82,9 +82,9 @@ def _segments(axes: Axes, axis: str, effects: tuple[source.Expr, ...]) -> list[t
     """The axis cut where a padding or a joint begins, with what each piece simplifies to."""
     ranges, cuts = ranges_of(axes), set()
     for node in nodes(effects):
-        step = stride(node.args[0], axis) if node.op in ("clamp", "negative") else None
-        ends = bounds(node.args[0] - step * variable(axis), ranges) if isinstance(step, int) and step else None
-        thresholds = (node.args[1], node.args[2] + 1) if node.op == "clamp" else (0,)
+        step = stride(node.value, axis) if node.op in ("clamp", "negative") else None
+        ends = bounds(node.value - step * variable(axis), ranges) if isinstance(step, int) and step else None
+        thresholds = (node.low, node.high + 1) if node.op == "clamp" else (0,)
         for gap in (threshold - end for threshold in thresholds for end in ends or ()):
             if isinstance(gap, int) and isinstance(step, int):
                 cuts.add(-(-gap // step) if step > 0 else gap // step + 1)
@@ -113,17 +113,17 @@ def sweep_rows(
     first transposed into scratch memory, a vector of rows at a time."""
     lanes, pitch = scope.lanes, round_up(longest, scope.lanes)
     reads = [n for n in nodes(tuple(effects)) if n.op == "read" and n.dtype in (*HALVES, "float32", "int32")]
-    reads = [n for n in reads if transposable(Access(n.args[0], n.args[1], n.dtype, False), axis, block)]
+    reads = [n for n in reads if transposable(Access(n.buffer, n.offset, n.dtype, False), axis, block)]
     if not reads:
         with loop(*rows) as row:
             sweep(scope.at(**{block: row}), axes, axis, span, effects, unroll)
         return
 
-    place = (variable(block) - symbol("turned.row")) * pitch + variable(axis) - symbol("turned.start")
+    place = (variable(block) - symbol("transposed.row")) * pitch + variable(axis) - symbol("transposed.start")
     held = ["float32" if node.dtype in HALVES else node.dtype for node in reads]
-    staged = {node: cast(read(f"turned{i}", place, held[i]), node.dtype) for i, node in enumerate(reads)}
+    staged = {node: cast(read(f"transposed{i}", place, held[i]), node.dtype) for i, node in enumerate(reads)}
     effects = rewrite(tuple(effects), lambda node: node, staged)
-    scope = scope.having(**{f"turned{i}": Memory.stack(dtype, lanes * pitch) for i, dtype in enumerate(held)})
+    scope = scope.having(**{f"transposed{i}": Memory.stack(dtype, lanes * pitch) for i, dtype in enumerate(held)})
     with loop(0, ceil_steps(rows[1] - rows[0], lanes)) as number:
         first = let(number * lanes + rows[0])
         height = let(minimum(rows[1] - first, lanes))
@@ -133,10 +133,10 @@ def sweep_rows(
                 # Past the span's end the last column is read again.
                 columns = (scope.at(**{block: first, axis: minimum(start + j, span[1] - 1)}) for j in range(lanes))
                 for j, row in enumerate(transposed([Values(column, block, height)(node) for column in columns])):
-                    scope.memories[f"turned{i}"].store(square * lanes + j * pitch, row, lanes)
+                    scope.memories[f"transposed{i}"].store(square * lanes + j * pitch, row, lanes)
         with loop(first, first + height) as row:
             sweep(
-                scope.at(**{block: row, "turned.row": first, "turned.start": span[0]}),
+                scope.at(**{block: row, "transposed.row": first, "transposed.start": span[0]}),
                 axes,
                 axis,
                 span,

@@ -29,9 +29,9 @@ from tilewright.schedules.cpu.emit import (
     widen,
 )
 from tilewright.schedules.cpu.programs.arithmetic import computed, converted, held_as
-from tilewright.search_space.programs import expressions as source
-from tilewright.search_space.programs.access import stride
-from tilewright.search_space.programs.expressions import BAD_INDEX, HALVES, REALS, ZERO_DIVISOR, Size, terms_of
+from tilewright.search_space.ir import expressions as source
+from tilewright.search_space.ir.access import stride
+from tilewright.search_space.ir.expressions import BAD_INDEX, HALVES, REALS, ZERO_DIVISOR, Size, terms_of
 
 
 @dataclass(frozen=True)
@@ -109,8 +109,8 @@ class Values:
     def write(self, effect: source.Expr) -> None:
         buffer, offset, value = effect.args
         # The store rounds anyway.
-        rounds = value.op == "cast" and value.dtype in HALVES and value.args[0].dtype == "float32"
-        self.store(buffer, offset, self(value.args[0] if rounds else value))
+        rounds = value.op == "cast" and value.dtype in HALVES and value.value.dtype == "float32"
+        self.store(buffer, offset, self(value.value if rounds else value))
 
     @property
     def _live(self) -> Expr:
@@ -136,11 +136,11 @@ class Values:
         if self._needs_lanes(node):
             return self._by_lane(node.dtype, lambda lane: lane(node))
         if node.op == "const":
-            return tirx.const(float(node.args[0]) if node.dtype in REALS else node.args[0], node.dtype)
+            return tirx.const(float(node.number) if node.dtype in REALS else node.number, node.dtype)
         if node.op == "read":
             return self._read(node)
         if node.op in ("index", "negative"):
-            value = self._indices(node.args[0])
+            value = self._indices(node.value)
             return value if node.op == "index" else value < like(value, 0)
         operands, dtype = [self._known[arg] for arg in node.args], node.args[-1].dtype
         if node.op == "cast":
@@ -158,7 +158,7 @@ class Values:
             return self._sine(node, operands[0])
         if source.can_divide_by_zero(node):
             self._fail(tirx.EQ(operands[1], like(operands[1], 0)), ZERO_DIVISOR)
-        if node.op == "sub" and dtype in REALS and node.args[0].op == "mul":
+        if node.op == "sub" and dtype in REALS and node.left.op == "mul":
             # Fused, x·s − max(x·s) would not be 0 at the maximum, and its exp could overflow.
             operands[0] = intrinsic("arithmetic.fence", dtype, self.lanes, operands[0])
         return computed(node.op, dtype, *operands)
@@ -203,22 +203,22 @@ class Values:
             halves = [memory.load(first + start, lanes) for start in (0, lanes - 1)]
             stored = tirx.Shuffle(halves, [2 * i + (2 * i >= lanes) for i in range(lanes)])
         else:
-            first, pace = let(self.index(offset)), let(self.index(step))
-            stored = tirx.Shuffle([memory.load(first + pace * i) for i in range(lanes)], list(range(lanes)))
+            first, gap = let(self.index(offset)), let(self.index(step))
+            stored = tirx.Shuffle([memory.load(first + gap * i) for i in range(lanes)], list(range(lanes)))
         if node.dtype == "bool":
             return converted(stored, "uint8", "bool")
         return widen(stored, node.dtype, lanes) if node.dtype in HALVES else stored
 
     def _atom(self, atom: source.Expr) -> Expr:
         if atom.op in ("var", "sym"):
-            return self.scope.numbers[atom.args[0]]
+            return self.scope.numbers[atom.name]
         if atom not in self._known:
             self._known[atom] = self._made_atom(atom)
         return self._known[atom]
 
     def _made_atom(self, atom: source.Expr) -> Expr:
         if atom.op == "checked":
-            value, bound = self(atom.args[0]), index(let(self.index(atom.args[1])))
+            value, bound = self(atom.value), index(let(self.index(atom.bound)))
             bad = let(tirx.Or(value < index(0), value >= bound))
             self._fail(bad, BAD_INDEX)
             return opaque(tirx.Select(bad, index(0), value))

@@ -14,7 +14,7 @@ from tvm.tirx.script import builder as T
 
 from tilewright.schedules.cpu.emit import Expr, digits, extent_of, index, let, loop, minimum, tasks, when
 from tilewright.schedules.cpu.sparse.numbers import (
-    Counter,
+    Cursor,
     Indices,
     Numbers,
     Sum,
@@ -53,9 +53,9 @@ def in_two_passes(
     keys, out = array(tensors["out_keys"], "int64"), numbers.array(tensors["out"])
     for filling in (False, True):
         with when(size == int(filling)), tasks(knobs["parts"], knobs["threads"]) as number:
-            position = Counter(offsets[number] if filling else 0)
+            position = Cursor(offsets[number] if filling else 0)
 
-            def write(key: Expr, value: Callable[[], Value], at: Counter = position, filling: bool = filling) -> None:
+            def write(key: Expr, value: Callable[[], Value], at: Cursor = position, filling: bool = filling) -> None:
                 if filling:
                     keys.store(at.get(), key)
                     numbers.store(out, at.get(), value())
@@ -72,7 +72,7 @@ def _merge(op: Pointwise, knobs: Knobs, size: Expr, tensors: Tensors) -> None:
     values = [numbers.array(tensors[name]) for name in ("values", "other_values")]
 
     def part(number: Expr, write: Write, _: bool) -> None:
-        positions, stops = [Counter(each[number]) for each in cuts], [each[number + 1] for each in cuts]
+        positions, stops = [Cursor(each[number]) for each in cuts], [each[number + 1] for each in cuts]
         with T.While(T.And(positions[0].now < stops[0], positions[1].now < stops[1])):
             i, j = (position.get() for position in positions)
             own, other = keys[0][i], keys[1][j]
@@ -112,11 +112,11 @@ def _add_dense(space: EntrySpace, op: Pointwise, knobs: Knobs, tensors: Tensors)
     *own, own_length = (1,) * (len(outer) + 1 - len(op.other)) + op.other
     share = -(-math.prod(outer) // knobs["parts"])
     with tasks(knobs["parts"], knobs["threads"]) as part:
-        position, stop = Counter(cuts[part]), cuts[part + 1]
+        position, stop = Cursor(cuts[part]), cuts[part + 1]
         with loop(part * share, minimum(part * share + share, math.prod(outer))) as row:
             places = enumerate(digits(row, [max(extent, 1) for extent in outer]))
             source = let(sum(at * math.prod(own[axis + 1 :]) for axis, at in places if own[axis] > 1) * own_length)
-            column = Counter(0)
+            column = Cursor(0)
             for lanes in (space.lanes, 1) if own_length > 1 else (1,):
                 with steps(column, length, lanes) as at:
                     numbers.store(out, row * length + at, numbers.load(b, source + at * int(own_length > 1), lanes))
@@ -135,7 +135,7 @@ def _sum(space: EntrySpace, knobs: Knobs, tensors: Tensors) -> None:
     pieces = numbers.workspace(extent_of(tensors["starts"], 0))
 
     def total(source: Any, start: Expr, stop: Expr) -> Value:
-        position, results = Counter(start), []
+        position, results = Cursor(start), []
         for lanes in (space.lanes, 1):
             running = Sum(numbers, numbers.zeros(lanes))
             with steps(position, stop, lanes) as at:

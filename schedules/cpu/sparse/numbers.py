@@ -45,7 +45,7 @@ class Indices:
         return let(self.memory.load(at).astype("int64"))
 
 
-class Counter:
+class Cursor:
     """A mutable index."""
 
     def __init__(self, start: Expr) -> None:
@@ -65,7 +65,7 @@ class Counter:
 
 
 @contextmanager
-def steps(position: Counter, stop: Expr, length: int) -> Iterator[Expr]:
+def steps(position: Cursor, stop: Expr, length: int) -> Iterator[Expr]:
     """Advance by `length` while that many are left."""
     with T.While(position.now + length <= stop):
         at = position.get()

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.schedules.cpu.emit import Expr, let, loop, tasks
 from tilewright.schedules.cpu.sparse import rows
-from tilewright.schedules.cpu.sparse.numbers import Counter, Indices, Numbers, Sum, Value, function_of, steps, totals
+from tilewright.schedules.cpu.sparse.numbers import Cursor, Indices, Numbers, Sum, Value, function_of, steps, totals
 from tilewright.search_space.cpu.sparse_products import SddmmSpace
 from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.operators.base import DTYPE_BYTES
@@ -47,7 +47,7 @@ def schedule(space: SddmmSpace, knobs: Knobs) -> Any:
             return totals([total.get() for total in sums])
 
         with tasks(knobs["parts"], knobs["threads"]) as part, matrix.bands(part) as band, matrix.segments(band) as run:
-            row, position, shift = let(run.row * op.k), Counter(run.start), let(places[run.number] - run.start)
+            row, position, shift = let(run.row * op.k), Cursor(run.start), let(places[run.number] - run.start)
             held = [numbers.load(a, row + offset, lanes, op.k - offset) for offset in offsets if resident]
             for count in (knobs["group"] >> halvings for halvings in range(knobs["group"].bit_length())):
                 with steps(position, run.stop, count) as at:

@@ -15,7 +15,7 @@ from tvm.tirx.script import builder as T
 
 from tilewright.schedules.cpu.emit import Expr, Memory, index, intrinsic, let, loop, maximum, minimum, when
 from tilewright.schedules.cpu.sparse.entries import RESULT, Write, in_two_passes
-from tilewright.schedules.cpu.sparse.numbers import Counter, Indices, Numbers, Value, function_of
+from tilewright.schedules.cpu.sparse.numbers import Cursor, Indices, Numbers, Value, function_of
 from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cpu.sparse import SpgemmSpace
 from tilewright.search_space.operators.sparse import Spgemm
@@ -47,7 +47,7 @@ def schedule(space: SpgemmSpace, knobs: Knobs) -> Any:
                 return value
 
             with loop(cuts[number], cuts[number + 1]) as row:
-                lowest, highest = Counter(width), Counter(0)
+                lowest, highest = Cursor(width), Cursor(0)
                 with loop(starts[row], starts[row + 1]) as at:
                     factor, first, stop = numbers.load(values, at), other_starts[k := columns[at]], other_starts[k + 1]
                     with when(first < stop):
@@ -85,7 +85,7 @@ def _mark(bits: Memory, number: Expr) -> None:
 @contextmanager
 def _drain(bits: Memory, word: Expr) -> Iterator[Expr]:
     """Each set bit of one word, ascending, as its number in the whole array. The word is left zero."""
-    left = Counter(bits.load(word))
+    left = Cursor(bits.load(word))
     bits.store(word, index(0))
     with T.While(left.now != 0):
         now = left.get()

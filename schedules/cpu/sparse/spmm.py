@@ -10,7 +10,7 @@ from tvm.tirx.script import builder as T
 from tilewright.schedules.cpu import linear
 from tilewright.schedules.cpu.emit import Expr, Memory, ceil_steps, extent_of, let, loop, minimum, tasks, when
 from tilewright.schedules.cpu.sparse import rows, spmv
-from tilewright.schedules.cpu.sparse.numbers import Counter, Indices, Sum, array, function_of, steps, totals
+from tilewright.schedules.cpu.sparse.numbers import Cursor, Indices, Sum, array, function_of, steps, totals
 from tilewright.schedules.cpu.sparse.tiles import Operands, Tiles
 from tilewright.search_space.cpu.sparse_products import SpmmSpace
 from tilewright.search_space.space import Knobs
@@ -52,7 +52,7 @@ def schedule(space: SpmmSpace, knobs: Knobs) -> Any:
 def _find_non_finite(space: SpmmSpace, operands: Operands, found: Memory) -> None:
     numbers, total = operands.numbers, let(operands.n * space.op.columns)
     with tasks(let(ceil_steps(total, _SCAN)), space.workload.threads) as task:
-        position, stop, products = Counter(task * _SCAN), let(minimum(task * _SCAN + _SCAN, total)), []
+        position, stop, products = Cursor(task * _SCAN), let(minimum(task * _SCAN + _SCAN, total)), []
         for lanes in (4 * space.lanes, 1):
             product = Sum(numbers, numbers.zeros(lanes))
             with steps(position, stop, lanes) as at:

@@ -6,7 +6,7 @@ from tvm import tirx
 
 from tilewright.schedules.cpu.emit import Expr, Memory, bits_as, let, loop, minimum, tasks, vector_type, zeros
 from tilewright.schedules.cpu.emit import splat as broadcast
-from tilewright.schedules.cpu.sparse.numbers import Counter, Sum, Value, add, splat, steps, totals
+from tilewright.schedules.cpu.sparse.numbers import Cursor, Sum, Value, add, splat, steps, totals
 from tilewright.schedules.cpu.sparse.rows import Rows, Segment
 from tilewright.schedules.cpu.sparse.tiles import Operands
 from tilewright.search_space.cpu.sparse_products import SpmmSpace
@@ -25,7 +25,7 @@ def emit(space: SpmmSpace, knobs: Knobs, operands: Operands, matrix: Rows) -> No
 
 def _sums(space: SpmmSpace, knobs: Knobs, operands: Operands, matrix: Rows, segment: Segment) -> Value:
     numbers, height, unroll, x = operands.numbers, knobs["height"], knobs["unroll"], operands.x
-    position, results = Counter(segment.start), []
+    position, results = Cursor(segment.start), []
     if knobs["gather"]:
         lanes = space.lanes
         sums = [Sum(numbers, numbers.zeros(lanes)) for _ in range(unroll)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tilewright.schedules.cpu.emit import Expr, Memory, ceil_steps, digits, lanes_in, let, loop, minimum, tasks, when
 from tilewright.schedules.cpu.epilogue import Epilogue
-from tilewright.schedules.cpu.sparse.numbers import Counter, Numbers, Sum, Value, add, splat, steps, transposed
+from tilewright.schedules.cpu.sparse.numbers import Cursor, Numbers, Sum, Value, add, splat, steps, transposed
 from tilewright.schedules.cpu.sparse.rows import Band, Rows, Segment
 from tilewright.schedules.definitions.sparse import define
 from tilewright.search_space.cpu.blocking import ceil_div, round_up
@@ -101,7 +101,7 @@ class Tiles:
         """Row by row, and vector by vector."""
         numbers, count = self.numbers, self.height * tile.vectors
         sets = [[Sum(numbers, numbers.zeros(self.lanes)) for _ in range(count)] for _ in range(self.knobs["unroll"])]
-        position = Counter(segment.start)
+        position = Cursor(segment.start)
         for length in sorted({len(sets), 1}, reverse=True):
             with steps(position, segment.stop, length) as at:
                 for i in range(length):

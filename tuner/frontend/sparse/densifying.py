@@ -9,7 +9,7 @@ import torch
 from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.frontend.references import named_values, reachable
-from tilewright.frontend.sparse.tracing import Call, Contents
+from tilewright.frontend.sparse.tracing import Contents, ModelCall
 from tilewright.ops.sparse.reading import is_sparse
 from tilewright.torch_compat import pytree
 
@@ -57,7 +57,7 @@ class Snapshot:
     """The state from which a call can start over: its model's, its arguments', and that of what its function names."""
 
     def __init__(self, model: torch.nn.Module | None, function: Any, args: Any, kwargs: Any) -> None:
-        state = Call(model, (), {})
+        state = ModelCall(model, (), {})
         found: list[Any] = [
             *state.tensors,
             *reachable((args, kwargs, *named_values(function)), through_callables=False),

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from tilewright import torch_compat
-from tilewright.frontend.graphs.layouts import Unsupported
+from tilewright.frontend.passes.fake_tensors import Unsupported
 from tilewright.frontend.sparse import products, rules
 from tilewright.frontend.sparse.steps import Rule, SparseStep
 from tilewright.ops.sparse.reading import is_sparse, read

@@ -10,7 +10,7 @@ import torch
 
 from tilewright import ops
 from tilewright.frontend.sparse.steps import SparseStep
-from tilewright.ops import epilogues
+from tilewright.ops.reference import epilogues
 from tilewright.ops.sparse import baselines
 from tilewright.ops.sparse.matrix import Matrix
 from tilewright.search_space.operators.base import FLOATS, Dynamic, dtype_of

@@ -13,9 +13,9 @@ from torch.fx import GraphModule
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
-from tilewright.frontend import changes
 from tilewright.frontend.backend import GRADIENTS, Backend
-from tilewright.frontend.graphs.layouts import Unsupported
+from tilewright.frontend.execution import changes
+from tilewright.frontend.passes.fake_tensors import Unsupported
 from tilewright.frontend.sparse import planning, tracing
 from tilewright.frontend.sparse.densifying import Densifying, Snapshot
 from tilewright.frontend.sparse.steps import Rule, SparseStep
@@ -35,14 +35,14 @@ class SparseModel:
     ) -> None:
         self._model, self._function, self._backend, self._dense = model, function, backend, dense
         self._eager_fails = False
-        self._graphs: dict[Any, Callable[[tracing.Call], Any] | str] = {}
+        self._graphs: dict[Any, Callable[[tracing.ModelCall], Any] | str] = {}
         self._outer: list[Any] = []
         self._operands: dict[tuple[int, bool], Reader | _Weight] = {}
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
         try:
             with _TRACING:
-                call = tracing.Call(self._model, args, kwargs)
+                call = tracing.ModelCall(self._model, args, kwargs)
                 if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors):
                     raise Unsupported(GRADIENTS)
                 if torch.is_autocast_enabled("cpu") or not all(tensor.is_cpu for tensor in call.tensors):
@@ -76,7 +76,7 @@ class SparseModel:
         with Densifying():
             return self._function(*args, **kwargs)
 
-    def _traced(self, call: tracing.Call) -> Callable[[tracing.Call], Any] | str:
+    def _traced(self, call: tracing.ModelCall) -> Callable[[tracing.ModelCall], Any] | str:
         if len(self._graphs) >= _MOST_GRAPHS:
             return f"it was already traced for {_MOST_GRAPHS} other sets of shapes"
         sparse = [place for place, tensor in enumerate(call.tensors) if is_sparse(tensor)]
@@ -88,7 +88,7 @@ class SparseModel:
         kinds = ((place, place < call.weights) for place in sparse)
         readers = {k[0]: self._operands.setdefault(k, _Weight() if k[1] else Reader("a sparse input")) for k in kinds}
 
-        def run(call: tracing.Call) -> Any:
+        def run(call: tracing.ModelCall) -> Any:
             inputs: list[Any] = list(call.tensors)
             for place, reader in readers.items():
                 inputs[place] = reader(inputs[place])

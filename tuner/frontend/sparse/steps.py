@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from tilewright.frontend.graphs.layouts import NO_KERNEL
+from tilewright.frontend.passes.fake_tensors import NO_KERNEL
 from tilewright.ops.sparse.baselines import as_listed
 from tilewright.ops.sparse.matrix import Matrix
 from tilewright.ops.sparse.reading import Reader, is_sparse

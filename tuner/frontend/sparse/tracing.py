@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule
 
 from tilewright import torch_compat
-from tilewright.frontend.graphs.layouts import Unsupported
+from tilewright.frontend.passes.fake_tensors import Unsupported
 from tilewright.frontend.references import named_values, reachable
 from tilewright.ops.sparse.reading import is_sparse
 from tilewright.torch_compat import pytree
@@ -50,7 +50,7 @@ def holds_or_makes_sparse(model: torch.nn.Module | None, function: Any) -> bool:
 
     functions = {function, *(type(module).forward for module in (model.modules() if model is not None else ()))}
     codes = filter(None, (getattr(each, "__code__", None) for each in functions))
-    return has_sparse(own[name] for own, name in Call(model, (), {}).slots) or any(map(makes, codes))
+    return has_sparse(own[name] for own, name in ModelCall(model, (), {}).slots) or any(map(makes, codes))
 
 
 def outer_values(function: Any) -> list[Any]:
@@ -96,7 +96,7 @@ class Contents:
                 del own[name]
 
 
-class Call:
+class ModelCall:
     """Attributes:
     tensors: The distinct ones, the model's first. The first `weights` are parameters or buffers.
     containers: The dictionaries and lists that hold the model's state.
@@ -195,14 +195,14 @@ def _containers(arguments: Any) -> list[Container]:
 
 
 @dataclass(frozen=True)
-class Trace:
+class SparseTrace:
     """`module` returns a list of tensors, and `result` makes of them what the model returns."""
 
     module: GraphModule
     result: Callable[[Sequence[Any]], Any]
 
 
-def traced(function: Callable[..., Any], call: Call) -> Trace:
+def traced(function: Callable[..., Any], call: ModelCall) -> SparseTrace:
     """Tracing fails wherever torch has no sparse operator, as for a linear layer on a batch. Dense tensors without
     memory then stand in."""
 
@@ -221,7 +221,7 @@ def traced(function: Callable[..., Any], call: Call) -> Trace:
     raise Unsupported(f"torch.export cannot trace it: {failures[0]}")
 
 
-def _exported(function: Callable[..., Any], call: Call, tensors: Sequence[torch.Tensor]) -> Trace:
+def _exported(function: Callable[..., Any], call: ModelCall, tensors: Sequence[torch.Tensor]) -> SparseTrace:
     leaves: list[Any] = []
     trees: list[Any] = []
 
@@ -238,7 +238,7 @@ def _exported(function: Callable[..., Any], call: Call, tensors: Sequence[torch.
         given = iter(tensors)
         return pytree.tree_unflatten([next(given) if leaf is ... else leaf for leaf in leaves], trees[0])
 
-    return Trace(torch.export.export(Flat(), tuple(tensors)).module(check_guards=False), result)
+    return SparseTrace(torch.export.export(Flat(), tuple(tensors)).module(check_guards=False), result)
 
 
 class _NoCounting(torch.overrides.TorchFunctionMode):

@@ -14,13 +14,13 @@ import torch
 from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten import graphs, layers, movement, pointwise, reductions  # noqa: F401 (they register)
-from tilewright.ops.aten.registry import Complex, Result, cast, compute, converted, is_tensor, lowering_of, select
+from tilewright.ops.aten.registry import Complex, OutputSpec, cast, compute, converted, is_tensor, lowering_of, select
 from tilewright.ops.aten.resizing import blended
 from tilewright.ops.aten.tracing import DynamicAxes, Trace, memory_order, on_tensors, trace
+from tilewright.search_space.ir.expressions import DTYPES, Expr, Index, apply, below
+from tilewright.search_space.ir.program import COMPLEX, Operand, Program
 from tilewright.search_space.operators.base import dtype_of, one_of
 from tilewright.search_space.operators.programs import Origin, Traced
-from tilewright.search_space.programs.expressions import DTYPES, Expr, Index, apply, below
-from tilewright.search_space.programs.program import COMPLEX, Operand, Program
 from tilewright.torch_compat import pytree
 
 # A tensor that the function closes over is frozen into it. Only a literal should be.
@@ -102,11 +102,11 @@ def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trac
         raise InputError(f"{name} has no lowering; register one with tilewright.lowering")
 
     first = example[0] if isinstance(example, list | tuple) and example else example
-    out = Result((), "float64")
+    out = OutputSpec((), "float64")
     if isinstance(first, torch.Tensor):
         examples = torch.fx.node.map_arg(node.args, lambda arg: arg.meta["val"])
         dtype = one_of(f"the dtype of {name}", dtype_of(first.dtype), (*DTYPES, *COMPLEX))
-        out = Result(tuple(map(traced.size, first.shape)), dtype, examples)
+        out = OutputSpec(tuple(map(traced.size, first.shape)), dtype, examples)
     try:
         result = lower(out, *args, **kwargs)
     except (ArithmeticError, AttributeError, InputError, LookupError, TypeError, ValueError) as error:

@@ -9,9 +9,9 @@ from typing import Any
 from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten.reductions import mean
-from tilewright.ops.aten.registry import Complex, Result, at, cast, compute, converted, each_part, lowering
-from tilewright.search_space.programs import layers, tensors
-from tilewright.search_space.programs.expressions import REALS, Expr, Size, index_atom
+from tilewright.ops.aten.registry import Complex, OutputSpec, at, cast, compute, converted, each_part, lowering
+from tilewright.search_space.ir import layers, tensors
+from tilewright.search_space.ir.expressions import REALS, Expr, Size, index_atom
 
 
 def _product(a: Any, b: Any) -> Any:
@@ -31,13 +31,13 @@ lowering("mm", "bmm")(lambda out, a, b: converted(_product(a, b), out.dtype))
 
 
 @lowering("mv", "dot")
-def _with_vector(out: Result, a: Any, b: Any) -> Any:
+def _with_vector(out: OutputSpec, a: Any, b: Any) -> Any:
     matrix = a if len(a.shape) == 2 else _shaped(a, 1, *a.shape)
     return converted(_shaped(_product(matrix, _shaped(b, *b.shape, 1)), *out.shape), out.dtype)
 
 
 @lowering("addmm", "baddbmm")
-def _addmm(out: Result, bias: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+def _addmm(out: OutputSpec, bias: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
     sums = _product(a, b)
 
     def element(*i: Size) -> Any:
@@ -51,7 +51,7 @@ def _addmm(out: Result, bias: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any 
 
 @lowering("convolution")
 def _convolution(
-    out: Result,
+    out: OutputSpec,
     x: Expr,
     weight: Expr,
     bias: Any,
@@ -76,7 +76,7 @@ def _pair(values: Any) -> list[int]:
     return [values, values] if isinstance(values, int) else [values[0], values[-1]]
 
 
-def _pooled(kind: str, out: Result, x: Expr, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Expr:
+def _pooled(kind: str, out: OutputSpec, x: Expr, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Expr:
     kernel, stride, padding, dilation = map(_pair, (kernel, stride or kernel, padding, dilation))
     reach = [(n - 1) * s + (k - 1) * d + 1 for n, s, k, d in zip(out.shape[-2:], stride, kernel, dilation, strict=True)]
     fill = cast(tensors.identity(kind, layers.wide(x.dtype)), x.dtype)
@@ -90,14 +90,14 @@ def _pooled(kind: str, out: Result, x: Expr, kernel: Any, stride: Any, padding: 
 
 @lowering("max_pool2d_with_indices")
 def _max_pool(
-    out: Result, x: Expr, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, _: bool = False
+    out: OutputSpec, x: Expr, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, _: bool = False
 ) -> Any:
     return (converted(_pooled("max", out, x, kernel, stride, padding, dilation), out.dtype),)
 
 
 @lowering("avg_pool2d")
 def _avg_pool(
-    out: Result,
+    out: OutputSpec,
     x: Expr,
     kernel: Any,
     stride: Any = (),
@@ -124,7 +124,7 @@ def _avg_pool(
 
 
 @lowering(torch_compat.aten_adaptive_avg_pool2d)
-def _adaptive_avg_pool(out: Result, x: Expr, size: Sequence[int]) -> Any:
+def _adaptive_avg_pool(out: OutputSpec, x: Expr, size: Sequence[int]) -> Any:
     if any(extent % count != 0 for extent, count in zip(x.shape[-2:], size, strict=True)):
         raise InputError(
             f"adaptive pooling needs an output size that divides the input's, not {size} of {x.shape[-2:]}"
@@ -135,7 +135,7 @@ def _adaptive_avg_pool(out: Result, x: Expr, size: Sequence[int]) -> Any:
 
 @lowering(torch_compat.aten_scaled_dot_product_flash_attention_for_cpu)
 def _attention(
-    out: Result,
+    out: OutputSpec,
     q: Expr,
     k: Expr,
     v: Expr,

@@ -12,10 +12,10 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
-from tilewright.ops.aten.registry import Complex, Result, at, cast, compute, each_part, lowering, replaced, select
-from tilewright.search_space.programs import layers, tensors
-from tilewright.search_space.programs.expressions import Expr, Size, below, checked, index_atom
-from tilewright.search_space.programs.simplify import never_negative
+from tilewright.ops.aten.registry import Complex, OutputSpec, at, cast, compute, each_part, lowering, replaced, select
+from tilewright.search_space.ir import layers, tensors
+from tilewright.search_space.ir.expressions import Expr, Size, below, checked, index_atom
+from tilewright.search_space.ir.simplify import never_negative
 
 aten = torch.ops.aten
 
@@ -24,17 +24,17 @@ lowering("expand")(lambda out, x, *_, **__: compute(out.shape, lambda *i: at(x, 
 
 
 @lowering(aten.view.default, torch_compat.aten_unsafe_view, "squeeze", "unsqueeze")
-def _view(out: Result, x: Any, *_: Any) -> Any:
+def _view(out: OutputSpec, x: Any, *_: Any) -> Any:
     return each_part(lambda part: tensors.reshaped(part, out.shape), x)
 
 
 @lowering("permute")
-def _permute(_: Result, x: Any, order: Sequence[int]) -> Any:
+def _permute(_: OutputSpec, x: Any, order: Sequence[int]) -> Any:
     return each_part(lambda part: tensors.permuted(part, [axis % len(order) for axis in order]), x)
 
 
 @lowering("transpose", "t")
-def _transpose(out: Result, x: Any, a: int = 0, b: int = -1) -> Any:
+def _transpose(out: OutputSpec, x: Any, a: int = 0, b: int = -1) -> Any:
     order = list(range(len(x.shape)))
     if order:
         order[a], order[b] = order[b], order[a]
@@ -43,7 +43,7 @@ def _transpose(out: Result, x: Any, a: int = 0, b: int = -1) -> Any:
 
 def _with_an_axis(x: Any) -> Any:
     """torch lets an operator name axis 0 of a tensor that has none."""
-    return x if x.shape else _view(Result((1,), x.dtype), x)
+    return x if x.shape else _view(OutputSpec((1,), x.dtype), x)
 
 
 def _from_start(place: Size, extent: Size) -> Size:
@@ -57,13 +57,13 @@ def _start(start: Size | None, extent: Size) -> Size:
 
 
 @lowering("slice")
-def _slice(out: Result, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1) -> Any:
+def _slice(out: OutputSpec, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1) -> Any:
     dim %= len(x.shape)
     return compute(out.shape, lambda *i: x[replaced(i, dim, _start(start, x.shape[dim]) + i[dim] * step)])
 
 
 @lowering("select")
-def _select(out: Result, x: Any, dim: int, index: Size) -> Any:
+def _select(out: OutputSpec, x: Any, dim: int, index: Size) -> Any:
     dim %= len(x.shape)
     place = _from_start(index, x.shape[dim])
     if not (never_negative(place) and never_negative(x.shape[dim] - 1 - place)):
@@ -72,7 +72,7 @@ def _select(out: Result, x: Any, dim: int, index: Size) -> Any:
 
 
 @lowering("unfold")
-def _unfold(out: Result, x: Any, dim: int, _: int, step: int) -> Any:
+def _unfold(out: OutputSpec, x: Any, dim: int, _: int, step: int) -> Any:
     if not x.shape:
         return compute(out.shape, lambda *_: x[()])
     dim %= len(x.shape)
@@ -80,7 +80,7 @@ def _unfold(out: Result, x: Any, dim: int, _: int, step: int) -> Any:
 
 
 @lowering("diagonal")
-def _diagonal(out: Result, x: Any, offset: int = 0, first: int = 0, second: int = 1) -> Any:
+def _diagonal(out: OutputSpec, x: Any, offset: int = 0, first: int = 0, second: int = 1) -> Any:
     shifts = {first % len(x.shape): max(-offset, 0), second % len(x.shape): max(offset, 0)}
 
     def element(*i: Size) -> Any:
@@ -91,18 +91,18 @@ def _diagonal(out: Result, x: Any, offset: int = 0, first: int = 0, second: int 
 
 
 @lowering("split_with_sizes")
-def _split(_: Result, x: Any, sizes: Sequence[Size], dim: int = 0) -> Any:
+def _split(_: OutputSpec, x: Any, sizes: Sequence[Size], dim: int = 0) -> Any:
     dim %= len(x.shape)
     starts = itertools.accumulate(sizes, initial=0)
     return [
-        _slice(Result(replaced(x.shape, dim, n), x.dtype), x, dim, start)
+        _slice(OutputSpec(replaced(x.shape, dim, n), x.dtype), x, dim, start)
         for n, start in zip(sizes, starts, strict=False)
     ]
 
 
 @lowering("slice_scatter")
 def _slice_scatter(
-    out: Result, x: Any, part: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    out: OutputSpec, x: Any, part: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
     dim %= len(x.shape)
 
@@ -115,13 +115,13 @@ def _slice_scatter(
 
 
 @lowering("select_scatter")
-def _select_scatter(out: Result, x: Any, part: Any, dim: int, index: Size) -> Any:
+def _select_scatter(out: OutputSpec, x: Any, part: Any, dim: int, index: Size) -> Any:
     dim %= len(x.shape)
-    return _slice_scatter(out, x, _view(Result(replaced(x.shape, dim, 1), part.dtype), part), dim, index)
+    return _slice_scatter(out, x, _view(OutputSpec(replaced(x.shape, dim, 1), part.dtype), part), dim, index)
 
 
 @lowering("cat")
-def _cat(out: Result, parts: Sequence[Any], dim: int = 0) -> Any:
+def _cat(out: OutputSpec, parts: Sequence[Any], dim: int = 0) -> Any:
     dim %= len(out.shape)
     parts = [part for part in parts if math.prod(part.shape) != 0]
     starts = list(itertools.accumulate((part.shape[dim] for part in parts), initial=0))
@@ -139,7 +139,7 @@ def _cat(out: Result, parts: Sequence[Any], dim: int = 0) -> Any:
 
 
 @lowering("constant_pad_nd")
-def _pad(out: Result, x: Any, pad: Sequence[Size], value: Any = 0) -> Any:
+def _pad(out: OutputSpec, x: Any, pad: Sequence[Size], value: Any = 0) -> Any:
     before, fill = [0] * (len(x.shape) - len(pad) // 2) + list(pad[::2])[::-1], cast(value, out.dtype)
     if isinstance(x, Complex):
         return Complex(*(layers.padded(getattr(x, p), before, out.shape, getattr(fill, p)) for p in ("real", "imag")))
@@ -147,7 +147,7 @@ def _pad(out: Result, x: Any, pad: Sequence[Size], value: Any = 0) -> Any:
 
 
 @lowering("replication_pad1d", "replication_pad2d", "replication_pad3d")
-def _pad_with_edges(out: Result, x: Any, pad: Sequence[Size], mirrored: bool = False) -> Any:
+def _pad_with_edges(out: OutputSpec, x: Any, pad: Sequence[Size], mirrored: bool = False) -> Any:
     before = [0] * (len(x.shape) - len(pad) // 2) + list(pad[::2])[::-1]
 
     def source(index: Size, shift: Size, extent: Size, size: Size) -> Size:
@@ -161,7 +161,7 @@ lowering("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")(functools.p
 
 
 @lowering("flip")
-def _flip(out: Result, x: Any, dims: Sequence[int]) -> Any:
+def _flip(out: OutputSpec, x: Any, dims: Sequence[int]) -> Any:
     flipped = {dim % max(len(x.shape), 1) for dim in dims}
     return compute(
         out.shape, lambda *i: x[[x.shape[a] - 1 - index if a in flipped else index for a, index in enumerate(i)]]
@@ -169,7 +169,7 @@ def _flip(out: Result, x: Any, dims: Sequence[int]) -> Any:
 
 
 @lowering("repeat")
-def _repeat(out: Result, x: Any, _: Sequence[Size]) -> Any:
+def _repeat(out: OutputSpec, x: Any, _: Sequence[Size]) -> Any:
     own = slice(len(out.shape) - len(x.shape), None)
     return compute(
         out.shape, lambda *i: x[[index_atom("remainder", index, n) for index, n in zip(i[own], x.shape, strict=True)]]
@@ -177,32 +177,32 @@ def _repeat(out: Result, x: Any, _: Sequence[Size]) -> Any:
 
 
 @lowering("tril")
-def _tril(out: Result, x: Any, diagonal: Size = 0) -> Any:
+def _tril(out: OutputSpec, x: Any, diagonal: Size = 0) -> Any:
     return compute(out.shape, lambda *i: select(below(i[-1] - i[-2], diagonal + 1), x[i], cast(0, out.dtype)))
 
 
 @lowering("triu")
-def _triu(out: Result, x: Any, diagonal: Size = 0) -> Any:
+def _triu(out: OutputSpec, x: Any, diagonal: Size = 0) -> Any:
     return compute(out.shape, lambda *i: select(below(i[-1] - i[-2], diagonal), cast(0, out.dtype), x[i]))
 
 
 @lowering("view_as_real")
-def _view_as_real(out: Result, x: Complex) -> Any:
+def _view_as_real(out: OutputSpec, x: Complex) -> Any:
     return compute(out.shape, lambda *i: select(below(i[-1], 1), x.real[i[:-1]], x.imag[i[:-1]]))
 
 
 @lowering("view_as_complex")
-def _view_as_complex(out: Result, x: Expr) -> Any:
+def _view_as_complex(out: OutputSpec, x: Expr) -> Any:
     return compute(out.shape, lambda *i: Complex(x[(*i, 0)], x[(*i, 1)]))
 
 
 @lowering("embedding")
-def _embedding(out: Result, table: Any, indices: Expr, *_: Any) -> Any:
+def _embedding(out: OutputSpec, table: Any, indices: Expr, *_: Any) -> Any:
     return compute(out.shape, lambda *i: table[checked(indices[i[:-1]], table.shape[0]), i[-1]])
 
 
 @lowering("gather")
-def _gather(out: Result, x: Any, dim: int, indices: Expr, **_: Any) -> Any:
+def _gather(out: OutputSpec, x: Any, dim: int, indices: Expr, **_: Any) -> Any:
     if math.prod(out.shape) == 0:  # then the indices may have any rank
         return compute(out.shape, lambda *_: cast(0, out.dtype))
     x = _with_an_axis(x)
@@ -211,7 +211,7 @@ def _gather(out: Result, x: Any, dim: int, indices: Expr, **_: Any) -> Any:
 
 
 @lowering("index_select")
-def _index_select(out: Result, x: Any, dim: int, indices: Expr) -> Any:
+def _index_select(out: OutputSpec, x: Any, dim: int, indices: Expr) -> Any:
     x = _with_an_axis(x)
     dim %= len(x.shape)
     return compute(
@@ -220,7 +220,7 @@ def _index_select(out: Result, x: Any, dim: int, indices: Expr) -> Any:
 
 
 @lowering("index", torch_compat.aten_unsafe_index)
-def _index(out: Result, x: Any, indices: Sequence[Expr | None]) -> Any:
+def _index(out: OutputSpec, x: Any, indices: Sequence[Expr | None]) -> Any:
     """The indices' shared axes stand where they stood if they are neighbours, and else in front."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype in ("bool", "uint8") for index in given.values()):

@@ -14,7 +14,7 @@ from tilewright.errors import InputError
 from tilewright.ops.aten.registry import (
     Complex,
     Function,
-    Result,
+    OutputSpec,
     at,
     cast,
     compute,
@@ -23,9 +23,9 @@ from tilewright.ops.aten.registry import (
     lowering,
     select,
 )
+from tilewright.search_space.ir.expressions import HALVES, REALS, Expr, Index, apply, shifted
+from tilewright.search_space.ir.layers import activate, wide
 from tilewright.search_space.operators.base import dtype_of
-from tilewright.search_space.programs.expressions import HALVES, REALS, Expr, Index, apply, shifted
-from tilewright.search_space.programs.layers import activate, wide
 
 
 def pointwise(*names: str, **options: Any) -> Callable[[Function], Function]:
@@ -41,7 +41,7 @@ def _by_elements(function: Callable[..., Any], operands: str = "result", scalar:
     then come as float32. Under "stepwise" they stay halves, so that each step rounds. With `scalar`, a second operand
     that is one number is not rounded to a half, as in eager's products and quotients."""
 
-    def lower(out: Result, *args: Any, **kwargs: Any) -> Any:
+    def lower(out: OutputSpec, *args: Any, **kwargs: Any) -> Any:
         dtype = _common_dtype(*out.examples) if operands == "common" else out.dtype
 
         def value(place: int, indices: Any) -> Any:
@@ -128,7 +128,7 @@ def _add(a: Any, b: Any, factor: Any = None, alpha: Any = 1) -> Any:
 
 
 @lowering("div")
-def _div(out: Result, a: Any, b: Any, *mode: Any, **named: Any) -> Any:
+def _div(out: OutputSpec, a: Any, b: Any, *mode: Any, **named: Any) -> Any:
     """Eager rounds a quotient of halves before it truncates, unless the divisor is one number."""
     return _by_elements(_divided, "result" if _is_single(b) else "stepwise", scalar=True)(out, a, b, *mode, **named)
 
@@ -194,14 +194,14 @@ def _abs(x: Any) -> Any:
 
 
 @lowering("pow")
-def _pow(out: Result, x: Any, y: Any) -> Any:
+def _pow(out: OutputSpec, x: Any, y: Any) -> Any:
     return _by_elements(_power)(out, x, y, as_root=out.dtype != "float16")
 
 
 def _power(x: Any, y: Any, as_root: bool) -> Any:
     """`as_root` is whether eager takes ±0.5 for a square root, which differs from C's pow at −0 and −∞."""
     known = y.real if isinstance(y, Complex) and y.imag == cast(0, y.imag.dtype) else y
-    exponent = float(known.args[0]) if isinstance(known, Expr) and known.op == "const" else None
+    exponent = float(known.number) if isinstance(known, Expr) and known.op == "const" else None
     if (
         exponent is not None
         and exponent.is_integer()
@@ -229,26 +229,26 @@ def _by_squaring(x: Any, exponent: int) -> Any:
 
 
 @lowering("where")
-def _where(out: Result, condition: Expr, a: Any, b: Any) -> Any:
+def _where(out: OutputSpec, condition: Expr, a: Any, b: Any) -> Any:
     return compute(out.shape, lambda *i: select(at(condition, i), cast(at(a, i), out.dtype), cast(at(b, i), out.dtype)))
 
 
 @lowering("masked_fill")
-def _masked_fill(out: Result, x: Any, mask: Expr, value: Any) -> Any:
+def _masked_fill(out: OutputSpec, x: Any, mask: Expr, value: Any) -> Any:
     return _where(out, mask, value, x)
 
 
 @lowering(torch_compat.aten_to_copy, torch.ops.prims.convert_element_type)
-def _to_copy(out: Result, x: Any, *_: Any, **__: Any) -> Any:
+def _to_copy(out: OutputSpec, x: Any, *_: Any, **__: Any) -> Any:
     return converted(x, out.dtype)
 
 
 @lowering("copy")
-def _copy(out: Result, _: Any, source: Any, *__: Any, **___: Any) -> Any:
+def _copy(out: OutputSpec, _: Any, source: Any, *__: Any, **___: Any) -> Any:
     return filled(out, source)
 
 
-def filled(out: Result, value: Any) -> Any:
+def filled(out: OutputSpec, value: Any) -> Any:
     return compute(out.shape, lambda *i: cast(at(value, i), out.dtype))
 
 
@@ -258,29 +258,29 @@ lowering("full", "full_like", "new_full", "fill", "scalar_tensor")(lambda out, *
 
 
 @lowering("arange")
-def _arange(out: Result, *ends: Any, **_: Any) -> Any:
+def _arange(out: OutputSpec, *ends: Any, **_: Any) -> Any:
     start, _end, step = (0, *ends, 1) if len(ends) == 1 else (*ends, 1)[:3]
     dtype = "int64" if all(isinstance(x, int | Index) for x in (start, step)) else "float64"
     return compute(out.shape, lambda i: cast(cast(i, dtype) * cast(step, dtype) + cast(start, dtype), out.dtype))
 
 
 @lowering("complex")
-def _complex(out: Result, real: Expr, imag: Expr) -> Any:
+def _complex(out: OutputSpec, real: Expr, imag: Expr) -> Any:
     return compute(out.shape, lambda *i: Complex(at(real, i), at(imag, i)))
 
 
 @lowering(torch_compat.aten_conj, torch_compat.aten_conj_physical, "conj_physical")
-def _conj(out: Result, x: Any) -> Any:
+def _conj(out: OutputSpec, x: Any) -> Any:
     return compute(out.shape, lambda *i: Complex(x.real[i], -x.imag[i])) if isinstance(x, Complex) else x
 
 
 @lowering(torch_compat.aten_neg_view)
-def _neg_view(out: Result, x: Any) -> Any:
+def _neg_view(out: OutputSpec, x: Any) -> Any:
     return compute(out.shape, lambda *i: -x[i])
 
 
 @lowering(torch_compat.aten_local_scalar_dense)
-def _item(_: Result, x: Any) -> Any:
+def _item(_: OutputSpec, x: Any) -> Any:
     if isinstance(x, Complex):
         raise InputError("the item of a complex tensor cannot be traced")
     return cast(x[[0] * len(x.shape)], "float64" if x.dtype in REALS else "bool" if x.dtype == "bool" else "int64")

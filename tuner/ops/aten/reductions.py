@@ -13,12 +13,12 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
-from tilewright.ops.aten.registry import Complex, Result, at, cast, compute, converted, each_part, lowering
-from tilewright.search_space.programs import tensors
-from tilewright.search_space.programs.expressions import Expr, Size, apply
-from tilewright.search_space.programs.layers import wide
-from tilewright.search_space.programs.moments import Moments
-from tilewright.search_space.programs.tensors import placed
+from tilewright.ops.aten.registry import Complex, OutputSpec, at, cast, compute, converted, each_part, lowering
+from tilewright.search_space.ir import tensors
+from tilewright.search_space.ir.expressions import Expr, Size, apply
+from tilewright.search_space.ir.layers import wide
+from tilewright.search_space.ir.moments import Moments
+from tilewright.search_space.ir.tensors import placed
 
 aten = torch.ops.aten
 # A complex product is written out factor by factor.
@@ -44,7 +44,7 @@ def _count(x: Any, dims: Any) -> Size:
     return math.prod(x.shape[axis] for axis in _axes(x, dims))
 
 
-def _finished(out: Result, kept: Any) -> Any:
+def _finished(out: OutputSpec, kept: Any) -> Any:
     """Without the axes of extent 1 that the result lacks, and in its dtype."""
     places = [axis for axis, extent in enumerate(out.shape) if extent != 1]
     own = [axis for axis, extent in enumerate(kept.shape) if extent != 1]
@@ -61,7 +61,7 @@ def mean(x: Any, dims: Any) -> Any:
     return _divided(folded("sum", x, dims), _count(x, dims))
 
 
-def _reduction(kind: str, out: Result, x: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
+def _reduction(kind: str, out: OutputSpec, x: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
     return _finished(out, folded(kind, converted(x, out.dtype), dim))
 
 
@@ -71,7 +71,7 @@ lowering("amin", aten.min.default)(functools.partial(_reduction, "min"))
 
 
 @lowering("any")
-def _any(out: Result, x: Any, dim: Any = None, keepdim: bool = False, kind: str = "max") -> Any:
+def _any(out: OutputSpec, x: Any, dim: Any = None, keepdim: bool = False, kind: str = "max") -> Any:
     return (
         converted(converted(x, "bool"), out.dtype)
         if dim == []
@@ -83,12 +83,12 @@ lowering("all")(functools.partial(_any, kind="min"))
 
 
 @lowering("mean")
-def _mean(out: Result, x: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
+def _mean(out: OutputSpec, x: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
     return _finished(out, mean(converted(x, wide(out.dtype)), dim))
 
 
 @lowering("prod")
-def _prod(out: Result, x: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
+def _prod(out: OutputSpec, x: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
     x, axes, count = converted(x, out.dtype), _axes(x, dim), _count(x, dim)
     if not isinstance(x, Complex):
         return _reduction("prod", out, x, dim)
@@ -108,7 +108,7 @@ def _prod(out: Result, x: Any, dim: Any = None, keepdim: bool = False, **_: Any)
 
 @lowering(aten.var_mean.correction)
 def _var_mean(
-    out: Result, x: Expr, dim: Any = None, *, correction: Any = None, keepdim: bool = False, root: bool = False
+    out: OutputSpec, x: Expr, dim: Any = None, *, correction: Any = None, keepdim: bool = False, root: bool = False
 ) -> Any:
     if isinstance(x, Complex):
         raise InputError("a variance must be of real numbers")
@@ -126,7 +126,7 @@ lowering(aten.std.correction)(lambda *args, **kwargs: _var_mean(*args, **kwargs,
 
 
 @lowering(aten.max.dim)
-def _max_along(out: Result, x: Expr, dim: int, keepdim: bool = False, kind: str = "max") -> Any:
+def _max_along(out: OutputSpec, x: Expr, dim: int, keepdim: bool = False, kind: str = "max") -> Any:
     """The value, and the first place where it or a NaN stands."""
     best, axis = folded(kind, x, dim), next(iter(_axes(x, dim)), None)
 
@@ -135,14 +135,14 @@ def _max_along(out: Result, x: Expr, dim: int, keepdim: bool = False, kind: str 
         found = apply("eq", value, at(best, i)) | apply("ne", value, value)
         return apply("max", cast(0 if axis is None else i[axis], "int64"), cast(~found, "int64") * (2**62))
 
-    return _finished(out, best), _finished(Result(out.shape, "int64"), folded("min", x, dim, place))
+    return _finished(out, best), _finished(OutputSpec(out.shape, "int64"), folded("min", x, dim, place))
 
 
 lowering(aten.min.dim)(functools.partial(_max_along, kind="min"))
 
 
 @lowering("argmax")
-def _argmax(out: Result, x: Expr, dim: int | None = None, keepdim: bool = False, kind: str = "max") -> Any:
+def _argmax(out: OutputSpec, x: Expr, dim: int | None = None, keepdim: bool = False, kind: str = "max") -> Any:
     flat = x if dim is not None else tensors.reshaped(x, [math.prod(x.shape)])
     return _max_along(out, flat, dim or 0, kind=kind)[1]
 
@@ -151,7 +151,7 @@ lowering("argmin")(functools.partial(_argmax, kind="min"))
 
 
 @lowering(torch_compat.aten_softmax)
-def _softmax(out: Result, x: Expr, dim: int, _: bool, log: bool = False) -> Any:
+def _softmax(out: OutputSpec, x: Expr, dim: int, _: bool, log: bool = False) -> Any:
     x = converted(x, wide(x.dtype))
     largest = folded("max", x, dim)
     total = folded("sum", x, dim, lambda i: apply("exp", x[i] - at(largest, i)))
@@ -176,7 +176,7 @@ def _normalised(x: Expr, dims: Any, eps: float) -> tuple[Expr, Expr, Expr]:
     )
 
 
-def _affine(out: Result, x: Expr, weight: Any, bias: Any, place: Callable[[Sequence[Size]], Sequence[Size]]) -> Any:
+def _affine(out: OutputSpec, x: Expr, weight: Any, bias: Any, place: Callable[[Sequence[Size]], Sequence[Size]]) -> Any:
     def element(*i: Size) -> Any:
         value = x[i] if weight is None else x[i] * cast(at(weight, place(i)), x.dtype)
         return cast(value if bias is None else value + cast(at(bias, place(i)), x.dtype), out.dtype)
@@ -185,14 +185,14 @@ def _affine(out: Result, x: Expr, weight: Any, bias: Any, place: Callable[[Seque
 
 
 @lowering("native_layer_norm")
-def _layer_norm(out: Result, x: Expr, shape: Sequence[Size], weight: Any, bias: Any, eps: float) -> Any:
+def _layer_norm(out: OutputSpec, x: Expr, shape: Sequence[Size], weight: Any, bias: Any, eps: float) -> Any:
     result, centre, scale = _normalised(x, range(len(x.shape) - len(shape), len(x.shape)), eps)
     return _affine(out, result, weight, bias, lambda i: i), centre, scale
 
 
 @lowering("native_group_norm")
 def _group_norm(
-    out: Result, x: Expr, weight: Any, bias: Any, n: Size, c: Size, area: Size, groups: int, eps: float
+    out: OutputSpec, x: Expr, weight: Any, bias: Any, n: Size, c: Size, area: Size, groups: int, eps: float
 ) -> Any:
     result, centre, scale = _normalised(tensors.reshaped(x, (n, groups, c // groups, area)), (2, 3), eps)
     statistics = (tensors.reshaped(each, (n, groups)) for each in (centre, scale))
@@ -201,7 +201,7 @@ def _group_norm(
 
 @lowering("native_batch_norm")
 def _batch_norm(
-    out: Result, x: Expr, weight: Any, bias: Any, centre: Any, spread: Any, training: bool, _: float, eps: float
+    out: OutputSpec, x: Expr, weight: Any, bias: Any, centre: Any, spread: Any, training: bool, _: float, eps: float
 ) -> Any:
     if training and centre is not None:
         raise InputError("batch norm in training mode changes its running statistics; call eval() first")
@@ -216,13 +216,15 @@ def _batch_norm(
 
 
 @lowering(torch_compat.aten_native_batch_norm_legit.no_stats)
-def _batch_norm_with_no_history(out: Result, x: Expr, weight: Any, bias: Any, _: bool, __: float, eps: float) -> Any:
+def _batch_norm_with_no_history(
+    out: OutputSpec, x: Expr, weight: Any, bias: Any, _: bool, __: float, eps: float
+) -> Any:
     """Also what an instance norm becomes."""
     return _batch_norm(out, x, weight, bias, None, None, True, 0, eps)
 
 
 @lowering(torch_compat.aten_native_batch_norm_legit_no_training)
 def _inference_batch_norm(
-    out: Result, x: Expr, weight: Any, bias: Any, centre: Any, spread: Any, _: float, eps: float
+    out: OutputSpec, x: Expr, weight: Any, bias: Any, centre: Any, spread: Any, _: float, eps: float
 ) -> Any:
     return _batch_norm(out, x, weight, bias, centre, spread, False, 0, eps)

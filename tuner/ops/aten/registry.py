@@ -11,17 +11,17 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
+from tilewright.search_space.ir import expressions, tensors
+from tilewright.search_space.ir.expressions import TENSORS, Expr, Size
+from tilewright.search_space.ir.program import COMPLEX
 from tilewright.search_space.operators.base import dtype_of
-from tilewright.search_space.programs import expressions, tensors
-from tilewright.search_space.programs.expressions import TENSORS, Expr, Size
-from tilewright.search_space.programs.program import COMPLEX
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 
 
 @dataclass(frozen=True)
-class Result:
+class OutputSpec:
     """What torch says of an operator's result, or of its first. `examples` are its arguments, as fake tensors."""
 
     shape: tuple[Size, ...]

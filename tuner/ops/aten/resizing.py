@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from tilewright import torch_compat
 from tilewright.ops.aten.registry import at, compute
-from tilewright.search_space.programs.expressions import REALS
+from tilewright.search_space.ir.expressions import REALS
 
 aten = torch.ops.aten
 _SIGNATURE = inspect.signature(F.interpolate)

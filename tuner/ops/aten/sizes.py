@@ -11,7 +11,7 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 
 from tilewright.errors import InputError
-from tilewright.search_space.programs.expressions import Expr, Size, below, index_atom
+from tilewright.search_space.ir.expressions import Expr, Size, below, index_atom
 from tilewright.torch_compat import ShapeEnv
 
 Names = Mapping[Any, Size]  # our size for each of torch's symbols

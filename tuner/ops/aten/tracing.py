@@ -16,9 +16,9 @@ from tilewright.ops.aten.refusals import Refusals
 from tilewright.ops.aten.registry import lowering_of
 from tilewright.ops.aten.resizing import Scales
 from tilewright.ops.aten.sizes import Guards, size_of
+from tilewright.search_space.ir.expressions import DTYPES, Expr, Size
+from tilewright.search_space.ir.program import COMPLEX, Operand, Symbols
 from tilewright.search_space.operators.base import Dynamic, dtype_of, one_of
-from tilewright.search_space.programs.expressions import DTYPES, Expr, Size
-from tilewright.search_space.programs.program import COMPLEX, Operand, Symbols
 from tilewright.torch_compat import DimDynamic, FakeTensorMode, ShapeEnv, StatelessSymbolicContext, pytree
 
 DynamicAxes = Mapping[int, Mapping[int, Dynamic]]

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from tilewright.ops import epilogues
+from tilewright.ops.reference import epilogues
 from tilewright.ops.sparse.matrix import Matrix, Style
 from tilewright.ops.sparse.results import to_torch
 from tilewright.ops.sparse.storage import plain_rows, widened
 from tilewright.search_space.operators.sparse import (
     Pointwise,
-    Product,
     Sddmm,
     SparseAdd,
     SparseOperator,
+    SparseProduct,
     SparseSum,
     Spgemm,
     Spmm,
@@ -29,7 +29,7 @@ _COMPRESSED = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 def operand(op: SparseOperator, matrix: Matrix) -> torch.Tensor:
     """A product's batch lies along the diagonal of one matrix."""
-    if not isinstance(op, Product):
+    if not isinstance(op, SparseProduct):
         return as_listed(matrix)
     matrix = matrix.transposed() if op.flipped else matrix
     batch = math.prod(op.batch)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
-from tilewright.ops import memory
-from tilewright.ops.dense import LinearTensors
+from tilewright.ops.packing import memory
 from tilewright.ops.sparse.matrix import Matrix, Pattern, Style, ravel, starts_of
 from tilewright.ops.sparse.storage import balanced_cuts, plain_rows, storage, widened
+from tilewright.ops.tensors.linear import LinearTensors
 from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.sparse import (

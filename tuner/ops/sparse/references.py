@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tilewright.ops import epilogues
+from tilewright.ops.reference import epilogues
 from tilewright.ops.sparse.matrix import Matrix
 from tilewright.search_space.operators.base import FLOATS
 from tilewright.search_space.operators.sparse import (

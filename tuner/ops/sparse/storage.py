@@ -14,7 +14,7 @@ import torch
 
 from tilewright.ops.sparse.matrix import Matrix, Pattern, starts_of
 from tilewright.search_space.cpu.blocking import ceil_div
-from tilewright.search_space.operators.sparse import SHORT_COLUMNS, Product
+from tilewright.search_space.operators.sparse import SHORT_COLUMNS, SparseProduct
 
 # Kernels prefetch for columns up to this far past the last.
 _READ_AHEAD = 128
@@ -46,7 +46,7 @@ def widened(values: torch.Tensor) -> torch.Tensor:
     return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
 
 
-def storage(op: Product, pattern: Pattern, layout: Mapping[str, int]) -> Storage:
+def storage(op: SparseProduct, pattern: Pattern, layout: Mapping[str, int]) -> Storage:
     return pattern.derived((Storage, *sorted(layout.items())), lambda: _storage(op, pattern, **layout))
 
 
@@ -64,7 +64,7 @@ def balanced_cuts(work: torch.Tensor, parts: int) -> torch.Tensor:
 
 
 def _storage(
-    op: Product, pattern: Pattern, parts: int, height: int, block_k: int, sort: int, band: int, granule: int
+    op: SparseProduct, pattern: Pattern, parts: int, height: int, block_k: int, sort: int, band: int, granule: int
 ) -> Storage:
     (rows, columns), count, sources = pattern.rows_and_columns(), ceil_div(op.rows, height), None
     if height > 1:

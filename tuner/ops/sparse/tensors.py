@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from tilewright.ops.family import Constants, Tensors, TensorSide
 from tilewright.ops.sparse import baselines
 from tilewright.ops.sparse.matrix import Matrix, Pattern, Style
 from tilewright.ops.sparse.references import Expected, expected
 from tilewright.ops.sparse.structure import Samples, random_pattern
+from tilewright.ops.tensors.base import Constants, Tensors, TensorSide
 from tilewright.search_space.operators.base import TensorSpec
 from tilewright.search_space.operators.sparse import INTEGERS, Sddmm, SparseOperator, SparseSpec, Spmm
 

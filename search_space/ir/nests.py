@@ -1,0 +1,171 @@
+"""Loop nests: a program's work on shared pointwise and reduction axes, as flat reads and writes.
+
+An effect is `write(buffer, offset, value)`, or `fold(slot, kind, value)`, which reduces into a slot. A slot
+has one value for each point of the pointwise axes, and later passes read it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.search_space.ir.access import accesses, stride, tiling
+from tilewright.search_space.ir.expressions import (
+    Expr,
+    Size,
+    exact_quotient,
+    nodes,
+    substitute,
+    variable,
+)
+from tilewright.search_space.ir.simplify import ranges_of, simplify, without_remainders
+
+Axes = Mapping[str, Size]  # extents, outermost first
+# A variable that stands for all of a nest's pointwise axes.
+EVERY_POINT = "@"
+
+
+def read(buffer: str, offset: Size, dtype: str) -> Expr:
+    return Expr("read", dtype, buffer, offset)
+
+
+def write(buffer: str, offset: Size, value: Expr) -> Expr:
+    return Expr("write", value.dtype, buffer, offset, value)
+
+
+def slot(number: int, dtype: str) -> Expr:
+    return Expr("slot", dtype, number, variable(EVERY_POINT))
+
+
+def fold(number: int, kind: str, value: Expr) -> Expr:
+    """The kind "set" stores the value."""
+    return Expr("fold", value.dtype, number, kind, value)
+
+
+@dataclass(frozen=True)
+class Pass:
+    axes: Axes
+    effects: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Nest:
+    """For each point of `axes`, the passes in order."""
+
+    axes: Axes
+    passes: tuple[Pass, ...]
+
+    @property
+    def effects(self) -> tuple[Expr, ...]:
+        return tuple(effect for each in self.passes for effect in each.effects)
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.effects
+
+
+@dataclass(frozen=True)
+class Product:
+    """For each point of `axes`, the sum over `depth` of lhs · rhs goes to slot 0, and then `effects` follow.
+    lhs is a float32 read that does not depend on the axis "n", and rhs does not depend on "m"."""
+
+    axes: Axes
+    depth: Axes
+    lhs: Expr
+    rhs: Expr
+    effects: tuple[Expr, ...]
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.lhs, self.rhs, *self.effects
+
+    @property
+    def batch(self) -> dict[str, Size]:
+        return {name: extent for name, extent in self.axes.items() if name not in ("m", "n")}
+
+
+@dataclass(frozen=True)
+class AttentionNest:
+    """`axes` are batch, head, query and out. The operands also use kv_head, key and depth. The result
+    goes to slot 0, and then `effects` follow."""
+
+    axes: Axes
+    keys: Size
+    depth: Size
+    group: int  # query heads for each head of k and v
+    q: Expr
+    k: Expr
+    v: Expr
+    bias: Expr | None
+    causal: bool
+    scale: Expr
+    effects: tuple[Expr, ...]
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.q, self.k, self.v, *([] if self.bias is None else [self.bias]), *self.effects
+
+
+def split(axes: Axes, item: Any, context: Axes) -> tuple[dict[str, Size], Any]:
+    """Split axes for as long as that removes a division. `context` has the other variables' extents."""
+    axes = dict(axes)
+    while True:
+        item = simplify(item, ranges_of({**context, **axes}))
+        divisions = [node for node in nodes(item) if node.op in ("quotient", "remainder")]
+        tiles = ((name, tiling(node, name)) for node in divisions for name in axes if name in node.variables)
+        for name, tile in tiles:
+            count = None if tile is None else exact_quotient(axes[name], tile)
+            if count is not None and count != 1:
+                parts = {f"{name}a": count, f"{name}b": tile}
+                axes = {
+                    n: e for old, extent in axes.items() for n, e in (parts if old == name else {old: extent}).items()
+                }
+                item = substitute(item, {name: variable(f"{name}a") * tile + variable(f"{name}b")})
+                break
+        else:
+            return axes, item
+
+
+def merged(axes: Axes, item: Any) -> tuple[dict[str, Size], Any]:
+    """Join the axes that everything in `item` walks as one."""
+    axes = dict(axes)
+    while True:
+        for outer, inner in ((a, b) for a in axes for b in axes if a != b):
+            joined = substitute(item, {outer: 0})
+            if substitute(joined, {inner: variable(outer) * axes[inner] + variable(inner)}) == item:
+                axes[inner], item = axes.pop(outer) * axes[inner], joined
+                break
+        else:
+            return axes, item
+
+
+def in_memory_order(axes: Axes, effects: Iterable[Expr], value: Callable[[Size], int]) -> dict[str, Size]:
+    """The axis that moves through memory in the longest steps comes first."""
+    found = accesses(effects)
+
+    def typical_stride(name: str) -> float:
+        steps = [(stride(access.offset, name), 1 + access.write) for access in found]
+        logs = [(math.log(abs(value(step)) + 1), weight) for step, weight in steps if step is not None and step != 0]
+        return sum(log * weight for log, weight in logs) / sum(weight for _, weight in logs) if logs else 0
+
+    return {name: axes[name] for name in sorted(axes, key=typical_stride, reverse=True)}
+
+
+def renamed(axes: Axes, item: Any, names: Sequence[str]) -> tuple[dict[str, Size], Any]:
+    new = dict(zip(axes, names, strict=False))
+    return {new[old]: axes[old] for old in axes}, substitute(item, {old: variable(name) for old, name in new.items()})
+
+
+def normalised(nest: Nest, value: Callable[[Size], int]) -> Nest:
+    """With as few axes as may be, in memory order, named p0, p1, … and in each pass r0, r1, …"""
+    passes = []
+    for each in nest.passes:
+        axes, effects = merged(each.axes, without_remainders(each.effects))
+        axes = in_memory_order(axes, effects, value)
+        passes.append(Pass(*renamed(axes, effects, [f"r{i}" for i in range(len(axes))])))
+    axes, all_effects = merged(nest.axes, tuple(each.effects for each in passes))
+    axes = in_memory_order(axes, (effect for effects in all_effects for effect in effects), value)
+    axes, all_effects = renamed(axes, all_effects, [f"p{i}" for i in range(len(axes))])
+    return Nest(axes, tuple(Pass(each.axes, effects) for each, effects in zip(passes, all_effects, strict=True)))

@@ -1,0 +1,202 @@
+"""Index arithmetic that uses the ranges of the loop variables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilewright.search_space.ir.expressions import (
+    Expr,
+    Index,
+    Size,
+    const,
+    exact_quotient,
+    index_atom,
+    polynomial,
+    rewrite,
+    substitute,
+    symbol,
+    terms_of,
+)
+
+Ranges = Mapping[str, tuple[Size, Size]]  # each variable's least and greatest value
+
+
+def ranges_of(axes: Mapping[str, Size]) -> dict[str, tuple[Size, Size]]:
+    return {name: (0, extent - 1) for name, extent in axes.items()}
+
+
+def flatten(indices: Sequence[Size], shape: Sequence[Size]) -> Size:
+    return sum(index * stride for index, stride in zip(indices, dense_strides(shape), strict=True))
+
+
+def unflatten(offset: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
+    places = [index_atom("quotient", offset, stride) for stride in dense_strides(shape)]
+    return tuple(
+        index_atom("remainder", place, n) if i else place
+        for i, (place, n) in enumerate(zip(places, shape, strict=True))
+    )
+
+
+def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def never_negative(size: Size) -> bool:
+    """Whether that is plain for all run-time sizes of at least 1. False may only mean unknown."""
+    if isinstance(size, int):
+        return size >= 0
+    atoms = {atom for monomial in size.terms for atom in monomial}
+    if size.variables or not all(atom.op == "sym" or _atom_never_negative(atom) for atom in atoms):
+        return False
+    lifted = {atom: symbol(atom.name) + 1 if atom.op == "sym" else atom for atom in atoms}
+    return all(factor > 0 for factor in terms_of(rewrite(size, lambda node: node, lifted)).values())
+
+
+def _atom_never_negative(atom: Expr) -> bool:
+    return atom.op != "checked" and (any if atom.op == "most" else all)(map(never_negative, atom.args))
+
+
+def bounds(size: Size, ranges: Ranges) -> tuple[Size, Size] | None:
+    low = high = 0
+    for atoms, factor in terms_of(size).items():
+        least = most = 1
+        for atom in atoms:
+            ends = _atom_bounds(atom, ranges)
+            if ends is None or (len(atoms) > 1 and not never_negative(ends[0])):
+                return None
+            least, most = least * ends[0], most * ends[1]
+        low, high = (
+            (low + factor * least, high + factor * most) if factor > 0 else (low + factor * most, high + factor * least)
+        )
+    return low, high
+
+
+def _atom_bounds(atom: Expr, ranges: Ranges) -> tuple[Size, Size] | None:
+    if atom.op == "var":
+        return ranges.get(atom.name)
+    if atom.op == "checked" or (atom.op == "remainder" and atom.variables):
+        return 0, (atom.bound if atom.op == "checked" else atom.right) - 1
+    if not atom.variables:
+        return (Index({(atom,): 1}),) * 2
+    if atom.op == "clamp":
+        return atom.low, atom.high
+    a, b = (bounds(arg, ranges) for arg in atom.args)
+    if a is None or b is None or (atom.op == "quotient" and (b[0] != b[1] or not never_negative(b[0] - 1))):
+        return None
+    if atom.op == "quotient":
+        # The last value of s·d − 1 over d is s − 1, which the atom alone would not show.
+        whole = exact_quotient(a[1] + 1, b[0])
+        return _quotient(a[0], b[0], ranges), _quotient(a[1], b[0], ranges) if whole is None else whole - 1
+    return index_atom(atom.op, a[0], b[0]), index_atom(atom.op, a[1], b[1])
+
+
+def within(size: Size, low: Size, high: Size, ranges: Ranges) -> bool:
+    ends = bounds(size, ranges)
+    return ends is not None and never_negative(ends[0] - low) and never_negative(high - ends[1])
+
+
+def clamped(index: Size, extent: Size, ranges: Ranges) -> Size:
+    return simplify(index_atom("clamp", index, 0, extent - 1), ranges)
+
+
+def simplify(item: Any, ranges: Ranges) -> Any:
+    def rule(node: Expr) -> Any:
+        if node.op == "var" and (ends := ranges.get(node.name)) and ends[0] == ends[1]:
+            return ends[0]
+        if node.op == "quotient":
+            return _quotient(node.left, node.right, ranges)
+        if node.op == "remainder":
+            return _remainder(node.left, node.right, ranges)
+        if node.op in ("least", "most"):
+            first_is_less = _negative(node.left - node.right - 1, ranges)
+            if first_is_less or _negative(node.right - node.left - 1, ranges):
+                return node.left if bool(first_is_less) == (node.op == "least") else node.right
+        if node.op == "negative" and (negative := _negative(node.value, ranges)) is not None:
+            return const(negative, "bool")
+        if node.op == "clamp" and (ends := bounds(node.value, ranges)):
+            value, low, high = node.args
+            if low == high or never_negative(low - ends[1]):
+                return low
+            if never_negative(ends[0] - high):
+                return high
+            if never_negative(ends[0] - low) and never_negative(high - ends[1]):
+                return value
+        return node
+
+    return rewrite(item, rule)
+
+
+def _negative(size: Size, ranges: Ranges) -> bool | None:
+    """None if it depends, or is not known."""
+    ends = bounds(size, ranges)
+    return None if ends is None else False if never_negative(ends[0]) else never_negative(-1 - ends[1]) or None
+
+
+def without_remainders(item: Any) -> Any:
+    """a % d as a − d·(a // d), so that an offset's digits add up to the number that they came from."""
+
+    def rule(node: Expr) -> Any:
+        return node.left - node.right * index_atom("quotient", *node.args) if node.op == "remainder" else node
+
+    return rewrite(item, rule)
+
+
+def evaluate(item: Any, values: Mapping[str, int]) -> Any:
+    """A size, or a tuple of them, with values for its symbols. Calls with new shapes wait for this."""
+    if not isinstance(item, Index):
+        return item if isinstance(item, int) else tuple(evaluate(each, values) for each in item)
+    if all(atom.op == "sym" and atom.name in values for atoms in item.terms for atom in atoms):
+        return sum(math.prod((values[atom.name] for atom in atoms), start=f) for atoms, f in item.terms.items())
+    return substitute(item, values)
+
+
+def _divided(size: Size, divisor: Size) -> tuple[Size, Size]:
+    """The terms that `divisor` divides, over it, and the rest."""
+    whole = 0
+    for term in terms_of(size).items():
+        part = polynomial([term])
+        if (quotient := exact_quotient(part, divisor)) is not None:
+            whole += quotient
+        elif isinstance(part, int) and isinstance(divisor, int) and divisor:
+            whole += part // divisor
+    return whole, size - whole * divisor
+
+
+def _coarser(size: Size, divisor: Size, ranges: Ranges) -> tuple[Size, Size, Size] | None:
+    """A factor g of the divisor, with size = g·upper + lower and lower under g."""
+    for atoms, factor in sorted(terms_of(size).items(), key=lambda term: -abs(term[1])):
+        sizes = tuple(atom for atom in atoms if not atom.variables)
+        for g in (polynomial([(sizes, abs(factor))]), math.gcd(factor, divisor) if isinstance(divisor, int) else 1):
+            if atoms and g != 1 and exact_quotient(divisor, g) is not None:
+                upper, lower = _divided(size, g)
+                if within(lower, 0, g - 1, ranges):
+                    return g, upper, lower
+    return None
+
+
+def _quotient(size: Size, divisor: Size, ranges: Ranges) -> Size:
+    whole, rest = _divided(size, divisor)
+    if within(rest, 0, divisor - 1, ranges):
+        return whole
+    ends = bounds(rest, ranges)
+    if (
+        ends
+        and all(isinstance(n, int) for n in (*ends, divisor))
+        and divisor
+        and ends[0] // divisor == ends[1] // divisor
+    ):
+        return whole + ends[0] // divisor
+    if coarse := _coarser(rest, divisor, ranges):
+        return whole + _quotient(coarse[1], exact_quotient(divisor, coarse[0]), ranges)
+    return whole + index_atom("quotient", rest, divisor)
+
+
+def _remainder(size: Size, divisor: Size, ranges: Ranges) -> Size:
+    rest = _divided(size, divisor)[1]
+    if isinstance(quotient := _quotient(rest, divisor, ranges), int):
+        return rest - quotient * divisor
+    if coarse := _coarser(rest, divisor, ranges):
+        return coarse[0] * _remainder(coarse[1], exact_quotient(divisor, coarse[0]), ranges) + coarse[2]
+    return index_atom("remainder", rest, divisor)

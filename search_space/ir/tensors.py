@@ -1,0 +1,114 @@
+"""Tensors described element by element, as in TE. A tensor's axes are i0, i1, …, and what it reduces r0, r1, …"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.errors import InputError
+from tilewright.search_space.ir.expressions import (
+    HALVES,
+    REALS,
+    Expr,
+    Size,
+    cast,
+    const,
+    integer_range,
+    variable,
+)
+from tilewright.search_space.ir.simplify import flatten, unflatten
+
+# Each reduction's operation. For bool, "max" is any and "min" is all.
+REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+
+
+def axes(prefix: str, extents: Sequence[Size]) -> dict[str, Size]:
+    return {f"{prefix}{number}": extent for number, extent in enumerate(extents)}
+
+
+def indices(prefix: str, extents: Sequence[Size]) -> tuple[Size, ...]:
+    return tuple(0 if extent == 1 else variable(name) for name, extent in axes(prefix, extents).items())
+
+
+def placeholder(name: str, shape: Sequence[Size], dtype: str, strides: Sequence[Size]) -> Expr:
+    return Expr("input", dtype, tuple(shape), name, tuple(strides))
+
+
+def compute(shape: Sequence[Size], element: Callable[..., Expr]) -> Expr:
+    """The tensor whose element at some indices is `element(*indices)`."""
+    body = _value(element(*indices("i", shape)))
+    return Expr("compute", body.dtype, tuple(shape), body)
+
+
+def reduce(kind: str, shape: Sequence[Size], over: Sequence[Size], term: Callable[[Any, Any], Expr]) -> Expr:
+    """The sum, prod, max or min of `term(indices, inner)`, for all `inner` within the extents `over`.
+    Halves are reduced in float32, and the result stays float32."""
+    if kind not in REDUCTIONS:
+        raise InputError(f"a reduction is one of {', '.join(REDUCTIONS)}, not {kind!r}")
+    body = _value(term(indices("i", shape), indices("r", over)))
+    body = cast(body, "float32") if body.dtype in HALVES else body
+    if body.dtype == "bool":
+        kind = {"sum": "max", "prod": "min"}.get(kind, kind)
+    if math.prod(over) in (0, 1):
+        return Expr("compute", body.dtype, tuple(shape), body if math.prod(over) else identity(kind, body.dtype))
+    return Expr("reduce", body.dtype, tuple(shape), body, kind, tuple(over))
+
+
+def attention(q: Expr, k: Expr, v: Expr, bias: Expr | None, causal: bool, scale: Expr) -> Expr:
+    """softmax(scale · q·kᵀ + bias)·v over float32 tensors (batch, heads, length, depth). k and v may have
+    fewer heads. A causal query sees the keys up to its own number. One that sees none gives zeros."""
+    return Expr("attention", "float32", (*q.shape[:3], v.shape[3]), q, k, v, bias, int(causal), scale)
+
+
+def identity(kind: str, dtype: str) -> Expr:
+    low, high = (-math.inf, math.inf) if dtype in REALS else integer_range(dtype)
+    return const({"sum": 0, "prod": 1, "max": low, "min": high}[kind], dtype)
+
+
+def converted(tensor: Expr, dtype: str) -> Expr:
+    return tensor if tensor.dtype == dtype else compute(tensor.shape, lambda *i: cast(tensor[i], dtype))
+
+
+def permuted(tensor: Expr, order: Sequence[int]) -> Expr:
+    return compute(
+        [tensor.shape[axis] for axis in order], lambda *i: tensor[[i[order.index(a)] for a in range(len(i))]]
+    )
+
+
+def reshaped(tensor: Expr, shape: Sequence[Size]) -> Expr:
+    if tuple(shape) == tensor.shape:
+        return tensor
+    if math.prod(shape) == 0:
+        return compute(shape, lambda *_: const(0, tensor.dtype))
+
+    def element(*at: Size) -> Expr:
+        # Axes that both shapes have at their ends keep their indices, which keeps the arithmetic small.
+        old, new, before, after = list(tensor.shape), list(shape), list[Size](), list[Size]()
+        rest = list(at)
+        while old and new and old[0] == new[0]:
+            del old[0], new[0]
+            before.append(rest.pop(0))
+        while old and new and old[-1] == new[-1]:
+            del old[-1], new[-1]
+            after.insert(0, rest.pop())
+        return tensor[(*before, *unflatten(flatten(rest, new), old), *after)]
+
+    return compute(shape, element)
+
+
+def broadcast_at(tensor: Expr, at: Sequence[Size]) -> Expr:
+    """The element that broadcasting puts at these indices."""
+    own = at[len(at) - len(tensor.shape) :]
+    return tensor[[0 if extent == 1 else index for index, extent in zip(own, tensor.shape, strict=True)]]
+
+
+def placed(items: Sequence[Size], axes: Sequence[int], new: Sequence[Size]) -> list[Size]:
+    """Indices or extents, with those of `axes` replaced."""
+    return [new[axes.index(axis)] if axis in axes else item for axis, item in enumerate(items)]
+
+
+def _value(body: object) -> Expr:
+    if not isinstance(body, Expr):
+        raise InputError(f"an element must be a value, such as cast(0, dtype), not a {type(body).__name__}")
+    return body

@@ -1,0 +1,1 @@
+"""Folders that hold a quantised model: Tilewright's own, GPTQ's and AWQ's."""

@@ -1,0 +1,169 @@
+"""Saving and loading a quantised model."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilewright import temporary
+from tilewright.checkpoints import files
+from tilewright.checkpoints.files import OWN_FILE, OWN_VERSION, Checkpoint
+from tilewright.errors import InputError
+from tilewright.frontend import hugging_face, quantizing
+from tilewright.frontend.quantized_linear import QuantizedLinear
+from tilewright.records.connection import path_of
+from tilewright.search_space.operators.base import FLOATS, dtype_of, one_of
+
+Module = torch.nn.Module
+
+# Older checkpoints hold these, which models now compute.
+_OBSOLETE = ("rotary_emb.inv_freq", "attn.bias", "attn.masked_bias", "position_ids")
+
+
+def save_quantized(model: Module, folder: str | os.PathLike[str]) -> Path:
+    """Write the model's state, and its configuration if it is from transformers, as one file in `folder`."""
+    modules = model.named_modules(remove_duplicate=False) if isinstance(model, Module) else ()
+    layers = {name: module.op for name, module in modules if name and isinstance(module, QuantizedLinear)}
+    if not layers:
+        raise InputError("expected a model with low-bit layers, as after tilewright.quantize")
+    if odd := [name for name, op in layers.items() if op.epilogue or op.out_dtype != op.dtype]:
+        raise InputError(f"{odd[0]} has an epilogue or an out_dtype of its own; save the model's state_dict instead")
+    tensors: dict[str, torch.Tensor] = {}
+    names: dict[Any, str] = {}
+    tied = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if (first := names.setdefault(tensor, name)) == name:
+            tensors[name] = tensor.detach().contiguous()
+        else:
+            tied[name] = first
+    config, generation = (_settings(model, name) for name in ("config", "generation_config"))
+    described = {
+        "version": OWN_VERSION,
+        "layers": {name: {"activations": op.activations, "dtype": op.dtype} for name, op in layers.items()},
+        "tied": tied,
+        "config": config and {**config, "architectures": [type(model).__name__]},
+        "generation": generation,
+    }
+    path, safetensors = path_of("folder", folder) / OWN_FILE, hugging_face.optional("safetensors")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with temporary.folder(path.parent) as scratch:
+            (partial := scratch / OWN_FILE).touch()
+            mode = partial.stat().st_mode  # the umask's; safetensors makes a file that only its owner can read
+            hugging_face.optional("safetensors.torch").save_file(
+                tensors, partial, {"tilewright": json.dumps(described)}
+            )
+            partial.chmod(mode)
+            partial.replace(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"cannot write {path}: {error}") from None
+    return path
+
+
+def _settings(model: Module, name: str) -> Any:
+    settings: Any = getattr(model, name, None)
+    return json.loads(settings.to_json_string()) if hasattr(settings, "to_json_string") else None
+
+
+def load_quantized(
+    folder: str | os.PathLike[str],
+    model: Module | None = None,
+    *,
+    dtype: str | torch.dtype | None = None,
+    activations: str | None = None,
+    db: str | os.PathLike[str] | None = None,
+) -> Any:
+    """The model in a GPTQ or AWQ folder, or in one from `save_quantized`. Its float weights are never made.
+
+    Args:
+        model: One of the same structure, to load into. Default: built by transformers, from the folder.
+        dtype: Of the inputs and the other weights. Default: the given model's, or as we saved it, or float32.
+        activations, db: As for `tilewright.quantize`. Default: as we saved it, or float32.
+    """
+    folder = path_of("folder", folder)
+    wanted = dtype and getattr(torch, one_of("dtype", dtype_of(dtype), FLOATS))
+    checkpoint = files.read(folder)
+    try:
+        built = _built(checkpoint) if model is None else model
+        if not isinstance(built, Module):
+            raise InputError(f"model must be a torch module, not a {type(model).__name__}")
+        as_saved = checkpoint.settings is None and model is None
+        layers = {
+            name: _layer(checkpoint, built, name, wanted, as_saved, activations, db) for name in checkpoint.layers
+        }
+        values = _values(checkpoint, built, layers)
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from None
+    quantizing.swap(built, layers)
+    for tensor, found in values.items():
+        own = found.dtype if as_saved else tensor.dtype
+        # A copy, so that the model does not depend on the file.
+        copy = found.to(wanted or own if found.is_floating_point() else own, copy=True)
+        if tensor.is_meta:
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            torch.utils.swap_tensors(tensor, torch.nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy)
+        else:
+            tensor.data = copy
+    return built
+
+
+def _built(checkpoint: Checkpoint) -> Any:
+    if checkpoint.config is None:
+        raise InputError("it has no configuration to build a model from; pass model=")
+    model = hugging_face.skeleton(checkpoint.config)
+    if checkpoint.generation and model.can_generate():
+        try:
+            model.generation_config = type(model.generation_config).from_dict(dict(checkpoint.generation))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"its generation settings are wrong: {error}") from None
+    return model
+
+
+def _layer(
+    checkpoint: Checkpoint, model: Module, name: str, dtype: Any, as_saved: bool, activations: str | None, db: Any
+) -> QuantizedLinear:
+    try:
+        old = model.get_submodule(name)
+    except AttributeError:
+        raise InputError(f"the model has no layer {name}") from None
+    if isinstance(old, QuantizedLinear):
+        shape, own_dtype = (old.op.n, old.op.k), old.op.dtype
+    elif (float_weight := quantizing.weight_of(old)) is not None:
+        shape, own_dtype = (len(float_weight), float_weight.shape[1]), dtype_of(float_weight.dtype)
+    else:
+        raise InputError(f"{name} is a {type(old).__name__} in the model, not a linear layer")
+    try:
+        weight = checkpoint.take_weight(name, shape[1])
+        if saved := checkpoint.arithmetic.get(name):
+            activations, own_dtype = activations or saved["activations"], saved["dtype"] if as_saved else own_dtype
+        if weight.shape != shape:
+            raise InputError(f"its weight has shape {weight.shape}, and the model's {shape}")
+        bias = checkpoint.tensors.pop(f"{name}.bias", None)
+        if old.bias is None:  # some writers give every layer one, of zeros
+            bias = bias if bias is not None and bias.any() else None
+        elif bias is None:
+            raise InputError("its bias is missing")
+        return quantizing.replacement(old, weight, bias, dtype or own_dtype, activations, db)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def _values(checkpoint: Checkpoint, model: Module, layers: Any) -> dict[torch.Tensor, torch.Tensor]:
+    """What each of the model's other tensors will hold. A tied one needs only one of its names."""
+    own = {name: t for name, t in model.state_dict(keep_vars=True).items() if name.rpartition(".")[0] not in layers}
+    values: dict[torch.Tensor, torch.Tensor] = {}
+    for name, found in checkpoint.tensors.items():
+        if name not in own:
+            if not name.endswith(_OBSOLETE):
+                raise InputError(f"the model has no place for {name}")
+        elif found.shape != own[name].shape:
+            raise InputError(f"{name} has shape {tuple(found.shape)}, and the model's {tuple(own[name].shape)}")
+        elif (first := values.setdefault(own[name], found)) is not found and not torch.equal(first, found):
+            raise InputError(f"the model ties {name} to another weight, and the checkpoint's differ")
+    if missing := [name for name, tensor in own.items() if tensor not in values]:
+        raise InputError(f"{missing[0]} is missing" + f", and {len(missing) - 1} more" * (len(missing) > 1))
+    return values

@@ -1,0 +1,129 @@
+"""The quantisation settings of a GPTQ or AWQ folder. Each key is read, known not to matter, or refused.
+
+Writers keep adding keys that change what the same tensors mean, so one that is unknown is refused too.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.errors import InputError
+
+_SYNONYMS = {
+    "method": "quant_method",
+    **dict.fromkeys(("format", "version"), "checkpoint_format"),
+    **dict.fromkeys(("w_bit", "wbits"), "bits"),
+    **dict.fromkeys(("q_group_size", "groupsize"), "group_size"),
+}
+_READ = ("quant_method", "checkpoint_format", "bits", "group_size", "desc_act", "static_groups", "dynamic")
+_FORMATS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm", "gemv")}
+
+# What each key asks for, and the values at which it asks for nothing.
+_UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
+    **dict.fromkeys(("rotation", "rotation_config", "rotation_configs"), ("weights in a rotated basis", ())),
+    "activation": ("quantised activations", ()),
+    "act_bits": ("quantised activations", (16, 32)),
+    **dict.fromkeys(("static_kv_dtype", "static_attention_dtype"), ("quantised attention", ())),
+    "adapter": ("a low-rank correction of the weights", ()),
+    "is_marlin_format": ("Marlin's layout", ()),
+    "awq_gemm_checkpoint": ("AWQ's layout under GPTQ's name", ()),
+    "pack_dtype": ("words that are not int32", ("int32", "torch.int32")),
+    "data_type": ("codes that are not integers", ("int", "int_sym", "int_asym", "rtn_int", "rtn_int_sym")),
+}
+
+_IRRELEVANT = {
+    # What the tensors show.
+    *("sym", "zero_point", "scale_dtype", "lm_head", "modules_to_not_convert", "modules_in_block_to_quantize"),
+    *("block_name_to_quantize", "module_name_preceding_first_block", "quant_block_list", "to_quant_block_names"),
+    *("inside_layer_modules", "outside_layer_modules", "supported_types"),
+    # Where they came from.
+    *("meta", "provider", "autoround_version", "transformers_version", "model_name_or_path", "model_file_base_name"),
+    # How they were found.
+    *("dataset", "tokenizer", "batch_size", "pad_token_id", "model_seqlen", "seqlen", "nsamples", "seed"),
+    *("damp_percent", "damp_auto_increment", "true_sequential", "act_group_aware", "mse", "cache_block_outputs"),
+    *("iters", "lr", "minmax_lr", "amp", "gradient_accumulate_steps", "low_gpu_mem_usage", "use_quant_input"),
+    *("enable_minmax_tuning", "enable_norm_bias_tuning", "enable_quanted_input", "device", "parallel_packing"),
+    # What only an `act_bits` or a `static_…_dtype` would give a meaning.
+    *("act_data_type", "act_dynamic", "act_group_size", "act_sym"),
+    *("static_kv_granularity", "static_attention_granularity"),
+    # Other programs' kernels.
+    *("backend", "use_cuda_fp16", "use_exllama", "disable_exllama", "exllama_config", "max_input_length"),
+    *("do_fuse", "fuse_max_seq_len", "modules_to_fuse"),
+}
+
+
+@dataclass(frozen=True)
+class QuantizationConfig:
+    """Attributes:
+    shuffled: The groups are not runs of inputs, so a layer needs its `g_idx`.
+    per_layer: Layers may have bits and groups of their own.
+    """
+
+    method: str
+    format: str
+    bits: Any
+    group_size: Any
+    shuffled: bool
+    per_layer: bool
+
+
+def read_config(sources: Mapping[str, Mapping[str, Any]]) -> QuantizationConfig:
+    """From the settings in each file, by its name. A later file's sizes count, and the tensors must fit them."""
+    pairs = [(_name(key), value) for found in sources.values() for key, value in found.items() if value is not None]
+    named = dict(pairs)
+    by_keys = "awq" if any("w_bit" in found for found in sources.values()) else "gptq"
+    if (method := _agreed("quant_method", pairs) or by_keys) not in _FORMATS:
+        raise InputError(f"it was quantised by {method!r}; gptq and awq can be read")
+    for file, found in sources.items():
+        _check(found, file)
+    if (form := _agreed("checkpoint_format", pairs) or _FORMATS[method][0]) not in _FORMATS[method]:
+        raise InputError(
+            f"{method}'s checkpoint_format or version must be {' or '.join(_FORMATS[method])}, not {form!r}"
+        )
+    if method == "awq" and named.setdefault("bits", 4) != 4:
+        raise InputError(f"it is AWQ with {named['bits']!r} bits; only 4 can be read")
+    rules = named.get("dynamic") or {}
+    if not isinstance(rules, dict) or not all(isinstance(own or {}, dict) for own in rules.values()):
+        raise InputError("dynamic must map patterns of layers to their settings")
+    # Only GPTQ's tensors show a layer's bits and groups.
+    common: dict[str, Any] = {"quant_method": method, "checkpoint_format": form}
+    common |= {name: named.get(name) for name in ("bits", "group_size") if method == "awq"}
+    for pattern, own in rules.items():
+        _check(own or {}, f"dynamic[{pattern!r}]")
+        for key, value in (own or {}).items():
+            if common.get(_name(key), value) != value:
+                raise InputError(f"dynamic[{pattern!r}] gives some layers their own {key}, which is not supported")
+    shuffled = bool(named.get("desc_act") and not named.get("static_groups"))
+    return QuantizationConfig(method, form, named.get("bits"), named.get("group_size"), shuffled, bool(rules))
+
+
+def _name(key: str) -> str:
+    return _SYNONYMS.get(key.lower(), key.lower())
+
+
+def _agreed(name: str, pairs: list[tuple[str, Any]]) -> str | None:
+    """The tensors do not show which of two claims is true."""
+    values = sorted({str(value).lower() for key, value in pairs if key == name and value})
+    if len(values) > 1:
+        raise InputError(f"its settings give {name} as both {values[0]!r} and {values[1]!r}; keep the right one")
+    return next(iter(values), None)
+
+
+def _check(settings: Mapping[str, Any], place: str) -> None:
+    for key, value in settings.items():
+        name, said = _name(key), f"{place} has {json.dumps(key)}: {json.dumps(value)[:60]}"
+        if value is None or value is False or value in ("", [], {}):
+            continue
+        if name == "backend" and str(value).lower() == "llm-awq":
+            raise InputError(f"{said}, which means llm-awq's layout, and that is not supported")
+        if name in _UNSUPPORTED:
+            meaning, harmless = _UNSUPPORTED[name]
+            if value not in harmless:
+                raise InputError(f"{said}, which means {meaning}, and that is not supported")
+        elif name not in _READ and name not in _IRRELEVANT:
+            raise InputError(
+                f"{said}, an unknown setting that may change what the weights mean; if it does not, move it into meta"
+            )

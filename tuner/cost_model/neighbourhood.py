@@ -1,0 +1,119 @@
+"""The workloads of a database that resemble a given one, and what was measured on them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.cost_model.training_sets import TrainingSet, training_sets_of
+from tilewright.errors import InputError
+from tilewright.ops import registry
+from tilewright.records import Record
+from tilewright.records.record import Key
+from tilewright.records.store import Store
+from tilewright.search_space.space import Knobs, Space
+
+# Distances are in doublings of one extent. These count as so many more:
+_OTHER_WORD, _OTHER_FAMILY, _OTHER_MACHINE = 1.5, 6, 4
+# At this distance a workload's trials count half.
+_HALF_WEIGHT = 6
+# They bound the time that a large database adds to a search.
+_MOST_WORKLOADS, _MOST_TRIALS = 64, 3000
+# The best of fewer trials is little more than the prior's own guess.
+_FEWEST_TRIALS = 4
+_NUMBER = re.compile(r"\d{1,18}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Winner:
+    """Another workload's best, as the nearest candidate of this one's space."""
+
+    knobs: Knobs
+    distance: float
+
+
+class Neighbourhood:
+    """It keeps what it has read, so call `forget` when a workload has gained records."""
+
+    def __init__(self, database: Store) -> None:
+        self._database = database
+        self._training_sets: dict[Key, list[TrainingSet]] = {}
+
+    def forget(self, key: Key) -> None:
+        self._training_sets.pop(key, None)
+
+    def training_sets(self, space: Space) -> list[TrainingSet]:
+        found, trials = [], 0
+        for distance, key in self._nearest(space):
+            if key not in self._training_sets:
+                self._training_sets[key] = _training_sets_in(self._database.history(key))
+            for training_set in self._training_sets[key]:
+                found.append(dataclasses.replace(training_set, weight=1 / (1 + (distance / _HALF_WEIGHT) ** 2)))
+                trials += len(training_set.times)
+            if trials >= _MOST_TRIALS:
+                break
+        return found
+
+    def winners(self, space: Space) -> Iterator[Winner]:
+        """The nearest first."""
+        for distance, key in self._nearest(space):
+            if self._database.count(key) >= _FEWEST_TRIALS:
+                for best in self._database.standings(key)[:1]:
+                    if best.knobs.keys() == {knob.name for knob in space.knobs}:
+                        yield Winner(space.nearest(best.knobs), distance)
+
+    def _nearest(self, space: Space) -> list[tuple[float, Key]]:
+        """Those with the same kind of space, on the same instruction set."""
+        own, isa = registry.key_of(space.workload), space.workload.hardware.isa
+        keys = (key for key in self._database.keys_on(isa) if key != own)
+        distances = ((distance(own, key), key) for key in keys if _related(own, key))
+        return sorted(distances, key=lambda pair: pair[0])[:_MOST_WORKLOADS]
+
+
+def distance(one: Key, other: Key) -> float:
+    """Each number in the two operators adds the doublings between them, and each other difference a fixed amount."""
+    fields, others = _fields(one), _fields(other)
+    total = _doublings(one.size, other.size) + 2 * _doublings(one.threads, other.threads)
+    total += _OTHER_MACHINE * (one.hardware != other.hardware)
+    if fields["family"] != others["family"]:
+        return total + _OTHER_FAMILY
+    for name in sorted(fields.keys() | others.keys()):
+        (words, numbers), (other_words, other_numbers) = (each.get(name, ("", ())) for each in (fields, others))
+        total += sum(map(_doublings, numbers, other_numbers)) if words == other_words else _OTHER_WORD
+    return total
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _fields(key: Key) -> Mapping[str, tuple[str, tuple[int, ...]]]:
+    """Each field as its text without the numbers, and the numbers. A run-time extent has the key's size."""
+    try:
+        fields: dict[str, Any] = dict(json.loads(key.operator))
+    except (TypeError, ValueError, RecursionError):  # `records check` reports such damage
+        return {"family": ("", ())}
+    kept = {name: str(key.size if isinstance(v, list) else v) for name, v in fields.items() if name != "digest"}
+    split = {name: (_NUMBER.sub("#", text), tuple(map(int, _NUMBER.findall(text)))) for name, text in kept.items()}
+    return {**split, "family": (str(fields.get("family")), ())}
+
+
+def _related(one: Key, other: Key) -> bool:
+    families = [registry.FAMILIES.get(_fields(key)["family"][0]) for key in (one, other)]
+    return len({family and family.space_name for family in families}) == 1
+
+
+def _doublings(one: int, other: int) -> float:
+    return abs(math.log2((one + 1) / (other + 1)))
+
+
+def _training_sets_in(history: list[Record]) -> list[TrainingSet]:
+    if len(history) < _FEWEST_TRIALS:
+        return []
+    try:
+        return training_sets_of(registry.space_of_record(history[-1]), history)
+    except InputError:  # a later release's operator, or an altered one
+        return []

@@ -1,0 +1,54 @@
+"""The model that ships with the package. It corrects the analytic time of each step.
+
+prior.json is XGBoost's own format, and scripts/train_prior.py writes it. It is evaluated here with NumPy, so that a
+process which only serves kernels need not load XGBoost.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+
+from tilewright.cost_model.features import FeatureTable, Floats
+
+PATH = Path(__file__).with_name("prior.json")
+
+
+class Prior:
+    def __init__(self, text: str | bytes | bytearray) -> None:
+        learner = json.loads(text)["learner"]
+        self.names: list[str] = learner["feature_names"]
+        trees = learner["gradient_booster"]["model"]["trees"]
+        sizes = [len(tree["left_children"]) for tree in trees]
+        self._roots = np.cumsum([0, *sizes[:-1]])
+        left, right, self._feature, self._missing_left, split = (
+            np.concatenate([tree[field] for tree in trees])
+            for field in ("left_children", "right_children", "split_indices", "default_left", "split_conditions")
+        )
+        self._leaf, self._split = left < 0, split.astype(np.float32)  # a leaf has its value in place of a split
+        self._children = np.stack([right, left]) + np.repeat(self._roots, sizes)
+
+    def __call__(self, table: FeatureTable) -> FeatureTable:
+        """A kind of step that it was not trained on keeps its analytic time."""
+        known = np.array([f"is_{kind}" in self.names for kind in table.kinds])
+        return table.corrected(self._correction(table).reshape(table.times.shape) * known) if known.any() else table
+
+    def _correction(self, table: FeatureTable) -> Floats:
+        rows = table.rows(self.names)
+        owners, nodes = np.repeat(np.arange(len(rows)), len(self._roots)), np.tile(self._roots, len(rows))
+        walking = np.flatnonzero(~self._leaf[nodes])
+        while len(walking):
+            at = nodes[walking]
+            values = rows[owners[walking], self._feature[at]]
+            goes_left = np.where(np.isnan(values), self._missing_left[at], values < self._split[at])
+            nodes[walking] = self._children[goes_left, at]
+            walking = walking[~self._leaf[nodes[walking]]]
+        return self._split[nodes].reshape(len(rows), -1).sum(axis=1, dtype=np.float64)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def shipped() -> Prior:
+    return Prior(PATH.read_bytes())

@@ -1,0 +1,1 @@
+"""Runs a partitioned graph: finds each step's kernel, packs the weights, and assembles the calls."""

@@ -1,1 +1,0 @@
-"""From a model's ATen graph to layers and fused groups, and from those to one callable."""

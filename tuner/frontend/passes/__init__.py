@@ -1,0 +1,1 @@
+"""Passes over a model's ATen graph: canonicalisation, pattern matching, layout propagation and fusion."""

@@ -1,0 +1,216 @@
+"""Steps whose weights are packed: linear layers, low-bit ones and convolutions, with what was fused into them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from tilewright.frontend import quantized_linear
+from tilewright.frontend.passes import fake_tensors
+from tilewright.frontend.passes.fake_tensors import Extent, value
+from tilewright.ops.quantized_weight import QuantizedWeight
+from tilewright.ops.reference import epilogues
+from tilewright.search_space.operators.base import Dynamic, Operator
+
+Arguments = Sequence[Any]  # the graph's inputs in one call
+
+
+@dataclass(frozen=True)
+class Source:
+    """One of the graph's inputs, or a view of it: a shape, strides and an offset."""
+
+    place: int
+    view: tuple[tuple[int, ...], tuple[int, ...], int] | None = None
+
+    @classmethod
+    def of(cls, node: Any, axes: Sequence[int] | None = None) -> Self | None:
+        """These axes of the node, if it views a parameter or a buffer."""
+        owner = fake_tensors.root(node)
+        tensor, whole = value(node), value(owner)
+        if "weight" not in owner.meta or not fake_tensors.is_plain(tensor):
+            return None
+        axes = range(tensor.ndim) if axes is None else axes
+        shape, strides = ([items[axis] for axis in axes] for items in (tensor.shape, tensor.stride()))
+        offset = tensor.storage_offset() - whole.storage_offset()
+        if not fake_tensors.static((*shape, *strides, offset, *whole.shape, *whole.stride())):
+            return None
+        view = tuple(map(int, shape)), tuple(map(int, strides)), int(offset)
+        return cls(owner.meta["place"], None if view == (whole.shape, whole.stride(), 0) else view)
+
+    def read(self, arguments: Arguments) -> torch.Tensor:
+        tensor: torch.Tensor = arguments[self.place]
+        return tensor.as_strided(*self.view[:2], tensor.storage_offset() + self.view[2]) if self.view else tensor
+
+
+@dataclass(frozen=True)
+class Part:
+    """A layer as the model has it."""
+
+    weight: Source
+    bias: Source | None = None
+
+
+@dataclass(frozen=True)
+class Norm:
+    scale: Source | None
+    shift: Source | None
+    mean: Source
+    variance: Source
+    eps: float
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The target of a node that takes x, and a residual if it has one. Several parts share x and are merged."""
+
+    __name__ = "layer"
+
+    op: Any  # at a size of 1
+    parts: tuple[Part, ...]
+
+    @property
+    def size_field(self) -> str:
+        return "m"
+
+    def order(self, rank: int) -> Sequence[int]:
+        """Of its operands' axes in memory."""
+        return range(rank)
+
+    def size(self, x: torch.Tensor) -> Extent:
+        return math.prod(x.shape[:-1])
+
+    def at(self, sizes: int | Dynamic) -> Operator:
+        op: Operator = dataclasses.replace(self.op, **{self.size_field: sizes})
+        return op
+
+    @property
+    def steps(self) -> list[str]:
+        return self.op.epilogue.split("+") if self.op.epilogue else []
+
+    @property
+    def weight_sources(self) -> tuple[Source, ...]:
+        return tuple(part.weight for part in self.parts)
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return (*self.weight_sources, *(part.bias for part in self.parts if part.bias))
+
+    @property
+    def statistics(self) -> tuple[Source, ...]:
+        """The sources that torch changes without counting it."""
+        return ()
+
+    def weight(self, arguments: Arguments) -> Any:
+        weights = [part.weight.read(arguments) for part in self.parts]
+        return torch.cat(weights) if len(weights) > 1 else weights[0]
+
+    def bias(self, arguments: Arguments) -> torch.Tensor:
+        weights = [part.weight.read(arguments) for part in self.parts]
+        pairs = zip(self.parts, weights, strict=True)
+        return torch.cat([part.bias.read(arguments) if part.bias else w.new_zeros(len(w)) for part, w in pairs])
+
+    def originals(self, arguments: Arguments) -> list[torch.Tensor]:
+        """The tensors that a packed weight makes idle."""
+        return [arguments[part.weight.place] for part in self.parts]
+
+    def __call__(self, arguments: Arguments, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        """Run in torch."""
+        results = [self._part(part, arguments, x) for part in self.parts]
+        result = torch.cat(results, -1) if len(results) > 1 else results[0]
+        return epilogues.finish(self.steps, result if residual is None else result.reshape_as(residual), residual)
+
+    def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
+        return F.linear(x, part.weight.read(arguments), _optional(part.bias, arguments))
+
+
+@dataclass(frozen=True)
+class QuantizedLayer(Layer):
+    """A part's weight is the handle of its module, which has the bias too."""
+
+    def _modules(self, arguments: Arguments) -> list[quantized_linear.QuantizedLinear]:
+        return [quantized_linear.owner_of(part.weight.read(arguments)) for part in self.parts]
+
+    def weight(self, arguments: Arguments) -> QuantizedWeight:
+        weights = [module.weight for module in self._modules(arguments)]
+        tensors = {name: torch.cat([weight.tensors[name] for weight in weights]) for name in weights[0].tensors}
+        return QuantizedWeight(self.op.weight, (self.op.n, self.op.k), **tensors)
+
+    def bias(self, arguments: Arguments) -> torch.Tensor:
+        dtype, modules = getattr(torch, self.op.out_dtype), self._modules(arguments)
+        return torch.cat([torch.zeros(m.out_features, dtype=dtype) if m.bias is None else m.bias for m in modules])
+
+    def originals(self, arguments: Arguments) -> list[torch.Tensor]:
+        return [tensor for module in self._modules(arguments) for tensor in module._unbind().tensors.values()]
+
+    def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
+        result: torch.Tensor = quantized_linear.owner_of(part.weight.read(arguments))._run(x)
+        return result
+
+
+@dataclass(frozen=True)
+class Convolution(Layer):
+    """It reads and writes channels-last, so a chain of them never changes layout."""
+
+    norm: Norm | None = None
+
+    @property
+    def size_field(self) -> str:
+        return "batch"
+
+    def order(self, rank: int) -> Sequence[int]:
+        return (0, 2, 3, 1)
+
+    def size(self, x: torch.Tensor) -> Extent:
+        return x.shape[0]
+
+    @property
+    def weight_sources(self) -> tuple[Source, ...]:
+        scales = (self.norm.scale, self.norm.variance) if self.norm else ()
+        return (self.parts[0].weight, *filter(None, scales))
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return (*super().sources, *filter(None, (self.norm.shift, self.norm.mean) if self.norm else ()))
+
+    @property
+    def statistics(self) -> tuple[Source, ...]:
+        return (self.norm.mean, self.norm.variance) if self.norm else ()
+
+    def weight(self, arguments: Arguments) -> torch.Tensor:
+        weight = self.parts[0].weight.read(arguments)
+        return (weight * _factors(self.norm, arguments).view(-1, 1, 1, 1)).to(weight.dtype) if self.norm else weight
+
+    def bias(self, arguments: Arguments) -> torch.Tensor:
+        bias, norm = super().bias(arguments), self.norm
+        if norm is None:
+            return bias
+        shift = norm.shift.read(arguments) if norm.shift else 0
+        return ((bias.float() - norm.mean.read(arguments)) * _factors(norm, arguments) + shift).to(bias.dtype)
+
+    def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
+        op, norm, bias = self.op, self.norm, _optional(part.bias, arguments)
+        y = F.conv2d(x, part.weight.read(arguments), bias, op.stride, op.padding, op.dilation, op.groups)
+        if norm is None:
+            return y
+        tensors: Any = (_optional(source, arguments) for source in (norm.mean, norm.variance, norm.scale, norm.shift))
+        return F.batch_norm(y, *tensors, eps=norm.eps)  # type: ignore[misc]
+
+
+def _optional(source: Source | None, arguments: Arguments) -> torch.Tensor | None:
+    return source.read(arguments) if source else None
+
+
+def _factors(norm: Norm, arguments: Arguments) -> torch.Tensor:
+    factors = (norm.variance.read(arguments).float() + norm.eps).rsqrt()
+    return factors * norm.scale.read(arguments) if norm.scale else factors
+
+
+def layer_of(node: Node) -> Layer | None:
+    return node.target if isinstance(node.target, Layer) else None

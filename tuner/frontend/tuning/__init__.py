@@ -1,0 +1,1 @@
+"""Finds the operators of a model, and tunes them."""

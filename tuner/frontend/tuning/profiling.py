@@ -1,0 +1,143 @@
+"""Runs a model in torch, step by step, to learn which operators it has, at which sizes, and what they cost."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from tilewright import torch_compat
+from tilewright.errors import InputError
+from tilewright.frontend.backend import Backend
+from tilewright.frontend.execution.catalog import Settings
+from tilewright.frontend.execution.served import Choose, ServedGraph, description
+from tilewright.frontend.execution.sizes import SizeTable
+from tilewright.frontend.execution.templates import Point, Template
+from tilewright.frontend.passes.fake_tensors import NO_KERNEL, Extent, hint, module_of, target_of, value
+from tilewright.frontend.passes.fuse import Group
+from tilewright.frontend.passes.layers import Layer
+from tilewright.frontend.sparse.steps import SparseStep
+from tilewright.search_space.operators.base import Dynamic, Operator
+from tilewright.search_space.operators.sparse import SparseOperator
+
+_MOST_SIZES = 4
+# Sizes nearer than this factor share one tuning.
+_SIZE_STEP = 2
+
+
+@dataclass
+class Site:
+    """A distinct operator. `calls` counts each point of its run-time sizes."""
+
+    make: Callable[[Sequence[Point]], Operator] | str  # or why it cannot be tuned
+    text: str
+    target: str = "cpu"
+    modules: dict[str, None] = field(default_factory=dict)
+    calls: Counter[Point] = field(default_factory=Counter)
+    seconds: float = 0
+
+    def points(self) -> dict[Point, int]:
+        """The points to tune at, each with the calls that it would serve."""
+        ordered, step = sorted(self.calls, key=math.prod, reverse=True), float(_SIZE_STEP)
+        while True:
+            chosen: dict[Point, int] = defaultdict(int)
+            last = ordered[0]
+            for point in ordered:
+                last = point if math.prod(point) * step <= math.prod(last) else last
+                chosen[last] += self.calls[point]
+            if len(chosen) <= _MOST_SIZES:
+                return dict(reversed(chosen.items()))
+            step *= 1.5
+
+
+class Profiler(Backend):
+    """It notes calls only while `counting` is set."""
+
+    waits = True
+
+    def __init__(self) -> None:
+        super().__init__(Settings(None, None, None, False), warns=False)
+        self.sites: dict[Any, Site] = {}
+        self.counting = False
+
+    def chooser(self) -> Choose:
+        return lambda _: "it is being profiled"
+
+    def sparse_kernel(self, op: SparseOperator) -> str:
+        return "it is being profiled"
+
+    def observe(self, step: SparseStep, seconds: float) -> None:
+        if not self.counting:
+            return
+        op: Any = step.op
+
+        def make(points: Sequence[Point]) -> Any:
+            return dataclasses.replace(op, n=Dynamic(*(size for (size,) in points))) if op.dynamic else op
+
+        site = self.sites.setdefault(make([(1,)]) if op else step.text, Site(make if op else NO_KERNEL, step.text))
+        site.modules[f"{step.__name__}_{self.sparse_steps.index(step)}"] = None
+        site.seconds += seconds
+        site.calls[op.sizes if op else ()] += 1
+
+    def why_untuned(self) -> None:
+        return None
+
+    def _served(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        graph: Any = super()._served(module, inputs)
+        noted: list[Any] = []
+
+        def run(arguments: list[Any]) -> Any:
+            before = [step.seconds for step in graph.steps()]
+            results = graph(arguments)
+            if self.counting and before and graph.module:
+                noted[:] = noted or self._sites_of(graph)
+                numbers = noted[0](arguments)
+                for step, earlier, (site, place, count) in zip(graph.steps(), before, noted[1], strict=True):
+                    site.seconds += step.seconds - earlier
+                    site.calls[tuple(max(size, 1) for size in numbers[place : place + count])] += 1
+            return results
+
+        return torch_compat.boxed(run)
+
+    def _sites_of(self, graph: ServedGraph) -> list[Any]:
+        """A function from the graph's inputs to numbers, and for each step its site and its sizes among those."""
+        assert graph.module
+        numbers, found = SizeTable(graph.module.graph), []
+        for node in (step.node for step in graph.steps()):
+            with torch.inference_mode(False):
+                key, make, sizes = identified(node)
+            site = self.sites.setdefault((key, target_of(node)), Site(make, description(node), target_of(node)))
+            site.modules[module_of(node)] = None
+            found.append((site, numbers.place(*sizes), len(sizes)))
+        return [numbers.function(), found]
+
+
+def identified(node: Node) -> tuple[Any, Any, Sequence[Extent]]:
+    """A key for the step's operator, what makes the operator from its points, and the step's run-time sizes."""
+    target = node.target
+    if isinstance(target, Layer):
+        size = target.size(value(node.all_input_nodes[0]))
+        return target.op, lambda points: target.at(Dynamic(*(size for (size,) in points))), [size]
+    reason = NO_KERNEL
+    if isinstance(target, Group):
+        for template in _templates(node):
+            if (sizes := template.sizes_at(node)) is None:
+                continue
+            try:
+                template.operator(target, [tuple(max(hint(size), 2) for size in sizes)])
+            except InputError as error:
+                reason = str(error)
+                continue
+            return (target, template), lambda points, t=template: t.operator(target, points), sizes
+    return (description(node), reason), reason, []
+
+
+def _templates(node: Node) -> Iterator[Template]:
+    """From the most general. A group may turn out to fix a size."""
+    return iter(dict.fromkeys(Template.of(node, *free) for free in ((True, True), (True, False), (False, False))))

@@ -1,0 +1,1 @@
+"""Copies constants into the layouts that kernels read."""

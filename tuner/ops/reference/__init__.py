@@ -1,0 +1,1 @@
+"""Computes in torch the results that kernels are checked against, with bounds on their errors."""

@@ -1,0 +1,1 @@
+"""Each dense family on torch tensors: test cases, their references, and torch's baseline."""

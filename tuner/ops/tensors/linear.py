@@ -1,0 +1,130 @@
+"""The linear layer on torch tensors: weight packing, the float64 reference and the baseline."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.nn.functional as F
+
+from tilewright.ops.packing import memory
+from tilewright.ops.reference import epilogues
+from tilewright.ops.tensors.base import Case, DenseSide, Tensors, sizes_to_check
+from tilewright.search_space.cpu.blocking import Panels
+from tilewright.search_space.operators.linear import Linear
+
+# The reference widens this many weights to float64 at a time.
+_REFERENCE_BLOCK = 1 << 22
+
+
+def _in_rows(weight: torch.Tensor, along_k: int, pitch: int) -> torch.Tensor:
+    """For a GPU."""
+    rows = weight if along_k else weight.T
+    packed = rows.new_zeros(len(rows), pitch)
+    packed[:, : rows.shape[1]] = rows
+    return packed.flatten()
+
+
+class LinearTensors(DenseSide):
+    op: Linear
+
+    def pack(self, constants: Tensors, layout: Mapping[str, int]) -> Tensors:
+        weight = self._rows_of(constants["weight"])
+        copies = {name: tensor.clone() for name, tensor in constants.items() if name != "weight"}
+        return {
+            "weight": _in_rows(weight, **layout) if "pitch" in layout else self._in_panels(weight, layout),
+            **copies,
+        }
+
+    def _in_panels(self, weight: torch.Tensor, layout: Mapping[str, int]) -> torch.Tensor:
+        panels = Panels(self.op.n, self.op.k, **layout)
+        packed = memory.allocate(panels.elements, weight.dtype)
+        for strip in panels.strips:
+            depth = panels.depth(strip)
+            source = weight[strip.column : strip.column + strip.count * strip.columns]
+            target = packed[strip.offset : strip.offset + strip.count * strip.width * depth]
+            if strip.along_k:
+                target.view(strip.width, depth)[:, : self.op.k] = source
+                continue
+            source = source.unflatten(0, (strip.count, strip.columns))
+            target = target.view(strip.count, depth // panels.step, strip.width, panels.step)
+            for phase in range(panels.step):
+                part = source[:, :, phase :: panels.step].mT
+                target[:, : part.shape[1], : strip.columns, phase] = part
+        return packed
+
+    def cases(self, size: int, generator: torch.Generator) -> tuple[Tensors, list[Case]]:
+        op, sizes = self.op, sizes_to_check(self.op, size)
+        # The scale keeps the product near 1, where the activations bend.
+        scales = {"weight": max(op.k, 1) ** -0.5}
+        inputs = {
+            spec.name: torch.randn(spec.shape_at(sizes[-1]), generator=generator)
+            .mul_(scales.get(spec.name, 1))
+            .to(getattr(torch, op.dtype))
+            for spec in op.inputs
+        }
+        expected, tolerance = self.reference(**inputs)
+
+        def first_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+            return tensor[:, :rows] if op.transpose_output else tensor[:rows]
+
+        def case(rows: int) -> Case:
+            variables = {"x": inputs["x"][:rows]}
+            if "residual" in inputs:
+                variables["residual"] = first_rows(inputs["residual"], rows)
+            return Case(variables, first_rows(expected, rows), first_rows(tolerance, rows))
+
+        return {spec.name: inputs[spec.name] for spec in op.constants}, [case(rows) for rows in sizes]
+
+    def reference(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The result in float64, and each element's tolerance for inputs of mean zero."""
+        op, x = self.op, x.double()
+        products, norms = [], []
+        for block in self._rows_of(weight).split(max(_REFERENCE_BLOCK // max(op.k, 1), 1)):
+            products.append(x @ block.double().T)
+            norms.append(block.double().norm(dim=1))
+        value = torch.cat(products, dim=1).mul_(op.alpha)
+        size = torch.outer(x.norm(dim=1), torch.cat(norms)).mul_(abs(op.alpha))
+        truncated = size * epilogues.truncation(op.k) if self.gpu and op.dtype != "float32" else size.new_zeros(1, 1)
+        if bias is not None and op.beta != 0:
+            value += op.beta * bias.double()
+            size += (op.beta * bias.double()).abs()
+        if op.transpose_output:
+            value, size, truncated = value.T, size.T, truncated.T
+        if residual is not None:
+            size += residual.abs()
+        expected = epilogues.finish(op.steps, value, residual)
+        return expected, epilogues.tolerance(size, expected, op.dtype).add_(truncated)
+
+    def baseline(self) -> Callable[..., torch.Tensor]:
+        op = self.op
+        scaled = op.alpha != 1 or op.beta != 1
+
+        def run(
+            x: torch.Tensor,
+            weight: torch.Tensor,
+            bias: torch.Tensor | None = None,
+            residual: torch.Tensor | None = None,
+        ) -> torch.Tensor:
+            weight = self._rows_of(weight)
+            if not scaled:
+                value = F.linear(x, weight, bias)
+            elif bias is None:
+                value = F.linear(x, weight).mul_(op.alpha)
+            else:
+                value = torch.addmm(bias, x, weight.T, alpha=op.alpha, beta=op.beta)
+            if op.transpose_output:
+                value = value.T.contiguous()
+            return epilogues.finish(op.steps, value, residual) if op.epilogue else value
+
+        return run
+
+    def _rows_of(self, weight: torch.Tensor) -> torch.Tensor:
+        """The weight as (n, k)."""
+        return weight if self.op.weight_layout == "nk" else weight.T

@@ -1,0 +1,190 @@
+"""The low-bit linear layer on torch tensors: packing, the float64 reference and the baseline."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from tilewright.ops.packing import code_panels, code_tiles
+from tilewright.ops.quantized_weight import QuantizedWeight
+from tilewright.ops.reference import epilogues
+from tilewright.ops.tensors.base import Case, Constants, DenseSide, Tensors, sizes_to_check
+from tilewright.ops.weights.bits import pack_bits
+from tilewright.search_space.cpu.code_panels import CodePanels
+from tilewright.search_space.cuda.code_tiles import CodeTiles
+from tilewright.search_space.operators.base import FLOATS
+from tilewright.search_space.operators.quantized_linear import INTEGER_INPUTS, LEAST_STEP, TINY_BLOCK, QuantizedLinear
+
+
+class QuantizedLinearTensors(DenseSide):
+    op: QuantizedLinear
+
+    def pack(self, constants: Constants, layout: Mapping[str, int]) -> Tensors:
+        if "code_tiles" in layout:
+            weight = code_tiles.pack(constants["weight"], CodeTiles(self.op))
+        else:
+            weight = code_panels.pack(constants["weight"], CodePanels(self.op, **layout))
+        return {name: weight if name == "weight" else tensor.clone() for name, tensor in constants.items()}
+
+    def cases(self, size: int, generator: torch.Generator) -> tuple[Constants, list[Case]]:
+        sizes = sizes_to_check(self.op, size)
+        weight = random_weight(self.op, generator)
+        constants, variables = self._with_operands(weight, sizes[-1], generator)
+        if self.op.quantizes_x:
+            variables["x"] = self._clear_of_ties(variables["x"], weight)
+        expected, tolerance = self.reference(**constants, **variables)
+        return constants, [
+            Case({name: tensor[:rows] for name, tensor in variables.items()}, expected[:rows], tolerance[:rows])
+            for rows in sizes
+        ]
+
+    def showcase(self, size: int, generator: torch.Generator) -> tuple[Constants, Tensors, torch.Tensor]:
+        """A normal weight, rounded. The result is that of the dequantised weight and of x as it is given."""
+        op = self.op
+        if (
+            op.weight.scales == "none"
+            or op.weight.act_order
+            or (op.weight.zeros == "none" and op.weight.codes.unsigned)
+        ):
+            weight = random_weight(op, generator)
+        else:
+            weight = QuantizedWeight.from_float(torch.randn(op.n, op.k, generator=generator) * op.k**-0.5, op.weight)
+        constants, variables = self._with_operands(weight, size, generator)
+        return constants, variables, self.reference(**constants, **variables, rounded=False)[0]
+
+    def variant(self, constants: Constants, number: int) -> Constants:
+        weight = constants["weight"]
+        tensors = {
+            name: tensor if name == "order" else tensor.roll(number, 0) for name, tensor in weight.tensors.items()
+        }
+        return {**constants, "weight": QuantizedWeight(weight.format, weight.shape, **tensors)}
+
+    def reference(
+        self,
+        x: torch.Tensor,
+        weight: QuantizedWeight,
+        bias: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
+        *,
+        rounded: bool = True,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The result in float64, and each element's tolerance. `rounded` is whether x is quantised first."""
+        op, x = self.op, self._widened(x)
+        x = x if weight.order is None else x[:, weight.order]
+        if op.quantizes_x and rounded:
+            factors = self._factors(x)
+            x = (x * factors).float().round() / factors
+        x, products, norms = x.double(), [], []
+        for rows in weight._row_blocks():
+            values = weight._values(rows, torch.float64)
+            products.append(x @ values.T)
+            if op.weight.zeros in ("original", "rescale"):  # their terms are rounded before they cancel
+                values = weight._values(rows, torch.float32, magnitudes=True).double()
+            norms.append(values.norm(dim=1))
+        value, size = torch.cat(products, dim=1), torch.outer(x.norm(dim=1), torch.cat(norms))
+        for term in (bias, residual):
+            size += 0 if term is None else term.abs()
+        expected = epilogues.finish(op.steps, value if bias is None else value + bias, residual)
+        return expected, size.zero_() if op.exact else epilogues.tolerance(size, expected, op.out_dtype)
+
+    def for_baseline(self, constants: Constants) -> Tensors:
+        dtype = self._baseline_dtype
+        return {
+            name: c.dequantize(dtype) if name == "weight" else c.to(dtype, copy=True) for name, c in constants.items()
+        }
+
+    def baseline(self) -> Callable[..., torch.Tensor]:
+        """`F.linear` on the dequantised weight."""
+        op, out_dtype = self.op, getattr(torch, self.op.out_dtype)
+
+        def run(
+            x: torch.Tensor,
+            weight: torch.Tensor,
+            bias: torch.Tensor | None = None,
+            residual: torch.Tensor | None = None,
+        ) -> torch.Tensor:
+            value = F.linear(x if x.dtype == weight.dtype else self._widened(x), weight, bias)
+            return epilogues.finish(op.steps, value, residual).to(out_dtype)
+
+        return run
+
+    @property
+    def _baseline_dtype(self) -> Any:
+        return getattr(torch, self.op.dtype if self.op.dtype in FLOATS else "float32")
+
+    def _widened(self, x: torch.Tensor) -> torch.Tensor:
+        if self.op.dtype == "int4":
+            x = torch.stack([x << 4 >> 4, x >> 4], dim=-1).flatten(-2)
+        return x.float()
+
+    def _factors(self, x: torch.Tensor) -> torch.Tensor:
+        """What each input is multiplied by before it is rounded to an integer."""
+        block, k = self.op.block, self.op.k
+        largest = F.pad(x.abs(), (0, -k % block)).unflatten(1, (-1, block)).amax(-1)
+        subnormal = 1 / ((largest.double() / 127 / LEAST_STEP).ceil().clamp(min=1) * LEAST_STEP)
+        factors = torch.where(largest < TINY_BLOCK, subnormal, torch.div(127.0, largest))
+        return factors.repeat_interleave(block, dim=1)[:, :k]
+
+    def _clear_of_ties(self, x: torch.Tensor, weight: QuantizedWeight) -> torch.Tensor:
+        """Zero the inputs that a fused multiply-add could round the other way. None is a block's largest."""
+        order = torch.arange(self.op.k) if weight.order is None else weight.order
+        ordered = x.float()[:, order]
+        tied = ((ordered * self._factors(ordered)).abs().frac() - 0.5).abs() < 1e-3
+        return ordered.masked_fill(tied, 0)[:, order.argsort()].to(x.dtype)
+
+    def _with_operands(
+        self, weight: QuantizedWeight, size: int, generator: torch.Generator
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        op = self.op
+        tensors: dict[str, Any] = {"weight": weight}
+        for spec in op.inputs:
+            shape, dtype = spec.shape_at(size), getattr(torch, spec.dtype)
+            if spec.name == "x" and op.dtype in INTEGER_INPUTS:
+                # With no scales, whole bytes would overflow a float16 result.
+                limit = 2 if (op.out_dtype, op.weight.scales) == ("float16", "none") else 128
+                tensors["x"] = torch.randint(-limit, limit, shape, generator=generator, dtype=dtype)
+            elif spec.name != "weight":
+                scale = 1000 if spec.dtype == "int32" else 1.0
+                if spec.name == "x" and op.weight.scales == "none":
+                    scale = max(_unit_scale(op), 0 if op.dtype == "float32" else 2**-5)
+                tensors[spec.name] = torch.randn(shape, generator=generator).mul_(scale).to(dtype)
+        return {s.name: tensors[s.name] for s in op.constants}, {s.name: tensors[s.name] for s in op.variables}
+
+
+def random_weight(op: QuantizedLinear, generator: torch.Generator) -> QuantizedWeight:
+    """All codes are equally likely, and each group has a scale and a zero of its own."""
+    form, wanted = op.weight, op.weight.tensors(op.n, op.k)
+    codes = _usable_codes(op)
+    if len(codes) == 2**form.codes.bits:
+        tensors = {"codes": torch.randint(256, wanted["codes"][0], generator=generator, dtype=torch.uint8)}
+    else:
+        picks = torch.randint(len(codes), (op.n, op.k), generator=generator, dtype=torch.int32)
+        tensors = {"codes": pack_bits(torch.tensor(codes, dtype=torch.uint8)[picks], form.codes.bits)}
+    scale, (lowest, highest) = 1.0, form.codes.span
+    if "scales" in wanted:
+        scale = _unit_scale(op) / (64 if op.dtype == "int8" else 1)
+        sizes = torch.rand(wanted["scales"][0], generator=generator).add_(0.5).mul_(max(scale, 2**-22))
+        signs = torch.rand(sizes.shape, generator=generator).sub_(0.2).sign_()
+        tensors["scales"] = (sizes * signs).to(getattr(torch, form.scale_dtype))
+    if "zeros" in wanted:
+        zeros = torch.rand(wanted["zeros"][0], generator=generator)
+        zeros = zeros * (min(highest, 255) - max(lowest, -255) + 1) + max(lowest, -255)
+        tensors["zeros"] = (zeros * scale if form.zeros == "rescale" else zeros).to(getattr(torch, form.zero_dtype))
+    if form.act_order:
+        tensors["order"] = torch.randperm(op.k, generator=generator).int()
+    return QuantizedWeight(form, (op.n, op.k), **tensors)
+
+
+def _usable_codes(op: QuantizedLinear) -> list[int]:
+    largest = 256 if op.weight.scales == "none" and op.out_dtype == "float16" else math.inf
+    return [code for code, level in enumerate(op.weight.codes.levels) if abs(level) <= largest]
+
+
+def _unit_scale(op: QuantizedLinear) -> float:
+    """The scale that keeps a product near 1, where the activations bend."""
+    levels = [op.weight.codes.levels[code] for code in _usable_codes(op)]
+    return math.sqrt(len(levels) / sum(level * level for level in levels) / op.k)

@@ -1,0 +1,201 @@
+"""Other programs' layouts of a quantised weight. Each reader returns the arguments of a `QuantizedWeight`."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+
+from tilewright.errors import InputError
+from tilewright.ops.weights.bits import bytes_of, pack_bits, unpack_bits
+from tilewright.ops.weights.validation import expect
+from tilewright.search_space.cpu.blocking import ceil_div, round_up
+from tilewright.search_space.operators.base import FLOATS, dtype_of, flag, one_of, whole_number
+from tilewright.search_space.operators.weight_formats import CODE_TYPES, WeightFormat, code_type_name
+
+_WORDS, _BYTES = ("int32", "uint32"), ("int8", "uint8")
+_CALLER = 3  # the stack level of whoever called a `from_` method
+_FAST_PARTS = {"float16": 2, "int8": 4, "int4": 8}
+# Where AWQ's GEMM layout keeps each of a word's eight columns.
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+def read_gptq(
+    qweight: object, qzeros: object, scales: object, g_idx: object, bits: int, version: int, group_size: int | None
+) -> dict[str, Any]:
+    if whole_number("bits", bits) not in (2, 3, 4, 8):
+        raise InputError(f"bits must be 2, 3, 4 or 8, not {bits}")
+    whole_number("version", version, lowest=1, highest=2)
+    scales = expect("scales", scales, FLOATS, ("groups", "n"))
+    groups, n = scales.shape
+    if g_idx is None:
+        qweight = expect("qweight", qweight, _WORDS, ("k·bits/32", n))
+        k, order = len(qweight) * 32 // bits, None
+        size = _group_size(k, groups, group_size)
+    else:
+        g_idx = expect("g_idx", g_idx, ("int32", "int64"), ("k",))
+        k = len(g_idx)
+        qweight = expect("qweight", qweight, _WORDS, (ceil_div(k * bits, 32), n))
+        size, order = _groups_of(g_idx, groups, group_size)
+    qzeros = expect("qzeros", qzeros, _WORDS, (groups, ceil_div(n * bits, 32)))
+
+    # A symmetric weight has every zero point in the middle, which shows the version that wrote it.
+    if (unpack_bits(bytes_of(qzeros), bits, n) == 2 ** (bits - 1) - (version == 2)).all():
+        message = f"qzeros look like those of a symmetric version {3 - version} checkpoint, but version={version}"
+        warnings.warn(message, stacklevel=_CALLER)
+    elif version == 1 and (lossy := _lossy_words(qzeros, bits)):
+        message = (
+            f"qzeros have {lossy} of {qzeros.numel()} words that end in all ones. If AutoGPTQ wrote them, a zero point "
+            "of 0 has overwritten the higher fields, and those groups of weights are wrong"
+        )
+        warnings.warn(message, stacklevel=_CALLER)
+    zeros = _version_1_zeros(qzeros, bits, n) if version == 1 else unpack_bits(bytes_of(qzeros), bits, n)
+
+    codes = bytes_of(qweight.T)[:, : ceil_div(k * bits, 8)]
+    if order is not None:
+        codes = pack_bits(unpack_bits(codes, bits, k)[:, order], bits)
+    form = WeightFormat(f"uint{bits}", size, zeros="quantized", scale_dtype=scales.dtype, act_order=order is not None)
+    return _arguments(form, (n, k), codes=codes, scales=scales.T, zeros=zeros.T, order=order)
+
+
+def _version_1_zeros(qzeros: torch.Tensor, bits: int, n: int) -> torch.Tensor:
+    """Each is stored minus one. GPTQModel subtracts from a whole word at once, so a zero point of 0 borrows from the
+    next field. At 3 bits, where fields straddle words, it subtracts from each field."""
+    if bits == 3:
+        return (unpack_bits(bytes_of(qzeros), bits, n) + 1) & 7
+    ones = 0xFFFFFFFF // (2**bits - 1)  # one in every field
+    return unpack_bits(bytes_of((qzeros.long() + ones).int()), bits, n)
+
+
+def _lossy_words(qzeros: torch.Tensor, bits: int) -> int:
+    """AutoGPTQ writes a zero point of 0 as -1, whose ones run to the top of the word. Such a word has lost something
+    if they cover a field and what there is of the next."""
+    starts = 32 * torch.arange(qzeros.shape[1], device=qzeros.device)
+    second_highest = ((starts + 31) // bits - 1) * bits - starts  # where that field begins in its word
+    return int((qzeros.int().long() >> second_highest == -1).sum())
+
+
+def read_awq(qweight: object, qzeros: object, scales: object, group_size: int | None, version: str) -> dict[str, Any]:
+    if one_of("version", str(version).lower(), ("gemm", "gemv")) == "gemm":
+        qweight = expect("qweight", qweight, _WORDS, ("k", "n/8"))
+        k, n = len(qweight), 8 * qweight.shape[1]
+        scales = expect("scales", scales, FLOATS, ("groups", n)).T
+        size = _group_size(k, scales.shape[1], group_size)
+        qzeros = expect("qzeros", qzeros, _WORDS, (scales.shape[1], n // 8))
+        codes, zeros = (
+            unpack_bits(bytes_of(words), 4, n).reshape(len(words), -1, 8)[..., _AWQ_NIBBLES].flatten(1).T
+            for words in (qweight, qzeros)
+        )
+        codes = pack_bits(codes, 4)
+    else:
+        if group_size is None:
+            raise InputError("the scales of AWQ's gemv layout are padded, so it needs group_size")
+        qweight = expect("qweight", qweight, _WORDS, ("n", "k/8"))
+        n, k = len(qweight), 8 * qweight.shape[1]
+        length = k if group_size == -1 else whole_number("group_size", group_size, lowest=1)
+        groups = ceil_div(k, length)
+        size, words = length if groups > 1 else None, round_up(ceil_div(groups, 8), max(128 // length, 1))
+        scales = expect("scales", scales, FLOATS, (n, 8 * words))[:, :groups]
+        zeros = unpack_bits(bytes_of(expect("qzeros", qzeros, _WORDS, (n, words))), 4, groups)
+        codes = bytes_of(qweight)
+    form = WeightFormat("uint4", size, scale_dtype=scales.dtype)
+    return _arguments(form, (n, k), codes=codes, scales=scales, zeros=zeros)
+
+
+def read_bitblas(
+    codes: object,
+    scales: object,
+    zeros: object,
+    dtype: str,
+    zeros_mode: str,
+    group_size: int | None,
+    a_dtype: str | None,
+    fast_decoding: bool | None,
+) -> dict[str, Any]:
+    dtype = code_type_name(dtype)
+    bits = CODE_TYPES[dtype].bits
+    floats = {"fp8_e4m3": ["float8_e4m3fn"], "fp8_e5m2": ["float8_e5m2"]}.get(dtype, [])
+    codes = bytes_of(expect("codes", codes, [*_BYTES, *floats], ("n", f"k·{bits}/8")))
+    n, k = len(codes), codes.shape[1] * 8 // bits
+    if dtype == "fp4_e2m1":
+        warnings.warn("the codes are read as E2M1; BitBLAS itself decodes them with no mantissa", stacklevel=_CALLER)
+    a_dtype = None if a_dtype is None else dtype_of(a_dtype)
+    if fast_decoding is None and "int" in dtype and bits in (1, 2, 4):
+        if a_dtype is None:
+            message = (
+                "BitBLAS interleaves such codes by default, and these are read as plain; pass a_dtype or fast_decoding"
+            )
+            warnings.warn(message, stacklevel=_CALLER)
+        fast_decoding = a_dtype not in (None, dtype, "bfloat16") and (bits, a_dtype) != (4, "int8")
+    if fast_decoding is not None and flag("fast_decoding", fast_decoding):
+        codes = _without_interleaving(codes, bits, a_dtype)
+
+    size, scale_dtype = None, "float32"
+    if scales is not None:
+        scales = expect("scales", scales, FLOATS, (n, "groups"))
+        size, scale_dtype = _group_size(k, scales.shape[1], group_size), dtype_of(scales.dtype)
+    elif zeros is not None:
+        if zeros_mode != "quantized":
+            raise InputError(f"BitBLAS ignores {zeros_mode} zeros that have no scales; pass scales, or no zeros")
+        size = _group_size(k, len(expect("zeros", zeros, _BYTES, ("groups", ceil_div(n * bits, 8)))), group_size)
+    form = WeightFormat.like_bitblas(dtype, size, scales is not None, zeros is not None, zeros_mode, scale_dtype)
+
+    if form.zeros == "quantized":
+        packed = expect("zeros", zeros, _BYTES, (form.groups(k), ceil_div(n * bits, 8)))
+        zeros = unpack_bits(bytes_of(packed), bits, n).T
+    elif zeros is not None:
+        zeros = expect("zeros", zeros, [scale_dtype], (n, form.groups(k)))
+    if form.dtype == "int8" or form.dtype == a_dtype == "int4":
+        codes = codes ^ (0x80 if bits == 8 else 0x88)  # these alone are in two's complement
+    return _arguments(form, (n, k), codes=codes, scales=scales, zeros=zeros)
+
+
+def _without_interleaving(codes: torch.Tensor, bits: int, target: str | None) -> torch.Tensor:
+    """Fast decoding deals each 32-bit word's codes in turn to its halves, or to its bytes or nibbles.
+    Some widths then swap the word's nibbles about."""
+    parts = _FAST_PARTS[target := one_of("with fast decoding, a_dtype", target, _FAST_PARTS)]
+    if (bits, target) == (1, "float16"):
+        raise InputError("BitBLAS loses bits when it interleaves 1-bit codes for float16, so they cannot be read")
+    if bits not in (1, 2, 4) or codes.shape[1] % 4:
+        raise InputError("fast decoding applies to whole 32-bit words of 1, 2 or 4-bit codes")
+    nibbles = {(2, "float16"): [0, 1, 4, 5, 2, 3, 6, 7], (1, "int8"): [0, 4, 2, 6, 1, 5, 3, 7]}.get((bits, target))
+    dealt = [i % parts * (32 // parts) + i // parts * bits for i in range(32 // bits)]
+    places = [(nibbles[bit // 4] * 4 + bit % 4 if nibbles else bit) // bits for bit in dealt]
+    words = unpack_bits(codes, bits, codes.shape[1] * 8 // bits).reshape(len(codes), -1, len(places))
+    return pack_bits(words[..., places].flatten(1), bits)
+
+
+def _group_size(k: int, groups: int, given: int | None) -> int | None:
+    """None for one group. With no size given, it is k over the groups, or a power of two."""
+    if given is not None:
+        wanted = 1 if given == -1 else ceil_div(k, whole_number("group_size", given, lowest=1))
+        if wanted != groups:
+            raise InputError(f"k={k} with group_size={given} must have scales for {wanted} groups, not {groups}")
+    if groups == 1 or given is not None:
+        return None if groups == 1 else given
+    sizes = {1 << power for power in range(k.bit_length()) if ceil_div(k, 1 << power) == groups}
+    sizes |= set() if k % groups else {k // groups}
+    if len(sizes) != 1:
+        raise InputError(f"{groups} groups of k={k} do not tell the size of a group; pass group_size")
+    return sizes.pop()
+
+
+def _groups_of(g_idx: torch.Tensor, groups: int, given: int | None) -> tuple[int | None, torch.Tensor | None]:
+    """The group size, and the order that puts the inputs into their groups if they are not there already."""
+    if int(g_idx.min()) < 0 or int(g_idx.max()) >= groups:
+        raise InputError(f"g_idx must be from 0 to {groups - 1}, not from {int(g_idx.min())} to {int(g_idx.max())}")
+    counts = g_idx.bincount(minlength=groups).tolist()
+    if set(counts[:-1]) - {counts[0]} or not 0 < counts[-1] <= counts[0]:
+        raise InputError(
+            f"g_idx must give every group but the last one size, not {min(counts)} to {max(counts)} inputs"
+        )
+    if given is not None and min(given if given != -1 else len(g_idx), len(g_idx)) != counts[0]:
+        raise InputError(f"group_size={given}, but g_idx has groups of {counts[0]}")
+    order = None if (g_idx.diff() >= 0).all() else g_idx.argsort(stable=True).int()
+    return counts[0] if groups > 1 else None, order
+
+
+def _arguments(form: WeightFormat, shape: tuple[int, int], **tensors: Any) -> dict[str, Any]:
+    copies = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items() if t is not None}
+    return {"format": form, "shape": shape, **copies}
