@@ -83,10 +83,10 @@ class _Store:
     bound: Mapping[Any, Any]  # the expressions that other variables stand for
 
 
-def read(function: Any, dynamic: Mapping[Any, Dynamic]) -> ReadFunction:
+def read(function: Any, dynamic: Mapping[Any, Dynamic], constants: Sequence[int] = ()) -> ReadFunction:
     if not isinstance(function, tvm.tirx.PrimFunc):
         raise InputError(f"expected a TIR PrimFunc, not a {type(function).__name__}")
-    return _Reader(function, dynamic).read()
+    return _Reader(function, dynamic).read(constants)
 
 
 def _kind(node: Any) -> str:
@@ -160,7 +160,7 @@ class _Reader:
         self.symbols, self.sizes = Symbols(), dict[Any, Size]()
         self.contents: dict[Any, Expr] = {}
 
-    def read(self) -> ReadFunction:
+    def read(self, constants: Sequence[int]) -> ReadFunction:
         params, stores = list(self.function.params), list(_stores(self.function.body, {}, {}))
         if scalars := [param.name for param in params if _kind(param.ty) != "BufferType"]:
             raise InputError(f"the parameter {scalars[0]} is not a buffer; pass a number as a buffer with no axes")
@@ -168,12 +168,20 @@ class _Reader:
         written = {store.statement.buffer for store in stores}
         order = sorted(range(len(params)), key=lambda place: params[place] in written)
         count = sum(param not in written for param in params)
+        if not isinstance(constants, list | tuple) or not all(place in range(count) for place in constants):
+            raise InputError(f"constants must list places among the {count} inputs, from 0; not {constants!r}")
         operands = []
         for number, param in enumerate(params[place] for place in order):
             if len(param.strides):
                 raise InputError(f"the buffer {param.name} must be contiguous")
             name = f"x{number}" if number < count else f"out{number - count}"
-            operands.append(Operand.dense(name, self._shape(param), one_of("a dtype", str(param.dtype), DTYPES)))
+            operands.append(
+                Operand.dense(
+                    name, self._shape(param), one_of("a dtype", str(param.dtype), DTYPES), constant=number in constants
+                )
+            )
+            if number in constants and not all(isinstance(extent, int) for extent in operands[-1].shape):
+                raise InputError(f"the constant {param.name} cannot have a run-time size")
             if number < count:
                 self.contents[param] = operands[-1].tensor
         if unused := set(self.dynamic) - {variable.name for variable in self.sizes}:

@@ -22,8 +22,8 @@ from tilewright.benchmark.passes import over
 from tilewright.measure import timing
 from tilewright.measure.conditions import constant_bytes, is_cold
 from tilewright.ops import registry
+from tilewright.ops.packing.constants import pack
 from tilewright.records import output, text
-from tilewright.runtime.kernel import pack
 from tilewright.search_space.hardware import detect
 from tilewright.search_space.operators.weight_formats import CODE_TYPES
 from tilewright.workloads import files
@@ -62,7 +62,7 @@ def cold_pass(kernel):
     constants, variables, expected = registry.tensor_side(op).showcase(op.m, torch.Generator().manual_seed(0))
     count = timing.cold_copies(constant_bytes(op), detect())
     call = over([kernel.bind(**constants) for _ in range(count)], variables["x"])
-    held = sum(tensor.nbytes for tensor in pack(op, constants, kernel._layout)) / constants["weight"].nbytes
+    held = sum(tensor.nbytes for tensor in pack(op, constants, kernel.code.layouts)) / constants["weight"].nbytes
     return call, count, float((call() - expected).abs().max()), held
 
 

@@ -60,12 +60,12 @@ def operators():
 def bound_layer(folder):
     """It, an input, and what it should give for any."""
     weight, bias, x = (t.half().to(gpu.device()) for t in (randn(40, 2048) / 45, randn(40), randn(8, 2048)))
-    layer = tw.load(LAYER, folder / "models.db", target="cuda").bind(weight, bias)
+    layer = tw.load(LAYER, folder / "tuning.db", target="cuda").bind(weight, bias)
     return layer, x, lambda x: F.linear(x.float(), weight.float(), bias.float()).half()
 
 
 def every_candidate_gave_the_right_numbers(folder):
-    with Database(folder / "models.db") as database:
+    with Database(folder / "tuning.db") as database:
         failed = [r for r in database.records() if r.status != "ok" and not r.log.startswith("ptxas:")]
     assert not failed, "\n".join(f"{r.id} {r.status}: {r.log[-300:]}" for r in failed[:20])
 
@@ -104,7 +104,7 @@ def a_cuda_graph_replays_them(folder):
 def compiled(folder):
     """From a copy of the records in which torch always lost, or it would keep the steps at which it is faster."""
     with tempfile.TemporaryDirectory() as own:
-        with Store(folder / "models.db") as measured, Store(db := Path(own, "models.db"), write=True) as copy:
+        with Store(folder / "tuning.db") as measured, Store(db := Path(own, "tuning.db"), write=True) as copy:
             copy.add(dataclasses.replace(record, baseline_seconds=1.0) for record in measured.records() if record.gain)
         yield tw.compile(network().to(gpu.device()), db=db)
 

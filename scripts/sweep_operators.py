@@ -30,8 +30,8 @@ from tilewright.ops import registry
 from tilewright.ops.reference.interpreter import interpret
 from tilewright.ops.tensors import programs
 from tilewright.runtime import loader, toolchain
-from tilewright.runtime.kernel import Variant
-from tilewright.runtime.program_kernel import kernel_for
+from tilewright.runtime.code import Code, Variant
+from tilewright.runtime.kernel import kernel_for
 from tilewright.schedules.cpu.codegen import compile_function
 from tilewright.search_space.hardware import ISAS, detect
 from tilewright.search_space.space import Workload
@@ -52,8 +52,8 @@ class Builder:
         function = registry.schedule(space, knobs)
         compile_function(function, space.workload.hardware.vector, space.flags(knobs)).write_to_file(str(code))
         toolchain.link(code, code.with_suffix(".so"))
-        variant = Variant(1, knobs, self.launcher.open_kernel(code.with_suffix(".so")))
-        return kernel_for(op, self.launcher, [variant], space.layout(knobs), 1)
+        variant = Variant(1, knobs, self.launcher.open_kernel(code.with_suffix(".so")), space.layouts(knobs))
+        return kernel_for(Code(op, self.launcher, [variant]), 1)
 
 
 def interpreted(program, *inputs):

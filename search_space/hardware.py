@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import platform
@@ -38,15 +39,16 @@ class Isa:
 
 _AVX2 = frozenset({"sse2", "avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "movbe"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_AMX = frozenset({"amx_tile", "amx_bf16", "amx_int8"})
 
 # Widest first: detection takes the first that the CPU has.
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512", "x86_64", 16, 32, _AVX512, frozenset({"avx512_bf16", "avx512_vnni"})),
+        Isa("avx512", "x86_64", 16, 32, _AVX512, _AMX | {"avx512_bf16", "avx512_vnni"}),
         Isa("avx2", "x86_64", 8, 16, _AVX2, frozenset({"avx_vnni"})),
         Isa("sse2", "x86_64", 4, 16, frozenset({"sse2"})),
-        Isa("neon", "aarch64", 4, 32, frozenset({"asimd"}), frozenset({"asimddp"})),
+        Isa("neon", "aarch64", 4, 32, frozenset({"asimd"}), frozenset({"asimddp", "i8mm", "bf16"})),
         *(Isa(name, "cuda", 32, 255, frozenset({name}), frozenset({LARGE_SHARED})) for name in SHARED_BYTES),
     )
 }
@@ -111,6 +113,8 @@ def detect() -> Hardware:
 def _detect(wanted: str) -> Hardware:
     info = _cpu_info()
     flags = set(info.get("flags", info.get("features", "")).split())
+    if flags & _AMX and not may_use_tiles():
+        flags -= _AMX
     usable = [isa for isa in ISAS.values() if isa.machine == platform.machine() and isa.flags <= flags]
     if not usable:
         raise Error(f"Tilewright runs on Linux on x86-64 and aarch64, not {platform.system()} on {platform.machine()}")
@@ -121,6 +125,11 @@ def _detect(wanted: str) -> Hardware:
     # A narrower set is asked for to reach older CPUs, which lack its later extensions.
     extensions = tuple(sorted(isa.extensions & flags)) if isa is usable[0] else ()
     return Hardware(_model(info), isa.name, extensions, cores=cpus.usable(), **_caches())
+
+
+def may_use_tiles() -> bool:
+    """Ask Linux for AMX's registers, by arch_prctl(ARCH_REQ_XCOMP_PERM). Without that, using them kills a process."""
+    return platform.machine() == "x86_64" and bool(ctypes.CDLL(None).syscall(158, 0x1023, 18) == 0)
 
 
 def _read(path: Path) -> str:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tilewright.search_space.hardware import Hardware
+from tilewright.search_space.layouts.base import Layouts
 from tilewright.search_space.operators.base import Operator
 
 Value = int | str
@@ -33,7 +34,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Knob:
-    """`choices` maps the earlier knobs to this one's values: never none, and the default first."""
+    """`choices` maps the earlier knobs to this one's values, the default first. With none, the candidate lacks it."""
 
     name: str
     choices: Callable[[Knobs], Sequence[Value]]
@@ -75,6 +76,10 @@ class Space(ABC):
     def costs(self, knobs: Knobs) -> Sequence[Cost]:
         """One for each step. All candidates have the same steps, and their times add up."""
 
+    def least_cycles(self) -> Sequence[float]:
+        """Each step's analytic time at its best."""
+        return [cost.cycles for cost in self.costs(self.analytic_best)]
+
     def estimate(self, knobs: Knobs) -> float:
         """The analytic time of a candidate, in cycles. Only its order among candidates matters."""
         return sum(cost.cycles for cost in self.costs(knobs))
@@ -87,9 +92,9 @@ class Space(ABC):
         """Take in what the compiler said of a candidate. Returns whether that changes any costs."""
         return False
 
-    @abstractmethod
-    def layout(self, knobs: Knobs) -> dict[str, int]:
+    def layouts(self, knobs: Knobs) -> Layouts:
         """How the candidate wants its constants packed."""
+        return {}
 
     def flags(self, knobs: Knobs) -> frozenset[str]:
         """The flags that the candidate's code needs."""
@@ -99,12 +104,17 @@ class Space(ABC):
         """What the space found out about the operator, as lines for people."""
         return []
 
+    def respelled(self, knobs: Knobs) -> Knobs:
+        """Recorded knobs under today's names. They still mean the same kernel."""
+        return knobs
+
     def migrate(self, knobs: Knobs, version: int) -> Knobs:
         """The candidate that stands for knobs recorded under an older `version`."""
         return self.nearest(knobs)
 
     def adopt(self, knobs: Knobs, version: int) -> Knobs | None:
         """The candidate for a record's knobs, or None if they name none. Only this is ever built."""
+        knobs = self.respelled(knobs)
         if version < self.version:
             return self.migrate(knobs, version)
         candidate = self.nearest(knobs)
@@ -150,16 +160,17 @@ class Space(ABC):
     def _choose(self, pick: Callable[[str, Sequence[Value]], Value]) -> Knobs:
         chosen: dict[str, Value] = {}
         for knob in self.knobs:
-            chosen[knob.name] = pick(knob.name, knob.choices(chosen))
+            if choices := knob.choices(chosen):
+                chosen[knob.name] = pick(knob.name, choices)
         return chosen
 
-    def _completions(self, chosen: Knobs) -> Iterator[Knobs]:
-        if len(chosen) == len(self.knobs):
+    def _completions(self, chosen: dict[str, Any], place: int = 0) -> Iterator[Knobs]:
+        if place == len(self.knobs):
             yield chosen
             return
-        knob = self.knobs[len(chosen)]
-        for value in knob.choices(chosen):
-            yield from self._completions({**chosen, knob.name: value})
+        knob = self.knobs[place]
+        for longer in [{**chosen, knob.name: value} for value in knob.choices(chosen)] or [chosen]:
+            yield from self._completions(longer, place + 1)
 
 
 def _closest(wanted: Any, choices: Sequence[Value]) -> Value:

@@ -1,12 +1,12 @@
-"""A space made of several steps' spaces, side by side."""
+"""A space of one or more algorithms, each made of its steps' spaces side by side."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
-from tilewright.search_space.operators.programs import Traced
+from tilewright.search_space.operators.programs import ProgramOperator
 from tilewright.search_space.space import Cost, Knob, Knobs, Space, Workload, identity
 
 
@@ -19,6 +19,9 @@ class Step(Protocol):
 
 
 AnyStep = TypeVar("AnyStep", bound=Step)
+ALGORITHM = "algorithm"
+# What the steps of the other algorithms add to a candidate's time.
+_IDLE_CYCLES = 1e-3
 
 
 class _Part(Space):
@@ -35,80 +38,117 @@ class _Part(Space):
     def costs(self, knobs: Knobs) -> Sequence[Cost]:
         return [self._cost(identity(knobs))]
 
-    def layout(self, knobs: Knobs) -> dict[str, int]:
-        return {}
+    @property
+    def best_cost(self) -> Cost:
+        return self.costs(self.analytic_best)[0]
 
 
 class SteppedSpace(Space, Generic[AnyStep]):
-    """With several steps, each knob's name starts with its step's number."""
+    """With several `algorithms`, the first knob picks one, and a candidate has only that one's knobs. With several
+    steps, each knob's name starts with its step's number."""
 
-    steps: Sequence[AnyStep]
+    algorithms: Mapping[str, Sequence[AnyStep]]
 
     @functools.cached_property
-    def _parts(self) -> list[_Part]:
-        return [_Part(self.workload, step) for step in self.steps]
+    def _parts(self) -> dict[str, list[_Part]]:
+        return {name: [_Part(self.workload, step) for step in steps] for name, steps in self.algorithms.items()}
+
+    def offered(self) -> Sequence[str]:
+        """The algorithms that a candidate may have."""
+        return list(self.algorithms)
+
+    def algorithm(self, knobs: Knobs) -> str:
+        return str(knobs.get(ALGORITHM) or next(iter(self.algorithms)))
+
+    def steps(self, knobs: Knobs) -> list[tuple[AnyStep, Knobs]]:
+        """The candidate's steps, each with its knobs under their plain names."""
+        return list(zip(self.algorithms[self.algorithm(knobs)], self._split(knobs), strict=True))
 
     def declare_knobs(self) -> Sequence[Knob]:
-        def choices(number: int, place: int) -> Callable[[Knobs], Any]:
-            knobs = self._parts[number].knobs
-            names = {self._name(number, knob.name): knob.name for knob in knobs[:place]}
-            cached = functools.cache(
-                lambda *values: knobs[place].choices(dict(zip(names.values(), values, strict=True)))
-            )
-            return lambda chosen: cached(*map(chosen.__getitem__, names))
+        def declared(algorithm: str, prefix: str, knobs: Sequence[Knob]) -> Knob:
+            *earlier, knob = knobs
+            names = [each.name for each in earlier]
+            cached = functools.cache(lambda *values: knob.choices(dict(zip(names, values, strict=True))))
 
-        parts = enumerate(self._parts)
-        return [
-            Knob(self._name(i, k.name), choices(i, place)) for i, part in parts for place, k in enumerate(part.knobs)
+            def choices(chosen: Knobs) -> Any:
+                return cached(*(chosen[prefix + name] for name in names)) if self.algorithm(chosen) == algorithm else ()
+
+            return Knob(prefix + knob.name, choices)
+
+        offered = self.offered()
+        return [Knob(ALGORITHM, lambda _: offered)] * (len(self.algorithms) > 1) + [
+            declared(algorithm, prefix, part.knobs[: place + 1])
+            for algorithm in offered
+            for prefix, part in self._prefixed(algorithm)
+            for place in range(len(part.knobs))
         ]
 
     @functools.cached_property
     def analytic_best(self) -> Knobs:
-        """The steps' times add up, so each is chosen alone."""
-        return {self._name(i, name): v for i, part in enumerate(self._parts) for name, v in part.analytic_best.items()}
+        return min(map(self._best_of, self.offered()), key=self.estimate)
 
     def neighbours(self, knobs: Knobs) -> Iterator[Knobs]:
-        for number, part in enumerate(self._parts):
-            for own in part.neighbours(self.own(number, knobs)):
-                yield {**knobs, **{self._name(number, name): value for name, value in own.items()}}
+        algorithm, own = self.algorithm(knobs), self._split(knobs)
+        yield from (self._best_of(other) for other in self.offered() if other != algorithm)
+        for (prefix, part), before in zip(self._prefixed(algorithm), own, strict=True):
+            for after in part.neighbours(before):
+                yield {**knobs, **{prefix + name: value for name, value in after.items()}}
 
     def adopt(self, knobs: Knobs, version: int) -> Knobs | None:
-        """A traced program keeps its key when its lowering changes, which may change its steps and their choices."""
-        candidate = super().adopt(knobs, version)
-        if candidate is None and version == self.version and isinstance(self.workload.op, Traced):
-            kinds = [{knob.name for knob in part.knobs} for part in self._parts]
-            if knobs and all(set(step) in kinds for step in _by_step(knobs)):
-                return self.migrate(knobs, version)
+        """A program keeps its key when its plan changes, which may change its steps and their choices."""
+        candidate, steps = super().adopt(knobs, version), by_step(self.respelled(knobs))
+        outside = candidate is None and version == self.version and isinstance(self.workload.op, ProgramOperator)
+        if outside and steps and all("threads" in step for step in steps):
+            return self.migrate(self.respelled(knobs), version)
         return candidate
 
     def migrate(self, knobs: Knobs, version: int) -> Knobs:
         """Each step takes the knobs of the next recorded step of its kind, or else of the last."""
-        left, wanted = _by_step(knobs), dict[str, Any]()
-        for number, part in enumerate(self._parts):
+        algorithm = self.algorithm(knobs) if self.algorithm(knobs) in self.offered() else self.offered()[0]
+        left, wanted = by_step(knobs), dict[str, Any]()
+        for prefix, part in self._prefixed(algorithm):
             alike = [step for step in left if set(step) == {knob.name for knob in part.knobs}]
-            wanted |= {self._name(number, name): value for step in alike[:1] for name, value in step.items()}
+            own = alike[0] if alike else part.analytic_best if isinstance(self.workload.op, ProgramOperator) else knobs
+            wanted |= {prefix + name: value for name, value in own.items()}
             if len(alike) > 1:
                 left.remove(alike[0])
-        return self.nearest({**knobs, **wanted})
-
-    def own(self, number: int, knobs: Knobs) -> Knobs:
-        """One step's knobs, under their plain names."""
-        return {knob.name: knobs[self._name(number, knob.name)] for knob in self._parts[number].knobs}
-
-    def _name(self, number: int, name: str) -> str:
-        return f"{number}.{name}" if len(self.steps) > 1 else name
+        return self.nearest({**wanted, ALGORITHM: algorithm})
 
     def costs(self, knobs: Knobs) -> Sequence[Cost]:
-        steps = [cost for number, part in enumerate(self._parts) for cost in part.costs(self.own(number, knobs))]
-        return steps or [Cost("loops", 1, {})]  # its outputs may all be empty
+        """The steps of all algorithms, of which the others' are idle."""
+        chosen, costs = self.algorithm(knobs), list[Cost]()
+        for algorithm in self.offered():
+            if algorithm == chosen:
+                costs += (part.costs(own)[0] for part, own in zip(self._parts[chosen], self._split(knobs), strict=True))
+            else:
+                costs += (Cost(part.best_cost.kind, _IDLE_CYCLES, {}) for part in self._parts[algorithm])
+        return costs or [Cost("loops", 1, {})]  # its outputs may all be empty
+
+    def least_cycles(self) -> Sequence[float]:
+        return [part.best_cost.cycles for algorithm in self.offered() for part in self._parts[algorithm]] or [1]
 
     def describe(self, knobs: Knobs) -> list[str]:
-        return [line for number, step in enumerate(self.steps) for line in step.describe(self.own(number, knobs))]
+        return [line for step, own in self.steps(knobs) for line in step.describe(own)]
+
+    def _best_of(self, algorithm: str) -> Knobs:
+        """The steps' times add up, so each is chosen alone."""
+        knobs = {prefix + n: v for prefix, part in self._prefixed(algorithm) for n, v in part.analytic_best.items()}
+        return {ALGORITHM: algorithm, **knobs} if len(self.algorithms) > 1 else knobs
+
+    def _prefixed(self, algorithm: str) -> list[tuple[str, _Part]]:
+        parts = self._parts[algorithm]
+        return [(f"{number}." if len(parts) > 1 else "", part) for number, part in enumerate(parts)]
+
+    def _split(self, knobs: Knobs) -> list[Knobs]:
+        prefixed = self._prefixed(self.algorithm(knobs))
+        return [{knob.name: knobs[prefix + knob.name] for knob in part.knobs} for prefix, part in prefixed]
 
 
-def _by_step(knobs: Knobs) -> list[dict[str, Any]]:
+def by_step(knobs: Knobs) -> list[dict[str, Any]]:
+    """Recorded knobs, whose steps may not be this release's."""
     steps: dict[str, dict[str, Any]] = {}
     for name, value in knobs.items():
         number, _, plain = name.rpartition(".")
-        steps.setdefault(number, {})[plain] = value
+        if name != ALGORITHM:
+            steps.setdefault(number, {})[plain] = value
     return [steps[number] for number in sorted(steps, key=lambda number: (len(number), number))]

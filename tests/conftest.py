@@ -11,8 +11,8 @@ from tilewright.ops import registry
 from tilewright.records import Record
 from tilewright.records.record import now
 from tilewright.runtime import loader, toolchain
-from tilewright.runtime.kernel import Variant
-from tilewright.runtime.program_kernel import kernel_for
+from tilewright.runtime.code import Code, Variant
+from tilewright.runtime.kernel import kernel_for
 from tilewright.schedules.cpu.codegen import compile_function
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -128,7 +128,7 @@ def build(compiled, tmp_path_factory, private_cache):
         compiled(space, knobs).write_to_file(str(code))
         toolchain.link(code, code.with_suffix(".so"))
         launcher = loader.open_launcher(toolchain.launcher())
-        variant = Variant(workload.size, knobs, launcher.open_kernel(code.with_suffix(".so")))
-        return kernel_for(workload.op, launcher, [variant], space.layout(knobs), workload.threads)
+        variant = Variant(workload.size, knobs, launcher.open_kernel(code.with_suffix(".so")), space.layouts(knobs))
+        return kernel_for(Code(workload.op, launcher, [variant]), workload.threads)
 
     return build_candidate

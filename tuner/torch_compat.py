@@ -88,6 +88,7 @@ _INTERFACES = {
 
 # The private ATen operators that graphs hold. `aten_softmax` is `torch.ops.aten._softmax`.
 _ATEN_OPERATORS = (
+    "_int_mm",
     "_adaptive_avg_pool2d",
     "_assert_tensor_metadata",
     "_conj",

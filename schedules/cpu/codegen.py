@@ -12,31 +12,28 @@ from tilewright.search_space.hardware import Isa
 
 # Generic CPUs with the flags spelled out, so that a binary needs exactly what its manifest says.
 _BASES = {"x86_64": ("x86_64-linux-gnu", "x86-64"), "aarch64": ("aarch64-linux-gnu", "generic")}
-# Marks a function that calls no TVM intrinsic and divides no negative number by //. It skips the pass that
-# lowers those, whose analysis aborts the process on some of the conditions that users' programs have.
-PLAIN = "tilewright.plain"
 _LLVM_NAMES = {"asimd": "neon", "asimddp": "dotprod", "bmi1": "bmi"}
+_LLVM_NAMES |= {flag: flag.replace("_", "-") for flag in ("amx_tile", "amx_bf16", "amx_int8")}
 
 
 def compile_function(function: Any, isa: Isa, flags: frozenset[str]) -> Any:
     """A TVM module, which can write an object file or show its assembly.
 
-    The kernels arrive flat and unrolled, so only the last few of TVM's passes have work to do.
+    The kernels arrive flat and unrolled, so only the last few of TVM's passes have work to do. They call no intrinsic
+    of TVM's and divide no negative number by //. So they skip the pass that lowers those, whose analysis aborts the
+    process on some of the conditions that users' programs have.
     """
-    target, plain = _target(isa, flags, level=1), PLAIN in function.attrs
+    target = _target(isa, flags, level=1)
     passes = tvm.transform.Sequential(
         [
             tirx.transform.BindTarget(target.with_host(target)),
-            tirx.transform.VectorizeLoop(),
             tirx.transform.AnnotateEntryFunc(),
             tirx.transform.MakePackedAPI(),
             tirx.transform.LowerTVMBuiltin(),
-            *([] if plain else [tirx.transform.LowerIntrin()]),
         ]
     )
-    if plain:
-        divisions = (tirx.FloorDiv, lambda e: tirx.Div(e.a, e.b)), (tirx.FloorMod, lambda e: tirx.Mod(e.a, e.b))
-        function = function.with_body(tvm_ffi.structural_map(function.body, list(divisions)))
+    divisions = (tirx.FloorDiv, lambda e: tirx.Div(e.a, e.b)), (tirx.FloorMod, lambda e: tirx.Mod(e.a, e.b))
+    function = function.with_body(tvm_ffi.structural_map(function.body, list(divisions)))
     return tvm.get_global_func("target.build.llvm")(passes(tvm.IRModule({"main": function})), target)
 
 

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from tvm import tirx
 from tvm.ir import Call, PointerType, PrimType
+from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from tilewright.search_space.operators.base import DTYPE_BYTES, Operator
+from tilewright.search_space.operators.base import DTYPE_BYTES
 
 Expr = Any  # a TIR expression, or a Python number where the value is known
 
 _DLTENSOR_DATA, _DLTENSOR_SHAPE, _DLTENSOR_STRIDES, _DLTENSOR_BYTE_OFFSET = 1, 2, 3, 8  # TVM's numbers for these fields
 _CPU = 1
+# Operands are declared this long. Only their addresses matter.
+_ANY_LENGTH = 1 << 62
 
 
 def index(value: Expr) -> Expr:
@@ -57,6 +59,18 @@ def maximum(a: Expr, b: Expr) -> Expr:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else T.max(index(a), index(b))
 
 
+def distance(start: Expr, stop: Expr) -> Expr:
+    """It is a Python number if `stop` was written as `start` plus one."""
+    if (
+        isinstance(stop, tirx.Add)
+        and isinstance(stop.b, tirx.IntImm)
+        and not isinstance(start, int)
+        and stop.a.same_as(start)
+    ):
+        return int(stop.b.value)
+    return stop - start
+
+
 def ceil_steps(length: Expr, step: int) -> Expr:
     """How many steps cover a length that is not negative."""
     return -(-length // step) if isinstance(length, int) else opaque(tirx.truncdiv(length + (step - 1), index(step)))
@@ -88,16 +102,6 @@ def when(condition: Expr) -> Iterator[None]:
     else:
         with T.If(condition), T.Then():
             yield
-
-
-@contextmanager
-def lanes_of(count: int) -> Iterator[Expr]:
-    """Scalar code over the yielded lane becomes one vector operation."""
-    if count == 1:
-        yield index(0)
-    else:
-        with T.vectorized(index(0), index(count)) as lane:
-            yield lane
 
 
 @contextmanager
@@ -156,6 +160,30 @@ def fold_lanes(vector: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr]) 
     return vector
 
 
+def _exchanged(a: Expr, b: Expr, lanes: int, bit: int) -> list[Expr]:
+    """Swap the upper runs of `bit` lanes in `a` with the lower ones in `b`."""
+    low = [lanes + j - bit if j & bit else j for j in range(lanes)]
+    return [opaque(tirx.Shuffle([a, b], [place + shift for place in low])) for shift in (0, bit)]
+
+
+def transposed(vectors: Sequence[Expr]) -> list[Expr]:
+    """A square, of a power of two."""
+    lanes, vectors = len(vectors), list(vectors)
+    for bit in (1 << power for power in range(lanes.bit_length() - 1)):
+        for i in (i for i in range(lanes) if not i & bit):
+            vectors[i], vectors[i + bit] = _exchanged(vectors[i], vectors[i + bit], lanes, bit)
+    return vectors
+
+
+def lane_sums(vectors: list[Expr]) -> Expr:
+    """Lane i is the sum of vector i."""
+    lanes = len(vectors)
+    for bit in (1 << power for power in range(lanes.bit_length() - 1)):
+        pairs = (_exchanged(a, b, lanes, bit) for a, b in zip(vectors[::2], vectors[1::2], strict=True))
+        vectors = [let(a + b) for a, b in pairs]
+    return vectors[0]
+
+
 def widen(stored: Expr, dtype: str, lanes: int) -> Expr:
     """The bits of `lanes` values of `dtype`, as float32."""
     value, wide = bits_as(_storage(dtype), stored), vector_type("float32", lanes)
@@ -181,7 +209,7 @@ def narrow(value: Expr, dtype: str) -> Expr:
     return value.astype(vector_type(_storage(dtype), lanes_in(value)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Memory:
     """A flat array. bfloat16 and 8-bit floats are held as their bits, since TVM would expand them lane by lane."""
 
@@ -189,13 +217,13 @@ class Memory:
     dtype: str
 
     @classmethod
-    def of(cls, tensor: Any, dtype: str, elements: Expr) -> Memory:
+    def of(cls, tensor: Any, dtype: str) -> Memory:
         """The data of a contiguous DLPack tensor of any rank, which may start at any element."""
         pointer = PointerType(PrimType(_storage(dtype)), "global")
         data = tirx.tvm_struct_get(tensor, 0, _DLTENSOR_DATA, "handle")
         offset = tirx.tvm_struct_get(tensor, 0, _DLTENSOR_BYTE_OFFSET, "uint64")
         start = T.Bind(Call("tirx.handle_add_byte_offset", [data, offset], ret_ty=pointer))
-        return cls(T.decl_buffer((index(elements),), _storage(dtype), data=start, align=1, layout=None), dtype)
+        return cls(T.decl_buffer((index(_ANY_LENGTH),), _storage(dtype), data=start, align=1, layout=None), dtype)
 
     @classmethod
     def workspace(cls, dtype: str, elements: Expr) -> Memory:
@@ -211,6 +239,13 @@ class Memory:
     @property
     def storage(self) -> str:
         return _storage(self.dtype)
+
+    @property
+    def itemsize(self) -> int:
+        return int(PrimType(self.storage).dtype.itemsize)
+
+    def address(self, offset: Expr) -> Expr:
+        return tirx.address_of(self.load(offset))
 
     def load(self, offset: Expr, lanes: int = 1, mask: Expr = None) -> Expr:
         if mask is None:
@@ -228,30 +263,19 @@ class Memory:
 
     def prefetch(self, offset: Expr, level: int, write: bool = False) -> None:
         """Ask for a line in cache `level`. An address past the end is harmless."""
-        address = tirx.address_of(self.load(offset))
-        T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, int(write), 4 - level, 1))
+        T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", self.address(offset), int(write), 4 - level, 1))
 
 
-@contextmanager
-def entry_point(op: Operator, size: Expr, packed: Mapping[str, int]) -> Iterator[dict[str, Memory]]:
-    """Declare what every kernel takes: the run-time size, the packed constants, the other inputs and
-    the output. The runtime has checked them. `packed` gives the elements of repacked constants."""
-    specs = (*op.constants, *op.variables, op.output)
-    with handles(size if op.dynamic else T.int64(), [spec.name for spec in specs]) as tensors:
-        yield {
-            spec.name: Memory.of(tensors[spec.name], spec.dtype, packed.get(spec.name, math.prod(spec.shape_at(size))))
-            for spec in specs
-        }
-
-
-@contextmanager
-def handles(size: Expr, names: Sequence[str]) -> Iterator[dict[str, Expr]]:
-    """Declare the kernel's arguments: its size, and bare DLPack tensors."""
-    T.func_name("main")
-    T.arg("size", size)
-    tensors = {name: T.arg(name, T.handle()) for name in names}
-    with T.attr("default", "device_id", 0), T.attr("default", "device_type", _CPU):
-        yield tensors
+def function_of(names: Sequence[str], body: Callable[[Expr, dict[str, Expr]], None]) -> Any:
+    """A kernel whose `body` gets its arguments: its size, and bare DLPack tensors by name. The runtime checks them."""
+    size = tirx.Var("size", "int64")
+    with IRBuilder() as builder, T.prim_func():
+        T.func_name("main")
+        T.arg("size", size)
+        tensors = {name: T.arg(name, T.handle()) for name in names}
+        with T.attr("default", "device_id", 0), T.attr("default", "device_type", _CPU):
+            body(size, tensors)
+    return builder.get()
 
 
 def extent_of(tensor: Expr, axis: int) -> Expr:

@@ -25,7 +25,6 @@ from tilewright.schedules.cuda.emit import (
 from tilewright.schedules.cuda.launches import Launches, Thread
 from tilewright.search_space.cuda.code_tiles import CHUNK, CodeTiles, InputTerms
 from tilewright.search_space.cuda.device import WARP
-from tilewright.search_space.cuda.gemm import rows_of
 from tilewright.search_space.ir.expressions import Size
 from tilewright.search_space.operators.quantized_linear import LEAST_STEP, TINY_BLOCK, TINY_BOOST
 
@@ -35,15 +34,15 @@ _INFINITY_BITS = 0x7F800000
 
 
 def scratch(tiles: CodeTiles, x: InputTerms) -> dict[str, Size]:
-    m = rows_of(tiles.op)
+    m = tiles.op.rows
     sizes = {PREPARED: m * x.terms * tiles.chunks * CHUNK * x.itemsize} if x.prepared else {}
     return sizes | ({SCALES: 4 * m * tiles.blocks} if tiles.op.quantizes_x else {})
 
 
 def prepare(candidate: Launches, tiles: CodeTiles, x: InputTerms) -> None:
     op, each = tiles.op, tiles.unit // WARP
-    with candidate.kernel("prepare", ceil_div(rows_of(op) * tiles.blocks, _WARPS), _WARPS * WARP) as thread:
-        item = let(minimum(long(thread.block) * _WARPS + thread.warp, thread.size(rows_of(op)) * tiles.blocks - 1))
+    with candidate.kernel("prepare", ceil_div(op.rows * tiles.blocks, _WARPS), _WARPS * WARP) as thread:
+        item = let(minimum(long(thread.block) * _WARPS + thread.warp, thread.size(op.rows) * tiles.blocks - 1))
         row, block = let(item // tiles.blocks), let(item % tiles.blocks)
         values = [_element(thread, tiles, row, block, thread.lane * each + i) for i in range(each)]
         if op.quantizes_x:

@@ -34,7 +34,6 @@ def printed(launch: Launch, target: dict[str, str]) -> str:
         (tirx.FloorMod, lambda e: tirx.Mod(e.a, e.b)),
         (tirx.Select, lambda e: pure("tw_select", str(e.ty.dtype), e.condition, e.true_value, e.false_value)),
         (tirx.FloatImm, _exactly),
-        (tvm.ir.Call, _in_c),
     ]
     function, where = launch.function, tvm.target.Target(target)
     attributes = {"global_symbol": launch.name, "calling_conv": _DEVICE_KERNEL, "target": where, "tirx.noalias": True}
@@ -51,11 +50,6 @@ def _exactly(constant: Any) -> Expr:
     if str(constant.ty.dtype) == "float32":
         return pure("tw_float", "float32", word(*struct.unpack("I", struct.pack("f", value))))
     return pure("tw_double", "float64", tirx.const(*struct.unpack("q", struct.pack("d", value)), "int64"))
-
-
-def _in_c(call: Any) -> Expr:
-    name = call.op.name.removeprefix("tirx.")
-    return pure(name, str(call.ty.dtype), *call.args) if name in ("exp", "erf") else call
 
 
 def _entry_point(candidate: Launches) -> str:

@@ -17,7 +17,6 @@ from tilewright.schedules.cuda.emit import DeviceMemory, Expr, let
 from tilewright.search_space.cuda.device import WARP
 from tilewright.search_space.ir.expressions import Size, nodes
 from tilewright.search_space.operators.base import Operator
-from tilewright.search_space.operators.programs import ProgramOperator
 
 FAILURE = "failure"
 # Operands are declared this long. Only their addresses matter.
@@ -62,24 +61,12 @@ class Thread:
 class Launches:
     """Attributes:
     operands: The tensors of a call, in order. A program that can fail has an int32 flag after its outputs.
-    symbols: Where each is read: an operand's "shape" or "strides", the axis, and the factor and the constant to take
-        off. None stands for the call's size.
     scratch: The bytes of each buffer that lives from one kernel to a later one.
     """
 
     def __init__(self, op: Operator, scratch: dict[str, Size]) -> None:
-        self.operands = [spec.name for spec in (*op.constants, *op.variables, *op.outputs)]
-        self.symbols: dict[str, tuple[str, str, int, int, int] | None] = {"size": None}
-        if isinstance(op, ProgramOperator):
-            self.operands += [FAILURE] * op.program.can_fail
-            self.symbols = {
-                name: (operand.name, "shape", axis, factor, constant)
-                for name, (operand, axis, factor, constant) in op.program.sources.items()
-            }
-            for operand in op.program.inputs:
-                self.symbols |= {
-                    f"{operand.name}.stride{a}": (operand.name, "strides", a, 1, 0) for a in operand.free_axes
-                }
+        self.operands = [spec.name for spec in (*op.constants, *op.variables, *op.outputs)] + [FAILURE] * op.can_fail
+        self.symbols = op.symbols
         self.scratch = scratch
         self.launches: list[Launch] = []
         self.names = _identifiers([*self.buffers, *(f"${name}" for name in self.symbols)])

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 from tilewright.schedules.cuda.emit import Expr, Registers, all_of, barrier, ceil_div, let, long, loop, when
 from tilewright.schedules.cuda.launches import Launches, Thread
-from tilewright.schedules.definitions.linear import activate
+from tilewright.schedules.cuda.values import ThreadValues
 from tilewright.search_space.cuda.device import VECTOR_BYTES
 from tilewright.search_space.cuda.gemm import GemmOutput, divisor
-from tilewright.search_space.ir.expressions import Size
+from tilewright.search_space.ir.expressions import Size, rewrite, substitute, variable
+from tilewright.search_space.ir.nests import slot
 from tilewright.search_space.operators.base import DTYPE_BYTES
 
 _PARTIALS = "partials"
@@ -99,14 +100,17 @@ class Results:
 
     def _finish(self, thread: Thread, place: Expr, column: Expr, values: Sequence[Expr]) -> None:
         """`values` lie side by side in the output."""
-        result, memories, width = self.result, thread.memories, len(values)
-        values = [value if result.alpha == 1 else value * result.alpha for value in values]
-        if result.beta:
-            biases = memories["bias"].read(column, result.dtype, 1 if result.transposed else width) * width
-            values = [v + (b if result.beta == 1 else b * result.beta) for v, b in zip(values, biases, strict=False)]
-        for step in result.steps:
-            if step == "residual":
-                values = list(map(operator.add, values, memories["residual"].read(place, result.dtype, width)))
-            else:
-                values = [activate(step, let(value)) for value in values]
-        memories["out"].write(place, result.dtype, values)
+        width, effect = len(values), self.result.epilogue
+        shared = self.result.transposed  # all have one column
+        emitter = ThreadValues(thread, {}).at(
+            {"vector": place // width, "columns": column if shared else column // width}
+        )
+        effects = []
+        for i, value in enumerate(values):
+            own = variable("columns") if shared else variable("columns") * width + i
+            at = {"place": variable("vector") * width + i, "column": own}
+            sums = slot(0, self.result.sums), slot(i, self.result.sums)
+            emitter.known[sums[1]] = let(value)
+            effects.append(rewrite(substitute(effect, at), lambda node: node, dict([sums])))
+        emitter.load(effects)
+        emitter.write(effects)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.search_space.cpu.blocking import ceil_div, distinct
-from tilewright.search_space.cpu.linear_cost import FAR_BYTES_PER_CYCLE, tile_features
+from tilewright.search_space.cpu.costs import FAR_BYTES_PER_CYCLE, tile_features
 from tilewright.search_space.cpu.loops import access_lines, axes_text
 from tilewright.search_space.cpu.steps import Setting, StepSpace, span
 from tilewright.search_space.ir.access import accesses

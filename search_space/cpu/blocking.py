@@ -1,12 +1,11 @@
-"""How a matrix product is cut up: weight panels, register tiles and the tasks that threads share.
+"""How a contraction is cut into the tasks that threads share.
 
-The arithmetic works on Python ints and on TIR expressions alike, so the space, the weight packer and
-the generated code cannot disagree about it.
+The arithmetic works on Python ints and on TIR expressions alike, so the space and the generated code
+cannot disagree about it.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -36,75 +35,6 @@ def share(total: Any, parts: Any, index: Any) -> tuple[Any, Any]:
 
 
 @dataclass(frozen=True)
-class Strip:
-    """`count` neighbouring weight panels of one shape."""
-
-    first: int  # index of the first panel
-    count: int
-    column: int  # first output column
-    columns: int  # output columns of each panel
-    width: int  # stored columns of each panel, padding included
-    offset: int  # elements before the strip in the packed weight
-    along_k: bool = False  # stored as (width, k) for dot products, not as (k, width)
-
-
-@dataclass(frozen=True)
-class Panels:
-    """The packed weight: panels of `vectors` registers' width, each contiguous over all of K.
-
-    `pairs` interleaves two consecutive k of a column, for instructions that multiply two at once.
-    """
-
-    n: int
-    k: int
-    lanes: int
-    vectors: int
-    pairs: int = 0
-
-    @property
-    def width(self) -> int:
-        return self.lanes * self.vectors
-
-    @property
-    def step(self) -> int:
-        """Elements of K that one multiply-add consumes."""
-        return 1 + self.pairs
-
-    def depth(self, strip: Strip) -> int:
-        """The stored length of K, zero padding included."""
-        return round_up(self.k, self.lanes * self.step if strip.along_k else self.step)
-
-    @functools.cached_property
-    def strips(self) -> tuple[Strip, ...]:
-        # A last vector with few live lanes costs k multiply-adds a row. Its columns as dot products
-        # cost two loads for each vector of K and about eight operations to sum the lanes.
-        spare = self.n % self.lanes
-        dots = spare if spare * (2 * self.k / self.lanes + 8) < 0.75 * self.k else 0
-        full, rest = divmod(self.n - dots, self.width)
-        shapes = [
-            (full, self.width, self.width, False),
-            (1, rest, round_up(rest, self.lanes), False),
-            (1, dots, dots, True),
-        ]
-        strips: list[Strip] = []
-        first = column = offset = 0
-        for count, columns, width, along_k in shapes:
-            if count and columns:
-                strips.append(Strip(first, count, column, columns, width, offset, along_k))
-                first, column = first + count, column + count * columns
-                offset += count * width * self.depth(strips[-1])
-        return tuple(strips)
-
-    @property
-    def count(self) -> int:
-        return sum(strip.count for strip in self.strips)
-
-    @property
-    def elements(self) -> int:
-        return sum(strip.count * strip.width * self.depth(strip) for strip in self.strips)
-
-
-@dataclass(frozen=True)
 class Task:
     """One thread's unit of work: ranges of row tiles, panels and K chunks."""
 
@@ -116,7 +46,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Grid:
-    """The tasks of one product. Each thread starts on a consecutive run of them, so `outer` is the
+    """The tasks of a batch of products. Each thread starts on a consecutive run of them, so `outer` is the
     axis that the threads divide, and neighbouring tasks share their block of that axis."""
 
     tiles: Any  # row tiles; an expression when m is known only at run time
@@ -126,6 +56,7 @@ class Grid:
     block_n: int  # the most panels in a task
     slices: int
     outer: str
+    batch: Any = 1
 
     @property
     def parts_m(self) -> Any:
@@ -137,9 +68,10 @@ class Grid:
 
     @property
     def count(self) -> Any:
-        return self.parts_m * (self.parts_n * self.slices)
+        return self.parts_m * (self.parts_n * self.slices * self.batch)
 
     def task(self, index: Any) -> Task:
+        """Within one product."""
         per_slice = self.parts_m * self.parts_n
         part_k, place = index // per_slice, index % per_slice
         if self.outer == "m":
@@ -179,7 +111,7 @@ def block_lengths(total: int, threads: int, most: int, least: int) -> list[int]:
 
 def busy_share(grid: Grid, threads: int) -> float:
     """The share of the threads' time that is work, if all were equally fast."""
-    work = grid.tiles * grid.panels * grid.chunks
+    work = grid.batch * grid.tiles * grid.panels * grid.chunks
     largest = (
         ceil_div(grid.tiles, grid.parts_m) * ceil_div(grid.panels, grid.parts_n) * ceil_div(grid.chunks, grid.slices)
     )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.search_space.cpu.blocking import ceil_div, distinct, round_up
-from tilewright.search_space.cpu.linear_cost import FAR_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE
+from tilewright.search_space.cpu.costs import FAR_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE
 from tilewright.search_space.cpu.steps import Setting, StepSpace, span
 from tilewright.search_space.ir import access
 from tilewright.search_space.ir.access import Access, accesses, stride
@@ -182,9 +182,7 @@ class LoopSpace(StepSpace):
 
     def _pass_work(self, each: Pass, vector: str, block: str | None) -> float:
         extents = {**self.extents, **self._extents_of(each)}
-        per_vector = sum(map(cost, each.effects)) / 2 + sum(
-            self._access_work(a, vector, block) for a in accesses(each.effects)
-        )
+        per_vector = cost(each.effects) / 2 + sum(self._access_work(a, vector, block) for a in accesses(each.effects))
         rows = math.prod(extents.values()) / extents.get(vector, 1)
         folds = sum(effect.op == "fold" for effect in each.effects)
         if vector in each.axes:
@@ -224,6 +222,7 @@ class LoopSpace(StepSpace):
             "reduces": self.reduces,
             "transposed": self.transposes(vector),
             "passes": len(self.nest.passes),
+            "effects": len(self.nest.effects),
             "threaded": threads > 1,
             "tasks_per_thread": tasks / threads,
             "items_per_task": items / tasks,

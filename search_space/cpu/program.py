@@ -1,59 +1,101 @@
-"""The space of a tensor program on the CPU: the spaces of its steps, side by side."""
+"""The space of a dense operator on a CPU: the spaces of the steps of its plans."""
 
 from __future__ import annotations
 
 import functools
-from collections import Counter
+from collections.abc import Sequence
 
+from tilewright.search_space.contraction import Contraction, Decoded
 from tilewright.search_space.cpu.attention import AttentionSpace
+from tilewright.search_space.cpu.gemm.base import ContractionSpace
+from tilewright.search_space.cpu.gemm.dense import DenseSpace
+from tilewright.search_space.cpu.gemm.low_bit import LowBitSpace
 from tilewright.search_space.cpu.loops import LoopSpace
-from tilewright.search_space.cpu.product import ProductSpace
 from tilewright.search_space.cpu.steps import Setting, StepSpace
-from tilewright.search_space.ir.access import stride
-from tilewright.search_space.ir.expressions import nodes, substitute
-from tilewright.search_space.ir.nests import AttentionNest, Product
-from tilewright.search_space.ir.plan import Step, plan
+from tilewright.search_space.instructions import LOOKUP, Instruction
+from tilewright.search_space.ir.nests import AttentionNest
+from tilewright.search_space.ir.plan import DIRECT, Step
 from tilewright.search_space.ir.simplify import evaluate
-from tilewright.search_space.operators.programs import ProgramOperator
+from tilewright.search_space.layouts.base import Layouts
+from tilewright.search_space.operators.planned import PlannedOperator
 from tilewright.search_space.space import Knobs, Workload
-from tilewright.search_space.stepped import SteppedSpace
+from tilewright.search_space.stepped import SteppedSpace, by_step
+
+# The knobs that the first release gave a product within a program. Its panels were padded to their full width.
+FIRST_PRODUCT_KNOBS = {"threads", "vectors", "rows", "block_m", "block_n", "block_k", "outer", "unroll", "prefetch"}
 
 
 class ProgramSpace(SteppedSpace[StepSpace]):
     version = 1
 
     def __init__(self, workload: Workload) -> None:
-        assert isinstance(workload.op, ProgramOperator)
-        self.program = program = workload.op.program
-        self.plan = plan(program, workload.threads)
-        at = (
-            functools.cache(functools.partial(evaluate, values=program.hints(s)))
-            for s in (workload.size, max(program.points))
-        )
-        setting = Setting(workload.hardware, workload.threads, next(at), next(at), bool(program.symbols))
-        # A constant that is read in one place can be laid out for that place.
-        reads = Counter(n.args[0] for step in self.plan.steps for n in nodes(step.expressions) if n.op == "read")
-        packable = {operand.name for operand in program.inputs if operand.constant and reads[operand.name] == 1}
-        self.steps = [_space_of(step, setting, packable) for step in self.plan.steps]
+        assert isinstance(workload.op, PlannedOperator)
+        self.op, self.plans = workload.op, workload.op.plans(workload.threads)
+        self.algorithms = self._spaces_at(workload, workload.size)
         super().__init__(workload)
 
-    def layout(self, knobs: Knobs) -> dict[str, int]:
-        """A packed constant is a strided view of the original, (batch axes…, n, sum's axes…), with n
-        then cut into panels of `width`."""
-        layout: dict[str, int] = {}
-        for number, step in enumerate(self.steps):
-            if isinstance(step, ProductSpace) and step.packed is not None:
-                (name, offset), product = step.packed.args, step.product
-                batch = {axis: extent for axis, extent in product.batch.items() if axis in step.packed.variables}
-                own = {"width": self.own(number, knobs)["vectors"] * step.lanes, "n_axis": len(batch)}
-                own["offset"] = substitute(offset, dict.fromkeys(step.packed.variables, 0))
-                for place, (axis, extent) in enumerate({**batch, "n": product.axes["n"], **product.depth}.items()):
-                    own |= {f"extent{place}": extent, f"stride{place}": stride(offset, axis)}
-                layout |= {f"{name}.{field}": value for field, value in own.items()}
-        return layout
+    def offered(self) -> Sequence[str]:
+        return self._offered
+
+    @functools.cached_property
+    def _offered(self) -> list[str]:
+        """All sizes read one packing of the constants, so with several, the largest decides the algorithm for all."""
+        if len(self.op.sizes) == 1 or len(self.plans) == 1:
+            return list(self.plans)
+
+        def cycles(step: StepSpace) -> float:
+            knobs: dict[str, int | str] = {}
+            for knob in step.knobs():
+                knobs[knob.name] = knob.choices(knobs)[0]
+            return step.cost(knobs).cycles
+
+        spaces = self._spaces_at(self.workload, self.op.sizes[-1])
+        return [min(spaces, key=lambda algorithm: sum(map(cycles, spaces[algorithm])))]
+
+    def layouts(self, knobs: Knobs) -> Layouts:
+        return {name: layout for step, own in self._contractions(knobs) for name, layout in step.layouts(own).items()}
+
+    def flags(self, knobs: Knobs) -> frozenset[str]:
+        isa = self.workload.hardware.isa
+        return super().flags(knobs).union(*(each.flags[isa] for each in self._instructions(knobs)))
+
+    def obeys_roofline(self, knobs: Knobs) -> bool:
+        peak = ("int8", "int16") if self.op.arithmetic == "int8" else ("float32",)
+        usual = (each.operands in peak and each.rows == 1 and each is not LOOKUP for each in self._instructions(knobs))
+        return self.algorithm(knobs) == DIRECT and all(usual)
+
+    def respelled(self, knobs: Knobs) -> Knobs:
+        """The first release had `pairs` in place of a linear layer's `dot`, and sliced no low-bit layer."""
+        if "pairs" in knobs:
+            dot = {0: "fma", 1: "dpbf16"}.get(knobs["pairs"], "")
+            return {"dot": dot, **{name: value for name, value in knobs.items() if name != "pairs"}}
+        return {"slices": 1, **knobs} if "decode" in knobs else knobs
+
+    def migrate(self, knobs: Knobs, version: int) -> Knobs:
+        if not any(set(step) == FIRST_PRODUCT_KNOBS for step in by_step(knobs)):
+            return super().migrate(knobs, version)
+        renewed: dict[str, int | str] = {}
+        for number, step in enumerate(by_step(knobs)):
+            if set(step) == FIRST_PRODUCT_KNOBS:  # it prefetched a far output, and by its knob the next panel
+                step |= {"dot": "", "slices": 1, "inner": "m", "pack_x": 0, "prefetch": "out"}
+            renewed |= {f"{number}.{name}": value for name, value in step.items()}
+        return super().migrate(renewed, version)
+
+    def _contractions(self, knobs: Knobs) -> list[tuple[ContractionSpace, Knobs]]:
+        return [(step, own) for step, own in self.steps(knobs) if isinstance(step, ContractionSpace)]
+
+    def _instructions(self, knobs: Knobs) -> list[Instruction]:
+        return [step.instruction(own) for step, own in self._contractions(knobs)]
+
+    def _spaces_at(self, workload: Workload, size: int) -> dict[str, list[StepSpace]]:
+        value, *points = (
+            functools.cache(functools.partial(evaluate, values=self.op.hints(each))) for each in (size, *self.op.sizes)
+        )
+        setting = Setting(workload.hardware, workload.threads, value, points if self.op.dynamic else ())
+        return {name: [_space_of(step, setting) for step in plan.steps] for name, plan in self.plans.items()}
 
 
-def _space_of(step: Step, setting: Setting, packable: set[str]) -> StepSpace:
-    if isinstance(step, Product):
-        return ProductSpace(step, setting, packable)
+def _space_of(step: Step, setting: Setting) -> StepSpace:
+    if isinstance(step, Contraction):
+        return (LowBitSpace if isinstance(step.source, Decoded) else DenseSpace)(step, setting)
     return AttentionSpace(step, setting) if isinstance(step, AttentionNest) else LoopSpace(step, setting)

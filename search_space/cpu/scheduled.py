@@ -24,6 +24,3 @@ class ScheduledSpace(Space):
         places = {name: values.index(knobs[name]) for name, values in self.choices.items()}
         features = {f"own_{name}": knobs[name] if isinstance(knobs[name], int) else at for name, at in places.items()}
         return [Cost("scheduled", 1 + 0.01 * sum(places.values()), features)]
-
-    def layout(self, knobs: Knobs) -> dict[str, int]:
-        return {}

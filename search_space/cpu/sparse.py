@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from tilewright.search_space.cpu.blocking import CYCLES_PER_THREAD, distinct
+from tilewright.search_space.layouts.base import Layouts, Parts
 from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.search_space.space import Cost, Knob, Knobs, Space, Workload
@@ -58,8 +59,8 @@ class EntrySpace(SparseSpace):
     def declare_knobs(self) -> Sequence[Knob]:
         return [Knob("threads", self._threads), Knob("parts", self._parts)]
 
-    def layout(self, knobs: Knobs) -> dict[str, int]:
-        return {"parts": knobs["parts"]}
+    def layouts(self, knobs: Knobs) -> Layouts:
+        return {"a": Parts(knobs["parts"])}
 
     def costs(self, knobs: Knobs) -> Sequence[Cost]:
         work = self._CYCLES * max(self.workload.op.flops(1), 1)

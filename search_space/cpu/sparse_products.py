@@ -7,9 +7,10 @@ import math
 from collections.abc import Sequence
 
 from tilewright.search_space.cpu.blocking import ceil_div, distinct
-from tilewright.search_space.cpu.linear import LinearSpace
+from tilewright.search_space.cpu.program import ProgramSpace
 from tilewright.search_space.cpu.sparse import SparseSpace
 from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.layouts.base import Layouts, Segments
 from tilewright.search_space.operators.base import FLOATS, Dynamic
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.sparse import Sddmm, SparseProduct, Spmm
@@ -63,7 +64,7 @@ class _RowSpace(SparseSpace):
             return 0.6 * lines
         return lines * (2 if held <= self.hardware.l2 else 6 if knobs["prefetch"] else 9)
 
-    def _segments(self, knobs: Knobs) -> float:
+    def _segment_count(self, knobs: Knobs) -> float:
         return float(self.op.rows * (ceil_div(self._reach(), knobs["block_k"]) if knobs["block_k"] else 1))
 
     def _features(self, knobs: Knobs) -> dict[str, float]:
@@ -74,7 +75,7 @@ class _RowSpace(SparseSpace):
             "held_over_l1": held / self.hardware.l1,
             "held_over_l2": held / self.hardware.l2,
             "tile_lines": self._width(knobs) / CACHE_LINE,
-            "segment_length": self.nnz / max(self._segments(knobs), 1),
+            "segment_length": self.nnz / max(self._segment_count(knobs), 1),
             "blocked": knobs["block_k"] > 0,
             "band_over_l1": knobs["band"] * self._width(knobs) / self.hardware.l1,
             "sorted": knobs["sort"],
@@ -121,24 +122,22 @@ class SpmmSpace(_RowSpace):
         return min(self.lanes, 1 << (self.n - 1).bit_length())
 
     @functools.cached_property
-    def dense(self) -> LinearSpace:
+    def dense(self) -> ProgramSpace:
         """The same product as a linear layer, whose default candidate stands for the dense format."""
         op, workload = self.op, self.workload
         size = Dynamic(self.n) if op.dynamic else self.n
         linear = Linear(size, op.rows, op.columns, transpose_output=not op.right)
-        return LinearSpace(Workload(linear, self.n, workload.hardware, workload.threads))
+        return ProgramSpace(Workload(linear, self.n, workload.hardware, workload.threads))
 
-    def layout(self, knobs: Knobs) -> dict[str, int]:
-        if knobs["format"] == "dense":
-            return {"dense": 1, **self.dense.layout(self.dense.analytic_best)}
+    def layouts(self, knobs: Knobs) -> Layouts:
+        dense = knobs["format"] == "dense"
+        return {"a": self.dense.layouts(self.dense.analytic_best)["weight"] if dense else self.segments(knobs)}
+
+    def segments(self, knobs: Knobs) -> Segments:
         # Results on the right side are transposed in squares of a register's width.
         granule = math.lcm(self.tile_lanes if self.op.right else 1, knobs["height"]) // knobs["height"]
         band = ceil_div(knobs["band"], knobs["height"] * granule) * granule
-        return {
-            **{name: knobs[name] for name in ("parts", "height", "block_k", "sort")},
-            "band": band,
-            "granule": granule,
-        }
+        return Segments(knobs["parts"], knobs["height"], knobs["block_k"], knobs["sort"], band, granule)
 
     def costs(self, knobs: Knobs) -> Sequence[Cost]:
         if knobs["format"] == "dense":
@@ -156,7 +155,7 @@ class SpmmSpace(_RowSpace):
         copies = knobs["pack"] * knobs["parts"] * self.op.columns * vectors * (6 if self.op.right else 4)
         # Unpacked rows that lie a large power of two apart fall into few sets of the cache.
         crowded = 1.3 if not knobs["pack"] and tiles > 1 else 1
-        work = tiles * (blocks * step * crowded + self._segments(knobs) / height * end + copies)
+        work = tiles * (blocks * step * crowded + self._segment_count(knobs) / height * end + copies)
         count = tiles * knobs["parts"]
         features = {
             **self._features(knobs),
@@ -257,13 +256,18 @@ class SddmmSpace(_RowSpace):
     def dot_lanes(self) -> int:
         return min(self.lanes, 1 << (max(self.op.k, 1) - 1).bit_length())
 
-    def layout(self, knobs: Knobs) -> dict[str, int]:
-        return {**{name: knobs[name] for name in ("parts", "block_k", "sort", "band")}, "height": 1, "granule": 1}
+    def layouts(self, knobs: Knobs) -> Layouts:
+        return {"s": self.segments(knobs)}
+
+    def segments(self, knobs: Knobs) -> Segments:
+        return Segments(knobs["parts"], 1, knobs["block_k"], knobs["sort"], knobs["band"], 1)
 
     def costs(self, knobs: Knobs) -> Sequence[Cost]:
         group, vectors = knobs["group"], ceil_div(self.op.k, self.dot_lanes)
         step = max(self._fetch(knobs), 2 * vectors / group) + 2 + 2 * math.log2(self.dot_lanes / group) / group
-        work = self.nnz * step + self._segments(knobs) * (self._loop_end(knobs) + 2 * vectors + 3 * math.log2(group))
+        work = self.nnz * step + self._segment_count(knobs) * (
+            self._loop_end(knobs) + 2 * vectors + 3 * math.log2(group)
+        )
         cycles = work / knobs["threads"] + 0.1 * work / knobs["parts"] + 100 * knobs["parts"]
         return [Cost("sddmm", cycles, {**self._features(knobs), "group": group})]
 

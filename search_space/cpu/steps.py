@@ -6,22 +6,35 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilewright.search_space.cpu.blocking import CYCLES_PER_THREAD, ceil_div, distinct
-from tilewright.search_space.cpu.linear_cost import LAUNCH_CYCLES, TASK_CYCLES
+from tilewright.search_space.cpu.blocking import CYCLES_PER_THREAD, ceil_div, distinct, smallest_served
+from tilewright.search_space.cpu.costs import LAUNCH_CYCLES, TASK_CYCLES
 from tilewright.search_space.hardware import Hardware
-from tilewright.search_space.ir.expressions import Size
+from tilewright.search_space.ir.expressions import Size, nodes, substitute
 from tilewright.search_space.space import Cost, Knob, Knobs
 
 
 @dataclass(frozen=True)
 class Setting:
-    """`value` gives a size at the tuned point, and `largest` at the last of the operator's points."""
+    """`value` gives a size at the point that is tuned, and `points` at each of a dynamic operator's."""
 
     hardware: Hardware
     threads: int
     value: Callable[[Size], int]
-    largest: Callable[[Size], int]
-    dynamic: bool
+    points: Sequence[Callable[[Size], int]] = ()
+
+    @property
+    def dynamic(self) -> bool:
+        return bool(self.points)
+
+    def smallest(self, size: Size) -> int:
+        """The least value that the kernel must share out well."""
+        if isinstance(size, int):
+            return size
+        return max(smallest_served([at(size) for at in self.points], self.value(size)), least_value(size))
+
+
+def least_value(size: Size) -> int:
+    return int(substitute(size, {node.name: 1 for node in nodes(size) if node.op == "sym"}))
 
 
 class StepSpace(ABC):
@@ -39,9 +52,10 @@ class StepSpace(ABC):
     def describe(self, knobs: Knobs) -> list[str]:
         """What the analysis found, for people."""
 
-    def thread_counts(self, cycles: float) -> Sequence[int]:
+    def thread_counts(self, cycles: float, plenty: int = 20) -> Sequence[int]:
+        """A few threads that each have `plenty` of times their least work saturate nothing, so fewer are not tried."""
         most = max(1, min(self.setting.threads, int(cycles / CYCLES_PER_THREAD)))
-        if cycles / most > 20 * CYCLES_PER_THREAD and most <= 4:
+        if cycles / most > plenty * CYCLES_PER_THREAD and most <= 4:
             return [most]
         return distinct(max(most // divisor, 1) for divisor in (1, 2, 4))
 

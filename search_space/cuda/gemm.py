@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilewright.search_space.cpu.blocking import round_up
 from tilewright.search_space.cuda.device import VECTOR_BYTES
-from tilewright.search_space.ir.expressions import Expr, Size, symbol, terms_of
+from tilewright.search_space.ir.expressions import Expr, Size, terms_of
 from tilewright.search_space.operators.base import DTYPE_BYTES, Operator
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.named import BatchMatmul
-
-SIZE = symbol("size")  # an operator's one run-time extent
 
 
 def divisor(size: Size, most: int) -> int:
@@ -23,10 +20,6 @@ def divisor(size: Size, most: int) -> int:
         return math.gcd(*(divisor(arg, most) for arg in atom.args)) if atom.op in ("least", "most") else 1
 
     return math.gcd(most, *(factor * math.prod(map(of_atom, atoms)) for atoms, factor in terms_of(size).items()))
-
-
-def rows_of(op: Operator) -> Size:
-    return SIZE if op.dynamic else op.size
 
 
 @dataclass(frozen=True)
@@ -41,16 +34,17 @@ class Side:
 
 @dataclass(frozen=True)
 class GemmOutput:
-    """What becomes of the sums: out = steps(alpha · sum + beta · bias), of `batch` × m × n elements."""
+    """What becomes of the sums: `batch` × m × n elements, each written by the `epilogue`."""
 
     batch: Size
     m: Size
     n: Size
-    dtype: str
-    steps: tuple[str, ...]
-    alpha: float = 1
-    beta: float = 0
+    epilogue: Expr
     transposed: bool = False
+
+    @property
+    def dtype(self) -> str:
+        return self.epilogue.dtype
 
     @property
     def sums(self) -> str:
@@ -74,32 +68,20 @@ class Gemm:
         return DTYPE_BYTES[self.dtype]
 
 
-def weight_layout(op: Linear) -> dict[str, int]:
-    """Tensor cores read along k, and CUDA cores along n. Each row of the weight starts on a vector."""
-    along_k = op.dtype != "float32"
-    return {
-        "along_k": int(along_k),
-        "pitch": round_up(op.k if along_k else op.n, VECTOR_BYTES // DTYPE_BYTES[op.dtype]),
-    }
-
-
 def gemm_of(op: Operator) -> Gemm:
     if isinstance(op, Linear):
-        m, layout = rows_of(op), weight_layout(op)
-        result = GemmOutput(1, m, op.n, op.dtype, op.steps, op.alpha, op.beta * op.bias, op.transpose_output)
-        weight = Side("weight", op.n, bool(layout["along_k"]), layout["pitch"])
-        return Gemm(op.dtype, op.k, Side("x", m, True, op.k), weight, result)
+        # Tensor cores read along k, and CUDA cores along n. Each row of the weight starts on a vector.
+        along_k = op.dtype != "float32"
+        weight = Side(
+            "weight", op.n, along_k, round_up(op.k if along_k else op.n, VECTOR_BYTES // DTYPE_BYTES[op.dtype])
+        )
+        result = GemmOutput(1, op.rows, op.n, op.epilogue_effect(op.dtype), op.transpose_output)
+        return Gemm(op.dtype, op.k, Side("x", op.rows, True, op.k), weight, result)
     assert isinstance(op, BatchMatmul)
     (left, right, *_), (out,) = op.program.inputs, op.program.outputs
     (batch, m, n), k = out.shape, left.shape[1 if op.transpose_a else 2]
     a, b = Side("a", m, not op.transpose_a, left.shape[2]), Side("b", n, op.transpose_b, right.shape[2])
-    return Gemm(
-        op.dtype, k, a, b, GemmOutput(batch, m, n, out.dtype, tuple(op.epilogue.split("+") if op.epilogue else ()))
-    )
-
-
-def hints_of(op: Operator, size: int) -> Mapping[str, int]:
-    return op.program.hints(size) if isinstance(op, BatchMatmul) else {"size": size}
+    return Gemm(op.dtype, k, a, b, GemmOutput(batch, m, n, op.epilogue_effect(out.dtype)))
 
 
 @dataclass(frozen=True)

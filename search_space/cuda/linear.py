@@ -13,9 +13,10 @@ from collections.abc import Sequence
 from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cuda import device
 from tilewright.search_space.cuda.device import VECTOR_BYTES, WARP, CudaSpace, Work, powers
-from tilewright.search_space.cuda.gemm import Tile, divisor, gemm_of, hints_of, tile_of, weight_layout
+from tilewright.search_space.cuda.gemm import Tile, divisor, gemm_of, tile_of
 from tilewright.search_space.ir.simplify import evaluate
-from tilewright.search_space.operators.linear import Linear
+from tilewright.search_space.layouts.base import Layouts, PitchedRows
+from tilewright.search_space.operators.planned import PlannedOperator
 from tilewright.search_space.space import Knob, Knobs, Workload
 
 # The sums are staged in rows this much longer, which spreads a fragment over the banks.
@@ -27,11 +28,10 @@ class GemmSpace(CudaSpace):
     version = 1
 
     def __init__(self, workload: Workload) -> None:
+        assert isinstance(workload.op, PlannedOperator)
         self.gemm = gemm = gemm_of(workload.op)
         extents = gemm.result.batch, gemm.result.m, gemm.result.n, gemm.k
-        self.batch, self.m, self.n, self.k = (
-            max(n, 1) for n in evaluate(extents, hints_of(workload.op, workload.size))
-        )
+        self.batch, self.m, self.n, self.k = (max(n, 1) for n in evaluate(extents, workload.op.hints(workload.size)))
         self._room = device.shared_limit(workload.hardware)
         super().__init__(workload)
 
@@ -46,8 +46,9 @@ class GemmSpace(CudaSpace):
             Knob("group", self._groups),
         ]
 
-    def layout(self, knobs: Knobs) -> dict[str, int]:
-        return weight_layout(op) if isinstance(op := self.workload.op, Linear) else {}
+    def layouts(self, knobs: Knobs) -> Layouts:
+        side = self.gemm.b
+        return {side.name: PitchedRows(int(side.along_k), side.pitch)} if self.workload.op.constants else {}
 
     def threads(self, knobs: Knobs) -> int:
         shares = knobs["block_m"] // knobs["tile_m"] * (knobs["block_n"] // knobs["tile_n"])

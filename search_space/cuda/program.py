@@ -9,7 +9,7 @@ from tilewright.errors import InputError
 from tilewright.search_space.cuda.device import CudaSpace, Work
 from tilewright.search_space.cuda.loops import CudaLoopSpace
 from tilewright.search_space.ir.nests import Nest
-from tilewright.search_space.ir.plan import plan
+from tilewright.search_space.ir.plan import DIRECT, plan
 from tilewright.search_space.ir.simplify import evaluate
 from tilewright.search_space.operators.programs import ProgramOperator
 from tilewright.search_space.space import Knobs, Workload
@@ -25,18 +25,14 @@ class CudaProgramSpace(CudaSpace, SteppedSpace[CudaLoopSpace]):
     def __init__(self, workload: Workload) -> None:
         assert isinstance(workload.op, ProgramOperator)
         self.program = workload.op.program
-        self.plan = plan(self.program, _WIDTH, products=False)
+        self.plan = plan(self.program, _WIDTH, contractions=False)
         nests = [step for step in self.plan.steps if isinstance(step, Nest)]
         if len(nests) < len(self.plan.steps):
             raise InputError(f"{workload.op} has attention in it, which has no CUDA schedule")
         value = functools.cache(functools.partial(evaluate, values={**self.program.hints(workload.size), "part": 0}))
-        self.steps = [
-            CudaLoopSpace(f"step{number}", nest, workload.hardware, value) for number, nest in enumerate(nests)
-        ]
+        steps = [CudaLoopSpace(f"step{number}", nest, workload.hardware, value) for number, nest in enumerate(nests)]
+        self.algorithms = {DIRECT: steps}
         super().__init__(workload)
 
     def works(self, knobs: Knobs) -> Sequence[Work]:
-        return [step.work(self.own(number, knobs)) for number, step in enumerate(self.steps)]
-
-    def layout(self, knobs: Knobs) -> dict[str, int]:
-        return {}
+        return [step.work(own) for step, own in self.steps(knobs)]

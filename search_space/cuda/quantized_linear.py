@@ -13,7 +13,8 @@ from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cuda import device
 from tilewright.search_space.cuda.code_tiles import CHANNELS, CHUNK, STEP, CodeTiles, InputTerms
 from tilewright.search_space.cuda.device import WARP, CudaSpace, Work, powers
-from tilewright.search_space.cuda.gemm import GemmOutput, Tile, rows_of
+from tilewright.search_space.cuda.gemm import GemmOutput, Tile
+from tilewright.search_space.layouts.base import Fragments, Layouts
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 from tilewright.search_space.space import Knob, Knobs, Workload
 
@@ -30,7 +31,7 @@ class CudaLowBitSpace(CudaSpace):
         assert isinstance(workload.op, QuantizedLinear)
         self.op = op = workload.op
         self.m, self.packed = max(workload.size, 1), CodeTiles(op)
-        self.result = GemmOutput(1, rows_of(op), op.n, op.out_dtype, op.steps, beta=op.bias)
+        self.result = GemmOutput(1, op.rows, op.n, op.epilogue_effect(op.out_dtype))
         # Whether the sums need no scaling until they are complete.
         self.whole = self.packed.integers and not (self.packed.grouped or op.quantizes_x or op.k > _LONGEST_INTEGER_SUM)
         self._room = device.shared_limit(workload.hardware)
@@ -49,8 +50,8 @@ class CudaLowBitSpace(CudaSpace):
             Knob("split", lambda knobs: device.splits(self._blocks(knobs), self.packed.chunks, 2 * knobs["slices"])),
         ]
 
-    def layout(self, knobs: Knobs) -> dict[str, int]:
-        return {"code_tiles": 1}
+    def layouts(self, knobs: Knobs) -> Layouts:
+        return {"weight": Fragments()}
 
     def activations(self, knobs: Knobs) -> InputTerms:
         return InputTerms.of(self.packed, knobs["engine"] != "gemv")

@@ -279,6 +279,11 @@ def const(value: Any, dtype: str) -> Expr:
     return Expr("const", dtype, (int(value) - low) % (high - low + 1) + low)
 
 
+def wide(dtype: str) -> str:
+    """The dtype that sums and chains of steps are computed in."""
+    return "float32" if dtype in HALVES else dtype
+
+
 def integer_range(dtype: str) -> tuple[int, int]:
     bits = 1 if dtype == "bool" else int(dtype.partition("int")[2])
     return (-(1 << bits - 1), (1 << bits - 1) - 1) if dtype.startswith("int") else (0, (1 << bits) - 1)
@@ -308,8 +313,9 @@ def apply(op: str, *operands: Any) -> Expr:
     count, allowed = OPERATIONS.get(op, (-1, ()))
     if len(operands) != count or len(dtypes) != 1 or (dtype := next(iter(dtypes))) not in allowed:
         raise InputError(f"there is no operation {op} on {len(operands)} operands of {' and '.join(sorted(dtypes))}")
-    wide = "float32" if dtype in HALVES else dtype
-    result = Expr(op, "bool" if op in COMPARISONS else wide, *(cast(operand, wide) for operand in operands))
+    result = Expr(
+        op, "bool" if op in COMPARISONS else wide(dtype), *(cast(operand, wide(dtype)) for operand in operands)
+    )
     return result if op in COMPARISONS else cast(result, dtype)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from tilewright.search_space.ir.access import stride
@@ -22,13 +22,20 @@ LONG = 1 << 16
 _FEW_RESULTS = 8
 
 
-def is_product(tensor: Expr) -> bool:
-    """Whether it sums the products of two tensors, one of which has an axis that the other lacks."""
-    if tensor.op != "reduce" or (tensor.dtype, tensor.kind, tensor.body.op) != ("float32", "sum", "mul"):
+def is_product(tensor: Expr, free: Collection[Expr] = ()) -> bool:
+    """Whether it sums the products of two tensors, each of which has an axis that the other lacks. A side that `bind`
+    computes from `free` tensors may have all of them."""
+    if (
+        tensor.op != "reduce"
+        or (tensor.kind, tensor.body.op) != ("sum", "mul")
+        or tensor.dtype not in ("float32", "int32")
+    ):
         return False
     a, b = tensor.body.args
-    summed = [any(name[0] == "r" for name in side.variables) for side in (a, b)]
-    return all(summed) and all(any(name[0] == "i" for name in x.variables - y.variables) for x, y in ((a, b), (b, a)))
+    if not all(any(name[0] == "r" for name in side.variables) for side in (a, b)):
+        return False
+    own = [x for x, y in ((a, b), (b, a)) if any(name[0] == "i" for name in x.variables - y.variables)]
+    return len(own) == 2 or any((loads := _loads(x)) and all(load.tensor in free for load in loads) for x in own)
 
 
 def fuse(roots: Sequence[Root], inliner: Inliner, value: Callable[[Size], int]) -> Nest | None:
@@ -60,7 +67,8 @@ def fuse(roots: Sequence[Root], inliner: Inliner, value: Callable[[Size], int]) 
             if load not in slots:
                 tensor = load.tensor
                 copies[tensor] += 1
-                if copies[tensor] > 2 or not _fits(load, outer, alone=top and only_result, value=value):
+                fits = tensor not in inliner.opaque and _fits(load, outer, top and only_result, value, inliner.free)
+                if copies[tensor] > 2 or not fits:
                     raise MustStore(tensor)
                 own = axes(f"r{copies.total()}_", tensor.over)
                 names = [*axes("i", tensor.shape), *axes("r", tensor.over)]
@@ -84,7 +92,9 @@ def fuse(roots: Sequence[Root], inliner: Inliner, value: Callable[[Size], int]) 
 
 def _written(root: Root, indices: Sequence[Size], inliner: Inliner) -> Expr:
     tensor, placement, own = root
-    return write(placement.buffer, placement.offset(indices), inliner.element(tensor, indices, computed=own))
+    return write(
+        placement.buffer, placement.offset(indices), placement.stored(inliner.element(tensor, indices, computed=own))
+    )
 
 
 def _flat(root: Root, loops: dict[str, Size], inliner: Inliner) -> Expr:
@@ -95,7 +105,9 @@ def _loads(item: Any) -> list[Expr]:
     return [node for node in nodes(item) if node.op == "load"]
 
 
-def _fits(load: Expr, outer: dict[str, Size], alone: bool, value: Callable[[Size], int]) -> bool:
+def _fits(
+    load: Expr, outer: dict[str, Size], alone: bool, value: Callable[[Size], int], free: Collection[Expr]
+) -> bool:
     """Whether a reduction can be computed at each of the nest's points, and none twice."""
     tensor = load.tensor
     results = value(math.prod(tensor.shape))
@@ -104,7 +116,7 @@ def _fits(load: Expr, outer: dict[str, Size], alone: bool, value: Callable[[Size
     if any(node.op in ("load", "checked") for node in nodes(load.indices)):
         return False
     terms = value(math.prod(tensor.over))
-    if is_product(tensor):
+    if is_product(tensor, free):
         return alone and all(stride(index, name) is not None for index in load.indices for name in outer)
     return alone or terms * (results if results < _FEW_RESULTS else 1) < LONG * (1 if results < _FEW_RESULTS else 16)
 

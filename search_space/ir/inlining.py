@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.search_space.ir.expressions import Expr, Size, const, nodes, rewrite, substitute
+from tilewright.search_space.ir.expressions import Expr, Size, cast, const, nodes, rewrite, substitute
 from tilewright.search_space.ir.nests import Axes, read
 from tilewright.search_space.ir.program import cost
-from tilewright.search_space.ir.simplify import clamped, ranges_of, simplify
+from tilewright.search_space.ir.ranges import narrowed
+from tilewright.search_space.ir.simplify import clamped, dense_strides, ranges_of, simplify
 from tilewright.search_space.ir.tensors import axes
 
 # Work of this many instructions is stored, and not repeated, where its readers would repeat it this often.
@@ -21,10 +22,21 @@ _PADDING_REPEATS = 10
 
 @dataclass(frozen=True)
 class Placement:
-    """The buffer that holds a tensor."""
+    """The buffer that holds a tensor. Its `dtype` may be narrower than the tensor's, if it holds every element."""
 
     buffer: str
     strides: tuple[Size, ...]
+    dtype: str
+
+    @classmethod
+    def dense(cls, buffer: str, tensor: Expr, *innermost: int, dtype: str | None = None) -> Placement:
+        """With no gaps. The `innermost` axes come last in memory, in that order."""
+        order = [*(axis for axis in range(len(tensor.shape)) if axis not in innermost), *innermost]
+        steps = dense_strides([tensor.shape[axis] for axis in order])
+        return cls(buffer, tuple(steps[order.index(axis)] for axis in range(len(order))), dtype or tensor.dtype)
+
+    def stored(self, element: Expr) -> Expr:
+        return element if element.dtype == self.dtype else cast(narrowed(element), self.dtype)
 
     def offset(self, indices: Sequence[Size]) -> Size:
         return sum(index * stride for index, stride in zip(indices, self.strides, strict=True))
@@ -38,8 +50,17 @@ class MustStore(Exception):
 
 
 class Inliner:
-    def __init__(self, placements: Mapping[Expr, Placement], value: Callable[[Size], int]) -> None:
-        self.placements, self._value = placements, value
+    """`free` tensors are computed by `bind`, so they are never worth storing. `opaque` reductions have steps of their
+    own, so no nest computes them."""
+
+    def __init__(
+        self,
+        placements: Mapping[Expr, Placement],
+        value: Callable[[Size], int],
+        free: Collection[Expr] = (),
+        opaque: Collection[Expr] = (),
+    ) -> None:
+        self.placements, self._value, self.free, self.opaque = placements, value, free, opaque
         self._bodies: dict[Expr, Any] = {}
 
     def element(self, tensor: Expr, indices: Sequence[Size], computed: bool = False) -> Any:
@@ -47,8 +68,12 @@ class Inliner:
         if math.prod(tensor.shape) == 0:
             return const(0, tensor.dtype)
         if tensor.op == "input" or (tensor in self.placements and not computed):
-            placement = Placement(tensor.name, tensor.strides) if tensor.op == "input" else self.placements[tensor]
-            return read(placement.buffer, placement.offset(indices), tensor.dtype)
+            placement = (
+                Placement(tensor.name, tensor.strides, tensor.dtype)
+                if tensor.op == "input"
+                else self.placements[tensor]
+            )
+            return cast(read(placement.buffer, placement.offset(indices), placement.dtype), tensor.dtype)
         if tensor.op == "compute":
             return substitute(self.body(tensor), dict(zip(axes("i", tensor.shape), indices, strict=True)))
         return tensor[indices]
@@ -75,7 +100,7 @@ class Inliner:
         return simplify(rewrite(simplify(item, ranges), rule), ranges)
 
     def _is_costly(self, tensor: Expr, visits: int) -> bool:
-        if not 1 < self._value(math.prod(tensor.shape)) <= visits / _REPEATS:
+        if tensor in self.free or not 1 < self._value(math.prod(tensor.shape)) <= visits / _REPEATS:
             return False
         # What follows from a reduction is computed once for each of its results anyway.
         body = self.body(tensor)

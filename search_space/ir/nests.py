@@ -67,26 +67,6 @@ class Nest:
 
 
 @dataclass(frozen=True)
-class Product:
-    """For each point of `axes`, the sum over `depth` of lhs · rhs goes to slot 0, and then `effects` follow.
-    lhs is a float32 read that does not depend on the axis "n", and rhs does not depend on "m"."""
-
-    axes: Axes
-    depth: Axes
-    lhs: Expr
-    rhs: Expr
-    effects: tuple[Expr, ...]
-
-    @property
-    def expressions(self) -> tuple[Expr, ...]:
-        return self.lhs, self.rhs, *self.effects
-
-    @property
-    def batch(self) -> dict[str, Size]:
-        return {name: extent for name, extent in self.axes.items() if name not in ("m", "n")}
-
-
-@dataclass(frozen=True)
 class AttentionNest:
     """`axes` are batch, head, query and out. The operands also use kv_head, key and depth. The result
     goes to slot 0, and then `effects` follow."""

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.errors import InputError
+from tilewright.search_space.contraction import Contraction
+from tilewright.search_space.ir import tensors, winograd
 from tilewright.search_space.ir.access import accesses, common_split, contiguous_bytes
+from tilewright.search_space.ir.constant_stages import with_constant_stages
 from tilewright.search_space.ir.expressions import (
+    TENSORS,
     Expr,
     Size,
     index_atom,
@@ -20,25 +24,18 @@ from tilewright.search_space.ir.expressions import (
 )
 from tilewright.search_space.ir.fusion import LONG, Root, fuse, is_product
 from tilewright.search_space.ir.inlining import Inliner, MustStore, Placement
-from tilewright.search_space.ir.nests import (
-    AttentionNest,
-    Nest,
-    Pass,
-    Product,
-    fold,
-    read,
-    slot,
-    write,
-)
-from tilewright.search_space.ir.products import attention_of, is_plain, product_of
+from tilewright.search_space.ir.matching import attention_of, contraction_of, is_in_memory
+from tilewright.search_space.ir.nests import AttentionNest, Nest, Pass, fold, read, slot, write
+from tilewright.search_space.ir.placing import scratch_placement
 from tilewright.search_space.ir.program import Program
-from tilewright.search_space.ir.simplify import dense_strides, evaluate, flatten
+from tilewright.search_space.ir.simplify import evaluate, flatten
 
+DIRECT = "direct"
 _PARTS_PER_THREAD = 4
 _COLUMN_TERMS, _COLUMN_ELEMENTS = 512, 1 << 18
 
-
-Step = Nest | Product | AttentionNest
+Step = Nest | Contraction | AttentionNest
+_Fused = Nest | AttentionNest | winograd.Transformed
 
 
 @dataclass(frozen=True)
@@ -47,11 +44,18 @@ class Plan:
     scratch: dict[str, tuple[str, Size]]  # each buffer's dtype and elements
 
 
+def plans(program: Program, threads: int) -> dict[str, Plan]:
+    """One for each algorithm that can compute the program on a CPU."""
+    constants = {operand.name for operand in program.inputs if operand.constant}
+    tiles = winograd.POINTS if any(winograd.window_of(node, constants) for node in program.nodes) else ()
+    return {DIRECT: plan(program, threads)} | {f"winograd{t}": plan(program, threads, tile=t) for t in tiles}
+
+
 @functools.lru_cache(maxsize=64)
-def plan(program: Program, threads: int, products: bool = True) -> Plan:
+def plan(program: Program, threads: int, contractions: bool = True, tile: int = 0) -> Plan:
     """One plan serves all tuned sizes, since they share their packed constants. The largest decides. Without
-    `products`, a matrix product is a nest like any other."""
-    planner = _Planner(program, threads, products)
+    `contractions`, a matrix product is a nest like any other. `tile` is Winograd's."""
+    planner = _Planner(program, threads, contractions, tile)
     while True:
         try:
             return planner.attempt()
@@ -62,43 +66,65 @@ def plan(program: Program, threads: int, products: bool = True) -> Plan:
 
 
 class _Planner:
-    def __init__(self, program: Program, threads: int, products: bool) -> None:
-        self.program, self.threads, self.products = program, threads, products
+    def __init__(self, program: Program, threads: int, contractions: bool, tile: int) -> None:
+        self.program, self.threads, self.contractions, self.tile = program, threads, contractions, tile
         self.value = functools.cache(functools.partial(evaluate, values=program.hints(max(program.points))))
         self.constants = {operand.name for operand in program.inputs if operand.constant}
         self.outputs = [
-            (r, Placement(o.name, o.tensor.strides)) for r, o in zip(program.results, program.outputs, strict=True)
+            (result, Placement(output.name, output.tensor.strides, result.dtype))
+            for result, output in zip(program.results, program.outputs, strict=True)
         ]
+        self.free = self._free_tensors() if contractions and self.constants else set()
+        found = ((node, winograd.window_of(node, self.constants)) for node in program.nodes if tile)
+        self.windows = {node: window for node, window in found if window}
         self.placements: dict[Expr, Placement] = {}
         self.scratch: dict[str, tuple[str, Size]] = {}
+        self._left_sides: set[Expr] = set()
+
+    def _free_tensors(self) -> set[Expr]:
+        """Those from which a side of a product is computed pointwise, out of constants alone."""
+        products = (n for n in self.program.nodes if n.op == "reduce" and (n.kind, n.body.op) == ("sum", "mul"))
+        sides = (side for n in products for side in n.body.args if tensors.is_computed_from(side, self.constants))
+        sources = ({node for node in nodes(side, into_tensors=True) if node.op in TENSORS} for side in sides)
+        return set().union(*(own for own in sources if all(node.op in ("input", "compute") for node in own)))
 
     def store(self, tensor: Expr) -> None:
         if tensor in self.placements:
             raise InputError(f"cannot schedule {tensor!r}: no loop nest computes it")
         output = next((placement for result, placement in self.outputs if result == tensor), None)
-        self.placements[tensor] = output or Placement(f"t{len(self.placements)}", dense_strides(tensor.shape))
+        window, name = self.windows.get(tensor), f"t{len(self.placements)}"
+        if window:
+            self.placements[tensor] = Placement.dense(name, tensor, int(window.filter[1:]))
+        elif output or not self.contractions or tensor.op != "compute":
+            self.placements[tensor] = output or Placement.dense(name, tensor)
+        else:
+            left, body = tensor in self._left_sides, self.inliner.body(tensor)
+            self.placements[tensor] = scratch_placement(name, tensor, body, self.program, left, self.value)
 
     def attempt(self) -> Plan:
-        inliner = Inliner(self.placements, self.value)
+        self.inliner = inliner = Inliner(self.placements, self.value, self.free, self.windows)
         for node in self.program.nodes:  # in order, so that no call goes deep
-            if node.op in ("compute", "reduce") and math.prod(node.shape) != 0:
+            if node.op in ("compute", "reduce") and math.prod(node.shape) != 0 and node not in self.windows:
                 inliner.body(node)
         stored = [(node, self.placements[node], True) for node in self.program.nodes if node in self.placements]
-        outputs = [
-            (result, placement, False) for result, placement in self.outputs if self.placements.get(result) != placement
-        ]
+        outputs = [(result, own, False) for result, own in self.outputs if self.placements.get(result) != own]
         outputs.sort(key=lambda root: -self.value(math.prod(root[0].shape)))
         names = {operand.name for operand in self.program.outputs}
-        self.scratch = {h.buffer: (t.dtype, math.prod(t.shape)) for t, h, _ in stored if h.buffer not in names}
+        self.scratch = {p.buffer: (p.dtype, math.prod(t.shape)) for t, p, _ in stored if p.buffer not in names}
 
-        groups: list[tuple[list[Root], Nest | AttentionNest]] = []
+        groups: list[tuple[list[Root], _Fused]] = []
         for root in (root for root in (*stored, *outputs) if math.prod(root[0].shape) != 0):
-            self._place(root, groups, inliner)
-        return Plan(tuple(step for roots, nest in groups for step in self._steps(nest, roots, inliner)), self.scratch)
+            self._place(root, groups)
+        steps = [step for roots, nest in groups for step in self._steps(nest, roots)]
+        return Plan(with_constant_stages(steps, self.constants), self.scratch)
 
-    def _place(self, root: Root, groups: list[tuple[list[Root], Nest | AttentionNest]], inliner: Inliner) -> None:
+    def _place(self, root: Root, groups: list[tuple[list[Root], _Fused]]) -> None:
         """Into a nest that reads the same data, if one comes after all that it needs. Else into its own."""
-        alone = attention_of(root, inliner) or fuse([root], inliner, self.value)
+        inliner = self.inliner
+        alone: _Fused | None = attention_of(root, inliner) or winograd.transformed(
+            root, self.windows, self.tile, inliner
+        )
+        alone = alone or fuse([root], inliner, self.value)
         assert alone
         needs = _buffers(alone, write=False) if isinstance(alone, Nest) else set()
         ready = max((i + 1 for i, (_, nest) in enumerate(groups) if needs & _buffers(nest, write=True)), default=0)
@@ -117,27 +143,28 @@ class _Planner:
         shapes = [list(map(self.value, tensor.shape)) for tensor in (first, other)]
         return math.prod(shapes[0]) > math.prod(shapes[1]) or common_split(*shapes) is not None
 
-    def _steps(self, nest: Nest | AttentionNest, roots: list[Root], inliner: Inliner) -> Iterator[Step]:
+    def _steps(self, nest: _Fused, roots: list[Root]) -> Sequence[Step]:
+        if isinstance(nest, winograd.Transformed):
+            self.scratch |= nest.scratch
+            return nest.steps
         if isinstance(nest, AttentionNest):
-            yield nest
-            return
-        product = product_of(nest, self.constants, self.value) if self.products else None
-        if product and not is_plain(product):
-            self._store_left_side(product, roots, inliner)
-        if product and is_plain(product):
-            yield product
-        else:
-            yield from self._in_parts(nest)
+            return [nest]
+        if not (found := self.contractions and contraction_of(nest, self.constants, self.value)):
+            return self._in_parts(nest)
+        if not is_in_memory(found):
+            self._store_left_side(found, roots)
+        return [found]
 
-    def _store_left_side(self, product: Product, roots: list[Root], inliner: Inliner) -> None:
-        """The micro-kernel reads its left side from memory, so what computes that side is stored first."""
-        wanted = {access.buffer for access in accesses([product.lhs])}
+    def _store_left_side(self, found: Contraction, roots: list[Root]) -> None:
+        """A left side that is a tensor of its own is computed once. Each task would compute any other for itself."""
+        wanted, inliner = {access.buffer for access in accesses([found.lhs])}, self.inliner
         for tensor, _, own in roots:
             element = inliner.element(tensor, [0] * len(tensor.shape), computed=own)
-            for reduction in (node.tensor for node in nodes(element) if node.op == "load" and is_product(node.tensor)):
-                for side in (side.tensor for side in reduction.body.args if side.op == "load"):
+            for product in (n.tensor for n in nodes(element) if n.op == "load" and is_product(n.tensor, self.free)):
+                for side in (node.tensor for node in nodes(product.body) if node.op == "load"):
                     computed = side.op == "compute" and side not in self.placements
                     if computed and {access.buffer for access in accesses([inliner.body(side)])} == wanted:
+                        self._left_sides.add(side)
                         raise MustStore(side)
 
     def _in_parts(self, nest: Nest) -> list[Nest]:
@@ -182,9 +209,9 @@ class _Planner:
         ]
 
 
-def _buffers(nest: Nest | AttentionNest, write: bool) -> set[str]:
+def _buffers(nest: _Fused, write: bool) -> set[str]:
     return {access.buffer for access in accesses(nest.expressions) if access.write == write}
 
 
-def _divisions(nest: Nest | AttentionNest) -> int:
-    return sum(node.op in ("quotient", "remainder") and bool(variables_of(node)) for node in nodes(nest.effects))
+def _divisions(nest: _Fused) -> int:
+    return sum(node.op in ("quotient", "remainder") and bool(variables_of(node)) for node in nodes(nest.expressions))

@@ -90,6 +90,9 @@ class ProgramSpec(TensorSpec):
         points = dict(self.points)
         return self.operand.layout_at(dict(points.get(batch[0] if batch else 0, self.points[-1][1])))[0]
 
+    def strides_at(self, size: int) -> tuple[int, ...]:
+        return self.operand.layout_at(dict(dict(self.points).get(size, self.points[-1][1])))[1]
+
     def bytes_at(self, size: int) -> int:
         stored = zip(self.shape_at(size), self.operand.strides, strict=True)
         return math.prod(extent for extent, stride in stored if stride != 0) * DTYPE_BYTES[self.dtype]
@@ -234,7 +237,7 @@ class Symbols:
         return symbol(self.values[-1][0])
 
 
-def cost(value: Expr) -> int:
-    """About how many instructions one element takes."""
+def cost(value: Expr | tuple[Expr, ...]) -> int:
+    """About how many instructions one element takes. What several values share counts once."""
     weights = {**dict.fromkeys(OPERATIONS, 1), **dict.fromkeys(TRANSCENDENTAL, 16), "div": 4, "sqrt": 6}
     return sum(weights.get(node.op, node.op in ("cast", "select")) for node in nodes(value))

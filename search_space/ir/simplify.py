@@ -135,10 +135,19 @@ def _negative(size: Size, ranges: Ranges) -> bool | None:
 
 
 def without_remainders(item: Any) -> Any:
-    """a % d as a − d·(a // d), so that an offset's digits add up to the number that they came from."""
+    """a % d as a − d·(a // d), and a // c // d as one division, so that an offset's digits add up to the number that
+    they came from."""
+
+    def quotient(size: Size, divisor: Size) -> Size:
+        for inner in (atom for atoms in terms_of(size) for atom in atoms if atom.op == "quotient"):
+            if size == index_atom("quotient", *inner.args):
+                return quotient(inner.left, inner.right * divisor)
+        return index_atom("quotient", size, divisor)
 
     def rule(node: Expr) -> Any:
-        return node.left - node.right * index_atom("quotient", *node.args) if node.op == "remainder" else node
+        if node.op == "remainder":
+            return node.left - node.right * quotient(*node.args)
+        return quotient(*node.args) if node.op == "quotient" else node
 
     return rewrite(item, rule)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from tilewright.errors import InputError
@@ -12,9 +14,13 @@ from tilewright.search_space.ir.expressions import (
     REALS,
     Expr,
     Size,
+    below,
     cast,
     const,
     integer_range,
+    nodes,
+    select,
+    symbol,
     variable,
 )
 from tilewright.search_space.ir.simplify import flatten, unflatten
@@ -33,6 +39,11 @@ def indices(prefix: str, extents: Sequence[Size]) -> tuple[Size, ...]:
 
 def placeholder(name: str, shape: Sequence[Size], dtype: str, strides: Sequence[Size]) -> Expr:
     return Expr("input", dtype, tuple(shape), name, tuple(strides))
+
+
+def flat_input(name: str, dtype: str) -> Expr:
+    """An operand's memory, as a constant stage reads it. It is as long as the tensor that is bound."""
+    return placeholder(name, [symbol(f"{name}.length")], dtype, [1])
 
 
 def compute(shape: Sequence[Size], element: Callable[..., Expr]) -> Expr:
@@ -55,10 +66,10 @@ def reduce(kind: str, shape: Sequence[Size], over: Sequence[Size], term: Callabl
     return Expr("reduce", body.dtype, tuple(shape), body, kind, tuple(over))
 
 
-def attention(q: Expr, k: Expr, v: Expr, bias: Expr | None, causal: bool, scale: Expr) -> Expr:
-    """softmax(scale · q·kᵀ + bias)·v over float32 tensors (batch, heads, length, depth). k and v may have
-    fewer heads. A causal query sees the keys up to its own number. One that sees none gives zeros."""
-    return Expr("attention", "float32", (*q.shape[:3], v.shape[3]), q, k, v, bias, int(causal), scale)
+def attention(q: Expr, k: Expr, v: Expr, bias: Expr | None, causal: bool, scale: float) -> Expr:
+    """A node that means `attention` of schedules/te/dense.py, over float32 tensors."""
+    shape = (*q.shape[:3], v.shape[3])
+    return Expr("attention", "float32", shape, q, k, v, bias, int(causal), const(scale, "float32"))
 
 
 def identity(kind: str, dtype: str) -> Expr:
@@ -74,6 +85,20 @@ def permuted(tensor: Expr, order: Sequence[int]) -> Expr:
     return compute(
         [tensor.shape[axis] for axis in order], lambda *i: tensor[[i[order.index(a)] for a in range(len(i))]]
     )
+
+
+def padded(tensor: Expr, before: Sequence[Size], shape: Sequence[Size], fill: Expr | float) -> Expr:
+    """`tensor`, moved by `before` within a tensor of `shape`."""
+
+    def element(*indices: Size) -> Expr:
+        own = [index - shift for index, shift in zip(indices, before, strict=True)]
+        edges = [~below(i, 0) for i, shift in zip(own, before, strict=True) if shift != 0]
+        edges += [
+            below(i, n) for i, n, shift, size in zip(own, tensor.shape, before, shape, strict=True) if size - shift != n
+        ]
+        return select(functools.reduce(operator.and_, edges), tensor[own], fill) if edges else tensor[own]
+
+    return compute(shape, element)
 
 
 def reshaped(tensor: Expr, shape: Sequence[Size]) -> Expr:
@@ -106,6 +131,12 @@ def broadcast_at(tensor: Expr, at: Sequence[Size]) -> Expr:
 def placed(items: Sequence[Size], axes: Sequence[int], new: Sequence[Size]) -> list[Size]:
     """Indices or extents, with those of `axes` replaced."""
     return [new[axes.index(axis)] if axis in axes else item for axis, item in enumerate(items)]
+
+
+def is_computed_from(item: Expr, inputs: Collection[str]) -> bool:
+    """Whether a tensor or a value is computed from some of these inputs, and from no other."""
+    read = {node.name for node in nodes(item, into_tensors=True) if node.op == "input"}
+    return bool(read) and read.issubset(inputs)
 
 
 def _value(body: object) -> Expr:

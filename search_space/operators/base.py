@@ -8,7 +8,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from tilewright.errors import InputError
 
@@ -86,8 +86,22 @@ class TensorSpec:
     def shape_at(self, *batch: int) -> tuple[int, ...]:
         return tuple(n for extent in self.shape for n in (batch if extent is None else (extent,)))
 
+    def strides_at(self, size: int) -> tuple[int, ...]:
+        shape = self.shape_at(size)
+        return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
     def bytes_at(self, size: int) -> int:
         return math.prod(self.shape_at(size)) * DTYPE_BYTES[self.dtype]
+
+
+class SymbolSource(NamedTuple):
+    """An entry of an operand's "shape" or "strides", which is factor · symbol + constant."""
+
+    operand: str
+    field: str
+    axis: int
+    factor: int = 1
+    constant: int = 0
 
 
 class Operator(ABC):
@@ -151,6 +165,16 @@ class Operator(ABC):
     @property
     def variables(self) -> tuple[TensorSpec, ...]:
         return tuple(spec for spec in self.inputs if not spec.constant)
+
+    @property
+    def symbols(self) -> Mapping[str, SymbolSource | None]:
+        """Where a kernel reads each run-time size and stride. None stands for the size that it is called with."""
+        return {"size": None}
+
+    @property
+    def can_fail(self) -> bool:
+        """Whether its kernel takes a last int32 tensor, which it sets to the kind of failure or to 0."""
+        return False
 
     @property
     def arithmetic(self) -> str:

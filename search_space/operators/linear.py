@@ -9,31 +9,25 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
+from tilewright.search_space.contraction import Contraction, Packed
+from tilewright.search_space.ir.library import Library
 from tilewright.search_space.operators.base import (
     FLOATS,
     Dynamic,
-    Operator,
     TensorSpec,
     dtype_of,
     flag,
     one_of,
     whole_number,
 )
+from tilewright.search_space.operators.epilogue import canonical_epilogue
+from tilewright.search_space.operators.planned import LinearOperator
 
-EPILOGUES = ("relu", "gelu", "gelu_tanh", "silu", "residual")
 WEIGHT_LAYOUTS = ("nk", "kn")
 
 
-class WithEpilogue:
-    epilogue: str | None
-
-    @property
-    def steps(self) -> tuple[str, ...]:
-        return tuple(self.epilogue.split("+")) if self.epilogue else ()
-
-
 @dataclass(frozen=True)
-class Linear(WithEpilogue, Operator):
+class Linear(LinearOperator):
     """y = epilogue(alpha · x·Wᵀ + beta · bias). Made by `tilewright.ops.linear`."""
 
     family: ClassVar[str] = "linear"
@@ -68,26 +62,33 @@ class Linear(WithEpilogue, Operator):
         if self.beta != 1 and not self.bias:
             raise InputError("beta scales the bias, so it needs bias=True")
 
-    @property
-    def size(self) -> int | Dynamic:
-        return self.m
+    def define(self, lib: Library, x: Any, weight: Any, bias: Any = None, residual: Any = None) -> Any:
+        sums = lib.matmul(x, lib.transposed(weight) if self.weight_layout == "nk" else weight)
+        if self.transpose_output:
+            return self.finish(lib, lib.transposed(sums), self.dtype, bias, residual, bias_axis=0)
+        return self.finish(lib, sums, self.dtype, bias, residual)
+
+    def operands(self, m: Any, n: Any, k: Any) -> dict[str, tuple[tuple[Any, ...], str]]:
+        shapes: dict[str, tuple[Any, ...]] = {
+            "x": (m, k),
+            "weight": (n, k) if self.weight_layout == "nk" else (k, n),
+            "bias": (n,),
+        }
+        shapes["residual"] = (n, m) if self.transpose_output else (m, n)
+        absent = {"bias": not self.bias, "residual": "residual" not in self.steps}
+        return {name: (shape, self.dtype) for name, shape in shapes.items() if not absent.get(name)}
+
+    def contraction(self) -> Contraction:
+        return dataclasses.replace(super().contraction(), source=Packed("weight"))
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        weight = (self.n, self.k) if self.weight_layout == "nk" else (self.k, self.n)
-        specs = [TensorSpec("x", (None, self.k), self.dtype), TensorSpec("weight", weight, self.dtype, True)]
-        if self.bias:
-            specs.append(TensorSpec("bias", (self.n,), self.dtype, True))
-        if "residual" in self.steps:
-            specs.append(dataclasses.replace(self.output, name="residual"))
-        return tuple(specs)
+        operands = self.operands(None, self.n, self.k).items()
+        return tuple(TensorSpec(name, shape, dtype, name in ("weight", "bias")) for name, (shape, dtype) in operands)
 
     @property
     def output(self) -> TensorSpec:
         return TensorSpec("out", (self.n, None) if self.transpose_output else (None, self.n), self.dtype)
-
-    def flops(self, size: int) -> int:
-        return 2 * size * self.n * self.k
 
     def to_dict(self) -> dict[str, Any]:
         data: dict[str, Any] = {"family": self.family}
@@ -109,14 +110,3 @@ def float32_factor(name: str, value: Any) -> float:
     if not real or not (value == 0 or 1e-30 <= abs(value) <= 1e30):
         raise InputError(f"{name} must be a finite number, 0 or from 1e-30 to 1e30 in size, not {value!r}")
     return float(value)
-
-
-def canonical_epilogue(value: Any) -> str | None:
-    if value is None:
-        return None
-    if not isinstance(value, str):
-        raise InputError(f"epilogue must be a name such as 'relu' or 'residual+relu', not {value!r}")
-    steps = [one_of("an epilogue step", step.strip(), EPILOGUES) for step in value.split("+")]
-    if len(set(steps)) < len(steps):
-        raise InputError(f"the epilogue {value!r} names a step twice")
-    return "+".join(steps)

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
-from tilewright.search_space.ir import layers, tensors
-from tilewright.search_space.ir.expressions import Expr
+from tilewright.search_space.ir.library import IR, Library
 from tilewright.search_space.ir.program import Operand, Program, Symbols
 from tilewright.search_space.operators.base import FLOATS, Dynamic, dtype_of, flag, one_of, whole_number
-from tilewright.search_space.operators.linear import canonical_epilogue, float32_factor
+from tilewright.search_space.operators.epilogue import WithEpilogue, canonical_epilogue
+from tilewright.search_space.operators.linear import float32_factor
 from tilewright.search_space.operators.programs import ProgramOperator
 
 LAYOUTS = {"nchw": (0, 1, 2, 3), "nhwc": (0, 2, 3, 1)}
 MASKS = ("bool", "float", "padding")
 
 
-class _Named(ProgramOperator):
+class NamedOperator(ProgramOperator):
     """Subclasses list their fields by kind, to be checked and put into one spelling."""
 
     extents: ClassVar[tuple[str, ...]] = ()  # whole numbers or Dynamic
@@ -38,6 +39,20 @@ class _Named(ProgramOperator):
         self._set("dtype", one_of("dtype", dtype_of(self.dtype), self.dtypes))
         self._check()
         assert self.program
+
+    @abstractmethod
+    def define(self, lib: Library, *inputs: Any, **named: Any) -> Any:
+        """The result, from the functions of schedules/te/."""
+
+    @abstractmethod
+    def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
+        """The inputs and the output."""
+
+    @functools.cached_property
+    def program(self) -> Program:
+        inputs, out = self._operands(symbols := Symbols())
+        result = self.define(IR, **{operand.name: operand.tensor for operand in inputs})
+        return Program(tuple(inputs), (out,), (result,), tuple(symbols.values))
 
     def _check(self) -> None:
         """The rest of the checks."""
@@ -59,15 +74,17 @@ class _Named(ProgramOperator):
         return cls(**{name: Dynamic(*value) if isinstance(value, list) else value for name, value in fields.items()})
 
 
-def _finished(inputs: list[Operand], out: Operand, result: Expr, epilogue: str | None, symbols: Symbols) -> Program:
-    steps = epilogue.split("+") if epilogue else []
-    residual = dataclasses.replace(out, name="residual") if "residual" in steps else None
-    result = layers.with_epilogue(result, steps, residual.tensor if residual else None, out.dtype)
-    return Program((*inputs, *filter(None, [residual])), (out,), (result,), tuple(symbols.values))
+def _summed_in(dtype: str) -> str:
+    """The dtype of a product's result."""
+    return "int32" if dtype == "int8" else dtype
+
+
+def _residual(op: WithEpilogue, out: Operand) -> list[Operand]:
+    return [dataclasses.replace(out, name="residual")] * ("residual" in op.steps)
 
 
 @dataclass(frozen=True)
-class BatchMatmul(_Named):
+class BatchMatmul(WithEpilogue, NamedOperator):
     """Made by `tilewright.ops.batch_matmul`."""
 
     family: ClassVar[str] = "batch_matmul"
@@ -85,31 +102,29 @@ class BatchMatmul(_Named):
     epilogue: str | None = None
 
     def _check(self) -> None:
-        self._set("epilogue", canonical_epilogue(self.epilogue))
-        if self.dtype == "int8" and set((self.epilogue or "relu").split("+")) - {"relu", "residual"}:
-            raise InputError(f"an int32 result allows the epilogues relu and residual, not {self.epilogue}")
+        self._set("epilogue", canonical_epilogue(self.epilogue, integers=self.dtype == "int8"))
 
-    @functools.cached_property
-    def program(self) -> Program:
-        symbols = Symbols()
+    def define(self, lib: Library, a: Any, b: Any, residual: Any = None) -> Any:
+        sums = lib.matmul(lib.transposed(a) if self.transpose_a else a, lib.transposed(b) if self.transpose_b else b)
+        return self.finish(lib, sums, _summed_in(self.dtype), None, residual)
+
+    def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
         batch, m, n, k = (symbols.extent(getattr(self, name)) for name in self.extents)
         a = Operand.dense("a", (batch, k, m) if self.transpose_a else (batch, m, k), self.dtype)
         b = Operand.dense("b", (batch, n, k) if self.transpose_b else (batch, k, n), self.dtype)
-        turned = ((a, self.transpose_a), (b, self.transpose_b))
-        sides = [tensors.permuted(side.tensor, (0, 2, 1) if turn else (0, 1, 2)) for side, turn in turned]
-        out = Operand.dense("out", (batch, m, n), "int32" if self.dtype == "int8" else self.dtype)
-        product = layers.matmul(*(tensors.converted(side, out.dtype) for side in sides))
-        return _finished([a, b], out, product, self.epilogue, symbols)
+        out = Operand.dense("out", (batch, m, n), _summed_in(self.dtype))
+        return [a, b, *_residual(self, out)], out
 
 
 @dataclass(frozen=True)
-class Conv2d(_Named):
+class Conv2d(WithEpilogue, NamedOperator):
     """Made by `tilewright.ops.conv2d`."""
 
     family: ClassVar[str] = "conv2d"
     extents = ("batch",)
     counts = ("channels", "height", "width", "filters", "groups")
     flags = ("bias",)
+    dtypes = (*FLOATS, "int8")
 
     batch: int | Dynamic
     channels: int
@@ -130,39 +145,36 @@ class Conv2d(_Named):
         for name in ("kernel", "stride", "padding", "dilation"):
             self._set(name, _pair(name, getattr(self, name), lowest=int(name != "padding")))
         self._set("layout", one_of("layout", "nhwc" if self.layout == "channels_last" else self.layout, LAYOUTS))
-        self._set("epilogue", canonical_epilogue(self.epilogue))
+        self._set("epilogue", canonical_epilogue(self.epilogue, integers=self.dtype == "int8"))
         if self.channels % self.groups or self.filters % self.groups:
             raise InputError(f"groups={self.groups} must divide channels={self.channels} and filters={self.filters}")
-        if (
-            min(map(layers.windows, (self.height, self.width), self.kernel, self.stride, self.padding, self.dilation))
-            < 1
-        ):
+        if min(self._size) < 1:
             raise InputError(f"the kernel {self.kernel} does not fit the padded image of {self.height}×{self.width}")
 
-    @functools.cached_property
-    def program(self) -> Program:
-        symbols, order = Symbols(), LAYOUTS[self.layout]
-        x = Operand.dense("x", (symbols.extent(self.batch), self.channels, self.height, self.width), self.dtype, order)
+    def define(self, lib: Library, x: Any, weight: Any, bias: Any = None, residual: Any = None) -> Any:
+        sums = lib.conv2d(x, weight, self.groups, self.stride, self.padding, self.dilation)
+        return self.finish(lib, sums, _summed_in(self.dtype), bias, residual, bias_axis=1)
+
+    def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
+        batch, order, sums = symbols.extent(self.batch), LAYOUTS[self.layout], _summed_in(self.dtype)
+        x = Operand.dense("x", (batch, self.channels, self.height, self.width), self.dtype, order)
         shape = (self.filters, self.channels // self.groups, *self.kernel)
         weight = Operand.dense("weight", shape, self.dtype, (2, 3, 1, 0), constant=True)
-        bias = [Operand.dense("bias", (self.filters,), self.dtype, constant=True)] * self.bias
-        result = layers.conv2d(
-            x.tensor,
-            weight.tensor,
-            bias[0].tensor if bias else None,
-            self.stride,
-            self.padding,
-            self.dilation,
-            self.groups,
-            self.layout == "nhwc",
-        )
-        return _finished(
-            [x, weight, *bias], Operand.dense("out", result.shape, self.dtype, order), result, self.epilogue, symbols
-        )
+        bias = [Operand.dense("bias", (self.filters,), sums, constant=True)] * self.bias
+        out = Operand.dense("out", (batch, self.filters, *self._size), sums, order)
+        return [x, weight, *bias, *_residual(self, out)], out
+
+    @property
+    def _size(self) -> list[int]:
+        axes = zip((self.height, self.width), self.kernel, self.stride, self.padding, self.dilation, strict=True)
+        return [
+            (n + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+            for n, kernel, stride, padding, dilation in axes
+        ]
 
 
 @dataclass(frozen=True)
-class Attention(_Named):
+class Attention(NamedOperator):
     """Made by `tilewright.ops.attention`."""
 
     family: ClassVar[str] = "attention"
@@ -189,9 +201,10 @@ class Attention(_Named):
         if self.heads % self.kv_heads:
             raise InputError(f"kv_heads={self.kv_heads} must divide heads={self.heads}")
 
-    @functools.cached_property
-    def program(self) -> Program:
-        symbols = Symbols()
+    def define(self, lib: Library, q: Any, k: Any, v: Any, mask: Any = None) -> Any:
+        return lib.cast(lib.scaled_dot_product(q, k, v, mask, self.causal, self.scale), self.dtype)
+
+    def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
         batch, queries, keys = (symbols.extent(getattr(self, name)) for name in self.extents)
         shapes = {
             "q": (batch, self.heads, queries, self.depth),
@@ -201,10 +214,8 @@ class Attention(_Named):
         if self.mask:
             shape = (batch, 1, 1 if self.mask == "padding" else queries, keys)
             inputs.append(_at_any_strides(Operand.dense("mask", shape, self.dtype if self.mask == "float" else "bool")))
-        q, k, v, *mask = (operand.tensor for operand in inputs)
-        result = layers.attention(q, k, v, mask[0] if mask else None, self.causal, self.scale)
         # As in torch, the heads of one query lie side by side, ready for the next projection.
-        return _finished(inputs, Operand.dense("out", shapes["q"], self.dtype, (0, 2, 1, 3)), result, None, symbols)
+        return inputs, Operand.dense("out", shapes["q"], self.dtype, (0, 2, 1, 3))
 
 
 def _at_any_strides(operand: Operand) -> Operand:

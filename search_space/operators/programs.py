@@ -9,12 +9,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
+from tilewright.search_space.ir.canonicalize import canonicalized
+from tilewright.search_space.ir.plan import Plan, plans
 from tilewright.search_space.ir.program import Operand, Program
 from tilewright.search_space.ir.upgrades import upgraded
-from tilewright.search_space.operators.base import Dynamic, Operator, TensorSpec
+from tilewright.search_space.operators.base import Dynamic, SymbolSource, TensorSpec
+from tilewright.search_space.operators.planned import PlannedOperator
 
 
-class ProgramOperator(Operator):
+class ProgramOperator(PlannedOperator):
+    origin: Origin | None = None
+
     @property
     @abstractmethod
     def program(self) -> Program: ...
@@ -38,6 +43,23 @@ class ProgramOperator(Operator):
     def flops(self, size: int) -> int:
         return self.program.flops(size)
 
+    @property
+    def symbols(self) -> Mapping[str, SymbolSource | None]:
+        sources = self.program.sources.items()
+        sizes = {name: SymbolSource(operand.name, "shape", *place) for name, (operand, *place) in sources}
+        free = ((operand.name, axis) for operand in self.program.inputs for axis in operand.free_axes)
+        return sizes | {f"{name}.stride{axis}": SymbolSource(name, "strides", axis) for name, axis in free}
+
+    @property
+    def can_fail(self) -> bool:
+        return self.program.can_fail
+
+    def plans(self, threads: int) -> dict[str, Plan]:
+        return plans(self.program, threads)
+
+    def hints(self, size: int) -> dict[str, int]:
+        return self.program.hints(size)
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -48,12 +70,14 @@ class Origin:
         function: The torch function itself.
         returned: Turns the output tensors into what the original returns, if that is not just them.
         scheduled: Applies a user's own schedule for some knobs, and gives the function as TVM's JSON.
+        names: What the user calls each input.
     """
 
     run: Callable[..., Sequence[Any]]
     function: Callable[..., Any] | None = None
     returned: Callable[[Sequence[Any]], Any] | None = None
     scheduled: Callable[[Mapping[str, Any]], str] | None = None
+    names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +101,7 @@ class Traced(ProgramOperator):
 
     @functools.cached_property
     def program(self) -> Program:
-        return upgraded(self.definition, traced=not isinstance(self, Described))
+        return canonicalized(upgraded(self.definition, traced=not isinstance(self, Described)))
 
     def to_dict(self) -> dict[str, Any]:
         return {**self._identity, "definition": self._definition}

@@ -9,18 +9,21 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
+from tilewright.search_space.contraction import Contraction, Decoded
+from tilewright.search_space.ir.library import Library
+from tilewright.search_space.ir.nests import read
 from tilewright.search_space.operators.base import (
     DTYPE_BYTES,
     FLOATS,
     Dynamic,
-    Operator,
     TensorSpec,
     dtype_of,
     flag,
     one_of,
     whole_number,
 )
-from tilewright.search_space.operators.linear import WithEpilogue, canonical_epilogue
+from tilewright.search_space.operators.epilogue import canonical_epilogue
+from tilewright.search_space.operators.planned import LinearOperator
 from tilewright.search_space.operators.weight_formats import WeightFormat
 
 INTEGER_INPUTS = ("int8", "int4")
@@ -29,8 +32,6 @@ OUTPUT_DTYPES = (*FLOATS, "int32")
 ACTIVATIONS = ("float32", "int8")
 FORMAT_FIELDS = ("group_size", "scales", "zeros", "scale_dtype", "act_order")
 
-# The most inputs that share one activation scale. Their int8 sum then fits an int16.
-LONGEST_BLOCK = 128
 # A block whose largest magnitude is under TINY_BLOCK has a subnormal step. The step is rounded up, so that 127 steps
 # still cover the block, and both are multiplied by TINY_BOOST, so that the step has a finite reciprocal.
 TINY_BLOCK, TINY_BOOST, LEAST_STEP = 2.0**-119, 2.0**64, 2.0**-149
@@ -48,7 +49,7 @@ class WeightSpec(TensorSpec):
 
 
 @dataclass(frozen=True)
-class QuantizedLinear(WithEpilogue, Operator):
+class QuantizedLinear(LinearOperator):
     """y = epilogue(x·Wᵀ + bias). Made by `tilewright.ops.quantized_linear`."""
 
     family: ClassVar[str] = "quantized_linear"
@@ -101,8 +102,7 @@ class QuantizedLinear(WithEpilogue, Operator):
                 'an int32 result needs int8 or int4 inputs, activations="int8", and an integer weight '
                 'with scales="none" and no float zeros'
             )
-        if wrong := set(self.steps) - {"relu", "residual"}:
-            raise InputError(f"an int32 result allows the epilogues relu and residual, not {wrong.pop()}")
+        canonical_epilogue(self.epilogue, integers=True)
         largest_term = (128 if self.dtype == "int8" else 8) * int(max(map(abs, self.weight.codes.span)))
         if self.k * largest_term >= 2**31:
             raise InputError(f"k={self.k} could overflow an int32 result; the limit is {(2**31 - 1) // largest_term}")
@@ -117,16 +117,21 @@ class QuantizedLinear(WithEpilogue, Operator):
 
     @property
     def block(self) -> int:
-        """Consecutive inputs that share an activation scale. Whole blocks make up a weight's group."""
-        group = self.weight.group_size
-        if group is None:
-            return min(self.k, LONGEST_BLOCK)
-        divisors = (length for length in range(1, LONGEST_BLOCK + 1) if group % length == 0)
-        return max(divisors, key=lambda length: (length == group, length % 32 == 0, length))
+        return self.weight.block(self.k)
 
-    @property
-    def size(self) -> int | Dynamic:
-        return self.m
+    def define(self, lib: Library, x: Any, weight: Any, bias: Any = None, residual: Any = None) -> Any:
+        """x and the weight come decoded, as schedules/te/low_bit.py defines it."""
+        return self.finish(lib, lib.matmul(x, lib.transposed(weight)), self.out_dtype, bias, residual)
+
+    def operands(self, m: Any, n: Any, k: Any) -> dict[str, tuple[tuple[Any, ...], str]]:
+        others = {"bias": (n,), "residual": (m, n)}
+        added = {spec.name: (others[spec.name], spec.dtype) for spec in self.inputs if spec.name in others}
+        decoded = "int8" if self.exact else "float32"
+        return {"x": ((m, k), decoded), "weight": ((n, k), decoded), **added}
+
+    def contraction(self) -> Contraction:
+        found, source = super().contraction(), Decoded("weight", weight=self.weight, activations=self.activations)
+        return dataclasses.replace(found, lhs=read("x", found.lhs.offset, self.dtype), source=source)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -153,9 +158,6 @@ class QuantizedLinear(WithEpilogue, Operator):
     @property
     def memory_bound_intensity(self) -> float:
         return super().memory_bound_intensity * 32 / self.weight.codes.bits  # the same m as in float32
-
-    def flops(self, size: int) -> int:
-        return 2 * size * self.n * self.k
 
     def to_dict(self) -> dict[str, Any]:
         weight, usual = self.weight, WeightFormat(self.weight.dtype)

@@ -21,7 +21,7 @@ from tilewright.search_space.operators.base import (
     one_of,
     whole_number,
 )
-from tilewright.search_space.operators.linear import WithEpilogue, canonical_epilogue
+from tilewright.search_space.operators.epilogue import WithEpilogue, canonical_epilogue
 
 INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
 DTYPES = (*FLOATS, "float64", *INTEGERS, "complex64", "complex128")

@@ -11,6 +11,8 @@ from tilewright.search_space.operators.base import FLOATS, dtype_of, flag, one_o
 
 SCALES = ("group", "channel", "tensor", "none")
 ZEROS = ("quantized", "original", "rescale", "none")
+# The most inputs that share one activation scale. Their int8 sum then fits an int16.
+_LONGEST_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -183,6 +185,13 @@ class WeightFormat:
 
     def groups(self, k: int) -> int:
         return -(-k // self.group_size) if self.group_size else 1
+
+    def block(self, k: int) -> int:
+        """Consecutive inputs that share an activation scale. Whole blocks make up a group."""
+        if (group := self.group_size) is None:
+            return min(k, _LONGEST_BLOCK)
+        divisors = (length for length in range(1, _LONGEST_BLOCK + 1) if group % length == 0)
+        return max(divisors, key=lambda length: (length == group, length % 32 == 0, length))
 
     def tensors(self, n: int, k: int) -> dict[str, tuple[tuple[int, ...], str]]:
         """The shape and dtype of each tensor of the portable layout."""

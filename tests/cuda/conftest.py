@@ -8,8 +8,8 @@ import pytest
 
 from tilewright.ops import registry
 from tilewright.runtime import loader, nvcc, toolchain
-from tilewright.runtime.kernel import Variant
-from tilewright.runtime.program_kernel import kernel_for
+from tilewright.runtime.code import Code, Variant
+from tilewright.runtime.kernel import kernel_for
 from tilewright.schedules.cuda.codegen import source_of
 
 
@@ -42,7 +42,7 @@ def on_emulator(emulated, tmp_path):
         source.write_text(source_of(registry.schedule(space, knobs), workload.hardware.isa))
         nvcc.build(source, source.with_suffix(".so"), workload.hardware.isa)
         launcher = loader.open_launcher(toolchain.launcher())
-        variant = Variant(workload.size, knobs, launcher.open_kernel(source.with_suffix(".so")))
-        return kernel_for(workload.op, launcher, [variant], space.layout(knobs), 1, None, "cuda")
+        variant = Variant(workload.size, knobs, launcher.open_kernel(source.with_suffix(".so")), space.layouts(knobs))
+        return kernel_for(Code(workload.op, launcher, [variant]), 1, None, "cuda")
 
     return build

@@ -13,8 +13,8 @@ from random_formats import random_operator
 
 from tilewright.ops import registry
 from tilewright.runtime import dlpack
-from tilewright.runtime.kernel import Variant
-from tilewright.runtime.program_kernel import kernel_for
+from tilewright.runtime.code import Code, Variant
+from tilewright.runtime.kernel import kernel_for
 from tilewright.schedules.cuda.codegen import printed
 from tilewright.search_space.ir.simplify import evaluate
 
@@ -82,7 +82,9 @@ class Launcher:
 def on_pocl(queue):
     def build(space, knobs):
         launcher = Launcher(queue, registry.schedule(space, knobs))
-        return kernel_for(space.workload.op, launcher, [Variant(space.workload.size, knobs, 0)], space.layout(knobs), 1)
+        return kernel_for(
+            Code(space.workload.op, launcher, [Variant(space.workload.size, knobs, 0, space.layouts(knobs))]), 1
+        )
 
     return build
 

@@ -72,7 +72,7 @@ def test_a_visit_that_is_cut_short_goes_on_at_a_fresh_host(emulated, small, tmp_
     monkeypatch.setattr(comparison, "bench", stopping_at_inductor)
     assert not on_a_fresh_host("first")
     printed, records, jobs = capsys.readouterr().out, lines(kit / "records.jsonl"), len(manifest.read(kit).entries)
-    assert "STOPPED" in printed and "FAILED" not in printed
+    assert "STOPPED" in printed and "FAILED" not in printed, printed
     assert saved[:jobs] == sorted(set(saved[:jobs])) and saved[jobs - 1] < len(records)
     assert timed == [("doubled", False), ("product", False), ("doubled", True)]
 

@@ -18,7 +18,7 @@ from torch.optim.sgd import sgd
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.frontend.execution import packing
+from tilewright.runtime.code import Code
 
 
 def network():
@@ -100,7 +100,7 @@ def test_a_step_on_a_flat_buffer_reaches_the_weights_that_view_it(untuned):
 def test_only_the_stepped_weights_are_packed_again(untuned, monkeypatch):
     model, other, packed = network(), network(), []
     follows(fast := untuned(model), model)
-    monkeypatch.setattr(packing, "pack", lambda *args, pack=packing.pack: packed.append(1) or pack(*args))
+    monkeypatch.setattr(Code, "pack", lambda *args, pack=Code.pack: packed.append(1) or pack(*args))
     model[0].requires_grad_(False)
     for each, count in ((other, 0), (model, 1)):
         each[2].weight.grad = randn(32, 32)

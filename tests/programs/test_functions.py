@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_leaves
 import tilewright as tw
 from tilewright import lowering
 from tilewright.ops import registry
-from tilewright.schedules.definitions.program import define
-from tilewright.search_space.ir.nests import AttentionNest, Nest, Product
+from tilewright.schedules.te.programs import define
+from tilewright.search_space.contraction import Contraction
+from tilewright.search_space.ir.nests import AttentionNest, Nest
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4, "equal_nan": True}
 
@@ -107,9 +108,7 @@ def test_the_te_definition_means_what_eager_does(name):
     function, *inputs = CASES.get(name, attention)
     expected = tree_leaves(function(*inputs))
     outputs = [torch.empty(y.shape, dtype=y.dtype) for y in expected]
-    tvm.tirx.build(tvm.te.create_prim_func(define(tw.ops.from_function(function, inputs).program)), "llvm")(
-        *inputs, *outputs
-    )
+    tvm.tirx.build(tvm.te.create_prim_func(define(tw.ops.from_function(function, inputs))), "llvm")(*inputs, *outputs)
     assert_close(outputs, expected, **CLOSE)
 
 
@@ -136,15 +135,15 @@ def test_a_product_that_is_viewed_and_permuted_before_a_pointwise_operator(fused
     ("function", "shapes", "steps"),
     [
         (lambda x, w: F.layer_norm(x.softmax(-1), (64,), w), [(8, 64), (64,)], [Nest]),
-        (lambda c, a, b: F.gelu(torch.addmm(c, a.t(), b.t())), [(64,), (32, 48), (64, 32)], [Product]),
-        (lambda x, w: F.conv2d(x, w, padding=1).relu(), [(1, 8, 9, 9), (32, 8, 3, 3)], [Nest, Product]),
+        (lambda c, a, b: F.gelu(torch.addmm(c, a.t(), b.t())), [(64,), (32, 48), (64, 32)], [Contraction]),
+        (lambda x, w: F.conv2d(x, w, padding=1).relu(), [(1, 8, 9, 9), (32, 8, 3, 3)], [Nest, Contraction]),
         (lambda q: F.scaled_dot_product_attention(q * 2, q, q).tanh(), [(1, 2, 40, 32)], [AttentionNest]),
     ],
 )
 def test_work_is_fused_and_reaches_its_own_schedule(space_of, build, function, shapes, steps):
     inputs = [randn(shape) for shape in shapes]
     space = space_of(tw.ops.from_function(function, inputs))
-    assert [type(step) for step in space.plan.steps] == steps
+    assert [type(step) for step in space.plans["direct"].steps] == steps
     assert_close(build(space, space.analytic_best)(*inputs), function(*inputs), **CLOSE)
 
 

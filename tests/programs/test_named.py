@@ -9,12 +9,8 @@ from torch import randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.measure import inputs
 from tilewright.measure.check import check
-from tilewright.measure.conditions import Conditions
 from tilewright.ops import registry
-from tilewright.search_space.hardware import detect
-from tilewright.search_space.space import Workload
 from tilewright.workloads import files
 
 DTYPES = ["float32"] * 3 + ["float16", "bfloat16"]
@@ -97,7 +93,10 @@ def test_attention_with_a_masked_row_a_nan_and_huge_scores(kernel_of, queries):
 
 
 def test_attention_needs_no_memory_for_its_scores(space_of):
-    assert space_of(tw.ops.attention(1, 8, 100_000, 100_000, 64, causal=True, mask="padding")).plan.scratch == {}
+    assert (
+        space_of(tw.ops.attention(1, 8, 100_000, 100_000, 64, causal=True, mask="padding")).plans["direct"].scratch
+        == {}
+    )
 
 
 @pytest.mark.parametrize(
@@ -145,10 +144,8 @@ depth = 32
     assert "--heads: heads is not a field of conv2d" in cli("tune", *target, "--heads", 2)[2]
 
 
-def test_an_int8_product_is_never_taken_term_by_term(monkeypatch):
-    monkeypatch.setattr(
-        "tilewright.ops.tensors.programs.interpret", lambda *_, **__: pytest.fail("it would take minutes")
-    )
-    op = tw.ops.batch_matmul(1, 16, 24, 32, dtype="int8")
-    _, variables = inputs.make(Workload(op, op.sizes[0], detect(), 1), Conditions())
-    assert [tensor.shape for tensor in variables.values()] == [(1, 16, 32), (1, 32, 24)]
+def test_an_int8_product_is_never_taken_term_by_term():
+    """That would take minutes at this size."""
+    op = tw.ops.batch_matmul(1, 1024, 1024, 2048, dtype="int8")
+    _, (case,) = registry.tensor_side(op).cases(1, torch.Generator().manual_seed(0))
+    assert torch.equal(case.expected.double(), case.variables["a"].double() @ case.variables["b"].double())

@@ -8,7 +8,7 @@ from tvm import te, tirx
 from tvm.script import tirx as T
 
 import tilewright as tw
-from tilewright.search_space.ir.nests import Product
+from tilewright.search_space.contraction import Contraction
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -66,7 +66,7 @@ def test_a_padded_convolution_is_recognised_as_a_contraction(space_of, build):
     )
     y = te.compute((32, 14, 14), lambda f, i, j: te.sum(padded[c, i + a, j + b] * weight[f, c, a, b], axis=[c, a, b]))
     space, inputs = space_of(tw.ops.from_te([x, weight, y])), (randn(8, 14, 14), randn(32, 8, 3, 3))
-    assert isinstance(space.plan.steps[-1], Product)
+    assert isinstance(space.plans["direct"].steps[-1], Contraction)
     assert_close(build(space, space.analytic_best)(*inputs), F.conv2d(*inputs, padding=1), **CLOSE)
 
 

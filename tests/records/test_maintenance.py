@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tilewright.records import Database, Filter, prune
 from tilewright.records.store import Store
-from tilewright.search_space.cpu.linear import LinearSpace
+from tilewright.search_space.cpu.program import ProgramSpace
 
 
 def test_prune_has_a_dry_run_and_keeps_the_best(cli, rows, save, search, contents):
@@ -59,7 +59,7 @@ def test_no_prune_changes_the_best(tmp_path_factory, record, events, where, keep
 def test_check_finds_what_an_upgrade_made_stale(cli, rows, db, monkeypatch):
     tw.tune(tw.ops.linear(2, 8, 8), db, trials=1, progress=False)
     assert "intact" in cli("records", "check", "--db", db)[1]
-    monkeypatch.setattr(LinearSpace, "version", LinearSpace.version + 1)
+    monkeypatch.setattr(ProgramSpace, "version", ProgramSpace.version + 1)
     assert [(row["kind"], row["records"]) for row in rows("check", "--db", db)] == [("stale", 2)]
     assert rows("best", "--db", db)[0]["stale"]
 

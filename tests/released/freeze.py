@@ -21,6 +21,7 @@ from tilewright.measure.builder import Builder
 from tilewright.ops import registry
 from tilewright.runtime import toolchain
 from tilewright.search_space.hardware import ISAS, Hardware, detect
+from tilewright.search_space.layouts import serial
 from tilewright.search_space.space import Workload
 
 
@@ -53,16 +54,20 @@ def bundle(folder, scratch, ops):
     (folder / "bundle.json.xz").write_bytes(lzma.compress(content.encode()))
 
 
+def cut(data, cuts):
+    return {key: cut(x, cuts) if isinstance(x, dict) else cuts.get(key, x) for key, x in data.items()}
+
+
 def packings(folder, operators):
     found = {}
     for name, op, constants, listed in cases.layouts(operators):
         for isa in () if listed else ("avx512", "avx2", "sse2", "neon"):
             hardware = Hardware("any", isa, tuple(ISAS[isa].extensions), cores=2)
             space, rng = registry.space_of(Workload(op, op.sizes[-1], hardware, 2)), random.Random(0)
-            listed += [space.layout(space.sample(rng)) for _ in range(12)]
+            listed += [serial.to_data(space.layouts(space.sample(rng))) for _ in range(12)]
         # So small a matrix is never cut up by its space.
         cuts = {"parts": 3, "block_k": 16}
-        listed += [{field: cuts.get(field, value) for field, value in layout.items()} for layout in listed]
+        listed += [cut(layout, cuts) for layout in listed]
         found[name] = {json.dumps(layout): cases.packed_digest(op, constants, layout) for layout in listed}
     (folder / "layouts.json.xz").write_bytes(lzma.compress(json.dumps(found).encode()))
 

@@ -6,12 +6,10 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-import tvm
 
 import tilewright as tw
 from tilewright.measure.check import check
 from tilewright.ops import registry
-from tilewright.schedules.definitions.linear import define
 from tilewright.search_space.hardware import ISAS, Hardware, detect
 from tilewright.search_space.space import Workload
 
@@ -117,18 +115,6 @@ def test_halves_are_summed_in_float32(build):
         assert y.tolist() == [[8192.0] * 16] * 2
 
 
-def test_the_te_definition_means_what_the_reference_does():
-    op = tw.ops.linear(
-        3, 5, 7, bias=True, epilogue="residual+gelu", alpha=0.5, beta=2, weight_layout="kn", transpose_output=True
-    )
-    definition = define(op)
-    function = tvm.tirx.build(tvm.te.create_prim_func([*definition.inputs.values(), definition.output]), "llvm")
-    inputs, out = [torch.randn(spec.shape_at(3)) for spec in op.inputs], torch.empty(5, 3)
-    function(*inputs, out)
-    x, weight, bias, residual = inputs
-    torch.testing.assert_close(out, F.gelu((0.5 * x @ weight + 2 * bias).T + residual))
-
-
 @pytest.mark.parametrize(
     ("isa", "instruction"), [("avx2", "vfmadd.*ymm"), ("avx512", "vfmadd.*zmm"), ("neon", r"fmla\s+v\d+\.4s")]
 )
@@ -156,5 +142,5 @@ def test_prefetching_for_the_next_task_and_leftover_columns(build, m, inner):
     space = space_of(op, dataclasses.replace(detect(), l2=64 << 10))
     wanted = {"inner": inner, "prefetch": "next"}
     knobs = next(knobs for knobs in space if wanted.items() <= knobs.items())
-    assert space.panels(knobs).strips[-1].along_k
+    assert space.layouts(knobs)["weight"].strips[-1].along_k
     assert_correct(build(space, knobs), 75)

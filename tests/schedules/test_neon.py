@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from instruction_cases import narrow_products, with_instruction
 
 import tilewright as tw
 from tilewright.ops import registry
+from tilewright.ops.packing.constants import pack
 from tilewright.runtime import toolchain
-from tilewright.runtime.kernel import pack
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.operators.base import FLOATS
 from tilewright.search_space.operators.weight_formats import CODE_TYPES
@@ -47,7 +48,7 @@ def test_low_bit_kernels_match_the_reference(assert_correct, dtype):
         spaces.append(space_of(quantized(m=3, weight=dtype, activations="int8", epilogue="silu"), "asimddp"))
         spaces.append(space_of(quantized(m=40, weight=dtype, activations="int8")))
     for space in spaces:
-        for dot in space.knobs[1].choices({}):
+        for dot in space.knobs[1].choices(space.analytic_best):
             assert_correct(space, space.nearest({**space.sample(rng), "dot": dot}))
 
 
@@ -74,6 +75,16 @@ def test_programs_match_the_reference(assert_correct, make):
     assert_correct(space, space.analytic_best)
 
 
+@pytest.mark.parametrize("dot", ["bfdot", "bfmmla", "sdot", "i8mm"])
+@pytest.mark.parametrize("number", range(4))
+def test_products_by_each_instruction(assert_correct, compiled, dot, number):
+    op = narrow_products("bfloat16" if dot.startswith("bf") else "int8")[number]
+    space = space_of(op, "asimddp", "bf16", "i8mm")
+    knobs = with_instruction(space, dot, random.Random(number))
+    assert {"i8mm": "smmla"}.get(dot, dot) in compiled(space, knobs).inspect_source("asm")
+    assert_correct(space, knobs)
+
+
 def space_of(op, *extensions):
     return registry.space_of(Workload(op, op.sizes[0], Hardware("test", "neon", extensions, l2=64 << 10), 2))
 
@@ -93,10 +104,12 @@ def run_and_compare(compiled, folder, space, knobs):
     compiled(space, knobs).write_to_file(str(folder / "kernel.o"))
     subprocess.run([COMPILER, "-static", "-fopenmp", *folder.glob("*.o"), "-lm", "-o", "run"], cwd=folder, check=True)
     out = torch.full(case.expected.shape, torch.nan).to(dtype)
-    tensors = [*pack(op, constants, space.layout(knobs)), *case.variables.values(), out]
+    tensors = [*pack(op, constants, space.layouts(knobs)), *case.variables.values(), out]
     files = [folder / str(number) for number in range(len(tensors))]
     for file, tensor in zip(files, tensors, strict=True):
         file.write_bytes(tensor.contiguous().view(torch.uint8).numpy().tobytes())
-    subprocess.run([EMULATOR, folder / "run", str(len(next(iter(case.variables.values())))), *files], check=True)
+    subprocess.run(
+        [EMULATOR, "-cpu", "max", folder / "run", str(len(next(iter(case.variables.values())))), *files], check=True
+    )
     out = torch.frombuffer(bytearray(files[-1].read_bytes()), dtype=dtype).view(out.shape)
     assert ((out - case.expected).abs() <= case.tolerance).all(), knobs

@@ -5,7 +5,6 @@ import re
 
 import pytest
 import torch
-import tvm
 from magnitudes import ROUNDING_FORMATS, assert_rounds_any_magnitude
 from random_formats import random_operator
 
@@ -14,7 +13,6 @@ from tilewright.measure.check import check
 from tilewright.ops import registry
 from tilewright.ops.packing import code_panels
 from tilewright.ops.weights.bits import pack_bits
-from tilewright.schedules.definitions.quantized_linear import define
 from tilewright.search_space.hardware import ISAS, Hardware, detect
 from tilewright.search_space.operators.weight_formats import CODE_TYPES
 from tilewright.search_space.space import Workload
@@ -44,7 +42,7 @@ def assert_correct(kernel):
 
 
 def each_dot(space):
-    return [space.nearest({"dot": dot}) for dot in space.knobs[1].choices({})]
+    return [space.nearest({"dot": dot}) for dot in space.knobs[1].choices(space.analytic_best)]
 
 
 @pytest.mark.parametrize("seed", range(120))
@@ -63,8 +61,8 @@ def test_unpacking_gives_back_the_portable_tensors(seed):
         random_operator(rng), Hardware("test", rng.choice([name for name, isa in ISAS.items() if not isa.gpu]))
     )
     weight = registry.tensor_side(space.op).cases(1, torch.Generator().manual_seed(0))[0]["weight"]
-    panels = space.panels(space.sample(rng))
-    again = code_panels.unpack(code_panels.pack(weight, panels), panels)
+    panels = space.layouts(space.sample(rng))["weight"]
+    again = code_panels.unpack(code_panels.pack(weight.tensors, panels), panels)
     assert again.format == weight.format
     assert torch.equal(again.dequantize(), weight.dequantize())
 
@@ -135,26 +133,7 @@ def test_rounding_x_keeps_nans_in_their_rows_and_copes_with_any_magnitude(build,
 def test_a_packed_weight_takes_little_more_than_its_codes_scales_and_zeros(dtype, n, k, group_size):
     op = tw.ops.quantized_linear(1, n, k, dtype, group_size=group_size, activations="int8" * (dtype in INTEGERS))
     space = space_of(op, Hardware("test", "avx512"))
-    assert all(space.panels(knobs).bytes <= 1.1 * op.constants[0].bytes_at(1) for knobs in each_dot(space))
-
-
-@pytest.mark.parametrize(
-    "op",
-    [
-        tw.ops.quantized_linear(3, 5, 70, "uint3", group_size=32, activations="int8", bias=True, epilogue="gelu"),
-        tw.ops.quantized_linear(3, 5, 70, tw.WeightFormat("nf4", 16, zeros="rescale", act_order=True)),
-        tw.ops.quantized_linear(3, 5, 70, tw.WeightFormat("int2", scales="none"), dtype="int4", epilogue="residual"),
-    ],
-    ids=str,
-)
-def test_the_te_definition_means_what_the_reference_does(op):
-    definition = define(op)
-    function = tvm.tirx.build(tvm.te.create_prim_func([*definition.inputs.values(), definition.output]), "llvm")
-    constants, (case,) = registry.tensor_side(op).cases(3, torch.Generator().manual_seed(0))
-    given = {**constants, **constants["weight"].tensors, **case.variables}
-    out = torch.empty(3, 5, dtype=getattr(torch, op.out_dtype))
-    function(*(given[name].clone() for name in definition.inputs), out)
-    assert ((out - case.expected).abs() <= case.tolerance).all()
+    assert all(space.layouts(knobs)["weight"].bytes <= 1.1 * op.constants[0].bytes_at(1) for knobs in each_dot(space))
 
 
 @pytest.mark.parametrize(
@@ -174,5 +153,5 @@ def test_each_instruction_set_gets_its_integer_instruction(compiled, isa, extens
     op = tw.ops.quantized_linear(1, 256, 256, dtype, group_size=64, activations="int8")
     space = space_of(op, Hardware("test", isa, (extension,) if extension else ()))
     knobs = space.nearest({"dot": dot})
-    assert knobs["dot"] == dot and space.flags(knobs) == space.hardware.flags
+    assert knobs["dot"] == dot and space.flags(knobs) == space.workload.hardware.flags
     assert len(re.findall(instruction, compiled(space, knobs).inspect_source("asm"))) >= knobs["vectors"]

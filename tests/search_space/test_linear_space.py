@@ -8,15 +8,16 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.ops import registry
-from tilewright.search_space.cpu.blocking import Panels, block_lengths, share
-from tilewright.search_space.cpu.linear import LinearSpace
+from tilewright.search_space.cpu.blocking import block_lengths, share
+from tilewright.search_space.cpu.program import ProgramSpace
 from tilewright.search_space.hardware import ISAS, Hardware, detect
+from tilewright.search_space.layouts.panels import Panels
 from tilewright.search_space.space import Workload, identity
 
 
 def space_of(m, n, k, isa="avx2", threads=2, **hardware):
     op = tw.ops.linear(m, n, k)
-    return LinearSpace(Workload(op, op.sizes[-1], Hardware("test", isa, **hardware), threads))
+    return ProgramSpace(Workload(op, op.sizes[-1], Hardware("test", isa, **hardware), threads))
 
 
 def test_counting_enumerating_and_sampling_agree():
@@ -53,7 +54,7 @@ def test_a_cache_too_small_for_a_useful_block_still_gets_one():
 def test_tasks_cover_each_tile_once_and_are_balanced(shape, threads):
     space = space_of(*shape, "avx512", threads)
     knobs = space.analytic_best
-    grid = space.grid(knobs)
+    grid = space.steps(knobs)[0][0].grid(knobs)
     work = [
         list(itertools.product(range(*task.tiles), range(*task.panels), range(*task.chunks)))
         for task in map(grid.task, range(grid.count))
@@ -80,8 +81,8 @@ def test_the_space_follows_the_hardware_and_the_problem():
 
 def test_all_sizes_of_a_dynamic_operator_share_one_layout():
     op, rng = tw.ops.linear(tw.Dynamic(1, 16, 128), 1536, 384), random.Random(0)
-    spaces = [LinearSpace(Workload(op, size, detect(), 2)) for size in op.sizes]
-    assert len({str(space.layout(space.sample(rng))) for space in spaces for _ in range(50)}) == 1
+    spaces = [ProgramSpace(Workload(op, size, detect(), 2)) for size in op.sizes]
+    assert len({str(space.layouts(space.sample(rng))) for space in spaces for _ in range(50)}) == 1
 
 
 def test_only_knobs_of_the_space_are_adopted():
@@ -131,5 +132,5 @@ def test_bad_operators_name_the_cause(fields, cause):
 
 
 def test_a_tall_run_time_m_is_not_sliced_for_the_sake_of_one_row():
-    space = LinearSpace(Workload(tw.ops.linear(tw.Dynamic(20000), 64, 128), 20000, Hardware("Test CPU", "avx512"), 2))
+    space = ProgramSpace(Workload(tw.ops.linear(tw.Dynamic(20000), 64, 128), 20000, Hardware("Test CPU", "avx512"), 2))
     assert {knobs["slices"] for knobs in space} == {1}

@@ -42,7 +42,7 @@ CASES = {
 
 def checked(build, workload, knobs):
     kernel = build(registry.space_of(workload), knobs)
-    return SparseProblem(workload, Conditions(), lambda _: kernel).check({})
+    return registry.part(registry.FAMILIES[workload.op.family].problem)(workload, Conditions()).check(kernel)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -84,4 +84,4 @@ def test_the_check_finds_a_wrong_kernel(kernel, thinned):
     a = thinned(20, 20).to_sparse()
     wrong = kernel(ops.sparse_multiply(a, a))
     with pytest.raises(WrongResult, match="elements are wrong"):
-        SparseProblem(Workload(ops.sparse_add(a, a), 1, detect(), 2), Conditions(), lambda _: wrong).check({})
+        SparseProblem(Workload(ops.sparse_add(a, a), 1, detect(), 2), Conditions()).check(wrong)

@@ -17,7 +17,7 @@ def test_a_similar_matrix_reuses_the_records_and_the_bundle(db, tmp_path, thinne
     tuned = op_of(thinned(64, 96, density=0.2))
     result = tw.tune(tuned, db, trials=3, progress=False)
     assert {record.status for record in result.records} == {"ok"}
-    assert "product" in tw.kernel_source(result.best, "definition")
+    assert "a_keys" in tw.kernel_source(result.best, "definition")
     similar, bias = thinned(64, 96, density=0.3), torch.randn(64)
     assert op_of(similar) != tuned
     tw.export(op_of(similar), tmp_path / "kernels", db)

@@ -10,8 +10,10 @@ from torch import nn
 
 import tilewright as tw
 from tilewright.ops import registry
-from tilewright.ops.sparse import packing, reading
+from tilewright.ops.packing.constants import pack
+from tilewright.ops.sparse import reading
 from tilewright.ops.weights.bits import pack_bits
+from tilewright.search_space.layouts import serial
 from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.search_space.operators.weight_formats import CODE_TYPES
 
@@ -176,15 +178,12 @@ def layouts(cases):
             yield name, op, packed, []
 
 
-def packed_digest(op, constants, layout):
+def packed_digest(op, constants, data):
+    layouts = serial.from_data(data, op)
     if isinstance(op, SparseOperator):
         matrices = [reading.read(value, "a") for value in constants.values() if reading.is_sparse(value)]
-        if len(matrices) > 1:
-            tensors = packing.packed_pair(op, *matrices, layout["parts"])
-        else:
-            tensors = packing.packed(op, *matrices, layout).tensors
+        tensors = registry.tensor_side(op).pack(op, *layouts.values(), *matrices).tensors
     else:
-        packed = registry.dense_side(op).pack(constants, layout)
-        tensors = [packed[spec.name] for spec in op.constants]
+        tensors = pack(op, constants, layouts)
     parts = (bytes(tensor.contiguous().flatten().view(torch.uint8).numpy()) for tensor in tensors if tensor.numel())
     return hashlib.sha256(b"|".join(parts)).hexdigest()[:16]

@@ -11,7 +11,7 @@ from tilewright.measure import binaries
 from tilewright.measure.bench import Bench
 from tilewright.ops import registry
 from tilewright.records.store import Store
-from tilewright.search_space.cpu.linear import LinearSpace
+from tilewright.search_space.cpu.program import ProgramSpace
 from tilewright.search_space.hardware import detect
 from tilewright.search_space.space import Workload
 from tilewright.serving.selection import select
@@ -103,12 +103,12 @@ def test_a_kernel_compiles_at_most_once_and_a_damaged_one_is_rebuilt(tuned, oper
 
 def test_after_the_generator_changes_records_load_but_no_old_binary_does(tuned, operators, builds, monkeypatch):
     monkeypatch.setattr(binaries, "generator", lambda: "a later release")
-    monkeypatch.setattr(LinearSpace, "version", LinearSpace.version + 1)
+    monkeypatch.setattr(ProgramSpace, "version", ProgramSpace.version + 1)
     assert works(tw.load(operators["decode"], tuned))
     assert len(builds) == 1
     result = tw.tune(operators["decode"], tuned, trials=2, threads=2, progress=False)
     assert sum(record.stage == "trial" for record in result.records) == 2
-    assert result.best.knobs_version == LinearSpace.version
+    assert result.best.knobs_version == ProgramSpace.version
 
 
 def test_the_generator_hash_covers_the_schedules(monkeypatch):
@@ -141,7 +141,7 @@ def test_a_bundle_runs_with_no_compiler(tuned, operators, tmp_path, python):
 
 def test_a_bundle_and_the_cache_share_one_launcher(tuned, operators, tmp_path):
     folder = tw.export(operators["decode"], tmp_path / "kernels", tuned)
-    assert tw.load(operators["decode"], bundle=folder)._launcher is tw.load(operators["layer"], tuned)._launcher
+    assert tw.load(operators["decode"], bundle=folder).code.launcher is tw.load(operators["layer"], tuned).code.launcher
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ SIGNATURES = {
     "aten_conj": "self",
     "aten_conj_physical": "self",
     "aten_fused_rms_norm": "input normalized_shape weight eps",
+    "aten_int_mm": "self mat2",
     "aten_local_scalar_dense": "self",
     "aten_log_softmax": "self dim half_to_float",
     "aten_native_batch_norm_legit": "input weight bias running_mean running_var training momentum eps",

@@ -1,5 +1,4 @@
 import itertools
-import json
 import os
 import signal
 import subprocess
@@ -11,14 +10,14 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.measure import binaries, inputs, timing
+from tilewright.measure import inputs, timing
 from tilewright.measure.bench import Bench, Built, Rejected
 from tilewright.measure.conditions import DISTRIBUTIONS, Conditions, is_cold
+from tilewright.measure.dense_problem import DenseProblem
 from tilewright.measure.process import Failure, Process
-from tilewright.measure.runner import _Problem
 from tilewright.ops import registry
 from tilewright.records import Database
-from tilewright.runtime import cache, toolchain
+from tilewright.runtime import cache
 from tilewright.search.strategy import Proposal, Strategy
 from tilewright.search_space.hardware import detect
 from tilewright.search_space.space import Workload
@@ -179,7 +178,7 @@ def test_only_the_default_budget_stops_early(db, monkeypatch):
 def test_identical_binaries_are_timed_once(db, monkeypatch):
     space, timed, time_of = registry.space_of(Workload(OP, OP.m, detect(), 1)), [], Bench.time
     first = space.analytic_best
-    twins = [first, *(knobs for knobs in space.neighbours(first) if space.layout(knobs) == space.layout(first))][:3]
+    twins = [first, *(knobs for knobs in space.neighbours(first) if space.layouts(knobs) == space.layouts(first))][:3]
     build = Bench._build
     monkeypatch.setattr(Bench, "_build", lambda bench, builder, _, library: build(bench, builder, first, library))
     monkeypatch.setattr(Strategy, "propose", lambda _, count: [Proposal(twins.pop(0), None)])
@@ -229,7 +228,7 @@ def test_the_check_has_random_data_whatever_is_timed(distribution):
     workload, conditions = Workload(OP, OP.m, detect(), 1), Conditions(distribution)
     values = inputs.make(workload, conditions)[1]["x"].unique()
     assert len(values) == {"zeros": 1, "ones": 1, "integers": 7}.get(distribution, max(len(values), 1000))
-    assert len(_Problem(workload, conditions).cases[0].variables["x"].unique()) > 1000
+    assert len(DenseProblem(workload, conditions).cases[0].variables["x"].unique()) > 1000
 
 
 def test_cold_weights_rotate_through_more_than_the_last_cache(db):
@@ -240,12 +239,10 @@ def test_cold_weights_rotate_through_more_than_the_last_cache(db):
     assert best.cold
 
     space = registry.space_of(Workload(op, 1, detect(), torch.get_num_threads()))
-    library = cache.find(binaries.key(registry.space_of(Workload(op, 1, detect(), 1)), best.knobs))
-    artifact = {"library": library, "launcher": toolchain.launcher(), "layout": space.layout(best.knobs)}
-    problem = _Problem(space.workload, Conditions(cold=True))
-    packed, turns = problem._timed_on(json.dumps(artifact["layout"]))
+    kernel, problem = tw.load(op, db=db), DenseProblem(space.workload, Conditions(cold=True))
+    packed, turns = problem.copies(kernel)
     assert sum({weight.data_ptr(): weight.nbytes for (weight,) in packed}.values()) > min(2 * detect().l3, 5e8)
-    call = problem.call(artifact)
+    call = problem.call(kernel)
     for _ in range(3):
         call()
     assert next(turns) == 3

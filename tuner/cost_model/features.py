@@ -64,7 +64,7 @@ class FeatureExtractor:
         steps = [
             {**self._context, f"is_{cost.kind}": 1, "slowdown": cost.cycles / best, "cycles": best, **cost.features}
             for each in costs
-            for cost, best in zip(each, self._best_cycles, strict=True)
+            for cost, best in zip(each, self._least_cycles, strict=True)
         ]
         names = tuple(dict.fromkeys(name for step in steps for name in step))
         values = np.array([[step.get(name, math.nan) for name in names] for step in steps], np.float32)
@@ -74,8 +74,8 @@ class FeatureExtractor:
         )
 
     @functools.cached_property
-    def _best_cycles(self) -> list[float]:
-        return [cost.cycles for cost in self.space.costs(self.space.analytic_best)]
+    def _least_cycles(self) -> Sequence[float]:
+        return self.space.least_cycles()
 
     @functools.cached_property
     def _context(self) -> dict[str, float]:

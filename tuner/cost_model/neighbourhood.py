@@ -65,8 +65,8 @@ class Neighbourhood:
         for distance, key in self._nearest(space):
             if self._database.count(key) >= _FEWEST_TRIALS:
                 for best in self._database.standings(key)[:1]:
-                    if best.knobs.keys() == {knob.name for knob in space.knobs}:
-                        yield Winner(space.nearest(best.knobs), distance)
+                    if (nearest := space.nearest(knobs := space.respelled(best.knobs))).keys() == knobs.keys():
+                        yield Winner(nearest, distance)
 
     def _nearest(self, space: Space) -> list[tuple[float, Key]]:
         """Those with the same kind of space, on the same instruction set."""
@@ -103,7 +103,7 @@ def _fields(key: Key) -> Mapping[str, tuple[str, tuple[int, ...]]]:
 
 def _related(one: Key, other: Key) -> bool:
     families = [registry.FAMILIES.get(_fields(key)["family"][0]) for key in (one, other)]
-    return len({family and family.space_name for family in families}) == 1
+    return len({family and family.cpu.space for family in families}) == 1
 
 
 def _doublings(one: int, other: int) -> float:
@@ -114,6 +114,7 @@ def _training_sets_in(history: list[Record]) -> list[TrainingSet]:
     if len(history) < _FEWEST_TRIALS:
         return []
     try:
-        return training_sets_of(registry.space_of_record(history[-1]), history)
+        space = registry.space_of_record(history[-1])
+        return training_sets_of(space, registry.respelled(space, history))
     except InputError:  # a later release's operator, or an altered one
         return []

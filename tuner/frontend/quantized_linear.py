@@ -9,7 +9,7 @@ import secrets
 import threading
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -21,8 +21,8 @@ from tilewright.ops.packing import code_panels
 from tilewright.ops.quantized_weight import QuantizedWeight, checked_weight
 from tilewright.ops.weights.validation import expect
 from tilewright.runtime import dlpack, gpu
-from tilewright.runtime.kernel import Kernel, Layer, pack
-from tilewright.search_space.cpu.code_panels import CodePanels
+from tilewright.runtime.kernel import Kernel, Layer
+from tilewright.search_space.layouts.code_panels import CodePanels
 from tilewright.search_space.operators.base import FLOATS, Dynamic
 from tilewright.search_space.operators.weight_formats import WeightFormat
 from tilewright.serving.loading import load
@@ -87,7 +87,7 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
     def weight(self) -> QuantizedWeight:
         """A copy of the weight, in the portable layout."""
         if isinstance(state := self._state, _Bound):
-            return code_panels.unpack(state.packed, CodePanels(self.op, **state.kernel._layout))
+            return code_panels.unpack(state.packed, cast(CodePanels, state.kernel.code.layouts["weight"]))
         return _copied(state)
 
     @property
@@ -135,8 +135,8 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
             if not isinstance(state := self._state, _Bound):
                 kernel = kernel or load(self.op, **self._source)
                 constants = {"weight": state} if self._bias is None else {"weight": state, "bias": self._bias}
-                packed = pack(self.op, constants, kernel._layout)
-                self._state = state = _Bound(kernel, packed[0], kernel._layer(packed))
+                packed = kernel.code.pack(constants)
+                self._state = state = _Bound(kernel, packed[0], kernel.bind_packed(packed))
             return state
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -146,7 +146,7 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
             if device not in self._on_gpus:
                 kernel = load(self.op, **self._source, target="cuda")
                 constants = {"weight": self.weight, **({} if self._bias is None else {"bias": self._bias})}
-                self._on_gpus[device] = kernel._layer(pack(self.op, constants, kernel._layout, device))
+                self._on_gpus[device] = kernel.bind_packed(kernel.code.pack(constants, device))
             return self._on_gpus[device]
 
     def _unbind(self) -> QuantizedWeight:

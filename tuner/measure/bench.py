@@ -23,6 +23,7 @@ from tilewright.measure.process import Failure, OutOfTime, Process
 from tilewright.measure.timing import Goal, Timing
 from tilewright.ops import registry
 from tilewright.runtime import cache, toolchain
+from tilewright.search_space.layouts import serial
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.programs import Traced
 from tilewright.search_space.space import Knobs, Space, Workload, identity
@@ -169,7 +170,7 @@ class Bench:
             artifact = self._artifact(knobs)
         except Rejected:
             return None
-        return cache.digest(Path(artifact["library"]).read_bytes(), json.dumps(artifact["layout"]))
+        return cache.digest(Path(artifact["library"]).read_bytes(), json.dumps(artifact["layouts"]))
 
     def time(self, contestants: Sequence[Knobs | None], goal: Goal) -> Timing:
         """Interleaved samples of checked candidates. None stands for torch."""
@@ -210,7 +211,11 @@ class Bench:
         built = self._built[identity(knobs)]
         if isinstance(built, Rejected):
             raise built
-        return {"library": str(built.library), "launcher": str(self._launcher), "layout": self.space.layout(knobs)}
+        return {
+            "library": str(built.library),
+            "launcher": str(self._launcher),
+            "layouts": serial.to_data(self.space.layouts(knobs)),
+        }
 
     def _support(self, method: str, **arguments: Any) -> Any:
         """A request whose failure is no candidate's fault."""

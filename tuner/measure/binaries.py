@@ -28,7 +28,9 @@ def generator() -> str:
     for package in ("tilewright.schedules", "tilewright.search_space"):
         spec = importlib.util.find_spec(package)
         assert spec and spec.origin
-        sources += sorted(path for path in Path(spec.origin).parent.rglob("*") if path.suffix in (".py", ".cuh"))
+        sources += sorted(
+            path for path in Path(spec.origin).parent.rglob("*") if path.suffix in (".py", ".cuh", ".json")
+        )
     return cache.digest(_version("apache-tvm"), *(source.read_bytes() for source in sources))
 
 

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import functools
 import itertools
-import json
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from tilewright.measure import check, inputs, timing
 from tilewright.measure.conditions import Conditions, constant_bytes
+from tilewright.ops import registry
 from tilewright.ops.sparse.matrix import Matrix
 from tilewright.ops.sparse.references import Expected
 from tilewright.ops.sparse.tensors import SparseTensors
 from tilewright.ops.tensors.base import Case
 from tilewright.runtime.sparse_kernel import SparseKernel
-from tilewright.search_space.operators.sparse import Spmm
 from tilewright.search_space.space import Workload
 
 # Each copy is packed anew. A small matrix may then still lie in the last cache.
@@ -25,26 +24,29 @@ _MOST_COPIES = 64
 
 
 class SparseProblem:
-    def __init__(self, workload: Workload, conditions: Conditions, kernel: Callable[[Mapping[str, Any]], Any]) -> None:
-        self.workload, self.conditions, self.op, self._kernel = workload, conditions, workload.op, kernel
-        self.side = SparseTensors(self.op)
+    def __init__(self, workload: Workload, conditions: Conditions) -> None:
+        self.workload, self.conditions, self.op = workload, conditions, workload.op
+        self.side = cast(SparseTensors, registry.tensor_side(self.op))
         self._checks = self.side.checks(workload.size, torch.Generator().manual_seed(conditions.seed))
         cold = timing.cold_copies(constant_bytes(self.op), workload.hardware)
         self._copies = min(cold, _MOST_COPIES) if conditions.cold else 1
-        self._calls = functools.lru_cache(maxsize=8)(self._call)
+        self._calls: dict[Any, timing.Call] = {}
 
-    def check(self, artifact: Mapping[str, Any]) -> float:
-        kernel = self._kernel(artifact)
+    def check(self, kernel: SparseKernel) -> float:
         return max(self._error(kernel, self.side.variant(given, 0), wanted) for given, wanted in self._checks)
 
-    def call(self, artifact: Mapping[str, Any] | None) -> timing.Call:
-        if artifact is None:
-            baseline, copies = self.side.baseline(), itertools.cycle(map(self.side.for_baseline, self._variants()))
-            return lambda: baseline(**next(copies))
-        return self._calls(json.dumps(artifact))
+    def baseline(self) -> timing.Call:
+        baseline, copies = self.side.baseline(), itertools.cycle(map(self.side.for_baseline, self._variants()))
+        return lambda: baseline(**next(copies))
 
-    def _call(self, artifact: str) -> timing.Call:
-        kernel = self._kernel(json.loads(artifact))
+    def call(self, kernel: SparseKernel) -> timing.Call:
+        """The last few are kept, since each packs its matrix anew."""
+        key = kernel.code.variants[0].address, *kernel.code.layouts.values()
+        call = self._calls.pop(key, None) or self._call(kernel)
+        self._calls = {**dict(list(self._calls.items())[-7:]), key: call}
+        return call
+
+    def _call(self, kernel: SparseKernel) -> timing.Call:
         layers = itertools.cycle([self._bound(kernel, copy) for copy in self._variants()])
         variables = [self._timed_on[spec.name] for spec in self.op.variables]
         return lambda: next(layers)(*variables)
@@ -66,17 +68,19 @@ class SparseProblem:
 
     def _error(self, kernel: SparseKernel, given: Mapping[str, Any], wanted: Expected) -> float:
         dtype = getattr(torch, self.op.output.dtype)
-        if isinstance(self.op, Spmm):
-            like = torch.empty(wanted.values.shape[: -1 if dtype.is_complex else None], dtype=dtype, device="meta")
-            variables = {spec.name: given[spec.name] for spec in self.op.variables}
-            case = Case(variables, wanted.values, wanted.tolerance, like=(like,))
-            return check.check(self._bound(kernel, given), [case], dtype)
         guard = check.Guard()
-        kernel._values = lambda *shape: guard.output(torch.empty(shape, dtype=dtype, device="meta"))  # type: ignore[method-assign]
-        result = kernel.apply(
-            {n: x if isinstance(x, Matrix) else guard.input(x) for n, x in given.items()}, kernel._readers
-        )
+        kernel.allocate = lambda *shape: guard.output(torch.empty(shape, dtype=dtype, device="meta"))
+        result = kernel.apply({name: x if isinstance(x, Matrix) else guard.input(x) for name, x in given.items()})
         guard.verify()
         if wanted.keys is not None and not torch.equal(result.pattern.keys, wanted.keys):
             raise check.WrongResult("the result has other non-zeros than it should")
         return check.compared(result if wanted.keys is None else result.values, wanted.values, wanted.tolerance)
+
+
+class SpmmProblem(SparseProblem):
+    def _error(self, kernel: SparseKernel, given: Mapping[str, Any], wanted: Expected) -> float:
+        dtype = getattr(torch, self.op.output.dtype)
+        like = torch.empty(wanted.values.shape[: -1 if dtype.is_complex else None], dtype=dtype, device="meta")
+        variables = {spec.name: given[spec.name] for spec in self.op.variables}
+        case = Case(variables, wanted.values, wanted.tolerance, like=(like,))
+        return check.check(self._bound(kernel, given), [case], dtype)

@@ -260,11 +260,12 @@ def from_te(
     tensors: Sequence[Any],
     *,
     dynamic: Mapping[Any, Dynamic] | None = None,
+    constants: Sequence[int] = (),
     knobs: Mapping[str, Sequence[int | str]] | None = None,
     schedule: Callable[..., Any] | None = None,
 ) -> Traced:
     """TE tensors: the placeholders among them are the inputs, and the others the outputs. See `from_tir`."""
-    op: Traced = pkgutil.resolve_name("tilewright.ops.described:from_te")(tensors, dynamic, knobs, schedule)
+    op: Traced = pkgutil.resolve_name("tilewright.ops.described:from_te")(tensors, dynamic, constants, knobs, schedule)
     return op
 
 
@@ -272,6 +273,7 @@ def from_tir(
     function: Any,
     *,
     dynamic: Mapping[Any, Dynamic] | None = None,
+    constants: Sequence[int] = (),
     knobs: Mapping[str, Sequence[int | str]] | None = None,
     schedule: Callable[..., Any] | None = None,
 ) -> Traced:
@@ -279,7 +281,10 @@ def from_tir(
 
     Args:
         dynamic: The sizes to tune each symbolic extent at, by variable or by name.
+        constants: The places among the inputs of those that `bind` takes, so that they are packed once.
         knobs, schedule: A space of your own. `schedule(sch, **knobs)` transforms an `s_tir.Schedule`.
     """
-    op: Traced = pkgutil.resolve_name("tilewright.ops.described:from_tir")(function, dynamic, knobs, schedule)
+    op: Traced = pkgutil.resolve_name("tilewright.ops.described:from_tir")(
+        function, dynamic, constants, knobs, schedule
+    )
     return op

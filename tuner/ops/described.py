@@ -17,7 +17,7 @@ from tilewright.search_space.operators.base import Dynamic
 from tilewright.search_space.operators.programs import Described, Origin, Scheduled
 
 
-def from_te(tensors: Sequence[Any], dynamic: Any = None, knobs: Any = None, schedule: Any = None) -> Described:
+def from_te(tensors: Sequence[Any], *options: Any) -> Described:
     if not isinstance(tensors, list | tuple) or not all(isinstance(tensor, tvm.te.Tensor) for tensor in tensors):
         raise InputError("expected a list of TE tensors: the placeholders and the outputs")
     try:
@@ -26,18 +26,25 @@ def from_te(tensors: Sequence[Any], dynamic: Any = None, knobs: Any = None, sche
         raise InputError(
             f"TVM cannot make a function of these tensors: {str(error).strip().splitlines()[-1]}"
         ) from None
-    return from_tir(function, dynamic, knobs, schedule)
+    return from_tir(function, *options)
 
 
 def from_tir(
-    function: Any, dynamic: Mapping[Any, Dynamic] | None, knobs: Any, schedule: Callable[..., Any] | None
+    function: Any,
+    dynamic: Mapping[Any, Dynamic] | None,
+    constants: Sequence[int],
+    knobs: Any,
+    schedule: Callable[..., Any] | None,
 ) -> Described:
     if isinstance(function, tvm.IRModule) and len(function.functions) == 1:
         (function,) = function.functions.values()
-    read = reading.read(function, dynamic or {})
+    read = reading.read(function, dynamic or {}, constants)
+    names = tuple(function.params[place].name for place in read.order[: len(read.program.inputs)])
     run = functools.partial(_run_unscheduled, function, read)
     if knobs is None and schedule is None:
-        return Described(read.program.key[:16], read.text, read.program, origin=Origin(run))
+        return Described(read.program.key[:16], read.text, read.program, origin=Origin(run, names=names))
+    if constants:
+        raise InputError("a schedule of your own reads its buffers as they are, so it takes no constants")
     if not isinstance(schedule, types.FunctionType):
         raise InputError("schedule must be a Python function: schedule(sch, **knobs)")
     if read.program.can_fail:
@@ -55,7 +62,9 @@ def from_tir(
 
     choices = Scheduled.checked_knobs({} if knobs is None else knobs)
     digest = hashlib.sha256(repr((read.program.key, choices, _fingerprint(schedule))).encode()).hexdigest()[:16]
-    return Scheduled(digest, read.text, read.program, origin=Origin(run, scheduled=scheduled), knobs=choices)
+    return Scheduled(
+        digest, read.text, read.program, origin=Origin(run, scheduled=scheduled, names=names), knobs=choices
+    )
 
 
 def _fingerprint(item: Any) -> Any:

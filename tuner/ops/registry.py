@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
@@ -20,55 +21,138 @@ if TYPE_CHECKING:
     from tilewright.ops.tensors.base import DenseSide, TensorSide
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """A family's search space on one kind of hardware, and the function that makes a candidate's TIR."""
+
+    space: str
+    schedule: str | None  # None: the user brings it
+
+
+@dataclass(frozen=True, kw_only=True)
 class Family:
-    """Its parts are named, not imported: commands on records start at once, only a builder loads TVM,
-    and it loads no torch. Each name starts within its own package."""
+    """Its parts are named, not imported: commands on records start at once, only a builder loads TVM, and it loads no
+    torch. Each name starts within the package.
 
-    operator_name: str
-    space_name: str
-    schedule_name: str | None  # None: the user brings it
-    tensors_name: str
-    on_gpu: tuple[str, str] | None = None  # its space and its schedule there
+    Attributes:
+        definition: The function that gives the operator in TE.
+        tensors: Its `TensorSide`: test cases, their references, and torch's baseline.
+        kernel: The class of a loaded kernel.
+        problem: The class with which the runner checks and times one.
+    """
 
-    @functools.cached_property
-    def operator(self) -> type[Operator]:
-        return cast(type[Operator], pkgutil.resolve_name(f"tilewright.search_space.operators.{self.operator_name}"))
+    operator: str
+    definition: str
+    cpu: Backend
+    cuda: Backend | None = None
+    tensors: str
+    kernel: str
+    problem: str = "measure.dense_problem:DenseProblem"
 
-    def space(self, gpu: bool) -> type[Space]:
-        name = f"cuda.{self.on_gpu[0]}" if gpu and self.on_gpu else f"cpu.{self.space_name}"
-        return cast(type[Space], pkgutil.resolve_name(f"tilewright.search_space.{name}"))
 
+_PLANS = Backend(space="search_space.cpu.program:ProgramSpace", schedule="schedules.cpu.program:schedule")
+_CUDA_GEMM = Backend(space="search_space.cuda.linear:GemmSpace", schedule="schedules.cuda.linear:schedule")
+_ENTRIES = Backend(space="search_space.cpu.sparse:EntrySpace", schedule="schedules.cpu.sparse.entries:schedule")
+_named = functools.partial(
+    Family, definition="schedules.te.operators:named", cpu=_PLANS, kernel="runtime.program_kernel:ProgramKernel"
+)
+_program = functools.partial(
+    _named,
+    definition="schedules.te.programs:define",
+    cuda=Backend(space="search_space.cuda.program:CudaProgramSpace", schedule="schedules.cuda.program:schedule"),
+    tensors="ops.tensors.programs:ProgramTensors",
+)
+_sparse = functools.partial(
+    Family, kernel="runtime.sparse_kernel:SparseKernel", problem="measure.sparse_problem:SparseProblem"
+)
+_spmm = functools.partial(
+    Family,
+    definition="schedules.te.sparse:spmm",
+    cpu=Backend(space="search_space.cpu.sparse_products:SpmmSpace", schedule="schedules.cpu.sparse.spmm:schedule"),
+    tensors="ops.sparse.tensors:SpmmTensors",
+    kernel="runtime.sparse_kernel:SpmmKernel",
+    problem="measure.sparse_problem:SpmmProblem",
+)
 
-_PROGRAM = "program:ProgramSpace", "programs.program:schedule"
-_GEMM, _LOOPS = ("linear:GemmSpace", "linear:schedule"), ("program:ProgramSpace", "program:schedule")
-_SPARSE = "sparse.tensors:SparseTensors"
-_SPMM = "sparse_products:SpmmSpace", "sparse.spmm:schedule", _SPARSE
-_ENTRIES = "sparse:EntrySpace", "sparse.entries:schedule", _SPARSE
 FAMILIES = {
-    "linear": Family("linear:Linear", "linear:LinearSpace", "linear:schedule", "tensors.linear:LinearTensors", _GEMM),
-    "quantized_linear": Family(
-        "quantized_linear:QuantizedLinear",
-        "quantized_linear:QuantizedLinearSpace",
-        "quantized_linear:schedule",
-        "tensors.quantized_linear:QuantizedLinearTensors",
-        ("quantized_linear:QuantizedLinearSpace", "quantized_linear:schedule"),
+    "linear": Family(
+        operator="search_space.operators.linear:Linear",
+        definition="schedules.te.operators:linear",
+        cpu=_PLANS,
+        cuda=_CUDA_GEMM,
+        tensors="ops.tensors.linear:LinearTensors",
+        kernel="runtime.kernel:Kernel",
     ),
-    "batch_matmul": Family("named:BatchMatmul", *_PROGRAM, "tensors.programs:BatchMatmulTensors", _GEMM),
-    "conv2d": Family("named:Conv2d", *_PROGRAM, "tensors.programs:Conv2dTensors"),
-    "attention": Family("named:Attention", *_PROGRAM, "tensors.programs:AttentionTensors"),
-    "function": Family("programs:Traced", *_PROGRAM, "tensors.programs:ProgramTensors", _LOOPS),
-    "group": Family("programs:Grouped", *_PROGRAM, "tensors.programs:ProgramTensors", _LOOPS),
-    "te": Family("programs:Described", *_PROGRAM, "tensors.programs:ProgramTensors", _LOOPS),
-    "scheduled": Family("programs:Scheduled", "scheduled:ScheduledSpace", None, "tensors.programs:ProgramTensors"),
-    "spmm": Family("sparse:Spmm", *_SPMM),
-    "spmv": Family("sparse:Spmv", *_SPMM),
-    "sddmm": Family("sparse:Sddmm", "sparse_products:SddmmSpace", "sparse.sddmm:schedule", _SPARSE),
-    "spgemm": Family("sparse:Spgemm", "sparse:SpgemmSpace", "sparse.spgemm:schedule", _SPARSE),
-    "sparse_add": Family("sparse:SparseAdd", *_ENTRIES),
-    "sparse_multiply": Family("sparse:SparseMultiply", *_ENTRIES),
-    "sparse_sum": Family("sparse:SparseSum", *_ENTRIES),
+    "quantized_linear": Family(
+        operator="search_space.operators.quantized_linear:QuantizedLinear",
+        definition="schedules.te.low_bit:define",
+        cpu=_PLANS,
+        cuda=Backend(
+            space="search_space.cuda.quantized_linear:CudaLowBitSpace",
+            schedule="schedules.cuda.quantized_linear:schedule",
+        ),
+        tensors="ops.tensors.quantized_linear:QuantizedLinearTensors",
+        kernel="runtime.kernel:Kernel",
+    ),
+    "batch_matmul": _named(
+        operator="search_space.operators.named:BatchMatmul",
+        cuda=_CUDA_GEMM,
+        tensors="ops.tensors.named:BatchMatmulTensors",
+    ),
+    "conv2d": _named(operator="search_space.operators.named:Conv2d", tensors="ops.tensors.named:Conv2dTensors"),
+    "attention": _named(
+        operator="search_space.operators.named:Attention", tensors="ops.tensors.named:AttentionTensors"
+    ),
+    "function": _program(operator="search_space.operators.programs:Traced"),
+    "group": _program(operator="search_space.operators.programs:Grouped"),
+    "te": _program(operator="search_space.operators.programs:Described"),
+    "scheduled": _program(
+        operator="search_space.operators.programs:Scheduled",
+        cpu=Backend(space="search_space.cpu.scheduled:ScheduledSpace", schedule=None),
+        cuda=None,
+        kernel="runtime.program_kernel:ScheduledKernel",
+    ),
+    "spmm": _spmm(operator="search_space.operators.sparse:Spmm"),
+    "spmv": _spmm(operator="search_space.operators.sparse:Spmv"),
+    "sddmm": _sparse(
+        operator="search_space.operators.sparse:Sddmm",
+        definition="schedules.te.sparse:sddmm",
+        cpu=Backend(
+            space="search_space.cpu.sparse_products:SddmmSpace", schedule="schedules.cpu.sparse.sddmm:schedule"
+        ),
+        tensors="ops.sparse.tensors:SddmmTensors",
+    ),
+    "spgemm": _sparse(
+        operator="search_space.operators.sparse:Spgemm",
+        definition="schedules.te.sparse:spgemm",
+        cpu=Backend(space="search_space.cpu.sparse:SpgemmSpace", schedule="schedules.cpu.sparse.spgemm:schedule"),
+        tensors="ops.sparse.tensors:SpgemmTensors",
+    ),
+    "sparse_add": _sparse(
+        operator="search_space.operators.sparse:SparseAdd",
+        definition="schedules.te.sparse:add",
+        cpu=_ENTRIES,
+        tensors="ops.sparse.tensors:AddTensors",
+    ),
+    "sparse_multiply": _sparse(
+        operator="search_space.operators.sparse:SparseMultiply",
+        definition="schedules.te.sparse:multiply",
+        cpu=_ENTRIES,
+        tensors="ops.sparse.tensors:MultiplyTensors",
+    ),
+    "sparse_sum": _sparse(
+        operator="search_space.operators.sparse:SparseSum",
+        definition="schedules.te.sparse:summed",
+        cpu=_ENTRIES,
+        tensors="ops.sparse.tensors:SumTensors",
+    ),
 }
+
+
+@functools.cache
+def part(name: str) -> Any:
+    """The class or function that a family names."""
+    return pkgutil.resolve_name(f"tilewright.{name}")
 
 
 def operator_from(data: Mapping[str, Any]) -> Operator:
@@ -78,7 +162,7 @@ def operator_from(data: Mapping[str, Any]) -> Operator:
     if not isinstance(family, str) or family not in FAMILIES:
         raise InputError(f"unknown operator {family!r}; this release has {', '.join(FAMILIES)}")
     try:
-        return FAMILIES[family].operator.from_fields(fields)
+        return cast(Operator, part(FAMILIES[family].operator).from_fields(fields))
     except TypeError as error:
         raise InputError(f"not a {family} operator: {error}") from None
 
@@ -86,7 +170,8 @@ def operator_from(data: Mapping[str, Any]) -> Operator:
 def versions_behind(record: Record) -> int:
     """Positive for a stale record, and negative for one from a later release."""
     family, isa = FAMILIES.get(record.operator["family"]), ISAS.get(record.hardware["isa"])
-    return family.space(bool(isa and isa.gpu)).version - record.knobs_version if family else -1
+    backend = family and ((isa and isa.gpu and family.cuda) or family.cpu)
+    return int(part(backend.space).version) - record.knobs_version if backend else -1
 
 
 def checked_operator(op: object) -> Operator:
@@ -122,11 +207,20 @@ def workload_from(data: Mapping[str, Any]) -> Workload:
     )
 
 
-def space_of(workload: Workload) -> Space:
-    family, gpu = FAMILIES[workload.op.family], workload.hardware.gpu
-    if gpu and not family.on_gpu:
+def _backend(workload: Workload) -> Backend:
+    family = FAMILIES[workload.op.family]
+    if not (backend := family.cuda if workload.hardware.gpu else family.cpu):
         raise InputError(f"{workload.op} has no CUDA schedule; it is for CPUs only")
-    return family.space(gpu)(workload)
+    return backend
+
+
+def space_of(workload: Workload) -> Space:
+    return cast(Space, part(_backend(workload).space)(workload))
+
+
+def respelled(space: Space, records: Iterable[Record]) -> list[Record]:
+    """With their knobs under today's names."""
+    return [dataclasses.replace(record, knobs=space.respelled(record.knobs)) for record in records]
 
 
 Spaces = Callable[[Workload], Space]
@@ -145,27 +239,20 @@ def space_of_record(record: Record, op: Operator | None = None, spaces: Spaces =
 
 def schedule(space: Space, knobs: Knobs) -> Any:
     """The candidate as a TIR function, or for a GPU as `Launches` of several."""
-    family = FAMILIES[space.workload.op.family]
-    if space.workload.hardware.gpu and family.on_gpu:
-        return pkgutil.resolve_name(f"tilewright.schedules.cuda.{family.on_gpu[1]}")(space, knobs)
-    if (name := family.schedule_name) is None:
+    if (name := _backend(space.workload).schedule) is None:
         raise InputError(
             f"{space.workload.op} has a user's own schedule, so only the program that made it can build it"
         )
-    return pkgutil.resolve_name(f"tilewright.schedules.cpu.{name}")(space, knobs)
+    return part(name)(space, knobs)
 
 
 def definition(op: Operator) -> list[Any]:
     """The operator in TE: its placeholders, then its outputs."""
-    if program := getattr(op, "program", None):
-        return list(pkgutil.resolve_name("tilewright.schedules.definitions.program:define")(program))
-    module = "sparse" if FAMILIES[op.family].tensors_name == _SPARSE else op.family
-    contraction = pkgutil.resolve_name(f"tilewright.schedules.definitions.{module}:define")(op)
-    return [*contraction.inputs.values(), contraction.output]
+    return list(part(FAMILIES[op.family].definition)(op))
 
 
 def tensor_side(op: Operator, gpu: torch.device | None = None) -> TensorSide:
-    side: TensorSide = pkgutil.resolve_name(f"tilewright.ops.{FAMILIES[op.family].tensors_name}")(op)
+    side: TensorSide = part(FAMILIES[op.family].tensors)(op)
     side.gpu = gpu
     return side
 

@@ -63,8 +63,10 @@ def measure(folder: Path, exported: Path, limit: float | None, progress: bool) -
     with contextlib.ExitStack() as stack:
         processes = stack.enter_context(pool.processes())
         hardware, scratch = _hardware(processes, pack.isa), stack.enter_context(cache.scratch())
+        outdated = pack.versions.get("generator") != binaries.versions()["generator"]
         contests = [
-            _Contest.of(entry, folder, hardware, scratch / str(number)) for number, entry in enumerate(pack.entries)
+            _Contest.of(entry, folder, hardware, scratch / str(number), outdated)
+            for number, entry in enumerate(pack.entries)
         ]
         if exported.exists():
             import_records(exported, folder / DATABASE)
@@ -116,7 +118,7 @@ class _Contest:
         self.label = (self.job.name or str(workload.op)) + (f" at {workload.size}" if workload.op.dynamic else "")
 
     @classmethod
-    def of(cls, entry: PackEntry, folder: Path, hardware: Hardware, scratch: Path) -> _Contest:
+    def of(cls, entry: PackEntry, folder: Path, hardware: Hardware, scratch: Path, outdated: bool) -> _Contest:
         scratch.mkdir()
         files = {
             name: (folder / file).read_bytes() for name, file in entry.files.items() if name in ("samples", "inputs")
@@ -127,9 +129,11 @@ class _Contest:
         space = job.space
         if entry.knobs_version != space.version:
             raise InputError(f"{folder} was written by another release, whose knobs mean other kernels")
-        usable = [
-            each for each in entry.candidates if each.knobs in space and space.flags(each.knobs) <= hardware.flags
-        ]
+        candidates = [Candidate(space.respelled(each.knobs), each.file) for each in entry.candidates]
+        if outdated and not hardware.gpu:  # the code of a schedule that is gone reads other layouts, so it is made anew
+            renewed = ((each, space.adopt(each.knobs, space.version) or each.knobs) for each in candidates)
+            candidates = [each if knobs == each.knobs else Candidate(knobs, "") for each, knobs in renewed]
+        usable = [each for each in candidates if each.knobs in space and space.flags(each.knobs) <= hardware.flags]
         if left := len(entry.candidates) - len(usable):
             warnings.warn(f"{left} candidates of {space.workload.op} do not suit the {hardware.model}", stacklevel=4)
         return cls(job, {identity(each.knobs): each for each in usable}, scratch)
@@ -137,7 +141,8 @@ class _Contest:
     def resume(self, database: Store) -> bool:
         """Plan this run. It has work unless all candidates were tried, and a final round came after them."""
         like = self.job.space.version, self.job.conditions.cold
-        history = [r for r in database.history(self.key) if (r.knobs_version, r.cold) == like and not r.disturbed]
+        history = registry.respelled(self.job.space, database.history(self.key))
+        history = [r for r in history if (r.knobs_version, r.cold) == like and not r.disturbed]
         tried = {identity(r.knobs) for r in history if r.status != "build_error" or r.log.startswith("ptxas:")}
         untried = [each.knobs for name, each in self.candidates.items() if name not in tried]
         self.earlier = [r for r in history if r.gain and r.stage == "trial" and identity(r.knobs) in self.candidates]
@@ -149,7 +154,8 @@ class _Contest:
 
     def winner(self, database: Store) -> Knobs | None:
         """The candidate that is served, if the pack has its code."""
-        best = (r.knobs for r in database.standings(self.key)[:1] if r.knobs_version == self.job.space.version)
+        space = self.job.space
+        best = (space.respelled(r.knobs) for r in database.standings(self.key)[:1] if r.knobs_version == space.version)
         return next((knobs for knobs in best if identity(knobs) in self.candidates), None)
 
     @property
@@ -159,13 +165,17 @@ class _Contest:
 
     @property
     def trials(self) -> list[Knobs]:
-        return [knobs for knobs in self.queue if identity(knobs) in self.built]
+        return [knobs for knobs in self.queue if self._ready(identity(knobs))]
+
+    def _ready(self, name: Any) -> bool:
+        """A candidate that has no file is built when its turn comes."""
+        return name in self.built or not self.candidates[name].file
 
     def measure(self, worker: Worker, seconds: float) -> Iterator[list[Outcome]]:
         """The caller keeps `written` up to date."""
         trials = Batch("trial", self.trials, (1 - _FINAL_SHARE) * seconds, built=self.built)
         yield from worker.perform(self.job, trials, math.inf)
-        latest = {identity(r.knobs): r for r in (*self.earlier, *self.written) if identity(r.knobs) in self.built}
+        latest = {identity(r.knobs): r for r in (*self.earlier, *self.written) if self._ready(identity(r.knobs))}
         if finalists := finalists_of(list(latest.values())):
             yield from worker.perform(self.job, Batch("final", finalists, max(_FINAL_SHARE * seconds, 0.2)), math.inf)
 
@@ -202,7 +212,7 @@ def _compile(wanted: Sequence[tuple[_Contest, Sequence[Knobs]]], folder: Path, s
         (rank, contest, name)
         for contest, candidates in wanted
         for rank, name in enumerate(dict.fromkeys(map(identity, candidates)))
-        if name not in contest.built
+        if name not in contest.built and contest.candidates[name].file
     ]
     with ThreadPoolExecutor(detect().cores) as executor:
         list(executor.map(build, sorted(items, key=lambda item: item[0])))

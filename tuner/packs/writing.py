@@ -134,7 +134,7 @@ class Draft:
         key = registry.key_of(space.workload)
         history = [r for r in self._database.history(key) if (r.knobs_version, r.cold) == (space.version, cold)]
         strategy = strategy_for(space, cold, int(self._options.seed), self._neighbourhood)
-        strategy.review([record for record in trials_of(history) if record.knobs in space])
+        strategy.review([record for record in trials_of(registry.respelled(space, history)) if record.knobs in space])
         # The reigning best goes first, so that the others are timed beside it.
         batch = [knobs for r in self._database.standings(key)[:1] if (knobs := space.adopt(r.knobs, r.knobs_version))]
         strategy.exclude(batch)

@@ -14,7 +14,7 @@ from tilewright.runtime import cache
 from tilewright.search_space.space import Knobs
 
 FORMAT = "tilewright-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # since 2, layouts are tagged
 MANIFEST = "manifest.json"
 
 
@@ -24,7 +24,7 @@ class Binary:
     knobs: Knobs
     library: str
     timing: Sequence[float] = ()  # its seconds and torch's, when it was tuned
-    layout: Mapping[str, int] | None = None  # if the sizes do not share one
+    layout: Mapping[str, Any] | None = None  # if the sizes do not share one
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class BundleEntry:
     hardware: str
     threads: int
     flags: Sequence[str]
-    layout: Mapping[str, int]
+    layout: Mapping[str, Any]
     launcher: str
     binaries: Sequence[Binary]
     fallback: str | None

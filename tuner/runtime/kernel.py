@@ -2,43 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from tilewright.errors import Error, InputError
+from tilewright.errors import InputError
 from tilewright.ops import registry
 from tilewright.ops.packing import memory
-from tilewright.ops.tensors.base import Constants
 from tilewright.runtime import dlpack, gpu
-from tilewright.runtime.loader import Launcher
-from tilewright.search_space.operators.base import Operator, TensorSpec
-from tilewright.search_space.space import Knobs
+from tilewright.runtime.code import Code, Maker, maker
+from tilewright.search_space.operators.base import TensorSpec
 
 Layer = Callable[..., Any]  # takes the inputs that are not constants, and `out=`
-Maker = Callable[[], torch.Tensor]
 
 _MAX_SHORTCUTS = 4096
-
-
-class KernelFailed(Error):
-    """Its code refused to run, or could not."""
-
-
-@dataclass(frozen=True)
-class Variant:
-    """The code tuned for one size."""
-
-    size: int
-    knobs: Knobs
-    address: int
-    timing: Sequence[float] = ()  # its seconds and torch's, when it was tuned
-    layout: Mapping[str, int] | None = None  # if the sizes do not share one
 
 
 class Kernel:
@@ -52,25 +32,14 @@ class Kernel:
         fallback: Why it is not this machine's tuned kernel, or None if it is.
     """
 
-    def __init__(
-        self,
-        op: Operator,
-        launcher: Launcher,
-        variants: Sequence[Variant],
-        layout: Mapping[str, int],
-        threads: int,
-        fallback: str | None = None,
-        target: str = "cpu",
-    ) -> None:
-        self.op = op
+    def __init__(self, code: Code, threads: int, fallback: str | None = None, target: str = "cpu") -> None:
+        self.op = op = code.op
         self.target = target
         self.threads = threads
-        self.knobs = {variant.size: variant.knobs for variant in variants}
+        self.knobs = {variant.size: variant.knobs for variant in code.variants}
         self.fallback = fallback
-        self._variants = sorted(variants, key=lambda variant: variant.size)
-        self._layout = layout
+        self.code = code
         self._variables, self._output = op.variables, op.output
-        self._launcher = launcher
         # Inputs like some that have passed the checks go straight to the code: see invoke.c.
         self._shortcuts: dict[bytes, tuple[Any, ...]] = {}
 
@@ -84,7 +53,7 @@ class Kernel:
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         """Run once on all inputs. This packs the weight on every call; `bind` does that once."""
         out = named.pop("out", None)
-        given = by_name(self.op.inputs, inputs, named)
+        given = self._by_name(self.op.inputs, inputs, named)
         layer = self.bind(**{spec.name: given.pop(spec.name) for spec in self.op.constants})
         return layer(*(given[spec.name] for spec in self._variables), **({} if out is None else {"out": out}))
 
@@ -92,9 +61,12 @@ class Kernel:
         """Pack copies of the constants. Later changes to the originals do not reach the layer. For a GPU they may be
         on the CPU too, and then go to torch's current device."""
         dlpack.refuse_tracing()
-        given = by_name(self.op.constants, constants, named)
+        given = self._by_name(self.op.constants, constants, named)
         tensors = {s.name: dlpack.constant(given[s.name], s, [self.target, "cpu"]) for s in self.op.constants}
-        return self._layer(pack(self.op, tensors, self._layout, self._gpu_of(list(tensors.values()))))
+        return self.bind_packed(self.code.pack(tensors, self._gpu_of(list(tensors.values()))))
+
+    def _by_name(self, specs: Sequence[TensorSpec], ordered: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        return by_name(specs, ordered, named)
 
     def _gpu_of(self, tensors: Sequence[Any]) -> torch.device | None:
         """The one that some of them are on, or else the current one. None for a CPU's kernel."""
@@ -105,11 +77,13 @@ class Kernel:
             raise InputError(f"the operands must be on one GPU, not on {' and '.join(map(str, devices))}")
         return next(iter(devices), None) or gpu.device()
 
-    def _layer(self, constants: Sequence[Any]) -> Layer:
-        def general(*inputs: Any, out: Any = None, **named: Any) -> Any:
-            return self._run(constants, by_name(self._variables, inputs, named), out)
+    def bind_packed(self, constants: Sequence[Any]) -> Layer:
+        """`bind`, for constants that `code` has packed."""
 
-        layer: Layer = self._launcher.make_layer((general, self._shortcuts, tuple(constants)))
+        def general(*inputs: Any, out: Any = None, **named: Any) -> Any:
+            return self._run(constants, self._by_name(self._variables, inputs, named), out)
+
+        layer: Layer = self.code.launcher.make_layer((general, self._shortcuts, tuple(constants)))
         return layer
 
     def _run(self, constants: Sequence[Any], given: Mapping[str, Any], out: Any) -> Any:
@@ -129,7 +103,7 @@ class Kernel:
         else:
             result = memory.for_result(torch.empty(shape, dtype=getattr(torch, self._output.dtype), device=device))
         if result.numel():
-            scratch = self._call(size, (*constants, *operands, result))
+            scratch = self.code.call(size, (*constants, *operands, result))
             if all(map(operator.is_, operands, tensors)):
                 self._remember(tensors, size, [maker(result, shape)], scratch)
 
@@ -138,48 +112,19 @@ class Kernel:
         dlpack.deliver(result, target)
         return out
 
-    def _variant(self, size: int) -> Variant:
-        return next((v for v in self._variants if v.size >= size), self._variants[-1])
-
-    def _call(self, size: int, tensors: Sequence[Any]) -> Maker | None:
-        """Run the code for `size`. On a GPU its scratch memory is torch's, which knows the streams and the graphs that
-        use it. Returns what allocates that, if it took any."""
-        address, scratch = self._variant(size).address, None
-        try:
-            if lacking := self._launcher.call(address, size, *tensors):
-                scratch = maker(tensors[-1].new_empty((), dtype=torch.uint8), (lacking,))
-                self._launcher.call(address, size, *tensors, scratch())
-        except torch.OutOfMemoryError:
-            raise
-        except (MemoryError, RuntimeError) as error:
-            raise KernelFailed(f"the kernel for {self.op} failed: {error}") from error
-        return scratch
-
     def _remember(
         self, inputs: Sequence[torch.Tensor], size: int, makers: Sequence[Maker], scratch: Maker | None
     ) -> None:
         """Let inputs like these go straight to the code. Each maker allocates one output."""
-        if len(self._shortcuts) < _MAX_SHORTCUTS and (signature := self._launcher.signature(tuple(inputs))):
+        if len(self._shortcuts) < _MAX_SHORTCUTS and (signature := self.code.launcher.signature(tuple(inputs))):
             hidden = (None, scratch) if scratch else ()
-            self._shortcuts.setdefault(signature, (self._variant(size).address, size, *makers, *hidden))
+            self._shortcuts.setdefault(signature, (self.code.variant(size).address, size, *makers, *hidden))
 
 
-def maker(like: torch.Tensor, shape: Sequence[int]) -> Maker:
-    """The quickest way to allocate a contiguous tensor."""
-    return for_results(functools.partial(torch.empty_like, like.new_empty(()).expand(shape)), like, shape)
-
-
-def for_results(make: Maker, like: torch.Tensor, shape: Sequence[int]) -> Maker:
-    """Only a large result pays for a call of Python's."""
-    return make if math.prod(shape) * like.itemsize < memory.FRESH_BYTES else lambda: memory.for_result(make())
-
-
-def pack(
-    op: Operator, constants: Constants, layout: Mapping[str, int], device: torch.device | None = None
-) -> tuple[Any, ...]:
-    """The constants as a kernel takes them, on the GPU if one is given."""
-    packed = registry.dense_side(op).pack(constants, layout)
-    return tuple(dlpack.compact(memory.moved(packed[spec.name], device)) for spec in op.constants)
+def kernel_for(code: Code, threads: int, fallback: str | None = None, target: str = "cpu") -> Kernel:
+    """Of the class that the operator's family has."""
+    kernel: Kernel = registry.part(registry.FAMILIES[code.op.family].kernel)(code, threads, fallback, target)
+    return kernel
 
 
 def by_name(specs: Sequence[TensorSpec], ordered: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:

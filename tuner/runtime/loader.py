@@ -15,6 +15,7 @@ import tvm_ffi  # noqa: F401 (kernels link against its library)
 from tilewright import torch_compat
 from tilewright.errors import Error
 from tilewright.runtime import cache, openmp
+from tilewright.search_space import hardware
 
 # TVM's code calls its runtime through these variables.
 _HOOKS = {
@@ -29,6 +30,7 @@ class Launcher:
 
     def __init__(self, path: Path) -> None:
         openmp.share()
+        hardware.may_use_tiles()
         self._library = library = _open(path)
         with contextlib.suppress(AttributeError):  # then the launcher asks OpenMP
             _point(library, "tilewright_thread_count", torch_compat.thread_count_function())

@@ -15,20 +15,13 @@ from tilewright.errors import InputError
 from tilewright.ops.reference.interpreter import FAILURES, interpret
 from tilewright.ops.tensors import programs
 from tilewright.runtime import dlpack
-from tilewright.runtime.kernel import Kernel, Layer, Maker, for_results, maker
-from tilewright.runtime.sparse_kernel import SparseKernel
+from tilewright.runtime.code import Maker, for_results, maker
+from tilewright.runtime.kernel import Kernel, Layer, by_name
 from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.ir.program import COMPLEX, Operand
 from tilewright.search_space.ir.simplify import evaluate
-from tilewright.search_space.operators.base import Operator, TensorSpec
-from tilewright.search_space.operators.programs import ProgramOperator, Scheduled, Traced
-from tilewright.search_space.operators.sparse import SparseOperator
-
-
-def kernel_for(op: Operator, *arguments: Any) -> Kernel:
-    if isinstance(op, SparseOperator):
-        return SparseKernel(op, *arguments)
-    return (ProgramKernel if isinstance(op, ProgramOperator) else Kernel)(op, *arguments)
+from tilewright.search_space.operators.base import TensorSpec
+from tilewright.search_space.operators.programs import ProgramOperator
 
 
 class ProgramKernel(Kernel):
@@ -39,12 +32,19 @@ class ProgramKernel(Kernel):
 
     @functools.cached_property
     def _unbound(self) -> Layer | None:
-        return None if self.op.constants else self._layer(())
+        return None if self.op.constants else self.bind_packed(())
 
-    def _layer(self, constants: Sequence[Any]) -> Layer:
+    def _by_name(self, specs: Sequence[TensorSpec], ordered: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        """An input may also go by the user's name for it."""
+        ours = [spec.name for spec in self.op.inputs]
+        theirs = dict(zip(self.op.origin.names if self.op.origin else (), ours, strict=False))
+        aliases = {name: own for name, own in theirs.items() if name not in ours and own not in named}
+        return by_name(specs, ordered, {aliases.get(name, name): value for name, value in named.items()})
+
+    def bind_packed(self, constants: Sequence[Any]) -> Layer:
         """The native call takes tensors and gives tensors. Whatever else is needed goes around it."""
-        layer, program = super()._layer(constants), self.op.program
-        returned = self.op.origin.returned if isinstance(self.op, Traced) and self.op.origin else None
+        layer, program = super().bind_packed(constants), self.op.program
+        returned = self.op.origin and self.op.origin.returned
         scalars = {i: getattr(torch, spec.dtype) for i, spec in enumerate(self._variables) if spec.shape == ()}
         if not (scalars or returned or program.can_fail):
             return layer
@@ -86,7 +86,7 @@ class ProgramKernel(Kernel):
 
         if program.runs_at(sizes):
             size = math.prod(sizes.values())
-            scratch = self._call(size, (*constants, *operands, *results, *flag))
+            scratch = self.code.call(size, (*constants, *operands, *results, *flag))
             if all(map(operator.is_, operands, tensors.values())):
                 self._remember(operands, size, [*makers, *(maker(each, [1]) for each in flag)], scratch)
         elif any(result.numel() for result in results):
@@ -122,9 +122,10 @@ class ProgramKernel(Kernel):
             n == 1 or axis in operand.free_axes or tensor.stride(axis) == strides[axis] for axis, n in enumerate(shape)
         )
         lazy = tensor.is_neg() or (operand.dtype in COMPLEX and tensor.is_conj()) or not tensor.data_ptr()
-        # TVM's own code generation takes it that buffers start on a cache line.
-        aligned = tensor.data_ptr() % CACHE_LINE == 0 if isinstance(self.op, Scheduled) else dlpack.aligned(tensor)
-        return tensor.numel() == 0 or (all(same) and aligned and not lazy)
+        return tensor.numel() == 0 or (all(same) and self._aligned(tensor) and not lazy)
+
+    def _aligned(self, tensor: torch.Tensor) -> bool:
+        return dlpack.aligned(tensor)
 
     def _laid_out(
         self, tensor: torch.Tensor, operand: Operand, sizes: Mapping[str, int], device: torch.device
@@ -155,6 +156,12 @@ class ProgramKernel(Kernel):
             )
         for output, result, value in zip(program.outputs, results, values, strict=True):
             result.copy_(programs.as_output(output, sizes, value.value))
+
+
+class ScheduledKernel(ProgramKernel):
+    def _aligned(self, tensor: torch.Tensor) -> bool:
+        """TVM's own code generation takes it that buffers start on a cache line."""
+        return tensor.data_ptr() % CACHE_LINE == 0
 
 
 def _listed(out: Any) -> list[Any]:

@@ -41,9 +41,9 @@ class Tape:
         self._words = array("q")
 
     def add(self, kernel: Kernel, timer: int, size: int, operands: Sequence[TapeTensor]) -> None:
-        self._replay = kernel._launcher.replay
-        self._words.extend((timer, size, len(kernel._variants), len(operands)))
-        self._words.extend(word for variant in kernel._variants for word in (variant.size, variant.address))
+        self._replay = kernel.code.launcher.replay
+        self._words.extend((timer, size, len(kernel.code.variants), len(operands)))
+        self._words.extend(word for variant in kernel.code.variants for word in (variant.size, variant.address))
         self._words.extend(word for operand in operands for word in operand)
 
     def player(self) -> Callable[..., None]:

@@ -170,7 +170,8 @@ class Search:
     def _comparable(self) -> list[Record]:
         """The records of today's knobs whose weights were as cold or as warm as now."""
         wanted = self.space.version, self.job.conditions.cold
-        return [record for record in self._database.history(self.key) if (record.knobs_version, record.cold) == wanted]
+        history = registry.respelled(self.space, self._database.history(self.key))
+        return [record for record in history if (record.knobs_version, record.cold) == wanted]
 
     def _finalists(self) -> list[Knobs]:
         """The reigning best, and the fastest trials."""

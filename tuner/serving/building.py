@@ -11,6 +11,7 @@ from tilewright.measure import binaries, pool
 from tilewright.measure.bench import Rejected, open_bench
 from tilewright.measure.conditions import Conditions
 from tilewright.runtime import bundle, cache, toolchain
+from tilewright.search_space.layouts import serial
 from tilewright.search_space.operators.base import identifying
 from tilewright.serving.selection import Choice, Selection
 
@@ -24,7 +25,7 @@ def entry_for(selection: Selection) -> bundle.BundleEntry:
         hardware=selection.hardware,
         threads=selection.threads,
         flags=sorted({flag for choice in choices.values() for flag in choice.space.flags(choice.knobs)}),
-        layout=first.space.layout(first.knobs),
+        layout=serial.to_data(first.space.layouts(first.knobs)),
         launcher=toolchain.launcher().name,
         binaries=[_binary(size, choice) for size, choice in sorted(choices.items())],
         fallback=selection.fallback,
@@ -32,7 +33,7 @@ def entry_for(selection: Selection) -> bundle.BundleEntry:
 
 
 def _binary(size: int, choice: Choice) -> bundle.Binary:
-    layout = None if choice.space.workload.op.shares_layout else choice.space.layout(choice.knobs)
+    layout = None if choice.space.workload.op.shares_layout else serial.to_data(choice.space.layouts(choice.knobs))
     return bundle.Binary(size, choice.knobs, _library(choice).name, choice.timing, layout)
 
 

@@ -60,8 +60,13 @@ def _judge(records: list[Record]) -> list[Finding]:
         kind = "stale" if first.knobs_version < space.version else "unusable"
         reason = f"its knobs are of version {first.knobs_version}, and this release has {space.version}"
         return [Finding(kind, reason, first, len(records))]
-    outside = [record for record in records if record.knobs not in space]
-    return [Finding("unusable", "its knobs are outside the space", outside[0], len(outside))] if outside else []
+    outside = [record for record in records if space.respelled(record.knobs) not in space]
+    stale = [record for record in outside if space.adopt(record.knobs, record.knobs_version)]
+    kinds = [
+        ("stale", "its knobs are those of an older schedule", stale),
+        ("unusable", "its knobs are outside the space", [record for record in outside if record not in stale]),
+    ]
+    return [Finding(kind, reason, found[0], len(found)) for kind, reason, found in kinds if found]
 
 
 def kernel_source(record: Record, form: str = "tir") -> str:

@@ -15,9 +15,10 @@ from tilewright.ops import registry
 from tilewright.records.connection import path_of
 from tilewright.runtime import bundle as bundles
 from tilewright.runtime import cache, loader, targets
-from tilewright.runtime.kernel import Kernel, Variant
-from tilewright.runtime.program_kernel import kernel_for
+from tilewright.runtime.code import Code, Variant
+from tilewright.runtime.kernel import Kernel, kernel_for
 from tilewright.search_space import cpus
+from tilewright.search_space.layouts import serial
 from tilewright.search_space.operators.base import Operator, identifying
 from tilewright.serving import selection
 
@@ -77,9 +78,16 @@ def default(op: Operator, target: str = "cpu") -> Kernel:
 def _opened(op: Operator, folder: Path, entry: bundles.BundleEntry, target: str) -> Kernel:
     launcher = loader.open_launcher(folder / entry.launcher)
     variants = [
-        Variant(b.size, b.knobs, launcher.open_kernel(folder / b.library), b.timing, b.layout) for b in entry.binaries
+        Variant(
+            b.size,
+            b.knobs,
+            launcher.open_kernel(folder / b.library),
+            serial.from_data(b.layout or entry.layout, op),
+            b.timing,
+        )
+        for b in entry.binaries
     ]
-    return kernel_for(op, launcher, variants, entry.layout, entry.threads, entry.fallback, target.partition(":")[0])
+    return kernel_for(Code(op, launcher, variants), entry.threads, entry.fallback, target.partition(":")[0])
 
 
 def _bundled(op: Operator, folder: Path, threads: int, target: str) -> bundles.BundleEntry:

@@ -112,7 +112,7 @@ def _operators(db: Path, hardware: str) -> list[dict[str, Any]]:
 
 def _candidates(op: Operator, db: Path, here: Hardware) -> tuple[list[Selection], int]:
     """For each machine, thread count and layout, the best records that can run here."""
-    groups: dict[tuple[str, int, str], dict[int, Choice]] = defaultdict(dict)
+    groups: dict[tuple[str, int, Any], dict[int, Choice]] = defaultdict(dict)
     unusable, spaces = 0, functools.cache(registry.space_of)
     with Store(db) as database:
         for key in database.keys_of(op.key):
@@ -121,7 +121,7 @@ def _candidates(op: Operator, db: Path, here: Hardware) -> tuple[list[Selection]
                 if choice is None or record.key != key or not choice.space.flags(choice.knobs) <= here.flags:
                     unusable += 1
                     continue
-                layout = str(op.shares_layout and choice.space.layout(choice.knobs))
+                layout = op.shares_layout and tuple(choice.space.layouts(choice.knobs).items())
                 groups[key.hardware, key.threads, layout].setdefault(key.size, choice)
     return [Selection(choices, hardware, threads) for (hardware, threads, _), choices in groups.items()], unusable
 

@@ -11,7 +11,8 @@ from typing import Any
 from tilewright.errors import InputError
 from tilewright.ops import registry
 from tilewright.search_space.operators.base import FLOATS, MAX_EXTENT, Dynamic, Operator, one_of, whole_number
-from tilewright.search_space.operators.linear import WEIGHT_LAYOUTS, canonical_epilogue, float32_factor
+from tilewright.search_space.operators.epilogue import canonical_epilogue
+from tilewright.search_space.operators.linear import WEIGHT_LAYOUTS, float32_factor
 from tilewright.search_space.operators.quantized_linear import ACTIVATIONS, FORMAT_FIELDS, INPUT_DTYPES, OUTPUT_DTYPES
 from tilewright.search_space.operators.sparse import DTYPES as SPARSE_DTYPES
 from tilewright.search_space.operators.weight_formats import SCALES, ZEROS, code_type_name

@@ -12,7 +12,19 @@ from typing import Any
 
 from tvm.tirx.script import builder as T
 
-from tilewright.schedules.cpu.emit import Expr, digits, extent_of, index, let, loop, minimum, tasks, when
+from tilewright.schedules.cpu.emit import (
+    Expr,
+    Memory,
+    digits,
+    extent_of,
+    function_of,
+    index,
+    let,
+    loop,
+    minimum,
+    tasks,
+    when,
+)
 from tilewright.schedules.cpu.sparse.numbers import (
     Cursor,
     Indices,
@@ -20,8 +32,6 @@ from tilewright.schedules.cpu.sparse.numbers import (
     Sum,
     Value,
     add,
-    array,
-    function_of,
     steps,
     totals,
 )
@@ -50,7 +60,7 @@ def in_two_passes(
 ) -> None:
     """`part` takes its number, a function for each element of the result, and whether values are wanted."""
     numbers, offsets = Numbers(dtype), Indices(tensors["offsets"], "int64")
-    keys, out = array(tensors["out_keys"], "int64"), numbers.array(tensors["out"])
+    keys, out = Memory.of(tensors["out_keys"], "int64"), numbers.array(tensors["out"])
     for filling in (False, True):
         with when(size == int(filling)), tasks(knobs["parts"], knobs["threads"]) as number:
             position = Cursor(offsets[number] if filling else 0)

@@ -4,42 +4,25 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from tvm import tirx
-from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from tilewright.schedules.cpu import emit
-from tilewright.schedules.cpu.codegen import PLAIN
 from tilewright.schedules.cpu.emit import Expr, Memory, lanes_in, let
 
 Value = tuple[Expr, ...]  # one vector, or the real and the imaginary one
 
-# The runtime has checked every index, so buffers need no true extent.
-_UNBOUNDED = 1 << 56
 _COMPONENTS = {"complex64": "float32", "complex128": "float64"}
-
-
-def function_of(names: Sequence[str], body: Callable[[Expr, dict[str, Expr]], None]) -> Any:
-    """The kernel whose `body` takes its size and its tensors by name."""
-    size = tirx.Var("size", "int64")
-    with IRBuilder() as builder, T.prim_func(), emit.handles(size, names) as tensors:
-        body(size, tensors)
-    return builder.get().with_attr(PLAIN, True)
-
-
-def array(tensor: Expr, dtype: str) -> Memory:
-    return Memory.of(tensor, dtype, _UNBOUNDED)
 
 
 class Indices:
     """An array of integers, read as 64-bit indices."""
 
     def __init__(self, tensor: Expr, dtype: str = "int32") -> None:
-        self.memory = array(tensor, dtype)
+        self.memory = Memory.of(tensor, dtype)
 
     def __getitem__(self, at: Expr) -> Expr:
         return let(self.memory.load(at).astype("int64"))
@@ -82,10 +65,10 @@ class Numbers:
         self.wide = "float32" if "float16" in dtype else self.stored
 
     def array(self, tensor: Expr) -> Memory:
-        return array(tensor, self.stored)
+        return Memory.of(tensor, self.stored)
 
     def wide_array(self, tensor: Expr) -> Memory:
-        return array(tensor, self.wide)
+        return Memory.of(tensor, self.wide)
 
     def workspace(self, elements: Expr) -> Memory:
         return Memory.workspace(self.wide, emit.maximum(elements, 1) * self.halves)
@@ -174,14 +157,4 @@ def totals(values: Sequence[Value]) -> Value:
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
-    """A square, by interleaving its upper and lower rows once for each bit of its side."""
-    side = len(rows)
-    half = side // 2
-    orders = [[start + i + source for i in range(half) for source in (0, side)] for start in (0, half)]
-    for _ in range(side.bit_length() - 1):
-        rows = [
-            tuple(let(pick(pair, order)) for pair in zip(rows[i], rows[i + half], strict=True))
-            for i in range(half)
-            for order in orders
-        ]
-    return list(rows)
+    return list(zip(*(emit.transposed(halves) for halves in zip(*rows, strict=True)), strict=True))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tilewright.schedules.cpu.emit import Expr, loop
 from tilewright.schedules.cpu.sparse.numbers import Indices, Numbers
+from tilewright.search_space.layouts.base import Segments
 from tilewright.search_space.operators.sparse import SHORT_COLUMNS, SparseProduct
 
 TENSORS = ("parts", "bands", "firsts", "starts", "rows", "columns", "values")
@@ -33,9 +34,9 @@ class Segment:
 
 
 class Rows:
-    def __init__(self, op: SparseProduct, layout: Mapping[str, int], tensors: Mapping[str, Expr]) -> None:
+    def __init__(self, op: SparseProduct, layout: Segments, tensors: Mapping[str, Expr]) -> None:
         self._parts, self._bands, self._firsts, self._starts, self._rows = (Indices(tensors[n]) for n in TENSORS[:5])
-        self._in_order = not (layout["sort"] or layout["block_k"])
+        self._in_order = not (layout.sort or layout.block_k)
         self.columns = Indices(tensors["columns"], "uint16" if op.columns <= SHORT_COLUMNS else "int32")
         self.values = Numbers(op.dtype).wide_array(tensors["values"])
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tilewright.schedules.cpu.emit import Expr, let, loop, tasks
+from tilewright.schedules.cpu.emit import Expr, function_of, let, loop, tasks
 from tilewright.schedules.cpu.sparse import rows
-from tilewright.schedules.cpu.sparse.numbers import Cursor, Indices, Numbers, Sum, Value, function_of, steps, totals
+from tilewright.schedules.cpu.sparse.numbers import Cursor, Indices, Numbers, Sum, Value, steps, totals
 from tilewright.search_space.cpu.sparse_products import SddmmSpace
 from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.operators.base import DTYPE_BYTES
@@ -21,7 +21,7 @@ def schedule(space: SddmmSpace, knobs: Knobs) -> Any:
     resident = (len(offsets) + knobs["group"]) * numbers.halves <= space.hardware.vector.registers - 4
 
     def body(_: Expr, tensors: Mapping[str, Expr]) -> None:
-        matrix, places = rows.Rows(op, space.layout(knobs), tensors), Indices(tensors["places"])
+        matrix, places = rows.Rows(op, space.segments(knobs), tensors), Indices(tensors["places"])
         a, b, out = (numbers.array(tensors[name]) for name in ("a", "b", "out"))
 
         def dots(at: Expr, count: int, row: Expr, held: list[Value]) -> Value:

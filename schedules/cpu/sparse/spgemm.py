@@ -13,9 +13,9 @@ from typing import Any
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from tilewright.schedules.cpu.emit import Expr, Memory, index, intrinsic, let, loop, maximum, minimum, when
+from tilewright.schedules.cpu.emit import Expr, Memory, function_of, index, intrinsic, let, loop, maximum, minimum, when
 from tilewright.schedules.cpu.sparse.entries import RESULT, Write, in_two_passes
-from tilewright.schedules.cpu.sparse.numbers import Cursor, Indices, Numbers, Value, function_of
+from tilewright.schedules.cpu.sparse.numbers import Cursor, Indices, Numbers, Value
 from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cpu.sparse import SpgemmSpace
 from tilewright.search_space.operators.sparse import Spgemm

@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from tvm.tirx.script import builder as T
 
-from tilewright.schedules.cpu import linear
-from tilewright.schedules.cpu.emit import Expr, Memory, ceil_steps, extent_of, let, loop, minimum, tasks, when
+from tilewright.schedules.cpu.emit import (
+    Expr,
+    Memory,
+    ceil_steps,
+    extent_of,
+    function_of,
+    let,
+    loop,
+    minimum,
+    tasks,
+    when,
+)
+from tilewright.schedules.cpu.gemm.dense import DenseMicrokernel
+from tilewright.schedules.cpu.gemm.driver import emit_contraction
+from tilewright.schedules.cpu.loops.values import Scope
 from tilewright.schedules.cpu.sparse import rows, spmv
-from tilewright.schedules.cpu.sparse.numbers import Cursor, Indices, Sum, array, function_of, steps, totals
+from tilewright.schedules.cpu.sparse.numbers import Cursor, Indices, Sum, steps, totals
 from tilewright.schedules.cpu.sparse.tiles import Operands, Tiles
+from tilewright.search_space.cpu.gemm.dense import DenseSpace
 from tilewright.search_space.cpu.sparse_products import SpmmSpace
+from tilewright.search_space.ir.expressions import substitute, variable
 from tilewright.search_space.space import Knobs
 
 _EXACT = ("exact_starts", "exact_columns", "exact_values")
@@ -29,8 +45,8 @@ def schedule(space: SpmmSpace, knobs: Knobs) -> Any:
 
         def product() -> None:
             if dense:
-                return _dense(space, operands, array(tensors["weight"], op.dtype))
-            matrix = rows.Rows(op, space.layout(knobs), tensors)
+                return _dense(space, operands, Memory.of(tensors["weight"], op.dtype))
+            matrix = rows.Rows(op, space.segments(knobs), tensors)
             return (spmv.emit if space.single else Tiles.emit)(space, knobs, operands, matrix)
 
         if not padded:
@@ -85,6 +101,11 @@ def _dense(space: SpmmSpace, operands: Operands, weight: Memory) -> None:
             loop(task * 8, minimum(task * 8 + 8, n)) as j,
         ):
             x.store(j * op.columns + k, operands.x.load(k * n + j))
-    memories = {**operands.memories, "x": x, "weight": weight}
-    assert operands.definition
-    linear.emit(space.dense, space.dense.analytic_best, n, operands.definition, memories)
+    ((step, knobs),) = space.dense.steps(space.dense.analytic_best)
+    assert isinstance(step, DenseSpace)
+    at = {"place": step.contraction.epilogue[0].offset, "column": variable("n" if op.right else "m")}
+    step = DenseSpace(
+        dataclasses.replace(step.contraction, epilogue=(substitute(operands.epilogue, at),)), step.setting
+    )
+    scope = Scope(space.lanes, {**operands.memories, "x": x, "weight": weight}, {"size": n})
+    emit_contraction(DenseMicrokernel, scope, step, knobs)

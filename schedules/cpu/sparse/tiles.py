@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.schedules.cpu.emit import Expr, Memory, ceil_steps, digits, lanes_in, let, loop, minimum, tasks, when
-from tilewright.schedules.cpu.epilogue import Epilogue
+from tilewright.schedules.cpu.loops.values import Scope, Values
 from tilewright.schedules.cpu.sparse.numbers import Cursor, Numbers, Sum, Value, add, splat, steps, transposed
 from tilewright.schedules.cpu.sparse.rows import Band, Rows, Segment
-from tilewright.schedules.definitions.sparse import define
 from tilewright.search_space.cpu.blocking import ceil_div, round_up
 from tilewright.search_space.cpu.sparse_products import SpmmSpace
 from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.ir.expressions import rewrite, substitute, symbol, variable
+from tilewright.search_space.ir.nests import read, slot
 from tilewright.search_space.operators.base import DTYPE_BYTES, FLOATS
 from tilewright.search_space.space import Knobs
 
@@ -25,16 +26,18 @@ class Operands:
         self.numbers = Numbers(op.dtype)
         self.memories = {spec.name: self.numbers.array(tensors[spec.name]) for spec in (*op.inputs[1:], op.output)}
         self.x, self.n = self.memories["x"], size if op.dynamic else op.sizes[0]
-        self.definition = define(op, self.n) if op.dtype in FLOATS else None
+        self.epilogue = op.epilogue_effect(op.dtype) if op.dtype in FLOATS else None
 
     def finish(self, sums: Value, row: Expr, column: Expr) -> None:
         """Write neighbours in one row of the output."""
-        if self.definition is None:
-            stride = self.op.rows if self.op.right else self.n
-            return self.numbers.store(self.memories["out"], row * stride + column, sums)
-        cell = self.numbers.stack(lanes := lanes_in(sums[0]))
-        self.numbers.store(cell, 0, sums)
-        return Epilogue(self.definition, self.memories, False, lanes).vector(cell, 0, row, column, lanes)
+        place, lanes = row * (self.op.rows if self.op.right else self.n) + column, lanes_in(sums[0])
+        if self.epilogue is None:
+            return self.numbers.store(self.memories["out"], place, sums)
+        self.numbers.store(cell := self.numbers.stack(lanes), 0, sums)
+        scope = Scope(lanes, {**self.memories, "sums": cell}, {"lane": 0}).at(first=place, left=column)
+        lane, own = variable("lane"), {slot(0, "float32"): read("sums", variable("lane"), "float32")}
+        effect = substitute(self.epilogue, {"place": symbol("first") + lane, "column": symbol("left") + lane})
+        return Values(scope, "lane" if lanes > 1 else None).write(rewrite(effect, lambda node: node, own))
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Tiles:
     def __init__(self, space: SpmmSpace, knobs: Knobs, operands: Operands, matrix: Rows) -> None:
         self.op, self.knobs, self.operands, self.matrix = space.op, knobs, operands, matrix
         self.numbers, self.lanes, self.height = operands.numbers, space.tile_lanes, knobs["height"]
-        self.width, self.band = knobs["vectors"] * self.lanes, space.layout(knobs)["band"] * self.height
+        self.width, self.band = knobs["vectors"] * self.lanes, space.segments(knobs).band * self.height
 
     @classmethod
     def emit(cls, space: SpmmSpace, knobs: Knobs, operands: Operands, matrix: Rows) -> None:

@@ -146,7 +146,7 @@ class Assembly:
         self._constants = constants.stop
 
         def launch(frame: Frame, *tensors: torch.Tensor) -> None:
-            kernel._call(frame.numbers[size], (*frame.packed[constants], *map(_aligned, tensors)))
+            kernel.code.call(frame.numbers[size], (*frame.packed[constants], *map(_aligned, tensors)))
 
         sources: Any = node.args
         self._add(

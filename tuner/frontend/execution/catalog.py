@@ -175,7 +175,7 @@ def chooser(settings: Settings) -> Callable[[Node], KernelCall | str]:
 
 
 def _slower(kernel: Kernel, size: int, margin: float = 1) -> str | None:
-    timing = kernel._variant(size).timing
+    timing = kernel.code.variant(size).timing
     if timing and timing[0] > margin * timing[1] + _CALL_SECONDS * (kernel.target == "cpu"):
         return f"{mismatches.TORCH_WAS_FASTER}: {text.duration(timing[1])} against {text.duration(timing[0])}"
     return None

@@ -21,7 +21,7 @@ from tilewright.frontend.execution.changes import counter
 from tilewright.frontend.passes.fake_tensors import Unsupported
 from tilewright.frontend.passes.layers import Arguments, Layer, Source
 from tilewright.ops.packing import memory
-from tilewright.runtime.kernel import Kernel, pack
+from tilewright.runtime.kernel import Kernel
 
 
 @dataclass(eq=False)
@@ -99,7 +99,7 @@ class Packer:
             return (
                 layer.op.family,
                 device,
-                str(sorted(kernel._layout.items())),
+                tuple(kernel.code.layouts.items()),
                 layer.op.arithmetic,
                 views,
                 *map(id, tensors),
@@ -114,7 +114,7 @@ class Packer:
                 "weight": layer.weight(arguments),
                 **({"bias": layer.bias(arguments)} if layer.op.bias else {}),
             }
-            packed = pack(kernel.op, constants, kernel._layout, device)[0]
+            packed = kernel.code.pack(constants, device)[0]
             del constants
             if self._release:
                 releasing.release(tensor for tensor in layer.originals(arguments) if tensor.is_cpu)

@@ -91,10 +91,6 @@ class Layer:
         return op
 
     @property
-    def steps(self) -> list[str]:
-        return self.op.epilogue.split("+") if self.op.epilogue else []
-
-    @property
     def weight_sources(self) -> tuple[Source, ...]:
         return tuple(part.weight for part in self.parts)
 
@@ -124,7 +120,7 @@ class Layer:
         """Run in torch."""
         results = [self._part(part, arguments, x) for part in self.parts]
         result = torch.cat(results, -1) if len(results) > 1 else results[0]
-        return epilogues.finish(self.steps, result if residual is None else result.reshape_as(residual), residual)
+        return epilogues.finish(self.op.steps, result if residual is None else result.reshape_as(residual), residual)
 
     def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
         return F.linear(x, part.weight.read(arguments), _optional(part.bias, arguments))

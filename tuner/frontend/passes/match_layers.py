@@ -16,6 +16,7 @@ from tilewright.frontend.passes.fake_tensors import aten, dense_like, inserted, 
 from tilewright.frontend.passes.layers import Convolution, Layer, Norm, Part, QuantizedLayer, Source, layer_of
 from tilewright.ops import registry
 from tilewright.search_space.operators.base import FLOATS, dtype_of
+from tilewright.search_space.operators.epilogue import spelled
 
 _ACTIVATIONS: dict[Any, str] = {aten.relu.default: "relu", aten.silu.default: "silu", aten.gelu.default: "gelu"}
 
@@ -179,16 +180,16 @@ def _with_norm(layer: Layer, result: Node, user: Node) -> tuple[Layer] | None:
 
 
 def _with_step(layer: Layer, step: str) -> Layer:
-    return dataclasses.replace(layer, op=dataclasses.replace(layer.op, epilogue="+".join([*layer.steps, step])))
+    return dataclasses.replace(layer, op=dataclasses.replace(layer.op, epilogue=spelled([*layer.op.steps, step])))
 
 
 def _with_activation(layer: Layer, result: Node, user: Node) -> tuple[Layer] | None:
     step = _ACTIVATIONS.get(user.target, "") + "_tanh" * (user.kwargs.get("approximate") == "tanh")
-    return (_with_step(layer, step),) if step and step not in layer.steps else None
+    return (_with_step(layer, step),) if step and step not in layer.op.steps else None
 
 
 def _with_residual(layer: Layer, result: Node, user: Node) -> tuple[Layer, Node] | None:
     other = _added(result, user)
-    if other is None or "residual" in layer.steps or not fake_tensors.same_shape(value(other), value(result)):
+    if other is None or "residual" in layer.op.steps or not fake_tensors.same_shape(value(other), value(result)):
         return None
     return _with_step(layer, "residual"), other

@@ -85,7 +85,7 @@ def _sddmm(step: SparseStep, s: Any, a: Any, b: Any) -> Any:
     a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
 
     def instead(op: Any) -> Matrix:
-        result = baselines.baseline(op)(s.derived(baselines.operand, lambda: baselines.operand(op, s)), a, b)
+        result = baselines.sddmm(op)(s.derived(baselines.operand, lambda: baselines.operand(op, s)), a, b)
         return s.with_values((result if result.layout == torch.strided else result.values()).to(s.dtype))
 
     return step.run(lambda: ops.sddmm(s, a.shape[-1]), {"s": s, "a": a, "b": b}, instead)
@@ -122,8 +122,8 @@ def _spmm(
 
     def instead(op: Spmm) -> torch.Tensor:
         a = matrix.derived((baselines.operand, op.flipped), functools.partial(baselines.operand, op, matrix))
-        value = baselines.baseline(op)(a, x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) if right else x, bias)
-        return (value.reshape(*x.shape[:-1], op.rows) if right else value).contiguous()  # type: ignore[no-any-return]
+        value = baselines.spmm(op)(a, x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) if right else x, bias)
+        return (value.reshape(*x.shape[:-1], op.rows) if right else value).contiguous()
 
     result: torch.Tensor = step.run(make, {"a": matrix, "x": x, **({} if bias is None else {"bias": bias})}, instead)
     return result

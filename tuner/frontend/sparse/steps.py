@@ -74,7 +74,7 @@ class SparseStep:
         self._pattern, self._changes = pattern, 0 if pattern is self._pattern else self._changes + 1
         reason = kernel if isinstance(kernel, str) else _VOLATILE if self._changes > _MOST_CHANGES else None
         self.op, self.reason, self.kernel = op, reason, self.kernel if reason else kernel
-        return instead(op) if reason else kernel.apply(given, kernel._readers)
+        return instead(op) if reason else kernel.apply(given)
 
     def in_torch(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """In the layouts as they are if torch can, or else in COO, or else on dense tensors."""

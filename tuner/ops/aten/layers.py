@@ -10,15 +10,16 @@ from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten.reductions import mean
 from tilewright.ops.aten.registry import Complex, OutputSpec, at, cast, compute, converted, each_part, lowering
-from tilewright.search_space.ir import layers, tensors
-from tilewright.search_space.ir.expressions import REALS, Expr, Size, index_atom
+from tilewright.search_space.ir import tensors
+from tilewright.search_space.ir.expressions import REALS, Expr, Size, index_atom, wide
+from tilewright.search_space.ir.library import IR
 
 
 def _product(a: Any, b: Any) -> Any:
     if not isinstance(a, Complex):
-        return layers.matmul(a, b)
+        return IR.matmul(a, b)
     rr, ii, ri, ir = (
-        layers.matmul(x, y) for x, y in ((a.real, b.real), (a.imag, b.imag), (a.real, b.imag), (a.imag, b.real))
+        IR.matmul(x, y) for x, y in ((a.real, b.real), (a.imag, b.imag), (a.real, b.imag), (a.imag, b.real))
     )
     return compute(rr.shape, lambda *i: Complex(rr[i] - ii[i], ri[i] + ir[i]))
 
@@ -27,7 +28,7 @@ def _shaped(x: Any, *shape: Size) -> Any:
     return each_part(lambda part: tensors.reshaped(part, shape), x)
 
 
-lowering("mm", "bmm")(lambda out, a, b: converted(_product(a, b), out.dtype))
+lowering("mm", "bmm", torch_compat.aten_int_mm)(lambda out, a, b: converted(_product(a, b), out.dtype))
 
 
 @lowering("mv", "dot")
@@ -64,11 +65,10 @@ def _convolution(
 ) -> Any:
     if transposed or len(x.shape) > 4 or isinstance(x, Complex):
         raise InputError("a convolution must be real, over one or two axes, and not transposed")
-    channels_last = not out.examples[0].is_contiguous()
     if len(x.shape) == 3:
         x, weight = (_shaped(each, *each.shape[:2], 1, each.shape[2]) for each in (x, weight))
         stride, padding, dilation = [1, *stride], [0, *padding], [1, *dilation]
-    result = layers.conv2d(x, weight, bias, _pair(stride), _pair(padding), _pair(dilation), groups, channels_last)
+    result = IR.biased(IR.conv2d(x, weight, groups, _pair(stride), _pair(padding), _pair(dilation)), bias, 1)
     return converted(_shaped(result, *out.shape), out.dtype)
 
 
@@ -79,8 +79,8 @@ def _pair(values: Any) -> list[int]:
 def _pooled(kind: str, out: OutputSpec, x: Expr, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Expr:
     kernel, stride, padding, dilation = map(_pair, (kernel, stride or kernel, padding, dilation))
     reach = [(n - 1) * s + (k - 1) * d + 1 for n, s, k, d in zip(out.shape[-2:], stride, kernel, dilation, strict=True)]
-    fill = cast(tensors.identity(kind, layers.wide(x.dtype)), x.dtype)
-    source = layers.padded(x, [*[0] * (len(x.shape) - 2), *padding], [*x.shape[:-2], *reach], fill)
+    fill = cast(tensors.identity(kind, wide(x.dtype)), x.dtype)
+    source = tensors.padded(x, [*[0] * (len(x.shape) - 2), *padding], [*x.shape[:-2], *reach], fill)
 
     def term(i: Sequence[Size], r: Sequence[Size]) -> Expr:
         return source[(*i[:-2], *(i[axis] * stride[axis] + r[axis] * dilation[axis] for axis in (-2, -1)))]
@@ -130,7 +130,7 @@ def _adaptive_avg_pool(out: OutputSpec, x: Expr, size: Sequence[int]) -> Any:
             f"adaptive pooling needs an output size that divides the input's, not {size} of {x.shape[-2:]}"
         )
     windows = _shaped(x, *x.shape[:-2], size[0], x.shape[-2] // size[0], size[1], x.shape[-1] // size[1])
-    return converted(_shaped(mean(converted(windows, layers.wide(x.dtype)), (-3, -1)), *out.shape), out.dtype)
+    return converted(_shaped(mean(converted(windows, wide(x.dtype)), (-3, -1)), *out.shape), out.dtype)
 
 
 @lowering(torch_compat.aten_scaled_dot_product_flash_attention_for_cpu)
@@ -151,4 +151,4 @@ def _attention(
         or not all(isinstance(n, int) for x in (q, k, v) for n in (x.shape[1], x.shape[3]))
     ):
         raise InputError("attention needs no dropout, at most 32-bit floats, and fixed numbers of heads and features")
-    return (converted(layers.attention(q, k, v, attn_mask, causal, scale), out.dtype),)
+    return (converted(IR.scaled_dot_product(q, k, v, attn_mask, causal, scale), out.dtype),)

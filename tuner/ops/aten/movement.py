@@ -13,7 +13,7 @@ import torch
 from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten.registry import Complex, OutputSpec, at, cast, compute, each_part, lowering, replaced, select
-from tilewright.search_space.ir import layers, tensors
+from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.expressions import Expr, Size, below, checked, index_atom
 from tilewright.search_space.ir.simplify import never_negative
 
@@ -142,8 +142,8 @@ def _cat(out: OutputSpec, parts: Sequence[Any], dim: int = 0) -> Any:
 def _pad(out: OutputSpec, x: Any, pad: Sequence[Size], value: Any = 0) -> Any:
     before, fill = [0] * (len(x.shape) - len(pad) // 2) + list(pad[::2])[::-1], cast(value, out.dtype)
     if isinstance(x, Complex):
-        return Complex(*(layers.padded(getattr(x, p), before, out.shape, getattr(fill, p)) for p in ("real", "imag")))
-    return layers.padded(x, before, out.shape, fill)
+        return Complex(*(tensors.padded(getattr(x, p), before, out.shape, getattr(fill, p)) for p in ("real", "imag")))
+    return tensors.padded(x, before, out.shape, fill)
 
 
 @lowering("replication_pad1d", "replication_pad2d", "replication_pad3d")

@@ -23,8 +23,8 @@ from tilewright.ops.aten.registry import (
     lowering,
     select,
 )
-from tilewright.search_space.ir.expressions import HALVES, REALS, Expr, Index, apply, shifted
-from tilewright.search_space.ir.layers import activate, wide
+from tilewright.search_space.ir.expressions import HALVES, REALS, Expr, Index, apply, shifted, wide
+from tilewright.search_space.ir.library import IR
 from tilewright.search_space.operators.base import dtype_of
 
 
@@ -93,9 +93,9 @@ pointwise("rsqrt")(lambda x: 1 / apply("sqrt", x))
 pointwise("exp2")(lambda x: apply("pow", cast(2, x.dtype), x))
 pointwise("tan")(lambda x: apply("sin", x) / apply("cos", x))
 pointwise("sigmoid")(lambda x: 1 / (apply("exp", -x) + 1))
-pointwise("relu")(functools.partial(activate, "relu"))
-pointwise("silu")(functools.partial(activate, "silu"))
-pointwise("gelu")(lambda x, approximate="none": activate("gelu" if approximate == "none" else "gelu_tanh", x))
+pointwise("relu")(functools.partial(IR.activate, "relu"))
+pointwise("silu")(functools.partial(IR.activate, "silu"))
+pointwise("gelu")(lambda x, approximate="none": IR.activate("gelu" if approximate == "none" else "gelu_tanh", x))
 pointwise("leaky_relu", scalar=True)(lambda x, slope=0.01: select(x > 0, x, x * slope))
 pointwise("sign")(lambda x: x if x.dtype == "bool" else cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
 pointwise("minimum")(functools.partial(apply, "min"))

@@ -15,8 +15,7 @@ from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten.registry import Complex, OutputSpec, at, cast, compute, converted, each_part, lowering
 from tilewright.search_space.ir import tensors
-from tilewright.search_space.ir.expressions import Expr, Size, apply
-from tilewright.search_space.ir.layers import wide
+from tilewright.search_space.ir.expressions import Expr, Size, apply, wide
 from tilewright.search_space.ir.moments import Moments
 from tilewright.search_space.ir.tensors import placed
 

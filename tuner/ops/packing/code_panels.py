@@ -2,40 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
 
 from tilewright.ops.packing import memory
 from tilewright.ops.quantized_weight import QuantizedWeight
+from tilewright.ops.reference.interpreter import computed
 from tilewright.ops.weights.bits import bytes_of, pack_bits, unpack_bits
-from tilewright.search_space.cpu.code_panels import CodePanels
+from tilewright.search_space.layouts.code_panels import CodePanels
 
+_AT_ONCE = 1 << 21  # elements of a stage
 _RUNS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
-def pack(weight: QuantizedWeight, panels: CodePanels) -> torch.Tensor:
-    n = panels.op.n
-    codes, length = weight.codes, panels.units * panels.unit_bytes
+def pack(tensors: Mapping[str, torch.Tensor], panels: CodePanels) -> torch.Tensor:
+    """From the tensors of the portable layout."""
+    n = panels.n
+    codes, length = tensors["codes"], panels.units * panels.unit_bytes
     if panels.block % panels.unit and panels.blocks > 1:
         padded = codes.new_zeros(n, panels.units * panels.unit)
-        padded[:, _places(panels)] = unpack_bits(codes, panels.bits, panels.op.k)
+        padded[:, _places(panels)] = unpack_bits(codes, panels.bits, panels.k)
         codes = pack_bits(padded, panels.bits)
     cells = F.pad(codes, (0, length - codes.shape[1])).reshape(n, panels.units, panels.run, panels.planes)
-    sources = {name: tensor.expand(n, -1) for name, tensor in weight.tensors.items() if name in ("scales", "zeros")}
+    sources = {name: tensor.expand(n, -1) for name, tensor in tensors.items() if name in ("scales", "zeros")}
     sources["codes"] = cells.mT.reshape(n, length).contiguous().view(_RUNS[panels.run])
 
     packed = memory.allocate(panels.bytes, torch.uint8)
     for name, rows, place in _views(packed, panels):
         place.copy_(sources[name][rows].unflatten(0, place.shape[:2]))
-    if weight.order is not None:
-        packed[panels.order_at :] = bytes_of(weight.order)
+    if "order" in tensors:
+        packed[panels.order_at :] = bytes_of(tensors["order"])
     return packed
 
 
+def staged(flat: Mapping[str, torch.Tensor], panels: CodePanels) -> dict[str, torch.Tensor]:
+    """The portable tensors that a user's own decoding stands for."""
+    step, tensors = max(_AT_ONCE // panels.k, 1), {}
+    for name, stage in panels.sources:
+        parts = (computed(stage, flat, 0, range(panels.n)[row : row + step]) for row in range(0, panels.n, step))
+        tensors[name] = torch.cat([pack_bits(part, panels.bits) if name == "codes" else part for part in parts])
+    return tensors
+
+
 def unpack(packed: torch.Tensor, panels: CodePanels) -> QuantizedWeight:
-    form, n, k = panels.op.weight, panels.op.n, panels.op.k
+    form, n, k = panels.weight, panels.n, panels.k
     parts: dict[str, list[torch.Tensor]] = {}
     for name, _, place in _views(packed, panels):
         parts.setdefault(name, []).append(place.flatten(0, 1))
@@ -50,13 +62,13 @@ def unpack(packed: torch.Tensor, panels: CodePanels) -> QuantizedWeight:
 
 def _places(panels: CodePanels) -> torch.Tensor:
     """Where each input lies once the blocks are padded."""
-    k = torch.arange(panels.op.k, device="cpu")
+    k = torch.arange(panels.k, device="cpu")
     return k // panels.block * (panels.block_units * panels.unit) + k % panels.block
 
 
 def _views(packed: torch.Tensor, panels: CodePanels) -> Iterator[tuple[str, slice, torch.Tensor]]:
     """Each strip's codes, scales and zeros: their rows of the weight, and their place as (panel, column, along K)."""
-    form, column_bytes = panels.op.weight, panels.units * panels.unit_bytes
+    form, column_bytes = panels.weight, panels.units * panels.unit_bytes
     for strip in panels.strips:
         rows, width = slice(strip.column, strip.column + strip.count * strip.columns), strip.width
         codes = packed[strip.offset * column_bytes :][: strip.count * width * column_bytes]

@@ -13,6 +13,7 @@ import torch
 from tilewright.errors import InputError
 from tilewright.ops.reference import error_bounds as bounds
 from tilewright.ops.reference.error_bounds import Bounded
+from tilewright.search_space.ir.access import stride
 from tilewright.search_space.ir.expressions import (
     REALS,
     TENSORS,
@@ -21,7 +22,7 @@ from tilewright.search_space.ir.expressions import (
     can_divide_by_zero,
     nodes,
     terms_of,
-    variable,
+    variables_of,
 )
 from tilewright.search_space.ir.program import COMPLEX, Program
 from tilewright.search_space.ir.simplify import evaluate
@@ -54,6 +55,14 @@ def interpret(
         for done in [read for read in known if last_reader.get(read) is stage and read not in program.results]:
             del known[done]
     return [known[result] for result in program.results]
+
+
+def computed(stage: Expr, inputs: Mapping[str, torch.Tensor], axis: int, span: range) -> torch.Tensor:
+    """A span of one axis of a tensor that is computed pointwise from flat inputs. It may be a view of one."""
+    known = {node: Bounded(inputs[node.name]) for node in nodes(stage.body) if node.op == "input"}
+    part = _Stage(stage, known, {}, bounded=False)
+    part.ranges[f"i{axis}"], part.shape = span, (*part.shape[:axis], len(span), *part.shape[axis + 1 :])
+    return part.result().value
 
 
 class _Stage:
@@ -134,27 +143,34 @@ class _Stage:
         source, indices = self.known[node.tensor], node.indices
         if source.value.numel() == 0:
             return Bounded(source.value.new_zeros(()))
-        names = {variable(name): name for name in self.ranges}
-        own = [names.get(index) for index in indices]
-        plain = all(
-            index == 0 if name is None else self.ranges[name].stop <= extent and own.count(name) == 1
-            for index, name, extent in zip(indices, own, source.value.shape, strict=True)
-        )
+        steps = [self._steps(index, extent) for index, extent in zip(indices, source.value.shape, strict=True)]
 
         def take(tensor: torch.Tensor) -> torch.Tensor:
-            if not plain:
+            if None in steps or not steps:
                 return tensor[
                     tuple(self._index(i, done).clamp(0, n - 1) for i, n in zip(indices, tensor.shape, strict=True))
                 ]
-            strides = [tensor.stride(own.index(name)) if name in own else 0 for name in self.ranges]
-            start = sum(step * each.start for step, each in zip(strides, self.ranges.values(), strict=True))
-            shape = [len(each) if name in own else 1 for name, each in self.ranges.items()]
+            table: Any = steps
+            start, *strides = (sum(map(operator.mul, own, tensor.stride())) for own in zip(*table, strict=True))
+            used = variables_of(indices)
+            shape = [len(each) if name in used else 1 for name, each in self.ranges.items()]
             return tensor.as_strided(shape, strides, tensor.storage_offset() + start)
 
         value, error = take(source.value), None if source.error is None else take(source.error)
         for unsure in (done[n].slack for n in nodes(indices) if n.op == "checked" and done[n].error is not None):
             error = torch.where(unsure > 0, math.inf, Bounded(value, error).slack)
         return Bounded(value, error)
+
+    def _steps(self, index: Size, extent: int) -> list[int] | None:
+        """Its first value and its step along each variable, if it rises evenly and stays within `extent`."""
+        steps: list[Any] = [stride(index, name) for name in self.ranges]
+        if any(node.op != "var" for node in nodes(index)) or not all(isinstance(n, int) and n >= 0 for n in steps):
+            return None
+        first, last = (
+            evaluate(index, {n: max(r.start, r.stop - 1) if end else r.start for n, r in self.ranges.items()})
+            for end in (0, 1)
+        )
+        return [first, *steps] if first >= 0 and last < extent else None
 
     def _reduced(self) -> Bounded:
         _, body, kind, _ = self.tensor.args
@@ -163,6 +179,11 @@ class _Stage:
             raise InputError(f"the {kind} of no elements has no value")
         if (kind, body.op) == ("sum", "mul") and real and terms:
             return self._contracted(*self._values(*body.args))
+        if (kind, body.op) == ("sum", "mul") and 0 < terms < 2**22 and body.dtype != "bool":
+            a, b = self._values(*body.args)
+            if all(x.error is None and x.value.numel() and x.value.double().abs().max() < 2**15 for x in (a, b)):
+                # float64 holds such a sum exactly.
+                return Bounded(self._contract(a.value.double(), b.value.double()).long().to(a.value.dtype))
         parts = self._parts(body, kind, terms)
         if kind in ("max", "min") or not (real and self.bounded):
             combine = functools.partial(bounds.computed, REDUCTIONS[kind], body.dtype if self.bounded else "int64")
@@ -202,27 +223,26 @@ class _Stage:
             error = errors.amax(-1) if kind in ("max", "min") and errors.shape[-1] else errors.sum(-1)
         return Bounded(value, error), values.abs().sum(-1) if self.bounded and values.is_floating_point() else 0
 
-    def _contracted(self, a: Bounded, b: Bounded) -> Bounded:
+    def _contract(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         every = list(range(len(self.ranges)))
         repeats = math.prod(
-            n for axis, n in zip(self.inner, self.over, strict=True) if a.value.shape[axis] == b.value.shape[axis] == 1
+            n for axis, n in zip(self.inner, self.over, strict=True) if x.shape[axis] == y.shape[axis] == 1
         )
+        result = torch.einsum(x, every, y, every, every[: len(self.shape)])
+        return result * repeats if repeats > 1 else result
 
-        def contract(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-            result = torch.einsum(x, every, y, every, every[: len(self.shape)])
-            return result * repeats if repeats > 1 else result
-
-        value = contract(a.value, b.value)
+    def _contracted(self, a: Bounded, b: Bounded) -> Bounded:
+        value = self._contract(a.value, b.value)
         if not self.bounded:
             return Bounded(value)
         sizes = [x.value.abs().nan_to_num_(0, 0) for x in (a, b)]
         carried = [
-            contract(x.error.expand_as(x.value), size)
+            self._contract(x.error.expand_as(x.value), size)
             for x, size in zip((a, b), sizes[::-1], strict=True)
             if x.error is not None
         ]
         error = functools.reduce(operator.add, carried).nan_to_num(math.inf, math.inf) if carried else None
-        return bounds.summed(value, contract(*sizes), error, math.prod(self.over), self.tensor.dtype)
+        return bounds.summed(value, self._contract(*sizes), error, math.prod(self.over), self.tensor.dtype)
 
     def _attention(self) -> Bounded:
         """A head at a time, so that only one head's scores are held."""

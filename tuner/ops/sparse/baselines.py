@@ -15,7 +15,6 @@ from tilewright.ops.sparse.storage import plain_rows, widened
 from tilewright.search_space.operators.sparse import (
     Pointwise,
     Sddmm,
-    SparseAdd,
     SparseOperator,
     SparseProduct,
     SparseSum,
@@ -44,25 +43,11 @@ def as_listed(matrix: Matrix) -> torch.Tensor:
     return listed
 
 
-def baseline(op: SparseOperator) -> Callable[..., Any]:
-    if isinstance(op, Spmm):
-        return spmm(
-            op, lambda a, x: torch.mv(a, x[:, 0]).unsqueeze(1) if x.shape[1] == 1 and not a.is_sparse else a @ x
-        )
-    if isinstance(op, Sddmm):
-        return lambda s, a, b: _sddmm(s, a.reshape(op.rows, op.k), b.mT.reshape(op.columns, op.k))
-    if isinstance(op, Spgemm):
-        return lambda a, b: torch.sparse.mm(a, b) if a.dtype in _COMPRESSED else torch.sparse.mm(a.float(), b.float())
-    if isinstance(op, SparseSum):
-        return lambda a: a.sum(op.axes, keepdim=op.keepdim) if len(op.axes) < a.ndim else a.values().sum()
-    assert isinstance(op, Pointwise)
-    if isinstance(op, SparseAdd):
-        # torch adds no two sparse tensors of float16.
-        return lambda a, b: widened(b) + widened(a) if b.is_sparse else b.expand(op.shape) + a
-    return lambda a, b: a * b
+def _multiplied(a: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return torch.mv(a, x[:, 0]).unsqueeze(1) if x.shape[1] == 1 and not a.is_sparse else a @ x
 
 
-def spmm(op: Spmm, multiply: Callable[[Any, torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
+def spmm(op: Spmm, multiply: Callable[[Any, torch.Tensor], torch.Tensor] = _multiplied) -> Callable[..., torch.Tensor]:
     """`multiply` has the sparse matrix on its left."""
 
     def run(a: Any, x: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None) -> Any:
@@ -73,10 +58,31 @@ def spmm(op: Spmm, multiply: Callable[[Any, torch.Tensor], torch.Tensor]) -> Cal
     return run
 
 
-def _sddmm(s: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    if s.is_sparse:
-        rows, columns = s.indices()
-        return (a[rows] * b[columns]).sum(1) * s.values()
-    result: torch.Tensor = torch.sparse.sampled_addmm(s, a, b.T, beta=0)
-    result.values().mul_(s.values())
-    return result
+def sddmm(op: Sddmm) -> Callable[..., torch.Tensor]:
+    def run(s: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        a, b = a.reshape(op.rows, op.k), b.mT.reshape(op.columns, op.k)
+        if s.is_sparse:
+            rows, columns = s.indices()
+            return (a[rows] * b[columns]).sum(1) * s.values()
+        result: torch.Tensor = torch.sparse.sampled_addmm(s, a, b.T, beta=0)
+        result.values().mul_(s.values())
+        return result
+
+    return run
+
+
+def spgemm(_: Spgemm) -> Callable[..., Any]:
+    return lambda a, b: torch.sparse.mm(a, b) if a.dtype in _COMPRESSED else torch.sparse.mm(a.float(), b.float())
+
+
+def add(op: Pointwise) -> Callable[..., Any]:
+    """torch adds no two sparse tensors of float16."""
+    return lambda a, b: widened(b) + widened(a) if b.is_sparse else b.expand(op.shape) + a
+
+
+def multiply(_: Pointwise) -> Callable[..., Any]:
+    return lambda a, b: a * b
+
+
+def summed(op: SparseSum) -> Callable[..., Any]:
+    return lambda a: a.sum(op.axes, keepdim=op.keepdim) if len(op.axes) < a.ndim else a.values().sum()

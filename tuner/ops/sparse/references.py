@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +12,19 @@ import torch
 from tilewright.ops.reference import epilogues
 from tilewright.ops.sparse.matrix import Matrix
 from tilewright.search_space.operators.base import FLOATS
+from tilewright.search_space.operators.epilogue import WithEpilogue
 from tilewright.search_space.operators.sparse import (
     INTEGERS,
+    Pointwise,
     Sddmm,
-    SparseAdd,
     SparseOperator,
     SparseSpec,
     SparseSum,
     Spgemm,
     Spmm,
 )
+
+Entries = tuple[torch.Tensor, torch.Tensor | None]  # values, and their keys if the result is sparse
 
 _CHUNK = 1 << 22  # numbers that are gathered at a time
 
@@ -35,23 +38,23 @@ class Expected:
     keys: torch.Tensor | None
 
 
-def expected(op: SparseOperator, inputs: Mapping[str, Any]) -> Expected:
+def expected(op: SparseOperator, formula: Callable[..., Entries], inputs: Mapping[str, Any]) -> Expected:
     """The same formula on the inputs' magnitudes gives the size of what is summed."""
     dtype = getattr(torch, op.output.dtype)
     wide = torch.int64 if op.dtype in INTEGERS else torch.complex128 if dtype.is_complex else torch.float64
 
-    def computed(convert: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def computed(convert: Any) -> Entries:
         operands = {
             n: x.with_values(convert(x.values)) if isinstance(x, Matrix) else convert(x) for n, x in inputs.items()
         }
-        return _formula(op, **operands)
+        return formula(op, **operands)
 
     value, keys = computed(lambda tensor: tensor.to(wide))
     keys = keys if isinstance(op.output, SparseSpec) else None
     if wide == torch.int64:
         return Expected(value.to(dtype), torch.zeros(()).expand(value.shape), keys)
     size = computed(lambda tensor: tensor.to(wide).abs())[0]
-    if isinstance(op, Spmm) and op.steps:
+    if isinstance(op, WithEpilogue) and op.steps:
         residual = inputs.get("residual")
         value, size = epilogues.finish(op.steps, value, residual), size if residual is None else size + residual.abs()
     if dtype.is_complex:
@@ -61,30 +64,25 @@ def expected(op: SparseOperator, inputs: Mapping[str, Any]) -> Expected:
     return Expected(value, size.mul_(12 * torch.finfo(dtype).eps), keys)
 
 
-def _formula(op: SparseOperator, **inputs: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
-    if isinstance(op, Spmm):
-        return _spmm(op, inputs["a"], inputs["x"], inputs.get("bias")), None
-    if isinstance(op, Sddmm):
-        return _sddmm(op, **inputs), inputs["s"].pattern.keys
-    a, b = inputs["a"], inputs.get("b")
-    keys, values = a.pattern.keys, a.values
-    if isinstance(op, Spgemm):
-        return _spgemm(op, a, inputs["b"])
-    if isinstance(op, SparseSum):
-        kept = [(c, op.shape[axis]) for axis, c in enumerate(_coordinates(a)) if axis not in op.axes]
-        places = torch.zeros_like(keys)
-        for coordinate, extent in kept:
-            places = places * extent + coordinate
-        return _merged(places, values) if isinstance(op.output, SparseSpec) else (values.sum(), None)
+def add(op: Pointwise, a: Matrix, b: Matrix | torch.Tensor) -> Entries:
     if isinstance(b, Matrix):
-        if isinstance(op, SparseAdd):
-            return _merged(torch.cat([keys, b.pattern.keys]), torch.cat([values, b.values]))
+        return _merged(torch.cat([a.pattern.keys, b.pattern.keys]), torch.cat([a.values, b.values]))
+    return b.expand(op.shape).flatten().index_add(0, a.pattern.keys, a.values).view(op.shape), None
+
+
+def multiply(op: Pointwise, a: Matrix, b: Matrix | torch.Tensor) -> Entries:
+    keys = a.pattern.keys
+    if isinstance(b, Matrix):
         own, theirs = torch.isin(keys, b.pattern.keys), torch.isin(b.pattern.keys, keys)
-        return values[own] * b.values[theirs], keys[own]
-    assert b is not None
-    if isinstance(op, SparseAdd):
-        return b.expand(op.shape).flatten().index_add(0, keys, values).view(op.shape), None
-    return values * b.expand(op.shape)[_coordinates(a)], keys
+        return a.values[own] * b.values[theirs], keys[own]
+    return a.values * b.expand(op.shape)[_coordinates(a)], keys
+
+
+def summed(op: SparseSum, a: Matrix) -> Entries:
+    places = torch.zeros_like(a.pattern.keys)
+    for axis, coordinate in enumerate(_coordinates(a)):
+        places = places if axis in op.axes else places * op.shape[axis] + coordinate
+    return _merged(places, a.values) if isinstance(op.output, SparseSpec) else (a.values.sum(), None)
 
 
 def _coordinates(matrix: Matrix, shape: tuple[int, ...] | None = None) -> tuple[torch.Tensor, ...]:
@@ -100,25 +98,25 @@ def _merged(keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, tor
     return values.new_zeros(len(distinct)).index_add_(0, places, values), distinct
 
 
-def _spmm(op: Spmm, a: Matrix, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def spmm(op: Spmm, a: Matrix, x: torch.Tensor, bias: torch.Tensor | None = None, **_: Any) -> Entries:
     number, *sides = _triples(a)
     row, column = sides[::-1] if op.flipped else sides
     x = x.T.contiguous() if op.right else x.flatten(0, -2)
     indices = torch.stack([number * op.sides[0] + row, number * op.sides[1] + column])
     value = torch.sparse_coo_tensor(indices, a.values, (op.rows, op.columns), check_invariants=True) @ x
     value = value.T if op.right else value.view(op.output.shape_at(x.shape[1]))
-    return value if bias is None else value + bias
+    return value if bias is None else value + bias, None
 
 
-def _sddmm(op: Sddmm, s: Matrix, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def sddmm(op: Sddmm, s: Matrix, a: torch.Tensor, b: torch.Tensor) -> Entries:
     number, row, column = _triples(s)
     a, b = a.reshape(op.rows, op.k), b.mT.reshape(op.columns, op.k).contiguous()
     pairs = torch.stack([number * op.sides[0] + row, number * op.sides[1] + column])
     dots = [(a[i] * b[j]).sum(1) for i, j in pairs.split(max(_CHUNK // max(op.k, 1), 1), 1)]
-    return torch.cat(dots) * s.values
+    return torch.cat(dots) * s.values, s.pattern.keys
 
 
-def _spgemm(op: Spgemm, a: Matrix, b: Matrix) -> tuple[torch.Tensor, torch.Tensor]:
+def spgemm(op: Spgemm, a: Matrix, b: Matrix) -> Entries:
     (number, row, inner), (other_number, other_inner, column) = _triples(a), _triples(b)
     theirs, own = other_number * op.sides[1] + other_inner, number * op.sides[1] + inner
     first, stop = (torch.searchsorted(theirs, own, right=side) for side in (False, True))

@@ -7,13 +7,13 @@ of segments, each the stored columns of one block within one range of columns.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
 from tilewright.ops.sparse.matrix import Matrix, Pattern, starts_of
 from tilewright.search_space.cpu.blocking import ceil_div
+from tilewright.search_space.layouts.base import Segments
 from tilewright.search_space.operators.sparse import SHORT_COLUMNS, SparseProduct
 
 # Kernels prefetch for columns up to this far past the last.
@@ -46,8 +46,8 @@ def widened(values: torch.Tensor) -> torch.Tensor:
     return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
 
 
-def storage(op: SparseProduct, pattern: Pattern, layout: Mapping[str, int]) -> Storage:
-    return pattern.derived((Storage, *sorted(layout.items())), lambda: _storage(op, pattern, **layout))
+def storage(op: SparseProduct, pattern: Pattern, layout: Segments) -> Storage:
+    return pattern.derived((Storage, layout), lambda: _storage(op, pattern, **vars(layout)))
 
 
 def plain_rows(pattern: Pattern) -> tuple[torch.Tensor, torch.Tensor]:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from tilewright.ops.sparse import baselines
+from tilewright.ops.sparse import baselines, packing, references
 from tilewright.ops.sparse.matrix import Matrix, Pattern, Style
-from tilewright.ops.sparse.references import Expected, expected
+from tilewright.ops.sparse.references import Entries, Expected
 from tilewright.ops.sparse.structure import Samples, random_pattern
 from tilewright.ops.tensors.base import Constants, Tensors, TensorSide
 from tilewright.search_space.operators.base import TensorSpec
-from tilewright.search_space.operators.sparse import INTEGERS, Sddmm, SparseOperator, SparseSpec, Spmm
+from tilewright.search_space.operators.sparse import INTEGERS, SparseOperator, SparseSpec, Spmm
 
 _LONGEST_LINE = 3000
 
@@ -23,6 +23,14 @@ class SparseTensors(TensorSide):
     """Inputs are dictionaries by name, in which a sparse operand is a `Matrix`."""
 
     op: SparseOperator
+    # Each family's functions of references.py, baselines.py and packing.py.
+    formula: Callable[..., Entries]
+    in_torch: Callable[..., Callable[..., Any]]
+    pack: Callable[..., packing.PackedMatrix]
+    by_columns: tuple[str, ...] = ()  # the dense inputs that its kernel reads transposed
+
+    def expected(self, inputs: Mapping[str, Any]) -> Expected:
+        return references.expected(self.op, self.formula, inputs)
 
     def sample(self, size: int, generator: torch.Generator) -> dict[str, Any]:
         """Random values on the patterns that the operator was made from, or else on some like them."""
@@ -43,17 +51,10 @@ class SparseTensors(TensorSide):
         for each in more:
             patterns = (_awkward(s.shape_at(), generator) for s in op.inputs if isinstance(s, SparseSpec))
             cases.append(self._inputs(patterns, each, generator))
-        checks = [(inputs, expected(op, inputs)) for inputs in cases]
-        if isinstance(op, Spmm) and op.dtype not in INTEGERS and min(op.shape) > 3:
-            # No element meets this infinity, but the zeros that pad a block or the dense format would.
-            inputs, wanted = checks[-1]
-            x = inputs["x"].clone()
-            (x.T if op.right else x)[..., 1, :] = math.inf
-            checks.append(({**inputs, "x": x}, wanted))
-        return checks
+        return [(inputs, self.expected(inputs)) for inputs in cases]
 
     def baseline(self) -> Callable[..., Any]:
-        return baselines.baseline(self.op)
+        return self.in_torch(self.op)
 
     def for_baseline(self, constants: Constants) -> Tensors:
         return {n: baselines.operand(self.op, x) if isinstance(x, Matrix) else x for n, x in constants.items()}
@@ -63,7 +64,7 @@ class SparseTensors(TensorSide):
         constants, variables = (
             {s.name: inputs[s.name] for s in specs} for specs in (self.op.constants, self.op.variables)
         )
-        return constants, variables, expected(self.op, inputs).values
+        return constants, variables, self.expected(inputs).values
 
     def variant(self, constants: Constants, number: int) -> Constants:
         def rolled(x: Any) -> Any:
@@ -84,10 +85,58 @@ class SparseTensors(TensorSide):
             if isinstance(spec, SparseSpec):
                 pattern = next(patterns)
                 return Matrix(pattern, random((len(pattern.keys),)), Style(torch.sparse_csr, index=torch.int32))
-            by_columns = isinstance(self.op, Sddmm) and spec.name == "b"  # as the kernel reads it
-            return random(spec.shape_at(size)).mT.contiguous().mT if by_columns else random(spec.shape_at(size))
+            tensor = random(spec.shape_at(size))
+            return tensor.mT.contiguous().mT if spec.name in self.by_columns else tensor
 
         return {spec.name: operand(spec) for spec in self.op.inputs}
+
+
+class SpmmTensors(SparseTensors):
+    formula = staticmethod(references.spmm)
+    in_torch = staticmethod(baselines.spmm)
+    pack = staticmethod(packing.spmm)
+    op: Spmm
+
+    def checks(self, size: int, generator: torch.Generator) -> list[tuple[dict[str, Any], Expected]]:
+        checks = super().checks(size, generator)
+        if self.op.dtype not in INTEGERS and min(self.op.shape) > 3:
+            # No element meets this infinity, but the zeros that pad a block or the dense format would.
+            inputs, wanted = checks[-1]
+            x = inputs["x"].clone()
+            (x.T if self.op.right else x)[..., 1, :] = math.inf
+            checks.append(({**inputs, "x": x}, wanted))
+        return checks
+
+
+class SddmmTensors(SparseTensors):
+    formula = staticmethod(references.sddmm)
+    in_torch = staticmethod(baselines.sddmm)
+    pack = staticmethod(packing.sddmm)
+    by_columns = ("b",)
+
+
+class SpgemmTensors(SparseTensors):
+    formula = staticmethod(references.spgemm)
+    in_torch = staticmethod(baselines.spgemm)
+    pack = staticmethod(packing.spgemm)
+
+
+class AddTensors(SparseTensors):
+    formula = staticmethod(references.add)
+    in_torch = staticmethod(baselines.add)
+    pack = staticmethod(packing.add)
+
+
+class MultiplyTensors(SparseTensors):
+    formula = staticmethod(references.multiply)
+    in_torch = staticmethod(baselines.multiply)
+    pack = staticmethod(packing.multiply)
+
+
+class SumTensors(SparseTensors):
+    formula = staticmethod(references.summed)
+    in_torch = staticmethod(baselines.summed)
+    pack = staticmethod(packing.summed)
 
 
 def _awkward(shape: tuple[int, ...], generator: torch.Generator) -> Pattern:

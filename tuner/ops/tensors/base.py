@@ -1,4 +1,4 @@
-"""The tensor side of an operator family: packing, the reference, and torch's own way."""
+"""The tensor side of an operator family: test cases, their reference, and torch's own way."""
 
 from __future__ import annotations
 
@@ -61,10 +61,6 @@ class TensorSide(ABC):
 
 class DenseSide(TensorSide):
     """Each constant packs into one tensor, and one set of them serves all cases."""
-
-    @abstractmethod
-    def pack(self, constants: Constants, layout: Mapping[str, int]) -> Tensors:
-        """Private copies of the constants, as a kernel with this layout reads them."""
 
     @abstractmethod
     def cases(self, size: int, generator: torch.Generator) -> tuple[Constants, list[Case]]:

@@ -1,57 +1,22 @@
-"""The linear layer on torch tensors: weight packing, the float64 reference and the baseline."""
+"""The linear layer on torch tensors: the float64 reference and the baseline."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
-from tilewright.ops.packing import memory
 from tilewright.ops.reference import epilogues
 from tilewright.ops.tensors.base import Case, DenseSide, Tensors, sizes_to_check
-from tilewright.search_space.cpu.blocking import Panels
 from tilewright.search_space.operators.linear import Linear
 
 # The reference widens this many weights to float64 at a time.
 _REFERENCE_BLOCK = 1 << 22
 
 
-def _in_rows(weight: torch.Tensor, along_k: int, pitch: int) -> torch.Tensor:
-    """For a GPU."""
-    rows = weight if along_k else weight.T
-    packed = rows.new_zeros(len(rows), pitch)
-    packed[:, : rows.shape[1]] = rows
-    return packed.flatten()
-
-
 class LinearTensors(DenseSide):
     op: Linear
-
-    def pack(self, constants: Tensors, layout: Mapping[str, int]) -> Tensors:
-        weight = self._rows_of(constants["weight"])
-        copies = {name: tensor.clone() for name, tensor in constants.items() if name != "weight"}
-        return {
-            "weight": _in_rows(weight, **layout) if "pitch" in layout else self._in_panels(weight, layout),
-            **copies,
-        }
-
-    def _in_panels(self, weight: torch.Tensor, layout: Mapping[str, int]) -> torch.Tensor:
-        panels = Panels(self.op.n, self.op.k, **layout)
-        packed = memory.allocate(panels.elements, weight.dtype)
-        for strip in panels.strips:
-            depth = panels.depth(strip)
-            source = weight[strip.column : strip.column + strip.count * strip.columns]
-            target = packed[strip.offset : strip.offset + strip.count * strip.width * depth]
-            if strip.along_k:
-                target.view(strip.width, depth)[:, : self.op.k] = source
-                continue
-            source = source.unflatten(0, (strip.count, strip.columns))
-            target = target.view(strip.count, depth // panels.step, strip.width, panels.step)
-            for phase in range(panels.step):
-                part = source[:, :, phase :: panels.step].mT
-                target[:, : part.shape[1], : strip.columns, phase] = part
-        return packed
 
     def cases(self, size: int, generator: torch.Generator) -> tuple[Tensors, list[Case]]:
         op, sizes = self.op, sizes_to_check(self.op, size)

@@ -1,29 +1,23 @@
-"""Programs on torch tensors: packing, inputs within their domain, the reference and the baseline."""
+"""Programs on torch tensors: inputs within their domain, the reference and the baseline."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from tilewright import torch_compat
 from tilewright.errors import InputError, TuningError
 from tilewright.ops.aten.graphs import replayed
-from tilewright.ops.packing import memory
-from tilewright.ops.reference import epilogues
 from tilewright.ops.reference.error_bounds import gap
 from tilewright.ops.reference.interpreter import interpret
 from tilewright.ops.tensors.base import Case, Constants, DenseSide, Tensors
 from tilewright.search_space.ir.expressions import HALVES
 from tilewright.search_space.ir.program import COMPLEX, Operand, Program
 from tilewright.search_space.ir.simplify import evaluate
-from tilewright.search_space.operators.named import Attention, BatchMatmul, Conv2d
 from tilewright.search_space.operators.programs import ProgramOperator, Traced
 
 Sizes = Mapping[str, int]
@@ -55,19 +49,6 @@ def as_output(operand: Operand, sizes: Sizes, real: torch.Tensor) -> torch.Tenso
 class ProgramTensors(DenseSide):
     op: ProgramOperator
 
-    def pack(self, constants: Constants, layout: Mapping[str, int]) -> Tensors:
-        packed = {}
-        for operand in (operand for operand in self.op.program.inputs if operand.constant):
-            own = {
-                key.removeprefix(f"{operand.name}."): v
-                for key, v in layout.items()
-                if key.startswith(f"{operand.name}.")
-            }
-            copy = empty(operand, {}).copy_(constants[operand.name])
-            flat = copy.as_strided([copy.numel()], [1])
-            packed[operand.name] = _in_panels(flat, own) if own else memory.duplicate(flat)
-        return packed
-
     def cases(self, size: int, generator: torch.Generator) -> tuple[Constants, list[Case]]:
         program = self.op.program
         inputs, fill, first = self._within_domain(size, generator)
@@ -91,7 +72,7 @@ class ProgramTensors(DenseSide):
     def confirm(self, size: int) -> None:
         """The program is the reference of its kernels, so it must agree with what it was made from. That
         rounds in its own way, so this only catches a wrong meaning."""
-        if not isinstance(self.op, Traced) or self.op.origin is None:
+        if self.op.origin is None:
             return
         program, run, generator = self.op.program, self.op.origin.run, torch.Generator().manual_seed(0)
         inputs, fill, _ = self._within_domain(size, generator)
@@ -215,88 +196,3 @@ class ProgramTensors(DenseSide):
         variables = {operand.name: inputs[operand.name] for operand in program.inputs if not operand.constant}
         layouts = tuple(empty(output, sizes).to("meta") for output in program.outputs)
         return Case(variables, *results[0], more=tuple(results[1:]), like=layouts)
-
-
-def _in_panels(flat: torch.Tensor, layout: Mapping[str, int]) -> torch.Tensor:
-    """See `ProgramSpace.layout`."""
-    rank, axis, width = sum(key.startswith("extent") for key in layout), layout["n_axis"], layout["width"]
-    shape, strides = ([layout[f"{field}{place}"] for place in range(rank)] for field in ("extent", "stride"))
-    source = flat.as_strided(shape, strides, layout["offset"]).movedim(axis, -1)
-    panels = F.pad(source, (0, -shape[axis] % width)).unflatten(-1, (-1, width)).movedim(-2, axis)
-    return memory.allocate(panels.numel(), panels.dtype).view(panels.shape).copy_(panels).flatten()
-
-
-def _steps(epilogue: str | None) -> Sequence[str]:
-    return epilogue.split("+") if epilogue else ()
-
-
-class BatchMatmulTensors(ProgramTensors):
-    op: BatchMatmul
-
-    def baseline(self) -> Callable[..., Any]:
-        multiply, steps = _integer_product if self.op.dtype == "int8" else torch.bmm, _steps(self.op.epilogue)
-
-        def run(a: torch.Tensor, b: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-            return epilogues.finish(steps, multiply(*self._sides(a, b)), residual)
-
-        return run
-
-    def _case(self, inputs: Mapping[str, torch.Tensor], sizes: Sizes) -> Case:
-        a, b = self._sides(inputs["a"], inputs["b"])
-        if self.op.dtype == "int8":  # the interpreter would take every term by itself
-            exact = epilogues.finish(_steps(self.op.epilogue), _through_float64(a, b), inputs.get("residual"))
-            return Case(inputs, exact, torch.zeros(exact.shape))
-        case = super()._case(inputs, sizes)
-        if not self.gpu or self.op.dtype == "float32":
-            return case
-        norms = a.double().norm(dim=2, keepdim=True) * b.double().norm(dim=1, keepdim=True)
-        return dataclasses.replace(case, tolerance=case.tolerance + norms * epilogues.truncation(a.shape[2]))
-
-    def _sides(self, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return a.mT if self.op.transpose_a else a, b.mT if self.op.transpose_b else b
-
-
-def _through_float64(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return torch.bmm(a.double(), b.double()).long().int()
-
-
-def _integer_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """torch has a kernel for one pair at a time, and for round sizes only."""
-    if a.shape[1] <= 16 or b.shape[1] % 8 or b.shape[2] % 8 or not (a.is_contiguous() and b.mT.is_contiguous()):
-        return _through_float64(a, b)
-    products = list(map(torch_compat.int_mm, a, b))
-    return torch.stack(products) if len(products) > 1 else products[0][None]
-
-
-class Conv2dTensors(ProgramTensors):
-    op: Conv2d
-
-    def for_baseline(self, constants: Constants) -> Tensors:
-        layout = torch.channels_last if self.op.layout == "nhwc" else torch.contiguous_format
-        return {**super().for_baseline(constants), "weight": constants["weight"].clone(memory_format=layout)}
-
-    def baseline(self) -> Callable[..., Any]:
-        op, steps = self.op, _steps(self.op.epilogue)
-
-        def run(x: torch.Tensor, weight: torch.Tensor, bias: Any = None, residual: Any = None) -> torch.Tensor:
-            return epilogues.finish(
-                steps, F.conv2d(x, weight, bias, op.stride, op.padding, op.dilation, op.groups), residual
-            )
-
-        return run
-
-
-class AttentionTensors(ProgramTensors):
-    op: Attention
-
-    def baseline(self) -> Callable[..., Any]:
-        op = self.op
-
-        def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
-            if op.causal and mask is not None:  # torch takes one or the other
-                seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril()
-                mask = mask & seen if mask.dtype == torch.bool else torch.where(seen, mask, -math.inf)
-            causal, grouped = op.causal and mask is None, op.heads != op.kv_heads
-            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=op.scale, enable_gqa=grouped)
-
-        return run

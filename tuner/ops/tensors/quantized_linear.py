@@ -1,34 +1,24 @@
-"""The low-bit linear layer on torch tensors: packing, the float64 reference and the baseline."""
+"""The low-bit linear layer on torch tensors: the float64 reference and the baseline."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from tilewright.ops.packing import code_panels, code_tiles
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.ops.reference import epilogues
 from tilewright.ops.tensors.base import Case, Constants, DenseSide, Tensors, sizes_to_check
 from tilewright.ops.weights.bits import pack_bits
-from tilewright.search_space.cpu.code_panels import CodePanels
-from tilewright.search_space.cuda.code_tiles import CodeTiles
 from tilewright.search_space.operators.base import FLOATS
 from tilewright.search_space.operators.quantized_linear import INTEGER_INPUTS, LEAST_STEP, TINY_BLOCK, QuantizedLinear
 
 
 class QuantizedLinearTensors(DenseSide):
     op: QuantizedLinear
-
-    def pack(self, constants: Constants, layout: Mapping[str, int]) -> Tensors:
-        if "code_tiles" in layout:
-            weight = code_tiles.pack(constants["weight"], CodeTiles(self.op))
-        else:
-            weight = code_panels.pack(constants["weight"], CodePanels(self.op, **layout))
-        return {name: weight if name == "weight" else tensor.clone() for name, tensor in constants.items()}
 
     def cases(self, size: int, generator: torch.Generator) -> tuple[Constants, list[Case]]:
         sizes = sizes_to_check(self.op, size)

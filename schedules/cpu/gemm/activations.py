@@ -1,0 +1,174 @@
+"""The first pass of a low-bit product: x is widened or quantised, and laid out as the steps read it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tilewright.schedules.cpu.emit import (
+    Expr,
+    Memory,
+    bits_as,
+    fold_lanes,
+    let,
+    loop,
+    opaque,
+    splat,
+    vector_type,
+    zeros,
+)
+from tilewright.schedules.cpu.gemm import lookup
+from tilewright.schedules.cpu.gemm.decoders import Decoder, step_order
+from tilewright.schedules.cpu.loops.values import Scope
+from tilewright.search_space.cpu.blocking import ceil_div, round_up
+from tilewright.search_space.cpu.gemm.low_bit import LowBitSpace
+from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.operators.quantized_linear import LEAST_STEP, TINY_BLOCK, TINY_BOOST
+
+# Inputs are handled this many at a time, which is whole units of every format.
+_CHUNK = 32
+_LINE_WORDS = CACHE_LINE // 4
+# Adding 1.5 · 2^23 rounds to an integer, and leaves that integer in the low bits.
+_ROUND, _ROUND_BITS = 12582912.0, 0x4B400000
+_INFINITY_BITS = 0x7F800000
+
+
+@dataclass(frozen=True)
+class BlockStatistics:
+    """The scale and the sums that integer arithmetic needs of one block of one row, each in every lane."""
+
+    words: Memory
+    at: Expr
+    lanes: int
+
+    @property
+    def scale(self) -> Expr:
+        return self._load("float32", 0)
+
+    @property
+    def start(self) -> Expr:
+        """Where the integer sums start, which takes the codes' offset away."""
+        return self._load("int32", 1)
+
+    def sum(self, dtype: str) -> Expr:
+        """What a zero multiplies: the sum of the integers."""
+        return self._load(dtype, 2)
+
+    def _load(self, dtype: str, number: int) -> Expr:
+        return splat(bits_as(dtype, self.words.load(self.at + number)), self.lanes)
+
+
+class Activations:
+    """`words` holds the rows, `stride` apart. A row ends in the `BlockStatistics` of its blocks."""
+
+    def __init__(self, space: LowBitSpace, decoder: Decoder, m: Expr, scope: Scope) -> None:
+        assert space.contraction.source
+        self.space, self._decoder, self._scope, self._lhs = space, decoder, scope, space.contraction.lhs
+        panels = self.panels = decoder.panels
+        self._instruction = decoder.unit.instruction
+        self._x, self._weight = scope.memories[self._lhs.buffer], scope.memories[space.contraction.source.buffer]
+        self._tables = panels.run == 1
+        self.unit_words = lookup.WORDS_PER_UNIT if self._tables else panels.unit // self._instruction.packing
+        # A block's last chunk is stored whole, and the next block overwrites the excess.
+        self._values = panels.units * self.unit_words + _CHUNK
+        # An odd number of cache lines from row to row spreads the rows over all sets of L1.
+        self.stride = (ceil_div(self._values + 3 * panels.blocks, _LINE_WORDS) | 1) * _LINE_WORDS
+        self.words = Memory.workspace("uint32", m * self.stride)
+
+    def values_at(self, row: Expr, block: Expr) -> Expr:
+        return let(row * self.stride + block * (self.panels.block_units * self.unit_words))
+
+    def statistics(self, row: Expr, block: Expr, count: int) -> list[BlockStatistics]:
+        """Those of `count` rows."""
+        at = self._statistics_at(row, block)
+        return [BlockStatistics(self.words, at + r * self.stride, self.panels.lanes) for r in range(count)]
+
+    def _statistics_at(self, row: Expr, block: Expr) -> Expr:
+        return let(row * self.stride + block * 3 + self._values)
+
+    def prepare(self, row: Expr) -> None:
+        panels = self.panels
+        whole = panels.blocks - (panels.last_block != panels.block)
+        with loop(0, whole) as block:
+            self._block(row, block, panels.block)
+        if whole < panels.blocks:
+            self._block(row, whole, panels.last_block)
+
+    def _block(self, row: Expr, block: Expr, length: int) -> None:
+        chunks = self._read(
+            let(self._scope.at(m=row, k0=0).index(self._lhs.offset)), let(block * self.panels.block), length
+        )
+        target = self.values_at(row, block)
+        if self.space.integers:
+            chunks, scale = self._quantize(chunks)
+            self._write_statistics(self._statistics_at(row, block), chunks, scale)
+        if self._tables:
+            values = Memory.stack("int16", len(chunks) * _CHUNK)
+            for number, chunk in enumerate(chunks):
+                values.store(number * _CHUNK, chunk.astype(vector_type("int16", _CHUNK)), _CHUNK)
+            lookup.write_tables(self.panels, values, self.panels.units_in(length), self.words, target)
+            return
+        unit, words = step_order(self.panels, self._instruction.packing), _CHUNK // self._instruction.packing
+        order = [start + k for start in range(0, _CHUNK, len(unit)) for k in unit]
+        for number, chunk in enumerate(chunks):
+            ordered = tirx.Shuffle([let(chunk.astype(vector_type(self._instruction.operands, _CHUNK)))], order)
+            self.words.store(target + number * words, bits_as("uint32", ordered), words)
+
+    def _read(self, row: Expr, first: Expr, length: int) -> list[Expr]:
+        """A block in float32, which holds every input exactly, padded with zeros. `row` is the offset of its row."""
+        space, padded = self.space, round_up(length, _CHUNK)
+        one_by_one = space.weight.act_order or space.dtype == "int4"
+        if length == padded and not one_by_one:
+            return [let(self._x.load_float(row + first + at, _CHUNK)) for at in range(0, length, _CHUNK)]
+        staged = Memory.stack(self._x.dtype, padded)
+        staged.store(padded - _CHUNK, zeros(staged.storage, _CHUNK), _CHUNK)
+        if one_by_one:
+            with loop(0, length) as i:
+                staged.store(i, self._element(row, first + i))
+        else:
+            staged.store(0, self._x.load(row + first, length), length)
+        return [let(staged.load_float(at, _CHUNK)) for at in range(0, padded, _CHUNK)]
+
+    def _element(self, row: Expr, k: Expr) -> Expr:
+        if self.space.weight.act_order:
+            k = let(bits_as("int32", self._weight.load(k * 4 + self.panels.order_at, 4)).astype("int64"))
+        if self.space.dtype != "int4":
+            return self._x.load(row + k)
+        pair = self._x.load((row + k) >> 1).astype("int32")
+        return ((pair << (28 - (k & 1).astype("int32") * 4)) >> 28).astype("int8")
+
+    def _quantize(self, chunks: list[Expr]) -> tuple[list[Expr], Expr]:
+        """int32 chunks, and their scale. A NaN or an infinity makes the scale a NaN."""
+        if not self.space.quantizes_x:
+            return [let(chunk.astype(vector_type("int32", _CHUNK))) for chunk in chunks], tirx.const(1, "float32")
+        # Magnitudes order as their bits do, with NaNs on top.
+        bits = functools.reduce(tirx.max, (bits_as("int32", chunk) & 0x7FFFFFFF for chunk in chunks))
+        largest = opaque(fold_lanes(bits, _CHUNK, tirx.max))
+        magnitude, one = let(bits_as("float32", largest)), tirx.const(1, "float32")
+        tiny, step = let(magnitude < TINY_BLOCK), let(magnitude / 127.0)
+        step = bits_as("int32", step) + tirx.And(tiny, step * 127.0 < magnitude).astype("int32")
+        step, boost = let(bits_as("float32", step)), let(tirx.Select(tiny, one * TINY_BOOST, one))
+        span = tirx.Select(tiny, tirx.max(step * boost, one * (LEAST_STEP * TINY_BOOST)) * 127.0, magnitude)
+        boost, factor = let(splat(opaque(boost), _CHUNK)), let(splat(opaque(127.0 / span), _CHUNK))
+        scale = tirx.Select(largest < _INFINITY_BITS, step, tirx.const(math.nan, "float32"))
+        return [let(bits_as("int32", chunk * boost * factor + _ROUND) - _ROUND_BITS) for chunk in chunks], opaque(scale)
+
+    def _write_statistics(self, at: Expr, chunks: list[Expr], scale: Expr) -> None:
+        space, codes = self.space, self.space.weight.codes
+
+        def total(values: list[Expr]) -> Expr:
+            return let(fold_lanes(functools.reduce(operator.add, values), _CHUNK, operator.add))
+
+        integers = total(chunks)
+        start = integers * (self._decoder.shift - codes.offset)
+        if self._tables:
+            start += total([tirx.min(chunk, zeros("int32", _CHUNK)) for chunk in chunks]) * (2**codes.bits - 1)
+        for_zeros = integers
+        if not space.exact:
+            for_zeros = integers.astype("float32") * (1.0 if space.weight.zeros == "rescale" else 1 / codes.spacing)
+        for number, value in enumerate((scale, start, for_zeros)):
+            self.words.store(at + number, bits_as("uint32", value))

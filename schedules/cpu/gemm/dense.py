@@ -1,0 +1,220 @@
+"""The dense micro-kernel. The left side is read in place, as rows or as windows, or is staged by each task. The right
+side comes in panels, which `bind` has packed or each task stages."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator
+
+from tvm import tirx
+
+from tilewright.schedules.cpu.emit import (
+    Expr,
+    Memory,
+    ceil_steps,
+    fold_lanes,
+    let,
+    like,
+    loop,
+    minimum,
+    opaque,
+    splat,
+    when,
+    zeros,
+)
+from tilewright.schedules.cpu.gemm.intrinsics import Multiplier
+from tilewright.schedules.cpu.gemm.microkernel import Cells, Microkernel, Position
+from tilewright.schedules.cpu.gemm.prefetch import Prefetcher
+from tilewright.schedules.cpu.gemm.tiles import LhsRows, RegisterTile, RhsPanel, chains_for, dot_products, rows_of_dots
+from tilewright.schedules.cpu.loops.nest import nested
+from tilewright.schedules.cpu.loops.sweeps import Span, sweep_rows
+from tilewright.schedules.cpu.loops.values import Scope
+from tilewright.search_space.cpu.blocking import ceil_div
+from tilewright.search_space.cpu.gemm.dense import DenseSpace
+from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.ir.access import stride
+from tilewright.search_space.ir.expressions import cast, symbol, variable
+from tilewright.search_space.ir.nests import write
+from tilewright.search_space.ir.simplify import flatten
+from tilewright.search_space.operators.base import DTYPE_BYTES
+from tilewright.search_space.space import Knobs
+
+# Intel's prefetcher runs only so far ahead of one stream. Eight draw a fifth more from memory.
+_SIDE_BY_SIDE = 8
+
+
+class DenseMicrokernel(Microkernel):
+    """A term's `place` counts from the start of its block, over all axes of the sum."""
+
+    def __init__(self, scope: Scope, space: DenseSpace, knobs: Knobs) -> None:
+        super().__init__(scope, space, knobs)
+        self.space, self.order, self.panels = space, "knm" if knobs["inner"] == "m" else "kmn", space.panels(knobs)
+        depth, self.packing = self.contraction.depth, self.instruction.packing
+        self.axes, (*self.outer, self.last) = {**self.contraction.axes, **depth}, depth
+        self.inner = math.prod(list(depth.values())[1:])
+        self.place = flatten(
+            [variable("k0") - symbol("k.start"), *map(variable, list(depth)[1:])], list(depth.values())
+        )
+        # An odd number of cache lines from row to row spreads the rows over all sets of L1.
+        line = CACHE_LINE // DTYPE_BYTES[self.instruction.operands]
+        self.x_stride = (ceil_div(knobs["block_k"] * self.inner, line) // 2 * 2 + 1) * line
+        self.prefetcher = Prefetcher(self, space)
+
+    def scratch(self, scope: Scope) -> Scope:
+        rows, lanes = self.tuned.block_m * self.rows, self.lanes
+        if self.knobs["pack_x"]:
+            scope = scope.having(lhs=Memory.workspace(self.instruction.operands, scope.index(rows * self.x_stride)))
+        if self.instruction.unsigned:
+            scope = scope.having(starts=Memory.workspace("int32", rows))
+        if not self.contraction.source:
+            vectors = let(scope.index(self.x_stride * self.knobs["vectors"]))
+            memory = Memory.workspace(self.space.stored_rhs(self.knobs).dtype, vectors * lanes)
+            if not isinstance(self.n, int) or self.n % lanes:
+                with loop(0, vectors) as v:  # what lay there could be subnormal, and slow
+                    memory.store(v * lanes, zeros(memory.storage, lanes), lanes)
+            scope = scope.having(rhs=memory)
+        return scope
+
+    def stage_lhs(self, at: Position) -> None:
+        if not self.knobs["pack_x"]:
+            return
+        first, length = let(at.task.tiles[0] * self.rows), self._length(at)
+        rows = first, let(minimum(at.task.tiles[1] * self.rows, self.m))
+        memory, count, apart = at.scope.memories["lhs"], self.lanes * self.packing, let(at.scope.index(self.x_stride))
+        if self.packing > 1 and not (isinstance(length, int) and length % count == 0):
+            with when(length % count != 0), loop(0, rows[1] - first) as r:
+                memory.store(r * apart + length // count * count, zeros(memory.storage, count), count)
+        place = (variable("m") - symbol("m.start")) * self.x_stride + self.place
+        copy = write("lhs", place, cast(self.contraction.lhs, memory.dtype))
+        for scope, span in self._runs(at):
+            longest = self.axes[self.last] if self.outer else self.knobs["block_k"]
+            sweep_rows(scope.at(**{"m.start": first}), self.axes, "m", rows, self.last, span, longest, [copy], unroll=2)
+        if self.instruction.unsigned:
+            self._sum_rows(at, rows[1] - first, apart, length)
+
+    def stage_rhs(self, at: Position) -> None:
+        if self.contraction.source:
+            return
+        memory, width, lanes, columns = at.scope.memories["rhs"], at.strip.width, self.lanes, self.columns(at)
+        copy = write("rhs", self.place * width + variable("n") - symbol("n.start"), self.space.stored_rhs(self.knobs))
+        for scope, span in self._runs(at):
+            sweep_rows(scope.at(**{"n.start": columns[0]}), self.axes, self.last, span, "n", columns, width, [copy])
+        if self.packing == 1:
+            return
+        length = self._length(at)
+        padded = let(ceil_steps(length, self.instruction.depth) * self.instruction.depth)
+        with loop(length, padded) as row:
+            memory.store(row * width, zeros(memory.storage, width), width)
+        # The rows of each word change places with its columns.
+        order = [row * lanes + column for column in range(lanes) for row in range(self.packing)]
+        with loop(0, padded // self.packing) as word:
+            start = let(word * (self.packing * width))
+            rows = [
+                [let(memory.load(start + (r * width + c), lanes)) for r in range(self.packing)]
+                for c in range(0, width, lanes)
+            ]
+            for number, parts in enumerate(rows):
+                memory.store(start + number * len(order), tirx.Shuffle(parts, order), len(order))
+
+    def multiply(self, at: Position) -> Iterator[Cells]:
+        if at.strip.along_k:
+            yield from self._along_k(at)
+            return
+        (memory, start), vectors, depth = self._rhs(at), at.strip.width // self.lanes, self.instruction.depth
+        prefetch = self.prefetcher.begin(at, memory, start)
+        streams = _SIDE_BY_SIDE if self.knobs["prefetch"] == "streams" else 1
+        for height in self.heights(at):
+            unroll = self.knobs["unroll"]
+            if height < min(self.rows, self.space.m) or at.strip.first != 0:  # edges stay small, to build faster
+                unroll = chains_for(height, vectors, unroll)
+            tile = RegisterTile.of(self.unit, height, vectors, unroll, self._starts(at, height))
+            for lhs, place, length in self._lhs(at, list(range(height))):
+                panel = memory, let(start + place * at.strip.width), at.strip.width * self.packing, vectors
+                rhs = RhsPanel(*panel, self.instruction.operands, self.instruction.steps)
+
+                def ahead(step: Expr, count: int, before: Expr = place // self.packing) -> None:
+                    prefetch(before + step, count)
+
+                tile.add(lhs, rhs, let(ceil_div(length, depth)), ahead, streams)
+            yield self.cells(tile.sums())
+
+    def _length(self, at: Position) -> Expr:
+        """The terms in a block."""
+        return let((at.stop - at.start) * at.scope.index(self.inner))
+
+    def _runs(self, at: Position) -> Iterator[tuple[Scope, Span]]:
+        """The block as runs along the last axis of the sum."""
+        scope = at.scope.at(**{"k.start": at.start})
+        if not self.outer:
+            yield scope, (at.start, at.stop)
+            return
+        others = {name: self.axes[name] for name in self.outer[1:]}
+        with loop(at.start, at.stop) as k0, nested(scope.at(k0=k0), others) as inner:
+            yield inner, (0, let(inner.index(self.axes[self.last])))
+
+    def _lhs(self, at: Position, rows: list[Expr]) -> Iterator[tuple[LhsRows, Expr, Expr]]:
+        """These rows of the tile in runs, each with its place and its length."""
+        scope, lhs = at.scope, self.contraction.lhs
+        if self.knobs["pack_x"]:
+            apart = let(scope.index(self.x_stride))
+            first = let(at.place * (self.rows * apart))
+            yield LhsRows(scope.memories["lhs"], [first + r * apart for r in rows], self.packing), 0, self._length(at)
+            return
+        origin, top = scope.at(**dict.fromkeys(self.contraction.depth, 0)), let(at.tile * self.rows)
+        if (apart := stride(lhs.offset, "m")) is None:
+            starts = [let(origin.at(m=top + r).index(lhs.offset)) for r in rows]
+        else:
+            first, apart = let(origin.at(m=top).index(lhs.offset)), let(scope.index(apart))
+            starts = [first + r * apart for r in rows]
+        moved = sum((stride(lhs.offset, name) or 0) * variable(name) for name in self.contraction.depth)
+        step = let(scope.index((self.space.k_stride or 0) * self.packing))
+        for inner, (begin, end) in self._runs(at):
+            here = inner.at(**{self.last: begin})
+            shift, place = let(here.index(moved)), let(here.index(self.place)) if self.outer else 0
+            yield (
+                LhsRows(scope.memories[lhs.buffer], [shift + start for start in starts], step),
+                place,
+                let(end - begin),
+            )
+
+    def _rhs(self, at: Position) -> tuple[Memory, Expr]:
+        """Where the panel's block starts."""
+        if not (source := self.contraction.source):
+            return at.scope.memories["rhs"], 0
+        batch, strip = self.contraction.rhs_batch, at.strip
+        matrix = at.scope.index(flatten(list(map(variable, batch)), list(batch.values())) * self.panels.elements)
+        row = (at.panel - strip.first) * self.panels.depth(strip) + at.start * self.inner
+        return at.scope.memories[source.buffer], let(
+            matrix + row * (1 if strip.along_k else strip.width) + strip.offset
+        )
+
+    def _along_k(self, at: Position) -> Iterator[Cells]:
+        (memory, start), count = self._rhs(at), at.strip.columns
+        together, ragged = rows_of_dots(self.rows, count), self.space.k % (self.lanes * self.packing)
+        columns = [start + c * self.panels.depth(at.strip) for c in range(count)]
+        with loop(0, ceil_div(at.rows, together)) as group:
+            # Past the tile's end, a group repeats the last row and keeps nothing of it.
+            rows = [opaque(group * together + r) for r in range(together)]
+            for lhs, _, length in self._lhs(at, [opaque(minimum(r, at.rows - 1)) for r in rows]):
+                for r, dots in zip(rows, dot_products(self.unit, lhs, memory, columns, length, ragged), strict=True):
+                    with when(r < at.rows):
+                        yield [(r * self.width + c, dot) for c, dot in enumerate(dots)]
+
+    def _sum_rows(self, at: Position, rows: Expr, apart: Expr, length: Expr) -> None:
+        """An unsigned right side is 128 too large, so a row's sums start at −128 times the sum of the row."""
+        lanes, memory = self.lanes, at.scope.memories["lhs"]
+        unit = Multiplier(self.space.instructions[0], self.unit.isa)
+        with loop(0, rows) as r:
+            total = Memory.stack("int32", lanes)
+            total.store(0, zeros("int32", lanes), lanes)
+            with loop(0, ceil_steps(length, 4 * lanes)) as v:
+                x = let(memory.load(r * apart + v * (4 * lanes), 4 * lanes))
+                total.store(0, unit.step(total.load(0, lanes), x, like(x, -128)), lanes)
+            at.scope.memories["starts"].store(r, 0 - fold_lanes(total.load(0, lanes), lanes, operator.add))
+
+    def _starts(self, at: Position, height: int) -> list[Expr]:
+        if not self.instruction.unsigned:
+            return []
+        first = let(at.place * self.rows)
+        return [splat(at.scope.memories["starts"].load(first + r), self.lanes) for r in range(height)]

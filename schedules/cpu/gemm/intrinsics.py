@@ -1,0 +1,149 @@
+"""The code of each row in search_space/instructions.py. Operands come as 32-bit words, of whatever type."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from tilewright.schedules.cpu.emit import Expr, bits_as, intrinsic, let, splat, vector_type
+from tilewright.search_space.hardware import Isa
+from tilewright.search_space.instructions import MADDUBS, Instruction
+
+_PAIR_SUMS = {"sse2": "x86.sse2.pmadd.wd", "avx2": "x86.avx2.pmadd.wd", "avx512": "x86.avx512.pmaddw.d.512"}
+# These work on tile registers, by their numbers: see `MatrixTile`.
+TILE_INTRINSICS = {"amx_bf16": "tdpbf16ps", "amx_int8": "tdpbsud"}
+# TVM's LLVM back end has no bfloat type, so these are reached through a wrapper that is inlined.
+_BFLOAT_INTRINSICS = {
+    "dpbf16": "x86.avx512bf16.dpbf16ps.512",
+    "bfdot": "aarch64.neon.bfdot.v4f32.v8bf16",
+    "bfmmla": "aarch64.neon.bfmmla",
+}
+_BFLOAT_WRAPPER = """
+declare {sums} @llvm.{intrinsic}({sums}, {halves}, {halves})
+define {sums} @{name}({sums} %sum, {words} %x, {words} %w) {{
+  %a = bitcast {words} %x to {halves}
+  %b = bitcast {words} %w to {halves}
+  %r = call {sums} @llvm.{intrinsic}({sums} %sum, {halves} %a, {halves} %b)
+  ret {sums} %r
+}}
+"""
+_PINNED = """
+define {words} @pinned({words} %value) {{
+  %same = call {words} asm "", "={register},0"({words} %value) nounwind memory(none)
+  ret {words} %same
+}}
+"""
+_ORDERED_FMA = """
+define {sums} @ordered_fma({sums} %sum, {sums} %x, {sums} %w) {{
+  %r = call {sums} asm sideeffect "vfmadd231ps $2, $3, $0", "=x,0,x,x"({sums} %sum, {sums} %x, {sums} %w) nounwind
+  ret {sums} %r
+}}
+"""
+
+
+def pinned(dtype: str, value: Expr) -> Expr:
+    """A running integer sum, hidden from LLVM. It would do all products first and then run out of registers."""
+    words = bits_as("uint32", value)
+    return bits_as(dtype, tirx.call_pure_extern(words.ty, "pinned", words))
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """An instruction on one instruction set. A run of steps adds into a partial sum, from `begin` to `end`.
+
+    Attributes:
+        largest_code: The most that an unsigned right side holds.
+        ordered: Whether AVX2's multiply-adds stay in place and in the order written. In an unrolled tile that takes
+            every register, LLVM would load ahead and then keep a sum on the stack, which halves the speed.
+    """
+
+    instruction: Instruction
+    isa: Isa
+    largest_code: int = 255
+    ordered: bool = False
+
+    def declare(self) -> AbstractContextManager[Any]:
+        """The scope in which its steps, and `pinned`, may be used."""
+        name, lanes = self.instruction.name, self.isa.lanes
+        types = {"sums": f"<{lanes} x float>", "words": f"<{lanes} x i32>", "halves": f"<{2 * lanes} x bfloat>"}
+        source = _BFLOAT_WRAPPER if name in _BFLOAT_INTRINSICS else _ORDERED_FMA if self.ordered else _PINNED
+        register = "w" if self.isa.name == "neon" else "v"
+        source = source.format(name=name, intrinsic=_BFLOAT_INTRINSICS.get(name), register=register, **types)
+        scope: AbstractContextManager[Any] = T.attr(0, "pragma_import_llvm", source)
+        return scope
+
+    @property
+    def longest_run(self) -> int:
+        """`vpmaddubsw` adds two products in an int16, and a run of steps stays there. A step adds at most
+        2 · code · 128 in size. A power of two divides an unrolled loop evenly."""
+        if self.instruction is not MADDUBS:
+            return sys.maxsize
+        return 1 << (32767 // (2 * self.largest_code * 128)).bit_length() - 1
+
+    def begin(self, total: Expr) -> Expr:
+        return None if self.instruction is MADDUBS else total
+
+    def step(self, partial: Expr, x: Expr, weight: Expr) -> Expr:
+        return _STEPS[self.instruction.name](self, partial, x, weight)
+
+    def end(self, total: Expr, partial: Expr) -> Expr:
+        if self.instruction is not MADDUBS:
+            return partial
+        return _portable(self, total, partial, splat(tirx.const(1, "int16"), 2 * self.isa.lanes))
+
+
+Step = Callable[[Multiplier, Expr, Expr, Expr], Expr]
+
+
+def _fma(unit: Multiplier, total: Expr, x: Expr, weight: Expr) -> Expr:
+    x, weight = bits_as("float32", x), bits_as("float32", weight)
+    return tirx.call_extern(total.ty, "ordered_fma", total, x, weight) if unit.ordered else x * weight + total
+
+
+def _bfloat(unit: Multiplier, total: Expr, x: Expr, weight: Expr) -> Expr:
+    return tirx.call_pure_extern(
+        total.ty, unit.instruction.name, total, bits_as("uint32", x), bits_as("uint32", weight)
+    )
+
+
+def _portable(unit: Multiplier, total: Expr, x: Expr, weight: Expr) -> Expr:
+    """Pairs of int16, which every instruction set can multiply and which never saturate."""
+    a, b, lanes = bits_as("int16", x), bits_as("int16", weight), unit.isa.lanes
+    if unit.isa.name in _PAIR_SUMS:
+        return pinned("int32", total + intrinsic(_PAIR_SUMS[unit.isa.name], "int32", lanes, a, b))
+    terms = let(a.astype(vector_type("int32", 2 * lanes)) * b.astype(vector_type("int32", 2 * lanes)))
+    even, odd = (tirx.Shuffle([terms], list(range(start, 2 * lanes, 2))) for start in (0, 1))
+    return pinned("int32", total + let(even + odd))
+
+
+def _maddubs(unit: Multiplier, partial: Expr, x: Expr, codes: Expr) -> Expr:
+    name = "x86.avx2.pmadd.ub.sw" if unit.isa.name == "avx2" else "x86.avx512.pmaddubs.w.512"
+    pairs = intrinsic(name, "int16", 2 * unit.isa.lanes, bits_as("int8", codes), bits_as("int8", x))
+    return pairs if partial is None else pinned("int16", partial + pairs)
+
+
+def _on_bytes(name: str) -> Step:
+    def step(unit: Multiplier, total: Expr, x: Expr, weight: Expr) -> Expr:
+        operands = [bits_as("int8", x), bits_as("int8", weight)]
+        if unit.instruction.unsigned:  # x86 takes the unsigned operand first
+            operands.reverse()
+        return intrinsic(name.format(bits=32 * unit.isa.lanes), "int32", unit.isa.lanes, total, *operands)
+
+    return step
+
+
+_STEPS: dict[str, Step] = {
+    "fma": _fma,
+    **dict.fromkeys(_BFLOAT_INTRINSICS, _bfloat),
+    "vnni": _on_bytes("x86.avx512.vpdpbusd.{bits}"),
+    "sdot": _on_bytes("aarch64.neon.sdot"),
+    "i8mm": _on_bytes("aarch64.neon.smmla"),
+    "portable": _portable,
+    "maddubs": _maddubs,
+}

@@ -1,0 +1,215 @@
+"""A plain loop nest. Threads share items, which are tiles of the pointwise axes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+
+from tvm import tirx
+
+from tilewright.schedules.cpu.emit import Expr, Memory, digits, fold_lanes, let, loop, minimum, opaque, tasks
+from tilewright.schedules.cpu.loops.arithmetic import computed, converted
+from tilewright.schedules.cpu.loops.sweeps import Effects, Span, sweep, sweep_rows
+from tilewright.schedules.cpu.loops.values import Scope, Values
+from tilewright.search_space.cpu.blocking import share
+from tilewright.search_space.cpu.loops import INNER, LoopSpace
+from tilewright.search_space.ir import expressions as source
+from tilewright.search_space.ir.access import accesses
+from tilewright.search_space.ir.expressions import REALS, nodes, rewrite, symbol, variable
+from tilewright.search_space.ir.nests import Axes, Pass, read, write
+from tilewright.search_space.ir.program import cost
+from tilewright.search_space.ir.simplify import flatten
+from tilewright.search_space.ir.tensors import REDUCTIONS, identity
+from tilewright.search_space.space import Knobs
+
+# A reduction of up to this many instructions is unrolled whole, as a pooling window is.
+_WINDOW = 250
+
+
+def emit_loops(scope: Scope, space: LoopSpace, knobs: Knobs) -> None:
+    _Nest(space, knobs).emit(scope)
+
+
+@contextlib.contextmanager
+def nested(scope: Scope, axes: Axes) -> Iterator[Scope]:
+    with contextlib.ExitStack() as stack:
+        for name, extent in axes.items():
+            scope = scope.at(**{name: stack.enter_context(loop(0, scope.index(extent)))})
+        yield scope
+
+
+class _Nest:
+    def __init__(self, space: LoopSpace, knobs: Knobs) -> None:
+        self.space, self.knobs, self.axes = space, knobs, space.nest.axes
+        self.vector: str = knobs["vector"]
+        # Slots are buffers: of one element, or of one tile.
+        self.place = 0 if self.vector == INNER else variable(self.vector) - symbol("tile.start")
+        self.slots = {e.slot: e.dtype for e in space.nest.effects if e.op == "fold"}
+        self.kept = space.shared if knobs["keep"] else []
+        self.passes = [self._with_buffers(number, each) for number, each in enumerate(space.nest.passes)]
+
+    def _with_buffers(self, number: int, each: Pass) -> Pass:
+        place = flatten(list(map(variable, each.axes)), list(each.axes.values()))
+        passes = self.space.nest.passes
+        kept = [
+            (f"kept{i}", node, first) for i, (node, first) in enumerate(self.kept) if passes[first].axes == each.axes
+        ]
+        effects = (*each.effects, *(write(name, place, node) for name, node, first in kept if first == number))
+        known = {node: read(name, place, node.dtype) for name, node, first in kept if first < number}
+
+        def rule(node: source.Expr) -> source.Expr:
+            if node.op == "fold" and node.kind == "set":
+                return write(f"slot{node.slot}", self.place, node.value)
+            return read(f"slot{node.slot}", self.place, node.dtype) if node.op == "slot" else node
+
+        return Pass(each.axes, rewrite(effects, rule, known))
+
+    def emit(self, scope: Scope) -> None:
+        items, threads = self.space.items(self.knobs), self.knobs["threads"]
+        counts = [let(scope.index(count)) for _, count in items.values()]
+        total = let(math.prod(counts))
+        parts = let(minimum(total, threads * self.knobs["tasks"]))
+        with tasks(parts, threads) as task:
+            scope = scope.having(**self._scratch(scope))
+            with loop(*map(opaque, share(total, parts, task))) as item:
+                spans = {}
+                for (name, (step, count)), number in zip(items.items(), digits(item, counts), strict=True):
+                    start, extent = let(number * step), scope.index(self.axes[name])
+                    spans[name] = (0, extent) if count == 1 else (start, let(minimum(start + step, extent)))
+                self._item(scope.at(**{name: span[0] for name, span in spans.items()}), spans)
+
+    def _scratch(self, scope: Scope) -> dict[str, Memory]:
+        memories = {f"slot{n}": Memory.stack(dtype, max(self.knobs["tile"], 1)) for n, dtype in self.slots.items()}
+        for number, (node, first) in enumerate(self.kept):
+            elements = scope.index(math.prod(self.passes[first].axes.values()))
+            memories[f"kept{number}"] = Memory.workspace(node.dtype, elements)
+        return memories
+
+    def _item(self, scope: Scope, spans: Mapping[str, Span]) -> None:
+        block, tile, unroll = self.space.block_axis(self.vector), self.knobs["tile"], self.knobs["unroll"]
+        if block is not None and self.space.transposes(self.vector) and len(self.passes) == 1:
+            effects = self.passes[0].effects
+            sweep_rows(scope, self.axes, block, spans[block], self.vector, spans[self.vector], tile, effects, unroll)
+            return
+        with loop(*spans[block]) if block else contextlib.nullcontext() as row:
+            scope = scope.at(**{block: row}) if block else scope
+            for each, original in zip(self.passes, self.space.nest.passes, strict=True):
+                if self.vector != INNER:
+                    self._across(scope.at(**{"tile.start": spans[self.vector][0]}), each, spans[self.vector])
+                elif each.axes:
+                    self._along(scope, each, self.space.inner_axis(original))
+                else:
+                    values = Values(scope)
+                    for effect in each.effects:
+                        values.write(effect)
+
+    def _along(self, scope: Scope, each: Pass, axis: str) -> None:
+        """Vectors run along one of the pass's axes, and a reduction ends by folding their lanes."""
+        lanes, unroll = scope.lanes, self.knobs["unroll"]
+        folds = {effect.slot: (effect.kind, effect.dtype) for effect in each.effects if effect.op == "fold"}
+        # A vector of a 64-bit type is two registers, and each such sum fills the pipeline while another waits.
+        wide = [number for number, (_, dtype) in folds.items() if dtype.endswith("64")]
+        copies = {number: max(unroll // (2 * len(wide)), 1) if number in wide else unroll for number in folds}
+        partial = {n: [_Register(dtype, lanes) for _ in range(copies[n])] for n, (_, dtype) in folds.items()}
+        scope = _with_invariants(scope, each)
+        for number, registers in partial.items():
+            for register in registers:
+                register.set(Values(scope, axis)(identity(*folds[number])))
+
+        def visit(values: Values, effects: Effects, copy: int) -> None:
+            for effect in effects:
+                if effect.op == "write":
+                    values.write(effect)
+                    continue
+                number, kind, term = effect.args
+                register = partial[number][copy % copies[number]]
+                value, before = values(term), register.get()
+                after = computed(REDUCTIONS[kind], term.dtype, before, value)
+                register.set(after if values.count is None else tirx.Select(values.mask, after, before))
+
+        with nested(scope, {name: extent for name, extent in each.axes.items() if name != axis}) as inner:
+            sweep(
+                inner, {**self.axes, **each.axes}, axis, (0, inner.index(each.axes[axis])), each.effects, unroll, visit
+            )
+        for number, (kind, dtype) in folds.items():
+
+            def combine(a: Expr, b: Expr, op: str = REDUCTIONS[kind], dtype: str = dtype) -> Expr:
+                return opaque(computed(op, dtype, let(a), let(b)))
+
+            total = functools.reduce(combine, (register.get() for register in partial[number]))
+            Values(scope).store(f"slot{number}", 0, fold_lanes(total, lanes, combine))
+
+    def _across(self, scope: Scope, each: Pass, span: Span) -> None:
+        """Vectors run along a pointwise axis, and each lane reduces its own terms, several at a visit."""
+        axes, unroll = {**self.axes, **each.axes}, self.knobs["unroll"]
+        if not each.axes:
+            sweep(scope, axes, self.vector, span, each.effects, unroll)
+            return
+
+        def visit_at(points: list[dict[str, Expr]], fresh: bool, where: Scope) -> None:
+            def visit(values: Values, effects: Effects, _: int) -> None:
+                there = [Values(values.scope.at(**point), self.vector, values.count) for point in points]
+                for effect in effects:
+                    if effect.op == "write":
+                        for each in there:
+                            each.write(effect)
+                        continue
+                    number, kind, term = effect.args
+                    terms = [
+                        *([] if fresh else [values(read(f"slot{number}", self.place, term.dtype))]),
+                        *(at(term) for at in there),
+                    ]
+                    total = functools.reduce(lambda a, b: opaque(computed(REDUCTIONS[kind], term.dtype, a, b)), terms)
+                    values.store(f"slot{number}", self.place, total)
+
+            sweep(where, axes, self.vector, span, each.effects, 1, visit)
+
+        extents = list(each.axes.values())
+        per_term = sum(map(cost, each.effects)) + 2 * len(accesses(each.effects)) + 1
+        if all(isinstance(extent, int) for extent in extents) and math.prod(extents) * per_term <= _WINDOW:
+            visit_at(
+                [dict(zip(each.axes, point, strict=True)) for point in itertools.product(*map(range, extents))],
+                True,
+                scope,
+            )
+            return
+        if folds := [effect for effect in each.effects if effect.op == "fold"]:
+            starts = [write(f"slot{e.slot}", self.place, identity(e.kind, e.dtype)) for e in folds]
+            sweep(scope, axes, self.vector, span, starts, 1)
+        *outer, last = each.axes
+        with nested(scope, {name: each.axes[name] for name in outer}) as inner:
+            extent = let(inner.index(each.axes[last]))
+            if isinstance(extent, int) and extent * per_term <= _WINDOW // 4:
+                unroll = extent  # a window's row
+            rounds = let(extent // unroll)
+            with loop(0, rounds) as number:
+                visit_at([{last: number * unroll + copy} for copy in range(unroll)], False, inner)
+            if unroll > 1 and not (isinstance(extent, int) and extent % unroll == 0):
+                with loop(rounds * unroll, extent) as number:
+                    visit_at([{last: number}], False, inner)
+
+
+def _with_invariants(scope: Scope, each: Pass) -> Scope:
+    """Compute the floats that are the same throughout a pass. LLVM would not, where the pass also writes."""
+    values, inner = Values(scope), set(each.axes)
+    operands = (arg for node in nodes(each.effects) if node.variables & inner for arg in node.args)
+    fixed = (x for x in operands if isinstance(x, source.Expr) and x.dtype in REALS and not x.variables & inner)
+    return dataclasses.replace(scope, known={node: values(node) for node in fixed if node.op != "const"})
+
+
+class _Register:
+    """A vector that a loop carries."""
+
+    def __init__(self, dtype: str, lanes: int) -> None:
+        self._memory, self._lanes = Memory.stack(dtype, lanes), lanes
+
+    def get(self) -> Expr:
+        value = self._memory.load(0, self._lanes)
+        return let(converted(value, "uint8", "bool") if self._memory.dtype == "bool" else value)
+
+    def set(self, value: Expr) -> None:
+        self._memory.store(0, converted(value, "bool", "uint8") if self._memory.dtype == "bool" else value, self._lanes)

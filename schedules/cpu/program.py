@@ -1,0 +1,59 @@
+"""A dense operator as one kernel: the steps of its plan in order, over the operands and the scratch buffers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from tilewright.schedules.cpu.attention import emit_attention
+from tilewright.schedules.cpu.emit import Expr, Memory, extent_of, function_of, let, stride_of
+from tilewright.schedules.cpu.gemm.dense import DenseMicrokernel
+from tilewright.schedules.cpu.gemm.driver import emit_contraction
+from tilewright.schedules.cpu.gemm.low_bit import LowBitMicrokernel
+from tilewright.schedules.cpu.loops.arithmetic import wrapping_functions
+from tilewright.schedules.cpu.loops.nest import emit_loops
+from tilewright.schedules.cpu.loops.values import Scope
+from tilewright.search_space.cpu.attention import AttentionSpace
+from tilewright.search_space.cpu.gemm.dense import DenseSpace
+from tilewright.search_space.cpu.gemm.low_bit import LowBitSpace
+from tilewright.search_space.cpu.loops import LoopSpace
+from tilewright.search_space.cpu.program import ProgramSpace
+from tilewright.search_space.ir.program import COMPLEX
+from tilewright.search_space.space import Knobs
+
+_EMITTERS: dict[type, Any] = {
+    LoopSpace: emit_loops,
+    DenseSpace: functools.partial(emit_contraction, DenseMicrokernel),
+    LowBitSpace: functools.partial(emit_contraction, LowBitMicrokernel),
+    AttentionSpace: emit_attention,
+}
+
+
+def schedule(space: ProgramSpace, knobs: Knobs) -> Any:
+    """The candidate as a PrimFunc."""
+    op = space.op
+    dtypes = {spec.name: COMPLEX.get(spec.dtype, spec.dtype) for spec in (*op.constants, *op.variables, *op.outputs)}
+    dtypes |= {name: layout.dtype for name, layout in space.layouts(knobs).items()}
+    dtypes |= {"failure": "int32"} if op.can_fail else {}
+
+    def body(size: Expr, tensors: Mapping[str, Expr]) -> None:
+        numbers = dict.fromkeys(op.symbols, size)
+        for name, source in ((name, source) for name, source in op.symbols.items() if source):
+            entry = (extent_of if source.field == "shape" else stride_of)(tensors[source.operand], source.axis)
+            numbers[name] = let(tirx.truncdiv(entry - source.constant, source.factor))
+        memories = {name: Memory.of(tensors[name], dtype) for name, dtype in dtypes.items()}
+        scope = Scope(space.workload.hardware.vector.lanes, memories, numbers)
+        sizes = space.plans[space.algorithm(knobs)].scratch
+        scratch = {name: Memory.workspace(dtype, scope.index(size)) for name, (dtype, size) in sizes.items()}
+        if op.can_fail:
+            memories["failure"].store(0, tirx.const(0, "int32"))
+        with T.attr(0, "pragma_import_llvm", wrapping_functions(scope.lanes)):
+            T.evaluate(0)
+            for step, own in space.steps(knobs):
+                _EMITTERS[type(step)](scope.having(**scratch), step, own)
+
+    return function_of(list(dtypes), body)

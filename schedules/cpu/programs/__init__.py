@@ -1,1 +1,0 @@
-"""Schedules for any tensor program."""

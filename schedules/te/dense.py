@@ -1,0 +1,110 @@
+"""Matrix products, convolution, attention and the steps of an epilogue. All tensors of one call have one dtype."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tvm import te, tirx
+
+
+def matmul(a: Any, b: Any) -> Any:
+    """(…, m, k) by (…, k, n)."""
+    k = te.reduce_axis((0, a.shape[-1]), "k")
+
+    def element(*i: Any) -> Any:
+        *batch, m, n = i
+        return te.sum(a(*batch, m, k) * b(*batch, k, n), axis=k)
+
+    return te.compute((*a.shape[:-1], b.shape[-1]), element, "product")
+
+
+def conv2d(x: Any, weight: Any, groups: Any, filters: Any, *window: Any) -> Any:
+    """In torch's order of axes. Each group has `filters`. `window` is the stride, the padding and the dilation, each
+    down and across."""
+    (batch, channels, *image), (_, inputs, *kernel) = x.shape, weight.shape
+    stride, padding, dilation = window[:2], window[2:4], window[4:]
+    frame = [image[axis] + 2 * padding[axis] for axis in range(2)]
+    size = [(frame[axis] - dilation[axis] * (kernel[axis] - 1) - 1) // stride[axis] + 1 for axis in range(2)]
+
+    def framed(n: Any, c: Any, row: Any, column: Any) -> Any:
+        row, column = row - padding[0], column - padding[1]
+        inside = tirx.all(row >= 0, row < image[0], column >= 0, column < image[1])
+        return tirx.if_then_else(inside, x[n, c, row, column], tirx.const(0, x.dtype))
+
+    def element(n: Any, group: Any, f: Any, row: Any, column: Any) -> Any:
+        at = row * stride[0] + down * dilation[0], column * stride[1] + across * dilation[1]
+        term = padded(n, group * inputs + c, *at) * weight[group * filters + f, c, down, across]
+        return te.sum(term, axis=[down, across, c])
+
+    padded = te.compute((batch, channels, *frame), framed, "padded")
+    down, across, c = (te.reduce_axis((0, n), name) for n, name in zip((*kernel, inputs), "yxc", strict=True))
+    sums = te.compute((batch, groups, filters, *size), element, "product")
+    shape = (batch, groups * filters, *size)
+    return te.compute(shape, lambda n, f, row, column: sums[n, f // filters, f % filters, row, column], "filtered")
+
+
+def attention(q: Any, k: Any, v: Any, bias: Any, causal: bool, scale: float) -> Any:
+    """softmax(scale · q·kᵀ + bias)·v over (batch, heads, length, depth). k and v may have fewer heads. A causal query
+    sees the keys up to its own number, and one that sees none gives zeros."""
+    group, rows, unseen = q.shape[1] // k.shape[1], q.shape[:3], tirx.const(-math.inf, q.dtype)
+    d, j0, j1, j2 = (te.reduce_axis((0, n), "r") for n in (q.shape[3], *[k.shape[2]] * 3))
+
+    def score(b: Any, h: Any, i: Any, j: Any) -> Any:
+        value = sums[b, h, i, j] * scale if bias is None else sums[b, h, i, j] * scale + bias[b, h, i, j]
+        return tirx.Select(i < j, unseen, value) if causal else value
+
+    def result(b: Any, h: Any, i: Any, o: Any) -> Any:
+        return tirx.Select(total[b, h, i] == 0, tirx.const(0, q.dtype), mixed[b, h, i, o] / total[b, h, i])
+
+    shape = (*rows, k.shape[2])
+    sums = te.compute(shape, lambda b, h, i, j: te.sum(q[b, h, i, d] * k[b, h // group, j, d], d), "product")
+    scores = te.compute(shape, score, "scores")
+    largest = te.compute(rows, lambda b, h, i: te.max(scores[b, h, i, j0], j0), "largest")  # at least the least float
+    weights = te.compute(shape, lambda b, h, i, j: te.exp(scores[b, h, i, j] - largest[b, h, i]), "weights")
+    total = te.compute(rows, lambda b, h, i: te.sum(weights[b, h, i, j1], j1), "total")
+    shape = (*rows, v.shape[3])
+    mixed = te.compute(shape, lambda b, h, i, o: te.sum(weights[b, h, i, j2] * v[b, h // group, j2, o], j2), "mixed")
+    return te.compute(shape, result, "attention")
+
+
+def mask_bias(mask: Any) -> Any:
+    """What a boolean mask adds to the scores."""
+    seen, unseen = tirx.const(0, "float32"), tirx.const(-math.inf, "float32")
+    return te.compute(mask.shape, lambda *i: tirx.Select(mask(*i), seen, unseen), "mask_bias")
+
+
+def add(a: Any, b: Any) -> Any:
+    return te.compute(a.shape, lambda *i: a(*i) + b(*i), "add")
+
+
+def multiply(a: Any, b: Any) -> Any:
+    return te.compute(a.shape, lambda *i: a(*i) * b(*i), "multiply")
+
+
+def _activation(formula: Callable[[Any, Callable[[float], Any]], Any]) -> Callable[[Any], Any]:
+    """`formula(x, c)` gets an element, and what makes a constant of its dtype."""
+    return lambda x: te.compute(x.shape, lambda *i: formula(x(*i), lambda n: tirx.const(n, x.dtype)), formula.__name__)
+
+
+@_activation
+def relu(x: Any, c: Any) -> Any:
+    return tirx.Select(x < c(0), c(0), x)  # max(NaN, 0) would be 0
+
+
+@_activation
+def gelu(x: Any, c: Any) -> Any:
+    return x * c(0.5) * (te.erf(x * c(math.sqrt(0.5))) + c(1))
+
+
+@_activation
+def gelu_tanh(x: Any, c: Any) -> Any:
+    """(1 + tanh(u)) / 2 = 1 / (1 + exp(-2u)), which does not cancel for negative u."""
+    scale = -2 * math.sqrt(2 / math.pi)
+    return x / (te.exp(x * (x * x * c(scale * 0.044715) + c(scale))) + c(1))
+
+
+@_activation
+def silu(x: Any, c: Any) -> Any:
+    return x / (te.exp(x * c(-1)) + c(1))

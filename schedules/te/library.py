@@ -1,0 +1,69 @@
+"""The library that operators are composed from, on TE tensors, and the stored form of its functions.
+
+python -m tilewright.schedules.te.library    # after a change to dense.py, writes the stored form again
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tvm import te, tirx
+
+from tilewright.schedules import reading
+from tilewright.schedules.te import dense
+from tilewright.search_space.ir import library
+from tilewright.search_space.operators.base import Dynamic
+
+# The shape of each argument, with a letter for each extent. One in parentheses is a size, and not a tensor.
+_SIGNATURES = {
+    "matmul": "bmk bkn",
+    "conv2d": "bchw fiyx (g) (o) (s) (t) (p) (q) (d) (e)",
+    **dict.fromkeys(("add", "multiply"), "b b"),
+    **dict.fromkeys(("mask_bias", "relu", "gelu", "gelu_tanh", "silu"), "b"),
+}
+
+
+class TeLibrary(library.Library):
+    def call(self, name: str, *arguments: Any) -> Any:
+        return getattr(dense, name)(*arguments)
+
+    def attention(self, *arguments: Any) -> Any:
+        return dense.attention(*arguments)
+
+    def compute(self, shape: Sequence[Any], element: Any) -> Any:
+        return te.compute(tuple(shape), lambda *i: element(*i), "moved")
+
+    def convert(self, value: Any, dtype: str) -> Any:
+        return tirx.const(value, dtype) if isinstance(value, int | float) else value.astype(dtype)
+
+    def shape(self, x: Any) -> Sequence[Any]:
+        return [int(extent) if isinstance(extent, tirx.IntImm) else extent for extent in x.shape]
+
+    def placeholders(self, operands: Mapping[str, tuple[Sequence[Any], str]]) -> dict[str, Any]:
+        """From each operand's shape and dtype."""
+        return {name: te.placeholder(list(shape), dtype, name) for name, (shape, dtype) in operands.items()}
+
+
+TE = TeLibrary()
+
+
+def stored_form() -> str:
+    """Each function at symbolic sizes, through the reader that users' TE takes."""
+    lines = (f"{json.dumps(name)}: {json.dumps(_read(name), separators=(',', ':'))}" for name in _SIGNATURES)
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def _read(name: str) -> list[Any]:
+    """A size is passed as the extent of a tensor that nothing reads."""
+    words, dtype = _SIGNATURES[name].split(), "bool" if name == "mask_bias" else library.ANY_DTYPE
+    sizes = {letter: te.var(letter, "int64") for letter in _SIGNATURES[name] if letter.isalpha()}
+    inputs = [te.placeholder([sizes[letter] for letter in word.strip("()")], dtype) for word in words]
+    arguments = (tensor if word.isalpha() else tensor.shape[0] for tensor, word in zip(inputs, words, strict=True))
+    function = te.create_prim_func([*inputs, getattr(dense, name)(*arguments)])
+    return reading.read(function, dict.fromkeys(sizes, Dynamic(2))).program.to_data()
+
+
+if __name__ == "__main__":
+    library.STORED.resolve().write_text(stored_form())

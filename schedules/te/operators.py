@@ -1,0 +1,23 @@
+"""The built-in dense operators in TE. Each function gives the placeholders, and then the output."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm import te
+
+from tilewright.schedules.te import programs
+from tilewright.schedules.te.library import TE
+from tilewright.search_space.operators.linear import Linear
+from tilewright.search_space.operators.named import NamedOperator
+
+
+def linear(op: Linear) -> list[Any]:
+    inputs = TE.placeholders(op.operands(te.var("m", "int64") if op.dynamic else op.m, op.n, op.k))
+    return [*inputs.values(), op.define(TE, **inputs)]
+
+
+def named(op: NamedOperator) -> list[Any]:
+    known = programs.placeholders(op.program)
+    inputs = {operand.name: known[operand.tensor] for operand in op.program.inputs}
+    return [*inputs.values(), op.define(TE, **inputs)]

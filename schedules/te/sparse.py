@@ -1,0 +1,115 @@
+"""The sparse operators in TE. Each function gives the placeholders, and then the output.
+
+A sparse operand is a list of keys, which are places in the flattened tensor, and one of values. TE cannot say which
+elements a result stores, so each result is dense here. The kernels walk compressed storage, in TIR.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvm import te, tirx
+
+from tilewright.errors import InputError
+from tilewright.schedules.te import dense
+from tilewright.schedules.te.library import TE
+from tilewright.search_space.ir.expressions import wide
+from tilewright.search_space.operators.sparse import Pointwise, Sddmm, SparseOperator, SparseSum, Spgemm, Spmm
+
+
+class _Stored:
+    """A sparse operand, and one of its elements: `value` at `place`, for each value of the reduction's `axis`."""
+
+    def __init__(self, op: SparseOperator, name: str, shape: Sequence[int]) -> None:
+        if op.dtype.startswith("complex"):
+            raise InputError(f"TE has no complex numbers, so {op} is defined by its TIR")
+        count = te.var(f"{name}_count", "int64")
+        keys, values = te.placeholder([count], "int64", f"{name}_keys"), te.placeholder([count], op.dtype, name)
+        self.inputs, self.axis = [keys, values], te.reduce_axis((tirx.const(0, "int64"), count), "element")
+        self.value = values[self.axis].astype(wide(op.output.dtype))
+        self.place = [keys[self.axis] // math.prod(shape[axis + 1 :]) % extent for axis, extent in enumerate(shape)]
+
+    def dense(self, shape: Sequence[int]) -> Any:
+        return _scattered(shape, [self.axis], lambda *i: (zip(self.place, i, strict=True), self.value))
+
+
+def _scattered(shape: Sequence[Any], axes: list[Any], term: Callable[..., Any]) -> Any:
+    """`term` gives pairs of indices and a value, which is added to the element where all pairs are equal."""
+
+    def element(*i: Any) -> Any:
+        pairs, value = term(*i)
+        meets = tirx.all(tirx.const(True, "bool"), *(a == b for a, b in pairs))
+        return te.sum(tirx.if_then_else(meets, value, tirx.const(0, value.ty.dtype)), axes)
+
+    return te.compute(tuple(shape), element, "sums")
+
+
+def spmm(op: Spmm) -> list[Any]:
+    n: Any = te.var("n", "int64") if op.dynamic else op.n
+    a = _Stored(op, "a", op.shape)
+    inputs = TE.placeholders({spec.name: (spec.shape_at(n), spec.dtype) for spec in op.inputs[1:]})
+    row, column = a.place[:-3:-1] if op.flipped else a.place[-2:]
+
+    def term(*i: Any) -> Any:
+        own, at = (i[1:], (i[0], column)) if op.right else (i[:-1], (*i[:-2], column, i[-1]))
+        return zip((*a.place[:-2], row), own, strict=True), a.value * inputs["x"][at].astype(wide(op.dtype))
+
+    sums = _scattered(op.output.shape_at(n), [a.axis], term)
+    return [*a.inputs, *inputs.values(), op.finish(TE, sums, op.dtype, inputs.get("bias"), inputs.get("residual"))]
+
+
+def sddmm(op: Sddmm) -> list[Any]:
+    s, sums = _Stored(op, "s", op.shape), wide(op.dtype)
+    a, b = TE.placeholders({spec.name: (spec.shape, spec.dtype) for spec in op.variables}).values()
+    dots = dense.matmul(TE.cast(a, sums), TE.cast(b, sums))
+    result = _scattered(op.shape, [s.axis], lambda *i: (zip(s.place, i, strict=True), s.value * dots[i]))
+    return [*s.inputs, a, b, TE.cast(result, op.dtype)]
+
+
+def spgemm(op: Spgemm) -> list[Any]:
+    a, b = _Stored(op, "a", op.shape), _Stored(op, "b", op.other)
+
+    def term(*i: Any) -> Any:
+        wanted = (*i[:-1], b.place[-2], *i[:-2], i[-1])
+        return zip((*a.place, *b.place[:-2], b.place[-1]), wanted, strict=True), a.value * b.value
+
+    return [*a.inputs, *b.inputs, TE.cast(_scattered(op.output.shape, [a.axis, b.axis], term), op.dtype)]
+
+
+def add(op: Pointwise) -> list[Any]:
+    a = _Stored(op, "a", op.shape)
+    if op.other_structure:
+        inputs, other = (b := _Stored(op, "b", op.other)).inputs, b.dense(op.shape)
+    else:
+        inputs, other = _broadcast(op)
+    return [*a.inputs, *inputs, TE.cast(dense.add(a.dense(op.shape), other), op.dtype)]
+
+
+def multiply(op: Pointwise) -> list[Any]:
+    a = _Stored(op, "a", op.shape)
+    if op.other_structure:
+        b = _Stored(op, "b", op.other)
+        inputs, places, axes = b.inputs, a.place + b.place, [a.axis, b.axis]
+        result = _scattered(op.shape, axes, lambda *i: (zip(places, i + i, strict=True), a.value * b.value))
+    else:
+        inputs, other = _broadcast(op)
+        result = _scattered(op.shape, [a.axis], lambda *i: (zip(a.place, i, strict=True), a.value * other[i]))
+    return [*a.inputs, *inputs, TE.cast(result, op.dtype)]
+
+
+def summed(op: SparseSum) -> list[Any]:
+    a = _Stored(op, "a", op.shape)
+    kept = [0 if axis in op.axes else at for axis, at in enumerate(a.place) if op.keepdim or axis not in op.axes]
+    result = _scattered(op.output.shape, [a.axis], lambda *i: (zip(kept, i, strict=True), a.value))
+    return [*a.inputs, TE.cast(result, op.output.dtype)]
+
+
+def _broadcast(op: Pointwise) -> tuple[list[Any], Any]:
+    b, skipped = te.placeholder(op.other, op.dtype, "b"), len(op.shape) - len(op.other)
+
+    def element(*i: Any) -> Any:
+        return b(*(0 if n == 1 else at for at, n in zip(i[skipped:], op.other, strict=True))).astype(wide(op.dtype))
+
+    return [b], te.compute(op.shape, element, "broadcast")

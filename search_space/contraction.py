@@ -1,0 +1,67 @@
+"""The one description of a matrix product: a linear layer, a low-bit one, a batch of products or a convolution."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.search_space.ir.expressions import Expr, Size
+from tilewright.search_space.ir.nests import Axes
+from tilewright.search_space.operators.weight_formats import WeightFormat
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The right side reads only constants, so `bind` computes and packs it. The result takes the place of the constant
+    `buffer`. The kernel reads neither that nor the `omitted` ones otherwise."""
+
+    buffer: str
+    omitted: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoded(Packed):
+    """The right side stays in low-bit codes, which the micro-kernel decodes.
+
+    Attributes:
+        activations: float32, or int8 if the left side is multiplied as integers.
+        parts: The "codes", and the "scales" and "zeros" that the format has, as expressions of n and k0. There are none
+            if the constant is a `QuantizedWeight`.
+    """
+
+    weight: WeightFormat
+    activations: str
+    parts: tuple[tuple[str, Expr], ...] = ()
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """For each point of `axes`, the sum over `depth` of lhs · rhs goes to slot 0, and then the `epilogue` follows.
+
+    Attributes:
+        axes: "m", on which the right side does not depend; "n", on which the left side does not; and batch axes.
+        depth: k0, k1, …, outermost first. With more than one, the left side is a window, as in a convolution.
+        lhs, rhs: Each in the narrowest dtype that holds it.
+        accumulator: float32 or int32.
+        source: How the right side reaches the micro-kernel. Without one, each task computes the part that it needs.
+    """
+
+    axes: Axes
+    depth: Axes
+    lhs: Expr
+    rhs: Expr
+    accumulator: str
+    epilogue: tuple[Expr, ...]
+    source: Packed | None = None
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.lhs, self.rhs, *self.epilogue
+
+    @property
+    def batch(self) -> dict[str, Size]:
+        return {name: extent for name, extent in self.axes.items() if name not in ("m", "n")}
+
+    @property
+    def rhs_batch(self) -> dict[str, Size]:
+        """The batch axes along which the right side varies."""
+        return {name: extent for name, extent in self.batch.items() if name in self.rhs.variables}

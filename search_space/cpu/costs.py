@@ -1,0 +1,41 @@
+"""What the analytic models of CPU steps share: features, and round figures for a server core of the last decade."""
+
+from __future__ import annotations
+
+from tilewright.search_space.cpu.blocking import Grid
+from tilewright.search_space.hardware import CACHE_LINE, Hardware
+
+FMA_PER_CYCLE = 2
+FMA_LATENCY = 4
+L2_BYTES_PER_CYCLE = 32
+FAR_BYTES_PER_CYCLE = 10  # from beyond L2
+TILE_CYCLES = 30
+TASK_CYCLES = 150
+LAUNCH_CYCLES = 3000
+
+
+def tile_features(m: int, rows: int, vectors: int, hardware: Hardware) -> dict[str, float]:
+    """Of a register tile that walks down `m` rows."""
+    return {
+        "m": m,
+        "rows": rows,
+        "vectors": vectors,
+        "tile_lines": vectors * hardware.vector.lanes * 4 / CACHE_LINE,
+        "register_share": rows * vectors / hardware.vector.registers,
+        "loads_per_product": (rows + vectors) / (rows * vectors),
+        "tail_share": m % rows / m,
+    }
+
+
+def grid_features(grid: Grid, threads: int, block_rows: int, vectors: int) -> dict[str, float]:
+    return {
+        "threaded": threads > 1,
+        "tasks_per_thread": grid.count / threads,
+        "block_tiles": grid.block_m,
+        "block_rows": block_rows,
+        "block_panels": grid.block_n,
+        "block_vectors": grid.block_n * vectors,
+        "parts_m": grid.parts_m,
+        "parts_n": grid.parts_n,
+        "threads_divide_m": grid.outer == "m" and grid.parts_m > 1,
+    }

@@ -1,0 +1,1 @@
+"""The space of a contraction. Dense and low-bit ones share their blocking, and differ in their micro-kernels."""

@@ -1,0 +1,126 @@
+"""Brings a user's sums of products into the form that is matched as a contraction.
+
+It runs before a program becomes the reference of its kernels, so both see the same arithmetic.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+
+from tilewright.search_space.ir import tensors
+from tilewright.search_space.ir.access import stride
+from tilewright.search_space.ir.expressions import (
+    HALVES,
+    INTEGERS,
+    TENSORS,
+    Expr,
+    cast,
+    nodes,
+    rewrite,
+    substitute,
+    variable,
+    variables_of,
+    wide,
+)
+from tilewright.search_space.ir.program import Program
+from tilewright.search_space.ir.simplify import bounds, ranges_of
+
+
+def canonicalized(program: Program) -> Program:
+    if not any(_is_sum(node) and any(n.op == "mul" for n in nodes(node.body)) for node in program.nodes):
+        return program
+    constants = {operand.name for operand in program.inputs if operand.constant}
+    in_halves = all(output.dtype in HALVES for output in program.outputs)
+
+    def canonical(tensor: Expr) -> Expr:
+        if not _is_sum(tensor):
+            return tensor
+        term = tensor.body
+        if in_halves and term.op == "cast" and term.value.op == "cast" and term.value.value.op == "mul":
+            term = _unrounded_product(term)
+        if term.op != "mul":
+            return tensor
+        factors = _factors(term)
+        fixed = [factor for factor in factors if tensors.is_computed_from(factor, constants)]
+        if len(factors) > 2 and 0 < len(fixed) < len(factors):
+            groups = [factor for factor in factors if factor not in fixed], fixed
+            factors = [functools.reduce(operator.mul, group) for group in groups]
+        else:
+            factors = list(term.args)
+        if in_halves:
+            factors = [
+                _unrounded(f) if tensors.is_computed_from(f, constants) and _has_codes(f) else f for f in factors
+            ]
+        left, right = (_with_window_hoisted(factor, tensor) for factor in factors)
+        return Expr("reduce", tensor.dtype, tensor.shape, left * right, "sum", tensor.over)
+
+    return dataclasses.replace(program, results=_mapped(program.results, canonical))
+
+
+def _is_sum(tensor: Expr) -> bool:
+    return tensor.op == "reduce" and tensor.kind == "sum" and tensor.dtype in ("float32", "int32")
+
+
+def _mapped(results: tuple[Expr, ...], rule: Callable[[Expr], Expr]) -> tuple[Expr, ...]:
+    """`rule` gets each tensor, after those that it reads were replaced."""
+    new: dict[Expr, Expr] = {}
+    for tensor in (node for node in nodes(results, into_tensors=True) if node.op in TENSORS):
+        args = rewrite(tensor.args, lambda node: new[node.tensor][node.indices] if node.op == "load" else node)
+        new[tensor] = rule(Expr(tensor.op, tensor.dtype, *(new.get(a, a) if isinstance(a, Expr) else a for a in args)))
+    return tuple(new[result] for result in results)
+
+
+def _factors(term: Expr) -> list[Expr]:
+    return [factor for side in term.args for factor in _factors(side)] if term.op == "mul" else [term]
+
+
+def _unrounded_product(term: Expr) -> Expr:
+    """Halves are multiplied in float32, as a matrix product's are."""
+    product: Expr = term.value.value
+    return product if term.value.dtype in HALVES and product.dtype == "float32" else term
+
+
+def _has_codes(value: Expr) -> bool:
+    """Whether it is computed from integers, pointwise and with no table."""
+    found = list(nodes(value, into_tensors=True))
+    integers = any(node.op == "input" and node.dtype in INTEGERS for node in found)
+    return integers and not any(node.op in ("checked", "reduce", "attention") for node in found)
+
+
+def _unrounded(value: Expr) -> Expr:
+    """A weight is decoded in float32, as `quantized_linear` does it."""
+
+    def rule(node: Expr) -> Expr:
+        if node.op == "load" and node.tensor.op == "compute":
+            body = _unrounded(node.tensor.body)
+            return Expr("compute", body.dtype, node.tensor.shape, body)[node.indices]
+        return (
+            cast(node.value if node.op == "cast" else node, wide(node.dtype)) if node.op in ("cast", "load") else node
+        )
+
+    result: Expr = rewrite(value, rule)
+    return result
+
+
+def _with_window_hoisted(factor: Expr, tensor: Expr) -> Expr:
+    """Padding that is written within a convolution's term becomes a tensor of its own, which can be stored."""
+    loads = [node for node in nodes(factor) if node.op == "load"]
+    if len(loads) != 1 or not any(node.op == "negative" for node in nodes(factor)):
+        return factor
+    ranges = ranges_of(tensors.axes("i", tensor.shape) | tensors.axes("r", tensor.over))
+    body, shape, places = factor, [], []
+    for axis, index in enumerate(loads[0].indices):
+        name = next((name for name in sorted(variables_of(index), reverse=True) if stride(index, name) == 1), None)
+        if not (ends := bounds(index, ranges)):
+            return factor
+        if name:
+            body = substitute(body, {name: variable(f"p{axis}") + ends[0] - index + variable(name)})
+        shape.append(ends[1] - ends[0] + 1)
+        places.append(index - ends[0])
+    own = tensors.axes("p", shape)
+    if not body.variables.issubset(own) or all(len(variables_of(index)) < 2 for index in places):
+        return factor
+    return tensors.compute(shape, lambda *i: substitute(body, dict(zip(own, i, strict=True))))[places]

@@ -1,0 +1,62 @@
+import functools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilewright as tw
+from tilewright.measure.check import check
+from tilewright.ops import registry
+
+ALGORITHMS = ["winograd4", "winograd2"]
+
+
+def with_algorithm(space, algorithm, rng=None):
+    draws = (space.sample(rng or random.Random(seed)) for seed in range(200))
+    return next(knobs for knobs in draws if knobs["algorithm"] == algorithm)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_convolutions_pass_their_check(space_of, build, seed):
+    rng = random.Random(seed)
+    op = tw.ops.conv2d(
+        rng.choice([1, 2, tw.Dynamic(2)]),
+        *(rng.randint(least, most) for least, most in ((16, 70), (3, 15), (3, 15), (16, 70))),
+        3,
+        padding=(rng.randint(0, 2), rng.randint(0, 1)),
+        layout=rng.choice(["nchw", "nhwc"]),
+        bias=rng.random() < 0.5,
+        epilogue=rng.choice([None, "relu", "residual+silu"]),
+    )
+    space = space_of(op, rng)
+    kernel = build(space, with_algorithm(space, rng.choice(ALGORITHMS), rng))
+    constants, cases = registry.tensor_side(op).cases(op.sizes[0], torch.Generator().manual_seed(seed))
+    assert check(kernel.bind(**constants), cases, torch.float32) < 1e-3
+
+
+@pytest.mark.parametrize(("algorithm", "most"), [("direct", 1e-6), ("winograd2", 1e-6), ("winograd4", 4e-6)])
+def test_the_error_is_what_the_manual_states(space_of, build, algorithm, most):
+    torch.manual_seed(0)
+    x, weight = torch.randn(1, 256, 14, 14).relu(), torch.randn(64, 256, 3, 3)
+    space = space_of(tw.ops.conv2d(1, 256, 14, 14, 64, 3, padding=1))
+    exact = F.conv2d(x.double(), weight.double(), padding=1)
+    assert (build(space, with_algorithm(space, algorithm))(x, weight) - exact).norm() < most * exact.norm()
+
+
+def test_a_users_convolution_is_offered_it_too(space_of, build):
+    def block(x, first, second):
+        return F.conv2d(F.conv2d(x, first, padding=1).relu(), second, padding=1) + x
+
+    inputs = torch.randn(1, 16, 10, 7), torch.randn(24, 16, 3, 3) / 12, torch.randn(16, 24, 3, 3) / 12
+    space = space_of(tw.ops.from_function(block, inputs, constants=[1, 2]))
+    kernel = build(space, with_algorithm(space, "winograd4"))
+    torch.testing.assert_close(kernel(*inputs), block(*inputs), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{"stride": 2}, {"dilation": 2}, {"kernel": 5}, {"dtype": "bfloat16"}, {"channels": 3}], ids=str
+)
+def test_other_convolutions_have_one_algorithm(space_of, options):
+    make = functools.partial(tw.ops.conv2d, batch=1, channels=32, height=12, width=12, filters=32, kernel=3)
+    assert list(space_of(make(**options)).algorithms) == ["direct"]
