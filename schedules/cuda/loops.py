@@ -42,7 +42,7 @@ Effects = Sequence[source.Expr]
 
 
 def emit_loops(candidate: Launches, space: CudaLoopSpace, knobs: Knobs) -> None:
-    nest = _Nest(space, knobs)
+    nest = _GridNest(space, knobs)
     blocks = ceil_div(math.prod(nest.grid), nest.side_by_side * nest.items)
     with candidate.kernel(space.name, blocks, knobs["threads"], space.shared_bytes(knobs)) as thread:
         nest.emit(thread)
@@ -65,7 +65,7 @@ def _digits(number: Expr, counts: Sequence[Expr]) -> list[Expr]:
     return [long(place) for place in (number, *reversed(places))][: len(counts)]
 
 
-class _Nest:
+class _GridNest:
     def __init__(self, space: CudaLoopSpace, knobs: Knobs) -> None:
         self.space, self.knobs, self.along, self.inner = space, knobs, knobs["along"], knobs["coalesced"] == INNER
         self.part: Expr = 0  # the thread's number among those that share a point

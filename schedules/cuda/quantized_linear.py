@@ -23,12 +23,12 @@ def schedule(space: CudaLowBitSpace, knobs: Knobs) -> Launches:
         if x.prepared:
             activations.prepare(candidate, space.packed, x)
         with candidate.kernel("product", blocks, space.threads(knobs), space.shared_bytes(knobs)) as thread:
-            _Block(thread, space, knobs).emit(results)
+            _ThreadBlock(thread, space, knobs).emit(results)
         results.merge(candidate)
     return candidate
 
 
-class _Block:
+class _ThreadBlock:
     """Blocks that share a weight are neighbours, so that it is read from memory once."""
 
     def __init__(self, thread: Thread, space: CudaLowBitSpace, knobs: Knobs) -> None:

@@ -62,6 +62,11 @@ class Linear(LinearOperator):
         if self.beta != 1 and not self.bias:
             raise InputError("beta scales the bias, so it needs bias=True")
 
+    @property
+    def plain(self) -> bool:
+        """Whether it is a layer as `torch.nn.Linear` has it, perhaps with an epilogue."""
+        return self.alpha == self.beta == 1 and self.weight_layout == "nk" and not self.transpose_output
+
     def define(self, lib: Library, x: Any, weight: Any, bias: Any = None, residual: Any = None) -> Any:
         sums = lib.matmul(x, lib.transposed(weight) if self.weight_layout == "nk" else weight)
         if self.transpose_output:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from tilewright import torch_compat
-from tilewright.benchmark.passes import Pass
+from tilewright.benchmark.passes import Pass, with_inductor
 from tilewright.errors import TuningError
 from tilewright.measure import bitblas
 from tilewright.measure.process import Failure
@@ -25,7 +25,6 @@ from tilewright.runtime import cache, gpu
 from tilewright.runtime.kernel import Kernel
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.linear import Linear
-from tilewright.search_space.operators.programs import Traced
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 
 NAMES = ("torch_int4", "bitblas")
@@ -44,7 +43,7 @@ def contestants(
 ) -> Iterator[tuple[Contestant, dict[str, Contestant]]]:
     """Ours, and those of `peers` that can run the operator. torch multiplies with cuBLAS."""
     op, clock, there = kernel.op, gpu.Clock(cold), memory.all_moved(variables, gpu.device())
-    makers = {"torch": _eager, "inductor": _inductor, "torch_int4": _torch_int4}
+    makers: dict[str, Callable[..., Pass | None]] = {"torch": _eager, "inductor": _inductor, "torch_int4": _torch_int4}
 
     def entered(call: Pass) -> Contestant:
         return Contestant(functools.partial(clock, call), call())
@@ -56,24 +55,13 @@ def contestants(
         yield entered(functools.partial(kernel.bind(**constants), *there.values())), others
 
 
-def _in_torch(op: Operator, constants: Constants, variables: Tensors) -> tuple[Callable[..., Any], list[torch.Tensor]]:
-    """The user's own function if it is at hand, and its arguments."""
-    side, names = registry.tensor_side(op, gpu.device()), [spec.name for spec in op.inputs]
-    baseline, given = side.baseline(), {**variables, **memory.all_moved(side.for_baseline(constants), side.gpu)}
-    own = op.origin.function if isinstance(op, Traced) and op.origin else None
-    return own or (lambda *inputs: baseline(**dict(zip(names, inputs, strict=True)))), [given[name] for name in names]
-
-
-def _eager(op: Operator, constants: Constants, variables: Tensors) -> Pass:
-    function, arguments = _in_torch(op, constants, variables)
-    return functools.partial(function, *arguments)
+def _eager(op: Operator, constants: Constants, variables: Tensors) -> functools.partial[Any]:
+    return registry.tensor_side(op, gpu.device()).eager_calls([constants], variables)[0]
 
 
 def _inductor(op: Operator, constants: Constants, variables: Tensors) -> Pass:
     """Its CUDA graphs would only add copies: launching is outside everyone's time."""
-    function, arguments = _in_torch(op, constants, variables)
-    torch.compiler.reset()
-    return functools.partial(torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False), *arguments)
+    return with_inductor(_eager(op, constants, variables), "max-autotune-no-cudagraphs")
 
 
 def int4_operands(op: Operator, constants: Constants) -> tuple[torch.Tensor, torch.Tensor] | None:

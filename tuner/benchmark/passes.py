@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from tilewright.ops.tensors.base import Constants, Tensors
 from tilewright.search_space.operators.base import Operator
 
@@ -25,3 +27,8 @@ def over(calls: Sequence[Callable[..., Any]], *arguments: Any) -> Pass:
 
 def each(function: Callable[..., Any], argument_lists: Sequence[Sequence[Any]]) -> Pass:
     return over([functools.partial(function, *arguments) for arguments in argument_lists])
+
+
+def with_inductor(call: functools.partial[Any], mode: str) -> Pass:
+    torch.compiler.reset()
+    return functools.partial(torch.compile(call.func, mode=mode, dynamic=False), *call.args, **call.keywords)

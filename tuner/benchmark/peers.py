@@ -10,43 +10,26 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.benchmark import onnx_peers, sparse_peers
-from tilewright.benchmark.passes import Pass, Peer, each, over
-from tilewright.measure.conditions import constant_bytes
+from tilewright.benchmark.passes import Pass, Peer, each, over, with_inductor
 from tilewright.ops import registry
 from tilewright.ops.tensors.base import Constants, Tensors
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.named import Conv2d
-from tilewright.search_space.operators.programs import ProgramOperator, Traced
+from tilewright.search_space.operators.programs import ProgramOperator
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
-from tilewright.search_space.operators.sparse import SparseOperator
 
 # Inductor compiles each copy by itself, in about half a second. Small cold weights need thousands.
 _INDUCTOR_LAYERS = 128
 
 
 def eager(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass:
-    if isinstance(op, ProgramOperator):
-        return each(*_positional(op, copies, variables))
-    side = registry.tensor_side(op)
-    baseline = side.baseline()
-    if isinstance(op, SparseOperator):
-        copies, variables = list(map(side.for_baseline, copies)), side.for_baseline(variables)
-    if isinstance(op, QuantizedLinear):
-        # Dequantised weights are larger, so fewer of them fill the same memory.
-        count = -(-len(copies) * constant_bytes(op) // (op.n * op.k * 2))
-        floats = [side.for_baseline(copy) for copy in copies[-count:]]
-        copies = [floats[(i - len(copies)) % len(floats)] for i in range(len(copies))]
-    if _plain(op) and not _step(op):
-        return each(torch.nn.functional.linear, [(variables["x"], c["weight"], c.get("bias")) for c in copies])
-    return over([lambda c=c: baseline(**variables, **c) for c in copies])
+    return over(registry.tensor_side(op).eager_calls(copies, variables))
 
 
 def inductor(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass | None:
     if isinstance(op, ProgramOperator) and len(copies) == 1:
-        function, arguments = _positional(op, copies, variables)
-        torch.compiler.reset()
-        compiled = each(torch.compile(function, mode="max-autotune", dynamic=False), arguments)
+        compiled = with_inductor(registry.tensor_side(op).eager_calls(copies, variables)[0], "max-autotune")
         compiled()
         return compiled
     if len(copies) > _INDUCTOR_LAYERS or not isinstance(op, Linear):
@@ -104,16 +87,6 @@ def _onednn_conv(op: Conv2d, copies: Sequence[Constants], x: torch.Tensor, name:
     return each(torch_compat.onednn_convolution.default, calls)
 
 
-def _positional(op: ProgramOperator, copies: Sequence[Constants], variables: Tensors) -> tuple[Any, list[list[Any]]]:
-    """The user's own function if it is at hand, and its arguments for each copy."""
-    side, names = registry.tensor_side(op), [spec.name for spec in op.inputs]
-    arguments = [[{**variables, **side.for_baseline(copy)}[name] for name in names] for copy in copies]
-    if not isinstance(op, Traced):
-        return side.baseline(), arguments
-    baseline, function = side.baseline(), op.origin and op.origin.function
-    return function or (lambda *inputs: baseline(**dict(zip(names, inputs, strict=True)))), arguments
-
-
 def onnx_runtime(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass | None:
     if isinstance(op, QuantizedLinear):
         return onnx_peers.n_bits(op, copies, variables)
@@ -155,9 +128,7 @@ PEERS: dict[str, Peer] = {
 
 def _plain(op: Operator) -> bool:
     """Whether it is a layer as `torch.nn.Linear` has it, perhaps with an epilogue."""
-    if not isinstance(op, Linear) or 0 in (op.m, op.n, op.k):
-        return False
-    return op.alpha == op.beta == 1 and op.weight_layout == "nk" and not op.transpose_output
+    return isinstance(op, Linear) and op.plain and 0 not in (op.m, op.n, op.k)
 
 
 def _step(op: Operator) -> str:

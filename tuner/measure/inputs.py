@@ -14,8 +14,6 @@ from tilewright.measure.conditions import Conditions
 from tilewright.ops import registry
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.ops.tensors.base import Constants, Tensors
-from tilewright.ops.tensors.programs import ProgramTensors
-from tilewright.ops.tensors.quantized_linear import random_weight
 from tilewright.runtime import dlpack
 from tilewright.search_space.operators.base import Operator, TensorSpec
 from tilewright.search_space.operators.programs import ProgramOperator
@@ -63,14 +61,13 @@ def make(workload: Workload, conditions: Conditions) -> tuple[Constants, Tensors
     """The constants and the other inputs, at the workload's size."""
     op, generator = workload.op, torch.Generator().manual_seed(conditions.seed)
     given = torch.load(conditions.file, weights_only=True) if conditions.file else None
-    # A program's indices, and its floats by default, must lie within its domain.
-    side = registry.tensor_side(op)
-    tensors: dict[str, Any] = side.sample(workload.size, generator) if isinstance(side, ProgramTensors) else {}
+    tensors = registry.dense_side(op).sample(workload.size, generator)
     for spec in op.inputs:
-        if spec.name in tensors:
+        if isinstance(spec, WeightSpec):
+            if given:
+                tensors[spec.name] = QuantizedWeight(spec.format, tensors[spec.name].shape, **given[spec.name])
+        elif spec.name in tensors:
             _overwrite(tensors[spec.name], given and given[spec.name], conditions.inputs, generator)
-        elif isinstance(spec, WeightSpec):
-            tensors[spec.name] = _quantized(spec, given and given[spec.name], op, generator)
         elif given is None:
             tensors[spec.name] = filled(spec, workload.size, conditions.inputs, generator)
         elif None in spec.shape:  # the given rows, repeated or cut to this size
@@ -94,7 +91,3 @@ def _overwrite(tensor: torch.Tensor, given: torch.Tensor | None, distribution: s
 def filled(spec: TensorSpec, size: int, distribution: str, generator: torch.Generator) -> torch.Tensor:
     values = _FILLS[distribution](torch.empty(spec.shape_at(size), dtype=torch.float32), generator)
     return values.to(getattr(torch, spec.dtype))
-
-
-def _quantized(spec: WeightSpec, given: Tensors | None, op: Any, generator: torch.Generator) -> QuantizedWeight:
-    return QuantizedWeight(spec.format, (op.n, op.k), **given) if given else random_weight(op, generator)

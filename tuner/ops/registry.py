@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Backend:
+class Codegen:
     """A family's search space on one kind of hardware, and the function that makes a candidate's TIR."""
 
     space: str
@@ -43,23 +43,23 @@ class Family:
 
     operator: str
     definition: str
-    cpu: Backend
-    cuda: Backend | None = None
+    cpu: Codegen
+    cuda: Codegen | None = None
     tensors: str
     kernel: str
     problem: str = "measure.dense_problem:DenseProblem"
 
 
-_PLANS = Backend(space="search_space.cpu.program:ProgramSpace", schedule="schedules.cpu.program:schedule")
-_CUDA_GEMM = Backend(space="search_space.cuda.linear:GemmSpace", schedule="schedules.cuda.linear:schedule")
-_ENTRIES = Backend(space="search_space.cpu.sparse:EntrySpace", schedule="schedules.cpu.sparse.entries:schedule")
+_PLANS = Codegen(space="search_space.cpu.program:ProgramSpace", schedule="schedules.cpu.program:schedule")
+_CUDA_GEMM = Codegen(space="search_space.cuda.linear:GemmSpace", schedule="schedules.cuda.linear:schedule")
+_ENTRIES = Codegen(space="search_space.cpu.sparse:EntrySpace", schedule="schedules.cpu.sparse.entries:schedule")
 _named = functools.partial(
     Family, definition="schedules.te.operators:named", cpu=_PLANS, kernel="runtime.program_kernel:ProgramKernel"
 )
 _program = functools.partial(
     _named,
     definition="schedules.te.programs:define",
-    cuda=Backend(space="search_space.cuda.program:CudaProgramSpace", schedule="schedules.cuda.program:schedule"),
+    cuda=Codegen(space="search_space.cuda.program:CudaProgramSpace", schedule="schedules.cuda.program:schedule"),
     tensors="ops.tensors.programs:ProgramTensors",
 )
 _sparse = functools.partial(
@@ -68,7 +68,7 @@ _sparse = functools.partial(
 _spmm = functools.partial(
     Family,
     definition="schedules.te.sparse:spmm",
-    cpu=Backend(space="search_space.cpu.sparse_products:SpmmSpace", schedule="schedules.cpu.sparse.spmm:schedule"),
+    cpu=Codegen(space="search_space.cpu.sparse_products:SpmmSpace", schedule="schedules.cpu.sparse.spmm:schedule"),
     tensors="ops.sparse.tensors:SpmmTensors",
     kernel="runtime.sparse_kernel:SpmmKernel",
     problem="measure.sparse_problem:SpmmProblem",
@@ -87,7 +87,7 @@ FAMILIES = {
         operator="search_space.operators.quantized_linear:QuantizedLinear",
         definition="schedules.te.low_bit:define",
         cpu=_PLANS,
-        cuda=Backend(
+        cuda=Codegen(
             space="search_space.cuda.quantized_linear:CudaLowBitSpace",
             schedule="schedules.cuda.quantized_linear:schedule",
         ),
@@ -108,7 +108,7 @@ FAMILIES = {
     "te": _program(operator="search_space.operators.programs:Described"),
     "scheduled": _program(
         operator="search_space.operators.programs:Scheduled",
-        cpu=Backend(space="search_space.cpu.scheduled:ScheduledSpace", schedule=None),
+        cpu=Codegen(space="search_space.cpu.scheduled:ScheduledSpace", schedule=None),
         cuda=None,
         kernel="runtime.program_kernel:ScheduledKernel",
     ),
@@ -117,7 +117,7 @@ FAMILIES = {
     "sddmm": _sparse(
         operator="search_space.operators.sparse:Sddmm",
         definition="schedules.te.sparse:sddmm",
-        cpu=Backend(
+        cpu=Codegen(
             space="search_space.cpu.sparse_products:SddmmSpace", schedule="schedules.cpu.sparse.sddmm:schedule"
         ),
         tensors="ops.sparse.tensors:SddmmTensors",
@@ -125,7 +125,7 @@ FAMILIES = {
     "spgemm": _sparse(
         operator="search_space.operators.sparse:Spgemm",
         definition="schedules.te.sparse:spgemm",
-        cpu=Backend(space="search_space.cpu.sparse:SpgemmSpace", schedule="schedules.cpu.sparse.spgemm:schedule"),
+        cpu=Codegen(space="search_space.cpu.sparse:SpgemmSpace", schedule="schedules.cpu.sparse.spgemm:schedule"),
         tensors="ops.sparse.tensors:SpgemmTensors",
     ),
     "sparse_add": _sparse(
@@ -170,8 +170,8 @@ def operator_from(data: Mapping[str, Any]) -> Operator:
 def versions_behind(record: Record) -> int:
     """Positive for a stale record, and negative for one from a later release."""
     family, isa = FAMILIES.get(record.operator["family"]), ISAS.get(record.hardware["isa"])
-    backend = family and ((isa and isa.gpu and family.cuda) or family.cpu)
-    return int(part(backend.space).version) - record.knobs_version if backend else -1
+    codegen = family and ((isa and isa.gpu and family.cuda) or family.cpu)
+    return int(part(codegen.space).version) - record.knobs_version if codegen else -1
 
 
 def checked_operator(op: object) -> Operator:
@@ -207,15 +207,15 @@ def workload_from(data: Mapping[str, Any]) -> Workload:
     )
 
 
-def _backend(workload: Workload) -> Backend:
+def _codegen(workload: Workload) -> Codegen:
     family = FAMILIES[workload.op.family]
-    if not (backend := family.cuda if workload.hardware.gpu else family.cpu):
+    if not (codegen := family.cuda if workload.hardware.gpu else family.cpu):
         raise InputError(f"{workload.op} has no CUDA schedule; it is for CPUs only")
-    return backend
+    return codegen
 
 
 def space_of(workload: Workload) -> Space:
-    return cast(Space, part(_backend(workload).space)(workload))
+    return cast(Space, part(_codegen(workload).space)(workload))
 
 
 def respelled(space: Space, records: Iterable[Record]) -> list[Record]:
@@ -239,7 +239,7 @@ def space_of_record(record: Record, op: Operator | None = None, spaces: Spaces =
 
 def schedule(space: Space, knobs: Knobs) -> Any:
     """The candidate as a TIR function, or for a GPU as `Launches` of several."""
-    if (name := _backend(space.workload).schedule) is None:
+    if (name := _codegen(space.workload).schedule) is None:
         raise InputError(
             f"{space.workload.op} has a user's own schedule, so only the program that made it can build it"
         )

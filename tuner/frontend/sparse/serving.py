@@ -37,7 +37,7 @@ class SparseModel:
         self._eager_fails = False
         self._graphs: dict[Any, Callable[[tracing.ModelCall], Any] | str] = {}
         self._outer: list[Any] = []
-        self._operands: dict[tuple[int, bool], Reader | _Weight] = {}
+        self._operands: dict[tuple[int, bool], Reader | _Parameter] = {}
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
         try:
@@ -86,7 +86,9 @@ class SparseModel:
         except Unsupported as reason:
             return self._graphs.setdefault(call.signature, str(reason))
         kinds = ((place, place < call.weights) for place in sparse)
-        readers = {k[0]: self._operands.setdefault(k, _Weight() if k[1] else Reader("a sparse input")) for k in kinds}
+        readers = {
+            k[0]: self._operands.setdefault(k, _Parameter() if k[1] else Reader("a sparse input")) for k in kinds
+        }
 
         def run(call: tracing.ModelCall) -> Any:
             inputs: list[Any] = list(call.tensors)
@@ -106,7 +108,7 @@ class SparseModel:
         return torch.compile(region.forward, backend=self._backend, **options)
 
 
-class _Weight:
+class _Parameter:
     """A parameter or buffer is read again only when torch or an optimiser has changed it."""
 
     def __init__(self) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,6 +56,9 @@ class SparseTensors(TensorSide):
 
     def baseline(self) -> Callable[..., Any]:
         return self.in_torch(self.op)
+
+    def eager_calls(self, copies: Sequence[Constants], variables: Tensors) -> list[functools.partial[Any]]:
+        return super().eager_calls(copies, self.for_baseline(variables))
 
     def for_baseline(self, constants: Constants) -> Tensors:
         return {n: baselines.operand(self.op, x) if isinstance(x, Matrix) else x for n, x in constants.items()}

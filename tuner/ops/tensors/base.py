@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from tilewright.ops.packing import memory
 from tilewright.search_space.cpu.blocking import MAX_ROWS
 from tilewright.search_space.operators.base import Operator
 
@@ -43,6 +45,14 @@ class TensorSide(ABC):
     def baseline(self) -> Callable[..., Any]:
         """What a torch user would write. It takes the inputs by name."""
 
+    def eager_calls(self, copies: Sequence[Constants], variables: Tensors) -> list[functools.partial[Any]]:
+        """For each copy of the constants, torch's call in its most direct form."""
+        baseline = self.baseline()
+        return [functools.partial(baseline, **variables, **self._placed(copy)) for copy in copies]
+
+    def _placed(self, constants: Constants) -> Tensors:
+        return memory.all_moved(self.for_baseline(constants), self.gpu)
+
     def confirm(self, size: int) -> None:  # noqa: B027 (most families need none)
         """Check the reference itself, in the process that described the operator."""
 
@@ -65,6 +75,10 @@ class DenseSide(TensorSide):
     @abstractmethod
     def cases(self, size: int, generator: torch.Generator) -> tuple[Constants, list[Case]]:
         """Random constants, and cases over them that reach all the code of a kernel tuned at `size`."""
+
+    def sample(self, size: int, generator: torch.Generator) -> dict[str, Any]:
+        """Random values for those inputs that cannot hold just any numbers."""
+        return {}
 
     def showcase(self, size: int, generator: torch.Generator) -> tuple[Constants, Tensors, torch.Tensor]:
         constants, cases = self.cases(size, generator)

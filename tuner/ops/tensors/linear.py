@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from tilewright.ops.reference import epilogues
-from tilewright.ops.tensors.base import Case, DenseSide, Tensors, sizes_to_check
+from tilewright.ops.tensors.base import Case, Constants, DenseSide, Tensors, sizes_to_check
 from tilewright.search_space.operators.linear import Linear
 
 # The reference widens this many weights to float64 at a time.
@@ -89,6 +91,13 @@ class LinearTensors(DenseSide):
             return epilogues.finish(op.steps, value, residual) if op.epilogue else value
 
         return run
+
+    def eager_calls(self, copies: Sequence[Constants], variables: Tensors) -> list[functools.partial[Any]]:
+        if not self.op.plain or self.op.epilogue:
+            return super().eager_calls(copies, variables)
+        return [
+            functools.partial(F.linear, variables["x"], c["weight"], c.get("bias")) for c in map(self._placed, copies)
+        ]
 
     def _rows_of(self, weight: torch.Tensor) -> torch.Tensor:
         """The weight as (n, k)."""

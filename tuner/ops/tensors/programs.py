@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -106,6 +107,13 @@ class ProgramTensors(DenseSide):
                     f"{claim}: {int(wrong.sum())} of {wrong.numel()} elements of {operand.name} differ, "
                     f"and at {at} it gives {expected[at].item():.9g}, not {result[at].item():.9g}"
                 )
+
+    def eager_calls(self, copies: Sequence[Constants], variables: Tensors) -> list[functools.partial[Any]]:
+        """The user's own function, if it is at hand."""
+        calls, own = super().eager_calls(copies, variables), self.op.origin and self.op.origin.function
+        return [
+            functools.partial(own, *(c.keywords[spec.name] for spec in self.op.inputs)) if own else c for c in calls
+        ]
 
     def baseline(self) -> Callable[..., Any]:
         """The ATen graph in eager. A program that has none is run a stage at a time in torch."""

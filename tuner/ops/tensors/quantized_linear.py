@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -101,6 +102,15 @@ class QuantizedLinearTensors(DenseSide):
             return epilogues.finish(op.steps, value, residual).to(out_dtype)
 
         return run
+
+    def eager_calls(self, copies: Sequence[Constants], variables: Tensors) -> list[functools.partial[Any]]:
+        """Dequantised weights are larger, so fewer of them fill the same memory."""
+        count = -(-len(copies) * self.op.constants[0].bytes_at(1) // (self.op.n * self.op.k * 2))
+        calls = super().eager_calls(copies[-count:], variables)
+        return [calls[(i - len(copies)) % len(calls)] for i in range(len(copies))]
+
+    def sample(self, size: int, generator: torch.Generator) -> dict[str, Any]:
+        return {"weight": random_weight(self.op, generator)}
 
     @property
     def _baseline_dtype(self) -> Any:
