@@ -96,6 +96,11 @@ def test_a_prior_ranks_operators_that_it_was_not_trained_on(scripts):
     assert sorted(fresh.names) == sorted(prior.shipped().names)
 
 
+def test_every_surveyed_candidate_is_still_in_its_space(scripts):
+    """Users' records name such candidates too."""
+    assert all(record.knobs in survey.space for survey in scripts[0].read() for record in survey.records)
+
+
 def test_numpy_reads_the_prior_as_xgboost_does():
     rng, booster = random.Random(0), boosting.xgboost.Booster(model_file=prior.PATH)
     table = FeatureExtractor(SPACE, cold=True)([SPACE.sample(rng) for _ in range(50)])

@@ -24,6 +24,7 @@ from tilewright.search_space.space import Cost, Knob, Knobs
 
 # Where rows do not lie evenly apart, each has a pointer in a general register.
 _MOST_POINTERS = 9
+_L1_WAYS = 8
 
 
 class DenseSpace(ContractionSpace):
@@ -32,6 +33,7 @@ class DenseSpace(ContractionSpace):
     run: The terms along the last axis of the sum.
     k_stride: How far apart the left side has those in memory, or None if it has to be computed.
     row_stride: How far apart it has its rows, if it is a plain matrix with contiguous rows. Else None.
+    aliased: Whether those rows are a multiple of 4 KiB apart, and so all fall into one set of L1.
     instructions: Those that can multiply the two sides.
     """
 
@@ -43,6 +45,7 @@ class DenseSpace(ContractionSpace):
         self.k_stride = stride(lhs.offset, last) if is_in_memory(contraction) else None
         self._even = self.k_stride is not None and isinstance(stride(lhs.offset, "m"), int)
         self.row_stride = stride(lhs.offset, "m") if self._even and self.k_stride == 1 and not outer else None
+        self.aliased = (self.row_stride or 1) * DTYPE_BYTES[lhs.dtype] % 4096 == 0
         narrow, widened = ("bfloat16", "float32") if contraction.accumulator == "float32" else ("int8", "int16")
         self.instructions = instructions_for(narrow if lhs.dtype == rhs.dtype == narrow else widened, self.hardware)
         self.item = DTYPE_BYTES[self.stored_rhs({"dot": self.instructions[0].name}).dtype]
@@ -133,7 +136,12 @@ class DenseSpace(ContractionSpace):
         if self.m <= most:
             return [most] if most <= 4 else distinct(self._even_rows(most, own))
         lower = (most - fewer * own.rows for fewer in range(3))
-        return distinct([*self._even_rows(most, own), *(rows for rows in lower if 3 * rows >= 2 * most)])
+        few = (
+            [*self._even_rows(_L1_WAYS, own), _L1_WAYS - 1]
+            if self.aliased and most > _L1_WAYS and own.rows == 1
+            else []
+        )
+        return distinct([*self._even_rows(most, own), *(rows for rows in lower if 3 * rows >= 2 * most), *few])
 
     def _blocks(self, knobs: Knobs) -> list[tuple[int, int]]:
         threads, rows, panels, l2 = knobs["threads"], knobs["rows"], self.panels(knobs), self.hardware.l2

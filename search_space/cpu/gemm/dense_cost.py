@@ -21,7 +21,6 @@ from tilewright.search_space.cpu.loops import transposable
 from tilewright.search_space.ir.access import accesses, stride
 from tilewright.search_space.ir.expressions import Expr
 from tilewright.search_space.ir.program import cost
-from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.space import Cost, Knobs
 
 if TYPE_CHECKING:
@@ -44,9 +43,8 @@ def analyse(space: DenseSpace, knobs: Knobs) -> Cost:
     swept = x_bytes + 2 * panel_bytes if knobs["inner"] == "m" else panel_bytes * grid.block_n + rows * depth * 4
 
     compute = _compute_cycles(space, knobs, k_blocks)
-    # Rows a multiple of 4 KiB apart all fall into one set of an 8-way L1.
-    aliased = not knobs["pack_x"] and (space.row_stride or 1) * DTYPE_BYTES[found.lhs.dtype] % 4096 == 0 and rows > 6
-    compute *= 1.05 if aliased else 1.0
+    aliased = space.aliased and not knobs["pack_x"] and rows > 6
+    compute *= (1.05 if rows <= 8 else 1.3) if aliased else 1.0
     # With a short k the output's stores count, and more than eight rows at a time evict each other.
     compute = batch * (compute + m * space.n / panels.lanes * (1 + 2 / vectors) * (2 if rows > 8 else 1))
     finishing = batch * m * space.n / panels.lanes * (_cost(found.epilogue) / 2 + 4 * space.transposed)

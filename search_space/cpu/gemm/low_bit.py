@@ -114,7 +114,9 @@ class LowBitSpace(ContractionSpace):
         default = min(4 if isa.registers == 32 else 2, needed)
         if self.shared_layout:
             return [default]
-        fitting = [v for v in (1, 2, 3, 4, 6, 8) if v <= needed and own.most_rows(v, self.hardware) >= min(self.m, 3)]
+        fitting = [
+            v for v in (1, 2, 3, 4, 6, 8) if v <= needed and max(own.most_rows(v, self.hardware), 1) >= min(self.m, 3)
+        ]
         return distinct([default, *(v for v in fitting if v > 1 or needed <= 8)])
 
     def _most_rows(self, knobs: Knobs, decode: str) -> int:
