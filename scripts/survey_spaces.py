@@ -26,13 +26,16 @@ from tilewright.search_space.hardware import detect
 from tilewright.search_space.space import Workload, identity
 
 LARGE, SMALL = 256, 48
+LISTED = 200_000
 GROUP = 7
 SAMPLES_KEPT = 5
 
 
 def uniform(space, count, rng):
     """The analytic best, and a uniform sample of the others; or all of a small space."""
-    everything = list(itertools.islice(space, 200_000))
+    everything = list(itertools.islice(space, LISTED))
+    if len(everything) == LISTED:  # it is too large to list, and its start is not typical
+        everything = list({identity(knobs): knobs for knobs in (space.sample(rng) for _ in range(2 * count))}.values())
     others = [knobs for knobs in everything if knobs != space.analytic_best]
     return [space.analytic_best, *rng.sample(others, min(count - 1, len(others)))]
 

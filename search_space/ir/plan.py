@@ -31,6 +31,9 @@ from tilewright.search_space.ir.program import Program
 from tilewright.search_space.ir.simplify import evaluate, flatten
 
 DIRECT = "direct"
+# How much further than a direct sum an algorithm may lie from the exact result. F(4 × 4) rounds about three times as
+# coarsely, and does so by the size of a whole tile, while an output at the border has fewer terms and a tighter bound.
+ERROR_GROWTH = {"winograd4": 4}
 _PARTS_PER_THREAD = 4
 _COLUMN_TERMS, _COLUMN_ELEMENTS = 512, 1 << 18
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
-from tilewright.measure.check import check
-from tilewright.ops import registry
+from tilewright.measure.conditions import Conditions
+from tilewright.measure.dense_problem import DenseProblem
 
 ALGORITHMS = ["winograd4", "winograd2"]
 
@@ -31,8 +31,12 @@ def test_random_convolutions_pass_their_check(space_of, build, seed):
     )
     space = space_of(op, rng)
     kernel = build(space, with_algorithm(space, rng.choice(ALGORITHMS), rng))
-    constants, cases = registry.tensor_side(op).cases(op.sizes[0], torch.Generator().manual_seed(seed))
-    assert check(kernel.bind(**constants), cases, torch.float32) < 1e-3
+    assert DenseProblem(space.workload, Conditions(seed=seed)).check(kernel) < 1e-3
+
+
+def test_a_wide_layer_passes_its_check_at_the_border(space_of, build):
+    space = space_of(tw.ops.conv2d(1, 48, 22, 22, 528, 3, padding=1, layout="nhwc"))
+    assert DenseProblem(space.workload, Conditions()).check(build(space, with_algorithm(space, "winograd4"))) < 1e-3
 
 
 @pytest.mark.parametrize(("algorithm", "most"), [("direct", 1e-6), ("winograd2", 1e-6), ("winograd4", 4e-6)])

@@ -214,6 +214,7 @@ class Bench:
         return {
             "library": str(built.library),
             "launcher": str(self._launcher),
+            "knobs": dict(knobs),
             "layouts": serial.to_data(self.space.layouts(knobs)),
         }
 

@@ -53,8 +53,10 @@ class Guard:
         return raw.view(-1, like.itemsize), raw.view(like.dtype).as_strided(like.shape, like.stride(), self._margin)
 
 
-def check(layer: Layer, cases: Sequence[Case], dtype: torch.dtype, gpu: torch.device | None = None) -> float:
-    """The largest absolute error."""
+def check(
+    layer: Layer, cases: Sequence[Case], dtype: torch.dtype, gpu: torch.device | None = None, growth: int = 1
+) -> float:
+    """The largest absolute error. `growth` multiplies the tolerances."""
     worst = 0.0
     for case in cases:
         guard = Guard(gpu)
@@ -62,7 +64,8 @@ def check(layer: Layer, cases: Sequence[Case], dtype: torch.dtype, gpu: torch.de
         outs = tuple(map(guard.output, case.like or [torch.empty(case.expected.shape, dtype=dtype, device="meta")]))
         layer(*inputs, out=outs if len(outs) > 1 else outs[0])
         guard.verify()
-        worst = max(worst, *(compared(out.cpu(), *result) for out, result in zip(outs, case.results, strict=True)))
+        for out, (expected, tolerance) in zip(outs, case.results, strict=True):
+            worst = max(worst, compared(out.cpu(), expected, tolerance if growth == 1 else tolerance * growth))
     return worst
 
 

@@ -16,7 +16,9 @@ from tilewright.ops.packing import memory
 from tilewright.ops.tensors.base import Constants, Tensors
 from tilewright.runtime import gpu
 from tilewright.runtime.kernel import Kernel
+from tilewright.search_space.ir.plan import DIRECT, ERROR_GROWTH
 from tilewright.search_space.space import Workload
+from tilewright.search_space.stepped import ALGORITHM
 
 # Packed weights are kept for as many layouts as fit in this.
 _PACKED_BYTES = 600 << 20
@@ -37,7 +39,10 @@ class DenseProblem:
 
     def check(self, kernel: Kernel) -> float:
         packed = self._for_layouts(kernel, "check", lambda: kernel.code.pack(self.check_constants, self._gpu))
-        return check.check(kernel.bind_packed(packed), self.cases, getattr(torch, self.op.output.dtype), self._gpu)
+        growth = ERROR_GROWTH.get(kernel.knobs[self.workload.size].get(ALGORITHM, DIRECT), 1)
+        return check.check(
+            kernel.bind_packed(packed), self.cases, getattr(torch, self.op.output.dtype), self._gpu, growth
+        )
 
     def call(self, kernel: Kernel) -> timing.Call:
         packed, turns = self.copies(kernel)

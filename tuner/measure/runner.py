@@ -128,5 +128,5 @@ def _kernel(workload: Workload, artifact: Artifact) -> Kernel:
         loader.open_launcher(Path(artifact["launcher"])),
         serial.from_data(artifact["layouts"], workload.op),
     )
-    variant = Variant(workload.size, {}, launcher.open_kernel(Path(artifact["library"])), layouts)
+    variant = Variant(workload.size, artifact["knobs"], launcher.open_kernel(Path(artifact["library"])), layouts)
     return kernel_for(Code(workload.op, launcher, [variant]), workload.threads, None, targets.of(workload.hardware))
