@@ -15,13 +15,15 @@ from tilewright.search_space.operators.base import DTYPE_BYTES
 
 @dataclass(frozen=True, eq=False)
 class Instruction:
-    """Attributes:
-    operands, accumulator: The dtypes that it multiplies, and that it sums in.
-    flags: The instruction sets that have it, each with the flags that it needs there.
-    rows, steps: Its tile: the rows, and the steps of each, that one instruction takes.
-    tile_registers: If it has registers of its own, how many of them hold sums.
-    cost: Of one step of one row and vector, in multiply-add instructions.
-    unsigned: Whether it takes the right side as unsigned.
+    """One way to multiply and add.
+
+    Attributes:
+        operands, accumulator: The dtypes that it multiplies, and that it sums in.
+        flags: The instruction sets that have it, each with the flags that it needs there.
+        rows, steps: Its tile: the rows, and the steps of each, that one instruction takes.
+        tile_registers: If it has registers of its own, how many of them hold sums.
+        cost: Of one step of one row and vector, in multiply-add instructions.
+        unsigned: Whether it takes the right side as unsigned.
     """
 
     name: str

@@ -112,6 +112,10 @@ class Space(ABC):
         """The candidate that stands for knobs recorded under an older `version`."""
         return self.nearest(knobs)
 
+    def packs_alike(self, old: Knobs, new: Knobs) -> bool:
+        """Whether the code of an older release's candidate reads the layouts of the one that it migrates to."""
+        return old == new
+
     def adopt(self, knobs: Knobs, version: int) -> Knobs | None:
         """The candidate for a record's knobs, or None if they name none. Only this is ever built."""
         knobs = self.respelled(knobs)

@@ -10,7 +10,7 @@ from tilewright.search_space.operators.programs import ProgramOperator
 from tilewright.search_space.space import Cost, Knob, Knobs, Space, Workload, identity
 
 
-class Step(Protocol):
+class KnobSet(Protocol):
     def knobs(self) -> Sequence[Knob]: ...
 
     def cost(self, knobs: Knobs) -> Cost: ...
@@ -18,7 +18,7 @@ class Step(Protocol):
     def describe(self, knobs: Knobs) -> list[str]: ...
 
 
-AnyStep = TypeVar("AnyStep", bound=Step)
+AnyStep = TypeVar("AnyStep", bound=KnobSet)
 ALGORITHM = "algorithm"
 # What the steps of the other algorithms add to a candidate's time.
 _IDLE_CYCLES = 1e-3
@@ -27,7 +27,7 @@ _IDLE_CYCLES = 1e-3
 class _Part(Space):
     """One step's space, by itself."""
 
-    def __init__(self, workload: Workload, step: Step) -> None:
+    def __init__(self, workload: Workload, step: KnobSet) -> None:
         self._step = step
         self._cost = functools.cache(lambda own: step.cost(dict(own)))
         super().__init__(workload)
@@ -54,7 +54,7 @@ class SteppedSpace(Space, Generic[AnyStep]):
         return {name: [_Part(self.workload, step) for step in steps] for name, steps in self.algorithms.items()}
 
     def offered(self) -> Sequence[str]:
-        """The algorithms that a candidate may have."""
+        """The algorithms that a search tries."""
         return list(self.algorithms)
 
     def algorithm(self, knobs: Knobs) -> str:
@@ -103,16 +103,17 @@ class SteppedSpace(Space, Generic[AnyStep]):
         return candidate
 
     def migrate(self, knobs: Knobs, version: int) -> Knobs:
-        """Each step takes the knobs of the next recorded step of its kind, or else of the last."""
-        algorithm = self.algorithm(knobs) if self.algorithm(knobs) in self.offered() else self.offered()[0]
-        left, wanted = by_step(knobs), dict[str, Any]()
+        """Each step takes the knobs of the next recorded step of its kind, or else of the last. The algorithm stays,
+        even if it is not offered: another would round differently."""
+        algorithm = self.algorithm(knobs) if self.algorithm(knobs) in self.algorithms else self.algorithm({})
+        left, found = by_step(knobs), dict[str, Any]({ALGORITHM: algorithm} if len(self.algorithms) > 1 else {})
         for prefix, part in self._prefixed(algorithm):
             alike = [step for step in left if set(step) == {knob.name for knob in part.knobs}]
             own = alike[0] if alike else part.analytic_best if isinstance(self.workload.op, ProgramOperator) else knobs
-            wanted |= {prefix + name: value for name, value in own.items()}
+            found |= {prefix + name: value for name, value in part.nearest(own).items()}
             if len(alike) > 1:
                 left.remove(alike[0])
-        return self.nearest({**wanted, ALGORITHM: algorithm})
+        return found
 
     def costs(self, knobs: Knobs) -> Sequence[Cost]:
         """The steps of all algorithms, of which the others' are idle."""

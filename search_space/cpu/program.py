@@ -81,6 +81,18 @@ class ProgramSpace(SteppedSpace[StepSpace]):
             renewed |= {f"{number}.{name}": value for name, value in step.items()}
         return super().migrate(renewed, version)
 
+    def packs_alike(self, old: Knobs, new: Knobs) -> bool:
+        products, now = [step for step in by_step(old) if set(step) == FIRST_PRODUCT_KNOBS], self._contractions(new)
+        if not products or len(products) != len(now):
+            return old == new
+
+        def unpadded(step: ContractionSpace, own: Knobs, vectors: int) -> bool:
+            plain = step.contraction.rhs.op == "read" and own["dot"] == "fma" and isinstance(step, DenseSpace)
+            return plain and own["vectors"] == vectors and step.n % (vectors * step.lanes) == 0
+
+        pairs = zip(now, products, strict=True)
+        return all(not step.contraction.source or unpadded(step, own, was["vectors"]) for (step, own), was in pairs)
+
     def _contractions(self, knobs: Knobs) -> list[tuple[ContractionSpace, Knobs]]:
         return [(step, own) for step, own in self.steps(knobs) if isinstance(step, ContractionSpace)]
 

@@ -90,6 +90,7 @@ def _has_codes(value: Expr) -> bool:
     return integers and not any(node.op in ("checked", "reduce", "attention") for node in found)
 
 
+@functools.lru_cache(maxsize=1024)
 def _unrounded(value: Expr) -> Expr:
     """A weight is decoded in float32, as `quantized_linear` does it."""
 

@@ -27,7 +27,7 @@ from tilewright.search_space.ir.ranges import Interval, interval, narrowed, with
 from tilewright.search_space.operators.weight_formats import CODE_TYPES, WeightFormat
 
 _CODE_TYPES = ("uint1", "uint2", "int2", "uint3", "uint4", "int4", "uint8", "int8")  # the narrowest first
-# A smaller group would be padded to more than a dense weight takes.
+# A smaller group, or one that divides only into smaller blocks, would be padded to more than a dense weight takes.
 _LEAST_GROUP = 8
 
 
@@ -96,8 +96,6 @@ def _decoded(found: Contraction, packed: Packed) -> Decoded | None:
     parts = {field: part for field, part in (("scales", form.scale), ("zeros", zero)) if part is not None}
     floats = {narrowed(part).dtype for field, part in parts.items() if field == "scales" or zeros != "quantized"}
     group = math.gcd(*(node.right for node in _groupings(tuple(parts.values())))) or None
-    if group and group < _LEAST_GROUP:
-        return None
     weight = WeightFormat(
         name,
         group,
@@ -105,6 +103,8 @@ def _decoded(found: Contraction, packed: Packed) -> Decoded | None:
         zeros=zeros,
         scale_dtype=floats.pop() if len(floats) == 1 and floats.issubset(HALVES) else "float32",
     ).for_inputs(k)
+    if group and weight.block(k) < _LEAST_GROUP:
+        return None
     dtypes = {"scales": weight.scale_dtype, "zeros": weight.zero_dtype}
     parts = {field: cast(part, dtypes[field]) for field, part in parts.items()}
     parts["codes"] = cast(code + CODE_TYPES[name].offset, "uint8")
@@ -124,7 +124,7 @@ def _groupings(item: Any) -> list[Expr]:
 
 def _is_uniform(value: Expr) -> bool:
     """Whether it is the same throughout a group."""
-    return "k0" not in rewrite(value, lambda node: node, dict.fromkeys(_groupings(value), 0)).variables
+    return "k0" not in rewrite(value, lambda node: node, dict.fromkeys(_groupings(value), variable("group"))).variables
 
 
 def _affine(value: Expr) -> _Affine | None:

@@ -8,14 +8,15 @@ from typing import Any
 
 from tilewright.search_space.contraction import Contraction
 from tilewright.search_space.ir.access import accesses, stride
-from tilewright.search_space.ir.expressions import Expr, Size, nodes, rewrite, substitute, variable
+from tilewright.search_space.ir.expressions import Expr, Size, cast, nodes, rewrite, substitute, variable
 from tilewright.search_space.ir.fusion import Root
 from tilewright.search_space.ir.inlining import Inliner, MustStore
 from tilewright.search_space.ir.nests import AttentionNest, Axes, Nest, merged, renamed, slot, write
-from tilewright.search_space.ir.ranges import narrowed
+from tilewright.search_space.ir.ranges import interval, narrowed, within
 from tilewright.search_space.ir.simplify import ranges_of, simplify, unflatten, without_remainders
 
 _BYTES = ("int8", "uint8")
+_SHORTS = (-32767, 32767)  # two products of these never saturate an int32
 
 
 def contraction_of(nest: Nest, constants: Collection[str], value: Callable[[Size], int]) -> Contraction | None:
@@ -27,8 +28,10 @@ def contraction_of(nest: Nest, constants: Collection[str], value: Callable[[Size
     if (first.effects[0].kind, term.op) != ("sum", "mul") or term.dtype not in ("float32", "int32") or not first.axes:
         return None
     sides = [narrowed(side) for side in term.args]
-    if term.dtype == "int32" and not all(side.dtype in _BYTES for side in sides):
-        return None
+    if term.dtype == "int32":
+        if not all((ends := interval(side)) and within(ends, _SHORTS) for side in sides):
+            return None
+        sides = [side if side.dtype in _BYTES else cast(side, "int16") for side in sides]
     options = [
         _oriented(Contraction(nest.axes, first.axes, a, b, term.dtype, nest.passes[1].effects), constants, value)
         for a, b in (sides, sides[::-1])

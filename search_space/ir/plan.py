@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -51,7 +52,11 @@ def plans(program: Program, threads: int) -> dict[str, Plan]:
     """One for each algorithm that can compute the program on a CPU."""
     constants = {operand.name for operand in program.inputs if operand.constant}
     tiles = winograd.POINTS if any(winograd.window_of(node, constants) for node in program.nodes) else ()
-    return {DIRECT: plan(program, threads)} | {f"winograd{t}": plan(program, threads, tile=t) for t in tiles}
+    found = {DIRECT: plan(program, threads)}
+    for tile in tiles:
+        with contextlib.suppress(InputError):  # some convolution is read in a way that its transform cannot store
+            found[f"winograd{tile}"] = plan(program, threads, tile=tile)
+    return found
 
 
 @functools.lru_cache(maxsize=64)

@@ -60,6 +60,8 @@ class Window:
 
 @dataclass(frozen=True)
 class Transformed:
+    """A convolution as the transform of its input, the products, and the transform of those."""
+
     steps: tuple[Nest, Contraction, Nest]
     scratch: dict[str, tuple[str, Size]]
 
@@ -103,6 +105,9 @@ def transformed(root: Root, windows: dict[Expr, Window], tile: int, inliner: Inl
         at = tensors.indices("i", sums.shape)
         ranges = ranges_of(tensors.axes("i", sums.shape))
         place = simplify(unflatten(flatten(at, sums.shape), tensor.shape), ranges)
+        if [n for n in sums.shape if n != 1] == [n for n in tensor.shape if n != 1]:  # that misses sums of sizes
+            moving = (index for index, extent in zip(at, sums.shape, strict=True) if extent != 1)
+            place = tuple(0 if extent == 1 else next(moving) for extent in tensor.shape)
         element = simplify(inliner.element(tensor, place, computed=own), ranges)
         effect = write(placement.buffer, placement.offset(place), placement.stored(element))
         along = [stride(access.offset, window.filter) for access in accesses([effect]) if access.write]
@@ -113,7 +118,8 @@ def transformed(root: Root, windows: dict[Expr, Window], tile: int, inliner: Inl
 
 
 class _Steps:
-    """The transformed input and the products lie tile by tile, then point by point, then channel by channel."""
+    """Builds the three steps. The transformed input and the products lie tile by tile, then point by point, then
+    channel by channel."""
 
     def __init__(self, sums: Expr, window: Window, tile: int, name: str) -> None:
         self.window, self.tile, self.side = window, tile, tile + 2

@@ -101,7 +101,8 @@ class Traced(ProgramOperator):
 
     @functools.cached_property
     def program(self) -> Program:
-        return canonicalized(upgraded(self.definition, traced=not isinstance(self, Described)))
+        program = upgraded(self.definition, traced=not isinstance(self, Described))
+        return program if isinstance(self, Scheduled) else canonicalized(program)  # TVM builds that as it is written
 
     def to_dict(self) -> dict[str, Any]:
         return {**self._identity, "definition": self._definition}

@@ -110,3 +110,36 @@ def test_a_low_bit_layer_with_few_columns_is_sliced_along_k(build, activations):
     knobs = space.nearest({"threads": 4, "slices": 4})
     assert knobs["slices"] > 1
     assert_correct(build(space, knobs))
+
+
+@pytest.mark.parametrize("constants", [[1, 2], []])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_bytes_with_a_zero_point_are_multiplied_exactly(space_of, kernel_of, dtype, constants):
+    def function(x, weight, zeros):
+        return x.int() @ (weight.int() - zeros.int()).T
+
+    x, weight, zeros = (torch.randint(256, shape, dtype=torch.uint8) for shape in ((9, 131), (37, 131), (37, 1)))
+    op = tw.ops.from_function(function, inputs := (x.view(dtype), weight, zeros), constants=constants)
+    assert last_contraction(space_of(op))
+    assert torch.equal(kernel_of(op)(*inputs), function(*inputs))
+
+
+def test_a_scale_that_varies_within_some_groups_is_not_taken_for_a_groups(kernel_of):
+    def function(x, weight, first, others):
+        return F.linear(
+            x, (weight.float().view(33, 3, 32) * torch.cat([first.expand(33, 1, 32), others], 1)).flatten(1)
+        )
+
+    inputs = torch.randn(7, 96), torch.randint(-9, 9, (33, 96)).char(), torch.randn(33, 1, 1), torch.randn(33, 2, 32)
+    kernel = kernel_of(tw.ops.from_function(function, inputs, constants=[1, 2, 3]))
+    torch.testing.assert_close(kernel(*inputs), function(*inputs), atol=1e-3, rtol=1e-4)
+
+
+def test_a_schedule_of_ones_own_keeps_the_rounding_that_it_wrote(db):
+    a, b, k = te.placeholder((32, 64), "float16"), te.placeholder((32, 64), "float16"), te.reduce_axis((0, 64))
+    sums = te.compute((32, 32), lambda i, j: te.sum((a[i, k] * b[j, k]).astype("float32"), k))
+    op = tw.ops.from_te(
+        [a, b, te.compute((32, 32), lambda i, j: sums[i, j].astype("float16"))], schedule=lambda _: None
+    )
+    tw.tune(op, db, trials=1, progress=False)
+    assert tw.load(op, db)(*torch.ones(2, 32, 64).half()).eq(64).all()

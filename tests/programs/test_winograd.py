@@ -64,3 +64,23 @@ def test_a_users_convolution_is_offered_it_too(space_of, build):
 def test_other_convolutions_have_one_algorithm(space_of, options):
     make = functools.partial(tw.ops.conv2d, batch=1, channels=32, height=12, width=12, filters=32, kernel=3)
     assert list(space_of(make(**options)).algorithms) == ["direct"]
+
+
+@pytest.mark.parametrize("padding", [0, 2])
+def test_an_image_of_run_time_height(space_of, build, padding):
+    function, weight = functools.partial(F.conv2d, padding=padding), torch.randn(16, 16, 3, 3)
+    options = {"constants": [1], "dynamic": {0: {2: tw.Dynamic(7)}}}
+    space = space_of(tw.ops.from_function(function, (torch.randn(2, 16, 7, 6), weight), **options))
+    kernel, x = build(space, with_algorithm(space, "winograd4")), torch.randn(2, 16, 13, 6)
+    torch.testing.assert_close(kernel(x, weight), function(x, weight), atol=1e-3, rtol=1e-4)
+
+
+def test_a_record_from_before_winograd_keeps_its_algorithm(space_of, build):
+    space = space_of(tw.ops.conv2d(tw.Dynamic(1, 2), 32, 14, 14, 32, 3, layout="nhwc"))
+    assert "direct" not in space.offered()
+    old = {"threads": 1, "vectors": 2, "rows": 6, "block_m": 2, "block_n": 1, "block_k": 3, "outer": "m", "unroll": 4}
+    knobs = space.adopt({f"0.{name}": value for name, value in {**old, "prefetch": 0}.items()}, 1)
+    assert knobs["algorithm"] == "direct" and space.adopt(knobs, 1) == knobs
+    x, weight = torch.randn(1, 32, 14, 14), torch.randn(32, 32, 3, 3)
+    x[0, 0, 5, 5] = torch.inf
+    torch.testing.assert_close(build(space, knobs)(x, weight), F.conv2d(x, weight), atol=1e-4, rtol=1e-4)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib.util
 import math
 import os
 import secrets
@@ -32,7 +33,7 @@ from tilewright.runtime import cache, toolchain
 from tilewright.search import display
 from tilewright.search.options import Result, seconds_or_none
 from tilewright.search_space.hardware import ISAS, Hardware, detect
-from tilewright.search_space.space import Knobs, identity
+from tilewright.search_space.space import Knobs, Space, identity
 
 DATABASE, RECORDS = "tuning.db", "records.jsonl"
 # Of a time limit: what compiling may take, and of each operator's part what is kept for its final round.
@@ -130,11 +131,10 @@ class _Contest:
         if entry.knobs_version != space.version:
             raise InputError(f"{folder} was written by another release, whose knobs mean other kernels")
         candidates = [Candidate(space.respelled(each.knobs), each.file) for each in entry.candidates]
-        if outdated and not hardware.gpu:  # the code of a schedule that is gone reads other layouts, so it is made anew
-            renewed = ((each, space.adopt(each.knobs, space.version) or each.knobs) for each in candidates)
-            candidates = [each if knobs == each.knobs else Candidate(knobs, "") for each, knobs in renewed]
+        if outdated and not hardware.gpu:
+            candidates = _renewed(space, candidates)
         usable = [each for each in candidates if each.knobs in space and space.flags(each.knobs) <= hardware.flags]
-        if left := len(entry.candidates) - len(usable):
+        if left := len(candidates) - len(usable):
             warnings.warn(f"{left} candidates of {space.workload.op} do not suit the {hardware.model}", stacklevel=4)
         return cls(job, {identity(each.knobs): each for each in usable}, scratch)
 
@@ -178,6 +178,17 @@ class _Contest:
         latest = {identity(r.knobs): r for r in (*self.earlier, *self.written) if self._ready(identity(r.knobs))}
         if finalists := finalists_of(list(latest.values())):
             yield from worker.perform(self.job, Batch("final", finalists, max(_FINAL_SHARE * seconds, 0.2)), math.inf)
+
+
+def _renewed(space: Space, candidates: Sequence[Candidate]) -> list[Candidate]:
+    """An older release's candidates under today's knobs. Code that reads another layout must be built again."""
+    pairs = ((each, space.adopt(each.knobs, space.version) or each.knobs) for each in candidates)
+    renewed = [Candidate(new, old.file if space.packs_alike(old.knobs, new) else "") for old, new in pairs]
+    if (lost := sum(not each.file for each in renewed)) and not importlib.util.find_spec("tvm"):
+        reason = "need TVM to be built again; install it, or write the pack again with this release"
+        warnings.warn(f"{lost} older candidates of {space.workload.op} {reason}", stacklevel=5)
+        return [each for each in renewed if each.file]
+    return renewed
 
 
 def _hardware(processes: pool.ProcessPool, isa: str) -> Hardware:

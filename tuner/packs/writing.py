@@ -136,7 +136,11 @@ class Draft:
         strategy = strategy_for(space, cold, int(self._options.seed), self._neighbourhood)
         strategy.review([record for record in trials_of(registry.respelled(space, history)) if record.knobs in space])
         # The reigning best goes first, so that the others are timed beside it.
-        batch = [knobs for r in self._database.standings(key)[:1] if (knobs := space.adopt(r.knobs, r.knobs_version))]
+        batch = [
+            knobs
+            for r in self._database.standings(key)[:1]
+            if (knobs := space.adopt(r.knobs, r.knobs_version)) is not None
+        ]
         strategy.exclude(batch)
         found, failures = list[Candidate](), list[str]()
         while len(found) < trials and len(failures) < _PATIENCE * trials:

@@ -37,7 +37,7 @@ class Variant:
 
 
 class Code:
-    """`layouts` are the smallest size's, and those of all if the operator shares them."""
+    """An operator's variants. `layouts` are the smallest size's, and those of all if the operator shares them."""
 
     def __init__(self, op: Operator, launcher: Launcher, variants: Sequence[Variant]) -> None:
         self.op, self.launcher, self.variants = op, launcher, sorted(variants, key=lambda variant: variant.size)

@@ -179,5 +179,7 @@ class Search:
         unsafe = {record.candidate for record in history if record.status in ("wrong", "crash")}
         fastest = finalists_of([record for record in self.trials if record.candidate not in unsafe])
         standings = [record for record in self._database.standings(self.key) if record.stage == "final"]
-        reigning = [knobs for record in standings if (knobs := self.space.adopt(record.knobs, record.knobs_version))]
+        reigning = [
+            knobs for record in standings if (knobs := self.space.adopt(record.knobs, record.knobs_version)) is not None
+        ]
         return list({identity(knobs): knobs for knobs in (*reigning, *fastest)}.values())

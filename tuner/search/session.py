@@ -163,7 +163,7 @@ class Session:
 
     def _conclude(self, lane: _Lane, task: TuningTask, space: Space, tried: list[Record]) -> None:
         standings = self.database.standings(registry.key_of(space.workload))
-        if best := next((r for r in standings if space.adopt(r.knobs, r.knobs_version)), None):
+        if best := next((r for r in standings if space.adopt(r.knobs, r.knobs_version) is not None), None):
             lane.best[task.op][task.size] = best
         else:
             where = f" on {lane.hardware}" if len(self._lanes) > 1 else ""

@@ -61,7 +61,7 @@ def _judge(records: list[Record]) -> list[Finding]:
         reason = f"its knobs are of version {first.knobs_version}, and this release has {space.version}"
         return [Finding(kind, reason, first, len(records))]
     outside = [record for record in records if space.respelled(record.knobs) not in space]
-    stale = [record for record in outside if space.adopt(record.knobs, record.knobs_version)]
+    stale = [record for record in outside if space.adopt(record.knobs, record.knobs_version) is not None]
     kinds = [
         ("stale", "its knobs are those of an older schedule", stale),
         ("unusable", "its knobs are outside the space", [record for record in outside if record not in stale]),

@@ -63,7 +63,8 @@ class BlockStatistics:
 
 
 class Activations:
-    """`words` holds the rows, `stride` apart. A row ends in the `BlockStatistics` of its blocks."""
+    """The left side, as the tiles read it. `words` holds the rows, `stride` apart. A row ends in the
+    `BlockStatistics` of its blocks."""
 
     def __init__(self, space: LowBitSpace, decoder: Decoder, m: Expr, scope: Scope) -> None:
         assert space.contraction.source

@@ -45,7 +45,7 @@ _SIDE_BY_SIDE = 8
 
 
 class DenseMicrokernel(Microkernel):
-    """A term's `place` counts from the start of its block, over all axes of the sum."""
+    """Multiplies dense operands. A term's `place` counts from the start of its block, over all axes of the sum."""
 
     def __init__(self, scope: Scope, space: DenseSpace, knobs: Knobs) -> None:
         super().__init__(scope, space, knobs)

@@ -46,7 +46,8 @@ def emit_contraction(kind: type[Microkernel], scope: Scope, space: ContractionSp
 
 
 class _Driver:
-    """The buffer "sums" has a slot for each tile whose sums must wait: for later blocks, or for the epilogue."""
+    """Emits the loops around a micro-kernel. The buffer "sums" has a slot for each tile whose sums must wait: for
+    later blocks, or for the epilogue."""
 
     def __init__(self, micro: Microkernel, scope: Scope, space: ContractionSpace, knobs: Knobs) -> None:
         self.micro, self.space, self.knobs, self.contraction = micro, space, knobs, space.contraction

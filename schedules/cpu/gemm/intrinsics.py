@@ -98,7 +98,7 @@ class Multiplier:
         return _portable(self, total, partial, splat(tirx.const(1, "int16"), 2 * self.isa.lanes))
 
 
-Step = Callable[[Multiplier, Expr, Expr, Expr], Expr]
+_Intrinsic = Callable[[Multiplier, Expr, Expr, Expr], Expr]
 
 
 def _fma(unit: Multiplier, total: Expr, x: Expr, weight: Expr) -> Expr:
@@ -128,7 +128,7 @@ def _maddubs(unit: Multiplier, partial: Expr, x: Expr, codes: Expr) -> Expr:
     return pairs if partial is None else pinned("int16", partial + pairs)
 
 
-def _on_bytes(name: str) -> Step:
+def _on_bytes(name: str) -> _Intrinsic:
     def step(unit: Multiplier, total: Expr, x: Expr, weight: Expr) -> Expr:
         operands = [bits_as("int8", x), bits_as("int8", weight)]
         if unit.instruction.unsigned:  # x86 takes the unsigned operand first
@@ -138,7 +138,7 @@ def _on_bytes(name: str) -> Step:
     return step
 
 
-_STEPS: dict[str, Step] = {
+_STEPS: dict[str, _Intrinsic] = {
     "fma": _fma,
     **dict.fromkeys(_BFLOAT_INTRINSICS, _bfloat),
     "vnni": _on_bytes("x86.avx512.vpdpbusd.{bits}"),

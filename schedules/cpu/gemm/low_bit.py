@@ -65,6 +65,8 @@ class _Decoding:
 
 
 class LowBitMicrokernel(Microkernel):
+    """Multiplies by a weight that it decodes from its codes."""
+
     order = "nkm"
 
     def __init__(self, scope: Scope, space: LowBitSpace, knobs: Knobs) -> None:

@@ -56,7 +56,8 @@ class Position:
 
 
 class Microkernel(ABC):
-    """`order` has the loops within a task, outermost first: "k" over blocks, "n" over panels and "m" over tiles."""
+    """Emits the code for one tile over one block. `order` has the loops within a task, outermost first: "k" over
+    blocks, "n" over panels and "m" over tiles."""
 
     order: str
 

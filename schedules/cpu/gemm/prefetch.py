@@ -20,6 +20,8 @@ _STREAMS = {"near": (4096, 2), "far": (16384, 2), "both": (512, 1)}
 
 
 class Prefetcher:
+    """Emits what the knob `prefetch` asks for."""
+
     def __init__(self, micro: Microkernel, space: DenseSpace) -> None:
         self.micro, self.space, self.knobs, self.rows = micro, space, micro.knobs, micro.rows
         self.panels, self.lhs = space.panels(micro.knobs), space.contraction.lhs

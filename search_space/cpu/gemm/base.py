@@ -23,7 +23,7 @@ Blocking = tuple[int, int, int]  # slices of k, and the row tiles and the panels
 
 
 class ContractionSpace(StepSpace):
-    """m, n, k and `batch` are the extents at the tuned size.
+    """What the spaces of all contractions share. m, n, k and `batch` are the extents at the tuned size.
 
     Attributes:
         transposed: Whether the output is contiguous along m, and so is finished in vectors along m.

@@ -28,13 +28,15 @@ _L1_WAYS = 8
 
 
 class DenseSpace(ContractionSpace):
-    """Attributes:
-    inner: The terms in each step of k0.
-    run: The terms along the last axis of the sum.
-    k_stride: How far apart the left side has those in memory, or None if it has to be computed.
-    row_stride: How far apart it has its rows, if it is a plain matrix with contiguous rows. Else None.
-    aliased: Whether those rows are a multiple of 4 KiB apart, and so all fall into one set of L1.
-    instructions: Those that can multiply the two sides.
+    """The space of a dense contraction.
+
+    Attributes:
+        inner: The terms in each step of k0.
+        run: The terms along the last axis of the sum.
+        k_stride: How far apart the left side has those in memory, or None if it has to be computed.
+        row_stride: How far apart it has its rows, if it is a plain matrix with contiguous rows. Else None.
+        aliased: Whether those rows are a multiple of 4 KiB apart, and so all fall into one set of L1.
+        instructions: Those that can multiply the two sides.
     """
 
     def __init__(self, contraction: Contraction, setting: Setting) -> None:

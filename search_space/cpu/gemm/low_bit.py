@@ -32,11 +32,13 @@ _MOST_LINES = 16
 
 
 class LowBitSpace(ContractionSpace):
-    """Attributes:
-    weight: The format of the right side.
-    integers: Whether the left side is multiplied as int8.
-    quantizes_x: Whether it has to be rounded for that.
-    exact: Whether the sums stay integers.
+    """The space of a contraction with a low-bit weight.
+
+    Attributes:
+        weight: The format of the right side.
+        integers: Whether the left side is multiplied as int8.
+        quantizes_x: Whether it has to be rounded for that.
+        exact: Whether the sums stay integers.
     """
 
     def __init__(self, contraction: Contraction, setting: Setting) -> None:

@@ -195,7 +195,9 @@ class ProgramTensors(DenseSide):
                     "zeros": (0, 1),
                 }
                 limits, (low, high) = torch.iinfo(tensor.dtype), ends[integers]
-                tensor.random_(max(low, limits.min), max(min(high, limits.max), 1), generator=generator)
+                if integers == "signed" and tensor.itemsize == 1:  # codes have bits at the top too
+                    low, high = limits.min, limits.max + 1
+                tensor.random_(max(low, limits.min), max(min(high, limits.max + 1), 1), generator=generator)
         return tensors
 
     def _case(self, inputs: Mapping[str, torch.Tensor], sizes: Sizes) -> Case:
