@@ -133,7 +133,8 @@ class _Contest:
         candidates = [Candidate(space.respelled(each.knobs), each.file) for each in entry.candidates]
         if outdated and not hardware.gpu:
             candidates = _renewed(space, candidates)
-        usable = [each for each in candidates if each.knobs in space and space.flags(each.knobs) <= hardware.flags]
+        known = (each for each in candidates if space.adopt(each.knobs, space.version) == each.knobs)
+        usable = [each for each in known if space.flags(each.knobs) <= hardware.flags]
         if left := len(candidates) - len(usable):
             warnings.warn(f"{left} candidates of {space.workload.op} do not suit the {hardware.model}", stacklevel=4)
         return cls(job, {identity(each.knobs): each for each in usable}, scratch)
