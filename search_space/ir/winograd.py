@@ -104,10 +104,11 @@ def transformed(root: Root, windows: dict[Expr, Window], tile: int, inliner: Inl
             continue
         at = tensors.indices("i", sums.shape)
         ranges = ranges_of(tensors.axes("i", sums.shape))
-        place = simplify(unflatten(flatten(at, sums.shape), tensor.shape), ranges)
-        if [n for n in sums.shape if n != 1] == [n for n in tensor.shape if n != 1]:  # that misses sums of sizes
+        if [n for n in sums.shape if n != 1] == [n for n in tensor.shape if n != 1]:
             moving = (index for index, extent in zip(at, sums.shape, strict=True) if extent != 1)
             place = tuple(0 if extent == 1 else next(moving) for extent in tensor.shape)
+        else:  # this does not simplify where an extent is a sum of sizes
+            place = simplify(unflatten(flatten(at, sums.shape), tensor.shape), ranges)
         element = simplify(inliner.element(tensor, place, computed=own), ranges)
         effect = write(placement.buffer, placement.offset(place), placement.stored(element))
         along = [stride(access.offset, window.filter) for access in accesses([effect]) if access.write]

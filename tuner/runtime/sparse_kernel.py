@@ -26,8 +26,10 @@ from tilewright.search_space.operators.sparse import SparseOperator, SparseSpec,
 
 
 class SparseKernel(Kernel):
-    """Attributes:
-    allocate: Makes the tensor for a result's values from their shape. A check puts guarded memory there.
+    """A kernel whose first operand is sparse.
+
+    Attributes:
+        allocate: Makes the tensor for a result's values from their shape. A check puts guarded memory there.
     """
 
     op: SparseOperator

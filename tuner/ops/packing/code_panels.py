@@ -9,11 +9,10 @@ import torch.nn.functional as F
 
 from tilewright.ops.packing import memory
 from tilewright.ops.quantized_weight import QuantizedWeight
-from tilewright.ops.reference.interpreter import computed
+from tilewright.ops.reference.interpreter import STAGE_ELEMENTS, computed
 from tilewright.ops.weights.bits import bytes_of, pack_bits, unpack_bits
 from tilewright.search_space.layouts.code_panels import CodePanels
 
-_AT_ONCE = 1 << 21  # elements of a stage
 _RUNS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -39,7 +38,7 @@ def pack(tensors: Mapping[str, torch.Tensor], panels: CodePanels) -> torch.Tenso
 
 def staged(flat: Mapping[str, torch.Tensor], panels: CodePanels) -> dict[str, torch.Tensor]:
     """The portable tensors that a user's own decoding stands for."""
-    step, tensors = max(_AT_ONCE // panels.k, 1), {}
+    step, tensors = max(STAGE_ELEMENTS // panels.k, 1), {}
     for name, stage in panels.sources:
         parts = (computed(stage, flat, 0, range(panels.n)[row : row + step]) for row in range(0, panels.n, step))
         tensors[name] = torch.cat([pack_bits(part, panels.bits) if name == "codes" else part for part in parts])

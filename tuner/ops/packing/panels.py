@@ -8,10 +8,8 @@ from collections.abc import Mapping
 import torch
 
 from tilewright.ops.packing import memory
-from tilewright.ops.reference.interpreter import computed
+from tilewright.ops.reference.interpreter import STAGE_ELEMENTS, computed
 from tilewright.search_space.layouts.panels import Panels
-
-_AT_ONCE = 1 << 21  # elements of a stage
 
 
 def pack(flat: Mapping[str, torch.Tensor], panels: Panels) -> torch.Tensor:
@@ -20,7 +18,7 @@ def pack(flat: Mapping[str, torch.Tensor], panels: Panels) -> torch.Tensor:
     batch, packing = math.prod(stage.shape[: panels.batch]), panels.packing
     packed = memory.allocate(batch * panels.elements, getattr(torch, panels.dtype))
     for strip in panels.strips if packed.numel() else ():
-        depth, step = panels.depth(strip), max(_AT_ONCE // (batch * strip.columns * panels.k), 1)
+        depth, step = panels.depth(strip), max(STAGE_ELEMENTS // (batch * strip.columns * panels.k), 1)
         places = packed.view(batch, -1)[:, strip.offset :][:, : strip.count * strip.width * depth]
         for number, target in enumerate(places.unflatten(1, (strip.count, -1)).split(step, 1)):
             first, count = strip.column + number * step * strip.columns, target.shape[1]

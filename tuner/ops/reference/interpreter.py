@@ -31,6 +31,7 @@ from tilewright.search_space.ir.tensors import REDUCTIONS, axes
 FAILURES = {1: "an index is out of range", 2: "an integer is divided by zero"}
 # A reduction's terms are made this many at a time.
 _TERMS_AT_ONCE = 1 << 22
+STAGE_ELEMENTS = 1 << 21  # how many a caller should ask `computed` for at once
 _ATOMS: dict[str, Any] = {
     "quotient": operator.floordiv,
     "remainder": operator.mod,

@@ -189,14 +189,12 @@ class ProgramTensors(DenseSide):
                 tensor.bernoulli_(0.7, generator=generator)
             else:
                 ends = {
-                    "signed": (-100, 100),
+                    "signed": (-128, 256) if tensor.itemsize == 1 else (-100, 100),  # codes use all bits of a byte
                     "positive": (1, 100),
                     "indices": (0, min(bounds, default=1)),
                     "zeros": (0, 1),
                 }
                 limits, (low, high) = torch.iinfo(tensor.dtype), ends[integers]
-                if integers == "signed" and tensor.itemsize == 1:  # codes have bits at the top too
-                    low, high = limits.min, limits.max + 1
                 tensor.random_(max(low, limits.min), max(min(high, limits.max + 1), 1), generator=generator)
         return tensors
 
