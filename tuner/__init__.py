@@ -12,15 +12,17 @@ from tilewright.runtime import openmp as _openmp
 if TYPE_CHECKING:
     from tilewright import lowering, ops, records
     from tilewright.checkpoints.folders import load_quantized, save_quantized
+    from tilewright.explaining import explain
     from tilewright.frontend.compiled import compile, refresh
-    from tilewright.frontend.explaining import explain
     from tilewright.frontend.jitting import jit
     from tilewright.frontend.quantized_linear import QuantizedLinear
     from tilewright.frontend.quantizing import quantize
+    from tilewright.frontend.saving.models import save_model
     from tilewright.frontend.tuning.models import tune_model
     from tilewright.ops.quantized_weight import QuantizedWeight
     from tilewright.packs.measuring import measure_pack
     from tilewright.packs.writing import write_pack
+    from tilewright.saved.model import load_model
     from tilewright.search.tuning import tune
     from tilewright.search_space.operators.base import Dynamic
     from tilewright.search_space.operators.weight_formats import WeightFormat
@@ -45,6 +47,7 @@ __all__ = [
     "jit",
     "kernel_source",
     "load",
+    "load_model",
     "load_quantized",
     "lowering",
     "measure_pack",
@@ -52,6 +55,7 @@ __all__ = [
     "quantize",
     "records",
     "refresh",
+    "save_model",
     "save_quantized",
     "tune",
     "tune_model",
@@ -77,7 +81,9 @@ _MODULES = {
     "measure_pack": "packs.measuring",
     "compile": "frontend.compiled",
     "refresh": "frontend.compiled",
-    "explain": "frontend.explaining",
+    "explain": "explaining",
+    "save_model": "frontend.saving.models",
+    "load_model": "saved.model",
     "jit": "frontend.jitting",
     "quantize": "frontend.quantizing",
     "load_quantized": "checkpoints.folders",

@@ -56,7 +56,6 @@ _INTERFACES = {
     "StatelessSymbolicContext": "torch.fx.experimental.symbolic_shapes:StatelessSymbolicContext",
     "free_unbacked_symbols": "torch.fx.experimental.symbolic_shapes:free_unbacked_symbols",
     "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
-    "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
     "sym_sqrt": "torch:_sym_sqrt",
     # The compiler.
     "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
@@ -279,6 +278,47 @@ def trace_symbolically(function: Callable[..., Any], decompositions: Any) -> Cal
         function, decompositions, tracing_mode="symbolic", _allow_non_fake_inputs=True
     )
     return tracer
+
+
+def trace_functionally(
+    function: Callable[..., Any], inputs: list[torch.Tensor]
+) -> tuple[torch.fx.GraphModule, list[int]]:
+    """The graph that AOTAutograd would give for a function from fake tensors to a list, in one pass where that takes
+    two. The graph also returns the new value of each input that the function writes to, and their places come with
+    it."""
+    import torch
+    from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+
+    updated: list[int] = []
+
+    def with_updates(*tensors: Any) -> list[Any]:
+        results = function(*tensors)
+        if any(torch._functionalize_has_metadata_mutation(tensor.elem) for tensor in tensors):  # type: ignore[attr-defined]
+            raise Error("it changes the shape or the strides of an input in place")
+        updated[:] = [n for n, x in enumerate(tensors) if torch._functionalize_has_data_mutation(x.elem)]  # type: ignore[attr-defined]
+        return [*results, *(tensors[place] for place in updated)]
+
+    functional = dispatch_functionalize(with_updates, FunctionalTensorMode())
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        with _get("enable_python_dispatcher")():
+            return trace_symbolically(lambda *tensors: functional(*tensors), {})(*inputs), updated
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+def traced_node_count() -> int:
+    """In the graph that `make_fx` is now writing."""
+    return len(_get("dispatch_mode")(_get("DispatchModeKey").PROXY).tracer.graph.nodes)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Run on real tensors in the middle of a trace."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with _disable_current_modes():
+        yield
 
 
 def trace_on_values(function: Callable[..., Any]) -> Callable[..., torch.fx.GraphModule]:

@@ -10,7 +10,6 @@ import warnings
 from pathlib import Path
 
 import pytest
-import sympy
 import torch
 import torch.nn.functional as F
 
@@ -311,7 +310,6 @@ CHECKS = {
     "statically_known_true": lambda: (
         compat.statically_known_true((n := symbolic_size()) + n == 2 * n) and not compat.statically_known_true(n == 5)
     ),
-    "PythonPrinter": lambda: eval(compat.PythonPrinter().doprint(sympy.Max(sympy.Symbol("n"), 2)), {"n": 7}) == 7,
     "sym_sqrt": lambda: compat.sym_sqrt(9.0) == 3,
     "SYM_SQRT_NAME": lambda: compat.PATHS["sym_sqrt"].replace(":", ".") == compat.SYM_SQRT_NAME,
     "aot_autograd": check_aot_autograd,

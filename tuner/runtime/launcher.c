@@ -1,6 +1,6 @@
-/* Runs kernels' parallel loops on torch's OpenMP threads, and lends them scratch memory.
+/* Runs kernels' parallel loops on the process's OpenMP threads, and lends them scratch memory.
  *
- * It is linked against no OpenMP runtime, so its calls resolve to the one that torch has loaded. */
+ * It is linked against no OpenMP runtime, so its calls resolve to torch's, or to a saved model's copy of that. */
 #include <omp.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -107,3 +107,7 @@ int tilewright_free(int device, int id, void *data) {
   free(block);
   return 0;
 }
+
+/* TVM's code reports here that it got no scratch memory, and then returns the failure, which is all that callers read.
+ * With this definition, a kernel loads where TVM's runtime is not installed. */
+void TVMFFIErrorSetRaisedFromCStrParts(const char *kind, const char **parts, int32_t count) {}

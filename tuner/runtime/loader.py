@@ -1,4 +1,4 @@
-"""Opens a kernel's library and connects it to the launcher."""
+"""Opens a kernel's library and connects it to the launcher. Only calls on torch's tensors load torch."""
 
 from __future__ import annotations
 
@@ -8,9 +8,6 @@ import os
 import threading
 from pathlib import Path
 from typing import Any
-
-import torch
-import tvm_ffi  # noqa: F401 (kernels link against its library)
 
 from tilewright import torch_compat
 from tilewright.errors import Error
@@ -32,17 +29,26 @@ class Launcher:
         openmp.share()
         hardware.may_use_tiles()
         self._library = library = _open(path)
+        # How many threads kernels would use in the calling thread. It follows the variable when `bind_torch` moves
+        # that.
+        self.thread_count = ctypes.PYFUNCTYPE(ctypes.c_int).in_dll(library, "tilewright_thread_count")  # type: ignore[attr-defined]
+        # Unlike the library's own functions, this one is called without the GIL.
+        self.replay = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)(("tilewright_replay", library))
+
+    def bind_torch(self) -> None:
+        """Follow torch's thread count, and make `call`, `signature` and `make_layer`."""
+        import torch
+        import tvm_ffi  # noqa: F401 (older kernels, GPUs' and those of users' schedules link against its library)
+
         with contextlib.suppress(AttributeError):  # then the launcher asks OpenMP
-            _point(library, "tilewright_thread_count", torch_compat.thread_count_function())
+            _point(self._library, "tilewright_thread_count", torch_compat.thread_count_function())
         self._borrowed = (
             *(torch.Tensor.__dlpack_c_exchange_api__, torch.Tensor, torch.Tensor.is_neg, torch.Tensor.is_conj),
             *(torch_compat.is_jit_tracing, torch_compat.dispatch_mode_count),
         )
-        library.tilewright_functions.restype = ctypes.py_object
-        functions = library.tilewright_functions(*map(ctypes.py_object, self._borrowed))
+        self._library.tilewright_functions.restype = ctypes.py_object
+        functions = self._library.tilewright_functions(*map(ctypes.py_object, self._borrowed))
         self.call, self.signature, self.make_layer = functions
-        # Unlike the library's own functions, this one is called without the GIL.
-        self.replay = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)(("tilewright_replay", library))
 
     def open_kernel(self, path: Path) -> int:
         """The address of its entry point, which takes the size, the packed constants, the other inputs
@@ -61,27 +67,37 @@ _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def open_launcher(path: Path) -> Launcher:
+def open_launcher(path: Path, *, for_torch: bool = True) -> Launcher:
     """Kernels find their launcher by name, so there must be one of each, wherever its copies lie."""
     name = path.stem.rpartition("-")[0]
+    if for_torch:
+        import torch  # noqa: F401 (it loads the OpenMP runtime)
     with _lock:
         if name not in _launchers:
             _launchers[name] = Launcher(path)
+        if for_torch and not hasattr(_launchers[name], "call"):
+            _launchers[name].bind_torch()
         return _launchers[name]
 
 
-def _open(path: Path) -> ctypes.PyDLL:
+def open_openmp(path: Path) -> ctypes.CDLL:
+    """The process's OpenMP runtime, or else this copy of torch's. If torch is imported later, it uses the copy too."""
+    with _lock:
+        return openmp.loaded() or _open(path, os.RTLD_GLOBAL)
+
+
+def _open(path: Path, mode: int = os.RTLD_LOCAL) -> ctypes.PyDLL:
     try:
         content = path.read_bytes()
         with _lock:
             if (key := cache.digest(content)) not in _libraries:
-                _libraries[key] = _open_copy(path, content, len(_libraries))
+                _libraries[key] = _open_copy(path, content, len(_libraries), mode)
             return _libraries[key]
     except OSError as error:
         raise Error(f"cannot load {path}: {error}") from None
 
 
-def _open_copy(path: Path, content: bytes, number: int) -> ctypes.PyDLL:
+def _open_copy(path: Path, content: bytes, number: int, mode: int) -> ctypes.PyDLL:
     """Load from memory: overwriting a mapped file, as copying a new bundle over it does, is a crash."""
     try:
         with os.fdopen(os.memfd_create(path.name[:200]), "wb") as copy, contextlib.ExitStack() as stack:
@@ -92,9 +108,9 @@ def _open_copy(path: Path, content: bytes, number: int) -> ctypes.PyDLL:
             stack.callback(os.close, process := os.open("/proc/self", os.O_PATH))
             # The dynamic linker takes equal names for one library, so each spells the path in its own way.
             spelling = f"{number:b}".replace("0", "//").replace("1", "/.")
-            return ctypes.PyDLL(f"/proc/self/fd/{process}/fd{spelling}/{copy.fileno()}")
+            return ctypes.PyDLL(f"/proc/self/fd/{process}/fd{spelling}/{copy.fileno()}", mode)
     except (AttributeError, OSError):  # the system does not let memory files be executed
-        return ctypes.PyDLL(str(path))
+        return ctypes.PyDLL(str(path), mode)
 
 
 def _point(library: ctypes.CDLL, variable: str, function: Any) -> None:

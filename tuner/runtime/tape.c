@@ -1,4 +1,4 @@
-/* Runs a list of kernels with no Python between them. tape.py writes the list. */
+/* Runs a list of kernels with no Python between them. plan/executor.py writes the list. */
 #include <stddef.h>
 #include <stdint.h>
 #include <time.h>

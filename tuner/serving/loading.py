@@ -61,7 +61,7 @@ def load(
     if target == "cpu" and (team := torch.get_num_threads()) > (usable := cpus.usable()):
         advice = f"call torch.set_num_threads({usable}), or its threads and the kernels' will wait for each other"
         warnings.warn(f"torch runs {team} threads, but this process has CPUs for {usable}: {advice}", stacklevel=1)
-    return _opened(op, folder, entry, target)
+    return opened(op, folder, entry, target)
 
 
 def default(op: Operator, target: str = "cpu") -> Kernel:
@@ -70,12 +70,12 @@ def default(op: Operator, target: str = "cpu") -> Kernel:
 
     threads = thread_count(None, target)
     choices = {size: selection.default(op, size, targets.here(target), threads) for size in op.sizes}
-    return _opened(
+    return opened(
         op, cache.directory(), entry_for(selection.Selection(choices, selection.host_key(target), threads)), target
     )
 
 
-def _opened(op: Operator, folder: Path, entry: bundles.BundleEntry, target: str) -> Kernel:
+def opened(op: Operator, folder: Path, entry: bundles.BundleEntry, target: str) -> Kernel:
     launcher = loader.open_launcher(folder / entry.launcher)
     variants = [
         Variant(

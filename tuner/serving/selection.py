@@ -52,8 +52,12 @@ def thread_distance(tuned: int, wanted: int) -> tuple[float, int]:
     return round(abs(math.log(tuned / wanted)), 9), -tuned
 
 
-def select(op: Operator, db: Path, threads: int, fallback: bool, target: str = "cpu") -> Selection:
-    host, here = host_key(target), targets.here(target)
+def select(
+    op: Operator, db: Path, threads: int, fallback: bool, target: str = "cpu", machine: Hardware | None = None
+) -> Selection:
+    """For this machine, or else for `machine`."""
+    here = machine or targets.here(target)
+    host = hardware_key(here.to_dict())
     op = op.nearest(functools.partial(_operators, db, host), math.inf if fallback else 1)
     found, unusable = _candidates(op, db, here) if db.exists() else ([], 0)
     found.sort(key=lambda s: (-len(s.choices), s.hardware != host, thread_distance(s.threads, threads)))

@@ -1,4 +1,4 @@
-"""A partitioned graph as one function. Runs of kernels go on tapes, and what only kernels read lies in an arena.
+"""From a partitioned graph to a plan. What only CPU kernels read lies in the arena.
 
 A GPU's kernels are launched one by one on torch's own tensors, since only torch knows when their memory is free again.
 """
@@ -7,24 +7,37 @@ from __future__ import annotations
 
 import math
 import operator
-import time
-from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
-from tilewright.errors import Error
-from tilewright.frontend.execution.sizes import SizeTable
+from tilewright.frontend.execution.sizes import SizeTable, Term
 from tilewright.frontend.passes import fake_tensors
-from tilewright.frontend.passes.fake_tensors import Extent, is_view, root, value
+from tilewright.frontend.passes.fake_tensors import Extent, is_extent, is_view, root, value
 from tilewright.frontend.passes.layers import layer_of
-from tilewright.ops.packing import memory
+from tilewright.plan.executor import Executor
+from tilewright.plan.plan import (
+    ARENA,
+    CONSTANT,
+    NUMBER,
+    OBJECT,
+    PACKED,
+    UNTIMED,
+    WHOLE,
+    KernelStep,
+    Operand,
+    OperatorStep,
+    Plan,
+    Result,
+)
 from tilewright.runtime import dlpack, gpu
 from tilewright.runtime.kernel import Kernel
-from tilewright.runtime.tape import Frame, Tape, TapeTensor
+from tilewright.search_space.operators.base import dtype_of
+
+_FLAG_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -38,69 +51,83 @@ class KernelCall:
 def is_step(node: Node) -> bool:
     """Whether it does work on tensors."""
     number = isinstance(value(node), torch.SymInt | torch.SymFloat | torch.SymBool)
-    return node.op == "call_function" and not (number or is_view(node) or node.target is operator.getitem)
+    idle = number or is_view(node) or is_extent(node) or node.target is operator.getitem
+    return node.op == "call_function" and not idle
 
 
 class Assembly:
-    """Attributes:
-    run: Takes the graph's inputs as a list, and a frame.
-    seconds: The time so far in each step of the graph.
-    layers: The nodes whose packed constants the frame lists, in order.
+    """A plan, and what it names.
 
-    Unless it `waits`, a step on a GPU counts only the time that it takes to launch.
+    Args:
+        fixed: For a saved model, the places of the graph's inputs that are constants of the plan. They must come after
+            all others.
+
+    Attributes:
+        steps: The node of each timer.
+        kernels: Those of the CPU.
+        operators: The node of each.
+        layers: The nodes whose packed constants come first among the plan's, in order.
+        fixed: The places of the inputs that are the other constants, in order.
     """
 
-    def __init__(self, module: GraphModule, calls: Mapping[Node, KernelCall], waits: bool) -> None:
-        graph, self._waits = module.graph, waits
-        self._calls = {node: call for node, call in calls.items() if call.kernel.target == "cpu"}
-        self._numbers, self._new = SizeTable(graph), Graph()
-        self._timers = {node: number for number, node in enumerate(filter(is_step, graph.nodes))}
-        self.seconds = array("d", [0] * len(self._timers))
+    def __init__(
+        self, module: GraphModule, calls: Mapping[Node, KernelCall], fixed: Collection[int] | None = None
+    ) -> None:
+        graph, self._module, self._fixed_places = module.graph, module, fixed or ()
+        self._flat = fixed is not None
+        self.calls, self._native = calls, {node for node, call in calls.items() if call.kernel.target == "cpu"}
+        self.steps = list(filter(is_step, graph.nodes))
         self.layers = [node for node in calls if layer_of(node)]
+        self.kernels: dict[Any, int] = {}
+        self.operators: list[Node] = []
+        self.fixed: dict[int, int] = {}
+        self._table, self._timers = SizeTable(graph), {node: number for number, node in enumerate(self.steps)}
+        self._packed: dict[Node, list[Operand]] = {}
         self._constants = 0
-        self._arguments, self._frame = self._new.placeholder("arguments"), self._new.placeholder("frame")
-        self._made: dict[Node, Node] = {}  # the nodes that exist as Python objects
-        self._tape = Tape()
-        self._bases: dict[Node, int] = {}
-        self._pending: set[Node] = set()  # what the tape will write
-        self._slots = self._plan_arena()
-        for node in graph.nodes:
-            if node in self._calls:
-                self._record(node)
-            elif node in calls:
-                self._launch(node, calls[node])
-            elif node.op == "output" or is_step(node):
-                self._in_torch(node)
-        self._extents = [self._numbers.place(size) for call in calls.values() for size in call.sizes]
-        self._conditions = [
-            (program, self._numbers.place(*call.sizes))
-            for call in calls.values()
-            if (program := getattr(call.kernel.op, "program", None)) and program.conditions
-        ]
-        self.fill = self._numbers.function()
-        self.run = GraphModule(module, self._new).forward
+        for node in self.layers:
+            first, count = self._constants, node.target.constant_count(calls[node].kernel)  # type: ignore[union-attr]
+            self._packed[node], self._constants = [Operand(PACKED, first + i) for i in range(count)], first + count
+        inputs = (node for node in graph.find_nodes(op="placeholder") if node.meta["place"] not in self._fixed_places)
+        self._objects = {node: node.meta["place"] for node in inputs}
+        self._count = len(self._objects)
+        self._done: list[KernelStep | OperatorStep] = []
+        self._waiting: list[KernelStep] = []  # operators that do not need their results run ahead of them
+        self._pending: set[Node] = set()
+        self._starts, self._flags, arena = self._plan_arena()
+        for node in self.steps:
+            (self._record if node in self._native else self._in_python)(node)
+        for call in calls.values():
+            for size in call.sizes:
+                self._table.require(self._table.apply("lt", 0, size))
+            if (program := getattr(call.kernel.op, "program", None)) and call.kernel.op.family == "group":
+                self._table.require_program(program, call.sizes)
+        self._flush()
+        outputs = list(map(self._output, graph.output_node().args[0]))  # type: ignore[arg-type]
+        self.plan = Plan(self._table.sizes(), self._done, outputs, arena, self._count, len(self.steps))
 
-    def serves(self, numbers: Sequence[int]) -> bool:
-        """Whether the kernels can run at a call's sizes."""
-        return min(map(numbers.__getitem__, self._extents), default=1) > 0 and all(
-            program.runs_at({name: numbers[place + i] for i, (name, _) in enumerate(program.symbols)})
-            for program, place in self._conditions
+    def executor(self, waits: bool) -> Executor:
+        """Unless it `waits`, a step on a GPU counts only the time that it takes to launch."""
+        variants = [[(variant.size, variant.address) for variant in code.variants] for code in self.kernels]
+        replay = next((code.launcher.replay for code in self.kernels), None)
+        functions = [self._function(node) for node in self.operators]
+        pairs = zip(functions, self.operators, strict=True)
+        return Executor(
+            self.plan, variants, [_waited(f) if waits and fake_tensors.gpu_of(n) else f for f, n in pairs], replay
         )
 
-    def _plan_arena(self) -> dict[Node, int]:
-        """A slot for each result that only kernels read. It is free again after the last of them."""
-        last: dict[Node, Node] = {}
-        inside = {result for node in self._calls for result in _results(node) if self._stays_inside(result)}
-        for node in self._calls:
-            last.update(dict.fromkeys(map(root, node.all_input_nodes), node))
+    def _plan_arena(self) -> tuple[dict[Node, int], dict[Node, int], int]:
+        """A slot for each result that only kernels read, which is free again after the last of them, and one for each
+        failure flag. Returns the places of their starts, and that of the arena's size."""
+        native = [node for node in self.steps if node in self._native]
+        last = {root(source): node for node in native for source in node.all_input_nodes}
         slots: dict[Node, int] = {}
-        sizes: list[list[str]] = []
+        sizes: list[list[Term]] = []
         lengths: list[int] = []
         free: list[int] = []
-        for node in self._calls:
-            for result in (result for result in _results(node) if result in inside):
-                size = math.prod(value(result).shape) * value(result).itemsize
-                length = fake_tensors.hint(size)
+        for node in native:
+            for result in filter(self._stays_inside, _results(node)):
+                tensor = value(result)
+                length = math.prod(map(fake_tensors.hint, tensor.shape)) * tensor.itemsize
                 if not free:
                     free.append(len(sizes))
                     sizes.append([])
@@ -108,114 +135,138 @@ class Assembly:
                 # The closest fit, and of equals the last one freed, which is still in the cache.
                 slot = slots[result] = min(reversed(free), key=lambda slot: abs(lengths[slot] - length))
                 free.remove(slot)
-                sizes[slot].append(self._numbers.text(size))
+                sizes[slot].append(self._table.apply("mul", 1, tensor.itemsize, *tensor.shape))
                 lengths[slot] = max(lengths[slot], length)
             sources = dict.fromkeys(map(root, node.all_input_nodes))
             free += [slots[source] for source in sources if source in slots and last[source] is node]
-        self._numbers.stack(sizes)
-        self.arena_size = self._numbers.place(f"slot{len(sizes)}")
-        return slots
+        flagged = [node for node in native if self.calls[node].kernel.op.can_fail]
+        starts = self._table.stack([*sizes, *[[self._table.term(_FLAG_BYTES)]] * len(flagged)])
+        flags = dict(zip(flagged, starts[len(sizes) :], strict=False))
+        return {result: starts[slot] for result, slot in slots.items()}, flags, starts[-1]
 
     def _stays_inside(self, node: Node) -> bool:
         return all(
-            user in self._calls or isinstance(value(user), torch.SymInt) or (is_view(user) and self._stays_inside(user))
+            user in self._native
+            or isinstance(value(user), torch.SymInt)
+            or (is_view(user) and self._stays_inside(user))
             for user in node.users
         )
 
     def _record(self, node: Node) -> None:
-        call, zero = self._calls[node], self._numbers.place(0)
-        first, self._constants = self._constants, self._constants + len(call.kernel.op.constants)
-        operands = [TapeTensor(~number, zero, zero, 0) for number in range(first, self._constants)]
-        for result in _results(node):
-            self._pending.add(result)
-            if result not in self._slots:
-                self._allocate(result)
+        call, results = self.calls[node], _results(node)
+        new = [self._result(result) for result in results if result not in self._starts]
         sources: Any = node.args
-        for source in (*sources, *_results(node)):
-            owner, tensor = root(source), value(source)
-            if owner in self._slots:
-                base, start = 0, self._numbers.place(f"slot{self._slots[owner]}")
-            else:
-                base, start = self._bases.setdefault(self._object(owner), len(self._bases) + 1), zero
-            operands.append(TapeTensor(base, start, self._numbers.layout(tensor, value(owner)), tensor.ndim))
-        self._tape.add(call.kernel, self._timers[node], self._numbers.place(math.prod(call.sizes)), operands)
+        operands = [*self._packed.get(node, ()), *map(self._view, (*sources, *results))]
+        kernel, size = self.kernels.setdefault(call.kernel.code, len(self.kernels)), self._size(call)
+        self._waiting.append(KernelStep(kernel, size, operands, new, self._flags.get(node), self._timers[node]))
+        self._pending.update(results)
 
-    def _launch(self, node: Node, call: KernelCall) -> None:
-        kernel, size = call.kernel, self._numbers.place(math.prod(call.sizes))
-        constants = slice(self._constants, self._constants + len(kernel.op.constants))
-        self._constants = constants.stop
+    def _size(self, call: KernelCall) -> int:
+        return self._table.place(self._table.apply("mul", 1, 1, *call.sizes))
 
-        def launch(frame: Frame, *tensors: torch.Tensor) -> None:
-            kernel.code.call(frame.numbers[size], (*frame.packed[constants], *map(_aligned, tensors)))
+    def _in_python(self, node: Node) -> None:
+        if node.is_impure() or self._pending.intersection(map(root, node.all_input_nodes)):
+            self._flush()
+        sources: Any = node.args if node in self.calls or layer_of(node) else node.all_input_nodes
+        operands, new = list(map(self._whole, sources)), []
+        if node in self.calls:
+            operands = [Operand(NUMBER, self._size(self.calls[node])), *self._packed.get(node, ()), *operands]
+            new, result = list(map(self._result, _results(node))), Result(self._new_object())
+        else:
+            if layer := layer_of(node):
+                shape = (Operand(NUMBER, self._table.place(extent)) for extent in value(node).shape)
+                operands = [*(Operand(WHOLE, source.place) for source in layer.sources), *shape, *operands]
+            elif is_extent(node):
+                operands = [Operand(NUMBER, self._table.place(value(node).shape[0]))]
+            result = self._result(node)
+        self._done.append(OperatorStep(len(self.operators), operands, new, result, self._timers.get(node, UNTIMED)))
+        self.operators.append(node)
 
-        sources: Any = node.args
-        self._add(
-            self._timed(launch, node), self._frame, *map(self._object, sources), *map(self._allocate, _results(node))
+    def _flush(self) -> None:
+        self._done += self._waiting
+        self._waiting, self._pending = [], set()
+
+    def _new_object(self) -> int:
+        self._count += 1
+        return self._count - 1
+
+    def _result(self, node: Node) -> Result:
+        self._objects[node], tensor = self._new_object(), value(node)
+        if not fake_tensors.is_plain(tensor):
+            return Result(self._objects[node])
+        layout = self._table.layout(tensor, tensor)
+        return Result(self._objects[node], dtype_of(tensor.dtype), layout, tensor.ndim, str(tensor.device))
+
+    def _object(self, node: Node) -> int:
+        """What is no step, such as an item of an operator's results, is made when it is first needed."""
+        if node not in self._objects:
+            self._in_python(node)
+        return self._objects[node]
+
+    def _view(self, node: Node) -> Operand:
+        owner = root(node)
+        layout = self._table.layout(value(node), value(owner)), value(node).ndim
+        if owner in self._starts:
+            return Operand(ARENA, self._starts[owner], *layout)
+        if is_extent(owner):  # only its shape is read
+            return Operand(ARENA, 0, *layout)
+        if (place := owner.meta.get("place")) in self._fixed_places:
+            return Operand(CONSTANT, self.fixed.setdefault(place, self._constants + len(self.fixed)), *layout)
+        return Operand(OBJECT, self._object(owner), *layout)
+
+    def _whole(self, item: Any) -> Operand:
+        """A node or a literal, as an operator or the caller gets it."""
+        if not isinstance(item, Node):
+            item = _literal(self._module, item)
+        if isinstance(value(item), torch.SymInt):
+            return Operand(NUMBER, self._table.place(value(item)))
+        viewed = is_view(item) or item.meta.get("place") in self._fixed_places
+        return (
+            self._view(item) if viewed and isinstance(value(item), torch.Tensor) else Operand(WHOLE, self._object(item))
         )
 
-    def _allocate(self, result: Node) -> Node:
-        tensor = value(result)
-        self._made[result] = self._add(_empty, *self._layout(tensor, tensor), tensor.dtype, tensor.device)
-        return self._made[result]
+    def _output(self, item: Any) -> Operand:
+        """A saved model's objects may be flat arrays, so its outputs are all views."""
+        return self._view(item) if self._flat and fake_tensors.is_plain(value(item)) else self._whole(item)
 
-    def _timed(self, function: Any, node: Node) -> Callable[..., Any]:
-        seconds, timer, waits = self.seconds, self._timers[node], self._waits and fake_tensors.gpu_of(node)
+    def _function(self, node: Node) -> Callable[..., Any]:
+        target: Any = node.target
+        if node in self.calls:
+            return _launcher(self.calls[node].kernel, len(self._packed.get(node, ())))
+        if node.op == "get_attr":
+            return lambda: operator.attrgetter(target)(self._module)
+        if layer := layer_of(node):
+            places, rank = [source.place for source in layer.sources], value(node).ndim
+            count = len(places)
+            return lambda *x: layer(dict(zip(places, x, strict=False)), *x[count + rank :]).reshape(
+                x[count : count + rank]
+            )
+        sources = node.all_input_nodes
+        if is_extent(node) or (list(node.args) == sources and not node.kwargs):
+            return target  # type: ignore[no-any-return]
 
-        def step(*args: Any, **kwargs: Any) -> Any:
-            start = time.perf_counter()
-            result = function(*args, **kwargs)
-            if waits:
-                gpu.finish()
-            seconds[timer] += time.perf_counter() - start
-            return result
+        def call(*operands: Any) -> Any:
+            given = dict(zip(sources, operands, strict=True))
+            arguments: Any = torch.fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
+            return target(*arguments[0], **arguments[1])
 
-        return step
-
-    def _in_torch(self, node: Node) -> None:
-        """It runs ahead of the tape, unless it needs the tape's results or has an effect."""
-        if self._pending and (node.is_impure() or self._pending.intersection(map(root, node.all_input_nodes))):
-            self._add(self._tape.player(), self._frame, *self._bases)
-            self._tape, self._bases, self._pending = Tape(), {}, set()
-        arguments: Any = torch.fx.node.map_arg((node.args, node.kwargs), self._object)
-        if node.op == "output":
-            self._new.output(arguments[0][0])
-            return
-        own = [self._arguments] if layer_of(node) else []
-        made = self._new.call_function(self._timed(node.target, node), (*own, *arguments[0]), arguments[1])
-        if own:
-            made = self._add(_reshaped, made, *self._layout(value(node), value(node)))
-        self._made[node] = self._checked(node, made)
-
-    def _object(self, node: Node) -> Node:
-        if node not in self._made:
-            self._made[node] = self._make(node)
-        return self._made[node]
-
-    def _make(self, node: Node) -> Node:
-        if node.op == "placeholder":
-            return self._add(operator.getitem, self._arguments, node.meta["place"])
-        if isinstance(value(node), torch.SymInt):
-            return self._add(_number, self._frame, self._numbers.place(value(node)))
-        if is_view(node) and isinstance(value(node), torch.Tensor):
-            return self._add(_view, self._object(root(node)), *self._layout(value(node), value(root(node))))
-        return self._checked(node, self._new.node_copy(node, self._object))
-
-    def _checked(self, node: Node, made: Node) -> Node:
-        """Views and kernels rely on a result's strides, and torch's operators only mostly keep to the fake ones."""
-        tensor = value(node)
-        if not fake_tensors.is_plain(tensor):
-            return made
-        return self._add(_laid_out, made, *self._layout(tensor, tensor), tensor.dtype)
-
-    def _layout(self, tensor: torch.Tensor, owner: torch.Tensor) -> tuple[Node, int, int]:
-        return self._frame, self._numbers.layout(tensor, owner), tensor.ndim
-
-    def _add(self, function: Callable[..., Any], *arguments: Any) -> Node:
-        return self._new.call_function(function, arguments)
+        return call
 
 
 def _results(node: Node) -> list[Node]:
     return [node] if layer_of(node) else sorted(node.users, key=lambda user: user.args[1])  # type: ignore[arg-type,return-value]
+
+
+def _literal(module: GraphModule, item: Any) -> Node:
+    """A node for an output that is a plain value. It stays out of the graph."""
+    return Node(module.graph, "literal", "call_function", lambda: item, (), {})
+
+
+def _launcher(kernel: Kernel, constants: int) -> Callable[..., None]:
+    def launch(size: int, *tensors: torch.Tensor) -> None:
+        kernel.code.call(size, (*tensors[:constants], *map(_aligned, tensors[constants:])))
+
+    return launch
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
@@ -225,33 +276,10 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided([dlpack.reach(tensor)], [1]).clone().as_strided(tensor.shape, tensor.stride())
 
 
-def _number(frame: Frame, place: int) -> int:
-    return frame.numbers[place]
+def _waited(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*operands: Any) -> Any:
+        result = function(*operands)
+        gpu.finish()
+        return result
 
-
-def _shape_and_strides(frame: Frame, place: int, rank: int) -> tuple[list[int], list[int]]:
-    middle = place + 1 + rank
-    return frame.numbers[place + 1 : middle], frame.numbers[middle : middle + rank]
-
-
-def _empty(frame: Frame, place: int, rank: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return memory.for_result(torch.empty_strided(*_shape_and_strides(frame, place, rank), dtype=dtype, device=device))
-
-
-def _reshaped(tensor: torch.Tensor, frame: Frame, place: int, rank: int) -> torch.Tensor:
-    return tensor.reshape(_shape_and_strides(frame, place, rank)[0])
-
-
-def _view(owner: torch.Tensor, frame: Frame, place: int, rank: int) -> torch.Tensor:
-    offset = owner.storage_offset() + frame.numbers[place] // owner.itemsize
-    return owner.as_strided(*_shape_and_strides(frame, place, rank), offset)
-
-
-def _laid_out(tensor: torch.Tensor, frame: Frame, place: int, rank: int, dtype: torch.dtype) -> torch.Tensor:
-    shape, strides = _shape_and_strides(frame, place, rank)
-    if list(tensor.shape) != shape or tensor.dtype != dtype:
-        raise Error(f"an operator gave {tensor.dtype} {list(tensor.shape)}, but was traced as {dtype} {shape}")
-    own = list(tensor.stride())
-    if own == strides or all(n == 1 or a == b for n, a, b in zip(shape, own, strides, strict=True)):
-        return tensor
-    return _empty(frame, place, rank, dtype, tensor.device).copy_(tensor)
+    return call

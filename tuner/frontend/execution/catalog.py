@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from tilewright.frontend.execution.assembly import KernelCall
 from tilewright.frontend.execution.templates import Template
 from tilewright.frontend.passes.fake_tensors import NO_KERNEL, Extent, expression, hint, static, target_of, value
 from tilewright.frontend.passes.fuse import Group
-from tilewright.frontend.passes.layers import Layer, QuantizedLayer
+from tilewright.frontend.passes.layers import Layer, QuantizedLayer, SparseLayer
 from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
 from tilewright.records import text
@@ -26,7 +26,8 @@ from tilewright.records.connection import path_of
 from tilewright.records.store import Store
 from tilewright.runtime import bundle as bundles
 from tilewright.runtime import targets
-from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.code import Code
+from tilewright.runtime.kernel import Kernel, kernel_for
 from tilewright.search_space.operators.base import Dynamic, Operator, flag
 from tilewright.search_space.operators.sparse import SparseOperator, Spmm
 from tilewright.serving import loading, selection
@@ -35,6 +36,8 @@ from tilewright.serving import loading, selection
 _CALL_SECONDS = 6e-6
 # A layer that runs in torch reads its released weight back into memory, so torch must win by this factor.
 _RELEASED_MARGIN = 1.25
+# And so it must far below the size that was timed, since kernels gain on it as sizes shrink.
+_DISTANT_MARGIN = 1.25
 
 
 @dataclass(frozen=True)
@@ -60,61 +63,98 @@ class Settings:
         settings.operators()  # so that a damaged file is named now, and not in a request
         return settings
 
-    def operators(self, target: str = "cpu") -> list[Mapping[str, Any]]:
+    def operators(self, target: str = "cpu", hardware: str | None = None) -> list[Mapping[str, Any]]:
         if self.bundle:
             return [entry.operator for entry in bundles.read(self.bundle)]
         if not (self.db and self.db.exists()):
             return []
         with Store(self.db) as database:
-            return list(database.operators(selection.host_key(target)))
+            return list(database.operators(hardware or selection.host_key(target)))
+
+
+class Candidates:
+    """The tuned operators that can serve a step, each with its run-time sizes there. torch must win by `margin`."""
+
+    def __init__(
+        self, options: Sequence[tuple[Operator, list[Extent]]], load: Callable[[Operator], Kernel | str], margin: float
+    ) -> None:
+        self.options, self._load, self._margin = options, load, margin
+
+    def at(self, sizes: Sequence[int]) -> KernelCall | str:
+        """The kernel for a call in which the options have these sizes, or the reason why torch runs it."""
+        reason, pairs = "", list(zip(self.options, sizes, strict=True))
+        if len(pairs) > 1:
+            pairs.sort(key=lambda pair: preference(*pair[0], pair[1]))
+        for (op, extents), size in pairs:
+            if not isinstance(kernel := self._load(op), str):
+                return _slower(kernel, size, self._margin) or KernelCall(with_one_layout(kernel, size), extents)
+            reason = kernel
+        return reason
+
+
+def with_one_layout(kernel: Kernel, size: int) -> Kernel:
+    """A step packs its constants once, so a kernel whose sizes have layouts of their own keeps only this size's."""
+    return kernel if kernel.op.shares_layout else _narrowed(kernel, kernel.code.variant(size).size)
+
+
+@functools.lru_cache(maxsize=256)
+def _narrowed(kernel: Kernel, size: int) -> Kernel:
+    return kernel_for(Code(kernel.op, kernel.code.launcher, [kernel.code.variant(size)]), kernel.threads)
+
+
+def preference(op: Operator, extents: Sequence[Extent], size: int) -> tuple[float, ...]:
+    """The lowest serves a call. A kernel for fixed sizes, or for fewer free ones, was tuned for just this case."""
+    return op.dynamic * len(extents), _distance(op, size), -len(op.sizes)
 
 
 class Catalog:
-    """What the database or the bundle held when it was made."""
+    """What the database or the bundle held when it was made, for this machine or for that with the key `hardware`."""
 
-    def __init__(self, settings: Settings, target: str = "cpu") -> None:
-        self._settings, self._target, self._operators = settings, target, settings.operators(target)
+    def __init__(self, settings: Settings, target: str = "cpu", hardware: str | None = None) -> None:
+        self._settings, self._target, self._operators = settings, target, settings.operators(target, hardware)
         self._load = functools.cache(self._loaded)
         self._templates = [(fields, Template.parse(fields)) for fields in self._operators if "layouts" in fields]
         self._layers = functools.cache(self._layer_operators)
 
-    def call_for(self, node: Node) -> KernelCall | str:
-        """The kernel, or the reason why torch runs the node."""
-        if isinstance(node.target, Layer):
-            size = node.target.size(value(node.all_input_nodes[0]))
-            found = self._layers(node.target.op, node.target.size_field)
-            options = [(op, [size]) for op in found if op.dynamic or op.size == expression(size)]
-        elif isinstance(node.target, Group):
-            options = self._group_operators(node, node.target)
-        else:
+    def call_for(self, node: Node) -> Candidates | str:
+        """What can serve the node, or the reason why torch runs it."""
+        if not isinstance(node.target, Layer | Group):
             return NO_KERNEL
-        reason = "" if options else self._mismatch(node) or self._why_none()
-        # A kernel for fixed sizes, or for fewer free ones, was tuned for just this case.
-        for op, sizes in sorted(options, key=lambda o: (o[0].dynamic * len(o[1]), _distance(*o), -len(o[0].sizes))):
-            if isinstance(kernel := self._load(op), str):
-                reason = kernel
-                continue
-            # A low-bit layer has no float weight for torch to be faster on.
-            released = self._settings.release_weights and isinstance(node.target, Layer) and self._target == "cpu"
-            margin = math.inf if isinstance(node.target, QuantizedLayer) else _RELEASED_MARGIN if released else 1
-            slower = _slower(kernel, math.prod(map(hint, sizes)), margin)
-            return slower or KernelCall(kernel, sizes)
-        return reason
+        if not (options := self.options(node)):
+            return self._mismatch(node) or self._why_none()
+        # A low-bit layer has no float weight for torch to be faster on.
+        released = self._settings.release_weights and isinstance(node.target, Layer) and self._target == "cpu"
+        margin = math.inf if isinstance(node.target, QuantizedLayer) else _RELEASED_MARGIN if released else 1
+        return Candidates(options, self._load, margin)
+
+    def options(self, node: Node) -> list[tuple[Operator, list[Extent]]]:
+        """The tuned operators that fit the node, each with its run-time sizes there."""
+        if not isinstance(layer := node.target, Layer):
+            return self._group_operators(node, layer) if isinstance(layer, Group) else []
+        size = layer.size(value(node.all_input_nodes[0]))
+        if isinstance(layer, SparseLayer):
+            return [(op, [size]) for op in self._sparse_operators(layer.op)]
+        return [
+            (op, [size]) for op in self._layers(layer.op, layer.size_field) if op.dynamic or op.size == expression(size)
+        ]
 
     def sparse_kernel(self, op: SparseOperator) -> Kernel | str:
-        """One that was tuned on a similar matrix, and at any sizes if it leaves its own to run time."""
+        if not (known := self._sparse_operators(op)):
+            return self._sparse_mismatch(op) or self._why_none()
+        kernel = self._loaded(min(known, key=lambda near: preference(near, (), op.sizes[0])))
+        return kernel if isinstance(kernel, str) else _slower(kernel, op.sizes[0]) or kernel
+
+    def _sparse_operators(self, op: SparseOperator) -> list[SparseOperator]:
+        """Those that were tuned on a similar matrix, and at any sizes if it leaves its own to run time."""
         options = [op]
         if isinstance(op, Spmm) and op.dynamic:
             lists = {tuple(f["n"]) for f in self._operators if f["family"] == op.family and type(f.get("n")) is list}
             options = [dataclasses.replace(op, n=Dynamic(*sizes)) for sizes in sorted(lists)]
-        known = [
-            near for each in options if (near := each.nearest(lambda: self._operators)).to_dict() in self._operators
-        ]
-        if not known:
-            free = ["n"] * (isinstance(op, Spmm) and op.dynamic)
-            return mismatches.of_operator(op.to_dict(), self._operators, free) or self._why_none()
-        kernel = self._loaded(min(known, key=lambda near: (_distance(near, [op.sizes[0]]), -len(near.sizes))))
-        return kernel if isinstance(kernel, str) else _slower(kernel, op.sizes[0]) or kernel
+        nearest = (each.nearest(lambda: self._operators) for each in options)
+        return [near for near in nearest if near.to_dict() in self._operators]
+
+    def _sparse_mismatch(self, op: SparseOperator) -> str | None:
+        return mismatches.of_operator(op.to_dict(), self._operators, ["n"] * (isinstance(op, Spmm) and op.dynamic))
 
     def _layer_operators(self, op: Operator, size_field: str) -> list[Operator]:
         wanted = {**op.to_dict(), size_field: None}
@@ -134,6 +174,8 @@ class Catalog:
 
     def _mismatch(self, node: Node) -> str | None:
         target: Any = node.target
+        if isinstance(target, SparseLayer):
+            return self._sparse_mismatch(target.op)
         if isinstance(target, Layer):
             # One that was tuned alone may be for a fixed size.
             fixed = (f"{target.size_field}={op.size}" for op in self._layers(target.op, target.size_field))
@@ -160,7 +202,7 @@ class Catalog:
             return str(error).removesuffix("; tune it, or pass fallback=True")
 
 
-def chooser(settings: Settings) -> Callable[[Node], KernelCall | str]:
+def chooser(settings: Settings) -> Callable[[Node], Candidates | str]:
     """For one graph, whose steps may be on the CPU or on a GPU."""
 
     @functools.cache
@@ -175,12 +217,14 @@ def chooser(settings: Settings) -> Callable[[Node], KernelCall | str]:
 
 
 def _slower(kernel: Kernel, size: int, margin: float = 1) -> str | None:
-    timing = kernel.code.variant(size).timing
+    variant = kernel.code.variant(size)
+    timing = variant.timing
+    if 2 * size < variant.size:
+        margin = max(margin, _DISTANT_MARGIN)
     if timing and timing[0] > margin * timing[1] + _CALL_SECONDS * (kernel.target == "cpu"):
         return f"{mismatches.TORCH_WAS_FASTER}: {text.duration(timing[1])} against {text.duration(timing[0])}"
     return None
 
 
-def _distance(op: Operator, sizes: list[Extent]) -> float:
-    size = max(math.prod(map(hint, sizes)), 1)
-    return min(abs(math.log(max(tuned, 1) / size)) for tuned in op.sizes)
+def _distance(op: Operator, size: int) -> float:
+    return min(abs(math.log(max(tuned, 1) / max(size, 1))) for tuned in op.sizes)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import threading
 import weakref
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,12 +20,13 @@ from tilewright.frontend.execution.changes import counter
 from tilewright.frontend.passes.fake_tensors import Unsupported
 from tilewright.frontend.passes.layers import Arguments, Layer, Source
 from tilewright.ops.packing import memory
+from tilewright.plan.executor import ConstantTable
 from tilewright.runtime.kernel import Kernel
 
 
 @dataclass(eq=False)
 class _Weight:
-    packed: torch.Tensor
+    packed: Sequence[torch.Tensor]
     storages: list[Any]  # while they live, no other tensor can get their addresses
 
 
@@ -35,7 +35,7 @@ class Constants:
     """Those of one graph for one instance of the model."""
 
     tensors: list[torch.Tensor]
-    addresses: array[int]
+    table: ConstantTable
     stamp: Any
     steps: list[int]  # the optimisers' changes to each weight
     steps_read_at: int  # the counter's total
@@ -77,14 +77,14 @@ class Packer:
             kept += [self._weight(*each, arguments) for each in by_size]
         for layer, kernel, device in self._layers:
             kept.append(weight := self._weight(layer, kernel, device, arguments))
-            packed.append(weight.packed)
-            if layer.op.bias:  # every kernel takes it as it is
+            packed += weight.packed
+            if layer.op.bias:
                 packed.append(memory.moved(layer.bias(arguments), device))
         kept += [tensor.untyped_storage() for tensor in tensors]
         uncounted = [source for layer, *_ in self._layers for source in _uncounted(layer, arguments, layer.sources)]
         statistics = _bytes(uncounted, arguments) if uncounted else None
-        addresses = array("q", map(torch.Tensor.data_ptr, packed))
-        return Constants(packed, addresses, _stamp(tensors), counter.of(tensors), total, uncounted, statistics, kept)
+        table = ConstantTable([tensor.data_ptr() for tensor in packed], [tensor.numel() for tensor in packed])
+        return Constants(packed, table, _stamp(tensors), counter.of(tensors), total, uncounted, statistics, kept)
 
     def _weight(self, layer: Layer, kernel: Kernel, device: torch.device | None, arguments: Arguments) -> _Weight:
         """Tied layers, and the graphs of one model, share it."""
@@ -101,6 +101,7 @@ class Packer:
                 device,
                 tuple(kernel.code.layouts.items()),
                 layer.op.arithmetic,
+                getattr(layer.op, "flipped", None),
                 views,
                 *map(id, tensors),
                 repr(_stamp(tensors)),
@@ -110,12 +111,7 @@ class Packer:
             )
 
         if (found := _weights.get(key())) is None:
-            constants = {
-                "weight": layer.weight(arguments),
-                **({"bias": layer.bias(arguments)} if layer.op.bias else {}),
-            }
-            packed = kernel.code.pack(constants, device)[0]
-            del constants
+            packed = layer.pack(kernel, arguments, device)
             if self._release:
                 releasing.release(tensor for tensor in layer.originals(arguments) if tensor.is_cpu)
             found = _weights[key()] = _Weight(packed, [tensor.untyped_storage() for tensor in tensors])

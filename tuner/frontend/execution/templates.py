@@ -13,7 +13,6 @@ from typing import Any, Self
 import torch
 from torch.fx import Node
 
-from tilewright.errors import InputError
 from tilewright.frontend.passes import fake_tensors
 from tilewright.frontend.passes.fake_tensors import Extent, expression, same, value
 from tilewright.frontend.passes.fuse import Group
@@ -152,8 +151,6 @@ def _operator(template: Template, group: Group, points: tuple[Point, ...]) -> Gr
     }
     examples = [each.example() for each in template.inputs]
     traced = from_function(group.function, examples, dynamic, ())
-    if traced.program.can_fail:
-        raise InputError("it divides integers, which torch checks")
     pairs = zip(traced.program.outputs, template.output_orders, strict=True)
     outputs = tuple(Operand.dense(output.name, output.shape, output.dtype, order) for output, order in pairs)
     if outputs != traced.program.outputs:  # then torch has to copy them too

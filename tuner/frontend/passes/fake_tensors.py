@@ -71,6 +71,16 @@ def is_view(node: Node) -> bool:
     return (node.target in RESHAPES or packet(node) in _VIEWS) and is_plain(value(source))
 
 
+def of_extent(size: int) -> torch.Tensor:
+    """The target of a node that hands a group a run-time size, as the length of a tensor whose elements are never
+    read."""
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
+def is_extent(node: Node) -> bool:
+    return node.target is of_extent
+
+
 def root(node: Node) -> Node:
     """The node whose memory this one views."""
     while is_view(node):

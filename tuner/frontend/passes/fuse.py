@@ -1,7 +1,7 @@
 """Partitions what lies between the layers into fused groups.
 
 A group holds no view and no size, so it is the same function of its inputs at any shape. Views stay outside,
-where they cost nothing, and kernels read them in place.
+where they cost nothing, and kernels read them in place. A size that an operator takes comes in as a tensor's length.
 """
 
 from __future__ import annotations
@@ -87,8 +87,9 @@ def fuse(graph: Graph) -> None:
             members[node].append(node)
             closed.update([node] * (node.all_input_nodes[0] in closed))
             continue
-        lowered = _is_lowered(node)
-        alone = lowered and _stands_alone(node)
+        fusible = _is_fusible(node)
+        lowered = fusible or _has_lowering(node)
+        alone = lowered and (not fusible or _stands_alone(node))
         joined = [group for group in feeding if lowered and not alone and not closed.intersection(group)]
         nodes = [*(member for group in joined for member in group), node]
         if len(nodes) > _MOST_NODES or len(_inputs(nodes)) + len(_outputs(nodes)) > _MOST_OPERANDS:
@@ -102,17 +103,44 @@ def fuse(graph: Graph) -> None:
         _collapse(sorted(nodes), known)
 
 
-def _is_lowered(node: Node) -> bool:
+def _is_fusible(node: Node) -> bool:
     target = node.target
-    if not isinstance(target, torch_compat.OpOverload):
+    if not isinstance(target, torch_compat.OpOverload) or (fake_tensors.gpu_of(node) and packet(node) in _PRODUCTS):
         return False
     wanted = takes_any_strides(node) or packet(node) in _CONTIGUOUS_ALONE or target.namespace not in ("aten", "prims")
-    if not wanted or not (lowering_of(target) or target in decompositions()):
+    return wanted and _fits_a_kernel(node, node.all_input_nodes)
+
+
+def _has_lowering(node: Node) -> bool:
+    """Whether any other operator, such as an embedding or a range of run-time length, can be a CPU kernel of its
+    own."""
+    target = node.target
+    if not isinstance(target, torch_compat.OpOverload) or target.is_view or node.is_impure():
         return False
-    results = [value(node)] if isinstance(value(node), torch.Tensor) else [value(user) for user in node.users]
-    tensors = [*map(value, node.all_input_nodes), *results]
-    if not 0 < len(node.all_input_nodes) < _MOST_OPERANDS or (fake_tensors.gpu_of(node) and packet(node) in _PRODUCTS):
+    sizes = [value(source) for source in node.all_input_nodes if _is_size(source)]
+    tensors = [source for source in node.all_input_nodes if not _is_size(source)]
+    return (
+        torch.Tag.nondeterministic_seeded not in target.tags
+        and _fits_a_kernel(node, tensors)
+        and all(tensor.is_cpu for tensor in _result_tensors(node))
+        and all(torch_compat.statically_known_true(size >= 1) for size in sizes)
+    )
+
+
+def _is_size(node: Node) -> bool:
+    return isinstance(value(node), torch.SymInt)
+
+
+def _result_tensors(node: Node) -> list[Any]:
+    return [value(node)] if isinstance(value(node), torch.Tensor) else [value(user) for user in node.users]
+
+
+def _fits_a_kernel(node: Node, sources: list[Node]) -> bool:
+    if not (lowering_of(node.target) or node.target in decompositions()):
         return False
+    if not 0 < len(node.all_input_nodes) < _MOST_OPERANDS or not isinstance(value(node), torch.Tensor | tuple | list):
+        return False
+    tensors = [*map(value, sources), *_result_tensors(node)]
     plain = (is_plain(tensor) and tensor.ndim <= _MOST_AXES and dtype_of(tensor.dtype) in DTYPES for tensor in tensors)
     return all(plain) and len({tensor.device for tensor in tensors}) == 1
 
@@ -135,6 +163,7 @@ def _outputs(nodes: list[Node]) -> list[Node]:
 def _collapse(nodes: list[Node], known: dict[str, Group]) -> None:
     inputs, outputs, inner = _inputs(nodes), _outputs(nodes), Graph()
     copies = {source: inner.placeholder(f"x{place}") for place, source in enumerate(inputs)}
+    copies |= {size: inner.call_function(aten.sym_size.int, (copies[size], 0)) for size in filter(_is_size, inputs)}
     for node in nodes:
         # A group is traced on the CPU, and serves any GPU.
         keywords = {
@@ -150,9 +179,16 @@ def _collapse(nodes: list[Node], known: dict[str, Group]) -> None:
     names = (packet(node).__name__.strip("_") for node in nodes if packet(node))
     group = known.setdefault(digest, Group(digest, ",".join(dict.fromkeys(names))[:200], inner))
     last = nodes[-1]
+    inputs = [_as_tensor(source, last, value(outputs[0])) if _is_size(source) else source for source in inputs]
     call = fake_tensors.inserted(last, group, *inputs, result=tuple(map(value, outputs)))
     for place, node in enumerate(outputs):
         result = fake_tensors.inserted(last, operator.getitem, call, place, result=value(node))
         node.replace_all_uses_with(result, delete_user_cb=lambda user: user not in nodes)
     for node in reversed(nodes):
         node.graph.erase_node(node)
+
+
+def _as_tensor(size: Node, before: Node, like: Any) -> Node:
+    with like.fake_mode:
+        result = torch.empty(value(size), dtype=torch.uint8, device="cpu")
+    return fake_tensors.inserted(before, fake_tensors.of_extent, result=result)

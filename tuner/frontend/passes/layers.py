@@ -1,4 +1,5 @@
-"""Steps whose weights are packed: linear layers, low-bit ones and convolutions, with what was fused into them."""
+"""Steps whose weights are packed: linear layers, low-bit and sparse ones, and convolutions, with what was fused into
+them."""
 
 from __future__ import annotations
 
@@ -12,14 +13,17 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from tilewright.frontend import quantized_linear
+from tilewright.frontend import quantized_linear, sparse_product
 from tilewright.frontend.passes import fake_tensors
 from tilewright.frontend.passes.fake_tensors import Extent, value
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.ops.reference import epilogues
+from tilewright.ops.sparse import packing as sparse_packing
+from tilewright.ops.sparse.matrix import Matrix, Pattern, Style
+from tilewright.runtime.kernel import Kernel
 from tilewright.search_space.operators.base import Dynamic, Operator
 
-Arguments = Sequence[Any]  # the graph's inputs in one call
+Arguments = Any  # the graph's inputs in one call, by their places
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,11 @@ class Layer:
     def size_field(self) -> str:
         return "m"
 
+    @property
+    def width(self) -> int:
+        """The length of its bias."""
+        return int(self.op.n)
+
     def order(self, rank: int) -> Sequence[int]:
         """Of its operands' axes in memory."""
         return range(rank)
@@ -111,6 +120,15 @@ class Layer:
         weights = [part.weight.read(arguments) for part in self.parts]
         pairs = zip(self.parts, weights, strict=True)
         return torch.cat([part.bias.read(arguments) if part.bias else w.new_zeros(len(w)) for part, w in pairs])
+
+    def constant_count(self, kernel: Kernel) -> int:
+        """How many packed tensors the kernel takes."""
+        return len(kernel.op.constants)
+
+    def pack(self, kernel: Kernel, arguments: Arguments, device: torch.device | None) -> Sequence[torch.Tensor]:
+        """All of those but the bias, which every kernel takes as it is."""
+        bias = {"bias": self.bias(arguments)} if self.op.bias else {}
+        return kernel.code.pack({"weight": self.weight(arguments), **bias}, device)[:1]
 
     def originals(self, arguments: Arguments) -> list[torch.Tensor]:
         """The tensors that a packed weight makes idle."""
@@ -148,6 +166,52 @@ class QuantizedLayer(Layer):
     def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
         result: torch.Tensor = quantized_linear.owner_of(part.weight.read(arguments))._run(x)
         return result
+
+
+@dataclass(frozen=True)
+class SparseLayer(Layer):
+    """Its one part's weight is the handle of a matrix. Each tuned size has its own format, so its kernel has one."""
+
+    @property
+    def size_field(self) -> str:
+        return "n"
+
+    @property
+    def width(self) -> int:
+        return int(self.op.rows if self.op.right else self.op.n)
+
+    def size(self, x: torch.Tensor) -> Extent:
+        return super().size(x) if self.op.right else self.op.n
+
+    def at(self, sizes: int | Dynamic) -> Operator:
+        return super().at(sizes if isinstance(sizes, Dynamic) else Dynamic(sizes)) if self.op.right else self.op
+
+    def weight(self, arguments: Arguments) -> Matrix:
+        return sparse_product.matrix_of(self.parts[0].weight.read(arguments))
+
+    def bias(self, arguments: Arguments) -> torch.Tensor:
+        assert self.parts[0].bias
+        return self.parts[0].bias.read(arguments).clone(memory_format=torch.contiguous_format)
+
+    def constant_count(self, kernel: Kernel) -> int:
+        nothing = Pattern(self.op.shape, torch.zeros(0, dtype=torch.int64, device="cpu"))
+        empty = Matrix(nothing, nothing.keys.to(getattr(torch, self.op.dtype)), Style())
+        return len(self._packed(kernel, empty)) + int(self.op.bias)
+
+    def pack(self, kernel: Kernel, arguments: Arguments, device: torch.device | None) -> Sequence[torch.Tensor]:
+        return self._packed(kernel, self.weight(arguments))
+
+    def originals(self, arguments: Arguments) -> list[torch.Tensor]:
+        return []
+
+    def _packed(self, kernel: Kernel, matrix: Matrix) -> Sequence[torch.Tensor]:
+        layout: Any = next(iter(kernel.code.layouts.values()))
+        with torch.device("cpu"):
+            return sparse_packing.spmm(self.op, layout, matrix).tensors
+
+    def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
+        op = dataclasses.replace(self.op, epilogue=None)
+        return sparse_product.in_torch(op, self.weight(arguments), x, _optional(part.bias, arguments))
 
 
 @dataclass(frozen=True)

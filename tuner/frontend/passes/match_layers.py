@@ -11,9 +11,19 @@ import torch
 from torch.fx import Graph, Node
 
 from tilewright import ops, torch_compat
+from tilewright.frontend import sparse_product
 from tilewright.frontend.passes import fake_tensors
 from tilewright.frontend.passes.fake_tensors import aten, dense_like, inserted, is_plain, replace, value
-from tilewright.frontend.passes.layers import Convolution, Layer, Norm, Part, QuantizedLayer, Source, layer_of
+from tilewright.frontend.passes.layers import (
+    Convolution,
+    Layer,
+    Norm,
+    Part,
+    QuantizedLayer,
+    Source,
+    SparseLayer,
+    layer_of,
+)
 from tilewright.ops import registry
 from tilewright.search_space.operators.base import FLOATS, dtype_of
 from tilewright.search_space.operators.epilogue import spelled
@@ -27,7 +37,7 @@ def match_layers(graph: Graph) -> None:
         operands = [value(source) for source in (node, *node.all_input_nodes)]
         tensors = [each for each in operands if isinstance(each, torch.Tensor)]
         fit = all(map(is_plain, tensors)) and tensors and dtype_of(tensors[0].dtype) in FLOATS
-        if fit and (found := _linear(node) or _convolution(node) or _quantized(node)):
+        if fit and (found := _linear(node) or _convolution(node) or _quantized(node) or _sparse(node)):
             _become(node, *found, like=node)
     graph.eliminate_dead_code()
     _absorb_all(graph, _with_bias, _with_norm)
@@ -101,10 +111,18 @@ def _quantized(node: Node) -> tuple[Layer, Any] | None:
     return QuantizedLayer(dataclasses.replace(op, m=1), (Part(Source(handle.meta["place"])),)), x
 
 
+def _sparse(node: Node) -> tuple[Layer, Any] | None:
+    if node.target is not sparse_product.OPERATOR:
+        return None
+    arguments: Any = node.args
+    x, handle, described = arguments
+    return SparseLayer(sparse_product.described_operator(described), (Part(Source(handle.meta["place"])),)), x
+
+
 def _may_merge(layer: Layer) -> bool:
     if isinstance(layer, QuantizedLayer):
         return not layer.op.weight.act_order and layer.op.weight.scales != "tensor"
-    return not isinstance(layer, Convolution)
+    return not isinstance(layer, Convolution | SparseLayer)
 
 
 def _merge(nodes: list[Node]) -> None:
@@ -145,7 +163,7 @@ def _only_reshapes(layer: Layer, node: Node) -> bool:
     """Whether it changes the batch axes alone."""
     return (
         node.target in fake_tensors.RESHAPES
-        and not isinstance(layer, Convolution)
+        and not isinstance(layer, Convolution | SparseLayer)
         and value(node).ndim > 0
         and fake_tensors.same(value(node).shape[-1], layer.op.n)
     )
@@ -160,10 +178,10 @@ def _added(result: Node, user: Node) -> Any:
 
 
 def _with_bias(layer: Layer, result: Node, user: Node) -> tuple[Layer] | None:
-    other = _added(result, user) if type(layer) is Layer and not layer.op.bias else None
-    if other is None or not (source := Source.of(other)) or value(other).shape != (layer.op.n,):
+    other = _added(result, user) if type(layer) in (Layer, SparseLayer) and not layer.op.bias else None
+    if other is None or not (source := Source.of(other)) or value(other).shape != (layer.width,):
         return None
-    return (Layer(dataclasses.replace(layer.op, bias=True), (Part(layer.parts[0].weight, source),)),)
+    return (type(layer)(dataclasses.replace(layer.op, bias=True), (Part(layer.parts[0].weight, source),)),)
 
 
 def _with_norm(layer: Layer, result: Node, user: Node) -> tuple[Layer] | None:
@@ -189,7 +207,7 @@ def _with_activation(layer: Layer, result: Node, user: Node) -> tuple[Layer] | N
 
 
 def _with_residual(layer: Layer, result: Node, user: Node) -> tuple[Layer, Node] | None:
-    other = _added(result, user)
+    other = None if isinstance(layer, SparseLayer) else _added(result, user)
     if other is None or "residual" in layer.op.steps or not fake_tensors.same_shape(value(other), value(result)):
         return None
     return _with_step(layer, "residual"), other

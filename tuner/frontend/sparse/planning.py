@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from tilewright import torch_compat
+from tilewright.frontend import sparse_product
 from tilewright.frontend.passes.fake_tensors import Unsupported
 from tilewright.frontend.sparse import products, rules
 from tilewright.frontend.sparse.steps import Rule, SparseStep
+from tilewright.ops.sparse.matrix import Matrix
 from tilewright.ops.sparse.reading import is_sparse, read
+from tilewright.search_space.operators.sparse import Spmm
 
 MakeStep = Callable[[Any, Rule | None], SparseStep]
 Compile = Callable[[GraphModule], Callable[..., Any]]
@@ -22,15 +25,22 @@ Compile = Callable[[GraphModule], Callable[..., Any]]
 _EPILOGUES = ("relu", "gelu", "silu")
 
 
-def plan(module: GraphModule, sparse: Collection[int], step: MakeStep, compile_region: Compile) -> Callable[..., Any]:
-    """A function of the graph's inputs, of which those at the places `sparse` come as a `Matrix`."""
+def plan(
+    module: GraphModule, sparse: Collection[int], steady: Mapping[int, Matrix], step: MakeStep, compile_region: Compile
+) -> Callable[..., Any]:
+    """A function of the graph's inputs, of which those at the places `sparse` come as a `Matrix`. `steady` has those
+    that seldom change. Their products with dense tensors are layers of the dense regions."""
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.find_nodes(op="call_function", target=torch_compat.aten_assert_tensor_metadata.default):
         graph.erase_node(node)
     maybe = _maybe_sparse(module, graph, sparse)
+    inputs = list(graph.find_nodes(op="placeholder"))
+    handles = _make_layers(graph, maybe, {inputs[place]: matrix for place, matrix in steady.items()})
     steps = {
-        n: rules.rule_for(n.target) for n in graph.nodes if n.op == "call_function" and maybe & {n, *n.all_input_nodes}
+        n: rules.rule_for(n.target)
+        for n in graph.nodes
+        if n.op == "call_function" and maybe & {n, *n.all_input_nodes} and n not in handles
     }
     for node in list(steps):
         _fuse_sampling(node, maybe, steps)
@@ -38,7 +48,8 @@ def plan(module: GraphModule, sparse: Collection[int], step: MakeStep, compile_r
         _fuse_epilogue(node, maybe, steps)
     for node, rule in steps.items():
         node.target = _function(step(node.target, rule))
-    for dense, run in itertools.groupby(list(graph.nodes), lambda n: n.op == "call_function" and n not in steps):
+    outside = {*steps, *handles}
+    for dense, run in itertools.groupby(list(graph.nodes), lambda n: n.op == "call_function" and n not in outside):
         if dense and not all(map(_is_trivial, nodes := list(run))):
             _outline(graph, nodes, compile_region)
     return GraphModule(module, graph).forward
@@ -73,6 +84,52 @@ def _maybe_sparse(module: GraphModule, graph: Graph, places: Collection[int]) ->
         elif name != "to_dense" and (maybe & set(node.all_input_nodes) or is_sparse(node.meta.get("val"))):
             maybe.add(node)
     return maybe
+
+
+def _make_layers(graph: Graph, maybe: set[Node], matrices: Mapping[Node, Matrix]) -> list[Node]:
+    """Returns the nodes that make the matrices' handles."""
+    handles: dict[Node, Node] = {}
+    operators: list[Spmm] = []
+
+    def handle_of(matrix: Matrix, _: Any = operators) -> torch.Tensor:  # the graph keeps them alive through it
+        return sparse_product.handle_of(matrix)
+
+    for node in list(graph.nodes):
+        name, arguments = _name(node), list(node.args)
+        if name in rules.SCALED_PRODUCTS:
+            arguments = [*arguments[1:], arguments[0]]
+        if (
+            name not in (*rules.PRODUCTS, *rules.SCALED_PRODUCTS, "linear")
+            or node.kwargs
+            or not rules.rule_for(node.target)
+        ):
+            continue
+        a, b, bias = (*arguments, None)[:3]
+        source, x = (a, b) if a in maybe else (b, a)
+        right, transpose, views = source is b, name == "linear", []
+        while _name(source) in ("t", "numpy_T", "mT"):
+            views.append(source)
+            source, transpose = source.args[0], not transpose  # type: ignore[union-attr]
+        if source not in matrices or {x, bias} & maybe or (name == "linear" and not right):
+            continue
+        example: Any = x.meta.get("val")  # type: ignore[union-attr]
+        if not sparse_product.fits(matrices[source], example, right, transpose):
+            continue
+        op, described = sparse_product.operator_for(matrices[source], example, right, transpose)
+        operators.append(op)
+        if source not in handles:
+            with graph.inserting_after(list(graph.find_nodes(op="placeholder"))[-1]):
+                handles[source] = graph.call_function(handle_of, (source,))
+        with graph.inserting_before(node):
+            result = graph.call_function(sparse_product.OPERATOR, (x, handles[source], described))
+            if bias is not None:
+                result = graph.call_function(torch.ops.aten.add.Tensor, (result, bias))
+        result.meta = dict(node.meta)
+        node.replace_all_uses_with(result)
+        for old in (node, *views):
+            if not old.users:
+                graph.erase_node(old)
+    return list(handles.values())
 
 
 def _make_dense(change: Node, maybe: set[Node]) -> None:

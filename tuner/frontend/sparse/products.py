@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tilewright import ops
+from tilewright.frontend import sparse_product
 from tilewright.frontend.sparse.steps import SparseStep
 from tilewright.ops.reference import epilogues
 from tilewright.ops.sparse import baselines
@@ -120,10 +121,6 @@ def _spmm(
         side = "right" if right else "left"
         return ops.spmm(matrix, n, side=side, transpose=transpose, bias=bias is not None, epilogue=epilogue)
 
-    def instead(op: Spmm) -> torch.Tensor:
-        a = matrix.derived((baselines.operand, op.flipped), functools.partial(baselines.operand, op, matrix))
-        value = baselines.spmm(op)(a, x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) if right else x, bias)
-        return (value.reshape(*x.shape[:-1], op.rows) if right else value).contiguous()
-
+    instead = functools.partial(sparse_product.in_torch, matrix=matrix, x=x, bias=bias)
     result: torch.Tensor = step.run(make, {"a": matrix, "x": x, **({} if bias is None else {"bias": bias})}, instead)
     return result

@@ -24,6 +24,7 @@ from tilewright.ops.sparse.reading import Reader, is_sparse, read
 from tilewright.ops.sparse.results import to_torch
 
 _MOST_GRAPHS = 64
+_MOST_CHANGES = 2
 _TRACING = threading.RLock()  # a trace puts other tensors into the model
 
 
@@ -80,20 +81,37 @@ class SparseModel:
         if len(self._graphs) >= _MOST_GRAPHS:
             return f"it was already traced for {_MOST_GRAPHS} other sets of shapes"
         sparse = [place for place, tensor in enumerate(call.tensors) if is_sparse(tensor)]
-        try:
-            trace = tracing.traced(self._function, call)
-            function = planning.plan(trace.module, sparse, self._step, self._region)
-        except Unsupported as reason:
-            return self._graphs.setdefault(call.signature, str(reason))
         kinds = ((place, place < call.weights) for place in sparse)
         readers = {
             k[0]: self._operands.setdefault(k, _Parameter() if k[1] else Reader("a sparse input")) for k in kinds
         }
 
+        def planned(steady: dict[int, Matrix]) -> Callable[..., Any]:
+            return planning.plan(trace.module, sparse, steady, self._step, self._region)
+
+        try:
+            trace = tracing.traced(self._function, call)
+            last = {place: reader(call.tensors[place]) for place, reader in readers.items()}
+            function = planned(last)
+        except Unsupported as reason:
+            return self._graphs.setdefault(call.signature, str(reason))
+        # A layer packs its matrix again whenever that changes, so an input that keeps changing becomes a step's.
+        changes = {place: 0 for place in sparse if place >= call.weights}
+
         def run(call: tracing.ModelCall) -> Any:
+            nonlocal function
             inputs: list[Any] = list(call.tensors)
             for place, reader in readers.items():
                 inputs[place] = reader(inputs[place])
+            if any(inputs[place] is not last[place] for place in list(changes)):
+                with _TRACING:
+                    for place in [place for place in changes if inputs[place] is not last[place]]:
+                        changes[place] += 1
+                    last.update({place: inputs[place] for place in last})
+                    if volatile := [place for place, count in changes.items() if count > _MOST_CHANGES]:
+                        for place in volatile:
+                            del changes[place]
+                        function = planned({p: x for p, x in last.items() if p < call.weights or p in changes})
             return trace.result(list(map(to_torch, function(*inputs))))
 
         return self._graphs.setdefault(call.signature, run)

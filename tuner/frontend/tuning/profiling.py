@@ -97,7 +97,7 @@ class Profiler(Backend):
             results = graph(arguments)
             if self.counting and before and graph.module:
                 noted[:] = noted or self._sites_of(graph)
-                numbers = noted[0](arguments)
+                numbers = noted[0].evaluate(graph.read(arguments))
                 for step, earlier, (site, place, count) in zip(graph.steps(), before, noted[1], strict=True):
                     site.seconds += step.seconds - earlier
                     site.calls[tuple(max(size, 1) for size in numbers[place : place + count])] += 1
@@ -115,7 +115,7 @@ class Profiler(Backend):
             site = self.sites.setdefault((key, target_of(node)), Site(make, description(node), target_of(node)))
             site.modules[module_of(node)] = None
             found.append((site, numbers.place(*sizes), len(sizes)))
-        return [numbers.function(), found]
+        return [numbers.sizes(), found]
 
 
 def identified(node: Node) -> tuple[Any, Any, Sequence[Extent]]:
@@ -130,7 +130,9 @@ def identified(node: Node) -> tuple[Any, Any, Sequence[Extent]]:
             if (sizes := template.sizes_at(node)) is None:
                 continue
             try:
-                template.operator(target, [tuple(max(hint(size), 2) for size in sizes)])
+                op = template.operator(target, [tuple(max(hint(size), 2) for size in sizes)])
+                if op.can_fail and target_of(node) != "cpu":
+                    raise InputError("it divides integers, which torch checks")
             except InputError as error:
                 reason = str(error)
                 continue

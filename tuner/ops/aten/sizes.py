@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
@@ -53,16 +53,17 @@ class Guards(TorchFunctionMode):
             raise InputError(
                 f"the function fixes the run-time size {fixed[0]}, as len(x) and a loop over it do; use x.shape"
             )
-        conditions = []
+        return tuple(
+            _condition(guard, names, loosely) for guard, loosely in self.binding() if guard.free_symbols & set(names)
+        )
+
+    def binding(self) -> Iterator[tuple[Any, bool]]:
+        """The guards that bear on the result, each with whether it also holds where its two sides are equal."""
         for number, guard in enumerate(guard.expr for guard in self._environment.guards):
-            asker, kind = self._askers.get(number), type(guard).__name__
-            if not guard.free_symbols & set(names) or (
-                asker is not None and (asker.startswith("conv") or kind == "Unequality")
-            ):
-                continue
-            # Where a slice ends just at the end, clipping it and not clipping it agree.
-            conditions.append(_condition(guard, names, loosely=asker in ("__getitem__", "narrow")))
-        return tuple(conditions)
+            asker = self._askers.get(number)
+            if asker is None or not (asker.startswith("conv") or type(guard).__name__ == "Unequality"):
+                # Where a slice ends just at the end, clipping it and not clipping it agree.
+                yield guard, asker in ("__getitem__", "narrow")
 
 
 def _condition(guard: Any, names: Names, loosely: bool) -> Expr:

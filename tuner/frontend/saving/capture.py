@@ -1,0 +1,182 @@
+"""Captures a whole call of a model as one partitioned graph, ahead of time."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import threading
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import GraphModule, Node
+from torch.nn.modules import module as modules
+
+from tilewright import torch_compat
+from tilewright.errors import Error, InputError
+from tilewright.frontend import quantized_linear
+from tilewright.frontend.execution.served import TRACING, partitioned
+from tilewright.frontend.passes.fake_tensors import Unsupported, expression, is_view, root, value
+from tilewright.frontend.saving.examples import Axis, Example
+from tilewright.frontend.saving.sparse_weights import SparseWeights
+from tilewright.frontend.sparse.tracing import ModelCall
+from tilewright.ops.aten.sizes import Guards
+from tilewright.ops.sparse.reading import is_sparse
+from tilewright.saved import structures
+from tilewright.torch_compat import DimDynamic, StatelessSymbolicContext
+
+
+@dataclass(frozen=True)
+class Captured:
+    """Attributes:
+    module: It takes the call's tensors and then the `constants`. It returns the result's, and then the new values of
+        the `updated` inputs.
+    symbols: That of each axis that was left free, and `extents` what tracing made of it: a number if the model fixes
+        it.
+    guards: What must hold of the symbols, each with whether it also holds where its sides are equal.
+    kept: What the graph names by handles.
+    """
+
+    module: GraphModule
+    constants: list[torch.Tensor]
+    result: structures.Structure
+    updated: list[int]
+    symbols: dict[Axis, sympy.Symbol]
+    extents: dict[Axis, Any]
+    guards: list[tuple[Any, bool]]
+    kept: Any
+
+
+def capture(example: Example, tensors: Sequence[torch.Tensor], free: Collection[Axis]) -> Captured:
+    """At the sizes of `tensors`, with the `free` axes left to run time."""
+    try:
+        with TRACING, torch.inference_mode(False), torch.no_grad():
+            return _captured(example, tensors, free)
+    except Unsupported as reason:
+        raise InputError(f"the model cannot be saved: {reason}") from None
+
+
+def _captured(example: Example, tensors: Sequence[torch.Tensor], free: Collection[Axis]) -> Captured:
+    model = example.model if isinstance(example.model, torch.nn.Module) else None
+    call, count = ModelCall(model, (), {}), len(tensors)
+    if stray := next((tensor.device for tensor in call.tensors if not tensor.is_cpu), None):
+        raise Unsupported(f"it has a tensor on {stray}, and saved models run on the CPU")
+    constants = [tensor for tensor in call.tensors if not is_sparse(tensor)]
+    environment = torch_compat.ShapeEnv(duck_shape=False)
+    mode, guards = torch_compat.FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), Guards(environment)
+    fakes = [_fake(mode, x, [(place, axis) in free for axis in range(x.ndim)]) for place, x in enumerate(tensors)]
+    fakes += [mode.from_tensor(tensor.detach(), static_shapes=True) for tensor in constants]
+    symbols = {(place, axis): expression(fakes[place].shape[axis]) for place, axis in free}
+    found: list[structures.Structure] = []
+    sparse = SparseWeights()
+
+    def flat(*inputs: torch.Tensor) -> list[Any]:
+        dense, leaves = iter(inputs[count:]), list[tuple[str, Any]]()
+        own = [tensor if is_sparse(tensor) else next(dense) for tensor in call.tensors]
+        with guards, sparse:
+            result = call.run(lambda: example.call(inputs[:count]), own)
+        found.append(structures.described(result, "the result", _is_computed, leaves))
+        return [leaf for _, leaf in leaves]
+
+    with _tracing(), _noting_modules(model) as paths, quantized_linear.as_handles():
+        module, updated = torch_compat.trace_functionally(flat, fakes)
+    for node, path in zip(module.graph.nodes, paths(len(module.graph.nodes)), strict=True):
+        node.meta["nn_module_stack"] = {path: (f"L['self'].{path}", None)}
+    if updated and updated[-1] >= count:
+        name = next(name for own, name in call.slots if own[name] is constants[updated[-1] - count])
+        raise Unsupported(
+            f"it changes its own tensor {name}; pass such state as an input, which it may update in place"
+        )
+    _fold(module, constants, count, mode)
+    traced = len(environment.guards)
+    binding = list(guards.binding())
+    module = partitioned(module, range(count, count + len(constants)))
+    # The passes ask of strides, which changes no result, and fix the sizes that a kernel is made for.
+    binding += [(guard.expr, False) for guard in environment.guards[traced:] if isinstance(guard.expr, sympy.Eq)]
+    extents = {(place, axis): expression(fakes[place].shape[axis]) for place, axis in free}
+    return Captured(module, constants, found[0], updated, symbols, extents, binding, sparse)
+
+
+def _is_computed(item: Any) -> bool:
+    return isinstance(item, torch.Tensor | torch.SymInt)
+
+
+def _fake(mode: Any, tensor: torch.Tensor, free: Sequence[bool]) -> Any:
+    kinds = [DimDynamic.DYNAMIC if each else DimDynamic.STATIC for each in free]
+    return mode.from_tensor(tensor, symbolic_context=StatelessSymbolicContext(dynamic_sizes=kinds))
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    try:
+        with torch_compat.quiet_tracing(), warnings.catch_warnings(action="ignore"):
+            yield
+    except (InputError, Unsupported):
+        raise
+    except Exception as error:  # tracing fails in many ways
+        reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
+        if "DataDependent" in type(error).__name__ or "data-dependent" in reason:
+            reason = "a branch or a shape depends on a tensor's values; tilewright.compile can run such a model"
+        raise Unsupported(reason if isinstance(error, Error) else f"tracing it failed: {reason}") from error
+
+
+@contextlib.contextmanager
+def _noting_modules(model: torch.nn.Module | None) -> Iterator[Any]:
+    """Gives a function from the number of nodes to the path of the innermost module of each."""
+    names = {id(module): name for name, module in model.named_modules()} if model is not None else {}
+    stack, paths, thread = [""], list[str](), threading.get_ident()
+
+    def filled(count: int) -> list[str]:
+        paths.extend([stack[-1]] * (count - len(paths)))
+        return paths[:count]
+
+    def note(module: torch.nn.Module, _: Any, *result: Any) -> None:
+        if id(module) in names and threading.get_ident() == thread:
+            filled(torch_compat.traced_node_count())
+            stack[:] = stack[:-1] if result else [*stack, names[id(module)]]
+
+    with modules.register_module_forward_pre_hook(note), modules.register_module_forward_hook(note):
+        yield filled
+
+
+def _fold(module: GraphModule, constants: list[torch.Tensor], count: int, mode: Any) -> None:
+    """Compute now all that no input bears on. Each such tensor that the rest reads becomes an input and a constant."""
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=torch_compat.aten_assert_tensor_metadata.default):
+        graph.erase_node(node)
+    graph.eliminate_dead_code()
+    inputs = list(graph.find_nodes(op="placeholder"))
+    known: dict[Node, Any] = dict(zip(inputs[count:], constants, strict=True))
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            known[node] = operator.attrgetter(node.target)(module)
+            if not isinstance(known[node], torch.Tensor):
+                raise Unsupported("it has a branch or a loop of torch's, such as torch.cond")
+            node.meta["val"] = mode.from_tensor(known[node], static_shapes=True)
+        elif node.op == "call_function" and all(map(known.__contains__, node.all_input_nodes)) and _is_pure(node):
+            arguments: Any = torch.fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+            known[node] = node.target(*arguments[0], **arguments[1])
+    read = (root(node) for node in known if not all(map(known.__contains__, node.users)))
+    for node in [node for node in dict.fromkeys(read) if node.op != "placeholder"]:
+        example = value(node)
+        if not isinstance(example, torch.Tensor):
+            raise Unsupported(f"it reads a number out of a weight, by {node.target}")
+        with graph.inserting_after(inputs[-1]):
+            inputs.append(graph.placeholder(f"folded_{len(inputs)}"))
+        inputs[-1].meta["val"] = example
+        same = known[node].stride() == example.stride()
+        constants.append(
+            known[node] if same else known[node].new_empty_strided(example.shape, example.stride()).copy_(known[node])
+        )
+        node.replace_all_uses_with(inputs[-1])
+    for node in reversed([node for node in known if node.op != "placeholder"]):
+        if not node.users:
+            graph.erase_node(node)
+
+
+def _is_pure(node: Node) -> bool:
+    random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_view(node) or not (random or torch_compat.mutates(node.target))

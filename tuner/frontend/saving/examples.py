@@ -1,0 +1,129 @@
+"""The example call of a model that is saved, and calls like it at other sizes."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tilewright.errors import InputError
+from tilewright.frontend.sparse.tracing import Contents, ModelCall
+from tilewright.frontend.tuning import requests
+from tilewright.saved import structures
+from tilewright.search_space.ir.expressions import DTYPES
+from tilewright.search_space.operators.base import dtype_of
+from tilewright.torch_compat import pytree
+
+Axis = tuple[int, int]  # the place of a tensor, and one of its axes
+Extents = Mapping[Axis, int]
+_BY_PLACE = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Example:
+    """Attributes:
+    parameters: The names of the arguments that may be given by place.
+    arguments: The structure of each that was given.
+    names, tensors: Those within them.
+    """
+
+    def __init__(self, model: Any, args: Any, kwargs: Any) -> None:
+        self.model, (args, kwargs) = model, requests.example_call(args, kwargs)
+        args, kwargs = pytree.tree_map(_as_tensor, (args, kwargs))
+        try:
+            parameters = inspect.signature(getattr(model, "forward", model)).parameters
+        except ValueError:  # a built-in function
+            parameters = {}  # type: ignore[assignment]
+        self.parameters = [name for name, each in parameters.items() if each.kind in _BY_PLACE]
+        self.parameters += [f"args[{place}]" for place in range(len(self.parameters), len(args))]
+        self._count, given = len(args), {**dict(zip(self.parameters, args, strict=False)), **kwargs}
+        # A cache is an object of transformers', which no plan can hold.
+        self._added = {"use_cache": False} if "use_cache" in parameters.keys() - given else {}
+        leaves: list[tuple[str, Any]] = []
+        self.arguments = {
+            name: structures.described(item, name, torch.is_tensor, leaves) for name, item in given.items()
+        }
+        for name, tensor in leaves:
+            if (
+                tensor.layout != torch.strided
+                or not tensor.is_cpu
+                or tensor.is_nested
+                or dtype_of(tensor.dtype) not in DTYPES
+            ):
+                raise InputError(f"{name} must be a dense tensor on the CPU, of one of {', '.join(DTYPES)}")
+        if not leaves:
+            raise InputError("the example call has no tensor; give args or kwargs")
+        self.names, self.tensors = [name for name, _ in leaves], [tensor.detach() for _, tensor in leaves]
+        self._originals = given
+
+    def call(self, tensors: Sequence[torch.Tensor]) -> Any:
+        given = {name: _like(self._originals[name], structure, tensors) for name, structure in self.arguments.items()}
+        return self.model(*[given.pop(name) for name in self.parameters[: self._count]], **given, **self._added)
+
+    @contextlib.contextmanager
+    def state_kept(self) -> Iterator[None]:
+        """Undo what a call does to the model's attributes and buffers."""
+        model = self.model if isinstance(self.model, torch.nn.Module) else None
+        buffers = [(x, x.clone()) for x in (model.buffers() if model else ()) if x.layout == torch.strided]
+        attributes = Contents(ModelCall(model, (), {}).containers)
+        try:
+            yield
+        finally:
+            attributes.restore()
+            for buffer, saved in buffers:
+                if not torch.equal(buffer, saved):
+                    buffer.data.copy_(saved)
+
+    def extent(self, axis: Axis) -> int:
+        return self.tensors[axis[0]].shape[axis[1]]
+
+    def resized(self, extents: Extents) -> list[torch.Tensor]:
+        """Copies, cut or repeated to these extents."""
+        tensors = [tensor.clone(memory_format=torch.contiguous_format) for tensor in self.tensors]
+        for (place, axis), extent in extents.items():
+            tensors[place] = tensors[place].index_select(axis, torch.arange(extent) % self.extent((place, axis)))
+        return tensors
+
+    def axes(self, dynamic: Any) -> list[Axis]:
+        """Those that `dynamic` names. By default, the first of each tensor, and the second unless it is an image."""
+        if dynamic is None:
+            counts = (min(x.ndim, 2 - (x.ndim > 3)) if x.numel() else 0 for x in self.tensors)
+            return [(place, axis) for place, count in enumerate(counts) for axis in range(count)]
+        if not isinstance(dynamic, Mapping):
+            raise InputError(f"dynamic must map names of inputs to their free axes, not be a {type(dynamic).__name__}")
+        found: list[Axis] = []
+        for name, axes in dynamic.items():
+            if name not in self.names:
+                raise InputError(f"dynamic names {name!r}, but the inputs are {', '.join(self.names)}")
+            tensor = self.tensors[place := self.names.index(name)]
+            listed = list(axes) if isinstance(axes, list | tuple | set | range | Mapping) else [axes]
+            if not tensor.numel() or not all(
+                type(axis) is int and -tensor.ndim <= axis < tensor.ndim for axis in listed
+            ):
+                raise InputError(
+                    f"dynamic must list axes of {name}, whose shape is {tuple(tensor.shape)}, not {axes!r}"
+                )
+            found += [(place, axis % tensor.ndim) for axis in listed]
+        return sorted(set(found))
+
+    def axis_name(self, axis: Axis) -> str:
+        return f"{self.names[axis[0]]}.shape[{axis[1]}]"
+
+
+def _as_tensor(item: Any) -> Any:
+    return torch.tensor(item) if hasattr(item, "__array_interface__") else item
+
+
+def _like(original: Any, structure: structures.Structure, tensors: Sequence[torch.Tensor]) -> Any:
+    """A named tuple or a dataclass keeps its own class."""
+    kind, content = structure
+    if kind in ("named", "fields"):
+        return type(original)(**{key: _like(getattr(original, key), part, tensors) for key, part in content})
+    if kind == "dict":
+        return {key: _like(original[key], part, tensors) for key, part in content}
+    if kind in ("list", "tuple"):
+        parts = [_like(own, part, tensors) for own, part in zip(original, content, strict=True)]
+        return parts if kind == "list" else tuple(parts)
+    return structures.rebuilt(structure, tensors)

@@ -1,0 +1,296 @@
+"""`save_model`: a model as a folder that serves with no tracing, no compiler and no torch."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilewright import torch_compat
+from tilewright.errors import Error, InputError
+from tilewright.frontend import compiled, twins
+from tilewright.frontend.execution.assembly import is_step
+from tilewright.frontend.passes.fake_tensors import value
+from tilewright.frontend.passes.layers import QuantizedLayer
+from tilewright.frontend.saving import checking, writing
+from tilewright.frontend.saving.capture import Captured, capture
+from tilewright.frontend.saving.examples import Axis, Example, Extents
+from tilewright.frontend.saving.kernels import Kernels
+from tilewright.frontend.saving.machines import Machine
+from tilewright.frontend.tuning import requests
+from tilewright.measure.pool import thread_count
+from tilewright.records import text
+from tilewright.records.connection import path_of
+from tilewright.records.filters import EVERYTHING
+from tilewright.records.record import hardware_key
+from tilewright.records.store import Store
+from tilewright.runtime import openmp, toolchain
+from tilewright.saved.inputs import Input
+from tilewright.saved.model import SavedModel, axes_of_one
+from tilewright.search_space.hardware import Hardware, detect
+
+# Each set of them is checked at extent 1.
+_MOST_FREE_SIZES = 8
+_NAMES_SHOWN = 5
+
+
+def save_model(
+    model: Any,
+    path: str | os.PathLike[str],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    db: str | os.PathLike[str] = "tuning.db",
+    *,
+    dynamic: Mapping[str, Sequence[int]] | None = None,
+    threads: int | None = None,
+) -> Path:
+    """Write `model(*args, **kwargs)`, on the kernels that `tune_model` tuned, into the folder `path` for `load_model`.
+    It never tunes. The result is checked against eager at several sizes, and replaces an older one atomically.
+
+    Args:
+        db: The folder gets kernels for each CPU that has records of the model there, if they can be checked here.
+        dynamic: The free axes of each input, by its name. Default: axes 0 and 1 as far as the model allows, and only
+            the batch of images.
+        threads: As for `tilewright.load`.
+    """
+    folder, db, threads = path_of("path", path), path_of("db", db), thread_count(threads)
+    Saver(model, args, kwargs, dynamic).save(folder, db, threads)
+    return folder
+
+
+class Saver:
+    """Attributes:
+    groups: The free axes. Those of a group have one extent in the example, and are resized together.
+    """
+
+    def __init__(self, model: Any, args: Any, kwargs: Any, dynamic: Any, name: str | None = None) -> None:
+        model = twins.original_of(torch_compat.uncompiled(model))
+        model = model.function if isinstance(model, compiled.Forward) else model
+        if not callable(model) or isinstance(model, type):
+            raise InputError(f"expected a torch module or a function, not a {type(model).__name__}")
+        self.name = name or getattr(model, "name_or_path", None) or getattr(model, "__name__", type(model).__name__)
+        self.example = example = Example(model, args, kwargs)
+        self._explicit = dynamic is not None
+        if isinstance(failure := self._eager({}), Exception):
+            raise InputError(f"the model fails on its example inputs: {failure!r}"[:2000]) from failure
+        alike: dict[tuple[int, int], list[Axis]] = {}
+        for axis in example.axes(dynamic):
+            alike.setdefault((axis[1], example.extent(axis)), []).append(axis)
+        self.groups = [group for axes in alike.values() for group in self._resizable(axes)]
+        self.free = [axis for group in self.groups for axis in group]
+        if self._explicit and (fixed := set(example.axes(dynamic)) - set(self.free)):
+            raise InputError(f"dynamic names {example.axis_name(min(fixed))}, but the model fails at other sizes of it")
+
+    @functools.cached_property
+    def first(self) -> Captured:
+        """The graph for the example, or for 2 where that has an extent of 1."""
+        return self._capture({axis: max(self.example.extent(axis), 2) for axis in self.free})
+
+    def save(self, folder: Path, db: Path, threads: int) -> None:
+        with writing.draft(folder) as draft:
+            machines = [Machine(kernels, draft, self.example) for kernels in self._machines(db, threads)]
+            graphs = self._cover(machines[0], draft)
+            for machine in machines[1:]:
+                for captured, graph in zip(graphs, machines[0].data["graphs"], strict=True):
+                    machine.add(captured, graph["ones"])
+            model = self._manifest(draft, machines, graphs)
+            for machine in machines:
+                served = SavedModel(draft.folder, model, machine.data, None)
+                if fault := self._fault(served, None, {}, self._eager({})):
+                    raise _wrong(fault, self.example.tensors)
+            draft.commit(model, folder)
+        _warn(machines, db)
+
+    def _eager(self, extents: Extents) -> list[tuple[str, Any]] | Exception:
+        tensors = self.example.resized(extents)
+        try:
+            with requests.evaluating(self.example.model), self.example.state_kept():
+                result = self.example.call(tensors)
+        except Exception as error:
+            return error
+        return checking.flattened(result, tensors, self.example.names)
+
+    def _resizable(self, axes: list[Axis]) -> list[list[Axis]]:
+        """All of them, if eager runs when they are resized together. Equal extents may also be chance."""
+
+        def works(group: Sequence[Axis]) -> bool:
+            old = self.example.extent(group[0])
+            others = dict.fromkeys((old + 1, old - 1, 2 * old, old // 2) if self._explicit else (old + 1, old - 1))
+            return any(n > 1 and not isinstance(self._eager(dict.fromkeys(group, n)), Exception) for n in others)
+
+        if len(axes) > _MOST_FREE_SIZES // 2:
+            return [axes] * works(axes)
+        subsets = (each for count in range(len(axes), 0, -1) for each in itertools.combinations(axes, count))
+        return [list(group) for group in itertools.islice(filter(works, subsets), 1)]
+
+    def _capture(self, extents: Extents) -> Captured:
+        with requests.evaluating(self.example.model):
+            return capture(self.example, self.example.resized(extents), self.free)
+
+    def _machines(self, db: Path, threads: int) -> list[Kernels]:
+        """Those with a record of some step, this one first, or else this one alone."""
+        here = detect()
+        known = {hardware_key(here.to_dict()): here}
+        if db.exists():
+            with Store(db) as database:
+                for _, run in database.runs(EVERYTHING):
+                    known.setdefault(hardware_key(run.hardware), _hardware(run.hardware) or here)
+        steps, found = list(filter(is_step, self.first.module.graph.nodes)), []
+        for key, hardware in known.items():
+            kernels = Kernels(db, threads, hardware)
+            if kernels.key != key or hardware.gpu or not any(map(kernels.catalog.options, steps)):
+                continue
+            if lacking := hardware.flags - here.flags:
+                message = f"the kernels for {key} are left out, since this CPU lacks {', '.join(sorted(lacking))} to check them"
+                warnings.warn(message, stacklevel=4)
+            else:
+                found.append(kernels)
+        return found or [Kernels(db, threads, here)]
+
+    def _cover(self, machine: Machine, draft: writing.Draft) -> list[Captured]:
+        """Check the graphs against eager at each probe, and capture one more wherever none holds."""
+        graphs, served = [self.first], None
+        machine.add(self.first, [[]])
+        for extents, needed in self._probes():
+            shapes = tuple(tensor.shape for tensor in self.example.resized(extents))
+            served = served or self._served(draft, machine, graphs)
+            fitting = [graph for graph in served.graphs if graph.numbers(shapes) is not None]
+            if not (fitting or needed) or isinstance(expected := self._eager(extents), Exception):
+                continue
+            ones = axes_of_one(self._inputs(graphs, self.free), shapes)
+            for graph in fitting:
+                if not (fault := self._fault(served, graph, extents, expected)):
+                    graph.data["ones"] += [ones] * (ones not in graph.data["ones"])
+                    break
+                if ones in graph.data["ones"]:
+                    raise _wrong(fault, self.example.resized(extents))
+            else:
+                if needed:
+                    graphs.append(self._capture(extents))
+                    machine.add(graphs[-1], [ones])
+                    served = self._served(draft, machine, graphs)
+                    if fault := self._fault(served, served.graphs[-1], extents, expected):
+                        raise _wrong(fault, self.example.resized(extents))
+        return graphs
+
+    def _probes(self) -> Iterator[tuple[Extents, bool]]:
+        """Extents to check at, each with whether the model must run there if eager does."""
+        base = {axis: max(self.example.extent(axis), 2) for axis in self.free}
+        yield from ((base, True), ({}, True))
+        # A graph fixes the length of tokens if that happens to be the longest that the model takes.
+        groups = [
+            g
+            for g in self.groups
+            if self._explicit
+            or not isinstance(self.first.extents[g[0]], int)
+            or not self.example.tensors[g[0][0]].is_floating_point()
+        ]
+        for group in groups:
+            for extent in (base[group[0]] - 1, base[group[0]] + 3):
+                yield base | dict.fromkeys(group if extent > 1 else (), extent), True
+        for chosen in _subsets(groups):
+            yield base | {axis: 1 for group in chosen for axis in group}, True
+        by_symbol: dict[Any, list[Axis]] = {}
+        for axis in (axis for group in groups for axis in group):
+            by_symbol.setdefault(self.first.extents[axis], []).append(axis)
+        for chosen in _subsets(list(by_symbol.values())):
+            axes = {axis for group in chosen for axis in group}
+            if any(0 < len(axes.intersection(group)) < len(group) for group in groups):
+                yield base | dict.fromkeys(axes, 1), False
+
+    def _fault(self, served: SavedModel, graph: Any, extents: Extents, expected: Any) -> str | None:
+        tensors = self.example.resized(extents)
+        try:
+            found = checking.flattened(served.run(tensors, graph), tensors, self.example.names)
+        except (Error, IndexError, RuntimeError) as error:
+            return str(error)
+        return checking.difference(expected, found, self._tolerance)
+
+    @functools.cached_property
+    def _tolerance(self) -> float:
+        def is_narrow(node: torch.fx.Node) -> bool:
+            return isinstance(node.target, QuantizedLayer) or getattr(value(node), "dtype", None) in (
+                torch.float16,
+                torch.bfloat16,
+            )
+
+        return checking.NARROW if any(map(is_narrow, self.first.module.graph.nodes)) else checking.FLOAT32
+
+    def _served(self, draft: writing.Draft, machine: Machine, graphs: Sequence[Captured]) -> SavedModel:
+        return SavedModel(draft.folder, self._manifest(draft, [machine], graphs, final=False), machine.data, None)
+
+    def _inputs(self, graphs: Sequence[Captured], free: Sequence[Axis]) -> list[Input]:
+        if any(graph.updated != graphs[0].updated for graph in graphs):
+            raise InputError("the model cannot be saved: which inputs it updates in place depends on their sizes")
+        return [
+            Input(
+                name,
+                str(x.dtype).removeprefix("torch."),
+                [None if (place, axis) in free else n for axis, n in enumerate(x.shape)],
+                place in graphs[0].updated,
+            )
+            for place, (name, x) in enumerate(zip(self.example.names, self.example.tensors, strict=True))
+        ]
+
+    def _manifest(
+        self, draft: writing.Draft, machines: Sequence[Machine], graphs: Sequence[Captured], final: bool = True
+    ) -> dict[str, Any]:
+        # An axis that every graph fixes at the example's extent is not free after all.
+        free = [a for a in self.free if not final or any(g.extents[a] != self.example.extent(a) for g in graphs)]
+        if self._explicit and (fixed := set(self.free) - set(free)):
+            raise InputError(
+                f"dynamic names {self.example.axis_name(min(fixed))}, but the model's graph is for one size of it"
+            )
+        return {
+            "name": str(self.name),
+            "parameters": self.example.parameters,
+            "arguments": self.example.arguments,
+            "inputs": self._inputs(graphs, free),
+            "weights": writing.WEIGHTS,
+            "launcher": draft.library(toolchain.launcher()),
+            "openmp": draft.library(Path(openmp.path()), "openmp"),
+            "machines": [machine.data for machine in machines],
+        }
+
+
+def _subsets(groups: Sequence[list[Axis]]) -> Iterator[Sequence[list[Axis]]]:
+    if len(groups) > _MOST_FREE_SIZES:
+        raise InputError(
+            f"the inputs have {len(groups)} free sizes, and the most is {_MOST_FREE_SIZES}; name fewer in dynamic"
+        )
+    return (chosen for count in range(len(groups), 0, -1) for chosen in itertools.combinations(groups, count))
+
+
+def _hardware(fields: Mapping[str, Any]) -> Hardware | None:
+    try:
+        return Hardware.from_dict(fields)
+    except InputError:  # a newer release's
+        return None
+
+
+def _wrong(fault: str, tensors: Sequence[torch.Tensor]) -> Error:
+    shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors)
+    return Error(f"the model was not saved, since it fails its check on inputs of shape {shapes}: {fault}")
+
+
+def _warn(machines: Sequence[Machine], db: Path) -> None:
+    steps = (step for graph in machines[0].data["graphs"] for step in graph["steps"])
+    if in_torch := {step["operator"]: step for step in steps if step["reason"]}:
+        lines = [
+            f"{name}{' in ' * bool(step['module'])}{step['module']} ({step['reason']})"
+            for name, step in in_torch.items()
+        ]
+        warnings.warn(f"the saved model needs torch, for {'; '.join(lines)}", stacklevel=4)
+    for machine in machines:
+        if names := list(machine.untuned):
+            shown = ", ".join(names[:_NAMES_SHOWN]) + ", …" * (len(names) > _NAMES_SHOWN)
+            lacks = f"{db} has no record for {machine.data['hardware']} of {text.count(len(names), 'layer')}"
+            warnings.warn(
+                f"{lacks}, so the saved model has default schedules for {shown}; run tune_model first", stacklevel=4
+            )

@@ -1,0 +1,1 @@
+"""Plans, and the executor that runs them. Nothing here imports torch."""

@@ -1,0 +1,53 @@
+"""Size arithmetic: the integers that one call needs, such as shapes and offsets, from the sizes of its inputs."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "mul", "floordiv", "truediv", "mod", "pow", "abs")},
+    **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne", "and_", "or_", "not_")},
+    **{name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt")},
+    "min": min,
+    "max": max,
+    "round": round,
+    "float": float,
+}
+
+
+class Read(NamedTuple):
+    """A size that a call gives: an input itself, or one entry of its "shape" or its "strides"."""
+
+    input: int
+    field: str = ""
+    axis: int = 0
+
+
+class Sizes(NamedTuple):
+    """A straight-line program. Its registers are the reads, then the literals, then the result of each operation.
+
+    Attributes:
+        operations: Each is a name in `OPERATIONS` and the registers of its operands.
+        conditions: Registers that must be true.
+        numbers: The register for each place in the result.
+    """
+
+    reads: Sequence[Read]
+    literals: Sequence[float]
+    operations: Sequence[tuple[str, Sequence[int]]]
+    conditions: Sequence[int]
+    numbers: Sequence[int]
+
+    def evaluate(self, given: Sequence[int]) -> list[int] | None:
+        """The numbers for these values of the reads, or None if they do not meet the conditions."""
+        registers: list[Any] = [*given, *self.literals]
+        read = registers.__getitem__
+        try:
+            for name, operands in self.operations:
+                registers.append(OPERATIONS[name](*map(read, operands)))
+        except (ArithmeticError, ValueError):
+            return None
+        return list(map(read, self.numbers)) if all(map(read, self.conditions)) else None

@@ -1,0 +1,30 @@
+"""torch's tensors, as a plan's executor makes and views them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from tilewright.errors import Error
+from tilewright.ops.packing import memory
+
+address = torch.Tensor.data_ptr
+
+
+def empty(shape: Sequence[int], strides: Sequence[int], dtype: str, device: str) -> torch.Tensor:
+    return memory.for_result(torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device))
+
+
+def view(owner: torch.Tensor, offset: int, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    return owner.as_strided(shape, strides, owner.storage_offset() + offset // owner.itemsize)
+
+
+def laid_out(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], dtype: str) -> torch.Tensor:
+    """torch's operators only mostly keep to the strides of their fake tensors."""
+    if list(tensor.shape) != shape or tensor.dtype != getattr(torch, dtype):
+        raise Error(f"an operator gave {tensor.dtype} {list(tensor.shape)}, but was traced as {dtype} {shape}")
+    own = list(tensor.stride())
+    if own == strides or all(n == 1 or a == b for n, a, b in zip(shape, own, strides, strict=True)):
+        return tensor
+    return empty(shape, strides, dtype, str(tensor.device)).copy_(tensor)

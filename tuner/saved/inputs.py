@@ -1,0 +1,109 @@
+"""Checks a call of a saved model against what was saved, and lays its tensors out for the plan."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.errors import InputError
+from tilewright.saved import structures
+from tilewright.saved.structures import Structure
+
+
+class Input(NamedTuple):
+    """A tensor of a call. None in its shape stands for a free axis. The model writes to one that is `updated`."""
+
+    name: str
+    dtype: str
+    shape: Sequence[int | None]
+    updated: bool = False
+
+    def __str__(self) -> str:
+        return f"({', '.join('any' if extent is None else str(extent) for extent in self.shape)})"
+
+
+class Signature:
+    """`parameters` names the arguments that may be given by place."""
+
+    def __init__(self, parameters: Sequence[str], arguments: Mapping[str, Structure], inputs: Sequence[Input]) -> None:
+        self.inputs, self._parameters, self._arguments = inputs, parameters, arguments
+        self._dtypes = [None if each.dtype == "bfloat16" else np.dtype(each.dtype) for each in inputs]
+        flat = {name: place for name, (kind, place) in arguments.items() if kind == "tensor"}
+        self._flat = sorted(flat, key=flat.__getitem__) if len(flat) == len(inputs) else []
+
+    def tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        if not args and len(kwargs) == len(self._flat) and all(map(kwargs.__contains__, self._flat)):
+            return list(map(kwargs.__getitem__, self._flat)) if self._flat else self._collected(kwargs)
+        if len(args) > len(self._parameters):
+            raise InputError(f"the model takes {len(self._parameters)} arguments by place, not {len(args)}")
+        given = dict(zip(self._parameters, args, strict=False))
+        if twice := given.keys() & kwargs:
+            raise InputError(f"{twice.pop()} is given twice")
+        return self._collected(given | kwargs)
+
+    def _collected(self, given: Mapping[str, Any]) -> list[Any]:
+        leaves, saved = [None] * len(self.inputs), ", ".join(self._arguments)
+        for name, item in given.items():
+            if name in self._arguments:
+                structures.collect(self._arguments[name], item, name, leaves)
+            elif item is not None:
+                raise InputError(f"the model was saved without {name}; it takes {saved}")
+        for name, (kind, _) in self._arguments.items():
+            if name not in given and kind != "value":
+                raise InputError(f"{name} is missing; the model was saved with {saved}")
+        return leaves
+
+    def as_numpy(self, tensors: Sequence[Any]) -> list[Any] | None:
+        """Contiguous arrays, or None if any is a tensor of torch's."""
+        arrays = list(tensors)
+        for place, (array, dtype) in enumerate(zip(tensors, self._dtypes, strict=True)):
+            if type(array) is not np.ndarray or array.dtype is not dtype or not array.flags.carray:
+                if is_torch(array):
+                    return None
+                arrays[place] = self._array(array, self.inputs[place])
+        return arrays
+
+    def as_torch(self, tensors: Sequence[Any]) -> list[Any]:
+        import torch
+
+        def converted(tensor: Any, wanted: Input) -> torch.Tensor:
+            if not isinstance(tensor, torch.Tensor):
+                return torch.from_numpy(np.require(self._array(tensor, wanted), requirements="W"))
+            if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
+                raise InputError(f"{wanted.name} must be a dense tensor on the CPU")
+            _check_dtype(str(tensor.dtype).removeprefix("torch."), wanted)
+            return tensor.detach().resolve_neg().contiguous()
+
+        return list(map(converted, tensors, self.inputs))
+
+    def check_shapes(self, shapes: Sequence[Sequence[int]]) -> None:
+        for shape, wanted in zip(shapes, self.inputs, strict=True):
+            pairs = zip(shape, wanted.shape, strict=False)
+            if len(shape) != len(wanted.shape) or any(fixed not in (None, extent) for extent, fixed in pairs):
+                raise InputError(f"{wanted.name} has shape {tuple(shape)}, but the model was saved for {wanted}")
+            if any(extent == 0 and fixed is None for extent, fixed in zip(shape, wanted.shape, strict=True)):
+                raise InputError(f"{wanted.name} has shape {tuple(shape)}, and must not be empty")
+
+    def _array(self, array: Any, wanted: Input) -> Any:
+        if not isinstance(array, np.ndarray | np.generic) or isinstance(array, _masked_array()):
+            raise InputError(f"{wanted.name} must be a NumPy array or a torch tensor, not a {type(array).__name__}")
+        _check_dtype(array.dtype.name, wanted)
+        if wanted.updated and not array.flags.writeable:
+            raise InputError(f"the model updates {wanted.name} in place, so it must be writable")
+        return np.require(array, array.dtype.newbyteorder("="), "CAE")
+
+
+def is_torch(item: Any) -> bool:
+    return isinstance(item, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _masked_array() -> Any:
+    return getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())
+
+
+def _check_dtype(dtype: str, wanted: Input) -> None:
+    if dtype != wanted.dtype:
+        raise InputError(f"{wanted.name} must be {wanted.dtype}, not {dtype}")

@@ -1,0 +1,249 @@
+"""`load_model`: a saved model, ready to answer."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import warnings
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tilewright.errors import Error, InputError, NotTuned
+from tilewright.plan.executor import ConstantTable, Executor, StepFailed
+from tilewright.plan.plan import CONSTANT, NUMBER, Plan
+from tilewright.plan.sizes import Read, Sizes
+from tilewright.runtime import loader
+from tilewright.saved import folder as folders
+from tilewright.saved import numpy_arrays, structures
+from tilewright.saved.folder import Constant
+from tilewright.saved.inputs import Input, Signature, is_torch
+from tilewright.search_space import hardware
+
+Shapes = tuple[Sequence[int], ...]
+_REMEMBERED_SHAPES = 1024
+_MOST_THREADS = 4096
+_FAILURES = {1: "an index is out of range", 2: "an integer is divided by zero"}
+
+
+def load_model(path: str | os.PathLike[str], threads: int | None = None) -> SavedModel:
+    """Open a folder that `save_model` wrote. It needs NumPy alone, and never traces, compiles or tunes.
+
+    Args:
+        threads: The most for each call. Default: torch's count if torch is imported, or else the count that the model
+            was tuned for, as far as the process has CPUs.
+    """
+    if threads is not None and (
+        type(threads) is bool or not hasattr(threads, "__index__") or not 0 < threads <= _MOST_THREADS
+    ):
+        raise InputError(f"threads must be an integer from 1 to {_MOST_THREADS}, not {threads!r}")
+    folder = folders.path_of("path", path)
+    data, here = folders.read(folder), hardware.detect()
+    host, machines = f"{here.model}, {here.isa}", data["machines"]
+    if not (runnable := [machine for machine in machines if here.flags.issuperset(machine["flags"])]):
+        lacking = ", ".join(min((sorted(set(machine["flags"]) - here.flags) for machine in machines), key=len))
+        built = " and ".join(machine["hardware"] for machine in machines)
+        raise NotTuned(f"{folder} was built for {built}, and this CPU lacks {lacking}")
+    machine = min(runnable, key=lambda machine: (machine["hardware"] != host, -len(machine["flags"])))
+    if machine["hardware"] != host:
+        warnings.warn(f"{folder} was tuned for {machine['hardware']}, not for {host}", stacklevel=2)
+    return SavedModel(folder, data, machine, threads and int(threads))
+
+
+class SavedGraph:
+    """A plan, with the calls that it serves and all that it names."""
+
+    def __init__(
+        self, data: dict[str, Any], kernels: Any, replay: Any, weights: Any, constants: Sequence[Constant]
+    ) -> None:
+        self.data, plan = data, Plan.from_data(data["plan"])
+        own = [constants[number] for number in data["constants"]]
+        start = numpy_arrays.address(weights)
+        self.table = ConstantTable([start + each.offset for each in own], [each.length for each in own])
+        self.executor = Executor(plan, [kernels[number] for number in data["kernels"]], _operators(data), replay)
+        self.constants = _Constants(weights, own, in_torch=False), _Constants(weights, own, in_torch=True)
+        self.limits = Sizes(**{**data["limits"], "reads": [Read(*read) for read in data["limits"]["reads"]]})
+        # An output on an input's or a constant's memory is copied.
+        inputs = data["inputs"]
+        self.borrowed = [
+            n
+            for n, (home, index, *_) in enumerate(plan.outputs)
+            if home == CONSTANT or (home != NUMBER and index < inputs)
+        ]
+        self.halves = [place for place, dtype in enumerate(data["dtypes"]) if dtype == "bfloat16"]
+
+    def broken_limits(self, shapes: Shapes) -> list[str]:
+        held = self.limits.evaluate(_read(self.limits, shapes)) or [0] * len(self.limits.numbers)
+        return [text for text, place in self.data["rules"] if not held[place]]
+
+    def numbers(self, shapes: Shapes) -> array[int] | None:
+        return None if self.broken_limits(shapes) else self.executor.numbers(_read(self.executor.plan.sizes, shapes))
+
+
+class SavedModel:
+    """Made by `tilewright.load_model`. It is called like the model, from any number of threads.
+
+    Attributes:
+        inputs: Each tensor that it takes, with `name`, `dtype` and `shape`, in which None is a free axis.
+        hardware: The CPU that its kernels were tuned for.
+        threads: The most that a call uses, or None while that follows torch.
+    """
+
+    def __init__(self, folder: Path, data: dict[str, Any], machine: dict[str, Any], threads: int | None) -> None:
+        self.path, self.name, self.hardware = folder, data["name"], machine["hardware"]
+        self.inputs = [Input(name, dtype, tuple(shape), updated) for name, dtype, shape, updated in data["inputs"]]
+        self._signature = Signature(data["parameters"], data["arguments"], self.inputs)
+        self._updated = [place for place, each in enumerate(self.inputs) if each.updated]
+        if any(graph["operators"] for graph in machine["graphs"]):
+            _import_torch(folder, machine)
+        self._openmp = loader.open_openmp(folders.library(folder, data["openmp"]))
+        launcher = loader.open_launcher(folders.library(folder, data["launcher"]), for_torch=False)
+        self._thread_count, self._asked = launcher.thread_count, threads
+        if threads is None and "torch" not in sys.modules:
+            threads = min(machine["threads"], hardware.detect().cores, self._openmp.omp_get_max_threads())
+        self.threads = threads
+        kernels = [
+            [(size, launcher.open_kernel(folders.library(folder, name))) for size, name in variants]
+            for variants in machine["kernels"]
+        ]
+        constants = [Constant(*fields) for fields in machine["constants"]]
+        weights = folders.weights(folder / data["weights"], constants)
+        self.graphs = [SavedGraph(graph, kernels, launcher.replay, weights, constants) for graph in machine["graphs"]]
+        self._needs_torch = any(graph["operators"] for graph in machine["graphs"])
+        self._known: dict[Shapes, tuple[SavedGraph, array[int]]] = {}
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{each.name}: {each.dtype}{each}" for each in self.inputs)
+        return f"<SavedModel {self.name}: {inputs}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process maps the same folder."""
+        return load_model, (self.path, self._asked)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """NumPy arrays in give NumPy arrays out, and torch tensors give torch tensors."""
+        return self.run(self._signature.tensors(args, kwargs))
+
+    def run(self, given: Sequence[Any], graph: SavedGraph | None = None) -> Any:
+        """On the tensors in the order of `inputs`. A `graph` runs even at sizes of 1 that it was not checked at."""
+        arrays: Any = numpy_arrays
+        if self._needs_torch or (tensors := self._signature.as_numpy(given)) is None:
+            from tilewright.runtime import torch_arrays
+
+            arrays, tensors = torch_arrays, self._signature.as_torch(given)
+        shapes, in_torch = tuple([tensor.shape for tensor in tensors]), arrays is not numpy_arrays
+        graph, numbers = (graph, graph.numbers(shapes)) if graph else self._known.get(shapes) or self._find(shapes)
+        assert numbers is not None
+        if self._updated:
+            self._refuse_overlap(tensors)
+        before = self.threads and self._thread_count()
+        try:
+            if before != self.threads:  # OpenMP keeps a count for each calling thread
+                self._openmp.omp_set_num_threads(self.threads)
+            results = graph.executor.run(tensors, numbers, graph.table, graph.constants[in_torch], arrays)
+        except StepFailed as failure:
+            step = graph.data["steps"][failure.step.timer]
+            where = f"{_FAILURES.get(failure.kind)} in {step['module'] or step['operator']}"
+            raise InputError(f"{where}: check the values of {' and '.join(step['inputs']) or 'the inputs'}") from None
+        finally:
+            if before != self.threads:
+                self._openmp.omp_set_num_threads(before)
+        for place in graph.borrowed:
+            results[place] = results[place].clone() if in_torch else results[place].copy()
+        if in_torch and not any(map(is_torch, given)):
+            results = list(map(_to_numpy, results))
+        for place in () if in_torch else graph.halves:
+            results[place] = numpy_arrays.widened(results[place])
+        for place in reversed(self._updated):  # only now, so a call that fails changes nothing
+            _assign(given[place], results.pop())
+        return structures.rebuilt(graph.data["result"], results)
+
+    def _find(self, shapes: Shapes) -> tuple[SavedGraph, array[int]]:
+        self._signature.check_shapes(shapes)
+        ones = axes_of_one(self.inputs, shapes)
+        for graph in self.graphs:
+            if ones in graph.data["ones"] and (numbers := graph.numbers(shapes)) is not None:
+                if len(self._known) >= _REMEMBERED_SHAPES:
+                    self._known.clear()
+                self._known[shapes] = graph, numbers
+                return graph, numbers
+        given = [
+            f"{each.name} has shape {tuple(shape)}"
+            for each, shape in zip(self.inputs, shapes, strict=True)
+            if None in each.shape
+        ]
+        broken = min((graph.broken_limits(shapes) for graph in self.graphs), key=len)
+        cause = f"was saved for {broken[0]}" if broken else "does not run at these sizes"
+        raise InputError(f"{', '.join(given)}, but the model {cause}")
+
+    def _refuse_overlap(self, tensors: Sequence[Any]) -> None:
+        starts = [tensor.data_ptr() if is_torch(tensor) else numpy_arrays.address(tensor) for tensor in tensors]
+        for place in self._updated:
+            for other, tensor in enumerate(tensors):
+                if other != place and -tensor.nbytes < starts[other] - starts[place] < tensors[place].nbytes:
+                    names = self.inputs[place].name, self.inputs[other].name
+                    raise InputError(
+                        "the model updates {} in place, so it must not share memory with {}".format(*names)
+                    )
+
+
+def axes_of_one(inputs: Sequence[Input], shapes: Shapes) -> list[list[int]]:
+    """The free axes of extent 1. torch traces as if there were none, so a graph is checked for each such set."""
+    pairs = enumerate(zip(inputs, shapes, strict=True))
+    return [
+        [n, axis]
+        for n, (each, shape) in pairs
+        for axis, fixed in enumerate(each.shape)
+        if fixed is None and shape[axis] == 1
+    ]
+
+
+class _Constants:
+    """A graph's constants as flat tensors, made when they are read."""
+
+    def __init__(self, weights: Any, constants: Sequence[Constant], in_torch: bool) -> None:
+        self._weights, self._constants, self._in_torch = weights, constants, in_torch
+
+    def __getitem__(self, place: int) -> Any:
+        constant = self._constants[place]
+        content = self._weights[constant.offset : constant.offset + constant.bytes]
+        if not self._in_torch:
+            return content.view(numpy_arrays.dtype_of(constant.dtype))
+        torch = sys.modules["torch"]
+        return torch.from_numpy(content).view(getattr(torch, constant.dtype))
+
+
+def _read(sizes: Sizes, shapes: Shapes) -> list[int]:
+    """Inputs are contiguous."""
+    return [shapes[n][axis] if field == "shape" else math.prod(shapes[n][axis + 1 :]) for n, field, axis in sizes.reads]
+
+
+def _import_torch(folder: Path, machine: dict[str, Any]) -> None:
+    try:
+        import torch  # noqa: F401
+    except ImportError:
+        names = {step["operator"]: None for graph in machine["graphs"] for step in graph["steps"] if step["reason"]}
+        raise Error(f"{folder} needs torch, which is not installed, for {', '.join(names)}") from None
+
+
+def _operators(graph: dict[str, Any]) -> list[Any]:
+    if not graph["operators"]:
+        return []
+    from tilewright.ops.aten import graphs
+
+    return [graphs.replayed(data, sys.modules["torch"].device("cpu")) for data in graph["operators"]]
+
+
+def _to_numpy(result: Any) -> Any:
+    if not is_torch(result):
+        return result
+    return (result.float() if str(result.dtype) == "torch.bfloat16" else result).numpy(force=True)
+
+
+def _assign(target: Any, source: Any) -> None:
+    if is_torch(target):
+        target.detach().copy_(source)
+    else:
+        target[...] = _to_numpy(source)
