@@ -277,7 +277,7 @@ WEIGHT = randn(3)
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x.cumsum(0), "aten.cumsum.default has no lowering"),
+        (lambda x: x.median(), "aten.median.default has no lowering"),
         (lambda x: x if x.sum() > 0 else -x, "depends on an input's value"),
         (lambda x: x[x > 0], "depends on the data"),
         (lambda x: x.mul_(2), "changes one of its inputs"),

@@ -13,9 +13,10 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
-from tilewright.ops.aten import graphs, layers, movement, pointwise, reductions  # noqa: F401 (they register)
+from tilewright.ops.aten import graphs, layers, movement, pointwise, reductions, scans, scatters, sorting  # noqa: F401 (they register)
 from tilewright.ops.aten.registry import Complex, OutputSpec, cast, compute, converted, is_tensor, lowering_of, select
 from tilewright.ops.aten.resizing import blended
+from tilewright.ops.aten.ties import stable_ties
 from tilewright.ops.aten.tracing import DynamicAxes, Trace, memory_order, on_tensors, trace
 from tilewright.search_space.ir.expressions import DTYPES, Expr, Index, apply, below
 from tilewright.search_space.ir.program import COMPLEX, Operand, Program
@@ -78,7 +79,8 @@ def from_function(
     targets = (node.target for node in traced.named.graph.nodes if isinstance(node.target, torch_compat.OpOverload))
     names = [str(target).split(".")[1].strip("_") for target in targets]
     text = ",".join(dict.fromkeys(names))[:200] or "copy"
-    return Traced(digest, text, program, data, _origin(function, leaves, traced.structure))
+    origin = _origin(function, leaves, traced.structure, [target for target, *_ in data])
+    return Traced(digest, text, program, data, origin)
 
 
 def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trace) -> Any:
@@ -106,7 +108,8 @@ def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trac
     if isinstance(first, torch.Tensor):
         examples = torch.fx.node.map_arg(node.args, lambda arg: arg.meta["val"])
         dtype = one_of(f"the dtype of {name}", dtype_of(first.dtype), (*DTYPES, *COMPLEX))
-        out = OutputSpec(tuple(map(traced.size, first.shape)), dtype, examples)
+        tuned = {symbol: sizes[-1] for symbol, sizes in traced.symbols.values}
+        out = OutputSpec(tuple(map(traced.size, first.shape)), dtype, examples, tuned)
     try:
         result = lower(out, *args, **kwargs)
     except (ArithmeticError, AttributeError, InputError, LookupError, TypeError, ValueError) as error:
@@ -165,13 +168,14 @@ def _output(name: str, value: Any, example: Any) -> tuple[Operand, Expr]:
     return operand, value
 
 
-def _origin(function: Callable[..., Any], leaves: Sequence[Any], structure: Any) -> Origin:
+def _origin(function: Callable[..., Any], leaves: Sequence[Any], structure: Any, operators: Sequence[str]) -> Origin:
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.fx.Node)]
     numbers = {place for place in places if not isinstance(leaves[place].meta["val"], torch.Tensor)}
     fixed = [None if place in places else leaf for place, leaf in enumerate(leaves)]
 
     def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
-        results = pytree.tree_leaves(function(*inputs))
+        with stable_ties(operators):
+            results = pytree.tree_leaves(function(*inputs))
         return [
             torch.tensor(results[p], dtype=getattr(torch, _SCALARS[type(results[p])])) if p in numbers else results[p]
             for p in places

@@ -41,7 +41,7 @@ def _transpose(out: OutputSpec, x: Any, a: int = 0, b: int = -1) -> Any:
     return _permute(out, x, order)
 
 
-def _with_an_axis(x: Any) -> Any:
+def with_an_axis(x: Any) -> Any:
     """torch lets an operator name axis 0 of a tensor that has none."""
     return x if x.shape else _view(OutputSpec((1,), x.dtype), x)
 
@@ -205,14 +205,14 @@ def _embedding(out: OutputSpec, table: Any, indices: Expr, *_: Any) -> Any:
 def _gather(out: OutputSpec, x: Any, dim: int, indices: Expr, **_: Any) -> Any:
     if math.prod(out.shape) == 0:  # then the indices may have any rank
         return compute(out.shape, lambda *_: cast(0, out.dtype))
-    x = _with_an_axis(x)
+    x = with_an_axis(x)
     dim %= len(x.shape)
     return compute(out.shape, lambda *i: x[replaced(i or [0], dim, checked(indices[i], x.shape[dim]))])
 
 
 @lowering("index_select")
 def _index_select(out: OutputSpec, x: Any, dim: int, indices: Expr) -> Any:
-    x = _with_an_axis(x)
+    x = with_an_axis(x)
     dim %= len(x.shape)
     return compute(
         out.shape, lambda *i: x[replaced(i, dim, checked(at(indices, i[dim : dim + 1] or [0]), x.shape[dim]))]

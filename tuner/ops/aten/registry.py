@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from tilewright.errors import InputError
 from tilewright.search_space.ir import expressions, tensors
 from tilewright.search_space.ir.expressions import TENSORS, Expr, Size
 from tilewright.search_space.ir.program import COMPLEX
+from tilewright.search_space.ir.simplify import evaluate
 from tilewright.search_space.operators.base import dtype_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -27,6 +28,11 @@ class OutputSpec:
     shape: tuple[Size, ...]
     dtype: str
     examples: Sequence[Any] = ()
+    tuned: Mapping[str, int] = field(default_factory=dict)  # each run-time size's largest tuned value
+
+    def expected(self, size: Size) -> int:
+        """A size's likely value, by which to choose among lowerings that are all correct."""
+        return int(evaluate(size, self.tuned))
 
 
 def lowering(*operators: Any) -> Callable[[Function], Function]:

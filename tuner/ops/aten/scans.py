@@ -1,0 +1,78 @@
+"""Lowerings of running sums and products, as reductions over blocks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.errors import InputError
+from tilewright.ops.aten.registry import Complex, OutputSpec, compute, converted, each_part, lowering, replaced, select
+from tilewright.search_space.ir import tensors
+from tilewright.search_space.ir.expressions import Expr, Size, apply, below, wide
+
+_BLOCK = 16
+# A run-time length is cut into blocks this often. The last level takes (n / 16²)² terms, which is under 16·n up to 2²⁰.
+_RUN_TIME_LEVELS = 2
+
+
+def combined(kind: str, a: Expr, b: Expr) -> Expr:
+    """One step of a reduction."""
+    logical = {"sum": "max", "prod": "min"} if a.dtype == "bool" else {}
+    return apply(logical.get(kind, tensors.REDUCTIONS[kind]), a, b)
+
+
+def scanned(kind: str, x: Expr, axis: int, runs: Expr | None = None, levels: int = _RUN_TIME_LEVELS) -> Expr:
+    """Each element, reduced with those before it. With `runs`, which broadcasts to x and ascends along the axis, only
+    with those of its own run. Each block is scanned for itself, and then so are the blocks' totals."""
+    length, nothing = x.shape[axis], tensors.identity(kind, x.dtype)
+
+    def term(values: Expr, i: Sequence[Size], source: Size, wanted: Expr, place: Size | None = None) -> Expr:
+        if runs is not None:
+            own, other = (tensors.broadcast_at(runs, replaced(i, axis, each)) for each in (i[axis], place))
+            wanted &= apply("eq", own, other)
+        return select(wanted, values[replaced(i, axis, source)], nothing)
+
+    if length <= 4 * _BLOCK if isinstance(length, int) else not levels:
+        return tensors.reduce(kind, x.shape, [length], lambda i, r: term(x, i, r[0], ~below(i[axis], r[0]), r[0]))
+    blocks = (length + (_BLOCK - 1)) // _BLOCK
+
+    def in_block(i: Sequence[Size], r: Sequence[Size]) -> Expr:
+        start, place = i[axis] * _BLOCK, i[axis + 1]
+        return term(x, (*i[:axis], start + place, *i[axis + 2 :]), start + r[0], ~below(place, r[0]), start + r[0])
+
+    def end(i: Sequence[Size]) -> Sequence[Size]:
+        return replaced(i, axis, i[axis] * _BLOCK + (_BLOCK - 1))
+
+    def to_end(i: Sequence[Size], r: Sequence[Size]) -> Expr:
+        """The last block may reach past the end, but nothing reads its total."""
+        place = i[axis] * _BLOCK + r[0]
+        return term(x, end(i), place, below(0, 1), place)
+
+    within = tensors.reduce(kind, replaced(x.shape, axis, blocks, _BLOCK), [_BLOCK], in_block)
+    totals = tensors.reduce(kind, replaced(x.shape, axis, blocks), [_BLOCK], to_end)
+    last_runs = None if runs is None else compute(replaced(runs.shape, axis, blocks), lambda *i: runs[end(i)])
+    carried = scanned(kind, totals, axis, last_runs, levels - 1)
+
+    def element(*i: Size) -> Expr:
+        block = i[axis] // _BLOCK
+        before = term(carried, i, block - 1, below(0, block), block * _BLOCK - 1)
+        return combined(kind, before, within[replaced(i, axis, block, i[axis] % _BLOCK)])
+
+    return tensors.compute(x.shape, element)
+
+
+def _cumulative(kind: str, out: OutputSpec, x: Any, dim: int, **_: Any) -> Any:
+    x = converted(x, out.dtype)
+    if isinstance(x, Complex) and kind == "prod":
+        raise InputError("a running product must be of real numbers")
+
+    def along(part: Expr) -> Expr:
+        dtype = "float64" if part.dtype == "float32" else wide(part.dtype)  # as eager accumulates
+        return scanned(kind, tensors.converted(part, dtype), dim % len(part.shape))
+
+    return converted(each_part(along, x), out.dtype) if x.shape else x
+
+
+lowering("cumsum")(functools.partial(_cumulative, "sum"))
+lowering("cumprod")(functools.partial(_cumulative, "prod"))
