@@ -307,9 +307,10 @@ def trace_functionally(
         torch.compiler._is_compiling_flag = before
 
 
-def traced_node_count() -> int:
-    """In the graph that `make_fx` is now writing."""
-    return len(_get("dispatch_mode")(_get("DispatchModeKey").PROXY).tracer.graph.nodes)
+def traced_graph() -> torch.fx.Graph:
+    """The one that `make_fx` is now writing."""
+    graph: torch.fx.Graph = _get("dispatch_mode")(_get("DispatchModeKey").PROXY).tracer.graph
+    return graph
 
 
 @contextlib.contextmanager

@@ -12,14 +12,15 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import tilewright as tw
-from tilewright.frontend.backend import Backend
+from tilewright.frontend.execution.catalog import Catalog
 
 
 @pytest.fixture(params=["kernels", "torch"])
 def compile_(request, monkeypatch, kernel, db):
     """`tw.compile` with a default kernel for each sparse operator, or with none."""
     if request.param == "kernels":
-        monkeypatch.setattr(Backend, "sparse_kernel", lambda _, op: kernel(op))
+        monkeypatch.setattr(Catalog, "_sparse_operators", lambda _, op: [op])
+        monkeypatch.setattr(Catalog, "_loaded", lambda _, op: kernel(op))
     torch._dynamo.reset()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "no tuned kernel ran")

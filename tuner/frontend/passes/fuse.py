@@ -115,7 +115,12 @@ def _has_lowering(node: Node) -> bool:
     """Whether any other operator, such as an embedding or a range of run-time length, can be a CPU kernel of its
     own."""
     target = node.target
-    if not isinstance(target, torch_compat.OpOverload) or target.is_view or node.is_impure():
+    if (
+        not isinstance(target, torch_compat.OpOverload)
+        or target.is_view
+        or target in fake_tensors.RESHAPES
+        or node.is_impure()
+    ):
         return False
     sizes = [value(source) for source in node.all_input_nodes if _is_size(source)]
     tensors = [source for source in node.all_input_nodes if not _is_size(source)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 import threading
 import warnings
@@ -12,14 +13,14 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.nn.modules import module as modules
 
 from tilewright import torch_compat
 from tilewright.errors import Error, InputError
 from tilewright.frontend import quantized_linear
 from tilewright.frontend.execution.served import TRACING, partitioned
-from tilewright.frontend.passes.fake_tensors import Unsupported, expression, is_view, root, value
+from tilewright.frontend.passes.fake_tensors import Unsupported, expression, root, value
 from tilewright.frontend.saving.examples import Axis, Example
 from tilewright.frontend.saving.sparse_weights import SparseWeights
 from tilewright.frontend.sparse.tracing import ModelCall
@@ -81,15 +82,14 @@ def _captured(example: Example, tensors: Sequence[torch.Tensor], free: Collectio
         found.append(structures.described(result, "the result", _is_computed, leaves))
         return [leaf for _, leaf in leaves]
 
-    with _tracing(), _noting_modules(model) as paths, quantized_linear.as_handles():
+    with _tracing(), _noting_modules(model), quantized_linear.as_handles():
         module, updated = torch_compat.trace_functionally(flat, fakes)
-    for node, path in zip(module.graph.nodes, paths(len(module.graph.nodes)), strict=True):
-        node.meta["nn_module_stack"] = {path: (f"L['self'].{path}", None)}
     if updated and updated[-1] >= count:
         name = next(name for own, name in call.slots if own[name] is constants[updated[-1] - count])
         raise Unsupported(
             f"it changes its own tensor {name}; pass such state as an input, which it may update in place"
         )
+    _detach_sizes(module.graph)
     _fold(module, constants, count, mode)
     traced = len(environment.guards)
     binding = list(guards.binding())
@@ -124,22 +124,34 @@ def _tracing() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _noting_modules(model: torch.nn.Module | None) -> Iterator[Any]:
-    """Gives a function from the number of nodes to the path of the innermost module of each."""
+def _noting_modules(model: torch.nn.Module | None) -> Iterator[None]:
+    """Give each new node the path of its innermost module, spelled as Dynamo would."""
     names = {id(module): name for name, module in model.named_modules()} if model is not None else {}
-    stack, paths, thread = [""], list[str](), threading.get_ident()
-
-    def filled(count: int) -> list[str]:
-        paths.extend([stack[-1]] * (count - len(paths)))
-        return paths[:count]
+    stack, thread = [""], threading.get_ident()
 
     def note(module: torch.nn.Module, _: Any, *result: Any) -> None:
         if id(module) in names and threading.get_ident() == thread:
-            filled(torch_compat.traced_node_count())
+            for node in itertools.takewhile(
+                lambda node: "noted" not in node.meta, reversed(torch_compat.traced_graph().nodes)
+            ):
+                node.meta |= {"noted": True, "nn_module_stack": {"": (f"L['self'].{stack[-1]}", None)}}
             stack[:] = stack[:-1] if result else [*stack, names[id(module)]]
 
     with modules.register_module_forward_pre_hook(note), modules.register_module_forward_hook(note):
-        yield filled
+        yield
+
+
+def _detach_sizes(graph: Graph) -> None:
+    """A plan computes every size from the inputs' shapes. A tensor that a size was read from would seem to have one
+    more user, and could not be fused with the real one."""
+    for node in graph.nodes:
+        if node.op == "call_function" and isinstance(value(node), torch.SymInt):
+            fixed = expression(value(node))
+            node.target, node.args, node.kwargs = int, (), {}
+            for user in list(node.users) if isinstance(fixed, int) else ():
+                user.args, user.kwargs = map_arg(
+                    (user.args, user.kwargs), lambda x, node=node, n=fixed: n if x is node else x
+                )  # type: ignore[misc]
 
 
 def _fold(module: GraphModule, constants: list[torch.Tensor], count: int, mode: Any) -> None:
@@ -179,4 +191,4 @@ def _fold(module: GraphModule, constants: list[torch.Tensor], count: int, mode: 
 
 def _is_pure(node: Node) -> bool:
     random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_view(node) or not (random or torch_compat.mutates(node.target))
+    return not (random or torch_compat.mutates(node.target) or isinstance(value(node), torch.SymInt))

@@ -147,7 +147,7 @@ class Saver:
             if kernels.key != key or hardware.gpu or not any(map(kernels.catalog.options, steps)):
                 continue
             if lacking := hardware.flags - here.flags:
-                message = f"the kernels for {key} are left out, since this CPU lacks {', '.join(sorted(lacking))} to check them"
+                message = f"the kernels for {key} are left out: checking them needs {', '.join(sorted(lacking))}"
                 warnings.warn(message, stacklevel=4)
             else:
                 found.append(kernels)
