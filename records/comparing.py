@@ -8,7 +8,9 @@ import os
 from dataclasses import dataclass
 
 from tilewright.errors import InputError
+from tilewright.records.breakdown import Breakdown, Part, breakdown, chosen
 from tilewright.records.filters import EVERYTHING, Filter
+from tilewright.records.profile import Profile
 from tilewright.records.record import Key, Record
 from tilewright.records.store import Store
 
@@ -23,6 +25,7 @@ class Difference:
         ratio: The new time over the old.
         relative: The same, with each time taken relative to torch's in its own run.
         margin: The change that both must exceed to count.
+        part: Its place in the model, if one was named: on the new side, or else on the old.
     """
 
     key: Key
@@ -32,6 +35,7 @@ class Difference:
     ratio: float | None = None
     relative: float | None = None
     margin: float | None = None
+    part: Part | None = None
 
     @property
     def regression(self) -> bool:
@@ -46,8 +50,10 @@ def diff(
     old_run: str | None = None,
     new_run: str | None = None,
     threshold: float = 0.05,
+    model: str | None = None,
 ) -> list[Difference]:
-    """Compare two databases, or runs within them. Changes under `threshold` are always noise."""
+    """Compare two databases, or runs within them. Changes under `threshold` are always noise. With the name of
+    a `model`, only its operators are compared, and the one with the most left to win comes first."""
     if not 0 <= threshold < math.inf:
         raise InputError(f"threshold must be a share such as 0.05, not {threshold!r}")
     if where.status or where.stage:
@@ -60,7 +66,45 @@ def diff(
             differences.append(_compare(key, a, b, threshold))
         elif a or b:
             differences.append(Difference(key, a, b, "added" if b else "broken" if key in after else "removed"))
-    return differences
+    if model is None:
+        return differences
+    by_key, placed = {difference.key: difference for difference in differences}, []
+    for sides in model_sides(old, new, where, old_run, new_run, model):
+        parts = {part.key: part for side in sides for part in side.parts if part.key and part.record}
+        for key in sorted(
+            parts.keys() & by_key.keys(), key=lambda key: (-parts[key].left_to_win, key.operator, key.size)
+        ):
+            placed.append(dataclasses.replace(by_key[key], part=parts[key]))
+    return placed
+
+
+def model_sides(
+    old: str | os.PathLike[str],
+    new: str | os.PathLike[str],
+    where: Filter,
+    old_run: str | None,
+    new_run: str | None,
+    model: str,
+) -> list[tuple[Breakdown, Breakdown]]:
+    """A model before and after, on each machine. A side that does not remember it borrows the other's profile."""
+    with Store(old) as before, Store(new) as after:
+        stored = before.profiles(), after.profiles()
+        place = " or ".join(dict.fromkeys(str(database.path) for database in (before, after)))
+        pairs = []
+        for profile in {_slot(each): each for each in chosen([*stored[0], *stored[1]], model, where, place)}.values():
+            borrowed = dataclasses.replace(profile, eager_seconds=None, tuned_seconds=None)
+            first, second = (next((p for p in own if _slot(p) == _slot(profile)), borrowed) for own in stored)
+            pairs.append(
+                (
+                    breakdown(before, first, dataclasses.replace(where, run=old_run or where.run)),
+                    breakdown(after, second, dataclasses.replace(where, run=new_run or where.run)),
+                )
+            )
+        return pairs
+
+
+def _slot(profile: Profile) -> tuple[str, str, int]:
+    return profile.name, profile.hardware, profile.threads
 
 
 def _side(db: str | os.PathLike[str], where: Filter, run: str | None) -> dict[Key, Record | None]:

@@ -32,6 +32,9 @@ _SCHEMA = (
     "CREATE INDEX by_run ON records (run)",
     "CREATE INDEX unsafe ON records (workload, version, knobs) WHERE status IN ('wrong', 'crash')",
 )
+# A database gains it with its first model. Releases that do not know it leave it alone, so the format is the same.
+_PROFILES = """CREATE TABLE model_profiles (name TEXT NOT NULL, hardware TEXT NOT NULL, threads INTEGER NOT NULL,
+    created TEXT NOT NULL, hash TEXT NOT NULL, data TEXT NOT NULL, PRIMARY KEY (name, hardware, threads))"""
 
 
 def path_of(name: str, value: str | os.PathLike[str]) -> Path:
@@ -100,6 +103,20 @@ def transaction(connection: sqlite3.Connection) -> Iterator[None]:
     finally:
         if connection.in_transaction:
             connection.execute("ROLLBACK")
+
+
+def has_profiles(connection: sqlite3.Connection, path: Path) -> bool:
+    with reporting(path):
+        found = connection.execute("SELECT sql FROM sqlite_master WHERE name = 'model_profiles'").fetchone()
+    if found and _words(found) != _words((_PROFILES,)):
+        raise corrupt(path, "its table model_profiles was altered")
+    return bool(found)
+
+
+def create_profiles(connection: sqlite3.Connection, path: Path) -> None:
+    """Call it within a transaction."""
+    if not has_profiles(connection, path):
+        connection.execute(_PROFILES)
 
 
 def _open(uri: str) -> sqlite3.Connection:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Self
 
+from tilewright.records.breakdown import Breakdown, breakdowns
 from tilewright.records.filters import EVERYTHING, Filter
 from tilewright.records.record import Record
 from tilewright.records.store import Store
@@ -33,6 +34,11 @@ class Database:
     def best(self, where: Filter = EVERYTHING) -> Iterator[Record]:
         """The best record of each matching operator, size, machine and thread count."""
         return self._store.best(where)
+
+    def models(self, model: str | None = None, where: Filter = EVERYTHING) -> list[Breakdown]:
+        """Where a tuned model's time goes, on each matching machine and thread count. `model` is its name, or a part
+        that no other name has. Default: every model."""
+        return breakdowns(self._store, model, where)
 
     def get(self, id: str) -> Record:
         """The record whose id starts with `id`."""

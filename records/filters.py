@@ -63,12 +63,14 @@ class Filter:
         return (
             self.operator in (None, run.operator["family"])
             and self.dtype in (None, run.operator.get("dtype"))
-            and self.threads in (None, run.threads)
             and all(extent(name) == value for name, value in (self.shape or {}).items())
-            and (self.hardware or "").casefold() in hardware_key(run.hardware).casefold()
+            and self.admits_machine(hardware_key(run.hardware), run.threads)
             and (self.name or "").casefold() in (run.name or "").casefold()
             and run.run.startswith(self.run or "")
         )
+
+    def admits_machine(self, hardware: str, threads: int) -> bool:
+        return self.threads in (None, threads) and (self.hardware or "").casefold() in hardware.casefold()
 
 
 EVERYTHING = Filter()

@@ -9,6 +9,7 @@ from tilewright.errors import InputError
 WORKLOAD_BYTES = 16 << 20
 WORKLOAD_ROWS = 10_000
 LINE_BYTES = 1 << 20  # one record of an export
+PROFILE_BYTES = LINE_BYTES // 2  # a model's profile, which shares a line with a record
 NESTING = 32
 NAME_CHARACTERS = 1000
 LOG_CHARACTERS = 64_000

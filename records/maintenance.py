@@ -91,3 +91,7 @@ def damage(database: Store) -> Iterator[str]:
     for number, run in database.runs(EVERYTHING):
         if any((row[0], Key(*row[1:])) != (run.knobs_version, run.key) for row in database.query(filed, number)):
             yield f"records of run {run.run} are filed under another operator"
+    try:
+        database.profiles()
+    except InputError as error:
+        yield str(error)

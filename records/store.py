@@ -14,6 +14,7 @@ from typing import Any, Self
 from tilewright.errors import InputError
 from tilewright.records import connection, ranking, validation
 from tilewright.records.filters import EVERYTHING, Filter
+from tilewright.records.profile import Profile
 from tilewright.records.record import DISTURBED, RUN_FIELDS, Key, Record, Run, canonical_json
 
 _COLUMNS = "created, stage, status, knobs, seconds, samples, baseline_seconds, error, predicted, log"
@@ -29,6 +30,10 @@ _CLAIM = f"""workload = ?1 AND version = ?2 AND stage = ?3 AND status = 'ok' AND
         AND bad.status IN ('wrong', 'crash') AND (?4 = '' OR instr(json_extract(its.data, '$.run'), ?4) = 1))"""
 _FINALISTS = f"""SELECT hash, json_extract(data, '$.run'), knobs, CAST(ifnull(seconds, 0) AS REAL)
     FROM records CROSS JOIN runs ON runs.id = run WHERE {_CLAIM} ORDER BY created, hash"""
+# The hash breaks ties, so that merging in any order gives the same.
+_INSERT_PROFILE = """INSERT INTO model_profiles VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (name, hardware, threads)
+    DO UPDATE SET created = excluded.created, hash = excluded.hash, data = excluded.data
+    WHERE (excluded.created, excluded.hash) > (created, hash)"""
 # A reader holds its lock for one page of rows, so a slow pipe never stops a tuning run.
 _PAGE = 2000
 
@@ -49,11 +54,15 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def add(self, records: Iterable[Record]) -> int:
-        """Commit all of `records` or none, and return how many were not there yet."""
+    def add(self, records: Iterable[Record | Profile]) -> int:
+        """Commit all or none, and return how many records were not there yet. A profile replaces an older one of its
+        name, hardware and thread count."""
         added, seen, parents = 0, None, (0, 0)
         with self.transaction():
             for record in records:
+                if isinstance(record, Profile):
+                    self._add_profile(record)
+                    continue
                 validation.check_measurement(record)
                 run = {name: getattr(record, name) for name in RUN_FIELDS}
                 if seen != (seen := repr(run)):  # by ==, 2.0 would pass for 2
@@ -66,6 +75,22 @@ class Store:
                 )
                 added += self._connection.execute(_INSERT, values).rowcount
         return added
+
+    def _add_profile(self, profile: Profile) -> None:
+        validation.check_profile(profile)
+        connection.create_profiles(self._connection, self.path)
+        self.query(_INSERT_PROFILE, *_profile_columns(profile), profile.json)
+
+    def profiles(self) -> list[Profile]:
+        if not connection.has_profiles(self._connection, self.path):
+            return []
+        found = []
+        for *columns, data in self.query("SELECT * FROM model_profiles ORDER BY name, hardware, threads"):
+            with self._decoding(f"the model {columns[0]!r}"):
+                found.append(validation.profile_from_json(json.loads(data)))
+                if columns != _profile_columns(found[-1]):
+                    raise ValueError("its content does not match its hash")
+        return found
 
     def records(self, where: Filter = EVERYTHING) -> Iterator[Record]:
         """The matching records, search by search in the order of arrival. They are read as needed."""
@@ -215,6 +240,10 @@ class Store:
             yield
         except (AttributeError, RecursionError, TypeError, ValueError) as error:
             raise connection.corrupt(self.path, f"{what}: {error}") from None
+
+
+def _profile_columns(profile: Profile) -> list[Any]:
+    return [profile.name, profile.hardware, profile.threads, profile.created, profile.id]
 
 
 def _run(data: str) -> Run:

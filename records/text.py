@@ -27,6 +27,10 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
+def machine(hardware: str, threads: int) -> str:
+    return f"{hardware}, {count(threads, 'thread')}"
+
+
 def printable(value: object) -> str:
     """Control characters as escapes, so that text cannot drive the terminal."""
     shown = str(value)
@@ -45,17 +49,20 @@ def print_table(rows: Sequence[Mapping[str, Any]], *, stderr: bool = False) -> N
 
 
 def table(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    """Aligned columns, a row on a line so that it can be searched. Columns with no value are left out."""
-    columns = [name for name in (rows[0] if rows else ()) if any(row[name] is not None for row in rows)]
-    cells = [
-        columns,
-        *(["-" if row[name] is None else printable(row[name]) for name in columns] for row in rows),
-    ]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    for line in cells if rows else ():
-        padded = (cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True))
+    """Aligned columns, a row on a line so that it can be searched."""
+    shown = cells(rows)
+    lines = [list(shown[0]), *(list(row.values()) for row in shown)] if shown else []
+    widths = [max(map(width, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        padded = (cell + " " * (most - width(cell)) for cell, most in zip(line, widths, strict=True))
         yield "  ".join(padded).rstrip()
 
 
-def _width(cell: str) -> int:
+def cells(rows: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
+    """The rows as text. Columns with no value are left out."""
+    columns = [name for name in (rows[0] if rows else ()) if any(row[name] is not None for row in rows)]
+    return [{name: "-" if row[name] is None else printable(row[name]) for name in columns} for row in rows]
+
+
+def width(cell: str) -> int:
     return len(cell) if cell.isascii() else sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in cell)

@@ -1,16 +1,17 @@
-"""What a well-formed record is. Everything that enters or leaves a database passes through here."""
+"""What a well-formed record or profile is. Everything that enters or leaves a database passes through here."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
 from tilewright.errors import InputError
 from tilewright.records import limits
+from tilewright.records.profile import Profile, Step
 from tilewright.records.record import FIELDS, RUN_FIELDS, STAGES, STATUSES, Record, Run
 
 _TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}\+00:00", re.ASCII)
@@ -52,7 +53,9 @@ def _knobs(value: Any) -> bool:
     return isinstance(value, Mapping) and all(_text(name) and (_count(v) or _text(v)) for name, v in value.items())
 
 
-_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+Rules = dict[str, tuple[Callable[[Any], bool], str]]
+
+_RULES: Rules = {
     "run": (lambda v: _text(v, 64) and bool(v), "a short text"),
     "name": (lambda v: v is None or _text(v), f"null or a text of at most {limits.NAME_CHARACTERS} characters"),
     "operator": (_object_with("family"), "an object with a family"),
@@ -72,13 +75,28 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     **{name: (_optional, "null or a positive number") for name in _FLOATS if name != "error"},
 }
 _OWN_FIELDS = FIELDS[len(RUN_FIELDS) :]
+_PROFILE_RULES: Rules = {
+    "name": (lambda v: _text(v) and bool(v), f"a text of 1 to {limits.NAME_CHARACTERS} characters"),
+    "hardware": (lambda v: _text(v, 3 * limits.NAME_CHARACTERS), "a text"),
+    "threads": _RULES["threads"],
+    "created": _RULES["created"],
+    "steps": (lambda v: type(v) is tuple, "a list"),
+    **dict.fromkeys(("eager_seconds", "tuned_seconds"), _RULES["seconds"]),
+}
+_STEP_RULES: Rules = {
+    "operator": (lambda v: _text(v) or _object_with("family")(v), "a text, or an object with a family"),
+    **dict.fromkeys(("size", "calls"), _RULES["size"]),
+    "seconds": (lambda v: type(v) is float and 0 <= v < 1e30, "a number from 0"),
+    "modules": (lambda v: type(v) is tuple and all(map(_text, v)), "a list of texts"),
+    "reason": _RULES["name"],
+}
 
 
-def _check(subject: Run, names: tuple[str, ...]) -> None:
+def _check(subject: object, names: Iterable[str], rules: Rules = _RULES, owner: str = "") -> None:
     for name in names:
-        accepts, wanted = _RULES[name]
+        accepts, wanted = rules[name]
         if not accepts(value := getattr(subject, name)):
-            raise InputError(f"{name} must be {wanted}, not {str(value)[:60]!r}")
+            raise InputError(f"{owner}{name} must be {wanted}, not {str(value)[:60]!r}")
 
 
 def check_run(run: Run) -> None:
@@ -93,11 +111,39 @@ def check_measurement(record: Record) -> None:
         raise InputError("seconds, samples and baseline_seconds must be given if, and only if, the status is ok")
 
 
+def check_profile(profile: Profile) -> None:
+    _check(profile, _PROFILE_RULES, _PROFILE_RULES, "the model's ")
+    for number, step in enumerate(profile.steps, 1):
+        _check(step, _STEP_RULES, _STEP_RULES, f"in the model's step {number}, ")
+    if len(profile.json) > limits.PROFILE_BYTES:
+        raise InputError(f"the model's profile is longer than {limits.PROFILE_BYTES >> 10} KiB")
+
+
+def profile_from_json(data: Any) -> Profile:
+    """A checked profile."""
+    _check_fields(data, _PROFILE_RULES, " of the model")
+    steps = tuple(map(_step_from_json, data["steps"])) if isinstance(data["steps"], list) else data["steps"]
+    floats = {name: _float(data[name]) for name in ("eager_seconds", "tuned_seconds")}
+    check_profile(profile := Profile(**{**data, **floats, "steps": steps, "created": _utc(data["created"])}))
+    return profile
+
+
+def _step_from_json(data: Any) -> Step:
+    _check_fields(data, _STEP_RULES, " of a model's step")
+    modules = tuple(data["modules"]) if isinstance(data["modules"], list) else data["modules"]
+    return Step(**{**data, "modules": modules, "seconds": _float(data["seconds"])})
+
+
+def _check_fields(data: Any, names: Iterable[str], owner: str = "") -> None:
+    if not isinstance(data, Mapping):
+        raise InputError(f"the fields{owner} must be an object, not {str(data)[:60]!r}")
+    if odd := data.keys() ^ set(names):
+        raise InputError(f"the field {min(odd)[:60]!r}{owner} is {'unknown' if min(odd) in data else 'missing'}")
+
+
 def from_json(data: Mapping[str, Any]) -> Record:
     """A record with exactly the known fields, not yet checked. JSON tools may write 1.0 as 1."""
-    if data.keys() != set(FIELDS):
-        name = min(data.keys() ^ set(FIELDS))
-        raise InputError(f"the field {name[:60]!r} is {'unknown' if name in data else 'missing'}")
+    _check_fields(data, FIELDS)
     samples = tuple(map(_float, data["samples"])) if isinstance(data["samples"], list) else data["samples"]
     floats = {name: _float(data[name]) for name in _FLOATS}
     return Record(**{**data, **floats, "samples": samples, "created": _utc(data["created"])})

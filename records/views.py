@@ -81,7 +81,7 @@ def details(record: Record) -> dict[str, str | None]:
         "id": record.id,
         "name": record.name,
         "operator": describe(record.operator, record.size),
-        "hardware": f"{hardware_key(record.hardware)}, {text.count(record.threads, 'thread')}",
+        "hardware": text.machine(hardware_key(record.hardware), record.threads),
         "run": f"{record.run}, {record.stage} at {record.created[:19].replace('T', ' ')} UTC",
         "status": record.status + " (disturbed)" * record.disturbed,
         "knobs": f"{pairs(record.knobs)} (version {record.knobs_version})",

@@ -3,23 +3,14 @@
 from __future__ import annotations
 
 import base64
-import io
-import itertools
 from collections.abc import Sequence
-from typing import Any
 
-import matplotlib
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullFormatter
-
+from tilewright.records.html.chart import HEIGHT, WIDTH, Point, Series, chart, empty
 from tilewright.records.record import Record
 
 _TRIAL, _BEST, _GUIDE = "#8aa4c8", "#c2410c", "#555555"
 # More points than this only make the page heavy.
 _MAX_POINTS = 1000
-_LEGEND: dict[str, Any] = {"frameon": False, "loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "ncols": 3}
-_STYLE = {"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 
 
 def draw(trials: Sequence[Record], best: Record) -> str:
@@ -27,61 +18,54 @@ def draw(trials: Sequence[Record], best: Record) -> str:
     machine's speed in the best record's round."""
     assert best.seconds and best.baseline_seconds
     scale, unit = (1e3, "ms") if best.seconds >= 1e-3 else (1e6, "µs")
-    timed = [(number, record) for number, record in enumerate(trials, 1) if record.gain]
-    times = [best.baseline_seconds / (record.gain or 1) * scale for _, record in timed]
+    timed = [(number, r, best.baseline_seconds / r.gain * scale) for number, r in enumerate(trials, 1) if r.gain]
     stride = len(timed) // _MAX_POINTS + 1
-    guesses = [
-        (t, t * r.predicted / r.seconds) for (_, r), t in zip(timed, times, strict=True) if r.predicted and r.seconds
+    guesses = [(time, time * r.predicted / r.seconds) for _, r, time in timed if r.predicted and r.seconds]
+    charts = [
+        _progress([(number, time) for number, _, time in timed], stride, unit),
+        _roofline(best, [best.flops / time * scale for _, _, time in timed[::stride]]),
+        _prediction(guesses[::stride], unit),
     ]
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(11.5, 3.4))
-        figure.subplots_adjust(left=0.06, right=0.99, bottom=0.24, top=0.9, wspace=0.27)
-        progress, roofline, prediction = figure.subplots(1, 3)
-        _progress(progress, [number for number, _ in timed], times, stride, unit)
-        _roofline(roofline, best, [best.flops / time * scale for time in times[::stride]])
-        _prediction(prediction, guesses[::stride], unit)
-        image = io.BytesIO()
-        figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
+    image = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH * len(charts)} {HEIGHT}" '
+        'font-family="system-ui, sans-serif" font-size="12" text-anchor="middle">'
+        + "".join(f'<g transform="translate({WIDTH * place})">{each}</g>' for place, each in enumerate(charts))
+        + "</svg>"
+    )
+    return f"data:image/svg+xml;base64,{base64.b64encode(image.encode()).decode()}"
 
 
-def _progress(axes: Axes, numbers: Sequence[int], times: Sequence[float], stride: int, unit: str) -> None:
-    axes.set(title="Best time against trials", xlabel="trial", ylabel=f"time ({unit})")
-    if not times:
-        return _say(axes, "the trials were pruned")
-    axes.plot(numbers[::stride], times[::stride], ".", color=_TRIAL, label="trial")
-    axes.step(numbers, list(itertools.accumulate(times, min)), where="post", color=_BEST, label="best so far")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend(**_LEGEND)
+def _progress(points: Sequence[Point], stride: int, unit: str) -> str:
+    title, labels = "Best time against trials", ("trial", f"time ({unit})")
+    if not points:
+        return empty(title, labels, "the trials were pruned")
+    stairs = [points[0]]
+    for number, time in points:
+        if time < (least := stairs[-1][1]):
+            stairs += [(number, least), (number, time)]
+    stairs.append((points[-1][0], stairs[-1][1]))
+    series = [Series(points[::stride], "dot", _TRIAL, "trial"), Series(stairs, "line", _BEST, "best so far")]
+    return chart(title, labels, series)
 
 
-def _roofline(axes: Axes, best: Record, speeds: Sequence[float]) -> None:
-    axes.set(title="Roofline", xlabel="FLOP per byte of operands", ylabel="GFLOP/s")
+def _roofline(best: Record, speeds: Sequence[float]) -> str:
+    title, labels = "Roofline", ("FLOP per byte of operands", "GFLOP/s")
     if not (best.peak_flops and best.bandwidth and best.flops and best.bytes and best.seconds):
-        return _say(axes, "no limits or no arithmetic were recorded")
+        return empty(title, labels, "no limits or no arithmetic were recorded")
     intensity, ridge = best.flops / best.bytes, best.peak_flops / best.bandwidth
     span = [min(intensity, ridge) / 6, ridge, max(intensity, ridge) * 6]
-    roof = [min(best.peak_flops, best.bandwidth * x) / 1e9 for x in span]
-    axes.loglog(span, roof, color=_GUIDE, label="limits")
-    axes.plot([intensity] * len(speeds), [speed / 1e9 for speed in speeds], ".", color=_TRIAL)
-    axes.plot(intensity, best.flops / (best.baseline_seconds or 1) / 1e9, "x", color=_GUIDE, label="torch")
-    axes.plot(intensity, best.flops / best.seconds / 1e9, "o", color=_BEST, label="best")
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(FormatStrFormatter("%g"))
-        axis.set_minor_formatter(NullFormatter())
-    axes.legend(**_LEGEND)
+    series = [
+        Series([(x, min(best.peak_flops, best.bandwidth * x) / 1e9) for x in span], "line", _GUIDE, "limits"),
+        Series([(intensity, speed / 1e9) for speed in speeds], "dot", _TRIAL),
+        Series([(intensity, best.flops / (best.baseline_seconds or 1) / 1e9)], "cross", _GUIDE, "torch"),
+        Series([(intensity, best.flops / best.seconds / 1e9)], "disc", _BEST, "best"),
+    ]
+    return chart(title, labels, series, log=True)
 
 
-def _prediction(axes: Axes, points: Sequence[tuple[float, float]], unit: str) -> None:
-    axes.set(title="Predicted against measured", xlabel=f"measured ({unit})", ylabel=f"predicted ({unit})")
+def _prediction(points: Sequence[Point], unit: str) -> str:
+    title, labels = "Predicted against measured", (f"measured ({unit})", f"predicted ({unit})")
     if not points:
-        return _say(axes, "too few trials for the model to predict")
-    ends = [min(map(min, points)), max(map(max, points))]
-    axes.plot(ends, ends, color=_GUIDE, linewidth=0.8)
-    axes.plot(*zip(*points, strict=True), ".", color=_TRIAL)
-
-
-def _say(axes: Axes, message: str) -> None:
-    axes.set(xticks=[], yticks=[])
-    axes.text(0.5, 0.5, message, color=_GUIDE, ha="center", transform=axes.transAxes)
+        return empty(title, labels, "too few trials for the model to predict")
+    diagonal = [(end, end) for end in (min(map(min, points)), max(map(max, points)))]
+    return chart(title, labels, [Series(diagonal, "line", _GUIDE), Series(points, "dot", _TRIAL)])

@@ -1,4 +1,4 @@
-for (const heading of document.querySelectorAll("#overview th")) {
+for (const heading of document.querySelectorAll(".sortable th")) {
   heading.addEventListener("click", () => {
     const body = heading.closest("table").tBodies[0];
     const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;

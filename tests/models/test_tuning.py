@@ -118,7 +118,7 @@ def test_an_exported_file_gives_the_same_operators(tuned, tmp_path, cli, db):
     program = torch.export.export(network(2), (randn(1, 24, 64),))
     torch.export.save(program, tmp_path / "model.pt2")
     status, out, _ = cli("tune-model", tmp_path / "model.pt2", "--db", db, "--trials", 1)
-    assert status == 0 and "native_layer_norm" in out
+    assert status == 0 and "layer norm" in out
     fast = tw.compile(network(2), copy_with(db, tmp_path / "served.db", torch_is_slow))
     fast(randn(1, 24, 64))
     assert len(tw.explain(fast).tuned) == 2

@@ -16,7 +16,8 @@ from tilewright import records
 from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, grouped
 from tilewright.errors import Error, InputError
 from tilewright.ops import registry
-from tilewright.records import Filter, Record, output, text, views
+from tilewright.records import Filter, Record, comparing, fitting, model_views, output, text, views
+from tilewright.records.breakdown import Breakdown, breakdowns
 from tilewright.records.maintenance import DEFAULT_KEEP
 from tilewright.records.record import describe
 from tilewright.records.store import Store
@@ -56,8 +57,12 @@ def _shape(given: str) -> dict[str, int]:
 
 
 def _row(record: Record) -> dict[str, Any]:
-    behind = registry.versions_behind(record)
-    return {**views.record_row(record), "stale": behind > 0, "newer": behind < 0}
+    return {**views.record_row(record), **_age(record)}
+
+
+def _age(record: Record | None) -> dict[str, bool]:
+    behind = registry.versions_behind(record) if record else 0
+    return {"stale": behind > 0, "newer": behind < 0}
 
 
 def _write(found: Iterable[Record], form: Format, limit: int | None) -> None:
@@ -72,6 +77,31 @@ def _write(found: Iterable[Record], form: Format, limit: int | None) -> None:
 Limit = Annotated[
     int | None, Option(min=0, max=2**62, help=f"Most rows; 0 for all. Default: {_TABLE_ROWS} in a table.")
 ]
+Model = Annotated[str | None, Option(help="A tuned model's name, or a part of it: show where its time goes.")]
+
+
+def _write_models(found: list[Breakdown], form: Format, limit: int | None) -> None:
+    if limit is None and form == Format.table:
+        limit = _TABLE_ROWS
+    tables = [
+        [{**model_views.part_row(model, part), **_age(part.record)} for part in model.parts[: limit or None]]
+        for model in found
+    ]
+    if form == Format.table:
+        for number, (model, rows) in enumerate(zip(found, tables, strict=True)):
+            _print_model(number, model_views.summary(model), list(map(model_views.short_part, rows)))
+    else:
+        output.write(itertools.chain(*tables), form)
+    if limit and any(len(model.parts) > limit for model in found):
+        print(f"there are more than these {limit}: add a filter, or --limit 0 for all", file=sys.stderr)
+
+
+def _print_model(number: int, summary: list[str], rows: list[dict[str, Any]]) -> None:
+    for line in [""] * bool(number) + [*summary, ""]:
+        fitting.print_paragraph(line)
+    fitting.print_table(rows, model_views.LAYOUT)
+    if not rows:
+        print("nothing to show", file=sys.stderr)
 
 
 @app.command("list")
@@ -84,10 +114,15 @@ def list_records(filters: Filters, db: Db = DEFAULT_DB, form: OutputFormat = For
 
 @app.command()
 @grouped
-def best(filters: Filters, db: Db = DEFAULT_DB, form: OutputFormat = Format.table, limit: Limit = None) -> None:
+def best(
+    filters: Filters, db: Db = DEFAULT_DB, form: OutputFormat = Format.table, limit: Limit = None, model: Model = None
+) -> None:
     """The best record of each operator, machine and thread count."""
     with Store(db) as database:
-        _write(database.best(filters.where), form, limit)
+        if model is None:
+            _write(database.best(filters.where), form, limit)
+        else:
+            _write_models(breakdowns(database, model, filters.where), form, limit)
 
 
 @app.command()
@@ -152,14 +187,24 @@ def diff(
     form: OutputFormat = Format.table,
     threshold: Annotated[float, Option(help="Smaller changes are always noise; 0.05 is 5%.")] = 0.05,
     fail_on_regression: Annotated[bool, Option("--fail-on-regression", help="Exit with 1 on one.")] = False,
+    model: Model = None,
 ) -> None:
     """Compare the best records of two databases or runs, and tell regressions from noise."""
     (old_db, old_run), (new_db, new_run) = (
         (db, side) if re.fullmatch(r"[\w-]+", side) and not Path(side).exists() else (Path(side), None)
         for side in (old, new)
     )
-    found = records.diff(old_db, new_db, filters.where, old_run=old_run, new_run=new_run, threshold=threshold)
-    output.write(map(views.difference_row, found), form, views.short_difference)
+    where = filters.where
+    found = records.diff(old_db, new_db, where, old_run=old_run, new_run=new_run, threshold=threshold, model=model)
+    if model is None:
+        output.write(map(views.difference_row, found), form, views.short_difference)
+    elif form != Format.table:
+        output.write(map(model_views.difference_row, found), form)
+    else:
+        for number, (before, after) in enumerate(comparing.model_sides(old_db, new_db, where, old_run, new_run, model)):
+            own = (each for each in found if (each.key.hardware, each.key.threads) == (after.hardware, after.threads))
+            rows = [model_views.short_difference(model_views.difference_row(each)) for each in own]
+            _print_model(number, model_views.summary_of_change(before, after), rows)
     if fail_on_regression:
         if regressions := sum(difference.regression for difference in found):
             raise Error(text.count(regressions, "regression"))
@@ -173,9 +218,10 @@ def report(
     filters: Filters,
     file: Annotated[Path, Option("--output", "-o", help="The HTML file to write.")] = Path("report.html"),
     db: Db = DEFAULT_DB,
+    model: Model = None,
 ) -> None:
     """Write one HTML page that works offline."""
-    records.report(db, file, filters.where)
+    records.report(db, file, filters.where, model=model)
     print(text.printable(file))
 
 

@@ -1,20 +1,25 @@
-"""The progress bar of a tuning run, and its closing table."""
+"""The progress bar of a tuning run, and its closing tables."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 import rich.progress
 from rich.console import Console
 
-from tilewright.records import Record, text
-from tilewright.records.record import DISTURBED, Key, describe
+from tilewright.records import Record, fitting, naming, text
+from tilewright.records.record import DISTURBED, Key
 from tilewright.search.options import Result
 
-_UNSHOWN = ("digest", "layouts")
+_RESULTS = fitting.Layout(
+    wrapped=("operator", "hardware"),
+    clipped=("name",),
+    optional=("GFLOP/s", "weights", "new trials", "torch", "failed", "name"),
+)
+_SKIPPED = fitting.Layout(wrapped=("left to torch", "why"))
 
 
 class Progress:
@@ -73,7 +78,8 @@ def warn_if_disturbed(records: Iterable[Record]) -> None:
         )
 
 
-def print_summary(results: Sequence[Result], *, stderr: bool) -> None:
+def print_summary(results: Sequence[Result], *, stderr: bool, skipped: Mapping[str, str] | None = None) -> None:
+    """`skipped` has the steps of a model that are left to torch, each with the reason."""
     rows = []
     for result in results:
         for size, best in (pair for by_size in (result.by_size, *result.others) for pair in by_size.items()):
@@ -81,8 +87,8 @@ def print_summary(results: Sequence[Result], *, stderr: bool) -> None:
             rows.append(
                 {
                     "name": best.name,
-                    "operator": describe({k: v for k, v in best.operator.items() if k not in _UNSHOWN}, size),
-                    "hardware": f"{best.key.hardware}, {best.threads} threads" if result.others else None,
+                    "operator": naming.in_words(best.operator, size),
+                    "hardware": text.machine(best.key.hardware, best.threads) if result.others else None,
                     "new trials": len(new),
                     "failed": sum(record.status != "ok" for record in new) or None,
                     "weights": "cold" if best.cold else "warm",
@@ -93,4 +99,9 @@ def print_summary(results: Sequence[Result], *, stderr: bool) -> None:
                     "timing": "disturbed" if best.disturbed else None,
                 }
             )
-    text.print_table(rows, stderr=stderr)
+    fitting.print_table(rows, _RESULTS, stderr=stderr)
+    rows = [
+        {"left to torch": naming.step_in_words(step), "why": reason.partition("\n")[0]}
+        for step, reason in (skipped or {}).items()
+    ]
+    fitting.print_table(rows, _SKIPPED, stderr=stderr)

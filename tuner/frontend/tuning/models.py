@@ -15,7 +15,7 @@ import torch
 from tilewright import torch_compat
 from tilewright.errors import Error, InputError, TuningError
 from tilewright.frontend import compiled
-from tilewright.frontend.tuning import requests
+from tilewright.frontend.tuning import remembering, requests
 from tilewright.frontend.tuning.profiling import Profiler, Site
 from tilewright.measure.bench import refuse_oversized
 from tilewright.measure.conditions import SMALLEST_COLD_BYTES, constant_bytes
@@ -95,6 +95,7 @@ def tuned(
     length: int | Dynamic | None,
     generate: bool | None,
     options: Options,
+    name: str | None = None,
 ) -> ModelResult:
     deadline, db = options.deadline(), path_of("db", db)
     todo = list(requests.requests(model, args, kwargs, batch, length, generate))
@@ -112,6 +113,7 @@ def tuned(
             weights = "auto" if session.hardware.gpu else weights
             for point, count in site.points().items():
                 calls[TuningTask(op, math.prod(point), _name(model, site), weights)] = count
+        remembering.remember(session, remembering.name_of(model, name), ops, sites, calls, skipped)
         budget.spend(session, calls)
 
     done = [op for op in ops if set(session.best[op]) == set(op.sizes)]
