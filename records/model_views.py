@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from tilewright.records import naming, text, views
@@ -69,15 +70,18 @@ def part_row(model: Breakdown, part: Part) -> dict[str, Any]:
 
 
 def short_part(row: Row) -> dict[str, Any]:
-    marks = [mark for mark in ("disturbed", "stale", "newer") if row.get(mark)]
-    return {
-        "id": row["id"] and row["id"][: views.SHORT_ID],
-        **_short_figures(row, f" ({'; '.join(notes)})" if (notes := [*_in_torch(row), *marks]) else ""),
-    }
+    marks = ["in torch"] * bool(row["reason"]) + [mark for mark in ("disturbed", "stale", "newer") if row.get(mark)]
+    note = f" ({', '.join(marks)})" if marks else ""
+    return {"id": row["id"] and row["id"][: views.SHORT_ID], **_short_figures(row, note)}
 
 
-def _in_torch(row: Row) -> list[str]:
-    return [f"in torch: {row['reason']}"] if row["reason"] else []
+def reasons(rows: Iterable[Row]) -> list[str]:
+    """A sentence for each reason that something runs in torch."""
+    steps: dict[str, list[str]] = {}
+    for row in rows:
+        if row["reason"]:
+            steps.setdefault(row["reason"], []).append(row["description"])
+    return [f"In torch ({reason}): {'; '.join(names)}" for reason, names in steps.items()]
 
 
 def _short_figures(row: Row, note: str = "") -> dict[str, Any]:
@@ -88,7 +92,7 @@ def _short_figures(row: Row, note: str = "") -> dict[str, Any]:
         "time": text.duration(row["seconds"]),
         "share": f"{row['share']:.1%}",
         "gain": text.times(row["gain"]),
-        "limit": text.share(row["roofline"]),
+        "of limit": text.share(row["roofline"]),
         "to win": text.duration(row["left_to_win"]),
     }
 

@@ -14,6 +14,7 @@ from tilewright.records.record import describe
 Fields = Mapping[str, Any]
 
 _WORDS = {
+    **dict.fromkeys(("eq", "ge", "gt", "le", "lt", "ne"), "compare"),
     "addmm": "matrix product",
     "bmm": "batched matrix product",
     "cat": "concatenate",
@@ -26,6 +27,7 @@ _WORDS = {
     "neg": "negate",
     "pow": "power",
     "relu": "ReLU",
+    "scaled_dot_product_flash_attention": "attention",
     "silu": "SiLU",
     "sub": "subtract",
     "t": "transpose",

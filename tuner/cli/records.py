@@ -90,6 +90,9 @@ def _write_models(found: list[Breakdown], form: Format, limit: int | None) -> No
     if form == Format.table:
         for number, (model, rows) in enumerate(zip(found, tables, strict=True)):
             _print_model(number, model_views.summary(model), list(map(model_views.short_part, rows)))
+            for line in model_views.reasons(rows):
+                print()
+                fitting.print_paragraph(line)
     else:
         output.write(itertools.chain(*tables), form)
     if limit and any(len(model.parts) > limit for model in found):
