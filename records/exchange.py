@@ -34,7 +34,7 @@ def export_records(db: Place, output: Place | IO[str], where: Filter = EVERYTHIN
         stream = stack.enter_context(replacing(output)) if isinstance(output, str | os.PathLike) else output
         for record, profile in _with_profiles(database.records(where), database.profiles()):
             line = {"format": FORMAT_VERSION, "id": record.id, **record.to_dict()}
-            line |= {"model": profile.to_dict()} if profile else {}
+            line |= {"model": {"id": profile.id, **profile.to_dict()}} if profile else {}
             stream.write(json.dumps(line, separators=(",", ":")) + "\n")
             count += 1
     return count
@@ -137,11 +137,19 @@ def _read(path: Path) -> Iterator[Record | Profile]:
                         raise InputError("its content does not match its id; if you edited it, remove the id")
                     yield record
                     if model is not None:
-                        yield validation.profile_from_json(model)
+                        yield _profile(model)
     except OSError as error:
         raise InputError(f"cannot read {name} ({error.strerror})") from None
     except ValueError as error:
         raise InputError(f"{name}, line {max(number, 1)}: {error}; nothing was imported") from None
+
+
+def _profile(data: Any) -> Profile:
+    claimed = data.pop("id", None) if isinstance(data, dict) else None
+    profile = validation.profile_from_json(data)
+    if claimed not in (None, profile.id):
+        raise InputError("its model does not match the model's id; if you edited it, remove that id")
+    return profile
 
 
 def _parse(line: str) -> tuple[Record, Any, Any]:

@@ -8,7 +8,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from tilewright.errors import InputError
@@ -154,8 +154,11 @@ class Store:
         return int(self.query(statement, self._find("workloads", vars(key)))[0][0])
 
     def history(self, key: Key) -> list[Record]:
-        """All records of one key, oldest first."""
-        return self._select("workload = ? ORDER BY created, hash", self._find("workloads", vars(key)))
+        """All records of one key, oldest first. Those of one search share its fields, since parsing a program's
+        definition takes longer than the rest of a record."""
+        rows = self.query(_SELECT + "workload = ? ORDER BY created, hash", self._find("workloads", vars(key)))
+        shared = functools.cache(_run)
+        return [self._record(row, shared) for row in rows]
 
     def standings(self, key: Key, run: str | None = None) -> list[Record]:
         """The records with a claim to be the best, strongest first. Each version of the knobs has its
@@ -224,11 +227,11 @@ class Store:
     def _select(self, condition: str, *parameters: Any) -> list[Record]:
         return [self._record(row) for row in self.query(_SELECT + condition, *parameters)]
 
-    def _record(self, row: Sequence[Any]) -> Record:
+    def _record(self, row: Sequence[Any], run_of: Callable[[str], Run] | None = None) -> Record:
         own = dict(zip(_COLUMNS.split(", "), row[3:], strict=True))
         with self._decoding(f"record {str(row[1])[:24]}"):
             own.update(knobs=json.loads(own["knobs"]), samples=tuple(json.loads(own["samples"])))
-            record = Record(**vars(_run(row[2])), **own)
+            record = Record(**vars((run_of or _run)(row[2])), **own)
             validation.check_measurement(record)
             if record.id != row[1]:
                 raise ValueError("its content does not match its id")

@@ -8,20 +8,19 @@ from dataclasses import dataclass
 from tilewright.records.breakdown import Breakdown, Part
 
 _KINDS = {
-    **dict.fromkeys(("linear", "quantized_linear", "batch_matmul"), "matrix products"),
-    "conv2d": "convolutions",
-    "attention": "attention",
+    **dict.fromkeys(("linear", "quantized_linear", "batch_matmul", "mm", "bmm", "addmm"), "matrix products"),
+    **dict.fromkeys(("conv2d", "convolution"), "convolutions"),
     **dict.fromkeys(("spmm", "spmv", "sddmm", "spgemm", "sparse_add", "sparse_multiply", "sparse_sum"), "sparse"),
 }
 _OTHER, _TORCH = "other kernels", "left to torch"
-# Okabe and Ito's colours, which stay distinct for colour-blind readers.
+# All are dark enough for white labels.
 _COLORS = {
     "matrix products": "#0072b2",
-    "convolutions": "#009e73",
-    "attention": "#cc79a7",
-    "sparse": "#56b4e9",
-    _OTHER: "#e69f00",
-    _TORCH: "#8c8c8c",
+    "convolutions": "#00805d",
+    "attention": "#b5548b",
+    "sparse": "#5b4db3",
+    _OTHER: "#b86e00",
+    _TORCH: "#737373",
 }
 
 
@@ -63,4 +62,7 @@ def legend(model: Breakdown) -> list[tuple[str, str, float]]:
 def _kind(part: Part) -> str:
     if part.reason or not part.key:
         return _TORCH
-    return _KINDS.get(json.loads(part.key.operator)["family"], _OTHER)
+    operator = json.loads(part.key.operator)
+    names = [operator["family"], *str(operator.get("text")).split(",")]  # a fused group counts as its heavy step
+    kinds = ("attention" if "attention" in name else _KINDS.get(name) for name in names)
+    return next(filter(None, kinds), _OTHER)

@@ -191,6 +191,7 @@ def test_a_profile_goes_where_any_of_its_records_goes(encoder, tmp_path, where, 
     ("spoil", "cause"),
     [
         (lambda model: "bert", "of the model must be an object"),
+        (lambda model: {**model, "name": "edited"}, "does not match the model's id"),
         (lambda model: {**model, "name": ""}, "the model's name must be"),
         (lambda model: {**model, "steps": 3}, "the model's steps must be"),
         (lambda model: {**model, "steps": [{}]}, "'calls' of a model's step is missing"),
@@ -239,7 +240,7 @@ def test_the_picture_is_to_scale_and_names_stay_text(cli, save, kernels, tmp_pat
         page.goto((tmp_path / "report.html").as_uri())
         torch, tuned = (
             sum(block.evaluate("(rect) => rect.getBBox().width") for block in bar.locator("rect").all())
-            for bar in page.locator(".bars svg").all()
+            for bar in page.locator(".bars > svg").all()
         )
         assert torch / tuned == pytest.approx(1.7, rel=0.01)
         assert (page.locator("script").count(), page.locator("[onmouseover]").count()) == (1, 0)
