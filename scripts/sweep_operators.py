@@ -69,7 +69,8 @@ def run_case(info, case, build):
     try:
         op = tw.ops.from_function(case.function, case.inputs[0])
         taken = [inputs for inputs in case.inputs if sweep_cases.works(case.function, *inputs)]
-        expected = [(inputs, references(case.function, inputs)) for inputs in taken]
+        operators = [target for target, *_ in op.graph]
+        expected = [(inputs, references(case.function, inputs, operators)) for inputs in taken]
         runs = {"interpreter": lambda *inputs: interpreted(op.program, *inputs)}
         runs |= {"kernel": build(op)} if build else {}
         faults = {}

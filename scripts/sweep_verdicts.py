@@ -5,6 +5,7 @@ import operator
 
 import torch
 
+from tilewright.ops.aten.ties import stable_ties
 from tilewright.ops.reference.error_bounds import gap
 
 # These round at most once, so they must give eager's very value.
@@ -26,7 +27,7 @@ _WITH_MEANS = {"var_mean", "std_mean", "native_layer_norm", "native_group_norm",
 _WITH_MEANS |= {"_native_batch_norm_legit"}
 
 
-def references(function, inputs):
+def references(function, inputs, operators):
     """Eager's results; those of its scalar loops, which strided tensors take; and those in float64, if it has any."""
 
     def attempt(change):
@@ -41,8 +42,9 @@ def references(function, inputs):
     def widened(x):
         return x.to(torch.complex128 if x.is_complex() else torch.float64 if x.is_floating_point() else x.dtype)
 
-    eager = function(*(x.clone() for x in inputs))
-    others = [attempt(change) or eager for change in (strided, widened)]
+    with stable_ties(operators):
+        eager = function(*(x.clone() for x in inputs))
+        others = [attempt(change) or eager for change in (strided, widened)]
     return list(zip(eager, *others, strict=True))
 
 
@@ -117,6 +119,8 @@ def _close(op, case, inputs, ours, eager, scalar, precise):
         right |= (ours == inputs[0]) & (ours.abs() < limits.tiny)
     if op.name in _MODULI:
         right |= eager.isnan() & (ours == precise.to(ours.dtype))
+    if "conv_transpose" in op.name:  # oneDNN's makes NaNs of the infinities among halves
+        right |= eager.isnan() & (ours == precise)
     if fused and not whole:
         right |= terms > limits.max**0.5
     if op.name in _WITH_MEANS:

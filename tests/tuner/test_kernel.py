@@ -147,7 +147,6 @@ def test_bind_takes_a_copy(kernels, tensors):
             "cannot be traced",
             marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace"),
         ),
-        (lambda layer: make_fx(lambda x: layer(x))(torch.zeros(1, 24)), "cannot be traced"),
         (lambda layer: torch.vmap(layer)(torch.zeros(3, 1, 24)), "vmap"),
         (lambda layer: layer(), r"expected \(x\)"),
         (lambda layer: layer(torch.zeros(1, 24), torch.zeros(1, 24)), r"expected \(x\)"),
@@ -168,14 +167,14 @@ def test_torchs_modes_give_the_right_result_or_an_error(kernels, tensors):
     layer, expected = kernels["layer"].bind(weight, bias), F.linear(*tensors).relu()
     layer(x)
     with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(tw.Error, match="fake"):
-        layer(x)
+        kernels["layer"](*tensors)
     with pytest.raises(tw.Error, match="overlapping"):
         layer(x, out=torch.empty(200).as_strided((4, 40), (1, 1)))
     with torch.device("meta"):
         results = [layer(x), copy.deepcopy(kernels["layer"])(*tensors)]
-    with pytest.warns(UserWarning, match="Dynamo"):
-        results.append(torch.compile(lambda x: layer(x + 0) + 0, backend="eager")(x))
-        results.append(torch.compile(lambda x: layer(x.view(2, 1, 2, 24)).view(4, 40), backend="eager")(x))
+    results.append(make_fx(lambda x: layer(x))(torch.zeros_like(x))(x))
+    results.append(torch.compile(lambda x: layer(x + 0) + 0, backend="eager")(x))
+    results.append(torch.compile(lambda x: layer(x.view(2, 1, 2, 24)).view(4, 40), backend="eager")(x))
     for result in results:
         assert_close(result, expected)
 

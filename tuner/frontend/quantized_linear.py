@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import dataclasses
 import json
 import os
 import secrets
 import threading
+import warnings
 import weakref
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, cast
 
 import torch
 
 from tilewright import ops, torch_compat
-from tilewright.errors import Error, InputError
+from tilewright.errors import Error, InputError, NotTuned
 from tilewright.frontend import save_guard
 from tilewright.ops import registry
 from tilewright.ops.packing import code_panels
 from tilewright.ops.quantized_weight import QuantizedWeight, checked_weight
+from tilewright.ops.tensors.quantized_linear import QuantizedLinearTensors
 from tilewright.ops.weights.validation import expect
 from tilewright.runtime import dlpack, gpu
+from tilewright.runtime.bound import BoundKernel
 from tilewright.runtime.kernel import Kernel, Layer
 from tilewright.search_space.layouts.code_panels import CodePanels
 from tilewright.search_space.operators.base import FLOATS, Dynamic
@@ -30,6 +38,7 @@ from tilewright.serving.loading import load
 STATE_VERSION = 1
 _STATE = ("format", "codes", "scales", "zeros", "order", "bias")
 _SIZES = Dynamic(1, 16, 128)
+_AS_HANDLES = contextvars.ContextVar("as_handles", default=False)
 _BINDING = threading.Lock()
 _OWNERS: weakref.WeakValueDictionary[int, QuantizedLinear] = weakref.WeakValueDictionary()
 
@@ -53,6 +62,9 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
         m, activations, dtype, out_dtype, epilogue: As for `tilewright.ops.quantized_linear`.
         db, bundle, threads, fallback: As for `tilewright.load`.
     """
+
+    _offered: Path | None = None  # see `offer_bundle`
+    _lacks_kernel = False
 
     def __init__(
         self,
@@ -96,24 +108,33 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
         return None if self._bias is None else self._bias.clone()
 
     def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
-        if torch_compat.is_compiling_not_exporting():
+        in_dynamo = torch.compiler.is_dynamo_compiling()
+        if torch_compat.is_compiling_not_exporting() if in_dynamo else _AS_HANDLES.get():
             return torch.ops.tilewright.quantized_linear(
                 x.detach(), self._handle, self._described, residual if residual is None else residual.detach()
             )
+        if in_dynamo:
+            _bind_while_exporting(self, x.device)
         return self._run(x, residual)
 
     def _run(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
         if gpu.holds(x):
-            layer = self._on_gpus.get(x.device) or self._bind_on(x.device)
+            layer = self._on_gpus.get(x.device) or self._layer_on(x.device)
         else:
-            layer = (state if isinstance(state := self._state, _Bound) else self._bind()).layer
+            layer = state.layer if isinstance(state := self._state, _Bound) else self._layer_on(None)
         return layer(x) if residual is None else layer(x, residual)
 
     def extra_repr(self) -> str:
         return str(self.op).partition("(")[2].removesuffix(")")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_state": self.weight, "_on_gpus": {}, torch_compat.COMPILED_CALL: None}
+        return {
+            **vars(self),
+            "_state": self.weight,
+            "_on_gpus": {},
+            "_lacks_kernel": False,
+            torch_compat.COMPILED_CALL: None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -129,25 +150,59 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
         _OWNERS[number] = self
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _bind(self, kernel: Kernel | None = None) -> _Bound:
-        dlpack.refuse_tracing()
-        with _BINDING:
-            if not isinstance(state := self._state, _Bound):
-                kernel = kernel or load(self.op, **self._source)
-                constants = {"weight": state} if self._bias is None else {"weight": state, "bias": self._bias}
-                packed = kernel.code.pack(constants)
-                self._state = state = _Bound(kernel, packed[0], kernel.bind_packed(packed))
-            return state
+    def _layer_on(self, device: torch.device | None) -> Any:
+        """For a GPU, or with None for the CPU."""
+        if torch_compat.is_recording():  # a tracer sees only its own thread
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(self._layer_on, device).result()
+        with _BINDING, torch.device("cpu"):
+            if device is None and isinstance(self._state, _Bound):
+                return self._state.layer
+            if device in self._on_gpus:
+                return self._on_gpus[device]
+            if (kernel := self._kernel("cpu" if device is None else "cuda")) is None:
+                return self._in_torch
+            if device is None:
+                return self._bind(kernel)
+            self._on_gpus[device] = BoundKernel(kernel, kernel.code.pack(self._constants(self.weight), device))
+            return self._on_gpus[device]
+
+    def _kernel(self, target: str) -> Kernel | None:
+        """None if the layer was offered a bundle, and no kernel is to be had there or from its own source."""
+        if self._offered is None or self._source["bundle"] is not None:
+            return load(self.op, **self._source, target=target)
+        if not self._lacks_kernel:
+            with contextlib.suppress(NotTuned):
+                return load(self.op, bundle=self._offered, threads=self._source["threads"], target=target)
+            with contextlib.suppress(Error, ImportError):  # a host that serves bundles may have no compiler
+                return load(self.op, **self._source, target=target)
+            self._lacks_kernel = True
+            warnings.warn(
+                f"the bundle {self._offered} has no kernel for {self.op}, which runs outside the compiled model and "
+                "so slowly in torch; tune the layer's op, and export it into the bundle",
+                stacklevel=1,
+            )
+        return None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _bind_on(self, device: torch.device) -> Layer:
-        dlpack.refuse_tracing()
-        with _BINDING, torch.device("cpu"):
-            if device not in self._on_gpus:
-                kernel = load(self.op, **self._source, target="cuda")
-                constants = {"weight": self.weight, **({} if self._bias is None else {"bias": self._bias})}
-                self._on_gpus[device] = kernel.bind_packed(kernel.code.pack(constants, device))
-            return self._on_gpus[device]
+    def _in_torch(self, *inputs: torch.Tensor) -> torch.Tensor:
+        """By the reference of its kernels, which holds no more than a block of the weight in floats."""
+        op, names = self.op, [spec.name for spec in self.op.variables]
+        given = dlpack.by_name(names, inputs, {})
+        views = {spec.name: dlpack.view(given[spec.name], spec, ["cpu", "cuda"]) for spec in op.variables}
+        shape = op.output.shape_at(*dlpack.batch_of(views["x"], op.variables[0], op))
+        rows: dict[str, Any] = {name: view.reshape(-1, view.shape[-1]).cpu() for name, view in views.items()}
+        weight = self._state if isinstance(self._state, QuantizedWeight) else self.weight
+        result, _ = QuantizedLinearTensors(op).reference(**rows, **self._constants(weight))
+        return result.to(inputs[0].device, getattr(torch, op.out_dtype)).view(shape)
+
+    def _constants(self, weight: QuantizedWeight) -> dict[str, Any]:
+        return {"weight": weight} if self._bias is None else {"weight": weight, "bias": self._bias}
+
+    def _bind(self, kernel: Kernel) -> Layer:
+        packed = kernel.code.pack(self._constants(cast(QuantizedWeight, self._state)))
+        self._state = state = _Bound(kernel, packed[0], BoundKernel(kernel, packed))
+        return state.layer
 
     def _unbind(self) -> QuantizedWeight:
         """Go back to holding the portable weight, and return that."""
@@ -167,7 +222,9 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
         self.op, self._state, self._bias = op, weight, bias if isinstance(bias, torch.Tensor) else None
         self._renew_handle()
         if kernel is not None and kernel.op == op:
-            self._bind(kernel)
+            with _BINDING:
+                if not isinstance(self._state, _Bound):
+                    self._bind(kernel)
 
     def _saved_state(self) -> dict[str, torch.Tensor]:
         weight = self.weight
@@ -197,6 +254,29 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
                 raise InputError(f"it loads whole or not at all, and {', '.join(missing)} is missing")
         except InputError as error:
             errors.append(f"{prefix.rstrip('.') or 'QuantizedLinear'}: {error}")
+
+
+@contextlib.contextmanager
+def as_handles() -> Iterator[None]:
+    """Under it a layer calls `tilewright::quantized_linear`, as it does for torch.compile, and loads no kernel."""
+    token = _AS_HANDLES.set(True)
+    try:
+        yield
+    finally:
+        _AS_HANDLES.reset(token)
+
+
+def offer_bundle(modules: Iterable[torch.nn.Module], bundle: Path) -> None:
+    """Have the low-bit layers among these look in a compiled model's bundle first, should they run uncompiled."""
+    for module in modules:
+        if isinstance(module, QuantizedLinear) and module._offered != bundle:
+            module._offered, module._lacks_kernel = bundle, False
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _bind_while_exporting(layer: QuantizedLinear, device: torch.device) -> None:
+    """Dynamo runs this in place of tracing it, and then finds the layer bound."""
+    layer._layer_on(device if device.type == "cuda" else None)
 
 
 def take_weight(state: dict[str, torch.Tensor], prefix: str) -> QuantizedWeight:

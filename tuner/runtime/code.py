@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -17,6 +17,9 @@ from tilewright.runtime.loader import Launcher
 from tilewright.search_space.layouts.base import Layouts
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Knobs
+
+if TYPE_CHECKING:
+    from tilewright.runtime.portable import Libraries
 
 Maker = Callable[[], torch.Tensor]
 
@@ -37,11 +40,14 @@ class Variant:
 
 
 class Code:
-    """An operator's variants. `layouts` are the smallest size's, and those of all if the operator shares them."""
+    """An operator's variants. `layouts` are the smallest size's, and those of all if the operator shares them.
+    A candidate that is being tuned has no `libraries`."""
 
-    def __init__(self, op: Operator, launcher: Launcher, variants: Sequence[Variant]) -> None:
+    def __init__(
+        self, op: Operator, launcher: Launcher, variants: Sequence[Variant], libraries: Libraries | None = None
+    ) -> None:
         self.op, self.launcher, self.variants = op, launcher, sorted(variants, key=lambda variant: variant.size)
-        self.layouts = self.variants[0].layouts
+        self.layouts, self.libraries = self.variants[0].layouts, libraries
 
     def variant(self, size: int) -> Variant:
         return next((v for v in self.variants if v.size >= size), self.variants[-1])

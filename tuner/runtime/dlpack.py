@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,19 @@ from tilewright.runtime import gpu
 from tilewright.search_space.cuda.device import VECTOR_BYTES
 from tilewright.search_space.operators.base import Operator, TensorSpec
 from tilewright.search_space.operators.quantized_linear import WeightSpec
+
+
+class Tracing(Error):
+    """A kernel's code was reached while torch traces."""
+
+
+def by_name(names: Sequence[str], ordered: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    """Match arguments to operands. None counts as absent, so `bias=module.bias` always works."""
+    pairs = [(names[i] if i < len(names) else f"input {i + 1}", value) for i, value in enumerate(ordered)]
+    given = [(name, value) for name, value in (*pairs, *named.items()) if value is not None]
+    if sorted(name for name, _ in given) != sorted(names):
+        raise InputError(f"expected ({', '.join(names)}), but got ({', '.join(name for name, _ in given)})")
+    return dict(given)
 
 
 def view(value: Any, spec: TensorSpec, places: Sequence[str] = ("cpu",), *, writable: bool = False) -> torch.Tensor:
@@ -46,7 +59,10 @@ def view(value: Any, spec: TensorSpec, places: Sequence[str] = ("cpu",), *, writ
 def refuse_tracing() -> None:
     """A trace would record the output's allocation and not the kernel, and replay garbage."""
     if torch_compat.is_recording():
-        raise Error("a kernel cannot be traced or run on fake tensors; call it outside the traced code")
+        raise Tracing(
+            "this call cannot be traced or run on fake tensors: bind the kernel beforehand, give it dense tensors, "
+            "and trace with torch.compile or torch.export"
+        )
 
 
 def constant(value: Any, spec: TensorSpec, places: Sequence[str] = ("cpu",)) -> Any:

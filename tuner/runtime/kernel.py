@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from tilewright.errors import InputError
+from tilewright.errors import Error, InputError
 from tilewright.ops import registry
 from tilewright.ops.packing import memory
-from tilewright.runtime import dlpack, gpu
+from tilewright.runtime import dlpack, gpu, portable
+from tilewright.runtime.bound import BoundKernel
 from tilewright.runtime.code import Code, Maker, maker
 from tilewright.search_space.operators.base import TensorSpec
 
@@ -39,6 +41,10 @@ class Kernel:
         self.knobs = {variant.size: variant.knobs for variant in code.variants}
         self.fallback = fallback
         self.code = code
+        # What only the process that described a program knows: the user's names for its inputs, and what turns its
+        # outputs into the function's result.
+        self.aliases: Mapping[str, str] = {}
+        self.returned: Callable[[Sequence[Any]], Any] | None = None
         self._variables, self._output = op.variables, op.output
         # Inputs like some that have passed the checks go straight to the code: see invoke.c.
         self._shortcuts: dict[bytes, tuple[Any, ...]] = {}
@@ -50,23 +56,48 @@ class Kernel:
     def __deepcopy__(self, _: object) -> Kernel:
         return self  # it is code, and has no state to copy
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.code.libraries is None:
+            raise Error("only a kernel from tilewright.load can be pickled")
+        saved = json.dumps(self.described()), portable.bytes_of(self.code.libraries.content)
+        return portable.restored, saved, {"aliases": self.aliases, "returned": self.returned}
+
+    def described(self) -> dict[str, Any]:
+        assert self.code.libraries is not None
+        return portable.described(self.op, self.target, self.code.libraries)
+
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         """Run once on all inputs. This packs the weight on every call; `bind` does that once."""
+        if torch.compiler.is_dynamo_compiling():  # packing is not for it to trace
+            return torch.compiler.disable(self._once)(inputs, named)
+        return self._once(inputs, named)
+
+    def _once(self, inputs: Sequence[Any], named: dict[str, Any]) -> Any:
         out = named.pop("out", None)
         given = self._by_name(self.op.inputs, inputs, named)
-        layer = self.bind(**{spec.name: given.pop(spec.name) for spec in self.op.constants})
+        layer = self.layer_of(self._state_of({spec.name: given.pop(spec.name) for spec in self.op.constants}))
         return layer(*(given[spec.name] for spec in self._variables), **({} if out is None else {"out": out}))
 
-    def bind(self, *constants: Any, **named: Any) -> Layer:
+    def bind(self, *constants: Any, **named: Any) -> BoundKernel:
         """Pack copies of the constants. Later changes to the originals do not reach the layer. For a GPU they may be
         on the CPU too, and then go to torch's current device."""
+        if torch.compiler.is_dynamo_compiling():
+            return cast(BoundKernel, torch.compiler.disable(self.bind)(*constants, **named))
+        return BoundKernel(self, self._state_of(self._by_name(self.op.constants, constants, named)))
+
+    def _state_of(self, given: Mapping[str, Any]) -> Sequence[torch.Tensor]:
         dlpack.refuse_tracing()
-        given = self._by_name(self.op.constants, constants, named)
         tensors = {s.name: dlpack.constant(given[s.name], s, [self.target, "cpu"]) for s in self.op.constants}
-        return self.bind_packed(self.code.pack(tensors, self._gpu_of(list(tensors.values()))))
+        return self.code.pack(tensors, self._gpu_of(list(tensors.values())))
+
+    def layer_of(self, state: Sequence[torch.Tensor], plain: bool = False) -> Layer:
+        """What a bound kernel with this state calls. If `plain`, it gives its outputs as they are."""
+        return self.bind_packed(state)
 
     def _by_name(self, specs: Sequence[TensorSpec], ordered: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-        return by_name(specs, ordered, named)
+        aliases = {name: own for name, own in self.aliases.items() if own not in named}
+        keywords = {aliases.get(name, name): value for name, value in named.items()}
+        return dlpack.by_name([spec.name for spec in specs], ordered, keywords)
 
     def _gpu_of(self, tensors: Sequence[Any]) -> torch.device | None:
         """The one that some of them are on, or else the current one. None for a CPU's kernel."""
@@ -78,7 +109,7 @@ class Kernel:
         return next(iter(devices), None) or gpu.device()
 
     def bind_packed(self, constants: Sequence[Any]) -> Layer:
-        """`bind`, for constants that `code` has packed."""
+        """The native call, for constants that `code` has packed. It cannot be traced or pickled."""
 
         def general(*inputs: Any, out: Any = None, **named: Any) -> Any:
             return self._run(constants, self._by_name(self._variables, inputs, named), out)
@@ -125,16 +156,6 @@ def kernel_for(code: Code, threads: int, fallback: str | None = None, target: st
     """Of the class that the operator's family has."""
     kernel: Kernel = registry.part(registry.FAMILIES[code.op.family].kernel)(code, threads, fallback, target)
     return kernel
-
-
-def by_name(specs: Sequence[TensorSpec], ordered: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-    """Match arguments to operands. None counts as absent, so `bias=module.bias` always works."""
-    names = [spec.name for spec in specs]
-    pairs = [(names[i] if i < len(names) else f"input {i + 1}", value) for i, value in enumerate(ordered)]
-    given = [(name, value) for name, value in (*pairs, *named.items()) if value is not None]
-    if sorted(name for name, _ in given) != sorted(names):
-        raise InputError(f"expected ({', '.join(names)}), but got ({', '.join(name for name, _ in given)})")
-    return dict(given)
 
 
 def _check_shape(tensor: torch.Tensor, spec: TensorSpec, batch: tuple[int, ...]) -> None:

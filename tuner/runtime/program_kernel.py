@@ -15,8 +15,10 @@ from tilewright.errors import InputError
 from tilewright.ops.reference.interpreter import FAILURES, interpret
 from tilewright.ops.tensors import programs
 from tilewright.runtime import dlpack
+from tilewright.runtime.bound import BoundKernel
 from tilewright.runtime.code import Maker, for_results, maker
-from tilewright.runtime.kernel import Kernel, Layer, by_name
+from tilewright.runtime.kernel import Kernel, Layer
+from tilewright.runtime.shapes import natural_strides
 from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.ir.program import COMPLEX, Operand
 from tilewright.search_space.ir.simplify import evaluate
@@ -27,24 +29,27 @@ from tilewright.search_space.operators.programs import ProgramOperator
 class ProgramKernel(Kernel):
     op: ProgramOperator
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        origin, ours = self.op.origin, [spec.name for spec in self.op.inputs]
+        theirs = zip(origin.names if origin else (), ours, strict=False)
+        aliases = {name: own for name, own in theirs if name not in ours}
+        self.__setstate__({"aliases": aliases, "returned": origin.returned if origin else None})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._unbound = None if self.op.constants else BoundKernel(self, ())
+
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         return super().__call__(*inputs, **named) if self._unbound is None else self._unbound(*inputs, **named)
 
-    @functools.cached_property
-    def _unbound(self) -> Layer | None:
-        return None if self.op.constants else self.bind_packed(())
+    def layer_of(self, state: Sequence[torch.Tensor], plain: bool = False) -> Layer:
+        return self.bind_packed(state, plain)
 
-    def _by_name(self, specs: Sequence[TensorSpec], ordered: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-        """An input may also go by the user's name for it."""
-        ours = [spec.name for spec in self.op.inputs]
-        theirs = dict(zip(self.op.origin.names if self.op.origin else (), ours, strict=False))
-        aliases = {name: own for name, own in theirs.items() if name not in ours and own not in named}
-        return by_name(specs, ordered, {aliases.get(name, name): value for name, value in named.items()})
-
-    def bind_packed(self, constants: Sequence[Any]) -> Layer:
+    def bind_packed(self, constants: Sequence[Any], plain: bool = False) -> Layer:
         """The native call takes tensors and gives tensors. Whatever else is needed goes around it."""
         layer, program = super().bind_packed(constants), self.op.program
-        returned = self.op.origin and self.op.origin.returned
+        returned = None if plain else self.returned
         scalars = {i: getattr(torch, spec.dtype) for i, spec in enumerate(self._variables) if spec.shape == ()}
         if not (scalars or returned or program.can_fail):
             return layer
@@ -185,9 +190,5 @@ def _maker(output: Operand, shape: tuple[int, ...], strides: tuple[int, ...], de
     one = torch.empty((), dtype=getattr(torch, output.dtype), device=device)
     if torch.empty_strided(shape, strides, device="meta").is_contiguous():
         return maker(one, shape)
-    # torch would give an axis of extent 1 the stride of the next axis outside it.
-    natural = [
-        stride or max((s * n for s, n in zip(strides[axis + 1 :], shape[axis + 1 :], strict=True)), default=1)
-        for axis, stride in enumerate(strides)
-    ]
+    natural = natural_strides(shape, strides, [not stride for stride in strides])
     return for_results(functools.partial(one.new_empty_strided, shape, natural), one, shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -12,17 +12,19 @@ import torch
 from tilewright.errors import InputError
 from tilewright.ops import registry
 from tilewright.ops.packing import memory
-from tilewright.ops.sparse.matrix import Matrix, Pattern
+from tilewright.ops.sparse.matrix import Matrix, Pattern, Style
 from tilewright.ops.sparse.packing import PackedMatrix
 from tilewright.ops.sparse.reading import Reader
 from tilewright.ops.sparse.results import to_torch
 from tilewright.ops.sparse.tensors import SparseTensors
 from tilewright.runtime import dlpack
 from tilewright.runtime.code import Code
-from tilewright.runtime.kernel import Kernel, Layer, by_name
+from tilewright.runtime.kernel import Kernel, Layer
 from tilewright.search_space.layouts.base import Parts
 from tilewright.search_space.operators.base import TensorSpec, dtype_of
 from tilewright.search_space.operators.sparse import SparseOperator, SparseSpec, Spmm
+
+_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc, torch.strided)
 
 
 class SparseKernel(Kernel):
@@ -44,18 +46,42 @@ class SparseKernel(Kernel):
             torch.empty(shape, dtype=dtype, device="cpu")
         )
 
-    def __call__(self, *inputs: Any, **named: Any) -> Any:
-        """Run once. A sparse operand is compared with the last call's, and is packed again only if it differs."""
+    def _once(self, inputs: Sequence[Any], named: dict[str, Any]) -> Any:
+        """A sparse operand is compared with the last call's, and is packed again only if it differs."""
         out = named.pop("out", None)
-        return to_torch(self.apply(by_name(self._inputs, inputs, named), out), private=True)
+        return to_torch(self.apply(self._by_name(self._inputs, inputs, named), out), private=True)
 
-    def bind(self, *constants: Any, **named: Any) -> Layer:
-        """Validate and pack copies of the constants, once."""
+    def _state_of(self, given: Mapping[str, Any]) -> Sequence[torch.Tensor]:
+        """Validated copies of the constants."""
         dlpack.refuse_tracing()
-        given, (first, *others) = by_name(self.op.constants, constants, named), self.op.constants
-        matrix = self._matrix(given[first.name], first, Reader(first.name))
-        bias = {spec.name: dlpack.compact(dlpack.constant(given[spec.name], spec)).clone() for spec in others}
-        return self._bound(matrix, bias)
+        first, *others = self.op.constants
+        bias = [dlpack.compact(dlpack.constant(given[spec.name], spec)).clone() for spec in others]
+        return *self._kept(self._matrix(given[first.name], first, Reader(first.name))), *bias
+
+    def _kept(self, matrix: Matrix) -> Sequence[torch.Tensor]:
+        style = matrix.style
+        numbers = _LAYOUTS.index(style.layout), *style.block, style.dense_axes, style.index == torch.int32
+        return matrix.pattern.keys, matrix.values, torch.tensor(numbers, device="cpu")
+
+    def layer_of(self, state: Sequence[torch.Tensor], plain: bool = False) -> Layer:
+        (keys, values, numbers, *bias), (first, *others) = state, self.op.constants
+        layout, height, width, dense_axes, narrow = numbers.tolist()
+        style = Style(_LAYOUTS[layout], (height, width), dense_axes, torch.int32 if narrow else torch.int64)
+        matrix = Matrix(Pattern(first.shape_at(), keys), values, style)
+        readers = {spec.name: Reader(spec.name) for spec in self._inputs}
+        bound = {first.name: matrix} | {spec.name: tensor for spec, tensor in zip(others, bias, strict=True)}
+        if not self._paired:
+            self._pack_ahead(matrix)
+
+        def layer(*inputs: Any, out: Any = None, **named: Any) -> Any:
+            return to_torch(
+                self.apply(bound | self._by_name(self._variables, inputs, named), out, readers), private=True
+            )
+
+        return layer
+
+    def _pack_ahead(self, matrix: Matrix) -> None:
+        self._packed(matrix)
 
     def apply(self, given: Mapping[str, Any], out: Any = None, readers: Mapping[str, Reader] | None = None) -> Any:
         """All inputs by name. A sparse one may be a `Matrix`, and a sparse result is."""
@@ -65,16 +91,6 @@ class SparseKernel(Kernel):
             raise InputError(f"the result of {self.op.family} is sparse, so there is no out")
         matrices = [self._matrix(given[spec.name], spec, readers[spec.name]) for spec in specs]
         return self._in_two_passes(*matrices) if self._paired else self._applied(matrices[0], given, out)
-
-    def _bound(self, matrix: Matrix, bias: Mapping[str, Any]) -> Layer:
-        readers, bound = {spec.name: Reader(spec.name) for spec in self._inputs}, {self._inputs[0].name: matrix, **bias}
-        if not self._paired:
-            self._packed(matrix)
-
-        def layer(*inputs: Any, out: Any = None, **named: Any) -> Any:
-            return to_torch(self.apply(bound | by_name(self._variables, inputs, named), out, readers), private=True)
-
-        return layer
 
     def _applied(self, matrix: Matrix, given: Mapping[str, Any], out: Any) -> Any:
         packed, by_columns = self._packed(matrix), self._side.by_columns
@@ -124,9 +140,16 @@ class SpmmKernel(SparseKernel):
         """A kernel for each size alone, whose layers can take their shortcuts."""
         return {v.size: SpmmKernel(Code(self.op, self.code.launcher, [v]), self.threads) for v in self.code.variants}
 
-    def _bound(self, matrix: Matrix, bias: Mapping[str, Any]) -> Layer:
-        layers = [part.bind_packed((*part._packed(matrix).tensors, *bias.values())) for part in self._parts.values()]
-        return layers[0] if len(layers) == 1 else super()._bound(matrix, bias)
+    def _kept(self, matrix: Matrix) -> Sequence[torch.Tensor]:
+        """With one size, the packed matrix is all that a call needs."""
+        return self._packed(matrix).tensors if len(self._parts) == 1 else super()._kept(matrix)
+
+    def layer_of(self, state: Sequence[torch.Tensor], plain: bool = False) -> Layer:
+        return self.bind_packed(state) if len(self._parts) == 1 else super().layer_of(state)
+
+    def _pack_ahead(self, matrix: Matrix) -> None:
+        for part in self._parts.values():
+            part._packed(matrix)
 
     def _applied(self, matrix: Matrix, given: Mapping[str, Any], out: Any) -> Any:
         op = self.op

@@ -14,11 +14,9 @@ from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
 from tilewright.records.connection import path_of
 from tilewright.runtime import bundle as bundles
-from tilewright.runtime import cache, loader, targets
-from tilewright.runtime.code import Code, Variant
-from tilewright.runtime.kernel import Kernel, kernel_for
+from tilewright.runtime import cache, portable, targets
+from tilewright.runtime.kernel import Kernel
 from tilewright.search_space import cpus
-from tilewright.search_space.layouts import serial
 from tilewright.search_space.operators.base import Operator, identifying
 from tilewright.serving import selection
 
@@ -61,7 +59,7 @@ def load(
     if target == "cpu" and (team := torch.get_num_threads()) > (usable := cpus.usable()):
         advice = f"call torch.set_num_threads({usable}), or its threads and the kernels' will wait for each other"
         warnings.warn(f"torch runs {team} threads, but this process has CPUs for {usable}: {advice}", stacklevel=1)
-    return _opened(op, folder, entry, target)
+    return portable.opened(op, folder, entry, target)
 
 
 def default(op: Operator, target: str = "cpu") -> Kernel:
@@ -70,24 +68,9 @@ def default(op: Operator, target: str = "cpu") -> Kernel:
 
     threads = thread_count(None, target)
     choices = {size: selection.default(op, size, targets.here(target), threads) for size in op.sizes}
-    return _opened(
+    return portable.opened(
         op, cache.directory(), entry_for(selection.Selection(choices, selection.host_key(target), threads)), target
     )
-
-
-def _opened(op: Operator, folder: Path, entry: bundles.BundleEntry, target: str) -> Kernel:
-    launcher = loader.open_launcher(folder / entry.launcher)
-    variants = [
-        Variant(
-            b.size,
-            b.knobs,
-            launcher.open_kernel(folder / b.library),
-            serial.from_data(b.layout or entry.layout, op),
-            b.timing,
-        )
-        for b in entry.binaries
-    ]
-    return kernel_for(Code(op, launcher, variants), entry.threads, entry.fallback, target.partition(":")[0])
 
 
 def _bundled(op: Operator, folder: Path, threads: int, target: str) -> bundles.BundleEntry:

@@ -7,6 +7,7 @@ import hashlib
 import json
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -168,6 +169,22 @@ def _output(name: str, value: Any, example: Any) -> tuple[Operand, Expr]:
     return operand, value
 
 
+@dataclass(frozen=True)
+class Returned:
+    """Turns a kernel's outputs into what the function returns. A pickled kernel carries it."""
+
+    fixed: list[Any]  # the result's leaves, with None for each output
+    places: list[int]  # each output's among them
+    numbers: list[int]  # those places that hold numbers
+    structure: Any
+
+    def __call__(self, outputs: Sequence[Any]) -> Any:
+        filled = list(self.fixed)
+        for place, output in zip(self.places, outputs, strict=True):
+            filled[place] = output.item() if place in self.numbers else output
+        return pytree.tree_unflatten(filled, self.structure)
+
+
 def _origin(function: Callable[..., Any], leaves: Sequence[Any], structure: Any, operators: Sequence[str]) -> Origin:
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.fx.Node)]
     numbers = {place for place in places if not isinstance(leaves[place].meta["val"], torch.Tensor)}
@@ -181,11 +198,9 @@ def _origin(function: Callable[..., Any], leaves: Sequence[Any], structure: Any,
             for p in places
         ]
 
-    def returned(outputs: Sequence[Any]) -> Any:
-        filled = list(fixed)
-        for place, output in zip(places, outputs, strict=True):
-            filled[place] = output.item() if place in numbers else output
-        return pytree.tree_unflatten(filled, structure)
-
     native = pytree.tree_structure(tuple(places) if len(places) > 1 else 0)
-    return Origin(run, function, None if structure == native and not numbers else returned)
+    return Origin(
+        run,
+        function,
+        None if structure == native and not numbers else Returned(fixed, places, sorted(numbers), structure),
+    )

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.errors import InputError
-from tilewright.ops.aten.registry import Complex, OutputSpec, compute, converted, each_part, lowering, replaced, select
+from tilewright.ops.aten.registry import Complex, OutputSpec, compute, converted, each_part, lowering, replaced
 from tilewright.search_space.ir import tensors
-from tilewright.search_space.ir.expressions import Expr, Size, apply, below, wide
+from tilewright.search_space.ir.expressions import Expr, Size, apply, below, select, wide
 
 _BLOCK = 16
 # A run-time length is cut into blocks this often. The last level takes (n / 16²)² terms, which is under 16·n up to 2²⁰.
@@ -27,7 +27,8 @@ def scanned(kind: str, x: Expr, axis: int, runs: Expr | None = None, levels: int
     with those of its own run. Each block is scanned for itself, and then so are the blocks' totals."""
     length, nothing = x.shape[axis], tensors.identity(kind, x.dtype)
 
-    def term(values: Expr, i: Sequence[Size], source: Size, wanted: Expr, place: Size | None = None) -> Expr:
+    def term(values: Expr, i: Sequence[Size], source: Size, wanted: Expr, place: Size) -> Expr:
+        """`values` at `source` if it is wanted for element i, and if x's element at `place` is of the same run."""
         if runs is not None:
             own, other = (tensors.broadcast_at(runs, replaced(i, axis, each)) for each in (i[axis], place))
             wanted &= apply("eq", own, other)

@@ -31,12 +31,12 @@ class Order:
         original order."""
         axis, length = self.axis, x.shape[self.axis]
 
-        def precedes(i: Sequence[Size], r: Sequence[Size]) -> Expr:
+        def precedes(i: Sequence[Size], r: Sequence[Size]) -> Any:
             j = replaced(i, axis, r[0])
             earlier = below(r[0], i[axis]) if places is None else places[j] < places[i]
             return cast(select(earlier, self._not_after(x[j], x[i]), ~self._not_after(x[i], x[j])), "int32")
 
-        def holder(i: Sequence[Size], r: Sequence[Size]) -> Expr:
+        def holder(i: Sequence[Size], r: Sequence[Size]) -> Any:
             return select(apply("eq", ranks[replaced(i, axis, r[0])], i[axis]), cast(r[0], "int32"), 0)
 
         ranks = tensors.reduce("sum", x.shape, [length], precedes)
@@ -69,9 +69,9 @@ class Order:
         high, low = (a, b) if self.descending else (b, a)
         return (high >= low) | apply("ne", high, high) if a.dtype in REALS else high >= low
 
-    def _last_value(self, dtype: str) -> Expr:
+    def _last_value(self, dtype: str) -> Any:
         if dtype in REALS and not self.descending:
-            return cast(math.nan, dtype)  # type: ignore[no-any-return]
+            return cast(math.nan, dtype)
         return tensors.identity("max" if self.descending else "min", dtype)
 
     def _best(self, blocks: Expr) -> Expr:

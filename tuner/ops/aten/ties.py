@@ -22,7 +22,7 @@ def stable_ties(operators: Iterable[str]) -> contextlib.AbstractContextManager[A
     return _StableTies() if any(name.startswith(_OPEN) for name in operators) else contextlib.nullcontext()
 
 
-class _StableTies(torch_compat.TorchDispatchMode):
+class _StableTies(torch_compat.TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (aten.sort.default, aten.sort.stable):
             named = dict(zip(("dim", "descending"), args[1:], strict=False)) | (kwargs or {})

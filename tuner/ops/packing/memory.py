@@ -22,11 +22,11 @@ def allocate(elements: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(elements, dtype=dtype, device="cpu")
     # The slack for alignment is never touched, so it takes no memory.
     pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    raw = torch.frombuffer(pages, dtype=torch.uint8)
-    start = -raw.data_ptr() % _HUGE_PAGE
+    start = -torch.frombuffer(pages, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
     with contextlib.suppress(OSError):  # a kernel without transparent huge pages
         pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
-    return raw[start : start + size].view(dtype)
+    # Its storage has no slack, which torch.export would save too.
+    return torch.frombuffer(pages, dtype=dtype, count=elements, offset=start)
 
 
 def for_result(tensor: torch.Tensor) -> torch.Tensor:
