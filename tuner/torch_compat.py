@@ -64,6 +64,7 @@ _INTERFACES = {
     "TracingContext": "torch._guards:TracingContext",
     "OptimizedModule": "torch._dynamo:OptimizedModule",
     "BackendCompilerFailed": "torch._dynamo.exc:BackendCompilerFailed",
+    "reorder_graphs_on_use": "torch._C._dynamo.eval_frame:_set_lru_cache",
     "dynamo_config": "torch._dynamo:config",
     "shape_config": "torch.fx.experimental._config:",
     "inductor_config": "torch._inductor.config:",
@@ -261,6 +262,36 @@ def is_recording() -> bool:
     return bool(_get("is_jit_tracing")() or mode(keys.FAKE) or mode(keys.PROXY))
 
 
+def is_tracing_this_thread() -> bool:
+    """Whether this call is being compiled or exported. `torch.compiler.is_compiling` is true in every thread while one
+    is. Dynamo traces this function too."""
+    import torch
+
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    return torch.compiler.is_compiling() and (_get("TracingContext").try_get() is not None or is_recording())
+
+
+@functools.cache
+def around_compilation(outer: contextlib.AbstractContextManager[Any]) -> None:
+    """From now on, have Dynamo enter `outer` whenever it finds no graph for a frame, before it takes its own lock."""
+    frames = importlib.import_module("torch._dynamo.convert_frame")
+    own = frames.compile_lock
+
+    class Both:
+        def __enter__(self) -> None:
+            with contextlib.ExitStack() as on_failure:
+                on_failure.enter_context(outer)
+                own.acquire()
+                on_failure.pop_all()
+
+        def __exit__(self, *error: Any) -> None:
+            own.release()
+            outer.__exit__(*error)
+
+    frames.compile_lock = Both()  # type: ignore[attr-defined]
+
+
 def is_compiling_not_exporting() -> bool:
     """Whether Dynamo is tracing this call for `torch.compile`. Dynamo traces this function too."""
     import torch
@@ -312,7 +343,7 @@ def swap_tracing_options(values: tuple[bool, ...] = (True, False, False)) -> tup
     """Set three options of Dynamo's, and return what they were. With the default, a norm's epsilon stays a constant,
     later hooks are seen, and sizes that happen to be equal stay apart.
 
-    This runs in each call of a model, and torch's `config.patch` leaks a context variable in each.
+    They hold for this thread alone.
     """
     dynamo, shapes = _get("dynamo_config"), _get("shape_config")
     before = dynamo.specialize_float, dynamo.skip_nnmodule_hook_guards, shapes.use_duck_shape

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -220,6 +221,42 @@ def check_swap_tracing_options():
     return compat.swap_tracing_options(before) == (True, False, False) and during == (True, False) != before[::2]
 
 
+def check_around_compilation():
+    """It runs in a process of its own, since it cannot be undone."""
+    code = """
+import torch
+from tilewright import torch_compat
+heard = []
+class Outer:
+    __enter__ = lambda self: heard.append(torch.compiler.is_compiling())
+    __exit__ = lambda self, *_: heard.append("left")
+torch_compat.around_compilation(Outer())
+double = torch.compile(lambda x: x * 2, backend=lambda graph, _: heard.append("traced") or graph)
+_, first, _ = double(torch.ones(2)), list(heard), double(torch.ones(2))
+assert heard == first and heard[:3] == [False, "traced", "left"], heard
+"""
+    return subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def check_reorder_graphs_on_use():
+    """Both graphs fit the last call, and the older one gets it."""
+    compat.reorder_graphs_on_use(False)
+    numbers = iter(range(2))
+    fast = torch.compile(lambda x: x * 2, backend=lambda *_: lambda *_, n=next(numbers): [torch.tensor(n)])  # noqa: B008
+    return [fast(torch.ones(size)).item() for size in (2, 3, 2)] == [0, 1, 0]
+
+
+def check_is_tracing_this_thread():
+    def backend(graph, _):
+        with ThreadPoolExecutor(1) as pool:
+            seen.extend([compat.is_tracing_this_thread(), pool.submit(compat.is_tracing_this_thread).result()])
+        return graph
+
+    seen = []
+    traced = torch.compile(lambda x: x + compat.is_tracing_this_thread(), backend=backend)(torch.zeros(()))
+    return traced.item() == 1 and seen == [True, False] and not compat.is_tracing_this_thread()
+
+
 def check_version():
     x = torch.ones(2)
     with pytest.raises(RuntimeError):
@@ -361,6 +398,9 @@ CHECKS = {
     "observing": check_observing,
     "after_fused_steps": check_after_fused_steps,
     "swap_tracing_options": check_swap_tracing_options,
+    "around_compilation": check_around_compilation,
+    "is_tracing_this_thread": check_is_tracing_this_thread,
+    "reorder_graphs_on_use": check_reorder_graphs_on_use,
     "is_recording": check_is_recording,
     "is_compiling_not_exporting": check_is_compiling_not_exporting,
     "quiet_tracing": check_quiet_tracing,

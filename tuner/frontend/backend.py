@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
-from tilewright.frontend import decompositions
+from tilewright.frontend import decompositions, tracing_lock
 from tilewright.frontend.execution import mismatches
 from tilewright.frontend.execution.catalog import Catalog, Settings, chooser
 from tilewright.frontend.execution.served import Choose, ServedGraph
@@ -41,6 +41,7 @@ class Backend:
         self.sparse_steps: list[SparseStep] = []
         self._chose = False  # whether steps have been given kernels since the last look at mismatches
         self._warned: set[str] = set()
+        tracing_lock.install()
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         results = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
@@ -54,12 +55,17 @@ class Backend:
             inference_compiler=self._served, fw_compiler=lambda graph, _: torch_compat.make_boxed_func(graph.forward)
         )
         compiled: Callable[..., Any] = compile_graph(module, inputs)
-        if refusal_at is None:
-            return compiled
+        assembled = False
 
         def checked(*arguments: Any) -> Any:
-            reason = refusal_at(arguments)
-            return (self._in_eager(module, arguments, reason) if reason else compiled)(*arguments)
+            nonlocal assembled
+            if refusal_at and (reason := refusal_at(arguments)):
+                return self._in_eager(module, arguments, reason)(*arguments)
+            if assembled:
+                return compiled(*arguments)
+            with tracing_lock.lock:  # a graph's first call traces its kernels' programs
+                results, assembled = compiled(*arguments), True
+            return results
 
         return checked
 

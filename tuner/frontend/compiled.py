@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import os
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +17,7 @@ import torch
 from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.frontend import backend as backends
-from tilewright.frontend import twins
+from tilewright.frontend import tracing_lock, twins
 from tilewright.frontend.backend import Backend
 from tilewright.frontend.execution.catalog import Settings
 from tilewright.frontend.references import reachable
@@ -36,6 +38,7 @@ def compile(
     release_weights: bool = False,
 ) -> Model:
     """A twin of `model` that shares its weights and attributes, and runs what `tune_model` tuned. It never tunes.
+    For a transformers pipeline, it is a copy that has the twin of its model.
 
     Args:
         db, bundle, threads: As for `tilewright.load`.
@@ -46,6 +49,9 @@ def compile(
 
 
 def twin(model: Any, backend: Backend) -> Any:
+    if (inner := module_in(model)) is not model:
+        (pipeline := copy.copy(model)).model = twin(inner, backend)
+        return pipeline
     model = twins.original_of(torch_compat.uncompiled(model))
     if not callable(model) or isinstance(model, type):
         raise InputError(f"expected a torch module or a function, not a {type(model).__name__}")
@@ -59,6 +65,20 @@ def twin(model: Any, backend: Backend) -> Any:
     if two_parts and (encoder := model.get_encoder()) is not model:  # type: ignore[operator]
         methods["get_encoder"] = functools.partial(_given, twin(encoder, backend))
     return twins.twin_of(model, methods)
+
+
+def module_in(model: Any) -> Any:
+    """The model of a transformers pipeline. Anything else stays as it is."""
+    pipelines = sys.modules.get("transformers.pipelines.base")
+    return model.model if pipelines and isinstance(model, pipelines.Pipeline) else model
+
+
+@contextlib.contextmanager
+def redirected(model: Any, backend: Backend) -> Iterator[Any]:
+    """Yield the twin. Meanwhile the model itself calls the back end too, since other objects may hold it."""
+    fast = twin(model, backend)
+    with twins.lending(module_in(fast), torch_compat.uncompiled(module_in(model))):
+        yield fast
 
 
 def _given(item: Any) -> Any:
@@ -78,7 +98,9 @@ class Forward:
         self._attributes = {} if owner is None else vars(owner)
         self._seen_forward = self._attributes.get("forward")
         self._compiled: dict[bool, Callable[..., Any]] = {}
-        self._unchecked = True
+        self._sparse: SparseModel | None = None
+        self._always_sparse = False
+        self.called = False
 
     @property
     def __wrapped__(self) -> Any:
@@ -86,32 +108,30 @@ class Forward:
         return self.function or type(self.owner).forward.__get__(self.owner)  # type: ignore[union-attr]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch_compat.is_tracing_this_thread():
             return self.__wrapped__(*args, **kwargs)
-        if self._attributes.get("forward") is not self._seen_forward:
-            self._follow_forward()
-        start, options = time.perf_counter(), torch_compat.swap_tracing_options()
-        try:
-            if self._always_sparse or tracing.has_sparse((*args, *kwargs.values())):
-                result = self._sparse(args, kwargs)
-            else:
-                result = self._dense(args, kwargs)
-        finally:
-            torch_compat.swap_tracing_options(options)
+        start = time.perf_counter()
+        result = tracing_lock.lock.call(self._run, args, kwargs)
         warned = self.backend.warn_of_mismatch(start)
-        if self._unchecked:
-            self._unchecked = False
+        if not self.called:
+            self.called = True
             if not warned and (reason := self.backend.why_untuned()):
                 backends.warn_untuned(reason)
         return result
 
-    @functools.cached_property
-    def _always_sparse(self) -> bool:
-        return tracing.holds_or_makes_sparse(self.owner, self.function)
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        if self._sparse is None or self._attributes.get("forward") is not self._seen_forward:
+            with tracing_lock.lock:  # which also keeps other threads out until this first call has ended
+                self._prepare()
+        sparse = self._always_sparse or tracing.has_sparse((*args, *kwargs.values()))
+        return (self._sparse if sparse and self._sparse else self._dense)(args, kwargs)
 
-    @functools.cached_property
-    def _sparse(self) -> SparseModel:
-        return SparseModel(self.owner, self.__wrapped__, self.backend, self._dense)
+    def _prepare(self) -> None:
+        if self._attributes.get("forward") is not self._seen_forward:
+            self._follow_forward()
+        if self._sparse is None:
+            self._always_sparse = tracing.holds_or_makes_sparse(self.owner, self.function)
+            self._sparse = SparseModel(self.owner, self.__wrapped__, self.backend, self._dense)
 
     def _dense(self, args: Any, kwargs: Any) -> Any:
         # Lengths are symbolic from the first call. An image's are not: kernels are for one size of it.
@@ -121,7 +141,8 @@ class Forward:
             options: Any = {"dynamic": not images or None, "recompile_limit": _MOST_GRAPHS, "isolate_recompiles": True}
             # A host that measures packs may have an older torch, without the last two.
             options = {name: options[name] for name in options.keys() & inspect.signature(torch.compile).parameters}
-            self._compiled[images] = torch.compile(self.__wrapped__, backend=self.backend, **options)
+            with tracing_lock.lock:
+                self._compiled.setdefault(images, torch.compile(self.__wrapped__, backend=self.backend, **options))
         return self._compiled[images](*args, **kwargs)
 
     def _follow_forward(self) -> None:
@@ -130,9 +151,7 @@ class Forward:
         found = reachable([own], through_callables=True)
         calls_this = any(x is self or (isinstance(x, twins.Twin) and twins.original_of(x) is self.owner) for x in found)
         if not (calls_this or isinstance(own, Forward)):
-            self.function, self._compiled = own, {}
-            for name in ("_always_sparse", "_sparse"):
-                vars(self).pop(name, None)
+            self.function, self._compiled, self._sparse = own, {}, None
 
     def for_copy(self, owner: torch.nn.Module) -> Forward:
         return _restored(owner, self.function, self.backend.settings)

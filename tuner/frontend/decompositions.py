@@ -18,6 +18,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tilewright import torch_compat
+from tilewright.frontend import tracing_lock
 from tilewright.frontend.passes.fake_tensors import Unsupported
 from tilewright.runtime import dlpack
 from tilewright.torch_compat import pytree
@@ -123,10 +124,11 @@ def keep_eager_meaning(module: GraphModule) -> Callable[[Sequence[Any]], str | N
     @functools.lru_cache(_REMEMBERED_SIZES)
     def refusal_at(*numbers: int) -> str | None:
         sizes = dict(zip(symbols.values(), numbers, strict=True))
-        for call in watched:
-            if not _agrees(call, operands := call.operands(sizes)):
-                shape = next(each.shape for each in operands if isinstance(each, _Operand))
-                return f"torch's decomposition of {call.name} differs from eager on the shape {shape}"
+        with tracing_lock.lock:
+            for call in watched:
+                if not _agrees(call, operands := call.operands(sizes)):
+                    shape = next(each.shape for each in operands if isinstance(each, _Operand))
+                    return f"torch's decomposition of {call.name} differs from eager on the shape {shape}"
         return None
 
     return lambda arguments: refusal_at(*(arguments[place] for place in symbols))

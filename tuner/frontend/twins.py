@@ -6,9 +6,10 @@ subclass that has the very same `__dict__`, so whatever is set on or deleted fro
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -88,6 +89,26 @@ def _blank(base: type, names: Iterable[str]) -> Any:
     # A model that makes another of its type gets a plain one.
     maker = type("TwinType", (type(base),), {"__call__": lambda kind, *a, **named: kind.__bases__[-1](*a, **named)})
     return object.__new__(maker(base.__name__, (Twin, base), members))
+
+
+@contextlib.contextmanager
+def lending(twin: Any, other: Any) -> Iterator[None]:
+    """Meanwhile the twin's original has its methods, and so has `other` if that is a twin too."""
+    if not isinstance(twin, Twin):
+        yield
+        return
+    holders = [vars(twin), *([other._twin_methods.maps[0]] if isinstance(other, Twin) else [])]
+    lent = dict(twin._twin_methods)
+    before = [{name: holder[name] for name in lent if name in holder} for holder in holders]
+    try:
+        for holder in holders:
+            holder.update(lent)
+        yield
+    finally:
+        for holder, own in zip(holders, before, strict=True):
+            for name in lent.keys() - own.keys():
+                holder.pop(name, None)
+            holder.update(own)
 
 
 def original_of(model: Any) -> Any:

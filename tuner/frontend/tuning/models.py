@@ -6,7 +6,9 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,7 @@ from tilewright.errors import Error, InputError, TuningError
 from tilewright.frontend import compiled
 from tilewright.frontend.tuning import requests
 from tilewright.frontend.tuning.profiling import Profiler, Site
+from tilewright.frontend.tuning.state import State
 from tilewright.measure.bench import refuse_oversized
 from tilewright.measure.conditions import SMALLEST_COLD_BYTES, constant_bytes
 from tilewright.records import limits, text
@@ -26,6 +29,9 @@ from tilewright.search.options import Options, Result
 from tilewright.search.session import TuningTask
 from tilewright.search.tuning import open_session, refuse_unsupported
 from tilewright.search_space.operators.base import Dynamic, Operator
+
+# The share of a time limit that is left for tuning, however long tracing took.
+_LEAST_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -56,17 +62,20 @@ def tune_model(
     seed: int = 0,
     progress: bool = True,
     ray: str | None = None,
+    run: Callable[[Any], Any] | None = None,
 ) -> ModelResult:
     """Tune the operators of `model(*args, **kwargs)` for `tilewright.compile`. A second run resumes. A model
     on a GPU is tuned for that.
 
     Args:
-        time_limit: Seconds for the whole call. Tracing counts, but is not cut short.
+        time_limit: Seconds for the whole call. Tracing counts, but is not cut short, and tuning always gets half.
         batch, length: The sizes of the inputs' axes 0 and 1 to tune at. Default: the example's. The
             kernels run at any.
         generate: Also cover the prefill and the steps of `model.generate`. Default: if it has that.
         trials: The most for each operator and size.
         ray: A Ray cluster's address, as for `tune`. The model is traced here.
+        run: A function that takes the model and uses it, in place of an example. All that it calls the model
+            with is tuned. It is called twice.
     """
     options = Options(
         trials,
@@ -80,7 +89,7 @@ def tune_model(
         ray,
         requests.target_of(model, args, kwargs),
     )
-    result = tuned(model, args, kwargs, db, batch, length, generate, options)
+    result = tuned(model, args, kwargs, db, batch, length, generate, options, run)
     if progress:
         print_summary(result, stderr=True)
     return result
@@ -95,9 +104,10 @@ def tuned(
     length: int | Dynamic | None,
     generate: bool | None,
     options: Options,
+    run: requests.Request | None = None,
 ) -> ModelResult:
-    deadline, db = options.deadline(), path_of("db", db)
-    todo = list(requests.requests(model, args, kwargs, batch, length, generate))
+    start, deadline, db = time.monotonic(), options.deadline(), path_of("db", db)
+    todo = list(requests.requests(model, args, kwargs, batch, length, generate, run))
     with open_session(db, options, deadline) as session:
         sites = _profiled(
             model, todo, torch.get_num_threads() if options.ray or session.hardware.gpu else session.threads
@@ -112,12 +122,20 @@ def tuned(
             weights = "auto" if session.hardware.gpu else weights
             for point, count in site.points().items():
                 calls[TuningTask(op, math.prod(point), _name(model, site), weights)] = count
+        traced = time.monotonic() - start
+        session.deadline += _extension(options.time_limit, traced)
         budget.spend(session, calls)
+        out_of_time = time.monotonic() >= session.deadline
 
     done = [op for op in ops if set(session.best[op]) == set(op.sizes)]
     skipped |= {ops[op].text: session.failures[op] for op in ops if op in session.failures}
+    shortage = f"; tracing took {traced:.0f} s. Run it again to resume, or allow more time" * out_of_time
     if not done:
-        raise TuningError(f"nothing in the model was tuned: {next(reversed(skipped.values()), 'it has no operator')}")
+        reason = next(reversed(skipped.values()), "it has no operator")
+        raise TuningError(f"nothing in the model was tuned: {reason}{shortage if ops else ''}")
+    if out_of_time and len(done) < len(ops):
+        lacking = f"{len(ops) - len(done)} of {len(ops)} operators"
+        warnings.warn(f"time_limit={options.time_limit:g} left {lacking} without a kernel{shortage}", stacklevel=3)
     results = tuple(map(session.result, done))
     faster = sum(ops[r.op].seconds for r in results if (r.best.gain or 0) >= 1)
     return ModelResult(results, skipped, faster / (sum(site.seconds for site in sites) or 1))
@@ -142,10 +160,22 @@ def print_summary(result: ModelResult, *, stderr: bool) -> None:
     print(line, file=sys.stderr if stderr else sys.stdout)
 
 
+def _extension(time_limit: float | None, traced: float) -> float:
+    """The seconds by which the limit is passed, so that tuning gets its share."""
+    if not time_limit or (extra := traced - (1 - _LEAST_SHARE) * time_limit) <= 0:
+        return 0
+    warnings.warn(
+        f"tracing the model took {traced:.0f} s of time_limit={time_limit:g}, so the limit is passed by up to "
+        f"{math.ceil(extra)} s, to leave {_LEAST_SHARE * time_limit:g} s for tuning",
+        stacklevel=4,
+    )
+    return extra
+
+
 def _profiled(model: Any, todo: Sequence[requests.Request], threads: int) -> list[Site]:
-    profiler = Profiler()
-    with _threads(threads), requests.evaluating(model):
-        twin = compiled.twin(model, profiler)
+    profiler, module = Profiler(), compiled.module_in(model)
+    with _threads(threads), requests.evaluating(module), compiled.redirected(model, profiler) as twin:
+        state = State(module)
         for request in todo:
             for profiler.counting in (False, True):  # the first run traces, and warms torch up
                 try:
@@ -154,10 +184,21 @@ def _profiled(model: Any, todo: Sequence[requests.Request], threads: int) -> lis
                     raise
                 except Exception as error:
                     raise InputError(f"the model fails on its example inputs: {error!r}"[:2000]) from error
+                finally:
+                    state.restore()
     if not profiler.sites:
-        refusal = next(filter(None, (graph.refusal for graph in profiler.graphs)), "torch.compile captured no graph")
-        raise InputError(f"the model cannot be tuned: {refusal}")
+        raise InputError(f"the model cannot be tuned: {_why_no_site(profiler, compiled.module_in(twin))}")
     return sorted(profiler.sites.values(), key=lambda site: -site.seconds)
+
+
+def _why_no_site(profiler: Profiler, twin: Any) -> str:
+    if not getattr(twin, "forward", twin).called:
+        return "run never called it; if run calls only a submodule, tune and compile that one"
+    if refusal := next(filter(None, (*(g.refusal for g in profiler.graphs), *(r for r, _ in profiler.refusals))), None):
+        return refusal
+    if any(step for graph in profiler.graphs for step in graph.steps()):
+        return "it is run twice, first to trace it, and computed nothing the second time"
+    return "torch.compile captured no graph"
 
 
 def _operators(sites: Sequence[Site], skipped: dict[str, str], target: str) -> Iterator[tuple[Operator, Site]]:
@@ -175,9 +216,9 @@ def _operators(sites: Sequence[Site], skipped: dict[str, str], target: str) -> I
 
 def _name(model: Any, site: Site) -> str:
     first, *others = site.modules
-    return f"{type(model).__name__}.{first}".rstrip(".")[: limits.NAME_CHARACTERS // 2] + f" +{len(others)}" * bool(
-        others
-    )
+    return f"{type(compiled.module_in(model)).__name__}.{first}".rstrip(".")[
+        : limits.NAME_CHARACTERS // 2
+    ] + f" +{len(others)}" * bool(others)
 
 
 @contextlib.contextmanager

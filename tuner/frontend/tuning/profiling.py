@@ -95,6 +95,7 @@ class Profiler(Backend):
         def run(arguments: list[Any]) -> Any:
             before = [step.seconds for step in graph.steps()]
             results = graph(arguments)
+            before = before or [0.0 for _ in graph.steps()]  # it has steps only from its first call on
             if self.counting and before and graph.module:
                 noted[:] = noted or self._sites_of(graph)
                 numbers = noted[0](arguments)
