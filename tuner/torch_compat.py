@@ -43,6 +43,7 @@ _INTERFACES = {
     "DispatchModeKey": "torch._C:_TorchDispatchModeKey",
     # Tracing on fake tensors.
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "unset_fake_temporarily": "torch._subclasses.fake_tensor:unset_fake_temporarily",
     "detect_fake_mode": "torch._guards:detect_fake_mode",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
@@ -354,6 +355,95 @@ def swap_tracing_options(values: tuple[bool, ...] = (True, False, False)) -> tup
 def weight_places() -> set[int]:
     """Which inputs of the graph that AOTAutograd is now compiling are parameters or buffers."""
     return set(_get("TracingContext").get().fw_metadata.static_input_indices)
+
+
+def changes_inputs() -> bool:
+    """Whether the graph that AOTAutograd is now compiling writes to an input, or reshapes one in place."""
+    inputs = _get("TracingContext").get().fw_metadata.input_info
+    return any(each.mutates_data or each.mutates_metadata or each.mutates_storage_metadata for each in inputs)
+
+
+def unwrapped(item: Any) -> Any:
+    """The fake tensor behind one that AOTAutograd passes to a graph. Anything else stays as it is."""
+    return importlib.import_module("torch._functorch._aot_autograd.functional_utils").from_fun(item)
+
+
+def fake_layout(item: Any) -> tuple[torch.dtype, torch.device, bool, tuple[Any, ...]] | None:
+    """A fake tensor's dtype, device and `requires_grad`, and its shape, strides and offset in one row. None for
+    anything that these do not describe in full."""
+    import torch
+
+    if type(item) is not _get("FakeTensor") or item.constant is not None:
+        return None
+    if torch._C._functorch.is_functorch_wrapped_tensor(item) or torch.autograd.forward_ad._current_level >= 0:
+        return None
+    with torch._C.DisableTorchFunction():  # a tracer's mode would be asked about each attribute
+        if item.layout != torch.strided or item.is_conj() or item.is_neg() or item.is_nested or item.is_quantized:
+            return None
+        return item.dtype, item.fake_device, item.requires_grad, (*item.shape, *item.stride(), item.storage_offset())
+
+
+def fake_like(tensor: Any) -> torch.Tensor:
+    """A fake tensor with the same layout, on new memory. It takes over what is known of the symbolic sizes, such as
+    whether they are contiguous, which is slow to work out."""
+    import torch
+
+    mode, device = tensor.fake_mode, tensor.fake_device
+    with torch._C._DisableTorchDispatch(), torch._subclasses.fake_tensor.in_kernel_invocation_manager(mode):
+        copy = tensor.data
+        memory = torch.empty(tensor.untyped_storage().nbytes(), dtype=torch.uint8, device="meta")
+        torch._functionalize_unsafe_set(copy, memory)  # type: ignore[attr-defined]
+    like: torch.Tensor = _get("FakeTensor")(mode, copy, device)
+    return like
+
+
+@contextlib.contextmanager
+def around_fake_calls(run: Callable[[Any, Any, Any, Callable[[], Any]], Any]) -> Iterator[None]:
+    """Meanwhile Dynamo gets each node's example from `run`, which takes the node, its fake args and kwargs, and a
+    function that computes the example."""
+    utils: Any = importlib.import_module("torch._dynamo.utils")
+    own = utils.run_node
+    utils.run_node = lambda tracer, node, args, kwargs, module: run(
+        node, args, kwargs, lambda: own(tracer, node, args, kwargs, module)
+    )
+    try:
+        yield
+    finally:
+        utils.run_node = own
+
+
+def tracing_settings() -> tuple[Any, ...]:
+    """What decides, beside a call's arguments, which operators it comes to and what they return."""
+    import torch
+
+    autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+    cuda = torch.backends.cuda  # its flags for attention hold on the CPU too
+    attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    transforms = torch._C._functorch.get_dynamic_layer_stack_depth()
+    return torch.is_grad_enabled(), torch.get_default_dtype(), *autocast, *attention, transforms
+
+
+def keeps_settings(node: torch.fx.Node) -> bool:
+    """Whether a node of Dynamo's graph leaves torch's state alone, but for what `tracing_settings` has."""
+    import torch
+
+    autocast = torch.amp.autocast_mode
+    known = operator.setitem, torch._C._set_grad_enabled, autocast._enter_autocast, autocast._exit_autocast
+    if node.op != "call_function" or node.target in (*known, torch._C._log_api_usage_once):
+        return True
+    return node.meta.get("example_value") is not None or bool(node.all_input_nodes and is_torch_call(node))
+
+
+def is_torch_call(node: torch.fx.Node) -> bool:
+    """Whether a node of Dynamo's graph calls a method, an operator or a function of torch's, which has no state."""
+    if node.op != "call_function":
+        return node.op == "call_method"
+    if isinstance(node.target, _get("OpOverload") | _get("OpOverloadPacket")):
+        return True
+    if node.target is getattr:
+        return node.args[1] in ("T", "mT")
+    home = getattr(node.target, "__module__", None)
+    return home in ("torch", "torch._C._nn", "torch.functional", "torch.nn.functional", "_operator")
 
 
 def boxed(function: Function) -> Function:

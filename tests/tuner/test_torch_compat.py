@@ -246,6 +246,85 @@ def check_reorder_graphs_on_use():
     return [fast(torch.ones(size)).item() for size in (2, 3, 2)] == [0, 1, 0]
 
 
+def check_changes_inputs():
+    def compiler(graph, _):
+        seen.append(compat.changes_inputs())
+        return compat.make_boxed_func(graph.forward)
+
+    seen = []
+    for function in (lambda x: x.clone().add_(1), lambda x: x.add_(1) * 2):
+        torch.compile(function, backend=compat.aot_autograd(fw_compiler=compiler))(torch.ones(2))
+    return seen == [False, True]
+
+
+def check_unwrapped():
+    def look(x):
+        seen.append((type(x), type(compat.unwrapped(x))))
+        return x + 1
+
+    def backend(graph, inputs):
+        graph.graph.find_nodes(op="call_function", target=torch.neg)[0].target = look
+        return compat.aot_autograd(fw_compiler=lambda aten, _: compat.make_boxed_func(aten.forward))(graph, inputs)
+
+    seen = []
+    torch.compile(lambda x: torch.neg(x), backend=backend)(torch.ones(2))
+    return seen[0][0] is not seen[0][1] is compat.FakeTensor and compat.unwrapped(3) == 3
+
+
+def check_fake_layout():
+    with compat.FakeTensorMode():
+        x, others = torch.empty(4, 6)[1:], (torch.tensor(1.0), torch.empty(2, dtype=torch.cfloat).conj())
+    found = compat.fake_layout(x) == (torch.float32, torch.device("cpu"), False, (3, 6, 6, 1, 6))
+    return found and not any(map(compat.fake_layout, (*others, torch.ones(2), 3)))
+
+
+def check_fake_like():
+    x = compat.FakeTensorMode(shape_env=compat.ShapeEnv()).from_tensor(torch.empty(4, 6), static_shapes=False).t()
+    like = compat.fake_like(x)
+    same = str(compat.fake_layout(like)) == str(compat.fake_layout(x)) and isinstance(like.shape[0], torch.SymInt)
+    like.unsqueeze_(0)
+    return same and like.untyped_storage() is not x.untyped_storage() and (x.ndim, compat.version(x)) == (2, 0)
+
+
+def check_around_fake_calls():
+    seen = []
+    with compat.around_fake_calls(lambda node, args, kwargs, compute: seen.append((node.target, kwargs)) or compute()):
+        torch.compile(lambda x: torch.sum(x, dim=0), backend="eager")(torch.ones(2))
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+    return seen == [(torch.sum, {"dim": 0})]
+
+
+def check_tracing_settings():
+    attention = torch.nn.attention
+    contexts = torch.no_grad(), torch.autocast("cpu"), attention.sdpa_kernel(attention.SDPBackend.MATH)
+    return len({compat.tracing_settings(), *(within(each, compat.tracing_settings) for each in contexts)}) == 4
+
+
+def dynamo_nodes(function):
+    found = []
+    torch.compile(function, backend=lambda graph, _: found.extend(graph.graph.nodes) or graph)(torch.ones(2, 2))
+    return found[1:-1]
+
+
+def check_keeps_settings():
+    def known(x):
+        with torch.no_grad(), torch.autocast("cpu"):
+            x[0] = 1
+            return x @ x
+
+    def unknown(x):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return x @ x
+
+    return [all(map(compat.keeps_settings, dynamo_nodes(each))) for each in (known, unknown)] == [True, False]
+
+
+def check_is_torch_call():
+    own = torch.compiler.allow_in_graph(lambda x: x + 1)
+    nodes = dynamo_nodes(lambda x: own(aten.neg(F.gelu(F.softmax(torch.sin(x.T).cos() * 2, 0)))))
+    return list(map(compat.is_torch_call, nodes)) == [True] * 7 + [False]
+
+
 def check_is_tracing_this_thread():
     def backend(graph, _):
         with ThreadPoolExecutor(1) as pool:
@@ -401,6 +480,14 @@ CHECKS = {
     "around_compilation": check_around_compilation,
     "is_tracing_this_thread": check_is_tracing_this_thread,
     "reorder_graphs_on_use": check_reorder_graphs_on_use,
+    "changes_inputs": check_changes_inputs,
+    **dict.fromkeys(("unwrapped", "FakeTensor"), check_unwrapped),
+    "fake_layout": check_fake_layout,
+    "fake_like": check_fake_like,
+    "around_fake_calls": check_around_fake_calls,
+    "tracing_settings": check_tracing_settings,
+    "keeps_settings": check_keeps_settings,
+    "is_torch_call": check_is_torch_call,
     "is_recording": check_is_recording,
     "is_compiling_not_exporting": check_is_compiling_not_exporting,
     "quiet_tracing": check_quiet_tracing,

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
-from tilewright.frontend import decompositions, tracing_lock
+from tilewright.frontend import decompositions, repeats, tracing_lock
 from tilewright.frontend.execution import mismatches
 from tilewright.frontend.execution.catalog import Catalog, Settings, chooser
 from tilewright.frontend.execution.served import Choose, ServedGraph
@@ -51,10 +51,8 @@ class Backend:
             refusal_at = decompositions.keep_eager_meaning(module)
         except Unsupported as reason:
             return self._in_eager(module, inputs, str(reason))
-        compile_graph = torch_compat.aot_autograd(
-            inference_compiler=self._served, fw_compiler=lambda graph, _: torch_compat.make_boxed_func(graph.forward)
-        )
-        compiled: Callable[..., Any] = compile_graph(module, inputs)
+        with tracing_lock.lock:
+            compiled = repeats.lowered(module, inputs, self._served)
         assembled = False
 
         def checked(*arguments: Any) -> Any:

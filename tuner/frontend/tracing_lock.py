@@ -7,15 +7,20 @@ the writer when Dynamo takes its own lock.
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tilewright import torch_compat
+from tilewright.frontend import shape_cache
 
 # A call may itself be waiting for the thread that waits for it, as when a model runs its parts in a pool.
 _PATIENCE_SECONDS = 10.0
+# Most of what a trace allocates lives until its end, so frequent collections find little.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class TracingLock:
@@ -35,7 +40,7 @@ class TracingLock:
         self._tracer: int | None = None
         self._depth = 0
         self._in_call = False  # whether the tracer is
-        self._options: tuple[bool, ...] = ()
+        self._settings = contextlib.ExitStack()
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         thread = threading.get_ident()
@@ -68,17 +73,17 @@ class TracingLock:
                     raise
                 self._tracer, self._in_call = thread, in_call
             if in_call:  # the traces of other back ends keep their options
-                self._options = torch_compat.swap_tracing_options()
+                self._settings.enter_context(_own_settings())
         self._depth += 1
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
         if self._depth:
             return
+        self._settings.close()
         with self._changed:
             self._tracer, thread = None, threading.get_ident()
             if self._in_call:
-                torch_compat.swap_tracing_options(self._options)
                 self._running.add(thread)
                 self._changed.notify_all()
             else:
@@ -94,6 +99,18 @@ class TracingLock:
         if thread in self._cold:
             self._cold.remove(thread)
         self._changed.notify_all()
+
+
+@contextlib.contextmanager
+def _own_settings() -> Iterator[None]:
+    options, (young, *older) = torch_compat.swap_tracing_options(), gc.get_threshold()
+    gc.set_threshold(young and max(young, _OBJECTS_BETWEEN_COLLECTIONS), *older)
+    try:
+        with shape_cache.remembering():
+            yield
+    finally:
+        gc.set_threshold(young, *older)
+        torch_compat.swap_tracing_options(options)
 
 
 def install() -> None:
