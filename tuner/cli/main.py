@@ -58,6 +58,8 @@ def tune(
 
 
 app.command("tune-model")(models.tune_model)
+app.command()(models.build)
+app.command("bench-model")(models.bench_model)
 app.command()(packs.measure)
 
 

@@ -1,29 +1,51 @@
-"""`tune-model`."""
+"""`tune-model`, `build` and `bench-model`."""
 
-import zipfile
+import contextlib
+import dataclasses
+import functools
+import json
+import statistics
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tilewright import torch_compat
-from tilewright.cli.options import DEFAULT_DB, Db, Ray, Threads, Where
+from tilewright import temporary, torch_compat
+from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Ray, Threads, Where
+from tilewright.cli.sources import Loaded, Source
 from tilewright.errors import Error, InputError
+from tilewright.records import fitting, output, text
 
-_LENGTHS = "16,128"
+_LENGTHS = (16, 128)
+_GAIN_SECONDS, _GAIN_ROUNDS = 5, 15
+
+Model = Annotated[str, Argument(help="A Hugging Face name or folder, or a .pt2 file from torch.export.")]
+TimeLimit = Annotated[float, Option(help="Seconds for tracing and tuning, after the model has loaded.")]
+Batches = Annotated[str | None, Option(help="Batch sizes to tune at, such as 1,8. Default: 1, or the file's.")]
+Lengths = Annotated[str | None, Option(help="Lengths to tune at. Default: 16,128, or the file's.")]
+Dtype = Annotated[str | None, Option(help="float32 (the default), float16 or bfloat16.")]
+Quantize = Annotated[str | None, Option(help="As after tilewright.quantize, with this dtype.")]
+GroupSize = Annotated[int | None, Option(help="Inputs that share a scale. Default: all.")]
+Activations = Annotated[str | None, Option(help="Of low-bit layers: float32 (the default) or int8.")]
+Head = Annotated[bool, Option(help="Keep the head for its task. Without it, the model gives hidden states.")]
+ImageSize = Annotated[int | None, Option(min=1, max=16384, help="The side of its images. Default: the model's.")]
+Trials = Annotated[int | None, Option(help="The most for each operator. Default: 64.")]
 
 
 def tune_model(
-    model: Annotated[str, Argument(help="A Hugging Face name or folder, or a .pt2 file from torch.export.")],
+    model: Model,
     db: Db = DEFAULT_DB,
-    time_limit: Annotated[float, Option(help="Seconds for the whole run, after the model has loaded.")] = 600,
-    batch: Annotated[str | None, Option(help="Batch sizes to tune at, such as 1,8. Default: 1, or the file's.")] = None,
-    length: Annotated[str | None, Option(help=f"Lengths to tune at. Default: {_LENGTHS}, or the file's.")] = None,
-    dtype: Annotated[str | None, Option(help="float32 (the default), float16 or bfloat16.")] = None,
-    quantize: Annotated[str | None, Option(help="Tune it as after tilewright.quantize, with this dtype.")] = None,
-    group_size: Annotated[int | None, Option(help="Inputs that share a scale. Default: all.")] = None,
-    activations: Annotated[str | None, Option(help="Of low-bit layers: float32 (the default) or int8.")] = None,
-    trials: Annotated[int | None, Option(help="The most for each operator. Default: 64.")] = None,
+    time_limit: TimeLimit = 600,
+    batch: Batches = None,
+    length: Lengths = None,
+    dtype: Dtype = None,
+    quantize: Quantize = None,
+    group_size: GroupSize = None,
+    activations: Activations = None,
+    head: Head = True,
+    image_size: ImageSize = None,
+    trials: Trials = None,
     threads: Threads = None,
     seed: int = 0,
     ray: Ray = None,
@@ -31,46 +53,176 @@ def tune_model(
 ) -> None:
     """Tune a whole model for tilewright.compile. A second run resumes the first."""
     batches, lengths = _sizes("--batch", batch), _sizes("--length", length)
-    if group_size is not None and quantize is None:
-        raise InputError("--group-size needs --quantize")
+    source = Source(model, dtype, quantize, group_size, activations, head, image_size)
     from tilewright.search.options import Options
 
     options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray, target=where)
     import torch
 
-    from tilewright.checkpoints import files, folders
-    from tilewright.frontend import hugging_face, quantizing
-    from tilewright.frontend.tuning import models
+    from tilewright.frontend import compiled
+    from tilewright.frontend.tuning import models, requests
     from tilewright.runtime import gpu, targets
-    from tilewright.search_space.operators.base import FLOATS, one_of
-    from tilewright.workloads.fields import dtype_name
 
     device = gpu.device() if targets.is_gpu(where) else None
-    path, wanted = Path(model), dtype and one_of("--dtype", dtype_name(dtype), FLOATS)
-    if path.suffix.lower() == ".pt2" or path.is_file():
-        if dtype or quantize or activations:
-            raise InputError("a .pt2 file is tuned as it is, with no --dtype, --quantize or --activations")
-        module, args, kwargs = _exported(path)
-    else:
-        if files.is_quantized(path):
-            module = folders.load_quantized(path, dtype=wanted, activations=activations, db=db)
-        elif activations and not quantize:
-            raise InputError("--activations needs --quantize, or a quantised model")
-        else:
-            module = hugging_face.pretrained(model, getattr(torch, wanted or "float32"))
-        if quantize:
-            quantizing.quantize(module, quantize, group_size, activations=activations, db=db)
-        args, kwargs = (), hugging_face.example_inputs(module, (lengths or _sizes("", _LENGTHS)).sizes[-1])
-        if lengths is None and "input_ids" in kwargs and kwargs["input_ids"].shape[1] >= _sizes("", _LENGTHS).sizes[-1]:
-            lengths = _sizes("", _LENGTHS)
+    loaded, lengths = _load(source, db, lengths, one_call=False)
+    module, call = loaded.module, (loaded.args, loaded.kwargs)
     if device:
-        module = module.to(device)
-        args, kwargs = torch_compat.pytree.tree_map_only(torch.Tensor, lambda each: each.to(device), (args, kwargs))
+        module, call = module.to(device), torch_compat.pytree.tree_map_only(torch.Tensor, lambda x: x.to(device), call)
+    todo = list(requests.requests(module, *call, batches, lengths, None))
+    with _resumable(db):
+        result, profile = models.tuned(
+            module, source.name, functools.partial(models.profiled, module, todo), db, options
+        )
+    models.print_summary(result, stderr=False)
+
+    def run(each: Any) -> None:
+        for request in todo:
+            request(each)
+        if device:
+            gpu.finish()
+
+    if not ray:  # this machine may be none of the cluster's
+        fast = compiled.compile(module, db, threads=threads)
+        _print_gain(module, lambda: run(module), lambda: run(fast), db, profile, threads)
+
+
+def build(
+    model: Model,
+    folder: Annotated[Path, Option("--output", "-o", help="The saved model's folder.")],
+    db: Db = DEFAULT_DB,
+    time_limit: TimeLimit = 600,
+    batch: Batches = None,
+    length: Lengths = None,
+    dtype: Dtype = None,
+    quantize: Quantize = None,
+    group_size: GroupSize = None,
+    activations: Activations = None,
+    head: Head = True,
+    image_size: ImageSize = None,
+    trials: Trials = None,
+    threads: Threads = None,
+    seed: int = 0,
+    ray: Ray = None,
+) -> None:
+    """Tune a whole model, and save it for tilewright.load_model. A second run resumes the first."""
+    batches, lengths = _sizes("--batch", batch), _sizes("--length", length)
+    source = Source(model, dtype, quantize, group_size, activations, head, image_size)
+    from tilewright.search.options import Options
+
+    options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray)
+    from tilewright.frontend.saving import writing
+    from tilewright.frontend.saving.models import Saver
+    from tilewright.frontend.tuning import models
+    from tilewright.measure.pool import thread_count
+    from tilewright.saved.model import load_model
+
+    with writing.draft(folder):  # a folder that cannot be written is named before the tuning
+        pass
+    loaded, lengths = _load(source, db, lengths, one_call=True)
+    saver = Saver(loaded.module, loaded.args, loaded.kwargs, None, source.fields())
+    calls = functools.cache(lambda: saver.calls([each and each.sizes for each in (batches, lengths)]))
+    with _resumable(db):
+        result, profile = models.tuned(
+            loaded.module, source.name, lambda count: saver.sites(calls(), count), db, options
+        )
+        saver.save(folder, db, thread_count(threads))
+    if loaded.preprocessor is not None:
+        loaded.preprocessor.save_pretrained(folder)
+    models.print_summary(result, stderr=False)
+    served = load_model(folder)
+    fitting.print_paragraph(f"saved in {folder}: {', '.join(f'{x.name} {x.dtype} {x}' for x in served.inputs)}")
+    eager, ours = (lambda run=run: list(map(run, calls())) for run in (saver.example.call, served.run))
+    _print_gain(loaded.module, eager, ours, db, profile, threads)
+
+
+def bench_model(
+    model: Annotated[str, Argument(help="A saved model's folder, or what `build` takes.")],
+    db: Db = DEFAULT_DB,
+    batch: Annotated[int | None, Option(min=1, help="Default: 1, or the file's.")] = None,
+    length: Annotated[int | None, Option(min=1, help="Default: 128, or the file's.")] = None,
+    head: Head = True,
+    threads: Threads = None,
+    peers: Annotated[str, Option(help="Those that are not installed are left out.")] = "inductor,onnxruntime,openvino",
+    seconds: Annotated[float, Option(min=0, max=3600, help="Of timing.")] = 20,
+    output_format: OutputFormat = Format.table,
+) -> None:
+    """Time a whole model beside eager and other runtimes, with errors, start-up times and peak memory."""
+    from tilewright.benchmark import models
+    from tilewright.frontend.saving.models import Saver
+    from tilewright.measure.pool import thread_count
+    from tilewright.saved import folder as folders
+
+    names, count, folder = models.checked_peers(peers), thread_count(threads), Path(model)
+    saved = (folder / folders.MANIFEST).exists()
+    source = _source_of(folder, folders.read(folder)) if saved else Source(model, head=head)
+    loaded = source.load(db, _LENGTHS[-1], one_call=True)
+    with temporary.folder() as scratch:
+        if not saved:
+            Saver(loaded.module, loaded.args, loaded.kwargs, None).save(folder := scratch / "model", db, count)
+        starter = ["tilewright.cli.models", json.dumps(dataclasses.asdict(source))]
+        rows = models.compare(folder, loaded, (batch, length), names, count, seconds, scratch, starter)
+    if output_format is Format.table:
+        fitting.print_table(
+            list(map(models.for_people, rows)), fitting.Layout(wrapped=("note",), optional=("quartiles",))
+        )
+    else:
+        output.write(rows, output_format)
+
+
+def original(fields: str) -> Any:
+    """The torch module of a source, for the processes whose start `bench-model` times."""
+    return Source(**json.loads(fields)).load(DEFAULT_DB, _LENGTHS[-1], one_call=True).module
+
+
+def _source_of(folder: Path, saved: dict[str, Any]) -> Source:
+    """Peers get the model's float weights."""
+    fields = {
+        name: value for name, value in saved["source"].items() if name in ("model", "dtype", "head", "image_size")
+    }
+    if not fields["model"]:
+        raise InputError(
+            f"{folder} was not saved from a Hugging Face model or a .pt2 file, so there is no original to compare with"
+        )
+    return Source(**fields)
+
+
+def _load(source: Source, db: Path, lengths: Any, one_call: bool) -> tuple[Loaded, Any]:
+    """With the lengths to tune at."""
+    from tilewright.search_space.operators.base import Dynamic
+
+    loaded = source.load(db, (lengths.sizes if lengths else _LENGTHS)[-1], one_call=one_call)
+    made_up = "input_ids" in loaded.kwargs and hasattr(loaded.module, "config")
+    if lengths is None and made_up and loaded.kwargs["input_ids"].shape[1] >= _LENGTHS[-1]:
+        lengths = Dynamic(*_LENGTHS)
+    return loaded, lengths
+
+
+@contextlib.contextmanager
+def _resumable(db: Path) -> Iterator[None]:
     try:
-        result = models.tuned(module, args, kwargs, db, batches, lengths, None, options)
+        yield
     except KeyboardInterrupt:
         raise Error(f"interrupted; all that was measured is in {db}, and the same command resumes") from None
-    models.print_summary(result, stderr=False)
+
+
+def _print_gain(
+    module: Any, eager: Callable[[], Any], ours: Callable[[], Any], db: Path, profile: Any, threads: int | None
+) -> None:
+    """Each function runs all that was tuned."""
+    from tilewright.frontend.tuning import models, remembering, requests
+    from tilewright.measure import timing
+    from tilewright.measure.pool import thread_count
+
+    with models.at_threads(thread_count(threads)), requests.evaluating(module):
+        ours()
+        samples = timing.interleave([eager, ours], _GAIN_SECONDS, _GAIN_ROUNDS)
+    before, after = map(statistics.median, samples)
+    if profile:
+        remembering.add_timings(db, profile, before, after)
+    times = f"{text.duration(after)} against {text.duration(before)}"
+    fitting.print_paragraph(
+        f"end to end: {text.times(timing.ratio(*samples))} eager, {times} for one call at each tuned size"
+    )
 
 
 def _sizes(option: str, text: str | None) -> Any:
@@ -82,20 +234,3 @@ def _sizes(option: str, text: str | None) -> Any:
         raise InputError(f"{option}: {error}") from None
     except ValueError:
         raise InputError(f"{option} must list positive integers, as in 1,8; not {text!r}") from None
-
-
-def _exported(path: Path) -> tuple[Any, ...]:
-    import torch
-
-    if not path.is_file():
-        raise InputError(f"there is no file {path}")
-    if not zipfile.is_zipfile(path):
-        raise InputError(f"{path} is not a .pt2 file from torch.export.save")
-    try:
-        with path.open("rb") as file:
-            program = torch.export.load(file)
-    except Exception as error:  # torch's reader fails in many ways
-        raise InputError(f"cannot load {path}: {str(error).strip().partition(chr(10))[0]}") from None
-    if program.example_inputs is None:
-        raise InputError(f"{path} has no example inputs; give some to tilewright.tune_model")
-    return program.module(), *program.example_inputs

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
-from tilewright.frontend import decompositions
+from tilewright.frontend import decompositions, repeats, tracing_lock
 from tilewright.frontend.execution import mismatches
 from tilewright.frontend.execution.catalog import Catalog, Settings, chooser
 from tilewright.frontend.execution.served import Choose, ServedGraph
@@ -41,6 +41,7 @@ class Backend:
         self.sparse_steps: list[SparseStep] = []
         self._chose = False  # whether steps have been given kernels since the last look at mismatches
         self._warned: set[str] = set()
+        tracing_lock.install()
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         results = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
@@ -50,16 +51,19 @@ class Backend:
             refusal_at = decompositions.keep_eager_meaning(module)
         except Unsupported as reason:
             return self._in_eager(module, inputs, str(reason))
-        compile_graph = torch_compat.aot_autograd(
-            inference_compiler=self._served, fw_compiler=lambda graph, _: torch_compat.make_boxed_func(graph.forward)
-        )
-        compiled: Callable[..., Any] = compile_graph(module, inputs)
-        if refusal_at is None:
-            return compiled
+        with tracing_lock.lock:
+            compiled = repeats.lowered(module, inputs, self._served)
+        assembled = False
 
         def checked(*arguments: Any) -> Any:
-            reason = refusal_at(arguments)
-            return (self._in_eager(module, arguments, reason) if reason else compiled)(*arguments)
+            nonlocal assembled
+            if refusal_at and (reason := refusal_at(arguments)):
+                return self._in_eager(module, arguments, reason)(*arguments)
+            if assembled:
+                return compiled(*arguments)
+            with tracing_lock.lock:  # a graph's first call traces its kernels' programs
+                results, assembled = compiled(*arguments), True
+            return results
 
         return checked
 
@@ -115,7 +119,10 @@ class Backend:
         return module.forward
 
     def _served(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        weights = torch_compat.weight_places()
+        return self.serve(module, torch_compat.weight_places())
+
+    def serve(self, module: GraphModule, weights: Collection[int]) -> Callable[..., Any]:
+        """An ATen graph, whose inputs at the places `weights` are parameters or buffers. The result takes a list."""
         self.graphs.append(
             ServedGraph(module, weights, self.chooser, self.settings.release_weights, self._report, self.waits)
         )

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import importlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from tilewright.errors import InputError
+
+_AUDIO_SAMPLES = 80_000  # five seconds at 16 kHz
 
 
 def optional(name: str) -> Any:
@@ -36,34 +38,52 @@ def skeleton(settings: Mapping[str, Any]) -> Any:
         raise InputError(f"transformers cannot build a model from the configuration: {_first_line(error)}") from None
 
 
-def pretrained(name: str, dtype: torch.dtype) -> Any:
+def pretrained(name: str, dtype: torch.dtype, head: bool = True) -> Any:
+    """Without its `head`, it is what `AutoModel` loads."""
     transformers = optional("transformers")
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        return _class_of(config).from_pretrained(name, dtype=dtype, trust_remote_code=False).eval()
+        kind = _class_of(config) if head else transformers.MODEL_MAPPING[type(config)]
+        return kind.from_pretrained(name, dtype=dtype, trust_remote_code=False).eval()
     except Exception as error:
         raise InputError(f"cannot load the model {name!r}: {_first_line(error)}") from None
 
 
-def example_inputs(model: Any, length: int) -> dict[str, torch.Tensor]:
-    """Random inputs for a batch of one."""
+def preprocessor(name: str, model: Any) -> Any:
+    """Its tokenizer or feature extractor, or None if the model comes without one, or with one that needs more
+    packages."""
+    transformers = optional("transformers")
+    kinds = {"input_ids": "AutoTokenizer", "pixel_values": "AutoImageProcessor"}
+    try:
+        kind = getattr(transformers, kinds.get(model.main_input_name, "AutoFeatureExtractor"))
+        found = kind.from_pretrained(name, trust_remote_code=False)
+        # Where there are no files, transformers makes a tokenizer of special tokens alone.
+        return None if hasattr(found, "all_special_ids") and len(found) <= len(found.all_special_ids) else found
+    except Exception:
+        return None
+
+
+def example_inputs(
+    model: Any, length: int, names: Collection[str] | None = None, side: Any = None
+) -> dict[str, torch.Tensor]:
+    """Random inputs for a batch of one. `names` are those that its tokenizer gives, and `side` is that of an image."""
     config, kind, generator = model.config, model.main_input_name, torch.Generator().manual_seed(0)
     if kind == "input_ids":
         length = min(length, getattr(config, "max_position_embeddings", None) or length)
         ids = torch.randint(min(config.get_text_config().vocab_size, 1000), (1, length), generator=generator)
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        if (
-            getattr(config, "type_vocab_size", 0) > 1
-            and "token_type_ids" in inspect.signature(model.forward).parameters
-        ):
+        typed = getattr(config, "type_vocab_size", 0) > 1 if names is None else "token_type_ids" in names
+        if typed and "token_type_ids" in inspect.signature(model.forward).parameters:
             inputs["token_type_ids"] = torch.zeros_like(ids)
         return inputs
     if kind == "pixel_values":
-        side = getattr(config, "image_size", 224)
+        side = getattr(config, "image_size", 224) if side is None else side
         shape = (1, getattr(config, "num_channels", 3), *(side if isinstance(side, list | tuple) else (side, side)))
     elif kind == "input_features" and hasattr(config, "max_source_positions") and hasattr(config, "num_mel_bins"):
         shape = (1, config.num_mel_bins, 2 * config.max_source_positions)
+    elif kind == "input_values":
+        shape = (1, _AUDIO_SAMPLES)
     else:
         raise InputError(f"cannot make up {kind} for {type(model).__name__}; give real inputs to tilewright.tune_model")
     return {kind: torch.randn(shape, generator=generator).to(model.dtype)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -13,6 +12,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tilewright import torch_compat
+from tilewright.frontend import tracing_lock
 from tilewright.frontend.execution import sizes
 from tilewright.frontend.execution.assembly import Assembly, KernelCall, is_step
 from tilewright.frontend.execution.catalog import Candidates
@@ -27,7 +27,6 @@ from tilewright.runtime import torch_arrays
 
 Choose = Callable[[Node], Candidates | KernelCall | str]
 
-TRACING = threading.RLock()  # tracing is not safe in several threads
 _REMEMBERED_SIZES = 1024
 _UNFIT = "a tensor was empty, or of a size that its kernel was not traced for"
 
@@ -161,7 +160,7 @@ class ServedGraph:
         return found
 
     def _under_lock(self, function: Callable[[], Any]) -> Any:
-        with TRACING, torch.inference_mode(False), torch.no_grad():
+        with tracing_lock.lock, torch.inference_mode(False), torch.no_grad():
             try:
                 if self.module is None:
                     raise Unsupported(self.refusal)

@@ -18,8 +18,8 @@ from torch.nn.modules import module as modules
 
 from tilewright import torch_compat
 from tilewright.errors import Error, InputError
-from tilewright.frontend import quantized_linear
-from tilewright.frontend.execution.served import TRACING, partitioned
+from tilewright.frontend import quantized_linear, shape_cache, tracing_lock
+from tilewright.frontend.execution.served import partitioned
 from tilewright.frontend.passes.fake_tensors import Unsupported, expression, root, value
 from tilewright.frontend.saving.examples import Axis, Example
 from tilewright.frontend.saving.sparse_weights import SparseWeights
@@ -33,7 +33,8 @@ from tilewright.torch_compat import DimDynamic, StatelessSymbolicContext
 @dataclass(frozen=True)
 class Captured:
     """Attributes:
-    module: It takes the call's tensors and then the `constants`. It returns the result's, and then the new values of
+    aten: The graph as it was traced, and `module` its partitioned form. It takes the call's tensors and then the
+        `constants`. It returns the result's, and then the new values of
         the `updated` inputs.
     symbols: That of each axis that was left free, and `extents` what tracing made of it: a number if the model fixes
         it.
@@ -41,6 +42,7 @@ class Captured:
     kept: What the graph names by handles.
     """
 
+    aten: GraphModule
     module: GraphModule
     constants: list[torch.Tensor]
     result: structures.Structure
@@ -54,7 +56,7 @@ class Captured:
 def capture(example: Example, tensors: Sequence[torch.Tensor], free: Collection[Axis]) -> Captured:
     """At the sizes of `tensors`, with the `free` axes left to run time."""
     try:
-        with TRACING, torch.inference_mode(False), torch.no_grad():
+        with tracing_lock.lock, shape_cache.remembering(), torch.inference_mode(False), torch.no_grad():
             return _captured(example, tensors, free)
     except Unsupported as reason:
         raise InputError(f"the model cannot be saved: {reason}") from None
@@ -93,11 +95,11 @@ def _captured(example: Example, tensors: Sequence[torch.Tensor], free: Collectio
     _fold(module, constants, count, mode)
     traced = len(environment.guards)
     binding = list(guards.binding())
-    module = partitioned(module, range(count, count + len(constants)))
+    aten, module = module, partitioned(module, range(count, count + len(constants)))
     # The passes ask of strides, which changes no result, and fix the sizes that a kernel is made for.
     binding += [(guard.expr, False) for guard in environment.guards[traced:] if isinstance(guard.expr, sympy.Eq)]
     extents = {(place, axis): expression(fakes[place].shape[axis]) for place, axis in free}
-    return Captured(module, constants, found[0], updated, symbols, extents, binding, sparse)
+    return Captured(aten, module, constants, found[0], updated, symbols, extents, binding, sparse)
 
 
 def _is_computed(item: Any) -> bool:

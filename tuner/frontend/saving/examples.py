@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from tilewright.errors import InputError
-from tilewright.frontend.sparse.tracing import Contents, ModelCall
 from tilewright.frontend.tuning import requests
 from tilewright.saved import structures
 from tilewright.search_space.ir.expressions import DTYPES
@@ -59,22 +57,13 @@ class Example:
         self._originals = given
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
-        given = {name: _like(self._originals[name], structure, tensors) for name, structure in self.arguments.items()}
-        return self.model(*[given.pop(name) for name in self.parameters[: self._count]], **given, **self._added)
+        args, kwargs = self.filled(tensors)
+        return self.model(*args, **kwargs)
 
-    @contextlib.contextmanager
-    def state_kept(self) -> Iterator[None]:
-        """Undo what a call does to the model's attributes and buffers."""
-        model = self.model if isinstance(self.model, torch.nn.Module) else None
-        buffers = [(x, x.clone()) for x in (model.buffers() if model else ()) if x.layout == torch.strided]
-        attributes = Contents(ModelCall(model, (), {}).containers)
-        try:
-            yield
-        finally:
-            attributes.restore()
-            for buffer, saved in buffers:
-                if not torch.equal(buffer, saved):
-                    buffer.data.copy_(saved)
+    def filled(self, tensors: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        """The args and kwargs that hold these tensors."""
+        given = {name: _like(self._originals[name], structure, tensors) for name, structure in self.arguments.items()}
+        return [given.pop(name) for name in self.parameters[: self._count]], given | self._added
 
     def extent(self, axis: Axis) -> int:
         return self.tensors[axis[0]].shape[axis[1]]

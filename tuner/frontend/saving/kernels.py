@@ -16,12 +16,12 @@ from tilewright.frontend.execution.catalog import Catalog, Settings, preference,
 from tilewright.frontend.passes.fake_tensors import Extent, expression, hint
 from tilewright.frontend.tuning import profiling
 from tilewright.records.record import hardware_key
-from tilewright.runtime import cache
+from tilewright.runtime import cache, portable
 from tilewright.runtime.bundle import BundleEntry
 from tilewright.runtime.kernel import Kernel
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.operators.base import Operator
-from tilewright.serving import loading, selection
+from tilewright.serving import selection
 from tilewright.serving.building import entry_for
 
 
@@ -69,7 +69,7 @@ class Kernels:
 
 def _opened(op: Operator, chosen: selection.Selection) -> tuple[Kernel, BundleEntry]:
     entry = entry_for(chosen)
-    return loading.opened(op, cache.directory(), entry, "cpu"), entry
+    return portable.opened(op, cache.directory(), entry, "cpu"), entry
 
 
 def _size(sizes: Sequence[Extent]) -> int:

@@ -24,6 +24,9 @@ from tilewright.frontend.saving.examples import Axis, Example, Extents
 from tilewright.frontend.saving.kernels import Kernels
 from tilewright.frontend.saving.machines import Machine
 from tilewright.frontend.tuning import requests
+from tilewright.frontend.tuning.models import at_threads
+from tilewright.frontend.tuning.profiling import Profiler, Site
+from tilewright.frontend.tuning.state import State
 from tilewright.measure.pool import thread_count
 from tilewright.records import text
 from tilewright.records.connection import path_of
@@ -34,6 +37,7 @@ from tilewright.runtime import openmp, toolchain
 from tilewright.saved.inputs import Input
 from tilewright.saved.model import SavedModel, axes_of_one
 from tilewright.search_space.hardware import Hardware, detect
+from tilewright.search_space.operators.base import dtype_of
 
 # Each set of them is checked at extent 1.
 _MOST_FREE_SIZES = 8
@@ -69,14 +73,22 @@ class Saver:
     groups: The free axes. Those of a group have one extent in the example, and are resized together.
     """
 
-    def __init__(self, model: Any, args: Any, kwargs: Any, dynamic: Any, name: str | None = None) -> None:
+    def __init__(
+        self, model: Any, args: Any, kwargs: Any, dynamic: Any, source: Mapping[str, Any] | None = None
+    ) -> None:
         model = twins.original_of(torch_compat.uncompiled(model))
         model = model.function if isinstance(model, compiled.Forward) else model
         if not callable(model) or isinstance(model, type):
             raise InputError(f"expected a torch module or a function, not a {type(model).__name__}")
-        self.name = name or getattr(model, "name_or_path", None) or getattr(model, "__name__", type(model).__name__)
+        kind = getattr(model, "__name__", type(model).__name__)
+        own = {
+            "model": str(getattr(model, "name_or_path", "")),
+            "head": getattr(model, "base_model", None) is not model,
+        }
+        dtype = dtype_of(getattr(model, "dtype", "float32"))
+        self._source = {**own, "class": kind, "dtype": dtype if own["model"] else None, **(source or {})}
         self.example = example = Example(model, args, kwargs)
-        self._explicit = dynamic is not None
+        self._explicit, self._state = dynamic is not None, State(model)
         if isinstance(failure := self._eager({}), Exception):
             raise InputError(f"the model fails on its example inputs: {failure!r}"[:2000]) from failure
         alike: dict[tuple[int, int], list[Axis]] = {}
@@ -107,13 +119,38 @@ class Saver:
             draft.commit(model, folder)
         _warn(machines, db)
 
+    def sites(self, calls: Sequence[Sequence[torch.Tensor]], threads: int) -> list[Site]:
+        """The operators of its first graph, as they run in torch on these inputs."""
+        profiler, count, constants = Profiler(), len(self.example.tensors), self.first.constants
+        with at_threads(threads), requests.evaluating(self.example.model):
+            run = profiler.serve(self.first.aten, range(count, count + len(constants)))
+            for tensors in calls:
+                for profiler.counting in (False, True):
+                    run([*tensors, *constants])
+        return profiler.dearest_first()
+
+    def calls(self, sizes: Sequence[Sequence[int] | None]) -> list[list[torch.Tensor]]:
+        """The example's tensors at each of these batch sizes and lengths. None keeps the example's."""
+        choices = []
+        for axis, (name, extents) in enumerate(zip(("batch", "length"), sizes, strict=True)):
+            group = next((group for group in self.groups if group[0][1] == axis), None)
+            if extents and (group is None or isinstance(self.first.extents[group[0]], int)):
+                raise InputError(f"the model has no free {name} axis")
+            choices.append([dict.fromkeys(group or (), extent) for extent in extents] if extents else [{}])
+        for extents in (found := [batch | length for batch, length in itertools.product(*choices)]):
+            if isinstance(failure := self._eager(extents), Exception):
+                raise InputError(f"the model fails at the sizes {sorted(set(extents.values()))}: {failure!r}"[:2000])
+        return list(map(self.example.resized, found))
+
     def _eager(self, extents: Extents) -> list[tuple[str, Any]] | Exception:
         tensors = self.example.resized(extents)
         try:
-            with requests.evaluating(self.example.model), self.example.state_kept():
+            with requests.evaluating(self.example.model):
                 result = self.example.call(tensors)
         except Exception as error:
             return error
+        finally:
+            self._state.restore()
         return checking.flattened(result, tensors, self.example.names)
 
     def _resizable(self, axes: list[Axis]) -> list[list[Axis]]:
@@ -248,7 +285,8 @@ class Saver:
                 f"dynamic names {self.example.axis_name(min(fixed))}, but the model's graph is for one size of it"
             )
         return {
-            "name": str(self.name),
+            "name": self._source["model"] or self._source["class"],
+            "source": self._source,
             "parameters": self.example.parameters,
             "arguments": self.example.arguments,
             "inputs": self._inputs(graphs, free),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,13 +88,17 @@ class Profiler(Backend):
     def why_untuned(self) -> None:
         return None
 
-    def _served(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        graph: Any = super()._served(module, inputs)
+    def dearest_first(self) -> list[Site]:
+        return sorted(self.sites.values(), key=lambda site: -site.seconds)
+
+    def serve(self, module: GraphModule, weights: Collection[int]) -> Callable[..., Any]:
+        graph: Any = super().serve(module, weights)
         noted: list[Any] = []
 
         def run(arguments: list[Any]) -> Any:
             before = [step.seconds for step in graph.steps()]
             results = graph(arguments)
+            before = before or [0.0 for _ in graph.steps()]  # it has steps only from its first call on
             if self.counting and before and graph.module:
                 noted[:] = noted or self._sites_of(graph)
                 numbers = noted[0].evaluate(graph.read(arguments))
