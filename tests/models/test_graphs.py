@@ -146,7 +146,9 @@ def test_buffers_are_reused_but_never_one_that_was_returned(untuned):
         results += pool.map(torch.no_grad()(fast), inputs[4:])
     assert_close(results, [model(x) for x in inputs], atol=1e-4, rtol=1e-4)
     (graph, *_) = fast.forward.backend.graphs
-    assert len(set(graph._assembly._slots.values())) == 2
+    (planned,) = graph._plans.values()
+    operands = (operand for step in planned.executor.plan.steps for operand in step.operands)
+    assert len({operand.index for operand in operands if operand.home == "arena"}) == 2
 
 
 def test_an_empty_batch(untuned):

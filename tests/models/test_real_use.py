@@ -17,7 +17,7 @@ WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
 
 
 def profiled(model, args=(), kwargs=None, batch=None, length=None, run=None):
-    return models._profiled(model, list(requests.requests(model, args, kwargs, batch, length, None, run)), 2)
+    return models.profiled(model, list(requests.requests(model, args, kwargs, batch, length, None, run)), 2)
 
 
 def rows(sites):

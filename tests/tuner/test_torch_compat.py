@@ -379,6 +379,23 @@ def patches(config, **settings):
     return within(config.patch(**settings), lambda: {name: getattr(config, name) for name in settings}) == settings
 
 
+def check_trace_functionally():
+    seen = []
+
+    def function(x, y):
+        x.add_(y)
+        with compat.untraced():
+            seen.append(torch.ones(2).sum().item())
+        seen.extend((len(compat.traced_graph().nodes) > 2, torch.compiler.is_compiling()))
+        return [y * 2]
+
+    with compat.FakeTensorMode(shape_env=compat.ShapeEnv()):
+        inputs = [torch.empty(3), torch.empty(3)]
+    module, updated = compat.trace_functionally(function, inputs)
+    results = module(x := torch.zeros(3), torch.ones(3))
+    return (seen, updated, [int(each.sum()) for each in (*results, x)]) == ([2, True, True], [0], [6, 3, 0])
+
+
 def int8_ones(*shape):
     return torch.ones(shape, dtype=torch.int8)
 
@@ -489,6 +506,7 @@ CHECKS = {
     "is_recording": check_is_recording,
     "is_compiling_not_exporting": check_is_compiling_not_exporting,
     "quiet_tracing": check_quiet_tracing,
+    **dict.fromkeys(("trace_functionally", "traced_graph", "untraced"), check_trace_functionally),
 }
 
 

@@ -115,6 +115,7 @@ def build(
     from tilewright.frontend.tuning import models
     from tilewright.measure.pool import thread_count
     from tilewright.saved.model import load_model
+    from tilewright.search import display
 
     with writing.draft(folder):  # a folder that cannot be written is named before the tuning
         pass
@@ -128,7 +129,7 @@ def build(
         saver.save(folder, db, thread_count(threads))
     if loaded.preprocessor is not None:
         loaded.preprocessor.save_pretrained(folder)
-    models.print_summary(result, stderr=False)
+    display.print_summary(result.results, stderr=False)  # saving has named what it left untuned, or to torch
     served = load_model(folder)
     fitting.print_paragraph(f"saved in {folder}: {', '.join(f'{x.name} {x.dtype} {x}' for x in served.inputs)}")
     eager, ours = (lambda run=run: list(map(run, calls())) for run in (saver.example.call, served.run))

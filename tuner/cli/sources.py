@@ -60,7 +60,7 @@ class Source:
         if path.suffix.lower() == ".pt2" or path.is_file():
             if self.dtype or self.quantize or self.activations or self.image_size or not self.head:
                 raise InputError(
-                    "a .pt2 file is taken as it is, with no --dtype, --quantize, --activations, --image-size or --no-head"
+                    "a .pt2 file is taken as it is, with no --dtype, --quantize or other option that changes the model"
                 )
             return Loaded(*_exported(path))
         if files.is_quantized(path):

@@ -91,11 +91,13 @@ class Saver:
         self._explicit, self._state = dynamic is not None, State(model)
         if isinstance(failure := self._eager({}), Exception):
             raise InputError(f"the model fails on its example inputs: {failure!r}"[:2000]) from failure
-        alike: dict[tuple[int, int], list[Axis]] = {}
-        for axis in example.axes(dynamic):
-            alike.setdefault((axis[1], example.extent(axis)), []).append(axis)
-        self.groups = [group for axes in alike.values() for group in self._resizable(axes)]
-        self.free = [axis for group in self.groups for axis in group]
+        self.groups: list[list[Axis]] = []
+        self.free: list[Axis] = []
+        # First those on one axis, such as the batch, and then others, such as positions and the keys that go there.
+        for kind in (lambda axis: (example.extent(axis), axis[1]), example.extent):
+            left = sorted((axis for axis in example.axes(dynamic) if axis not in self.free), key=kind)
+            self.groups += [group for _, axes in itertools.groupby(left, kind) for group in self._resizable(list(axes))]
+            self.free = [axis for group in self.groups for axis in group]
         if self._explicit and (fixed := set(example.axes(dynamic)) - set(self.free)):
             raise InputError(f"dynamic names {example.axis_name(min(fixed))}, but the model fails at other sizes of it")
 
@@ -220,13 +222,8 @@ class Saver:
         """Extents to check at, each with whether the model must run there if eager does."""
         base = {axis: max(self.example.extent(axis), 2) for axis in self.free}
         yield from ((base, True), ({}, True))
-        # A graph fixes the length of tokens if that happens to be the longest that the model takes.
         groups = [
-            g
-            for g in self.groups
-            if self._explicit
-            or not isinstance(self.first.extents[g[0]], int)
-            or not self.example.tensors[g[0][0]].is_floating_point()
+            group for group in self.groups if not all(isinstance(self.first.extents[axis], int) for axis in group)
         ]
         for group in groups:
             for extent in (base[group[0]] - 1, base[group[0]] + 3):

@@ -1,0 +1,230 @@
+"""What `save_model` captures, checks and refuses."""
+
+import collections
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn, randn
+from torch.testing import assert_close
+
+import tilewright as tw
+from tilewright.frontend.saving import writing
+from tilewright.search_space.hardware import detect
+
+
+def agrees(served, model, *inputs, **options):
+    assert_close(served(*(x.clone() for x in inputs)), model(*inputs), **{"atol": 1e-5, "rtol": 1e-4, **options})
+
+
+def test_a_language_model_runs_at_any_length_with_left_padding(save):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=60, num_hidden_layers=1, **sizes)).eval()
+    served = save(model, ids := torch.randint(60, (1, 6)), attention_mask=torch.ones_like(ids))
+    for batch, length in ((1, 1), (3, 11)):
+        ids, mask = torch.randint(60, (batch, length)), (torch.arange(length) >= torch.arange(batch)[:, None]).long()
+        assert_close(served(ids, mask).logits[:, -1], model(ids, mask).logits[:, -1], atol=1e-5, rtol=1e-4)
+
+
+def test_an_image_model_takes_any_batch_and_names_another_size(save):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+    served = save(model, randn(1, 3, 10, 10))
+    assert model.training and model[1].num_batches_tracked == 0
+    agrees(served, model.eval(), randn(3, 3, 10, 10))
+    with pytest.raises(tw.InputError, match=r"input has shape \(1, 3, 12, 10\), .* for \(any, 3, 10, 10\)"):
+        served(randn(1, 3, 12, 10))
+    with pytest.raises(tw.InputError, match=r"dynamic names input.shape\[2\], but the model's graph is for one size"):
+        save(model, randn(1, 3, 10, 10), dynamic={"input": [2]})
+
+
+def test_indexing_operators_have_kernels(save):
+    def function(scores, places):
+        best, where = scores.cumsum(1).topk(2)
+        return best, where, scores.gather(1, places), scores.scatter(1, places[:, :1], 0.0)
+
+    served = save(function, randn(2, 9), torch.randint(9, (2, 3)))
+    agrees(served, function, randn(4, 70), torch.randint(70, (4, 5)))
+
+
+def test_a_branch_on_a_size_of_one_gets_its_own_graph(save):
+    def function(x):
+        return x + 1 if x.shape[1] > 1 else x - 1
+
+    served = save(function, randn(2, 4))
+    for shape in ((1, 1), (3, 1), (1, 5), (3, 5)):
+        agrees(served, function, randn(shape))
+
+
+def test_a_branch_that_was_not_captured_is_refused(save):
+    served = save(lambda x: x + 1 if x.shape[1] < 100 else x - 1, randn(2, 4))
+    with pytest.raises(tw.InputError, match=r"x has shape \(2, 100\), but the model was saved for x.shape\[1\] < 100"):
+        served(randn(2, 100))
+
+
+def test_an_input_is_updated_in_place_unless_the_call_fails(save):
+    def step(cache, places, keys):
+        cache.index_copy_(1, places, keys)
+        return cache.sum(1)
+
+    served = save(step, torch.zeros(2, 8, 4), torch.tensor([0, 1]), randn(2, 2, 4))
+    cache, twin = np.zeros((2, 8, 4), np.float32), torch.zeros(2, 8, 4)
+    for places in ([0, 1, 2], [3]):
+        places, keys = torch.tensor(places), randn(2, len(places), 4)
+        assert_close(torch.from_numpy(served(cache, places.numpy(), keys.numpy())), step(twin, places, keys))
+    with pytest.raises(tw.InputError, match="out of range"):
+        served(cache, np.array([8]), keys.numpy())
+    with pytest.raises(tw.InputError, match="must not share memory with keys"):
+        served(cache[:1], np.array([0]), cache[:1, :1])
+    assert np.array_equal(cache, twin.numpy())
+    cache.flags.writeable = False
+    with pytest.raises(tw.InputError, match="updates cache in place, so it must be writable"):
+        served(cache, places.numpy(), keys.numpy())
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+class Structured(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(randn(3))
+
+    def forward(self, features, mode="sum"):
+        a, (b,) = features["a"], features["rest"]
+        return {"pair": Pair(a + b, None), "same": [a, self.table * 2], "rows": a.shape[0], "mode": mode}
+
+
+def test_structures_are_kept_and_results_are_the_callers_own(save):
+    served = save(model := Structured(), {"a": randn(2, 3), "rest": [randn(2, 3)]}, mode="sum")
+    a = np.ones((4, 3), np.float32)
+    out = served({"a": a, "rest": [a]})
+    assert (out["pair"].first == 2).all() and out["pair"][1] is None and (out["rows"], out["mode"]) == (4, "sum")
+    out["same"][0][:] = out["same"][1][:] = 0
+    assert a.all() and np.array_equal(served({"a": a, "rest": [a]})["same"][1], model.table.detach().numpy() * 2)
+    with pytest.raises(tw.InputError, match="mode is 'mean', but the model was saved for 'sum'"):
+        served({"a": a, "rest": [a]}, "mean")
+    with pytest.raises(tw.InputError, match="features must be a dictionary of a, rest"):
+        served({"a": a})
+
+
+def test_a_step_that_needs_torch_is_named_and_runs(tmp_path):
+    def function(x):
+        return torch.linalg.det(x + 1).exp()
+
+    with pytest.warns(UserWarning, match="needs torch, for aten.*det"):
+        tw.save_model(function, tmp_path / "m", randn(2, 3, 3), db=tmp_path / "none.db")
+    served, x = tw.load_model(tmp_path / "m"), randn(4, 3, 3) / 4
+    np.testing.assert_allclose(served(x.numpy()), function(x).numpy(), rtol=1e-4)
+    assert "det" in tw.explain(served).fallback[0].operator
+
+
+def test_low_bit_and_bfloat16_models(save):
+    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU())
+    tw.quantize(model, "uint4", group_size=32)
+    with pytest.warns(UserWarning, match="default schedule"):
+        agrees(save(model, randn(3, 64)), model, randn(5, 64), atol=1e-4)
+    table = nn.Embedding(9, 4).bfloat16()
+    assert np.array_equal(save(table, torch.tensor([1, 2]))(np.array([8])), table.weight[8:].float().numpy())
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_sparse_weights(save):
+    model = nn.Linear(24, 16)
+    dense = model.weight * (torch.rand(16, 24) < 0.2)
+    model.weight = nn.Parameter(dense.to_sparse_csr(), requires_grad=False)
+    served = save(model, randn(4, 24))
+    agrees(served, lambda x: F.linear(x, dense, model.bias), randn(7, 24))
+    assert [step.operator.partition("(")[0] for step in tw.explain(served).tuned] == ["spmm"]
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        return x + self.total.add_(1)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, "depends on a tensor's values"),
+        (lambda x: x[x > 0], "depends on"),
+        (lambda x: (x, object()), r"the result\[1\] is a object"),
+        (lambda x: x.view(7), "fails on its example inputs"),
+        (Counter(), "changes its own tensor total"),
+    ],
+)
+def test_what_cannot_be_saved_is_refused(save, tmp_path, model, message):
+    with pytest.raises(tw.InputError, match=message):
+        save(model, randn(2, 3), path=tmp_path / "m")
+    assert not list(tmp_path.iterdir()) and not getattr(model, "total", 0)
+
+
+def test_a_graph_that_differs_from_eager_is_not_saved(save, tmp_path):
+    with pytest.raises(tw.Error, match=r"fails its check .* differs from eager"):
+        save(lambda x: x + (2 if torch.compiler.is_compiling() else 1), randn(2, 3), path=tmp_path / "m")
+    assert not list(tmp_path.iterdir())
+
+
+def test_saving_again_replaces_the_model_whole_and_keeps_other_files(save, tmp_path, monkeypatch):
+    first, second, x, folder = nn.Linear(4, 3), nn.Linear(4, 3), randn(2, 4), tmp_path / "m"
+    old = save(first, x, path=folder)
+    (folder / "tokenizer.json").write_text("{}")
+    with monkeypatch.context() as patch:
+        patch.setattr(writing.os, "fsync", lambda _: (_ for _ in ()).throw(OSError("No space left on device")))
+        with pytest.raises(tw.InputError, match="No space left"):
+            save(second, x, path=folder)
+    agrees(tw.load_model(folder), first, x)
+    agrees(save(second, x, path=folder), second, x)
+    agrees(old, first, x)
+    assert len(list(folder.glob("weights-*"))) == 1 and (folder / "tokenizer.json").exists()
+
+
+@pytest.mark.skipif(detect().isa not in ("avx2", "avx512"), reason="it needs a second instruction set")
+def test_a_merged_database_gives_kernels_for_each_cpu(tmp_path, db, monkeypatch, recwarn):
+    model, x = nn.Linear(16, 8), randn(4, 16)
+    for isa in ("sse2", detect().isa):
+        monkeypatch.setenv("TILEWRIGHT_ISA", isa)
+        tw.tune_model(model, x, db=db, trials=1, progress=False)
+    tw.save_model(model, tmp_path / "m", x, db=db)
+    for isa in (detect().isa, "sse2"):
+        monkeypatch.setenv("TILEWRIGHT_ISA", isa)
+        agrees(served := tw.load_model(tmp_path / "m"), model, randn(9, 16))
+        assert served.hardware.endswith(isa) and "not tuned" not in repr(tw.explain(served))
+    assert not [each for each in recwarn if "tuned" in str(each.message) or "default" in str(each.message)]
+
+
+def test_build_and_bench_model_from_a_folder(cli, tmp_path, db, monkeypatch):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic")
+    (model := transformers.ResNetModel(config).eval()).save_pretrained(tmp_path / "original")
+    monkeypatch.setenv("COLUMNS", "80")
+    status, out, err = cli(
+        "build", tmp_path / "original", "-o", tmp_path / "m", "--db", db, "--trials", 1, "--image-size", 16
+    )
+    assert status == 0 and "end to end:" in out and "default schedules" not in err
+    assert max(map(len, out.splitlines())) <= 80
+    x = randn(2, 3, 16, 16)
+    assert_close(tw.load_model(tmp_path / "m")(x).pooler_output, model(x).pooler_output, atol=1e-4, rtol=1e-4)
+    assert "conv" in cli("records", "best", "--db", db, "--model", "original")[1]
+
+    status, out, _ = cli("bench-model", tmp_path / "m", "--peers", "eager", "--seconds", 0, "--format", "csv")
+    header, ours, eager = (line.split(",") for line in out.splitlines())
+    ours = dict(zip(header, ours, strict=True))
+    assert (status, eager[0]) == (0, "eager") and float(ours["error"]) < 1e-4 and int(ours["peak_bytes"]) > 0
+    shutil.rmtree(tmp_path / "original")
+    assert cli("bench-model", tmp_path / "m")[0] == 2
+
+
+def test_build_from_an_exported_program(cli, tmp_path, db):
+    model = nn.Sequential(nn.Linear(8, 4), nn.ReLU())
+    program = torch.export.export(model, (randn(3, 8),), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    torch.export.save(program, tmp_path / "model.pt2")
+    assert cli("build", tmp_path / "model.pt2", "-o", tmp_path / "m", "--db", db, "--trials", 1)[0] == 0
+    agrees(tw.load_model(tmp_path / "m"), model, randn(6, 8))
+    status, _, err = cli("build", tmp_path / "model.pt2", "-o", tmp_path / "model.pt2")
+    assert status == 2 and "is a file" in err
