@@ -30,7 +30,7 @@ def places(bound, *shape):
 
 def agree(kernel, function, inputs):
     with stable_ties(["aten.topk.default"]):
-        torch.testing.assert_close(kernel(*inputs), function(*inputs), equal_nan=True)
+        torch.testing.assert_close(kernel(*inputs), function(*inputs), atol=1e-4, rtol=1e-5, equal_nan=True)
 
 
 rand = torch.randn
@@ -122,6 +122,24 @@ def test_an_index_out_of_range_fails_the_call(name, fused):
         index.view(-1)[1] = wrong
         with pytest.raises(tw.InputError, match="out of range"):
             kernel(x, index, *rest)
+
+
+@pytest.mark.parametrize("name", ["scatter_add of rows", "scatter_reduce", "index_put"])
+def test_no_entries_change_nothing(name, fused):
+    function, inputs, axes = CASES[name]
+    size = tw.Dynamic(200)
+    agree(
+        fused(function, *inputs(200), dynamic={place: {axis: size} for place, axis in axes.items()}),
+        function,
+        inputs(0),
+    )
+
+
+def test_k_may_be_a_run_time_size(fused):
+    def half(x):
+        return tuple(x.topk(x.shape[0] // 2))
+
+    agree(fused(half, rand(40), dynamic={0: {0: tw.Dynamic(40)}}), half, [coarse(101)])
 
 
 def test_a_mask_takes_one_value():

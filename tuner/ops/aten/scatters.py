@@ -28,13 +28,14 @@ from tilewright.ops.aten.registry import (
     select,
 )
 from tilewright.ops.aten.scans import combined, scanned
-from tilewright.ops.aten.sorting import Order
+from tilewright.ops.aten.sorting import Order, over_any
 from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.expressions import REALS, Expr, Size, apply, below, checked, wide
 from tilewright.search_space.ir.simplify import flatten, unflatten
 
 aten = torch.ops.aten
 Indices = Sequence[Size]
+_NO_ENTRY = cast(-1, "int32")
 _KINDS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
 
 
@@ -68,9 +69,9 @@ class _Writes:
 
     def _overwritten(self, x: Expr) -> Any:
         def number(i: Indices, r: Indices) -> Any:
-            return select(self.hits(i, r), cast(flatten(r, self.entries), "int32"), cast(-1, "int32"))
+            return select(self.hits(i, r), cast(flatten(r, self.entries), "int32"), _NO_ENTRY)
 
-        last = tensors.reduce("max", self.rows, self.entries, number)
+        last = over_any("max", self.rows, self.entries, number, _NO_ENTRY)
 
         def element(*i: Size) -> Any:
             entry = self._entry(at(last, i))
@@ -89,8 +90,8 @@ class _Writes:
             totals = self._totals_by_sorting(kind, x.shape, term)
         else:
             nothing = tensors.identity(kind, dtype)
-            totals = tensors.reduce(
-                kind, x.shape, self.entries, lambda i, r: select(self.hits(i, r), term(i, r), nothing)
+            totals = over_any(
+                kind, x.shape, self.entries, lambda i, r: select(self.hits(i, r), term(i, r), nothing), nothing
             )
 
         def element(*i: Size) -> Any:
@@ -108,11 +109,11 @@ class _Writes:
         return list(self.places([0] * len(self.rows), [0] * len(self.entries)))
 
     def _is_worth_sorting(self, out: OutputSpec, shape: Indices) -> bool:
-        """For m entries of c elements into n places, an entry costs n · c steps, or 2m + n + 16c if they are sorted."""
+        """For m entries of c elements into n places, an entry costs n · c steps, or 3m + n + 16c if they are sorted."""
         if list(self.rows) != _only(shape, self._indexed_axes):
             return False
         m, n, elements = (out.expected(math.prod(extents)) for extents in (self.entries, self.rows, shape))
-        return n > 0 and elements > 2 * (2 * m + n + 16 * elements // n)
+        return n > 0 and elements > 2 * (3 * m + n + 16 * elements // n)
 
     def _totals_by_sorting(self, kind: str, shape: Indices, term: Callable[[Indices, Indices], Expr]) -> Any:
         """Sorted by their places, the entries form runs. A scan within runs leaves each total at the end of its own."""
@@ -124,14 +125,15 @@ class _Writes:
 
         def position(i: Indices, r: Indices) -> Any:
             named = apply("eq", runs[r], flatten([i[axis] for axis in axes], extents))
-            return select(named, cast(r[0], "int32"), cast(-1, "int32"))
+            return select(named, cast(r[0], "int32"), _NO_ENTRY)
 
         places = compute([count], place)
         order = Order(0).first(places, count)
-        runs = compute([count], lambda e: places[self._entry(order[e])])
+        # As a reduction it is stored. A gather would be repeated for each term of the scan.
+        runs = tensors.reduce("sum", [count], [count], lambda e, r: select(apply("eq", order[e], r[0]), places[r], 0))
         terms = compute([count, *shared], lambda e, *i: term(i, unflatten(self._entry(order[e]), self.entries)))
         sums = scanned(kind, terms, 0, tensors.reshaped(runs, [count, *[1] * len(shape)]))
-        ends, nothing = tensors.reduce("max", self.rows, [count], position), tensors.identity(kind, sums.dtype)
+        ends, nothing = over_any("max", self.rows, [count], position, _NO_ENTRY), tensors.identity(kind, sums.dtype)
         return compute(shape, lambda *i: select(at(ends, i) < 0, nothing, at(sums, (self._entry(at(ends, i)), *i))))
 
     def _entry(self, number: Expr) -> Size:

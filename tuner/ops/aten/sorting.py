@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,20 @@ aten = torch.ops.aten
 # Top-k ranks a whole row of up to this length, or of up to this many times k. Blocks would save less than they cost.
 _SHORT_ROW, _SHORT_ROW_PER_RESULT = 64, 8
 _LANES = 16
+
+
+def over_any(
+    kind: str, shape: Sequence[Size], over: Sequence[Size], term: Callable[[Any, Any], Any], none: Expr
+) -> Expr:
+    """A reduction that gives `none` where a run-time extent is 0. A plain max or min has no value there."""
+
+    def guarded(i: Sequence[Size], r: Sequence[Size]) -> Any:
+        value = term(i, r)
+        for extent in over:
+            value = select(below(0, extent), value, none)
+        return value
+
+    return tensors.reduce(kind, shape, [index_atom("most", extent, 1) for extent in over], guarded)
 
 
 @dataclass(frozen=True)
@@ -40,7 +54,7 @@ class Order:
             return select(apply("eq", ranks[replaced(i, axis, r[0])], i[axis]), cast(r[0], "int32"), 0)
 
         ranks = tensors.reduce("sum", x.shape, [length], precedes)
-        return tensors.reduce("max", replaced(x.shape, axis, count), [length], holder)
+        return over_any("max", replaced(x.shape, axis, count), [length], holder, cast(0, "int32"))
 
     def top(self, x: Expr, count: Size, expected_length: int) -> Expr:
         """The same, for few of many. The first k elements lie in the k blocks whose best elements come first, so only
