@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import itertools
 import logging
 import operator
 import re
@@ -256,6 +257,8 @@ def is_compiled(function: Any) -> bool:
 
 # Tracing
 
+_OWN_REGION = 1 << 30  # Dynamo numbers the others from 0
+
 
 def is_recording() -> bool:
     """Whether a tracer other than Dynamo is running, or tensors are fake."""
@@ -291,6 +294,33 @@ def around_compilation(outer: contextlib.AbstractContextManager[Any]) -> None:
             outer.__exit__(*error)
 
     frames.compile_lock = Both()  # type: ignore[attr-defined]
+
+
+def compile_apart(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`torch.compile` whose graphs do not count towards the limit of others' calls of it. Hold the tracing lock.
+
+    Dynamo keeps the region whose graphs it looks up in one variable for all threads. With a region for each model, or
+    with the variable put back when a call ends, a call in another thread would miss its graphs and trace them again.
+    """
+    import torch
+
+    frames: Any = importlib.import_module("torch._dynamo.eval_frame")
+    if not hasattr(
+        frames, "set_eval_frame_isolate_recompiles_id"
+    ):  # a host that measures packs may have an older torch
+        return torch.compile(function, **options)
+    regions, frames._next_isolate_recompiles_id = frames._next_isolate_recompiles_id, itertools.repeat(_OWN_REGION)
+    try:
+        limit = _get("dynamo_config").accumulated_recompile_limit
+        compiled = torch.compile(function, isolate_recompiles=True, recompile_limit=limit, **options)
+    finally:
+        frames._next_isolate_recompiles_id = regions
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        frames.set_eval_frame_isolate_recompiles_id(_OWN_REGION)
+        return compiled(*args, **kwargs)
+
+    return call
 
 
 def is_compiling_not_exporting() -> bool:

@@ -6,6 +6,7 @@ import logging
 import re
 import subprocess
 import sys
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -244,6 +245,38 @@ def check_reorder_graphs_on_use():
     numbers = iter(range(2))
     fast = torch.compile(lambda x: x * 2, backend=lambda *_: lambda *_, n=next(numbers): [torch.tensor(n)])  # noqa: B008
     return [fast(torch.ones(size)).item() for size in (2, 3, 2)] == [0, 1, 0]
+
+
+def check_compile_apart():
+    """A call that ends in another thread, between this one's two graphs, does not hide the second."""
+
+    def halves(x, between):
+        x = x + 1
+        between()
+        return x * 2
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    @torch.compiler.disable
+    def between():
+        if threading.current_thread() is other:
+            entered.set()
+            leave.wait(60)
+        elif other.is_alive():
+            leave.set()
+            other.join()
+
+    graphs, entered, leave, x = [], threading.Event(), threading.Event(), torch.ones(2)
+    other = threading.Thread(target=lambda: fast(x, between))
+    (fast := compat.compile_apart(halves, backend=backend))(x, between)
+    other.start()
+    entered.wait(60)
+    fast(x, between)
+    shared = len(graphs)
+    torch.compile(halves, backend=backend, recompile_limit=1)(x, between)
+    return (shared, len(graphs)) == (2, 4)
 
 
 def check_changes_inputs():
@@ -488,6 +521,7 @@ CHECKS = {
     "tracing_settings": check_tracing_settings,
     "keeps_settings": check_keeps_settings,
     "is_torch_call": check_is_torch_call,
+    "compile_apart": check_compile_apart,
     "is_recording": check_is_recording,
     "is_compiling_not_exporting": check_is_compiling_not_exporting,
     "quiet_tracing": check_quiet_tracing,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import inspect
 import os
 import sys
 import time
@@ -25,8 +24,6 @@ from tilewright.frontend.sparse import tracing
 from tilewright.frontend.sparse.serving import SparseModel
 
 Model = TypeVar("Model", bound=Callable[..., Any])
-
-_MOST_GRAPHS = 64
 
 
 def compile(
@@ -138,11 +135,9 @@ class Forward:
         first = (*args[:1], kwargs.get("pixel_values"))
         images = any(isinstance(x, torch.Tensor) and x.ndim > 3 for x in first)
         if images not in self._compiled:
-            options: Any = {"dynamic": not images or None, "recompile_limit": _MOST_GRAPHS, "isolate_recompiles": True}
-            # A host that measures packs may have an older torch, without the last two.
-            options = {name: options[name] for name in options.keys() & inspect.signature(torch.compile).parameters}
             with tracing_lock.lock:
-                self._compiled.setdefault(images, torch.compile(self.__wrapped__, backend=self.backend, **options))
+                fast = torch_compat.compile_apart(self.__wrapped__, backend=self.backend, dynamic=not images or None)
+                self._compiled.setdefault(images, fast)
         return self._compiled[images](*args, **kwargs)
 
     def _follow_forward(self) -> None:
