@@ -96,7 +96,7 @@ CASES = {
     "a product is permuted before a pointwise operator": lambda self, x: self.a(x).view(-1, 4, 8).permute(2, 0, 1) * 2,
     "merged results are returned": lambda self, x: (self.a(x), self.b(x)[..., 3:]),
     "a merged result is flattened": lambda self, x: self.a(x).view(-1) * self.b(x).view(-1),
-    "an unknown operator reads a merged result": lambda self, x: self.a(x).cumsum(1) + self.b(x).sort().values,
+    "an unknown operator reads a merged result": lambda self, x: self.a(x).logcumsumexp(1) + self.b(x).cummax(1)[0],
     "a merged result is read by its strides": lambda self, x: (
         self.b(x).sum() + self.a(x).as_strided((3, 3), (40, 2), 1)
     ),

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
-from tilewright.frontend import decompositions, repeats, tracing_lock
+from tilewright.frontend import decompositions, quantized_linear, repeats, tracing_lock
 from tilewright.frontend.execution import mismatches
 from tilewright.frontend.execution.catalog import Catalog, Settings, chooser
 from tilewright.frontend.execution.served import Choose, ServedGraph
@@ -44,6 +44,8 @@ class Backend:
         tracing_lock.install()
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if self.settings.bundle:
+            quantized_linear.offer_bundle(quantized_linear.owners_in(module, inputs), self.settings.bundle)
         results = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
         if any(getattr(result, "requires_grad", False) for result in results):
             return self._with_gradients(module, inputs)
@@ -53,17 +55,12 @@ class Backend:
             return self._in_eager(module, inputs, str(reason))
         with tracing_lock.lock:
             compiled = repeats.lowered(module, inputs, self._served)
-        assembled = False
+        if refusal_at is None:
+            return compiled
 
         def checked(*arguments: Any) -> Any:
-            nonlocal assembled
-            if refusal_at and (reason := refusal_at(arguments)):
-                return self._in_eager(module, arguments, reason)(*arguments)
-            if assembled:
-                return compiled(*arguments)
-            with tracing_lock.lock:  # a graph's first call traces its kernels' programs
-                results, assembled = compiled(*arguments), True
-            return results
+            reason = refusal_at(arguments)
+            return (self._in_eager(module, arguments, reason) if reason else compiled)(*arguments)
 
         return checked
 

@@ -16,7 +16,7 @@ import torch
 from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.frontend import backend as backends
-from tilewright.frontend import tracing_lock, twins
+from tilewright.frontend import quantized_linear, tracing_lock, twins
 from tilewright.frontend.backend import Backend
 from tilewright.frontend.execution.catalog import Settings
 from tilewright.frontend.references import reachable
@@ -98,6 +98,8 @@ class Forward:
         self._sparse: SparseModel | None = None
         self._always_sparse = False
         self.called = False
+        if owner is not None and backend.settings.bundle:
+            quantized_linear.offer_bundle(owner.modules(), backend.settings.bundle)
 
     @property
     def __wrapped__(self) -> Any:

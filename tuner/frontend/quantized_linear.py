@@ -11,7 +11,7 @@ import secrets
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -284,6 +284,14 @@ def take_weight(state: dict[str, torch.Tensor], prefix: str) -> QuantizedWeight:
     form, shape = _described(state.pop(f"{prefix}format", None))
     tensors: Any = {name: state.pop(prefix + name, None) for name in form.tensors(*shape)}
     return QuantizedWeight(form, shape, **tensors)
+
+
+def owners_in(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> list[QuantizedLinear]:
+    """The layers that a graph of Dynamo's calls."""
+    given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    calls = module.graph.find_nodes(op="call_function", target=torch.ops.tilewright.quantized_linear)
+    with torch_compat.untraced():
+        return [owner_of(given[call.args[1]]) for call in calls if call.args[1] in given]
 
 
 def owner_of(handle: torch.Tensor) -> QuantizedLinear:

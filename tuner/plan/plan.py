@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilewright.plan.sizes import Read, Sizes
+from tilewright.plan.sizes import Sizes
 
 # Where an operand is, and so what its index means.
 OBJECT = "object"  # a view of that object
@@ -80,11 +80,11 @@ class Plan(NamedTuple):
     def to_data(self) -> dict[str, Any]:
         """For JSON, which writes a named tuple as a list."""
         steps = [["kernel" if isinstance(step, KernelStep) else "operator", *step] for step in self.steps]
-        return {**self._asdict(), "sizes": self.sizes._asdict(), "steps": steps}
+        return {**self._asdict(), "sizes": self.sizes.to_data(), "steps": steps}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Plan:
-        sizes = Sizes(**{**data["sizes"], "reads": [Read(*read) for read in data["sizes"]["reads"]]})
+        sizes = Sizes.from_data(data["sizes"])
         steps = [(_kernel_step if kind == "kernel" else _operator_step)(*fields) for kind, *fields in data["steps"]]
         return cls(**{**data, "sizes": sizes, "steps": steps, "outputs": _all(Operand, data["outputs"])})
 

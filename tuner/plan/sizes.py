@@ -41,6 +41,13 @@ class Sizes(NamedTuple):
     conditions: Sequence[int]
     numbers: Sequence[int]
 
+    def to_data(self) -> dict[str, Any]:
+        return self._asdict()
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Sizes:
+        return cls(**{**data, "reads": [Read(*read) for read in data["reads"]]})
+
     def evaluate(self, given: Sequence[int]) -> list[int] | None:
         """The numbers for these values of the reads, or None if they do not meet the conditions."""
         registers: list[Any] = [*given, *self.literals]

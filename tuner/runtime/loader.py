@@ -31,7 +31,7 @@ class Launcher:
         self._library = library = _open(path)
         # How many threads kernels would use in the calling thread. It follows the variable when `bind_torch` moves
         # that.
-        self.thread_count = ctypes.PYFUNCTYPE(ctypes.c_int).in_dll(library, "tilewright_thread_count")  # type: ignore[attr-defined]
+        self.thread_count = ctypes.PYFUNCTYPE(ctypes.c_int).in_dll(library, "tilewright_thread_count")
         # Unlike the library's own functions, this one is called without the GIL.
         self.replay = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)(("tilewright_replay", library))
 

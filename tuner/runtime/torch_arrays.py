@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from tilewright.errors import Error
 from tilewright.ops.packing import memory
 
-address = torch.Tensor.data_ptr
+address: Callable[[Any], int] = torch.Tensor.data_ptr
 
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: str, device: str) -> torch.Tensor:

@@ -93,7 +93,7 @@ class Signature:
         _check_dtype(array.dtype.name, wanted)
         if wanted.updated and not array.flags.writeable:
             raise InputError(f"the model updates {wanted.name} in place, so it must be writable")
-        return np.require(array, array.dtype.newbyteorder("="), "CAE")
+        return np.require(np.asarray(array, wanted.dtype), requirements=["C", "A"])
 
 
 def is_torch(item: Any) -> bool:

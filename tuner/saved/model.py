@@ -14,7 +14,7 @@ from typing import Any
 from tilewright.errors import Error, InputError, NotTuned
 from tilewright.plan.executor import ConstantTable, Executor, StepFailed
 from tilewright.plan.plan import CONSTANT, NUMBER, Plan
-from tilewright.plan.sizes import Read, Sizes
+from tilewright.plan.sizes import Sizes
 from tilewright.runtime import loader
 from tilewright.saved import folder as folders
 from tilewright.saved import numpy_arrays, structures
@@ -43,7 +43,8 @@ def load_model(path: str | os.PathLike[str], threads: int | None = None) -> Save
     data, here = folders.read(folder), hardware.detect()
     host, machines = f"{here.model}, {here.isa}", data["machines"]
     if not (runnable := [machine for machine in machines if here.flags.issuperset(machine["flags"])]):
-        lacking = ", ".join(min((sorted(set(machine["flags"]) - here.flags) for machine in machines), key=len))
+        fewest = min((set(machine["flags"]) - here.flags for machine in machines), key=len)
+        lacking = ", ".join(sorted(fewest))
         built = " and ".join(machine["hardware"] for machine in machines)
         raise NotTuned(f"{folder} was built for {built}, and this CPU lacks {lacking}")
     machine = min(runnable, key=lambda machine: (machine["hardware"] != host, -len(machine["flags"])))
@@ -64,7 +65,7 @@ class SavedGraph:
         self.table = ConstantTable([start + each.offset for each in own], [each.length for each in own])
         self.executor = Executor(plan, [kernels[number] for number in data["kernels"]], _operators(data), replay)
         self.constants = _Constants(weights, own, in_torch=False), _Constants(weights, own, in_torch=True)
-        self.limits = Sizes(**{**data["limits"], "reads": [Read(*read) for read in data["limits"]["reads"]]})
+        self.limits = Sizes.from_data(data["limits"])
         # An output on an input's or a constant's memory is copied.
         inputs = data["inputs"]
         self.borrowed = [

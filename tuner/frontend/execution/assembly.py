@@ -88,7 +88,7 @@ class Assembly:
             first, count = self._constants, node.target.constant_count(calls[node].kernel)  # type: ignore[union-attr]
             self._packed[node], self._constants = [Operand(PACKED, first + i) for i in range(count)], first + count
         inputs = (node for node in graph.find_nodes(op="placeholder") if node.meta["place"] not in self._fixed_places)
-        self._objects = {node: node.meta["place"] for node in inputs}
+        self._objects: dict[Node, int] = {node: node.meta["place"] for node in inputs}
         self._count = len(self._objects)
         self._done: list[KernelStep | OperatorStep] = []
         self._waiting: list[KernelStep] = []  # operators that do not need their results run ahead of them
@@ -210,7 +210,7 @@ class Assembly:
             return Operand(ARENA, self._starts[owner], *layout)
         if is_extent(owner):  # only its shape is read
             return Operand(ARENA, 0, *layout)
-        if (place := owner.meta.get("place")) in self._fixed_places:
+        if (place := owner.meta.get("place", -1)) in self._fixed_places:
             return Operand(CONSTANT, self.fixed.setdefault(place, self._constants + len(self.fixed)), *layout)
         return Operand(OBJECT, self._object(owner), *layout)
 

@@ -84,7 +84,7 @@ class Candidates:
         """The kernel for a call in which the options have these sizes, or the reason why torch runs it."""
         reason, pairs = "", list(zip(self.options, sizes, strict=True))
         if len(pairs) > 1:
-            pairs.sort(key=lambda pair: preference(*pair[0], pair[1]))
+            pairs.sort(key=lambda pair: preference(pair[0][0], pair[0][1], pair[1]))
         for (op, extents), size in pairs:
             if not isinstance(kernel := self._load(op), str):
                 return _slower(kernel, size, self._margin) or KernelCall(with_one_layout(kernel, size), extents)

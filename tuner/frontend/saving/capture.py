@@ -13,7 +13,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node
 from torch.nn.modules import module as modules
 
 from tilewright import torch_compat
@@ -151,9 +151,7 @@ def _detach_sizes(graph: Graph) -> None:
             fixed = expression(value(node))
             node.target, node.args, node.kwargs = int, (), {}
             for user in list(node.users) if isinstance(fixed, int) else ():
-                user.args, user.kwargs = map_arg(
-                    (user.args, user.kwargs), lambda x, node=node, n=fixed: n if x is node else x
-                )  # type: ignore[misc]
+                user.replace_input_with(node, fixed)  # type: ignore[arg-type]
 
 
 def _fold(module: GraphModule, constants: list[torch.Tensor], count: int, mode: Any) -> None:

@@ -66,7 +66,7 @@ class Example:
         return [given.pop(name) for name in self.parameters[: self._count]], given | self._added
 
     def extent(self, axis: Axis) -> int:
-        return self.tensors[axis[0]].shape[axis[1]]
+        return int(self.tensors[axis[0]].shape[axis[1]])
 
     def resized(self, extents: Extents) -> list[torch.Tensor]:
         """Copies, cut or repeated to these extents."""

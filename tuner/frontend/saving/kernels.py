@@ -44,7 +44,7 @@ class Kernels:
     def for_step(self, node: Node) -> SavedKernel | str:
         """The kernel, or the reason why there can be none."""
         options = self.catalog.options(node)
-        options.sort(key=lambda option: preference(*option, _size(option[1])))
+        options.sort(key=lambda option: preference(option[0], option[1], _size(option[1])))
         found = [(*loaded, sizes) for op, sizes in options if (loaded := self._tuned(op))]
         if found:
             return _joined(found, default=False)

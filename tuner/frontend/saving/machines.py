@@ -148,7 +148,7 @@ def _limits(captured: Captured, example: Example) -> dict[str, Any]:
             guard = _loosened(guard) if loosely else guard
             term = table.symbolic(guard, exact if isinstance(guard, sympy.Eq) else lifted)
             rules[re.sub(r"\bs\d+\b", lambda found: names[found[0]], _text(guard))] = table.place(term)
-    return {"limits": table.sizes()._asdict(), "rules": list(rules.items())}
+    return {"limits": table.sizes().to_data(), "rules": list(rules.items())}
 
 
 def _loosened(guard: Any) -> Any:

@@ -28,6 +28,7 @@ from tilewright.frontend.tuning.models import at_threads
 from tilewright.frontend.tuning.profiling import Profiler, Site
 from tilewright.frontend.tuning.state import State
 from tilewright.measure.pool import thread_count
+from tilewright.ops.aten.ties import stable_ties
 from tilewright.records import text
 from tilewright.records.connection import path_of
 from tilewright.records.filters import EVERYTHING
@@ -87,6 +88,7 @@ class Saver:
         }
         dtype = dtype_of(getattr(model, "dtype", "float32"))
         self._source = {**own, "class": kind, "dtype": dtype if own["model"] else None, **(source or {})}
+        self._operators: set[str] = set()  # those that were captured
         self.example = example = Example(model, args, kwargs)
         self._explicit, self._state = dynamic is not None, State(model)
         if isinstance(failure := self._eager({}), Exception):
@@ -139,15 +141,15 @@ class Saver:
             if extents and (group is None or isinstance(self.first.extents[group[0]], int)):
                 raise InputError(f"the model has no free {name} axis")
             choices.append([dict.fromkeys(group or (), extent) for extent in extents] if extents else [{}])
-        for extents in (found := [batch | length for batch, length in itertools.product(*choices)]):
-            if isinstance(failure := self._eager(extents), Exception):
-                raise InputError(f"the model fails at the sizes {sorted(set(extents.values()))}: {failure!r}"[:2000])
+        for each in (found := [batch | length for batch, length in itertools.product(*choices)]):
+            if isinstance(failure := self._eager(each), Exception):
+                raise InputError(f"the model fails at the sizes {sorted(set(each.values()))}: {failure!r}"[:2000])
         return list(map(self.example.resized, found))
 
     def _eager(self, extents: Extents) -> list[tuple[str, Any]] | Exception:
         tensors = self.example.resized(extents)
         try:
-            with requests.evaluating(self.example.model):
+            with requests.evaluating(self.example.model), stable_ties(self._operators):
                 result = self.example.call(tensors)
         except Exception as error:
             return error
@@ -170,7 +172,9 @@ class Saver:
 
     def _capture(self, extents: Extents) -> Captured:
         with requests.evaluating(self.example.model):
-            return capture(self.example, self.example.resized(extents), self.free)
+            captured = capture(self.example, self.example.resized(extents), self.free)
+        self._operators |= {str(node.target) for node in captured.aten.graph.nodes}
+        return captured
 
     def _machines(self, db: Path, threads: int) -> list[Kernels]:
         """Those with a record of some step, this one first, or else this one alone."""

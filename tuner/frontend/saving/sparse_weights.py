@@ -13,6 +13,7 @@ from tilewright.ops.sparse.matrix import Matrix
 from tilewright.ops.sparse.reading import is_sparse, read
 from tilewright.torch_compat import pytree
 
+_LINEAR = ("input", "weight", "bias")
 _PRODUCTS = ("matmul", "mm", "spmm", "__matmul__", torch_compat.aten_sparse_mm.__name__)
 _TRANSPOSES = (torch.t, torch.Tensor.t, torch.Tensor.T.__get__, torch.Tensor.mT.__get__)  # type: ignore[attr-defined]
 
@@ -38,7 +39,8 @@ class SparseWeights(torch.overrides.TorchFunctionMode):
                     self._matrices[id(result)] = result, matrix, not transposed
             return result
         if name == "linear" or (name in _PRODUCTS and not kwargs and len(args) == 2):
-            a, b, bias = (*args, *(kwargs.get(key) for key in ("input", "weight", "bias")[len(args) :]))
+            given = dict(zip(_LINEAR, args, strict=False)) | kwargs
+            a, b, bias = map(given.get, _LINEAR)
             if (product := self._product(a, b, name == "linear")) is not None:
                 return product if bias is None else product + bias
         raise Unsupported(

@@ -95,7 +95,7 @@ def _make_layers(graph: Graph, maybe: set[Node], matrices: Mapping[Node, Matrix]
         return sparse_product.handle_of(matrix)
 
     for node in list(graph.nodes):
-        name, arguments = _name(node), list(node.args)
+        name, arguments = _name(node), list[Any](node.args)
         if name in rules.SCALED_PRODUCTS:
             arguments = [*arguments[1:], arguments[0]]
         if (
@@ -104,15 +104,15 @@ def _make_layers(graph: Graph, maybe: set[Node], matrices: Mapping[Node, Matrix]
             or not rules.rule_for(node.target)
         ):
             continue
-        a, b, bias = (*arguments, None)[:3]
+        a, b, bias = list[Any]([*arguments, None])[:3]
         source, x = (a, b) if a in maybe else (b, a)
         right, transpose, views = source is b, name == "linear", []
         while _name(source) in ("t", "numpy_T", "mT"):
             views.append(source)
-            source, transpose = source.args[0], not transpose  # type: ignore[union-attr]
+            source, transpose = source.args[0], not transpose
         if source not in matrices or {x, bias} & maybe or (name == "linear" and not right):
             continue
-        example: Any = x.meta.get("val")  # type: ignore[union-attr]
+        example: Any = x.meta.get("val")
         if not sparse_product.fits(matrices[source], example, right, transpose):
             continue
         op, described = sparse_product.operator_for(matrices[source], example, right, transpose)

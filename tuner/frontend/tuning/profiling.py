@@ -27,6 +27,7 @@ from tilewright.search_space.operators.base import Dynamic, Operator
 from tilewright.search_space.operators.sparse import SparseOperator
 
 _MOST_SIZES = 4
+_MOST_WORK = 10**9
 # Sizes nearer than this factor share one tuning.
 _SIZE_STEP = 2
 
@@ -135,6 +136,7 @@ def identified(node: Node) -> tuple[Any, Any, Sequence[Extent]]:
                 continue
             try:
                 op = template.operator(target, [tuple(max(hint(size), 2) for size in sizes)])
+                _refuse_quadratic(op)
                 if op.can_fail and target_of(node) != "cpu":
                     raise InputError("it divides integers, which torch checks")
             except InputError as error:
@@ -142,6 +144,15 @@ def identified(node: Node) -> tuple[Any, Any, Sequence[Extent]]:
                 continue
             return (target, template), lambda points, t=template: t.operator(target, points), sizes
     return (description(node), reason), reason, []
+
+
+def _refuse_quadratic(op: Any) -> None:
+    """The kernels that sort or scatter compare every place with every other."""
+    (size,) = op.sizes
+    if any(word in op.text for word in ("sort", "topk", "scatter", "index_")) and op.flops(size) > max(
+        _MOST_WORK, 100 * op.bytes(size)
+    ):
+        raise InputError("at this size its kernel, whose work is quadratic, would be far slower than torch")
 
 
 def _templates(node: Node) -> Iterator[Template]:
