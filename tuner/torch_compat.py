@@ -357,7 +357,7 @@ def trace_functionally(
         results = function(*tensors)
         if any(torch._functionalize_has_metadata_mutation(tensor.elem) for tensor in tensors):
             raise Error("it changes the shape or the strides of an input in place")
-        updated[:] = [n for n, x in enumerate(tensors) if torch._functionalize_has_data_mutation(x.elem)]
+        updated[:] = [n for n, x in enumerate(tensors) if torch._functionalize_has_data_mutation(x.elem)]  # type: ignore[attr-defined]
         return [*results, *(tensors[place] for place in updated)]
 
     functional = dispatch_functionalize(with_updates, FunctionalTensorMode())

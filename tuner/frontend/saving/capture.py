@@ -13,7 +13,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.nn.modules import module as modules
 
 from tilewright import torch_compat
@@ -146,12 +146,12 @@ def _noting_modules(model: torch.nn.Module | None) -> Iterator[None]:
 def _detach_sizes(graph: Graph) -> None:
     """A plan computes every size from the inputs' shapes. A tensor that a size was read from would seem to have one
     more user, and could not be fused with the real one."""
-    for node in graph.nodes:
-        if node.op == "call_function" and isinstance(value(node), torch.SymInt):
-            fixed = expression(value(node))
-            node.target, node.args, node.kwargs = int, (), {}
-            for user in list(node.users) if isinstance(fixed, int) else ():
-                user.replace_input_with(node, fixed)  # type: ignore[arg-type]
+    sizes = [node for node in graph.nodes if node.op == "call_function" and isinstance(value(node), torch.SymInt)]
+    fixed = {node: number for node in sizes if isinstance(number := expression(value(node)), int)}
+    for node in sizes:
+        node.target, node.args, node.kwargs = int, (), {}
+    for user in {user for node in fixed for user in node.users}:
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda node: fixed.get(node, node))
 
 
 def _fold(module: GraphModule, constants: list[torch.Tensor], count: int, mode: Any) -> None:
