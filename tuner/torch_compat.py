@@ -311,8 +311,8 @@ def compile_apart(function: Callable[..., Any], **options: Any) -> Callable[...,
         return torch.compile(function, **options)
     regions, frames._next_isolate_recompiles_id = frames._next_isolate_recompiles_id, itertools.repeat(_OWN_REGION)
     try:
-        limit = _get("dynamo_config").accumulated_recompile_limit
-        compiled = torch.compile(function, isolate_recompiles=True, recompile_limit=limit, **options)
+        options |= {"isolate_recompiles": True, "recompile_limit": _get("dynamo_config").accumulated_recompile_limit}
+        compiled = torch.compile(function, **options)
     finally:
         frames._next_isolate_recompiles_id = regions
 
@@ -422,7 +422,7 @@ def fake_like(tensor: Any) -> torch.Tensor:
     with torch._C._DisableTorchDispatch(), torch._subclasses.fake_tensor.in_kernel_invocation_manager(mode):
         copy = tensor.data
         memory = torch.empty(tensor.untyped_storage().nbytes(), dtype=torch.uint8, device="meta")
-        torch._functionalize_unsafe_set(copy, memory)  # type: ignore[attr-defined]
+        torch._functionalize_unsafe_set(copy, memory)
     like: torch.Tensor = _get("FakeTensor")(mode, copy, device)
     return like
 

@@ -23,8 +23,9 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from tilewright import torch_compat
-from tilewright.frontend.passes.fake_tensors import is_dense, memory_order, value
+from tilewright.frontend.passes.fake_tensors import is_dense, value
 from tilewright.frontend.shape_cache import layout_of
+from tilewright.ops.aten.tracing import memory_order
 
 # A block's own trace costs about as much as this many nodes.
 _FEWEST_SAVED_NODES = 24
@@ -112,7 +113,8 @@ def _repeated(graph: Graph) -> list[_Call]:
         for stretch in stretches:
             for _, group in itertools.groupby(stretch, lambda node: _modules(node)[:depth]):  # noqa: B023
                 if len(members := list(group)) >= _FEWEST_NODES:
-                    alike[(run := _Run(members, forms)).key].append(run)
+                    run = _Run(members, forms)
+                    alike[run.key].append(run)
         stretches = []
         for key, runs in alike.items():
             if key not in blocks and (len(runs) - 1) * len(runs[0].nodes) >= _FEWEST_SAVED_NODES:
@@ -140,7 +142,7 @@ def _forms(nodes: Sequence[Node]) -> dict[Node, int]:
         # One that returns an input of the graph has most likely written to it, as to a cache.
         writes = isinstance(_example(node), torch.Tensor) and id(_example(node)) in given
         if torch_compat.is_torch_call(node) and None not in own and not writes:
-            places = {source: _Place(place) for place, source in enumerate(node.all_input_nodes)}
+            places: dict[Node, Any] = {source: _Place(place) for place, source in enumerate(node.all_input_nodes)}
             arguments = repr(torch.fx.node.map_arg((node.args, node.kwargs), places.__getitem__))
             forms[node] = numbers.setdefault((node.target, arguments, *own), len(numbers))
     counts = Counter(forms.values())

@@ -23,7 +23,7 @@ def layout_of(item: Any, grads: bool = True) -> Hashable | None:
     """All that a trace can learn from fake tensors, numbers and nests of them, or None if there may be more to it.
     With `grads`, that includes which tensors require gradients."""
 
-    def describe(item: Any) -> Hashable:
+    def describe(item: Any) -> Any:
         if type(item) in _CONSTANTS:
             return type(item), repr(item)  # 1 is neither 1.0 nor True, and 0.0 is not -0.0
         if isinstance(item, _SYMBOLIC) and item.node.hint is not None:  # or else it depends on the data

@@ -42,6 +42,11 @@ class TracingLock:
         self._in_call = False  # whether the tracer is
         self._settings = contextlib.ExitStack()
 
+    def after_fork(self) -> None:
+        """The other threads do not exist in the child."""
+        if self._tracer != threading.get_ident():
+            self._reset()
+
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         thread = threading.get_ident()
         if thread in self._running or thread == self._tracer:
@@ -121,4 +126,4 @@ def install() -> None:
 
 
 lock = TracingLock()
-os.register_at_fork(after_in_child=lambda: lock._tracer == threading.get_ident() or lock._reset())
+os.register_at_fork(after_in_child=lock.after_fork)
