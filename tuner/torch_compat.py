@@ -413,35 +413,6 @@ def fake_layout(item: Any) -> tuple[torch.dtype, torch.device, bool, tuple[Any, 
         return item.dtype, item.fake_device, item.requires_grad, (*item.shape, *item.stride(), item.storage_offset())
 
 
-def fake_like(tensor: Any) -> torch.Tensor:
-    """A fake tensor with the same layout, on new memory. It takes over what is known of the symbolic sizes, such as
-    whether they are contiguous, which is slow to work out."""
-    import torch
-
-    mode, device = tensor.fake_mode, tensor.fake_device
-    with torch._C._DisableTorchDispatch(), torch._subclasses.fake_tensor.in_kernel_invocation_manager(mode):
-        copy = tensor.data
-        memory = torch.empty(tensor.untyped_storage().nbytes(), dtype=torch.uint8, device="meta")
-        torch._functionalize_unsafe_set(copy, memory)
-    like: torch.Tensor = _get("FakeTensor")(mode, copy, device)
-    return like
-
-
-@contextlib.contextmanager
-def around_fake_calls(run: Callable[[Any, Any, Any, Callable[[], Any]], Any]) -> Iterator[None]:
-    """Meanwhile Dynamo gets each node's example from `run`, which takes the node, its fake args and kwargs, and a
-    function that computes the example."""
-    utils: Any = importlib.import_module("torch._dynamo.utils")
-    own = utils.run_node
-    utils.run_node = lambda tracer, node, args, kwargs, module: run(
-        node, args, kwargs, lambda: own(tracer, node, args, kwargs, module)
-    )
-    try:
-        yield
-    finally:
-        utils.run_node = own
-
-
 def tracing_settings() -> tuple[Any, ...]:
     """What decides, beside a call's arguments, which operators it comes to and what they return."""
     import torch

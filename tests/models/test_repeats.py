@@ -9,7 +9,7 @@ import transformers
 from torch import nn, randn
 from torch.testing import assert_close
 
-from tilewright.frontend import repeats, shape_cache
+from tilewright.frontend import fake_layouts, repeats
 from tilewright.frontend.execution import served
 from tilewright.frontend.passes.fake_tensors import module_of, value
 
@@ -30,8 +30,6 @@ def captured(monkeypatch, in_torch):
             patch.setattr(served, "partitioned", note)
             patch.setattr(repeats, "_pasted", lambda *args: blocks.append(args) or pasted(*args))
             patch.setattr(repeats, "_FEWEST_SAVED_NODES", 1 if once else 10**9)
-            if not once:
-                patch.setattr(shape_cache, "_is_new", lambda *_: False)
             return use(in_torch(copy.deepcopy(model))), lines, len(blocks)
 
     return capture
@@ -44,7 +42,7 @@ def described(graph):
     for node in nodes:
         arguments = torch.fx.node.map_arg((node.args, node.kwargs), lambda x: [names[x]] if x in names else value(x))
         target = node.target if node.op == "call_function" else node.op
-        yield str((target, arguments, shape_cache.layout_of(value(node), grads=False), module_of(node)))
+        yield str((target, arguments, fake_layouts.layout_of(value(node), grads=False), module_of(node)))
 
 
 def llama():
@@ -159,19 +157,3 @@ def test_each_copy_draws_its_own_random_numbers(captured):
     result, _, blocks = captured(model, use)
     assert blocks == 3
     assert_close(result, use(model))
-
-
-def test_dynamo_works_out_a_repeated_call_once():
-    @torch.library.custom_op("tests::halved", mutates_args=())
-    def halved(x: torch.Tensor) -> torch.Tensor:
-        return x[:, ::2].clone()
-
-    def model(x):
-        first, second = operator(x).unsqueeze_(0), operator(x)
-        return first.ndim, second.shape[1], operator(second).shape[1], first + second
-
-    widths, operator = [], torch.ops.tests.halved
-    halved.register_fake(lambda x: widths.append(x.shape[1]) or x[:, ::2].clone())
-    with shape_cache.remembering():
-        assert_close(torch.compile(model, backend="eager")(x := randn(3, 8)), model(x))
-    assert widths == [8, 4]

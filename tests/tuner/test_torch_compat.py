@@ -311,22 +311,6 @@ def check_fake_layout():
     return found and not any(map(compat.fake_layout, (*others, torch.ones(2), 3)))
 
 
-def check_fake_like():
-    x = compat.FakeTensorMode(shape_env=compat.ShapeEnv()).from_tensor(torch.empty(4, 6), static_shapes=False).t()
-    like = compat.fake_like(x)
-    same = str(compat.fake_layout(like)) == str(compat.fake_layout(x)) and isinstance(like.shape[0], torch.SymInt)
-    like.unsqueeze_(0)
-    return same and like.untyped_storage() is not x.untyped_storage() and (x.ndim, compat.version(x)) == (2, 0)
-
-
-def check_around_fake_calls():
-    seen = []
-    with compat.around_fake_calls(lambda node, args, kwargs, compute: seen.append((node.target, kwargs)) or compute()):
-        torch.compile(lambda x: torch.sum(x, dim=0), backend="eager")(torch.ones(2))
-    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
-    return seen == [(torch.sum, {"dim": 0})]
-
-
 def check_tracing_settings():
     attention = torch.nn.attention
     contexts = torch.no_grad(), torch.autocast("cpu"), attention.sdpa_kernel(attention.SDPBackend.MATH)
@@ -516,8 +500,6 @@ CHECKS = {
     "changes_inputs": check_changes_inputs,
     **dict.fromkeys(("unwrapped", "FakeTensor"), check_unwrapped),
     "fake_layout": check_fake_layout,
-    "fake_like": check_fake_like,
-    "around_fake_calls": check_around_fake_calls,
     "tracing_settings": check_tracing_settings,
     "keeps_settings": check_keeps_settings,
     "is_torch_call": check_is_torch_call,

@@ -23,8 +23,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from tilewright import torch_compat
+from tilewright.frontend.fake_layouts import layout_of
 from tilewright.frontend.passes.fake_tensors import is_dense, value
-from tilewright.frontend.shape_cache import layout_of
 from tilewright.ops.aten.tracing import memory_order
 
 # A block's own trace costs about as much as this many nodes.
@@ -104,7 +104,9 @@ def _repeated(graph: Graph) -> list[_Call]:
     """The longest runs that repeat: first those between nodes that do not, then those of ever smaller modules."""
     nodes = list(itertools.takewhile(torch_compat.keeps_settings, graph.nodes))
     forms = _forms(nodes)
-    stretches = [list(group) for repeats, group in itertools.groupby(nodes, forms.__contains__) if repeats]
+    stretches: list[Sequence[Node]] = [
+        list(group) for repeats, group in itertools.groupby(nodes, forms.__contains__) if repeats
+    ]
     blocks: dict[Hashable, _Block | None] = {}
     found: list[_Call] = []
     depth = 0
@@ -248,7 +250,7 @@ def _checked_call(number: int, *inputs: Any) -> Any:
 
 
 def _opaque_results(number: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
-    return [torch_compat.fake_like(value(node)) for node in _results(_calls[number].block.module.graph)]
+    return [_like(value(node)) for node in _results(_calls[number].block.module.graph)]
 
 
 torch.library.custom_op("tilewright::repeated_block", _opaque_results, mutates_args=()).register_fake(_opaque_results)

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tilewright import torch_compat
-from tilewright.frontend import shape_cache
 
 # A call may itself be waiting for the thread that waits for it, as when a model runs its parts in a pool.
 _PATIENCE_SECONDS = 10.0
@@ -111,8 +110,7 @@ def _own_settings() -> Iterator[None]:
     options, (young, *older) = torch_compat.swap_tracing_options(), gc.get_threshold()
     gc.set_threshold(young and max(young, _OBJECTS_BETWEEN_COLLECTIONS), *older)
     try:
-        with shape_cache.remembering():
-            yield
+        yield
     finally:
         gc.set_threshold(young, *older)
         torch_compat.swap_tracing_options(options)
