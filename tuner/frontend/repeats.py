@@ -23,8 +23,9 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from tilewright import torch_compat
-from tilewright.frontend.passes.fake_tensors import is_dense, memory_order, value
-from tilewright.frontend.shape_cache import layout_of
+from tilewright.frontend.fake_layouts import layout_of
+from tilewright.frontend.passes.fake_tensors import is_dense, value
+from tilewright.ops.aten.tracing import memory_order
 
 # A block's own trace costs about as much as this many nodes.
 _FEWEST_SAVED_NODES = 24
@@ -103,7 +104,9 @@ def _repeated(graph: Graph) -> list[_Call]:
     """The longest runs that repeat: first those between nodes that do not, then those of ever smaller modules."""
     nodes = list(itertools.takewhile(torch_compat.keeps_settings, graph.nodes))
     forms = _forms(nodes)
-    stretches = [list(group) for repeats, group in itertools.groupby(nodes, forms.__contains__) if repeats]
+    stretches: list[Sequence[Node]] = [
+        list(group) for repeats, group in itertools.groupby(nodes, forms.__contains__) if repeats
+    ]
     blocks: dict[Hashable, _Block | None] = {}
     found: list[_Call] = []
     depth = 0
@@ -112,7 +115,8 @@ def _repeated(graph: Graph) -> list[_Call]:
         for stretch in stretches:
             for _, group in itertools.groupby(stretch, lambda node: _modules(node)[:depth]):  # noqa: B023
                 if len(members := list(group)) >= _FEWEST_NODES:
-                    alike[(run := _Run(members, forms)).key].append(run)
+                    run = _Run(members, forms)
+                    alike[run.key].append(run)
         stretches = []
         for key, runs in alike.items():
             if key not in blocks and (len(runs) - 1) * len(runs[0].nodes) >= _FEWEST_SAVED_NODES:
@@ -140,7 +144,7 @@ def _forms(nodes: Sequence[Node]) -> dict[Node, int]:
         # One that returns an input of the graph has most likely written to it, as to a cache.
         writes = isinstance(_example(node), torch.Tensor) and id(_example(node)) in given
         if torch_compat.is_torch_call(node) and None not in own and not writes:
-            places = {source: _Place(place) for place, source in enumerate(node.all_input_nodes)}
+            places: dict[Node, Any] = {source: _Place(place) for place, source in enumerate(node.all_input_nodes)}
             arguments = repr(torch.fx.node.map_arg((node.args, node.kwargs), places.__getitem__))
             forms[node] = numbers.setdefault((node.target, arguments, *own), len(numbers))
     counts = Counter(forms.values())
@@ -246,7 +250,7 @@ def _checked_call(number: int, *inputs: Any) -> Any:
 
 
 def _opaque_results(number: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
-    return [torch_compat.fake_like(value(node)) for node in _results(_calls[number].block.module.graph)]
+    return [_like(value(node)) for node in _results(_calls[number].block.module.graph)]
 
 
 torch.library.custom_op("tilewright::repeated_block", _opaque_results, mutates_args=()).register_fake(_opaque_results)

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tilewright import torch_compat
-from tilewright.frontend import shape_cache
 
 # A call may itself be waiting for the thread that waits for it, as when a model runs its parts in a pool.
 _PATIENCE_SECONDS = 10.0
@@ -41,6 +40,11 @@ class TracingLock:
         self._depth = 0
         self._in_call = False  # whether the tracer is
         self._settings = contextlib.ExitStack()
+
+    def after_fork(self) -> None:
+        """The other threads do not exist in the child."""
+        if self._tracer != threading.get_ident():
+            self._reset()
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         thread = threading.get_ident()
@@ -106,8 +110,7 @@ def _own_settings() -> Iterator[None]:
     options, (young, *older) = torch_compat.swap_tracing_options(), gc.get_threshold()
     gc.set_threshold(young and max(young, _OBJECTS_BETWEEN_COLLECTIONS), *older)
     try:
-        with shape_cache.remembering():
-            yield
+        yield
     finally:
         gc.set_threshold(young, *older)
         torch_compat.swap_tracing_options(options)
@@ -121,4 +124,4 @@ def install() -> None:
 
 
 lock = TracingLock()
-os.register_at_fork(after_in_child=lambda: lock._tracer == threading.get_ident() or lock._reset())
+os.register_at_fork(after_in_child=lock.after_fork)
