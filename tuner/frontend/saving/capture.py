@@ -18,7 +18,7 @@ from torch.nn.modules import module as modules
 
 from tilewright import torch_compat
 from tilewright.errors import Error, InputError
-from tilewright.frontend import quantized_linear, shape_cache, tracing_lock
+from tilewright.frontend import quantized_linear, tracing_lock
 from tilewright.frontend.execution.served import partitioned
 from tilewright.frontend.passes.fake_tensors import Unsupported, expression, root, value
 from tilewright.frontend.saving.examples import Axis, Example
@@ -56,7 +56,7 @@ class Captured:
 def capture(example: Example, tensors: Sequence[torch.Tensor], free: Collection[Axis]) -> Captured:
     """At the sizes of `tensors`, with the `free` axes left to run time."""
     try:
-        with tracing_lock.lock, shape_cache.remembering(), torch.inference_mode(False), torch.no_grad():
+        with tracing_lock.lock, torch.inference_mode(False), torch.no_grad():
             return _captured(example, tensors, free)
     except Unsupported as reason:
         raise InputError(f"the model cannot be saved: {reason}") from None
