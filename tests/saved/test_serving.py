@@ -203,3 +203,22 @@ def test_another_cpu_is_refused_or_warned_of(bert, tmp_path):
 def test_bad_threads_are_refused(bert, threads):
     with pytest.raises(tw.InputError, match="threads must be an integer"):
         tw.load_model(bert.served.path, threads)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_a_repeated_call_is_native_and_still_checked(bert, monkeypatch, convert):
+    served, inputs = tw.load_model(bert.served.path, threads=1), bert.inputs(2, 5)
+    ids, mask = map(convert, inputs.values())
+    first = served(ids, mask)
+    with pytest.raises(tw.InputError, match="out of range"):
+        served(ids + 60, mask)
+    with pytest.raises(tw.InputError, match="must be int64"):
+        served(convert(inputs["input_ids"].astype(np.float64)), mask)
+    with pytest.raises(tw.InputError, match="saved without mask"):
+        served(ids, mask=mask)
+    np.testing.assert_array_equal(served(convert(np.asfortranarray(inputs["input_ids"])), mask)[0], first[0])
+    monkeypatch.setattr(served, "run", None)
+    for again in (served(ids, mask), served(attention_mask=mask, input_ids=ids), served(ids, attention_mask=mask)):
+        assert type(again) is type(first) and type(again[0]) is type(ids) and again.attentions is None
+        np.testing.assert_array_equal(again.pooler_output, first.pooler_output)
+        assert not np.shares_memory(again[0], first[0])

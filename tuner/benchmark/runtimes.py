@@ -17,8 +17,8 @@ Run = Callable[[], Any]  # gives the first output
 
 def tilewright(path: str, inputs: Inputs, threads: int) -> Run:
     served = importlib.import_module("tilewright").load_model(path, threads)
-    tensors = list(inputs.values())
-    return lambda: first(served.run(tensors))
+    plain = all(name.isidentifier() for name in inputs)  # or else some lie in containers
+    return lambda: first(served(**inputs) if plain else served.run(list(inputs.values())))
 
 
 def onnxruntime(path: str, inputs: Inputs, threads: int) -> Run:

@@ -58,7 +58,7 @@ class StepFailed(Error):
         self.step, self.kind = step, kind
 
 
-class _Tape(NamedTuple):
+class Tape(NamedTuple):
     words: bytes
     new: list[Result]
     bases: list[int]  # the objects that it reads or writes
@@ -70,24 +70,33 @@ class Executor:
 
     Attributes:
         seconds: The time so far in each of the plan's timers.
-        calls: How often it has run.
+        counter: Its one item is how often the plan has run.
     """
 
     def __init__(
         self, plan: Plan, kernels: Sequence[Variants], operators: Sequence[Callable[..., Any]], replay: Any
     ) -> None:
         self.plan, self._operators, self._replay = plan, operators, replay
-        self.seconds, self.calls = array("d", [0] * plan.timers), 0
-        stages: list[_Tape | OperatorStep] = []
+        self.seconds, self.counter = array("d", [0] * plan.timers), array("q", [0])
+        stages: list[Tape | OperatorStep] = []
         for native, run in itertools.groupby(plan.steps, lambda step: isinstance(step, KernelStep)):
             steps: list[Any] = list(run)
             stages += [_tape(steps, kernels, len(plan.sizes.numbers))] if native else steps
         last_use = {index: number for number, stage in enumerate(stages) for index in _objects(stage)}
         for output in plan.outputs:
             last_use.pop(output.index if output.home in (OBJECT, WHOLE) else -1, None)
-        self._stages: list[tuple[_Tape | OperatorStep, list[int]]] = [(stage, []) for stage in stages]
+        self._stages: list[tuple[Tape | OperatorStep, list[int]]] = [(stage, []) for stage in stages]
         for index, number in last_use.items():
             self._stages[number][1].append(index)
+
+    @property
+    def calls(self) -> int:
+        return self.counter[0]
+
+    @property
+    def only_tape(self) -> Tape | None:
+        """The whole plan, if it is all kernels."""
+        return self._stages[0][0] if len(self._stages) == 1 and isinstance(self._stages[0][0], Tape) else None
 
     def numbers(self, given: Sequence[int]) -> array[int] | None:
         """What `run` needs at these values of the plan's reads, or None if the plan is not valid there."""
@@ -118,7 +127,7 @@ class Executor:
             for stage, finished in self._stages:
                 for new in stage.new:
                     objects[new.object] = arrays.empty(*shaped(new.layout, new.rank), new.dtype, new.device)
-                if isinstance(stage, _Tape):
+                if isinstance(stage, Tape):
                     bases = array("q", (block.address, *map(address, map(objects.__getitem__, stage.bases))))
                     if self._replay(stage.words, *pointers, bases.buffer_info()[0], self.seconds.buffer_info()[0]):
                         raise Error("a kernel could not get its scratch memory")
@@ -139,11 +148,11 @@ class Executor:
                     objects[index] = None
         finally:
             arena.give_back(block)
-        self.calls += 1
+        self.counter[0] += 1
         return list(map(read, self.plan.outputs))
 
 
-def _tape(steps: Sequence[KernelStep], kernels: Sequence[Variants], numbers: int) -> _Tape:
+def _tape(steps: Sequence[KernelStep], kernels: Sequence[Variants], numbers: int) -> Tape:
     """Base 0 is the arena, and place 0 holds 0. The layouts of the constants follow the numbers."""
     words, bases = array("q"), dict[int, int]()
     for step in steps:
@@ -160,12 +169,12 @@ def _tape(steps: Sequence[KernelStep], kernels: Sequence[Variants], numbers: int
             else:
                 words.extend((bases.setdefault(index, len(bases) + 1), 0, layout, rank))
     new, flagged = [new for step in steps for new in step.new], [step for step in steps if step.flag is not None]
-    return _Tape(words.tobytes() + bytes(32), new, list(bases), flagged)
+    return Tape(words.tobytes() + bytes(32), new, list(bases), flagged)
 
 
-def _objects(stage: _Tape | OperatorStep) -> Iterator[int]:
+def _objects(stage: Tape | OperatorStep) -> Iterator[int]:
     yield from (new.object for new in stage.new)
-    if isinstance(stage, _Tape):
+    if isinstance(stage, Tape):
         yield from stage.bases
     else:
         yield stage.result.object

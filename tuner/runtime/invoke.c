@@ -1,30 +1,12 @@
 /* Calls kernels from Python, with torch tensors lent through DLPack's C exchange table.
  *
  * A small layer takes less time than Python needs to check its input, so the usual call never enters
- * the interpreter. Only Python's stable ABI is used, and declared here, so that building needs no
- * headers and a bundle runs under any Python. Bundles carry this code: see docs/internals.md. */
-#include <stddef.h>
-#include <stdint.h>
+ * the interpreter. Bundles carry this code: see docs/internals.md. */
+#include "python.h"
 
 #define MAX_ARGUMENTS 36
 #define MAX_RANK 16
 
-typedef struct Object Object;
-typedef struct { const char *name; void *call; int flags; const char *doc; } Method;
-enum { TUPLE = 0x1, KEYWORDS = 0x2, ONE_ARGUMENT = 0x8, FASTCALL = 0x80 };
-extern Object *PyExc_RuntimeError, *PyExc_MemoryError;
-Object *PyCFunction_NewEx(Method *, Object *, Object *), *Py_BuildValue(const char *, ...), *PyObject_Type(Object *);
-Object *PyBytes_FromStringAndSize(const void *, ptrdiff_t), *PyDict_GetItem(Object *, Object *);
-Object *PyTuple_GetItem(Object *, ptrdiff_t), *PyObject_CallFunctionObjArgs(Object *, ...);
-Object *PyObject_Call(Object *, Object *, Object *);
-Object *PyTuple_New(ptrdiff_t);
-ptrdiff_t PyTuple_Size(Object *), PyDict_Size(Object *);
-long long PyLong_AsLongLong(Object *);
-int PyObject_IsTrue(Object *), PyTuple_SetItem(Object *, ptrdiff_t, Object *);
-void *PyLong_AsVoidPtr(Object *), *PyCapsule_GetPointer(Object *, const char *), *PyEval_SaveThread(void);
-void PyEval_RestoreThread(void *), PyErr_SetString(Object *, const char *), PyErr_Clear(void), Py_DecRef(Object *);
-
-typedef struct { void *data; int32_t device, id, rank, dtype; int64_t *shape, *strides; uint64_t offset; } Tensor;
 typedef struct {
   uint32_t major, minor;
   void *older, *allocate, *take, *give;
@@ -84,7 +66,7 @@ static int denies(Object *function, Object *argument) {
   return no;
 }
 
-static int lend_plain(Object *x, Tensor *tensor) {
+int tilewright_lend(Object *x, Tensor *tensor) {
   Object *type = PyObject_Type(x);
   Py_DecRef(type);
   return type == tensor_type && !exchange->lend(x, tensor) && tensor->data && tensor->rank <= MAX_RANK &&
@@ -99,7 +81,7 @@ static Object *signature(Object *self, Object *inputs) {
   int plain = count <= MAX_ARGUMENTS && denies(tracing_state, NULL) && denies(dispatch_modes, NULL);
   for (ptrdiff_t i = 0; plain && i < count; i++) {
     Tensor tensor;
-    if (!(plain = lend_plain(PyTuple_GetItem(inputs, i), &tensor))) break;
+    if (!(plain = tilewright_lend(PyTuple_GetItem(inputs, i), &tensor))) break;
     uintptr_t start = (uintptr_t)tensor.data + tensor.offset;
     *end++ = (int64_t)tensor.id << 32 | tensor.device, *end++ = tensor.dtype, *end++ = tensor.rank;
     *end++ = (start % 16 == 0) + (start % 64 == 0);

@@ -23,7 +23,7 @@ _HOOKS = {
 
 
 class Launcher:
-    """The native half of the runtime. invoke.c and tape.c describe its functions."""
+    """The native half of the runtime. invoke.c, tape.c and model.c describe its functions."""
 
     def __init__(self, path: Path) -> None:
         openmp.share()
@@ -38,8 +38,9 @@ class Launcher:
     def bind_torch(self) -> None:
         """Follow torch's thread count, and make `call`, `signature` and `make_layer`."""
         import torch
-        import tvm_ffi  # noqa: F401 (older kernels, GPUs' and those of users' schedules link against its library)
 
+        if hasattr(self, "make_layer"):
+            return
         with contextlib.suppress(AttributeError):  # then the launcher asks OpenMP
             _point(self._library, "tilewright_thread_count", torch_compat.thread_count_function())
         self._borrowed = (
@@ -49,6 +50,11 @@ class Launcher:
         self._library.tilewright_functions.restype = ctypes.py_object
         functions = self._library.tilewright_functions(*map(ctypes.py_object, self._borrowed))
         self.call, self.signature, self.make_layer = functions
+
+    def make_model(self, state: tuple[Any, ...]) -> Any:
+        """See model.c."""
+        self._library.tilewright_model.restype = ctypes.py_object
+        return self._library.tilewright_model(ctypes.py_object(state))
 
     def open_kernel(self, path: Path) -> int:
         """The address of its entry point, which takes the size, the packed constants, the other inputs
@@ -72,10 +78,11 @@ def open_launcher(path: Path, *, for_torch: bool = True) -> Launcher:
     name = path.stem.rpartition("-")[0]
     if for_torch:
         import torch  # noqa: F401 (it loads the OpenMP runtime)
+        import tvm_ffi  # noqa: F401 (older kernels, GPUs' and those of users' schedules link against its library)
     with _lock:
         if name not in _launchers:
             _launchers[name] = Launcher(path)
-        if for_torch and not hasattr(_launchers[name], "call"):
+        if for_torch:
             _launchers[name].bind_torch()
         return _launchers[name]
 

@@ -14,7 +14,9 @@ from tilewright.errors import TuningError
 from tilewright.runtime import cache, nvcc
 from tilewright.search_space.hardware import Hardware
 
-LAUNCHER_SOURCES = [Path(__file__).with_name(name) for name in ("launcher.c", "invoke.c", "tape.c")]
+LAUNCHER_SOURCES = [
+    Path(__file__).with_name(name) for name in ("launcher.c", "invoke.c", "tape.c", "model.c", "python.h")
+]
 
 
 def compiler() -> list[str]:
@@ -36,8 +38,9 @@ def openmp_library(sources: Sequence[Path], *options: str) -> Path:
     if found := cache.find(key):
         return found
     with cache.scratch() as folder:
-        objects, library = [Path(folder, f"{source.stem}.o") for source in sources], Path(folder, "library.so")
-        for source, compiled in zip(sources, objects, strict=True):
+        objects = {Path(folder, f"{source.stem}.o"): source for source in sources if source.suffix == ".c"}
+        library = Path(folder, "library.so")
+        for compiled, source in objects.items():
             run("-c", "-O2", "-fPIC", "-fopenmp", *options, source, "-o", compiled)
         # Kernels ask for the launcher by this name, so those of two releases can share a process.
         run("-shared", "-pthread", f"-Wl,-soname,libtilewright-{key}.so", *objects, "-o", library)

@@ -7,7 +7,7 @@ import json
 import mmap
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from tilewright.runtime import cache
 FORMAT, FORMAT_VERSION = "tilewright-model", 1
 MANIFEST = "tilewright-model.json"
 BLOCK = 4096  # each constant starts on one, and is padded to whole ones
+_PIECE = 4 << 20
 
 
 class Constant(NamedTuple):
@@ -68,29 +69,43 @@ def library(folder: Path, name: str) -> Path:
     return folder / name
 
 
-def weights(path: Path, constants: Sequence[Constant]) -> np.ndarray[Any, Any]:
-    """The file's bytes, mapped, with these constants checked. Nothing writes to them, so processes share the pages."""
+def weights(path: Path, constants: Sequence[Constant], packed: Container[Constant]) -> np.ndarray[Any, Any]:
+    """The file's bytes, mapped, with these constants checked. Nothing writes to them, so processes share the pages.
+
+    Every call reads the `packed` ones whole. Others, such as a table of embeddings, take memory only where they are
+    read.
+    """
     try:
         with path.open("rb") as file:
             pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     except (OSError, ValueError) as error:
         raise damaged(path, getattr(error, "strerror", None) or "it is empty") from None
-    with contextlib.suppress(OSError):  # few file systems have them
-        pages.madvise(mmap.MADV_HUGEPAGE)
+
+    def advise(advice: int, start: int, end: int) -> None:
+        with contextlib.suppress(OSError):  # few file systems have huge pages
+            pages.madvise(advice, start - start % mmap.PAGESIZE, end - start + start % mmap.PAGESIZE)
+
     content = np.frombuffer(pages, np.uint8)
+    advise(mmap.MADV_HUGEPAGE, 0, len(content))
     for constant in constants:
-        end = constant.offset + constant.bytes + -constant.bytes % BLOCK
+        start, end, found = constant.offset, constant.offset + constant.bytes + -constant.bytes % BLOCK, 0
         if end > len(content):
             raise damaged(path, "it was cut short")
-        if checksum(content[constant.offset : end]) != constant.checksum:
-            raise damaged(path, f"the bytes from {constant.offset} to {end} have changed")
+        if seldom_read := constant not in packed and constant.bytes > _PIECE:
+            advise(mmap.MADV_NOHUGEPAGE, start, end)
+        for first in range(start, end, _PIECE):
+            found = checksum(content[first : (last := min(first + _PIECE, end))], found)
+            if seldom_read:
+                advise(mmap.MADV_DONTNEED, first, last)
+        if found != constant.checksum:
+            raise damaged(path, f"the bytes from {start} to {end} have changed")
     return content
 
 
-def checksum(blocks: np.ndarray[Any, Any]) -> int:
+def checksum(blocks: np.ndarray[Any, Any], before: int = 0) -> int:
     """A CRC of each block's sum. The sums run at the speed of memory, where a CRC of all would decide the start-up
     time."""
-    return zlib.crc32(blocks.view(np.uint64).reshape(-1, BLOCK // 8).sum(axis=1).data)
+    return zlib.crc32(blocks.view(np.uint64).reshape(-1, BLOCK // 8).sum(axis=1).data, before)
 
 
 def damaged(path: Path, cause: str) -> InputError:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -26,17 +28,21 @@ class Input(NamedTuple):
 
 
 class Signature:
-    """`parameters` names the arguments that may be given by place."""
+    """`parameters` names the arguments that may be given by place.
+
+    Attributes:
+        names: Those of the arguments, if each is one tensor.
+        by_place: How many of them are also the first parameters.
+    """
 
     def __init__(self, parameters: Sequence[str], arguments: Mapping[str, Structure], inputs: Sequence[Input]) -> None:
         self.inputs, self._parameters, self._arguments = inputs, parameters, arguments
         self._dtypes = [None if each.dtype == "bfloat16" else np.dtype(each.dtype) for each in inputs]
-        flat = {name: place for name, (kind, place) in arguments.items() if kind == "tensor"}
-        self._flat = sorted(flat, key=flat.__getitem__) if len(flat) == len(inputs) else []
+        plain = len(arguments) == len(inputs) and all(kind == "tensor" for kind, _ in arguments.values())
+        self.names = tuple(map(sys.intern, arguments)) if plain else ()
+        self.by_place = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, self.names, parameters)))
 
     def tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        if not args and len(kwargs) == len(self._flat) and all(map(kwargs.__contains__, self._flat)):
-            return list(map(kwargs.__getitem__, self._flat)) if self._flat else self._collected(kwargs)
         if len(args) > len(self._parameters):
             raise InputError(f"the model takes {len(self._parameters)} arguments by place, not {len(args)}")
         given = dict(zip(self._parameters, args, strict=False))
@@ -75,7 +81,7 @@ class Signature:
             if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
                 raise InputError(f"{wanted.name} must be a dense tensor on the CPU")
             _check_dtype(str(tensor.dtype).removeprefix("torch."), wanted)
-            return tensor.detach().resolve_neg().contiguous()
+            return (tensor.detach() if tensor.requires_grad else tensor).resolve_neg().contiguous()
 
         return list(map(converted, tensors, self.inputs))
 

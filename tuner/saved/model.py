@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import os
 import sys
 import warnings
@@ -20,6 +21,7 @@ from tilewright.saved import folder as folders
 from tilewright.saved import numpy_arrays, structures
 from tilewright.saved.folder import Constant
 from tilewright.saved.inputs import Input, Signature, is_torch
+from tilewright.saved.shortcuts import Shortcuts
 from tilewright.search_space import hardware
 
 Shapes = tuple[Sequence[int], ...]
@@ -110,10 +112,13 @@ class SavedModel:
             for variants in machine["kernels"]
         ]
         constants = [Constant(*fields) for fields in machine["constants"]]
-        weights = folders.weights(folder / data["weights"], constants)
+        packed = {constants[n] for graph in machine["graphs"] for n in graph["constants"][: graph["packed"]]}
+        weights = folders.weights(folder / data["weights"], constants, packed)
         self.graphs = [SavedGraph(graph, kernels, launcher.replay, weights, constants) for graph in machine["graphs"]]
         self._needs_torch = any(graph["operators"] for graph in machine["graphs"])
         self._known: dict[Shapes, tuple[SavedGraph, array[int]]] = {}
+        self._shortcuts = Shortcuts(launcher, self._signature, self._general, threads)
+        self._call = self._shortcuts.call
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{each.name}: {each.dtype}{each}" for each in self.inputs)
@@ -123,8 +128,10 @@ class SavedModel:
         """Another process maps the same folder."""
         return load_model, (self.path, self._asked)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """NumPy arrays in give NumPy arrays out, and torch tensors give torch tensors."""
+    # NumPy arrays in give NumPy arrays out, and torch tensors give torch tensors. It is native: see shortcuts.py.
+    __call__: Any = property(operator.attrgetter("_call"))
+
+    def _general(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.run(self._signature.tensors(args, kwargs))
 
     def run(self, given: Sequence[Any], graph: SavedGraph | None = None) -> Any:
@@ -151,6 +158,9 @@ class SavedModel:
         finally:
             if before != self.threads:
                 self._openmp.omp_set_num_threads(before)
+        converted = graph.halves and not in_torch
+        if shapes in self._known and not (self._updated or converted) and all(map(operator.is_, tensors, given)):
+            self._shortcuts.add(graph.executor, numbers, graph.table, graph.data["result"], tensors, results)
         for place in graph.borrowed:
             results[place] = results[place].clone() if in_torch else results[place].copy()
         if in_torch and not any(map(is_torch, given)):

@@ -7,6 +7,7 @@ A structure is ["tensor", its place], ["value", a plain value], ["tuple" or "lis
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,15 +21,32 @@ class Fields(dict[str, Any]):
     """An output of transformers, or another dataclass. It is read by name, by attribute or by place, and only an
     attribute shows a field that is None."""
 
-    def __init__(self, pairs: Sequence[tuple[str, Any]] = ()) -> None:
-        super().__init__([pair for pair in pairs if pair[1] is not None])
-        vars(self).update(pairs)
+    __slots__ = ()
+    absent: tuple[str, ...] = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self and name not in self.absent:
+            raise AttributeError(f"the output has no {name}; it has {', '.join(self)}")
+        return self.get(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _fields, ([*self.items(), *dict.fromkeys(self.absent).items()],)
 
     def __getitem__(self, key: str | int | slice) -> Any:
         return super().__getitem__(key) if isinstance(key, str) else self.to_tuple()[key]
 
     def to_tuple(self) -> tuple[Any, ...]:
         return tuple(self.values())
+
+
+@functools.cache
+def fields_without(absent: tuple[str, ...]) -> type[Fields]:
+    return type("Fields", (Fields,), {"__slots__": (), "absent": absent})
+
+
+def _fields(pairs: Sequence[tuple[str, Any]]) -> Fields:
+    absent = tuple(name for name, part in pairs if part is None)
+    return fields_without(absent)(pair for pair in pairs if pair[1] is not None)
 
 
 class Named(tuple[Any, ...]):
@@ -68,7 +86,7 @@ def rebuilt(structure: Structure, leaves: Sequence[Any]) -> Any:
         return parts if kind == "list" else tuple(parts)
     pairs = [(key, rebuilt(part, leaves)) for key, part in content]
     if kind != "named":
-        return Fields(pairs) if kind == "fields" else dict(pairs)
+        return _fields(pairs) if kind == "fields" else dict(pairs)
     vars(result := Named(part for _, part in pairs)).update(pairs)
     return result
 
@@ -83,7 +101,7 @@ def collect(structure: Structure, item: Any, name: str, leaves: list[Any]) -> No
             shown = repr(item) if type(item) in _PLAIN else f"a {type(item).__name__}"
             raise InputError(f"{name} is {shown}, but the model was saved for {content!r}")
     elif kind in ("dict", "fields"):
-        given = vars(item) if kind == "fields" and hasattr(item, "__dict__") else item
+        given = vars(item) if dataclasses.is_dataclass(item) else item
         if not isinstance(given, Mapping) or given.keys() != {key for key, _ in content}:
             raise InputError(f"{name} must be a dictionary of {', '.join(str(key) for key, _ in content)}")
         for key, part in content:

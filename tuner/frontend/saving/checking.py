@@ -18,15 +18,8 @@ _OTHER_INTEGERS = 0.02
 def flattened(result: Any, inputs: Sequence[torch.Tensor], names: Sequence[str]) -> list[tuple[str, Any]]:
     """All that a call leaves behind: its result's tensors and numbers, and its inputs."""
     leaves: list[tuple[str, Any]] = []
-    structures.described(_plain(result), "the result", lambda item: type(item) is int or torch.is_tensor(item), leaves)
+    structures.described(result, "the result", lambda item: type(item) is int or torch.is_tensor(item), leaves)
     return [*leaves, *zip(names, inputs, strict=True)]
-
-
-def _plain(item: Any) -> Any:
-    """A saved model's containers are not the model's own classes."""
-    if isinstance(item, structures.Fields):
-        return {key: _plain(part) for key, part in vars(item).items()}
-    return item
 
 
 def difference(expected: Sequence[tuple[str, Any]], found: Sequence[tuple[str, Any]], tolerance: float) -> str | None:

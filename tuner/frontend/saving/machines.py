@@ -75,6 +75,7 @@ class Machine:
             "plan": assembly.plan.to_data(),
             "kernels": [self._entry("kernels", self._variants(by_code[code])) for code in assembly.kernels],
             "constants": [self._entry("constants", constant) for constant in constants],
+            "packed": len(packed),
             "operators": operators,
             "steps": steps,
             "inputs": count,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import re
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.fx import GraphModule
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
+from tilewright.frontend import tracing_lock
 from tilewright.frontend.backend import GRADIENTS, Backend
 from tilewright.frontend.execution import changes
 from tilewright.frontend.passes.fake_tensors import Unsupported
@@ -25,7 +25,6 @@ from tilewright.ops.sparse.results import to_torch
 
 _MOST_GRAPHS = 64
 _MOST_CHANGES = 2
-_TRACING = threading.RLock()  # a trace puts other tensors into the model
 
 
 class SparseModel:
@@ -42,16 +41,17 @@ class SparseModel:
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
         try:
-            with _TRACING:
-                call = tracing.ModelCall(self._model, args, kwargs)
-                if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors):
-                    raise Unsupported(GRADIENTS)
-                if torch.is_autocast_enabled("cpu") or not all(tensor.is_cpu for tensor in call.tensors):
-                    raise Unsupported("sparse kernels run on the CPU, and not under autocast")
-                outer = tracing.outer_values(self._function)
-                if len(outer) != len(self._outer) or any(map(operator.is_not, outer, self._outer)):
-                    self._outer, self._graphs = outer, {}
-                graph = self._graphs.get(call.signature) or self._traced(call)
+            call = tracing.ModelCall(self._model, args, kwargs)
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors):
+                raise Unsupported(GRADIENTS)
+            if torch.is_autocast_enabled("cpu") or not all(tensor.is_cpu for tensor in call.tensors):
+                raise Unsupported("sparse kernels run on the CPU, and not under autocast")
+            outer = tracing.outer_values(self._function)
+            if len(outer) != len(self._outer) or any(map(operator.is_not, outer, self._outer)):
+                self._outer, self._graphs = outer, {}
+            if not (graph := self._graphs.get(call.signature)):
+                with tracing_lock.lock:  # a trace puts other tensors into the model
+                    graph = self._graphs.get(call.signature) or self._traced(call)
         except Unsupported as reason:
             graph = str(reason)
         if isinstance(graph, str):
@@ -104,7 +104,7 @@ class SparseModel:
             for place, reader in readers.items():
                 inputs[place] = reader(inputs[place])
             if any(inputs[place] is not last[place] for place in list(changes)):
-                with _TRACING:
+                with tracing_lock.lock:
                     for place in [place for place in changes if inputs[place] is not last[place]]:
                         changes[place] += 1
                     last.update({place: inputs[place] for place in last})
@@ -122,8 +122,7 @@ class SparseModel:
 
     def _region(self, region: GraphModule) -> Callable[..., Any]:
         """Its sizes are fixed, like the trace's. Free ones would include the heads, which attention needs to know."""
-        options: Any = {"dynamic": False, "isolate_recompiles": True}
-        return torch.compile(region.forward, backend=self._backend, **options)
+        return torch_compat.compile_apart(region.forward, backend=self._backend, dynamic=False)
 
 
 class _Parameter:
