@@ -125,6 +125,30 @@ def gcn_rows(_, db, limit):
         }
 
 
+def pruned_model_rows(_, db, limit):
+    """MiniLM's encoder layers without their smallest weights, as CSR. Eager has the same weights, dense, since it has
+    no sparse linear layer for a batch."""
+    import models
+
+    for zeros in (0.8, 0.9):
+        (dense, cases), (model, _) = models.LISTED["minilm"](), models.LISTED["minilm"]()
+        inputs = cases["128 tokens"]
+        for own, other in zip(model.encoder.modules(), dense.encoder.modules(), strict=True):
+            if isinstance(own, torch.nn.Linear):
+                other.weight.mul_(other.weight.abs() > other.weight.abs().quantile(zeros))
+                own.weight = torch.nn.Parameter(other.weight.to_sparse_csr(), requires_grad=False)
+        tw.tune_model(model, kwargs=inputs, db=db, time_limit=8 * limit, progress=False)
+        fast = tw.compile(model, db)
+        error = (fast(**inputs)[0] - dense(**inputs)[0]).abs().max()
+        ours, eager = timing.interleave([lambda m=m, x=inputs: m(**x) for m in (fast, dense)], 10, 60)
+        yield {
+            "zeros": f"{zeros:.0%}",
+            "time": text.duration(statistics.median(ours)),
+            "speedup": round(timing.ratio(eager, ours), 2),
+            "from eager": f"{error:.1e}",
+        }
+
+
 def million(db):
     """The peak of a process that makes the matrix, loads a kernel and runs it."""
     torch.manual_seed(0)
@@ -140,7 +164,12 @@ def memory_rows(_, db, __):
     yield {"matrix": "1,000,000², 5,000,000 non-zeros, n=16", "peak MiB": int(peak.stdout)}
 
 
-SECTIONS = {**dict.fromkeys(OPERATORS, operator_rows), "gcn": gcn_rows, "memory": memory_rows}
+SECTIONS = {
+    **dict.fromkeys(OPERATORS, operator_rows),
+    "gcn": gcn_rows,
+    "minilm": pruned_model_rows,
+    "memory": memory_rows,
+}
 
 
 @torch.no_grad()
