@@ -41,7 +41,8 @@ def openvino(path: str, inputs: Inputs, threads: int) -> Run:
     # Left alone, it computes in bfloat16 where the CPU has that.
     options = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
     model = import_openvino().Core().compile_model(path, "CPU", options | {"INFERENCE_NUM_THREADS": threads})
-    request, feed = model.create_infer_request(), {each.any_name: inputs[each.any_name] for each in model.inputs}
+    feed = {name: inputs[name] for each in model.inputs for name in each.names & inputs.keys()}
+    request = model.create_infer_request()
     return lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 
 

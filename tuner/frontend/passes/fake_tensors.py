@@ -177,4 +177,4 @@ def module_of(node: Node) -> str:
     # They look like L['self'].layers.0 or L['args'][0].layers.0. Those of global modules start otherwise.
     local = [found[2] for path in paths if (found := re.match(r"L\['\w+'\](\[\d+\])?(.*)", path))]
     parts = re.findall(r"\w+", local[-1]) if local else []
-    return ".".join(part for part in parts if part not in (torch_compat.CHILDREN, "__self__"))
+    return ".".join(part for part in parts if part not in (torch_compat.CHILDREN, "__self__", "__dict__"))

@@ -17,8 +17,8 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.errors import Error, InputError, TuningError
-from tilewright.frontend import compiled
-from tilewright.frontend.tuning import remembering, requests
+from tilewright.frontend import compiled, twins
+from tilewright.frontend.tuning import remembering, requests, shortening
 from tilewright.frontend.tuning.profiling import Profiler, Site
 from tilewright.frontend.tuning.state import State
 from tilewright.measure.bench import refuse_oversized
@@ -92,7 +92,7 @@ def tune_model(
         requests.target_of(model, args, kwargs),
     )
     todo = list(requests.requests(model, args, kwargs, batch, length, generate, run))
-    result, _ = tuned(model, None, functools.partial(profiled, model, todo), db, options)
+    result, _ = tuned(model, None, functools.partial(profiled, model, todo, shorten=run is None), db, options)
     if progress:
         print_summary(result, stderr=True)
     return result
@@ -169,8 +169,13 @@ def _extension(time_limit: float | None, traced: float) -> float:
     return extra
 
 
-def profiled(model: Any, todo: Sequence[requests.Request], threads: int) -> list[Site]:
-    profiler, module = Profiler(), compiled.module_in(model)
+def profiled(model: Any, todo: Sequence[requests.Request], threads: int, shorten: bool = True) -> list[Site]:
+    """With `shorten`, the requests may get a model whose results mean nothing."""
+    original = twins.original_of(torch_compat.uncompiled(model))
+    with at_threads(threads), requests.evaluating(compiled.module_in(model)):
+        short = shortening.shortened(original, todo) if shorten else None
+    model, profiler = (short.model, Profiler(short.real_paths)) if short else (model, Profiler())
+    module = compiled.module_in(model)
     with at_threads(threads), requests.evaluating(module), compiled.redirected(model, profiler) as twin:
         state = State(module)
         for request in todo:

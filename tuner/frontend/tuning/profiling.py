@@ -58,12 +58,13 @@ class Site:
 
 
 class Profiler(Backend):
-    """It notes calls only while `counting` is set."""
+    """It notes calls only while `counting` is set. A step counts once for each of the `real_paths` of its module."""
 
     waits = True
 
-    def __init__(self) -> None:
+    def __init__(self, real_paths: Callable[[str], list[str]] = lambda path: [path]) -> None:
         super().__init__(Settings(None, None, None, False), warns=False)
+        self._real_paths = real_paths
         self.sites: dict[Any, Site] = {}
         self.counting = False
 
@@ -103,23 +104,24 @@ class Profiler(Backend):
             if self.counting and before and graph.module:
                 noted[:] = noted or self._sites_of(graph)
                 numbers = noted[0].evaluate(graph.read(arguments))
-                for step, earlier, (site, place, count) in zip(graph.steps(), before, noted[1], strict=True):
-                    site.seconds += step.seconds - earlier
-                    site.calls[tuple(max(size, 1) for size in numbers[place : place + count])] += 1
+                for step, earlier, (site, place, count, repeats) in zip(graph.steps(), before, noted[1], strict=True):
+                    site.seconds += (step.seconds - earlier) * repeats
+                    site.calls[tuple(max(size, 1) for size in numbers[place : place + count])] += repeats
             return results
 
         return torch_compat.boxed(run)
 
     def _sites_of(self, graph: ServedGraph) -> list[Any]:
-        """A function from the graph's inputs to numbers, and for each step its site and its sizes among those."""
+        """A function from the graph's inputs to numbers, and for each step its site, its sizes among those, and its
+        repeats."""
         assert graph.module
         numbers, found = SizeTable(graph.module.graph), []
         for node in (step.node for step in graph.steps()):
             with torch.inference_mode(False):
                 key, make, sizes = identified(node)
             site = self.sites.setdefault((key, target_of(node)), Site(make, description(node), target_of(node)))
-            site.modules[module_of(node)] = None
-            found.append((site, numbers.place(*sizes), len(sizes)))
+            site.modules |= dict.fromkeys(paths := self._real_paths(module_of(node)))
+            found.append((site, numbers.place(*sizes), len(sizes), len(paths)))
         return [numbers.sizes(), found]
 
 
