@@ -1,4 +1,4 @@
-"""Whole models against eager, Inductor and ONNX Runtime. Run nothing else meanwhile.
+"""Compiled models against eager, Inductor and ONNX Runtime. Run nothing else meanwhile.
 
     python scripts/benchmark_models.py [--db FILE] [--time-limit S] [NAME ...]
 
@@ -10,7 +10,6 @@ import copy
 import functools
 import json
 import math
-import os
 import re
 import statistics
 import subprocess
@@ -23,6 +22,9 @@ import torch
 import transformers
 
 import tilewright as tw
+from tilewright.benchmark import runtimes
+from tilewright.benchmark.models import exported, timed
+from tilewright.frontend.saving.examples import Example
 from tilewright.measure import timing
 from tilewright.records import text
 from tilewright.search_space.hardware import detect
@@ -41,53 +43,28 @@ def call(model, inputs):
 
 def inductor(model, inputs):
     """`generate` gets a static cache, which is how transformers is meant to be compiled."""
+    if "max_new_tokens" not in inputs:
+        return runtimes.inductor(model, **inputs)
     twin = copy.copy(model)
     twin.forward = torch.compile(model.forward, mode="max-autotune", dynamic=False)
-    run = call(twin, inputs | ({"cache_implementation": "static"} if "max_new_tokens" in inputs else {}))
+    run = call(twin, inputs | {"cache_implementation": "static"})
     with torch._inductor.config.patch(freezing=True):
         run(), run()
     return run
 
 
-class FirstOutput(torch.nn.Module):
-    def __init__(self, model, names):
-        super().__init__()
-        self.model, self.names = model, names
-
-    def forward(self, *inputs):
-        return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
-
-
 def onnx_runtime(model, inputs):
-    """The graph is exported at these very shapes. It has no loop for `generate`."""
+    """It has no loop for `generate`."""
     if "max_new_tokens" in inputs:
         return None
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     with tempfile.TemporaryDirectory() as folder:
-        path, module = Path(folder, "model.onnx"), FirstOutput(model, list(inputs)).eval()
-        torch.onnx.export(module, tuple(inputs.values()), path, input_names=list(inputs), verbose=False)
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    feed = {each.name: inputs[each.name].numpy() for each in session.get_inputs()}
-    return lambda: torch.from_numpy(session.run(None, feed)[0])
-
-
-def timed(calls):
-    """Each contestant's samples, from at least 7 rounds and 20 seconds."""
-    taken = []
-    for samples in timing.rounds(list(calls.values()), settle=0.03):
-        taken.append(samples)
-        if len(taken) >= 7 and sum(map(sum, taken)) + 0.03 * len(calls) * len(taken) > 20:
-            return dict(zip(calls, zip(*taken, strict=True), strict=True))
+        path = exported("onnxruntime", Example(model, (), inputs), Path(folder))
+        return runtimes.onnxruntime(str(path), {name: x.numpy() for name, x in inputs.items()}, THREADS)
 
 
 def row_of(name, case, calls):
     ours, expected = calls["ours"](), calls["eager"]()
-    samples = timed(calls)
+    samples = timed(calls, 20)
     own = samples.pop("ours")
     ratios = {peer: timing.ratio(times, own) for peer, times in samples.items()}
     fastest = min(ratios, key=ratios.get)
