@@ -83,5 +83,5 @@ def explain(model: Any) -> Explanation:
 def _saved_steps(model: SavedModel) -> Iterator[tuple[str, str | None, str, int, float]]:
     for graph in (graph for graph in model.graphs if graph.executor.calls):
         for step, seconds in zip(graph.data["steps"], graph.executor.seconds, strict=True):
-            name = step["operator"] + " (not tuned)" * step["default"]
+            name = step["operator"] + " (default schedule)" * step["default"]
             yield name, step["reason"], step["module"], graph.executor.calls, seconds

@@ -369,6 +369,19 @@ def trace_functionally(
         torch.compiler._is_compiling_flag = before
 
 
+def watch_questions(environment: Any, listener: Callable[[Any, Any], None]) -> None:
+    """Pass `listener` each symbolic expression whose value is asked for, with the answer. A `ShapeEnv` itself keeps no
+    guard for one that it has met before, or that follows from others or from no size being 1."""
+    evaluate = environment.evaluate_sym_node
+
+    def watched(node: Any, *args: Any, **kwargs: Any) -> Any:
+        question, answer = node.expr, evaluate(node, *args, **kwargs)
+        listener(question, answer)
+        return answer
+
+    environment.evaluate_sym_node = watched
+
+
 def traced_graph() -> torch.fx.Graph:
     """The one that `make_fx` is now writing."""
     graph: torch.fx.Graph = _get("dispatch_mode")(_get("DispatchModeKey").PROXY).tracer.graph

@@ -23,7 +23,7 @@ def save(tmp_path_factory):
         path = path or tmp_path_factory.mktemp("saved") / "model"
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*default schedules")
-            warnings.filterwarnings("error", ".*needs torch")
+            warnings.filterwarnings("error", ".*needs torch,")
             tw.save_model(model, path, args, kwargs, path.parent / "none.db", dynamic=dynamic)
         return tw.load_model(path)
 

@@ -64,6 +64,60 @@ def test_a_branch_that_was_not_captured_is_refused(save):
         served(randn(2, 100))
 
 
+FILTER = torch.ones(1, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "example", "others"),
+    [
+        (lambda x: x[:, 4] * 2, (3, 16), [(2, 4), (2, 5)]),
+        (lambda x: x[:, :8] * 2 + (1 if x.shape[1] < 8 else 0), (3, 4), [(3, 7), (3, 8)]),
+        (lambda x: F.conv1d(x, FILTER) + (1 if x.shape[0] >= 16 else 0), (3, 2, 6), [(15, 2, 6), (17, 2, 6)]),
+        (lambda x: (x[:, 2:] * 2).squeeze(1), (3, 8), [(3, 3), (3, 4)]),
+        (lambda x: x + (1 if x.shape[0] * x.shape[1] > 64 else 0), (8, 128), [(1, 40), (1, 65)]),
+        (lambda x: x.flatten()[:4] * 2, (3, 8), [(1, 3), (1, 5)]),
+        (lambda x: x.relu() if x.shape[1] > 1 else x * 1, (2, 8), [(2, 1), (2, 3)]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*at some small sizes")
+def test_a_size_at_the_edge_of_a_graph_is_right_or_refused(save, function, example, others):
+    served, answers = save(function, torch.ones(example)), 0
+    for shape in others:
+        try:
+            found = served(x := randn(shape))
+        except tw.InputError as error:
+            assert "x has shape" in str(error)
+        else:
+            assert_close(found, function(x))
+            answers += 1
+    assert answers
+
+
+def test_an_argument_may_be_left_out_only_at_its_default(save):
+    served = save(lambda x, scale=1.0, shift=0: x * scale + shift, x := randn(2, 3), scale=5.0, shift=0)
+    assert_close(served(x, 5.0), x * 5)
+    with pytest.raises(tw.InputError, match="scale is missing"):
+        served(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_module_may_keep_what_it_derives_from_its_weights(save):
+    model = nn.utils.weight_norm(nn.Linear(4, 3))
+    agrees(save(model, randn(2, 4)), model, randn(5, 4))
+
+
+def test_an_assignment_to_a_slice_needs_no_torch(save):
+    def write(cache, x):
+        cache[:, 4] = x
+        return x * 2
+
+    served, cache = save(write, torch.zeros(2, 7), randn(2)), torch.zeros(3, 6)
+    served(cache, x := randn(3))
+    assert torch.equal(cache[:, 4], x) and cache.count_nonzero() == 3
+    with pytest.raises(tw.InputError, match="expanded view"):
+        served(torch.zeros(6).expand(3, 6), x)
+
+
 def test_an_input_is_updated_in_place_unless_the_call_fails(save):
     def step(cache, places, keys):
         cache.index_copy_(1, places, keys)
@@ -106,7 +160,7 @@ def test_structures_are_kept_and_results_are_the_callers_own(save):
     assert a.all() and np.array_equal(served({"a": a, "rest": [a]})["same"][1], model.table.detach().numpy() * 2)
     with pytest.raises(tw.InputError, match="mode is 'mean', but the model was saved for 'sum'"):
         served({"a": a, "rest": [a]}, "mean")
-    with pytest.raises(tw.InputError, match="features must be a dictionary of a, rest"):
+    with pytest.raises(tw.InputError, match="features must be a dictionary of a, rest, in this order"):
         served({"a": a})
 
 
@@ -149,6 +203,14 @@ class Counter(nn.Module):
         return x + self.total.add_(1)
 
 
+class Remembering(nn.Module):
+    last = None
+
+    def forward(self, x):
+        self.last = x + 1 if self.last is None else self.last + x
+        return self.last
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [
@@ -157,6 +219,7 @@ class Counter(nn.Module):
         (lambda x: (x, object()), r"the result\[1\] is a object"),
         (lambda x: x.view(7), "fails on its example inputs"),
         (Counter(), "changes its own tensor total"),
+        (Remembering(), "keeps state"),
     ],
 )
 def test_what_cannot_be_saved_is_refused(save, tmp_path, model, message):
@@ -195,7 +258,7 @@ def test_a_merged_database_gives_kernels_for_each_cpu(tmp_path, db, monkeypatch,
     for isa in (detect().isa, "sse2"):
         monkeypatch.setenv("TILEWRIGHT_ISA", isa)
         agrees(served := tw.load_model(tmp_path / "m"), model, randn(9, 16))
-        assert served.hardware.endswith(isa) and "not tuned" not in repr(tw.explain(served))
+        assert served.hardware.endswith(isa) and "default" not in repr(tw.explain(served))
     assert not [each for each in recwarn if "tuned" in str(each.message) or "default" in str(each.message)]
 
 

@@ -79,6 +79,20 @@ def test_a_bad_input_is_named(bert, changed, message):
     assert np.isfinite(bert.served(IDS, IDS)[0]).all()
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_tensor_with_no_data_and_a_trace_are_refused(bert):
+    ids = torch.from_numpy(IDS)
+    bert.served(ids, ids)
+    for hollow in (
+        torch._subclasses.FakeTensorMode().from_tensor(ids),
+        torch._efficientzerotensor((2, 5), dtype=ids.dtype),
+    ):
+        with pytest.raises(tw.InputError, match="input_ids has no data"):
+            bert.served(hollow, ids)
+    with pytest.raises(tw.Error, match="cannot be traced"):
+        torch.fx.experimental.proxy_tensor.make_fx(lambda x: bert.served(x, x)[0])(ids)
+
+
 def test_a_missing_or_repeated_input_is_named(bert):
     with pytest.raises(tw.InputError, match="attention_mask is missing"):
         bert.served(IDS)

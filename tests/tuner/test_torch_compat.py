@@ -413,6 +413,13 @@ def check_trace_functionally():
     return (seen, updated, [int(each.sum()) for each in (*results, x)]) == ([2, True, True], [0], [6, 3, 0])
 
 
+def check_watch_questions():
+    mode, heard = compat.FakeTensorMode(shape_env=compat.ShapeEnv()), []
+    size = mode.from_tensor(torch.empty(5), static_shapes=False).shape[0]
+    compat.watch_questions(mode.shape_env, lambda question, answer: heard.append((question.rhs, bool(answer))))
+    return [bool(size > 1), bool(size > 9), bool(size > 9)] and heard == [(1, True), (9, False), (9, False)]
+
+
 def int8_ones(*shape):
     return torch.ones(shape, dtype=torch.int8)
 
@@ -522,6 +529,7 @@ CHECKS = {
     "is_recording": check_is_recording,
     "is_compiling_not_exporting": check_is_compiling_not_exporting,
     "quiet_tracing": check_quiet_tracing,
+    "watch_questions": check_watch_questions,
     **dict.fromkeys(("trace_functionally", "traced_graph", "untraced"), check_trace_functionally),
 }
 

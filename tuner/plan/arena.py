@@ -8,6 +8,7 @@ import ctypes
 import mmap
 
 HUGE_PAGE = 2 << 20
+_ALWAYS_KEPT = 256 << 20  # a larger block goes once a call needs little of it
 
 
 class Block:
@@ -29,4 +30,4 @@ def take(size: int) -> Block:
         block = _idle.pop()
     except IndexError:
         return Block(size)
-    return block if block.size >= size else Block(size)
+    return block if size <= block.size <= max(8 * size, _ALWAYS_KEPT) else Block(size)

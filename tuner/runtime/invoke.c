@@ -66,11 +66,15 @@ static int denies(Object *function, Object *argument) {
   return no;
 }
 
-int tilewright_lend(Object *x, Tensor *tensor) {
+static int lend_plain(Object *x, Tensor *tensor) {
   Object *type = PyObject_Type(x);
   Py_DecRef(type);
   return type == tensor_type && !exchange->lend(x, tensor) && tensor->data && tensor->rank <= MAX_RANK &&
          denies(is_neg, x) && ((tensor->dtype & 0xFF) != COMPLEX || denies(is_conj, x));
+}
+
+int tilewright_lend(Object *x, Tensor *tensor) {
+  return lend_plain(x, tensor) && denies(tracing_state, NULL) && denies(dispatch_modes, NULL);
 }
 
 /* signature(inputs): bytes that are equal for tuples of plain tensors with the same devices, dtypes,
@@ -81,7 +85,7 @@ static Object *signature(Object *self, Object *inputs) {
   int plain = count <= MAX_ARGUMENTS && denies(tracing_state, NULL) && denies(dispatch_modes, NULL);
   for (ptrdiff_t i = 0; plain && i < count; i++) {
     Tensor tensor;
-    if (!(plain = tilewright_lend(PyTuple_GetItem(inputs, i), &tensor))) break;
+    if (!(plain = lend_plain(PyTuple_GetItem(inputs, i), &tensor))) break;
     uintptr_t start = (uintptr_t)tensor.data + tensor.offset;
     *end++ = (int64_t)tensor.id << 32 | tensor.device, *end++ = tensor.dtype, *end++ = tensor.rank;
     *end++ = (start % 16 == 0) + (start % 64 == 0);

@@ -22,5 +22,5 @@ void *PyLong_AsVoidPtr(Object *), *PyCapsule_GetPointer(Object *, const char *),
 void PyEval_RestoreThread(void *), PyErr_SetString(Object *, const char *), PyErr_Clear(void), Py_DecRef(Object *);
 
 typedef struct { void *data; int32_t device, id, rank, dtype; int64_t *shape, *strides; uint64_t offset; } Tensor;
-/* Whether `x` is a plain tensor of torch's, which is then described. */
+/* Whether `x` is a plain tensor of torch's, which is then described, and torch is not tracing. */
 int tilewright_lend(Object *x, Tensor *tensor);

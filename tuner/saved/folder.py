@@ -113,4 +113,4 @@ def damaged(path: Path, cause: str) -> InputError:
 
 
 def _digest(model: Any) -> str:
-    return cache.digest(json.dumps(model))
+    return cache.digest(json.dumps(model, sort_keys=True))

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.errors import InputError
+from tilewright import torch_compat
+from tilewright.errors import Error, InputError
 from tilewright.saved import structures
 from tilewright.saved.structures import Structure
 
@@ -35,7 +36,14 @@ class Signature:
         by_place: How many of them are also the first parameters.
     """
 
-    def __init__(self, parameters: Sequence[str], arguments: Mapping[str, Structure], inputs: Sequence[Input]) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[str],
+        arguments: Mapping[str, Structure],
+        optional: Sequence[str],
+        inputs: Sequence[Input],
+    ) -> None:
+        self._optional = optional
         self.inputs, self._parameters, self._arguments = inputs, parameters, arguments
         self._dtypes = [None if each.dtype == "bfloat16" else np.dtype(each.dtype) for each in inputs]
         plain = len(arguments) == len(inputs) and all(kind == "tensor" for kind, _ in arguments.values())
@@ -57,8 +65,8 @@ class Signature:
                 structures.collect(self._arguments[name], item, name, leaves)
             elif item is not None:
                 raise InputError(f"the model was saved without {name}; it takes {saved}")
-        for name, (kind, _) in self._arguments.items():
-            if name not in given and kind != "value":
+        for name in self._arguments:
+            if name not in given and name not in self._optional:
                 raise InputError(f"{name} is missing; the model was saved with {saved}")
         return leaves
 
@@ -75,15 +83,34 @@ class Signature:
     def as_torch(self, tensors: Sequence[Any]) -> list[Any]:
         import torch
 
+        if torch_compat.is_recording():  # it would record the results' allocation, and replay garbage
+            raise Error("a saved model cannot be traced or run on fake tensors; call it outside the traced code")
+
         def converted(tensor: Any, wanted: Input) -> torch.Tensor:
             if not isinstance(tensor, torch.Tensor):
                 return torch.from_numpy(np.require(self._array(tensor, wanted), requirements="W"))
             if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
                 raise InputError(f"{wanted.name} must be a dense tensor on the CPU")
+            if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not _has_data(tensor):
+                raise InputError(f"{wanted.name} has no data of its own, as a fake tensor or one under vmap")
             _check_dtype(str(tensor.dtype).removeprefix("torch."), wanted)
             return (tensor.detach() if tensor.requires_grad else tensor).resolve_neg().contiguous()
 
         return list(map(converted, tensors, self.inputs))
+
+    def check_updated(self, tensors: Sequence[Any]) -> None:
+        """That each which the model writes to has memory of its own."""
+        spans = list(map(_span, tensors))
+        for place, (start, end, reaches) in enumerate(spans):
+            if not (wanted := self.inputs[place]).updated:
+                continue
+            if 0 in reaches:
+                raise InputError(f"the model updates {wanted.name} in place, so it must not be an expanded view")
+            for other, (its_start, its_end, _) in zip(self.inputs, spans, strict=True):
+                if other is not wanted and start < its_end and its_start < end:
+                    raise InputError(
+                        f"the model updates {wanted.name} in place, so it must not share memory with {other.name}"
+                    )
 
     def check_shapes(self, shapes: Sequence[Sequence[int]]) -> None:
         for shape, wanted in zip(shapes, self.inputs, strict=True):
@@ -104,6 +131,22 @@ class Signature:
 
 def is_torch(item: Any) -> bool:
     return isinstance(item, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _has_data(tensor: Any) -> bool:
+    try:
+        return bool(tensor.data_ptr()) or not tensor.numel()
+    except RuntimeError:
+        return False
+
+
+def _span(tensor: Any) -> tuple[int, int, list[int]]:
+    """The addresses from its first byte to past its last, and the steps along its axes of more than one element."""
+    torch_like = is_torch(tensor)
+    start = tensor.data_ptr() if torch_like else tensor.__array_interface__["data"][0]
+    strides = [stride * tensor.itemsize for stride in tensor.stride()] if torch_like else tensor.strides
+    reaches = [stride * (extent - 1) for stride, extent in zip(strides, tensor.shape, strict=True) if extent > 1]
+    return start + sum(min(n, 0) for n in reaches), start + sum(max(n, 0) for n in reaches) + tensor.itemsize, reaches
 
 
 def _masked_array() -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import math
 import operator
 import os
@@ -42,7 +44,18 @@ def load_model(path: str | os.PathLike[str], threads: int | None = None) -> Save
     ):
         raise InputError(f"threads must be an integer from 1 to {_MOST_THREADS}, not {threads!r}")
     folder = folders.path_of("path", path)
-    data, here = folders.read(folder), hardware.detect()
+    while True:
+        data = folders.read(folder)
+        try:
+            return SavedModel(folder, data, _machine(folder, data), threads and int(threads))
+        except Error:
+            if folders.read(folder) == data:  # or else it was saved again meanwhile
+                raise
+
+
+def _machine(folder: Path, data: dict[str, Any]) -> dict[str, Any]:
+    """The part of the manifest that serves this CPU."""
+    here = hardware.detect()
     host, machines = f"{here.model}, {here.isa}", data["machines"]
     if not (runnable := [machine for machine in machines if here.flags.issuperset(machine["flags"])]):
         fewest = min((set(machine["flags"]) - here.flags for machine in machines), key=len)
@@ -51,8 +64,8 @@ def load_model(path: str | os.PathLike[str], threads: int | None = None) -> Save
         raise NotTuned(f"{folder} was built for {built}, and this CPU lacks {lacking}")
     machine = min(runnable, key=lambda machine: (machine["hardware"] != host, -len(machine["flags"])))
     if machine["hardware"] != host:
-        warnings.warn(f"{folder} was tuned for {machine['hardware']}, not for {host}", stacklevel=2)
-    return SavedModel(folder, data, machine, threads and int(threads))
+        warnings.warn(f"{folder} was tuned for {machine['hardware']}, not for {host}", stacklevel=3)
+    return dict(machine)
 
 
 class SavedGraph:
@@ -65,7 +78,8 @@ class SavedGraph:
         own = [constants[number] for number in data["constants"]]
         start = numpy_arrays.address(weights)
         self.table = ConstantTable([start + each.offset for each in own], [each.length for each in own])
-        self.executor = Executor(plan, [kernels[number] for number in data["kernels"]], _operators(data), replay)
+        operators = [_Operator(each) for each in data["operators"]]
+        self.executor = Executor(plan, [kernels[number] for number in data["kernels"]], operators, replay)
         self.constants = _Constants(weights, own, in_torch=False), _Constants(weights, own, in_torch=True)
         self.limits = Sizes.from_data(data["limits"])
         # An output on an input's or a constant's memory is copied.
@@ -97,10 +111,10 @@ class SavedModel:
     def __init__(self, folder: Path, data: dict[str, Any], machine: dict[str, Any], threads: int | None) -> None:
         self.path, self.name, self.hardware = folder, data["name"], machine["hardware"]
         self.inputs = [Input(name, dtype, tuple(shape), updated) for name, dtype, shape, updated in data["inputs"]]
-        self._signature = Signature(data["parameters"], data["arguments"], self.inputs)
+        self._signature = Signature(data["parameters"], dict(data["arguments"]), data["optional"], self.inputs)
         self._updated = [place for place, each in enumerate(self.inputs) if each.updated]
-        if any(graph["operators"] for graph in machine["graphs"]):
-            _import_torch(folder, machine)
+        if machine["graphs"][0]["operators"]:  # now, so that its OpenMP runtime is the one
+            _import_torch(machine["graphs"][0])
         self._openmp = loader.open_openmp(folders.library(folder, data["openmp"]))
         launcher = loader.open_launcher(folders.library(folder, data["launcher"]), for_torch=False)
         self._thread_count, self._asked = launcher.thread_count, threads
@@ -115,7 +129,6 @@ class SavedModel:
         packed = {constants[n] for graph in machine["graphs"] for n in graph["constants"][: graph["packed"]]}
         weights = folders.weights(folder / data["weights"], constants, packed)
         self.graphs = [SavedGraph(graph, kernels, launcher.replay, weights, constants) for graph in machine["graphs"]]
-        self._needs_torch = any(graph["operators"] for graph in machine["graphs"])
         self._known: dict[Shapes, tuple[SavedGraph, array[int]]] = {}
         self._shortcuts = Shortcuts(launcher, self._signature, self._general, threads)
         self._call = self._shortcuts.call
@@ -136,16 +149,19 @@ class SavedModel:
 
     def run(self, given: Sequence[Any], graph: SavedGraph | None = None) -> Any:
         """On the tensors in the order of `inputs`. A `graph` runs even at sizes of 1 that it was not checked at."""
-        arrays: Any = numpy_arrays
-        if self._needs_torch or (tensors := self._signature.as_numpy(given)) is None:
-            from tilewright.runtime import torch_arrays
-
-            arrays, tensors = torch_arrays, self._signature.as_torch(given)
-        shapes, in_torch = tuple([tensor.shape for tensor in tensors]), arrays is not numpy_arrays
+        if (tensors := self._signature.as_numpy(given)) is None:
+            tensors = self._signature.as_torch(given)
+        shapes = tuple([tensor.shape for tensor in tensors])
         graph, numbers = (graph, graph.numbers(shapes)) if graph else self._known.get(shapes) or self._find(shapes)
         assert numbers is not None
+        arrays: Any = numpy_arrays
+        if graph.data["operators"] and not is_torch(tensors[0]):
+            _import_torch(graph.data)
+            tensors = self._signature.as_torch(given)
+        if in_torch := is_torch(tensors[0]):
+            arrays = importlib.import_module("tilewright.runtime.torch_arrays")
         if self._updated:
-            self._refuse_overlap(tensors)
+            self._signature.check_updated(given)
         before = self.threads and self._thread_count()
         try:
             if before != self.threads:  # OpenMP keeps a count for each calling thread
@@ -185,19 +201,9 @@ class SavedModel:
             for each, shape in zip(self.inputs, shapes, strict=True)
             if None in each.shape
         ]
-        broken = min((graph.broken_limits(shapes) for graph in self.graphs), key=len)
+        broken = self.graphs[0].broken_limits(shapes)
         cause = f"was saved for {broken[0]}" if broken else "does not run at these sizes"
         raise InputError(f"{', '.join(given)}, but the model {cause}")
-
-    def _refuse_overlap(self, tensors: Sequence[Any]) -> None:
-        starts = [tensor.data_ptr() if is_torch(tensor) else numpy_arrays.address(tensor) for tensor in tensors]
-        for place in self._updated:
-            for other, tensor in enumerate(tensors):
-                if other != place and -tensor.nbytes < starts[other] - starts[place] < tensors[place].nbytes:
-                    names = self.inputs[place].name, self.inputs[other].name
-                    raise InputError(
-                        "the model updates {} in place, so it must not share memory with {}".format(*names)
-                    )
 
 
 def axes_of_one(inputs: Sequence[Input], shapes: Shapes) -> list[list[int]]:
@@ -231,20 +237,28 @@ def _read(sizes: Sizes, shapes: Shapes) -> list[int]:
     return [shapes[n][axis] if field == "shape" else math.prod(shapes[n][axis + 1 :]) for n, field, axis in sizes.reads]
 
 
-def _import_torch(folder: Path, machine: dict[str, Any]) -> None:
+def _import_torch(graph: dict[str, Any]) -> None:
     try:
         import torch  # noqa: F401
     except ImportError:
-        names = {step["operator"]: None for graph in machine["graphs"] for step in graph["steps"] if step["reason"]}
-        raise Error(f"{folder} needs torch, which is not installed, for {', '.join(names)}") from None
+        names = {step["operator"]: None for step in graph["steps"] if step["reason"]}
+        raise Error(f"the model needs torch, which is not installed, for {', '.join(names)}") from None
 
 
-def _operators(graph: dict[str, Any]) -> list[Any]:
-    if not graph["operators"]:
-        return []
-    from tilewright.ops.aten import graphs
+class _Operator:
+    """An ATen graph, which is read in its first call."""
 
-    return [graphs.replayed(data, sys.modules["torch"].device("cpu")) for data in graph["operators"]]
+    def __init__(self, data: list[Any]) -> None:
+        self._data = data
+
+    @functools.cached_property
+    def _function(self) -> Any:
+        from tilewright.ops.aten import graphs
+
+        return graphs.replayed(self._data, sys.modules["torch"].device("cpu"))
+
+    def __call__(self, *operands: Any) -> Any:
+        return self._function(*operands)
 
 
 def _to_numpy(result: Any) -> Any:
@@ -255,6 +269,7 @@ def _to_numpy(result: Any) -> Any:
 
 def _assign(target: Any, source: Any) -> None:
     if is_torch(target):
-        target.detach().copy_(source)
+        with sys.modules["torch"].inference_mode(target.is_inference()):
+            target.detach().copy_(source)
     else:
         target[...] = _to_numpy(source)

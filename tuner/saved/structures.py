@@ -102,8 +102,10 @@ def collect(structure: Structure, item: Any, name: str, leaves: list[Any]) -> No
             raise InputError(f"{name} is {shown}, but the model was saved for {content!r}")
     elif kind in ("dict", "fields"):
         given = vars(item) if dataclasses.is_dataclass(item) else item
-        if not isinstance(given, Mapping) or given.keys() != {key for key, _ in content}:
-            raise InputError(f"{name} must be a dictionary of {', '.join(str(key) for key, _ in content)}")
+        if not isinstance(given, Mapping) or list(given) != [key for key, _ in content]:
+            raise InputError(
+                f"{name} must be a dictionary of {', '.join(str(key) for key, _ in content)}, in this order"
+            )
         for key, part in content:
             collect(part, given[key], f"{name}[{key!r}]", leaves)
     else:

@@ -20,11 +20,11 @@ from tilewright import torch_compat
 from tilewright.errors import Error, InputError
 from tilewright.frontend import quantized_linear, tracing_lock
 from tilewright.frontend.execution.served import partitioned
-from tilewright.frontend.passes.fake_tensors import Unsupported, expression, root, value
+from tilewright.frontend.passes.fake_tensors import Unsupported, dense_like, expression, root, value
 from tilewright.frontend.saving.examples import Axis, Example
+from tilewright.frontend.saving.guards import ModelGuards
 from tilewright.frontend.saving.sparse_weights import SparseWeights
 from tilewright.frontend.sparse.tracing import ModelCall
-from tilewright.ops.aten.sizes import Guards
 from tilewright.ops.sparse.reading import is_sparse
 from tilewright.saved import structures
 from tilewright.torch_compat import DimDynamic, StatelessSymbolicContext
@@ -38,7 +38,7 @@ class Captured:
         the `updated` inputs.
     symbols: That of each axis that was left free, and `extents` what tracing made of it: a number if the model fixes
         it.
-    guards: What must hold of the symbols, each with whether it also holds where its sides are equal.
+    guards: What must hold of the symbols.
     kept: What the graph names by handles.
     """
 
@@ -49,7 +49,7 @@ class Captured:
     updated: list[int]
     symbols: dict[Axis, sympy.Symbol]
     extents: dict[Axis, Any]
-    guards: list[tuple[Any, bool]]
+    guards: list[Any]
     kept: Any
 
 
@@ -69,7 +69,10 @@ def _captured(example: Example, tensors: Sequence[torch.Tensor], free: Collectio
         raise Unsupported(f"it has a tensor on {stray}, and saved models run on the CPU")
     constants = [tensor for tensor in call.tensors if not is_sparse(tensor)]
     environment = torch_compat.ShapeEnv(duck_shape=False)
-    mode, guards = torch_compat.FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), Guards(environment)
+    mode, guards = (
+        torch_compat.FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True),
+        ModelGuards(environment),
+    )
     fakes = [_fake(mode, x, [(place, axis) in free for axis in range(x.ndim)]) for place, x in enumerate(tensors)]
     fakes += [mode.from_tensor(tensor.detach(), static_shapes=True) for tensor in constants]
     symbols = {(place, axis): expression(fakes[place].shape[axis]) for place, axis in free}
@@ -80,7 +83,7 @@ def _captured(example: Example, tensors: Sequence[torch.Tensor], free: Collectio
         dense, leaves = iter(inputs[count:]), list[tuple[str, Any]]()
         own = [tensor if is_sparse(tensor) else next(dense) for tensor in call.tensors]
         with guards, sparse:
-            result = call.run(lambda: example.call(inputs[:count]), own)
+            result = call.run(lambda: example.call(inputs[:count]), own, _is_state)
         found.append(structures.described(result, "the result", _is_computed, leaves))
         return [leaf for _, leaf in leaves]
 
@@ -92,14 +95,28 @@ def _captured(example: Example, tensors: Sequence[torch.Tensor], free: Collectio
             f"it changes its own tensor {name}; pass such state as an input, which it may update in place"
         )
     _detach_sizes(module.graph)
+    _store_copies_densely(module.graph)
     _fold(module, constants, count, mode)
     traced = len(environment.guards)
-    binding = list(guards.binding())
+    binding = guards.rules()
     aten, module = module, partitioned(module, range(count, count + len(constants)))
     # The passes ask of strides, which changes no result, and fix the sizes that a kernel is made for.
-    binding += [(guard.expr, False) for guard in environment.guards[traced:] if isinstance(guard.expr, sympy.Eq)]
+    binding += [guard.expr for guard in environment.guards[traced:] if isinstance(guard.expr, sympy.Eq)]
     extents = {(place, axis): expression(fakes[place].shape[axis]) for place, axis in free}
     return Captured(aten, module, constants, found[0], updated, symbols, extents, binding, sparse)
+
+
+def _is_state(item: Any) -> bool:
+    """A model may keep what it derives from its weights, as an LSTM does. `Saver` checks that no kept tensor bears on
+    the next call, but a count may do so only much later."""
+    return isinstance(item, int | float | torch.SymInt)
+
+
+def _store_copies_densely(graph: Graph) -> None:
+    """An assignment to a slice is traced as a copy with the slice's strides, which no kernel writes."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy.default):
+        if all("_scatter" in str(user.target) for user in node.users):
+            node.meta["val"] = dense_like(value(node))
 
 
 def _is_computed(item: Any) -> bool:

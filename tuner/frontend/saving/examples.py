@@ -24,6 +24,7 @@ class Example:
     """Attributes:
     parameters: The names of the arguments that may be given by place.
     arguments: The structure of each that was given.
+    optional: Those of them that had their defaults.
     names, tensors: Those within them.
     """
 
@@ -55,6 +56,8 @@ class Example:
             raise InputError("the example call has no tensor; give args or kwargs")
         self.names, self.tensors = [name for name, _ in leaves], [tensor.detach() for _, tensor in leaves]
         self._originals = given
+        plain = (name for name, (kind, _) in self.arguments.items() if kind == "value" and name in parameters)
+        self.optional = [name for name in plain if repr(parameters[name].default) == repr(given[name])]
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
         args, kwargs = self.filled(tensors)

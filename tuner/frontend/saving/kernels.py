@@ -39,7 +39,8 @@ class Kernels:
     def __init__(self, db: Path, threads: int, hardware: Hardware) -> None:
         self.hardware, self.key, self.threads, self._db = hardware, hardware_key(hardware.to_dict()), threads, db
         self.catalog = Catalog(Settings(db, None, threads, False), "cpu", self.key)
-        self._tuned, self._default = functools.cache(self._load_tuned), functools.cache(self._load_default)
+        self._tuned = functools.cache(self._load_tuned)
+        self._defaults: dict[object, tuple[Kernel, BundleEntry]] = {}
 
     def for_step(self, node: Node) -> SavedKernel | str:
         """The kernel, or the reason why there can be none."""
@@ -48,11 +49,13 @@ class Kernels:
         found = [(*loaded, sizes) for op, sizes in options if (loaded := self._tuned(op))]
         if found:
             return _joined(found, default=False)
-        _, make, sizes = profiling.identified(node)
+        key, make, sizes = profiling.identified(node)
         if isinstance(make, str):
             return make
         try:
-            return _joined([(*self._default(make([tuple(max(hint(n), 2) for n in sizes)])), sizes)], default=True)
+            if key not in self._defaults:  # one for all graphs, or each might pack the weights in its own way
+                self._defaults[key] = self._load_default(make([tuple(max(hint(n), 2) for n in sizes)]))
+            return _joined([(*self._defaults[key], sizes)], default=True)
         except TuningError as error:
             return str(error)
 

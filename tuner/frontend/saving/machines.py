@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -135,26 +134,18 @@ def _limits(captured: Captured, example: Example) -> dict[str, Any]:
         for axis, symbol in captured.symbols.items()
         if not isinstance(symbol, int)
     }
-    # torch traces as if 1 were like 2, and sizes of 1 are checked apart.
-    lifted = {symbol: table.apply("max", term, 2) for symbol, term in exact.items()}
     names = {str(symbol): example.axis_name(axis) for axis, symbol in captured.symbols.items()}
     for axis, extent in captured.extents.items():
         if isinstance(captured.symbols[axis], int):
             rules[f"{example.axis_name(axis)} = {extent}"] = table.place(
                 table.apply("eq", table.read(Read(axis[0], "shape", axis[1])), extent)
             )
-    settled = [(sympy.Eq(captured.symbols[axis], extent), False) for axis, extent in captured.extents.items()]
-    for guard, loosely in (*settled, *captured.guards):
+    settled = [sympy.Eq(captured.symbols[axis], extent) for axis, extent in captured.extents.items()]
+    for guard in (*settled, *captured.guards):
         if guard.free_symbols:
-            guard = _loosened(guard) if loosely else guard
-            term = table.symbolic(guard, exact if isinstance(guard, sympy.Eq) else lifted)
-            rules[re.sub(r"\bs\d+\b", lambda found: names[found[0]], _text(guard))] = table.place(term)
+            text = re.sub(r"\bs\d+\b", lambda found: names[found[0]], _text(guard))
+            rules[text] = table.place(table.symbolic(guard, exact))
     return {"limits": table.sizes().to_data(), "rules": list(rules.items())}
-
-
-def _loosened(guard: Any) -> Any:
-    kinds: Sequence[tuple[Any, Any]] = ((sympy.StrictLessThan, sympy.Le), (sympy.StrictGreaterThan, sympy.Ge))
-    return next((loose(*guard.args, evaluate=False) for strict, loose in kinds if isinstance(guard, strict)), guard)
 
 
 def _text(guard: Any) -> str:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from tilewright.frontend.saving.capture import Captured, capture
 from tilewright.frontend.saving.examples import Axis, Example, Extents
 from tilewright.frontend.saving.kernels import Kernels
 from tilewright.frontend.saving.machines import Machine
+from tilewright.frontend.saving.probes import MOST_FREE_SIZES, probes
 from tilewright.frontend.tuning import requests
 from tilewright.frontend.tuning.models import at_threads
 from tilewright.frontend.tuning.profiling import Profiler, Site
@@ -40,8 +41,6 @@ from tilewright.saved.model import SavedModel, axes_of_one
 from tilewright.search_space.hardware import Hardware, detect
 from tilewright.search_space.operators.base import dtype_of
 
-# Each set of them is checked at extent 1.
-_MOST_FREE_SIZES = 8
 _NAMES_SHOWN = 5
 
 
@@ -106,12 +105,17 @@ class Saver:
     @functools.cached_property
     def first(self) -> Captured:
         """The graph for the example, or for 2 where that has an extent of 1."""
-        return self._capture({axis: max(self.example.extent(axis), 2) for axis in self.free})
+        return self._capture(self._base)
+
+    @property
+    def _base(self) -> Extents:
+        return {axis: max(self.example.extent(axis), 2) for axis in self.free}
 
     def save(self, folder: Path, db: Path, threads: int) -> None:
         with writing.draft(folder) as draft:
             machines = [Machine(kernels, draft, self.example) for kernels in self._machines(db, threads)]
             graphs = self._cover(machines[0], draft)
+            self._refuse_state()
             for machine in machines[1:]:
                 for captured, graph in zip(graphs, machines[0].data["graphs"], strict=True):
                     machine.add(captured, graph["ones"])
@@ -146,6 +150,19 @@ class Saver:
                 raise InputError(f"the model fails at the sizes {sorted(set(each.values()))}: {failure!r}"[:2000])
         return list(map(self.example.resized, found))
 
+    def _refuse_state(self) -> None:
+        with requests.evaluating(self.example.model):
+            try:
+                first, second = (
+                    checking.flattened(self.example.call(self.example.resized({})), (), ()) for _ in range(2)
+                )
+            finally:
+                self._state.restore()
+        if fault := checking.difference(first, second, self._tolerance):
+            raise InputError(
+                f"the model cannot be saved: it keeps state, which must be an input instead (in a second call, {fault})"
+            )
+
     def _eager(self, extents: Extents) -> list[tuple[str, Any]] | Exception:
         tensors = self.example.resized(extents)
         try:
@@ -165,7 +182,7 @@ class Saver:
             others = dict.fromkeys((old + 1, old - 1, 2 * old, old // 2) if self._explicit else (old + 1, old - 1))
             return any(n > 1 and not isinstance(self._eager(dict.fromkeys(group, n)), Exception) for n in others)
 
-        if len(axes) > _MOST_FREE_SIZES // 2:
+        if len(axes) > MOST_FREE_SIZES // 2:
             return [axes] * works(axes)
         subsets = (each for count in range(len(axes), 0, -1) for each in itertools.combinations(axes, count))
         return [list(group) for group in itertools.islice(filter(works, subsets), 1)]
@@ -200,19 +217,22 @@ class Saver:
         """Check the graphs against eager at each probe, and capture one more wherever none holds."""
         graphs, served = [self.first], None
         machine.add(self.first, [[]])
-        for extents, needed in self._probes():
+        failed: list[tuple[int, Any]] = []  # graphs, with sets of axes at 1
+        for extents, needed in probes(self._base, self.groups, self.first.extents):
             shapes = tuple(tensor.shape for tensor in self.example.resized(extents))
             served = served or self._served(draft, machine, graphs)
-            fitting = [graph for graph in served.graphs if graph.numbers(shapes) is not None]
+            ones = axes_of_one(self._inputs(graphs, self.free), shapes)
+            fitting = [(n, g) for n, g in enumerate(served.graphs) if (n, ones) not in failed and g.numbers(shapes)]
             if not (fitting or needed) or isinstance(expected := self._eager(extents), Exception):
                 continue
-            ones = axes_of_one(self._inputs(graphs, self.free), shapes)
-            for graph in fitting:
+            for number, graph in fitting:
                 if not (fault := self._fault(served, graph, extents, expected)):
                     graph.data["ones"] += [ones] * (ones not in graph.data["ones"])
                     break
-                if ones in graph.data["ones"]:
+                if ones in graph.data["ones"][:1]:  # it was captured for these
                     raise _wrong(fault, self.example.resized(extents))
+                failed.append((number, ones))
+                graph.data["ones"][:] = [each for each in graph.data["ones"] if each != ones]
             else:
                 if needed:
                     graphs.append(self._capture(extents))
@@ -221,26 +241,6 @@ class Saver:
                     if fault := self._fault(served, served.graphs[-1], extents, expected):
                         raise _wrong(fault, self.example.resized(extents))
         return graphs
-
-    def _probes(self) -> Iterator[tuple[Extents, bool]]:
-        """Extents to check at, each with whether the model must run there if eager does."""
-        base = {axis: max(self.example.extent(axis), 2) for axis in self.free}
-        yield from ((base, True), ({}, True))
-        groups = [
-            group for group in self.groups if not all(isinstance(self.first.extents[axis], int) for axis in group)
-        ]
-        for group in groups:
-            for extent in (base[group[0]] - 1, base[group[0]] + 3):
-                yield base | dict.fromkeys(group if extent > 1 else (), extent), True
-        for chosen in _subsets(groups):
-            yield base | {axis: 1 for group in chosen for axis in group}, True
-        by_symbol: dict[Any, list[Axis]] = {}
-        for axis in (axis for group in groups for axis in group):
-            by_symbol.setdefault(self.first.extents[axis], []).append(axis)
-        for chosen in _subsets(list(by_symbol.values())):
-            axes = {axis for group in chosen for axis in group}
-            if any(0 < len(axes.intersection(group)) < len(group) for group in groups):
-                yield base | dict.fromkeys(axes, 1), False
 
     def _fault(self, served: SavedModel, graph: Any, extents: Extents, expected: Any) -> str | None:
         tensors = self.example.resized(extents)
@@ -289,21 +289,14 @@ class Saver:
             "name": self._source["model"] or self._source["class"],
             "source": self._source,
             "parameters": self.example.parameters,
-            "arguments": self.example.arguments,
+            "arguments": list(self.example.arguments.items()),
+            "optional": self.example.optional,
             "inputs": self._inputs(graphs, free),
             "weights": writing.WEIGHTS,
             "launcher": draft.library(toolchain.launcher()),
             "openmp": draft.library(Path(openmp.path()), "openmp"),
             "machines": [machine.data for machine in machines],
         }
-
-
-def _subsets(groups: Sequence[list[Axis]]) -> Iterator[Sequence[list[Axis]]]:
-    if len(groups) > _MOST_FREE_SIZES:
-        raise InputError(
-            f"the inputs have {len(groups)} free sizes, and the most is {_MOST_FREE_SIZES}; name fewer in dynamic"
-        )
-    return (chosen for count in range(len(groups), 0, -1) for chosen in itertools.combinations(groups, count))
 
 
 def _hardware(fields: Mapping[str, Any]) -> Hardware | None:
@@ -319,17 +312,22 @@ def _wrong(fault: str, tensors: Sequence[torch.Tensor]) -> Error:
 
 
 def _warn(machines: Sequence[Machine], db: Path) -> None:
-    steps = (step for graph in machines[0].data["graphs"] for step in graph["steps"])
+    graphs = machines[0].data["graphs"]
+    steps, when = (
+        (step for graph in graphs for step in graph["steps"]),
+        " at some small sizes" * (not graphs[0]["operators"]),
+    )
     if in_torch := {step["operator"]: step for step in steps if step["reason"]}:
         lines = [
             f"{name}{' in ' * bool(step['module'])}{step['module']} ({step['reason']})"
             for name, step in in_torch.items()
         ]
-        warnings.warn(f"the saved model needs torch, for {'; '.join(lines)}", stacklevel=4)
+        warnings.warn(f"the saved model needs torch{when}, for {'; '.join(lines)}", stacklevel=4)
     for machine in machines:
         if names := list(machine.untuned):
             shown = ", ".join(names[:_NAMES_SHOWN]) + ", …" * (len(names) > _NAMES_SHOWN)
             lacks = f"{db} has no record for {machine.data['hardware']} of {text.count(len(names), 'layer')}"
             warnings.warn(
-                f"{lacks}, so the saved model has default schedules for {shown}; run tune_model first", stacklevel=4
+                f"{lacks}, so the saved model has default schedules for {shown}; tune it first, or for longer",
+                stacklevel=4,
             )

@@ -77,12 +77,12 @@ class Contents:
     def __init__(self, containers: Sequence[Container]) -> None:
         self._saved = [(own, own.copy()) for own in containers]
 
-    def changed(self) -> str | None:
-        """The name of an entry that has been set since."""
+    def changed(self, counts: Callable[[Any], bool] = lambda _: True) -> str | None:
+        """The name of an entry that has been set since, to a value that `counts`."""
         for own, saved in self._saved:
             now, then = (each if isinstance(each, dict) else dict(enumerate(each)) for each in (own, saved))
             for name in {**now, **then}:
-                if now.get(name, self) is not then.get(name, self):
+                if now.get(name, self) is not then.get(name, self) and counts(now.get(name)):
                     return f"its attribute {name}" if isinstance(own, dict) else "an item of a list"
         return None
 
@@ -171,8 +171,13 @@ class ModelCall:
         for key in list(inner) if isinstance(inner, dict) else range(len(inner)):  # type: ignore[arg-type]
             self._note(inner, key, depth - 1, replaceable)
 
-    def run(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
-        """The call on other tensors. The model is left as it was."""
+    def run(
+        self,
+        function: Callable[..., Any],
+        tensors: Sequence[torch.Tensor],
+        is_state: Callable[[Any], bool] = lambda _: True,
+    ) -> Any:
+        """The call on other tensors. The model is left as it was, and must keep no new value that `is_state`."""
         others, before = (tensors[place] for place in self._places), Contents(self.containers)
         try:
             for own, name in self.slots:
@@ -181,7 +186,7 @@ class ModelCall:
             args, kwargs = pytree.tree_unflatten(leaves, self._tree)
             installed, given = Contents(self.containers), Contents(_containers((args, kwargs)))
             result = function(*args, **kwargs)
-            if changed := installed.changed():
+            if changed := installed.changed(is_state):
                 raise Unsupported(f"it sets {changed}, which a graph would not do again")
             if given.changed():
                 raise Unsupported("it changes a list or a dict that it is given, which a graph would not do again")

@@ -8,11 +8,14 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import sympy
+import torch
 from torch.overrides import TorchFunctionMode
 
+from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.search_space.ir.expressions import Expr, Size, below, index_atom
-from tilewright.torch_compat import ShapeEnv
+from tilewright.torch_compat import ShapeEnv, pytree
 
 Names = Mapping[Any, Size]  # our size for each of torch's symbols
 
@@ -34,22 +37,50 @@ _RELATIONS: dict[str, Callable[[Size, Size], Expr]] = {
 
 class Guards(TorchFunctionMode):
     """Sorts out what torch asks of the sizes within its own calls. Much of that picks a back end or
-    decides whether to copy, and does not change the result."""
+    decides whether to copy, and does not change the result.
+
+    Attributes:
+        branches: What the function's own code found to be true of the sizes.
+    """
 
     def __init__(self, environment: ShapeEnv) -> None:
         super().__init__()
-        self._environment = environment
+        self.environment = environment
+        self.branches: dict[Any, None] = {}
         self._askers: dict[int, str] = {}
+        self._deciding = False
+        torch_compat.watch_questions(environment, self._note)
+
+    def __enter__(self) -> Any:
+        self._deciding = True
+        return super().__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        self._deciding = False
+        super().__exit__(*details)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = len(self._environment.guards)
-        result = func(*args, **(kwargs or {}))
-        self._askers |= dict.fromkeys(range(before, len(self._environment.guards)), getattr(func, "__name__", ""))
+        before, name = len(self.environment.guards), getattr(func, "__name__", "")
+        self._deciding = name.startswith("squeeze")  # the one call whose result's rank depends on a size
+        try:
+            result = func(*args, **(kwargs or {}))
+        finally:
+            self._deciding = True
+        if name == "__getitem__" and any(
+            isinstance(index, int | torch.SymInt) for index in pytree.tree_leaves(args[1])
+        ):
+            name = "select"
+        self._askers |= dict.fromkeys(range(before, len(self.environment.guards)), name)
         return result
+
+    def _note(self, question: Any, answer: Any) -> None:
+        if self._deciding and question.free_symbols:
+            is_condition = isinstance(question, sympy.logic.boolalg.Boolean) and not question.is_Symbol
+            self.branches[(question if answer else ~question) if is_condition else sympy.Eq(question, answer)] = None
 
     def conditions(self, names: Names) -> tuple[Expr, ...]:
         """What the trace took for granted, beyond that no size is 0 or 1."""
-        if fixed := [names[each] for each in names if self._environment.replace(each).is_Integer]:
+        if fixed := [names[each] for each in names if self.environment.replace(each).is_Integer]:
             raise InputError(
                 f"the function fixes the run-time size {fixed[0]}, as len(x) and a loop over it do; use x.shape"
             )
@@ -59,8 +90,8 @@ class Guards(TorchFunctionMode):
 
     def binding(self) -> Iterator[tuple[Any, bool]]:
         """The guards that bear on the result, each with whether it also holds where its two sides are equal."""
-        for number, guard in enumerate(guard.expr for guard in self._environment.guards):
-            asker = self._askers.get(number)
+        for number, guard in enumerate(guard.expr for guard in self.environment.guards):
+            asker = None if guard in self.branches else self._askers.get(number)
             if asker is None or not (asker.startswith("conv") or type(guard).__name__ == "Unequality"):
                 # Where a slice ends just at the end, clipping it and not clipping it agree.
                 yield guard, asker in ("__getitem__", "narrow")
