@@ -53,11 +53,11 @@ class Guards(TorchFunctionMode):
 
     def __enter__(self) -> Any:
         self._deciding = True
-        return super().__enter__()
+        return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *details: Any) -> None:
         self._deciding = False
-        super().__exit__(*details)
+        super().__exit__(*details)  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         before, name = len(self.environment.guards), getattr(func, "__name__", "")
