@@ -12,11 +12,9 @@ void *tilewright_allocate();
 void *__TVMBackendParallelLaunch = tilewright_launch, *__TVMBackendFreeWorkspace = tilewright_free;
 void *__TVMBackendAllocWorkspace = tilewright_allocate;
 
-void TVMFFIErrorSetRaisedFromCStrParts(void) { abort(); }
-
 int main(int count, char **arguments) {
-  Tensor tensors[8] = {0};
-  Any values[8] = {{1, 0, atol(arguments[1])}}, result = {0};
+  Tensor tensors[16] = {0};
+  Any values[16] = {{1, 0, atol(arguments[1])}}, result = {0};
   FILE *file;
   long bytes;
   for (int i = 2; i < count; i++) {

@@ -71,7 +71,7 @@ def test_the_command_tunes_and_benches_a_file(cli, db, tmp_path, thinned):
     scipy.sparse.save_npz(path := tmp_path / "a.npz", scipy.sparse.csc_array(thinned(30, 40).numpy()))
     status, out, _ = cli("tune", "spmm", "--matrix", path, "--n", 8, "--db", db, "--trials", 1)
     assert status == 0
-    assert "30x40" in out
+    assert "30×40" in out
     status, out, _ = cli("bench", "--db", db, "--rounds", 2, "--threads", torch.get_num_threads())
     assert status == 0
     assert "scipy" in out
