@@ -27,6 +27,7 @@ _WORDS = {
     "neg": "negate",
     "pow": "power",
     "relu": "ReLU",
+    "relu6": "ReLU6",
     "scaled_dot_product_flash_attention": "attention",
     "silu": "SiLU",
     "sub": "subtract",
@@ -145,6 +146,14 @@ def _conv2d(fields: Fields) -> list[str | None]:
     ]
 
 
+def _int8(words: Callable[[Fields], list[str | None]]) -> Callable[[Fields], list[str | None]]:
+    def named(fields: Fields) -> list[str | None]:
+        head, *details = words(fields)
+        return [f"int8 {head}", *details]
+
+    return named
+
+
 def _attention(fields: Fields) -> list[str | None]:
     return [
         "causal attention" if fields.get("causal") else "attention",
@@ -185,6 +194,8 @@ _FAMILIES: dict[str, Callable[[Fields], list[Any]]] = {
     "quantized_linear": _quantized_linear,
     "batch_matmul": _batch_matmul,
     "conv2d": _conv2d,
+    "int8_linear": _int8(_linear),
+    "int8_conv2d": _int8(_conv2d),
     "attention": _attention,
     **dict.fromkeys(("function", "group", "te", "scheduled"), _program),
     "spmm": _sparse("sparse-dense product"),

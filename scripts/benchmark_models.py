@@ -23,7 +23,8 @@ import transformers
 
 import tilewright as tw
 from tilewright.benchmark import runtimes
-from tilewright.benchmark.models import exported, timed
+from tilewright.benchmark.exports import exported
+from tilewright.benchmark.models import timed
 from tilewright.frontend.saving.examples import Example
 from tilewright.measure import timing
 from tilewright.records import text
@@ -44,7 +45,7 @@ def call(model, inputs):
 def inductor(model, inputs):
     """`generate` gets a static cache, which is how transformers is meant to be compiled."""
     if "max_new_tokens" not in inputs:
-        return runtimes.inductor(model, **inputs)
+        return call(runtimes.inductor(model, **inputs), inputs)
     twin = copy.copy(model)
     twin.forward = torch.compile(model.forward, mode="max-autotune", dynamic=False)
     run = call(twin, inputs | {"cache_implementation": "static"})
@@ -59,7 +60,9 @@ def onnx_runtime(model, inputs):
         return None
     with tempfile.TemporaryDirectory() as folder:
         path = exported("onnxruntime", Example(model, (), inputs), Path(folder))
-        return runtimes.onnxruntime(str(path), {name: x.numpy() for name, x in inputs.items()}, THREADS)
+        return functools.partial(
+            runtimes.onnxruntime(str(path), THREADS), {name: x.numpy() for name, x in inputs.items()}
+        )
 
 
 def row_of(name, case, calls):

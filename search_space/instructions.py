@@ -18,12 +18,12 @@ class Instruction:
     """One way to multiply and add.
 
     Attributes:
-        operands, accumulator: The dtypes that it multiplies, and that it sums in.
+        operands, accumulator: The dtype of the left side, and that which it sums in. Bytes on the right are signed.
         flags: The instruction sets that have it, each with the flags that it needs there.
         rows, steps: Its tile: the rows, and the steps of each, that one instruction takes.
         tile_registers: If it has registers of its own, how many of them hold sums.
         cost: Of one step of one row and vector, in multiply-add instructions.
-        unsigned: Whether it takes the right side as unsigned.
+        unsigned: Whether it takes the right side as unsigned instead.
     """
 
     name: str
@@ -72,6 +72,11 @@ INSTRUCTIONS = {
         Instruction("sdot", "int8", "int32", {"neon": ("asimddp",)}),
         Instruction("i8mm", "int8", "int32", {"neon": ("i8mm",)}, rows=2, steps=2, cost=0.5),
         Instruction("amx_int8", "int8", "int32", _AMX_INT8, 16, 16, 4, 1 / 8, unsigned=True),
+        Instruction("vnni_u8", "uint8", "int32", {"avx512": ("avx512_vnni",), "avx2": ("avx_vnni",)}),
+        Instruction("usdot", "uint8", "int32", {"neon": ("i8mm",)}),
+        Instruction("udot", "uint8", "int32", {"neon": ("asimddp",)}, unsigned=True),
+        Instruction("usmmla", "uint8", "int32", {"neon": ("i8mm",)}, rows=2, steps=2, cost=0.5),
+        Instruction("amx_u8", "uint8", "int32", {"avx512": ("amx_tile", "amx_int8")}, 16, 16, 4, 1 / 8),
         Instruction("portable", "int16", "int32", _EVERYWHERE, cost=1.6),
     )
 }

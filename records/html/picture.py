@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from tilewright.records.breakdown import Breakdown, Part
 
 _KINDS = {
-    **dict.fromkeys(("linear", "quantized_linear", "batch_matmul", "mm", "bmm", "addmm"), "matrix products"),
-    **dict.fromkeys(("conv2d", "convolution"), "convolutions"),
+    **dict.fromkeys(
+        ("linear", "quantized_linear", "int8_linear", "batch_matmul", "mm", "bmm", "addmm"), "matrix products"
+    ),
+    **dict.fromkeys(("conv2d", "int8_conv2d", "convolution"), "convolutions"),
     **dict.fromkeys(("spmm", "spmv", "sddmm", "spgemm", "sparse_add", "sparse_multiply", "sparse_sum"), "sparse"),
 }
 _OTHER, _TORCH = "other kernels", "left to torch"

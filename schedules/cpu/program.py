@@ -14,14 +14,16 @@ from tilewright.schedules.cpu.emit import Expr, Memory, extent_of, function_of, 
 from tilewright.schedules.cpu.gemm.dense import DenseMicrokernel
 from tilewright.schedules.cpu.gemm.driver import emit_contraction
 from tilewright.schedules.cpu.gemm.low_bit import LowBitMicrokernel
-from tilewright.schedules.cpu.loops.arithmetic import wrapping_functions
+from tilewright.schedules.cpu.loops.arithmetic import TO_BFLOAT16, wrapping_functions
 from tilewright.schedules.cpu.loops.nest import emit_loops
 from tilewright.schedules.cpu.loops.values import Scope
+from tilewright.schedules.cpu.sliding import emit_sliding
 from tilewright.search_space.cpu.attention import AttentionSpace
 from tilewright.search_space.cpu.gemm.dense import DenseSpace
 from tilewright.search_space.cpu.gemm.low_bit import LowBitSpace
 from tilewright.search_space.cpu.loops import LoopSpace
 from tilewright.search_space.cpu.program import ProgramSpace
+from tilewright.search_space.cpu.sliding import SlidingSpace
 from tilewright.search_space.ir.program import COMPLEX
 from tilewright.search_space.space import Knobs
 
@@ -30,6 +32,7 @@ _EMITTERS: dict[type, Any] = {
     DenseSpace: functools.partial(emit_contraction, DenseMicrokernel),
     LowBitSpace: functools.partial(emit_contraction, LowBitMicrokernel),
     AttentionSpace: emit_attention,
+    SlidingSpace: emit_sliding,
 }
 
 
@@ -46,12 +49,13 @@ def schedule(space: ProgramSpace, knobs: Knobs) -> Any:
             entry = (extent_of if source.field == "shape" else stride_of)(tensors[source.operand], source.axis)
             numbers[name] = let(tirx.truncdiv(entry - source.constant, source.factor))
         memories = {name: Memory.of(tensors[name], dtype) for name, dtype in dtypes.items()}
-        scope = Scope(space.workload.hardware.vector.lanes, memories, numbers)
+        native = "avx512_bf16" in space.flags(knobs)
+        scope = Scope(space.workload.hardware.vector.lanes, memories, numbers, native_bfloat16=native)
         sizes = space.plans[space.algorithm(knobs)].scratch
         scratch = {name: Memory.workspace(dtype, scope.index(size)) for name, (dtype, size) in sizes.items()}
         if op.can_fail:
             memories["failure"].store(0, tirx.const(0, "int32"))
-        with T.attr(0, "pragma_import_llvm", wrapping_functions(scope.lanes)):
+        with T.attr(0, "pragma_import_llvm", wrapping_functions(scope.lanes) + TO_BFLOAT16 * native):
             T.evaluate(0)
             for step, own in space.steps(knobs):
                 _EMITTERS[type(step)](scope.having(**scratch), step, own)

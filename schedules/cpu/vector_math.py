@@ -67,6 +67,7 @@ _DOUBLE = _Format(
     round(_LN2 * 2**32) / 2**32,
     10,
 )
+_EXP2_CUBIC = (1.0, 0.6932829, 0.2422110, 0.0550089)  # on |x| ≤ ½
 # erf(x) = x · P(x²) / Q(x²) up to _ERF_ONE, past which erf rounds to 1.
 _ERF_P = (1.1283791, 0.19040419, 0.052748445, 0.0037655274, 0.000284882, 2.05012e-06)
 _ERF_Q = (1.0, 0.50207406, 0.11410819, 0.014969034, 0.0011625164, 3.809202e-05)
@@ -112,6 +113,17 @@ def exp_of_weight(x: Expr) -> Expr:
     exponent, rest = _exp_parts(x)
     scale = let(_power_of_two(exponent, x))
     return let(tirx.Select(x < like(x, -87), like(x, 0), rest * scale + scale))
+
+
+def exp_of_narrow_weight(x: Expr) -> Expr:
+    """The same to within 1.1e-4, for a weight that is then rounded to bfloat16."""
+    x, per_unit = let(x), like(x, 1 / math.log(2))
+    x = let(tirx.Select(x < like(x, -88), like(x, -88), x))
+    # With the exponent's bias added, the low bits are those of the power of two, which is 0 at the clamp.
+    rounder = like(x, _SINGLE.rounder + _SINGLE.bias)
+    shifted = let(x * per_unit + rounder)
+    rest, bits = let(x * per_unit + let(rounder - shifted)), bits_as("int32", shifted)
+    return let(_horner(_EXP2_CUBIC, rest) * bits_as("float32", bits << like(bits, _SINGLE.fraction_bits)))
 
 
 def expm1(x: Expr) -> Expr:

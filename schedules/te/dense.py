@@ -45,6 +45,18 @@ def conv2d(x: Any, weight: Any, groups: Any, filters: Any, *window: Any) -> Any:
     return te.compute(shape, lambda n, f, row, column: sums[n, f // filters, f % filters, row, column], "filtered")
 
 
+def framed(x: Any, fill: Any, down: Any, across: Any) -> Any:
+    """Images with a border, in which each channel has its own value."""
+    batch, channels, height, width = x.shape
+
+    def element(n: Any, c: Any, row: Any, column: Any) -> Any:
+        row, column = row - down, column - across
+        inside = tirx.all(row >= 0, row < height, column >= 0, column < width)
+        return tirx.if_then_else(inside, x[n, c, row, column], fill[c])
+
+    return te.compute((batch, channels, height + 2 * down, width + 2 * across), element, "framed")
+
+
 def attention(q: Any, k: Any, v: Any, bias: Any, causal: bool, scale: float) -> Any:
     """softmax(scale · q·kᵀ + bias)·v over (batch, heads, length, depth). k and v may have fewer heads. A causal query
     sees the keys up to its own number, and one that sees none gives zeros."""
@@ -83,6 +95,16 @@ def multiply(a: Any, b: Any) -> Any:
     return te.compute(a.shape, lambda *i: a(*i) * b(*i), "multiply")
 
 
+def saturate(x: Any, lowest: Any) -> Any:
+    """From `lowest` to the most that a byte holds. A NaN becomes `lowest`."""
+
+    def element(*i: Any) -> Any:
+        raised, highest = tirx.Select(lowest(*i) < x(*i), x(*i), lowest(*i)), tirx.const(255, x.dtype)
+        return tirx.Select(raised < highest, raised, highest)
+
+    return te.compute(x.shape, element, "saturate")
+
+
 def _activation(formula: Callable[[Any, Callable[[float], Any]], Any]) -> Callable[[Any], Any]:
     """`formula(x, c)` gets an element, and what makes a constant of its dtype."""
     return lambda x: te.compute(x.shape, lambda *i: formula(x(*i), lambda n: tirx.const(n, x.dtype)), formula.__name__)
@@ -108,3 +130,19 @@ def gelu_tanh(x: Any, c: Any) -> Any:
 @_activation
 def silu(x: Any, c: Any) -> Any:
     return x / (te.exp(x * c(-1)) + c(1))
+
+
+@_activation
+def relu6(x: Any, c: Any) -> Any:
+    return _clamped(x, c(0), c(6))
+
+
+@_activation
+def hardswish(x: Any, c: Any) -> Any:
+    return x * _clamped(x + c(3), c(0), c(6)) * c(1 / 6)
+
+
+def _clamped(x: Any, low: Any, high: Any) -> Any:
+    """A NaN stays one."""
+    raised = tirx.Select(x < low, low, x)
+    return tirx.Select(high < raised, high, raised)

@@ -20,8 +20,9 @@ from tilewright.search_space.operators.base import Dynamic
 _SIGNATURES = {
     "matmul": "bmk bkn",
     "conv2d": "bchw fiyx (g) (o) (s) (t) (p) (q) (d) (e)",
-    **dict.fromkeys(("add", "multiply"), "b b"),
-    **dict.fromkeys(("mask_bias", "relu", "gelu", "gelu_tanh", "silu"), "b"),
+    "framed": "bchw c (p) (q)",
+    **dict.fromkeys(("add", "multiply", "saturate"), "b b"),
+    **dict.fromkeys(("mask_bias", "relu", "gelu", "gelu_tanh", "silu", "relu6", "hardswish"), "b"),
 }
 
 
@@ -29,7 +30,7 @@ class TeLibrary(library.Library):
     def call(self, name: str, *arguments: Any) -> Any:
         return getattr(dense, name)(*arguments)
 
-    def attention(self, *arguments: Any) -> Any:
+    def attention(self, *arguments: Any, narrow: bool) -> Any:
         return dense.attention(*arguments)
 
     def compute(self, shape: Sequence[Any], element: Any) -> Any:

@@ -8,8 +8,10 @@ from tilewright.search_space.cpu.blocking import ceil_div, distinct
 from tilewright.search_space.cpu.costs import FAR_BYTES_PER_CYCLE, tile_features
 from tilewright.search_space.cpu.loops import access_lines, axes_text
 from tilewright.search_space.cpu.steps import Setting, StepSpace, span
-from tilewright.search_space.ir.access import accesses
+from tilewright.search_space.instructions import Instruction, instructions_for
+from tilewright.search_space.ir.access import accesses, stride
 from tilewright.search_space.ir.nests import AttentionNest
+from tilewright.search_space.ir.ranges import narrowed
 from tilewright.search_space.space import Cost, Knob, Knobs
 
 _SOFTMAX_CYCLES = 10
@@ -35,6 +37,20 @@ class AttentionSpace(StepSpace):
             Knob("rows", self._rows),
             Knob("block_k", self._block_k),
         ]
+
+    def instruction(self, knobs: Knobs) -> Instruction:
+        """bfloat16 needs the keys in memory, as words."""
+        k = narrowed(self.attention.k)
+        in_words = k.op == "read" and k.dtype == "bfloat16" and stride(k.offset, "depth") == 1 and self.depth % 2 == 0
+        narrow = self.attention.narrow and in_words and stride(k.offset, "key") is not None
+        return instructions_for("bfloat16" if narrow and knobs["vector"] == "query" else "float32", self.hardware)[0]
+
+    @property
+    def result_tile(self) -> tuple[int, int]:
+        """Its queries and its vectors."""
+        registers, needed = self.hardware.vector.registers, ceil_div(self.out, self.lanes)
+        vectors = ceil_div(needed, ceil_div(needed, registers // 8))
+        return min((registers - 2) // vectors - 1, 8), vectors
 
     def _vector(self, _: Knobs) -> Sequence[str]:
         return ["depth"] if self.queries <= 2 else ["query", "depth"] if self.queries < self.lanes else ["query"]
@@ -71,26 +87,32 @@ class AttentionSpace(StepSpace):
             task = max(knobs["heads"] * self.keys * ((self.depth + self.out) / self.lanes + 3), traffic)
         else:
             blocks, width = ceil_div(self.queries, vectors * self.lanes), vectors * self.lanes
-            tasks = heads * blocks
+            tasks, packing = heads * blocks, self.instruction(knobs).packing
+            vectors = ceil_div(self.queries, self.lanes) / blocks
             seen = min(self.keys, (self.queries + width) / 2) if self.attention.causal else self.keys
             step = max(rows * vectors / 2, 2) + 0.09 * rows + 0.15 * vectors
-            sums = seen * self.depth / rows + seen * ceil_div(self.out, rows)
+            sums = seen * (self.depth + self.out) / rows / packing
             in_l1 = 4 * width * (knobs["block_k"] + self.depth + self.out) <= self.hardware.l1
             task = (sums * step + seen * vectors * _SOFTMAX_CYCLES) * (1 if in_l1 else 1.03)
             task += (
                 vectors * (4 * (self.depth + self.out) + self.out * ceil_div(int(seen), knobs["block_k"]))
+                + 2 * seen * self.out / self.lanes
                 + traffic / blocks
             )
         cycles = span(task * tasks, tasks, knobs["threads"])
         features = {
-            **tile_features(self.keys, rows, vectors, self.hardware),
+            **tile_features(self.keys, rows, knobs["vectors"], self.hardware),
             "along_reduction": knobs["vector"] == "depth",
             "threaded": knobs["threads"] > 1,
             "tasks_per_thread": tasks / knobs["threads"],
             "causal": self.attention.causal,
             "heads": knobs["heads"],
             "depth": knobs["block_k"],
-            "panel_over_l1": 4 * vectors * self.lanes * (knobs["block_k"] + self.depth + self.out) / self.hardware.l1,
+            "panel_over_l1": 4
+            * knobs["vectors"]
+            * self.lanes
+            * (knobs["block_k"] + self.depth + self.out)
+            / self.hardware.l1,
         }
         return Cost("attention", cycles, features)
 

@@ -11,11 +11,13 @@ from tilewright.search_space.cpu.gemm.base import ContractionSpace
 from tilewright.search_space.cpu.gemm.dense import DenseSpace
 from tilewright.search_space.cpu.gemm.low_bit import LowBitSpace
 from tilewright.search_space.cpu.loops import LoopSpace
+from tilewright.search_space.cpu.sliding import SlidingSpace
 from tilewright.search_space.cpu.steps import Setting, StepSpace
 from tilewright.search_space.instructions import LOOKUP, Instruction
 from tilewright.search_space.ir.nests import AttentionNest
 from tilewright.search_space.ir.plan import DIRECT, Step
 from tilewright.search_space.ir.simplify import evaluate
+from tilewright.search_space.ir.sliding import SlidingSum
 from tilewright.search_space.layouts.base import Layouts
 from tilewright.search_space.operators.planned import PlannedOperator
 from tilewright.search_space.space import Knobs, Workload
@@ -60,7 +62,7 @@ class ProgramSpace(SteppedSpace[StepSpace]):
         return super().flags(knobs).union(*(each.flags[isa] for each in self._instructions(knobs)))
 
     def obeys_roofline(self, knobs: Knobs) -> bool:
-        peak = ("int8", "int16") if self.op.arithmetic == "int8" else ("float32",)
+        peak = ("int8", "uint8", "int16") if self.op.arithmetic == "int8" else ("float32",)
         usual = (each.operands in peak and each.rows == 1 and each is not LOOKUP for each in self._instructions(knobs))
         return self.algorithm(knobs) == DIRECT and all(usual)
 
@@ -97,7 +99,8 @@ class ProgramSpace(SteppedSpace[StepSpace]):
         return [(step, own) for step, own in self.steps(knobs) if isinstance(step, ContractionSpace)]
 
     def _instructions(self, knobs: Knobs) -> list[Instruction]:
-        return [step.instruction(own) for step, own in self._contractions(knobs)]
+        steps = self.steps(knobs)
+        return [step.instruction(own) for step, own in steps if isinstance(step, ContractionSpace | AttentionSpace)]
 
     def _spaces_at(self, workload: Workload, size: int) -> dict[str, list[StepSpace]]:
         value, *points = (
@@ -110,4 +113,6 @@ class ProgramSpace(SteppedSpace[StepSpace]):
 def _space_of(step: Step, setting: Setting) -> StepSpace:
     if isinstance(step, Contraction):
         return (LowBitSpace if isinstance(step.source, Decoded) else DenseSpace)(step, setting)
+    if isinstance(step, SlidingSum):
+        return SlidingSpace(step, setting)
     return AttentionSpace(step, setting) if isinstance(step, AttentionNest) else LoopSpace(step, setting)

@@ -26,7 +26,7 @@ from tilewright.search_space.ir.expressions import (
     wide,
 )
 from tilewright.search_space.ir.program import Program
-from tilewright.search_space.ir.simplify import bounds, ranges_of
+from tilewright.search_space.ir.simplify import bounds, ranges_of, simplify
 
 
 def canonicalized(program: Program) -> Program:
@@ -58,6 +58,47 @@ def canonicalized(program: Program) -> Program:
         return Expr("reduce", tensor.dtype, tensor.shape, left * right, "sum", tensor.over)
 
     return dataclasses.replace(program, results=_mapped(program.results, canonical))
+
+
+def with_simple_extents(program: Program) -> Program:
+    """With each run-time quotient in the form that the simplifier gives it, so that an axis's extent is recognised
+    in the offsets."""
+    if not any(node.op == "quotient" for node in nodes(tuple(program.extents))):
+        return program
+
+    def simple(tensor: Expr) -> Expr:
+        return (
+            tensor
+            if tensor.op == "input"
+            else Expr(tensor.op, tensor.dtype, simplify(tensor.shape, {}), *tensor.args[1:])
+        )
+
+    outputs = tuple(dataclasses.replace(out, shape=simplify(out.shape, {})) for out in program.outputs)
+    return dataclasses.replace(program, outputs=outputs, results=_mapped(program.results, simple))
+
+
+def rounded_once(program: Program) -> Program:
+    """With bfloat16 only where a tensor is stored. What lies between is float32."""
+    if not any(node.op == "cast" and node.dtype == "bfloat16" for node in program.nodes):
+        return program
+
+    def rule(node: Expr) -> Expr:
+        if node.op == "load" and node.dtype == "bfloat16":
+            return cast(node, "float32")
+        if node.op != "cast":
+            return node
+        # A literal keeps the value that it has in eager.
+        stays = node.dtype == "bfloat16" and node.value.op == "const"
+        return cast(node if stays else node.value, "float32" if node.dtype == "bfloat16" else node.dtype)
+
+    def unrounded(tensor: Expr) -> Expr:
+        if tensor.op not in ("compute", "reduce"):
+            return tensor
+        body = rewrite(tensor.body, rule)
+        return Expr(tensor.op, body.dtype, tensor.shape, body, *tensor.args[2:])
+
+    results = zip(_mapped(program.results, unrounded), program.results, strict=True)
+    return dataclasses.replace(program, results=tuple(tensors.converted(new, old.dtype) for new, old in results))
 
 
 def _is_sum(tensor: Expr) -> bool:

@@ -54,7 +54,7 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "input": ("shape", "name", "strides"),
     "compute": ("shape", "body"),
     "reduce": ("shape", "body", "kind", "over"),
-    "attention": ("shape", "q", "k", "v", "bias", "causal", "scale"),
+    "attention": ("shape", "q", "k", "v", "bias", "causal", "scale"),  # a 1 follows if it is narrow
     "load": ("tensor",),  # its `indices` follow
     # Only in loop nests: see nests.py.
     "read": ("buffer", "offset"),

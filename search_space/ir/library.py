@@ -30,7 +30,7 @@ class Library(ABC):
         """A function of schedules/te/dense.py."""
 
     @abstractmethod
-    def attention(self, *arguments: Any) -> Any: ...
+    def attention(self, *arguments: Any, narrow: bool) -> Any: ...
 
     @abstractmethod
     def compute(self, shape: Sequence[Any], element: Callable[..., Any]) -> Any: ...
@@ -48,7 +48,7 @@ class Library(ABC):
 
     def widened(self, x: Any) -> Any:
         """In the dtype that its products are summed in."""
-        return self.cast(x, "int32" if x.dtype == "int8" else wide(str(x.dtype)))
+        return self.cast(x, "int32" if x.dtype in ("int8", "uint8") else wide(str(x.dtype)))
 
     def transposed(self, x: Any) -> Any:
         """With its last two axes swapped."""
@@ -59,12 +59,21 @@ class Library(ABC):
             return x
         return self.call("multiply", x, self.compute(x.shape, lambda *_: self.convert(factor, x.dtype)))
 
+    def along(self, like: Any, vector: Any, axis: int) -> Any:
+        """The vector, spread over the shape of `like`."""
+        return self.compute(like.shape, lambda *i: vector[i[axis]])
+
+    def affine(self, x: Any, factors: Any, terms: Any, axis: int) -> Any:
+        """In float32. Both vectors run along `axis`."""
+        scaled = self.call("multiply", self.cast(x, "float32"), self.along(x, factors, axis))
+        return self.biased(scaled, terms, axis)
+
     def biased(self, x: Any, bias: Any, axis: int, factor: float = 1) -> Any:
         """The vector runs along `axis`. As in torch.addmm, a factor of 0 ignores even a NaN."""
         if bias is None or factor == 0:
             return x
         bias = self.scaled(self.cast(bias, x.dtype), factor)
-        return self.call("add", x, self.compute(x.shape, lambda *i: bias[i[axis]]))
+        return self.call("add", x, self.along(x, bias, axis))
 
     def finished(self, x: Any, steps: Sequence[str], residual: Any, dtype: str) -> Any:
         """After the steps of an epilogue, and rounded once."""
@@ -91,7 +100,8 @@ class Library(ABC):
             added = self.call("mask_bias", mask) if mask.dtype == "bool" else self.cast(mask, "float32")
             mask = self.compute((*q.shape[:3], k.shape[2]), bias)
         factor = int(q.shape[3]) ** -0.5 if scale is None else scale
-        return self.attention(*(self.cast(operand, "float32") for operand in (q, k, v)), mask, causal, factor)
+        operands = (self.cast(operand, "float32") for operand in (q, k, v))
+        return self.attention(*operands, mask, causal, factor, narrow=q.dtype == "bfloat16")
 
 
 class IrLibrary(Library):
@@ -127,9 +137,9 @@ class IrLibrary(Library):
         """An activation of one value."""
         return _in_dtype(_stored(name).results[0].body, x.dtype, lambda _: x)
 
-    def attention(self, *arguments: Any) -> Expr:
+    def attention(self, *arguments: Any, narrow: bool) -> Expr:
         """It stays one node, since its kernel follows another algorithm than its stages: an online softmax."""
-        return tensors.attention(*arguments)
+        return tensors.attention(*arguments, narrow=narrow)
 
     def compute(self, shape: Sequence[Any], element: Callable[..., Any]) -> Expr:
         return tensors.compute(shape, element)

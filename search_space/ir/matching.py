@@ -124,7 +124,7 @@ def attention_of(root: Root, inliner: Inliner) -> AttentionNest | None:
     loads = [node for node in nodes(result) if node.op == "load"]
     if len(loads) != 1 or loads[0].tensor.op != "attention" or loads[0] != loads[0].tensor[indices]:
         return None
-    shape, q, k, v, bias, causal, scale = loads[0].tensor.args
+    shape, q, k, v, bias, causal, scale, *narrow = loads[0].tensor.args
     if shape != tensor.shape:
         return None
     extents = {**axes, "kv_head": k.shape[1], "key": k.shape[2], "depth": k.shape[3]}
@@ -148,5 +148,6 @@ def attention_of(root: Root, inliner: Inliner) -> AttentionNest | None:
         bias=None if bias is None else operand(bias, "batch", "head", "query", "key"),
         causal=bool(causal),
         scale=scale,
+        narrow=bool(narrow),
         effects=(without_remainders(finish),),
     )

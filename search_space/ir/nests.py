@@ -81,6 +81,7 @@ class AttentionNest:
     bias: Expr | None
     causal: bool
     scale: Expr
+    narrow: bool  # whether it may multiply in bfloat16
     effects: tuple[Expr, ...]
 
     @property

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 from tilewright.errors import InputError
 from tilewright.search_space.contraction import Contraction
-from tilewright.search_space.ir import tensors, winograd
+from tilewright.search_space.ir import sliding, tensors, winograd
 from tilewright.search_space.ir.access import accesses, common_split, contiguous_bytes
+from tilewright.search_space.ir.canonicalize import with_simple_extents
 from tilewright.search_space.ir.constant_stages import with_constant_stages
 from tilewright.search_space.ir.expressions import (
     TENSORS,
@@ -29,6 +30,7 @@ from tilewright.search_space.ir.matching import attention_of, contraction_of, is
 from tilewright.search_space.ir.nests import AttentionNest, Nest, Pass, fold, read, slot, write
 from tilewright.search_space.ir.placing import scratch_placement
 from tilewright.search_space.ir.program import Program
+from tilewright.search_space.ir.ranges import narrowed
 from tilewright.search_space.ir.simplify import evaluate, flatten
 
 DIRECT = "direct"
@@ -38,8 +40,8 @@ ERROR_GROWTH = {"winograd4": 4}
 _PARTS_PER_THREAD = 4
 _COLUMN_TERMS, _COLUMN_ELEMENTS = 512, 1 << 18
 
-Step = Nest | Contraction | AttentionNest
-_Fused = Nest | AttentionNest | winograd.Transformed
+Step = Nest | Contraction | AttentionNest | sliding.SlidingSum
+_Fused = Nest | AttentionNest | sliding.SlidingSum | winograd.Transformed
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def plans(program: Program, threads: int) -> dict[str, Plan]:
 def plan(program: Program, threads: int, contractions: bool = True, tile: int = 0) -> Plan:
     """One plan serves all tuned sizes, since they share their packed constants. The largest decides. Without
     `contractions`, a matrix product is a nest like any other. `tile` is Winograd's."""
-    planner = _Planner(program, threads, contractions, tile)
+    planner = _Planner(with_simple_extents(program), threads, contractions, tile)
     while True:
         try:
             return planner.attempt()
@@ -85,6 +87,8 @@ class _Planner:
         self.free = self._free_tensors() if contractions and self.constants else set()
         found = ((node, winograd.window_of(node, self.constants)) for node in program.nodes if tile)
         self.windows = {node: window for node, window in found if window}
+        sums = ((node, sliding.depthwise_of(node)) for node in program.nodes if contractions)
+        self.depthwise = {node: each for node, each in sums if each}
         self.placements: dict[Expr, Placement] = {}
         self.scratch: dict[str, tuple[str, Size]] = {}
         self._left_sides: set[Expr] = set()
@@ -103,16 +107,21 @@ class _Planner:
         window, name = self.windows.get(tensor), f"t{len(self.placements)}"
         if window:
             self.placements[tensor] = Placement.dense(name, tensor, int(window.filter[1:]))
+        elif tensor in self.depthwise and not output:
+            self.placements[tensor] = Placement.dense(name, tensor, *self.depthwise[tensor].filters)
         elif output or not self.contractions or tensor.op != "compute":
             self.placements[tensor] = output or Placement.dense(name, tensor)
+        elif channels := [each.channel for each in self.depthwise.values() if each.step.image.tensor == tensor]:
+            dtype = narrowed(self.inliner.body(tensor)).dtype
+            self.placements[tensor] = Placement.dense(name, tensor, channels[0], dtype=dtype)
         else:
             left, body = tensor in self._left_sides, self.inliner.body(tensor)
             self.placements[tensor] = scratch_placement(name, tensor, body, self.program, left, self.value)
 
     def attempt(self) -> Plan:
-        self.inliner = inliner = Inliner(self.placements, self.value, self.free, self.windows)
+        self.inliner = inliner = Inliner(self.placements, self.value, self.free, {*self.windows, *self.depthwise})
         for node in self.program.nodes:  # in order, so that no call goes deep
-            if node.op in ("compute", "reduce") and math.prod(node.shape) != 0 and node not in self.windows:
+            if node.op in ("compute", "reduce") and math.prod(node.shape) != 0 and node not in inliner.opaque:
                 inliner.body(node)
         stored = [(node, self.placements[node], True) for node in self.program.nodes if node in self.placements]
         outputs = [(result, own, False) for result, own in self.outputs if self.placements.get(result) != own]
@@ -129,8 +138,10 @@ class _Planner:
     def _place(self, root: Root, groups: list[tuple[list[Root], _Fused]]) -> None:
         """Into a nest that reads the same data, if one comes after all that it needs. Else into its own."""
         inliner = self.inliner
-        alone: _Fused | None = attention_of(root, inliner) or winograd.transformed(
-            root, self.windows, self.tile, inliner
+        alone: _Fused | None = (
+            attention_of(root, inliner)
+            or sliding.sliding_sum(root, self.depthwise, inliner)
+            or winograd.transformed(root, self.windows, self.tile, inliner)
         )
         alone = alone or fuse([root], inliner, self.value)
         assert alone
@@ -155,7 +166,7 @@ class _Planner:
         if isinstance(nest, winograd.Transformed):
             self.scratch |= nest.scratch
             return nest.steps
-        if isinstance(nest, AttentionNest):
+        if isinstance(nest, AttentionNest | sliding.SlidingSum):
             return [nest]
         if not (found := self.contractions and contraction_of(nest, self.constants, self.value)):
             return self._in_parts(nest)

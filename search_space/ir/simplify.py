@@ -13,10 +13,10 @@ from tilewright.search_space.ir.expressions import (
     const,
     exact_quotient,
     index_atom,
+    nodes,
     polynomial,
     rewrite,
     substitute,
-    symbol,
     terms_of,
 )
 
@@ -50,8 +50,19 @@ def never_negative(size: Size) -> bool:
     atoms = {atom for monomial in size.terms for atom in monomial}
     if size.variables or not all(atom.op == "sym" or _atom_never_negative(atom) for atom in atoms):
         return False
-    lifted = {atom: symbol(atom.name) + 1 if atom.op == "sym" else atom for atom in atoms}
+    for atom in (atom for atom in atoms if atom.op == "quotient" and isinstance(atom.right, int)):
+        if (factor := size.terms.get((atom,), 0)) < 0:  # d · (a // d) is at most a
+            rest = size - polynomial([((atom,), factor)])
+            return atom not in nodes(rest) and never_negative(rest * atom.right + factor * atom.left)
+    lifted = {atom: Index({(atom,): 1}) + _least(atom) for atom in atoms}
     return all(factor > 0 for factor in terms_of(rewrite(size, lambda node: node, lifted)).values())
+
+
+def _least(atom: Expr) -> int:
+    """Of an atom that is never negative."""
+    if atom.op == "quotient" and isinstance(atom.right, int):
+        return int(never_negative(atom.left - atom.right))
+    return int(atom.op == "sym")
 
 
 def _atom_never_negative(atom: Expr) -> bool:

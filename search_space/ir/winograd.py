@@ -71,7 +71,7 @@ class Transformed:
 
 
 def window_of(tensor: Expr, constants: Collection[str]) -> Window | None:
-    """The tensor as such a convolution, if it is one in float32 with constant filters."""
+    """The tensor as such a convolution, if it has constant filters and sums in float32."""
     if tensor.op != "reduce" or (tensor.kind, tensor.dtype, tensor.body.op) != ("sum", "float32", "mul"):
         return None
     own, inner = tensors.axes("i", tensor.shape), tensors.axes("r", tensor.over)
@@ -80,7 +80,9 @@ def window_of(tensor: Expr, constants: Collection[str]) -> Window | None:
     filters = [name for name in own if name in weight.variables]
     if (len(offsets), len(channels), len(filters)) != (2, 1, 1) or not tensors.is_computed_from(weight, constants):
         return None
-    if any(node.dtype != "float32" for node in nodes(tensor, into_tensors=True) if node.op == "input"):
+    if any(
+        node.dtype not in ("float32", "bfloat16") for node in nodes(tensor, into_tensors=True) if node.op == "input"
+    ):
         return None
 
     def slides(output: str, offset: str) -> bool:

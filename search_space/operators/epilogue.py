@@ -13,7 +13,7 @@ from tilewright.search_space.ir.library import IR, Library
 from tilewright.search_space.ir.nests import read, slot, write
 from tilewright.search_space.operators.base import one_of
 
-EPILOGUES = ("relu", "gelu", "gelu_tanh", "silu", "residual")
+EPILOGUES = ("relu", "gelu", "gelu_tanh", "silu", "relu6", "hardswish", "residual")
 
 
 class WithEpilogue:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
+from tilewright.search_space.ir.expressions import Size
 from tilewright.search_space.ir.library import IR, Library
 from tilewright.search_space.ir.program import Operand, Program, Symbols
 from tilewright.search_space.operators.base import FLOATS, Dynamic, dtype_of, flag, one_of, whole_number
@@ -121,15 +122,15 @@ class Conv2d(WithEpilogue, NamedOperator):
     """Made by `tilewright.ops.conv2d`."""
 
     family: ClassVar[str] = "conv2d"
-    extents = ("batch",)
-    counts = ("channels", "height", "width", "filters", "groups")
+    extents = ("batch", "height", "width")
+    counts = ("channels", "filters", "groups")
     flags = ("bias",)
     dtypes = (*FLOATS, "int8")
 
     batch: int | Dynamic
     channels: int
-    height: int
-    width: int
+    height: int | Dynamic
+    width: int | Dynamic
     filters: int
     kernel: Any
     stride: Any = (1, 1)
@@ -148,7 +149,8 @@ class Conv2d(WithEpilogue, NamedOperator):
         self._set("epilogue", canonical_epilogue(self.epilogue, integers=self.dtype == "int8"))
         if self.channels % self.groups or self.filters % self.groups:
             raise InputError(f"groups={self.groups} must divide channels={self.channels} and filters={self.filters}")
-        if min(self._size) < 1:
+        least = (n.sizes[0] if isinstance(n, Dynamic) else n for n in (self.height, self.width))
+        if min(self._result_size(*least)) < 1:
             raise InputError(f"the kernel {self.kernel} does not fit the padded image of {self.height}×{self.width}")
 
     def define(self, lib: Library, x: Any, weight: Any, bias: Any = None, residual: Any = None) -> Any:
@@ -156,17 +158,17 @@ class Conv2d(WithEpilogue, NamedOperator):
         return self.finish(lib, sums, _summed_in(self.dtype), bias, residual, bias_axis=1)
 
     def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
-        batch, order, sums = symbols.extent(self.batch), LAYOUTS[self.layout], _summed_in(self.dtype)
-        x = Operand.dense("x", (batch, self.channels, self.height, self.width), self.dtype, order)
+        batch, *image = (symbols.extent(getattr(self, name)) for name in self.extents)
+        order, sums = LAYOUTS[self.layout], _summed_in(self.dtype)
+        x = Operand.dense("x", (batch, self.channels, *image), self.dtype, order)
         shape = (self.filters, self.channels // self.groups, *self.kernel)
         weight = Operand.dense("weight", shape, self.dtype, (2, 3, 1, 0), constant=True)
         bias = [Operand.dense("bias", (self.filters,), sums, constant=True)] * self.bias
-        out = Operand.dense("out", (batch, self.filters, *self._size), sums, order)
+        out = Operand.dense("out", (batch, self.filters, *self._result_size(*image)), sums, order)
         return [x, weight, *bias, *_residual(self, out)], out
 
-    @property
-    def _size(self) -> list[int]:
-        axes = zip((self.height, self.width), self.kernel, self.stride, self.padding, self.dilation, strict=True)
+    def _result_size(self, *image: Size) -> list[Size]:
+        axes = zip(image, self.kernel, self.stride, self.padding, self.dilation, strict=True)
         return [
             (n + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
             for n, kernel, stride, padding, dilation in axes

@@ -9,6 +9,8 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
+from tilewright.frontend.execution.catalog import Settings
+from tilewright.frontend.passes.layers import Convolution
 from tilewright.records.store import Store
 
 
@@ -32,17 +34,39 @@ def tuned(tmp_path_factory):
     return rewritten(folder / "real.db", folder / "tuning.db", baseline_seconds=1.0)
 
 
+@pytest.fixture(scope="module")
+def one_size(tmp_path_factory):
+    """The same as the first release tuned it."""
+    folder = tmp_path_factory.mktemp("one_size")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Settings, "has_fixed_images", lambda _: True)
+        patch.setattr(Convolution, "tuned_at", lambda layer, _: layer.at(tw.Dynamic(2), 8, 8))
+        tw.tune_model(network(), randn(2, 3, 8, 8), db=folder / "real.db", trials=1, progress=False)
+    return rewritten(folder / "real.db", folder / "tuning.db", baseline_seconds=1.0)
+
+
 def compiled(way, model, db):
     return tw.compile(model, db) if way == "compile" else torch.compile(model, backend="tilewright", options={"db": db})
 
 
 @pytest.mark.parametrize("way", ["compile", "back end"])
-def test_another_size_of_image_is_named_once(tuned, way):
+def test_one_tuning_serves_every_size_of_image(tuned, way):
     fast = compiled(way, model := network(), tuned)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        for shape in ((2, 3, 8, 8), (5, 3, 8, 8), (2, 3, 10, 12), (1, 3, 30, 9)):
+            assert_close(fast(x := randn(shape)), model(x))
+    assert not tw.explain(fast).fallback
+
+
+@pytest.mark.parametrize("way", ["compile", "back end"])
+def test_another_size_than_a_fixed_one_is_named_once(one_size, way):
+    fast = compiled(way, model := network(), one_size)
     with warnings.catch_warnings(action="error", category=UserWarning):
         for batch in (2, 5):
             fast(randn(batch, 3, 8, 8))
-    with pytest.warns(match="3 of the model's 4 tuned steps.* tuned for 8×8 images, and is called with 10×12 images"):
+    with pytest.warns(
+        match="3 of the model's 4 tuned steps.* tuned for height=8, width=8, and is called with height=10, width=12"
+    ):
         assert_close(fast(x := randn(2, 3, 10, 12)), model(x))
     with warnings.catch_warnings(action="error", category=UserWarning):
         fast(x)
@@ -64,10 +88,10 @@ def test_another_dtype_is_named(tuned, change):
         fast(x)
 
 
-def test_losing_a_few_kernels_is_no_cause_for_a_warning(tuned):
+def test_losing_a_few_kernels_is_no_cause_for_a_warning(one_size):
     model = nn.Sequential(*network(), *(nn.Linear(16, 16) for _ in range(4))).eval()
     with warnings.catch_warnings(action="error", category=UserWarning):
-        (fast := tw.compile(model, tuned))(randn(2, 3, 10, 12))
+        (fast := tw.compile(model, one_size))(randn(2, 3, 10, 12))
     assert len(tw.explain(fast).fallback) == 3
 
 

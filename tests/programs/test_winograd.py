@@ -59,7 +59,7 @@ def test_a_users_convolution_is_offered_it_too(space_of, build):
 
 
 @pytest.mark.parametrize(
-    "options", [{"stride": 2}, {"dilation": 2}, {"kernel": 5}, {"dtype": "bfloat16"}, {"channels": 3}], ids=str
+    "options", [{"stride": 2}, {"dilation": 2}, {"kernel": 5}, {"dtype": "int8"}, {"channels": 3}], ids=str
 )
 def test_other_convolutions_have_one_algorithm(space_of, options):
     make = functools.partial(tw.ops.conv2d, batch=1, channels=32, height=12, width=12, filters=32, kernel=3)

@@ -1,5 +1,6 @@
 """What commit db2cb5b stored. Every later release must open it whole: never write data/ again."""
 
+import dataclasses
 import json
 import platform
 import shutil
@@ -33,9 +34,15 @@ def test_operators_keep_their_keys(data, operators):
     assert {name: op.key for name, (op, _, _) in operators.items()} == keys
 
 
-def test_a_models_layers_and_groups_keep_their_keys(data):
+def test_a_models_layers_and_groups_keep_their_keys(data, monkeypatch):
+    """Beside that release's records, a model is traced for one size of image."""
+
+    def fixed(op):
+        return dataclasses.replace(op, height=8, width=8) if op.family == "conv2d" else op
+
+    monkeypatch.setattr("tilewright.frontend.execution.catalog.Settings.has_fixed_images", lambda _: True)
     keys = json.loads((data / "keys.json").read_text())["model"]
-    assert sorted(op.key for op in operators_of(cases.Model(), cases.IMAGE)) == keys
+    assert sorted(fixed(op).key for op in operators_of(cases.Model(), cases.IMAGE)) == keys
 
 
 def test_the_records_of_every_family_open_whole(old, db, unpacked, tmp_path):

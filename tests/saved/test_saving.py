@@ -29,14 +29,21 @@ def test_a_language_model_runs_at_any_length_with_left_padding(save):
         assert_close(served(ids, mask).logits[:, -1], model(ids, mask).logits[:, -1], atol=1e-5, rtol=1e-4)
 
 
-def test_an_image_model_takes_any_batch_and_names_another_size(save):
+def test_a_convolutional_model_takes_any_batch_and_size(save):
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
     served = save(model, randn(1, 3, 10, 10))
     assert model.training and model[1].num_batches_tracked == 0
-    agrees(served, model.eval(), randn(3, 3, 10, 10))
-    with pytest.raises(tw.InputError, match=r"input has shape \(1, 3, 12, 10\), .* for \(any, 3, 10, 10\)"):
-        served(randn(1, 3, 12, 10))
-    with pytest.raises(tw.InputError, match=r"dynamic names input.shape\[2\], but the model's graph is for one size"):
+    for shape in ((3, 3, 10, 10), (1, 3, 31, 7), (2, 3, 4, 40)):
+        agrees(served, model.eval(), randn(shape))
+    with pytest.raises(tw.InputError, match=r"input has shape \(1, 3, 2, 10\)"):
+        served(randn(1, 3, 2, 10))
+
+
+def test_a_model_for_one_size_of_image_names_another(save):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(8 * 8 * 8, 4))
+    with pytest.raises(tw.InputError, match=r"input has shape \(1, 3, 12, 10\)"):
+        save(model, randn(1, 3, 10, 10))(randn(1, 3, 12, 10))
+    with pytest.raises(tw.InputError, match=r"dynamic names input.shape\[2\], but the model fails at other sizes"):
         save(model, randn(1, 3, 10, 10), dynamic={"input": [2]})
 
 

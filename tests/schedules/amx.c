@@ -26,13 +26,15 @@ static void configure(const uint8_t *config) {
   tiles = memset(realloc(tiles, 8 * sizeof(Tile)), 0, 8 * sizeof(Tile));
 }
 
-static void multiply(int opcode, Tile *sums, const Tile *a, const Tile *b) {
+static void multiply(int opcode, int prefix, Tile *sums, const Tile *a, const Tile *b) {
   if (sums == a || sums == b || a == b) abort();
   __atomic_add_fetch(&products, 1, __ATOMIC_RELAXED);
   for (int m = 0; m < 16; m++)
     for (int n = 0; n < 16; n++)
       if (opcode == 0x5C)
         for (int k = 0; k < 32; k++) sums->f32[m][n] += widened(a->half[m][k]) * widened(b->half[k / 2][2 * n + k % 2]);
+      else if (prefix == PREFIX_66)
+        for (int k = 0; k < 64; k++) sums->s32[m][n] += a->u8[m][k] * b->s8[k / 4][4 * n + k % 4];
       else
         for (int k = 0; k < 64; k++) sums->s32[m][n] += a->s8[m][k] * b->u8[k / 4][4 * n + k % 4];
 }
@@ -65,8 +67,9 @@ static void execute(int number, siginfo_t *information, void *context) {
     for (int row = 0; row < 16; row++) memcpy(tiles[tile].u8[row], address + row * stride, 64);
   else if (opcode == 0x4B && prefix == PREFIX_F3)
     for (int row = 0; row < 16; row++) memcpy(address + row * stride, tiles[tile].u8[row], 64);
-  else if ((opcode == 0x5C || opcode == 0x5E) && prefix == PREFIX_F3) /* tdpbf16ps and tdpbsud */
-    multiply(opcode, &tiles[tile], &tiles[base], &tiles[~code[2] >> 3 & 7]);
+  else if (opcode == 0x5C ? prefix == PREFIX_F3 : opcode == 0x5E && (prefix == PREFIX_F3 || prefix == PREFIX_66))
+    /* tdpbf16ps, tdpbsud and tdpbusd */
+    multiply(opcode, prefix, &tiles[tile], &tiles[base], &tiles[~code[2] >> 3 & 7]);
   else abort();
 }
 

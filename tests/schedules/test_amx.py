@@ -16,9 +16,10 @@ from tilewright.search_space.hardware import detect
 from tilewright.search_space.space import Workload
 
 FLAGS = ("amx_bf16", "amx_int8", "amx_tile", "avx512_bf16", "avx512_vnni")
+OPERANDS = {"amx_bf16": "bfloat16", "amx_int8": "int8", "amx_u8": "uint8"}
 each_product = pytest.mark.parametrize(
     ("dot", "op"),
-    [(dot, op) for dot, dtype in (("amx_bf16", "bfloat16"), ("amx_int8", "int8")) for op in narrow_products(dtype)],
+    [(dot, op) for dot, dtype in OPERANDS.items() for op in narrow_products(dtype)],
     ids=str,
 )
 
@@ -43,7 +44,7 @@ def tiles(tmp_path_factory):
 @each_product
 def test_tiles_are_the_first_choice_and_are_released(compiled, dot, op):
     space = space_of(op)
-    assert dot in space.analytic_best.values() and dot in space.flags(space.analytic_best)
+    assert dot in space.analytic_best.values() and "amx_tile" in space.flags(space.analytic_best)
     assembly = compiled(space, space.analytic_best).inspect_source("asm")
     assert all(name in assembly for name in ("ldtilecfg", "tileloadd", "tdpb", "tilerelease"))
 
@@ -55,4 +56,4 @@ def test_products_match_the_reference(tiles, build, dot, op, seed):
     kernel = build(space, with_instruction(space, dot, random.Random(seed)))
     constants, cases = registry.tensor_side(op).cases(op.sizes[0], torch.Generator().manual_seed(0))
     check(kernel.bind(**constants), cases, getattr(torch, op.output.dtype))
-    assert tiles.value > before or dot in detect().flags
+    assert tiles.value > before or "amx_tile" in detect().flags

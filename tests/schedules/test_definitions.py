@@ -10,6 +10,7 @@ from tilewright.ops import registry
 from tilewright.ops.sparse.reading import is_sparse
 from tilewright.schedules.te import library
 from tilewright.search_space.ir.library import STORED
+from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
 
 numbers, quantized = released_cases.numbers, released_cases.quantized
 
@@ -24,6 +25,11 @@ def dense(op):
     inputs = (numbers(*spec.shape_at(op.sizes[0]), salt=salt) for salt, spec in enumerate(op.inputs))
     scaled = zip(inputs, op.inputs, strict=True)
     return op, [(x * 64 if "int" in spec.dtype else x).to(getattr(torch, spec.dtype)) for x, spec in scaled]
+
+
+def calibrated(op):
+    constants, cases = registry.tensor_side(op).cases(op.sizes[0], torch.Generator().manual_seed(0))
+    return op, [{**constants, **cases[0].variables}[spec.name] for spec in op.inputs]
 
 
 def grouped():
@@ -42,6 +48,8 @@ CASES = {name: lambda case=case: case[:2] for name, case in released_cases.opera
         tw.WeightFormat("int2", scales="none"), (numbers(3, 35) * 64).char(), dtype="int4", epilogue="residual"
     ),
     "int8 filters": lambda: dense(tw.ops.conv2d(1, 8, 7, 9, 6, (3, 2), dilation=2, groups=2, dtype="int8", bias=True)),
+    "calibrated": lambda: calibrated(Int8Linear(3, 5, 70, "uint8", "residual+relu", "uint8")),
+    "calibrated filters": lambda: calibrated(Int8Conv2d(1, 8, 7, 9, 6, 3, padding=1, epilogue="hardswish")),
     "masked heads": lambda: dense(tw.ops.attention(2, 4, 5, 7, 8, kv_heads=2, mask="bool")),
 }
 

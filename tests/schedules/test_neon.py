@@ -16,6 +16,7 @@ from tilewright.ops import registry
 from tilewright.ops.packing.constants import pack
 from tilewright.runtime import toolchain
 from tilewright.search_space.hardware import Hardware
+from tilewright.search_space.instructions import INSTRUCTIONS
 from tilewright.search_space.operators.base import FLOATS
 from tilewright.search_space.operators.weight_formats import CODE_TYPES
 from tilewright.search_space.space import Workload
@@ -67,6 +68,7 @@ def test_integer_results_are_exact_with_sdot(assert_correct, dtype):
         lambda: tw.ops.from_function(lambda x, y: (x.sin() + y.t()).softmax(1), [torch.ones(9, 37), torch.ones(37, 9)]),
         lambda: tw.ops.from_function(lambda x, y: (x + y.t()).bfloat16().erf(), [torch.ones(9, 37), torch.ones(37, 9)]),
         lambda: tw.ops.conv2d(1, 5, 9, 11, 21, 3, padding=1, bias=True, epilogue="silu"),
+        lambda: tw.ops.conv2d(1, 10, 9, 11, 10, 5, padding=2, groups=10, epilogue="hardswish"),
         lambda: tw.ops.from_function(F.scaled_dot_product_attention, [torch.ones(1, 2, 19, 24)] * 3),
     ],
 )
@@ -75,11 +77,11 @@ def test_programs_match_the_reference(assert_correct, make):
     assert_correct(space, space.analytic_best)
 
 
-@pytest.mark.parametrize("dot", ["bfdot", "bfmmla", "sdot", "i8mm"])
+@pytest.mark.parametrize("dot", ["bfdot", "bfmmla", "sdot", "i8mm", "udot", "usdot", "usmmla"])
 @pytest.mark.parametrize("number", range(4))
 def test_products_by_each_instruction(assert_correct, compiled, dot, number):
-    op = narrow_products("bfloat16" if dot.startswith("bf") else "int8")[number]
-    space = space_of(op, "asimddp", "bf16", "i8mm")
+    op = narrow_products(INSTRUCTIONS[dot].operands)[number]
+    space = space_of(op, "asimddp", *(() if dot == "udot" else ("bf16", "i8mm")))
     knobs = with_instruction(space, dot, random.Random(number))
     assert {"i8mm": "smmla"}.get(dot, dot) in compiled(space, knobs).inspect_source("asm")
     assert_correct(space, knobs)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import importlib.util
+import os
 import statistics
 import subprocess
 import sys
 import time
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from tilewright.benchmark import runtimes
+from tilewright.benchmark import exports, runtimes
 from tilewright.errors import InputError
 from tilewright.frontend.saving.checking import relative_error
 from tilewright.frontend.saving.examples import Example
@@ -33,6 +34,7 @@ PEERS = {"inductor": (), "onnxruntime": ("onnx", "onnxscript", "onnxruntime"), "
 _FEWEST_ROUNDS = 7
 _SETTLE_SECONDS = 0.03  # for the last contestant's threads to fall asleep
 _STARTS = 3
+_CHECKED_INPUTS = 16
 
 
 def checked_peers(listed: str) -> list[str]:
@@ -40,11 +42,35 @@ def checked_peers(listed: str) -> list[str]:
     return [name for name in dict.fromkeys(names) if name in PEERS and all(map(importlib.util.find_spec, PEERS[name]))]
 
 
+@dataclass(frozen=True)
+class Precision:
+    """That of our model, which the peers match as far as they can.
+
+    Attributes:
+        calibration, inputs: Each takes an example's keywords, and gives real ones of the same shapes: to quantise the
+            peers on, and to measure errors on. Without one, the example serves.
+    """
+
+    name: str = "float32"
+    calibration: Callable[[Any], Sequence[Any]] | None = None
+    inputs: Callable[[Any], Sequence[Any]] | None = None
+
+
+@dataclass(frozen=True)
+class _Contestant:
+    """`start` has the arguments with which runtimes.py opens it."""
+
+    run: runtimes.Run
+    precision: str
+    start: Sequence[str] | None
+
+
 def compare(
     folder: Path,
     original: Any,
     sizes: Sequence[int | None],
     peers: Sequence[str],
+    precision: Precision,
     threads: int,
     seconds: float,
     scratch: Path,
@@ -52,54 +78,92 @@ def compare(
 ) -> list[dict[str, Any]]:
     """A row for each runtime. `original` has the `module` and its `args` and `kwargs`, `sizes` are a batch and a
     length, and `starter` tells runtimes.py how a new process gets that module."""
-    example = _example(load_model(folder), original, sizes)
-    narrow = any(tensor.dtype == torch.bfloat16 for tensor in example.tensors)
-    inputs = dict(zip(example.names, (x if narrow else x.numpy() for x in example.tensors), strict=True))
+    served = load_model(folder)
+    example = _example(served, original, sizes)
+    inputs, checks = _feeds(example, None)[0], _feeds(example, precision.inputs)[-_CHECKED_INPUTS:]
+    calibration = _feeds(example, precision.calibration) if precision.name == "int8" else None
     torch.save(example.filled(example.tensors), scratch / "inputs.pt")
+    np.savez(scratch / "inputs.npz", **inputs)
     notes: dict[str, str] = {}
-    starts: dict[str, Sequence[str]] = {OURS: [str(folder)], "eager": starter, "inductor": starter}
     with at_threads(threads), requests.evaluating(original.module):
-        calls = {OURS: runtimes.tilewright(str(folder), inputs, threads)}
-        calls["eager"] = lambda: runtimes.first(example.call(example.tensors))
+        entered = {OURS: _ours(served, inputs, precision.name, threads)}
+        entered["eager"] = _Contestant(_in_torch(example.model, example), "float32", starter)
         for peer in peers:
             try:
                 if peer == "inductor":
                     args, kwargs = example.filled(example.tensors)
-                    run = runtimes.inductor(original.module, *args, **kwargs)
+                    compiled = runtimes.inductor(original.module, *args, **kwargs)
+                    entered[peer] = _Contestant(_in_torch(compiled, example), "float32", starter)
                 else:
-                    starts[peer] = [str(exported(peer, example, scratch))]
-                    run = getattr(runtimes, peer)(starts[peer][0], inputs, threads)
-                run()
-                calls[peer] = run
+                    path = str(exports.exported(peer, example, scratch, calibration))
+                    entered[peer] = _peer(peer, path, inputs, precision.name, threads)
             except Exception as error:  # each exporter fails in its own ways
                 notes[peer] = f"it failed: {str(error).strip().partition(chr(10))[0][:200]}"
-        results = {name: torch.tensor(x) if isinstance(x := run(), np.ndarray) else x for name, run in calls.items()}
-        samples = timed(calls, seconds)
-    if narrow:  # NumPy cannot hold the inputs, so ours would start with torch
-        del starts[OURS]
-    else:
-        np.savez(scratch / "inputs.npz", **inputs)
+        results = {name: _results(each.run, checks) for name, each in entered.items()}
+        samples = timed({name: functools.partial(each.run, inputs) for name, each in entered.items()}, seconds)
+    if os.environ.get("TILEWRIGHT_ISA"):
+        notes = dict.fromkeys(entered.keys() - {OURS, "openvino"}, "it is not held to TILEWRIGHT_ISA") | notes
     rows = []
     for name in (OURS, "eager", *peers):
-        row = dict.fromkeys(("seconds", "speedup", "low", "high", "error", "start_seconds", "peak_bytes"))
-        if name in calls:
+        row = dict.fromkeys(("precision", "seconds", "speedup", "low", "high", "error", "start_seconds", "peak_bytes"))
+        if each := entered.get(name):
             low, _, high = statistics.quantiles((a / b for a, b in zip(samples[name], samples[OURS], strict=True)), n=4)
             row |= {"seconds": statistics.median(samples[name]), "speedup": timing.ratio(samples[name], samples[OURS])}
-            comparable = results[name].shape == results["eager"].shape
-            row |= {
-                "low": low,
-                "high": high,
-                "error": relative_error(results["eager"], results[name]) if comparable else None,
-            }
-            row |= _started(name, threads, scratch, starts[name]) if name in starts else {}
+            row |= {"precision": each.precision, "low": low, "high": high}
+            if results[name].shape == results["eager"].shape:
+                row["error"] = relative_error(results["eager"], results[name])
+            row |= _started(name, threads, scratch, each.start) if each.start else {}
         rows.append({"runtime": name, **row, "note": notes.get(name)})
     return rows
+
+
+def _feeds(example: Example, reader: Callable[[Any], Sequence[Any]] | None) -> list[dict[str, Any]]:
+    given = dict(zip(example.names, example.tensors, strict=True))
+    found = [given | each for each in reader(given)] if reader else [given]
+    return [{name: x.numpy() for name, x in each.items()} for each in found]
+
+
+def _results(run: runtimes.Run, feeds: Sequence[runtimes.Inputs]) -> torch.Tensor:
+    return torch.stack([torch.tensor(x) if isinstance(x := run(feed), np.ndarray) else x for feed in feeds])
+
+
+def _in_torch(model: Any, example: Example) -> runtimes.Run:
+    def run(inputs: runtimes.Inputs) -> Any:
+        args, kwargs = example.filled(list(map(torch.from_numpy, inputs.values())))
+        return runtimes.first(model(*args, **kwargs))
+
+    return run
+
+
+def _ours(served: SavedModel, inputs: runtimes.Inputs, precision: str, threads: int) -> _Contestant:
+    run = runtimes.tilewright(str(served.path), threads)
+    if all(str(inputs[each.name].dtype) == each.dtype for each in served.inputs):
+        return _Contestant(run, precision, [str(served.path)])
+    # It was cast, and so takes narrow inputs.
+    return _Contestant(lambda feed: run(_cast(served, map(torch.from_numpy, feed.values()))), precision, None)
+
+
+def _cast(served: SavedModel, tensors: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {each.name: x.to(getattr(torch, each.dtype)) for each, x in zip(served.inputs, tensors, strict=True)}
+
+
+def _peer(peer: str, path: str, inputs: runtimes.Inputs, precision: str, threads: int) -> _Contestant:
+    """On a CPU, ONNX Runtime has no bfloat16. What OpenVINO leaves unquantised is in the faster of its floats."""
+    if peer == "onnxruntime":
+        (run := runtimes.onnxruntime(path, threads))(inputs)
+        return _Contestant(run, "int8" if precision == "int8" else "float32", [path])
+    hints = {"int8": ("f32", "bf16"), "bfloat16": ("bf16",)}.get(precision, ("f32",))
+    runs = {hint: runtimes.openvino(path, threads, hint) for hint in hints}
+    samples = timed({hint: functools.partial(run, inputs) for hint, run in runs.items()}, 0)
+    best = min(hints, key=lambda hint: statistics.median(samples[hint]))
+    return _Contestant(runs[best], precision if precision in ("int8", "bfloat16") else "float32", [path, best])
 
 
 def for_people(row: Mapping[str, Any]) -> dict[str, Any]:
     peer = row["runtime"] != OURS and row["seconds"]
     return {
         "runtime": row["runtime"],
+        "precision": row["precision"],
         "time": text.duration(row["seconds"]),
         "our gain": text.times(row["speedup"]) if peer else None,
         "quartiles": f"{row['low']:.2f}-{row['high']:.2f}" if peer else None,
@@ -110,7 +174,7 @@ def for_people(row: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def timed(calls: Mapping[str, runtimes.Run], seconds: float) -> dict[str, list[float]]:
+def timed(calls: Mapping[str, timing.Call], seconds: float) -> dict[str, list[float]]:
     """Each contestant's samples. They take turns."""
     taken, end = [], time.monotonic() + seconds
     for samples in timing.rounds(list(calls.values()), settle=_SETTLE_SECONDS):
@@ -118,32 +182,6 @@ def timed(calls: Mapping[str, runtimes.Run], seconds: float) -> dict[str, list[f
         if len(taken) >= _FEWEST_ROUNDS and time.monotonic() > end:
             break
     return dict(zip(calls, timing.by_call(taken), strict=True))
-
-
-def exported(peer: str, example: Example, folder: Path) -> Path:
-    """A file for these very shapes, from the exporter that suits the peer."""
-
-    class FirstOutput(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = example.model
-
-        def forward(self, *tensors: torch.Tensor) -> Any:
-            return runtimes.first(example.call(tensors))
-
-    module, path = FirstOutput(), folder / f"{peer}.onnx"
-    module.training = False
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(sys.stderr):
-        options: Any = (
-            {"dynamo": False, "training": torch.onnx.TrainingMode.PRESERVE}
-            if peer == "openvino"
-            else {"verbose": False}
-        )
-        torch.onnx.export(module, tuple(example.tensors), str(path), input_names=example.names, **options)
-    if peer == "openvino":
-        library = runtimes.import_openvino()
-        library.save_model(library.convert_model(path), path := path.with_suffix(".xml"), compress_to_fp16=False)
-    return path
 
 
 def _example(served: SavedModel, original: Any, sizes: Sequence[int | None]) -> Example:
@@ -165,7 +203,7 @@ def _example(served: SavedModel, original: Any, sizes: Sequence[int | None]) -> 
             if extent := fixed or (sizes[axis] if axis < len(sizes) else None):
                 extents[place, axis] = extent
     example.tensors = example.resized(extents)
-    served.run(example.resized({}))  # it names a size that it does not take
+    served.run(list(_cast(served, example.resized({})).values()))  # it names a size that it does not take
     return example
 
 

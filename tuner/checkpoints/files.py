@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,19 +18,20 @@ from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.records import limits
 
 OWN_FILE = "tilewright.safetensors"
-OWN_VERSION = 1
+OWN_VERSION = 2  # a file with no calibrated layer is written as 1
 _SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
 
 
 @dataclass
 class Checkpoint:
-    """Our own has `arithmetic`, that of each low-bit layer by name. Another program's has `settings`."""
+    """Our own has each low-bit layer's `arithmetic`, and `calibrated` units. Another program's has `settings`."""
 
     config: Mapping[str, Any] | None
     generation: Mapping[str, Any] | None
     tensors: dict[str, torch.Tensor]
     arithmetic: Mapping[str, Any] = field(default_factory=dict)
     settings: QuantizationConfig | None = None
+    calibrated: Sequence[Mapping[str, Any]] = ()
 
     @property
     def layers(self) -> list[str]:
@@ -99,9 +100,13 @@ def _own(path: Path) -> Checkpoint:
         }
         tensors |= {alias: tensors[name] for alias, name in described["tied"].items()}
         config, generation = (described[key] and dict(described[key]) for key in ("config", "generation"))
+        units = [
+            {"host": unit["host"] and str(unit["host"]), "layers": {**unit["layers"]}}
+            for unit in described.get("calibrated", ())
+        ]
     except (AttributeError, KeyError, TypeError) as error:
         raise InputError(f"{path} was not written by save_quantized: {error!r}") from None
-    return Checkpoint(config, generation, tensors, arithmetic=layers)
+    return Checkpoint(config, generation, tensors, arithmetic=layers, calibrated=units)
 
 
 def _shards(folder: Path) -> list[Path]:

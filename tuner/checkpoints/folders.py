@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -10,10 +11,11 @@ from typing import Any
 import torch
 
 from tilewright import temporary
-from tilewright.checkpoints import files
+from tilewright.checkpoints import calibrated, files
 from tilewright.checkpoints.files import OWN_FILE, OWN_VERSION, Checkpoint
 from tilewright.errors import InputError
-from tilewright.frontend import hugging_face, quantizing
+from tilewright.frontend import hugging_face, quantizing, swapping
+from tilewright.frontend.int8.calibrating import install
 from tilewright.frontend.quantized_linear import QuantizedLinear
 from tilewright.records.connection import path_of
 from tilewright.search_space.operators.base import FLOATS, dtype_of, one_of
@@ -28,7 +30,7 @@ def save_quantized(model: Module, folder: str | os.PathLike[str]) -> Path:
     """Write the model's state, and its configuration if it is from transformers, as one file in `folder`."""
     modules = model.named_modules(remove_duplicate=False) if isinstance(model, Module) else ()
     layers = {name: module.op for name, module in modules if name and isinstance(module, QuantizedLinear)}
-    if not layers:
+    if not (units := calibrated.described(model) if modules else []) and not layers:
         raise InputError("expected a model with low-bit layers, as after tilewright.quantize")
     if odd := [name for name, op in layers.items() if op.epilogue or op.out_dtype != op.dtype]:
         raise InputError(f"{odd[0]} has an epilogue or an out_dtype of its own; save the model's state_dict instead")
@@ -42,11 +44,12 @@ def save_quantized(model: Module, folder: str | os.PathLike[str]) -> Path:
             tied[name] = first
     config, generation = (_settings(model, name) for name in ("config", "generation_config"))
     described = {
-        "version": OWN_VERSION,
+        "version": OWN_VERSION if units else 1,
         "layers": {name: {"activations": op.activations, "dtype": op.dtype} for name, op in layers.items()},
         "tied": tied,
         "config": config and {**config, "architectures": [type(model).__name__]},
         "generation": generation,
+        **({"calibrated": units} if units else {}),
     }
     path, safetensors = path_of("folder", folder) / OWN_FILE, hugging_face.optional("safetensors")
     try:
@@ -95,10 +98,12 @@ def load_quantized(
         layers = {
             name: _layer(checkpoint, built, name, wanted, as_saved, activations, db) for name in checkpoint.layers
         }
-        values = _values(checkpoint, built, layers)
+        units = [calibrated.take_unit(entry, checkpoint.tensors, built, wanted) for entry in checkpoint.calibrated]
+        values = _values(checkpoint, built, {*layers, *(name for unit in units for name in unit.layers)})
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
-    quantizing.swap(built, layers)
+    swapping.swap(built, layers)
+    install(built, units, contextlib.ExitStack())
     for tensor, found in values.items():
         own = found.dtype if as_saved else tensor.dtype
         # A copy, so that the model does not depend on the file.
@@ -132,7 +137,7 @@ def _layer(
         raise InputError(f"the model has no layer {name}") from None
     if isinstance(old, QuantizedLinear):
         shape, own_dtype = (old.op.n, old.op.k), old.op.dtype
-    elif (float_weight := quantizing.weight_of(old)) is not None:
+    elif (float_weight := swapping.weight_of(old)) is not None:
         shape, own_dtype = (len(float_weight), float_weight.shape[1]), dtype_of(float_weight.dtype)
     else:
         raise InputError(f"{name} is a {type(old).__name__} in the model, not a linear layer")

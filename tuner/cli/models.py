@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +16,7 @@ from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Ray, Th
 from tilewright.cli.sources import Loaded, Source
 from tilewright.errors import Error, InputError
 from tilewright.records import fitting, output, text
+from tilewright.workloads.fields import dtype_name
 
 _LENGTHS = (16, 128)
 _GAIN_SECONDS, _GAIN_ROUNDS = 5, 15
@@ -28,6 +29,7 @@ Dtype = Annotated[str | None, Option(help="float32 (the default), float16 or bfl
 Quantize = Annotated[str | None, Option(help="As after tilewright.quantize, with this dtype.")]
 GroupSize = Annotated[int | None, Option(help="Inputs that share a scale. Default: all.")]
 Activations = Annotated[str | None, Option(help="Of low-bit layers: float32 (the default) or int8.")]
+Calibration = Annotated[str | None, Option(help="A text file or a folder of images, to fit int8 activations to.")]
 Head = Annotated[bool, Option(help="Keep the head for its task. Without it, the model gives hidden states.")]
 ImageSize = Annotated[int | None, Option(min=1, max=16384, help="The side of its images. Default: the model's.")]
 Trials = Annotated[int | None, Option(help="The most for each operator. Default: 64.")]
@@ -93,10 +95,14 @@ def build(
     time_limit: TimeLimit = 600,
     batch: Batches = None,
     length: Lengths = None,
-    dtype: Dtype = None,
+    dtype: Annotated[str | None, Option(help="float32 (the default), float16, or bfloat16 as under autocast.")] = None,
     quantize: Quantize = None,
     group_size: GroupSize = None,
     activations: Activations = None,
+    calibration: Calibration = None,
+    max_error: Annotated[
+        float | None, Option(help="Keep layers wide until the output changes by no more, as in 0.02.")
+    ] = None,
     head: Head = True,
     image_size: ImageSize = None,
     trials: Trials = None,
@@ -106,11 +112,15 @@ def build(
 ) -> None:
     """Tune a whole model, and save it for tilewright.load_model. A second run resumes the first."""
     batches, lengths = _sizes("--batch", batch), _sizes("--length", length)
-    source = Source(model, dtype, quantize, group_size, activations, head, image_size)
+    calibrated, quantized = calibration is not None, quantize is not None or _is_quantized(model)
+    autocast = dtype is not None and dtype_name(dtype) == "bfloat16" and (calibrated or not quantized)
+    activations = activations or ("int8" if calibrated else None)
+    source = Source(model, dtype, quantize, group_size, activations, head, image_size, calibration, max_error, autocast)
     from tilewright.search.options import Options
 
     options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray)
     from tilewright.frontend.saving import writing
+    from tilewright.frontend.saving.examples import Example
     from tilewright.frontend.saving.models import Saver
     from tilewright.frontend.tuning import models
     from tilewright.measure.pool import thread_count
@@ -120,9 +130,11 @@ def build(
     with writing.draft(folder):  # a folder that cannot be written is named before the tuning
         pass
     loaded, lengths = _load(source, db, lengths, one_call=True)
-    saver = Saver(loaded.module, loaded.args, loaded.kwargs, None, source.fields())
-    calls = functools.cache(lambda: saver.calls([each and each.sizes for each in (batches, lengths)]))
-    with _resumable(db):
+    if calibrated:
+        fitting.print_paragraph(f"quantised {loaded.report}")
+    with _resumable(db), source.precision():
+        saver = Saver(loaded.module, loaded.args, loaded.kwargs, None, source.fields())
+        calls = functools.cache(lambda: saver.calls([each and each.sizes for each in (batches, lengths)]))
         result, profile = models.tuned(
             loaded.module, source.name, lambda count: saver.sites(calls(), count), db, options
         )
@@ -132,8 +144,11 @@ def build(
     display.print_summary(result.results, stderr=False)  # saving has named what it left untuned, or to torch
     served = load_model(folder)
     fitting.print_paragraph(f"saved in {folder}: {', '.join(f'{x.name} {x.dtype} {x}' for x in served.inputs)}")
-    eager, ours = (lambda run=run: list(map(run, calls())) for run in (saver.example.call, served.run))
-    _print_gain(loaded.module, eager, ours, db, profile, threads)
+    example = saver.example
+    if calibrated or autocast:  # the gain is over the model that the user has
+        example = Example(source.in_float32().load(db, 1, one_call=True).module, loaded.args, loaded.kwargs)
+    eager, ours = (lambda run=run: list(map(run, calls())) for run in (example.call, served.run))
+    _print_gain(example.model, eager, ours, db, profile, threads)
 
 
 def bench_model(
@@ -142,6 +157,10 @@ def bench_model(
     batch: Annotated[int | None, Option(min=1, help="Default: 1, or the file's.")] = None,
     length: Annotated[int | None, Option(min=1, help="Default: 128, or the file's.")] = None,
     head: Head = True,
+    calibration: Annotated[
+        Path | None, Option(help="For the peers of an int8 model. Default: the model's own.")
+    ] = None,
+    inputs: Annotated[Path | None, Option(help="A text file or a folder of images to measure the errors on.")] = None,
     threads: Threads = None,
     peers: Annotated[str, Option(help="Those that are not installed are left out.")] = "inductor,onnxruntime,openvino",
     seconds: Annotated[float, Option(min=0, max=3600, help="Of timing.")] = 20,
@@ -149,19 +168,27 @@ def bench_model(
 ) -> None:
     """Time a whole model beside eager and other runtimes, with errors, start-up times and peak memory."""
     from tilewright.benchmark import models
+    from tilewright.cli import samples
     from tilewright.frontend.saving.models import Saver
     from tilewright.measure.pool import thread_count
     from tilewright.saved import folder as folders
 
     names, count, folder = models.checked_peers(peers), thread_count(threads), Path(model)
     saved = (folder / folders.MANIFEST).exists()
-    source = _source_of(folder, folders.read(folder)) if saved else Source(model, head=head)
+    fields: Any = folders.read(folder)["source"] if saved else {"model": model, "head": head}
+    source = _source_of(folder, fields)
     loaded = source.load(db, _LENGTHS[-1], one_call=True)
+    calibration = calibration or (Path(fields["calibration"]) if fields.get("calibration") else None)
+
+    def reader(path: Path | None) -> Any:
+        return path and functools.partial(samples.batches, path, loaded.module, loaded.preprocessor, exact=True)
+
+    precision = models.Precision(_precision(fields), reader(calibration), reader(inputs or calibration))
     with temporary.folder() as scratch:
         if not saved:
             Saver(loaded.module, loaded.args, loaded.kwargs, None).save(folder := scratch / "model", db, count)
         starter = ["tilewright.cli.models", json.dumps(dataclasses.asdict(source))]
-        rows = models.compare(folder, loaded, (batch, length), names, count, seconds, scratch, starter)
+        rows = models.compare(folder, loaded, (batch, length), names, precision, count, seconds, scratch, starter)
     if output_format is Format.table:
         fitting.print_table(
             list(map(models.for_people, rows)), fitting.Layout(wrapped=("note",), optional=("quartiles",))
@@ -175,11 +202,21 @@ def original(fields: str) -> Any:
     return Source(**json.loads(fields)).load(DEFAULT_DB, _LENGTHS[-1], one_call=True).module
 
 
-def _source_of(folder: Path, saved: dict[str, Any]) -> Source:
-    """Peers get the model's float weights."""
-    fields = {
-        name: value for name, value in saved["source"].items() if name in ("model", "dtype", "head", "image_size")
-    }
+def _is_quantized(model: str) -> bool:
+    from tilewright.checkpoints import files
+
+    return Path(model).is_dir() and files.is_quantized(Path(model))
+
+
+def _precision(source: Mapping[str, Any]) -> str:
+    if (source.get("quantize"), source.get("activations")) == ("int8", "int8"):
+        return "int8"
+    return dtype_name(source.get("dtype") or "float32")
+
+
+def _source_of(folder: Path, source: Mapping[str, Any]) -> Source:
+    """Peers start from the model in float32."""
+    fields = {name: value for name, value in source.items() if name in ("model", "head", "image_size")}
     if not fields["model"]:
         raise InputError(
             f"{folder} was not saved from a Hugging Face model or a .pt2 file, so there is no original to compare with"

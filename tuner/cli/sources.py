@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import warnings
 import zipfile
@@ -18,6 +19,7 @@ class Loaded:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     preprocessor: Any = None
+    report: Any = None  # of its quantisation
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,26 @@ class Source:
     activations: str | None = None
     head: bool = True
     image_size: int | None = None
+    calibration: str | None = None
+    max_error: float | None = None
+    autocast: bool = False  # for `dtype`, in place of casting the model
 
     def __post_init__(self) -> None:
         if self.group_size is not None and self.quantize is None:
             raise InputError("--group-size needs --quantize")
+        if self.max_error is not None and self.calibration is None:
+            raise InputError("--max-error needs --calibration")
+        if self.calibration is not None and (self.quantize != "int8" or self.group_size or self.activations != "int8"):
+            raise InputError("--calibration needs --quantize int8, with int8 activations and no --group-size")
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which the model runs."""
+        import torch
+
+        return torch.autocast("cpu", torch.bfloat16, enabled=self.autocast)
+
+    def in_float32(self) -> Source:
+        return Source(self.model, head=self.head, image_size=self.image_size)
 
     @property
     def name(self) -> str:
@@ -43,8 +61,9 @@ class Source:
         return self.model + f" ({', '.join(filter(None, variants))})" * any(variants)
 
     def fields(self) -> dict[str, Any]:
-        path = Path(self.model)
-        return dataclasses.asdict(self) | {"model": str(path.absolute()) if path.exists() else self.model}
+        paths = {"model": self.model, "calibration": self.calibration}
+        found = {name: str(Path(path).absolute()) for name, path in paths.items() if path and Path(path).exists()}
+        return dataclasses.asdict(self) | found
 
     def load(self, db: Path, length: int, *, one_call: bool) -> Loaded:
         """With made-up inputs of at most `length` tokens. For `one_call`, a model that generates from an encoder's
@@ -52,6 +71,7 @@ class Source:
         import torch
 
         from tilewright.checkpoints import files, folders
+        from tilewright.cli import samples
         from tilewright.frontend import hugging_face, quantizing
         from tilewright.search_space.operators.base import FLOATS, one_of
         from tilewright.workloads.fields import dtype_name
@@ -63,21 +83,33 @@ class Source:
                     "a .pt2 file is taken as it is, with no --dtype, --quantize or other option that changes the model"
                 )
             return Loaded(*_exported(path))
+        if self.calibration is not None:  # a file that cannot be read is named before the model loads
+            samples.read(Path(self.calibration))
         if files.is_quantized(path):
             module = folders.load_quantized(path, dtype=wanted, activations=self.activations, db=db)
             module = module if self.head else module.base_model
         elif self.activations and not self.quantize:
             raise InputError("--activations needs --quantize, or a quantised model")
         else:
-            module = hugging_face.pretrained(self.model, getattr(torch, wanted or "float32"), self.head)
+            module = hugging_face.pretrained(
+                self.model, getattr(torch, "float32" if self.autocast or not wanted else wanted), self.head
+            )
         if one_call and module.config.is_encoder_decoder and (module.can_generate() or module is module.base_model):
             warnings.warn(f"{self.model} has an encoder and a decoder, and this takes its encoder", stacklevel=1)
             module = module.get_encoder()
-        if self.quantize:
-            quantizing.quantize(module, self.quantize, self.group_size, activations=self.activations, db=db)
         preprocessor = hugging_face.preprocessor(self.model, module)
         names = getattr(preprocessor, "model_input_names", None)
-        return Loaded(module, (), hugging_face.example_inputs(module, length, names, self.image_size), preprocessor)
+        inputs, report = hugging_face.example_inputs(module, length, names, self.image_size), None
+        if self.quantize:
+            real = (
+                None
+                if self.calibration is None
+                else samples.batches(Path(self.calibration), module, preprocessor, inputs)
+            )
+            options: Any = {"activations": self.activations, "db": db, "calibration": real, "max_error": self.max_error}
+            with self.precision():
+                report = quantizing.quantize(module, self.quantize, self.group_size, **options)
+        return Loaded(module, (), inputs, preprocessor, report)
 
 
 def _exported(path: Path) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ import torch
 from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.frontend import backend as backends
-from tilewright.frontend import quantized_linear, tracing_lock, twins
+from tilewright.frontend import quantized_linear, swapping, tracing_lock, twins
 from tilewright.frontend.backend import Backend
 from tilewright.frontend.execution.catalog import Settings
 from tilewright.frontend.references import reachable
@@ -133,12 +133,15 @@ class Forward:
             self._sparse = SparseModel(self.owner, self.__wrapped__, self.backend, self._dense)
 
     def _dense(self, args: Any, kwargs: Any) -> Any:
-        # Lengths are symbolic from the first call. An image's are not: kernels are for one size of it.
+        # Sizes are symbolic from the first call. An image's are, if the model slides filters over it and the records
+        # are not for one size.
         first = (*args[:1], kwargs.get("pixel_values"))
         images = any(isinstance(x, torch.Tensor) and x.ndim > 3 for x in first)
         if images not in self._compiled:
             with tracing_lock.lock:
-                fast = torch_compat.compile_apart(self.__wrapped__, backend=self.backend, dynamic=not images or None)
+                sliding = swapping.window_ranks(self.owner) and not self.backend.settings.has_fixed_images()
+                dynamic = True if sliding or not images else None
+                fast = torch_compat.compile_apart(self.__wrapped__, backend=self.backend, dynamic=dynamic)
                 self._compiled.setdefault(images, fast)
         return self._compiled[images](*args, **kwargs)
 

@@ -47,9 +47,10 @@ def _may_use(model: torch.nn.Module | None, op: Any) -> bool:
     shapes = {tuple(tensor.shape) for tensor in (*model.parameters(), *model.buffers())}
     if isinstance(op, SparseOperator):
         return op.shape in shapes
-    if op.family == "conv2d":
-        return (op.filters, op.channels // op.groups, *op.kernel) in shapes
+    if op.family in ("conv2d", "int8_conv2d"):
+        filters = op.filters, op.channels // op.groups
+        return (*filters, *op.kernel) in shapes or (op.kernel[0] == 1 and (*filters, op.kernel[1]) in shapes)
     if op.family == "quantized_linear":
         low_bit = (module.op for module in model.modules() if isinstance(module, QuantizedLinear))
         return any((own.k, own.weight, own.activations) == (op.k, op.weight, op.activations) for own in low_bit)
-    return op.family == "linear" and any(len(shape) == 2 and op.k in shape for shape in shapes)
+    return op.family in ("linear", "int8_linear") and any(len(shape) == 2 and op.k in shape for shape in shapes)

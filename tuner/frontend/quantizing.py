@@ -1,30 +1,35 @@
-"""`quantize`: swaps a model's linear layers for low-bit ones."""
+"""`quantize`: swaps a model's layers for low-bit ones."""
 
 from __future__ import annotations
 
-import fnmatch
+import contextlib
+import math
+import numbers
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.frontend.execution import releasing
+from tilewright.frontend.int8.batches import Batch, checked_batches
+from tilewright.frontend.int8.calibrating import Calibration, install, relative_change
+from tilewright.frontend.int8.modules import CONVOLUTIONS
 from tilewright.frontend.quantized_linear import QuantizedLinear
+from tilewright.frontend.swapping import plain_layers, swap, weight_of
 from tilewright.frontend.tuning import requests
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.search_space.operators.weight_formats import WeightFormat
-from tilewright.torch_compat import pytree
 
 Module = torch.nn.Module
 
 
 @dataclass(frozen=True)
 class Report:
-    """What `quantize` did. The last three compare the first float output on the sample inputs, if there were any.
+    """What `quantize` did. `error`, `largest_error` and `agreement` compare the first float output on the sample
+    inputs, if there were any.
 
     Attributes:
         layers: The names of those that were swapped.
@@ -32,6 +37,7 @@ class Report:
         error: The norm of the change over that of the output.
         largest_error: The largest change of an element.
         agreement: The share of rows whose largest element stayed in its place. For logits, the same prediction.
+        wide: With calibration, the layers that were not swapped, each with the reason.
     """
 
     layers: tuple[str, ...]
@@ -40,6 +46,7 @@ class Report:
     error: float | None = None
     largest_error: float | None = None
     agreement: float | None = None
+    wide: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     def __str__(self) -> str:
         sizes = (
@@ -48,7 +55,8 @@ class Report:
         if self.error is None:
             return sizes
         change = f"the output changed by {self.error:.2%}, and by at most {self.largest_error:.3g}"
-        return f"{sizes}; {change}; {self.agreement:.1%} of its rows kept their largest element"
+        summary = f"{sizes}; {change}; {self.agreement:.1%} of its rows kept their largest element"
+        return "\n".join([summary, *(f"{name} stays wide: {reason}" for name, reason in self.wide.items())])
 
 
 def quantize(
@@ -61,26 +69,66 @@ def quantize(
     activations: str | None = None,
     skip: Iterable[str] = (),
     db: str | os.PathLike[str] | None = None,
+    calibration: Iterable[Any] | None = None,
+    max_error: float | None = None,
 ) -> Report:
-    """Swap each `nn.Linear` and GPT-2's `Conv1D` for a `QuantizedLinear`, in place. If it fails, nothing changes.
+    """Swap each `nn.Linear` and GPT-2's `Conv1D` for a low-bit layer, in place. If it fails, nothing changes.
 
     Args:
         dtype, group_size: As for `QuantizedWeight.from_float`.
-        args, kwargs: Sample inputs, on which the report compares the outputs.
+        args, kwargs: Sample inputs, on which the report compares the outputs. Default: some of `calibration`.
         activations: As for `tilewright.ops.quantized_linear`.
         skip: Names of layers to keep, with `*` for any text.
         db: Where the layers find their kernels outside `tilewright.compile`. With none there, they run untuned.
+        calibration: For "int8" with int8 activations: batches of real inputs, each a tensor, a tuple of arguments or a
+            dictionary of keywords. Activations then get fixed ranges, and convolutions are quantised too.
+        max_error: The most that the report's `error` may be, on a quarter of the batches that nothing is fitted to.
+            The layers that cost the most error for the time that they save stay as they are.
     """
-    if not isinstance(model, Module) or weight_of(model) is not None:
+    if not isinstance(model, Module) or weight_of(model) is not None or isinstance(model, CONVOLUTIONS):
         raise InputError("expected a torch module that holds linear layers; for a single one, use QuantizedLinear")
-    form, originals = (
-        WeightFormat.of(dtype, group_size),
-        _chosen(model, [skip] if isinstance(skip, str) else list(skip)),
-    )
-    call = None if args is None and kwargs is None else requests.example_call(() if args is None else args, kwargs)
-    before = None if call is None else _output(model, call)
-    made: dict[Module, QuantizedLinear] = {}
+    form, skip = WeightFormat.of(dtype, group_size), [skip] if isinstance(skip, str) else list(skip)
+    refuse_settings(form, activations, calibration is not None, max_error)
+    originals = plain_layers(model, skip, () if calibration is None else CONVOLUTIONS)
+    samples, wide = list[Batch](), dict[str, str]()
+    if args is not None or kwargs is not None:
+        samples = [Batch("the sample inputs", *requests.example_call(() if args is None else args, kwargs))]
+    if calibration is not None:
+        with torch.inference_mode(False):
+            found = Calibration(model, originals, checked_batches(calibration), max_error, db)
+        samples, wide = samples or list(found.checks), found.wide
+    before = [batch.run(model) for batch in samples]
+    with contextlib.ExitStack() as undo:
+        if calibration is None:
+            swap(model, _rounded(originals, form, activations, db), undo)
+        else:
+            install(model, found.units, undo)
+        change = _change(before, [batch.run(model) for batch in samples]) if samples else ()
+        undo.pop_all()
+    swapped = {name: layer for name, layer in originals.items() if name not in wide}
     float_bytes = quantized_bytes = 0
+    for layer, new in {layer: model.get_submodule(name) for name, layer in swapped.items()}.items():
+        own = [new._unbind()] if isinstance(new, QuantizedLinear) else new.buffers(recurse=False)
+        float_bytes += layer.get_parameter("weight").nbytes
+        quantized_bytes += sum(each.nbytes for each in own)
+        releasing.evict(layer.get_parameter("weight"))
+    return Report(tuple(swapped), float_bytes, quantized_bytes, *change, wide=wide)  # type: ignore[misc]
+
+
+def refuse_settings(form: WeightFormat, activations: str | None, calibrated: bool, max_error: Any) -> None:
+    if calibrated and (form != WeightFormat.of("int8", None) or activations != "int8"):
+        raise InputError('calibration is for "int8" weights with no groups, and "int8" activations')
+    if max_error is not None and not calibrated:
+        raise InputError("max_error needs calibration inputs to measure the error on")
+    real = isinstance(max_error, numbers.Real) and not isinstance(max_error, bool)
+    if max_error is not None and not (real and 0 < max_error < math.inf):
+        raise InputError(f"max_error must be a positive number, such as 0.02 for 2%, not {max_error!r}")
+
+
+def _rounded(
+    originals: Mapping[str, Module], form: WeightFormat, activations: str | None, db: Any
+) -> dict[str, Module]:
+    made: dict[Module, QuantizedLinear] = {}
     for name, layer in originals.items():
         if layer not in made and (weight := weight_of(layer)) is not None:
             try:
@@ -88,25 +136,7 @@ def quantize(
                 made[layer] = replacement(layer, rounded, getattr(layer, "bias", None), weight.dtype, activations, db)
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
-            float_bytes, quantized_bytes = float_bytes + weight.nbytes, quantized_bytes + rounded.nbytes
-    swap(model, {name: made[layer] for name, layer in originals.items()})
-    try:
-        change = () if before is None else _change(before, _output(model, call))
-    except BaseException:
-        swap(model, originals)
-        raise
-    for layer, low_bit in made.items():
-        low_bit._unbind()
-        releasing.evict(layer.get_parameter("weight"))
-    return Report(tuple(originals), float_bytes, quantized_bytes, *change)
-
-
-def weight_of(module: Module) -> torch.Tensor | None:
-    """The (n, k) weight of a plain linear layer. A subclass may compute something else."""
-    if type(module) is torch.nn.Linear:
-        return module.weight.detach()
-    is_conv1d = (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
-    return module.get_parameter("weight").detach().T if is_conv1d else None
+    return {name: made[layer] for name, layer in originals.items()}
 
 
 def replacement(
@@ -116,43 +146,8 @@ def replacement(
     return made.train(layer.training)
 
 
-def swap(model: Module, layers: Mapping[str, Module]) -> None:
-    for name, layer in layers.items():
-        model.set_submodule(name, layer)
-    # These have a shortcut that reads their layers' weights instead of calling them.
-    for module in model.modules():
-        if isinstance(module, torch.nn.TransformerEncoderLayer):
-            module.activation_relu_or_gelu = 0
-        elif isinstance(module, torch.nn.TransformerEncoder):
-            module.use_nested_tensor = False
-
-
-def _chosen(model: Module, skip: list[str]) -> dict[str, Module]:
-    """A layer with hooks stays, since they would be lost."""
-    found = {
-        name: module
-        for name, module in model.named_modules(remove_duplicate=False)
-        if weight_of(module) is not None and not torch_compat.has_forward_hooks(module)
-    }
-    for pattern in skip:
-        if not isinstance(pattern, str) or not fnmatch.filter(found, pattern):
-            raise InputError(
-                f"skip={pattern!r} matches no linear layer; they have names such as {next(iter(found), None)}"
-            )
-    if not (chosen := {n: m for n, m in found.items() if not any(fnmatch.fnmatch(n, pattern) for pattern in skip)}):
-        raise InputError("the model has no float linear layer left to quantise")
-    return chosen
-
-
-def _output(model: Module, call: Any) -> torch.Tensor:
-    with requests.evaluating(model):
-        leaves = pytree.tree_leaves(model(*requests.copied(call[0]), **requests.copied(call[1])))
-    floats = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel()]
-    if not floats:
-        raise InputError("the model returns no float tensor to compare")
-    return next((leaf for leaf in floats if leaf.ndim), floats[0]).double()  # a loss may come first
-
-
-def _change(before: torch.Tensor, after: torch.Tensor) -> tuple[float, float, float]:
-    agreement = (before.argmax(-1) == after.argmax(-1)).double().mean()
-    return float((after - before).norm() / before.norm()), float((after - before).abs().max()), float(agreement)
+def _change(before: Sequence[torch.Tensor], after: Sequence[torch.Tensor]) -> tuple[float, float, float]:
+    pairs = list(zip(before, after, strict=True))
+    agreement = torch.cat([(a.argmax(-1) == b.argmax(-1)).flatten() for a, b in pairs]).double().mean()
+    largest = torch.stack([(b.double() - a.double()).abs().max() for a, b in pairs]).max()
+    return relative_change(before, after), float(largest), float(agreement)

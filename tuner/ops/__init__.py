@@ -120,8 +120,8 @@ def batch_matmul(
 def conv2d(
     batch: int | Dynamic,
     channels: int,
-    height: int,
-    width: int,
+    height: int | Dynamic,
+    width: int | Dynamic,
     filters: int,
     kernel: int | tuple[int, int],
     *,

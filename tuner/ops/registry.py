@@ -100,6 +100,8 @@ FAMILIES = {
         tensors="ops.tensors.named:BatchMatmulTensors",
     ),
     "conv2d": _named(operator="search_space.operators.named:Conv2d", tensors="ops.tensors.named:Conv2dTensors"),
+    "int8_linear": _named(operator="search_space.operators.int8:Int8Linear", tensors="ops.tensors.int8:Int8Tensors"),
+    "int8_conv2d": _named(operator="search_space.operators.int8:Int8Conv2d", tensors="ops.tensors.int8:Int8Tensors"),
     "attention": _named(
         operator="search_space.operators.named:Attention", tensors="ops.tensors.named:AttentionTensors"
     ),

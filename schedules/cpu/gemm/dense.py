@@ -3,6 +3,7 @@ side comes in panels, which `bind` has packed or each task stages."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import operator
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from tilewright.schedules.cpu.emit import (
     Memory,
     ceil_steps,
     fold_lanes,
+    index,
     let,
     like,
     loop,
@@ -28,13 +30,14 @@ from tilewright.schedules.cpu.gemm.microkernel import Cells, Microkernel, Positi
 from tilewright.schedules.cpu.gemm.prefetch import Prefetcher
 from tilewright.schedules.cpu.gemm.tiles import LhsRows, RegisterTile, RhsPanel, chains_for, dot_products, rows_of_dots
 from tilewright.schedules.cpu.loops.nest import nested
-from tilewright.schedules.cpu.loops.sweeps import Span, sweep_rows
+from tilewright.schedules.cpu.loops.sweeps import Span, sweep, sweep_rows
 from tilewright.schedules.cpu.loops.values import Scope
 from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cpu.gemm.dense import DenseSpace
 from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.ir import expressions as source
 from tilewright.search_space.ir.access import stride
-from tilewright.search_space.ir.expressions import cast, symbol, variable
+from tilewright.search_space.ir.expressions import cast, nodes, symbol, variable
 from tilewright.search_space.ir.nests import write
 from tilewright.search_space.ir.simplify import flatten
 from tilewright.search_space.operators.base import DTYPE_BYTES
@@ -87,9 +90,16 @@ class DenseMicrokernel(Microkernel):
                 memory.store(r * apart + length // count * count, zeros(memory.storage, count), count)
         place = (variable("m") - symbol("m.start")) * self.x_stride + self.place
         copy = write("lhs", place, cast(self.contraction.lhs, memory.dtype))
-        for scope, span in self._runs(at):
-            longest = self.axes[self.last] if self.outer else self.knobs["block_k"]
-            sweep_rows(scope.at(**{"m.start": first}), self.axes, "m", rows, self.last, span, longest, [copy], unroll=2)
+        at = dataclasses.replace(at, scope=at.scope.at(**{"m.start": first}))
+        if self.outer and self.space.k_stride == 1:  # a window at a time, since finding it may take divisions
+            with loop(*rows) as row:
+                (found,) = _counted(at.scope, self.contraction.lhs, row, 1)
+                for scope, span in self._runs(dataclasses.replace(at, scope=found)):
+                    sweep(scope, self.axes, self.last, span, [copy], unroll=2)
+        else:
+            for scope, span in self._runs(at):
+                longest = self.axes[self.last] if self.outer else self.knobs["block_k"]
+                sweep_rows(scope, self.axes, "m", rows, self.last, span, longest, [copy], unroll=2)
         if self.instruction.unsigned:
             self._sum_rows(at, rows[1] - first, apart, length)
 
@@ -163,7 +173,9 @@ class DenseMicrokernel(Microkernel):
             return
         origin, top = scope.at(**dict.fromkeys(self.contraction.depth, 0)), let(at.tile * self.rows)
         if (apart := stride(lhs.offset, "m")) is None:
-            starts = [let(origin.at(m=top + r).index(lhs.offset)) for r in rows]
+            counting = all(isinstance(r, int) for r in rows)
+            scopes = _counted(origin, lhs, top, len(rows)) if counting else (origin.at(m=top + r) for r in rows)
+            starts = [let(each.index(lhs.offset)) for each in scopes]
         else:
             first, apart = let(origin.at(m=top).index(lhs.offset)), let(scope.index(apart))
             starts = [first + r * apart for r in rows]
@@ -180,12 +192,12 @@ class DenseMicrokernel(Microkernel):
 
     def _rhs(self, at: Position) -> tuple[Memory, Expr]:
         """Where the panel's block starts."""
-        if not (source := self.contraction.source):
+        if not (packed := self.contraction.source):
             return at.scope.memories["rhs"], 0
         batch, strip = self.contraction.rhs_batch, at.strip
         matrix = at.scope.index(flatten(list(map(variable, batch)), list(batch.values())) * self.panels.elements)
         row = (at.panel - strip.first) * self.panels.depth(strip) + at.start * self.inner
-        return at.scope.memories[source.buffer], let(
+        return at.scope.memories[packed.buffer], let(
             matrix + row * (1 if strip.along_k else strip.width) + strip.offset
         )
 
@@ -205,12 +217,13 @@ class DenseMicrokernel(Microkernel):
         """An unsigned right side is 128 too large, so a row's sums start at −128 times the sum of the row."""
         lanes, memory = self.lanes, at.scope.memories["lhs"]
         unit = Multiplier(self.space.instructions[0], self.unit.isa)
+        offset = 128 if memory.dtype == "uint8" else -128  # the same bits
         with loop(0, rows) as r:
             total = Memory.stack("int32", lanes)
             total.store(0, zeros("int32", lanes), lanes)
             with loop(0, ceil_steps(length, 4 * lanes)) as v:
                 x = let(memory.load(r * apart + v * (4 * lanes), 4 * lanes))
-                total.store(0, unit.step(total.load(0, lanes), x, like(x, -128)), lanes)
+                total.store(0, unit.step(total.load(0, lanes), x, like(x, offset)), lanes)
             at.scope.memories["starts"].store(r, 0 - fold_lanes(total.load(0, lanes), lanes, operator.add))
 
     def _starts(self, at: Position, height: int) -> list[Expr]:
@@ -218,3 +231,18 @@ class DenseMicrokernel(Microkernel):
             return []
         first = let(at.place * self.rows)
         return [splat(at.scope.memories["starts"].load(first + r), self.lanes) for r in range(height)]
+
+
+def _counted(scope: Scope, lhs: source.Expr, first: Expr, count: int) -> Iterator[Scope]:
+    """The scope at consecutive rows. A quotient of m by a run-time size is divided once, and then counted on."""
+    m = variable("m")
+    atoms = [n for n in nodes(lhs) if n.op == "quotient" and n.left == m and isinstance(n.right, source.Index)]
+    divisors = {atom: index(let(scope.index(atom.right))) for atom in atoms if not atom.right.variables}
+    quotients = {atom: opaque(tirx.Div(index(first), divisor)) for atom, divisor in divisors.items()}
+    rests = {atom: opaque(first - quotients[atom] * divisor) for atom, divisor in divisors.items()}
+    for row in range(count):
+        for atom, divisor in divisors.items() if row else ():
+            wraps = let(rests[atom] + 1 >= divisor)
+            quotients[atom] = opaque(tirx.Select(wraps, quotients[atom] + 1, quotients[atom]))
+            rests[atom] = opaque(tirx.Select(wraps, index(0), rests[atom] + 1))
+        yield dataclasses.replace(scope.at(m=first + row), known={**scope.known, **quotients})

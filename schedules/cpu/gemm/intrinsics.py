@@ -17,7 +17,7 @@ from tilewright.search_space.instructions import MADDUBS, Instruction
 
 _PAIR_SUMS = {"sse2": "x86.sse2.pmadd.wd", "avx2": "x86.avx2.pmadd.wd", "avx512": "x86.avx512.pmaddw.d.512"}
 # These work on tile registers, by their numbers: see `MatrixTile`.
-TILE_INTRINSICS = {"amx_bf16": "tdpbf16ps", "amx_int8": "tdpbsud"}
+TILE_INTRINSICS = {"amx_bf16": "tdpbf16ps", "amx_int8": "tdpbsud", "amx_u8": "tdpbusd"}
 # TVM's LLVM back end has no bfloat type, so these are reached through a wrapper that is inlined.
 _BFLOAT_INTRINSICS = {
     "dpbf16": "x86.avx512bf16.dpbf16ps.512",
@@ -141,8 +141,8 @@ def _on_bytes(name: str) -> _Intrinsic:
 _STEPS: dict[str, _Intrinsic] = {
     "fma": _fma,
     **dict.fromkeys(_BFLOAT_INTRINSICS, _bfloat),
-    "vnni": _on_bytes("x86.avx512.vpdpbusd.{bits}"),
-    "sdot": _on_bytes("aarch64.neon.sdot"),
+    **dict.fromkeys(("vnni", "vnni_u8"), _on_bytes("x86.avx512.vpdpbusd.{bits}")),
+    **{name: _on_bytes(f"aarch64.neon.{name}") for name in ("sdot", "udot", "usdot", "usmmla")},
     "i8mm": _on_bytes("aarch64.neon.smmla"),
     "portable": _portable,
     "maddubs": _maddubs,

@@ -23,6 +23,16 @@ _PLAIN = {
 _WRAPPING = ("add", "sub", "mul")
 _INTRINSICS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "nearbyint", "sqrt": "sqrt"}
 
+# LLVM source, since TVM's back end has no bfloat type.
+TO_BFLOAT16 = """
+declare <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float>)
+define <16 x i16> @to_bfloat16(<16 x float> %value) {
+  %rounded = call <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float> %value)
+  %bits = bitcast <16 x bfloat> %rounded to <16 x i16>
+  ret <16 x i16> %bits
+}
+"""
+
 
 def wrapping_functions(lanes: int) -> str:
     """LLVM source for `computed`. TVM's own wide integer arithmetic promises LLVM that it never wraps."""

@@ -36,12 +36,16 @@ from tilewright.search_space.ir.expressions import BAD_INDEX, HALVES, REALS, ZER
 
 @dataclass(frozen=True)
 class Scope:
-    """The buffers by name, the values of symbols and loop variables, and scalars that are `known` already."""
+    """The buffers by name, the values of symbols and loop variables, and scalars that are `known` already.
+
+    A kernel that multiplies in AVX-512's bfloat16 also rounds with it: `native_bfloat16`. Both flush subnormals.
+    """
 
     lanes: int
     memories: Mapping[str, Memory]
     numbers: Mapping[str, Expr]
     known: Mapping[source.Expr, Expr] = dataclasses.field(default_factory=dict)
+    native_bfloat16: bool = False
 
     def at(self, **numbers: Expr) -> Scope:
         return dataclasses.replace(self, numbers={**self.numbers, **{name: let(v) for name, v in numbers.items()}})
@@ -94,7 +98,10 @@ class Values:
 
     def store(self, buffer: str, offset: Size, value: Expr) -> None:
         memory = self.scope.memories[buffer]
-        stored = let(converted(value, "bool", "uint8") if memory.dtype == "bool" else narrow(value, memory.dtype))
+        if memory.dtype == "bfloat16" and self.scope.native_bfloat16 and self.axis:
+            stored = let(tirx.call_pure_extern(f"uint16x{self.lanes}", "to_bfloat16", value))
+        else:
+            stored = let(converted(value, "bool", "uint8") if memory.dtype == "bool" else narrow(value, memory.dtype))
         if self.axis is None:
             memory.store(self.index(offset), stored)
         elif stride(offset, self.axis) == 1:

@@ -49,7 +49,8 @@ class DenseSpace(ContractionSpace):
         self.row_stride = stride(lhs.offset, "m") if self._even and self.k_stride == 1 and not outer else None
         self.aliased = (self.row_stride or 1) * DTYPE_BYTES[lhs.dtype] % 4096 == 0
         narrow, widened = ("bfloat16", "float32") if contraction.accumulator == "float32" else ("int8", "int16")
-        self.instructions = instructions_for(narrow if lhs.dtype == rhs.dtype == narrow else widened, self.hardware)
+        native = rhs.dtype == narrow and lhs.dtype in (narrow, "uint8" if narrow == "int8" else narrow)
+        self.instructions = instructions_for(lhs.dtype if native else widened, self.hardware)
         self.item = DTYPE_BYTES[self.stored_rhs({"dot": self.instructions[0].name}).dtype]
         self.lhs_bytes = self.batch * self.m * self.run * DTYPE_BYTES[lhs.dtype]  # windows overlap along the other axes
         self.bytes = self.lhs_bytes + self.batch * self.n * self.k * self.item + self.epilogue_bytes

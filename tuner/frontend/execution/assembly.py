@@ -99,7 +99,7 @@ class Assembly:
         for call in calls.values():
             for size in call.sizes:
                 self._table.require(self._table.apply("lt", 0, size))
-            if (program := getattr(call.kernel.op, "program", None)) and call.kernel.op.family == "group":
+            if (program := getattr(call.kernel.op, "program", None)) and program.symbols:
                 self._table.require_program(program, call.sizes)
         self._flush()
         outputs = list(map(self._output, graph.output_node().args[0]))  # type: ignore[arg-type]

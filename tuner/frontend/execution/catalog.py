@@ -16,8 +16,9 @@ from tilewright.errors import Error, InputError, NotTuned, TuningError
 from tilewright.frontend.execution import mismatches
 from tilewright.frontend.execution.assembly import KernelCall
 from tilewright.frontend.execution.templates import Template
-from tilewright.frontend.passes.fake_tensors import NO_KERNEL, Extent, expression, hint, static, target_of, value
+from tilewright.frontend.passes.fake_tensors import NO_KERNEL, Extent, expression, target_of, value
 from tilewright.frontend.passes.fuse import Group
+from tilewright.frontend.passes.int8_layers import Int8Step
 from tilewright.frontend.passes.layers import Layer, QuantizedLayer, SparseLayer
 from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
@@ -62,6 +63,11 @@ class Settings:
         )
         settings.operators()  # so that a damaged file is named now, and not in a request
         return settings
+
+    def has_fixed_images(self) -> bool:
+        """Whether all its convolutions are for one size of image each, as the first release tuned them."""
+        widths = [fields["width"] for fields in self.operators() if "width" in fields]
+        return bool(widths) and all(isinstance(width, int) for width in widths)
 
     def operators(self, target: str = "cpu", hardware: str | None = None) -> list[Mapping[str, Any]]:
         if self.bundle:
@@ -124,19 +130,22 @@ class Catalog:
             return self._mismatch(node) or self._why_none()
         # A low-bit layer has no float weight for torch to be faster on.
         released = self._settings.release_weights and isinstance(node.target, Layer) and self._target == "cpu"
-        margin = math.inf if isinstance(node.target, QuantizedLayer) else _RELEASED_MARGIN if released else 1
+        margin = math.inf if isinstance(node.target, QuantizedLayer | Int8Step) else _RELEASED_MARGIN if released else 1
         return Candidates(options, self._load, margin)
 
     def options(self, node: Node) -> list[tuple[Operator, list[Extent]]]:
         """The tuned operators that fit the node, each with its run-time sizes there."""
         if not isinstance(layer := node.target, Layer):
             return self._group_operators(node, layer) if isinstance(layer, Group) else []
-        size = layer.size(value(node.all_input_nodes[0]))
+        sizes = layer.sizes(value(node.all_input_nodes[0]))
         if isinstance(layer, SparseLayer):
-            return [(op, [size]) for op in self._sparse_operators(layer.op)]
-        return [
-            (op, [size]) for op in self._layers(layer.op, layer.size_field) if op.dynamic or op.size == expression(size)
-        ]
+            return [(op, sizes) for op in self._sparse_operators(layer.op)]
+        found = []
+        for op in self._layers(layer.op, layer.size_fields):
+            pairs = [(getattr(op, name), size) for name, size in zip(layer.size_fields, sizes, strict=True)]
+            if all(isinstance(own, Dynamic) or own == expression(size) for own, size in pairs):
+                found.append((op, [size for own, size in pairs if isinstance(own, Dynamic)] or [op.size]))
+        return found
 
     def sparse_kernel(self, op: SparseOperator) -> Kernel | str:
         if not (known := self._sparse_operators(op)):
@@ -156,9 +165,10 @@ class Catalog:
     def _sparse_mismatch(self, op: SparseOperator) -> str | None:
         return mismatches.of_operator(op.to_dict(), self._operators, ["n"] * (isinstance(op, Spmm) and op.dynamic))
 
-    def _layer_operators(self, op: Operator, size_field: str) -> list[Operator]:
-        wanted = {**op.to_dict(), size_field: None}
-        return [registry.operator_from(fields) for fields in self._operators if {**fields, size_field: None} == wanted]
+    def _layer_operators(self, op: Operator, size_fields: Sequence[str]) -> list[Operator]:
+        free = dict.fromkeys(size_fields)
+        wanted = op.to_dict() | free
+        return [registry.operator_from(fields) for fields in self._operators if {**fields, **free} == wanted]
 
     def _group_operators(self, node: Node, group: Group) -> list[tuple[Operator, list[Extent]]]:
         """A record gives only the shapes. The program is always traced from the model's own graph."""
@@ -177,13 +187,11 @@ class Catalog:
         if isinstance(target, SparseLayer):
             return self._sparse_mismatch(target.op)
         if isinstance(target, Layer):
-            # One that was tuned alone may be for a fixed size.
-            fixed = (f"{target.size_field}={op.size}" for op in self._layers(target.op, target.size_field))
-            if tuned := list(fixed):
-                size = target.size(value(node.all_input_nodes[0]))
-                free = "" if static([size]) else ", left to run time"
-                return mismatches.Mismatch.between(tuned, f"{target.size_field}={hint(size)}{free}")
-            found = mismatches.of_operator(target.op.to_dict(), self._operators, [target.size_field])
+            # One that was tuned alone, or by the first release, may be for fixed sizes.
+            if tuned := self._layers(target.op, target.size_fields):
+                sizes = dict(zip(target.size_fields, target.sizes(value(node.all_input_nodes[0])), strict=True))
+                return mismatches.of_sizes(tuned, sizes)
+            found = mismatches.of_operator(target.op.to_dict(), self._operators, target.size_fields)
         else:
             found = mismatches.of_group(node, [f for f, _ in self._templates if f["digest"] == target.digest])
         return mismatches.of_dtype(node, self._operators) or found

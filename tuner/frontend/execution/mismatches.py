@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from tilewright.frontend.passes.fake_tensors import hint, is_dense, value
+from tilewright.frontend.passes.fake_tensors import Extent, hint, is_dense, static, value
 from tilewright.search_space.operators.base import FLOATS, dtype_of
 
 Fields = Mapping[str, Any]
@@ -17,8 +17,6 @@ TORCH_WAS_FASTER = "torch was faster in tuning"
 _DTYPES = ("dtype", "out_dtype", "activations")
 # For each field that follows the input, what it is called.
 _SIZES = {
-    "height": "height",
-    "width": "width",
     "shape": "sparse shape",
     "other": "second shape",
     "structure": "pattern",
@@ -54,10 +52,16 @@ def of_operator(wanted: Fields, tuned: Sequence[Fields], free: Sequence[str] = (
     return Mismatch.between((_shown(fields, names) for fields, own in near if own == names), _shown(wanted, names))
 
 
+def of_sizes(tuned: Sequence[Any], called: Mapping[str, Extent]) -> Mismatch:
+    """`tuned` are operators that differ from a layer's only in sizes that they fix."""
+    fixed = [name for name in called if any(isinstance(getattr(op, name), int) for op in tuned)]
+    free = "" if static(called[name] for name in fixed) else ", left to run time"
+    texts = (", ".join(f"{name}={getattr(op, name)}" for name in fixed) for op in tuned)
+    return Mismatch.between(texts, ", ".join(f"{name}={hint(called[name])}" for name in fixed) + free)
+
+
 def _shown(fields: Fields, names: Sequence[str]) -> str:
     def part(name: str) -> str:
-        if name in ("height", "width"):
-            return f"{fields.get('height')}×{fields.get('width')} images"
         return str(fields.get(name)) if name == "dtype" else f"{_SIZES.get(name, name)} {fields.get(name, 'unset')}"
 
     return ", ".join(dict.fromkeys(map(part, names)))

@@ -78,7 +78,7 @@ class Packer:
         for layer, kernel, device in self._layers:
             kept.append(weight := self._weight(layer, kernel, device, arguments))
             packed += weight.packed
-            if layer.op.bias:
+            if layer.has_bias:
                 packed.append(memory.moved(layer.bias(arguments), device))
         kept += [tensor.untyped_storage() for tensor in tensors]
         uncounted = [source for layer, *_ in self._layers for source in _uncounted(layer, arguments, layer.sources)]
@@ -103,10 +103,10 @@ class Packer:
                 layer.op.arithmetic,
                 getattr(layer.op, "flipped", None),
                 views,
+                layer.variant,
                 *map(id, tensors),
                 repr(_stamp(tensors)),
                 *counter.of(tensors),
-                layer.statistics and layer.norm.eps,  # type: ignore[attr-defined]
                 _bytes(uncounted, arguments).numpy().tobytes() if uncounted else None,
             )
 

@@ -18,7 +18,7 @@ from tilewright.frontend.execution.assembly import Assembly, KernelCall, is_step
 from tilewright.frontend.execution.catalog import Candidates
 from tilewright.frontend.execution.packing import Packer
 from tilewright.frontend.execution.sizes import SizeTable
-from tilewright.frontend.passes import canonicalize, fake_tensors, fuse, match_layers, propagate_layouts
+from tilewright.frontend.passes import canonicalize, fake_tensors, fuse, match_layers, narrow, propagate_layouts
 from tilewright.frontend.passes.fake_tensors import Unsupported, value
 from tilewright.frontend.passes.layers import Layer
 from tilewright.plan.executor import Executor, StepFailed
@@ -48,7 +48,9 @@ def partitioned(module: GraphModule, weights: Collection[int]) -> GraphModule:
     copy = GraphModule(module, graph)
     for rewrite in (
         canonicalize.canonicalize,
+        narrow.narrow_early,
         match_layers.match_layers,
+        narrow.spell_out_roundings,
         propagate_layouts.propagate_layouts,
         fuse.fuse,
     ):
@@ -208,7 +210,7 @@ def description(node: Node) -> str:
     """What a step computes, at the sizes that were traced."""
     target: Any = node.target
     if isinstance(target, Layer):
-        return str(target.at(fake_tensors.hint(target.size(value(node.all_input_nodes[0])))))
+        return str(target.at(*map(fake_tensors.hint, target.sizes(value(node.all_input_nodes[0])))))
     if isinstance(target, fuse.Group):
         return f"group({target.text})"
     return str(target) if isinstance(target, torch_compat.OperatorBase) else getattr(target, "__name__", str(target))

@@ -18,6 +18,7 @@ from tilewright.frontend.passes.fake_tensors import Extent, expression, same, va
 from tilewright.frontend.passes.fuse import Group
 from tilewright.ops.aten.functions import from_function
 from tilewright.ops.aten.tracing import memory_order
+from tilewright.search_space.ir.canonicalize import rounded_once
 from tilewright.search_space.ir.program import Operand
 from tilewright.search_space.operators.base import Dynamic, dtype_of
 from tilewright.search_space.operators.programs import Grouped
@@ -157,7 +158,8 @@ def _operator(template: Template, group: Group, points: tuple[Point, ...]) -> Gr
         traced = from_function(
             lambda *x: tuple(map(_in_order, group(*x), template.output_orders)), examples, dynamic, ()
         )
-    program = dataclasses.replace(traced.program, outputs=outputs, symbols=tuple(values.items()))
+
+    program = dataclasses.replace(rounded_once(traced.program), outputs=outputs, symbols=tuple(values.items()))
     sides = (_text(each.order) + each.gaps for each in template.inputs), map(_text, template.output_orders)
     described = " > ".join(map(" ".join, sides))
     return Grouped(group.digest, group.text, program, traced.graph, traced.origin, described)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from tilewright import torch_compat
+from tilewright.frontend.int8.operators import QUANTIZE
 from tilewright.frontend.passes import fake_tensors
 from tilewright.frontend.passes.fake_tensors import aten, inserted, is_plain, packet, replace, same, value
 
@@ -65,7 +66,7 @@ def _is_repeatable(node: Node) -> bool:
     target = node.target
     return (
         isinstance(target, torch_compat.OpOverload)
-        and target.namespace == "aten"
+        and (target.namespace == "aten" or target is QUANTIZE)
         and isinstance(value(node), torch.Tensor)
         and torch.Tag.nondeterministic_seeded not in target.tags
         and not node.is_impure()

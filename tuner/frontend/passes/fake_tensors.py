@@ -71,6 +71,11 @@ def is_view(node: Node) -> bool:
     return (node.target in RESHAPES or packet(node) in _VIEWS) and is_plain(value(source))
 
 
+def is_cast(node: Node) -> bool:
+    """Whether it only changes a tensor's dtype."""
+    return node.target is torch_compat.aten_to_copy.default and set(node.kwargs) == {"dtype"}
+
+
 def of_extent(size: int) -> torch.Tensor:
     """The target of a node that hands a group a run-time size, as the length of a tensor whose elements are never
     read."""

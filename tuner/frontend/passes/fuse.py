@@ -19,6 +19,7 @@ from torch.fx import Graph, Node
 from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.frontend.passes import fake_tensors
+from tilewright.frontend.passes.canonicalize import ATTENTION
 from tilewright.frontend.passes.fake_tensors import aten, is_plain, packet, value
 from tilewright.ops.aten import functions, graphs  # noqa: F401 (it registers the lowerings)
 from tilewright.ops.aten.registry import lowering_of
@@ -91,16 +92,24 @@ def fuse(graph: Graph) -> None:
         lowered = fusible or _has_lowering(node)
         alone = lowered and (not fusible or _stands_alone(node))
         joined = [group for group in feeding if lowered and not alone and not closed.intersection(group)]
+        if lowered and "attached" in node.meta:  # it directly follows its source, and is made to share its kernel
+            joined, alone = list(feeding), True
         nodes = [*(member for group in joined for member in group), node]
         if len(nodes) > _MOST_NODES or len(_inputs(nodes)) + len(_outputs(nodes)) > _MOST_OPERANDS:
             joined, nodes = [], [node]
         closed.update(group[0] for group in feeding if not any(group is other for other in joined))
         if lowered:
             members.update(dict.fromkeys(nodes, nodes))
-            closed.update([node] * alone)
+            closed.update([node] * (alone and not _is_rounded(node)))
     known: dict[str, Group] = {}
     for nodes in {id(nodes): nodes for nodes in members.values()}.values():
         _collapse(sorted(nodes), known)
+
+
+def _is_rounded(node: Node) -> bool:
+    """Whether it is attention whose result is only turned into codes, which its kernel then does."""
+    readers = [reader for result in node.users for reader in result.users]
+    return node.target is ATTENTION and len(readers) == 1 and readers[0].meta.get("rounds", False)
 
 
 def _is_fusible(node: Node) -> bool:

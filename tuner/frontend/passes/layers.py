@@ -28,16 +28,19 @@ Arguments = Any  # the graph's inputs in one call, by their places
 
 @dataclass(frozen=True)
 class Source:
-    """One of the graph's inputs, or a view of it: a shape, strides and an offset."""
+    """One of the graph's inputs, or a view of it: a shape, strides and an offset. Autocast gives it a `dtype`."""
 
     place: int
     view: tuple[tuple[int, ...], tuple[int, ...], int] | None = None
+    dtype: torch.dtype | None = None
 
     @classmethod
     def of(cls, node: Any, axes: Sequence[int] | None = None) -> Self | None:
         """These axes of the node, if it views a parameter or a buffer."""
         owner = fake_tensors.root(node)
-        tensor, whole = value(node), value(owner)
+        tensor, whole, dtype = value(node), value(owner), None
+        if fake_tensors.is_cast(owner) and fake_tensors.same_strides(whole, value(owner.args[0])):  # type: ignore[arg-type]
+            owner, dtype = owner.all_input_nodes[0], whole.dtype
         if "weight" not in owner.meta or not fake_tensors.is_plain(tensor):
             return None
         axes = range(tensor.ndim) if axes is None else axes
@@ -46,9 +49,13 @@ class Source:
         if not fake_tensors.static((*shape, *strides, offset, *whole.shape, *whole.stride())):
             return None
         view = tuple(map(int, shape)), tuple(map(int, strides)), int(offset)
-        return cls(owner.meta["place"], None if view == (whole.shape, whole.stride(), 0) else view)
+        return cls(owner.meta["place"], None if view == (whole.shape, whole.stride(), 0) else view, dtype)
 
     def read(self, arguments: Arguments) -> torch.Tensor:
+        return self.exact(arguments).to(self.dtype) if self.dtype else self.exact(arguments)
+
+    def exact(self, arguments: Arguments) -> torch.Tensor:
+        """Before it is cast."""
         tensor: torch.Tensor = arguments[self.place]
         return tensor.as_strided(*self.view[:2], tensor.storage_offset() + self.view[2]) if self.view else tensor
 
@@ -69,6 +76,19 @@ class Norm:
     variance: Source
     eps: float
 
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return tuple(filter(None, (self.scale, self.shift, self.mean, self.variance)))
+
+    def factors(self, arguments: Arguments) -> torch.Tensor:
+        factors = (self.variance.read(arguments).float() + self.eps).rsqrt()
+        return factors * self.scale.read(arguments) if self.scale else factors
+
+    def applied(self, x: torch.Tensor, arguments: Arguments) -> torch.Tensor:
+        """To one value of each channel."""
+        shift = self.shift.read(arguments) if self.shift else 0
+        return (x - self.mean.read(arguments)) * self.factors(arguments) + shift
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -80,8 +100,14 @@ class Layer:
     parts: tuple[Part, ...]
 
     @property
-    def size_field(self) -> str:
-        return "m"
+    def size_fields(self) -> tuple[str, ...]:
+        """Those of its operator that follow x."""
+        return ("m",)
+
+    @property
+    def has_bias(self) -> bool:
+        """Whether its kernel's last constant is `bias`."""
+        return bool(self.op.bias)
 
     @property
     def width(self) -> int:
@@ -92,12 +118,19 @@ class Layer:
         """Of its operands' axes in memory."""
         return range(rank)
 
-    def size(self, x: torch.Tensor) -> Extent:
-        return math.prod(x.shape[:-1])
+    def sizes(self, x: torch.Tensor) -> list[Extent]:
+        return [math.prod(x.shape[:-1])]
 
-    def at(self, sizes: int | Dynamic) -> Operator:
-        op: Operator = dataclasses.replace(self.op, **{self.size_field: sizes})
+    def at(self, *sizes: int | Dynamic) -> Operator:
+        op: Operator = dataclasses.replace(self.op, **dict(zip(self.size_fields, sizes, strict=True)))
         return op
+
+    def tuned_at(self, points: Sequence[Sequence[int]]) -> Operator:
+        """With all sizes left to run time. They are tuned side by side, so one that does not rise with the others stays
+        at its largest."""
+        columns = [sorted(set(column)) for column in zip(*points, strict=True)]
+        count = max(map(len, columns))
+        return self.at(*(Dynamic(*(column if len(column) == count else column[-1:])) for column in columns))
 
     @property
     def weight_sources(self) -> tuple[Source, ...]:
@@ -111,6 +144,11 @@ class Layer:
     def statistics(self) -> tuple[Source, ...]:
         """The sources that torch changes without counting it."""
         return ()
+
+    @property
+    def variant(self) -> Any:
+        """What its packed weight depends on, beside its sources and its kernel."""
+        return None
 
     def weight(self, arguments: Arguments) -> Any:
         weights = [part.weight.read(arguments) for part in self.parts]
@@ -173,18 +211,19 @@ class SparseLayer(Layer):
     """Its one part's weight is the handle of a matrix. Each tuned size has its own format, so its kernel has one."""
 
     @property
-    def size_field(self) -> str:
-        return "n"
+    def size_fields(self) -> tuple[str, ...]:
+        return ("n",)
 
     @property
     def width(self) -> int:
         return int(self.op.rows if self.op.right else self.op.n)
 
-    def size(self, x: torch.Tensor) -> Extent:
-        return super().size(x) if self.op.right else self.op.n
+    def sizes(self, x: torch.Tensor) -> list[Extent]:
+        return super().sizes(x) if self.op.right else [self.op.n]
 
-    def at(self, sizes: int | Dynamic) -> Operator:
-        return super().at(sizes if isinstance(sizes, Dynamic) else Dynamic(sizes)) if self.op.right else self.op
+    def at(self, *sizes: int | Dynamic) -> Operator:
+        (n,) = sizes
+        return super().at(n if isinstance(n, Dynamic) else Dynamic(n)) if self.op.right else self.op
 
     def weight(self, arguments: Arguments) -> Matrix:
         return sparse_product.matrix_of(self.parts[0].weight.read(arguments))
@@ -215,20 +254,39 @@ class SparseLayer(Layer):
 
 
 @dataclass(frozen=True)
-class Convolution(Layer):
-    """It reads and writes channels-last, so a chain of them never changes layout."""
+class OverImages(Layer):
+    """It reads and writes channels-last, so a chain of them never changes layout. With `one_axis`, x is given a height
+    of 1, which its result does not have."""
 
     norm: Norm | None = None
+    one_axis: bool = False
 
     @property
-    def size_field(self) -> str:
-        return "batch"
+    def size_fields(self) -> tuple[str, ...]:
+        return ("batch", "width") if self.one_axis else ("batch", "height", "width")
+
+    @property
+    def width(self) -> int:
+        return int(self.op.filters)
+
+    @property
+    def statistics(self) -> tuple[Source, ...]:
+        return (self.norm.mean, self.norm.variance) if self.norm else ()
+
+    @property
+    def variant(self) -> Any:
+        return self.norm and self.norm.eps
 
     def order(self, rank: int) -> Sequence[int]:
-        return (0, 2, 3, 1)
+        return (0, *range(2, rank), 1)
 
-    def size(self, x: torch.Tensor) -> Extent:
-        return x.shape[0]
+    def sizes(self, x: torch.Tensor) -> list[Extent]:
+        return [x.shape[0], *x.shape[2 + self.one_axis :]]
+
+
+@dataclass(frozen=True)
+class Convolution(OverImages):
+    """A batch norm is folded into its weight before that is rounded."""
 
     @property
     def weight_sources(self) -> tuple[Source, ...]:
@@ -239,24 +297,23 @@ class Convolution(Layer):
     def sources(self) -> tuple[Source, ...]:
         return (*super().sources, *filter(None, (self.norm.shift, self.norm.mean) if self.norm else ()))
 
-    @property
-    def statistics(self) -> tuple[Source, ...]:
-        return (self.norm.mean, self.norm.variance) if self.norm else ()
-
     def weight(self, arguments: Arguments) -> torch.Tensor:
-        weight = self.parts[0].weight.read(arguments)
-        return (weight * _factors(self.norm, arguments).view(-1, 1, 1, 1)).to(weight.dtype) if self.norm else weight
+        weight = self._filters(self.parts[0].weight.exact(arguments))
+        folded = weight * self.norm.factors(arguments).view(-1, 1, 1, 1) if self.norm else weight
+        return folded.to(getattr(torch, self.op.dtype))
 
     def bias(self, arguments: Arguments) -> torch.Tensor:
-        bias, norm = super().bias(arguments), self.norm
-        if norm is None:
-            return bias
-        shift = norm.shift.read(arguments) if norm.shift else 0
-        return ((bias.float() - norm.mean.read(arguments)) * _factors(norm, arguments) + shift).to(bias.dtype)
+        own = self.parts[0].bias
+        bias = own.exact(arguments) if own else self.parts[0].weight.exact(arguments).new_zeros(self.width)
+        folded = self.norm.applied(bias.float(), arguments) if self.norm else bias
+        return folded.to(getattr(torch, self.op.dtype), memory_format=torch.contiguous_format, copy=True)
+
+    def _filters(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.unsqueeze(2) if self.one_axis else weight
 
     def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
         op, norm, bias = self.op, self.norm, _optional(part.bias, arguments)
-        y = F.conv2d(x, part.weight.read(arguments), bias, op.stride, op.padding, op.dilation, op.groups)
+        y = F.conv2d(x, self._filters(part.weight.read(arguments)), bias, op.stride, op.padding, op.dilation, op.groups)
         if norm is None:
             return y
         tensors: Any = (_optional(source, arguments) for source in (norm.mean, norm.variance, norm.scale, norm.shift))
@@ -265,11 +322,6 @@ class Convolution(Layer):
 
 def _optional(source: Source | None, arguments: Arguments) -> torch.Tensor | None:
     return source.read(arguments) if source else None
-
-
-def _factors(norm: Norm, arguments: Arguments) -> torch.Tensor:
-    factors = (norm.variance.read(arguments).float() + norm.eps).rsqrt()
-    return factors * norm.scale.read(arguments) if norm.scale else factors
 
 
 def layer_of(node: Node) -> Layer | None:

@@ -20,7 +20,7 @@ from tilewright import torch_compat
 from tilewright.errors import Error, InputError
 from tilewright.frontend import quantized_linear, tracing_lock
 from tilewright.frontend.execution.served import partitioned
-from tilewright.frontend.passes.fake_tensors import Unsupported, dense_like, expression, root, value
+from tilewright.frontend.passes.fake_tensors import Unsupported, dense_like, expression, is_cast, root, value
 from tilewright.frontend.saving.examples import Axis, Example
 from tilewright.frontend.saving.guards import ModelGuards
 from tilewright.frontend.saving.sparse_weights import SparseWeights
@@ -206,6 +206,17 @@ def _fold(module: GraphModule, constants: list[torch.Tensor], count: int, mode: 
             graph.erase_node(node)
 
 
+def _is_read_by_layers(node: Node) -> bool:
+    """Whether it is autocast's cast of a weight, which a layer's packing makes after it has folded a norm in."""
+    return is_cast(node) and node.all_input_nodes[0].op == "placeholder" and all(map(_is_window, node.users))
+
+
+def _is_window(node: Node) -> bool:
+    return node.target is torch.ops.aten.convolution.default and not node.args[6] and value(node).ndim <= 4
+
+
 def _is_pure(node: Node) -> bool:
+    if _is_read_by_layers(node):
+        return False
     random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     return not (random or torch_compat.mutates(node.target) or isinstance(value(node), torch.SymInt))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from tilewright.errors import InputError
+from tilewright.frontend.swapping import window_ranks
 from tilewright.frontend.tuning import requests
 from tilewright.saved import structures
 from tilewright.search_space.ir.expressions import DTYPES
@@ -78,11 +80,18 @@ class Example:
             tensors[place] = tensors[place].index_select(axis, torch.arange(extent) % self.extent((place, axis)))
         return tensors
 
+    @functools.cached_property
+    def image_axes(self) -> list[Axis]:
+        ranks = window_ranks(self.model)
+        images = ((place, x) for place, x in enumerate(self.tensors) if x.ndim in ranks and x.numel())
+        return [(place, axis) for place, x in images for axis in range(2, x.ndim)]
+
     def axes(self, dynamic: Any) -> list[Axis]:
-        """Those that `dynamic` names. By default, the first of each tensor, and the second unless it is an image."""
+        """Those that `dynamic` names. By default, the first of each tensor, and the second unless it is an image.
+        A model with convolutions also gets the axes that they slide along."""
         if dynamic is None:
             counts = (min(x.ndim, 2 - (x.ndim > 3)) if x.numel() else 0 for x in self.tensors)
-            return [(place, axis) for place, count in enumerate(counts) for axis in range(count)]
+            return sorted([*((place, axis) for place, n in enumerate(counts) for axis in range(n)), *self.image_axes])
         if not isinstance(dynamic, Mapping):
             raise InputError(f"dynamic must map names of inputs to their free axes, not be a {type(dynamic).__name__}")
         found: list[Axis] = []

@@ -16,7 +16,9 @@ from tilewright import torch_compat
 from tilewright.errors import Error, InputError
 from tilewright.frontend import compiled, twins
 from tilewright.frontend.execution.assembly import is_step
+from tilewright.frontend.int8.modules import Int8Layer
 from tilewright.frontend.passes.fake_tensors import value
+from tilewright.frontend.passes.int8_layers import Int8Step
 from tilewright.frontend.passes.layers import QuantizedLayer
 from tilewright.frontend.saving import checking, writing
 from tilewright.frontend.saving.capture import Captured, capture
@@ -59,8 +61,8 @@ def save_model(
 
     Args:
         db: The folder gets kernels for each CPU that has records of the model there, if they can be checked here.
-        dynamic: The free axes of each input, by its name. Default: axes 0 and 1 as far as the model allows, and only
-            the batch of images.
+        dynamic: The free axes of each input, by its name. Default: axes 0 and 1 as far as the model allows, and of
+            images the batch and the size.
         threads: As for `tilewright.load`.
     """
     folder, db, threads = path_of("path", path), path_of("db", db), thread_count(threads)
@@ -85,7 +87,10 @@ class Saver:
             "model": str(getattr(model, "name_or_path", "")),
             "head": getattr(model, "base_model", None) is not model,
         }
-        dtype = dtype_of(getattr(model, "dtype", "float32"))
+        autocast = torch.is_autocast_enabled("cpu")
+        dtype = dtype_of(torch.get_autocast_dtype("cpu") if autocast else getattr(model, "dtype", "float32"))
+        if isinstance(model, torch.nn.Module) and any(isinstance(each, Int8Layer) for each in model.modules()):
+            own |= {"quantize": "int8", "activations": "int8"}
         self._source = {**own, "class": kind, "dtype": dtype if own["model"] else None, **(source or {})}
         self._operators: set[str] = set()  # those that were captured
         self.example = example = Example(model, args, kwargs)
@@ -218,7 +223,7 @@ class Saver:
         graphs, served = [self.first], None
         machine.add(self.first, [[]])
         failed: list[tuple[int, Any]] = []  # graphs, with sets of axes at 1
-        for extents, needed in probes(self._base, self.groups, self.first.extents):
+        for extents, needed in probes(self._base, self.groups, self.first.extents, self.example.image_axes):
             shapes = tuple(tensor.shape for tensor in self.example.resized(extents))
             served = served or self._served(draft, machine, graphs)
             ones = axes_of_one(self._inputs(graphs, self.free), shapes)
@@ -253,7 +258,7 @@ class Saver:
     @functools.cached_property
     def _tolerance(self) -> float:
         def is_narrow(node: torch.fx.Node) -> bool:
-            return isinstance(node.target, QuantizedLayer) or getattr(value(node), "dtype", None) in (
+            return isinstance(node.target, QuantizedLayer | Int8Step) or getattr(value(node), "dtype", None) in (
                 torch.float16,
                 torch.bfloat16,
             )

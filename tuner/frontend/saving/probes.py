@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from tilewright.errors import InputError
@@ -13,19 +13,23 @@ from tilewright.frontend.saving.examples import Axis, Extents
 MOST_FREE_SIZES = 8
 
 
-def probes(base: Extents, groups: Sequence[list[Axis]], traced: Mapping[Axis, Any]) -> Iterator[tuple[Extents, bool]]:
+def probes(
+    base: Extents, groups: Sequence[list[Axis]], traced: Mapping[Axis, Any], images: Collection[Axis]
+) -> Iterator[tuple[Extents, bool]]:
     """Extents near `base`, each with whether the model must run there if eager does.
 
     Args:
         groups: The axes that are resized together.
         traced: What tracing made of each axis: a number, or an expression that tells which must agree.
+        images: The sides of images, which are of no use at a few pixels.
     """
     base = dict(base)
     yield from ((base, True), ({}, True))
     groups = [group for group in groups if not all(isinstance(traced[axis], int) for axis in group)]
     for group in groups:
         for extent in sorted({max(base[group[0]] - 1, 2), base[group[0]] + 3, 2} - {base[group[0]]}, reverse=True):
-            yield base | dict.fromkeys(group, extent), True
+            yield base | dict.fromkeys(group, extent), extent > 2 or group[0] not in images
+    groups = [group for group in groups if group[0] not in images]
     # torch traces as if every size were at least 2, and what follows from that fails first where the others are least.
     least = base | {axis: 2 for group in groups for axis in group}
     for axes in _unions(groups):

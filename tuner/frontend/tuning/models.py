@@ -9,6 +9,7 @@ import os
 import sys
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -113,17 +114,19 @@ def tuned(
         ops = dict(_operators(sites, skipped, options.target))
         # Beyond the caches, each layer finds its weights evicted by the others.
         cold = sum(constant_bytes(op) * len(site.modules) for op, site in ops.items()) > session.hardware.l3 // 2
-        calls = {}
+        calls: Counter[TuningTask] = Counter()
         for op, site in ops.items():
             weights = "cold" if cold and constant_bytes(op) >= SMALLEST_COLD_BYTES else "warm"
             weights = "auto" if session.hardware.gpu else weights
             for point, count in site.points().items():
-                calls[TuningTask(op, math.prod(point), _name(model, site), weights)] = count
+                size = next((size for size in op.sizes if size >= math.prod(point)), op.sizes[-1])
+                calls[TuningTask(op, size, _name(model, site), weights)] += count
         name = remembering.name_of(compiled.module_in(model), name)
         profile = remembering.remember(session, name, ops, sites, calls, skipped)
         traced = time.monotonic() - start
         session.deadline += _extension(options.time_limit, traced)
-        budget.spend(session, calls)
+        with torch.autocast("cpu", enabled=False):
+            budget.spend(session, calls)
         out_of_time = time.monotonic() >= session.deadline
 
     done = [op for op in ops if set(session.best[op]) == set(op.sizes)]

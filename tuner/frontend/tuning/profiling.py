@@ -129,8 +129,7 @@ def identified(node: Node) -> tuple[Any, Any, Sequence[Extent]]:
     """A key for the step's operator, what makes the operator from its points, and the step's run-time sizes."""
     target = node.target
     if isinstance(target, Layer):
-        size = target.size(value(node.all_input_nodes[0]))
-        return target.op, lambda points: target.at(Dynamic(*(size for (size,) in points))), [size]
+        return (target.op, target.size_fields), target.tuned_at, target.sizes(value(node.all_input_nodes[0]))
     reason = NO_KERNEL
     if isinstance(target, Group):
         for template in _templates(node):

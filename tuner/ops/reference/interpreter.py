@@ -247,7 +247,7 @@ class _Stage:
 
     def _attention(self) -> Bounded:
         """A head at a time, so that only one head's scores are held."""
-        _, *operands, causal, factor = self.tensor.args
+        operands, (causal, factor, *narrow) = self.tensor.args[1:5], self.tensor.args[5:]
         q, k, v, bias = (None if operand is None else self.known[operand] for operand in operands)
         assert q is not None and k is not None and v is not None
         scale, group = float(factor.number), q.value.shape[1] // max(k.value.shape[1], 1)
@@ -269,6 +269,8 @@ class _Stage:
                 moved += added_error + epsilon * (2 * scores.abs().nan_to_num_(0, 0) + 12 + math.sqrt(keys))
                 shifts = weights * moved.clamp_(max=30).expm1_()
                 error[b, h] = (shifts + weights * shifts.sum(-1, keepdim=True)) @ vs.abs() + weights @ v_error
+                if narrow:  # each weight may be rounded
+                    error[b, h] += weights @ vs.abs() * (torch.finfo(torch.bfloat16).eps / 2)
         return bounds.rounded(value, error, "float32", 2) if self.bounded else Bounded(value)
 
 

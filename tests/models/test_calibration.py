@@ -1,0 +1,156 @@
+"""`quantize` with calibration inputs, and with a budget for the error."""
+
+import copy
+import math
+
+import pytest
+import torch
+from small_networks import NETWORKS, change
+from torch import nn, randn
+from torch.testing import assert_close
+
+import tilewright as tw
+from tilewright.frontend.int8 import budget
+from tilewright.frontend.int8.modules import Int8Layer
+
+
+def calibrate(model, batches, **options):
+    return tw.quantize(model, "int8", activations="int8", calibration=batches, **options)
+
+
+def calibrated(name):
+    model, inputs = NETWORKS[name]()
+    original = copy.deepcopy(model)
+    return original, model, inputs, calibrate(model, [inputs() for _ in range(24)])
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32)).eval()
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_compiled_model_computes_what_the_uncompiled_one_does(either, name):
+    original, model, inputs, report = calibrated(name)
+    assert not report.wide and not any(type(each) in (nn.Linear, nn.Conv1d, nn.Conv2d) for each in model.modules())
+    fast = either(model)
+    for given in (inputs(), inputs(3, 41, 36)):
+        expected, uncompiled = original(**given)[0], model(**given)[0]
+        assert 0 < change(uncompiled, expected) < 0.06
+        assert change(fast(**given)[0], uncompiled) < max(0.7 * change(uncompiled, expected), 1e-3)
+
+
+def test_tensors_stay_bytes_between_convolutions(untuned):
+    _, model, inputs, _ = calibrated("resnet")
+    (fast := untuned(model))(**inputs())
+    explained = tw.explain(fast)
+    kernels = [entry for entry in explained.tuned if entry.operator.startswith("int8_conv2d")]
+    floats = sum(entry.calls for entry in kernels if "uint8" not in entry.operator.replace("residual_dtype=uint8", ""))
+    # The first block's shortcut is added as floats, and the last block is pooled.
+    assert sum(entry.calls for entry in kernels) == 8 and floats <= 2 and not explained.fallback
+
+
+def test_an_outlier_channel_is_smoothed_into_the_weights():
+    model, gain = nn.Sequential(nn.Linear(64, 64, bias=False)), torch.ones(64)
+    gain[3] = 300
+    model[0].weight[:, 3] /= 300
+    assert calibrate(model, [randn(64, 64) * gain for _ in range(8)]).error < 0.03  # one step for all gives 1
+
+
+class Fragile(nn.Module):
+    """Its second layer's inputs have a long tail, so most of them round to nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (nn.Linear(32, 32, bias=False) for _ in range(3))
+
+    def forward(self, x):
+        heavy = self.second(x**7) / (1 + (x**7).norm(dim=-1, keepdim=True))
+        return self.first(x) + 8 * heavy + self.third(x.tanh())
+
+
+def test_a_budget_keeps_the_fragile_layer_wide(db):
+    model, batches = Fragile(), [randn(256, 32) for _ in range(12)]
+    original = copy.deepcopy(model)
+    assert calibrate(copy.deepcopy(model), batches).error > 0.1
+    report = calibrate(model, batches, max_error=0.03, db=db)
+    assert list(report.wide) == ["second"] and "second stays wide: in int8 it alone changes" in str(report)
+    assert type(model.second) is nn.Linear and isinstance(model.first, Int8Layer) and report.error <= 0.03
+    assert change(model(x := randn(256, 32)), original(x)) < 0.04
+
+
+def test_a_budget_that_nothing_meets_leaves_every_layer_wide(monkeypatch):
+    monkeypatch.setattr(budget.Savings, "__call__", lambda *_: 1.0)
+    report = calibrate(mlp(), [randn(8, 32) for _ in range(4)], max_error=1e-9)
+    assert (report.layers, len(report.wide), report.error) == ((), 3, 0)
+
+
+def test_what_saves_least_for_its_error_is_widened_first():
+    errors, savings = [0.03, 0.03, 0.03, 0.001], [5, 1, 9, 1]
+    wide = budget.widened(savings, lambda units, _: math.hypot(*(errors[unit] for unit in units)), 0.045)
+    assert list(wide) == [1]
+
+
+def test_the_held_out_batches_are_not_fitted(monkeypatch):
+    monkeypatch.setattr(budget.Savings, "__call__", lambda *_: 1.0)
+    batches = [randn(8, 32) * (100 if place == 0 else 1) for place in range(4)]
+    assert len(calibrate(mlp(), batches, max_error=0.1).wide) == 3
+
+
+BAD = [
+    ([], "calibration is empty"),
+    (iter(()), "calibration is empty"),
+    (randn(4, 32), "must be a list of batches"),
+    ([randn(4, 32), randn(4, 31)], r"fails on calibration\[1\].*\(4, 31\)"),
+    ([randn(4, 32), randn(0, 32)], r"calibration\[1\] is empty"),
+    ([randn(4, 32), torch.full((4, 32), math.nan)], r"calibration\[1\] is not finite"),
+    ([torch.full((4, 32), -math.inf)], r"calibration\[0\] is not finite"),
+    (["a sentence"], r"calibration\[0\] is a str"),
+    ([{"x": randn(4, 32)}], r"fails on calibration\[0\]"),
+]
+
+
+@pytest.mark.parametrize(("batches", "message"), BAD)
+def test_bad_calibration_is_named_and_changes_nothing(batches, message):
+    model, x = mlp().train(), randn(4, 32)
+    before = repr(model), model(x)
+    with pytest.raises(tw.InputError, match=message):
+        calibrate(model, batches)
+    assert repr(model) == before[0] and torch.equal(model(x), before[1]) and model.training
+    assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"calibration": None, "max_error": 0.1}, "max_error needs calibration"),
+        ({"max_error": math.nan}, "positive number"),
+        ({"max_error": 0.1}, "at least 2 calibration batches"),
+        ({"activations": None}, "calibration is for"),
+    ],
+)
+def test_bad_settings_are_named(options, message):
+    with pytest.raises(tw.InputError, match=message):
+        tw.quantize(mlp(), "int8", **{"activations": "int8", "calibration": [randn(4, 32)], **options})
+
+
+def test_a_layer_that_was_not_called_stays_wide():
+    model = Fragile()
+    model.unused = nn.Linear(4, 4)
+    assert calibrate(model, [randn(4, 32)]).wide == {"unused": "calibration never called it"}
+
+
+def test_a_cast_after_calibration_is_refused():
+    calibrate(model := mlp(), [randn(4, 32)])
+    with pytest.raises(tw.InputError, match="cast it first"):
+        model.bfloat16()(randn(4, 32).bfloat16())
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_checkpoint_and_a_copy_give_the_same_results(tmp_path, name):
+    _, model, inputs, _ = calibrated(name)
+    tw.save_quantized(model, tmp_path)
+    loaded, given = tw.load_quantized(tmp_path, NETWORKS[name]()[0] if name == "speech" else None), inputs()
+    for each in (loaded, copy.deepcopy(model)):
+        assert_close(each(**given)[0], model(**given)[0], rtol=0, atol=0)
+    with pytest.raises(tw.InputError, match="the model has no module"):
+        tw.load_quantized(tmp_path, mlp())

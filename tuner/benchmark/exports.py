@@ -1,0 +1,72 @@
+"""A model as the file that a peer serves, in float32 or quantised by that peer's own tools."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilewright.benchmark import runtimes
+from tilewright.frontend.saving.examples import Example
+
+
+def exported(peer: str, example: Example, folder: Path, calibration: Sequence[runtimes.Inputs] | None = None) -> Path:
+    """A file for these very shapes, from the exporter that suits the peer. With `calibration` it is int8."""
+
+    class FirstOutput(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = example.model
+
+        def forward(self, *tensors: torch.Tensor) -> Any:
+            return runtimes.first(example.call(tensors))
+
+    module, path = FirstOutput(), folder / f"{peer}.onnx"
+    module.training = False
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(sys.stderr):
+        traced = peer == "openvino" or calibration is not None
+        options: Any = {"dynamo": False, "training": torch.onnx.TrainingMode.PRESERVE} if traced else {"verbose": False}
+        torch.onnx.export(module, tuple(example.tensors), str(path), input_names=example.names, **options)
+        if peer == "openvino":
+            return _for_openvino(path, calibration)
+        return path if calibration is None else _for_onnxruntime(path, calibration)
+
+
+def _for_openvino(path: Path, calibration: Sequence[runtimes.Inputs] | None) -> Path:
+    library = runtimes.import_openvino()
+    model = library.convert_model(path)
+    if calibration is not None:
+        nncf = importlib.import_module("nncf")
+        nncf.set_log_level(logging.ERROR)
+        names = {name for each in model.inputs for name in each.names}
+        feeds = [{name: x for name, x in each.items() if name in names} for each in calibration]
+        attends = any(each.get_type_name() in ("Softmax", "ScaledDotProductAttention") for each in model.get_ops())
+        model = nncf.quantize(model, nncf.Dataset(feeds), model_type=nncf.ModelType.TRANSFORMER if attends else None)
+    library.save_model(model, path := path.with_suffix(".xml"), compress_to_fp16=False)
+    return path
+
+
+def _for_onnxruntime(path: Path, calibration: Sequence[runtimes.Inputs]) -> Path:
+    """As its manual advises: dynamic ranges for transformers, and static ones for convolutional networks."""
+    runtimes.import_onnxruntime()
+    tools, result = importlib.import_module("onnxruntime.quantization"), path.with_suffix(".int8.onnx")
+    graph = importlib.import_module("onnx").load(path, load_external_data=False).graph
+    if any(node.op_type == "Softmax" for node in graph.node):
+        tools.quantize_dynamic(path, result, op_types_to_quantize=["MatMul"], per_channel=True)
+        return result
+    feeds = ({each.name: feed[each.name] for each in graph.input} for feed in calibration)
+
+    class Reader:
+        def get_next(self) -> Any:
+            return next(feeds, None)
+
+    tools.quant_pre_process(path, prepared := path.with_suffix(".prepared.onnx"), skip_symbolic_shape=True)
+    tools.quantize_static(prepared, result, Reader(), per_channel=True, activation_type=tools.QuantType.QUInt8)
+    return result

@@ -1,0 +1,93 @@
+"""Real inputs for a Hugging Face model, from a text file or a folder of images."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tilewright.errors import InputError
+from tilewright.frontend import hugging_face
+
+MOST_SAMPLES = 128
+_MOST_TEXT_BYTES = 64 << 20
+_MOST_TOKENS = 512
+_IMAGES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+_Item = TypeVar("_Item")
+
+
+def read(path: Path) -> list[Any]:
+    """A file's lines, or the paths of a folder's images."""
+    try:
+        if path.is_dir():
+            seen = (
+                file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts)
+            )
+            found: list[Any] = sorted(file for file in seen if file.suffix.lower() in _IMAGES and file.is_file())
+        else:
+            with path.open("rb") as file:
+                content = file.read(_MOST_TEXT_BYTES + 1)
+            if len(content) > _MOST_TEXT_BYTES:
+                raise InputError(f"{path} is over {_MOST_TEXT_BYTES >> 20} MiB; {MOST_SAMPLES} of its lines are enough")
+            if b"\0" in content:
+                raise InputError(f"{path} is not text in UTF-8; give a text file, or a folder of images")
+            found = [line.strip() for line in content.decode("utf-8-sig").splitlines() if line.strip()]
+    except UnicodeError as error:
+        raise InputError(f"{path} is not text in UTF-8: {error}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if not found:
+        raise InputError(f"{path} has no {'images' if path.is_dir() else 'text'}")
+    return found
+
+
+def batches(
+    path: Path, model: Any, preprocessor: Any, like: dict[str, Any], exact: bool = False
+) -> list[dict[str, Any]]:
+    """One for each sample, with the names in `like`. Images get its size, and with `exact` so do texts, which are then
+    joined and cut."""
+    samples, kind = read(path), getattr(model, "main_input_name", None)
+    if kind != ("pixel_values" if path.is_dir() else "input_ids"):
+        given = "a folder of images" if path.is_dir() else "a text file"
+        raise InputError(f"{path} is {given}, and the model takes {kind}; give tensors to tilewright.quantize")
+    if preprocessor is None:
+        raise InputError(
+            f"the model has no {'image processor' if path.is_dir() else 'tokenizer'} to prepare {path} with"
+        )
+    if path.is_dir():
+        return [{kind: _pixels(each, preprocessor, like[kind])} for each in _spread(samples)]
+    length = min(_MOST_TOKENS, getattr(model.config, "max_position_embeddings", None) or _MOST_TOKENS)
+    if exact:
+        length, starts = like[kind].shape[1], _spread(range(len(samples)))
+        samples = [" ".join(samples[(start + n) % len(samples)] for n in range(length)) for start in starts]
+    options = {"return_tensors": "pt", "truncation": True, "max_length": min(length, preprocessor.model_max_length)}
+    encoded = (preprocessor(each[: 64 * length], **options) for each in _spread(samples))
+    found = [{name: each[name] for name in like if name in each} for each in encoded if each[kind].numel()]
+    return (
+        [{name: x.expand(len(like[kind]), -1).contiguous() for name, x in each.items()} for each in found]
+        if exact
+        else found
+    )
+
+
+def _spread(items: Sequence[_Item]) -> list[_Item]:
+    count = min(len(items), MOST_SAMPLES)
+    return [items[place * len(items) // count] for place in range(count)]
+
+
+def _pixels(path: Path, processor: Any, like: Any) -> Any:
+    import torch
+
+    try:
+        with hugging_face.optional("PIL.Image").open(path) as file:
+            image = (
+                hugging_face.optional("PIL.ImageOps").exif_transpose(file).convert("RGB" if like.shape[1] == 3 else "L")
+            )
+    except InputError:
+        raise
+    except Exception as error:  # each format's reader fails in its own ways
+        raise InputError(f"cannot read the image {path}: {error}") from None
+    pixels = processor(images=image, return_tensors="pt")["pixel_values"]
+    if pixels.shape[2:] != like.shape[2:]:
+        pixels = torch.nn.functional.interpolate(pixels, like.shape[2:], mode="bilinear", antialias=True)
+    return pixels.to(like.dtype).expand_as(like).contiguous()

@@ -1,0 +1,1 @@
+"""Calibrated 8-bit models: their modules, and how they are fitted and chosen."""

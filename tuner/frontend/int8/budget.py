@@ -1,0 +1,106 @@
+"""Chooses the layers that stay wide, so that a model is as fast as it can be within an error."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import math
+import statistics
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from tilewright.frontend.int8.modules import Int8Layer
+from tilewright.measure import timing
+from tilewright.records import text
+from tilewright.search_space.operators.base import Operator, dtype_of
+from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
+from tilewright.search_space.operators.linear import Linear
+from tilewright.search_space.operators.named import Conv2d
+from tilewright.serving.loading import load
+
+_TIMING_SECONDS, _ROUNDS = 0.05, 5
+# An isolated timing cannot tell less than this share of a layer's time from nothing.
+_LEAST_SAVING = 0.05
+
+
+def widened(
+    savings: Sequence[float], error_of: Callable[[Collection[int], bool], float], most: float
+) -> dict[int, str]:
+    """The units to leave wide, by their places, each with the reason.
+
+    Errors add in squares. So those go first whose squared error, measured alone, is largest for the time that they
+    save, and as few as keep the model within `most`.
+
+    Args:
+        savings: The seconds that each unit saves.
+        error_of: The error with just these units in int8: on the held-out inputs, or else on a few of the others.
+    """
+    every = range(len(savings))
+    if (whole := error_of(every, True)) <= most:
+        return {}
+    alone = [error_of([unit], False) for unit in every]
+    order = sorted(every, key=lambda unit: -(alone[unit] ** 2) / savings[unit])
+    count = bisect.bisect_left(every, True, lo=1, key=lambda count: error_of(order[count:], True) <= most)
+    wide = order[:count]
+    # The last one may have made room for some that went before it.
+    for unit in sorted(wide[:-1], key=lambda unit: alone[unit] ** 2 / savings[unit])[:4]:
+        if error_of([other for other in every if other == unit or other not in wide], True) <= most:
+            wide.remove(unit)
+    return {
+        unit: f"in int8 it alone changes the output by {alone[unit]:.2%}, to save {text.duration(savings[unit])}; "
+        f"all layers together change it by {whole:.2%}"
+        for unit in wide
+    }
+
+
+class Savings:
+    """Times each distinct layer in int8 and in float, at the shape that it most often had."""
+
+    def __init__(self, db: Any) -> None:
+        self._db, self._between = db, functools.cache(self._measured)
+
+    def __call__(self, layer: Int8Layer, shapes: Counter[tuple[int, ...]], batches: int) -> float:
+        """The seconds that it saves in a batch."""
+        autocast = torch.is_autocast_enabled("cpu")
+        dtype = dtype_of(torch.get_autocast_dtype("cpu") if autocast else layer.float_dtype)
+        wide, narrow = _operators(layer, shapes.most_common(1)[0][0], dtype)
+        return self._between(wide, narrow) * shapes.total() / batches
+
+    def _measured(self, *both: Operator) -> float:
+        with warnings.catch_warnings(), torch.autocast("cpu", enabled=False):
+            warnings.filterwarnings("ignore", "(?s).*using the default schedule")
+            calls = list(map(self._call, both))
+        wide, narrow = map(statistics.median, timing.interleave(calls, _TIMING_SECONDS, _ROUNDS))
+        return max(wide - narrow, _LEAST_SAVING * wide)
+
+    def _call(self, op: Operator) -> timing.Call:
+        def ones(spec: Any) -> torch.Tensor:
+            shape, strides = spec.shape_at(op.sizes[0]), spec.strides_at(op.sizes[0])
+            return torch.empty_strided(shape, strides, dtype=getattr(torch, spec.dtype)).fill_(1)
+
+        layer = load(op, self._db, fallback=True).bind(**{spec.name: ones(spec) for spec in op.constants})
+        return functools.partial(layer, *map(ones, op.variables))
+
+
+def _operators(layer: Any, shape: tuple[int, ...], dtype: str) -> tuple[Operator, Operator]:
+    if layer.codes.ndim == 2:
+        sizes = math.prod(shape[:-1]), layer.out_features, layer.in_features
+        return Linear(*sizes, dtype=dtype), Int8Linear(*sizes, dtype=dtype)
+    axes = layer.codes.ndim - 2
+    window = (("kernel_size", 1), ("stride", 1), ("padding", 0), ("dilation", 1))
+    pairs = [(neutral, *getattr(layer, name))[-2:] for name, neutral in window]
+    height, width = (1, *shape[-axes:])[-2:]
+    fields: Any = (
+        math.prod(shape[: -axes - 1]),
+        layer.in_channels,
+        height,
+        width,
+        layer.out_channels,
+        *pairs,
+        layer.groups,
+    )
+    return Conv2d(*fields, layout="nhwc", dtype=dtype), Int8Conv2d(*fields, layout="nhwc", dtype=dtype)  # type: ignore[misc]

@@ -1,0 +1,76 @@
+"""Chooses the steps of a tensor's channels, and rounds the weights that read it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.frontend.int8.modules import Int8Layer, Quantizer, channel_shape
+from tilewright.frontend.int8.observing import Channels
+
+# How far each channel's step follows its own range, and not the tensor's. At 1 nothing would be left for the values
+# that calibration did not see.
+_SMOOTHING = (0, 0.25, 0.5, 0.625, 0.75)
+# A channel that calibration found almost silent still gets this share of the median range.
+_LEAST_RANGE = 0.25
+
+
+def fitted(
+    layers: Sequence[Any], weights: Sequence[Tensor], channels: Channels, host: str | None
+) -> tuple[Quantizer, list[Int8Layer]]:
+    """A channel with a larger step has larger weights to make up for it. So outliers move from the activations into the
+    weights, as in SmoothQuant, as far as that lowers the layers' error."""
+    grouped = [_by_group(weight, getattr(layer, "groups", 1)) for layer, weight in zip(layers, weights, strict=True)]
+    low, high = channels.low.double(), channels.high.double()
+    widest = float((high - low).max()) or 1.0
+    ranges = (high - low).clamp(min=max(_LEAST_RANGE * float((high - low).median()), widest * 1e-6))
+    sizes = torch.stack([weight.abs().amax((1, 3)).flatten() for weight in grouped]).amax(0).double()
+    sizes = sizes.clamp(min=_LEAST_RANGE * float(sizes.median()) or 1)
+    options = (ranges**power / sizes ** (balance * (1 - power)) for power in _SMOOTHING for balance in (0, 1))
+    candidates = [(each * (ranges / each).max() / 254).float() for each in options]
+    steps = min(candidates, key=lambda steps: sum(_noise(each, steps, channels.variance.float()) for each in grouped))
+    # The codes that a channel does not need lie on both sides of its range, in proportion.
+    zeros = torch.where(high > low, -low / (high - low) * 255, 0).round().float()
+    shape = channel_shape(weights[0])
+    quantizer = Quantizer((1 / steps).view(shape), (zeros + 0.5).view(shape), host)
+    made = zip(layers, weights, grouped, strict=True)
+    return quantizer, [_rounded(*each, quantizer, steps, channels.mean.float()) for each in made]
+
+
+def _by_group(weight: Tensor, groups: int) -> Tensor:
+    """By group, filter, channel and tap."""
+    return weight.float().reshape(groups, len(weight) // groups, weight.shape[1], -1)
+
+
+def _along_channels(vector: Tensor, weight: Tensor) -> Tensor:
+    return vector.view(len(weight), 1, -1, 1)
+
+
+def _scales(scaled: Tensor) -> Tensor:
+    largest = scaled.abs().amax((2, 3), keepdim=True)
+    return torch.where(largest > 0, largest / 127, 1)
+
+
+def _noise(weight: Tensor, steps: Tensor, variance: Tensor) -> float:
+    """Twelve times the variance that rounding both sides adds to the results."""
+    scaled = weight * _along_channels(steps, weight)
+    spread = _along_channels(variance / steps**2, weight).sum(2, keepdim=True) * weight.shape[3]
+    return float(scaled.square().sum() + (scaled.abs().amax((2, 3), keepdim=True).square() * spread).sum() / 127**2)
+
+
+def _rounded(
+    layer: Any, weight: Tensor, grouped: Tensor, quantizer: Quantizer, steps: Tensor, mean: Tensor
+) -> Int8Layer:
+    """The bias takes up what rounding the weights does to the mean result."""
+    scaled = grouped * _along_channels(steps, grouped)
+    scales = _scales(scaled)
+    codes = (scaled / scales).round()
+    shift = ((scaled - codes * scales) * _along_channels(mean / steps, grouped)).sum((2, 3)).flatten()
+    if layer.bias is not None:
+        shift += layer.bias.detach()
+    shape = channel_shape(weight)
+    codes = codes.to(torch.int8).reshape(weight.shape).contiguous()
+    return Int8Layer(layer, quantizer, codes, scales.view(shape), shift.view(shape))

@@ -1,0 +1,117 @@
+"""The torch modules of a calibrated model. No buffer has one axis: a compiled model would compare it in every call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.frontend import save_guard
+from tilewright.frontend.int8.operators import CONVOLUTION, DEQUANTIZE, LINEAR, QUANTIZE
+
+Module = torch.nn.Module
+CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d)
+_WINDOW = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
+
+
+def channel_shape(weight: Tensor) -> tuple[int, ...]:
+    """That of a vector which is broadcast over a layer's input or result."""
+    return (1, -1) if weight.ndim == 2 else (-1, *[1] * (weight.ndim - 2))
+
+
+class Quantizer(Module):
+    """Turns a tensor into unsigned bytes, with a step and a zero point for each channel. Layers that read one tensor
+    share it.
+
+    Attributes:
+        host: The name of the module, if any, whose input it rounds: see `round_input`.
+    """
+
+    multiplier: Tensor
+    offset: Tensor
+
+    def __init__(self, multiplier: Tensor, offset: Tensor, host: str | None = None) -> None:
+        super().__init__()
+        self.register_buffer("multiplier", multiplier)
+        self.register_buffer("offset", offset)
+        self.host = host
+
+    def forward(self, x: Tensor) -> Any:
+        return QUANTIZE(x.detach(), self.multiplier, self.offset)
+
+    def round_input(self, _: Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """A hook for the block that hands its input to a convolution. Its residual connection then reads the same
+        bytes, and no float tensor has to be stored beside them."""
+        if not args:
+            return None
+        return DEQUANTIZE(self(args[0]), self.multiplier, self.offset, args[0].dtype), *args[1:]
+
+
+class Int8Layer(Module):
+    """A linear layer or a convolution: scale · Σ (x's codes − their zero points) · `codes` + shift.
+
+    Args:
+        like: The layer that it replaces. Models read its sizes and its weight's dtype.
+    """
+
+    codes: Tensor
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, like: Any, quantizer: Quantizer, codes: Tensor, scale: Tensor, shift: Tensor) -> None:
+        super().__init__()
+        self.quantizer, self.float_dtype = quantizer, like.weight.dtype
+        for name, tensor in (("codes", codes), ("scale", scale), ("shift", shift)):
+            self.register_buffer(name, tensor)
+        if codes.ndim == 2:
+            self.out_features, self.in_features = codes.shape
+        else:
+            vars(self).update({name: getattr(like, name) for name in _WINDOW})
+        self.train(like.training)
+        save_guard.refuse_saving(Int8Layer)
+
+    @property
+    def weight(self) -> Tensor:
+        """What its codes stand for, as a new tensor."""
+        groups = getattr(self, "groups", 1)
+        codes = self.codes.reshape(groups, -1, self.codes.shape[1], self.codes[0, 0].numel())
+        values = codes * self.scale.view(groups, -1, 1, 1) * self.quantizer.multiplier.view(groups, 1, -1, 1)
+        return values.view(self.codes.shape).to(self.float_dtype)
+
+    @property
+    def bias(self) -> Tensor:
+        return self.shift.flatten().to(self.float_dtype)
+
+    def forward(self, x: Tensor) -> Any:
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+        constants = self.quantizer.offset, self.codes, self.scale, self.shift, dtype
+        if self.codes.ndim == 2:
+            codes = self.quantizer(x if x.ndim > 1 else x[None]).reshape(-1, x.shape[-1])
+            return LINEAR(codes, *constants).view(*x.shape[:-1], self.out_features)
+        batched = x.ndim == self.codes.ndim
+        codes = self.quantizer(x if batched else x[None])
+        result = CONVOLUTION(codes, *constants, self.stride, self.padding, self.dilation, self.groups)
+        return result if batched else result[0]
+
+    def extra_repr(self) -> str:
+        return "×".join(map(str, self.codes.shape))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        save_guard.refuse_saving(Int8Layer)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Layers that read one tensor, and so become int8 together. A layer is listed under each of its names."""
+
+    quantizer: Quantizer
+    layers: Mapping[str, Int8Layer]
+
+    def hook(self, model: Module) -> Sequence[Any]:
+        """Returns the handles."""
+        host = self.quantizer.host
+        return [] if host is None else [model.get_submodule(host).register_forward_pre_hook(self.quantizer.round_input)]

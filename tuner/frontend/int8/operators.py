@@ -1,0 +1,96 @@
+"""The torch operators that a calibrated model is made of. Graph passes turn them into kernels, and here they run in
+float32."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewright.errors import InputError
+
+
+@torch.library.custom_op("tilewright::quantize", mutates_args=())
+def _quantize(x: Tensor, multiplier: Tensor, offset: Tensor) -> Tensor:
+    """The offset is a zero point plus ½, so that cutting the fraction off rounds."""
+    _check(multiplier)
+    codes = torch.addcmul(offset, x, multiplier).nan_to_num_(0).clamp_(0, 255)
+    return torch.empty_like(x, dtype=torch.uint8).copy_(codes)
+
+
+@_quantize.register_fake
+def _codes(x: Tensor, multiplier: Tensor, offset: Tensor) -> Tensor:
+    return torch.empty_like(x, dtype=torch.uint8)
+
+
+@torch.library.custom_op("tilewright::dequantize", mutates_args=())
+def _dequantize(codes: Tensor, multiplier: Tensor, offset: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty_like(codes, dtype=dtype).copy_((codes - offset.floor()) / multiplier)
+
+
+@_dequantize.register_fake
+def _values(codes: Tensor, multiplier: Tensor, offset: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty_like(codes, dtype=dtype)
+
+
+@torch.library.custom_op("tilewright::int8_linear", mutates_args=())
+def _linear(codes: Tensor, offset: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, dtype: torch.dtype) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return torch.addcmul(shift, F.linear(codes - offset.floor(), weight.float()), scale).to(dtype)
+
+
+@_linear.register_fake
+def _rows(codes: Tensor, offset: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, dtype: torch.dtype) -> Tensor:
+    _check(scale)
+    return codes.new_empty((codes.shape[0], weight.shape[0]), dtype=dtype)
+
+
+@torch.library.custom_op("tilewright::int8_convolution", mutates_args=())
+def _convolution(
+    codes: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    dtype: torch.dtype,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    convolve = F.conv2d if weight.ndim == 4 else F.conv1d
+    with torch.autocast("cpu", enabled=False):
+        sums = convolve(codes - offset.floor(), weight.float(), None, stride, padding, dilation, groups)
+    return torch.addcmul(shift, sums, scale).to(dtype).contiguous()
+
+
+@_convolution.register_fake
+def _images(
+    codes: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    dtype: torch.dtype,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    _check(scale)
+    axes = zip(codes.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
+    size = [(n + 2 * border - apart * (taps - 1) - 1) // step + 1 for n, taps, step, border, apart in axes]
+    return codes.new_empty((codes.shape[0], weight.shape[0], *size), dtype=dtype)
+
+
+def _check(scales: Tensor) -> None:
+    if scales.dtype != torch.float32:
+        raise InputError(f"the model was cast to {scales.dtype} after it was quantised; cast it first, or use autocast")
+
+
+QUANTIZE, DEQUANTIZE, LINEAR, CONVOLUTION = (
+    getattr(torch.ops.tilewright, name).default
+    for name in ("quantize", "dequantize", "int8_linear", "int8_convolution")
+)
