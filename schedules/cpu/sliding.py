@@ -2,72 +2,164 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 
 from tvm import tirx
 
-from tilewright.schedules.cpu.emit import Expr, Memory, ceil_steps, digits, let, loop, minimum, tasks, zeros
+from tilewright.schedules.cpu.emit import (
+    Expr,
+    Memory,
+    ceil_steps,
+    digits,
+    index,
+    let,
+    loop,
+    minimum,
+    opaque,
+    tasks,
+    when,
+    zeros,
+)
 from tilewright.schedules.cpu.loops.nest import nested
 from tilewright.schedules.cpu.loops.sweeps import Span, sweep_rows
 from tilewright.schedules.cpu.loops.values import Scope, Values
 from tilewright.search_space.cpu.sliding import SlidingSpace
-from tilewright.search_space.ir.access import accesses, stride
-from tilewright.search_space.ir.expressions import rewrite, symbol, variable
+from tilewright.search_space.ir import expressions as source
+from tilewright.search_space.ir.expressions import nodes, rewrite, symbol, variable
 from tilewright.search_space.ir.nests import read, slot
 from tilewright.search_space.ir.sliding import own_channel
 from tilewright.search_space.space import Knobs
 
+_LANE = variable("n") - symbol("n.start")
+
 
 def emit_sliding(scope: Scope, space: SlidingSpace, knobs: Knobs) -> None:
-    _Sliding(space, knobs).emit(scope)
+    (_Staged if knobs["staged"] else _InPlace)(space, knobs).emit(scope)
 
 
-class _Sliding:
-    """The patch lies by row, channel of the group, and column. The taps lie in the same order."""
+class _Sliding(ABC):
+    """The taps of a vector of filters lie by row, channel of the group, and column."""
 
     def __init__(self, space: SlidingSpace, knobs: Knobs) -> None:
         self.space, self.knobs, self.step, self.lanes = space, knobs, space.step, space.lanes
-        self.pitch = self.step.across.reach(knobs["columns"]) * self.lanes
-        writes = [access for access in accesses(self.step.epilogue) if access.write]
-        self.transposed = all(stride(access.offset, "column") == 1 for access in writes)
-        place = (variable("column") - symbol("column.start")) * self.lanes + variable("n") - symbol("n.start")
-        total = {slot(0, "float32"): read("sums", place, "float32")}
-        self.effects = rewrite(self.step.epilogue, lambda node: node, total)
 
     def emit(self, scope: Scope) -> None:
-        knobs, lanes, space = self.knobs, self.lanes, self.space
-        *batch, height, width, n = (let(scope.index(extent)) for extent in self.step.axes.values())
-        lengths = (height, knobs["rows"]), (width, knobs["columns"]), (space.vectors, knobs["block_n"])
+        knobs, names = self.knobs, list(self.step.axes)
+        *batch, height, width = (let(scope.index(self.step.axes[name])) for name in names[:-1])
+        lengths = (height, knobs["rows"]), (width, knobs["columns"]), (self.space.vectors, knobs["block_n"])
         counts = [*batch, *(ceil_steps(*pair) for pair in lengths)]
         with tasks(let(math.prod(counts)), knobs["threads"]) as number:
             places = digits(number, counts)
             starts = [let(place * length) for place, (_, length) in zip(places[-3:], lengths, strict=True)]
-            rows, columns, vectors = (
+            spans = [
                 (start, let(minimum(start + length, total)))
                 for start, (total, length) in zip(starts, lengths, strict=True)
-            )
-            scope = scope.at(**dict(zip(self.step.axes, places[:-3], strict=False))).having(
-                patch=Memory.workspace("float32", space.patch_vectors(knobs["rows"], knobs["columns"]) * lanes),
-                taps=Memory.stack("float32", space.terms * lanes),
-                sums=Memory.stack("float32", knobs["columns"] * lanes),
-            )
-            with loop(*vectors) as vector:
-                first = let(vector * lanes)
-                live = let(minimum(n - first, lanes)) if n % lanes else None
-                here = scope.at(**{"n": first, "n.start": first, "column.start": columns[0]})
-                tiles = ceil_steps(columns[1] - columns[0], knobs["pixels"])
-                self._stage_taps(here, live)
-                self._stage_patch(here, live, rows, columns, tiles)
-                with loop(0, rows[1] - rows[0]) as row:
-                    with loop(0, tiles) as tile:
-                        self._tile(here, row, tile)
-                    self._finish(here.at(row=row + rows[0]), live, columns)
+            ]
+            self._task(scope.at(**dict(zip(names, places[:-3], strict=False))), *spans)
 
-    def _stage_taps(self, scope: Scope, live: Expr) -> None:
+    @abstractmethod
+    def _task(self, scope: Scope, rows: Span, columns: Span, vectors: Span) -> None: ...
+
+    def _filters(self, scope: Scope, vectors: Span) -> Iterator[tuple[Scope, Expr, Expr]]:
+        """A loop over the vectors, with each one's place in the task, and its live lanes if not all are."""
+        with loop(*vectors) as vector:
+            first, n = let(vector * self.lanes), self.step.axes["n"]
+            live = let(minimum(n - first, self.lanes)) if n % self.lanes else None
+            yield scope.at(**{"n": first, "n.start": first}), let(vector - vectors[0]), live
+
+    def _stage_taps(self, scope: Scope, live: Expr, start: Expr = 0) -> None:
         step = self.step
         with nested(scope, {"down": step.down.taps, "c": step.group, "across": step.across.taps}) as at:
             place = (variable("down") * step.group + variable("c")) * step.across.taps + variable("across")
-            scope.memories["taps"].store(at.index(place * self.lanes), Values(at, "n", live)(step.weight), self.lanes)
+            weights = Values(at, "n", live)(step.weight)
+            scope.memories["taps"].store(start + at.index(place * self.lanes), weights, self.lanes)
+
+    def _add_row(self, sums: Sequence[Memory], weights: Sequence[Expr], pixel: Callable[[int], Expr]) -> None:
+        """A row of taps, for a tile. `pixel` loads an input by its column in the tile."""
+        across, readers = self.step.across, dict[int, list[tuple[Memory, Expr]]]()
+        for number, cell in enumerate(sums):
+            for tap, weight in enumerate(weights):
+                readers.setdefault(number * across.stride + tap * across.dilation, []).append((cell, weight))
+        for column in sorted(readers):
+            value = let(pixel(column))
+            for cell, weight in readers[column]:
+                cell.store(0, value * weight + cell.load(0, self.lanes), self.lanes)
+
+    def _zeros(self) -> list[Memory]:
+        sums = [Memory.stack("float32", self.lanes) for _ in range(self.knobs["pixels"])]
+        for cell in sums:
+            cell.store(0, zeros("float32", self.lanes), self.lanes)
+        return sums
+
+
+class _InPlace(_Sliding):
+    """For a small window. A tile goes through its filters, and so through memory in order. One that touches no border
+    has code of its own, with no padding in it."""
+
+    def _task(self, scope: Scope, rows: Span, columns: Span, vectors: Span) -> None:
+        step, pixels, size = self.step, self.knobs["pixels"], self.space.terms * self.lanes
+        scope = scope.having(taps=Memory.workspace("float32", self.knobs["block_n"] * size))
+        for here, place, live in self._filters(scope, vectors):
+            self._stage_taps(here, live, place * size)
+        interior, conditions = self.space.interior
+        with loop(*rows) as row, loop(0, ceil_steps(columns[1] - columns[0], pixels)) as tile:
+            column = let(tile * pixels + columns[0])
+            corner = scope.at(row=row, column=column, y=row * step.down.stride, x=column * step.across.stride)
+            far = corner.at(y=step.down.reach(row + 1) - 1, x=step.across.reach(column + pixels) - 1)
+            inside = [index(at.index(size)) >= 0 for at in (corner, far) for size in conditions]
+            plain = opaque(functools.reduce(tirx.And, inside, index(column + pixels) <= index(columns[1])))
+            for image, stop, wanted in ((interior, None, plain), (step.image, columns[1], tirx.Not(plain))):
+                with when(wanted):
+                    for here, place, live in self._filters(corner, vectors):
+                        self._tile(here, live, let(place * size), image, stop)
+
+    def _tile(self, scope: Scope, live: Expr, start: Expr, image: source.Expr, stop: Expr) -> None:
+        """With `stop`, its columns may pass that."""
+        step, lanes, sums, corner = self.step, self.lanes, self._zeros(), scope.numbers
+        for down in range(step.down.taps):
+            line = scope.at(y=corner["y"] + down * step.down.dilation, c=0)
+
+            def pixel(x: int, line: Scope = line) -> Expr:
+                place = corner["x"] + x if stop is None else minimum(corner["x"] + x, step.across.reach(stop) - 1)
+                return Values(line.at(x=place), "n", live)(image)
+
+            taps = range(down * step.across.taps * lanes, (down + 1) * step.across.taps * lanes, lanes)
+            self._add_row(sums, [let(scope.memories["taps"].load(start + tap, lanes)) for tap in taps], pixel)
+        effects = rewrite(step.epilogue, lambda node: node, {slot(0, "float32"): read("sum", _LANE, "float32")})
+        # What is the same for all pixels is loaded once. After a store, LLVM would load it again.
+        common = Values(scope, "n", live)
+        reads = (node for node in nodes(effects) if node.op == "read" and node.buffer != "sum")
+        shared = {node: common(node) for node in reads if "column" not in node.variables}
+        for number, cell in enumerate(sums):
+            with when(stop is None or corner["column"] + number < stop):
+                values = Values(scope.at(column=corner["column"] + number), "n", live)
+                values.know({**shared, read("sum", _LANE, "float32"): let(cell.load(0, lanes))})
+                for effect in effects:
+                    values.write(effect)
+
+
+class _Staged(_Sliding):
+    """The patch lies by row, channel of the group, and column."""
+
+    def _task(self, scope: Scope, rows: Span, columns: Span, vectors: Span) -> None:
+        knobs, lanes, space = self.knobs, self.lanes, self.space
+        self.pitch = self.step.across.reach(knobs["columns"]) * lanes
+        scope = scope.at(**{"column.start": columns[0]}).having(
+            patch=Memory.workspace("float32", space.patch_vectors(knobs["rows"], knobs["columns"]) * lanes),
+            taps=Memory.stack("float32", space.terms * lanes),
+            sums=Memory.stack("float32", knobs["columns"] * lanes),
+        )
+        tiles = ceil_steps(columns[1] - columns[0], knobs["pixels"])
+        for here, _, live in self._filters(scope, vectors):
+            self._stage_taps(here, live)
+            self._stage_patch(here, live, rows, columns, tiles)
+            with loop(0, rows[1] - rows[0]) as row:
+                with loop(0, tiles) as tile:
+                    self._tile(here, row, tile)
+                self._finish(here.at(row=row + rows[0]), live, columns)
 
     def _stage_patch(self, scope: Scope, live: Expr, rows: Span, columns: Span, tiles: Expr) -> None:
         """Past the image's end, the last tile reads the last column again."""
@@ -89,33 +181,26 @@ class _Sliding:
     def _tile(self, scope: Scope, row: Expr, tile: Expr) -> None:
         step, lanes, pixels, held = self.step, self.lanes, self.knobs["pixels"], self.space.held
         patch, taps, across = scope.memories["patch"], scope.memories["taps"], step.across
-        sums = [Memory.stack("float32", lanes) for _ in range(pixels)]
-        for cell in sums:
-            cell.store(0, zeros("float32", lanes), lanes)
+        sums = self._zeros()
         with loop(0, step.down.taps) as down, loop(0, step.group) as c, loop(0, across.taps // held) as run:
             y = row * step.down.stride + down * step.down.dilation
             x = tile * (pixels * across.stride) + run * across.dilation
             start = let((y * step.group + c) * self.pitch + x * lanes)
             first_tap = let(((down * step.group + c) * across.taps + run) * lanes)
             weights = [let(taps.load(first_tap + tap * lanes, lanes)) for tap in range(held)]
-            readers: dict[int, list[tuple[Memory, Expr]]] = {}
-            for pixel, cell in enumerate(sums):
-                for tap, weight in enumerate(weights):
-                    readers.setdefault(pixel * across.stride + tap * across.dilation, []).append((cell, weight))
-            for column in sorted(readers):
-                value = let(patch.load(start + column * lanes, lanes))
-                for cell, weight in readers[column]:
-                    cell.store(0, value * weight + cell.load(0, lanes), lanes)
+            self._add_row(sums, weights, lambda column: patch.load(start + column * lanes, lanes))
         for pixel, cell in enumerate(sums):
             scope.memories["sums"].store(tile * (pixels * lanes) + pixel * lanes, cell.load(0, lanes), lanes)
 
     def _finish(self, scope: Scope, live: Expr, columns: Span) -> None:
-        if self.transposed:
+        place = (variable("column") - symbol("column.start")) * self.lanes + _LANE
+        effects = rewrite(self.step.epilogue, lambda node: node, {slot(0, "float32"): read("sums", place, "float32")})
+        if self.space.transposed:
             first, axes = scope.numbers["n"], {name: e for name, e in self.step.axes.items() if name != "column"}
             filters = first, first + (self.lanes if live is None else live)
-            sweep_rows(scope, axes, "n", filters, "column", columns, self.knobs["columns"], self.effects)
+            sweep_rows(scope, axes, "n", filters, "column", columns, self.knobs["columns"], effects)
             return
         with loop(*columns) as column:
             values = Values(scope.at(column=column), "n", live)
-            for effect in self.effects:
+            for effect in effects:
                 values.write(effect)

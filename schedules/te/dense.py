@@ -8,6 +8,16 @@ from typing import Any
 
 from tvm import te, tirx
 
+_NORMAL_SERIES = (
+    0.397870354,
+    -6.45545028e-2,
+    8.7637247e-3,
+    -8.1219328e-4,
+    4.77643946e-5,
+    -1.58884915e-6,
+    2.25885845e-8,
+)
+
 
 def matmul(a: Any, b: Any) -> Any:
     """(…, m, k) by (…, k, n)."""
@@ -118,6 +128,17 @@ def relu(x: Any, c: Any) -> Any:
 @_activation
 def gelu(x: Any, c: Any) -> Any:
     return x * c(0.5) * (te.erf(x * c(math.sqrt(0.5))) + c(1))
+
+
+@_activation
+def gelu_coarse(x: Any, c: Any) -> Any:
+    """Within 2e-4 of GELU in half the instructions, for a result that is rounded to a byte. The series is a minimax
+    fit of the normal distribution, which reaches 0 and 1 at ∓4."""
+    near = _clamped(x, c(-4), c(4))
+    series = c(_NORMAL_SERIES[-1])
+    for coefficient in reversed(_NORMAL_SERIES[:-1]):
+        series = series * (near * near) + c(coefficient)
+    return x * (series * near + c(0.5))
 
 
 @_activation

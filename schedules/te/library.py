@@ -22,7 +22,7 @@ _SIGNATURES = {
     "conv2d": "bchw fiyx (g) (o) (s) (t) (p) (q) (d) (e)",
     "framed": "bchw c (p) (q)",
     **dict.fromkeys(("add", "multiply", "saturate"), "b b"),
-    **dict.fromkeys(("mask_bias", "relu", "gelu", "gelu_tanh", "silu", "relu6", "hardswish"), "b"),
+    **dict.fromkeys(("mask_bias", "relu", "gelu", "gelu_coarse", "gelu_tanh", "silu", "relu6", "hardswish"), "b"),
 }
 
 

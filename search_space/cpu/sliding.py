@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from tilewright.search_space.cpu.blocking import ceil_div, distinct, round_up
 from tilewright.search_space.cpu.costs import FAR_BYTES_PER_CYCLE, FMA_LATENCY, FMA_PER_CYCLE, L2_BYTES_PER_CYCLE
 from tilewright.search_space.cpu.loops import access_lines, axes_text
 from tilewright.search_space.cpu.steps import Setting, StepSpace, span
-from tilewright.search_space.ir.access import accesses
+from tilewright.search_space.ir.access import accesses, stride
+from tilewright.search_space.ir.expressions import Expr, Size, const, nodes, rewrite, substitute, variables_of
 from tilewright.search_space.ir.program import cost
 from tilewright.search_space.ir.sliding import SlidingSum
 from tilewright.search_space.space import Cost, Knob, Knobs
@@ -19,8 +22,12 @@ MOST_TAPS = 9
 
 
 class SlidingSpace(StepSpace):
-    """A task has a block of rows and columns, and `block_n` vectors of filters. For each vector it copies the patch
-    that the block reads into L1, padded and as float32. A tile is some `pixels` of one row."""
+    """A task has a block of rows and columns, and `block_n` vectors of filters. A tile is some `pixels` of one row.
+    If `staged`, the patch that the block reads is first copied into L1 for each vector, padded and as float32.
+
+    Attributes:
+        transposed: Whether the output is contiguous along its columns.
+    """
 
     def __init__(self, step: SlidingSum, setting: Setting) -> None:
         super().__init__(setting)
@@ -29,26 +36,52 @@ class SlidingSpace(StepSpace):
         self.batch, self.vectors = math.prod(batch), ceil_div(n, self.lanes)
         self.terms = step.down.taps * step.across.taps * step.group
         self.held = step.across.taps if step.across.taps <= MOST_TAPS else 1
+        writes = [access for access in accesses(step.epilogue) if access.write]
+        self.transposed = all(stride(access.offset, "column") == 1 for access in writes)
 
     def knobs(self) -> Sequence[Knob]:
         cycles = self.batch * self.rows * self.columns * self.vectors * (self.terms / FMA_PER_CYCLE + 4)
+        small = self.step.group == 1 and self.terms <= MOST_TAPS and not self.transposed
         return [
             Knob("threads", lambda _: self.thread_counts(cycles)),
+            Knob("staged", lambda _: [0, 1] if small else [1]),
             Knob("pixels", self._pixels),
             Knob("columns", self._columns),
             Knob("rows", self._rows),
-            Knob("block_n", lambda _: distinct(ceil_div(self.vectors, ceil_div(self.vectors, n)) for n in (4, 16, 1))),
+            Knob("block_n", self._block_n),
         ]
 
     def patch_vectors(self, rows: int, columns: int) -> int:
         return int(self.step.down.reach(rows) * self.step.across.reach(columns) * self.step.group)
 
-    def _pixels(self, _: Knobs) -> Sequence[int]:
+    @functools.cached_property
+    def interior(self) -> tuple[Expr, list[Size]]:
+        """The image as it is around its middle, and the sizes that are not negative where that holds. Each moves
+        evenly along one axis, so it is enough to look at two corners of a tile."""
+        middle = {"y": self.step.down.reach(self.rows) // 2, "x": self.step.across.reach(self.columns) // 2}
+        known, conditions = dict[Expr, Any](), list[Size]()
+        for node in (node for node in nodes(self.step.image) if node.op in ("clamp", "negative")):
+            even = node.variables in ({"x"}, {"y"}) and isinstance(stride(node.value, min(node.variables)), int)
+            if even and node.op == "negative":
+                holds = self.value(substitute(node.value, middle)) < 0
+                known[node] = const(holds, "bool")
+                conditions.append(-1 - node.value if holds else node.value)
+            elif even and not variables_of((node.low, node.high)):
+                known[node] = node.value
+                conditions += [node.value - node.low, node.high - node.value]
+        return rewrite(self.step.image, lambda node: node, known), list(dict.fromkeys(conditions))
+
+    def _block_n(self, knobs: Knobs) -> Sequence[int]:
+        lengths = (4, 16, 1) if knobs["staged"] else (32, 16)
+        return distinct(ceil_div(self.vectors, ceil_div(self.vectors, length)) for length in lengths)
+
+    def _pixels(self, knobs: Knobs) -> Sequence[int]:
         most = min(self.hardware.vector.registers - self.held - 2, 16)
-        return distinct(ceil_div(self.columns, ceil_div(self.columns, n)) for n in (most, min(most, 8)))
+        lengths = (most, min(most, 8)) if knobs["staged"] else (min(most, 8), 4)
+        return distinct(ceil_div(self.columns, ceil_div(self.columns, n)) for n in lengths)
 
     def _columns(self, knobs: Knobs) -> Sequence[int]:
-        lengths = (32, 16, 64) if self.rows > 1 else (128, 256)
+        lengths = (32, 16, 64) if self.rows > 1 and knobs["staged"] else (128, 256)
         counts = (ceil_div(self.columns, length) for length in lengths)
         return distinct(round_up(ceil_div(self.columns, count), knobs["pixels"]) for count in counts)
 
@@ -57,6 +90,8 @@ class SlidingSpace(StepSpace):
             fitting = (n for n in range(1, 65) if self.patch_vectors(n, knobs["columns"]) * 4 * self.lanes <= budget)
             return ceil_div(self.rows, ceil_div(self.rows, max(fitting, default=1)))  # type: ignore[no-any-return]
 
+        if not knobs["staged"]:
+            return distinct(ceil_div(self.rows, count * knobs["threads"]) for count in (4, 1, 16))
         return distinct(most(self.hardware.l1 * quarters // 4) for quarters in (3, 2, 6))
 
     def cost(self, knobs: Knobs) -> Cost:
@@ -71,6 +106,10 @@ class SlidingSpace(StepSpace):
         over_l1 = patch * 4 * self.lanes / self.hardware.l1
         spilled = tiles * self.terms * loads * 4 * self.lanes / L2_BYTES_PER_CYCLE * 0.2 * (over_l1 > 1)
         far = blocks * patch * 4 * self.lanes / FAR_BYTES_PER_CYCLE * 0.2 / knobs["block_n"]
+        if not knobs["staged"]:
+            border = 1 - max(1 - 2 / self.rows, 0) * max(1 - 2 * pixels / self.columns, 0)
+            reading = tiles * self.terms * loads * (0.5 + border * (1 + cost(step.image) / 2))
+            staging, finishing, spilled, far = reading + blocks * 2 * self.terms, finishing / 2, 0, 0
         work = (compute + staging + finishing + spilled + far) * self.vectors
         tasks = blocks * ceil_div(self.vectors, knobs["block_n"])
         features = {
@@ -79,6 +118,7 @@ class SlidingSpace(StepSpace):
             "panel_over_l1": over_l1,
             "threaded": knobs["threads"] > 1,
             "tasks_per_thread": tasks / knobs["threads"],
+            "pack_x": knobs["staged"],
             "rows": pixels,
             "block_rows": rows,
             "block_vectors": knobs["block_n"],

@@ -30,7 +30,14 @@ class Setting:
         """The least value that the kernel must share out well."""
         if isinstance(size, int):
             return size
+        if is_pixels(size):  # images are served near the size that was tuned
+            return max(self.value(size) // 4, least_value(size))
         return max(smallest_served([at(size) for at in self.points], self.value(size)), least_value(size))
+
+
+def is_pixels(size: Size) -> bool:
+    """Whether it follows three run-time sizes, as the pixels of a batch of images do."""
+    return len({node for node in nodes(size) if node.op == "sym"}) > 2
 
 
 def least_value(size: Size) -> int:

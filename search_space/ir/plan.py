@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -11,22 +12,25 @@ from dataclasses import dataclass
 from tilewright.errors import InputError
 from tilewright.search_space.contraction import Contraction
 from tilewright.search_space.ir import sliding, tensors, winograd
-from tilewright.search_space.ir.access import accesses, common_split, contiguous_bytes
+from tilewright.search_space.ir.access import accesses, common_split, contiguous_bytes, stride
 from tilewright.search_space.ir.canonicalize import with_simple_extents
 from tilewright.search_space.ir.constant_stages import with_constant_stages
 from tilewright.search_space.ir.expressions import (
     TENSORS,
     Expr,
     Size,
+    below,
+    cast,
     index_atom,
     nodes,
+    select,
     substitute,
     variable,
     variables_of,
 )
 from tilewright.search_space.ir.fusion import LONG, Root, fuse, is_product
 from tilewright.search_space.ir.inlining import Inliner, MustStore, Placement
-from tilewright.search_space.ir.matching import attention_of, contraction_of, is_in_memory
+from tilewright.search_space.ir.matching import attention_of, contraction_of, is_in_memory, reads_constants
 from tilewright.search_space.ir.nests import AttentionNest, Nest, Pass, fold, read, slot, write
 from tilewright.search_space.ir.placing import scratch_placement
 from tilewright.search_space.ir.program import Program
@@ -172,7 +176,20 @@ class _Planner:
             return self._in_parts(nest)
         if not is_in_memory(found):
             self._store_left_side(found, roots)
-        return [found]
+        return [self._in_words(found)]
+
+    def _in_words(self, found: Contraction) -> Contraction:
+        """Short rows of a window of codes are lengthened to whole words, and so need no staging. What lies past their
+        end meets weights of 0."""
+        *outer, last = found.depth
+        run, lhs = found.depth[last], found.lhs
+        own = lhs.op == "read" and lhs.dtype == "uint8" and lhs.buffer in self.scratch and stride(lhs.offset, last) == 1
+        if not (outer and own and isinstance(run, int) and run % 4 and reads_constants(found.rhs, self.constants)):
+            return found
+        self.scratch[lhs.buffer] = lhs.dtype, self.scratch[lhs.buffer][1] + 3
+        rhs = substitute(found.rhs, {last: index_atom("least", variable(last), run - 1)})
+        rhs = select(below(variable(last), run), rhs, cast(0, rhs.dtype))
+        return dataclasses.replace(found, depth={**found.depth, last: run + -run % 4}, rhs=rhs)
 
     def _store_left_side(self, found: Contraction, roots: list[Root]) -> None:
         """A left side that is a tensor of its own is computed once. Each task would compute any other for itself."""

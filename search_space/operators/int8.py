@@ -52,6 +52,7 @@ class Int8Operator(WithEpilogue, NamedOperator):
         if "residual_scale" in vectors:
             residual = lib.affine(residual, vectors["residual_scale"], vectors.get("residual_shift"), 1)
         steps = [step for step in self.steps if step != "relu" or not self.folds]
+        steps = ["gelu_coarse" if (step, self.dtype) == ("gelu", CODES) else step for step in steps]
         value = lib.finished(value, steps, residual, "float32")
         if "multiplier" in vectors:
             value = lib.affine(value, vectors["multiplier"], vectors["offset"], 1)

@@ -96,6 +96,10 @@ class Values:
                 self._known[node] = (let if uniform or node.op in ("const", "read") else opaque)(value)
         return self._known[root]
 
+    def know(self, values: Mapping[source.Expr, Expr]) -> None:
+        """Take these as computed. They must come from an enclosing statement list."""
+        self._known |= values
+
     def store(self, buffer: str, offset: Size, value: Expr) -> None:
         memory = self.scope.memories[buffer]
         if memory.dtype == "bfloat16" and self.scope.native_bfloat16 and self.axis:

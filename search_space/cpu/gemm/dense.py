@@ -12,7 +12,7 @@ from tilewright.search_space.contraction import Contraction
 from tilewright.search_space.cpu.blocking import K_CHUNK, MAX_ROWS, block_lengths, ceil_div, distinct
 from tilewright.search_space.cpu.gemm.base import ContractionSpace
 from tilewright.search_space.cpu.gemm.dense_cost import analyse
-from tilewright.search_space.cpu.steps import Setting, least_value
+from tilewright.search_space.cpu.steps import Setting, is_pixels, least_value
 from tilewright.search_space.instructions import Instruction, instructions_for
 from tilewright.search_space.ir.access import stride
 from tilewright.search_space.ir.constant_stages import stage_of
@@ -109,8 +109,9 @@ class DenseSpace(ContractionSpace):
     def _vectors(self, knobs: Knobs) -> Sequence[int]:
         own, needed = self.instruction(knobs), max(ceil_div(self.n, self.lanes), 1)
         default = self._default_vectors(self.instructions[-1] if self.shared_layout else own, needed)
-        if self.shared_layout:
-            return [default]
+        if self.shared_layout:  # one tuned size may choose among the tiles that are good at every height
+            alone = len(self.setting.points) == 1 and self.m > MAX_ROWS and len(self.instructions) == 1
+            return distinct([default, *(v for v in (4, 3, 2) if alone and v <= needed and self._most_rows(v, own) > 3)])
         fitting = [v for v in (1, 2, 3, 4, 5, 6, 8) if v <= needed and self._most_rows(v, own) >= min(self.m, 3)]
         # One vector reloads x for every multiply-add, which pays only if all rows then fit in one tile.
         return distinct([default, *(v for v in fitting if v > 1 or self.m <= MAX_ROWS or needed <= 2)])
@@ -122,7 +123,8 @@ class DenseSpace(ContractionSpace):
 
         if instruction.tile_registers:
             return min(2, needed)
-        if not isinstance(m := self.contraction.axes["m"], int) and least_value(m) > MAX_ROWS:  # it is always tall
+        m = self.contraction.axes["m"]
+        if not isinstance(m, int) and (least_value(m) > MAX_ROWS or is_pixels(m)):  # it is tall
             return max((v for v in (4, 3, 2, 1) if v <= needed and self._most_rows(v, instruction) >= 3), key=speed)
         # Three vectors make a good tile at every height, with 16 registers and with 32.
         return 4 if needed == 4 and self.hardware.vector.registers == 32 else min(3, needed)

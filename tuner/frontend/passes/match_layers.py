@@ -64,6 +64,8 @@ def match_layers(graph: Graph) -> None:
     graph.eliminate_dead_code()
     _absorb_all(graph, _with_activation, _with_residual, _with_rounding)
     graph.eliminate_dead_code()
+    for node in graph.nodes:
+        _narrow_shortcut(node)
 
 
 def _become(last: Node, layer: Layer, *operands: Any, like: Node) -> Node:
@@ -173,6 +175,20 @@ def _narrow_attention(node: Node) -> None:
                 _in_bfloat16(old) if each in owners or each in node.users else fake_tensors.evaluated(each)
             )
     node.meta["val"] = (_in_bfloat16(value(node)[0]), *value(node)[1:])
+
+
+def _narrow_shortcut(node: Node) -> None:
+    """What one int8 layer computes only for another to add before it rounds to bytes is stored in bfloat16."""
+    layer: Any = node.target
+    if not (isinstance(layer, Int8Step) and layer.output and layer.op.residual_dtype == "float32"):
+        return
+    shortcut: Any = node.args[1]
+    if isinstance(shortcut.target, Int8Step) and len(shortcut.users) == 1:
+        shortcut.target, shortcut.meta["val"] = (
+            _changed(shortcut.target, dtype="bfloat16"),
+            _in_bfloat16(value(shortcut)),
+        )
+        node.target = _changed(layer, residual_dtype="bfloat16")
 
 
 def _views(node: Node) -> list[Node]:
