@@ -1,6 +1,6 @@
 """The surveyed records in scripts/measured.jsonl.xz, as the prior's training and the replays read them.
 
-python scripts/measured.py DB    # write the file from survey_spaces.py's database
+python scripts/measured.py DB    # add survey_spaces.py's database to the file; it replaces the same workloads
 """
 
 import dataclasses
@@ -62,13 +62,17 @@ def prior_without(surveys, left_out):
     return Prior(train([survey for survey in surveys if survey not in left_out]))
 
 
+def _workload(line):
+    return json.dumps([line[name] for name in ("operator", "hardware", "threads")], sort_keys=True)
+
+
 def write(db):
     """An export without the ids, which are hashes and would not compress."""
     export_records(db, text := io.StringIO())
-    lines = (
-        {name: value for name, value in json.loads(line).items() if name != "id"}
-        for line in text.getvalue().splitlines()
-    )
+    new = [{name: x for name, x in json.loads(line).items() if name != "id"} for line in text.getvalue().splitlines()]
+    replaced = set(map(_workload, new))
+    with lzma.open(PATH, "rt") as file:
+        lines = [*(line for line in map(json.loads, file) if _workload(line) not in replaced), *new]
     with lzma.open(PATH, "wt", preset=9) as file:
         file.writelines(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
 

@@ -115,6 +115,7 @@ def main():
     parser.add_argument("db")
     parser.add_argument("which", choices=["large", "drawn"])
     parser.add_argument("numbers", nargs="*", type=int)
+    parser.add_argument("--candidates", type=int, default=SMALL, help="of each drawn operator")
     arguments = parser.parse_args()
     with pool.processes() as processes, Store(arguments.db, write=True) as database:
         if arguments.which == "large":
@@ -123,7 +124,7 @@ def main():
                 survey(processes, database, name, make(), 2, uniform, LARGE)
         else:
             for number in range(*arguments.numbers):
-                survey(processes, database, None, *surveyed.drawn(number), promising, SMALL)
+                survey(processes, database, None, *surveyed.drawn(number), promising, arguments.candidates)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,9 @@ from benchmark_sparse import power_law, pruned, stencil
 from programs import interleaved_rotary, rms_norm, spelled_gelu
 from torch import randn
 
+from tilewright import Dynamic
 from tilewright.ops import attention, batch_matmul, conv2d, from_function, linear, quantized_linear, sddmm, spmm, spmv
+from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
 
 
 def layer_norm(x, w, b):
@@ -123,11 +125,51 @@ def sparse(rng):
     return rng.choice(makers)()
 
 
+def over_images(rng, channels, filters, side, size, stride, groups, dtypes):
+    """As a model has it: for any batch and size."""
+    shape, dtype = (Dynamic(1), channels, Dynamic(side), Dynamic(side), filters, size), rng.choice(dtypes)
+    options = {"stride": stride, "padding": size // 2, "groups": groups, "layout": "nhwc", "dtype": dtype}
+    if dtype != "uint8":
+        return conv2d(*shape, bias=True, epilogue="relu", **options)
+    residual = size == 1 and filters > channels and rng.random() < 0.5
+    ends = {"epilogue": "residual+relu", "residual_dtype": dtype} if residual else {"epilogue": "relu"}
+    return Int8Conv2d(*shape, **options, **ends)
+
+
+def narrow_filters(rng):
+    while True:
+        shape = extent(rng, 24, 900, 8), extent(rng, 24, 900, 8), extent(rng, 7, 100), rng.choice([1, 1, 3])
+        op = over_images(rng, *shape, rng.choice([1, 1, 1, 2]), 1, ["uint8", "uint8", "bfloat16"])
+        if 2e7 < op.flops(op.sizes[0]) < 3e8:
+            return op
+
+
+def narrow_layer(rng):
+    m, n, k = extent(rng, 48, 600), extent(rng, 200, 2500, 64), extent(rng, 200, 2500, 64)
+    ends = rng.choice([("uint8", "gelu"), ("float32", "residual", "float32"), ("bfloat16",)])
+    return Int8Linear(Dynamic(m), n, k, *ends)
+
+
+def depthwise(rng):
+    side, size, stride = extent(rng, 10, 90), rng.choice([3, 3, 5, 7]), rng.choice([1, 1, 2])
+    channels = extent(rng, 3000 / side, 12_000 / side, 16)
+    return over_images(rng, channels, channels, side, size, stride, channels, ["uint8", "bfloat16", "float32"])
+
+
+def narrow_heads(rng):
+    keys = Dynamic(extent(rng, 64, 400))
+    return attention(1, 8, keys, keys, rng.choice([32, 64]), dtype=rng.choice(["bfloat16", "float32"]))
+
+
 def drawn(number):
-    """An operator of a random shape, and its thread count. Up to number 180, the families take turns."""
+    """An operator of a random shape, and its thread count. The families take turns. From number 180 the shapes are
+    skewed, and from 220 they are the layers of narrow models."""
     kinds = [dense, low_bit, contraction, dense, function, sparse, dense, heads, low_bit, contraction, function, dense]
     rng = random.Random(number)
     torch.manual_seed(number)
+    if number >= 220:
+        kinds = [narrow_filters, depthwise, narrow_filters, narrow_layer, narrow_filters, depthwise, narrow_heads]
+        return kinds[number % len(kinds)](rng), 2
     op = (kinds[number % len(kinds)] if number < 180 else skewed)(rng)
     small = op.flops(op.sizes[0]) < 2e8
     return op, 1 if small and rng.random() < 0.2 else 2

@@ -105,12 +105,12 @@ def multiply(a: Any, b: Any) -> Any:
     return te.compute(a.shape, lambda *i: a(*i) * b(*i), "multiply")
 
 
-def saturate(x: Any, lowest: Any) -> Any:
-    """From `lowest` to the most that a byte holds. A NaN becomes `lowest`."""
+def saturate(x: Any, lowest: Any, highest: Any) -> Any:
+    """A NaN becomes `lowest`."""
 
     def element(*i: Any) -> Any:
-        raised, highest = tirx.Select(lowest(*i) < x(*i), x(*i), lowest(*i)), tirx.const(255, x.dtype)
-        return tirx.Select(raised < highest, raised, highest)
+        raised = tirx.Select(lowest(*i) < x(*i), x(*i), lowest(*i))
+        return tirx.Select(raised < highest(*i), raised, highest(*i))
 
     return te.compute(x.shape, element, "saturate")
 

@@ -21,7 +21,8 @@ _SIGNATURES = {
     "matmul": "bmk bkn",
     "conv2d": "bchw fiyx (g) (o) (s) (t) (p) (q) (d) (e)",
     "framed": "bchw c (p) (q)",
-    **dict.fromkeys(("add", "multiply", "saturate"), "b b"),
+    **dict.fromkeys(("add", "multiply"), "b b"),
+    "saturate": "b b b",
     **dict.fromkeys(("mask_bias", "relu", "gelu", "gelu_coarse", "gelu_tanh", "silu", "relu6", "hardswish"), "b"),
 }
 

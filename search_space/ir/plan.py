@@ -13,6 +13,7 @@ from tilewright.errors import InputError
 from tilewright.search_space.contraction import Contraction
 from tilewright.search_space.ir import sliding, tensors, winograd
 from tilewright.search_space.ir.access import accesses, common_split, contiguous_bytes, stride
+from tilewright.search_space.ir.borders import with_borders_apart
 from tilewright.search_space.ir.canonicalize import with_simple_extents
 from tilewright.search_space.ir.constant_stages import with_constant_stages
 from tilewright.search_space.ir.expressions import (
@@ -173,7 +174,8 @@ class _Planner:
         if isinstance(nest, AttentionNest | sliding.SlidingSum):
             return [nest]
         if not (found := self.contractions and contraction_of(nest, self.constants, self.value)):
-            return self._in_parts(nest)
+            inner = self.contractions and [placement.buffer in self.scratch for _, placement, _ in roots] == [True]
+            return self._in_parts(with_borders_apart(nest) if inner else nest)
         if not is_in_memory(found):
             self._store_left_side(found, roots)
         return [self._in_words(found)]

@@ -16,6 +16,7 @@ from tilewright.search_space.operators.named import Conv2d, NamedOperator
 CODES = "uint8"
 # No sum of this many products leaves an int32.
 MOST_TERMS = (2**31 - 1) // (255 * 128)
+_ENDS = {"relu": ("lowest",), "relu6": ("lowest", "highest")}
 
 
 class Int8Operator(WithEpilogue, NamedOperator):
@@ -23,8 +24,8 @@ class Int8Operator(WithEpilogue, NamedOperator):
     to the sums. A residual of uint8 is codes, and stands for codes · residual_scale + residual_shift.
 
     If `dtype` is uint8, the result is the codes that the next layer reads: the whole part of value · multiplier +
-    offset, saturated. Where it `folds`, those two and the residual's shift are part of the other vectors, and a ReLU is
-    the vector `lowest`.
+    offset, saturated. Where it `folds`, those two and the residual's shift are part of the other vectors, and a ReLU or
+    ReLU6 is the vectors `lowest` and `highest`.
     """
 
     dtypes = (*FLOATS, CODES)
@@ -45,26 +46,32 @@ class Int8Operator(WithEpilogue, NamedOperator):
 
     @property
     def folds(self) -> bool:
-        return self.dtype == CODES and self.steps in ((), ("relu",), ("residual",), ("residual", "relu"))
+        return self.dtype == CODES and self.steps["residual" in self.steps[:1] :] in ((), *((n,) for n in _ENDS))
 
     def _finished(self, lib: Library, sums: Any, residual: Any = None, **vectors: Any) -> Any:
         value = lib.affine(sums, vectors["scale"], vectors["shift"], 1)
         if "residual_scale" in vectors:
             residual = lib.affine(residual, vectors["residual_scale"], vectors.get("residual_shift"), 1)
-        steps = [step for step in self.steps if step != "relu" or not self.folds]
+        steps = [step for step in self.steps if step not in _ENDS or not self.folds]
         steps = ["gelu_coarse" if (step, self.dtype) == ("gelu", CODES) else step for step in steps]
         value = lib.finished(value, steps, residual, "float32")
         if "multiplier" in vectors:
             value = lib.affine(value, vectors["multiplier"], vectors["offset"], 1)
-        if "lowest" in vectors:
-            value = lib.call("saturate", value, lib.along(value, vectors["lowest"], 1))
-        elif self.dtype == CODES:
-            value = lib.call("saturate", value, lib.compute(value.shape, lambda *_: lib.convert(0, "float32")))
+        if self.dtype == CODES:
+
+            def end(name: str, default: int) -> Any:
+                if name in vectors:
+                    return lib.along(value, vectors[name], 1)
+                return lib.compute(value.shape, lambda *_: lib.convert(default, "float32"))
+
+            value = lib.call("saturate", value, end("lowest", 0), end("highest", 255))
         return lib.cast(value, self.dtype)
 
     def _after_sums(self, out: Operand) -> list[Operand]:
         if self.folds:
-            names = ["residual_scale"] * bool(self.residual_dtype) + ["lowest"] * ("relu" in self.steps)
+            names = ["residual_scale"] * bool(self.residual_dtype) + [
+                end for step in self.steps for end in _ENDS.get(step, ())
+            ]
         else:
             names = ["residual_scale", "residual_shift"] * (self.residual_dtype == CODES)
             names += ["multiplier", "offset"] * (self.dtype == CODES)

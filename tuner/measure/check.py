@@ -65,7 +65,9 @@ def check(
         layer(*inputs, out=outs if len(outs) > 1 else outs[0])
         guard.verify()
         for out, (expected, tolerance) in zip(outs, case.results, strict=True):
-            worst = max(worst, compared(out.cpu(), expected, tolerance if growth == 1 else tolerance * growth))
+            if growth > 1 and out.is_floating_point():  # a larger error may also tip the last rounding
+                tolerance = tolerance * growth + expected.abs().nan_to_num(0, 0) * torch.finfo(out.dtype).eps
+            worst = max(worst, compared(out.cpu(), expected, tolerance))
     return worst
 
 

@@ -12,8 +12,8 @@ from tilewright.frontend.int8.modules import Int8Layer, Quantizer, channel_shape
 from tilewright.frontend.int8.observing import Channels
 
 # How far each channel's step follows its own range, and not the tensor's. At 1 nothing would be left for the values
-# that calibration did not see.
-_SMOOTHING = (0, 0.25, 0.5, 0.625, 0.75)
+# that calibration did not see. A convolution's channels detect features, so their ranges vary more with the input.
+_SMOOTHING, _WINDOW_SMOOTHING = (0, 0.25, 0.5, 0.625, 0.75), (0, 0.25, 0.5)
 # A channel that calibration found almost silent still gets this share of the median range.
 _LEAST_RANGE = 0.25
 
@@ -29,7 +29,8 @@ def fitted(
     ranges = (high - low).clamp(min=max(_LEAST_RANGE * float((high - low).median()), widest * 1e-6))
     sizes = torch.stack([weight.abs().amax((1, 3)).flatten() for weight in grouped]).amax(0).double()
     sizes = sizes.clamp(min=_LEAST_RANGE * float(sizes.median()) or 1)
-    options = (ranges**power / sizes ** (balance * (1 - power)) for power in _SMOOTHING for balance in (0, 1))
+    powers = _SMOOTHING if weights[0].ndim == 2 else _WINDOW_SMOOTHING
+    options = (ranges**power / sizes ** (balance * (1 - power)) for power in powers for balance in (0, 1))
     candidates = [(each * (ranges / each).max() / 254).float() for each in options]
     steps = min(candidates, key=lambda steps: sum(_noise(each, steps, channels.variance.float()) for each in grouped))
     # The codes that a channel does not need lie on both sides of its range, in proportion.

@@ -139,4 +139,6 @@ def _folded(vectors: dict[str, torch.Tensor], steps: Sequence[str]) -> dict[str,
     folded = {"scale": vectors["scale"] * multiplier, "shift": shift * multiplier + offset}
     if "residual" in steps:
         folded["residual_scale"] = vectors.get("residual_scale", 1) * multiplier
-    return folded | ({"lowest": offset} if "relu" in steps else {})
+    if "relu6" in steps:
+        folded["highest"] = (6 * multiplier + offset).clamp(max=255)
+    return folded | ({"lowest": offset.clamp(max=255)} if {"relu", "relu6"}.intersection(steps) else {})

@@ -19,6 +19,7 @@ _RANGES = {
     "multiplier": (20, 50),
     "offset": (40, 130),
     "lowest": (0, 60),
+    "highest": (150, 255),
 }
 _PRODUCT_SIZE = 147 * 74  # the root mean squares of a random uint8 and a random int8
 
@@ -41,11 +42,12 @@ class Int8Tensors(ProgramTensors):
                 sums = F.linear(values, weight.float())
             if "residual_scale" in along:
                 residual = residual * along["residual_scale"] + along.get("residual_shift", 0)
-            result = epilogues.finish(op.steps, sums * along["scale"] + along["shift"], residual)
+            steps = [step for step in op.steps if step == "residual" or not op.folds]
+            result = epilogues.finish(steps, sums * along["scale"] + along["shift"], residual)
             if "multiplier" in along:
                 result = result * along["multiplier"] + along["offset"]
             if op.dtype == CODES:
-                result = result.nan_to_num_(0).clamp_(min=along.get("lowest", 0)).clamp_(max=255)
+                result = result.nan_to_num_(0).clamp_(min=along.get("lowest", 0)).clamp_(max=along.get("highest", 255))
             return result.to(getattr(torch, op.dtype))
 
         return run

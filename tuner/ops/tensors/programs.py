@@ -148,7 +148,10 @@ class ProgramTensors(DenseSide):
     def _other_sizes(self, tuned: Sizes) -> Iterator[Sizes]:
         """Kernels have code for ragged ends and for more blocks than their tuned size needs."""
         odd = dict(zip(tuned, itertools.cycle(_ODD_SIZES), strict=False))
-        larger = ({**odd, name: 2 * size + 5} for name, size in tuned.items())
+        larger = [{**odd, name: 2 * size + 5} for name, size in tuned.items()]
+        if "height" in self.op.to_dict() and len(tuned) > 2:  # a batch of such images would take seconds to interpret
+            odd = dict(zip(tuned, (3, 2, 5), strict=True))
+            larger = [{name: size + 1 + place // 2 for place, (name, size) in enumerate(tuned.items())}]
         options = (dict.fromkeys(tuned, 1), odd, *larger) if tuned else ()
         return filter(self.op.program.runs_at, options)
 
