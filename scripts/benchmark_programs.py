@@ -46,6 +46,36 @@ def resnet50(layout):
     }
 
 
+def windows():
+    """Depthwise, grouped and 1-D layers of well-known networks, for any batch and size, as a model has them."""
+
+    def conv(channels, image, filters, kernel, stride=1, groups=1, padding=None):
+        one_axis = isinstance(image, int)
+        sizes = (1, tw.Dynamic(image)) if one_axis else map(tw.Dynamic, image)
+        padding = kernel // 2 if padding is None else padding
+        kernel, stride, padding = ((1, kernel), (1, stride), (0, padding)) if one_axis else (kernel, stride, padding)
+        options = {"stride": stride, "padding": padding, "groups": groups, "layout": "nhwc"}
+        return functools.partial(tw.ops.conv2d, tw.Dynamic(1), channels, *sizes, filters, kernel, bias=True, **options)
+
+    return {
+        "mobilenet_3x3": conv(144, (56, 56), 144, 3, groups=144),
+        "mobilenet_3x3_s2": conv(96, (112, 112), 96, 3, 2, groups=96),
+        "mobilenet_3x3_late": conv(576, (14, 14), 576, 3, groups=576),
+        "efficientnet_5x5": conv(240, (28, 28), 240, 5, groups=240),
+        "convnext_7x7": conv(96, (56, 56), 96, 7, groups=96),
+        "convnext_7x7_late": conv(384, (14, 14), 384, 7, groups=384),
+        "resnext_groups_of_4": conv(128, (56, 56), 128, 3, groups=32),
+        "resnext_groups_of_8": conv(256, (28, 28), 256, 3, groups=32),
+        "resnext_groups_of_16": conv(512, (14, 14), 512, 3, groups=32),
+        "whisper_first": conv(80, 3000, 384, 3),
+        "whisper_second": conv(384, 3000, 384, 3, 2),
+        "wav2vec2_first": conv(1, 16000, 512, 10, 5, padding=0),
+        "wav2vec2_second": conv(512, 3199, 512, 3, 2, padding=0),
+        "wav2vec2_positions": conv(768, 49, 768, 128, groups=16),
+        "conformer_depthwise": conv(256, 500, 256, 31, groups=256),
+    }
+
+
 def attention():
     op = functools.partial(functools.partial, tw.ops.attention)
     return {
@@ -64,6 +94,7 @@ SECTIONS = {
     "more": (fused(programs.MORE), ["torch", "inductor"]),
     "conv": (resnet50("nhwc"), ["torch", "onednn"]),
     "conv_nchw": (resnet50("nchw"), ["torch", "onednn"]),
+    "windows": (windows(), ["torch", "onednn"]),
     "attention": (attention(), ["torch", "inductor"]),
 }
 
@@ -73,8 +104,8 @@ def measure(makers, peers, db, trials):
     for name, make in makers.items():
         op = make()
         tw.tune({name: op}, db, trials=trials, progress=False)
-        figures = comparison.compare(tw.load(op, db), 1, peers, cold=False, rounds=ROUNDS).figures()
-        rows.append({"name": name, "operator": {"family": op.family}, "size": 1, **figures})
+        figures = comparison.compare(tw.load(op, db), op.sizes[0], peers, cold=False, rounds=ROUNDS).figures()
+        rows.append({"name": name, "operator": {"family": op.family}, "size": op.sizes[0], **figures})
         print(f"{name}: {figures['speedup']:.2f}×", file=sys.stderr)
     output.write(rows, "table", comparison.for_people)
     speedups = [row["speedup"] for row in rows]
