@@ -39,7 +39,7 @@ def one_size(tmp_path_factory):
     """The same as the first release tuned it."""
     folder = tmp_path_factory.mktemp("one_size")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Settings, "has_fixed_images", lambda _: True)
+        patch.setattr(Settings, "has_released_convolutions", lambda _: True)
         patch.setattr(Convolution, "tuned_at", lambda layer, _: layer.at(tw.Dynamic(2), 8, 8))
         tw.tune_model(network(), randn(2, 3, 8, 8), db=folder / "real.db", trials=1, progress=False)
     return rewritten(folder / "real.db", folder / "tuning.db", baseline_seconds=1.0)
@@ -115,3 +115,13 @@ def test_torch_is_faster_only_by_more_than_the_noise(tuned, db, tmp_path, fields
     for each in (fast, tw.compile(network(), bundle=tw.export(fast, tmp_path / "kernels"))):
         each(randn(2, 3, 8, 8))
         assert ["torch was faster" in entry.reason for entry in tw.explain(each).fallback] == [True] * 4 * verdict
+
+
+def test_the_first_releases_records_still_serve_the_layers_that_now_fuse_more(monkeypatch, db, tmp_path):
+    model, x = nn.Sequential(nn.Conv1d(4, 16, 3), nn.ReLU6()).eval(), randn(2, 4, 30)
+    with monkeypatch.context() as patch:
+        patch.setattr(Settings, "has_released_convolutions", lambda _: True)
+        result = tw.tune_model(model, x, db=tmp_path / "real.db", trials=1, progress=False)
+    assert {each.op.family for each in result.results} == {"group"}
+    assert_close((fast := tw.compile(model, rewritten(tmp_path / "real.db", db, baseline_seconds=1.0)))(x), model(x))
+    assert not tw.explain(fast).fallback

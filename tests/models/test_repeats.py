@@ -20,9 +20,9 @@ def captured(monkeypatch, in_torch):
     partitioned, pasted = served.partitioned, repeats._pasted
 
     def capture(model, use, once=True):
-        def note(module, weights):
+        def note(module, weights, released):
             lines.extend(described(module.graph))
-            return partitioned(module, weights)
+            return partitioned(module, weights, released)
 
         lines, blocks = [], []
         torch._dynamo.reset()

@@ -40,7 +40,7 @@ def test_a_models_layers_and_groups_keep_their_keys(data, monkeypatch):
     def fixed(op):
         return dataclasses.replace(op, height=8, width=8) if op.family == "conv2d" else op
 
-    monkeypatch.setattr("tilewright.frontend.execution.catalog.Settings.has_fixed_images", lambda _: True)
+    monkeypatch.setattr("tilewright.frontend.execution.catalog.Settings.has_released_convolutions", lambda _: True)
     keys = json.loads((data / "keys.json").read_text())["model"]
     assert sorted(fixed(op).key for op in operators_of(cases.Model(), cases.IMAGE)) == keys
 

@@ -68,7 +68,9 @@ class Target:
         None
     )
     bias: Annotated[bool, Option("--bias", help="Add a bias.")] = False
-    epilogue: Annotated[str | None, Option(help="relu, gelu, gelu_tanh, silu, residual; join them with +.")] = None
+    epilogue: Annotated[
+        str | None, Option(help="relu, gelu, gelu_tanh, silu, relu6, hardswish, residual; join them with +.")
+    ] = None
     alpha: Annotated[str | None, Option(help="Factor of the product.")] = None
     beta: Annotated[str | None, Option(help="Factor of the bias.")] = None
     weight_layout: Annotated[str | None, Option(help="nk (the default) or kn.")] = None

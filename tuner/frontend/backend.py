@@ -120,9 +120,7 @@ class Backend:
 
     def serve(self, module: GraphModule, weights: Collection[int]) -> Callable[..., Any]:
         """An ATen graph, whose inputs at the places `weights` are parameters or buffers. The result takes a list."""
-        self.graphs.append(
-            ServedGraph(module, weights, self.chooser, self.settings.release_weights, self._report, self.waits)
-        )
+        self.graphs.append(ServedGraph(module, weights, self.chooser, self.settings, self._report, self.waits))
         return self.graphs[-1]
 
     def _report(self, graph: ServedGraph) -> None:

@@ -139,7 +139,7 @@ class Forward:
         images = any(isinstance(x, torch.Tensor) and x.ndim > 3 for x in first)
         if images not in self._compiled:
             with tracing_lock.lock:
-                sliding = swapping.window_ranks(self.owner) and not self.backend.settings.has_fixed_images()
+                sliding = swapping.window_ranks(self.owner) and not self.backend.settings.has_released_convolutions()
                 dynamic = True if sliding or not images else None
                 fast = torch_compat.compile_apart(self.__wrapped__, backend=self.backend, dynamic=dynamic)
                 self._compiled.setdefault(images, fast)

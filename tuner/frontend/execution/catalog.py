@@ -64,10 +64,10 @@ class Settings:
         settings.operators()  # so that a damaged file is named now, and not in a request
         return settings
 
-    def has_fixed_images(self) -> bool:
-        """Whether all its convolutions are for one size of image each, as the first release tuned them."""
-        widths = [fields["width"] for fields in self.operators() if "width" in fields]
-        return bool(widths) and all(isinstance(width, int) for width in widths)
+    def has_released_convolutions(self) -> bool:
+        """Whether all its convolutions are as the first release tuned them: for one size of image, or as groups."""
+        found = [each for each in self.operators() if "width" in each or each.get("text") == "convolution"]
+        return bool(found) and not any(isinstance(each.get("width"), list) for each in found)
 
     def operators(self, target: str = "cpu", hardware: str | None = None) -> list[Mapping[str, Any]]:
         if self.bundle:

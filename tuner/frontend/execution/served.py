@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -15,7 +16,7 @@ from tilewright import torch_compat
 from tilewright.frontend import tracing_lock
 from tilewright.frontend.execution import sizes
 from tilewright.frontend.execution.assembly import Assembly, KernelCall, is_step
-from tilewright.frontend.execution.catalog import Candidates
+from tilewright.frontend.execution.catalog import Candidates, Settings
 from tilewright.frontend.execution.packing import Packer
 from tilewright.frontend.execution.sizes import SizeTable
 from tilewright.frontend.passes import canonicalize, fake_tensors, fuse, match_layers, narrow, propagate_layouts
@@ -31,7 +32,7 @@ _REMEMBERED_SIZES = 1024
 _UNFIT = "a tensor was empty, or of a size that its kernel was not traced for"
 
 
-def partitioned(module: GraphModule, weights: Collection[int]) -> GraphModule:
+def partitioned(module: GraphModule, weights: Collection[int], released: bool = False) -> GraphModule:
     """A copy made of layers, fused groups, views and what is left to torch. `weights` are places of inputs."""
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
@@ -49,7 +50,7 @@ def partitioned(module: GraphModule, weights: Collection[int]) -> GraphModule:
     for rewrite in (
         canonicalize.canonicalize,
         narrow.narrow_early,
-        match_layers.match_layers,
+        functools.partial(match_layers.match_layers, released=released),
         narrow.spell_out_roundings,
         propagate_layouts.propagate_layouts,
         fuse.fuse,
@@ -93,12 +94,17 @@ class ServedGraph:
         module: GraphModule,
         weights: Collection[int],
         chooser: Callable[[], Choose],
-        release: bool,
+        settings: Settings,
         report: Callable[[ServedGraph], None],
         waits: bool,
     ) -> None:
         self._waits = waits
-        self._eager, self._chooser, self._release, self._report = module.forward, chooser, release, report
+        self._eager, self._chooser, self._release, self._report = (
+            module.forward,
+            chooser,
+            settings.release_weights,
+            report,
+        )
         self._first_weight = min(weights, default=None)
         self._nodes: list[Node] = []
         self._options: tuple[list[Any], Sizes] | None = None
@@ -107,7 +113,7 @@ class ServedGraph:
         self.last_call, self.refusal = 0.0, None
         self.owners: set[int] = set()
         try:
-            self.module: GraphModule | None = partitioned(module, weights)
+            self.module: GraphModule | None = partitioned(module, weights, settings.has_released_convolutions())
             self.read = sizes.reader(SizeTable(self.module.graph).reads)
         except Unsupported as reason:
             self.module, self.refusal = None, str(reason)
