@@ -61,8 +61,7 @@ def linear(
         dtype: float32, float16 or bfloat16, for every operand. Sums are float32.
         bias: Whether there is a bias of shape (n,).
         epilogue: relu, gelu, gelu_tanh, silu, relu6, hardswish or residual, or several joined by "+" and
-            applied left
-            to right. residual adds one more input, of the output's shape.
+            applied left to right. residual adds one more input, of the output's shape.
         weight_layout: "nk" as in `torch.nn.Linear`, or "kn".
         transpose_output: Return (n, m) in place of (m, n).
     """
