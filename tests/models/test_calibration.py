@@ -29,14 +29,14 @@ def mlp():
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_a_compiled_model_computes_what_the_uncompiled_one_does(either, name):
+def test_a_compiled_model_is_as_close_as_the_uncompiled_one(either, name):
     original, model, inputs, report = calibrated(name)
     assert not report.wide and not any(type(each) in (nn.Linear, nn.Conv1d, nn.Conv2d) for each in model.modules())
     fast = either(model)
     for given in (inputs(), inputs(3, 41, 36)):
         expected, uncompiled = original(**given)[0], model(**given)[0]
         assert 0 < change(uncompiled, expected) < 0.06
-        assert change(fast(**given)[0], uncompiled) < max(0.7 * change(uncompiled, expected), 1e-3)
+        assert change(fast(**given)[0], expected) < 1.25 * change(uncompiled, expected)
 
 
 def test_tensors_stay_bytes_between_convolutions(untuned):
@@ -94,6 +94,75 @@ def test_the_held_out_batches_are_not_fitted(monkeypatch):
     monkeypatch.setattr(budget.Savings, "__call__", lambda *_: 1.0)
     batches = [randn(8, 32) * (100 if place == 0 else 1) for place in range(4)]
     assert len(calibrate(mlp(), batches, max_error=0.1).wide) == 3
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(32, 96), nn.Linear(32, 32)
+        self.qkv.bias[32:64] *= 1000
+
+    def forward(self, x):
+        heads = (each.unflatten(-1, (2, 16)).transpose(1, 2) for each in self.qkv(x).chunk(3, -1))
+        return self.out(nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+
+
+class InPlace(nn.Module):
+    class Block(nn.Sequential):
+        def forward(self, x):
+            return x.add_(self[0](x))
+
+    def __init__(self):
+        super().__init__()
+        self.block = self.Block(nn.Conv2d(4, 4, 3, padding="same"))
+
+    def forward(self, x):
+        self.block(y := x * 2)
+        return y
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Sequential(nn.MaxPool2d(3, 1, 1), nn.Linear(16, 8)), (2, 4, 8, 16)),
+        (lambda: nn.Sequential(nn.MaxPool2d(2), nn.Conv1d(4, 8, 3, padding="valid")), (2, 8, 16)),
+        (Attending, (2, 24, 32)),
+        (InPlace, (2, 4, 8, 16)),
+    ],
+)
+def test_rewrites_keep_the_meaning(either, make, shape):
+    model, batches = make().eval(), [randn(shape) * torch.logspace(-1, 0.5, shape[-1]) for _ in range(32)]
+    expected = model(batches[0])
+    assert not calibrate(model, batches).wide
+    assert change(either(model)(batches[0]), expected) < 1.3 * change(model(batches[0]), expected) < 0.04
+
+
+def test_a_skipped_layer_reads_no_rounded_input():
+    class Both(nn.Sequential):
+        def forward(self, x):
+            return self[0](x) * 0 + self[1](x)
+
+    model, x = nn.Sequential(Both(nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1))), 9 * randn(1, 4, 5, 5)
+    expected = model(x)
+    calibrate(model, [x / 9], skip="0.1")
+    assert torch.equal(model(x), expected)
+
+
+def test_a_loader_may_reuse_its_buffer():
+    model, buffer, x = nn.Sequential(nn.Linear(8, 8)), torch.empty(64, 8), randn(64, 8)
+    expected = model(8 * x)
+    calibrate(model, (buffer.copy_(x * (8 - n)) for n in range(8)))
+    assert change(model(8 * x), expected) < 0.02
+
+
+@pytest.mark.parametrize("finish", [torch.sum, lambda y: y.masked_fill(torch.arange(32) > 20, -math.inf)])
+def test_scalars_and_masked_scores_have_an_error(monkeypatch, finish):
+    monkeypatch.setattr(budget.Savings, "__call__", lambda *_: 1.0)
+    with torch.inference_mode():
+        model = mlp()
+    model.register_forward_hook(lambda _, __, y: finish(y))
+    report = calibrate(model, [randn(8, 32) for _ in range(8)], max_error=0.5)
+    assert not report.wide and 0 < report.error < 0.5 and math.isfinite(report.largest_error)
 
 
 BAD = [

@@ -27,6 +27,9 @@ def test_a_calibrated_model_is_as_close_as_in_torch(save, name):
     for given in (inputs(1), inputs(3, 41, 36)):
         expected = original(**given)[0]
         assert change(served(**given)[0], expected) < 1.3 * change(model(**given)[0], expected) < 0.08
+    if name == "resnet":  # it is pooled to one pixel
+        given = inputs(1, 4, 3)
+        assert change(served(**given)[0], model(**given)[0]) < 0.02
     assert not any(each.startswith(("linear", "conv2d")) for each in operators(served))
 
 
@@ -40,6 +43,13 @@ def test_bfloat16_is_about_as_close_as_in_torch(save, name, way):
     assert found.dtype == eager.dtype and 0 < change(found, expected) < 1.25 * change(eager, expected)
     layers = [each for each in operators(served) if each.startswith(("linear", "conv2d"))]
     assert layers and all("bfloat16" in each for each in layers)
+
+
+def test_torchs_own_encoder_under_autocast(save):
+    model, x = torch.nn.TransformerEncoderLayer(32, 2, 32, batch_first=True).eval(), torch.randn(2, 5, 32)
+    with torch.autocast("cpu"):
+        served = save(model, x, dynamic={})
+    assert 0 < change(served(x), model(x)) < 0.01 and torch.backends.mha.get_fastpath_enabled()
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from tilewright.frontend.quantized_linear import QuantizedLinear
 from tilewright.frontend.swapping import plain_layers, swap, weight_of
 from tilewright.frontend.tuning import requests
 from tilewright.ops.quantized_weight import QuantizedWeight
+from tilewright.ops.reference.error_bounds import gap
 from tilewright.search_space.operators.weight_formats import WeightFormat
 
 Module = torch.nn.Module
@@ -94,7 +95,7 @@ def quantize(
     if args is not None or kwargs is not None:
         samples = [Batch("the sample inputs", *requests.example_call(() if args is None else args, kwargs))]
     if calibration is not None:
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), torch.no_grad():
             found = Calibration(model, originals, checked_batches(calibration), max_error, db)
         samples, wide = samples or list(found.checks), found.wide
     before = [batch.run(model) for batch in samples]
@@ -149,5 +150,5 @@ def replacement(
 def _change(before: Sequence[torch.Tensor], after: Sequence[torch.Tensor]) -> tuple[float, float, float]:
     pairs = list(zip(before, after, strict=True))
     agreement = torch.cat([(a.argmax(-1) == b.argmax(-1)).flatten() for a, b in pairs]).double().mean()
-    largest = torch.stack([(b.double() - a.double()).abs().max() for a, b in pairs]).max()
+    largest = torch.stack([gap(a, b).max() for a, b in pairs]).max()
     return relative_change(before, after), float(largest), float(agreement)

@@ -45,7 +45,8 @@ def checked_batches(calibration: Any) -> list[Batch]:
             f"calibration must be a list of batches, not a {type(calibration).__name__}; "
             "a batch is a tensor, a tuple of arguments or a dictionary of keywords"
         )
-    given = list(itertools.islice(calibration, MOST_BATCHES + 1))
+    # They are copied as they come, since a loader may use one buffer for all.
+    given = list(map(requests.copied, itertools.islice(calibration, MOST_BATCHES + 1)))
     if not 0 < len(given) <= MOST_BATCHES:
         raise InputError(f"calibration has over {MOST_BATCHES} batches" if given else "calibration is empty")
     batches = [Batch(f"calibration[{n}]", *requests.example_call(each, None)) for n, each in enumerate(given)]

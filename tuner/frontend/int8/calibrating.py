@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ import torch
 from tilewright.errors import InputError
 from tilewright.frontend.int8 import budget, fitting, observing
 from tilewright.frontend.int8.batches import Batch
-from tilewright.frontend.int8.modules import CONVOLUTIONS, Unit
+from tilewright.frontend.int8.modules import CONVOLUTIONS, Unit, padding_of
 from tilewright.frontend.swapping import swap, weight_of
+from tilewright.ops.reference.error_bounds import gap
 from tilewright.search_space.operators.base import FLOATS, dtype_of
 from tilewright.search_space.operators.int8 import MOST_TERMS
 
@@ -66,7 +68,7 @@ class Calibration:
         expected = {batch.name: batch.run(self._model) for batch in self.checks}
         few: list[Batch] = []
         for batch in self._fitted[:_SENSITIVITY_BATCHES]:
-            if sum(expected[each.name][..., :1].numel() for each in few) < _SENSITIVITY_ROWS:
+            if sum(math.prod(expected[each.name].shape[:-1]) for each in few) < _SENSITIVITY_ROWS:
                 few.append(batch)
                 expected[batch.name] = batch.run(self._model)
 
@@ -99,19 +101,19 @@ def install(model: Module, units: Sequence[Unit], undo: contextlib.ExitStack) ->
 
 
 def relative_change(before: Sequence[torch.Tensor], after: Sequence[torch.Tensor]) -> float:
-    """The norm of the change over that of the outputs. A result that is not finite has changed without bound."""
-    change = sum(float((b.double() - a.double()).square().sum()) for a, b in zip(before, after, strict=True))
-    size = sum(float(a.double().square().sum()) for a in before)
-    return change and ((change / size) ** 0.5 if size and change == change else float("inf"))
+    """The norm of the change over that of the outputs. An infinity, as of a masked score, must stay one."""
+    change = sum(float(gap(a, b).square_().sum()) for a, b in zip(before, after, strict=True))
+    size = sum(float(a.double().nan_to_num(0, 0, 0).square_().sum()) for a in before)
+    return change and ((change / size) ** 0.5 if size else math.inf)
 
 
 def _obstacle(layer: Any) -> str | None:
-    weight = layer.weight
+    weight = layer.weight.detach()
     if not weight.is_cpu or dtype_of(weight.dtype) not in FLOATS:
         return f"its weight is {dtype_of(weight.dtype)} on {weight.device}"
     if not (weight.numel() and weight.isfinite().all()):
         return "its weight is empty or not finite"
-    if isinstance(layer, CONVOLUTIONS) and (layer.padding_mode != "zeros" or isinstance(layer.padding, str)):
-        return "its padding is not a number of zeros"
+    if isinstance(layer, CONVOLUTIONS) and padding_of(layer) is None:
+        return "its padding is not as many zeros on both sides"
     terms = (weight if isinstance(layer, CONVOLUTIONS) else weight_of(layer))[0].numel()  # type: ignore[index]
     return f"a sum of {terms} products could overflow an int32" if terms > MOST_TERMS else None

@@ -16,6 +16,8 @@ from tilewright.frontend.int8.observing import Channels
 _SMOOTHING, _WINDOW_SMOOTHING = (0, 0.25, 0.5, 0.625, 0.75), (0, 0.25, 0.5)
 # A channel that calibration found almost silent still gets this share of the median range.
 _LEAST_RANGE = 0.25
+# The extremes of fewer values understate a channel's range, so it also covers this many standard deviations.
+_ENOUGH_VALUES, _DEVIATIONS = 1024, 4.5
 
 
 def fitted(
@@ -25,6 +27,9 @@ def fitted(
     weights, as in SmoothQuant, as far as that lowers the layers' error."""
     grouped = [_by_group(weight, getattr(layer, "groups", 1)) for layer, weight in zip(layers, weights, strict=True)]
     low, high = channels.low.double(), channels.high.double()
+    if channels.count < _ENOUGH_VALUES:
+        reach = _DEVIATIONS * channels.variance.sqrt()
+        low, high = low.minimum((channels.mean - reach) * (low.min() < 0)), high.maximum(channels.mean + reach)
     widest = float((high - low).max()) or 1.0
     ranges = (high - low).clamp(min=max(_LEAST_RANGE * float((high - low).median()), widest * 1e-6))
     sizes = torch.stack([weight.abs().amax((1, 3)).flatten() for weight in grouped]).amax(0).double()

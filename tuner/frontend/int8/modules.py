@@ -9,17 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.errors import InputError
 from tilewright.frontend import save_guard
 from tilewright.frontend.int8.operators import CONVOLUTION, DEQUANTIZE, LINEAR, QUANTIZE
 
 Module = torch.nn.Module
 CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d)
-_WINDOW = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
+_WINDOW = ("in_channels", "out_channels", "kernel_size", "stride", "dilation", "groups", "padding_mode")
 
 
 def channel_shape(weight: Tensor) -> tuple[int, ...]:
     """That of a vector which is broadcast over a layer's input or result."""
     return (1, -1) if weight.ndim == 2 else (-1, *[1] * (weight.ndim - 2))
+
+
+def padding_of(layer: Any) -> tuple[int, ...] | None:
+    """A convolution's, if it is as many zeros on both sides."""
+    if layer.padding_mode != "zeros":
+        return None
+    if not isinstance(layer.padding, str):
+        return tuple(layer.padding)
+    spans = zip(layer.kernel_size, layer.dilation, strict=True)
+    totals = [(taps - 1) * apart * (layer.padding == "same") for taps, apart in spans]
+    return None if any(total % 2 for total in totals) else tuple(total // 2 for total in totals)
 
 
 class Quantizer(Module):
@@ -68,8 +80,9 @@ class Int8Layer(Module):
             self.register_buffer(name, tensor)
         if codes.ndim == 2:
             self.out_features, self.in_features = codes.shape
+            self._transposed = type(like) is not torch.nn.Linear  # as GPT-2's Conv1D is
         else:
-            vars(self).update({name: getattr(like, name) for name in _WINDOW})
+            vars(self).update({name: getattr(like, name) for name in _WINDOW}, padding=padding_of(like))
         self.train(like.training)
         save_guard.refuse_saving(Int8Layer)
 
@@ -79,13 +92,16 @@ class Int8Layer(Module):
         groups = getattr(self, "groups", 1)
         codes = self.codes.reshape(groups, -1, self.codes.shape[1], self.codes[0, 0].numel())
         values = codes * self.scale.view(groups, -1, 1, 1) * self.quantizer.multiplier.view(groups, 1, -1, 1)
-        return values.view(self.codes.shape).to(self.float_dtype)
+        weight = values.view(self.codes.shape).to(self.float_dtype)
+        return weight.T if weight.ndim == 2 and self._transposed else weight
 
     @property
     def bias(self) -> Tensor:
         return self.shift.flatten().to(self.float_dtype)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Any:
+        if not (x := input).is_floating_point():
+            raise InputError(f"an int8 layer takes floats, not {x.dtype}")
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
         constants = self.quantizer.offset, self.codes, self.scale, self.shift, dtype
         if self.codes.ndim == 2:

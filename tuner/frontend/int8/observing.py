@@ -60,7 +60,7 @@ def observe(model: Module, layers: Mapping[Module, str], batches: Sequence[Batch
     """Layers that were never called are left out."""
     observer = _Observer(model, layers)
     with contextlib.ExitStack() as hooks:
-        for module in {*layers, *(each for each in model.modules() if any(True for _ in each.children()))}:
+        for module in {*layers, *(each for each in model.modules() if next(each.parameters(), None) is not None)}:
             hooks.enter_context(module.register_forward_pre_hook(observer.enter, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(observer.leave))
         for observer.batch in batches:
@@ -85,6 +85,7 @@ class _Observer:
         self._numbers: Any = WeakIdKeyDictionary()
         self._fresh, self._hosts = itertools.count(), defaultdict[Module, set[Module]](set)
         self.inputs: dict[Module, list[Any]] = defaultdict(list)
+        self._writers: set[Module] = set()  # those that change their input in place
         self.channels: dict[Module, Channels] = {}
 
     def enter(self, module: Module, args: Any, kwargs: Any) -> None:
@@ -97,18 +98,20 @@ class _Observer:
             callers = (each for each in self._open if each is not self._model)
             self._hosts[module].add(next(each for each in callers if self.inputs[each][-1] == number))
 
-    def leave(self, *_: Any) -> None:
+    def leave(self, module: Module, args: Any, _: Any) -> None:
         self._open.pop()
+        if args and self._number(args[0]) != self.inputs[module][-1]:
+            self._writers.add(module)
 
     def host_of(self, layers: Sequence[Any]) -> Module | None:
-        """Only convolutions that mix channels have one. Elsewhere a float residual costs little, and is more exact."""
+        """Only convolutions that mix channels have one. Elsewhere a float residual costs little, and is more exact.
+        A host gets a rounded copy, so it must not write to it, or hand it to a layer that stays wide."""
         host, *others = set().union(*(self._hosts[layer] for layer in layers))
-        mixing = all(isinstance(layer, CONVOLUTIONS) and layer.groups == 1 for layer in layers)
-        return (
-            host
-            if mixing and not others and host not in layers and self.inputs[host] == self.inputs[layers[0]]
-            else None
-        )
+        mixing, read = all(isinstance(x, CONVOLUTIONS) and x.groups == 1 for x in layers), self.inputs[layers[0]]
+        if not mixing or others or host in layers or host in self._writers or self.inputs[host] != read:
+            return None
+        weighted = (each for each in host.modules() if next(each.parameters(recurse=False), None) is not None)
+        return None if any(each not in layers and {*self.inputs[each]} & {*read} for each in weighted) else host
 
     def _number(self, x: Any) -> Any:
         if not isinstance(x, torch.Tensor) or x.is_inference():

@@ -31,10 +31,12 @@ class Codes:
 
 @dataclass(frozen=True, kw_only=True)
 class Int8Part(Part):
-    """Its bias is the module's shift. The result is then multiplied by the `gains`: numbers, and vectors."""
+    """Its bias is the module's shift, but for the columns `unshifted`. The result is then multiplied by the `gains`:
+    numbers, and vectors."""
 
     scale: Source
     gains: tuple[float | Source, ...] = ()
+    unshifted: range = range(0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +65,7 @@ class Int8Step(Layer):
     @property
     def variant(self) -> Any:
         numbers = tuple(tuple(gain for gain in part.gains if isinstance(gain, float)) for part in self.parts)
-        return self.op, numbers, super().variant
+        return self.op, numbers, tuple(part.unshifted for part in self.parts), super().variant
 
     def pack(self, kernel: Kernel, arguments: Arguments, device: torch.device | None) -> Sequence[torch.Tensor]:
         return kernel.code.pack(self._constants(arguments), device)
@@ -89,6 +91,7 @@ class Int8Step(Layer):
                 gain = gain * (each if isinstance(each, float) else vector(each))
             scales.append(vector(part.scale) * gain)
             shifts.append(vector(part.bias) * gain)
+            shifts[-1][part.unshifted.start : part.unshifted.stop] = 0
         scale, shift = self._normalised(torch.cat(scales), torch.cat(shifts), arguments)
         groups = getattr(self.op, "groups", 1)
         by_channel = weight.reshape(groups, self.width // groups, weight.shape[1], -1).sum(3, dtype=torch.float64)

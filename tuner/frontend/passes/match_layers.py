@@ -168,16 +168,24 @@ _MATCHERS = (_linear, _convolution, _int8, _quantized, _sparse)
 
 
 def _narrow_attention(node: Node) -> None:
-    """Between int8 layers, attention reads and multiplies bfloat16. That rounds far less than they do."""
+    """Between int8 layers, attention reads and multiplies bfloat16. That rounds far less than they do, once the
+    keys are rid of their bias, which can be large and which softmax ignores."""
     sources: Any = node.args[:3]
     owners, readers = list(map(fake_tensors.root, sources)), [user for each in node.users for user in each.users]
     if value(sources[0]).dtype != torch.float32 or [user.target for user in readers] != [operators.QUANTIZE]:
         return
     views = [view for owner in owners for view in _views(owner)]
-    if not all(isinstance(owner.target, Int8Step) for owner in owners) or node.kwargs.get("attn_mask") in views:
+    if not all(type(owner.target) is Int8Step for owner in owners) or node.kwargs.get("attn_mask") in views:
         return
     if any(user is not node and user not in views for view in views for user in view.users):
         return
+    columns = list(map(_columns, sources, owners))
+    if (keys := columns[1]) is None or any(
+        owners[n] is owners[1] and (own is None or set(own) & set(keys)) for n, own in enumerate(columns) if n != 1
+    ):
+        return
+    keyed: Any = owners[1].target
+    owners[1].target = dataclasses.replace(keyed, parts=(dataclasses.replace(keyed.parts[0], unshifted=keys),))
     for owner in owners:
         owner.target = _changed(owner.target, dtype="bfloat16")
     for each in (*views, *node.users):
@@ -187,6 +195,17 @@ def _narrow_attention(node: Node) -> None:
                 _in_bfloat16(old) if each in owners or each in node.users else fake_tensors.evaluated(each)
             )
     node.meta["val"] = (_in_bfloat16(value(node)[0]), *value(node)[1:])
+
+
+def _columns(heads: Node, layer: Node) -> range | None:
+    """Those of the layer's result that attention reads, if they are one run and each row is a token."""
+    view, width = value(heads), value(layer).shape[-1]
+    start, (count, depth) = view.storage_offset(), view.shape[1::2]
+    pairs = zip(view.stride()[1:], (depth, width, 1), view.shape[1:], strict=True)
+    plain = all(fake_tensors.same(own, wanted) or fake_tensors.same(extent, 1) for own, wanted, extent in pairs)
+    if not (plain and fake_tensors.static((start, count, depth))) or start + count * depth > width:
+        return None
+    return range(int(start), int(start + count * depth))
 
 
 def _narrow_shortcut(node: Node) -> None:

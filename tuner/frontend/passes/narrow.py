@@ -52,7 +52,7 @@ def _hoist(node: Node) -> None:
         return
     if path and not (_is_dense(value(owner)) and fake_tensors.same_strides(value(node), value(source))):
         return
-    if vectors and not path and _is_pooled(owner):
+    if vectors and not path and _is_pooled(owner) and value(vectors[0]).shape[-2:] == (1, 1):
         return _round_before_pooling(node, owner.all_input_nodes[0])
     after = owner.next
     if vectors and path:
@@ -71,16 +71,16 @@ def _round_before_pooling(node: Node, pool: Node) -> None:
     """Rounding keeps the order of a channel's values. torch cannot pool large images of bytes, so the pool's group
     widens them."""
 
-    def cast(source: Node, dtype: torch.dtype) -> Node:
+    def cast(source: Node, **options: Any) -> Node:
         new = inserted(node, torch_compat.aten_to_copy.default, source, result=(), like=pool)
-        new.kwargs = {"dtype": dtype}
+        new.kwargs = options
         new.meta["val"] = fake_tensors.evaluated(new)
         return new
 
     x = pool.all_input_nodes[0]
     codes = _repeated(node, pool, x, *node.args[1:], like=x)
-    pooled = _repeated(pool, node, cast(codes, torch.int32), *pool.args[1:], like=pool)
-    result = cast(_repeated(node.all_input_nodes[0], node, pooled, 0, like=pool), torch.uint8)
+    pooled = _repeated(pool, node, cast(codes, dtype=torch.int32), *pool.args[1:], like=pool)
+    result = cast(_repeated(node.all_input_nodes[0], node, pooled, 0, like=pool), dtype=torch.uint8)
     pooled.meta["attached"] = result.meta["attached"] = True
     replace(node, result)
 

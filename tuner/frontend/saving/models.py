@@ -243,6 +243,8 @@ class Saver:
                     graphs.append(self._capture(extents))
                     machine.add(graphs[-1], [ones])
                     served = self._served(draft, machine, graphs)
+                    if not served.graphs[-1].numbers(shapes):
+                        raise _wrong("torch traced it for other sizes", self.example.resized(extents))
                     if fault := self._fault(served, served.graphs[-1], extents, expected):
                         raise _wrong(fault, self.example.resized(extents))
         return graphs

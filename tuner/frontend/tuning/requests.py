@@ -169,12 +169,16 @@ def _resized(call: Any, sizes: Sequence[int | None]) -> Any:
 def evaluating(model: Any) -> Iterator[None]:
     """Run it for inference, and leave its mode and the random numbers as they were."""
     modes = [(module, module.training) for module in model.modules()] if isinstance(model, torch.nn.Module) else []
+    shortcut = torch.backends.mha.get_fastpath_enabled()
     try:
         for module, _ in modes:
             module.training = False
+        if torch.is_autocast_enabled("cpu"):  # torch's encoder leaves its shortcut only under a GPU's autocast
+            torch.backends.mha.set_fastpath_enabled(False)
         with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*using the default schedule")  # low-bit layers, not yet tuned
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(shortcut)
         for module, training in modes:
             module.training = training

@@ -92,7 +92,7 @@ class Guards(TorchFunctionMode):
         """The guards that bear on the result, each with whether it also holds where its two sides are equal."""
         for number, guard in enumerate(guard.expr for guard in self.environment.guards):
             asker = None if guard in self.branches else self._askers.get(number)
-            if asker is None or not (asker.startswith("conv") or type(guard).__name__ == "Unequality"):
+            if asker is None or not (asker.startswith(("conv", "_to_copy")) or type(guard).__name__ == "Unequality"):
                 # Where a slice ends just at the end, clipping it and not clipping it agree.
                 yield guard, asker in ("__getitem__", "narrow")
 
