@@ -298,3 +298,19 @@ def test_build_from_an_exported_program(cli, tmp_path, db):
     agrees(tw.load_model(tmp_path / "m"), model, randn(6, 8))
     status, _, err = cli("build", tmp_path / "model.pt2", "-o", tmp_path / "model.pt2")
     assert status == 2 and "is a file" in err
+
+
+def test_positions_that_are_resized_to_the_image_are_computed_once(save):
+    class Patches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.patches, self.positions = nn.Conv2d(3, 8, 4, 4), nn.Parameter(randn(1, 8, 7, 7))
+
+        def forward(self, x):
+            y = self.patches(x)
+            return y + nn.functional.interpolate(self.positions, y.shape[2:], mode="bicubic")
+
+    served = save(model := Patches(), randn(1, 3, 16, 16))
+    agrees(served, model, randn(3, 3, 16, 16))
+    assert served.inputs[0].shape == (None, 3, 16, 16) and len(served.graphs) == 1
+    assert not any("index" in entry.operator for entry in tw.explain(served).tuned)

@@ -69,11 +69,9 @@ def _captured(example: Example, tensors: Sequence[torch.Tensor], free: Collectio
         raise Unsupported(f"it has a tensor on {stray}, and saved models run on the CPU")
     constants = [tensor for tensor in call.tensors if not is_sparse(tensor)]
     environment = torch_compat.ShapeEnv(duck_shape=False)
-    mode, guards = (
-        torch_compat.FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True),
-        ModelGuards(environment),
-    )
+    mode = torch_compat.FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
     fakes = [_fake(mode, x, [(place, axis) in free for axis in range(x.ndim)]) for place, x in enumerate(tensors)]
+    guards = ModelGuards(environment, [size for fake in fakes for size in fake.shape])
     fakes += [mode.from_tensor(tensor.detach(), static_shapes=True) for tensor in constants]
     symbols = {(place, axis): expression(fakes[place].shape[axis]) for place, axis in free}
     found: list[structures.Structure] = []

@@ -37,6 +37,12 @@ def difference(expected: Sequence[tuple[str, Any]], found: Sequence[tuple[str, A
     return None
 
 
+def unsteadiness(one: Sequence[tuple[str, Any]], other: Sequence[tuple[str, Any]]) -> float:
+    """A tolerance, from two runs of eager that only round differently. Unrelated results still lie outside it."""
+    pairs = ((a, b) for (_, a), (_, b) in zip(one, other, strict=True) if torch.is_tensor(a) and a.is_floating_point())
+    return min(3 * max((relative_error(*pair) for pair in pairs), default=0), 0.7)
+
+
 def relative_error(wanted: torch.Tensor, own: torch.Tensor) -> float:
     """Infinities and NaNs must be in the same places. Elements of a mask's size, such as -1e38, are compared apart, or
     they would hide all others."""

@@ -3,27 +3,43 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
 import torch
 
+from tilewright.frontend.passes.fake_tensors import expression
 from tilewright.ops.aten.sizes import Guards
 from tilewright.torch_compat import pytree
 
 
 class ModelGuards(Guards):
+    """`sizes` are those of the model's inputs."""
+
+    def __init__(self, environment: Any, sizes: Sequence[Any]) -> None:
+        super().__init__(environment)
+        self._sizes = [size for size in sizes if isinstance(size, torch.SymInt)]
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if "interpolate" in name or "upsample" in name:
             # Its decomposition picks other pixels than eager at some sizes, so it gets only those that are checked.
+            # As plain numbers, they also let a resized constant be computed once.
             first, *rest = args
-            for size in (*first.shape[2:], *pytree.tree_leaves((rest, kwargs))):
-                if isinstance(size, torch.SymInt):
-                    int(size)
+            pytree.tree_map_only(torch.SymInt, self._fixed, tuple(first.shape[2:]))
+            rest, kwargs = pytree.tree_map_only(torch.SymInt, self._fixed, (rest, kwargs))
+            args = (first, *rest)
         # A convolution asks in order to pick a back end. Its answers would be taken for granted later on.
         with self.environment.suppress_guards() if name.startswith("conv") else contextlib.nullcontext():
             return super().__torch_function__(func, types, args, kwargs)
+
+    def _fixed(self, size: torch.SymInt) -> int:
+        """It fixes the inputs' sizes that this one follows."""
+        symbols = sympy.sympify(expression(size)).free_symbols
+        for own in [own for own in self._sizes if expression(own) in symbols]:
+            int(own)
+        return int(size)
 
     def rules(self) -> list[Any]:
         """Those so far, as sympy's relations."""

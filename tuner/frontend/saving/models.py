@@ -255,7 +255,15 @@ class Saver:
             found = checking.flattened(served.run(tensors, graph), tensors, self.example.names)
         except (Error, IndexError, RuntimeError) as error:
             return str(error)
-        return checking.difference(expected, found, self._tolerance)
+        fault = checking.difference(expected, found, self._tolerance)
+        if not fault or not any(isinstance(node.target, Int8Step) for node in self.first.module.graph.nodes):
+            return fault
+        # On inputs unlike its calibration, a code that rounds the other way can move a result far. Eager shows how far.
+        with torch.autocast("cpu", enabled=not torch.is_autocast_enabled("cpu")):
+            jostled = self._eager(extents)
+        if isinstance(jostled, Exception):
+            return fault
+        return checking.difference(expected, found, max(self._tolerance, checking.unsteadiness(expected, jostled)))
 
     @functools.cached_property
     def _tolerance(self) -> float:
