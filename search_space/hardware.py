@@ -19,6 +19,8 @@ CACHE_LINE = 64
 # The shared memory of a GPU's block: on the data-centre cards, which have this extension, and on all others.
 LARGE_SHARED = "large_shared"
 SHARED_BYTES, SMALL_SHARED_BYTES = {"sm_80": 163 * KIB, "sm_90": 227 * KIB}, 99 * KIB
+# Hopper's products of four warps. Later cards run all other code for sm_90, but not these.
+WGMMA = "wgmma"
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ ISAS = {
         Isa("avx2", "x86_64", 8, 16, _AVX2, frozenset({"avx_vnni"})),
         Isa("sse2", "x86_64", 4, 16, frozenset({"sse2"})),
         Isa("neon", "aarch64", 4, 32, frozenset({"asimd"}), frozenset({"asimddp", "i8mm", "bf16"})),
-        *(Isa(name, "cuda", 32, 255, frozenset({name}), frozenset({LARGE_SHARED})) for name in SHARED_BYTES),
+        Isa("sm_80", "cuda", 32, 255, frozenset({"sm_80"}), frozenset({LARGE_SHARED})),
+        Isa("sm_90", "cuda", 32, 255, frozenset({"sm_90"}), frozenset({LARGE_SHARED, WGMMA})),
     )
 }
 
@@ -101,7 +104,8 @@ def typical(isa: str) -> Hardware:
     """The GPU that a pack is made for while nothing is known of the one that will measure it."""
     cards = {"sm_80": ("NVIDIA A100", 40, 108), "sm_90": ("NVIDIA H100", 50, 132)}
     model, cache, multiprocessors = cards[isa]
-    return Hardware(model, isa, (LARGE_SHARED,), SHARED_BYTES[isa], cache << 20, cache << 20, multiprocessors)
+    extensions = tuple(sorted(ISAS[isa].extensions))
+    return Hardware(model, isa, extensions, SHARED_BYTES[isa], cache << 20, cache << 20, multiprocessors)
 
 
 def detect() -> Hardware:

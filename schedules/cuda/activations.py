@@ -23,7 +23,7 @@ from tilewright.schedules.cuda.emit import (
     words_of,
 )
 from tilewright.schedules.cuda.launches import Launches, Thread
-from tilewright.search_space.cuda.code_tiles import CHUNK, CodeTiles, InputTerms
+from tilewright.search_space.cuda.code_tiles import CHUNK, STEP, CodeTiles, InputTerms
 from tilewright.search_space.cuda.device import WARP
 from tilewright.search_space.ir.expressions import Size
 from tilewright.search_space.operators.quantized_linear import LEAST_STEP, TINY_BLOCK, TINY_BOOST
@@ -44,7 +44,8 @@ def prepare(candidate: Launches, tiles: CodeTiles, x: InputTerms) -> None:
     with candidate.kernel("prepare", ceil_div(op.rows * tiles.blocks, _WARPS), _WARPS * WARP) as thread:
         item = let(minimum(long(thread.block) * _WARPS + thread.warp, thread.size(op.rows) * tiles.blocks - 1))
         row, block = let(item // tiles.blocks), let(item % tiles.blocks)
-        values = [_element(thread, tiles, row, block, thread.lane * each + i) for i in range(each)]
+        places = (thread.lane * each + i for i in range(each))
+        values = [_element(thread, tiles, row, block, let(_dealt(place, x)) if x.dealt else place) for place in places]
         if op.quantizes_x:
             values = _quantized(thread, item, values)
         for term in range(x.terms):
@@ -58,6 +59,13 @@ def prepare(candidate: Launches, tiles: CodeTiles, x: InputTerms) -> None:
                     let(select(tirx.EQ(v, s), as_type("float32", 0), v - s))
                     for v, s in zip(values, stored, strict=True)
                 ]
+
+
+def _dealt(place: Expr, x: InputTerms) -> Expr:
+    """The position that belongs at this place. Each of four lanes has eight positions, and they take turns by words."""
+    each = 4 // x.itemsize
+    turn, lane = place % STEP // (4 * each), place // each % 4
+    return place // STEP * STEP + 8 * lane + turn * each + place % each
 
 
 def _element(thread: Thread, tiles: CodeTiles, row: Expr, block: Expr, within: Expr) -> Expr:

@@ -10,11 +10,13 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from tilewright.schedules.cuda import hopper
 from tilewright.schedules.cuda.decoding import FragmentDecoder
 from tilewright.schedules.cuda.emit import Expr, Registers, as_type, exchanged, let, perform, pure, values_of, when
 from tilewright.schedules.cuda.launches import Thread
 from tilewright.schedules.cuda.results import Sums
 from tilewright.search_space.cuda.code_tiles import CHANNELS, CHUNK, STEP
+from tilewright.search_space.cuda.device import WARPGROUPS
 from tilewright.search_space.cuda.quantized_linear import CudaLowBitSpace
 from tilewright.search_space.space import Knobs
 
@@ -29,12 +31,13 @@ class Chunk:
     codes: The lane's words, for each tile.
     notes: For each tile, those of a block by its number in the chunk.
     x: The lane's eight inputs, from the row in the warp, the term and the step.
+        For wgmma, the place in shared memory of all rows' inputs, from the term and the byte in the chunk.
     x_scale: From the row and the block's number in the chunk, if x was quantised.
     """
 
     codes: Sequence[Sequence[Expr]]
     notes: Callable[[int], Sequence[Notes]]
-    x: Callable[[Expr, int, int], list[Expr]]
+    x: Callable[..., Expr]
     x_scale: Callable[[Expr, int], Expr] | None
 
 
@@ -49,7 +52,7 @@ class CodeSums:
             [pair + (r // 2 * 8 + r % 2) for r in range(self._height // 4)] if self._mma else range(self._height)
         )
         self._pairs = -(-len(self._rows) // 2)
-        self._needs_x_sums = self.decoder.centred or self._form.zeros in ("original", "rescale")
+        self._needs_x_sums, self._wgmma = space.sums_x, knobs["engine"] == WARPGROUPS
         self._totals = Registers(space.result.sums, 4 * self._tiles * self._pairs, 0)
         if space.whole:
             self._start()
@@ -62,6 +65,8 @@ class CodeSums:
                 self._start()
             for step in range(block * steps, (block + 1) * steps):
                 self._step(chunk, notes, step)
+            if self._wgmma:
+                hopper.finish(self._parts)
             if not self._space.whole:
                 self._settle(notes, [chunk.x_scale and chunk.x_scale(row, block) for row in self._rows])
 
@@ -88,7 +93,8 @@ class CodeSums:
     def _start(self) -> None:
         """The sums of x are those of a further tile, of ones."""
         dtype = "int32" if self._space.packed.integers else "float32"
-        self._parts = Registers(dtype, 4 * (self._tiles + self._needs_x_sums) * self._pairs, 0)
+        count = 4 * (self._tiles + self._needs_x_sums) * self._pairs
+        self._parts = Registers(dtype, count, None if self._wgmma and not self._space.whole else 0)
 
     def _step(self, chunk: Chunk, notes: Sequence[Notes], step: int) -> None:
         zeros = [own["zeros"] if self._form.zeros == "quantized" else (None, None) for own in notes]
@@ -98,9 +104,31 @@ class CodeSums:
         ]
         ones = [[[self.decoder.ones] * len(weights[0][0][0])]] * 2
         weights += [ones] * self._needs_x_sums
-        (self._on_tensor_cores if self._mma else self._on_cuda_cores)(
-            weights, lambda row, term: chunk.x(row, term, step)
-        )
+        if self._wgmma:
+            self._by_warpgroup(weights, chunk, step)
+        else:
+            multiply = self._on_tensor_cores if self._mma else self._on_cuda_cores
+            multiply(weights, lambda row, term: chunk.x(row, term, step))
+
+    def _by_warpgroup(self, weights: Sequence[Sequence[list[list[Expr]]]], chunk: Chunk, step: int) -> None:
+        """The next step is decoded while this one is multiplied. A block's first product replaces the old sums."""
+        fresh = not self._space.whole and step % (self._space.packed.unit // STEP) == 0
+        with hopper.products(pending=1):
+            for tile, (lower, upper) in enumerate(weights):
+                terms = itertools.product(reversed(range(self._x.terms)), reversed(range(len(lower))))
+                parts = itertools.product(
+                    [pair for pair in terms if sum(pair) <= _LAST_TERM], range(0, len(lower[0]), 2)
+                )
+                for number, ((x_term, term), i) in enumerate(parts):
+                    left = lower[term][i], upper[term][i], lower[term][i + 1], upper[term][i + 1]
+                    right = chunk.x(x_term, step * STEP * self._x.itemsize + i // 2 * hopper.PART_BYTES)
+                    perform(
+                        "tw_group_mma",
+                        self._parts.at(self._cell(tile, 0, 0)),
+                        *left,
+                        right,
+                        int(number > 0 or not fresh),
+                    )
 
     def _on_tensor_cores(
         self, weights: Sequence[Sequence[list[list[Expr]]]], x: Callable[[Expr, int], list[Expr]]
@@ -135,7 +163,7 @@ class CodeSums:
             value = self._parts[self._cell(tile, number, half)]
             own = {name: pair[half] for name, pair in notes[tile].items()}
             x_sum: Expr = self._parts[self._cell(self._tiles, number, 0)] if self._needs_x_sums else None
-            if self.decoder.centred:
+            if self._space.packed.centred:
                 value += (128 - (own["zeros"] if kind == "quantized" else 0)) * x_sum
             value = as_type(dtype, value) if spacing == 1 else as_type(dtype, value) * spacing
             value = value - own["zeros"] * as_type(dtype, x_sum) if kind == "original" else value

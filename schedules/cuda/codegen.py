@@ -20,18 +20,41 @@ _SCRATCH_ALIGNMENT = 256
 
 
 def source_of(candidate: Launches, arch: str) -> str:
-    device, host = (Path(__file__).with_name(name).read_text() for name in ("device.cuh", "host.cuh"))
-    texts = (printed(launch, {"kind": "cuda", "arch": arch}) for launch in candidate.launches)
+    def header(name: str) -> str:
+        return Path(__file__).with_name(name).read_text()
+
+    hopper = [header("hopper.cuh")] * any(launch.maps for launch in candidate.launches)
+    kernels = (_kernel(candidate, launch, arch) for launch in candidate.launches)
+    return "\n".join([header("device.cuh"), header("host.cuh"), *hopper, *kernels, _entry_point(candidate, arch)])
+
+
+def _starts_early(candidate: Launches, launch: Launch, arch: str) -> bool:
+    """From sm_90 on, a kernel can be launched while the one before it runs, and wait for it on the card."""
+    return arch != "sm_80" and launch is not candidate.launches[0]
+
+
+def _kernel(candidate: Launches, launch: Launch, arch: str) -> str:
+    text = printed(launch, {"kind": "cuda", "arch": arch})
     # TVM's preamble goes, and with it the names that two libraries in one process would share.
-    kernels = (text[text.rindex('extern "C" __global__') :].replace('extern "C"', "static", 1) for text in texts)
-    return "\n".join([device, *kernels, host, _entry_point(candidate)])
+    head, body = text[text.rindex('extern "C" __global__') :].replace('extern "C"', "static", 1).split("\n", 1)
+    first = []
+    if launch.maps:
+        head = head.replace(f") {launch.name}(", f", 1) {launch.name}(const __grid_constant__ tw_Maps tw_maps, ")
+    if _starts_early(candidate, launch, arch):
+        first.append("  tw_follow();")
+        # What is declared never to change could be read before that wait.
+        for name in set(candidate.buffers).difference(candidate.inputs):
+            head = head.replace(f"__restrict__ {candidate.names[name]}", candidate.names[name])
+    if _starts_early(candidate, candidate.launches[-1], arch) and launch is not candidate.launches[-1]:
+        first.append("  tw_lead();")
+    return "\n".join(filter(None, [launch.instruction, head, *first, body]))
 
 
 def printed(launch: Launch, target: dict[str, str]) -> str:
     """The kernels arrive flat and unrolled, so none of TVM's passes has work to do. Nothing negative is divided."""
     rules = [
-        (tirx.FloorDiv, lambda e: tirx.Div(e.a, e.b)),
-        (tirx.FloorMod, lambda e: tirx.Mod(e.a, e.b)),
+        (tirx.FloorDiv, lambda e: e.a >> e.b.value.bit_length() - 1 if _power_of_two(e.b) else tirx.Div(e.a, e.b)),
+        (tirx.FloorMod, lambda e: e.a & e.b - 1 if _power_of_two(e.b) else tirx.Mod(e.a, e.b)),
         (tirx.Select, lambda e: pure("tw_select", str(e.ty.dtype), e.condition, e.true_value, e.false_value)),
         (tirx.FloatImm, _exactly),
     ]
@@ -40,6 +63,10 @@ def printed(launch: Launch, target: dict[str, str]) -> str:
     function = function.with_body(tvm_ffi.structural_map(function.body, rules)).with_attr(attributes)
     module = tvm.get_global_func(f"target.build.{target['kind']}")(tvm.IRModule({launch.name: function}), where)
     return str(module.inspect_source())
+
+
+def _power_of_two(divisor: Any) -> bool:
+    return isinstance(divisor, tirx.IntImm) and divisor.value.bit_count() == 1
 
 
 def _exactly(constant: Any) -> Expr:
@@ -52,7 +79,7 @@ def _exactly(constant: Any) -> Expr:
     return pure("tw_double", "float64", tirx.const(*struct.unpack("q", struct.pack("d", value)), "int64"))
 
 
-def _entry_point(candidate: Launches) -> str:
+def _entry_point(candidate: Launches, arch: str) -> str:
     names, operands = candidate.names, candidate.operands
 
     def spelled(size: Size) -> str:
@@ -80,7 +107,14 @@ def _entry_point(candidate: Launches) -> str:
     ]
     lines += [f"call.clear({names[FAILURE]});"] if FAILURE in operands else []
     for launch in candidate.launches:
-        shape = f"{spelled(launch.blocks)}, {launch.threads}, {launch.shared}"
-        lines.append(f"call.launch<{launch.name}>({shape}, {', '.join(names.values())});")
+        manner = (launch.staying, _starts_early(candidate, launch, arch))
+        shape = ", ".join([spelled(launch.blocks), *(str(int(n)) for n in (launch.threads, launch.shared, *manner))])
+        maps = (
+            f"tw_map(call, {names[each.buffer]}, {each.itemsize}, "
+            f"{', '.join(map(spelled, (each.batch, each.rows, each.columns, each.box_rows)))})"
+            for each in launch.maps
+        )
+        values = [*[f"tw_Maps{{{', '.join(maps)}}}"] * bool(launch.maps), *names.values()]
+        lines.append(f"call.launch<{launch.name}>({{{shape}}}, {', '.join(values)});")
     head = 'extern "C" int __tvm_ffi_main(void *stream, tw_Any *arguments, int32_t count, tw_Any *result) {'
     return "\n  ".join([head, *lines, "return call.answer(result, 0);"]) + "\n}\n"

@@ -39,8 +39,6 @@ class FragmentDecoder:
     def __init__(self, tiles: CodeTiles, dtype: str) -> None:
         self.tiles, self.dtype, self.codes = tiles, dtype, tiles.op.weight.codes
         self.ones = word(_BYTES if tiles.integers else half_bits(1, dtype) * _HALVES)
-        # An int8 cannot hold uint8 less its zero, so it is decoded less 128, and the sums are corrected.
-        self.centred = tiles.integers and self.codes.unsigned and self.codes.bits == 8
 
     def load_codes(self, memory: DeviceMemory, chunk: Expr, lane: Expr) -> list[Expr]:
         words: list[Expr] = []
@@ -64,10 +62,13 @@ class FragmentDecoder:
         if self.tiles.tabled:
             return self._looked_up(words[octet])
         spread = self.tiles.spread
-        registers = (self._codes(words, first) for first in range(8 * octet, 8 * octet + 8, spread))
+        firsts = range(8 * octet, 8 * octet + 8, spread)
+        registers = (self._codes(words, first) for first in firsts)
         if self.codes.exponent_bits:
             return [list(map(self._widened, registers))]
-        zero = 128 if self.centred else self.codes.offset if zero is None else zero
+        zero = 128 if self.tiles.centred else self.codes.offset if zero is None else zero
+        if not self.tiles.integers and len(self.tiles.planes) == 1 and self.codes.bits <= _MANTISSA[self.dtype]:
+            return [[self._halves_in_place(words, first, zero) for first in firsts]]
         return [[(self._bytes if self.tiles.integers else self._halves)(codes, zero) for codes in registers]]
 
     def _codes(self, words: Sequence[Expr], first: int) -> Expr:
@@ -85,6 +86,18 @@ class FragmentDecoder:
         if isinstance(zero, int) and zero == 0:
             return codes
         return let((codes + word(128 - zero) * word(_BYTES)) ^ word(128 * _BYTES))
+
+    def _halves_in_place(self, words: Sequence[Expr], first: int, zero: Expr) -> Expr:
+        """As `_halves`, with fewer shifts: a code that lies s bits up goes into a float that is 2^s times smaller."""
+        bits, mantissa = self.codes.bits, _MANTISSA[self.dtype]
+        number, within = divmod(first, 32 // bits)
+        place = within // 2 * bits
+        up = place % (min(mantissa, 8) // bits * bits)
+        magic = word(half_bits(2 ** (mantissa - up), self.dtype) * _HALVES)
+        codes = pure(
+            "tw_overlay", "uint32", words[number] >> word(place - up), word(((2**bits - 1) << up) * _HALVES), magic
+        )
+        return self._fma(word(zero) * word(_HALVES << up) + magic, -1, codes)
 
     def _halves(self, codes: Expr, zero: Expr) -> Expr:
         """In the mantissa of 2^10, or 2^7, a code is that float plus the code. The eighth bit does not fit a

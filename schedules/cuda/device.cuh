@@ -28,6 +28,7 @@ TW float tw_subtract_float32(float a, float b) { return __fsub_rn(a, b); }
 TW double tw_subtract_float64(double a, double b) { return __dsub_rn(a, b); }
 
 TW void tw_barrier() { __syncthreads(); }
+TW void tw_warp_barrier() { __syncwarp(); }
 TW uint tw_exchange(uint word, int lanes) { return __shfl_xor_sync(0xFFFFFFFF, word, lanes); }
 TW uint tw_permute(uint low, uint high, uint nibbles) { return __byte_perm(low, high, nibbles); }
 TW int tw_dot4(uint a, uint b, int sum) { return __dp4a((int)a, (int)b, sum); }
@@ -38,6 +39,14 @@ TW void tw_fetch2(void *to, const void *from, bool there) { tw_store2(to, there 
 
 #ifndef TW_WITHOUT_PTX
 TW uint tw_shared(const void *place) { return __cvta_generic_to_shared(place); }
+// The next kernel may start once all blocks have led, and it follows by waiting for their end.
+#define tw_lead() asm volatile("griddepcontrol.launch_dependents;")
+#define tw_follow() asm volatile("griddepcontrol.wait;" ::: "memory")
+// (word & mask) | others. Left to itself, the compiler takes two instructions for two constants.
+TW uint tw_overlay(uint word, uint mask, uint others) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(others));
+  return word;
+}
 #define TW_FETCH(bytes, cache) \
   TW void tw_fetch##bytes(void *to, const void *from, bool there) { \
     asm volatile("cp.async." cache ".shared.global [%0], [%1], " #bytes ", %2;" \

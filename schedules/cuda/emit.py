@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -69,6 +69,10 @@ def barrier() -> None:
     perform("tw_barrier")
 
 
+def warp_barrier() -> None:
+    perform("tw_warp_barrier")
+
+
 @contextmanager
 def loop(count: Expr) -> Iterator[Expr]:
     if isinstance(count, int) and count == 1:
@@ -92,6 +96,14 @@ def when(condition: Expr) -> Iterator[None]:
     else:
         with T.If(condition), T.Then():
             yield
+
+
+def either(condition: Expr, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+    with T.If(condition):
+        with T.Then():
+            then()
+        with T.Else():
+            otherwise()
 
 
 def held_as(dtype: str) -> str:
@@ -172,7 +184,7 @@ class Registers:
     def __iter__(self) -> Iterator[Expr]:
         return map(self.__getitem__, range(self.count))
 
-    def at(self, place: int) -> Expr:
+    def at(self, place: Expr) -> Expr:
         return tirx.address_of(self[place])
 
 

@@ -1,6 +1,7 @@
 // The entry point's side. Its first argument is the stream, and the others are as in runtime/invoke.c.
 struct tw_Tensor { uchar *data; int32_t device, id, rank, dtype; int64_t *shape, *strides; uint64_t offset; };
 struct tw_Any { int32_t type, padding; int64_t value; };
+struct tw_Shape { int64_t blocks; int threads, shared; bool staying, early; };
 
 static inline int64_t tw_quotient(int64_t a, int64_t b) { return b ? (a < 0 ? a - b + 1 : a) / b : 0; }
 static inline int64_t tw_remainder(int64_t a, int64_t b) { return b ? a - b * tw_quotient(a, b) : 0; }
@@ -27,17 +28,29 @@ class tw_Call {
   int64_t bytes(int number) const { return number < count - 1 ? tensor(number).shape[0] : 0; }
   void clear(uchar *word) { if (!failure) passed(cudaMemsetAsync(word, 0, 4, stream)); }
 
+  void fail(const char *cause) { if (!failure) failure = cause; }
+  // The driver's own functions need this of a thread that has not yet used the device.
+  void attach() { if (!failure) passed(cudaSetDevice(device)); }
+
   template <auto kernel, typename... Arguments>
-  void launch(int64_t blocks, uint threads, int shared, Arguments... values) {
-    static volatile uint64_t allowed;  // the devices on which it may have that much shared memory
+  void launch(tw_Shape shape, Arguments... values) {
+    static volatile int known[64];  // by device, how many blocks of it run at once
     void *places[] = {&values...};
-    if (blocks > INT32_MAX) failure = "it would take more than 2^31 blocks";
-    if (failure || blocks < 1) return;
-    if (shared > 48 << 10 && !(device < 64 && allowed >> device & 1)) {
-      if (!passed(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared))) return;
-      if (device < 64) allowed = allowed | (uint64_t)1 << device;
+    if (shape.blocks > INT32_MAX) failure = "it would take more than 2^31 blocks";
+    if (failure || shape.blocks < 1) return;
+    int at_once = device < 64 ? known[device] : 0;
+    if (!at_once && !(at_once = admit((void *)kernel, shape))) return;
+    if (device < 64) known[device] = at_once;
+    dim3 blocks(shape.staying ? tw_least(shape.blocks, at_once) : shape.blocks), threads(shape.threads);
+#if CUDART_VERSION >= 12030  // before it, a graph cannot capture such a launch
+    if (shape.early) {
+      cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+      early.val.programmaticStreamSerializationAllowed = 1;
+      cudaLaunchConfig_t config = {blocks, threads, (size_t)shape.shared, stream, &early, 1};
+      return (void)passed(cudaLaunchKernelExC(&config, (void *)kernel, places));
     }
-    passed(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), places, shared, stream));
+#endif
+    passed(cudaLaunchKernel(kernel, blocks, threads, places, shape.shared, stream));
   }
 
   // `lacking` is the size of the scratch tensor with which to call again, or 0 if it has run.
@@ -51,6 +64,15 @@ class tw_Call {
   bool passed(cudaError_t status) {
     if (status != cudaSuccess) failure = cudaGetErrorString(status);
     return !failure;
+  }
+  // Gives a kernel its shared memory. Returns how many of its blocks run at once, or 0 after a failure.
+  int admit(void *kernel, tw_Shape shape) {
+    int each, multiprocessors;
+    if (passed(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared)) &&
+        passed(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, shape.threads, shape.shared)) &&
+        passed(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device)))
+      return tw_most(each, 1) * multiprocessors;
+    return 0;
   }
   cudaStream_t stream;
   tw_Any *arguments;

@@ -21,17 +21,39 @@ from tilewright.search_space.operators.base import Operator
 FAILURE = "failure"
 # Operands are declared this long. Only their addresses matter.
 _ANY_LENGTH = 1 << 62
+_SHARED_ALIGNMENT = 1024  # the period of TMA's swizzle
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A buffer as TMA sees it: `batch` matrices with no gaps, from which it copies 128 bytes of `box_rows` rows."""
+
+    buffer: str
+    itemsize: int
+    batch: Size
+    rows: Size
+    columns: int
+    box_rows: int
 
 
 @dataclass(frozen=True)
 class Launch:
-    """`function` takes all buffers of its candidate, and then all symbols. With no blocks it is skipped."""
+    """`function` takes all buffers of its candidate, and then all symbols. With no blocks it is skipped.
+
+    Attributes:
+        maps: Those that its copies name by number. Only a kernel for Hopper has any.
+        instruction: The definition of its wgmma.
+        staying: Whether only as many blocks start as the card holds at once. They then share the work of all.
+    """
 
     name: str
     function: Any
     blocks: Size
     threads: int
     shared: int
+    maps: Sequence[TensorMap] = ()
+    instruction: str = ""
+    staying: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,6 +88,7 @@ class Launches:
 
     def __init__(self, op: Operator, scratch: dict[str, Size]) -> None:
         self.operands = [spec.name for spec in (*op.constants, *op.variables, *op.outputs)] + [FAILURE] * op.can_fail
+        self.inputs = [spec.name for spec in (*op.constants, *op.variables)]
         self.symbols = op.symbols
         self.scratch = scratch
         self.launches: list[Launch] = []
@@ -79,7 +102,8 @@ class Launches:
         return "\n\n".join(str(launch.function.script()) for launch in self.launches)
 
     @contextlib.contextmanager
-    def kernel(self, name: str, blocks: Size, threads: int, shared: int = 0) -> Iterator[Thread]:
+    def kernel(self, name: str, blocks: Size, threads: int, shared: int = 0, **more: Any) -> Iterator[Thread]:
+        """`more` are the other fields of its `Launch`."""
         pointer = PointerType(PrimType("uint8"), "global")
         with IRBuilder() as builder, T.prim_func():
             T.func_name(name)
@@ -96,11 +120,13 @@ class Launches:
                 T.launch_thread("blockIdx.x", max(known, 1)) as block,
                 T.launch_thread("threadIdx.x", threads) as number,
             ):
-                room = T.alloc_buffer((max(shared, 1),), "uint8", scope="shared.dyn", layout=None)
+                room = T.alloc_buffer(
+                    (max(shared, 1),), "uint8", scope="shared.dyn", align=_SHARED_ALIGNMENT, layout=None
+                )
                 yield Thread(
                     let(block + 0), number, threads, DeviceMemory(IRBuilder.name("shared", room)), memories, symbols
                 )
-        self.launches.append(Launch(name, builder.get(), blocks, threads, shared))
+        self.launches.append(Launch(name, builder.get(), blocks, threads, shared, **more))
 
 
 def _identifiers(names: Sequence[str]) -> dict[str, str]:

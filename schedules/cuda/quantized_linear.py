@@ -2,16 +2,34 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from tilewright.schedules.cuda import activations, staging
+from tilewright.schedules.cuda import activations, hopper, staging
 from tilewright.schedules.cuda.code_sums import Chunk, CodeSums, Notes
-from tilewright.schedules.cuda.emit import DeviceMemory, Expr, ceil_div, let, long, loop, minimum, short, when
-from tilewright.schedules.cuda.launches import Launches, Thread
+from tilewright.schedules.cuda.emit import (
+    DeviceMemory,
+    Expr,
+    barrier,
+    ceil_div,
+    either,
+    let,
+    long,
+    loop,
+    minimum,
+    perform,
+    short,
+    when,
+)
+from tilewright.schedules.cuda.launches import Launches, TensorMap, Thread
 from tilewright.schedules.cuda.results import Results, Sums
 from tilewright.search_space.cuda.code_tiles import CHANNELS, CHUNK, STEP
-from tilewright.search_space.cuda.device import VECTOR_BYTES
-from tilewright.search_space.cuda.quantized_linear import SUM_PADDING, CudaLowBitSpace
+from tilewright.search_space.cuda.device import VECTOR_BYTES, WARP, WARPGROUPS
+from tilewright.search_space.cuda.quantized_linear import FEW_REGISTERS, MANY_REGISTERS, SUM_PADDING, CudaLowBitSpace
+from tilewright.search_space.cuda.warpgroups import BARRIER_BYTES, SLAB_BYTES
 from tilewright.search_space.space import Knobs
 
 
@@ -22,7 +40,12 @@ def schedule(space: CudaLowBitSpace, knobs: Knobs) -> Launches:
     if blocks != 0:
         if x.prepared:
             activations.prepare(candidate, space.packed, x)
-        with candidate.kernel("product", blocks, space.threads(knobs), space.shared_bytes(knobs)) as thread:
+        more: dict[str, Any] = {}
+        if knobs["engine"] == WARPGROUPS:
+            columns, rows = x.terms * space.packed.chunks * CHUNK, knobs["block_m"]
+            more["maps"] = [TensorMap(activations.PREPARED, x.itemsize, 1, space.result.m, columns, rows)]
+            more["instruction"] = hopper.instruction(x.dtype, rows, held=True)
+        with candidate.kernel("product", blocks, space.threads(knobs), space.shared_bytes(knobs), **more) as thread:
             _ThreadBlock(thread, space, knobs).emit(results)
         results.merge(candidate)
     return candidate
@@ -55,15 +78,63 @@ class _ThreadBlock:
         self.slice = let(thread.warp // (warps_n * warps_m)) if knobs["slices"] > 1 else 0
         own = (self.left // CHANNELS + self.tile + number for number in range(knobs["tiles"]))
         self.tiles = [let(long(minimum(tile, self.packed.tiles - 1))) for tile in own]
-        self.sums = CodeSums(thread, space, knobs)
-        self.channel_notes = [] if self.packed.grouped else [self._channel_notes(tile) for tile in self.tiles]
 
     def emit(self, results: Results) -> None:
+        if self.knobs["engine"] == WARPGROUPS:
+            self._in_roles(results)
+        else:
+            self._multiply(self._staged if self.knobs["engine"] == "gemm" else self._direct, results)
+
+    def _multiply(self, add_all: Callable[[], None], results: Results, meet: Callable[[], None] = barrier) -> None:
         knobs = self.knobs
-        (self._staged if knobs["engine"] == "gemm" else self._direct)()
+        self.sums = CodeSums(self.thread, self.space, knobs)
+        self.channel_notes = [] if self.packed.grouped else [self._channel_notes(tile) for tile in self.tiles]
+        add_all()
         sums = Sums(knobs["block_m"], self.space.columns(knobs), SUM_PADDING, knobs["slices"])
         self.sums.store(self.channel_notes, sums, let(sums.place(self.row, self.tile * CHANNELS, self.slice)))
-        results.store(self.thread, sums, (self.part, 0, self.top, self.left))
+        results.store(self.thread, sums, (self.part, 0, self.top, self.left), meet=meet)
+
+    def _in_roles(self, results: Results) -> None:
+        """One thread after the warps that multiply does all copies. A stage is the slabs of x, and then the codes."""
+        thread, knobs, packed, x, warps = self.thread, self.knobs, self.packed, self.x, self.knobs["warps_n"]
+        (codes, inputs), trading = self.space.stage(knobs), self.space.trades_registers(knobs)
+        gates = self.space.shared_bytes(knobs) - knobs["ahead"] * BARRIER_BYTES
+        ring = hopper.Ring(thread, knobs["ahead"], self.space.stage_bytes(knobs), warps, gates, maps=1)
+        meet = functools.partial(perform, "tw_some_barrier", warps * WARP)
+
+        def x_at(buffer: Expr, term: int, byte: int) -> Expr:
+            slab = (term * inputs.width + byte) // SLAB_BYTES
+            return thread.shared.at(buffer + (slab * knobs["block_m"] * SLAB_BYTES + byte % SLAB_BYTES))
+
+        def copy() -> None:
+            if trading:
+                perform("tw_give_registers", FEW_REGISTERS)
+            with when(thread.number < warps * WARP + 1), loop(self.count) as step:
+                (buffer, gate), chunk = ring.fill(codes.bytes + inputs.bytes), let(self.first + step)
+                for row in range(codes.rows):
+                    tile = long(minimum(self.left // CHANNELS + row, packed.tiles - 1))
+                    source = self.weight.at((tile * packed.chunks + chunk) * packed.chunk_bytes)
+                    to = thread.shared.at(buffer + (inputs.bytes + row * codes.pitch))
+                    perform("tw_copy_bytes", to, source, codes.width, gate)
+                for term, byte in itertools.product(range(x.terms), range(0, inputs.width, SLAB_BYTES)):
+                    column = term * self.pitch + chunk * CHUNK + byte // x.itemsize
+                    perform("tw_copy_box", x_at(buffer, term, byte), 0, 0, short(self.top), column, gate)
+
+        def add_all() -> None:
+            with loop(self.count) as step:
+                buffer = ring.take()
+                starts = [let(buffer + inputs.bytes + (self.tile + i) * codes.pitch) for i in range(len(self.tiles))]
+                self.sums.add(self._chunk(thread.shared, starts, self.first + step, functools.partial(x_at, buffer)))
+                ring.release()
+            meet()  # the buffers are then free for the sums
+
+        def multiply() -> None:
+            if trading:
+                perform("tw_take_registers", MANY_REGISTERS)
+            self.thread = dataclasses.replace(thread, count=warps * WARP)
+            self._multiply(add_all, results, meet)
+
+        either(ring.warp < warps, multiply, copy)
 
     def _direct(self) -> None:
         """All loads of a round are issued before the first is used. Those past the end repeat the last."""
@@ -129,9 +200,7 @@ class _ThreadBlock:
 
         staging.Pipeline(self.knobs["ahead"], codes.bytes + inputs.bytes, self.count, fetch).run(compute)
 
-    def _chunk(
-        self, memory: DeviceMemory, starts: Sequence[Expr], chunk: Expr, x: Callable[[Expr, int, int], list[Expr]]
-    ) -> Chunk:
+    def _chunk(self, memory: DeviceMemory, starts: Sequence[Expr], chunk: Expr, x: Callable[..., Expr]) -> Chunk:
         packed, decoder, lane = self.packed, self.sums.decoder, self.thread.lane
         blocks = CHUNK // packed.unit
         places = [packed.code_bytes + block * packed.note_bytes for block in range(blocks * packed.grouped)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.schedules.cuda.emit import Expr, Registers, all_of, barrier, ceil_div, let, long, loop, when
@@ -22,15 +22,17 @@ _MERGE_THREADS = 128
 
 @dataclass(frozen=True)
 class Sums:
-    """`layers` of `rows` × `columns` in shared memory, which add up. Each row is `padding` longer."""
+    """`layers` of `rows` × `columns` in shared memory, which add up. Each row is `padding` longer, and
+    the first is `start` elements in."""
 
     rows: int
     columns: int
     padding: int
     layers: int = 1
+    start: Expr = 0
 
     def place(self, row: Expr, column: Expr, layer: Expr = 0) -> Expr:
-        return (layer * self.rows + row) * (self.columns + self.padding) + column
+        return (layer * self.rows + row) * (self.columns + self.padding) + column + self.start
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,16 @@ class Results:
     def scratch(self) -> dict[str, Size]:
         return {_PARTIALS: 4 * self.split * self._elements} if self.split > 1 else {}
 
-    def store(self, thread: Thread, sums: Sums, origin: Sequence[Expr], aligned: bool = False) -> None:
+    def store(
+        self,
+        thread: Thread,
+        sums: Sums,
+        origin: Sequence[Expr],
+        aligned: bool = False,
+        meet: Callable[[], None] = barrier,
+    ) -> None:
         """`origin` is the block's part of the sum, batch, first row and first column. If `aligned`, a run-time n
-        is whole vectors."""
+        is whole vectors. The `thread.count` threads that store must all `meet`."""
         result, (part, batch, top, left) = self.result, map(long, origin)
         batches, m, n = map(thread.size, (result.batch, result.m, result.n))
         run, transposed = sums.rows if result.transposed else sums.columns, result.transposed
@@ -54,7 +63,7 @@ class Results:
             VECTOR_BYTES // DTYPE_BYTES[result.dtype] if aligned and not isinstance(n, int) else self._width, run
         )
         count = sums.rows * sums.columns // width
-        barrier()
+        meet()
         with loop(ceil_div(count, thread.count)) as turn:
             number = let(turn * thread.count + thread.number)
             outer, inner = let(number // (run // width)), let(number % (run // width) * width)

@@ -30,6 +30,12 @@ class CodeTiles:
         return self.op.activations == "int8"
 
     @property
+    def centred(self) -> bool:
+        """An int8 cannot hold uint8 less its zero, so it is decoded less 128, and the sums are corrected."""
+        codes = self.op.weight.codes
+        return self.integers and codes.unsigned and codes.bits == 8
+
+    @property
     def tabled(self) -> bool:
         codes = self.op.weight.codes
         return not (codes.integer or codes.exponent_bits)
@@ -114,14 +120,15 @@ class CodeTiles:
 @dataclass(frozen=True)
 class InputTerms:
     """x as a kernel reads it: `terms` rows of `dtype` for each of its own, which add up to it. If `prepared`, a kernel
-    of its own writes that first."""
+    of its own writes that first. If `dealt`, each step of it is in the order in which wgmma meets the lanes' codes."""
 
     dtype: str
     terms: int
     prepared: bool
+    dealt: bool
 
     @classmethod
-    def of(cls, tiles: CodeTiles, tensor_cores: bool) -> InputTerms:
+    def of(cls, tiles: CodeTiles, tensor_cores: bool, dealt: bool) -> InputTerms:
         """Three bfloat16 hold a float32 exactly, and one float16 holds each of the narrow inputs."""
         op = tiles.op
         if tiles.integers:
@@ -131,7 +138,7 @@ class InputTerms:
         else:
             dtype, terms = "bfloat16" if op.dtype == "bfloat16" else "float16", 1
         aligned = op.k % 8 == 0 and op.k * DTYPE_BYTES[dtype] % VECTOR_BYTES == 0
-        return cls(dtype, terms, not (dtype == op.dtype and tiles.in_order and aligned))
+        return cls(dtype, terms, dealt or not (dtype == op.dtype and tiles.in_order and aligned), dealt)
 
     @property
     def itemsize(self) -> int:

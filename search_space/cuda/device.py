@@ -13,17 +13,18 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.search_space.cpu.blocking import ceil_div, round_up
-from tilewright.search_space.hardware import KIB, LARGE_SHARED, SHARED_BYTES, SMALL_SHARED_BYTES, Hardware
+from tilewright.search_space.hardware import KIB, LARGE_SHARED, SHARED_BYTES, SMALL_SHARED_BYTES, WGMMA, Hardware
 from tilewright.search_space.space import Cost, Knobs, Space, Workload
 
-WARP = 32
+WARP, WARPGROUP = 32, 128
+WARPGROUPS = "warpgroups"  # the engine that uses wgmma
 VECTOR_BYTES = 16  # the widest load, and the alignment of every operand
 MOST_THREADS = 1024
 _REGISTERS, _THREAD_REGISTERS = 65536, 255
 _RESIDENT_THREADS, _RESIDENT_BLOCKS = 2048, 32
 
 # For each multiprocessor and cycle, from NVIDIA's data sheets. mma.sync reaches about 5/8 of Hopper's peak.
-_PRODUCTS = {"sm_80": {"cores": 64, "tensor": 1024}, "sm_90": {"cores": 128, "tensor": 1280}}
+_PRODUCTS = {"sm_80": {"cores": 64, "tensor": 1024}, "sm_90": {"cores": 128, "tensor": 1280, WARPGROUPS: 2048}}
 _MEMORY_BYTES = {"sm_80": 11, "sm_90": 14}
 _L2_BYTES, _SHARED_BYTES, _INSTRUCTIONS = 40, 128, 96
 _LATENCY, LAUNCH_CYCLES = 700, 4000
@@ -147,7 +148,9 @@ class CudaSpace(Space):
 
     def flags(self, knobs: Knobs) -> frozenset[str]:
         large = any(work.shared > SMALL_SHARED_BYTES for work in self.works(knobs))
-        return self.workload.hardware.vector.flags.union([LARGE_SHARED] * large)
+        return self.workload.hardware.vector.flags.union(
+            [LARGE_SHARED] * large, [WGMMA] * (knobs.get("engine") == WARPGROUPS)
+        )
 
     def note(self, knobs: Knobs, log: str) -> bool:
         reports = {kernel: (int(registers), int(spilled)) for kernel, registers, spilled in _REPORT.findall(log)}

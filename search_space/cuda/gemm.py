@@ -1,16 +1,27 @@
-"""A dense product as the GPU sees it, and how one block's tiles lie in shared memory."""
+"""A dense product as the GPU sees it, how one block's tiles lie in shared memory, and what its engines share."""
 
 from __future__ import annotations
 
+import functools
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from tilewright.search_space.cpu.blocking import round_up
-from tilewright.search_space.cuda.device import VECTOR_BYTES
+from tilewright.search_space.cpu.blocking import ceil_div, round_up
+from tilewright.search_space.cuda import device
+from tilewright.search_space.cuda.device import VECTOR_BYTES, Work
+from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.ir.expressions import Expr, Size, terms_of
 from tilewright.search_space.operators.base import DTYPE_BYTES, Operator
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.named import BatchMatmul
+from tilewright.search_space.space import Knobs, Value
+
+# The sums are staged in rows this much longer, which spreads a fragment over the banks.
+SUM_PADDING = 8
+TILING = ("block_m", "block_n", "tile_m", "tile_n")
 
 
 def divisor(size: Size, most: int) -> int:
@@ -108,3 +119,81 @@ def tile_of(gemm: Gemm, side: Side, extent: int, depth: int, swizzled: bool) -> 
     width = columns * gemm.itemsize
     padded = not swizzled and width > VECTOR_BYTES and (side.along_k or gemm.tensor_cores)
     return Tile(rows, width, VECTOR_BYTES * padded, swizzled)
+
+
+class Engine(ABC):
+    """One way to compute a product of these extents: its choices for each knob, and its analytic time."""
+
+    def __init__(self, gemm: Gemm, extents: Sequence[int], hardware: Hardware) -> None:
+        self.gemm, self.hardware, self.room = gemm, hardware, device.shared_limit(hardware)
+        self.batch, self.m, self.n, self.k = extents
+        self._tilings_after = functools.cache(self._next_values)
+
+    @functools.cached_property
+    @abstractmethod
+    def tilings(self) -> list[Knobs]:
+        """The values of `TILING` that go together. With none, the engine cannot do this product."""
+
+    @abstractmethod
+    def threads(self, knobs: Knobs) -> int: ...
+
+    @abstractmethod
+    def shared_bytes(self, knobs: Knobs) -> int: ...
+
+    @abstractmethod
+    def work(self, knobs: Knobs) -> Work: ...
+
+    def choices(self, name: str, chosen: Knobs) -> Sequence[Value]:
+        if name in TILING:
+            return self._tilings_after(*(chosen[earlier] for earlier in TILING[: TILING.index(name)]))
+        if name == "split":
+            return device.splits(self.blocks(chosen), ceil_div(self.k, chosen["block_k"]))
+        return self._groups(chosen) if name == "group" else []
+
+    def blocks(self, knobs: Knobs) -> int:
+        return int(self.batch * ceil_div(self.m, knobs["block_m"]) * ceil_div(self.n, knobs["block_n"]))
+
+    def steps(self, knobs: Knobs) -> int:
+        return int(ceil_div(ceil_div(self.k, knobs["block_k"]), knobs["split"]))
+
+    def _next_values(self, *earlier: int) -> list[int]:
+        matching = (each for each in self.tilings if tuple(each.values())[: len(earlier)] == earlier)
+        return list(dict.fromkeys(each[TILING[len(earlier)]] for each in matching))
+
+    def _groups(self, knobs: Knobs) -> list[int]:
+        """Blocks go down this many rows of tiles before they go across, so that those that run together share L2."""
+        rows = ceil_div(self.m, knobs["block_m"])
+        return [8, 1, 4, 16] if rows >= 16 else [rows, 1] if rows > 1 else [1]
+
+    def _work(self, knobs: Knobs, **own: Any) -> Work:
+        rows, columns, split, steps = knobs["block_m"], knobs["block_n"], knobs["split"], self.steps(knobs)
+        partials = 4 * split * self.batch * self.m * self.n
+        return Work(
+            kernel="product",
+            shape=tuple(value for name, value in knobs.items() if name not in ("stages", "split", "group")),
+            blocks=self.blocks(knobs) * split,
+            threads=self.threads(knobs),
+            shared=self.shared_bytes(knobs),
+            loaded=(min(rows, self.m) + columns) * knobs["block_k"] * steps * self.gemm.itemsize + 4 * rows * columns,
+            traffic=self._traffic(knobs),
+            others=device.pass_cycles(self.hardware, partials) if split > 1 else 0,
+            features={
+                **{name: value for name, value in knobs.items() if name not in ("engine", "shared")},
+                "swizzled": knobs.get("shared") != "padded",
+                "warpgroups": knobs["engine"] == device.WARPGROUPS,
+                "depth_steps": steps,
+                "useful": self.m * self.n * self.batch / (self.blocks(knobs) * rows * columns),
+            },
+            **own,
+        )
+
+    def _traffic(self, knobs: Knobs) -> float:
+        """An operand that does not stay in L2 is read again by each wave that needs it."""
+        hardware, across = self.hardware, ceil_div(self.n, knobs["block_n"])
+        a, b = (extent * self.k * self.gemm.itemsize for extent in (self.m, self.n))
+        height = max(knobs["group"], hardware.cores / across)
+        again = [across * height / hardware.cores, self.m / (height * knobs["block_m"])]
+        reads = (
+            size * (max(count, 1) if a + b > hardware.l2 / 2 else 1) for size, count in zip((a, b), again, strict=True)
+        )
+        return float(self.batch * (math.fsum(reads) + self.m * self.n * self.gemm.itemsize))

@@ -1,25 +1,32 @@
 """The space of `quantized_linear` on a GPU.
 
-All three engines decode the weight in registers. "gemv" multiplies on CUDA cores and "gemv_mma" on tensor cores; both
+All engines decode the weight in registers. "gemv" multiplies on CUDA cores and "gemv_mma" on tensor cores; both
 read straight from memory, `ahead` chunks at a time, with `slices` warps sharing k. "gemm" has `ahead` stages in shared
-memory. A warp has `tiles` of 16 channels and `warp_m` rows, and a block has `warps_n` × `block_m` / `warp_m` of those.
+memory. So has "warpgroups", which is for Hopper: TMA fills them, and wgmma multiplies.
+A warp has `tiles` of 16 channels and `warp_m` rows, and a block has `warps_n` × `block_m` / `warp_m` of those.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.search_space.cpu.blocking import ceil_div
+from tilewright.search_space.cpu.blocking import ceil_div, round_up
 from tilewright.search_space.cuda import device
 from tilewright.search_space.cuda.code_tiles import CHANNELS, CHUNK, STEP, CodeTiles, InputTerms
-from tilewright.search_space.cuda.device import WARP, CudaSpace, Work, powers
+from tilewright.search_space.cuda.device import WARP, WARPGROUP, WARPGROUPS, CudaSpace, Work, powers
 from tilewright.search_space.cuda.gemm import GemmOutput, Tile
+from tilewright.search_space.cuda.warpgroups import BARRIER_BYTES
+from tilewright.search_space.hardware import WGMMA
 from tilewright.search_space.layouts.base import Fragments, Layouts
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 from tilewright.search_space.space import Knob, Knobs, Workload
 
 SUM_PADDING = 4
 _MOST_WARPS = 16
+_STAGED = ("gemm", WARPGROUPS)
+# Beside two warpgroups that need many registers, the one that copies keeps few.
+FEW_REGISTERS, MANY_REGISTERS = 40, 232
+_SWIZZLE_BYTES = 1024
 # 255 · 128 · k then stays below 2^31.
 _LONGEST_INTEGER_SUM = 1 << 16
 
@@ -34,11 +41,14 @@ class CudaLowBitSpace(CudaSpace):
         self.result = GemmOutput(1, op.rows, op.n, op.epilogue_effect(op.out_dtype))
         # Whether the sums need no scaling until they are complete.
         self.whole = self.packed.integers and not (self.packed.grouped or op.quantizes_x or op.k > _LONGEST_INTEGER_SUM)
+        # Whether they are corrected by the sums of x.
+        self.sums_x = self.packed.centred or op.weight.zeros in ("original", "rescale")
         self._room = device.shared_limit(workload.hardware)
         super().__init__(workload)
 
     def declare_knobs(self) -> Sequence[Knob]:
         engines = {"gemv_mma": self.m <= 32, "gemv": self.m <= 4, "gemm": self.m > 4}
+        engines[WARPGROUPS] = self.m > 4 and WGMMA in self.workload.hardware.extensions
         return [
             Knob("engine", lambda _: [name for name, suits in engines.items() if suits]),
             Knob("block_m", self._block_rows),
@@ -54,10 +64,15 @@ class CudaLowBitSpace(CudaSpace):
         return {"weight": Fragments()}
 
     def activations(self, knobs: Knobs) -> InputTerms:
-        return InputTerms.of(self.packed, knobs["engine"] != "gemv")
+        return InputTerms.of(self.packed, knobs["engine"] != "gemv", knobs["engine"] == WARPGROUPS)
 
     def threads(self, knobs: Knobs) -> int:
-        return int(WARP * knobs["block_m"] // knobs["warp_m"] * knobs["warps_n"] * knobs["slices"])
+        copying = 0 if knobs["engine"] != WARPGROUPS else WARPGROUP if self.trades_registers(knobs) else WARP
+        return int(WARP * knobs["block_m"] // knobs["warp_m"] * knobs["warps_n"] * knobs["slices"] + copying)
+
+    def trades_registers(self, knobs: Knobs) -> bool:
+        two = knobs["engine"] == WARPGROUPS and knobs["warps_n"] * WARP == 2 * WARPGROUP
+        return two and self._registers(knobs) > device.register_limit(3 * WARPGROUP)
 
     def columns(self, knobs: Knobs) -> int:
         return int(CHANNELS * knobs["tiles"] * knobs["warps_n"])
@@ -66,11 +81,16 @@ class CudaLowBitSpace(CudaSpace):
         """One chunk of the weight and of x. A step of padding keeps the rows that are read together in other banks."""
         x = self.activations(knobs)
         weight = Tile(knobs["tiles"] * knobs["warps_n"], self.packed.chunk_bytes)
-        return weight, Tile(knobs["block_m"] * x.terms, CHUNK * x.itemsize, STEP * x.itemsize)
+        return weight, Tile(knobs["block_m"] * x.terms, CHUNK * x.itemsize, 0 if x.dealt else STEP * x.itemsize)
+
+    def stage_bytes(self, knobs: Knobs) -> int:
+        size = sum(tile.bytes for tile in self.stage(knobs))
+        return int(round_up(size, _SWIZZLE_BYTES if knobs["engine"] == WARPGROUPS else 1))
 
     def shared_bytes(self, knobs: Knobs) -> int:
-        staged = knobs["ahead"] * sum(tile.bytes for tile in self.stage(knobs)) if knobs["engine"] == "gemm" else 0
-        return int(max(staged, 4 * knobs["slices"] * knobs["block_m"] * (self.columns(knobs) + SUM_PADDING)))
+        staged = knobs["ahead"] * self.stage_bytes(knobs) if knobs["engine"] in _STAGED else 0
+        gates = knobs["ahead"] * BARRIER_BYTES if knobs["engine"] == WARPGROUPS else 0
+        return int(max(staged, 4 * knobs["slices"] * knobs["block_m"] * (self.columns(knobs) + SUM_PADDING)) + gates)
 
     def works(self, knobs: Knobs) -> Sequence[Work]:
         op, packed, hardware, x = self.op, self.packed, self.workload.hardware, self.activations(knobs)
@@ -85,9 +105,9 @@ class CudaLowBitSpace(CudaSpace):
         )
         if engine == "gemv":
             instructions += products / 4 if packed.integers else products + codes
-        reads = x_bytes * knobs["warps_n"] * (8 if engine == "gemv" else 1) + weight_bytes * (
-            warps_m + (engine == "gemm")
-        )
+        readers = knobs["warps_n"] * {"gemv": 8, WARPGROUPS: 1 / 4}.get(engine, 1)
+        reads = x_bytes * readers + weight_bytes * (warps_m + (engine in _STAGED))
+        unit = WARPGROUPS if engine == WARPGROUPS else "tensor"
         others = device.pass_cycles(hardware, 4 * split * self.m * op.n) if split > 1 else 0
         work = Work(
             kernel="product",
@@ -96,25 +116,28 @@ class CudaLowBitSpace(CudaSpace):
             threads=self.threads(knobs),
             registers=self._registers(knobs),
             shared=self.shared_bytes(knobs),
-            products=(engine != "gemv")
-            * device.product_cycles(hardware, products * x.terms * x.itemsize / 2, "tensor"),
+            products=(engine != "gemv") * device.product_cycles(hardware, products * x.terms * x.itemsize / 2, unit),
             instructions=instructions + reads / 16 + 12 * rows * columns * knobs["slices"],
             shared_reads=reads,
             loaded=weight_bytes + x_bytes * min(self.m / rows, 1),
-            waits=2 + ceil_div(chunks, knobs["slices"]) / (knobs["ahead"] - (engine == "gemm")),
+            waits=2 + ceil_div(chunks, knobs["slices"]) / (knobs["ahead"] - (engine in _STAGED)),
             traffic=op.bytes(self.m),
             others=others + x.prepared * device.pass_cycles(hardware, 4 * self.m * op.k),
             features={
                 **{name: value for name, value in knobs.items() if name != "engine"},
-                **{f"engine_{name}": engine == name for name in ("gemv", "gemm")},
+                **{f"engine_{name}": engine == name for name in ("gemv", *_STAGED)},
                 "useful": self.m * op.n / (self._blocks(knobs) * rows * columns),
             },
         )
         return [work]
 
     def _block_rows(self, knobs: Knobs) -> list[int]:
-        if knobs["engine"] == "gemm":
-            return [rows for rows in powers(16, 128, self.m) if self._fits({**knobs, "block_m": rows})]
+        if knobs["engine"] in _STAGED:
+            return [
+                rows
+                for rows in powers(16, 128 if knobs["engine"] == "gemm" else 256, self.m)
+                if self._fits({**knobs, "block_m": rows})
+            ]
         return powers(1, 4, self.m)[:1] if knobs["engine"] == "gemv" else powers(8, 32, self.m)
 
     def _warp_rows(self, knobs: Knobs) -> list[int]:
@@ -126,34 +149,43 @@ class CudaLowBitSpace(CudaSpace):
         return [*fitting, 1] if self.packed.tiles > 1 else [1]
 
     def _warps(self, knobs: Knobs) -> list[int]:
-        counts = powers(1, 8 if knobs["engine"] == "gemm" else 2, ceil_div(self.packed.tiles, knobs["tiles"]))
-        return [count for count in counts if count == 1 or self._fits({**knobs, "warps_n": count})]
+        least = _fewest_warps(knobs)
+        counts = powers(least, 8 if knobs["engine"] in _STAGED else 2, ceil_div(self.packed.tiles, knobs["tiles"]))
+        return [count for count in counts if count == least or self._fits({**knobs, "warps_n": count})]
 
     def _slices(self, knobs: Knobs) -> list[int]:
-        counts = powers(1, 1 if knobs["engine"] == "gemm" else _MOST_WARPS, self.packed.chunks)
+        counts = powers(1, 1 if knobs["engine"] in _STAGED else _MOST_WARPS, self.packed.chunks)
         return [count for count in counts if count == 1 or self._fits({**knobs, "slices": count})]
 
     def _aheads(self, knobs: Knobs) -> list[int]:
-        staged, most = knobs["engine"] == "gemm", ceil_div(self.packed.chunks, knobs["slices"])
+        staged, most = knobs["engine"] in _STAGED, ceil_div(self.packed.chunks, knobs["slices"])
         counts = [count for count in ((3, 4, 6) if staged else (2, 4)) if count <= most]
         return [*(count for count in counts if self._fits({**knobs, "ahead": count})), 1 + staged]
 
     def _fits(self, chosen: Knobs) -> bool:
         """Whether it does with the least of each later knob."""
-        least = {"warp_m": max(chosen["block_m"] // 4, 16), "tiles": 1, "warps_n": 1, "slices": 1}
-        knobs = {**least, "ahead": 1 + (chosen["engine"] == "gemm"), **chosen}
+        least = {"warp_m": self._warp_rows(chosen)[-1], "tiles": 1, "warps_n": _fewest_warps(chosen), "slices": 1}
+        knobs = {**least, "ahead": 1 + (chosen["engine"] in _STAGED), **chosen}
         threads = self.threads(knobs)
-        roomy = threads <= WARP * _MOST_WARPS and self._registers(knobs) <= device.register_limit(threads)
+        limit = MANY_REGISTERS if self.trades_registers(knobs) else device.register_limit(threads)
+        roomy = threads <= WARP * _MOST_WARPS and self._registers(knobs) <= limit
         return roomy and self.shared_bytes(knobs) <= self._room
 
     def _registers(self, knobs: Knobs) -> int:
         """The sums, those of one block beside them, the codes as loaded and as decoded, and addresses."""
         rows, tiles, bits = knobs["warp_m"], knobs["tiles"], self.op.weight.codes.bits
         sums = tiles * rows * 2 if knobs["engine"] == "gemv" else tiles * rows // 2
-        loaded = tiles * (2 * bits + self.packed.note_words) * (1 if knobs["engine"] == "gemm" else knobs["ahead"])
+        loaded = tiles * (2 * bits + self.packed.note_words) * (1 if knobs["engine"] in _STAGED else knobs["ahead"])
+        if knobs["engine"] == WARPGROUPS:  # two steps are decoded at a time, and x stays in shared memory
+            decoded = tiles * (48 if self.packed.tabled else 16)
+            return int((not self.whole) * sums + sums + self.sums_x * rows // 2 + loaded + decoded + 32)
         return int(
             sums * (1 if self.whole else 2) + loaded + tiles * (24 if self.packed.tabled else 8) + rows // 2 + 48
         )
 
     def _blocks(self, knobs: Knobs) -> int:
         return int(ceil_div(self.m, knobs["block_m"]) * ceil_div(self.op.n, self.columns(knobs)))
+
+
+def _fewest_warps(knobs: Knobs) -> int:
+    return WARPGROUP // WARP if knobs["engine"] == WARPGROUPS else 1

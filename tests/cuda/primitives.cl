@@ -23,6 +23,7 @@ ACCESSES(__global) ACCESSES(__local)
 #define tw_commit()
 #define tw_wait(pending)
 #define tw_barrier() barrier(CLK_LOCAL_MEM_FENCE)
+#define tw_overlay(word, mask, others) ((word) & (mask) | (others))
 #define tw_exchange(word, lanes) exchanged(mailboxes, word, lanes)
 uint exchanged(__local uint *mailboxes, uint word, int lanes) {
   mailboxes[get_local_id(0)] = word;

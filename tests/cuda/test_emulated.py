@@ -1,18 +1,19 @@
 """The .cu files themselves, run on the CPU: fragment layouts, pipelines, weight permutations and decoding."""
 
+import dataclasses
 import random
 
 import pytest
 import random_graphs
 import torch
-from gpu_cases import assert_correct, random_product, space_of
+from gpu_cases import assert_correct, random_product, sample_of, space_of
 from magnitudes import ROUNDING_FORMATS, assert_normalises_any_row, assert_rounds_any_magnitude
 from random_formats import random_operator
 
 import tilewright as tw
 from tilewright.measure.check import WrongResult
 from tilewright.ops.weights.bits import pack_bits
-from tilewright.schedules.cuda import staging
+from tilewright.schedules.cuda import hopper, staging
 from tilewright.search_space.operators.weight_formats import CODE_TYPES
 
 
@@ -29,6 +30,30 @@ def test_random_low_bit_formats(on_emulator, seed):
     rng = random.Random(seed)
     space = space_of(random_operator(rng))
     assert_correct(on_emulator(space, space.sample(rng)))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_products_by_warpgroups(on_emulator, seed):
+    """The emulator holds three blocks, so each takes several tiles, and its ring goes round."""
+    rng = random.Random(seed)
+    while not (space := space_of(random_product(rng, ("float16", "bfloat16", "int8")[seed % 3]))).warpgroups.tilings:
+        pass
+    assert_correct(on_emulator(space, sample_of(space, "warpgroups", rng)))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_low_bit_formats_by_warpgroups(on_emulator, seed):
+    rng = random.Random(f"warpgroups {seed}")
+    space = space_of(dataclasses.replace(random_operator(rng), m=rng.randint(5, 150)))
+    assert_correct(on_emulator(space, sample_of(space, "warpgroups", rng)))
+
+
+def test_the_emulator_shows_a_buffer_that_is_released_early(on_emulator, monkeypatch):
+    release = hopper.Ring.release
+    monkeypatch.setattr(hopper.Ring, "release", lambda ring, back=1, condition=True: back == 2 and release(ring))
+    space = space_of(tw.ops.linear(64, 64, 1024, dtype="float16"))
+    with pytest.raises(WrongResult):
+        assert_correct(on_emulator(space, space.nearest({"engine": "warpgroups"})))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

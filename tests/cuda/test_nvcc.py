@@ -52,7 +52,8 @@ def test_candidates_compile_within_the_limits(tmp_path, monkeypatch, name, isa):
         assert int(registers[launch.name]) <= device.register_limit(launch.threads)
         assert launch.threads <= device.MOST_THREADS and launch.shared <= device.shared_limit(space.workload.hardware)
     tensor_cores = "block_m" in knobs and name != "float32" and knobs.get("engine") != "gemv"
-    assert ("mma.sync" in (tmp_path / "kernel.ptx").read_text()) == tensor_cores
+    instruction = "wgmma.mma_async" if knobs.get("engine") == "warpgroups" else "mma.sync"
+    assert (instruction in (tmp_path / "kernel.ptx").read_text()) == tensor_cores
 
 
 def test_a_library_links_and_needs_no_cuda_library(tmp_path):

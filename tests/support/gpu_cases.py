@@ -13,6 +13,10 @@ def space_of(op, isa="sm_90"):
     return registry.space_of(Workload(op, op.sizes[-1], typical(isa), 1))
 
 
+def sample_of(space, engine, rng):
+    return next(knobs for knobs in (space.sample(rng) for _ in range(100)) if knobs["engine"] == engine)
+
+
 def assert_correct(kernel, device=torch.device("cpu")):  # noqa: B008
     op = kernel.op
     constants, cases = registry.tensor_side(op, device).cases(op.sizes[-1], torch.Generator().manual_seed(1))

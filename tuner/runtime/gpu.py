@@ -11,7 +11,7 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.errors import Error
-from tilewright.search_space.hardware import LARGE_SHARED, SHARED_BYTES, Hardware
+from tilewright.search_space.hardware import LARGE_SHARED, SHARED_BYTES, WGMMA, Hardware
 
 _LAUNCHES = 5
 # No GPU's clock is faster, so a pause of so many cycles a second lasts at least as long as asked.
@@ -38,6 +38,7 @@ def detect() -> Hardware:
         raise Error(f"the {card.name} is sm_{card.major}{card.minor}, and the kernels need sm_80 or later")
     isa, cache = "sm_80" if card.major == 8 else "sm_90", card.L2_cache_size
     extensions = (LARGE_SHARED,) * (card.shared_memory_per_block_optin >= SHARED_BYTES[isa])
+    extensions += (WGMMA,) * (card.major == 9)
     return Hardware(
         card.name, isa, extensions, card.shared_memory_per_multiprocessor, cache, cache, card.multi_processor_count
     )

@@ -37,7 +37,8 @@ def compiler() -> str:
 def build(source: Path, output: Path, arch: str) -> str:
     """Write a .so, or with less work a .cubin, and return what ptxas says of each kernel."""
     form = ["-shared", "-Xcompiler=-fPIC", "-Xlinker=-s"] if output.suffix == ".so" else ["-cubin"]
-    options = [f"-arch={arch}", "-std=c++17", "-w", "-Xptxas=-v", *form]
+    code = "-gencode=arch=compute_90a,code=sm_90a" if b"wgmma." in source.read_bytes() else f"-arch={arch}"
+    options = [code, "-std=c++17", "-w", "-Xptxas=-v", *form]
     # nvcc passes paths to a shell, so it gets only names of our own.
     with temporary.folder() as folder:
         shutil.copyfile(source, f"{folder}/kernel.cu")

@@ -42,7 +42,7 @@ def hints(space: Space) -> list[Hint]:
     if config is None and isinstance(space, GemmSpace):  # one of a batch
         sums = space.gemm.result.sums
         dtypes = {"A_dtype": space.gemm.dtype, "W_dtype": space.gemm.dtype, "out_dtype": space.gemm.result.dtype}
-        config = {"M": space.m, "N": space.n, "K": space.k, **dtypes, "accum_dtype": sums}
+        config = {**dict(zip("MNK", space.extents[1:], strict=True)), **dtypes, "accum_dtype": sums}
     if config is None:
         return []
     return list(
@@ -57,7 +57,7 @@ def candidate_of(space: Space, hint: Hint) -> Knobs:
     high, wide = shares if hint["tensor_cores"] else (rows // shares[0], columns // shares[1])
     if isinstance(space, GemmSpace):
         tiles = {"block_m": rows, "block_n": columns, "tile_m": high, "tile_n": wide, "block_k": hint["depth"]}
-        return space.nearest({**usual, **tiles, "stages": hint["stages"] + 1})
+        return space.nearest({**usual, "engine": "warps", **tiles, "stages": hint["stages"] + 1})
     if hint["tensor_cores"]:
         tiles = {"block_m": rows, "warp_m": high, "tiles": wide // CHANNELS, "warps_n": columns // wide}
         return space.nearest({**usual, "engine": "gemm", **tiles, "ahead": hint["stages"] + 1})

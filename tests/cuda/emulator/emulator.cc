@@ -1,29 +1,36 @@
 // Runs a block's threads as fibers, with the fragment layouts of NVIDIA's PTX manual. It is as unkind as a GPU may be:
-// each warp runs ahead as far as it can, a copy spoils its target at once and arrives only when waited for, shared
-// memory starts as NaNs, and tensor cores truncate.
+// each warp runs ahead as far as it can, a copy spoils its target at once and arrives only when waited for, wgmma reads
+// as late as it may, shared memory starts as NaNs, and tensor cores truncate.
 #undef _FORTIFY_SOURCE
 #include <setjmp.h>
 #include <string.h>
 #include <ucontext.h>
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <vector>
 
 #include "emulator.h"
 
-dim3 threadIdx, blockIdx;
+dim3 threadIdx, blockIdx, gridDim;
 alignas(1024) unsigned char shared[256 << 10] asm("shared_ptr");  // as TVM names it
 
 namespace {
-enum State { FRESH, READY, AT_WARP, AT_BARRIER, DONE };
+enum State { FRESH, READY, AT_WARP, AT_BARRIER, AT_SOME_BARRIER, AT_GATE, DONE };
 struct Copy { void *to; const void *from; int bytes; bool there; };
 struct Offer { uint32_t words[6]; const void *row; };
+using Deferred = std::vector<std::function<void()>>;
+struct Gate { int arrivals, missing, bytes; uint32_t phase; Deferred copies; };
 struct Fiber {
   State state;
   jmp_buf place;
   std::vector<Copy> open;
   std::deque<std::vector<Copy>> groups;
+  Deferred issued;
+  std::deque<Deferred> batches;
+  Gate *gate;
+  uint32_t parity;
   Offer offers[2];
   unsigned meetings;
 };
@@ -32,7 +39,8 @@ char stacks[1024][256 << 10];
 jmp_buf scheduler;
 const char *fault;
 void (*body)(void *), *state;
-int room;
+int room, some_threads;
+std::map<void *, Gate> gates;
 std::map<void *, int> allowed;
 
 Fiber &self() { return fibers[threadIdx.x]; }
@@ -55,20 +63,40 @@ int count(Fiber *first, int fibers, State state) {
   for (int i = 0; i < fibers; i++) found += first[i].state == state;
   return found;
 }
-void run_block(uint32_t threads) {
-  for (uint32_t i = 0; i < threads; i++) fibers[i].state = FRESH, fibers[i].meetings = 0, fibers[i].groups.clear();
-  for (unsigned round = blockIdx.x; !fault; round++) {
-    for (uint32_t turn = 0; turn < threads; turn += 32) {
-      uint32_t first = round % 2 ? threads - 32 - turn : turn;
-      do {
-        for (uint32_t i = first; i < first + 32; i++) {
-          if (fibers[i].state != FRESH) fibers[i].state = READY;
-          resume(i);
-        }
-      } while (count(fibers + first, 32, AT_WARP) == 32);
+// Lets them go on if `wanted` of them are in that state.
+bool wake(Fiber *first, int fibers, State state, int wanted) {
+  if (!wanted || count(first, fibers, state) != wanted) return false;
+  for (int i = 0; i < fibers; i++)
+    if (first[i].state == state) first[i].state = READY;
+  return true;
+}
+void advance(Gate &gate) {
+  if (!gate.missing && !gate.bytes) gate.missing = gate.arrivals, gate.phase ^= 1;
+}
+bool is_open(Gate &gate, uint32_t parity) {
+  if (gate.phase != parity) return true;
+  for (auto &copy : gate.copies) copy();
+  gate.copies.clear(), advance(gate);
+  return gate.phase != parity;
+}
+bool run_warp(uint32_t first) {
+  for (bool moved = false;; moved = true) {
+    bool now = wake(fibers + first, 32, AT_WARP, 32);
+    for (uint32_t i = first; i < first + 32; i++) {
+      if (fibers[i].state == AT_GATE && is_open(*fibers[i].gate, fibers[i].parity)) fibers[i].state = READY;
+      if (fibers[i].state <= READY) resume(i), now = true;
     }
+    if (!now) return moved;
+  }
+}
+void run_block(uint32_t threads) {
+  gates.clear();
+  for (uint32_t i = 0; i < threads; i++) fibers[i] = {FRESH};
+  for (unsigned round = blockIdx.x; !fault; round++) {
+    bool moved = wake(fibers, threads, AT_BARRIER, threads) || wake(fibers, threads, AT_SOME_BARRIER, some_threads);
+    for (uint32_t turn = 0; turn < threads; turn += 32) moved |= run_warp(round % 2 ? threads - 32 - turn : turn);
     if (count(fibers, threads, DONE) == (int)threads) return;
-    if (count(fibers, threads, AT_BARRIER) < (int)threads) fault = "threads diverged at a barrier or an exchange";
+    if (!moved) fault = "threads diverged at a barrier or an exchange, or wait at a gate for ever";
   }
 }
 
@@ -125,6 +153,27 @@ template <int mantissa> float truncated_sum(float sum, uint32_t *a, uint32_t *b)
     exact += (double)half_value<mantissa>(a[k / 2] >> k % 2 * 16) * half_value<mantissa>(b[k / 2] >> k % 2 * 16);
   return fabs((float)exact) > fabs(exact) ? nextafterf(exact, 0) : (float)exact;
 }
+int dotted(int sum, uint32_t *a, uint32_t *b) {
+  for (int k = 0; k < 8; k++) sum = __dp4a(a[k], b[k], sum);
+  return sum;
+}
+
+// In each 128 bytes, vectors change places by the next three bits of their address.
+unsigned char *swizzled(const void *start, int64_t offset) {
+  offset += (const unsigned char *)start - shared;
+  return shared + (offset ^ (offset >> 3 & 0x70));
+}
+// The 32 bytes along k of one row of wgmma's operand.
+void read_row(uint32_t *words, const void *start, int row, bool turned) {
+  for (int k = 0; k < 16; k++)
+    memcpy((uint16_t *)words + k, swizzled(start, turned ? row / 64 * 8192 + k * 128 + row % 64 * 2 : row * 128 + k * 2), 2);
+}
+void copy_later(void *to, int bytes, void *gate, std::function<void()> copy) {
+  within_shared(to, 16), within_shared((unsigned char *)to + bytes - 16, 16);
+  if (fault) return;
+  memset(to, 0xFF, bytes);
+  gates.at(gate).copies.push_back([=] { copy(), gates.at(gate).bytes -= bytes; });
+}
 }  // namespace
 
 extern "C" void __ubsan_handle_type_mismatch_v1(void *, void *) { fault = "a misaligned address"; }
@@ -135,7 +184,7 @@ cudaError_t run(void *kernel, void (*function)(void *), void *values, uint32_t b
   body = function, state = values, room = bytes, fault = nullptr;
   for (uint32_t block = 0; block < blocks && !fault; block++) {
     memset(shared, 0xFF, bytes + 1024);
-    blockIdx.x = blocks - 1 - block;
+    blockIdx.x = blocks - 1 - block, gridDim.x = blocks;
     run_block(threads);
     for (int i = 0; i < 1024; i++)
       if (shared[bytes + i] != 0xFF) fault = "a write past the end of shared memory";
@@ -144,6 +193,8 @@ cudaError_t run(void *kernel, void (*function)(void *), void *values, uint32_t b
 }
 
 void __syncthreads() { pause(AT_BARRIER); }
+void tw_some_barrier(int threads) { some_threads = threads, pause(AT_SOME_BARRIER); }
+void __syncwarp() { pause(AT_WARP); }
 uint32_t __shfl_xor_sync(uint32_t, uint32_t word, int lanes) {
   Meeting warp(Offer{{word}});
   return warp[warp.lane ^ lanes].words[0];
@@ -182,11 +233,51 @@ void tw_matrices_turned(uint32_t *words, const void *row) {
 }
 void tw_mma_float16(float *c, OPERANDS) { mma(c, {{a0, a1, a2, a3, b0, b1}}, truncated_sum<10>); }
 void tw_mma_bfloat16(float *c, OPERANDS) { mma(c, {{a0, a1, a2, a3, b0, b1}}, truncated_sum<7>); }
-void tw_mma_int8(int *c, OPERANDS) {
-  mma(c, {{a0, a1, a2, a3, b0, b1}}, [](int sum, uint32_t *a, uint32_t *b) {
-    for (int k = 0; k < 8; k++) sum = __dp4a(a[k], b[k], sum);
-    return sum;
+void tw_mma_int8(int *c, OPERANDS) { mma(c, {{a0, a1, a2, a3, b0, b1}}, dotted); }
+
+void tw_gate(void *gate, uint32_t arrivals) { within_shared(gate, 8), gates[gate] = {(int)arrivals, (int)arrivals}; }
+void tw_arrive(void *gate) { gates.at(gate).missing--, advance(gates.at(gate)); }
+void tw_expect(void *gate, uint32_t bytes) { gates.at(gate).bytes += bytes, tw_arrive(gate); }
+void tw_pass(void *gate, uint32_t parity) { self().gate = &gates.at(gate), self().parity = parity, pause(AT_GATE); }
+void tw_copy_bytes(void *to, const void *from, uint32_t bytes, void *gate) {
+  if (((uintptr_t)from | bytes) % 16) fault = "a misaligned copy";
+  copy_later(to, bytes, gate, [=] { memcpy(to, from, bytes); });
+}
+void tw_copy_mapped(void *to, const tw_Map *given, int batch, int top, int left, void *gate) {
+  tw_Map map = *given;
+  int64_t pitch = map.columns * map.itemsize;
+  if ((uintptr_t)to % 1024 || ((uintptr_t)map.data | pitch) % 16 || map.box_rows > 256) fault = "a box that TMA cannot copy";
+  copy_later(to, 128 * map.box_rows, gate, [=] {
+    for (int i = 0; i < 128 * map.box_rows; i++) {
+      int64_t row = top + i / 128, byte = left * map.itemsize + i % 128;
+      *swizzled(to, i) = row < map.rows && byte < pitch ? map.data[(batch * map.rows + row) * pitch + byte] : 0;
+    }
   });
+}
+
+void group_mma(GroupProduct p) {
+  int lane = threadIdx.x % 32, top = threadIdx.x / 32 % 4 * 16 + lane / 4;
+  uint32_t held[2][8];
+  if (!p.a) {
+    Meeting warp(Offer{{p.held[0], p.held[1], p.held[2], p.held[3]}});
+    for (int i = 0; i < 16; i++) held[i / 8][i % 8] = warp[lane / 4 * 4 + i % 4].words[i / 8 + i % 8 / 4 * 2];
+  }
+  self().issued.push_back([=]() mutable {
+    for (int half = 0; p.a && half < 2; half++) read_row(held[half], p.a, top + 8 * half, p.turned_a);
+    if (!p.adding) memset(p.sums, 0, 2 * p.columns);
+    for (int i = 0; i < p.columns / 2; i++) {
+      uint32_t b[8], *a = held[i % 4 / 2];
+      read_row(b, p.b, i / 4 * 8 + lane % 4 * 2 + i % 2, p.turned_b);
+      if (p.factors == OF_int8) ((int *)p.sums)[i] = dotted(((int *)p.sums)[i], a, b);
+      else ((float *)p.sums)[i] = (p.factors == OF_float16 ? truncated_sum<10> : truncated_sum<7>)(((float *)p.sums)[i], a, b);
+    }
+  });
+}
+void tw_group_commit() { self().batches.push_back(self().issued), self().issued.clear(); }
+void tw_group_wait(unsigned pending) {
+  for (auto &batches = self().batches; batches.size() > pending; batches.pop_front())
+    for (auto &product : batches.front()) product();
+  __syncwarp();
 }
 
 uint32_t tw_round_float16(float x) { return rounded(x, 10); }

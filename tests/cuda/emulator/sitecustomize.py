@@ -17,7 +17,7 @@ def install(change=setattr):
 
     change(gpu, "device", lambda: torch.device("cpu"))
     change(gpu, "holds", lambda tensor: isinstance(tensor, torch.Tensor))
-    change(gpu, "detect", lambda: Hardware("Emulator", "sm_90", ("large_shared",), cores=4))
+    change(gpu, "detect", lambda: Hardware("Emulator", "sm_90", ("large_shared", "wgmma"), cores=4))
     change(gpu, "finish", lambda: None)
     change(gpu, "Clock", lambda cold: clock)
 

@@ -1,0 +1,97 @@
+"""What Hopper's kernels share: the ring between the thread that copies and the warps that multiply, and wgmma."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from tilewright.schedules.cuda.emit import Expr, Registers, barrier, let, perform, pure, select, unrolled, when
+from tilewright.schedules.cuda.launches import Thread
+from tilewright.search_space.cuda.warpgroups import BARRIER_BYTES
+
+PART_BYTES = 32  # along k, of one wgmma
+_TYPES = {"float16": "k16.f32.f16.f16", "bfloat16": "k16.f32.bf16.bf16", "int8": "k32.s32.s8.s8"}
+
+
+def instruction(dtype: str, columns: int, turned: tuple[bool, bool] = (False, False), held: bool = False) -> str:
+    """The definition of tw_group_mma, whose text names each of its registers. If `held`, its left side is in some."""
+    count, (kind, constraint) = columns // 2, ("int", "r") if dtype == "int8" else ("float", "f")
+
+    def listed(first: int, length: int) -> str:
+        return "{" + ", ".join(f"%{number}" for number in range(first, first + length)) + "}"
+
+    right = count + (4 if held else 1)
+    operands = [listed(0, count), listed(count, 4) if held else f"%{count}", f"%{right}", "adding"]
+    options = [] if dtype == "int8" else [1, 1, *map(int, turned[held:])]
+    text = (
+        f"{{ .reg .pred adding; setp.ne.b32 adding, %{right + 1}, 0; "
+        f"wgmma.mma_async.sync.aligned.m64n{columns}{_TYPES[dtype]} {', '.join(map(str, [*operands, *options]))}; }}"
+    )
+    sums = ", ".join(f'"+{constraint}"(c[{number}])' for number in range(count))
+    shape = f"{dtype}, {kind}, {columns}, {turned[0]:d}, {turned[1]:d}"
+    return f'TW_GROUP_{"HELD" if held else "SHARED"}({shape}, "{text}", {sums})'
+
+
+@contextlib.contextmanager
+def products(pending: int) -> Iterator[None]:
+    """A batch of wgmma. After it, no more than the last `pending` batches are still under way."""
+    perform("tw_group_begin")
+    yield
+    perform("tw_group_commit")
+    perform("tw_group_wait", pending)
+
+
+def finish(sums: Registers) -> None:
+    """They may be read only after this."""
+    perform("tw_group_wait", 0)
+    with unrolled(sums.count) as place:
+        perform("tw_pin", sums.at(place))
+
+
+class Ring:
+    """`stages` buffers of `size` bytes, which one thread fills and `takers` warps empty. Each side has its own place in
+    it. The buffers start shared memory, and their gates lie at `gates`. All threads of the block make it together."""
+
+    def __init__(self, thread: Thread, stages: int, size: int, takers: int, gates: int, maps: int) -> None:
+        self._thread, self._stages, self._size, self._gates = thread, stages, size, gates
+        with when(thread.number < stages):
+            perform("tw_gate", self._full(thread.number), 1)
+            perform("tw_gate", self._empty(thread.number), takers)
+        with when(thread.number >= thread.count - 1):
+            for number in range(maps):
+                perform("tw_warm_map", number)
+        barrier()
+        self._place = Registers("int32", 2, 0)  # the stage, and the parity of the lap
+        self.warp = let(pure("tw_uniform", "int32", thread.warp))
+
+    def fill(self, size: int | None = None) -> tuple[Expr, Expr]:
+        """The next empty buffer, and the gate for the copies of its bytes, or of `size` of them."""
+        stage, lap = self._turn()
+        perform("tw_pass", self._empty(stage), lap ^ 1)
+        perform("tw_expect", self._full(stage), size or self._size)
+        return let(stage * self._size), self._full(stage)
+
+    def take(self) -> Expr:
+        """The next full buffer."""
+        stage, lap = self._turn()
+        perform("tw_pass", self._full(stage), lap)
+        return let(stage * self._size)
+
+    def release(self, back: int = 1, condition: Expr = True) -> None:
+        """The buffer that was taken last, or `back` takes ago."""
+        stage = let(self._place[0] - back)
+        with when(condition), when(self._thread.lane < 1):
+            perform("tw_arrive", self._empty(select(stage < 0, stage + self._stages, stage)))
+
+    def _turn(self) -> tuple[Expr, Expr]:
+        stage, lap = let(self._place[0]), let(self._place[1])
+        self._place[0] = stage + 1
+        with when(stage >= self._stages - 1):
+            self._place[0], self._place[1] = 0, lap ^ 1
+        return stage, lap
+
+    def _full(self, stage: Expr) -> Expr:
+        return self._thread.shared.at(self._gates + stage * BARRIER_BYTES)
+
+    def _empty(self, stage: Expr) -> Expr:
+        return self._thread.shared.at(self._gates + BARRIER_BYTES // 2 + stage * BARRIER_BYTES)

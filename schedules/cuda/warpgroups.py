@@ -1,0 +1,129 @@
+"""A dense product on Hopper. The last warp of a block copies, and the others multiply and store."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+from tilewright.schedules.cuda import hopper
+from tilewright.schedules.cuda.emit import (
+    Expr,
+    Registers,
+    ceil_div,
+    either,
+    let,
+    loop,
+    minimum,
+    perform,
+    pure,
+    short,
+    warp_barrier,
+    when,
+)
+from tilewright.schedules.cuda.launches import Launches, TensorMap, Thread
+from tilewright.schedules.cuda.results import Results, Sums
+from tilewright.schedules.cuda.tile_order import origin_of, tile_count
+from tilewright.search_space.cuda.device import WARP, WARPGROUP
+from tilewright.search_space.cuda.gemm import SUM_PADDING, Side
+from tilewright.search_space.cuda.warpgroups import BARRIER_BYTES, GROUP_ROWS, SLAB_BYTES, WARP_ROWS, Warpgroups
+from tilewright.search_space.space import Knobs
+
+_WARPS = WARPGROUP // WARP
+
+
+def launch(candidate: Launches, engine: Warpgroups, knobs: Knobs, results: Results) -> None:
+    gemm, result = engine.gemm, engine.gemm.result
+    maps = [
+        TensorMap(side.name, gemm.itemsize, result.batch, rows, side.pitch, box_rows)
+        for side, extent in ((gemm.a, knobs["block_m"]), (gemm.b, knobs["block_n"]))
+        for rows, box_rows in [(side.extent, extent) if side.along_k else (gemm.k, engine.slab)]
+    ]
+    wgmma = hopper.instruction(gemm.dtype, knobs["block_n"], (not gemm.a.along_k, not gemm.b.along_k))
+    shape = tile_count(result.batch, result.m, result.n, knobs), engine.threads(knobs), engine.shared_bytes(knobs)
+    with candidate.kernel("product", *shape, maps=maps, instruction=wgmma, staying=True) as thread:
+        _Block(thread, engine, knobs, results).emit()
+
+
+class _Block:
+    """A stage is its slabs in turn, and a slab the left side's rows and then the right side's."""
+
+    def __init__(self, thread: Thread, engine: Warpgroups, knobs: Knobs, results: Results) -> None:
+        self.thread, self.engine, self.gemm, self.knobs, self.results = thread, engine, engine.gemm, knobs, results
+        self.takers, self.slabs = engine.multiplying_warps(knobs), knobs["block_k"] // engine.slab
+        gates = engine.shared_bytes(knobs) - knobs["stages"] * BARRIER_BYTES
+        self.ring = hopper.Ring(thread, knobs["stages"], engine.stage_bytes(knobs), self.takers, gates, maps=2)
+
+    def emit(self) -> None:
+        either(self.ring.warp < self.takers, self._multiply, self._copy)
+
+    @contextlib.contextmanager
+    def _tiles(self) -> Iterator[tuple[tuple[Expr, ...], Expr]]:
+        """Each of this block's tiles in turn: its origin, and its steps along k."""
+        thread, result, blocks = self.thread, self.gemm.result, let(pure("tw_blocks", "int32"))
+        total = short(tile_count(*map(thread.size, (result.batch, result.m, result.n)), self.knobs))
+        steps, each = ceil_div(self.engine.k, self.knobs["block_k"]), self.engine.steps(self.knobs)
+        with loop((total - thread.block - 1) // blocks + 1) as turn:
+            origin = origin_of(let(thread.block + turn * blocks), thread, result, self.knobs)
+            yield origin, each if steps % each == 0 else let(minimum(steps - origin[0] * each, each))
+
+    def _place(self, slab: int, row: Expr) -> Expr:
+        return (slab * (self.knobs["block_m"] + self.knobs["block_n"]) + row) * SLAB_BYTES
+
+    def _copy(self) -> None:
+        knobs, gemm, depth = self.knobs, self.gemm, self.engine.slab
+        with when(self.thread.lane < 1), self._tiles() as ((part, batch, top, left), steps), loop(steps) as step:
+            buffer, gate = self.ring.fill()
+            sides = (1, gemm.b, left, knobs["block_m"], knobs["block_n"]), (0, gemm.a, top, 0, knobs["block_m"])
+            for slab, (number, side, first, row, extent) in itertools.product(range(self.slabs), sides):
+                k = (part * self.engine.steps(knobs) + step) * knobs["block_k"] + slab * depth
+                for further in range(0, extent, extent if side.along_k else depth):
+                    corner = (short(first + further), k)[:: 1 if side.along_k else -1]
+                    to = self.thread.shared.at(buffer + self._place(slab, row + further))
+                    perform("tw_copy_box", to, number, batch, *corner, gate)
+
+    def _multiply(self) -> None:
+        knobs, gemm, ring = self.knobs, self.gemm, self.ring
+        first, each = let(ring.warp // _WARPS * knobs["tile_m"]), knobs["block_n"] // 2
+        heights = range(knobs["tile_m"] // GROUP_ROWS)
+
+        def operand(side: Side, start: Expr, part: int) -> Expr:
+            """Transposed, a part is 16 rows of the box."""
+            return self.thread.shared.at(start + part * (hopper.PART_BYTES if side.along_k else 16 * SLAB_BYTES))
+
+        with self._tiles() as (origin, steps):
+            totals = Registers(gemm.result.sums, each * len(heights))
+            with loop(steps) as step:
+                buffer = ring.take()
+                with hopper.products(pending=1):
+                    for slab, part, i in itertools.product(
+                        range(self.slabs), range(SLAB_BYTES // hopper.PART_BYTES), heights
+                    ):
+                        a = operand(gemm.a, buffer + self._place(slab, first + i * GROUP_ROWS), part)
+                        b = operand(gemm.b, buffer + self._place(slab, knobs["block_m"]), part)
+                        perform("tw_group_mma", totals.at(i * each), a, b, 1 if slab or part else step)
+                if not isinstance(step, int):
+                    ring.release(2, step > 0)
+            hopper.finish(totals)
+            ring.release()
+            for i in heights:
+                self._store(
+                    list(totals)[i * each :][:each], origin, first + i * GROUP_ROWS + ring.warp % _WARPS * WARP_ROWS
+                )
+
+    def _store(self, totals: list[Expr], origin: tuple[Expr, ...], row: Expr) -> None:
+        """A warp's 16 rows. Lane 4g + t has the columns 2t and 2t + 1 of each eight, in the rows g and g + 8."""
+        thread, engine, (part, batch, top, left) = self.thread, self.engine, origin
+        warp, width = dataclasses.replace(thread, number=let(thread.lane), count=WARP), engine.piece_columns(self.knobs)
+        start = self.knobs["stages"] * engine.stage_bytes(self.knobs) // 4 + thread.warp * (
+            WARP_ROWS * (width + SUM_PADDING)
+        )
+        sums = Sums(WARP_ROWS, width, SUM_PADDING, start=let(start))
+        corner = let(sums.place(thread.lane // 4, thread.lane % 4 * 2))
+        for first in range(0, self.knobs["block_n"], width):
+            for column, half in itertools.product(range(0, width, 8), (0, 1)):
+                pair = totals[(first + column) // 2 + 2 * half :][:2]
+                thread.shared.write(corner + (half * 8 * (width + SUM_PADDING) + column), self.gemm.result.sums, pair)
+            self.results.store(warp, sums, (part, batch, top + row, left + first), meet=warp_barrier)
+            warp_barrier()

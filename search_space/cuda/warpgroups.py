@@ -1,0 +1,89 @@
+"""The `warpgroups` engine of a dense product, for Hopper.
+
+One warp has TMA copy slabs, which are 128 bytes deep, and each group of four warps multiplies `tile_m` rows of them
+with wgmma. Blocks stay, and take one tile after another, so the next one's slabs arrive during the epilogue.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from tilewright.search_space.cpu.blocking import ceil_div
+from tilewright.search_space.cuda import device
+from tilewright.search_space.cuda.device import VECTOR_BYTES, WARP, WARPGROUP, WARPGROUPS, Work, powers
+from tilewright.search_space.cuda.gemm import SUM_PADDING, Engine
+from tilewright.search_space.hardware import WGMMA
+from tilewright.search_space.space import Knobs, Value
+
+SLAB_BYTES, GROUP_ROWS, WARP_ROWS = 128, 64, 16
+BARRIER_BYTES = 16  # of a stage: one says that it is full, and one that it is empty
+_PIECE_COLUMNS = 32
+_MOST_SUMS = 128
+
+
+class Warpgroups(Engine):
+    @functools.cached_property
+    def tilings(self) -> list[Knobs]:
+        """TMA takes rows that start on a vector, and wgmma transposes only halves, 64 at a time."""
+        gemm, sides = self.gemm, (self.gemm.a, self.gemm.b)
+        whole = all(isinstance(s.pitch, int) and s.pitch and s.pitch * gemm.itemsize % VECTOR_BYTES == 0 for s in sides)
+        readable = whole and (gemm.itemsize == 2 or all(side.along_k for side in sides))
+        if not (WGMMA in self.hardware.extensions and gemm.tensor_cores and readable and isinstance(gemm.k, int)):
+            return []
+        widths = [n for n in (256, 224, 192, 160, 128, 96, 64, 32, 16) if gemm.b.along_k or n % GROUP_ROWS == 0]
+        return [
+            {"block_m": rows, "block_n": columns, "tile_m": share, "tile_n": columns}
+            for rows in powers(GROUP_ROWS, 256, self.m)
+            for columns in widths
+            for share in (GROUP_ROWS, 2 * GROUP_ROWS)
+            if rows // share in (1, 2) and share * columns <= _MOST_SUMS * WARPGROUP and gemm.k > 0
+            if columns < 2 * self.n or columns == widths[-1]
+        ]
+
+    def choices(self, name: str, chosen: Knobs) -> Sequence[Value]:
+        if name == "block_k":
+            depths = powers(self.slab, 4 * self.slab, self.k)[::-1]
+            return [
+                depth for depth in depths if self.shared_bytes({**chosen, "block_k": depth, "stages": 3}) <= self.room
+            ]
+        if name == "stages":
+            return [n for n in (4, 3, 5, 6, 8, 12) if self.shared_bytes({**chosen, "stages": n}) <= self.room]
+        return super().choices(name, chosen)
+
+    @property
+    def slab(self) -> int:
+        """Its elements along k."""
+        return SLAB_BYTES // self.gemm.itemsize
+
+    def multiplying_warps(self, knobs: Knobs) -> int:
+        return int(knobs["block_m"] // knobs["tile_m"] * WARPGROUP // WARP)
+
+    def threads(self, knobs: Knobs) -> int:
+        return (self.multiplying_warps(knobs) + 1) * WARP
+
+    def stage_bytes(self, knobs: Knobs) -> int:
+        return int((knobs["block_m"] + knobs["block_n"]) * knobs["block_k"] * self.gemm.itemsize)
+
+    def piece_columns(self, knobs: Knobs) -> int:
+        """A warp stores its sums this many columns at a time, through shared memory of its own."""
+        return int(min(knobs["block_n"], _PIECE_COLUMNS))
+
+    def shared_bytes(self, knobs: Knobs) -> int:
+        pieces = 4 * self.multiplying_warps(knobs) * WARP_ROWS * (self.piece_columns(knobs) + SUM_PADDING)
+        return int(knobs["stages"] * (self.stage_bytes(knobs) + BARRIER_BYTES) + pieces)
+
+    def work(self, knobs: Knobs) -> Work:
+        rows, columns, steps = knobs["block_m"], knobs["block_n"], self.steps(knobs)
+        depth = knobs["block_k"] * steps * self.gemm.itemsize
+        reads = ceil_div(rows, GROUP_ROWS) * (GROUP_ROWS + columns) * depth
+        # Nothing is multiplied while the sums are stored.
+        cycles = device.product_cycles(self.hardware, rows * columns * depth / 2, WARPGROUPS) + rows * columns / 10
+        return self._work(
+            knobs,
+            registers=knobs["tile_m"] * columns // WARPGROUP + 34,
+            products=cycles,
+            instructions=8 * rows * columns + 20 * self.threads(knobs) * steps,
+            shared_reads=0.75 * reads,
+            waits=1 + steps / (knobs["stages"] - 1),
+        )
