@@ -30,7 +30,7 @@ class Chunk:
     """Attributes:
     codes: The lane's words, for each tile.
     notes: For each tile, those of a block by its number in the chunk.
-    x: The lane's eight inputs, from the row in the warp, the term and the step.
+    x: The lane's eight inputs, from the number among `rows_read`, the term and the step.
         For wgmma, the place in shared memory of all rows' inputs, from the term and the byte in the chunk.
     x_scale: From the row and the block's number in the chunk, if x was quantised.
     """
@@ -52,6 +52,7 @@ class CodeSums:
             [pair + (r // 2 * 8 + r % 2) for r in range(self._height // 4)] if self._mma else range(self._height)
         )
         self._pairs = -(-len(self._rows) // 2)
+        self.rows_read = [thread.lane // 4 + 8 * pair for pair in range(self._pairs)] if self._mma else self._rows
         self._needs_x_sums, self._wgmma = space.sums_x, knobs["engine"] == WARPGROUPS
         self._totals = Registers(space.result.sums, 4 * self._tiles * self._pairs, 0)
         if space.whole:
@@ -134,7 +135,7 @@ class CodeSums:
         self, weights: Sequence[Sequence[list[list[Expr]]]], x: Callable[[Expr, int], list[Expr]]
     ) -> None:
         for pair, x_term in itertools.product(range(self._pairs), reversed(range(self._x.terms))):
-            inputs = x(self._thread.lane // 4 + 8 * pair, x_term)
+            inputs = x(pair, x_term)
             for tile, (lower, upper) in enumerate(weights):
                 sums = self._parts.at(self._cell(tile, 2 * pair, 0))
                 for term in reversed(range(min(len(lower), _LAST_TERM + 1 - x_term))):

@@ -40,10 +40,10 @@ class FragmentDecoder:
         self.tiles, self.dtype, self.codes = tiles, dtype, tiles.op.weight.codes
         self.ones = word(_BYTES if tiles.integers else half_bits(1, dtype) * _HALVES)
 
-    def load_codes(self, memory: DeviceMemory, chunk: Expr, lane: Expr) -> list[Expr]:
+    def load_codes(self, memory: DeviceMemory, chunk: Expr, lane: Expr, once: bool) -> list[Expr]:
         words: list[Expr] = []
         for count in self.tiles.vectors:
-            words += memory.load(chunk + lane * (4 * count) + 4 * WARP * len(words), 4 * count)
+            words += memory.load(chunk + lane * (4 * count) + 4 * WARP * len(words), 4 * count, once=once)
         return words
 
     def load_notes(self, memory: DeviceMemory, start: Expr, lane: Expr) -> list[Expr]:

@@ -74,12 +74,17 @@ def warp_barrier() -> None:
 
 
 @contextmanager
-def loop(count: Expr) -> Iterator[Expr]:
+def loop(count: Expr, rolled: bool = False) -> Iterator[Expr]:
+    """nvcc may unroll it, unless it is to stay `rolled`."""
     if isinstance(count, int) and count == 1:
         yield 0
     else:
         count = let(count)
-        with T.serial(0 if isinstance(count, int) else tirx.const(0, count.ty.dtype), count) as step:
+        with T.serial(
+            0 if isinstance(count, int) else tirx.const(0, count.ty.dtype),
+            count,
+            annotations={"disable_unroll": True} if rolled else None,
+        ) as step:
             yield step
 
 
@@ -197,8 +202,8 @@ class DeviceMemory:
     def at(self, offset: Expr) -> Expr:
         return tirx.address_of(tirx.BufferLoad(self._buffer, [offset]))
 
-    def load(self, offset: Expr, size: int, there: Expr = True) -> list[Expr]:
-        """Words, or zeros if they are not `there`."""
+    def load(self, offset: Expr, size: int, there: Expr = True, once: bool = False) -> list[Expr]:
+        """Words, or zeros if they are not `there`. `once` is for a constant that the block will not read again."""
         if size <= 4 and there is True:
             return [let(tirx.call_extern("uint32", f"tw_load{size}", self.at(offset)))]
         words, piece = Registers("uint32", max(size // 4, 1), None if there is True else 0), min(size, VECTOR_BYTES)
@@ -207,7 +212,11 @@ class DeviceMemory:
                 if size <= 4:
                     words[0] = self.load(offset, size)[0]
                 else:
-                    perform(f"tw_load{piece}", words.at(start // 4), self.at(offset + start))
+                    perform(
+                        "tw_stream16" if once and piece == VECTOR_BYTES else f"tw_load{piece}",
+                        words.at(start // 4),
+                        self.at(offset + start),
+                    )
         return list(words)
 
     def store(self, offset: Expr, size: int, words: Sequence[Expr]) -> None:

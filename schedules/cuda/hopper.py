@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from tilewright.schedules.cuda.emit import Expr, Registers, barrier, let, perform, pure, select, unrolled, when
+from tilewright.schedules.cuda.emit import Expr, Registers, barrier, let, perform, pure, select, short, unrolled, when
 from tilewright.schedules.cuda.launches import Thread
+from tilewright.search_space.cuda.device import WARP, WARPGROUP
 from tilewright.search_space.cuda.warpgroups import BARRIER_BYTES
 
 PART_BYTES = 32  # along k, of one wgmma
@@ -83,6 +84,10 @@ class Ring:
         with when(condition), when(self._thread.lane < 1):
             perform("tw_arrive", self._empty(select(stage < 0, stage + self._stages, stage)))
 
+    def go_to(self, taken: Expr) -> None:
+        """The place after so many takes."""
+        self._place[0], self._place[1] = short(taken % self._stages), short(taken // self._stages % 2)
+
     def _turn(self) -> tuple[Expr, Expr]:
         stage, lap = let(self._place[0]), let(self._place[1])
         self._place[0] = stage + 1
@@ -95,3 +100,23 @@ class Ring:
 
     def _empty(self, stage: Expr) -> Expr:
         return self._thread.shared.at(self._gates + BARRIER_BYTES // 2 + stage * BARRIER_BYTES)
+
+
+class Baton:
+    """Two warpgroups hold it in turn, the first one first. It must be made before the ring, whose barrier it needs."""
+
+    def __init__(self, thread: Thread, gates: int) -> None:
+        self._thread, self._gates = thread, gates
+        with when(thread.number < 2):
+            perform("tw_gate", self._gate(thread.number), WARPGROUP // WARP)
+
+    @contextlib.contextmanager
+    def held(self, turn: Expr) -> Iterator[None]:
+        """`turn` counts those of both."""
+        perform("tw_pass", self._gate(turn % 2), (turn + 3) // 2 % 2)
+        yield
+        with when(self._thread.lane < 1):
+            perform("tw_arrive", self._gate(1 - turn % 2))
+
+    def _gate(self, group: Expr) -> Expr:
+        return self._thread.shared.at(self._gates + group * (BARRIER_BYTES // 2))

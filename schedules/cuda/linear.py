@@ -16,7 +16,7 @@ from tilewright.search_space.space import Knobs
 
 
 def schedule(space: GemmSpace, knobs: Knobs) -> Launches:
-    results = Results(space.gemm.result, knobs["split"])
+    results = Results(space.gemm.result, knobs["split"], (knobs["block_m"], knobs["block_n"]))
     candidate = Launches(space.workload.op, results.scratch)
     if knobs["engine"] == WARPGROUPS:
         warpgroups.launch(candidate, space.warpgroups, knobs, results)

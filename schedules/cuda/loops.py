@@ -71,7 +71,7 @@ class _GridNest:
         self.part: Expr = 0  # the thread's number among those that share a point
         self.widths, second = space.widths(knobs), space.second_axis(knobs)
         self.counts = _counts(space.nest.axes, self.widths, [second, knobs["coalesced"]])
-        self.patch = {second: WARP // PATCH_WIDTH, knobs["coalesced"]: PATCH_WIDTH} if second else {}
+        self.patch = dict.fromkeys((second, knobs["coalesced"]), PATCH_WIDTH) if second else {}
         self.grid = [*(ceil_div(n, self.patch.get(axis, 1)) for axis, n in self.counts.items()), *self.patch.values()]
         self.side_by_side, self.items = knobs["threads"] // self.along, 1 if space.sweeps else knobs["unroll"]
         self.points = [

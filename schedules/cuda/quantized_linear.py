@@ -13,6 +13,7 @@ from tilewright.schedules.cuda.code_sums import Chunk, CodeSums, Notes
 from tilewright.schedules.cuda.emit import (
     DeviceMemory,
     Expr,
+    Registers,
     barrier,
     ceil_div,
     either,
@@ -34,7 +35,10 @@ from tilewright.search_space.space import Knobs
 
 
 def schedule(space: CudaLowBitSpace, knobs: Knobs) -> Launches:
-    x, results = space.activations(knobs), Results(space.result, knobs["split"])
+    x, results = (
+        space.activations(knobs),
+        Results(space.result, knobs["split"], (knobs["block_m"], space.columns(knobs))),
+    )
     candidate = Launches(space.op, activations.scratch(space.packed, x) | results.scratch)
     blocks = ceil_div(space.result.m, knobs["block_m"]) * ceil_div(space.op.n, space.columns(knobs)) * knobs["split"]
     if blocks != 0:
@@ -82,8 +86,10 @@ class _ThreadBlock:
     def emit(self, results: Results) -> None:
         if self.knobs["engine"] == WARPGROUPS:
             self._in_roles(results)
+        elif self.knobs["engine"] == "gemm":
+            self._multiply(self._staged, results)
         else:
-            self._multiply(self._staged if self.knobs["engine"] == "gemm" else self._direct, results)
+            self._multiply(self._early if self.knobs["early"] else self._direct, results)
 
     def _multiply(self, add_all: Callable[[], None], results: Results, meet: Callable[[], None] = barrier) -> None:
         knobs = self.knobs
@@ -124,7 +130,9 @@ class _ThreadBlock:
             with loop(self.count) as step:
                 buffer = ring.take()
                 starts = [let(buffer + inputs.bytes + (self.tile + i) * codes.pitch) for i in range(len(self.tiles))]
-                self.sums.add(self._chunk(thread.shared, starts, self.first + step, functools.partial(x_at, buffer)))
+                self.sums.add(
+                    self._chunk(self._words(thread.shared, starts), self.first + step, functools.partial(x_at, buffer))
+                )
                 ring.release()
             meet()  # the buffers are then free for the sums
 
@@ -138,32 +146,47 @@ class _ThreadBlock:
 
     def _direct(self) -> None:
         """All loads of a round are issued before the first is used. Those past the end repeat the last."""
-        packed, lane, slices, ahead = self.packed, self.thread.lane, self.knobs["slices"], self.knobs["ahead"]
+        slices, ahead = self.knobs["slices"], self.knobs["ahead"]
         even = isinstance(self.count, int) and self.count % (slices * ahead) == 0
-
-        def reader(chunk: Expr) -> Callable[[Expr, int, int], list[Expr]]:
-            def read(row: Expr, term: int, step: int) -> list[Expr]:
-                k = chunk * CHUNK + lane % 4 * 8 + step * STEP
-                place = (self._row_of_x(row) * self.x.terms + term) * self.pitch + k
-                return self.source.load(
-                    place * self.x.itemsize, 8 * self.x.itemsize, self.pitch % CHUNK == 0 or k < self.pitch
-                )
-
-            return read
-
         with loop(ceil_div(self.count, slices * ahead)) as turn:
             numbers = [let((turn * ahead + i) * slices + self.slice) for i in range(ahead)]
             chunks = [let(self.first + (number if even else minimum(number, self.count - 1))) for number in numbers]
-            starts = [
-                [let((tile * packed.chunks + chunk) * packed.chunk_bytes) for tile in self.tiles] for chunk in chunks
-            ]
-            loaded = [
-                self._chunk(self.weight, own, chunk, reader(chunk)) for own, chunk in zip(starts, chunks, strict=True)
-            ]
+            loaded = [self._chunk(self._words(self.weight, self._starts(c)), c, self._reader(c)) for c in chunks]
             for number, chunk in zip(numbers, loaded, strict=True):
                 if (wanted := even or number < self.count) is not False:
                     with when(wanted):
                         self.sums.add(chunk)
+
+    def _early(self) -> None:
+        """A round asks for its x and then for the next round's codes, before it multiplies its own."""
+        slices = self.knobs["slices"]
+        even = isinstance(self.count, int) and self.count % slices == 0
+
+        def fetched(number: Expr) -> list[Expr]:
+            return self._words(self.weight, self._starts(self.first + number), once=True)
+
+        coming = Registers.of(fetched(minimum(self.slice, self.count - 1)))
+        with loop(self.count // slices if even else ceil_div(self.count - self.slice, slices), rolled=True) as turn:
+            number, words = let(turn * slices + self.slice), list(map(let, coming))
+            read = self._reader(chunk := let(self.first + number))
+            counts = len(self.sums.rows_read), self.x.terms, CHUNK // STEP
+            inputs = {which: read(*which) for which in itertools.product(*map(range, counts))}
+            with when(number + slices < self.count):
+                for place, word in enumerate(fetched(number + slices)):
+                    coming[place] = word
+            self.sums.add(self._chunk(words, chunk, lambda *which: inputs[which]))
+
+    def _starts(self, chunk: Expr) -> list[Expr]:
+        return [let((tile * self.packed.chunks + chunk) * self.packed.chunk_bytes) for tile in self.tiles]
+
+    def _reader(self, chunk: Expr) -> Callable[[int, int, int], list[Expr]]:
+        def read(number: int, term: int, step: int) -> list[Expr]:
+            k = chunk * CHUNK + self.thread.lane % 4 * 8 + step * STEP
+            place = (self._row_of_x(self.sums.rows_read[number]) * self.x.terms + term) * self.pitch + k
+            there = self.pitch % CHUNK == 0 or k < self.pitch
+            return self.source.load(place * self.x.itemsize, 8 * self.x.itemsize, there)
+
+        return read
 
     def _staged(self) -> None:
         thread, packed, x, (codes, inputs) = self.thread, self.packed, self.x, self.space.stage(self.knobs)
@@ -189,26 +212,34 @@ class _ThreadBlock:
             )
 
         def compute(number: Expr, buffer: Expr) -> None:
-            def read(row: Expr, term: int, step: int) -> list[Expr]:
+            def read(which: int, term: int, step: int) -> list[Expr]:
+                row = self.sums.rows_read[which]
                 place = staging.place(
                     inputs, (self.row + row) * x.terms + term, (thread.lane % 4 * 8 + step * STEP) * x.itemsize
                 )
                 return thread.shared.load(buffer + codes.bytes + place, 8 * x.itemsize)
 
             starts = [let(buffer + (self.tile + i) * codes.pitch) for i in range(len(self.tiles))]
-            self.sums.add(self._chunk(thread.shared, starts, self.first + number, read))
+            self.sums.add(self._chunk(self._words(thread.shared, starts), self.first + number, read))
 
         staging.Pipeline(self.knobs["ahead"], codes.bytes + inputs.bytes, self.count, fetch).run(compute)
 
-    def _chunk(self, memory: DeviceMemory, starts: Sequence[Expr], chunk: Expr, x: Callable[..., Expr]) -> Chunk:
-        packed, decoder, lane = self.packed, self.sums.decoder, self.thread.lane
-        blocks = CHUNK // packed.unit
-        places = [packed.code_bytes + block * packed.note_bytes for block in range(blocks * packed.grouped)]
-        codes = [decoder.load_codes(memory, start, lane) for start in starts]
-        words = [[decoder.load_notes(memory, start + place, lane) for start in starts] for place in places]
+    def _words(self, memory: DeviceMemory, starts: Sequence[Expr], once: bool = False) -> list[Expr]:
+        """A lane's share of one chunk of each tile: its codes, and then each block's notes."""
+        packed, decoder, lane, words = self.packed, self.sums.decoder, self.thread.lane, list[Expr]()
+        for start in starts:
+            words += decoder.load_codes(memory, start, lane, once)
+            for block in range(CHUNK // packed.unit * packed.grouped):
+                words += decoder.load_notes(memory, start + (packed.code_bytes + block * packed.note_bytes), lane)
+        return words
+
+    def _chunk(self, words: Sequence[Expr], chunk: Expr, x: Callable[..., Expr]) -> Chunk:
+        packed, each = self.packed, len(words) // len(self.tiles)
+        blocks, codes = CHUNK // packed.unit, [words[first : first + each] for first in range(0, len(words), each)]
 
         def notes(block: int) -> Sequence[Notes]:
-            return list(map(decoder.notes, words[block])) if packed.grouped else self.channel_notes
+            first = sum(packed.vectors) + block * packed.note_words
+            return [self.sums.decoder.notes(own[first:]) for own in codes] if packed.grouped else self.channel_notes
 
         def x_scale(row: Expr, block: int) -> Expr:
             place = self._row_of_x(row) * packed.blocks + chunk * blocks + block

@@ -7,17 +7,30 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilewright.schedules.cuda.emit import Expr, Registers, all_of, barrier, ceil_div, let, long, loop, when
+from tilewright.schedules.cuda.emit import (
+    Expr,
+    Registers,
+    all_of,
+    barrier,
+    ceil_div,
+    let,
+    long,
+    loop,
+    minimum,
+    perform,
+    when,
+)
 from tilewright.schedules.cuda.launches import Launches, Thread
 from tilewright.schedules.cuda.values import ThreadValues
 from tilewright.search_space.cuda.device import VECTOR_BYTES
 from tilewright.search_space.cuda.gemm import GemmOutput, divisor
-from tilewright.search_space.ir.expressions import Size, rewrite, substitute, variable
+from tilewright.search_space.ir.expressions import Size, nodes, rewrite, substitute, variable
 from tilewright.search_space.ir.nests import slot
 from tilewright.search_space.operators.base import DTYPE_BYTES
 
 _PARTIALS = "partials"
 _MERGE_THREADS = 128
+_LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,7 @@ class Results:
 
     result: GemmOutput
     split: int
+    tile: tuple[int, int]  # of a block
 
     @property
     def scratch(self) -> dict[str, Size]:
@@ -69,7 +83,7 @@ class Results:
             outer, inner = let(number // (run // width)), let(number % (run // width) * width)
             r, c = (inner, outer) if transposed else (outer, inner)
             row, column = let(top + r), let(left + c)
-            with when(all_of(count % thread.count == 0 or number < count, row < m, column < n)):
+            with when(all_of(count % thread.count == 0 or number < count, self._inside(thread, row, column))):
                 places = [(r + i, c, 1) for i in range(width)] if transposed else [(r, c, width)]
                 layers = [
                     [v for i, j, each in places for v in thread.shared.read(sums.place(i, j, layer), result.sums, each)]
@@ -81,6 +95,21 @@ class Results:
                     thread.memories[_PARTIALS].write(part * batches * m * n + place, result.sums, values)
                 else:
                     self._finish(thread, place, column, values)
+
+    def warm(self, thread: Thread, sums: Sums, origin: Sequence[Expr]) -> None:
+        """Ask L2 for what the epilogue will read of these results, such as a residual."""
+        result, (_, batch, top, left) = self.result, map(long, origin)
+        reads = [node for node in nodes(result.epilogue) if node.op == "read" and node.offset == variable("place")]
+        m, n = thread.size(result.m), thread.size(result.n)
+        for read in reads if self.split == 1 and not result.transposed else ():
+            each = _LINE_BYTES // DTYPE_BYTES[read.dtype]
+            across = ceil_div(sums.columns, each)
+            with loop(ceil_div(sums.rows * across, thread.count)) as turn:
+                number = let(minimum(turn * thread.count + thread.number, sums.rows * across - 1))
+                row, column = let(top + number // across), let(left + number % across * each)
+                with when(self._inside(thread, row, column)):
+                    place = (batch * m + row) * n + column
+                    perform("tw_warm", thread.memories[read.buffer].at(place * DTYPE_BYTES[read.dtype]))
 
     def merge(self, candidate: Launches) -> None:
         if self.split == 1:
@@ -106,6 +135,10 @@ class Results:
     def _width(self) -> int:
         result = self.result
         return divisor(result.m if result.transposed else result.n, VECTOR_BYTES // DTYPE_BYTES[result.dtype])
+
+    def _inside(self, thread: Thread, row: Expr, column: Expr) -> Expr:
+        edges = zip((row, column), (self.result.m, self.result.n), self.tile, strict=True)
+        return all_of(*(divisor(extent, tile) == tile or at < thread.size(extent) for at, extent, tile in edges))
 
     def _finish(self, thread: Thread, place: Expr, column: Expr, values: Sequence[Expr]) -> None:
         """`values` lie side by side in the output."""

@@ -14,6 +14,7 @@ from tilewright.schedules.cuda.emit import (
     ceil_div,
     either,
     let,
+    long,
     loop,
     minimum,
     perform,
@@ -51,29 +52,33 @@ class _Block:
 
     def __init__(self, thread: Thread, engine: Warpgroups, knobs: Knobs, results: Results) -> None:
         self.thread, self.engine, self.gemm, self.knobs, self.results = thread, engine, engine.gemm, knobs, results
-        self.takers, self.slabs = engine.multiplying_warps(knobs), knobs["block_k"] // engine.slab
+        self.warps, self.slabs = engine.multiplying_warps(knobs), knobs["block_k"] // engine.slab
         gates = engine.shared_bytes(knobs) - knobs["stages"] * BARRIER_BYTES
-        self.ring = hopper.Ring(thread, knobs["stages"], engine.stage_bytes(knobs), self.takers, gates, maps=2)
+        self.warp = dataclasses.replace(thread, number=let(thread.lane), count=WARP)
+        self.baton = hopper.Baton(thread, gates - BARRIER_BYTES) if knobs["turns"] > 1 else None
+        takers = self.warps // knobs["turns"]
+        self.ring = hopper.Ring(thread, knobs["stages"], engine.stage_bytes(knobs), takers, gates, maps=2)
 
     def emit(self) -> None:
-        either(self.ring.warp < self.takers, self._multiply, self._copy)
+        either(self.ring.warp < self.warps, self._multiply, self._copy)
 
     @contextlib.contextmanager
-    def _tiles(self) -> Iterator[tuple[tuple[Expr, ...], Expr]]:
-        """Each of this block's tiles in turn: its origin, and its steps along k."""
+    def _tiles(self, first: Expr = 0, stride: int = 1) -> Iterator[tuple[Expr, tuple[Expr, ...], Expr]]:
+        """Each of this block's tiles, or every second: its turn, its origin, and its steps along k."""
         thread, result, blocks = self.thread, self.gemm.result, let(pure("tw_blocks", "int32"))
         total = short(tile_count(*map(thread.size, (result.batch, result.m, result.n)), self.knobs))
         steps, each = ceil_div(self.engine.k, self.knobs["block_k"]), self.engine.steps(self.knobs)
-        with loop((total - thread.block - 1) // blocks + 1) as turn:
+        with loop(ceil_div((total - thread.block - 1) // blocks + 1 - first, stride)) as number:
+            turn = let(first + number * stride)
             origin = origin_of(let(thread.block + turn * blocks), thread, result, self.knobs)
-            yield origin, each if steps % each == 0 else let(minimum(steps - origin[0] * each, each))
+            yield turn, origin, each if steps % each == 0 else let(minimum(steps - origin[0] * each, each))
 
     def _place(self, slab: int, row: Expr) -> Expr:
         return (slab * (self.knobs["block_m"] + self.knobs["block_n"]) + row) * SLAB_BYTES
 
     def _copy(self) -> None:
         knobs, gemm, depth = self.knobs, self.gemm, self.engine.slab
-        with when(self.thread.lane < 1), self._tiles() as ((part, batch, top, left), steps), loop(steps) as step:
+        with when(self.thread.lane < 1), self._tiles() as (_, (part, batch, top, left), steps), loop(steps) as step:
             buffer, gate = self.ring.fill()
             sides = (1, gemm.b, left, knobs["block_m"], knobs["block_n"]), (0, gemm.a, top, 0, knobs["block_m"])
             for slab, (number, side, first, row, extent) in itertools.product(range(self.slabs), sides):
@@ -85,16 +90,22 @@ class _Block:
 
     def _multiply(self) -> None:
         knobs, gemm, ring = self.knobs, self.gemm, self.ring
-        first, each = let(ring.warp // _WARPS * knobs["tile_m"]), knobs["block_n"] // 2
+        group, each = let(ring.warp // _WARPS), knobs["block_n"] // 2
+        first, first_turn = (0, group) if self.baton else (let(group * knobs["tile_m"]), 0)
         heights = range(knobs["tile_m"] // GROUP_ROWS)
 
         def operand(side: Side, start: Expr, part: int) -> Expr:
             """Transposed, a part is 16 rows of the box."""
             return self.thread.shared.at(start + part * (hopper.PART_BYTES if side.along_k else 16 * SLAB_BYTES))
 
-        with self._tiles() as (origin, steps):
+        with self._tiles(first_turn, knobs["turns"]) as (turn, origin, steps):
             totals = Registers(gemm.result.sums, each * len(heights))
-            with loop(steps) as step:
+            tops = [let(origin[2] + first + (i * GROUP_ROWS + ring.warp % _WARPS * WARP_ROWS)) for i in heights]
+            for top in tops:
+                self.results.warm(self.warp, Sums(WARP_ROWS, knobs["block_n"], 0), (*origin[:2], top, origin[3]))
+            if self.baton:
+                ring.go_to(long(turn) * steps)
+            with self.baton.held(turn) if self.baton else contextlib.nullcontext(), loop(steps) as step:
                 buffer = ring.take()
                 with hopper.products(pending=1):
                     for slab, part, i in itertools.product(
@@ -107,15 +118,13 @@ class _Block:
                     ring.release(2, step > 0)
             hopper.finish(totals)
             ring.release()
-            for i in heights:
-                self._store(
-                    list(totals)[i * each :][:each], origin, first + i * GROUP_ROWS + ring.warp % _WARPS * WARP_ROWS
-                )
+            for i, top in enumerate(tops):
+                self._store(list(totals)[i * each :][:each], (*origin[:2], top, origin[3]))
 
-    def _store(self, totals: list[Expr], origin: tuple[Expr, ...], row: Expr) -> None:
+    def _store(self, totals: list[Expr], origin: tuple[Expr, ...]) -> None:
         """A warp's 16 rows. Lane 4g + t has the columns 2t and 2t + 1 of each eight, in the rows g and g + 8."""
         thread, engine, (part, batch, top, left) = self.thread, self.engine, origin
-        warp, width = dataclasses.replace(thread, number=let(thread.lane), count=WARP), engine.piece_columns(self.knobs)
+        width = engine.piece_columns(self.knobs)
         start = self.knobs["stages"] * engine.stage_bytes(self.knobs) // 4 + thread.warp * (
             WARP_ROWS * (width + SUM_PADDING)
         )
@@ -125,5 +134,5 @@ class _Block:
             for column, half in itertools.product(range(0, width, 8), (0, 1)):
                 pair = totals[(first + column) // 2 + 2 * half :][:2]
                 thread.shared.write(corner + (half * 8 * (width + SUM_PADDING) + column), self.gemm.result.sums, pair)
-            self.results.store(warp, sums, (part, batch, top + row, left + first), meet=warp_barrier)
+            self.results.store(self.warp, sums, (part, batch, top, left + first), meet=warp_barrier)
             warp_barrier()

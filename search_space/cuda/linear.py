@@ -33,7 +33,7 @@ class GemmSpace(CudaSpace):
         super().__init__(workload)
 
     def declare_knobs(self) -> Sequence[Knob]:
-        later = (*TILING, "block_k", "stages", "shared", "vector", "split", "group")
+        later = (*TILING, "turns", "block_k", "stages", "shared", "vector", "split", "group")
         return [
             Knob("engine", lambda _: [name for name, engine in self._engines.items() if engine.tilings]),
             *(Knob(name, functools.partial(self._choices, name)) for name in later),

@@ -25,7 +25,7 @@ from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.space import Cost, Knob, Knobs
 
 INNER = "inner"
-# With a second contiguous axis, a warp is this many threads wide and the rest high.
+# With a second contiguous axis, threads lie in squares of this side.
 PATCH_WIDTH = 8
 _SECTOR = 32
 # A thread's code is repeated for each element that it holds. These bound its registers, and the time to compile it.
@@ -147,7 +147,7 @@ class CudaLoopSpace:
         if axis == coalesced:
             run = knobs["vector"] * (knobs["along"] if knobs["coalesced"] == INNER else WARP)
         else:
-            run = knobs["turned"] * WARP // PATCH_WIDTH if axis == self.second_axis(knobs) else 1
+            run = knobs["turned"] * PATCH_WIDTH if axis == self.second_axis(knobs) else 1
         return float(moved * max(_SECTOR / (run * size), 1))
 
     def _widest(self, extent: Size) -> list[int]:

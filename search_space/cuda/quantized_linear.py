@@ -1,8 +1,8 @@
 """The space of `quantized_linear` on a GPU.
 
-All engines decode the weight in registers. "gemv" multiplies on CUDA cores and "gemv_mma" on tensor cores; both
-read straight from memory, `ahead` chunks at a time, with `slices` warps sharing k. "gemm" has `ahead` stages in shared
-memory. So has "warpgroups", which is for Hopper: TMA fills them, and wgmma multiplies.
+All engines decode the weight in registers. "gemv" multiplies on CUDA cores and "gemv_mma" on tensor cores. Both read
+straight from memory, `ahead` chunks at a time and if `early` a round before their turn, with `slices` warps sharing k.
+"gemm" has `ahead` stages in shared memory. So has "warpgroups", for Hopper: TMA fills them, and wgmma multiplies.
 A warp has `tiles` of 16 channels and `warp_m` rows, and a block has `warps_n` × `block_m` / `warp_m` of those.
 """
 
@@ -57,8 +57,12 @@ class CudaLowBitSpace(CudaSpace):
             Knob("warps_n", self._warps),
             Knob("slices", self._slices),
             Knob("ahead", self._aheads),
+            Knob("early", self._earlies),
             Knob("split", lambda knobs: device.splits(self._blocks(knobs), self.packed.chunks, 2 * knobs["slices"])),
         ]
+
+    def respelled(self, knobs: Knobs) -> Knobs:
+        return {**knobs, "early": knobs.get("early", 0)}
 
     def layouts(self, knobs: Knobs) -> Layouts:
         return {"weight": Fragments()}
@@ -107,20 +111,23 @@ class CudaLowBitSpace(CudaSpace):
             instructions += products / 4 if packed.integers else products + codes
         readers = knobs["warps_n"] * {"gemv": 8, WARPGROUPS: 1 / 4}.get(engine, 1)
         reads = x_bytes * readers + weight_bytes * (warps_m + (engine in _STAGED))
+        # A NormalFloat is several halves, and the sums of x are a further tile.
+        passes: float = max(x.terms, 2 + (x.dtype == "bfloat16") if packed.tabled and not packed.integers else 1)
+        passes *= 1 + self.sums_x / knobs["tiles"]
         unit = WARPGROUPS if engine == WARPGROUPS else "tensor"
         others = device.pass_cycles(hardware, 4 * split * self.m * op.n) if split > 1 else 0
         work = Work(
             kernel="product",
-            shape=(self.threads(knobs), *(knobs[name] for name in ("engine", "warp_m", "tiles", "ahead"))),
+            shape=(self.threads(knobs), *(knobs[name] for name in ("engine", "warp_m", "tiles", "ahead", "early"))),
             blocks=self._blocks(knobs) * split,
             threads=self.threads(knobs),
             registers=self._registers(knobs),
             shared=self.shared_bytes(knobs),
-            products=(engine != "gemv") * device.product_cycles(hardware, products * x.terms * x.itemsize / 2, unit),
+            products=(engine != "gemv") * device.product_cycles(hardware, products * passes * x.itemsize / 2, unit),
             instructions=instructions + reads / 16 + 12 * rows * columns * knobs["slices"],
             shared_reads=reads,
             loaded=weight_bytes + x_bytes * min(self.m / rows, 1),
-            waits=2 + ceil_div(chunks, knobs["slices"]) / (knobs["ahead"] - (engine in _STAGED)),
+            waits=2 + ceil_div(chunks, knobs["slices"]) / (knobs["ahead"] - (engine in _STAGED) + knobs["early"]),
             traffic=op.bytes(self.m),
             others=others + x.prepared * device.pass_cycles(hardware, 4 * self.m * op.k),
             features={
@@ -162,6 +169,10 @@ class CudaLowBitSpace(CudaSpace):
         counts = [count for count in ((3, 4, 6) if staged else (2, 4)) if count <= most]
         return [*(count for count in counts if self._fits({**knobs, "ahead": count})), 1 + staged]
 
+    def _earlies(self, knobs: Knobs) -> list[int]:
+        rounds = knobs["engine"] not in _STAGED and knobs["ahead"] == 1 and self.packed.chunks > knobs["slices"]
+        return [1, 0] if rounds and self._fits({**knobs, "early": 1}) else [0]
+
     def _fits(self, chosen: Knobs) -> bool:
         """Whether it does with the least of each later knob."""
         least = {"warp_m": self._warp_rows(chosen)[-1], "tiles": 1, "warps_n": _fewest_warps(chosen), "slices": 1}
@@ -176,6 +187,9 @@ class CudaLowBitSpace(CudaSpace):
         rows, tiles, bits = knobs["warp_m"], knobs["tiles"], self.op.weight.codes.bits
         sums = tiles * rows * 2 if knobs["engine"] == "gemv" else tiles * rows // 2
         loaded = tiles * (2 * bits + self.packed.note_words) * (1 if knobs["engine"] in _STAGED else knobs["ahead"])
+        if knobs.get("early"):  # a second round of codes, and a round of x
+            x = self.activations(knobs)
+            loaded += loaded + 8 * x.terms * x.itemsize * (rows if knobs["engine"] == "gemv" else rows // 8) - 16
         if knobs["engine"] == WARPGROUPS:  # two steps are decoded at a time, and x stays in shared memory
             decoded = tiles * (48 if self.packed.tabled else 16)
             return int((not self.whole) * sums + sums + self.sums_x * rows // 2 + loaded + decoded + 32)

@@ -2,6 +2,7 @@
 
 One warp has TMA copy slabs, which are 128 bytes deep, and each group of four warps multiplies `tile_m` rows of them
 with wgmma. Blocks stay, and take one tile after another, so the next one's slabs arrive during the epilogue.
+With two `turns`, two groups take whole tiles in turn, and one multiplies while the other stores.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from tilewright.search_space.cuda import device
 from tilewright.search_space.cuda.device import VECTOR_BYTES, WARP, WARPGROUP, WARPGROUPS, Work, powers
 from tilewright.search_space.cuda.gemm import SUM_PADDING, Engine
 from tilewright.search_space.hardware import WGMMA
+from tilewright.search_space.ir.program import cost
 from tilewright.search_space.space import Knobs, Value
 
 SLAB_BYTES, GROUP_ROWS, WARP_ROWS = 128, 64, 16
@@ -42,6 +44,10 @@ class Warpgroups(Engine):
         ]
 
     def choices(self, name: str, chosen: Knobs) -> Sequence[Value]:
+        if name == "turns":
+            return [1, 2] if chosen["tile_m"] == chosen["block_m"] and self.blocks(chosen) > 1 else [1]
+        if name == "split" and chosen["turns"] > 1:  # a group must know how many stages the other takes
+            return [1]
         if name == "block_k":
             depths = powers(self.slab, 4 * self.slab, self.k)[::-1]
             return [
@@ -57,7 +63,7 @@ class Warpgroups(Engine):
         return SLAB_BYTES // self.gemm.itemsize
 
     def multiplying_warps(self, knobs: Knobs) -> int:
-        return int(knobs["block_m"] // knobs["tile_m"] * WARPGROUP // WARP)
+        return int(knobs["turns"] * knobs["block_m"] // knobs["tile_m"] * WARPGROUP // WARP)
 
     def threads(self, knobs: Knobs) -> int:
         return (self.multiplying_warps(knobs) + 1) * WARP
@@ -71,14 +77,18 @@ class Warpgroups(Engine):
 
     def shared_bytes(self, knobs: Knobs) -> int:
         pieces = 4 * self.multiplying_warps(knobs) * WARP_ROWS * (self.piece_columns(knobs) + SUM_PADDING)
-        return int(knobs["stages"] * (self.stage_bytes(knobs) + BARRIER_BYTES) + pieces)
+        return int(knobs["stages"] * (self.stage_bytes(knobs) + BARRIER_BYTES) + pieces + BARRIER_BYTES)
 
     def work(self, knobs: Knobs) -> Work:
         rows, columns, steps = knobs["block_m"], knobs["block_n"], self.steps(knobs)
         depth = knobs["block_k"] * steps * self.gemm.itemsize
         reads = ceil_div(rows, GROUP_ROWS) * (GROUP_ROWS + columns) * depth
-        # Nothing is multiplied while the sums are stored.
-        cycles = device.product_cycles(self.hardware, rows * columns * depth / 2, WARPGROUPS) + rows * columns / 10
+        storing = rows * columns * (8 + cost(self.gemm.result.epilogue)) / 100
+        # With one turn, nothing is multiplied while the sums are stored.
+        cycles = (
+            device.product_cycles(self.hardware, rows * columns * depth / 2, WARPGROUPS)
+            + (knobs["turns"] == 1) * storing
+        )
         return self._work(
             knobs,
             registers=knobs["tile_m"] * columns // WARPGROUP + 34,

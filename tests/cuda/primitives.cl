@@ -14,6 +14,7 @@
 ACCESSES(__global) ACCESSES(__local)
 #define tw_load8(w, from) ((w)[0] = tw_load4(from), (w)[1] = tw_load4((from) + 4))
 #define tw_load16(w, from) (tw_load8(w, from), tw_load8((w) + 2, (from) + 8))
+#define tw_stream16 tw_load16
 #define tw_store8(to, a, b) (tw_store4(to, a), tw_store4((to) + 4, b))
 #define tw_store16(to, a, b, c, d) (tw_store8(to, a, b), tw_store8((to) + 8, c, d))
 

@@ -48,6 +48,14 @@ def test_low_bit_formats_by_warpgroups(on_emulator, seed):
     assert_correct(on_emulator(space, sample_of(space, "warpgroups", rng)))
 
 
+@pytest.mark.parametrize("k", [64, 328])
+def test_two_warpgroups_take_turns(on_emulator, k):
+    space = space_of(tw.ops.linear(130, 150, k, dtype="float16", bias=True))
+    knobs = space.nearest({"engine": "warpgroups", "block_m": 64, "block_n": 32, "turns": 2, "stages": 4})
+    assert knobs["turns"] == 2
+    assert_correct(on_emulator(space, knobs))
+
+
 def test_the_emulator_shows_a_buffer_that_is_released_early(on_emulator, monkeypatch):
     release = hopper.Ring.release
     monkeypatch.setattr(hopper.Ring, "release", lambda ring, back=1, condition=True: back == 2 and release(ring))
@@ -92,6 +100,20 @@ def test_int8_activations_of_any_magnitude(on_emulator, form):
 @pytest.mark.parametrize("name", ["layer_norm", "std"])
 def test_norms_of_constant_offset_huge_and_tiny_rows(on_emulator, name):
     assert_normalises_any_row(lambda op: on_emulator(s := space_of(op), s.analytic_best), name, 768, torch.float32)
+
+
+def test_operands_that_are_contiguous_along_different_axes(on_emulator):
+    x, y = torch.randn(44, 76), torch.randn(76, 44)
+    space = space_of(tw.ops.from_function(lambda x, y: x + y.t(), [x, y]))
+    assert torch.equal(on_emulator(space, space.nearest({"vector": 4, "turned": 4}))(x, y), x + y.t())
+
+
+@pytest.mark.parametrize(("m", "engine", "k"), [(1, "gemv", 1024), (3, "gemv_mma", 1160), (12, "gemv_mma", 640)])
+def test_codes_that_are_loaded_a_round_early(on_emulator, m, engine, k):
+    space = space_of(tw.ops.quantized_linear(m, 72, k, "uint4", group_size=32, dtype="float16"))
+    knobs = space.nearest({"engine": engine, "tiles": 2, "slices": 4, "ahead": 1, "split": 1})
+    assert knobs["early"]
+    assert_correct(on_emulator(space, knobs))
 
 
 def test_logarithms_of_powers_are_whole(on_emulator):
