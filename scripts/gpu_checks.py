@@ -6,6 +6,7 @@ Measuring that pack is itself the test of the kernels' numbers: each candidate i
 import contextlib
 import dataclasses
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -24,7 +25,10 @@ from tilewright.search_space.operators.weight_formats import CODE_TYPES
 
 TRIALS = 3
 LAYER = linear(tw.Dynamic(8), 40, 2048, dtype="float16", bias=True)
+# On Hopper its best candidate has two kernels, of which the second starts early and uses TMA.
+LARGE = quantized_linear(512, 4096, 1024, "uint4", group_size=128, dtype="float16")
 SAMPLED = [
+    LARGE,
     linear(tw.Dynamic(77), 203, 333, bias=True, epilogue="gelu+residual", alpha=0.5),
     linear(130, 72, 16384, dtype="float16", transpose_output=True, weight_layout="kn"),
     linear(tw.Dynamic(33), 100, 75, dtype="bfloat16", epilogue="silu"),
@@ -33,6 +37,8 @@ SAMPLED = [
         for dtype in ("float32", "float16", "int8")
         for turned in (False, True)
     ),
+    linear(tw.Dynamic(150), 203, 328, dtype="bfloat16", bias=True, epilogue="gelu+residual"),
+    batch_matmul(tw.Dynamic(3), 72, tw.Dynamic(77), 208, dtype="int8", transpose_b=True),
     *(
         quantized_linear(m, 88, 704, name, group_size=64, dtype=dtype)
         for number, name in enumerate(CODE_TYPES)
@@ -100,6 +106,23 @@ def a_cuda_graph_replays_them(folder):
         assert_close(results, (expected(x), expected(x), fast(other)), atol=2e-3, rtol=2e-3)
 
 
+def a_new_thread_and_a_cuda_graph_run_a_large_layer(folder):
+    weight, x = tw.QuantizedWeight.from_float(randn(4096, 1024) / 32, LARGE.weight), randn(512, 1024).half().cuda()
+    layer, graph = tw.load(LARGE, folder / "tuning.db", target="cuda").bind(weight), torch.cuda.CUDAGraph()
+
+    def compare(result, inputs):
+        assert_close(result, F.linear(inputs.float(), weight.dequantize().cuda()).half(), atol=2e-3, rtol=2e-3)
+
+    with ThreadPoolExecutor(1) as thread:
+        compare(thread.submit(layer, x).result(), x)
+    with torch.cuda.graph(graph):
+        results = [layer(x * sign) for sign in (1, -1, 1)]
+    for _ in range(5):
+        x.normal_(), graph.replay()
+        for result, sign in zip(results, (1, -1, 1), strict=True):
+            compare(result, x * sign)
+
+
 @contextlib.contextmanager
 def compiled(folder):
     """From a copy of the records in which torch always lost, or it would keep the steps at which it is faster."""
@@ -124,7 +147,7 @@ def a_fault_costs_one_candidate(folder):
     # Every vector is stored one byte off its alignment.
     faulty = source.replace(b"*(uint4 *)to =", b"*(uint4 *)((uchar *)to + 1) =")
     contents = {good.file: source, (name := manifest.name_of(faulty, ".cu")): faulty}
-    other = {**good.knobs, "shared": "padded" if good.knobs["shared"] == "swizzled" else "swizzled"}
+    other = {**good.knobs, "stages": 3 if good.knobs["stages"] == 4 else 4}
     entry = dataclasses.replace(entry, candidates=[manifest.Candidate(other, name), good])
     with tempfile.TemporaryDirectory() as own:
         manifest.write(Path(own), dataclasses.replace(pack, entries=[entry]), contents)
@@ -137,6 +160,7 @@ CHECKS = [
     views_and_out_work,
     kernels_run_on_the_current_cuda_stream,
     a_cuda_graph_replays_them,
+    a_new_thread_and_a_cuda_graph_run_a_large_layer,
     a_compiled_model_uses_them,
     a_fault_costs_one_candidate,
 ]

@@ -45,10 +45,16 @@ def write_pack(folder, tasks, target, db):
         else:
             note.unlink(missing_ok=True)
         for task, trials in tasks[len(draft) :]:
-            draft.add(task, trials)
+            draft.add(task, trials, one_of_each_engine if task.name is None else lambda _: [])
             draft.write(folder)
             cache.write_atomically(note, origin.encode())
             print(f"packed {len(draft)} of {len(tasks)}: {task.name or task.op.family}", file=sys.stderr)
+
+
+def one_of_each_engine(space):
+    """For an operator that is only checked. The ranking would seldom give a small one the engines of large ones."""
+    engines = [engine for knob in space.knobs if knob.name == "engine" for engine in knob.choices({})]
+    return [space.nearest({**space.analytic_best, "engine": engine}) for engine in engines]
 
 
 def origin_of(tasks, target, db):

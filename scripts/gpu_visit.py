@@ -30,7 +30,7 @@ from tilewright.records import import_records, text
 from tilewright.records.output import replacing
 from tilewright.runtime import gpu
 
-TRIALS = 16
+TRIALS = 24
 # Installing and importing come before these, and all must end within ten minutes.
 MEASURING_SECONDS, ALL_SECONDS = 270, 530
 FIGURES = "figures.json"
@@ -49,6 +49,10 @@ def function(call, *shapes):
 TIMED = {
     "float16 4096³": (lambda: linear(4096, 4096, 4096, dtype="float16"), 0.8),
     **{f"float16 m={m}": (lambda m=m: linear(m, 4096, 4096, dtype="float16"), 1.0) for m in (1, 16, 64)},
+    "float16 2048×3072×768, bias and GELU": (
+        lambda: linear(2048, 3072, 768, dtype="float16", bias=True, epilogue="gelu"),
+        None,
+    ),
     "float32 2048³": (lambda: linear(2048, 2048, 2048), None),
     "int8 2048³": (lambda: batch_matmul(1, 2048, 2048, 2048, dtype="int8", transpose_b=True), None),
     "4-bit 1×8192×8192": (low_bit(1, 8192, 8192), 3.0),

@@ -1,6 +1,6 @@
-"""The surveyed records in scripts/measured.jsonl.xz, as the prior's training and the replays read them.
+"""The surveyed records in scripts/measured*.jsonl.xz, as the priors' training and the replays read them.
 
-python scripts/measured.py DB    # add survey_spaces.py's database to the file; it replaces the same workloads
+python scripts/measured.py DB    # add a survey's database to its file; it replaces the same workloads
 """
 
 import dataclasses
@@ -16,8 +16,9 @@ from tilewright.cost_model.prior import Prior
 from tilewright.cost_model.training_sets import training_sets_of
 from tilewright.ops import registry
 from tilewright.records import export_records, validation
+from tilewright.search_space.hardware import ISAS
 
-PATH = Path(__file__).with_name("measured.jsonl.xz")
+PATH, GPU_PATH = (Path(__file__).with_name(f"measured{kind}.jsonl.xz") for kind in ("", "_gpu"))
 
 
 @dataclasses.dataclass(eq=False)
@@ -70,10 +71,11 @@ def write(db):
     """An export without the ids, which are hashes and would not compress."""
     export_records(db, text := io.StringIO())
     new = [{name: x for name, x in json.loads(line).items() if name != "id"} for line in text.getvalue().splitlines()]
-    replaced = set(map(_workload, new))
-    with lzma.open(PATH, "rt") as file:
+    new = [line for line in new if line["stage"] == "trial"]
+    replaced, path = set(map(_workload, new)), GPU_PATH if ISAS[new[0]["hardware"]["isa"]].gpu else PATH
+    with lzma.open(path, "rt") as file:
         lines = [*(line for line in map(json.loads, file) if _workload(line) not in replaced), *new]
-    with lzma.open(PATH, "wt", preset=9) as file:
+    with lzma.open(path, "wt", preset=9) as file:
         file.writelines(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
 
 

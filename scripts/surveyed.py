@@ -93,9 +93,9 @@ def heads(rng):
     return attention(1, 8, 1 if decoding else keys, keys, depth, kv_heads=rng.choice([2, 8]), causal=causal)
 
 
-def function(rng):
+def function(rng, elements=(30_000, 3_000_000), dtype=torch.float32):
     width = extent(rng, 128, 4000, 16)
-    x = randn(extent(rng, 30_000, 3_000_000) // width, width)
+    x = randn(extent(rng, *elements) // width, width).to(dtype)
     row, half = x[0], x[:, ::2].contiguous()
     choices = [
         (lambda x: x.softmax(-1), [x]),

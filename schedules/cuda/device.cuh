@@ -52,7 +52,6 @@ TW void tw_stream16(uint *w, const void *from) {
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
                : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
 }
-TW void tw_warm(const void *place) { asm volatile("prefetch.global.L2 [%0];" :: "l"(place)); }
 #define TW_FETCH(bytes, cache) \
   TW void tw_fetch##bytes(void *to, const void *from, bool there) { \
     asm volatile("cp.async." cache ".shared.global [%0], [%1], " #bytes ", %2;" \

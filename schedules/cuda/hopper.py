@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from tilewright.schedules.cuda.emit import Expr, Registers, barrier, let, perform, pure, select, short, unrolled, when
+from tilewright.schedules.cuda.emit import (
+    Expr,
+    Registers,
+    barrier,
+    either,
+    let,
+    perform,
+    pure,
+    select,
+    short,
+    unrolled,
+    when,
+)
 from tilewright.schedules.cuda.launches import Thread
 from tilewright.search_space.cuda.device import WARP, WARPGROUP
-from tilewright.search_space.cuda.warpgroups import BARRIER_BYTES
+from tilewright.search_space.cuda.warpgroups import BARRIER_BYTES, FEW_REGISTERS, MANY_REGISTERS
 
 PART_BYTES = 32  # along k, of one wgmma
 _TYPES = {"float16": "k16.f32.f16.f16", "bfloat16": "k16.f32.bf16.bf16", "int8": "k32.s32.s8.s8"}
@@ -120,3 +132,21 @@ class Baton:
 
     def _gate(self, group: Expr) -> Expr:
         return self._thread.shared.at(self._gates + group * (BARRIER_BYTES // 2))
+
+
+def in_roles(thread: Thread, ring: Ring, warps: int, multiply: Callable[[], None], copy: Callable[[], None]) -> None:
+    """The first `warps` multiply, and the next thread copies. If it has a whole warpgroup, that gives up registers."""
+    trading = thread.count == warps * WARP + WARPGROUP
+
+    def multiplying() -> None:
+        if trading:
+            perform("tw_take_registers", MANY_REGISTERS)
+        multiply()
+
+    def copying() -> None:
+        if trading:
+            perform("tw_give_registers", FEW_REGISTERS)
+        with when(thread.number <= warps * WARP):
+            copy()
+
+    either(ring.warp < warps, multiplying, copying)

@@ -16,7 +16,6 @@ from tilewright.schedules.cuda.emit import (
     Registers,
     barrier,
     ceil_div,
-    either,
     let,
     long,
     loop,
@@ -29,7 +28,7 @@ from tilewright.schedules.cuda.launches import Launches, TensorMap, Thread
 from tilewright.schedules.cuda.results import Results, Sums
 from tilewright.search_space.cuda.code_tiles import CHANNELS, CHUNK, STEP
 from tilewright.search_space.cuda.device import VECTOR_BYTES, WARP, WARPGROUPS
-from tilewright.search_space.cuda.quantized_linear import FEW_REGISTERS, MANY_REGISTERS, SUM_PADDING, CudaLowBitSpace
+from tilewright.search_space.cuda.quantized_linear import SUM_PADDING, CudaLowBitSpace
 from tilewright.search_space.cuda.warpgroups import BARRIER_BYTES, SLAB_BYTES
 from tilewright.search_space.space import Knobs
 
@@ -101,9 +100,9 @@ class _ThreadBlock:
         results.store(self.thread, sums, (self.part, 0, self.top, self.left), meet=meet)
 
     def _in_roles(self, results: Results) -> None:
-        """One thread after the warps that multiply does all copies. A stage is the slabs of x, and then the codes."""
+        """A stage is the slabs of x, and then the codes."""
         thread, knobs, packed, x, warps = self.thread, self.knobs, self.packed, self.x, self.knobs["warps_n"]
-        (codes, inputs), trading = self.space.stage(knobs), self.space.trades_registers(knobs)
+        codes, inputs = self.space.stage(knobs)
         gates = self.space.shared_bytes(knobs) - knobs["ahead"] * BARRIER_BYTES
         ring = hopper.Ring(thread, knobs["ahead"], self.space.stage_bytes(knobs), warps, gates, maps=1)
         meet = functools.partial(perform, "tw_some_barrier", warps * WARP)
@@ -113,9 +112,7 @@ class _ThreadBlock:
             return thread.shared.at(buffer + (slab * knobs["block_m"] * SLAB_BYTES + byte % SLAB_BYTES))
 
         def copy() -> None:
-            if trading:
-                perform("tw_give_registers", FEW_REGISTERS)
-            with when(thread.number < warps * WARP + 1), loop(self.count) as step:
+            with loop(self.count) as step:
                 (buffer, gate), chunk = ring.fill(codes.bytes + inputs.bytes), let(self.first + step)
                 for row in range(codes.rows):
                     tile = long(minimum(self.left // CHANNELS + row, packed.tiles - 1))
@@ -137,12 +134,10 @@ class _ThreadBlock:
             meet()  # the buffers are then free for the sums
 
         def multiply() -> None:
-            if trading:
-                perform("tw_take_registers", MANY_REGISTERS)
             self.thread = dataclasses.replace(thread, count=warps * WARP)
             self._multiply(add_all, results, meet)
 
-        either(ring.warp < warps, multiply, copy)
+        hopper.in_roles(thread, ring, warps, multiply, copy)
 
     def _direct(self) -> None:
         """All loads of a round are issued before the first is used. Those past the end repeat the last."""

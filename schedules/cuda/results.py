@@ -16,21 +16,18 @@ from tilewright.schedules.cuda.emit import (
     let,
     long,
     loop,
-    minimum,
-    perform,
     when,
 )
 from tilewright.schedules.cuda.launches import Launches, Thread
 from tilewright.schedules.cuda.values import ThreadValues
 from tilewright.search_space.cuda.device import VECTOR_BYTES
 from tilewright.search_space.cuda.gemm import GemmOutput, divisor
-from tilewright.search_space.ir.expressions import Size, nodes, rewrite, substitute, variable
+from tilewright.search_space.ir.expressions import Size, rewrite, substitute, variable
 from tilewright.search_space.ir.nests import slot
 from tilewright.search_space.operators.base import DTYPE_BYTES
 
 _PARTIALS = "partials"
 _MERGE_THREADS = 128
-_LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -95,21 +92,6 @@ class Results:
                     thread.memories[_PARTIALS].write(part * batches * m * n + place, result.sums, values)
                 else:
                     self._finish(thread, place, column, values)
-
-    def warm(self, thread: Thread, sums: Sums, origin: Sequence[Expr]) -> None:
-        """Ask L2 for what the epilogue will read of these results, such as a residual."""
-        result, (_, batch, top, left) = self.result, map(long, origin)
-        reads = [node for node in nodes(result.epilogue) if node.op == "read" and node.offset == variable("place")]
-        m, n = thread.size(result.m), thread.size(result.n)
-        for read in reads if self.split == 1 and not result.transposed else ():
-            each = _LINE_BYTES // DTYPE_BYTES[read.dtype]
-            across = ceil_div(sums.columns, each)
-            with loop(ceil_div(sums.rows * across, thread.count)) as turn:
-                number = let(minimum(turn * thread.count + thread.number, sums.rows * across - 1))
-                row, column = let(top + number // across), let(left + number % across * each)
-                with when(self._inside(thread, row, column)):
-                    place = (batch * m + row) * n + column
-                    perform("tw_warm", thread.memories[read.buffer].at(place * DTYPE_BYTES[read.dtype]))
 
     def merge(self, candidate: Launches) -> None:
         if self.split == 1:

@@ -1,4 +1,4 @@
-"""A dense product on Hopper. The last warp of a block copies, and the others multiply and store."""
+"""A dense product on Hopper. One thread of a block copies, and the warps before it multiply and store."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from tilewright.schedules.cuda.emit import (
     Expr,
     Registers,
     ceil_div,
-    either,
     let,
     long,
     loop,
@@ -21,7 +20,6 @@ from tilewright.schedules.cuda.emit import (
     pure,
     short,
     warp_barrier,
-    when,
 )
 from tilewright.schedules.cuda.launches import Launches, TensorMap, Thread
 from tilewright.schedules.cuda.results import Results, Sums
@@ -60,7 +58,7 @@ class _Block:
         self.ring = hopper.Ring(thread, knobs["stages"], engine.stage_bytes(knobs), takers, gates, maps=2)
 
     def emit(self) -> None:
-        either(self.ring.warp < self.warps, self._multiply, self._copy)
+        hopper.in_roles(self.thread, self.ring, self.warps, self._multiply, self._copy)
 
     @contextlib.contextmanager
     def _tiles(self, first: Expr = 0, stride: int = 1) -> Iterator[tuple[Expr, tuple[Expr, ...], Expr]]:
@@ -78,7 +76,7 @@ class _Block:
 
     def _copy(self) -> None:
         knobs, gemm, depth = self.knobs, self.gemm, self.engine.slab
-        with when(self.thread.lane < 1), self._tiles() as (_, (part, batch, top, left), steps), loop(steps) as step:
+        with self._tiles() as (_, (part, batch, top, left), steps), loop(steps) as step:
             buffer, gate = self.ring.fill()
             sides = (1, gemm.b, left, knobs["block_m"], knobs["block_n"]), (0, gemm.a, top, 0, knobs["block_m"])
             for slab, (number, side, first, row, extent) in itertools.product(range(self.slabs), sides):
@@ -100,9 +98,6 @@ class _Block:
 
         with self._tiles(first_turn, knobs["turns"]) as (turn, origin, steps):
             totals = Registers(gemm.result.sums, each * len(heights))
-            tops = [let(origin[2] + first + (i * GROUP_ROWS + ring.warp % _WARPS * WARP_ROWS)) for i in heights]
-            for top in tops:
-                self.results.warm(self.warp, Sums(WARP_ROWS, knobs["block_n"], 0), (*origin[:2], top, origin[3]))
             if self.baton:
                 ring.go_to(long(turn) * steps)
             with self.baton.held(turn) if self.baton else contextlib.nullcontext(), loop(steps) as step:
@@ -118,7 +113,8 @@ class _Block:
                     ring.release(2, step > 0)
             hopper.finish(totals)
             ring.release()
-            for i, top in enumerate(tops):
+            for i in heights:
+                top = let(origin[2] + first + (i * GROUP_ROWS + ring.warp % _WARPS * WARP_ROWS))
                 self._store(list(totals)[i * each :][:each], (*origin[:2], top, origin[3]))
 
     def _store(self, totals: list[Expr], origin: tuple[Expr, ...]) -> None:

@@ -26,7 +26,7 @@ _RESIDENT_THREADS, _RESIDENT_BLOCKS = 2048, 32
 # For each multiprocessor and cycle, from NVIDIA's data sheets. mma.sync reaches about 5/8 of Hopper's peak.
 _PRODUCTS = {"sm_80": {"cores": 64, "tensor": 1024}, "sm_90": {"cores": 128, "tensor": 1280, WARPGROUPS: 2048}}
 _MEMORY_BYTES = {"sm_80": 11, "sm_90": 14}
-_L2_BYTES, _SHARED_BYTES, _INSTRUCTIONS = 40, 128, 96
+_L2_BYTES, _SHARED_BYTES, _INSTRUCTIONS = 60, 128, 96
 _LATENCY, LAUNCH_CYCLES = 700, 4000
 _REPORT = re.compile(r"^ptxas: (\w{1,40}) has (\d{1,3}) registers and spills (\d{1,9}) bytes$", re.MULTILINE)
 

@@ -15,7 +15,7 @@ from tilewright.search_space.cuda import device
 from tilewright.search_space.cuda.code_tiles import CHANNELS, CHUNK, STEP, CodeTiles, InputTerms
 from tilewright.search_space.cuda.device import WARP, WARPGROUP, WARPGROUPS, CudaSpace, Work, powers
 from tilewright.search_space.cuda.gemm import GemmOutput, Tile
-from tilewright.search_space.cuda.warpgroups import BARRIER_BYTES
+from tilewright.search_space.cuda.warpgroups import BARRIER_BYTES, MANY_REGISTERS
 from tilewright.search_space.hardware import WGMMA
 from tilewright.search_space.layouts.base import Fragments, Layouts
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
@@ -24,8 +24,6 @@ from tilewright.search_space.space import Knob, Knobs, Workload
 SUM_PADDING = 4
 _MOST_WARPS = 16
 _STAGED = ("gemm", WARPGROUPS)
-# Beside two warpgroups that need many registers, the one that copies keeps few.
-FEW_REGISTERS, MANY_REGISTERS = 40, 232
 _SWIZZLE_BYTES = 1024
 # 255 · 128 · k then stays below 2^31.
 _LONGEST_INTEGER_SUM = 1 << 16

@@ -20,6 +20,8 @@ from tilewright.search_space.space import Knobs, Value
 
 SLAB_BYTES, GROUP_ROWS, WARP_ROWS = 128, 64, 16
 BARRIER_BYTES = 16  # of a stage: one says that it is full, and one that it is empty
+# Beside two warpgroups that need many registers, the one that copies keeps few.
+FEW_REGISTERS, MANY_REGISTERS = 40, 232
 _PIECE_COLUMNS = 32
 _MOST_SUMS = 128
 
@@ -66,7 +68,9 @@ class Warpgroups(Engine):
         return int(knobs["turns"] * knobs["block_m"] // knobs["tile_m"] * WARPGROUP // WARP)
 
     def threads(self, knobs: Knobs) -> int:
-        return (self.multiplying_warps(knobs) + 1) * WARP
+        multiplying = self.multiplying_warps(knobs) * WARP
+        crowded = multiplying > WARPGROUP and knobs["tile_m"] * knobs["tile_n"] > 0.75 * _MOST_SUMS * WARPGROUP
+        return multiplying + (WARPGROUP if crowded else WARP)
 
     def stage_bytes(self, knobs: Knobs) -> int:
         return int((knobs["block_m"] + knobs["block_n"]) * knobs["block_k"] * self.gemm.itemsize)

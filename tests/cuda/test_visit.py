@@ -87,11 +87,11 @@ def test_prepare_saves_as_it_goes_and_resumes(emulated, small, tmp_path, db, rec
     monkeypatch.setattr(small, "TRIALS", 1)
     add, added, kit = writing.Draft.add, [], tmp_path / "kit"
 
-    def stopping_once(draft, job, trials):
+    def stopping_once(draft, job, *others):
         added.append(job.name)
         if len(added) == 2:
             raise KeyboardInterrupt
-        add(draft, job, trials)
+        add(draft, job, *others)
 
     monkeypatch.setattr(writing.Draft, "add", stopping_once)
     with pytest.raises(KeyboardInterrupt):

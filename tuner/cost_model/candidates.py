@@ -76,7 +76,7 @@ class CandidatePool:
 
 def guess(space: Space, cold: bool, winners: Sequence[Winner] = ()) -> Knobs:
     """The candidate to use with no measurement."""
-    pool = CandidatePool(space, cold, [prior.shipped()])
+    pool = CandidatePool(space, cold, [prior.shipped(space.workload.hardware.gpu)])
     pool.add(winner.knobs for winner in winners)
     pool.scatter(random.Random(0))
     pool.climb(lambda table: table.totals)

@@ -1,7 +1,7 @@
-"""The model that ships with the package. It corrects the analytic time of each step.
+"""The models that ship with the package, for CPUs and for GPUs. Each corrects the analytic time of each step.
 
-prior.json is XGBoost's own format, and scripts/train_prior.py writes it. It is evaluated here with NumPy, so that a
-process which only serves kernels need not load XGBoost.
+Their files are in XGBoost's own format, and scripts/train_prior.py writes them. They are evaluated here with NumPy, so
+that a process which only serves kernels need not load XGBoost.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.cost_model.features import FeatureTable, Floats
 
-PATH = Path(__file__).with_name("prior.json")
+PATH, GPU_PATH = (Path(__file__).with_name(name) for name in ("prior.json", "prior_gpu.json"))
 
 
 class Prior:
@@ -50,5 +50,5 @@ class Prior:
 
 
 @functools.cache
-def shipped() -> Prior:
-    return Prior(PATH.read_bytes())
+def shipped(gpu: bool = False) -> Prior:
+    return Prior((GPU_PATH if gpu else PATH).read_bytes())

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +96,8 @@ class Draft:
         self._entries += pack.entries
         self._contents |= {name: (folder / name).read_bytes() for name in pack.files}
 
-    def add(self, task: TuningTask, trials: int) -> None:
+    def add(self, task: TuningTask, trials: int, given: Callable[[Space], list[Knobs]] = lambda _: []) -> None:
+        """The `given` candidates are among its trials, whatever their rank."""
         options = self._options
         workload = Workload(task.op, task.size, self._hardware, pool.thread_count(options.threads, options.target))
         space, conditions = (
@@ -108,7 +109,7 @@ class Draft:
         operator = {name: value for name, value in parcel.operator.items() if name != "samples"}
         files = {name: self._kept(content, ".pt") for name, content in parcel.files.items()}
         timed_on = dataclasses.asdict(dataclasses.replace(conditions, file=None))
-        candidates = self._candidates(space, conditions.cold, trials)
+        candidates = self._candidates(space, conditions.cold, trials, given(space))
         self._entries.append(
             PackEntry(
                 operator,
@@ -130,7 +131,7 @@ class Draft:
         manifest.write(folder, pack := manifest.Pack(self._hardware.isa, versions, self._entries), self._contents)
         return pack
 
-    def _candidates(self, space: Space, cold: bool, trials: int) -> list[Candidate]:
+    def _candidates(self, space: Space, cold: bool, trials: int, given: list[Knobs]) -> list[Candidate]:
         key = registry.key_of(space.workload)
         history = [r for r in self._database.history(key) if (r.knobs_version, r.cold) == (space.version, cold)]
         strategy = strategy_for(space, cold, int(self._options.seed), self._neighbourhood)
@@ -141,10 +142,11 @@ class Draft:
             for r in self._database.standings(key)[:1]
             if (knobs := space.adopt(r.knobs, r.knobs_version)) is not None
         ]
+        batch += [knobs for knobs in given if knobs not in batch]
         strategy.exclude(batch)
         found, failures = list[Candidate](), list[str]()
         while len(found) < trials and len(failures) < _PATIENCE * trials:
-            batch += [each.knobs for each in strategy.propose(min(trials - len(found), _BATCH) - len(batch))]
+            batch += [each.knobs for each in strategy.propose(max(min(trials - len(found), _BATCH) - len(batch), 0))]
             if not batch:
                 break
             made = self._processes.on_builders(functools.partial(self._generate, space), batch)

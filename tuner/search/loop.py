@@ -41,7 +41,7 @@ def trials_of(history: Sequence[Record]) -> list[Record]:
 
 def strategy_for(space: Space, cold: bool, seed: int, neighbourhood: Neighbourhood) -> Strategy:
     """One that starts from all that the package and the database know."""
-    models: list[Model] = [prior.shipped()]
+    models: list[Model] = [prior.shipped(space.workload.hardware.gpu)]
     if training_sets := neighbourhood.training_sets(space):
         models.append(boosting.train(training_sets, boosting.DATABASE, seed))
     seeds = [winner.knobs for winner in itertools.islice(neighbourhood.winners(space), _SEEDS)]

@@ -31,7 +31,6 @@ uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t nibbles);
 int __dp4a(int a, int b, int sum);
 
 #define tw_stream16 tw_load16
-#define tw_warm(place)
 #define tw_lead()
 #define tw_follow()
 #define tw_overlay(word, mask, others) ((word) & (mask) | (others))
