@@ -44,7 +44,7 @@ def read(path=PATH):
     found = {}
     with lzma.open(path, "rt") as lines:
         for line in lines:
-            fields = {name: value for name, value in json.loads(line).items() if name != "format"}
+            fields = {name: value for name, value in json.loads(line).items() if name not in ("format", "id")}
             found.setdefault(fields["run"], []).append(validation.from_json(fields))
     return list(map(Survey, found.values()))
 

@@ -64,7 +64,7 @@ class _Block:
     def _tiles(self, first: Expr = 0, stride: int = 1) -> Iterator[tuple[Expr, tuple[Expr, ...], Expr]]:
         """Each of this block's tiles, or every second: its turn, its origin, and its steps along k."""
         thread, result, blocks = self.thread, self.gemm.result, let(pure("tw_blocks", "int32"))
-        total = short(tile_count(*map(thread.size, (result.batch, result.m, result.n)), self.knobs))
+        total = short(tile_count(thread.size(result.batch), thread.size(result.m), thread.size(result.n), self.knobs))
         steps, each = ceil_div(self.engine.k, self.knobs["block_k"]), self.engine.steps(self.knobs)
         with loop(ceil_div((total - thread.block - 1) // blocks + 1 - first, stride)) as number:
             turn = let(first + number * stride)

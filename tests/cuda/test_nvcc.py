@@ -62,6 +62,15 @@ def test_a_library_links_and_needs_no_cuda_library(tmp_path):
     assert ctypes.CDLL(str(tmp_path / "it's a $(name).so"))["__tvm_ffi_main"]
 
 
+@pytest.mark.parametrize("name", ["float16", "int2 times int8"])
+def test_a_kernel_that_trades_registers_starts_with_all_of_them(tmp_path, name):
+    """With fewer, its warpgroups would wait for ever for theirs."""
+    space = space_of(OPERATORS[name]())
+    knobs = space.nearest({"engine": "warpgroups", "block_m": 128, "block_n": 256, "tiles": 1, "warps_n": 8})
+    assert "product has 168 registers" in built(space, knobs, tmp_path / "kernel.so")
+    assert "tw_take_registers(232)" in (tmp_path / "kernel.cu").read_text()
+
+
 def test_spills_rule_a_candidate_out_and_teach_the_model(tmp_path):
     space = space_of(OPERATORS["float16"]())
     knobs = space.nearest({"block_m": 128, "block_n": 128, "tile_m": 64, "tile_n": 64, "block_k": 32})
