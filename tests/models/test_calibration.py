@@ -10,7 +10,8 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.frontend.int8 import budget
+from tilewright.frontend.calibration import budget
+from tilewright.frontend.int8.savings import Savings
 from tilewright.frontend.int8.modules import Int8Layer
 
 
@@ -73,25 +74,25 @@ def test_a_budget_keeps_the_fragile_layer_wide(db):
     original = copy.deepcopy(model)
     assert calibrate(copy.deepcopy(model), batches).error > 0.1
     report = calibrate(model, batches, max_error=0.03, db=db)
-    assert list(report.wide) == ["second"] and "second stays wide: in int8 it alone changes" in str(report)
+    assert list(report.wide) == ["second"] and "second stays wide: narrow, it alone changes" in str(report)
     assert type(model.second) is nn.Linear and isinstance(model.first, Int8Layer) and report.error <= 0.03
     assert change(model(x := randn(256, 32)), original(x)) < 0.04
 
 
 def test_a_budget_that_nothing_meets_leaves_every_layer_wide(monkeypatch):
-    monkeypatch.setattr(budget.Savings, "__call__", lambda *_: 1.0)
+    monkeypatch.setattr(Savings, "__call__", lambda *_: 1.0)
     report = calibrate(mlp(), [randn(8, 32) for _ in range(4)], max_error=1e-9)
     assert (report.layers, len(report.wide), report.error) == ((), 3, 0)
 
 
 def test_what_saves_least_for_its_error_is_widened_first():
     errors, savings = [0.03, 0.03, 0.03, 0.001], [5, 1, 9, 1]
-    wide = budget.widened(savings, lambda units, _: math.hypot(*(errors[unit] for unit in units)), 0.045)
+    wide = budget.widened(savings, lambda units, _: math.hypot(*(errors[unit] for unit in units)), 0.045, str)
     assert list(wide) == [1]
 
 
 def test_the_held_out_batches_are_not_fitted(monkeypatch):
-    monkeypatch.setattr(budget.Savings, "__call__", lambda *_: 1.0)
+    monkeypatch.setattr(Savings, "__call__", lambda *_: 1.0)
     batches = [randn(8, 32) * (100 if place == 0 else 1) for place in range(4)]
     assert len(calibrate(mlp(), batches, max_error=0.1).wide) == 3
 
@@ -157,7 +158,7 @@ def test_a_loader_may_reuse_its_buffer():
 
 @pytest.mark.parametrize("finish", [torch.sum, lambda y: y.masked_fill(torch.arange(32) > 20, -math.inf)])
 def test_scalars_and_masked_scores_have_an_error(monkeypatch, finish):
-    monkeypatch.setattr(budget.Savings, "__call__", lambda *_: 1.0)
+    monkeypatch.setattr(Savings, "__call__", lambda *_: 1.0)
     with torch.inference_mode():
         model = mlp()
     model.register_forward_hook(lambda _, __, y: finish(y))
@@ -194,7 +195,6 @@ def test_bad_calibration_is_named_and_changes_nothing(batches, message):
         ({"calibration": None, "max_error": 0.1}, "max_error needs calibration"),
         ({"max_error": math.nan}, "positive number"),
         ({"max_error": 0.1}, "at least 2 calibration batches"),
-        ({"activations": None}, "calibration is for"),
     ],
 )
 def test_bad_settings_are_named(options, message):

@@ -1,4 +1,4 @@
-"""Reads a folder with a quantised model: our own, GPTQ's or AWQ's."""
+"""Reads a folder with a quantised model: our own, or another program's."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tilewright.checkpoints import compressed
 from tilewright.checkpoints.settings import QuantizationConfig, read_config
 from tilewright.errors import InputError
 from tilewright.frontend.hugging_face import optional
@@ -30,32 +31,21 @@ class Checkpoint:
     generation: Mapping[str, Any] | None
     tensors: dict[str, torch.Tensor]
     arithmetic: Mapping[str, Any] = field(default_factory=dict)
-    settings: QuantizationConfig | None = None
+    settings: QuantizationConfig | compressed.CompressedConfig | None = None
     calibrated: Sequence[Mapping[str, Any]] = ()
 
     @property
     def layers(self) -> list[str]:
         if self.settings is None:
             return list(self.arithmetic)
-        return [key.removesuffix(".qweight") for key in self.tensors if key.endswith(".qweight")]
+        suffix = f".{self.settings.marker}"
+        return [key.removesuffix(suffix) for key in self.tensors if key.endswith(suffix)]
 
     def take_weight(self, layer: str, k: int) -> QuantizedWeight:
         """Its tensors leave `tensors`."""
-        if (settings := self.settings) is None:
+        if self.settings is None:
             return take_weight(self.tensors, f"{layer}.")
-        taken: Any = {key: self.tensors.pop(f"{layer}.{key}", None) for key in ("qweight", "qzeros", "scales")}
-        bits, group_size, g_idx = settings.bits, settings.group_size, self.tensors.pop(f"{layer}.g_idx", None)
-        if settings.method == "awq":
-            if g_idx is not None and (g_idx.flatten().diff() < 0).any():
-                raise InputError("its g_idx shuffles the groups, which AWQ's layouts do not")
-            return QuantizedWeight.from_awq(**taken, group_size=group_size, version=settings.format)
-        if settings.per_layer and taken["qweight"].ndim:
-            bits, group_size = len(taken["qweight"]) * 32 // k, None
-        version = 2 if settings.format == "gptq_v2" else 1
-        weight = QuantizedWeight.from_gptq(**taken, g_idx=g_idx, bits=bits, version=version, group_size=group_size)
-        if settings.shuffled and g_idx is None and weight.format.groups(k) > 1:
-            raise InputError("desc_act says that its groups are shuffled, and its g_idx is missing")
-        return weight
+        return self.settings.take_weight(self.tensors, layer, k)
 
 
 def is_quantized(folder: Path) -> bool:
@@ -74,7 +64,11 @@ def read(folder: Path) -> Checkpoint:
     if not any(sources.values()) or not isinstance(sources["config.json"] or {}, dict):
         raise InputError(f"{folder} has no quantization_config in config.json, and no {' or '.join(_SETTINGS_FILES)}")
     try:
-        settings = read_config({name: found for name, found in sources.items() if found})
+        settings: QuantizationConfig | compressed.CompressedConfig
+        if (sources["config.json"] or {}).get("quant_method") == compressed.METHOD:
+            settings = compressed.read_config(sources["config.json"])
+        else:
+            settings = read_config({name: found for name, found in sources.items() if found})
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
     tensors: dict[str, torch.Tensor] = {}
@@ -82,10 +76,10 @@ def read(folder: Path) -> Checkpoint:
         found = _safetensors(path)[0]
         if twice := found.keys() & tensors.keys():
             raise InputError(f"{folder} has {min(twice)} in two files; keep one checkpoint in a folder")
-        tensors |= found
+        tensors |= compressed.without_unused(found) if isinstance(settings, compressed.CompressedConfig) else found
     checkpoint = Checkpoint(config, _json(folder / "generation_config.json"), tensors, settings=settings)
     if not checkpoint.layers:
-        raise InputError(f"{folder} has no tensor named qweight")
+        raise InputError(f"{folder} has no tensor named {settings.marker}")
     return checkpoint
 
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
+from tilewright.frontend.calibration.low_bit import replacement
 from tilewright import temporary
-from tilewright.checkpoints import calibrated, files
+from tilewright.checkpoints import adapting, calibrated, files
 from tilewright.checkpoints.files import OWN_FILE, OWN_VERSION, Checkpoint
 from tilewright.errors import InputError
-from tilewright.frontend import hugging_face, quantizing, swapping
+from tilewright.frontend import hugging_face, swapping
 from tilewright.frontend.int8.calibrating import install
 from tilewright.frontend.quantized_linear import QuantizedLinear
 from tilewright.records.connection import path_of
@@ -80,26 +81,32 @@ def load_quantized(
     activations: str | None = None,
     db: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """The model in a GPTQ or AWQ folder, or in one from `save_quantized`. Its float weights are never made.
+    """The model in a folder from GPTQ, AWQ, auto-round, compressed-tensors or `save_quantized`.
+
+    Its float weights are never made.
 
     Args:
         model: One of the same structure, to load into. Default: built by transformers, from the folder.
         dtype: Of the inputs and the other weights. Default: the given model's, or as we saved it, or float32.
-        activations, db: As for `tilewright.quantize`. Default: as we saved it, or float32.
+        activations, db: As for `tilewright.quantize`. Default: as the folder says, or float32.
     """
     folder = path_of("folder", folder)
     wanted = dtype and getattr(torch, one_of("dtype", dtype_of(dtype), FLOATS))
     checkpoint = files.read(folder)
+    activations = activations or (checkpoint.settings and checkpoint.settings.activations)
     try:
         built = _built(checkpoint) if model is None else model
         if not isinstance(built, Module):
             raise InputError(f"model must be a torch module, not a {type(model).__name__}")
         as_saved = checkpoint.settings is None and model is None
-        layers = {
-            name: _layer(checkpoint, built, name, wanted, as_saved, activations, db) for name in checkpoint.layers
-        }
-        units = [calibrated.take_unit(entry, checkpoint.tensors, built, wanted) for entry in checkpoint.calibrated]
-        values = _values(checkpoint, built, {*layers, *(name for unit in units for name in unit.layers)})
+        with contextlib.ExitStack() as undo:
+            adapting.adapt(checkpoint, built, undo)
+            layers = {
+                name: _layer(checkpoint, built, name, wanted, as_saved, activations, db) for name in checkpoint.layers
+            }
+            units = [calibrated.take_unit(entry, checkpoint.tensors, built, wanted) for entry in checkpoint.calibrated]
+            values = _values(checkpoint, built, {*layers, *(name for unit in units for name in unit.layers)})
+            undo.pop_all()
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
     swapping.swap(built, layers)
@@ -152,7 +159,7 @@ def _layer(
             bias = bias if bias is not None and bias.any() else None
         elif bias is None:
             raise InputError("its bias is missing")
-        return quantizing.replacement(old, weight, bias, dtype or own_dtype, activations, db)
+        return replacement(old, weight, bias, dtype or own_dtype, activations, db)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
 

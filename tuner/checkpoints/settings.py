@@ -1,4 +1,4 @@
-"""The quantisation settings of a GPTQ or AWQ folder. Each key is read, known not to matter, or refused.
+"""The quantisation settings of a GPTQ, AWQ or auto-round folder. Each key is read, known not to matter, or refused.
 
 Writers keep adding keys that change what the same tensors mean, so one that is unknown is refused too.
 """
@@ -10,7 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from tilewright.errors import InputError
+from tilewright.ops.quantized_weight import QuantizedWeight
 
 _SYNONYMS = {
     "method": "quant_method",
@@ -20,6 +23,12 @@ _SYNONYMS = {
 }
 _READ = ("quant_method", "checkpoint_format", "bits", "group_size", "desc_act", "static_groups", "dynamic")
 _FORMATS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm", "gemv")}
+# auto-round's names for those layouts.
+_PACKINGS = {
+    "auto_round:auto_gptq": ("gptq", "gptq"),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), ("gptq", "gptq_v2")),
+    "auto_round:auto_awq": ("awq", "gemm"),
+}
 
 # What each key asks for, and the values at which it asks for nothing.
 _UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
@@ -68,15 +77,33 @@ class QuantizationConfig:
     group_size: Any
     shuffled: bool
     per_layer: bool
+    marker = "qweight"  # the tensor that each quantised layer has
+    activations = None
+
+    def take_weight(self, tensors: dict[str, torch.Tensor], layer: str, k: int) -> QuantizedWeight:
+        taken: Any = {key: tensors.pop(f"{layer}.{key}", None) for key in ("qweight", "qzeros", "scales")}
+        bits, group_size, g_idx = self.bits, self.group_size, tensors.pop(f"{layer}.g_idx", None)
+        if self.method == "awq":
+            if g_idx is not None and (g_idx.flatten().diff() < 0).any():
+                raise InputError("its g_idx shuffles the groups, which AWQ's layouts do not")
+            return QuantizedWeight.from_awq(**taken, group_size=group_size, version=self.format)
+        if self.per_layer and taken["qweight"].ndim:
+            bits, group_size = len(taken["qweight"]) * 32 // k, None
+        version = 2 if self.format == "gptq_v2" else 1
+        weight = QuantizedWeight.from_gptq(**taken, g_idx=g_idx, bits=bits, version=version, group_size=group_size)
+        if self.shuffled and g_idx is None and weight.format.groups(k) > 1:
+            raise InputError("desc_act says that its groups are shuffled, and its g_idx is missing")
+        return weight
 
 
 def read_config(sources: Mapping[str, Mapping[str, Any]]) -> QuantizationConfig:
     """From the settings in each file, by its name. A later file's sizes count, and the tensors must fit them."""
+    sources = {file: _without_auto_round(found) for file, found in sources.items()}
     pairs = [(_name(key), value) for found in sources.values() for key, value in found.items() if value is not None]
     named = dict(pairs)
     by_keys = "awq" if any("w_bit" in found for found in sources.values()) else "gptq"
     if (method := _agreed("quant_method", pairs) or by_keys) not in _FORMATS:
-        raise InputError(f"it was quantised by {method!r}; gptq and awq can be read")
+        raise InputError(f"it was quantised by {method!r}; gptq, awq, auto-round and compressed-tensors can be read")
     for file, found in sources.items():
         _check(found, file)
     if (form := _agreed("checkpoint_format", pairs) or _FORMATS[method][0]) not in _FORMATS[method]:
@@ -98,6 +125,19 @@ def read_config(sources: Mapping[str, Mapping[str, Any]]) -> QuantizationConfig:
                 raise InputError(f"dynamic[{pattern!r}] gives some layers their own {key}, which is not supported")
     shuffled = bool(named.get("desc_act") and not named.get("static_groups"))
     return QuantizationConfig(method, form, named.get("bits"), named.get("group_size"), shuffled, bool(rules))
+
+
+def _without_auto_round(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Its settings as those of the layout that it packs in."""
+    if settings.get("quant_method") != "auto-round":
+        return settings
+    own = dict(settings)
+    packing, rules = own.pop("packing_format", None), own.pop("extra_config", None) or {}
+    if not isinstance(packing, str) or packing not in _PACKINGS:
+        raise InputError(f"its packing_format is {packing!r}; {', '.join(_PACKINGS)} can be read")
+    if isinstance(rules, dict):  # a layer of 16 bits or more is stored as floats
+        rules = {name: rule for name, rule in rules.items() if not isinstance(rule, dict) or rule.get("bits") not in (16, 32)}
+    return own | dict(zip(("quant_method", "checkpoint_format"), _PACKINGS[packing], strict=True), dynamic=rules)
 
 
 def _name(key: str) -> str:

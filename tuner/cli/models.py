@@ -29,7 +29,7 @@ Dtype = Annotated[str | None, Option(help="float32 (the default), float16 or bfl
 Quantize = Annotated[str | None, Option(help="As after tilewright.quantize, with this dtype.")]
 GroupSize = Annotated[int | None, Option(help="Inputs that share a scale. Default: all.")]
 Activations = Annotated[str | None, Option(help="Of low-bit layers: float32 (the default) or int8.")]
-Calibration = Annotated[str | None, Option(help="A text file or a folder of images, to fit int8 activations to.")]
+Calibration = Annotated[str | None, Option(help="A text file or a folder of images, to fit the quantisation to.")]
 Head = Annotated[bool, Option(help="Keep the head for its task. Without it, the model gives hidden states.")]
 ImageSize = Annotated[int | None, Option(min=1, max=16384, help="The side of its images. Default: the model's.")]
 Trials = Annotated[int | None, Option(help="The most for each operator. Default: 64.")]
@@ -113,8 +113,9 @@ def build(
     """Tune a whole model, and save it for tilewright.load_model. A second run resumes the first."""
     batches, lengths = _sizes("--batch", batch), _sizes("--length", length)
     calibrated, quantized = calibration is not None, quantize is not None or _is_quantized(model)
-    autocast = dtype is not None and dtype_name(dtype) == "bfloat16" and (calibrated or not quantized)
-    activations = activations or ("int8" if calibrated else None)
+    fixed = calibrated and (quantize, group_size, activations or "int8") == ("int8", None, "int8")
+    autocast = dtype is not None and dtype_name(dtype) == "bfloat16" and (fixed or not quantized)
+    activations = "int8" if fixed else activations
     source = Source(model, dtype, quantize, group_size, activations, head, image_size, calibration, max_error, autocast)
     from tilewright.search.options import Options
 

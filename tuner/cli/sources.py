@@ -42,8 +42,8 @@ class Source:
             raise InputError("--group-size needs --quantize")
         if self.max_error is not None and self.calibration is None:
             raise InputError("--max-error needs --calibration")
-        if self.calibration is not None and (self.quantize != "int8" or self.group_size or self.activations != "int8"):
-            raise InputError("--calibration needs --quantize int8, with int8 activations and no --group-size")
+        if self.calibration is not None and self.quantize is None:
+            raise InputError("--calibration needs --quantize")
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which the model runs."""

@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 
+from tilewright.frontend.calibration.budget import Budget, relative_change
+from tilewright.frontend.calibration.low_bit import low_bit
 from tilewright.errors import InputError
 from tilewright.frontend.execution import releasing
-from tilewright.frontend.int8.batches import Batch, checked_batches
-from tilewright.frontend.int8.calibrating import Calibration, install, relative_change
+from tilewright.frontend.calibration.batches import Batch, checked_batches
+from tilewright.frontend.int8.calibrating import calibrated, install
 from tilewright.frontend.int8.modules import CONVOLUTIONS
 from tilewright.frontend.quantized_linear import QuantizedLinear
 from tilewright.frontend.swapping import plain_layers, swap, weight_of
@@ -38,7 +40,7 @@ class Report:
         error: The norm of the change over that of the output.
         largest_error: The largest change of an element.
         agreement: The share of rows whose largest element stayed in its place. For logits, the same prediction.
-        wide: With calibration, the layers that were not swapped, each with the reason.
+        wide: With calibration, the layers that did not get the format, each with the reason.
     """
 
     layers: tuple[str, ...]
@@ -81,32 +83,34 @@ def quantize(
         activations: As for `tilewright.ops.quantized_linear`.
         skip: Names of layers to keep, with `*` for any text.
         db: Where the layers find their kernels outside `tilewright.compile`. With none there, they run untuned.
-        calibration: For "int8" with int8 activations: batches of real inputs, each a tensor, a tuple of arguments or a
-            dictionary of keywords. Activations then get fixed ranges, and convolutions are quantised too.
+        calibration: Batches of real inputs, each a tensor, a tuple of arguments or a dictionary of keywords. For "int8"
+            with int8 activations and no groups, the activations get fixed ranges, and convolutions are quantised too.
+            For any other format, the weights are rounded so that their errors cancel on such inputs.
         max_error: The most that the report's `error` may be, on a quarter of the batches that nothing is fitted to.
-            The layers that cost the most error for the time that they save stay as they are.
+            The layers that cost the most error for the time that they save stay wider.
     """
     if not isinstance(model, Module) or weight_of(model) is not None or isinstance(model, CONVOLUTIONS):
         raise InputError("expected a torch module that holds linear layers; for a single one, use QuantizedLinear")
     form, skip = WeightFormat.of(dtype, group_size), [skip] if isinstance(skip, str) else list(skip)
-    refuse_settings(form, activations, calibration is not None, max_error)
-    originals = plain_layers(model, skip, () if calibration is None else CONVOLUTIONS)
-    samples, wide = list[Batch](), dict[str, str]()
-    if args is not None or kwargs is not None:
-        samples = [Batch("the sample inputs", *requests.example_call(() if args is None else args, kwargs))]
-    if calibration is not None:
-        with torch.inference_mode(False), torch.no_grad():
-            found = Calibration(model, originals, checked_batches(calibration), max_error, db)
-        samples, wide = samples or list(found.checks), found.wide
-    before = [batch.run(model) for batch in samples]
-    with contextlib.ExitStack() as undo:
-        if calibration is None:
-            swap(model, _rounded(originals, form, activations, db), undo)
+    _refuse_budget(calibration is not None, max_error)
+    fixed = calibration is not None and (form, activations) == (WeightFormat("int8"), "int8")
+    originals, samples, budget = plain_layers(model, skip, CONVOLUTIONS if fixed else ()), [], None
+    with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as undo:
+        if calibration is not None:
+            budget = Budget(model, checked_batches(calibration), max_error)
+            samples = budget.checks
+        if args is not None or kwargs is not None:
+            given = Batch("the sample inputs", *requests.example_call(() if args is None else args, kwargs))
+            samples = [(given, given.run(model))]
+        if budget and fixed:
+            units, wide = calibrated(model, originals, budget, db)
+            install(model, units, undo)
         else:
-            install(model, found.units, undo)
-        change = _change(before, [batch.run(model) for batch in samples]) if samples else ()
+            made, wide = low_bit(model, originals, form, budget, activations, db)
+            swap(model, made, undo)
+        change = _change([y for _, y in samples], [batch.run(model) for batch, _ in samples]) if samples else ()
         undo.pop_all()
-    swapped = {name: layer for name, layer in originals.items() if name not in wide}
+    swapped = {name: layer for name, layer in originals.items() if model.get_submodule(name) is not layer}
     float_bytes = quantized_bytes = 0
     for layer, new in {layer: model.get_submodule(name) for name, layer in swapped.items()}.items():
         own = [new._unbind()] if isinstance(new, QuantizedLinear) else new.buffers(recurse=False)
@@ -116,35 +120,12 @@ def quantize(
     return Report(tuple(swapped), float_bytes, quantized_bytes, *change, wide=wide)  # type: ignore[misc]
 
 
-def refuse_settings(form: WeightFormat, activations: str | None, calibrated: bool, max_error: Any) -> None:
-    if calibrated and (form != WeightFormat.of("int8", None) or activations != "int8"):
-        raise InputError('calibration is for "int8" weights with no groups, and "int8" activations')
+def _refuse_budget(calibrated: bool, max_error: Any) -> None:
     if max_error is not None and not calibrated:
         raise InputError("max_error needs calibration inputs to measure the error on")
     real = isinstance(max_error, numbers.Real) and not isinstance(max_error, bool)
     if max_error is not None and not (real and 0 < max_error < math.inf):
         raise InputError(f"max_error must be a positive number, such as 0.02 for 2%, not {max_error!r}")
-
-
-def _rounded(
-    originals: Mapping[str, Module], form: WeightFormat, activations: str | None, db: Any
-) -> dict[str, Module]:
-    made: dict[Module, QuantizedLinear] = {}
-    for name, layer in originals.items():
-        if layer not in made and (weight := weight_of(layer)) is not None:
-            try:
-                rounded = QuantizedWeight.from_float(weight, form)
-                made[layer] = replacement(layer, rounded, getattr(layer, "bias", None), weight.dtype, activations, db)
-            except InputError as error:
-                raise InputError(f"{name}: {error}") from None
-    return {name: made[layer] for name, layer in originals.items()}
-
-
-def replacement(
-    layer: Module, weight: QuantizedWeight, bias: Any, dtype: Any, activations: str | None, db: Any
-) -> QuantizedLinear:
-    made = QuantizedLinear(weight, bias, activations=activations, dtype=dtype, db=db, fallback=True)
-    return made.train(layer.training)
 
 
 def _change(before: Sequence[torch.Tensor], after: Sequence[torch.Tensor]) -> tuple[float, float, float]:

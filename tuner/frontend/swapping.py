@@ -23,10 +23,10 @@ _SHORTCUTS = {
 
 def weight_of(module: Module) -> torch.Tensor | None:
     """The (n, k) weight of a plain linear layer. A subclass may compute something else."""
-    if type(module) is torch.nn.Linear:
-        return module.weight.detach()
-    is_conv1d = (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
-    return module.get_parameter("weight").detach().T if is_conv1d else None
+    kind = f"{type(module).__module__}.{type(module).__name__}"
+    if type(module) is torch.nn.Linear or kind == "transformers.models.falcon.modeling_falcon.FalconLinear":
+        return module.get_parameter("weight").detach()
+    return module.get_parameter("weight").detach().T if kind == "transformers.pytorch_utils.Conv1D" else None
 
 
 def window_ranks(model: Any) -> set[int]:

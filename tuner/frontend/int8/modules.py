@@ -80,7 +80,7 @@ class Int8Layer(Module):
             self.register_buffer(name, tensor)
         if codes.ndim == 2:
             self.out_features, self.in_features = codes.shape
-            self._transposed = type(like) is not torch.nn.Linear  # as GPT-2's Conv1D is
+            self._transposed = not isinstance(like, torch.nn.Linear)  # as GPT-2's Conv1D is
         else:
             vars(self).update({name: getattr(like, name) for name in _WINDOW}, padding=padding_of(like))
         self.train(like.training)

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
-from tilewright.frontend.int8.batches import Batch
+from tilewright.frontend.calibration.batches import Batch
 from tilewright.frontend.int8.modules import CONVOLUTIONS
 
 Module = torch.nn.Module

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -101,6 +102,47 @@ def read_awq(qweight: object, qzeros: object, scales: object, group_size: int | 
         codes = bytes_of(qweight)
     form = WeightFormat("uint4", size, scale_dtype=scales.dtype)
     return _arguments(form, (n, k), codes=codes, scales=scales, zeros=zeros)
+
+
+def read_compressed(
+    weight: object, scales: object, zeros: object, g_idx: Any, k: int, schemes: Sequence[tuple[int, int | None, int]]
+) -> dict[str, Any]:
+    """A layer of compressed-tensors. Each of the `schemes` is the bits, the group size and the rows that share a scale.
+    Signed codes and zero points are packed plus 2^(bits − 1), as ours are."""
+    weight = expect("weight", weight, ("int32", "int8", "float8_e4m3fn"), ("n", "columns"))
+    if not isinstance(scales, torch.Tensor):
+        raise InputError("its weight_scale is missing")
+    n, packed = len(weight), weight.dtype == torch.int32
+    scales = expect("weight_scale", scales.view(1, 1) if scales.numel() == 1 else scales, FLOATS, ("rows", "groups"))
+    fitting = {
+        (bits if packed else 8, size if size and size < k else None, rows if len(scales) > 1 else n)
+        for bits, size, rows in schemes
+        if weight.shape[1] == (ceil_div(k * bits, 32) if packed else k)
+        and scales.shape in ((ceil_div(n, max(rows, 1)), ceil_div(k, size or k)), (1, 1))
+    }
+    if len(fitting) != 1:
+        shapes = f"{tuple(weight.shape)} with scales {tuple(scales.shape)}"
+        raise InputError(f"{'several' if fitting else 'none'} of the config_groups fit its weight of {shapes}")
+    ((bits, size, rows),) = fitting
+    if bits not in (2, 3, 4, 8):
+        raise InputError(f"it has {bits} bits; 2, 3, 4 and 8 can be read")
+    codes, order = bytes_of(weight)[:, : ceil_div(k * bits, 8)], None
+    if weight.dtype == torch.int8:
+        codes = codes ^ 0x80
+    if g_idx is not None and int(g_idx.min()) >= 0:  # it is −1 until it is set
+        size, order = _groups_of(expect("weight_g_idx", g_idx, ("int32", "int64"), (k,)), scales.shape[1], size)
+        codes = codes if order is None else pack_bits(unpack_bits(codes, bits, k)[:, order], bits)
+    if isinstance(zeros, torch.Tensor) and zeros.dtype == torch.int32:
+        zeros = expect("weight_zero_point", zeros, _WORDS, (ceil_div(n * bits, 32), scales.shape[1]))
+        zeros = unpack_bits(bytes_of(zeros.T), bits, n).T
+    elif isinstance(zeros, torch.Tensor) and zeros.float().any():
+        zeros = expect("weight_zero_point", zeros.view(-1, scales.shape[1]), ["int8"], scales.shape)
+        zeros = (zeros.int() + 2 ** (bits - 1)).to(torch.uint8).repeat_interleave(rows, 0)[:n]
+    else:
+        zeros = torch.full((n, scales.shape[1]), 4, dtype=torch.uint8) if bits == 3 else None
+    dtype = "fp8_e4m3" if weight.is_floating_point() else f"int{bits}" if zeros is None else f"uint{bits}"
+    form = WeightFormat(dtype, size, scale_dtype=scales.dtype, act_order=order is not None)
+    return _arguments(form, (n, k), codes=codes, scales=scales.repeat_interleave(rows, 0)[:n], zeros=zeros, order=order)
 
 
 def read_bitblas(

@@ -1,7 +1,8 @@
-"""From a float weight to codes, by rounding to the nearest level. It uses no calibration data."""
+"""From a float weight to codes, by rounding to the nearest level of a grid that spans each group or is searched for."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -14,10 +15,11 @@ from tilewright.search_space.operators.base import FLOATS
 from tilewright.search_space.operators.weight_formats import CodeType, WeightFormat
 
 _SOURCES = (*FLOATS, "float64", "float8_e4m3fn", "float8_e5m2", "int8", "uint8", "int16", "int32", "int64")
+_SHARES = (1, 1.04, 0.97, 0.94, 0.91, 0.88, 0.84, 0.8)  # of a group's range, that a search tries
 
 
-def quantize(weight: object, form: WeightFormat) -> dict[str, Any]:
-    """The arguments of a `QuantizedWeight`."""
+def quantize(weight: object, form: WeightFormat, importance: torch.Tensor | None = None) -> dict[str, Any]:
+    """The arguments of a `QuantizedWeight`. With the `importance` of each input, scales and zeros are searched for."""
     values = expect("weight", weight, _SOURCES, ("n", "k")).float()
     (n, k), (lowest, highest) = values.shape, form.codes.span
     least, most = map(float, values.aminmax())
@@ -32,12 +34,19 @@ def quantize(weight: object, form: WeightFormat) -> dict[str, Any]:
     if form.zeros == "none" and least < 0 <= lowest:
         raise InputError(f'{form.dtype} with zeros="none" cannot hold negative weights')
 
-    size = form.group_size or k
-    whole, short = values[:, : k - k % size], values[:, k - k % size :]
-    parts = (
-        [values.reshape(1, 1, -1)] if form.scales == "tensor" else [whole.reshape(n, k // size, size), short[:, None]]
-    )
-    rounded = zip(*(_round(part, form) for part in parts if part.numel()), strict=True)
+    def in_groups(matrix: torch.Tensor) -> list[torch.Tensor]:
+        if form.scales == "tensor":
+            return [matrix.expand(n, k).reshape(1, 1, -1)]
+        size = form.group_size or k
+        whole, short = matrix[:, : k - k % size], matrix[:, k - k % size :]
+        return [part for part in (whole.reshape(len(matrix), k // size, size), short[:, None]) if part.numel()]
+
+    parts = in_groups(values)
+    if importance is None or form.scales == "none":
+        grids = [_grid(*_range(part, form), form) for part in parts]
+    else:
+        grids = [_searched(*pair, form) for pair in zip(parts, in_groups(importance[None]), strict=True)]
+    rounded = zip(*((codes_of(part, *grid, form), *grid) for part, grid in zip(parts, grids, strict=True)), strict=True)
     codes, scales, zeros = (torch.cat([part.flatten(1) for part in column], dim=1) for column in rounded)
     return {
         "format": form,
@@ -48,10 +57,36 @@ def quantize(weight: object, form: WeightFormat) -> dict[str, Any]:
     }
 
 
-def _round(groups: torch.Tensor, form: WeightFormat) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Codes, scales and zeros of (rows, groups, size)."""
-    lowest, highest = form.codes.span
+def codes_of(values: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, form: WeightFormat) -> torch.Tensor:
+    scale = scales.float()
+    levels = (values + zeros).div_(scale) if form.zeros == "rescale" else (values / scale).add_(zeros)
+    return _nearest(levels, form.codes)
+
+
+def values_of(codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, form: WeightFormat) -> torch.Tensor:
+    kind = form.codes
+    levels = codes.float().sub_(kind.offset) if kind.integer else torch.tensor(kind.levels, device="cpu")[codes.int()]
+    return levels.mul_(scales).sub_(zeros) if form.zeros == "rescale" else levels.sub_(zeros).mul_(scales)
+
+
+def _searched(groups: torch.Tensor, importance: torch.Tensor, form: WeightFormat) -> tuple[torch.Tensor, torch.Tensor]:
+    """The grid of each group with the least weighted squared error. A smaller one clips the extremes, and is finer for
+    the rest. Signed integers have one more level below 0 than above, which a negative scale gives to the other side."""
     low, high = _range(groups, form)
+    signs = (1, -1) if form.zeros == "none" and -form.codes.span[0] > form.codes.span[1] else (1,)
+    best: list[torch.Tensor] = []
+    for sign, share in itertools.product(signs, _SHARES):
+        scales, zeros = _grid(low * share, high * share, form) if sign > 0 else _grid(-high * share, -low * share, form)
+        found = [scales * sign, zeros]
+        error = values_of(codes_of(groups, *found, form), *found, form).sub_(groups)  # type: ignore[call-arg]
+        found.append(error.square_().mul_(importance).sum(-1, keepdim=True))
+        best = [torch.where(found[2] < best[2], *pair) for pair in zip(found, best, strict=True)] if best else found
+    return best[0], best[1]
+
+
+def _grid(low: torch.Tensor, high: torch.Tensor, form: WeightFormat) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scales and zeros whose levels span these ranges."""
+    lowest, highest = form.codes.span
     if form.scales == "none":
         wanted = torch.ones_like(high)
     elif form.zeros == "none":
@@ -69,8 +104,7 @@ def _round(groups: torch.Tensor, form: WeightFormat) -> tuple[torch.Tensor, torc
     zeros = zero.to(getattr(torch, form.zero_dtype))
     if not (scales.isfinite().all() and zeros.isfinite().all()):
         raise InputError(f"the weight's scales or zeros are too large for {form.scale_dtype}")
-    levels = (groups + zeros).div_(scale) if form.zeros == "rescale" else (groups / scale).add_(zeros)
-    return _nearest(levels, form.codes), scales, zeros
+    return scales, zeros
 
 
 def _range(groups: torch.Tensor, form: WeightFormat) -> tuple[torch.Tensor, torch.Tensor]:

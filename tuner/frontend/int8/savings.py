@@ -1,4 +1,4 @@
-"""Chooses the layers that stay wide, so that a model is as fast as it can be within an error."""
+"""The time that a layer saves in int8."""
 
 from __future__ import annotations
 
@@ -25,36 +25,6 @@ from tilewright.serving.loading import load
 _TIMING_SECONDS, _ROUNDS = 0.05, 5
 # An isolated timing cannot tell less than this share of a layer's time from nothing.
 _LEAST_SAVING = 0.05
-
-
-def widened(
-    savings: Sequence[float], error_of: Callable[[Collection[int], bool], float], most: float
-) -> dict[int, str]:
-    """The units to leave wide, by their places, each with the reason.
-
-    Errors add in squares. So those go first whose squared error, measured alone, is largest for the time that they
-    save, and as few as keep the model within `most`.
-
-    Args:
-        savings: The seconds that each unit saves.
-        error_of: The error with just these units in int8: on the held-out inputs, or else on a few of the others.
-    """
-    every = range(len(savings))
-    if (whole := error_of(every, True)) <= most:
-        return {}
-    alone = [error_of([unit], False) for unit in every]
-    order = sorted(every, key=lambda unit: -(alone[unit] ** 2) / savings[unit])
-    count = bisect.bisect_left(every, True, lo=1, key=lambda count: error_of(order[count:], True) <= most)
-    wide = order[:count]
-    # The last one may have made room for some that went before it.
-    for unit in sorted(wide[:-1], key=lambda unit: alone[unit] ** 2 / savings[unit])[:4]:
-        if error_of([other for other in every if other == unit or other not in wide], True) <= most:
-            wide.remove(unit)
-    return {
-        unit: f"in int8 it alone changes the output by {alone[unit]:.2%}, to save {text.duration(savings[unit])}; "
-        f"all layers together change it by {whole:.2%}"
-        for unit in wide
-    }
 
 
 class Savings:
