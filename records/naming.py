@@ -130,6 +130,10 @@ def _quantized_linear(fields: Fields) -> list[str | None]:
     return [f"{fields['weight']} {head}", *details, groups, activations]
 
 
+def _quantized_embedding(fields: Fields) -> list[str | None]:
+    return ["{weight} embedding {n}×{k}".format_map(fields), text.count(fields["m"], "row")]
+
+
 def _batch_matmul(fields: Fields) -> list[str | None]:
     return ["matrix product {m}×{k} by {k}×{n}".format_map(fields), _batch(fields)]
 
@@ -192,6 +196,7 @@ def _sparse(words: str) -> Callable[[Fields], list[str | None]]:
 _FAMILIES: dict[str, Callable[[Fields], list[Any]]] = {
     "linear": _linear,
     "quantized_linear": _quantized_linear,
+    "quantized_embedding": _quantized_embedding,
     "batch_matmul": _batch_matmul,
     "conv2d": _conv2d,
     "int8_linear": _int8(_linear),

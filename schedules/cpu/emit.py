@@ -175,12 +175,20 @@ def transposed(vectors: Sequence[Expr]) -> list[Expr]:
     return vectors
 
 
-def lane_sums(vectors: list[Expr]) -> Expr:
-    """Lane i is the sum of vector i."""
-    lanes = len(vectors)
-    for bit in (1 << power for power in range(lanes.bit_length() - 1)):
-        pairs = (_exchanged(a, b, lanes, bit) for a, b in zip(vectors[::2], vectors[1::2], strict=True))
-        vectors = [let(a + b) for a, b in pairs]
+def pair_sums(a: Expr, b: Expr, level: int) -> Expr:
+    """One level of the tree in `lane_sums`, as two blends and a swap. LLVM would turn two shuffles into a slow
+    horizontal add."""
+    lanes, bit = lanes_in(a), 1 << level
+    own, other = (
+        opaque(tirx.Shuffle(pair, [j + lanes * bool(j & bit) for j in range(lanes)])) for pair in ([a, b], [b, a])
+    )
+    return let(own + tirx.Shuffle([other], [j ^ bit for j in range(lanes)]))
+
+
+def lane_sums(vectors: Sequence[Expr], level: int = 0) -> Expr:
+    """Lane i is the sum of vector i. The vectors may have been through the tree's first levels."""
+    while len(vectors) > 1:
+        vectors, level = [pair_sums(a, b, level) for a, b in zip(vectors[::2], vectors[1::2], strict=True)], level + 1
     return vectors[0]
 
 

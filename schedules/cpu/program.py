@@ -9,7 +9,8 @@ from typing import Any
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from tilewright.schedules.cpu.attention import emit_attention
+from tilewright.schedules.cpu.attention.along_depth import AlongDepth
+from tilewright.schedules.cpu.attention.along_queries import AlongQueries
 from tilewright.schedules.cpu.emit import Expr, Memory, extent_of, function_of, let, stride_of
 from tilewright.schedules.cpu.gemm.dense import DenseMicrokernel
 from tilewright.schedules.cpu.gemm.driver import emit_contraction
@@ -27,11 +28,16 @@ from tilewright.search_space.cpu.sliding import SlidingSpace
 from tilewright.search_space.ir.program import COMPLEX
 from tilewright.search_space.space import Knobs
 
+
+def _emit_attention(scope: Scope, space: AttentionSpace, knobs: Knobs) -> None:
+    (AlongQueries if knobs["vector"] == "query" else AlongDepth)(scope, space, knobs).emit(scope)
+
+
 _EMITTERS: dict[type, Any] = {
     LoopSpace: emit_loops,
     DenseSpace: functools.partial(emit_contraction, DenseMicrokernel),
     LowBitSpace: functools.partial(emit_contraction, LowBitMicrokernel),
-    AttentionSpace: emit_attention,
+    AttentionSpace: _emit_attention,
     SlidingSpace: emit_sliding,
 }
 

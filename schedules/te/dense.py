@@ -8,6 +8,8 @@ from typing import Any
 
 from tvm import te, tirx
 
+from tilewright.search_space.ir.tensors import AFTER_CACHE
+
 _NORMAL_SERIES = (
     0.397870354,
     -6.45545028e-2,
@@ -67,15 +69,16 @@ def framed(x: Any, fill: Any, down: Any, across: Any) -> Any:
     return te.compute((batch, channels, height + 2 * down, width + 2 * across), element, "framed")
 
 
-def attention(q: Any, k: Any, v: Any, bias: Any, causal: bool, scale: float) -> Any:
+def attention(q: Any, k: Any, v: Any, bias: Any, causal: int, scale: float) -> Any:
     """softmax(scale · q·kᵀ + bias)·v over (batch, heads, length, depth). k and v may have fewer heads. A causal query
-    sees the keys up to its own number, and one that sees none gives zeros."""
+    sees the keys up to its own number, and one that sees none gives zeros. `AFTER_CACHE` numbers both from the end."""
+    cached = k.shape[2] - q.shape[2] if causal == AFTER_CACHE else 0
     group, rows, unseen = q.shape[1] // k.shape[1], q.shape[:3], tirx.const(-math.inf, q.dtype)
     d, j0, j1, j2 = (te.reduce_axis((0, n), "r") for n in (q.shape[3], *[k.shape[2]] * 3))
 
     def score(b: Any, h: Any, i: Any, j: Any) -> Any:
         value = sums[b, h, i, j] * scale if bias is None else sums[b, h, i, j] * scale + bias[b, h, i, j]
-        return tirx.Select(i < j, unseen, value) if causal else value
+        return tirx.Select(i + cached < j, unseen, value) if causal else value
 
     def result(b: Any, h: Any, i: Any, o: Any) -> Any:
         return tirx.Select(total[b, h, i] == 0, tirx.const(0, q.dtype), mixed[b, h, i, o] / total[b, h, i])

@@ -8,6 +8,7 @@ from typing import Any
 from tvm import te, tirx
 
 from tilewright.schedules.te.library import TE
+from tilewright.search_space.operators.quantized_embedding import QuantizedEmbedding
 from tilewright.search_space.operators.quantized_linear import LEAST_STEP, TINY_BLOCK, QuantizedLinear
 
 
@@ -21,6 +22,13 @@ def define(op: QuantizedLinear) -> list[Any]:
     weight = te.compute((op.n, op.k), lambda j, k: _weight(op, inputs, j, k).astype(sums), "dequantized")
     x = _rounded(op, x) if op.quantizes_x else x
     return [*inputs.values(), op.define(TE, x, weight, inputs.get("bias"), inputs.get("residual"))]
+
+
+def embedding(op: QuantizedEmbedding) -> list[Any]:
+    m: Any = te.var("m", "int64") if op.dynamic else op.m
+    inputs = TE.placeholders({"ids": ((m,), "int64")} | op.weight.tensors(op.n, op.k))
+    rows = te.compute((m, op.k), lambda i, k: _weight(op, inputs, inputs["ids"][i], k).astype(op.dtype), "rows")
+    return [*inputs.values(), rows]
 
 
 def _input(op: QuantizedLinear, inputs: dict[str, Any], i: Any, k: Any) -> Any:
@@ -49,7 +57,7 @@ def _rounded(op: QuantizedLinear, x: Any) -> Any:
     return te.compute(x.shape, rounded, "rounded")
 
 
-def _weight(op: QuantizedLinear, inputs: dict[str, Any], j: Any, k: Any) -> Any:
+def _weight(op: QuantizedLinear | QuantizedEmbedding, inputs: dict[str, Any], j: Any, k: Any) -> Any:
     form, bits, codes = op.weight, op.weight.codes.bits, inputs["codes"]
     first, last = k * bits // 8, (k * bits + bits - 1) // 8
     two_bytes = codes[j, first].astype("int32") | codes[j, last].astype("int32") << 8
@@ -62,6 +70,10 @@ def _weight(op: QuantizedLinear, inputs: dict[str, Any], j: Any, k: Any) -> Any:
     at = (0, 0) if form.scales == "tensor" else (j, k // (form.group_size or op.k))
     scale = inputs["scales"][at].astype("float32") if "scales" in inputs else 1.0
     zero = inputs["zeros"][at].astype("float32") if "zeros" in inputs else 0.0
+    if form.subgroup_size:
+        factors, mask = inputs["factors"][j, k // form.subgroup_size].astype("int32"), 2**form.factor_bits - 1
+        scale *= (factors if form.zeros == "none" else factors & mask).astype("float32")
+        zero *= ((factors >> form.factor_bits) & mask).astype("float32")
     return level * scale - zero if form.zeros == "rescale" else (level - zero) * scale
 
 

@@ -12,6 +12,7 @@ from tilewright.search_space.instructions import Instruction, instructions_for
 from tilewright.search_space.ir.access import accesses, stride
 from tilewright.search_space.ir.nests import AttentionNest
 from tilewright.search_space.ir.ranges import narrowed
+from tilewright.search_space.ir.tensors import AFTER_CACHE
 from tilewright.search_space.space import Cost, Knob, Knobs
 
 _SOFTMAX_CYCLES = 10
@@ -19,7 +20,8 @@ _SOFTMAX_CYCLES = 10
 
 class AttentionSpace(StepSpace):
     """With `vector` "query", a task has a block of queries in its lanes, and softmax needs no sum across
-    lanes. With "depth", a task has one query of `heads` heads that share their keys."""
+    lanes. With "depth", a tile has one query of `heads` heads that share their keys. A task then has one tile, or with
+    several `slices` all heads over one part of the keys."""
 
     def __init__(self, attention: AttentionNest, setting: Setting) -> None:
         super().__init__(setting)
@@ -32,6 +34,7 @@ class AttentionSpace(StepSpace):
         return [
             Knob("threads", lambda _: self.thread_counts(cycles)),
             Knob("vector", self._vector),
+            Knob("slices", self._slices),
             Knob("heads", self._heads),
             Knob("vectors", self._vectors),
             Knob("rows", self._rows),
@@ -55,6 +58,17 @@ class AttentionSpace(StepSpace):
     def _vector(self, _: Knobs) -> Sequence[str]:
         return ["depth"] if self.queries <= 2 else ["query", "depth"] if self.queries < self.lanes else ["query"]
 
+    def _slices(self, knobs: Knobs) -> Sequence[int]:
+        """A cache has a token's heads side by side, so slices read it in order. That pays where a timing cannot show
+        it: a model finds its cache in memory."""
+        if knobs["vector"] != "depth":
+            return [1]
+        return [knobs["threads"]] if self.attention.causal == AFTER_CACHE else distinct([1, knobs["threads"]])
+
+    def has_all_heads(self, knobs: Knobs) -> bool:
+        """Whether a task does."""
+        return bool(knobs["slices"] > 1 or self.attention.causal == AFTER_CACHE)
+
     def _heads(self, knobs: Knobs) -> Sequence[int]:
         group = self.attention.group if knobs["vector"] == "depth" else 1
         return [heads for heads in (4, 3, 2, 1) if group % heads == 0]
@@ -62,7 +76,10 @@ class AttentionSpace(StepSpace):
     def _vectors(self, knobs: Knobs) -> Sequence[int]:
         registers = self.hardware.vector.registers
         if knobs["vector"] == "depth":
-            return [min(ceil_div(self.out, self.lanes), max(registers // 2 // knobs["heads"], 1), 8)]
+            # The sums, a weight for each head, and a value.
+            fitting = (min(n // knobs["heads"], 8) for n in (registers - knobs["heads"] - 1, registers // 2))
+            needed = ceil_div(self.out, self.lanes)
+            return distinct(min(needed, max(n, 1)) for n in fitting)
         needed = ceil_div(self.queries, self.lanes)
         return [v for v in (4, 3, 2, 1) if v <= needed and 5 * v < registers and (v > 1 or needed <= 2)]
 
@@ -74,7 +91,7 @@ class AttentionSpace(StepSpace):
 
     def _block_k(self, knobs: Knobs) -> Sequence[int]:
         if knobs["vector"] == "depth":
-            return [256, 64]
+            return [32] if self.attention.causal == AFTER_CACHE else [256, 64]
         # Whole tiles of keys, in blocks of about equal length.
         lengths = (ceil_div(self.keys, ceil_div(self.keys, length)) for length in (64, 128, 256))
         return distinct(ceil_div(max(length, 32), knobs["rows"]) * knobs["rows"] for length in lengths)
@@ -85,11 +102,18 @@ class AttentionSpace(StepSpace):
         if knobs["vector"] == "depth":
             tasks = heads // knobs["heads"] * self.queries
             task = max(knobs["heads"] * self.keys * ((self.depth + self.out) / self.lanes + 3), traffic)
+            if self.has_all_heads(knobs):
+                work, tasks = task * tasks, self.batch * self.queries * knobs["slices"]
+                task = work / tasks
         else:
             blocks, width = ceil_div(self.queries, vectors * self.lanes), vectors * self.lanes
             tasks, packing = heads * blocks, self.instruction(knobs).packing
             vectors = ceil_div(self.queries, self.lanes) / blocks
-            seen = min(self.keys, (self.queries + width) / 2) if self.attention.causal else self.keys
+            seen = (
+                min(self.keys, max(self.value(self.attention.cached), 0) + (self.queries + width) / 2)
+                if self.attention.causal
+                else self.keys
+            )
             step = max(rows * vectors / 2, 2) + 0.09 * rows + 0.15 * vectors
             sums = seen * (self.depth + self.out) / rows / packing
             in_l1 = 4 * width * (knobs["block_k"] + self.depth + self.out) <= self.hardware.l1
@@ -105,7 +129,7 @@ class AttentionSpace(StepSpace):
             "along_reduction": knobs["vector"] == "depth",
             "threaded": knobs["threads"] > 1,
             "tasks_per_thread": tasks / knobs["threads"],
-            "causal": self.attention.causal,
+            "causal": bool(self.attention.causal),
             "heads": knobs["heads"],
             "depth": knobs["block_k"],
             "panel_over_l1": 4

@@ -67,7 +67,8 @@ class ProgramSpace(SteppedSpace[StepSpace]):
         return self.algorithm(knobs) == DIRECT and all(usual)
 
     def respelled(self, knobs: Knobs) -> Knobs:
-        """The first release had `pairs` in place of a linear layer's `dot`, and sliced no low-bit layer."""
+        """The first release had `pairs` for a linear layer's `dot`, and sliced no low-bit layer or attention."""
+        knobs = {name.replace("heads", "slices"): 1 for name in knobs if name.endswith("heads")} | dict(knobs)
         if "pairs" in knobs:
             dot = {0: "fma", 1: "dpbf16"}.get(knobs["pairs"], "")
             return {"dot": dot, **{name: value for name, value in knobs.items() if name != "pairs"}}

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tilewright.errors import InputError
 from tilewright.search_space.cpu.blocking import ceil_div, round_up
 from tilewright.search_space.cuda import device
 from tilewright.search_space.cuda.code_tiles import CHANNELS, CHUNK, STEP, CodeTiles, InputTerms
@@ -19,6 +20,7 @@ from tilewright.search_space.cuda.warpgroups import BARRIER_BYTES, MANY_REGISTER
 from tilewright.search_space.hardware import WGMMA
 from tilewright.search_space.layouts.base import Fragments, Layouts
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
+from tilewright.search_space.operators.weight_formats import CODE_TYPES
 from tilewright.search_space.space import Knob, Knobs, Workload
 
 SUM_PADDING = 4
@@ -35,6 +37,8 @@ class CudaLowBitSpace(CudaSpace):
     def __init__(self, workload: Workload) -> None:
         assert isinstance(workload.op, QuantizedLinear)
         self.op = op = workload.op
+        if op.weight.dtype not in CODE_TYPES or op.weight.subgroup_size:
+            raise InputError(f"{op} has no CUDA schedule: its weight's format is for CPUs only")
         self.m, self.packed = max(workload.size, 1), CodeTiles(op)
         self.result = GemmOutput(1, op.rows, op.n, op.epilogue_effect(op.out_dtype))
         # Whether the sums need no scaling until they are complete.

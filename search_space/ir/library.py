@@ -89,7 +89,7 @@ class Library(ABC):
         sizes = groups, weight.shape[0] // groups, *(size for pair in window for size in pair)
         return self.call("conv2d", self.widened(x), self.widened(weight), *sizes)
 
-    def scaled_dot_product(self, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> Any:
+    def scaled_dot_product(self, q: Any, k: Any, v: Any, mask: Any, causal: int, scale: float | None) -> Any:
         """As torch's `scaled_dot_product_attention`, on four axes. The result is float32."""
 
         def bias(*i: Any) -> Any:

@@ -146,7 +146,7 @@ def attention_of(root: Root, inliner: Inliner) -> AttentionNest | None:
         k=operand(k, "batch", "kv_head", "key", "depth"),
         v=operand(v, "batch", "kv_head", "key", "out"),
         bias=None if bias is None else operand(bias, "batch", "head", "query", "key"),
-        causal=bool(causal),
+        causal=int(causal),
         scale=scale,
         narrow=bool(narrow),
         effects=(without_remainders(finish),),

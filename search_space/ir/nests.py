@@ -21,6 +21,7 @@ from tilewright.search_space.ir.expressions import (
     variable,
 )
 from tilewright.search_space.ir.simplify import ranges_of, simplify, without_remainders
+from tilewright.search_space.ir.tensors import AFTER_CACHE
 
 Axes = Mapping[str, Size]  # extents, outermost first
 # A variable that stands for all of a nest's pointwise axes.
@@ -79,10 +80,15 @@ class AttentionNest:
     k: Expr
     v: Expr
     bias: Expr | None
-    causal: bool
+    causal: int
     scale: Expr
     narrow: bool  # whether it may multiply in bfloat16
     effects: tuple[Expr, ...]
+
+    @property
+    def cached(self) -> Size:
+        """The keys before that of the first query."""
+        return self.keys - self.axes["query"] if self.causal == AFTER_CACHE else 0
 
     @property
     def expressions(self) -> tuple[Expr, ...]:

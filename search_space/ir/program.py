@@ -196,7 +196,7 @@ class Program:
         for node in self.nodes:
             if node.op == "attention":
                 q, k = node.q, node.k
-                per_pair = 1 if node.causal else 2  # a causal query sees about half of the keys
+                per_pair = 1 if node.causal == 1 else 2  # a causal query sees about half of the keys
                 total += per_pair * math.prod(q.shape[:3]) * k.shape[2] * (q.shape[3] + node.shape[3])
             elif node.op in ("compute", "reduce"):
                 each = sum(n.op in OPERATIONS for n in nodes(node.body)) + (node.op == "reduce")

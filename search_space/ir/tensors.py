@@ -66,7 +66,11 @@ def reduce(kind: str, shape: Sequence[Size], over: Sequence[Size], term: Callabl
     return Expr("reduce", body.dtype, tuple(shape), body, kind, tuple(over))
 
 
-def attention(q: Expr, k: Expr, v: Expr, bias: Expr | None, causal: bool, scale: float, *, narrow: bool) -> Expr:
+# In place of True, for causal attention whose queries belong to the last of its keys and not to the first.
+AFTER_CACHE = 2
+
+
+def attention(q: Expr, k: Expr, v: Expr, bias: Expr | None, causal: int, scale: float, *, narrow: bool) -> Expr:
     """A node that means `attention` of schedules/te/dense.py, over float32 tensors. If it is `narrow`, they hold
     values of bfloat16, and a kernel may round the softmax's weights to that."""
     shape = (*q.shape[:3], v.shape[3])

@@ -7,6 +7,7 @@ and scales each run panel by panel and within a panel along K, so a thread reads
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 
 from tilewright.search_space.cpu.blocking import ceil_div, round_up
@@ -22,9 +23,10 @@ from tilewright.search_space.operators.weight_formats import WeightFormat
 class CodePanels(Layout):
     """A column's codes are a stream of bits, lowest first, which is cut into units of `run` cells.
 
-    A cell is the fewest bytes that hold whole codes: one, or three for 3-bit codes. A panel stores a
+    A cell is the fewest bytes that hold whole codes: one, or three or five. A panel stores a
     unit as (byte of the cell, column, cell), so `run` bytes of a column are adjacent, and one shift
     and mask give a code from each of them. Every block of K is padded to whole units.
+    With subgroups, a unit's inputs go `by_field`, so that no step takes inputs of two.
 
     `sources` is the constant stage that gives the codes, scales and zeros, unless the constant is a `QuantizedWeight`.
     """
@@ -46,7 +48,7 @@ class CodePanels(Layout):
     @property
     def planes(self) -> int:
         """Bytes in a cell."""
-        return 3 if self.bits == 3 else 1
+        return self.bits // math.gcd(self.bits, 8)
 
     @property
     def fields(self) -> int:
@@ -57,6 +59,20 @@ class CodePanels(Layout):
     def unit(self) -> int:
         """Codes in a unit."""
         return self.run * self.fields
+
+    @property
+    def by_field(self) -> bool:
+        """Whether consecutive inputs are in one field of consecutive cells, and not in one cell."""
+        return self.weight.subgroup_size is not None
+
+    def input_at(self, cell: int, field: int) -> int:
+        """Its place among those of its unit."""
+        return field * self.run + cell if self.by_field else cell * self.fields + field
+
+    @property
+    def parts(self) -> int:
+        """The runs of a block that have scales of their own."""
+        return self.block // (self.weight.subgroup_size or self.block)
 
     @property
     def unit_bytes(self) -> int:
@@ -103,9 +119,14 @@ class CodePanels(Layout):
         return 0 if self.weight.zeros == "none" else DTYPE_BYTES[self.weight.zero_dtype]
 
     @property
+    def factor_bytes(self) -> int:
+        """Of one subgroup."""
+        return DTYPE_BYTES[self.weight.factor_dtype] if self.weight.subgroup_size else 0
+
+    @property
     def group_bytes(self) -> int:
-        """Of one column. A panel stores a group as all its scales, then all its zeros."""
-        return self.scale_bytes + self.zero_bytes
+        """Of one column. A panel stores a group as all its scales, all its zeros, and each subgroup's factors."""
+        return self.scale_bytes + self.zero_bytes + self.factor_bytes * self.parts * self.blocks_per_group
 
     @property
     def width(self) -> int:

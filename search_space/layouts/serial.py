@@ -21,7 +21,7 @@ _KINDS = {kind.tag: kind for kind in (Panels, CodePanels, Omitted, PitchedRows, 
 def to_data(layouts: Layouts) -> dict[str, Any]:
     def encoded(value: Any) -> Any:
         if isinstance(value, WeightFormat):
-            return dataclasses.asdict(value)
+            return value.to_dict()
         return serial.to_data((value,)) if isinstance(value, Expr | tuple) else value
 
     return {

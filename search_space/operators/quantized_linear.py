@@ -30,7 +30,7 @@ INTEGER_INPUTS = ("int8", "int4")
 INPUT_DTYPES = (*FLOATS, "float8_e4m3fn", "float8_e5m2", *INTEGER_INPUTS)
 OUTPUT_DTYPES = (*FLOATS, "int32")
 ACTIVATIONS = ("float32", "int8")
-FORMAT_FIELDS = ("group_size", "scales", "zeros", "scale_dtype", "act_order")
+FORMAT_FIELDS = ("group_size", "scales", "zeros", "scale_dtype", "act_order", "subgroup_size")
 
 # A block whose largest magnitude is under TINY_BLOCK has a subnormal step. The step is rounded up, so that 127 steps
 # still cover the block, and both are multiplied by TINY_BOOST, so that the step has a finite reciprocal.
@@ -160,22 +160,17 @@ class QuantizedLinear(LinearOperator):
         return super().memory_bound_intensity * 32 / self.weight.codes.bits  # the same m as in float32
 
     def to_dict(self) -> dict[str, Any]:
-        weight, usual = self.weight, WeightFormat(self.weight.dtype)
         data: dict[str, Any] = {
             "family": self.family,
             "m": list(self.m.sizes) if isinstance(self.m, Dynamic) else self.m,
             "n": self.n,
             "k": self.k,
-            "weight": weight.dtype,
+            "weight": self.weight.dtype,
             "activations": self.activations,
             "dtype": self.dtype,
         }
         optional = {
-            "group_size": weight.group_size,
-            "scales": weight.scales in ("tensor", "none") and weight.scales,
-            "zeros": (weight.zeros != "none" or weight.codes.unsigned) and weight.zeros,
-            "scale_dtype": weight.scale_dtype != usual.scale_dtype and weight.scale_dtype,
-            "act_order": weight.act_order,
+            **format_fields(self.weight),
             "out_dtype": self.out_dtype != self.dtype and self.out_dtype,
             "bias": self.bias,
             "epilogue": self.epilogue,
@@ -184,7 +179,25 @@ class QuantizedLinear(LinearOperator):
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:
-        rest, m = dict(fields), fields.get("m")
-        options = {name: rest.pop(name) for name in FORMAT_FIELDS if name in rest}
-        weight = WeightFormat(rest.get("weight", "uint4"), **options)
-        return cls(**{**rest, "m": Dynamic(*m) if isinstance(m, list) else m, "weight": weight})
+        return cls(**with_format(fields))
+
+
+def format_fields(weight: WeightFormat) -> dict[str, Any]:
+    """Those that are not at their defaults."""
+    fields = {
+        "group_size": weight.group_size,
+        "scales": weight.scales in ("tensor", "none") and weight.scales,
+        "zeros": (weight.zeros != "none" or weight.codes.unsigned) and weight.zeros,
+        "scale_dtype": weight.scale_dtype != "float32" and weight.scale_dtype,
+        "act_order": weight.act_order,
+        "subgroup_size": weight.subgroup_size,
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def with_format(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A recorded operator's fields, as its arguments."""
+    rest, m = dict(fields), fields.get("m")
+    options = {name: rest.pop(name) for name in FORMAT_FIELDS if name in rest}
+    weight = WeightFormat(rest.get("weight", "uint4"), **options)
+    return {**rest, "m": Dynamic(*m) if isinstance(m, list) else m, "weight": weight}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ SCALES = ("group", "channel", "tensor", "none")
 ZEROS = ("quantized", "original", "rescale", "none")
 # The most inputs that share one activation scale. Their int8 sum then fits an int16.
 _LONGEST_BLOCK = 128
+_SUBGROUPS_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,10 @@ _NF4 = (
     *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
 _E2M1 = _floats(2, 1, reserved=0)
+# Those of GGUF's type of that name.
+_IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
+# Those that GPUs decode too.
 CODE_TYPES = {
     "int8": _integers(8, offset=128),
     "uint8": _integers(8),
@@ -79,6 +84,14 @@ CODE_TYPES = {
     "fp8_e4m3": CodeType(8, _floats(4, 3, reserved=1), exponent_bits=4),
     "fp8_e5m2": CodeType(8, _floats(5, 2, reserved=4), exponent_bits=5),
 }
+CPU_CODE_TYPES = {
+    **CODE_TYPES,
+    "int6": _integers(6, offset=32),
+    "int5": _integers(5, offset=16),
+    "uint5": _integers(5),
+    "int3": _integers(3, offset=4),
+    "iq4_nl": CodeType(4, _IQ4_NL, tuple(level + 128 for level in _IQ4_NL), offset=128),
+}
 _OTHER_NAMES = {
     **dict.fromkeys(("fp4", "e2m1"), "fp4_e2m1"),
     **dict.fromkeys(("e4m3", "float8_e4m3fn", "e4m3_float8"), "fp8_e4m3"),
@@ -88,23 +101,25 @@ _OTHER_NAMES = {
 
 def code_type_name(value: object) -> str:
     name = str(value).lower().removeprefix("torch.")
-    return one_of("a weight's dtype", _OTHER_NAMES.get(name, name), CODE_TYPES)
+    return one_of("a weight's dtype", _OTHER_NAMES.get(name, name), CPU_CODE_TYPES)
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, repr=False)
 class WeightFormat:
     """How a quantised weight is stored. With `level` the value of a code, and a scale and a zero for
     each group, a weight is (level − zero) · scale, or with "rescale" zeros, level · scale − zero.
 
     Args:
         dtype: int8, uint8, int4, uint4, uint3, int2, uint2, uint1, ternary, nf4, fp4_e2m1, fp8_e4m3
-            or fp8_e5m2.
+            or fp8_e5m2. For CPUs also int6, int5, uint5, int3 and iq4_nl.
         group_size: Inputs that share a scale and a zero. The last group may be short. None or −1: all.
         scales: One per "group", "channel" or "tensor", or "none". Default: as `group_size` says.
         zeros: "quantized" (codes), "original" or "rescale" (floats), or "none". Default: quantized for
             an unsigned dtype with scales, but rescale for uint1; otherwise none.
         scale_dtype: Of the scales and of float zeros.
         act_order: Whether the groups are runs of a permutation of the inputs.
+        subgroup_size: 16 or 32. So many inputs have small integer factors of their own, for their group's scale and
+            for its "rescale" zero, as in GGUF's K-quants.
     """
 
     dtype: str
@@ -113,6 +128,7 @@ class WeightFormat:
     zeros: str
     scale_dtype: str
     act_order: bool
+    subgroup_size: int | None = None
 
     def __init__(
         self,
@@ -123,9 +139,10 @@ class WeightFormat:
         zeros: str | None = None,
         scale_dtype: object = "float32",
         act_order: bool = False,
+        subgroup_size: int | None = None,
     ) -> None:
         dtype = code_type_name(dtype)
-        codes = CODE_TYPES[dtype]
+        codes = CPU_CODE_TYPES[dtype]
         per_channel = group_size is None or (isinstance(group_size, int) and group_size == -1)
         group_size = None if per_channel else whole_number("group_size", group_size, lowest=1)
         scales = one_of("scales", ("group" if group_size else "channel") if scales is None else scales, SCALES)
@@ -140,9 +157,25 @@ class WeightFormat:
         scale_dtype = one_of("scale_dtype", dtype_of(scale_dtype), FLOATS)
         if scales == "none" and zeros in ("quantized", "none"):
             scale_dtype = "float32"  # nothing has it, and equal formats must have equal keys
-        values = (dtype, group_size, scales, zeros, scale_dtype, flag("act_order", act_order))
+        if subgroup_size is not None:
+            if whole_number("subgroup_size", subgroup_size) not in (16, 32):
+                raise InputError(f"subgroup_size must be 16 or 32, not {subgroup_size}")
+            whole = scales == "group" and not (group_size or 0) % _SUBGROUPS_BLOCK
+            if not (whole and codes.integer and codes.bits > 1 and zeros in ("rescale", "none")) or act_order:
+                raise InputError(
+                    'subgroups need integers of 2 bits or more, a group_size that 32 divides, zeros="rescale" or '
+                    '"none", and no act_order'
+                )
+        values = (dtype, group_size, scales, zeros, scale_dtype, flag("act_order", act_order), subgroup_size)
         for name, value in zip(self.__dataclass_fields__, values, strict=True):
             object.__setattr__(self, name, value)
+
+    def __repr__(self) -> str:
+        return f"WeightFormat({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The constructor's arguments. Releases that lack subgroups read those of any format without them."""
+        return {name: value for name, value in dataclasses.asdict(self).items() if name != "subgroup_size" or value}
 
     @staticmethod
     def of(dtype: str | WeightFormat, group_size: int | None = None, **options: Any) -> WeightFormat:
@@ -170,15 +203,27 @@ class WeightFormat:
 
     @property
     def codes(self) -> CodeType:
-        return CODE_TYPES[self.dtype]
+        return CPU_CODE_TYPES[self.dtype]
 
     @property
     def zero_dtype(self) -> str:
         return "uint8" if self.zeros == "quantized" else self.scale_dtype
 
+    @property
+    def factor_dtype(self) -> str:
+        """Of a subgroup's factors. With zeros, the lower half of the bits is the scale's, and the upper the zero's."""
+        return "int8" if self.zeros == "none" else "uint8" if self.subgroup_size == 16 else "int16"
+
+    @property
+    def factor_bits(self) -> int:
+        """Of each of a subgroup's factors."""
+        return 4 if self.factor_dtype == "uint8" else 8
+
     def for_inputs(self, k: int) -> WeightFormat:
         """One group of all k inputs is a channel, however it was spelled."""
-        if self.group_size is None or self.group_size < k:
+        if self.subgroup_size and k % (self.group_size or 1):
+            raise InputError(f"with subgroups, group_size={self.group_size} must divide the {k} inputs")
+        if self.group_size is None or self.group_size < k or self.subgroup_size:
             return self
         fields: dict[str, Any] = {**vars(self), "group_size": None, "scales": self.scales.replace("group", "channel")}
         return WeightFormat(**fields)
@@ -188,6 +233,8 @@ class WeightFormat:
 
     def block(self, k: int) -> int:
         """Consecutive inputs that share an activation scale. Whole blocks make up a group."""
+        if self.subgroup_size:
+            return _SUBGROUPS_BLOCK
         if (group := self.group_size) is None:
             return min(k, _LONGEST_BLOCK)
         divisors = (length for length in range(1, _LONGEST_BLOCK + 1) if group % length == 0)
@@ -203,4 +250,6 @@ class WeightFormat:
             tensors["zeros"] = grid, self.zero_dtype
         if self.act_order:
             tensors["order"] = (k,), "int32"
+        if self.subgroup_size:
+            tensors["factors"] = (n, k // self.subgroup_size), self.factor_dtype
         return tensors

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from tilewright.frontend import quantized_linear
 from tilewright.frontend.execution import catalog
 from tilewright.frontend.execution.assembly import KernelCall
 from tilewright.frontend.tuning import profiling
@@ -56,3 +57,8 @@ def in_torch(db):
 @pytest.fixture(params=["untuned", "in_torch"])
 def either(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def quick_kernels(monkeypatch, default_kernel):
+    monkeypatch.setattr(quantized_linear, "load", lambda op, **_: default_kernel(op))

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import tilewright as tw
 from tilewright.frontend.calibration import budget
-from tilewright.frontend.int8.savings import Savings
 from tilewright.frontend.int8.modules import Int8Layer
+from tilewright.frontend.int8.savings import Savings
 
 
 def calibrate(model, batches, **options):

@@ -9,11 +9,13 @@ import torch
 import transformers
 from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
+from quantized_folders import IDS, edit_config, llama, words, write_checkpoint
 from safetensors.torch import load_file, save_file
-from test_low_bit import IDS, edit_config, llama, quick_kernels, words, write_checkpoint  # noqa: F401
 from torch.testing import assert_close
 
 import tilewright as tw
+
+pytestmark = pytest.mark.usefixtures("quick_kernels")
 
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
 HEADS = {**SIZES, "num_key_value_heads": 2}
@@ -33,13 +35,23 @@ FAMILIES = {
     },
     "Qwen2_5_VLForConditionalGeneration": {
         "text_config": {**HEADS, "rope_parameters": ROTARY},
-        "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64},
+        "vision_config": {
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": 64,
+        },
     },
 }
 # Each with its activation, and the layer after that.
 SCALED = {
     "Starcoder2ForCausalLM": (HEADS, "act", "c_proj"),
-    "BloomForCausalLM": ({"hidden_size": 64, "n_head": 2, "n_layer": 1, "vocab_size": 64}, "gelu_impl", "dense_4h_to_h"),
+    "BloomForCausalLM": (
+        {"hidden_size": 64, "n_head": 2, "n_layer": 1, "vocab_size": 64},
+        "gelu_impl",
+        "dense_4h_to_h",
+    ),
     "GPTJForCausalLM": ({**SIZES, "n_inner": 64, "rotary_dim": 8}, "act", "fc_out"),
     "MptForCausalLM": ({"d_model": 64, "n_heads": 2, "n_layers": 1, "vocab_size": 64}, "act", "down_proj"),
 }
@@ -56,9 +68,15 @@ def quantized_folder(folder, name, settings, method, scaled=None):
             stored[key] = tensor
             continue
         n, k = tensor.shape
-        codes, zeros, scales = torch.randint(16, (k, n)), torch.randint(1, 16, (k // 32, n)), torch.rand(k // 32, n) / 50
+        codes, zeros, scales = (
+            torch.randint(16, (k, n)),
+            torch.randint(1, 16, (k // 32, n)),
+            torch.rand(k // 32, n) / 50,
+        )
         order = (torch.arange(0, n, 8)[:, None] + torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])).flatten()
-        packed = (words(codes.T).T, words(zeros - 1)) if method == "gptq" else (words(x[:, order]) for x in (codes, zeros))
+        packed = (
+            (words(codes.T).T, words(zeros - 1)) if method == "gptq" else (words(x[:, order]) for x in (codes, zeros))
+        )
         stored |= dict(zip((f"{layer}.{x}" for x in ("qweight", "qzeros", "scales")), (*packed, scales), strict=True))
         floats[key] = ((codes - zeros.repeat_interleave(32, 0)) * scales.repeat_interleave(32, 0)).T.contiguous()
         if scaled and layer.endswith(f".{scaled[1]}") and "attn" not in layer:
@@ -116,7 +134,7 @@ def test_auto_round_names_its_layout(tmp_path, packing, method):
 
 
 def compressed_folder(folder, preset, **changes):
-    """With scales that span the weights loosely, in place of a calibration. Returns the model as that library reads it."""
+    """With scales that span the weights loosely, and no calibration. Returns the model as that library reads it."""
     model, scheme = llama(), preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = scheme.weights.model_copy(update=changes)
     apply_quantization_config(model, QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"]))

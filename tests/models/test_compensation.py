@@ -8,13 +8,9 @@ from small_networks import change
 from torch import nn, randn
 
 import tilewright as tw
-from tilewright.frontend import quantized_linear
 from tilewright.frontend.calibration import low_bit
 
-
-@pytest.fixture(autouse=True)
-def quick_kernels(monkeypatch, default_kernel):
-    monkeypatch.setattr(quantized_linear, "load", lambda op, **_: default_kernel(op))
+pytestmark = pytest.mark.usefixtures("quick_kernels")
 
 
 def correlated(rows, k=200):

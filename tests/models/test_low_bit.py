@@ -9,25 +9,14 @@ import pytest
 import torch
 import transformers
 from forking import passes_in_a_child
+from quantized_folders import IDS, edit_config, llama, write_checkpoint
 from safetensors.torch import load_file, save_file
 from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.frontend import quantized_linear
 
-IDS = torch.arange(12).view(2, 6)
-
-
-@pytest.fixture(autouse=True)
-def quick_kernels(monkeypatch, default_kernel):
-    monkeypatch.setattr(quantized_linear, "load", lambda op, **_: default_kernel(op))
-
-
-def llama(**options):
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, architectures=["LlamaForCausalLM"], **options)
-    return transformers.LlamaForCausalLM(config).eval()
+pytestmark = pytest.mark.usefixtures("quick_kernels")
 
 
 def test_quantize_swaps_conv1d_reports_the_change_and_frees_the_weights():
@@ -110,41 +99,6 @@ def test_transformers_does_not_save_what_it_would_load_with_weights_missing(tmp_
     assert torch.equal(type(plain).from_pretrained(tmp_path)(IDS).logits, plain(IDS).logits)
 
 
-def words(codes):
-    """Eight 4-bit codes of the last axis to a word, the first lowest."""
-    return (codes.unflatten(-1, (-1, 8)).long() << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
-
-
-def write_checkpoint(folder, method):
-    """Returns the float model that the folder means."""
-    model = llama(tie_word_embeddings=True)
-    tensors = {name: tensor.half() for name, tensor in model.state_dict().items() if name != "lm_head.weight"}
-    model.load_state_dict(tensors, strict=False)
-    for name, layer in model.model.named_modules(prefix="model"):
-        if isinstance(layer, nn.Linear):
-            codes, zeros, scales = (
-                torch.randint(16, (64, 64)),
-                torch.randint(1, 16, (2, 64)),
-                torch.rand(2, 64).half() / 50,
-            )
-            groups = torch.arange(64) // 32
-            if method == "gptq":
-                groups = groups[torch.randperm(64)]
-                own = {"qweight": words(codes.T).T, "qzeros": words(zeros - 1), "g_idx": groups.int()}
-                own["bias"] = torch.zeros(64).half()
-            else:
-                order = (torch.arange(0, 64, 8)[:, None] + torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])).flatten()
-                own = {"qweight": words(codes[:, order]), "qzeros": words(zeros[:, order])}
-            layer.weight.copy_(((codes - zeros[groups]) * scales[groups].float()).T)
-            del tensors[f"{name}.weight"]
-            tensors |= {f"{name}.{key}": value.contiguous() for key, value in {**own, "scales": scales}.items()}
-    settings = {"quant_method": method, "bits": 4, "group_size": 32}
-    (folder / "config.json").write_text(json.dumps({**model.config.to_dict(), "quantization_config": settings}))
-    for shard in range(2):
-        save_file(dict(list(tensors.items())[shard::2]), folder / f"model-{shard}.safetensors")
-    return model
-
-
 @pytest.mark.parametrize("method", ["gptq", "awq"])
 def test_a_checkpoint_folder_loads_directly(tmp_path, method):
     meant = write_checkpoint(tmp_path, method)
@@ -152,12 +106,6 @@ def test_a_checkpoint_folder_loads_directly(tmp_path, method):
     assert_close(loaded(IDS).logits, meant(IDS).logits, atol=1e-5, rtol=1e-4)
     assert isinstance(loaded.model.layers[0].mlp.up_proj, tw.QuantizedLinear)
     assert not any(tensor.is_meta for tensor in (*loaded.parameters(), *loaded.buffers()))
-
-
-def edit_config(folder, **settings):
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] |= settings
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 def add_tensor(folder, name):

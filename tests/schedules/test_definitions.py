@@ -6,11 +6,13 @@ import torch
 import tvm
 
 import tilewright as tw
+from tilewright.checkpoints.gguf.blocks import TYPES
 from tilewright.ops import registry
 from tilewright.ops.sparse.reading import is_sparse
 from tilewright.schedules.te import library
 from tilewright.search_space.ir.library import STORED
 from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
+from tilewright.search_space.operators.quantized_embedding import QuantizedEmbedding
 
 numbers, quantized = released_cases.numbers, released_cases.quantized
 
@@ -44,6 +46,8 @@ CASES = {name: lambda case=case: case[:2] for name, case in released_cases.opera
         tw.WeightFormat("uint3", 32), numbers(3, 70).sin(), activations="int8", epilogue="silu"
     ),
     "table": lambda: low_bit(tw.WeightFormat("nf4", 16, zeros="rescale", act_order=True), numbers(3, 70)),
+    "subgroups": lambda: calibrated(tw.ops.quantized_linear(3, 5, 256, TYPES["Q5_K"].format)),
+    "rows": lambda: calibrated(QuantizedEmbedding(3, 5, 256, TYPES["Q2_K"].format)),
     "integers": lambda: low_bit(
         tw.WeightFormat("int2", scales="none"), (numbers(3, 35) * 64).char(), dtype="int4", epilogue="residual"
     ),

@@ -9,12 +9,14 @@ from magnitudes import ROUNDING_FORMATS, assert_rounds_any_magnitude
 from random_formats import random_operator
 
 import tilewright as tw
+from tilewright.checkpoints.gguf.blocks import TYPES
 from tilewright.measure.check import check
 from tilewright.ops import registry
 from tilewright.ops.packing import code_panels
 from tilewright.ops.weights.bits import pack_bits
 from tilewright.search_space.hardware import ISAS, Hardware, detect
-from tilewright.search_space.operators.weight_formats import CODE_TYPES
+from tilewright.search_space.operators.quantized_embedding import QuantizedEmbedding
+from tilewright.search_space.operators.weight_formats import CPU_CODE_TYPES as CODE_TYPES
 from tilewright.search_space.space import Workload
 
 # Each instruction set that runs here, bare and with the extensions that this CPU has.
@@ -52,6 +54,39 @@ def test_random_formats_and_knobs_match_the_reference(build, seed):
     hardware = dataclasses.replace(rng.choice(MACHINES), l1=rng.choice([4, 32]) << 10, l2=rng.choice([32, 1024]) << 10)
     space = space_of(op, hardware, threads=rng.choice([1, 2, 3, 8]))
     assert_correct(build(space, space.sample(rng)))
+
+
+@every_machine
+@pytest.mark.parametrize("kind", [name for name in TYPES if name not in ("Q4_0", "Q4_1", "Q8_0")])
+def test_the_formats_of_gguf_match_the_reference(build, kind, hardware):
+    rng = random.Random(kind)
+    for m, activations, decode in (
+        (1, "int8", "registers"),
+        (37, "int8", "tile"),
+        (rng.choice([2, 29]), "float32", None),
+    ):
+        op = tw.ops.quantized_linear(m, rng.randint(20, 90), 512, TYPES[kind].format, activations=activations)
+        space = space_of(op, hardware)
+        assert_correct(build(space, space.nearest({**space.sample(rng), "decode": decode})))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_an_embedding_reads_the_packed_weight_of_a_linear_layer(build, seed):
+    rng = random.Random(seed)
+    form = list(TYPES.values())[seed].format if seed < len(TYPES) else random_operator(rng).weight
+    form, k = dataclasses.replace(form, act_order=False), 512 if form.subgroup_size else rng.randint(1, 300)
+    op = QuantizedEmbedding(tw.Dynamic(5), rng.randint(1, 200), k, form, rng.choice(["float32", "bfloat16"]))
+    hardware = rng.choice(MACHINES)
+    space, head = space_of(op, hardware), space_of(tw.ops.quantized_linear(tw.Dynamic(1, 16), op.n, k, form), hardware)
+    assert space.layouts({}) == head.layouts(head.sample(rng))
+    assert_correct(kernel := build(space, space.analytic_best))
+    weight, panels = registry.tensor_side(op).sample(1, torch.Generator())["weight"], space.panels
+    chosen = torch.tensor(sorted({0, op.n // 2, op.n - 1}))
+    rows = code_panels.unpack(code_panels.pack(weight.tensors, panels), panels, chosen)
+    assert torch.equal(rows.dequantize(), weight.dequantize()[chosen])
+    for wrong in (-1, op.n):
+        with pytest.raises(tw.InputError, match="out of range"):
+            kernel(torch.tensor([0, wrong]), weight)
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -48,7 +48,7 @@ def n_bits(op: QuantizedLinear, copies: Sequence[Constants], variables: Tensors)
     size = form.group_size or 128
     if not (form.codes.integer and bits in (2, 4, 8) and form.zeros in ("none", "quantized")):
         return None
-    if form.act_order or form.scales == "none" or size not in (16, 32, 64, 128, 256):
+    if form.act_order or form.subgroup_size or form.scales == "none" or size not in (16, 32, 64, 128, 256):
         return None
     blocks = -(-op.k // size)
 

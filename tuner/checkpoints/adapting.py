@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import importlib
 import re
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 
 from tilewright.checkpoints.files import Checkpoint
 from tilewright.errors import InputError
+from tilewright.frontend.quantized_linear import takes_handles
 from tilewright.frontend.swapping import swap
 
 Module = torch.nn.Module
@@ -38,13 +40,19 @@ class Experts(torch.nn.ModuleList):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """Each row of `chosen` and of `weights` has one token's experts."""
+        if takes_handles():  # a plan has no branches, so there every expert runs
+            shares = (torch.where(chosen == number, weights, 0).sum(-1, keepdim=True) for number in range(len(self)))
+            terms = (torch.where(share != 0, self._run(n, x) * share, 0) for n, share in enumerate(shares))
+            return functools.reduce(torch.add, terms).to(x.dtype)
         result = torch.zeros_like(x)
         for number in chosen.unique().tolist():
-            expert: Any = self[number]
             tokens, places = torch.where(chosen == number)
-            inner = self._gated(torch.cat([expert.gate_proj(x[tokens]), expert.up_proj(x[tokens])], -1))
-            result.index_add_(0, tokens, (expert.down_proj(inner) * weights[tokens, places, None]).to(x.dtype))
+            result.index_add_(0, tokens, (self._run(number, x[tokens]) * weights[tokens, places, None]).to(x.dtype))
         return result
+
+    def _run(self, number: int, x: torch.Tensor) -> Any:
+        expert: Any = self[number]
+        return expert.down_proj(self._gated(torch.cat([expert.gate_proj(x), expert.up_proj(x)], -1)))
 
 
 class ScaledActivation(Module):
@@ -78,9 +86,15 @@ def adapt(checkpoint: Checkpoint, model: Module, undo: contextlib.ExitStack) -> 
 
 def _rename(checkpoint: Checkpoint, model: Any) -> None:
     """transformers keeps the names of its fourth version in files, and knows where each weight has gone since."""
-    loading, mapping = (importlib.import_module(f"transformers.{x}") for x in ("core_model_loading", "conversion_mapping"))
+    loading, mapping = (
+        importlib.import_module(f"transformers.{x}") for x in ("core_model_loading", "conversion_mapping")
+    )
     rules = [rule for rule in mapping.get_model_conversion_mapping(model) if isinstance(rule, loading.WeightRenaming)]
-    state, modules, layers = model.state_dict(), dict(model.named_modules(remove_duplicate=False)), set(checkpoint.layers)
+    state, modules, layers = (
+        model.state_dict(),
+        dict(model.named_modules(remove_duplicate=False)),
+        set(checkpoint.layers),
+    )
 
     def renamed(key: str) -> str:
         owner, _, part = key.rpartition(".")
@@ -89,7 +103,11 @@ def _rename(checkpoint: Checkpoint, model: Any) -> None:
         if owner in layers and part != "weight":
             return f"{renamed(f'{owner}.weight').removesuffix('.weight')}.{part}"
         found = loading.rename_source_key(key, rules, [], model.base_model_prefix, state)[0]
-        return re.sub(r"(?<=\d\.)w[123](?=\.weight$)", lambda old: _EXPERT_LAYERS[old[0]], found) if ".experts." in found else found
+        return (
+            re.sub(r"(?<=\d\.)w[123](?=\.weight$)", lambda old: _EXPERT_LAYERS[old[0]], found)
+            if ".experts." in found
+            else found
+        )
 
     tensors: dict[str, torch.Tensor] = {}
     for key, tensor in checkpoint.tensors.items():

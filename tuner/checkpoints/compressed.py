@@ -35,10 +35,11 @@ class CompressedConfig:
 
     def take_weight(self, tensors: dict[str, torch.Tensor], layer: str, k: int) -> QuantizedWeight:
         names = ("weight", "weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape")
-        weight, packed, *others, shape = (tensors.pop(f"{layer}.{name}", None) for name in names)
+        weight, packed, scales, zeros, g_idx, shape = (tensors.pop(f"{layer}.{name}", None) for name in names)
         if shape is not None and shape.flatten().tolist()[-1:] != [k]:
             raise InputError(f"its weight has shape {tuple(shape.tolist())}, and the model's has {k} inputs")
-        return QuantizedWeight(**foreign.read_compressed(weight if packed is None else packed, *others, k, self.schemes))  # type: ignore[call-arg]
+        codes = weight if packed is None else packed
+        return QuantizedWeight(**foreign.read_compressed(codes, scales, zeros, g_idx, k, self.schemes))
 
 
 def read_config(settings: Mapping[str, Any]) -> CompressedConfig:

@@ -6,12 +6,12 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from tilewright.checkpoints import compressed
-from tilewright.checkpoints.settings import QuantizationConfig, read_config
+from tilewright.checkpoints.settings import read_config
 from tilewright.errors import InputError
 from tilewright.frontend.hugging_face import optional
 from tilewright.frontend.quantized_linear import take_weight
@@ -19,20 +19,34 @@ from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.records import limits
 
 OWN_FILE = "tilewright.safetensors"
-OWN_VERSION = 2  # a file with no calibrated layer is written as 1
+OWN_VERSION = 2  # a file with no calibrated layer and no low-bit embedding is written as 1
 _SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
+
+
+class Foreign(Protocol):
+    """How another program stores low-bit layers. Each has a tensor named `marker`."""
+
+    @property
+    def marker(self) -> str: ...
+
+    @property
+    def activations(self) -> str | None: ...
+
+    def take_weight(self, tensors: dict[str, torch.Tensor], layer: str, k: int) -> QuantizedWeight: ...
 
 
 @dataclass
 class Checkpoint:
-    """Our own has each low-bit layer's `arithmetic`, and `calibrated` units. Another program's has `settings`."""
+    """Our own has each low-bit layer's `arithmetic`, and `calibrated` units. Another program's has `settings`.
+    `embeddings` names the layer whose weight each low-bit embedding reads."""
 
     config: Mapping[str, Any] | None
     generation: Mapping[str, Any] | None
     tensors: dict[str, torch.Tensor]
     arithmetic: Mapping[str, Any] = field(default_factory=dict)
-    settings: QuantizationConfig | compressed.CompressedConfig | None = None
+    settings: Foreign | None = None
     calibrated: Sequence[Mapping[str, Any]] = ()
+    embeddings: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def layers(self) -> list[str]:
@@ -48,14 +62,20 @@ class Checkpoint:
         return self.settings.take_weight(self.tensors, layer, k)
 
 
+def is_gguf(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf" and not path.is_dir()
+
+
 def is_quantized(folder: Path) -> bool:
+    if not folder.is_dir():
+        return is_gguf(folder)
     has_settings = any((folder / name).is_file() for name in (OWN_FILE, *_SETTINGS_FILES))
     return has_settings or bool((_json(folder / "config.json") or {}).get("quantization_config"))
 
 
 def read(folder: Path) -> Checkpoint:
     if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder")
+        raise InputError(f"{folder} is not a folder or a .gguf file")
     if (folder / OWN_FILE).exists():
         return _own(folder / OWN_FILE)
     config = _json(folder / "config.json")
@@ -64,7 +84,7 @@ def read(folder: Path) -> Checkpoint:
     if not any(sources.values()) or not isinstance(sources["config.json"] or {}, dict):
         raise InputError(f"{folder} has no quantization_config in config.json, and no {' or '.join(_SETTINGS_FILES)}")
     try:
-        settings: QuantizationConfig | compressed.CompressedConfig
+        settings: Foreign
         if (sources["config.json"] or {}).get("quant_method") == compressed.METHOD:
             settings = compressed.read_config(sources["config.json"])
         else:
@@ -98,9 +118,10 @@ def _own(path: Path) -> Checkpoint:
             {"host": unit["host"] and str(unit["host"]), "layers": {**unit["layers"]}}
             for unit in described.get("calibrated", ())
         ]
+        embeddings = {str(name): str(table) for name, table in described.get("embeddings", {}).items()}
     except (AttributeError, KeyError, TypeError) as error:
         raise InputError(f"{path} was not written by save_quantized: {error!r}") from None
-    return Checkpoint(config, generation, tensors, arithmetic=layers, calibrated=units)
+    return Checkpoint(config, generation, tensors, arithmetic=layers, calibrated=units, embeddings=embeddings)
 
 
 def _shards(folder: Path) -> list[Path]:

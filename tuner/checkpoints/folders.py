@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tilewright.frontend.calibration.low_bit import replacement
 from tilewright import temporary
 from tilewright.checkpoints import adapting, calibrated, files
 from tilewright.checkpoints.files import OWN_FILE, OWN_VERSION, Checkpoint
+from tilewright.checkpoints.gguf import reading as gguf
 from tilewright.errors import InputError
 from tilewright.frontend import hugging_face, swapping
+from tilewright.frontend.calibration.low_bit import replacement
 from tilewright.frontend.int8.calibrating import install
+from tilewright.frontend.quantized_embedding import OWN_TABLE, QuantizedEmbedding, scale_of
 from tilewright.frontend.quantized_linear import QuantizedLinear
 from tilewright.records.connection import path_of
 from tilewright.search_space.operators.base import FLOATS, dtype_of, one_of
@@ -29,8 +32,8 @@ _OBSOLETE = ("rotary_emb.inv_freq", "attn.bias", "attn.masked_bias", "position_i
 
 def save_quantized(model: Module, folder: str | os.PathLike[str]) -> Path:
     """Write the model's state, and its configuration if it is from transformers, as one file in `folder`."""
-    modules = model.named_modules(remove_duplicate=False) if isinstance(model, Module) else ()
-    layers = {name: module.op for name, module in modules if name and isinstance(module, QuantizedLinear)}
+    modules = dict(model.named_modules(remove_duplicate=False)) if isinstance(model, Module) else {}
+    layers = {name: module.op for name, module in modules.items() if name and isinstance(module, QuantizedLinear)}
     if not (units := calibrated.described(model) if modules else []) and not layers:
         raise InputError("expected a model with low-bit layers, as after tilewright.quantize")
     if odd := [name for name, op in layers.items() if op.epilogue or op.out_dtype != op.dtype]:
@@ -44,13 +47,17 @@ def save_quantized(model: Module, folder: str | os.PathLike[str]) -> Path:
         else:
             tied[name] = first
     config, generation = (_settings(model, name) for name in ("config", "generation_config"))
+    tables = {layer: name for name, layer in modules.items() if name in layers}
+    embeddings = {name: tables.get(own.table) for name, own in modules.items() if isinstance(own, QuantizedEmbedding)}
+    if stray := [name for name, table in embeddings.items() if table is None]:
+        raise InputError(f"{stray[0]} shares the weight of a head that is no part of the model; save the whole model")
     described = {
-        "version": OWN_VERSION if units else 1,
+        "version": OWN_VERSION if units or embeddings else 1,
         "layers": {name: {"activations": op.activations, "dtype": op.dtype} for name, op in layers.items()},
         "tied": tied,
         "config": config and {**config, "architectures": [type(model).__name__]},
         "generation": generation,
-        **({"calibrated": units} if units else {}),
+        **{name: own for name, own in (("calibrated", units), ("embeddings", embeddings)) if own},
     }
     path, safetensors = path_of("folder", folder) / OWN_FILE, hugging_face.optional("safetensors")
     try:
@@ -81,7 +88,7 @@ def load_quantized(
     activations: str | None = None,
     db: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """The model in a folder from GPTQ, AWQ, auto-round, compressed-tensors or `save_quantized`.
+    """The model in a GGUF file, or in a folder from GPTQ, AWQ, auto-round, compressed-tensors or `save_quantized`.
 
     Its float weights are never made.
 
@@ -92,8 +99,8 @@ def load_quantized(
     """
     folder = path_of("folder", folder)
     wanted = dtype and getattr(torch, one_of("dtype", dtype_of(dtype), FLOATS))
-    checkpoint = files.read(folder)
-    activations = activations or (checkpoint.settings and checkpoint.settings.activations)
+    checkpoint = gguf.read(folder) if files.is_gguf(folder) else files.read(folder)
+    activations = activations or (checkpoint.settings.activations if checkpoint.settings else None)
     try:
         built = _built(checkpoint) if model is None else model
         if not isinstance(built, Module):
@@ -105,11 +112,15 @@ def load_quantized(
                 name: _layer(checkpoint, built, name, wanted, as_saved, activations, db) for name in checkpoint.layers
             }
             units = [calibrated.take_unit(entry, checkpoint.tensors, built, wanted) for entry in checkpoint.calibrated]
-            values = _values(checkpoint, built, {*layers, *(name for unit in units for name in unit.layers)})
+            new: dict[str, Module] = {name: layer for name, layer in layers.items() if not _owner(checkpoint, name)}
+            new |= {name: _embedding(built, name, table, layers) for name, table in checkpoint.embeddings.items()}
+            values = _values(checkpoint, built, {*layers, *new, *(name for unit in units for name in unit.layers)})
             undo.pop_all()
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
-    swapping.swap(built, layers)
+    swapping.swap(built, new)
+    if model is None:
+        vars(built)["name_or_path"] = str(folder)
     install(built, units, contextlib.ExitStack())
     for tensor, found in values.items():
         own = found.dtype if as_saved else tensor.dtype
@@ -135,14 +146,34 @@ def _built(checkpoint: Checkpoint) -> Any:
     return model
 
 
+def _part(model: Module, name: str) -> Any:
+    try:
+        return model.get_submodule(name)
+    except AttributeError:
+        raise InputError(f"the model has no layer {name}") from None
+
+
+def _owner(checkpoint: Checkpoint, layer: str) -> str | None:
+    """The embedding whose own table the layer is."""
+    return next((name for name in checkpoint.embeddings if layer == f"{name}.{OWN_TABLE}"), None)
+
+
+def _embedding(model: Module, name: str, table: str, layers: Mapping[str, QuantizedLinear]) -> Module:
+    scale = scale_of(old := _part(model, name))
+    if table not in layers or (layers[table].op.n, layers[table].op.k) != (old.num_embeddings, old.embedding_dim):
+        raise InputError(f"{name} is to read {table}, which is no low-bit layer of its shape")
+    return QuantizedEmbedding(layers[table], scale, tied=table != f"{name}.{OWN_TABLE}")
+
+
 def _layer(
     checkpoint: Checkpoint, model: Module, name: str, dtype: Any, as_saved: bool, activations: str | None, db: Any
 ) -> QuantizedLinear:
-    try:
-        old = model.get_submodule(name)
-    except AttributeError:
-        raise InputError(f"the model has no layer {name}") from None
-    if isinstance(old, QuantizedLinear):
+    old = _part(model, _owner(checkpoint, name) or name)
+    if isinstance(old, torch.nn.Embedding) and _owner(checkpoint, name):
+        old = torch.nn.Linear(old.embedding_dim, old.num_embeddings, False, "meta", old.weight.dtype).train(
+            old.training
+        )
+    if isinstance(old := getattr(old, OWN_TABLE, old), QuantizedLinear):
         shape, own_dtype = (old.op.n, old.op.k), old.op.dtype
     elif (float_weight := swapping.weight_of(old)) is not None:
         shape, own_dtype = (len(float_weight), float_weight.shape[1]), dtype_of(float_weight.dtype)

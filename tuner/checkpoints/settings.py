@@ -136,7 +136,9 @@ def _without_auto_round(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(packing, str) or packing not in _PACKINGS:
         raise InputError(f"its packing_format is {packing!r}; {', '.join(_PACKINGS)} can be read")
     if isinstance(rules, dict):  # a layer of 16 bits or more is stored as floats
-        rules = {name: rule for name, rule in rules.items() if not isinstance(rule, dict) or rule.get("bits") not in (16, 32)}
+        rules = {
+            name: rule for name, rule in rules.items() if not isinstance(rule, dict) or rule.get("bits") not in (16, 32)
+        }
     return own | dict(zip(("quant_method", "checkpoint_format"), _PACKINGS[packing], strict=True), dynamic=rules)
 
 

@@ -21,14 +21,14 @@ from tilewright.workloads.fields import dtype_name
 _LENGTHS = (16, 128)
 _GAIN_SECONDS, _GAIN_ROUNDS = 5, 15
 
-Model = Annotated[str, Argument(help="A Hugging Face name or folder, or a .pt2 file from torch.export.")]
+Model = Annotated[str, Argument(help="A Hugging Face name or folder, a .gguf file, or a .pt2 file from torch.export.")]
 TimeLimit = Annotated[float, Option(help="Seconds for tracing and tuning, after the model has loaded.")]
 Batches = Annotated[str | None, Option(help="Batch sizes to tune at, such as 1,8. Default: 1, or the file's.")]
 Lengths = Annotated[str | None, Option(help="Lengths to tune at. Default: 16,128, or the file's.")]
 Dtype = Annotated[str | None, Option(help="float32 (the default), float16 or bfloat16.")]
 Quantize = Annotated[str | None, Option(help="As after tilewright.quantize, with this dtype.")]
 GroupSize = Annotated[int | None, Option(help="Inputs that share a scale. Default: all.")]
-Activations = Annotated[str | None, Option(help="Of low-bit layers: float32 (the default) or int8.")]
+Activations = Annotated[str | None, Option(help="Of low-bit layers: float32 or int8. Default: int8 for GGUF.")]
 Calibration = Annotated[str | None, Option(help="A text file or a folder of images, to fit the quantisation to.")]
 Head = Annotated[bool, Option(help="Keep the head for its task. Without it, the model gives hidden states.")]
 ImageSize = Annotated[int | None, Option(min=1, max=16384, help="The side of its images. Default: the model's.")]
@@ -103,6 +103,12 @@ def build(
     max_error: Annotated[
         float | None, Option(help="Keep layers wide until the output changes by no more, as in 0.02.")
     ] = None,
+    embeddings: Annotated[
+        str | None, Option(help="With --quantize, the dtype of a language model's: int8 (the default), or float.")
+    ] = None,
+    cache_dtype: Annotated[
+        str | None, Option(help="Of a language model's keys and values. Default: float16 with low-bit weights.")
+    ] = None,
     head: Head = True,
     image_size: ImageSize = None,
     trials: Trials = None,
@@ -116,7 +122,9 @@ def build(
     fixed = calibrated and (quantize, group_size, activations or "int8") == ("int8", None, "int8")
     autocast = dtype is not None and dtype_name(dtype) == "bfloat16" and (fixed or not quantized)
     activations = "int8" if fixed else activations
-    source = Source(model, dtype, quantize, group_size, activations, head, image_size, calibration, max_error, autocast)
+    source = Source(
+        model, dtype, quantize, group_size, activations, head, image_size, calibration, max_error, autocast, embeddings
+    )
     from tilewright.search.options import Options
 
     options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray)
@@ -134,7 +142,9 @@ def build(
     if calibrated:
         fitting.print_paragraph(f"quantised {loaded.report}")
     with _resumable(db), source.precision():
-        saver = Saver(loaded.module, loaded.args, loaded.kwargs, None, source.fields())
+        saver = Saver(
+            loaded.module, loaded.args, loaded.kwargs, None, source.fields(), cache_dtype and dtype_name(cache_dtype)
+        )
         calls = functools.cache(lambda: saver.calls([each and each.sizes for each in (batches, lengths)]))
         result, profile = models.tuned(
             loaded.module, source.name, lambda count: saver.sites(calls(), count), db, options
@@ -206,7 +216,7 @@ def original(fields: str) -> Any:
 def _is_quantized(model: str) -> bool:
     from tilewright.checkpoints import files
 
-    return Path(model).is_dir() and files.is_quantized(Path(model))
+    return files.is_quantized(Path(model))
 
 
 def _precision(source: Mapping[str, Any]) -> str:

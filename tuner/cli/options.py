@@ -81,6 +81,7 @@ class Target:
     zeros: Annotated[str | None, Option(help="quantized, original, rescale or none.")] = None
     scale_dtype: Annotated[str | None, Option(help="float32 (the default), float16 or bfloat16.")] = None
     act_order: Annotated[bool, Option("--act-order", help="The groups are over permuted inputs.")] = False
+    subgroup_size: Annotated[str | None, Option(help="16 or 32, as in GGUF's K-quants.")] = None
     activations: Annotated[str | None, Option(help="float32 (the default), or int8 to round x in the call.")] = None
     out_dtype: Annotated[str | None, Option(help="float32, float16, bfloat16 or int32.")] = None
     batch: Annotated[str | None, Option(help="Of batch_matmul, conv2d and attention.")] = None

@@ -1,4 +1,4 @@
-"""The model that a command names: from Hugging Face, from a folder or from a .pt2 file."""
+"""The model that a command names: from Hugging Face, from a folder, or from a .gguf or .pt2 file."""
 
 from __future__ import annotations
 
@@ -36,10 +36,13 @@ class Source:
     calibration: str | None = None
     max_error: float | None = None
     autocast: bool = False  # for `dtype`, in place of casting the model
+    embeddings: str | None = "float"  # of a quantised language model. None: int8.
 
     def __post_init__(self) -> None:
         if self.group_size is not None and self.quantize is None:
             raise InputError("--group-size needs --quantize")
+        if self.embeddings not in (None, "float") and self.quantize is None:
+            raise InputError("--embeddings needs --quantize")
         if self.max_error is not None and self.calibration is None:
             raise InputError("--max-error needs --calibration")
         if self.calibration is not None and self.quantize is None:
@@ -77,7 +80,7 @@ class Source:
         from tilewright.workloads.fields import dtype_name
 
         path, wanted = Path(self.model), self.dtype and one_of("--dtype", dtype_name(self.dtype), FLOATS)
-        if path.suffix.lower() == ".pt2" or path.is_file():
+        if path.suffix.lower() == ".pt2" or (path.is_file() and not files.is_gguf(path)):
             if self.dtype or self.quantize or self.activations or self.image_size or not self.head:
                 raise InputError(
                     "a .pt2 file is taken as it is, with no --dtype, --quantize or other option that changes the model"
@@ -86,7 +89,9 @@ class Source:
         if self.calibration is not None:  # a file that cannot be read is named before the model loads
             samples.read(Path(self.calibration))
         if files.is_quantized(path):
-            module = folders.load_quantized(path, dtype=wanted, activations=self.activations, db=db)
+            # llama.cpp rounds the inputs of these layers too.
+            activations = self.activations or ("int8" if files.is_gguf(path) else None)
+            module = folders.load_quantized(path, dtype=wanted, activations=activations, db=db)
             module = module if self.head else module.base_model
         elif self.activations and not self.quantize:
             raise InputError("--activations needs --quantize, or a quantised model")
@@ -107,6 +112,8 @@ class Source:
                 else samples.batches(Path(self.calibration), module, preprocessor, inputs)
             )
             options: Any = {"activations": self.activations, "db": db, "calibration": real, "max_error": self.max_error}
+            if hugging_face.generates(module) and self.embeddings != "float" and not files.is_quantized(path):
+                options["embeddings"] = self.embeddings or "int8"
             with self.precision():
                 report = quantizing.quantize(module, self.quantize, self.group_size, **options)
         return Loaded(module, (), inputs, preprocessor, report)

@@ -143,7 +143,22 @@ class Forward:
                 dynamic = True if sliding or not images else None
                 fast = torch_compat.compile_apart(self.__wrapped__, backend=self.backend, dynamic=dynamic)
                 self._compiled.setdefault(images, fast)
-        return self._compiled[images](*args, **kwargs)
+        with self._cache_in_place(kwargs):
+            return self._compiled[images](*args, **kwargs)
+
+    def _cache_in_place(self, kwargs: Any) -> contextlib.AbstractContextManager[None]:
+        """For a step of a language model, as `generate` makes it."""
+        cache, tokens = kwargs.get("cache", kwargs.get("past_key_values")), kwargs.get("input_ids")
+        usual = type(cache) is getattr(sys.modules.get("transformers.cache_utils"), "DynamicCache", None)
+        if not (usual and getattr(tokens, "shape", ())[1:] == (1,)) or torch.is_grad_enabled() or self._copies_caches:
+            return contextlib.nullcontext()
+        from tilewright.frontend.decoding import growing  # it needs transformers
+
+        return growing.in_place(cache)
+
+    @functools.cached_property
+    def _copies_caches(self) -> bool:
+        return self.backend.settings.has_released_caches()
 
     def _follow_forward(self) -> None:
         """The owner was given another `forward`. One that refers to this one stays the owner's alone."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import sys
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -57,7 +59,9 @@ def preprocessor(name: str, model: Any) -> Any:
     kinds = {"input_ids": "AutoTokenizer", "pixel_values": "AutoImageProcessor"}
     try:
         kind = getattr(transformers, kinds.get(model.main_input_name, "AutoFeatureExtractor"))
-        found = kind.from_pretrained(name, trust_remote_code=False)
+        path = Path(name)
+        source = (path.parent, {"gguf_file": path.name}) if path.is_file() else (name, {})
+        found = kind.from_pretrained(source[0], trust_remote_code=False, **source[1])
         # Where there are no files, transformers makes a tokenizer of special tokens alone.
         return None if hasattr(found, "all_special_ids") and len(found) <= len(found.all_special_ids) else found
     except Exception:
@@ -87,6 +91,13 @@ def example_inputs(
     else:
         raise InputError(f"cannot make up {kind} for {type(model).__name__}; give real inputs to tilewright.tune_model")
     return {kind: torch.randn(shape, generator=generator).to(model.dtype)}
+
+
+def generates(model: Any) -> bool:
+    """Whether it is a causal language model."""
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    known: Any = isinstance(model, kind) and model
+    return bool(known and known.can_generate() and not known.config.is_encoder_decoder)
 
 
 def _class_of(config: Any) -> Any:

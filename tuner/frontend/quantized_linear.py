@@ -11,7 +11,7 @@ import secrets
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,19 +27,21 @@ from tilewright.ops.packing import code_panels
 from tilewright.ops.quantized_weight import QuantizedWeight, checked_weight
 from tilewright.ops.tensors.quantized_linear import QuantizedLinearTensors
 from tilewright.ops.weights.validation import expect
-from tilewright.runtime import dlpack, gpu
+from tilewright.records.connection import path_of
+from tilewright.runtime import dlpack, gpu, targets
 from tilewright.runtime.bound import BoundKernel
 from tilewright.runtime.kernel import Kernel, Layer
 from tilewright.search_space.layouts.code_panels import CodePanels
-from tilewright.search_space.operators.base import FLOATS, Dynamic
+from tilewright.search_space.operators.base import FLOATS, Dynamic, Operator
 from tilewright.search_space.operators.weight_formats import WeightFormat
 from tilewright.serving.loading import load
 
 STATE_VERSION = 1
-_STATE = ("format", "codes", "scales", "zeros", "order", "bias")
+_STATE = ("format", "codes", "scales", "zeros", "order", "factors", "bias")
 _SIZES = Dynamic(1, 16, 128)
 _AS_HANDLES = contextvars.ContextVar("as_handles", default=False)
 _BINDING = threading.Lock()
+_KERNELS: weakref.WeakValueDictionary[Any, Kernel] = weakref.WeakValueDictionary()
 _OWNERS: weakref.WeakValueDictionary[int, QuantizedLinear] = weakref.WeakValueDictionary()
 
 
@@ -108,14 +110,26 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
         return None if self._bias is None else self._bias.clone()
 
     def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
-        in_dynamo = torch.compiler.is_dynamo_compiling()
-        if torch_compat.is_compiling_not_exporting() if in_dynamo else _AS_HANDLES.get():
+        if takes_handles():
             return torch.ops.tilewright.quantized_linear(
                 x.detach(), self._handle, self._described, residual if residual is None else residual.detach()
             )
-        if in_dynamo:
+        if torch.compiler.is_dynamo_compiling():
             _bind_while_exporting(self, x.device)
         return self._run(x, residual)
+
+    def _rows(self, ids: torch.Tensor) -> torch.Tensor:
+        """Those of the weight, as floats."""
+        (chosen, places), n, state = ids.cpu().unique(return_inverse=True), self.op.n, self._state
+        if not len(chosen):
+            return ids.new_empty((*ids.shape, self.op.k), dtype=getattr(torch, self.op.dtype))
+        if not 0 <= chosen[0] <= chosen[-1] < n:
+            raise IndexError(f"the embedding has rows 0 to {n - 1}, and no {int(chosen[0 if chosen[0] < 0 else -1])}")
+        if isinstance(state, _Bound):
+            rows = code_panels.unpack(state.packed, cast(CodePanels, state.kernel.code.layouts["weight"]), chosen)
+        else:
+            rows = state._rows(chosen)
+        return rows.dequantize(self.op.dtype)[places].to(ids.device)
 
     def _run(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
         if gpu.holds(x):
@@ -170,7 +184,7 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
     def _kernel(self, target: str) -> Kernel | None:
         """None if the layer was offered a bundle, and no kernel is to be had there or from its own source."""
         if self._offered is None or self._source["bundle"] is not None:
-            return load(self.op, **self._source, target=target)
+            return _shared_kernel(self.op, self._source, target)
         if not self._lacks_kernel:
             with contextlib.suppress(NotTuned):
                 return load(self.op, bundle=self._offered, threads=self._source["threads"], target=target)
@@ -229,7 +243,7 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
     def _saved_state(self) -> dict[str, torch.Tensor]:
         weight = self.weight
         # As a tensor, because safetensors holds nothing else.
-        text = json.dumps({"version": STATE_VERSION, "shape": weight.shape, **dataclasses.asdict(weight.format)})
+        text = json.dumps({"version": STATE_VERSION, "shape": weight.shape, **weight.format.to_dict()})
         described = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
         tensors = {"format": described, **weight.tensors, "bias": self.bias}
         return {name: tensor for name, tensor in tensors.items() if tensor is not None}
@@ -254,6 +268,31 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
                 raise InputError(f"it loads whole or not at all, and {', '.join(missing)} is missing")
         except InputError as error:
             errors.append(f"{prefix.rstrip('.') or 'QuantizedLinear'}: {error}")
+
+
+def _shared_kernel(op: Operator, source: Mapping[str, Any], target: str) -> Kernel:
+    """A model has hundreds of equal layers, and picking a default schedule takes a second."""
+    if not source["fallback"] or source["bundle"] is not None:
+        return load(op, **source, target=target)
+    db = path_of("db", "tuning.db" if source["db"] is None else source["db"]).absolute()
+    key = (
+        op,
+        db,
+        db.exists() and db.stat().st_mtime_ns,
+        targets.here(target),
+        source["threads"],
+        torch.get_num_threads(),
+    )
+    if (kernel := _KERNELS.get(key)) is None:
+        kernel = _KERNELS[key] = load(op, **source, target=target)
+    elif kernel.fallback:
+        warnings.warn(kernel.fallback, stacklevel=1)
+    return kernel
+
+
+def takes_handles() -> bool:
+    """Whether the caller is traced for a graph of ours, or of torch.compile's."""
+    return torch_compat.is_compiling_not_exporting() if torch.compiler.is_dynamo_compiling() else _AS_HANDLES.get()
 
 
 @contextlib.contextmanager

@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
-from tilewright.frontend.calibration.budget import Budget, relative_change
-from tilewright.frontend.calibration.low_bit import low_bit
 from tilewright.errors import InputError
-from tilewright.frontend.execution import releasing
 from tilewright.frontend.calibration.batches import Batch, checked_batches
+from tilewright.frontend.calibration.budget import Budget, relative_change
+from tilewright.frontend.calibration.low_bit import low_bit, shared_tables
+from tilewright.frontend.execution import releasing
 from tilewright.frontend.int8.calibrating import calibrated, install
 from tilewright.frontend.int8.modules import CONVOLUTIONS
+from tilewright.frontend.quantized_embedding import QuantizedEmbedding
 from tilewright.frontend.quantized_linear import QuantizedLinear
 from tilewright.frontend.swapping import plain_layers, swap, weight_of
 from tilewright.frontend.tuning import requests
-from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.ops.reference.error_bounds import gap
 from tilewright.search_space.operators.weight_formats import WeightFormat
 
@@ -74,6 +74,7 @@ def quantize(
     db: str | os.PathLike[str] | None = None,
     calibration: Iterable[Any] | None = None,
     max_error: float | None = None,
+    embeddings: str | WeightFormat | None = None,
 ) -> Report:
     """Swap each `nn.Linear` and GPT-2's `Conv1D` for a low-bit layer, in place. If it fails, nothing changes.
 
@@ -88,6 +89,8 @@ def quantize(
             For any other format, the weights are rounded so that their errors cancel on such inputs.
         max_error: The most that the report's `error` may be, on a quarter of the batches that nothing is fitted to.
             The layers that cost the most error for the time that they save stay wider.
+        embeddings: A format for the token embeddings of a transformers model, and for a head that is tied to them,
+            which then share one weight. A dtype gets the layers' groups. Default: the embeddings stay floats.
     """
     if not isinstance(model, Module) or weight_of(model) is not None or isinstance(model, CONVOLUTIONS):
         raise InputError("expected a torch module that holds linear layers; for a single one, use QuantizedLinear")
@@ -102,18 +105,24 @@ def quantize(
         if args is not None or kwargs is not None:
             given = Batch("the sample inputs", *requests.example_call(() if args is None else args, kwargs))
             samples = [(given, given.run(model))]
+        tables = {} if embeddings is None else shared_tables(model, embeddings, form, activations, db)
+        others = {name: layer for name, layer in originals.items() if name not in tables}
+        originals |= {name: model.get_submodule(name) for name in tables}
+        swap(model, tables, undo)
         if budget and fixed:
-            units, wide = calibrated(model, originals, budget, db)
+            units, wide = calibrated(model, others, budget, db)
             install(model, units, undo)
         else:
-            made, wide = low_bit(model, originals, form, budget, activations, db)
+            made, wide = low_bit(model, others, form, budget, activations, db)
             swap(model, made, undo)
         change = _change([y for _, y in samples], [batch.run(model) for batch, _ in samples]) if samples else ()
         undo.pop_all()
     swapped = {name: layer for name, layer in originals.items() if model.get_submodule(name) is not layer}
     float_bytes = quantized_bytes = 0
     for layer, new in {layer: model.get_submodule(name) for name, layer in swapped.items()}.items():
-        own = [new._unbind()] if isinstance(new, QuantizedLinear) else new.buffers(recurse=False)
+        if isinstance(new, QuantizedEmbedding) and not any(new.children()):  # its head counts for both
+            continue
+        own = [each._unbind() for each in new.modules() if isinstance(each, QuantizedLinear)] or new.buffers(False)
         float_bytes += layer.get_parameter("weight").nbytes
         quantized_bytes += sum(each.nbytes for each in own)
         releasing.evict(layer.get_parameter("weight"))

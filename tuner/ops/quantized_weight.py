@@ -29,6 +29,8 @@ class QuantizedWeight:
         scales: (n, groups), or (1, 1) for the whole tensor, or None.
         zeros: Shaped as the scales are, uint8 if they are quantized, or None.
         order: With act-order, int32 (k,): the input that each column of codes belongs to.
+        factors: With subgroups, (n, subgroups). Without zeros, each is an int8 that multiplies the scale. With them, it
+            is two unsigned halves, of a uint8 for subgroups of 16 and else of an int16. The upper is the zero's.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class QuantizedWeight:
         scales: torch.Tensor | None = None,
         zeros: torch.Tensor | None = None,
         order: torch.Tensor | None = None,
+        factors: torch.Tensor | None = None,
     ) -> None:
         if not isinstance(format, WeightFormat):
             raise InputError(f"format must be a tilewright.WeightFormat, not a {type(format).__name__}")
@@ -46,12 +49,13 @@ class QuantizedWeight:
             raise InputError(f"shape must be (n, k), not {shape!r}")
         self.shape = whole_number("n", shape[0], lowest=1), whole_number("k", shape[1], lowest=1)
         self.format = format = format.for_inputs(self.shape[1])
-        given, wanted = {"codes": codes, "scales": scales, "zeros": zeros, "order": order}, format.tensors(*self.shape)
+        given = {"codes": codes, "scales": scales, "zeros": zeros, "order": order, "factors": factors}
+        wanted = format.tensors(*self.shape)
         if extra := [name for name, tensor in given.items() if tensor is not None and name not in wanted]:
             raise InputError(f"{format} has no {extra[0]}")
         tensors = {name: expect(name, given[name], [dtype], shape) for name, (shape, dtype) in wanted.items()}
         self.codes = tensors["codes"]
-        self.scales, self.zeros, self.order = (tensors.get(name) for name in ("scales", "zeros", "order"))
+        self.scales, self.zeros, self.order, self.factors = map(tensors.get, ("scales", "zeros", "order", "factors"))
         self._check_values()
 
     @classmethod
@@ -135,6 +139,11 @@ class QuantizedWeight:
             weight[rows] = values if self.order is None else values[:, self.order.argsort()]
         return weight
 
+    def _rows(self, chosen: torch.Tensor) -> QuantizedWeight:
+        shared = ("order", *("scales", "zeros") * (self.format.scales == "tensor"))
+        tensors = {name: tensor if name in shared else tensor[chosen] for name, tensor in self.tensors.items()}
+        return QuantizedWeight(self.format, (len(chosen), self.shape[1]), **tensors)
+
     def _row_blocks(self) -> list[slice]:
         step = max(_ROW_BLOCK // self.shape[1], 1)
         return [slice(start, start + step) for start in range(0, self.shape[0], step)]
@@ -153,6 +162,13 @@ class QuantizedWeight:
             return chosen if chosen.shape[1] == 1 else chosen.repeat_interleave(form.group_size or k, dim=1)[:, :k]
 
         scale, zero = spread(self.scales, 1), spread(self.zeros, 0)
+        if self.factors is not None:
+            factors, mask = (
+                self.factors[rows].repeat_interleave(form.subgroup_size or 1, dim=1),
+                2**form.factor_bits - 1,
+            )
+            scale = scale * (factors if self.zeros is None else factors & mask)
+            zero = zero if self.zeros is None else zero * (factors >> form.factor_bits & mask)
         if magnitudes:
             value, scale, zero = value.abs_(), scale.abs(), -zero.abs()
         return value.mul_(scale).sub_(zero) if form.zeros == "rescale" else value.sub_(zero).mul_(scale)

@@ -94,6 +94,13 @@ FAMILIES = {
         tensors="ops.tensors.quantized_linear:QuantizedLinearTensors",
         kernel="runtime.kernel:Kernel",
     ),
+    "quantized_embedding": Family(
+        operator="search_space.operators.quantized_embedding:QuantizedEmbedding",
+        definition="schedules.te.low_bit:embedding",
+        cpu=Codegen(space="search_space.cpu.embedding:EmbeddingSpace", schedule="schedules.cpu.embedding:schedule"),
+        tensors="ops.tensors.quantized_embedding:QuantizedEmbeddingTensors",
+        kernel="runtime.kernel:Kernel",
+    ),
     "batch_matmul": _named(
         operator="search_space.operators.named:BatchMatmul",
         cuda=_CUDA_GEMM,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -58,3 +59,24 @@ class Sizes(NamedTuple):
         except (ArithmeticError, ValueError):
             return None
         return list(map(read, self.numbers)) if all(map(read, self.conditions)) else None
+
+    def sweep(self, given: Sequence[int | list[int]]) -> list[Any] | None:
+        """The same for several calls at once. A read that varies is a list, and so is each number that follows it."""
+        registers: list[Any] = [*given, *self.literals]
+        try:
+            for name, operands in self.operations:
+                values = [registers[place] for place in operands]
+                if list in map(type, values):
+                    columns = (each if type(each) is list else itertools.repeat(each) for each in values)
+                    registers.append(list(map(OPERATIONS[name], *columns)))
+                else:
+                    registers.append(OPERATIONS[name](*values))
+        except (ArithmeticError, ValueError):
+            return None
+        held = all(map(everywhere, map(registers.__getitem__, self.conditions)))
+        return list(map(registers.__getitem__, self.numbers)) if held else None
+
+
+def everywhere(truth: Any) -> bool:
+    """Of a result of `sweep`."""
+    return all(truth) if type(truth) is list else bool(truth)

@@ -134,8 +134,11 @@ class Kernel:
         else:
             result = memory.for_result(torch.empty(shape, dtype=getattr(torch, self._output.dtype), device=device))
         if result.numel():
-            scratch = self.code.call(size, (*constants, *operands, result))
-            if all(map(operator.is_, operands, tensors)):
+            flags = [result.new_zeros(1, dtype=torch.int32)] if self.op.can_fail else []
+            scratch = self.code.call(size, (*constants, *operands, result, *flags))
+            if any(flags):
+                raise InputError(f"an index is out of range in {self.op}")
+            if not flags and all(map(operator.is_, operands, tensors)):
                 self._remember(tensors, size, [maker(result, shape)], scratch)
 
         if target is None:

@@ -3,11 +3,16 @@
  * It is linked against no OpenMP runtime, so its calls resolve to torch's, or to a saved model's copy of that. */
 #include <omp.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
 
+#include "team.h"
+
 #define LINE 64
+#define SPINS_PER_YIELD 1024
+#define MOST_FETCHED (192 << 10) /* it must stay in L2 */
 
 typedef struct { void *barrier; int32_t tasks; } Group;
 typedef int (*Body)(int32_t task, Group *group, void *closure);
@@ -37,19 +42,100 @@ static int32_t take(Queue *queue, int own) {
   return -1;
 }
 
+static void deal(Queue *queues, int threads, int32_t tasks) {
+  for (int i = threads - 1; i >= 0; i--) {
+    uint64_t next = (uint64_t)tasks * i / threads, end = (uint64_t)tasks * (i + 1) / threads;
+    atomic_store_explicit(&queues[i].range, end << 32 | next, memory_order_release);
+  }
+}
+
+/* Threads that stay together over many kernels. The first runs the kernels, and the others wait for tasks. One that
+ * holds a task may read the loop, which cannot end before that task is counted. So no one waits for an idle thread. */
+typedef struct {
+  _Alignas(LINE) Body body;
+  void *closure;
+  Group group;
+  int size;
+  Queue *queues;
+  _Alignas(LINE) _Atomic int32_t finished, failed;
+  _Alignas(LINE) const Bytes *_Atomic upcoming;
+  _Atomic int dismissed;
+} Team;
+
+static _Thread_local Team *led;
+
+static void relax(int spins) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#endif
+  if (spins % SPINS_PER_YIELD == 0) sched_yield();
+}
+
+static int work(Team *team, int self) {
+  int32_t count = 0;
+  for (int i = 0; i < team->size && (count || !i || !self); i++) {
+    for (int32_t task; (task = take(&team->queues[(self + i) % team->size], i == 0)) >= 0; count++)
+      if (team->body(task, &team->group, team->closure)) team->failed = 1;
+  }
+  if (count) team->finished += count;
+  return count;
+}
+
+/* Memory would lie idle between kernels, so a waiting thread fetches the start of its share of the next weight. */
+static void follow(Team *team, int self) {
+  const Bytes *weight = NULL;
+  const char *next = NULL, *end = NULL;
+  for (int spins = 1; !team->dismissed; spins = work(team, self) ? 1 : spins % SPINS_PER_YIELD + 1) {
+    const Bytes *upcoming = atomic_load_explicit(&team->upcoming, memory_order_relaxed);
+    if (upcoming != weight && (weight = upcoming)) {
+      int64_t share = weight->count / team->size;
+      next = weight->start + share * self, end = next + (share < MOST_FETCHED ? share : MOST_FETCHED);
+    }
+    if (next >= end) relax(spins);
+    for (int i = 0; i < 8 && next < end; i++, next += LINE) __builtin_prefetch(next, 0, 2);
+  }
+}
+
+void tilewright_expect(const Bytes *weight) {
+  if (led) atomic_store_explicit(&led->upcoming, weight, memory_order_relaxed);
+}
+
+int tilewright_lead(int (*run)(void *), void *argument, int threads) {
+  if (!threads) threads = tilewright_thread_count();
+  Queue queues[threads];
+  for (int i = 0; i < threads; i++) atomic_init(&queues[i].range, 0);
+  Team team = {.size = threads, .queues = queues};
+  int failed = 0;
+#pragma omp parallel num_threads(threads)
+  if (omp_get_thread_num()) {
+    follow(&team, omp_get_thread_num());
+  } else {
+    led = &team, failed = run(argument), led = NULL;
+    team.dismissed = 1;
+  }
+  return failed;
+}
+
+static int launch_in_team(Team *team, Body body, void *closure, Group group, int threads) {
+  team->body = body, team->closure = closure, team->group = group;
+  atomic_store_explicit(&team->finished, 0, memory_order_relaxed);
+  deal(team->queues, threads, group.tasks);
+  work(team, 0);
+  for (int spins = 1; team->finished < group.tasks; spins = spins % SPINS_PER_YIELD + 1) relax(spins);
+  return team->failed;
+}
+
 int tilewright_launch(Body body, void *closure, int32_t unused) {
   /* TVM divides the loop's extent by the group's size, so a task may hold several iterations. */
   Group group = {NULL, plan.tasks < (1 << 24) ? plan.tasks : (1 << 24)};
-  int threads = tilewright_thread_count();
+  int threads = led ? led->size : tilewright_thread_count();
   if (threads > plan.threads) threads = plan.threads;
   if (threads > group.tasks) threads = group.tasks;
   if (threads <= 1) return body(0, &(Group){NULL, 1}, closure);
+  if (led) return launch_in_team(led, body, closure, group, threads);
 
   Queue queues[threads];
-  for (int i = 0; i < threads; i++) {
-    uint64_t next = (uint64_t)group.tasks * i / threads, end = (uint64_t)group.tasks * (i + 1) / threads;
-    atomic_init(&queues[i].range, end << 32 | next);
-  }
+  deal(queues, threads, group.tasks);
   int failed = 0;
   /* Always the whole team: libgomp ends the threads that a smaller one leaves out. A team smaller
    * than expected still finishes, since every member goes through every queue. */

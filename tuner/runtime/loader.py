@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import threading
 from pathlib import Path
@@ -34,6 +35,11 @@ class Launcher:
         self.thread_count = ctypes.PYFUNCTYPE(ctypes.c_int).in_dll(library, "tilewright_thread_count")
         # Unlike the library's own functions, this one is called without the GIL.
         self.replay = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)(("tilewright_replay", library))
+
+    @functools.cached_property
+    def replay_in_team(self) -> Any:
+        kind = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
+        return kind(("tilewright_replay_in_team", self._library))
 
     def bind_torch(self) -> None:
         """Follow torch's thread count, and make `call`, `signature` and `make_layer`."""

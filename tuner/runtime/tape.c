@@ -3,6 +3,8 @@
 #include <stdint.h>
 #include <time.h>
 
+#include "team.h"
+
 #define MAX_ARGUMENTS 32
 
 typedef struct { void *data; int32_t device, id, rank, dtype; const int64_t *shape, *strides; uint64_t offset; } Tensor;
@@ -22,10 +24,24 @@ static double now(void) {
   return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
+/* `upcoming` may have, for each step, the place among `weights` of the next that a later step reads, or -1. */
+typedef struct {
+  const Step *steps;
+  char *const *constants, *const *bases;
+  double *seconds;
+  const int64_t *upcoming;
+  const Bytes *weights;
+  const int64_t *values;
+} Replay;
+
 /* Each step is followed by its variants and its operands, and the last has none. Returns zero on success. */
-int tilewright_replay(const Step *step, const int64_t *values, char *const *constants, char *const *bases,
-                      double *seconds) {
+static int replay(void *argument) {
+  const Replay *own = argument;
+  const Step *step = own->steps;
+  const int64_t *values = own->values, *upcoming = own->upcoming;
+  char *const *constants = own->constants, *const *bases = own->bases;
   for (double before = now(); step->variants;) {
+    if (upcoming) tilewright_expect(*upcoming < 0 ? NULL : own->weights + *upcoming), upcoming++;
     const Variant *variant = (const Variant *)(step + 1), *last = variant + step->variants - 1;
     const Operand *operand = (const Operand *)(last + 1);
     Tensor tensors[MAX_ARGUMENTS];
@@ -39,8 +55,20 @@ int tilewright_replay(const Step *step, const int64_t *values, char *const *cons
     }
     if (((Entry)variant->address)(NULL, arguments, step->operands + 1, &result)) return 1;
     double after = now();
-    seconds[step->timer] += after - before;
+    own->seconds[step->timer] += after - before;
     before = after, step = (const Step *)operand;
   }
   return 0;
+}
+
+int tilewright_replay(const Step *steps, const int64_t *values, char *const *constants, char *const *bases,
+                      double *seconds) {
+  return replay(&(Replay){steps, constants, bases, seconds, .values = values});
+}
+
+/* For a step of decoding, whose kernels are too short to wake the threads for each. */
+int tilewright_replay_in_team(const Replay *prepared, const int64_t *values, int threads) {
+  Replay own = *prepared;
+  own.values = values;
+  return tilewright_lead(replay, &own, threads);
 }

@@ -15,7 +15,7 @@ from tilewright.runtime import cache, nvcc
 from tilewright.search_space.hardware import Hardware
 
 LAUNCHER_SOURCES = [
-    Path(__file__).with_name(name) for name in ("launcher.c", "invoke.c", "tape.c", "model.c", "python.h")
+    Path(__file__).with_name(name) for name in ("launcher.c", "invoke.c", "tape.c", "model.c", "python.h", "team.h")
 ]
 
 

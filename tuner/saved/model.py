@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import math
 import operator
 import os
 import sys
@@ -15,18 +14,17 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.errors import Error, InputError, NotTuned
-from tilewright.plan.executor import ConstantTable, Executor, StepFailed
-from tilewright.plan.plan import CONSTANT, NUMBER, Plan
-from tilewright.plan.sizes import Sizes
+from tilewright.plan.executor import StepFailed
 from tilewright.runtime import loader
 from tilewright.saved import folder as folders
-from tilewright.saved import numpy_arrays, structures
+from tilewright.saved import generation, numpy_arrays, structures
+from tilewright.saved.decoding import Decoder
 from tilewright.saved.folder import Constant
+from tilewright.saved.graph import SavedGraph, Shapes, import_torch
 from tilewright.saved.inputs import Input, Signature, is_torch
 from tilewright.saved.shortcuts import Shortcuts
 from tilewright.search_space import hardware
 
-Shapes = tuple[Sequence[int], ...]
 _REMEMBERED_SHAPES = 1024
 _MOST_THREADS = 4096
 _FAILURES = {1: "an index is out of range", 2: "an integer is divided by zero"}
@@ -68,37 +66,6 @@ def _machine(folder: Path, data: dict[str, Any]) -> dict[str, Any]:
     return dict(machine)
 
 
-class SavedGraph:
-    """A plan, with the calls that it serves and all that it names."""
-
-    def __init__(
-        self, data: dict[str, Any], kernels: Any, replay: Any, weights: Any, constants: Sequence[Constant]
-    ) -> None:
-        self.data, plan = data, Plan.from_data(data["plan"])
-        own = [constants[number] for number in data["constants"]]
-        start = numpy_arrays.address(weights)
-        self.table = ConstantTable([start + each.offset for each in own], [each.length for each in own])
-        operators = [_Operator(each) for each in data["operators"]]
-        self.executor = Executor(plan, [kernels[number] for number in data["kernels"]], operators, replay)
-        self.constants = _Constants(weights, own, in_torch=False), _Constants(weights, own, in_torch=True)
-        self.limits = Sizes.from_data(data["limits"])
-        # An output on an input's or a constant's memory is copied.
-        inputs = data["inputs"]
-        self.borrowed = [
-            n
-            for n, (home, index, *_) in enumerate(plan.outputs)
-            if home == CONSTANT or (home != NUMBER and index < inputs)
-        ]
-        self.halves = [place for place, dtype in enumerate(data["dtypes"]) if dtype == "bfloat16"]
-
-    def broken_limits(self, shapes: Shapes) -> list[str]:
-        held = self.limits.evaluate(_read(self.limits, shapes)) or [0] * len(self.limits.numbers)
-        return [text for text, place in self.data["rules"] if not held[place]]
-
-    def numbers(self, shapes: Shapes) -> array[int] | None:
-        return None if self.broken_limits(shapes) else self.executor.numbers(_read(self.executor.plan.sizes, shapes))
-
-
 class SavedModel:
     """Made by `tilewright.load_model`. It is called like the model, from any number of threads.
 
@@ -113,11 +80,12 @@ class SavedModel:
         self.inputs = [Input(name, dtype, tuple(shape), updated) for name, dtype, shape, updated in data["inputs"]]
         self._signature = Signature(data["parameters"], dict(data["arguments"]), data["optional"], self.inputs)
         self._updated = [place for place, each in enumerate(self.inputs) if each.updated]
-        if machine["graphs"][0]["operators"]:  # now, so that its OpenMP runtime is the one
-            _import_torch(machine["graphs"][0])
+        for graph in (*machine["graphs"][:1], *machine["steps"]):
+            if graph["operators"]:  # now, so that its OpenMP runtime is the one
+                import_torch(graph)
         self._openmp = loader.open_openmp(folders.library(folder, data["openmp"]))
         launcher = loader.open_launcher(folders.library(folder, data["launcher"]), for_torch=False)
-        self._thread_count, self._asked = launcher.thread_count, threads
+        self._launcher, self._thread_count, self._asked = launcher, launcher.thread_count, threads
         if threads is None and "torch" not in sys.modules:
             threads = min(machine["threads"], hardware.detect().cores, self._openmp.omp_get_max_threads())
         self.threads = threads
@@ -126,12 +94,35 @@ class SavedModel:
             for variants in machine["kernels"]
         ]
         constants = [Constant(*fields) for fields in machine["constants"]]
-        packed = {constants[n] for graph in machine["graphs"] for n in graph["constants"][: graph["packed"]]}
+        graphs = (*machine["graphs"], *machine["steps"])
+        packed = {constants[n] for graph in graphs for n in graph["constants"][: graph["packed"]]}
         weights = folders.weights(folder / data["weights"], constants, packed)
-        self.graphs = [SavedGraph(graph, kernels, launcher.replay, weights, constants) for graph in machine["graphs"]]
+        self._opened = lambda graph: SavedGraph(graph, kernels, launcher.replay, weights, constants)
+        self._machine, self._generation, self._weights = machine, data.get("generation"), data["weights"]
         self._known: dict[Shapes, tuple[SavedGraph, array[int]]] = {}
         self._shortcuts = Shortcuts(launcher, self._signature, self._general, threads)
         self._call = self._shortcuts.call
+
+    @functools.cached_property
+    def graphs(self) -> list[SavedGraph]:
+        return list(map(self._opened, self._machine["graphs"]))
+
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        if isinstance(self._generation, str):
+            raise InputError(f"{self.name} was saved without generate: {self._generation}")
+        graphs = list(map(self._opened, self._machine["steps"]))
+        replay, threads = self._launcher.replay_in_team, self.threads or 0
+        return Decoder(
+            self._generation, self._weights, graphs, self._execute, lambda tape, at: replay(tape, at, threads)
+        )
+
+    def generate(self, input_ids: Any = None, attention_mask: Any = None, **options: Any) -> Any:
+        """The prompt and its continuation, as from transformers' `generate`, whose options of these names it takes:
+        max_new_tokens, max_length, min_new_tokens, do_sample, temperature, top_k, top_p, min_p, repetition_penalty,
+        eos_token_id, pad_token_id, streamer, return_dict_in_generate, output_logits, and past_key_values or cache.
+        `seed` fixes what is sampled."""
+        return generation.generate(self.decoder, input_ids, attention_mask, options)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{each.name}: {each.dtype}{each}" for each in self.inputs)
@@ -154,26 +145,12 @@ class SavedModel:
         shapes = tuple([tensor.shape for tensor in tensors])
         graph, numbers = (graph, graph.numbers(shapes)) if graph else self._known.get(shapes) or self._find(shapes)
         assert numbers is not None
-        arrays: Any = numpy_arrays
         if graph.data["operators"] and not is_torch(tensors[0]):
-            _import_torch(graph.data)
+            import_torch(graph.data)
             tensors = self._signature.as_torch(given)
-        if in_torch := is_torch(tensors[0]):
-            arrays = importlib.import_module("tilewright.runtime.torch_arrays")
         if self._updated:
             self._signature.check_updated(given)
-        before = self.threads and self._thread_count()
-        try:
-            if before != self.threads:  # OpenMP keeps a count for each calling thread
-                self._openmp.omp_set_num_threads(self.threads)
-            results = graph.executor.run(tensors, numbers, graph.table, graph.constants[in_torch], arrays)
-        except StepFailed as failure:
-            step = graph.data["steps"][failure.step.timer]
-            where = f"{_FAILURES.get(failure.kind)} in {step['module'] or step['operator']}"
-            raise InputError(f"{where}: check the values of {' and '.join(step['inputs']) or 'the inputs'}") from None
-        finally:
-            if before != self.threads:
-                self._openmp.omp_set_num_threads(before)
+        in_torch, results = is_torch(tensors[0]), self._execute(graph, tensors, numbers)
         converted = graph.halves and not in_torch
         if shapes in self._known and not (self._updated or converted) and all(map(operator.is_, tensors, given)):
             self._shortcuts.add(graph.executor, numbers, graph.table, graph.data["result"], tensors, results)
@@ -186,6 +163,22 @@ class SavedModel:
         for place in reversed(self._updated):  # only now, so a call that fails changes nothing
             _assign(given[place], results.pop())
         return structures.rebuilt(graph.data["result"], results)
+
+    def _execute(self, graph: SavedGraph, tensors: Sequence[Any], numbers: array[int]) -> list[Any]:
+        in_torch = is_torch(tensors[0])
+        arrays: Any = importlib.import_module("tilewright.runtime.torch_arrays") if in_torch else numpy_arrays
+        before = self.threads and self._thread_count()
+        try:
+            if before != self.threads:  # OpenMP keeps a count for each calling thread
+                self._openmp.omp_set_num_threads(self.threads)
+            return graph.executor.run(tensors, numbers, graph.table, graph.constants[in_torch], arrays)
+        except StepFailed as failure:
+            step = graph.data["steps"][failure.step.timer]
+            where = f"{_FAILURES.get(failure.kind)} in {step['module'] or step['operator']}"
+            raise InputError(f"{where}: check the values of {' and '.join(step['inputs']) or 'the inputs'}") from None
+        finally:
+            if before != self.threads:
+                self._openmp.omp_set_num_threads(before)
 
     def _find(self, shapes: Shapes) -> tuple[SavedGraph, array[int]]:
         self._signature.check_shapes(shapes)
@@ -215,50 +208,6 @@ def axes_of_one(inputs: Sequence[Input], shapes: Shapes) -> list[list[int]]:
         for axis, fixed in enumerate(each.shape)
         if fixed is None and shape[axis] == 1
     ]
-
-
-class _Constants:
-    """A graph's constants as flat tensors, made when they are read."""
-
-    def __init__(self, weights: Any, constants: Sequence[Constant], in_torch: bool) -> None:
-        self._weights, self._constants, self._in_torch = weights, constants, in_torch
-
-    def __getitem__(self, place: int) -> Any:
-        constant = self._constants[place]
-        content = self._weights[constant.offset : constant.offset + constant.bytes]
-        if not self._in_torch:
-            return content.view(numpy_arrays.dtype_of(constant.dtype))
-        torch = sys.modules["torch"]
-        return torch.from_numpy(content).view(getattr(torch, constant.dtype))
-
-
-def _read(sizes: Sizes, shapes: Shapes) -> list[int]:
-    """Inputs are contiguous."""
-    return [shapes[n][axis] if field == "shape" else math.prod(shapes[n][axis + 1 :]) for n, field, axis in sizes.reads]
-
-
-def _import_torch(graph: dict[str, Any]) -> None:
-    try:
-        import torch  # noqa: F401
-    except ImportError:
-        names = {step["operator"]: None for step in graph["steps"] if step["reason"]}
-        raise Error(f"the model needs torch, which is not installed, for {', '.join(names)}") from None
-
-
-class _Operator:
-    """An ATen graph, which is read in its first call."""
-
-    def __init__(self, data: list[Any]) -> None:
-        self._data = data
-
-    @functools.cached_property
-    def _function(self) -> Any:
-        from tilewright.ops.aten import graphs
-
-        return graphs.replayed(self._data, sys.modules["torch"].device("cpu"))
-
-    def __call__(self, *operands: Any) -> Any:
-        return self._function(*operands)
 
 
 def _to_numpy(result: Any) -> Any:

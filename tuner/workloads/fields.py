@@ -232,6 +232,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "zeros": lambda name, value: one_of(name, _word(value), ZEROS),
     "scale_dtype": lambda name, value: one_of(name, dtype_name(value), FLOATS),
     "act_order": _flag,
+    "subgroup_size": _integer,
     "activations": lambda name, value: one_of(name, dtype_name(value), ACTIVATIONS),
     "out_dtype": lambda name, value: one_of(name, dtype_name(value), OUTPUT_DTYPES),
 }

@@ -39,11 +39,12 @@ _INFINITY_BITS = 0x7F800000
 
 @dataclass(frozen=True)
 class BlockStatistics:
-    """The scale and the sums that integer arithmetic needs of one block of one row, each in every lane."""
+    """The scale and the sums that integer arithmetic needs of one `part` of one block of a row, each in every lane."""
 
     words: Memory
     at: Expr
     lanes: int
+    part: int
 
     @property
     def scale(self) -> Expr:
@@ -52,11 +53,11 @@ class BlockStatistics:
     @property
     def start(self) -> Expr:
         """Where the integer sums start, which takes the codes' offset away."""
-        return self._load("int32", 1)
+        return self._load("int32", 1 + 2 * self.part)
 
     def sum(self, dtype: str) -> Expr:
         """What a zero multiplies: the sum of the integers."""
-        return self._load(dtype, 2)
+        return self._load(dtype, 2 + 2 * self.part)
 
     def _load(self, dtype: str, number: int) -> Expr:
         return splat(bits_as(dtype, self.words.load(self.at + number)), self.lanes)
@@ -76,20 +77,21 @@ class Activations:
         self.unit_words = lookup.WORDS_PER_UNIT if self._tables else panels.unit // self._instruction.packing
         # A block's last chunk is stored whole, and the next block overwrites the excess.
         self._values = panels.units * self.unit_words + _CHUNK
+        self._statistics = 1 + 2 * panels.parts
         # An odd number of cache lines from row to row spreads the rows over all sets of L1.
-        self.stride = (ceil_div(self._values + 3 * panels.blocks, _LINE_WORDS) | 1) * _LINE_WORDS
+        self.stride = (ceil_div(self._values + self._statistics * panels.blocks, _LINE_WORDS) | 1) * _LINE_WORDS
         self.words = Memory.workspace("uint32", m * self.stride)
 
     def values_at(self, row: Expr, block: Expr) -> Expr:
         return let(row * self.stride + block * (self.panels.block_units * self.unit_words))
 
-    def statistics(self, row: Expr, block: Expr, count: int) -> list[BlockStatistics]:
+    def statistics(self, row: Expr, block: Expr, part: int, count: int) -> list[BlockStatistics]:
         """Those of `count` rows."""
         at = self._statistics_at(row, block)
-        return [BlockStatistics(self.words, at + r * self.stride, self.panels.lanes) for r in range(count)]
+        return [BlockStatistics(self.words, at + r * self.stride, self.panels.lanes, part) for r in range(count)]
 
     def _statistics_at(self, row: Expr, block: Expr) -> Expr:
-        return let(row * self.stride + block * 3 + self._values)
+        return let(row * self.stride + block * self._statistics + self._values)
 
     def prepare(self, row: Expr) -> None:
         panels = self.panels
@@ -161,15 +163,20 @@ class Activations:
     def _write_statistics(self, at: Expr, chunks: list[Expr], scale: Expr) -> None:
         space, codes = self.space, self.space.weight.codes
 
-        def total(values: list[Expr]) -> Expr:
-            return let(fold_lanes(functools.reduce(operator.add, values), _CHUNK, operator.add))
+        lanes = _CHUNK // self.panels.parts
 
-        integers = total(chunks)
-        start = integers * (self._decoder.shift - codes.offset)
-        if self._tables:
-            start += total([tirx.min(chunk, zeros("int32", _CHUNK)) for chunk in chunks]) * (2**codes.bits - 1)
-        for_zeros = integers
-        if not space.exact:
-            for_zeros = integers.astype("float32") * (1.0 if space.weight.zeros == "rescale" else 1 / codes.spacing)
-        for number, value in enumerate((scale, start, for_zeros)):
+        def total(values: list[Expr], first: int) -> Expr:
+            sums = functools.reduce(operator.add, values)
+            own = sums if lanes == _CHUNK else tirx.Shuffle([sums], list(range(first, first + lanes)))
+            return let(fold_lanes(own, lanes, operator.add))
+
+        statistics = [scale]
+        for first in range(0, _CHUNK, lanes):
+            integers = total(chunks, first)
+            start = integers * (self._decoder.shift - codes.offset)
+            if self._tables:
+                start += total([tirx.min(chunk, zeros("int32", _CHUNK)) for chunk in chunks], 0) * (2**codes.bits - 1)
+            spacing = 1.0 if space.weight.zeros == "rescale" else codes.spacing
+            statistics += [start, integers if space.exact else integers.astype("float32") * (1 / spacing)]
+        for number, value in enumerate(statistics):
             self.words.store(at + number, bits_as("uint32", value))

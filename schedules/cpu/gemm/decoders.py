@@ -20,6 +20,7 @@ from tilewright.schedules.cpu.emit import (
     bits_as,
     constants,
     intrinsic,
+    lanes_in,
     let,
     loop,
     splat,
@@ -27,6 +28,7 @@ from tilewright.schedules.cpu.emit import (
 )
 from tilewright.schedules.cpu.gemm.intrinsics import Multiplier
 from tilewright.search_space.layouts.code_panels import CodePanels
+from tilewright.search_space.operators.weight_formats import WeightFormat
 
 _SHUFFLES = {"avx2": "x86.avx2.pshuf.b", "avx512": "x86.avx512.pshuf.b.512", "neon": "aarch64.neon.tbl1"}
 _SPREADS = {4: 0x01010101, 2: 0x00010001, 1: 1}
@@ -36,7 +38,7 @@ def step_order(panels: CodePanels, packing: int) -> list[int]:
     """The inputs of a unit, in the order in which its steps take them."""
     stride = panels.run // packing
     return [
-        cell * panels.fields + field
+        panels.input_at(cell, field)
         for field in range(panels.fields)
         for first in range(stride)
         for cell in range(first, panels.run, stride)
@@ -55,6 +57,16 @@ def shuffle_bytes(isa: str, lanes: int, table: Expr, indices: Expr) -> Expr:
     with loop(0, 4 * lanes) as i:
         found.store(i, entries.load(found.load(i).astype("int64")))
     return let(found.load(0, 4 * lanes))
+
+
+def with_factors(form: WeightFormat, scale: Expr, zero: Expr, stored: Expr) -> tuple[Expr, Expr]:
+    """A subgroup's scale and zero, from its group's and from the bytes of its factors."""
+    lanes, bits = lanes_in(scale), form.factor_bits
+    unsigned = form.factor_dtype.replace("int16", "uint16")
+    factors, wide = let(bits_as(unsigned, stored).astype(vector_type("int32", lanes))), vector_type("float32", lanes)
+    if zero is None:
+        return let(scale * factors.astype(wide)), None
+    return let(scale * (factors & (2**bits - 1)).astype(wide)), let(zero * (factors >> bits).astype(wide))
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from tilewright.schedules.cpu.emit import (
 )
 from tilewright.schedules.cpu.gemm import lookup
 from tilewright.schedules.cpu.gemm.activations import Activations, BlockStatistics
-from tilewright.schedules.cpu.gemm.decoders import Decoder
+from tilewright.schedules.cpu.gemm.decoders import Decoder, with_factors
 from tilewright.schedules.cpu.gemm.microkernel import Cells, Microkernel, Position
 from tilewright.schedules.cpu.gemm.tiles import LhsRows, RegisterTile, Rhs, RhsPanel
 from tilewright.schedules.cpu.loops.values import Scope
@@ -51,6 +51,8 @@ class _Block:
     width: int
     codes_at: Expr  # byte offsets into the packed weight
     scales_at: Expr
+    within: Expr  # its place in its group
+    part: int = 0
 
 
 @dataclass(frozen=True)
@@ -95,11 +97,12 @@ class LowBitMicrokernel(Microkernel):
     def stage_rhs(self, at: Position) -> None:
         for block in self._blocks(at) if self.in_tiles else ():
             self._prefetch_scales(block)
-            target, codes = self._decoded(at, block), self._from_codes(block)
-            with loop(0, block.units) as unit:
-                start = let(target.start + unit * (self.x.unit_words * block.width))
-                for number, operand in enumerate(itertools.chain.from_iterable(codes(unit, 1))):
-                    target.memory.store(start + number * self.lanes, operand, self.lanes)
+            for part in self._parts(block):
+                target, codes = self._decoded(at, part), self._from_codes(part)
+                with loop(0, self._steps(part) // codes.steps) as unit:
+                    start = let(target.start + unit * (codes.steps * block.width))
+                    for number, operand in enumerate(itertools.chain.from_iterable(codes(unit, 1))):
+                        target.memory.store(start + number * self.lanes, operand, self.lanes)
 
     def multiply(self, at: Position) -> Iterator[Cells]:
         dtype, lanes, row = self.contraction.accumulator, self.lanes, let(at.tile * self.rows)
@@ -114,14 +117,24 @@ class LowBitMicrokernel(Microkernel):
                     self._prefetch_next(at, block)
                 elif not self.in_tiles:
                     self._prefetch_scales(block)
-                statistics = self.x.statistics(row, block.number, height)
-                sums = self._block_sums(at, block, row, statistics)
-                for v in range(block.width // lanes):
-                    scale, zero = self._scale_and_zero(block, v)
-                    for r, own in enumerate(statistics):
-                        cell = r * self.width + v * lanes
-                        totals.store(cell, self._added(totals.load(cell, lanes), sums[r][v], scale, zero, own), lanes)
+                for part in self._parts(block):
+                    self._add_part(at, part, row, height, totals)
             yield [(cell, totals.load(cell, lanes)) for cell in cells]
+
+    def _parts(self, block: _Block) -> list[_Block]:
+        return [dataclasses.replace(block, part=part) for part in range(self.panels.parts)]
+
+    def _steps(self, part: _Block) -> int:
+        return part.units * self.x.unit_words // self.panels.parts
+
+    def _add_part(self, at: Position, part: _Block, row: Expr, height: int, totals: Memory) -> None:
+        lanes, statistics = self.lanes, self.x.statistics(row, part.number, part.part, height)
+        sums = self._block_sums(at, part, row, statistics)
+        for v in range(part.width // lanes):
+            scale, zero = self._scale_and_zero(part, v)
+            for r, own in enumerate(statistics):
+                cell = r * self.width + v * lanes
+                totals.store(cell, self._added(totals.load(cell, lanes), sums[r][v], scale, zero, own), lanes)
 
     def _blocks(self, at: Position) -> Iterator[_Block]:
         panels, strip, column = self.panels, at.strip, at.column
@@ -130,7 +143,9 @@ class LowBitMicrokernel(Microkernel):
             codes_at = (column * panels.units + number * (panels.block_units * strip.width)) * panels.unit_bytes
             group = 0 if panels.groups == 1 else number // panels.blocks_per_group
             scales_at = (column * panels.groups + group * strip.width) * panels.group_bytes + panels.scales_at
-            return _Block(number, units, strip.width, let(codes_at), let(scales_at))
+            return _Block(
+                number, units, strip.width, let(codes_at), let(scales_at), number - group * panels.blocks_per_group
+            )
 
         last = panels.units_in(panels.last_block)
         whole = panels.blocks - (last != panels.block_units)
@@ -141,7 +156,8 @@ class LowBitMicrokernel(Microkernel):
                 yield block(whole, last)
 
     def _block_sums(self, at: Position, block: _Block, row: Expr, rows: Sequence[BlockStatistics]) -> list[list[Expr]]:
-        first, vectors = self.x.values_at(row, block.number), block.width // self.lanes
+        first = self.x.values_at(row, block.number) + block.part * self._steps(block)
+        vectors = block.width // self.lanes
         lhs = LhsRows(self.x.words, [first + r * self.x.stride for r in range(len(rows))], 1)
         if self.instruction is LOOKUP:
             codes = self._registers(block, 4 * self.lanes)
@@ -154,7 +170,7 @@ class LowBitMicrokernel(Microkernel):
         shifted = self.space.integers and self.decoder.shift != self.space.weight.codes.offset
         starts = [own.start for own in rows] if shifted else []
         rhs: Rhs = self._decoded(at, block) if self.in_tiles else self._from_codes(block)
-        units = block.units * self.x.unit_words // rhs.steps
+        units = self._steps(block) // rhs.steps
         if self.instruction.rows > 1:
             tile = RegisterTile.of(self.unit, len(rows), vectors, min(unroll, units), starts)
         else:
@@ -164,8 +180,9 @@ class LowBitMicrokernel(Microkernel):
 
     def _decoded(self, at: Position, block: _Block) -> RhsPanel:
         """The block's operands, which all tiles of the task read."""
-        start = let((block.number - at.start) * (self.panels.block_units * self.x.unit_words * block.width))
-        steps = self.x.unit_words if self.instruction.rows == 1 else self.instruction.steps
+        before = (block.number - at.start) * (self.panels.block_units * self.x.unit_words)
+        start = let((before + block.part * self._steps(block)) * block.width)
+        steps = min(self.x.unit_words, self._steps(block)) if self.instruction.rows == 1 else self.instruction.steps
         return RhsPanel(at.scope.memories["decoded"], start, block.width, block.width // self.lanes, "uint32", steps)
 
     def _registers(self, block: _Block, size: int) -> Callable[[Expr], Callable[[int, int], Expr]]:
@@ -178,7 +195,7 @@ class LowBitMicrokernel(Microkernel):
 
             def load(unit: int, number: int) -> Expr:
                 offset = unit * unit_bytes + number * size
-                if self.stream and offset % CACHE_LINE < size:
+                if self.stream and offset % CACHE_LINE < size and block.part == self.panels.parts - 1:
                     self.weight.prefetch(at + (offset + self.stream[0]), self.stream[1])
                 return let(bits_as(dtype, self.weight.load(at + offset, size)))
 
@@ -207,7 +224,12 @@ class LowBitMicrokernel(Microkernel):
                 words = [[load(unit, plane * vectors + v) for plane in range(panels.planes)] for v in range(vectors)]
                 yield from zip(*(operands(w, *f) for w, f in zip(words, factors, strict=True)), strict=True)
 
-        return _Decoding(self.x.unit_words, run)
+        if panels.parts == 1:
+            return _Decoding(self.x.unit_words, run)
+        # A part may be half a unit. LLVM drops the decoding of the steps before it.
+        steps = self._steps(block)
+        skipped = block.part * steps
+        return _Decoding(steps, lambda *_: itertools.islice(run(0, block.units), skipped, skipped + steps))
 
     def _scale_and_zero(self, block: _Block, v: int) -> tuple[Expr, Expr]:
         """Of one vector of columns. What the format lacks is None."""
@@ -220,10 +242,13 @@ class LowBitMicrokernel(Microkernel):
                 return let(stored.astype(vector_type("int32", panels.lanes)))
             return let(widen(stored, dtype, panels.lanes))
 
-        return (
-            load(form.scale_dtype, 0) if panels.scale_bytes else None,
-            load(form.zero_dtype, block.width * panels.scale_bytes) if panels.zero_bytes else None,
-        )
+        scale = load(form.scale_dtype, 0) if panels.scale_bytes else None
+        zero = load(form.zero_dtype, block.width * panels.scale_bytes) if panels.zero_bytes else None
+        if not form.subgroup_size:
+            return scale, zero
+        subgroup, size = block.within * panels.parts + block.part, panels.factor_bytes * panels.lanes
+        before = (subgroup * panels.factor_bytes + (panels.scale_bytes + panels.zero_bytes)) * block.width
+        return with_factors(form, scale, zero, self.weight.load(block.scales_at + before + v * size, size))
 
     def _added(self, total: Expr, sums: Expr, scale: Expr, zero: Expr, x: BlockStatistics) -> Expr:
         space = self.space
@@ -248,15 +273,20 @@ class LowBitMicrokernel(Microkernel):
             distance, level = self.stream
             size, codes = block.width * self.panels.group_bytes, block.width * self.panels.block * self.panels.bits / 8
             ahead = (int(distance / (codes * self.panels.blocks_per_group)) + 1) * size
+            size = ceil_div(size, self.panels.blocks_per_group) if self.panels.factor_bytes else size
             for offset in range(0, size, CACHE_LINE):
-                self.weight.prefetch(block.scales_at + (ahead + offset), level)
+                self.weight.prefetch(self._share_at(block, size) + (ahead + offset), level)
+
+    def _share_at(self, block: _Block, size: int) -> Expr:
+        """A group with factors is too large for each of its blocks to fetch all of it."""
+        return block.scales_at + block.within * size if self.panels.factor_bytes else block.scales_at
 
     def _prefetch_next(self, at: Position, block: _Block) -> None:
         """While a run of blocks serves all of the task's tiles, each tile fetches its share of the next."""
         panels = self.panels
         codes = panels.block_units * panels.unit_bytes * block.width
         scales = ceil_div(block.width * panels.group_bytes, panels.blocks_per_group)
-        for first, size in ((block.codes_at, codes), (block.scales_at, scales)):
+        for first, size in ((block.codes_at, codes), (self._share_at(block, scales), scales)):
             share = ceil_div(size, self.tiles_per_task)
             start = let(first + (at.stop - at.start) * size + at.place * share)
             for offset in range(0, share, CACHE_LINE):

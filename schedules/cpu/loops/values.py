@@ -118,8 +118,9 @@ class Values:
 
     def write(self, effect: source.Expr) -> None:
         buffer, offset, value = effect.buffer, effect.offset, effect.value
-        if value.op == "read" and self.axis and stride(offset, self.axis) == stride(value.offset, self.axis) == 1:
-            memories = self.scope.memories  # a copy needs no conversion
+        memories = self.scope.memories
+        copies = value.op == "read" and value.buffer in memories  # then it needs no conversion
+        if copies and self.axis and stride(offset, self.axis) == stride(value.offset, self.axis) == 1:
             return self._store_lanes(memories[buffer], offset, self._load_lanes(memories[value.buffer], value.offset))
         # The store rounds anyway.
         rounds = value.op == "cast" and value.dtype in HALVES and value.value.dtype == "float32"

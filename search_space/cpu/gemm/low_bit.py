@@ -12,13 +12,14 @@ from tilewright.search_space.cpu.blocking import MAX_ROWS, block_lengths, ceil_d
 from tilewright.search_space.cpu.gemm.base import Blocking, ContractionSpace
 from tilewright.search_space.cpu.gemm.low_bit_cost import analyse
 from tilewright.search_space.cpu.steps import Setting
-from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.hardware import CACHE_LINE, Hardware
 from tilewright.search_space.instructions import LOOKUP, MADDUBS, Instruction, instructions_for
 from tilewright.search_space.ir.constant_stages import stage_of
 from tilewright.search_space.ir.expressions import substitute, variable
 from tilewright.search_space.layouts.code_panels import CodePanels
 from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.operators.quantized_linear import INTEGER_INPUTS
+from tilewright.search_space.operators.weight_formats import WeightFormat
 from tilewright.search_space.space import Cost, Knob, Knobs
 
 # Each row needs tables of its own, so past a few rows look-up loses to sharing the decoded codes.
@@ -29,6 +30,13 @@ _MOST_UNROLLED = 500
 _MOST_LOADS = 128
 # A pass prefetches its lines in one burst, which should not fill the queue.
 _MOST_LINES = 16
+
+
+def shared_panels(n: int, k: int, weight: WeightFormat, hardware: Hardware) -> CodePanels:
+    """The layout of a weight that several kernels read."""
+    isa = hardware.vector
+    vectors = min(4 if isa.registers == 32 else 2, ceil_div(n, isa.lanes))
+    return CodePanels(n, k, weight, isa.lanes, vectors, run=2 if weight.codes.exponent_bits else 4)
 
 
 class LowBitSpace(ContractionSpace):
@@ -52,6 +60,7 @@ class LowBitSpace(ContractionSpace):
         self.bytes = sum(math.prod(shape) * DTYPE_BYTES[dtype] for shape, dtype in stored) + self.epilogue_bytes
         self.bytes += self.m * self.k // 2 if self.dtype == "int4" else self.m * self.k * DTYPE_BYTES[self.dtype]
         self._panels = functools.cache(functools.partial(CodePanels, self.n, self.k, self.weight, self.lanes))
+        self._shared = shared_panels(self.n, self.k, self.weight, self.hardware)
 
     def knobs(self) -> Sequence[Knob]:
         cycles = 2 * (self.m + 1) * self.n * self.k / (self.lanes * (16 if self.integers else 4)) + self.bytes / 16
@@ -77,8 +86,7 @@ class LowBitSpace(ContractionSpace):
         return 1
 
     def panels(self, knobs: Knobs) -> CodePanels:
-        run = 1 if knobs["dot"] == LOOKUP.name else 2 if self.weight.codes.exponent_bits else 4
-        return self._panels(knobs["vectors"], run)
+        return self._panels(knobs["vectors"], 1 if knobs["dot"] == LOOKUP.name else self._shared.run)
 
     def totals_fit(self, knobs: Knobs) -> bool:
         """Whether a tile's totals stay in registers, beside a block's sums, the codes and their operands."""
@@ -101,19 +109,21 @@ class LowBitSpace(ContractionSpace):
         if not self.integers:
             return instructions_for("float32", self.hardware)
         bits, (vector, *tiled) = self.weight.codes.bits, instructions_for("int8", self.hardware)
-        if vector.operands != "int8" and bits < 8 and MADDUBS.runs_on(self.hardware):
+        if vector.operands != "int8" and max(self.weight.codes.grid or ()) < 128 and MADDUBS.runs_on(self.hardware):
             vector = MADDUBS
         panels = self._panels(1, 4)
-        lengths = [panels.units_in(length) * panels.unit for length in (panels.block, panels.last_block)]
+        lengths = [
+            panels.units_in(length) * panels.unit // panels.parts for length in (panels.block, panels.last_block)
+        ]
         tiled = [each for each in tiled if self.m > each.rows and all(n % each.depth == 0 for n in lengths)]
         looks_up = bits <= 2 and LOOKUP.runs_on(self.hardware) and self.m <= _LOOKUP_ROWS and not self.shared_layout
-        return [vector, *tiled, *[LOOKUP] * looks_up]
+        return [vector, *tiled, *[LOOKUP] * (looks_up and not panels.by_field)]
 
     def _vectors(self, knobs: Knobs) -> Sequence[int]:
         isa, own, needed = self.hardware.vector, self.instruction(knobs), ceil_div(self.n, self.lanes)
         if own is LOOKUP:
             return [4, 8] if needed >= 8 and 8 * self.m <= isa.registers // 2 else [4]
-        default = min(4 if isa.registers == 32 else 2, needed)
+        default = self._shared.vectors
         if self.shared_layout:
             return [default]
         fitting = [
@@ -180,6 +190,8 @@ class LowBitSpace(ContractionSpace):
         panels, own = self.panels(knobs), self.instruction(knobs)
         if own is LOOKUP or own.rows > 1:
             return [4 if own is LOOKUP else 2]  # eight look-ups fill a byte
+        if panels.parts > 1:
+            return [1]
         rows, vectors, steps = knobs["rows"], knobs["vectors"], panels.unit / own.packing
         instructions = steps * vectors * (rows * own.cost + 2)
         loads = steps * rows + vectors * (steps if knobs["decode"] == "tile" else panels.planes)

@@ -47,7 +47,7 @@ def analyse(space: LowBitSpace, knobs: Knobs) -> Cost:
         if in_tiles and shared > hardware.l1:
             step = 1.03 * max(step, vectors * panels.lanes * 4 / L2_BYTES_PER_CYCLE)
         step += 0.03 * (height / dot.rows + vectors) + 0.5 * dot.packing / (knobs["unroll"] * panels.unit)
-        ends = panels.blocks * (height * vectors * scaling / FMA_PER_CYCLE + vectors + 2)
+        ends = panels.blocks * panels.parts * (height * vectors * scaling / FMA_PER_CYCLE + vectors + 2)
         compute += tiles * all_vectors / vectors * (step * steps + ends + k_blocks * (TILE_CYCLES + height * vectors))
     tile_decoding = in_tiles * grid.parts_m * all_vectors * steps * (2 + decoding / FMA_PER_CYCLE)
 

@@ -12,6 +12,7 @@ import torch
 from tilewright.errors import InputError
 from tilewright.frontend.calibration.batches import Batch
 from tilewright.frontend.calibration.budget import Budget
+from tilewright.frontend.quantized_embedding import QuantizedEmbedding, scale_of
 from tilewright.frontend.quantized_linear import QuantizedLinear
 from tilewright.frontend.swapping import swap, weight_of
 from tilewright.ops.quantized_weight import QuantizedWeight
@@ -35,10 +36,11 @@ def low_bit(
     model: Module, layers: Mapping[str, Module], form: WeightFormat, budget: Budget | None, activations: Any, db: Any
 ) -> tuple[dict[str, Module], dict[str, str]]:
     """The new layers by name, and why each that lacks the format does. It leaves the model as it is."""
-    names = {layer: name for name, layer in reversed(layers.items())}
+    names = {layer: name for name, layer in reversed([*layers.items()])}
     plain = functools.partial(_made, names, activations, db)
     moments = _moments(model, names, budget.fitted) if budget else ((layer, None) for layer in names)
-    made, wide = {layer: plain(layer, form, own) for layer, own in moments}, dict[Module, str]()
+    made: dict[Module, Module] = {layer: plain(layer, form, own) for layer, own in moments}
+    wide: dict[Module, str] = {}
 
     def chooser(units: Sequence[Module], narrow: Mapping[Module, Module], others: Mapping[Module, Module]) -> Any:
         def install(places: Collection[int], undo: contextlib.ExitStack) -> None:
@@ -63,6 +65,22 @@ def low_bit(
         widen(budget, {}, "float")
     new: dict[str, Module] = {name: made[layer] for name, layer in layers.items() if layer in made}
     return new, {name: wide[layer] for name, layer in layers.items() if layer in wide}
+
+
+def shared_tables(model: Any, wanted: Any, layers: WeightFormat, activations: Any, db: Any) -> dict[str, Module]:
+    """The low-bit embedding by its name, and a head that shares its weight. Their rows are rounded each for itself,
+    since what compensates a head's errors would spoil them as embeddings."""
+    if not hasattr(model, "get_input_embeddings") or isinstance(model.get_input_embeddings(), QuantizedEmbedding):
+        raise InputError("embeddings is for a model of transformers whose token embeddings are floats")
+    old, names = model.get_input_embeddings(), {module: name for name, module in model.named_modules()}
+    scale, head = scale_of(old), model.get_output_embeddings()
+    tied = head is not None and weight_of(head) is not None and head.weight is old.weight
+    table = head if tied else torch.nn.Linear(1, 1, bias=False, device="meta").train(old.training)
+    table.weight = old.weight
+    if not isinstance(wanted, WeightFormat):
+        wanted = WeightFormat(wanted, layers.group_size, scale_dtype=layers.scale_dtype)
+    made = _made({table: names[old]}, activations if tied else None, db, table, wanted, None)
+    return {names[old]: QuantizedEmbedding(made, scale, tied=tied), **({names[head]: made} if tied else {})}
 
 
 def _made(

@@ -18,6 +18,7 @@ from tilewright.frontend.execution.sizes import SizeTable, Term
 from tilewright.frontend.passes import fake_tensors
 from tilewright.frontend.passes.fake_tensors import Extent, is_extent, is_view, root, value
 from tilewright.frontend.passes.layers import layer_of
+from tilewright.ops.aten import caches
 from tilewright.plan.executor import Executor
 from tilewright.plan.plan import (
     ARENA,
@@ -51,7 +52,7 @@ class KernelCall:
 def is_step(node: Node) -> bool:
     """Whether it does work on tensors."""
     number = isinstance(value(node), torch.SymInt | torch.SymFloat | torch.SymBool)
-    idle = number or is_view(node) or is_extent(node) or node.target is operator.getitem
+    idle = number or is_view(node) or is_extent(node) or node.target in (operator.getitem, caches.write)
     return node.op == "call_function" and not idle
 
 
@@ -94,8 +95,12 @@ class Assembly:
         self._waiting: list[KernelStep] = []  # operators that do not need their results run ahead of them
         self._pending: set[Node] = set()
         self._starts, self._flags, arena = self._plan_arena()
-        for node in self.steps:
-            (self._record if node in self._native else self._in_python)(node)
+        writes = graph.find_nodes(op="call_function", target=caches.write)
+        # The results that their kernels write straight into a cache, each with its window there.
+        self._cached = {new: window for window, new in (node.args for node in writes) if new.args[0] in self._native}
+        for node in graph.nodes:
+            if node in self._timers or (node in writes and node.args[1] not in self._cached):
+                (self._record if node in self._native else self._in_python)(node)
         for call in calls.values():
             for size in call.sizes:
                 self._table.require(self._table.apply("lt", 0, size))
@@ -154,12 +159,12 @@ class Assembly:
 
     def _record(self, node: Node) -> None:
         call, results = self.calls[node], _results(node)
-        new = [self._result(result) for result in results if result not in self._starts]
+        new = [self._result(result) for result in results if result not in self._starts and result not in self._cached]
         sources: Any = node.args
         operands = [*self._packed.get(node, ()), *map(self._view, (*sources, *results))]
         kernel, size = self.kernels.setdefault(call.kernel.code, len(self.kernels)), self._size(call)
         self._waiting.append(KernelStep(kernel, size, operands, new, self._flags.get(node), self._timers[node]))
-        self._pending.update(results)
+        self._pending.update(root(self._cached.get(result, result)) for result in results)
 
     def _size(self, call: KernelCall) -> int:
         return self._table.place(self._table.apply("mul", 1, 1, *call.sizes))
@@ -204,6 +209,10 @@ class Assembly:
         return self._objects[node]
 
     def _view(self, node: Node) -> Operand:
+        if window := self._cached.get(node):
+            owner, whole, new = root(window), value(window), value(node)
+            start = whole.storage_offset() + (whole.shape[2] - new.shape[2]) * whole.stride(2)
+            return Operand(OBJECT, self._object(owner), self._table.layout(new, value(owner), start), new.ndim)
         owner = root(node)
         layout = self._table.layout(value(node), value(owner)), value(node).ndim
         if owner in self._starts:

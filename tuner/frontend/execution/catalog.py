@@ -69,6 +69,12 @@ class Settings:
         found = [each for each in self.operators() if "width" in each or each.get("text") == "convolution"]
         return bool(found) and not any(isinstance(each.get("width"), list) for each in found)
 
+    def has_released_caches(self) -> bool:
+        """Whether its language models were all tuned as by the first release, which copied a cache to add to it."""
+        groups = [each for each in self.operators() if each["family"] == "group"]
+        joins = (each for each in groups if each.get("text") == "cat" and str(each.get("inputs")).count(",") == 6)
+        return any(joins) and not any("(2013)" in str(each.get("layouts")) for each in groups)
+
     def operators(self, target: str = "cpu", hardware: str | None = None) -> list[Mapping[str, Any]]:
         if self.bundle:
             return [entry.operator for entry in bundles.read(self.bundle)]

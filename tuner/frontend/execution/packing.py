@@ -97,10 +97,8 @@ class Packer:
             )
             uncounted = _uncounted(layer, arguments, layer.weight_sources)
             return (
-                layer.op.family,
-                device,
+                device and (device, layer.op.arithmetic),
                 tuple(kernel.code.layouts.items()),
-                layer.op.arithmetic,
                 getattr(layer.op, "flipped", None),
                 views,
                 layer.variant,

@@ -120,9 +120,9 @@ class SizeTable:
             self._numbers += terms
         return self._places[terms]
 
-    def layout(self, tensor: torch.Tensor, owner: torch.Tensor) -> int:
-        """Its offset in bytes from `owner`, its shape and its strides."""
-        offset = expression(tensor.storage_offset()) - expression(owner.storage_offset())
+    def layout(self, tensor: torch.Tensor, owner: torch.Tensor, start: Extent | None = None) -> int:
+        """Its offset in bytes from `owner`, its shape and its strides. `start` replaces its storage offset."""
+        offset = expression(tensor.storage_offset() if start is None else start) - expression(owner.storage_offset())
         return self.place(self.symbolic(offset * tensor.itemsize, self._known), *tensor.shape, *tensor.stride())
 
     def stack(self, slots: Sequence[Sequence[Term]]) -> list[int]:

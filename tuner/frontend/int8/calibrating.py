@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from tilewright.frontend.calibration.budget import Budget
-from tilewright.frontend.int8.savings import Savings
-from tilewright.records import text
 from tilewright.errors import InputError
+from tilewright.frontend.calibration.budget import Budget
 from tilewright.frontend.int8 import fitting, observing
-from tilewright.frontend.calibration.batches import Batch
 from tilewright.frontend.int8.modules import CONVOLUTIONS, Unit, padding_of
+from tilewright.frontend.int8.savings import Savings
 from tilewright.frontend.swapping import swap, weight_of
-from tilewright.ops.reference.error_bounds import gap
+from tilewright.records import text
 from tilewright.search_space.operators.base import FLOATS, dtype_of
 from tilewright.search_space.operators.int8 import MOST_TERMS
 
 Module = torch.nn.Module
 
 
-def calibrated(model: Module, layers: Mapping[str, Module], budget: Budget, db: Any) -> tuple[list[Unit], dict[str, str]]:
+def calibrated(
+    model: Module, layers: Mapping[str, Module], budget: Budget, db: Any
+) -> tuple[list[Unit], dict[str, str]]:
     """The layers that become int8, and the others by name, each with the reason. It leaves the model as it is."""
     wide = {name: reason for name, layer in layers.items() if (reason := _obstacle(layer))}
     names = {layer: name for name, layer in layers.items() if name not in wide}

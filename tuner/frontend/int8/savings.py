@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import math
 import statistics
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 from tilewright.frontend.int8.modules import Int8Layer
 from tilewright.measure import timing
-from tilewright.records import text
 from tilewright.search_space.operators.base import Operator, dtype_of
 from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
 from tilewright.search_space.operators.linear import Linear

@@ -21,7 +21,7 @@ from tilewright.errors import InputError
 from tilewright.frontend.passes import fake_tensors
 from tilewright.frontend.passes.canonicalize import ATTENTION
 from tilewright.frontend.passes.fake_tensors import aten, is_plain, packet, value
-from tilewright.ops.aten import functions, graphs  # noqa: F401 (it registers the lowerings)
+from tilewright.ops.aten import caches, functions, graphs  # noqa: F401 (it registers the lowerings)
 from tilewright.ops.aten.registry import lowering_of
 from tilewright.ops.aten.tracing import decompositions
 from tilewright.search_space.ir.expressions import DTYPES
@@ -74,6 +74,8 @@ class Group:
 def takes_any_strides(node: Node) -> bool:
     if node.target is operator.getitem:
         return takes_any_strides(node.all_input_nodes[0])
+    if node.target in (caches.APPENDED, caches.CACHED_ATTENTION):
+        return True
     return packet(node) in _FUSED or packet(node) in _ALONE or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 

@@ -147,8 +147,8 @@ class Layer:
 
     @property
     def variant(self) -> Any:
-        """What its packed weight depends on, beside its sources and its kernel."""
-        return None
+        """What its packed weight depends on, beside its sources and its kernel's layouts."""
+        return self.op.family, self.op.arithmetic
 
     def weight(self, arguments: Arguments) -> Any:
         weights = [part.weight.read(arguments) for part in self.parts]
@@ -165,7 +165,7 @@ class Layer:
 
     def pack(self, kernel: Kernel, arguments: Arguments, device: torch.device | None) -> Sequence[torch.Tensor]:
         """All of those but the bias, which every kernel takes as it is."""
-        bias = {"bias": self.bias(arguments)} if self.op.bias else {}
+        bias = {"bias": self.bias(arguments)} if self.has_bias else {}
         return kernel.code.pack({"weight": self.weight(arguments), **bias}, device)[:1]
 
     def originals(self, arguments: Arguments) -> list[torch.Tensor]:
@@ -186,6 +186,11 @@ class Layer:
 class QuantizedLayer(Layer):
     """A part's weight is the handle of its module, which has the bias too."""
 
+    @property
+    def variant(self) -> Any:
+        """On a CPU the layout says it all, so an embedding shares the weight of its head."""
+        return None
+
     def _modules(self, arguments: Arguments) -> list[quantized_linear.QuantizedLinear]:
         return [quantized_linear.owner_of(part.weight.read(arguments)) for part in self.parts]
 
@@ -204,6 +209,21 @@ class QuantizedLayer(Layer):
     def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
         result: torch.Tensor = quantized_linear.owner_of(part.weight.read(arguments))._run(x)
         return result
+
+
+@dataclass(frozen=True)
+class QuantizedRows(QuantizedLayer):
+    """An embedding. Its x is the numbers of the rows."""
+
+    @property
+    def has_bias(self) -> bool:
+        return False
+
+    def sizes(self, x: torch.Tensor) -> list[Extent]:
+        return [math.prod(x.shape)]
+
+    def __call__(self, arguments: Arguments, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        return self._modules(arguments)[0]._rows(x)
 
 
 @dataclass(frozen=True)
@@ -275,7 +295,7 @@ class OverImages(Layer):
 
     @property
     def variant(self) -> Any:
-        return self.norm and self.norm.eps
+        return super().variant, self.norm and self.norm.eps
 
     def order(self, rank: int) -> Sequence[int]:
         return (0, *range(2, rank), 1)

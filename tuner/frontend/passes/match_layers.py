@@ -25,15 +25,18 @@ from tilewright.frontend.passes.layers import (
     OverImages,
     Part,
     QuantizedLayer,
+    QuantizedRows,
     Source,
     SparseLayer,
     layer_of,
 )
+from tilewright.frontend.quantized_embedding import ROWS
 from tilewright.ops import registry
 from tilewright.search_space.operators.base import FLOATS, dtype_of
 from tilewright.search_space.operators.epilogue import spelled
 from tilewright.search_space.operators.int8 import CODES, Int8Conv2d, Int8Linear
 from tilewright.search_space.operators.named import Conv2d
+from tilewright.search_space.operators.quantized_embedding import QuantizedEmbedding
 
 _ACTIVATIONS = {getattr(aten, name).default: name for name in ("relu", "silu", "gelu", "hardswish")}
 _CLAMPS = (aten.hardtanh.default, aten.clamp.default)
@@ -78,6 +81,8 @@ def match_layers(graph: Graph, released: bool = False) -> None:
     graph.eliminate_dead_code()
     for node in graph.nodes:
         _narrow_shortcut(node)
+    for node in graph.find_nodes(op="call_function", target=ROWS):
+        _match_rows(node)
 
 
 def _become(last: Node, layer: Layer, *operands: Any, like: Node) -> Node:
@@ -154,6 +159,16 @@ def _quantized(node: Node) -> tuple[Layer, Any] | None:
     if handle.op != "placeholder" or op.epilogue or not fits:
         return None
     return QuantizedLayer(dataclasses.replace(op, m=1), (Part(Source(handle.meta["place"])),)), x
+
+
+def _match_rows(node: Node) -> None:
+    arguments: Any = node.args
+    ids, handle, described = arguments
+    table: Any = registry.operator_from(json.loads(described))
+    if handle.op == "placeholder" and is_plain(value(ids)) and not fake_tensors.gpu_of(node):
+        op = QuantizedEmbedding(1, table.n, table.k, table.weight, table.dtype)
+        _become(node, QuantizedRows(op, (Part(Source(handle.meta["place"])),)), ids, like=node)
+        node.graph.erase_node(node)
 
 
 def _sparse(node: Node) -> tuple[Layer, Any] | None:

@@ -14,6 +14,7 @@ from tilewright.errors import NotTuned, TuningError
 from tilewright.frontend.execution.assembly import KernelCall
 from tilewright.frontend.execution.catalog import Catalog, Settings, preference, with_one_layout
 from tilewright.frontend.passes.fake_tensors import Extent, expression, hint
+from tilewright.frontend.passes.layers import layer_of
 from tilewright.frontend.tuning import profiling
 from tilewright.records.record import hardware_key
 from tilewright.runtime import cache, portable
@@ -36,7 +37,10 @@ class SavedKernel:
 
 
 class Kernels:
-    def __init__(self, db: Path, threads: int, hardware: Hardware) -> None:
+    """For a model that `generates`, a linear layer's default serves a single row as well as many."""
+
+    def __init__(self, db: Path, threads: int, hardware: Hardware, generates: bool = False) -> None:
+        self._generates = generates
         self.hardware, self.key, self.threads, self._db = hardware, hardware_key(hardware.to_dict()), threads, db
         self.catalog = Catalog(Settings(db, None, threads, False), "cpu", self.key)
         self._tuned = functools.cache(self._load_tuned)
@@ -54,7 +58,9 @@ class Kernels:
             return make
         try:
             if key not in self._defaults:  # one for all graphs, or each might pack the weights in its own way
-                self._defaults[key] = self._load_default(make([tuple(max(hint(n), 2) for n in sizes)]))
+                rows = self._generates and layer_of(node) and len(sizes) == 1
+                points = [(1,), (16,), (128,)] if rows else [tuple(max(hint(n), 2) for n in sizes)]
+                self._defaults[key] = self._load_default(make(points))
             return _joined([(*self._defaults[key], sizes)], default=True)
         except TuningError as error:
             return str(error)

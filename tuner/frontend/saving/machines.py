@@ -32,26 +32,32 @@ class Machine:
     def __init__(self, kernels: Kernels, draft: Draft, example: Example) -> None:
         self._kernels, self._draft, self._example = kernels, draft, example
         self.data: dict[str, Any] = {"hardware": kernels.key, "threads": kernels.threads}
-        self.data |= {"flags": sorted(kernels.hardware.vector.flags), "kernels": [], "constants": [], "graphs": []}
+        self.data |= {"flags": sorted(kernels.hardware.vector.flags), "kernels": [], "constants": []}
+        self.data |= {"graphs": [], "steps": []}
+        self._packed: list[Any] = []  # while these live, the next graph finds its weights packed
         self.untuned: dict[str, None] = {}
 
     def add(self, captured: Captured, ones: list[Any]) -> None:
         """`ones` lists the sets of free axes at which the graph may have extent 1."""
+        self.data["graphs"].append(self.graph(captured, self._example) | {"ones": ones})
+
+    def graph(self, captured: Captured, example: Example) -> dict[str, Any]:
         try:
             with torch.inference_mode(False), torch.no_grad():
-                self.data["graphs"].append(self._graph(captured) | {"ones": ones})
+                return self._graph(captured, example)
         except Unsupported as reason:
             raise InputError(f"the model cannot be saved: {reason}") from None
 
-    def _graph(self, captured: Captured) -> dict[str, Any]:
-        graph, count = captured.module.graph, len(self._example.tensors)
+    def _graph(self, captured: Captured, example: Example) -> dict[str, Any]:
+        graph, count = captured.module.graph, len(example.tensors)
         chosen = {node: self._kernels.for_step(node) for node in filter(is_step, graph.nodes)}
         kernels = {node: each for node, each in chosen.items() if isinstance(each, SavedKernel)}
         arguments = [*[None] * count, *(_counted(tensor) for tensor in captured.constants)]
         calls = {node: each.call for node, each in kernels.items()}
         assembly = Assembly(captured.module, calls, range(count, len(arguments)))
         operators = [_operator(node, chosen.get(node)) for node in assembly.operators]
-        packed = packer_of(assembly, release=False).constants(arguments).tensors
+        self._packed = [packer_of(assembly, release=False).constants(arguments)]
+        packed = self._packed[0].tensors
         constants = map(self._draft.constant, (*packed, *(arguments[place] for place in assembly.fixed)))  # type: ignore[arg-type]
         by_code = {each.call.kernel.code: each for each in kernels.values()}
         self.data["flags"] = sorted(set(self.data["flags"]).union(*(each.flags for each in kernels.values())))
@@ -63,7 +69,7 @@ class Machine:
                 "module": module_of(node),
                 "reason": each if isinstance(each, str) else None,
                 "default": not isinstance(each, str) and each.default,
-                "inputs": [self._example.names[n] for n in sorted(sources[node])]
+                "inputs": [example.names[n] for n in sorted(sources[node])]
                 if node in calls and calls[node].kernel.op.can_fail
                 else [],
             }
@@ -80,7 +86,7 @@ class Machine:
             "inputs": count,
             "result": captured.result,
             "dtypes": [dtype_of(getattr(value(node), "dtype", "")) for node in outputs],
-            **_limits(captured, self._example),
+            **_limits(captured, example),
         }
 
     def _variants(self, kernel: SavedKernel) -> list[tuple[int, str]]:

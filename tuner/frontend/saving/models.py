@@ -8,13 +8,13 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from tilewright import torch_compat
 from tilewright.errors import Error, InputError
-from tilewright.frontend import compiled, twins
+from tilewright.frontend import compiled, hugging_face, twins
 from tilewright.frontend.execution.assembly import is_step
 from tilewright.frontend.int8.modules import Int8Layer
 from tilewright.frontend.passes.fake_tensors import value
@@ -41,7 +41,10 @@ from tilewright.runtime import openmp, toolchain
 from tilewright.saved.inputs import Input
 from tilewright.saved.model import SavedModel, axes_of_one
 from tilewright.search_space.hardware import Hardware, detect
-from tilewright.search_space.operators.base import dtype_of
+from tilewright.search_space.operators.base import FLOATS, dtype_of, one_of
+
+if TYPE_CHECKING:
+    from tilewright.frontend.saving.steps import Steps
 
 _NAMES_SHOWN = 5
 
@@ -55,6 +58,7 @@ def save_model(
     *,
     dynamic: Mapping[str, Sequence[int]] | None = None,
     threads: int | None = None,
+    cache_dtype: str | torch.dtype | None = None,
 ) -> Path:
     """Write `model(*args, **kwargs)`, on the kernels that `tune_model` tuned, into the folder `path` for `load_model`.
     It never tunes. The result is checked against eager at several sizes, and replaces an older one atomically.
@@ -64,9 +68,11 @@ def save_model(
         dynamic: The free axes of each input, by its name. Default: axes 0 and 1 as far as the model allows, and of
             images the batch and the size.
         threads: As for `tilewright.load`.
+        cache_dtype: Of the keys and values in a language model's `generate`. Default: the model's own, but float16 in
+            place of float32 if it has low-bit layers.
     """
     folder, db, threads = path_of("path", path), path_of("db", db), thread_count(threads)
-    Saver(model, args, kwargs, dynamic).save(folder, db, threads)
+    Saver(model, args, kwargs, dynamic, cache_dtype=cache_dtype).save(folder, db, threads)
     return folder
 
 
@@ -76,12 +82,16 @@ class Saver:
     """
 
     def __init__(
-        self, model: Any, args: Any, kwargs: Any, dynamic: Any, source: Mapping[str, Any] | None = None
+        self, model: Any, args: Any, kwargs: Any, dynamic: Any, source: Any = None, cache_dtype: Any = None
     ) -> None:
         model = twins.original_of(torch_compat.uncompiled(model))
         model = model.function if isinstance(model, compiled.Forward) else model
         if not callable(model) or isinstance(model, type):
             raise InputError(f"expected a torch module or a function, not a {type(model).__name__}")
+        self._generates = hugging_face.generates(model)
+        self._cache_dtype = cache_dtype and getattr(torch, one_of("cache_dtype", dtype_of(cache_dtype), FLOATS))
+        if cache_dtype and not self._generates:
+            raise InputError("cache_dtype is for a causal language model of transformers")
         kind = getattr(model, "__name__", type(model).__name__)
         own = {
             "model": str(getattr(model, "name_or_path", "")),
@@ -112,6 +122,19 @@ class Saver:
         """The graph for the example, or for 2 where that has an extent of 1."""
         return self._capture(self._base)
 
+    @functools.cached_property
+    def steps(self) -> Steps | str:
+        """Those of `generate`, or why the model will lack it."""
+        if not self._generates:
+            return "it is not a causal language model of transformers"
+        from tilewright.frontend.saving.steps import Steps  # it loads transformers
+
+        try:
+            with requests.evaluating(self.example.model):
+                return Steps(self.example.model, self._cache_dtype)
+        except Exception as error:  # a model that keeps another kind of state fails in its own way
+            return str(error).partition("\n")[0][:300].removeprefix("the model cannot be saved: ")
+
     @property
     def _base(self) -> Extents:
         return {axis: max(self.example.extent(axis), 2) for axis in self.free}
@@ -125,21 +148,45 @@ class Saver:
                 for captured, graph in zip(graphs, machines[0].data["graphs"], strict=True):
                     machine.add(captured, graph["ones"])
             model = self._manifest(draft, machines, graphs)
+            model["generation"] = self._generation(draft, machines, model)
             for machine in machines:
                 served = SavedModel(draft.folder, model, machine.data, None)
                 if fault := self._fault(served, None, {}, self._eager({})):
                     raise _wrong(fault, self.example.tensors)
             draft.commit(model, folder)
+        if self._generates and isinstance(model["generation"], str):
+            warnings.warn(f"the saved model has no generate: {model['generation']}", stacklevel=3)
         _warn(machines, db)
 
+    def _generation(self, draft: writing.Draft, machines: Sequence[Machine], model: dict[str, Any]) -> Any:
+        """Its part of the manifest, or why there is none."""
+        if isinstance(steps := self.steps, str):
+            return steps
+        model = {**model, "generation": steps.data}
+        tolerance = max(self._tolerance, checking.NARROW * (steps.data["dtype"] != "float32"))
+        try:
+            with requests.evaluating(self.example.model):
+                for machine in machines:
+                    served = functools.partial(SavedModel, draft.folder, model, machine.data, None)
+                    steps.add_to(machine, served, tolerance)
+        except InputError as error:
+            for machine in machines:
+                machine.data["steps"].clear()
+            return str(error).removeprefix("the model cannot be saved: ")
+        return steps.data
+
     def sites(self, calls: Sequence[Sequence[torch.Tensor]], threads: int) -> list[Site]:
-        """The operators of its first graph, as they run in torch on these inputs."""
-        profiler, count, constants = Profiler(), len(self.example.tensors), self.first.constants
+        """The operators of its first graph, as they run in torch on these inputs, and those of `generate`."""
+        profiler, graphs = Profiler(), [(self.first, [(tensors, 1) for tensors in calls])]
+        if not isinstance(self.steps, str):
+            graphs += self.steps.typical_calls(sorted({len(tensors[0]) for tensors in calls}))
         with at_threads(threads), requests.evaluating(self.example.model):
-            run = profiler.serve(self.first.aten, range(count, count + len(constants)))
-            for tensors in calls:
-                for profiler.counting in (False, True):
-                    run([*tensors, *constants])
+            for captured, weighted in graphs:
+                count = len(weighted[0][0])
+                run = profiler.serve(captured.aten, range(count, count + len(captured.constants)))
+                for tensors, weight in weighted:
+                    for profiler.counting in (0, weight):
+                        run([*tensors, *captured.constants])
         return profiler.dearest_first()
 
     def calls(self, sizes: Sequence[Sequence[int] | None]) -> list[list[torch.Tensor]]:
@@ -208,7 +255,7 @@ class Saver:
                     known.setdefault(hardware_key(run.hardware), _hardware(run.hardware) or here)
         steps, found = list(filter(is_step, self.first.module.graph.nodes)), []
         for key, hardware in known.items():
-            kernels = Kernels(db, threads, hardware)
+            kernels = Kernels(db, threads, hardware, self._generates)
             if kernels.key != key or hardware.gpu or not any(map(kernels.catalog.options, steps)):
                 continue
             if lacking := hardware.flags - here.flags:
@@ -216,7 +263,7 @@ class Saver:
                 warnings.warn(message, stacklevel=4)
             else:
                 found.append(kernels)
-        return found or [Kernels(db, threads, here)]
+        return found or [Kernels(db, threads, here, self._generates)]
 
     def _cover(self, machine: Machine, draft: writing.Draft) -> list[Captured]:
         """Check the graphs against eager at each probe, and capture one more wherever none holds."""
@@ -327,7 +374,7 @@ def _wrong(fault: str, tensors: Sequence[torch.Tensor]) -> Error:
 
 
 def _warn(machines: Sequence[Machine], db: Path) -> None:
-    graphs = machines[0].data["graphs"]
+    graphs = machines[0].data["graphs"] + machines[0].data["steps"]
     steps, when = (
         (step for graph in graphs for step in graph["steps"]),
         " at some small sizes" * (not graphs[0]["operators"]),

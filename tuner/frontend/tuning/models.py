@@ -182,7 +182,7 @@ def profiled(model: Any, todo: Sequence[requests.Request], threads: int, shorten
     with at_threads(threads), requests.evaluating(module), compiled.redirected(model, profiler) as twin:
         state = State(module)
         for request in todo:
-            for profiler.counting in (False, True):  # the first run traces, and warms torch up
+            for profiler.counting in (0, 1):  # the first run traces, and warms torch up
                 try:
                     request(twin)
                 except (Error, torch_compat.BackendCompilerFailed):

@@ -58,7 +58,7 @@ class Site:
 
 
 class Profiler(Backend):
-    """It notes calls only while `counting` is set. A step counts once for each of the `real_paths` of its module."""
+    """Each call counts `counting` times, and a step of it once for each of the `real_paths` of its module."""
 
     waits = True
 
@@ -66,7 +66,7 @@ class Profiler(Backend):
         super().__init__(Settings(None, None, None, False), warns=False)
         self._real_paths = real_paths
         self.sites: dict[Any, Site] = {}
-        self.counting = False
+        self.counting = 0
 
     def chooser(self) -> Choose:
         return lambda _: "it is being profiled"
@@ -105,8 +105,10 @@ class Profiler(Backend):
                 noted[:] = noted or self._sites_of(graph)
                 numbers = noted[0].evaluate(graph.read(arguments))
                 for step, earlier, (site, place, count, repeats) in zip(graph.steps(), before, noted[1], strict=True):
-                    site.seconds += (step.seconds - earlier) * repeats
-                    site.calls[tuple(max(size, 1) for size in numbers[place : place + count])] += repeats
+                    site.seconds += (step.seconds - earlier) * repeats * self.counting
+                    site.calls[tuple(max(size, 1) for size in numbers[place : place + count])] += (
+                        repeats * self.counting
+                    )
             return results
 
         return torch_compat.boxed(run)

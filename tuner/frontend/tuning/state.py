@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from tilewright.frontend.quantized_linear import QuantizedLinear
+
 # Larger parameters are taken for weights. Copies of them would double the model's memory.
 _LARGEST_PARAMETER_BYTES = 1 << 20
 _CONTAINERS = (dict, list, set, collections.deque)
@@ -55,6 +57,8 @@ def _mutable_parts(model: torch.nn.Module) -> Iterator[Any]:
             continue
         seen.add(id(item))
         yield item
+        if isinstance(item, QuantizedLinear):  # all that its first call changes is that it has packed its weight
+            continue
         if isinstance(item, torch.nn.Module):
             # A lazy module's first call makes its weights, which cannot be undone.
             own = itertools.chain(item.parameters(recurse=False), item.buffers(recurse=False))

@@ -11,6 +11,7 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
+from tilewright.ops.aten.caches import CACHED_ATTENTION
 
 _PYTHON = {
     f"{module.__name__}.{name}": getattr(module, name)
@@ -70,7 +71,7 @@ def replayed(data: Sequence[Any] | None, device: torch.device) -> Callable[..., 
         args, kwargs = tuple(decoded(arguments)), {name: decoded(value) for name, value in keywords.items()}
         if target in ("placeholder", "output"):
             made.append(graph.placeholder(f"x{len(made)}") if target == "placeholder" else graph.output(*args))
-        elif target == "literal" or target in _PYTHON or target.partition(".")[0] in ("aten", "prims"):
+        elif target in ("literal", str(CACHED_ATTENTION), *_PYTHON) or target.partition(".")[0] in ("aten", "prims"):
             function: Any = torch.tensor if target == "literal" else _PYTHON.get(target)
             function = function or operator.attrgetter(target)(torch.ops)
             placed = {"device": device} if target == "literal" and isinstance(args[0], list) else {}

@@ -26,7 +26,7 @@ from tilewright.search_space.ir.expressions import (
 )
 from tilewright.search_space.ir.program import COMPLEX, Program
 from tilewright.search_space.ir.simplify import evaluate
-from tilewright.search_space.ir.tensors import REDUCTIONS, axes
+from tilewright.search_space.ir.tensors import AFTER_CACHE, REDUCTIONS, axes
 
 FAILURES = {1: "an index is out of range", 2: "an integer is divided by zero"}
 # A reduction's terms are made this many at a time.
@@ -260,7 +260,8 @@ class _Stage:
             added, added_error = (0, 0) if bias is None else _head(bias, b, h)
             scores = qs @ ks.T * scale + added
             if causal:
-                scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).triu_(1), -math.inf)
+                cached = keys - len(qs) if causal == AFTER_CACHE else 0
+                scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).triu_(1 + cached), -math.inf)
             weights = scores.softmax(-1).masked_fill_((scores == -math.inf).all(-1, keepdim=True), 0)
             value[b, h] = weights @ vs
             if self.bounded:

@@ -15,6 +15,7 @@ from tilewright.ops.reference import epilogues
 from tilewright.ops.tensors.base import Case, Constants, DenseSide, Tensors, sizes_to_check
 from tilewright.ops.weights.bits import pack_bits
 from tilewright.search_space.operators.base import FLOATS
+from tilewright.search_space.operators.quantized_embedding import QuantizedEmbedding
 from tilewright.search_space.operators.quantized_linear import INTEGER_INPUTS, LEAST_STEP, TINY_BLOCK, QuantizedLinear
 
 
@@ -39,6 +40,7 @@ class QuantizedLinearTensors(DenseSide):
         if (
             op.weight.scales == "none"
             or op.weight.act_order
+            or op.weight.subgroup_size
             or (op.weight.zeros == "none" and op.weight.codes.unsigned)
         ):
             weight = random_weight(op, generator)
@@ -155,7 +157,7 @@ class QuantizedLinearTensors(DenseSide):
         return {s.name: tensors[s.name] for s in op.constants}, {s.name: tensors[s.name] for s in op.variables}
 
 
-def random_weight(op: QuantizedLinear, generator: torch.Generator) -> QuantizedWeight:
+def random_weight(op: QuantizedLinear | QuantizedEmbedding, generator: torch.Generator) -> QuantizedWeight:
     """All codes are equally likely, and each group has a scale and a zero of its own."""
     form, wanted = op.weight, op.weight.tensors(op.n, op.k)
     codes = _usable_codes(op)
@@ -166,7 +168,11 @@ def random_weight(op: QuantizedLinear, generator: torch.Generator) -> QuantizedW
         tensors = {"codes": pack_bits(torch.tensor(codes, dtype=torch.uint8)[picks], form.codes.bits)}
     scale, (lowest, highest) = 1.0, form.codes.span
     if "scales" in wanted:
-        scale = _unit_scale(op) / (64 if op.dtype == "int8" else 1)
+        scale = (
+            _unit_scale(op)
+            / (64 if op.dtype == "int8" else 1)
+            / (2**form.factor_bits // 2 if form.subgroup_size else 1)
+        )
         sizes = torch.rand(wanted["scales"][0], generator=generator).add_(0.5).mul_(max(scale, 2**-22))
         signs = torch.rand(sizes.shape, generator=generator).sub_(0.2).sign_()
         tensors["scales"] = (sizes * signs).to(getattr(torch, form.scale_dtype))
@@ -174,17 +180,20 @@ def random_weight(op: QuantizedLinear, generator: torch.Generator) -> QuantizedW
         zeros = torch.rand(wanted["zeros"][0], generator=generator)
         zeros = zeros * (min(highest, 255) - max(lowest, -255) + 1) + max(lowest, -255)
         tensors["zeros"] = (zeros * scale if form.zeros == "rescale" else zeros).to(getattr(torch, form.zero_dtype))
+    if form.subgroup_size:
+        factors = torch.randint(1 << 16, wanted["factors"][0], generator=generator)
+        tensors["factors"] = factors.to(getattr(torch, form.factor_dtype))
     if form.act_order:
         tensors["order"] = torch.randperm(op.k, generator=generator).int()
     return QuantizedWeight(form, (op.n, op.k), **tensors)
 
 
-def _usable_codes(op: QuantizedLinear) -> list[int]:
+def _usable_codes(op: QuantizedLinear | QuantizedEmbedding) -> list[int]:
     largest = 256 if op.weight.scales == "none" and op.out_dtype == "float16" else math.inf
     return [code for code, level in enumerate(op.weight.codes.levels) if abs(level) <= largest]
 
 
-def _unit_scale(op: QuantizedLinear) -> float:
+def _unit_scale(op: QuantizedLinear | QuantizedEmbedding) -> float:
     """The scale that keeps a product near 1, where the activations bend."""
     levels = [op.weight.codes.levels[code] for code in _usable_codes(op)]
     return math.sqrt(len(levels) / sum(level * level for level in levels) / op.k)

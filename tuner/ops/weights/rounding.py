@@ -25,6 +25,8 @@ def quantize(weight: object, form: WeightFormat, importance: torch.Tensor | None
     least, most = map(float, values.aminmax())
     if form.act_order:
         raise InputError("an order of the inputs comes from calibration, so from_float cannot give act_order")
+    if form.subgroup_size:
+        raise InputError("weights with subgroups are read from GGUF files, and cannot be made from floats")
     if not (math.isfinite(least) and math.isfinite(most)):
         raise InputError("weight holds a NaN or an infinity")
     if form.scales == "none" and form.zeros != "none":
@@ -77,9 +79,9 @@ def _searched(groups: torch.Tensor, importance: torch.Tensor, form: WeightFormat
     best: list[torch.Tensor] = []
     for sign, share in itertools.product(signs, _SHARES):
         scales, zeros = _grid(low * share, high * share, form) if sign > 0 else _grid(-high * share, -low * share, form)
-        found = [scales * sign, zeros]
-        error = values_of(codes_of(groups, *found, form), *found, form).sub_(groups)  # type: ignore[call-arg]
-        found.append(error.square_().mul_(importance).sum(-1, keepdim=True))
+        grid = scales * sign, zeros, form
+        error = values_of(codes_of(groups, *grid), *grid).sub_(groups)
+        found = [*grid[:2], error.square_().mul_(importance).sum(-1, keepdim=True)]
         best = [torch.where(found[2] < best[2], *pair) for pair in zip(found, best, strict=True)] if best else found
     return best[0], best[1]
 

@@ -1,0 +1,40 @@
+"""A compiled language model's cache, which is updated in place."""
+
+import copy
+
+import pytest
+import torch
+from language_models import tiny
+from torch.testing import assert_close
+
+import tilewright as tw
+
+IDS = torch.arange(12).view(2, 6) * 5 + 1
+MASK = (torch.arange(6) >= torch.tensor([[0], [2]])).long()
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True}])
+def test_generate_gives_the_tokens_of_eager(either, options):
+    model, results = tiny(), []
+    for each in (model, either(model)):
+        torch.manual_seed(0)
+        results.append(each.generate(IDS, attention_mask=MASK, max_new_tokens=8, pad_token_id=0, **options))
+    assert torch.equal(*results)
+
+
+def test_a_step_copies_no_cache_and_leaves_the_copies_of_one_alone(untuned):
+    fast, keyword = untuned(model := tiny()), "cache" if "cache" in tiny()(IDS) else "past_key_values"
+    cache, places = model(IDS[:1, :3])[keyword], set()
+    for token in IDS[0, 3:]:
+        fast(input_ids=token.view(1, 1), **{keyword: cache})
+        places.add(cache.layers[0].keys.data_ptr())
+    assert len(places) == 1 and not any(step.operator == "group(cat)" for step in tw.explain(fast).fallback)
+    (fork := copy.copy(cache)).layers = list(map(copy.copy, cache.layers))
+    for step in (1, 2):
+        for own, token in ((cache, 7), (fork, 9)):
+            whole = torch.cat([IDS[:1], torch.full((1, step), token)], 1)
+            logits = fast(input_ids=whole[:, -1:].clone(), **{keyword: own}).logits
+            assert_close(logits[:, -1], model(whole).logits[:, -1], atol=1e-4, rtol=1e-4)
+    with pytest.raises(IndexError):
+        fast(input_ids=torch.tensor([[999]]), **{keyword: cache})
+    assert cache.get_seq_length() == 8

@@ -1,0 +1,69 @@
+"""`generate`: one answer from a saved language model."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from tilewright.errors import InputError
+from tilewright.records import text
+
+_USUAL_TOKENS = 512
+
+
+def generate(
+    folder: Annotated[Path, Argument(help="A saved language model, with its tokenizer's files.")],
+    prompt: str,
+    max_new_tokens: Annotated[
+        int | None, Option(min=1, help=f"Default: {_USUAL_TOKENS}, as far as the context has room.")
+    ] = None,
+    temperature: Annotated[float | None, Option(help="0 takes the likeliest token. Default: the model's.")] = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    repetition_penalty: float | None = None,
+    seed: int | None = None,
+    system: Annotated[str | None, Option(help="A system message for the chat template.")] = None,
+    chat: Annotated[bool, Option(help="Use the chat template, if there is one. Or else continue the prompt.")] = True,
+    threads: Annotated[int | None, Option(help="Default: as the model was tuned.")] = None,
+) -> None:
+    """Stream a saved language model's answer, and print its speed."""
+    from tilewright.cli.prompts import Tokenizer
+    from tilewright.saved.model import load_model
+
+    served = load_model(folder, threads)
+    context, tokenizer = served.decoder.context, Tokenizer(folder)
+    if not (ids := tokenizer.prompt(prompt, system, chat)):
+        raise InputError("the prompt is empty")
+    sampling = {"temperature": temperature or None, "top_k": top_k, "top_p": top_p}
+    given: dict[str, Any] = {name: value for name, value in sampling.items() if value is not None}
+    if given or temperature == 0:
+        given["do_sample"] = temperature != 0
+    if repetition_penalty is not None:
+        given["repetition_penalty"] = repetition_penalty
+    room = _USUAL_TOKENS if context is None else min(max(context - len(ids), 1), _USUAL_TOKENS)
+    printer = _Printer(tokenizer.stream(ids))
+    served.generate(
+        [ids], [[1] * len(ids)], max_new_tokens=max_new_tokens or room, seed=seed, streamer=printer, **given
+    )
+    start, first, *later = printer.times
+    speeds = [f"prompt: {text.count(len(ids), 'token')} at {len(ids) / (first - start):.1f} tokens/s"]
+    speeds += [f"answer: {1 + len(later)} tokens at {len(later) / (end - first):.1f} tokens/s" for end in later[-1:]]
+    print("; ".join(speeds), file=sys.stderr)
+
+
+class _Printer:
+    """`times` has that of the prompt, and then each token's."""
+
+    def __init__(self, decode: Any) -> None:
+        self._decode, self.times = decode, list[float]()
+
+    def put(self, tokens: Any) -> None:
+        self.times.append(time.perf_counter())
+        if len(self.times) > 1:
+            pieces = self._decode(int(tokens[0])).split("\t")
+            print("\t".join(map(text.printable_lines, pieces)), end="", flush=True)
+
+    def end(self) -> None:
+        print()

@@ -1,0 +1,62 @@
+"""The two operators of a key-value cache. Its tensors are (batch, heads, tokens, depth), as attention takes them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from tilewright.ops.aten.registry import OutputSpec, converted, lowering
+from tilewright.search_space.ir.expressions import Expr
+from tilewright.search_space.ir.library import IR
+from tilewright.search_space.ir.tensors import AFTER_CACHE
+
+# A cache's axes in memory. New tokens are then one run, which a kernel writes like any other result.
+TOKENS_FIRST = (2, 0, 1, 3)
+
+
+def write(window: torch.Tensor, new: torch.Tensor) -> None:
+    window[:, :, window.shape[2] - new.shape[2] :] = new
+
+
+def _appended(window: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """`window` with `new` as its last tokens. It passes for functional, so that tracing adds no copy: the tokens that
+    it overwrites held nothing yet."""
+    write(window, new)
+    return window.detach()
+
+
+def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor, scale: float) -> torch.Tensor:
+    """Causal attention of the last tokens. The cache may be of a narrower dtype than q."""
+    unseen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).triu_(1 + k.shape[2] - q.shape[2])
+    bias = torch.where(unseen, -math.inf, bias.float())
+    with torch.autocast("cpu", enabled=False):
+        result = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), bias, scale=scale, enable_gqa=True)
+    return _attention_result(q, k, v).copy_(result)
+
+
+def _attention_result(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> torch.Tensor:
+    batch, heads, queries, out = *q.shape[:3], v.shape[3]
+    return q.new_empty_strided((batch, heads, queries, out), (queries * heads * out, out, heads * out, 1))
+
+
+def _defined(name: str, arguments: str, function: Any, result: Any) -> Any:
+    torch.library.define(f"tilewright::{name}", f"({arguments}) -> Tensor")
+    torch.library.impl(f"tilewright::{name}", "cpu", function)
+    torch.library.register_fake(f"tilewright::{name}", result)
+    return getattr(torch.ops.tilewright, name).default
+
+
+APPENDED = _defined(
+    "appended", "Tensor window, Tensor new", _appended, lambda x, _: x.new_empty_strided(x.shape, x.stride())
+)
+CACHED_ATTENTION = _defined(
+    "cached_attention", "Tensor q, Tensor k, Tensor v, Tensor bias, float scale", _attention, _attention_result
+)
+
+
+@lowering(CACHED_ATTENTION)
+def _lowered(out: OutputSpec, q: Expr, k: Expr, v: Expr, bias: Expr, scale: float) -> Any:
+    return converted(IR.scaled_dot_product(q, k, v, bias, AFTER_CACHE, scale), out.dtype)
