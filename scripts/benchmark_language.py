@@ -1,0 +1,191 @@
+"""Language models beside llama.cpp, on the same GGUF files. Run nothing else meanwhile. It needs llama.cpp's source
+in LLAMA_CPP and its library in LLAMA_CPP_LIB_PATH, as docs/benchmarks.md says.
+
+    python scripts/benchmark_language.py FOLDER NAME [TYPE ...]
+"""
+
+import argparse
+import math
+import os
+import pydoc_data.topics
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import huggingface_hub
+import llama_peer
+import numpy as np
+import torch
+import transformers
+
+import tilewright as tw
+from tilewright.measure import limits
+from tilewright.search_space.hardware import detect
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RANDOM = "random-llama-1b"
+NEW_TOKENS, ROUNDS, SCORED_TOKENS = 24, 7, 512
+FIRST_TOKEN = """
+import sys, tilewright
+print(tilewright.load_model(sys.argv[1]).generate([list(map(int, sys.argv[2:]))], max_new_tokens=1)[0, -1], flush=True)
+"""
+# A child of this process would inherit its peak.
+WITH_PEAK = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+with subprocess.Popen([sys.executable, *sys.argv[1:]], stdout=subprocess.PIPE) as child:
+    assert child.stdout.readline()
+    seconds = time.perf_counter() - start
+print(seconds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+"""
+
+
+def source_of(folder, name):
+    if name != RANDOM:
+        return huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors", "*.jinja"])
+    if not (folder / name).exists():
+        sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+        config = transformers.LlamaConfig(
+            **sizes, num_hidden_layers=16, vocab_size=49152, max_position_embeddings=8192, tie_word_embeddings=True
+        )
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).half().save_pretrained(folder / name)
+        transformers.AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder / name)
+    return folder / name
+
+
+def built(folder, name, kind, seconds):
+    """The GGUF file, and the model that is saved from it."""
+    stem = Path(name).name
+    halves, file, saved = (folder / f"{stem}{end}" for end in (".gguf", f"-{kind}.gguf", f"-{kind}"))
+    with (folder / f"{stem}-{kind}.log").open("a") as log:
+        if not halves.exists():
+            converter = Path(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py")
+            options = "--outtype", "f16", "--outfile", halves
+            subprocess.run([sys.executable, converter, source_of(folder, name), *options], stderr=log, check=True)
+        if not file.exists():
+            llama_peer.quantize(halves, file, kind)
+        if not saved.exists():
+            options = "--db", folder / "tuning.db", "--time-limit", str(seconds), "--trials", "8", "--threads", "2"
+            command = [sys.executable, "-m", "tilewright", "build", file, "--output", saved, *options]
+            subprocess.run(command, stdout=log, stderr=log, check=True)
+    return file, saved
+
+
+def manual(tokenizer, count):
+    """Tokens from the second half of Python's manual."""
+    topics = pydoc_data.topics.topics
+    text = "\n".join(topics[name] for name in sorted(topics)[len(topics) // 2 :])
+    return tokenizer(text[: 20 * count]).input_ids[:count]
+
+
+def timed(function, *arguments, **options):
+    start = time.perf_counter()
+    function(*arguments, **options)
+    return time.perf_counter() - start
+
+
+def speeds(served, model, prompt):
+    """Tokens per second in prefill and in decoding, as ours and llama.cpp's, and our share of the bandwidth."""
+    sessions = [llama_peer.Session(model, flash, len(prompt) + 256) for flash in (0, 1)]
+    given = np.array([prompt]), np.ones((1, len(prompt)), int)
+    state, reads = {}, limits.probes(detect(), "float32")[1]
+
+    def our_prefill():
+        state["cache"] = served.generate(*given, max_new_tokens=1, return_dict_in_generate=True).cache
+
+    def our_steps():
+        served.generate(*given, max_new_tokens=NEW_TOKENS, eos_token_id=None, cache=state["cache"])
+
+    def their_prefill(session):
+        session.keep(0)
+        session.logits(prompt)
+
+    def their_steps(session):
+        session.keep(len(prompt) - 1)
+        token = prompt[-1]
+        for _ in range(NEW_TOKENS):
+            token = session.logits([token]).argmax()
+
+    def compared(ours, theirs, rounds, tokens):
+        """It stops early only if a round takes seconds. Returns both speeds, and the median of the rounds' ratios."""
+        taken, start = [], time.monotonic()
+        while len(taken) < rounds and (not taken or time.monotonic() - start < 15):
+            taken.append([timed(ours), *(timed(theirs, each) for each in sessions)])
+            bandwidths.append(max(probe.amount / timed(probe.call) for probe in reads * 3))
+        own, *others = zip(*taken, strict=True)
+        best = min(others, key=statistics.median)
+        ratio = statistics.median(b / a for a, b in zip(own, best, strict=True))
+        return tokens / statistics.median(own), tokens / statistics.median(best), ratio
+
+    bandwidths = []
+    prefill = compared(our_prefill, their_prefill, 3, len(prompt))
+    bandwidths.clear()
+    steps = compared(our_steps, their_steps, ROUNDS, NEW_TOKENS)
+    for session in sessions:
+        session.close()
+    weights = next(served.path.glob("weights-*")).stat().st_size
+    cached = sum(store[:, : len(prompt) + NEW_TOKENS // 2].nbytes for store in state["cache"].stores)
+    return prefill, steps, steps[0] * (weights + cached) / (bandwidth := statistics.median(bandwidths)), bandwidth
+
+
+def perplexity(logits_after, tokens):
+    """Token by token, as in generating."""
+    losses = []
+    for stop in range(1, len(tokens)):
+        logits = logits_after(stop).astype(np.float64)
+        losses.append(np.log(np.exp(logits - logits.max()).sum()) + logits.max() - logits[tokens[stop]])
+    return math.exp(statistics.mean(losses))
+
+
+def perplexities(served, model, tokens):
+    ids, mask, cache = np.array([tokens]), np.ones((1, len(tokens)), bool), served.decoder.cache_for(1)
+    steps = served.decoder.logits(ids, mask, cache, 1)
+    ours = perplexity(lambda _: next(steps)[0], tokens)
+    session = llama_peer.Session(model, 0, len(tokens))
+    theirs = perplexity(lambda n: session.logits(tokens[n - 1 : n]), tokens)
+    session.close()
+    return ours, theirs
+
+
+def first_token(*arguments):
+    """Seconds and peak MiB of a new process."""
+    command = [sys.executable, "-c", WITH_PEAK, *map(str, arguments)]
+    return min(tuple(map(float, subprocess.check_output(command).split())) for _ in range(3))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("name", help=f"on Hugging Face, or {RANDOM}")
+    parser.add_argument("types", nargs="*", default=["Q4_0", "Q4_K_M", "Q8_0"])
+    parser.add_argument("--seconds", type=int, default=150, help="of tracing and tuning")
+    parser.add_argument("--prompts", type=int, nargs="*", default=[256, 2048])
+    given = parser.parse_args()
+    given.folder.mkdir(exist_ok=True)
+    torch.set_num_threads(llama_peer.THREADS)
+    for kind in given.types:
+        file, saved = built(given.folder, given.name, kind, given.seconds)
+        served, model = tw.load_model(saved), llama_peer.load(file)
+        tokens = manual(transformers.AutoTokenizer.from_pretrained(saved), max(*given.prompts, SCORED_TOKENS))
+        print(f"== {given.name}, {kind}; llama.cpp's figures are in brackets")
+        for length in given.prompts:
+            length = min(length, served.decoder.context - 2 * NEW_TOKENS)
+            *stages, share, bandwidth = speeds(served, model, tokens[:length])
+            shown = ["{2:.2f}×, {0:.1f} tokens/s ({1:.1f})".format(*stage) for stage in stages]
+            print(f"{length}: prefill {shown[0]}; decoding {shown[1]}, {share:.0%} of {bandwidth / 1e9:.0f} GB/s")
+        ours = first_token("-c", FIRST_TOKEN, saved, *tokens[:16])
+        theirs = min(first_token(llama_peer.__file__, file, flash, 256, *tokens[:16]) for flash in (0, 1))
+        print(f"first token {ours[0]:.2f} s ({theirs[0]:.2f}); peak {ours[1]:.0f} MiB ({theirs[1]:.0f})")
+        size = next(saved.glob("weights-*")).stat().st_size / file.stat().st_size
+        scored = tokens[: SCORED_TOKENS // (8 if given.name == RANDOM else 1)]
+        print(
+            "perplexity {:.3f} ({:.3f});".format(*perplexities(served, model, scored)),
+            f"{size:.3f}× the file's bytes",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
