@@ -1,6 +1,7 @@
 """A compiled language model's cache, which is updated in place."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -8,6 +9,10 @@ from language_models import tiny
 from torch.testing import assert_close
 
 import tilewright as tw
+from tilewright.frontend.execution.catalog import Catalog, Settings
+from tilewright.frontend.execution.served import description
+from tilewright.frontend.execution.templates import Template
+from tilewright.frontend.tuning import models, requests
 
 IDS = torch.arange(12).view(2, 6) * 5 + 1
 MASK = (torch.arange(6) >= torch.tensor([[0], [2]])).long()
@@ -38,3 +43,26 @@ def test_a_step_copies_no_cache_and_leaves_the_copies_of_one_alone(untuned):
     with pytest.raises(IndexError):
         fast(input_ids=torch.tensor([[999]]), **{keyword: cache})
     assert cache.get_seq_length() == 8
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_records_of_one_row_serve_the_steps_of_any_batch(db, monkeypatch, released):
+    """The first release tuned the steps of a cache that is copied to grow, and its records still serve all of them."""
+    model = tiny(num_hidden_layers=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Settings, "has_released_caches", lambda _: released)
+        todo = list(requests.requests(model, (), {"input_ids": IDS[:1]}, None, None, True))
+        sites = models.profiled(model, todo, 1)
+    recorded = [site.make(list(site.points())).to_dict() for site in sites]
+    monkeypatch.setattr(Settings, "operators", lambda *_: recorded)
+    assert Settings.checked(db=db).has_released_caches() == released
+
+    templates = [Template.parse(each) for each in recorded if "attention" in each.get("text", "")]
+    with warnings.catch_warnings(action="ignore"):
+        monkeypatch.setattr(Catalog, "call_for", lambda *_: "it is not asked for")
+        (fast := tw.compile(model, db)).generate(
+            IDS, attention_mask=torch.ones_like(IDS), max_new_tokens=3, pad_token_id=0, eos_token_id=None
+        )
+    steps = [step.node for graph in fast.forward.backend.graphs for step in graph.steps()]
+    attention = [node for node in steps if "attention" in description(node)]
+    assert len(attention) >= 2 and all(any(each.sizes_at(node) for each in templates) for node in attention)

@@ -72,6 +72,7 @@ class Settings:
     def has_released_caches(self) -> bool:
         """Whether its language models were all tuned as by the first release, which copied a cache to add to it."""
         groups = [each for each in self.operators() if each["family"] == "group"]
+        # Two tensors of four axes are joined, and no operand has its tokens outermost.
         joins = (each for each in groups if each.get("text") == "cat" and str(each.get("inputs")).count(",") == 6)
         return any(joins) and not any("(2013)" in str(each.get("layouts")) for each in groups)
 

@@ -78,7 +78,7 @@ class Template:
             if "weight" not in fake_tensors.root(source).meta:
                 shape = ["length" if n == length else n for n in shape]
             shape = [n if isinstance(n, int) else names.setdefault(n, f"s{len(names)}") for n in shape]
-            found = Input(dtype_of(tensor.dtype), tuple(shape), tuple(memory_order(tensor)), "")
+            found = Input(dtype_of(tensor.dtype), tuple(shape), _memory_order(source), "")
             # A part of a larger tensor may have no gaps only because some size is 1.
             whole = same(math.prod(tensor.shape), math.prod(value(fake_tensors.root(source)).shape))
             options = (dataclasses.replace(found, gaps=gaps) for gaps in ("", _STRIDED, _SCATTERED)[not whole :])
@@ -119,6 +119,11 @@ class Template:
 
     def operator(self, group: Group, points: Sequence[Point]) -> Grouped:
         return _operator(self, group, tuple(points))
+
+
+def _memory_order(source: Node) -> tuple[int, ...]:
+    tensor, known = value(source), fake_tensors.root(source).meta.get("order", ())
+    return tuple(known if len(known) == tensor.ndim and fake_tensors.is_dense(tensor, known) else memory_order(tensor))
 
 
 def _fixed_length(graph: torch.fx.Graph) -> int | None:

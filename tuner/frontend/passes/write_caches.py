@@ -20,6 +20,7 @@ def write_caches(graph: Graph) -> None:
             laid_out = copied(new, node, dense_like(value(new), caches.TOKENS_FIRST))
             with graph.inserting_before(node):
                 graph.call_function(caches.write, (window, laid_out))
+            window.meta["order"] = caches.TOKENS_FIRST  # with one row, its strides do not tell
             readers = list(node.users)
             node.replace_all_uses_with(window)
             graph.erase_node(node)

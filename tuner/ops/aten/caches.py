@@ -28,6 +28,13 @@ def _appended(window: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     return window.detach()
 
 
+def _appended_result(window: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Comparing the extents tells the trace that a cache's heads and depth are fixed, as attention's kernel needs."""
+    if any(window.shape[axis] != new.shape[axis] for axis in (0, 1, 3)):
+        raise RuntimeError(f"a cache of the shape {tuple(window.shape)} cannot take {tuple(new.shape)}")
+    return window.new_empty_strided(window.shape, window.stride())
+
+
 def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor, scale: float) -> torch.Tensor:
     """Causal attention of the last tokens. The cache may be of a narrower dtype than q."""
     unseen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).triu_(1 + k.shape[2] - q.shape[2])
@@ -49,9 +56,7 @@ def _defined(name: str, arguments: str, function: Any, result: Any) -> Any:
     return getattr(torch.ops.tilewright, name).default
 
 
-APPENDED = _defined(
-    "appended", "Tensor window, Tensor new", _appended, lambda x, _: x.new_empty_strided(x.shape, x.stride())
-)
+APPENDED = _defined("appended", "Tensor window, Tensor new", _appended, _appended_result)
 CACHED_ATTENTION = _defined(
     "cached_attention", "Tensor q, Tensor k, Tensor v, Tensor bias, float scale", _attention, _attention_result
 )
