@@ -42,8 +42,10 @@ class tw_Call {
     if (!at_once && !(at_once = admit((void *)kernel, shape))) return;
     if (device < 64) known[device] = at_once;
     dim3 blocks(shape.staying ? tw_least(shape.blocks, at_once) : shape.blocks), threads(shape.threads);
+    // Only a kernel of this call is sure not to be writing the inputs.
+    bool early_allowed = launches++ > 0;
 #if CUDART_VERSION >= 12030  // before it, a graph cannot capture such a launch
-    if (shape.early) {
+    if (shape.early && early_allowed) {
       cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
       early.val.programmaticStreamSerializationAllowed = 1;
       cudaLaunchConfig_t config = {blocks, threads, (size_t)shape.shared, stream, &early, 1};
@@ -76,7 +78,7 @@ class tw_Call {
   }
   cudaStream_t stream;
   tw_Any *arguments;
-  int count, device, before;
+  int count, device, before, launches = 0;
   const char *failure = nullptr;
 };
 }  // namespace

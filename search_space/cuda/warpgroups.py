@@ -14,7 +14,7 @@ from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cuda import device
 from tilewright.search_space.cuda.device import VECTOR_BYTES, WARP, WARPGROUP, WARPGROUPS, Work, powers
 from tilewright.search_space.cuda.gemm import SUM_PADDING, Engine
-from tilewright.search_space.hardware import WGMMA
+from tilewright.search_space.hardware import LARGE_SHARED, WGMMA
 from tilewright.search_space.ir.program import cost
 from tilewright.search_space.space import Knobs, Value
 
@@ -33,7 +33,9 @@ class Warpgroups(Engine):
         gemm, sides = self.gemm, (self.gemm.a, self.gemm.b)
         whole = all(isinstance(s.pitch, int) and s.pitch and s.pitch * gemm.itemsize % VECTOR_BYTES == 0 for s in sides)
         readable = whole and (gemm.itemsize == 2 or all(side.along_k for side in sides))
-        if not (WGMMA in self.hardware.extensions and gemm.tensor_cores and readable and isinstance(gemm.k, int)):
+        if not (
+            {WGMMA, LARGE_SHARED} <= self.hardware.flags and gemm.tensor_cores and readable and isinstance(gemm.k, int)
+        ):
             return []
         widths = [n for n in (256, 224, 192, 160, 128, 96, 64, 32, 16) if gemm.b.along_k or n % GROUP_ROWS == 0]
         return [

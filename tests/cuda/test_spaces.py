@@ -11,6 +11,7 @@ from gpu_cases import space_of
 import tilewright as tw
 from tilewright.cost_model import prior
 from tilewright.ops import registry
+from tilewright.packs import manifest
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 DENSE = tw.ops.linear(4096, 4096, 4096, dtype="float16")
@@ -54,3 +55,11 @@ def test_only_hopper_gets_warpgroups(op):
     assert knobs["engine"] == "warpgroups" and not hopper.flags(knobs) <= later.flags
     for space in (space_of(op, "sm_80"), registry.space_of(dataclasses.replace(hopper.workload, hardware=later))):
         assert space.nearest(knobs)["engine"] != "warpgroups"
+
+
+def test_a_pack_for_an_unknown_card_has_candidates_for_those_after_hopper(tmp_path, monkeypatch):
+    monkeypatch.setattr("tilewright.runtime.nvcc.find", lambda: None)
+    (entry,) = manifest.read(
+        tw.write_pack(DENSE, tmp_path / "p", tmp_path / "no.db", target="cuda:sm_90", trials=3)
+    ).entries
+    assert [each.knobs["engine"] for each in entry.candidates] == ["warps", "warpgroups", "warpgroups"]

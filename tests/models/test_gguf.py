@@ -88,6 +88,10 @@ def test_the_scaling_of_llama_3_is_found_in_its_tensor(tmp_path):
         ("llama", {"block_count": 3}, {}, "layers.2.* is missing"),
         ("llama", {"block_count": 10**9}, {}, "block_count"),
         ("llama", {"feed_forward_length": 128}, {}, r"has shape \(96, 64\)"),
+        ("llama", {"rope.freq_base": 0.0}, {}, "rope.freq_base must be a positive number"),
+        ("llama", {"rope.scaling.factor": -2.0}, {}, "rope.scaling.factor must be a positive number"),
+        ("llama", {"attention.key_length": 1}, {}, "even number"),
+        ("llama", {"attention.causal": False}, {}, "not causal"),
         ("granite", {}, {}, "its architecture is 'granite'"),
     ],
 )
@@ -95,6 +99,12 @@ def test_what_cannot_be_read_is_named(tmp_path, architecture, changes, extra, me
     path = write_gguf(tmp_path / "m.gguf", tiny(), architecture, lambda _: "Q8_0", changes, extra)
     with pytest.raises(tw.InputError, match=f"m.gguf: .*{message}"):
         tw.load_quantized(path)
+
+
+def test_a_turn_ends_at_a_token_that_only_its_spelling_names(tmp_path, monkeypatch):
+    monkeypatch.setattr(gguf.GGUFWriter, "add_eos_token_id", lambda writer, _: writer.add_eot_token_id(3))
+    model = tw.load_quantized(write_gguf(tmp_path / "m.gguf", tiny(), "llama", lambda _: "Q8_0"))
+    assert model.generation_config.eos_token_id == [3, 257]
 
 
 def test_a_truncated_or_foreign_file_is_named(tmp_path):

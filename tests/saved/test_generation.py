@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from language_models import byte_tokenizer, tiny, write_gguf
@@ -171,3 +172,12 @@ def test_a_prompt_that_spells_a_control_token_stays_text(tmp_path):
     )
     ids = Tokenizer(tmp_path).prompt("a<|end|>b", None, True)
     assert ids.count(tokenizer.eos_token_id) == 1 and tokenizer.decode(ids) == "user: a<|end|>b<|end|>answer:"
+
+
+def test_a_stream_of_single_bytes_survives_a_broken_character(tmp_path):
+    vocabulary = {**{f"<0x{byte:02X}>": byte for byte in range(256)}, "a": 256}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    inner.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    inner.save(str(tmp_path / "tokenizer.json"))
+    stream = Tokenizer(tmp_path).stream("語語語".encode())
+    assert "".join(map(stream, [*"語".encode(), 256, 10, 0xF0, 0x9F, 256, 256])) == "語a\n\ufffdaa"

@@ -3,6 +3,7 @@ this goes to the libraries that it uses."""
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import time
@@ -53,10 +54,20 @@ class Tokenizer:
 
     def stream(self, prompt: Sequence[int]) -> Callable[[int], str]:
         """From each new token to the text that it completes."""
-        stream = self._library.decoders.DecodeStream(skip_special_tokens=True)
-        for token in prompt[-8:]:  # whether a token starts with a space may depend on those before it
-            stream.step(self._tokenizer, token)
-        return lambda token: stream.step(self._tokenizer, token) or ""
+        started = functools.partial(self._library.decoders.DecodeStream, skip_special_tokens=True)
+        stream = started()
+
+        def step(token: int) -> str:
+            nonlocal stream
+            try:
+                return stream.step(self._tokenizer, token) or ""
+            except Exception:  # the bytes so far turned out to be no character
+                stream = started()
+                return "\N{REPLACEMENT CHARACTER}" + (stream.step(self._tokenizer, token) or "")
+
+        for token in prompt:  # a token's text may depend on those before it
+            step(token)
+        return step
 
     def _encoded(self, piece: str, as_text: bool, with_ends: bool = False) -> list[int]:
         self._tokenizer.encode_special_tokens = as_text
@@ -69,7 +80,8 @@ class Tokenizer:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
-        tokens = {name: own for name, own in self._settings.items() if name.endswith("_token") and isinstance(own, str)}
+        named = ((name, own) for name, own in self._settings.items() if name.endswith("_token") and own)
+        tokens = {name: own.get("content") if isinstance(own, dict) else own for name, own in named}
         try:
             # These tags only mark an answer's tokens, for training.
             source = re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", template)

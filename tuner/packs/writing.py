@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -28,11 +29,11 @@ from tilewright.search.loop import strategy_for, trials_of
 from tilewright.search.options import DEFAULT_TRIALS, Options
 from tilewright.search.session import TuningTask
 from tilewright.search.tuning import tasks_for
-from tilewright.search_space.hardware import Hardware, typical
+from tilewright.search_space.hardware import WGMMA, Hardware, typical
 from tilewright.search_space.operators.base import Operator, whole_number
-from tilewright.search_space.space import Knobs, Space, Workload
+from tilewright.search_space.space import Knobs, Space, Workload, identity
 
-_BATCH = 8
+_BATCH, _DRAWS = 8, 1000
 # It gives up on filling the pack once this many times its trials have been ruled out.
 _PATIENCE = 3
 
@@ -109,7 +110,7 @@ class Draft:
         operator = {name: value for name, value in parcel.operator.items() if name != "samples"}
         files = {name: self._kept(content, ".pt") for name, content in parcel.files.items()}
         timed_on = dataclasses.asdict(dataclasses.replace(conditions, file=None))
-        candidates = self._candidates(space, conditions.cold, trials, given(space))
+        candidates = self._candidates(space, conditions.cold, trials, [*given(space), *self._portable(space, trials)])
         self._entries.append(
             PackEntry(
                 operator,
@@ -131,6 +132,15 @@ class Draft:
         manifest.write(folder, pack := manifest.Pack(self._hardware.isa, versions, self._entries), self._contents)
         return pack
 
+    def _portable(self, space: Space, trials: int) -> list[Knobs]:
+        """While the card is a guess, a quarter of the trials do without wgmma, which cards after Hopper lack."""
+        hardware, rng = self._hardware, random.Random(0)
+        if not (hardware.gpu and hardware == typical(hardware.isa) and WGMMA in space.flags(space.analytic_best)):
+            return []
+        drawn = {identity(knobs): knobs for knobs in (space.sample(rng) for _ in range(_DRAWS))}.values()
+        portable = (knobs for knobs in drawn if WGMMA not in space.flags(knobs))
+        return sorted(portable, key=space.estimate)[: -(-trials // 4)]
+
     def _candidates(self, space: Space, cold: bool, trials: int, given: list[Knobs]) -> list[Candidate]:
         key = registry.key_of(space.workload)
         history = [r for r in self._database.history(key) if (r.knobs_version, r.cold) == (space.version, cold)]
@@ -142,7 +152,7 @@ class Draft:
             for r in self._database.standings(key)[:1]
             if (knobs := space.adopt(r.knobs, r.knobs_version)) is not None
         ]
-        batch += [knobs for knobs in given if knobs not in batch]
+        batch = list({identity(knobs): knobs for knobs in (*batch, *given)}.values())[:trials]
         strategy.exclude(batch)
         found, failures = list[Candidate](), list[str]()
         while len(found) < trials and len(failures) < _PATIENCE * trials:

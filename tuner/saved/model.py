@@ -80,7 +80,7 @@ class SavedModel:
         self.inputs = [Input(name, dtype, tuple(shape), updated) for name, dtype, shape, updated in data["inputs"]]
         self._signature = Signature(data["parameters"], dict(data["arguments"]), data["optional"], self.inputs)
         self._updated = [place for place, each in enumerate(self.inputs) if each.updated]
-        for graph in (*machine["graphs"][:1], *machine["steps"]):
+        for graph in (*machine["graphs"][:1], *machine.get("steps", ())):
             if graph["operators"]:  # now, so that its OpenMP runtime is the one
                 import_torch(graph)
         self._openmp = loader.open_openmp(folders.library(folder, data["openmp"]))
@@ -94,7 +94,7 @@ class SavedModel:
             for variants in machine["kernels"]
         ]
         constants = [Constant(*fields) for fields in machine["constants"]]
-        graphs = (*machine["graphs"], *machine["steps"])
+        graphs = (*machine["graphs"], *machine.get("steps", ()))
         packed = {constants[n] for graph in graphs for n in graph["constants"][: graph["packed"]]}
         weights = folders.weights(folder / data["weights"], constants, packed)
         self._opened = lambda graph: SavedGraph(graph, kernels, launcher.replay, weights, constants)

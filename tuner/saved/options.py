@@ -50,7 +50,7 @@ def defaults_of(configuration: Mapping[str, Any]) -> dict[str, Any]:
 def checked(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
     """None turns an option off."""
     given = {name.replace("past_key_values", "cache"): value for name, value in given.items()}
-    if "max_length" in given:
+    if given.get("max_length") is not None:
         given.setdefault("max_new_tokens", None)
     known, chosen = {field.name for field in dataclasses.fields(Options)}, {**defaults, **given}
     chosen |= {"top_k": 0} if chosen.get("top_k", 0) is None else {}

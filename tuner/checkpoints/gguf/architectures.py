@@ -50,7 +50,10 @@ class Metadata:
         return self._values.get(self._prefix + key, default)
 
     def __getitem__(self, key: str) -> Any:
-        found = self.get(key)
+        return self.positive(key, None)
+
+    def positive(self, key: str, default: Any) -> Any:
+        found = self.get(key, default)
         if isinstance(found, bool) or not isinstance(found, int | float) or not 0 < found < math.inf:
             raise InputError(f"{self._prefix}{key} must be a positive number, not {repr(found)[:60]}")
         return found
@@ -80,7 +83,7 @@ class Architecture:
 
 
 def _rotary(data: Metadata) -> dict[str, Any]:
-    own = {"rope_type": "default", "rope_theta": data.get("rope.freq_base", 10000.0)}
+    own = {"rope_type": "default", "rope_theta": data.positive("rope.freq_base", 10000.0)}
     kind, factor = (
         data.get("rope.scaling.type", "linear"),
         data.get("rope.scaling.factor") or data.get("rope.scale_linear"),
@@ -99,12 +102,16 @@ def _rotary(data: Metadata) -> dict[str, Any]:
         raise InputError(f"its rope.scaling, of the type {kind!r}, is not supported")
     if kind == "yarn":
         own["original_max_position_embeddings"] = data["rope.scaling.original_context_length"]
-    return own | {"rope_type": kind, "factor": factor}
+    return own | {"rope_type": kind, "factor": data.positive("rope.scaling.factor", factor)}
 
 
 def _decoder(data: Metadata, _: Shapes, partial: bool = False) -> dict[str, Any]:
     heads = data["attention.head_count"]
-    depth, rotary = data.get("attention.key_length", data["embedding_length"] // heads), _rotary(data)
+    depth, rotary = data.positive("attention.key_length", data["embedding_length"] // heads), _rotary(data)
+    if depth % 2:
+        raise InputError(f"its heads have {depth} features, and rotary positions need an even number")
+    if not data.get("attention.causal", True):
+        raise InputError("its attention is not causal, so it is no model that generates")
     if data.get("expert_count"):
         raise InputError("it is a mixture of experts, which is read from GPTQ, AWQ and compressed-tensors folders only")
     if (turned := data.get("rope.dimension_count", depth)) != depth:
@@ -116,7 +123,7 @@ def _decoder(data: Metadata, _: Shapes, partial: bool = False) -> dict[str, Any]
         "intermediate_size": data["feed_forward_length"],
         "num_hidden_layers": data["block_count"],
         "num_attention_heads": heads,
-        "num_key_value_heads": data.get("attention.head_count_kv", heads),
+        "num_key_value_heads": data.positive("attention.head_count_kv", heads),
         "head_dim": depth,
         "max_position_embeddings": data["context_length"],
         "rms_norm_eps": data["attention.layer_norm_rms_epsilon"],
@@ -139,7 +146,7 @@ def _gemma3(data: Metadata, shapes: Shapes) -> dict[str, Any]:
     own = _decoder(data, shapes)
     if data.get("final_logit_softcapping"):
         own["final_logit_softcapping"] = data["final_logit_softcapping"]
-    local = {"rope_type": "default", "rope_theta": data.get("rope.freq_base_swa", 10000.0)}
+    local = {"rope_type": "default", "rope_theta": data.positive("rope.freq_base_swa", 10000.0)}
     # The file does not state the scale of the queries. llama.cpp tells the one exception by its 62 blocks.
     scalar = own["hidden_size"] // own["num_attention_heads"] if own["num_hidden_layers"] == 62 else own["head_dim"]
     window, period = data.get("attention.sliding_window"), data.get("attention.sliding_window_pattern", 6)

@@ -20,6 +20,9 @@ from tilewright.frontend.hugging_face import optional
 from tilewright.frontend.quantized_embedding import OWN_TABLE
 from tilewright.ops.quantized_weight import QuantizedWeight
 
+_TOKENS = "tokenizer.ggml.tokens"
+# llama.cpp stops at these whatever the metadata says, so many files do not name the token that ends their turns.
+_END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 
@@ -57,7 +60,7 @@ def _contents(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
     try:
         reader = Reader(path, "c")
-        plain = (field for field in reader.fields.values() if len(field.types) == 1 or len(field.data) < 1024)
+        plain = (field for field in reader.fields.values() if len(field.data) < 1024 or field.name == _TOKENS)
         values = {field.name: field.contents() for field in plain}
     except OSError as error:
         raise InputError(f"it cannot be read: {error.strerror}") from None
@@ -113,7 +116,9 @@ def _configs(architecture: Architecture, data: Metadata, values: Any, stored: An
         return values.get(f"tokenizer.ggml.{kind}_token_id")
 
     tokens = {"bos_token_id": token("bos"), "eos_token_id": token("eos"), "pad_token_id": token("padding")}
-    ends = [each for each in dict.fromkeys(map(token, ("eos", "eot", "eom"))) if each is not None]
+    vocabulary = values[_TOKENS] if isinstance(values.get(_TOKENS), list) else []
+    spelled = (number for number, text in enumerate(vocabulary) if text in _END_TOKENS)
+    ends = [each for each in dict.fromkeys((*map(token, ("eos", "eot", "eom")), *spelled)) if each is not None]
     config |= {
         "model_type": getattr(optional("transformers"), architecture.model).config_class.model_type,
         "architectures": [architecture.model],
