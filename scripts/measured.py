@@ -25,15 +25,19 @@ PATH, GPU_PATH = (Path(__file__).with_name(f"measured{kind}.jsonl.xz") for kind 
 class Survey:
     """The records of one operator. Those with a name are the large samples."""
 
-    records: list
+    recorded: list
 
     def __post_init__(self):
-        first = self.records[0]
+        first = self.recorded[0]
         self.name, self.cold, self.cpu = first.name, first.cold, first.hardware["model"]
 
     @functools.cached_property
     def space(self):
-        return registry.space_of_record(self.records[0])
+        return registry.space_of_record(self.recorded[0])
+
+    @functools.cached_property
+    def records(self):
+        return registry.respelled(self.space, self.recorded)
 
     @functools.cached_property
     def training_sets(self):

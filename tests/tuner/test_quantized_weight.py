@@ -232,7 +232,7 @@ def test_weights_that_are_ternary_or_binary_already_are_kept():
     [
         (lambda: Weight.from_float(torch.ones(4), "int4"), r"shape \(n, k\), not float32 of shape \(4,\)"),
         (lambda: Weight.from_float(torch.full((2, 2), math.inf), "int4"), "NaN or an infinity"),
-        (lambda: Weight.from_float(torch.ones(2, 2), "int5"), "must be one of int8"),
+        (lambda: Weight.from_float(torch.ones(2, 2), "int7"), "must be one of int8"),
         (lambda: Weight.from_float(torch.ones(2, 2), "int4", 0), "group_size must be from 1"),
         (lambda: Weight.from_float(torch.ones(2, 2), "int4", zero="none"), "no option 'zero'"),
         (lambda: Weight.from_float(torch.ones(2, 2) * 9, "int4", scales="none"), "holds -8 to 7"),

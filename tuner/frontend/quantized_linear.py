@@ -40,6 +40,7 @@ STATE_VERSION = 1
 _STATE = ("format", "codes", "scales", "zeros", "order", "factors", "bias")
 _SIZES = Dynamic(1, 16, 128)
 _AS_HANDLES = contextvars.ContextVar("as_handles", default=False)
+_REHEARSING = contextvars.ContextVar("rehearsing", default=False)
 _BINDING = threading.Lock()
 _KERNELS: weakref.WeakValueDictionary[Any, Kernel] = weakref.WeakValueDictionary()
 _OWNERS: weakref.WeakValueDictionary[int, QuantizedLinear] = weakref.WeakValueDictionary()
@@ -50,6 +51,7 @@ class _Bound:
     kernel: Kernel
     packed: torch.Tensor
     layer: Layer
+    provisional: bool  # see `rehearsal`
 
 
 class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
@@ -135,7 +137,8 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
         if gpu.holds(x):
             layer = self._on_gpus.get(x.device) or self._layer_on(x.device)
         else:
-            layer = state.layer if isinstance(state := self._state, _Bound) else self._layer_on(None)
+            settled = isinstance(state := self._state, _Bound) and not state.provisional
+            layer = cast(_Bound, state).layer if settled else self._layer_on(None)
         return layer(x) if residual is None else layer(x, residual)
 
     def extra_repr(self) -> str:
@@ -171,7 +174,9 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
                 return thread.submit(self._layer_on, device).result()
         with _BINDING, torch.device("cpu"):
             if device is None and isinstance(self._state, _Bound):
-                return self._state.layer
+                if _REHEARSING.get() or not self._state.provisional:
+                    return self._state.layer
+                self._unbind()
             if device in self._on_gpus:
                 return self._on_gpus[device]
             if (kernel := self._kernel("cpu" if device is None else "cuda")) is None:
@@ -215,7 +220,9 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
 
     def _bind(self, kernel: Kernel) -> Layer:
         packed = kernel.code.pack(self._constants(cast(QuantizedWeight, self._state)))
-        self._state = state = _Bound(kernel, packed[0], BoundKernel(kernel, packed))
+        self._state = state = _Bound(
+            kernel, packed[0], BoundKernel(kernel, packed), bool(kernel.fallback) and _REHEARSING.get()
+        )
         return state.layer
 
     def _unbind(self) -> QuantizedWeight:
@@ -293,6 +300,18 @@ def _shared_kernel(op: Operator, source: Mapping[str, Any], target: str) -> Kern
 def takes_handles() -> bool:
     """Whether the caller is traced for a graph of ours, or of torch.compile's."""
     return torch_compat.is_compiling_not_exporting() if torch.compiler.is_dynamo_compiling() else _AS_HANDLES.get()
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """A layer that falls back under it gives no warning, and looks for its kernel again in its next real call."""
+    token = _REHEARSING.set(True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*using the default schedule")
+            yield
+    finally:
+        _REHEARSING.reset(token)
 
 
 @contextlib.contextmanager

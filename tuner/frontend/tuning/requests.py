@@ -7,7 +7,6 @@ import contextlib
 import copy
 import inspect
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 
 from tilewright.errors import Error, InputError
 from tilewright.frontend.compiled import module_in
+from tilewright.frontend.quantized_linear import rehearsal
 from tilewright.frontend.tuning.state import State
 from tilewright.runtime import gpu
 from tilewright.search_space.operators.base import Dynamic, whole_number
@@ -175,8 +175,7 @@ def evaluating(model: Any) -> Iterator[None]:
             module.training = False
         if torch.is_autocast_enabled("cpu"):  # torch's encoder leaves its shortcut only under a GPU's autocast
             torch.backends.mha.set_fastpath_enabled(False)
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*using the default schedule")  # low-bit layers, not yet tuned
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), rehearsal():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(shortcut)

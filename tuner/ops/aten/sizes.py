@@ -34,6 +34,9 @@ _RELATIONS: dict[str, Callable[[Size, Size], Expr]] = {
     "Equality": lambda a, b: ~(below(a, b) | below(b, a)),
 }
 
+# Their guards only choose how torch computes.
+_FREE_ASKERS = ("conv", torch_compat.aten_to_copy.__name__)
+
 
 class Guards(TorchFunctionMode):
     """Sorts out what torch asks of the sizes within its own calls. Much of that picks a back end or
@@ -92,7 +95,7 @@ class Guards(TorchFunctionMode):
         """The guards that bear on the result, each with whether it also holds where its two sides are equal."""
         for number, guard in enumerate(guard.expr for guard in self.environment.guards):
             asker = None if guard in self.branches else self._askers.get(number)
-            if asker is None or not (asker.startswith(("conv", "_to_copy")) or type(guard).__name__ == "Unequality"):
+            if asker is None or not (asker.startswith(_FREE_ASKERS) or type(guard).__name__ == "Unequality"):
                 # Where a slice ends just at the end, clipping it and not clipping it agree.
                 yield guard, asker in ("__getitem__", "narrow")
 

@@ -21,9 +21,9 @@ class QuantizedEmbeddingTensors(DenseSide):
         ends = torch.cat([torch.arange(min(op.n, 70)), torch.arange(max(op.n - 70, 0), op.n)])
         limits = torch.finfo(getattr(torch, op.dtype))
         for ids in (inputs["ids"], *[ends] * op.dynamic):
-            rows = inputs["weight"]._rows(ids)
-            sizes = rows._values(slice(None), torch.float64, magnitudes=True)
-            cases.append(Case({"ids": ids}, rows.dequantize("float64"), (sizes + limits.tiny) * 2 * limits.eps))
+            weight = inputs["weight"]._rows(ids)
+            sizes = weight._values(slice(None), torch.float64, magnitudes=True)
+            cases.append(Case({"ids": ids}, weight.dequantize("float64"), (sizes + limits.tiny) * 2 * limits.eps))
         return {"weight": inputs["weight"]}, cases
 
     def sample(self, size: int, generator: torch.Generator) -> dict[str, Any]:
