@@ -86,6 +86,12 @@ def timed(function, *arguments, **options):
     return time.perf_counter() - start
 
 
+def settled(function, *arguments):
+    """After the last contestant's threads have stopped spinning."""
+    time.sleep(0.03)
+    return timed(function, *arguments)
+
+
 def speeds(served, model, prompt):
     """Tokens per second in prefill and in decoding, as ours and llama.cpp's, and our share of the bandwidth."""
     sessions = [llama_peer.Session(model, flash, len(prompt) + 256) for flash in (0, 1)]
@@ -112,7 +118,7 @@ def speeds(served, model, prompt):
         """It stops early only if a round takes seconds. Returns both speeds, and the median of the rounds' ratios."""
         taken, start = [], time.monotonic()
         while len(taken) < rounds and (not taken or time.monotonic() - start < 15):
-            taken.append([timed(ours), *(timed(theirs, each) for each in sessions)])
+            taken.append([settled(ours), *(settled(theirs, each) for each in sessions)])
             bandwidths.append(max(probe.amount / timed(probe.call) for probe in reads * 3))
         own, *others = zip(*taken, strict=True)
         best = min(others, key=statistics.median)
@@ -120,7 +126,7 @@ def speeds(served, model, prompt):
         return tokens / statistics.median(own), tokens / statistics.median(best), ratio
 
     bandwidths = []
-    prefill = compared(our_prefill, their_prefill, 3, len(prompt))
+    prefill = compared(our_prefill, their_prefill, ROUNDS, len(prompt))
     bandwidths.clear()
     steps = compared(our_steps, their_steps, ROUNDS, NEW_TOKENS)
     for session in sessions:
