@@ -14,7 +14,6 @@ import sys
 import time
 from pathlib import Path
 
-import huggingface_hub
 import llama_peer
 import numpy as np
 import torch
@@ -43,16 +42,24 @@ print(seconds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
 
 
 def source_of(folder, name):
-    if name != RANDOM:
-        return huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors", "*.jinja"])
-    if not (folder / name).exists():
-        sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
-        config = transformers.LlamaConfig(
-            **sizes, num_hidden_layers=16, vocab_size=49152, max_position_embeddings=8192, tie_word_embeddings=True
-        )
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).half().save_pretrained(folder / name)
-        transformers.AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder / name)
-    return folder / name
+    """As transformers saves it today. llama.cpp's converter refuses the masks that older files hold."""
+    if not (source := folder / Path(name).name).exists():
+        if name == RANDOM:
+            sizes = {
+                "hidden_size": 2048,
+                "intermediate_size": 8192,
+                "num_attention_heads": 32,
+                "num_key_value_heads": 8,
+            }
+            config = transformers.LlamaConfig(
+                **sizes, num_hidden_layers=16, vocab_size=49152, max_position_embeddings=8192, tie_word_embeddings=True
+            )
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).half()
+        else:
+            model = transformers.AutoModelForCausalLM.from_pretrained(name)
+        model.save_pretrained(source)
+        transformers.AutoTokenizer.from_pretrained(SMALL if name == RANDOM else name).save_pretrained(source)
+    return source
 
 
 def built(folder, name, kind, seconds):

@@ -127,6 +127,10 @@ def test_it_generates_without_torch(llama, python):
     [
         ("GPT2LMHeadModel", {}),
         ("Gemma3ForCausalLM", {"head_dim": 16, "sliding_window": 5, "sliding_window_pattern": 2}),
+        (
+            "Gemma2ForCausalLM",
+            {"head_dim": 16, "num_hidden_layers": 1, "attn_implementation": "eager", "attn_logit_softcapping": 0.5},
+        ),
         ("GPTJForCausalLM", {"rotary_dim": 8, "num_hidden_layers": 1}),
     ],
 )
