@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import tilewright as tw
 from tilewright.cli.prompts import Tokenizer
+from tilewright.saved import folder as folders
 
 IDS = torch.randint(1, 300, (3, 9), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(9) >= torch.tensor([[0], [4], [8]])).long()
@@ -137,6 +138,16 @@ def test_it_generates_without_torch(llama, python):
 def test_other_architectures(save, name, settings):
     assert_agree(model := tiny(name, **settings), served := save(model, IDS[:1]))
     assert_agree(model, served, IDS[:1], MASK[:1])
+
+
+def test_a_folder_from_before_generate_says_so(bert, monkeypatch):
+    data = folders.read(bert.served.path)
+    del data["generation"]
+    for machine in data["machines"]:
+        del machine["steps"]
+    monkeypatch.setattr(folders, "read", lambda _: data)
+    with pytest.raises(tw.InputError, match="save it again"):
+        tw.load_model(bert.served.path).generate([[1]])
 
 
 def test_a_model_with_other_state_is_saved_without_generate(save, bert):

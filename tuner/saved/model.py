@@ -98,7 +98,8 @@ class SavedModel:
         packed = {constants[n] for graph in graphs for n in graph["constants"][: graph["packed"]]}
         weights = folders.weights(folder / data["weights"], constants, packed)
         self._opened = lambda graph: SavedGraph(graph, kernels, launcher.replay, weights, constants)
-        self._machine, self._generation, self._weights = machine, data.get("generation"), data["weights"]
+        self._machine, self._weights = machine, data["weights"]
+        self._generation = data.get("generation", "the release that saved it had none; save it again")
         self._known: dict[Shapes, tuple[SavedGraph, array[int]]] = {}
         self._shortcuts = Shortcuts(launcher, self._signature, self._general, threads)
         self._call = self._shortcuts.call
