@@ -24,11 +24,10 @@ from tilewright.schedules.cpu.emit import (
 )
 from tilewright.schedules.cpu.gemm.decoders import with_factors
 from tilewright.search_space.cpu.embedding import EmbeddingSpace
+from tilewright.search_space.ir.expressions import BAD_INDEX
 from tilewright.search_space.layouts.code_panels import CodePanels
 from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.space import Knobs
-
-_OUT_OF_RANGE = 1
 
 
 def schedule(space: EmbeddingSpace, knobs: Knobs) -> Any:
@@ -45,7 +44,7 @@ def schedule(space: EmbeddingSpace, knobs: Knobs) -> Any:
             wanted = opaque(ids.load(row))
             number = opaque(tirx.max(minimum(wanted, op.n - 1), index(0)))
             with when(tirx.NE(number, wanted)):
-                failure.store(0, tirx.const(_OUT_OF_RANGE, "int32"))
+                failure.store(0, tirx.const(BAD_INDEX, "int32"))
             column = _Column(weight, panels, number)
             with loop(0, op.k) as k:
                 out.store(row * op.k + k, narrow(column.value(levels, opaque(k)), op.dtype))

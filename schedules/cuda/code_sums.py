@@ -114,7 +114,7 @@ class CodeSums:
     def _by_warpgroup(self, weights: Sequence[Sequence[list[list[Expr]]]], chunk: Chunk, step: int) -> None:
         """The next step is decoded while this one is multiplied. A block's first product replaces the old sums."""
         fresh = not self._space.whole and step % (self._space.packed.unit // STEP) == 0
-        with hopper.products(pending=1):
+        with hopper.products():
             for tile, (lower, upper) in enumerate(weights):
                 terms = itertools.product(reversed(range(self._x.terms)), reversed(range(len(lower))))
                 parts = itertools.product(

@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tilewright.schedules.cuda.emit import Expr, pure, word
+from tilewright.schedules.cuda.emit import Expr, log2, pure, word
 from tilewright.schedules.cuda.launches import FAILURE, Launch, Launches
 from tilewright.search_space.ir.expressions import Size, terms_of
 
@@ -53,8 +53,8 @@ def _kernel(candidate: Launches, launch: Launch, arch: str) -> str:
 def printed(launch: Launch, target: dict[str, str]) -> str:
     """The kernels arrive flat and unrolled, so none of TVM's passes has work to do. Nothing negative is divided."""
     rules = [
-        (tirx.FloorDiv, lambda e: e.a >> e.b.value.bit_length() - 1 if _power_of_two(e.b) else tirx.Div(e.a, e.b)),
-        (tirx.FloorMod, lambda e: e.a & e.b - 1 if _power_of_two(e.b) else tirx.Mod(e.a, e.b)),
+        (tirx.FloorDiv, lambda e: tirx.Div(e.a, e.b) if (bits := log2(e.b)) is None else e.a >> bits),
+        (tirx.FloorMod, lambda e: tirx.Mod(e.a, e.b) if log2(e.b) is None else e.a & e.b - 1),
         (tirx.Select, lambda e: pure("tw_select", str(e.ty.dtype), e.condition, e.true_value, e.false_value)),
         (tirx.FloatImm, _exactly),
     ]
@@ -63,10 +63,6 @@ def printed(launch: Launch, target: dict[str, str]) -> str:
     function = function.with_body(tvm_ffi.structural_map(function.body, rules)).with_attr(attributes)
     module = tvm.get_global_func(f"target.build.{target['kind']}")(tvm.IRModule({launch.name: function}), where)
     return str(module.inspect_source())
-
-
-def _power_of_two(divisor: Any) -> bool:
-    return isinstance(divisor, tirx.IntImm) and divisor.value.bit_count() == 1
 
 
 def _exactly(constant: Any) -> Expr:

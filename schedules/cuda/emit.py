@@ -48,6 +48,11 @@ def ceil_div(a: Expr, b: int) -> Expr:
     return (a + (b - 1)) // b
 
 
+def log2(value: Expr) -> int | None:
+    """None unless it is a constant power of two."""
+    return value.value.bit_length() - 1 if isinstance(value, tirx.IntImm) and value.value.bit_count() == 1 else None
+
+
 def pure(name: str, dtype: str, *operands: Expr) -> Expr:
     return tirx.call_pure_extern(dtype, name, *operands)
 

@@ -46,12 +46,12 @@ def instruction(dtype: str, columns: int, turned: tuple[bool, bool] = (False, Fa
 
 
 @contextlib.contextmanager
-def products(pending: int) -> Iterator[None]:
-    """A batch of wgmma. After it, no more than the last `pending` batches are still under way."""
+def products() -> Iterator[None]:
+    """A batch of wgmma. After it, only this one may still be under way."""
     perform("tw_group_begin")
     yield
     perform("tw_group_commit")
-    perform("tw_group_wait", pending)
+    perform("tw_group_wait", 1)
 
 
 def finish(sums: Registers) -> None:

@@ -14,14 +14,13 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from tilewright.schedules.cuda.emit import DeviceMemory, Expr, let
-from tilewright.search_space.cuda.device import WARP
+from tilewright.search_space.cuda.device import SWIZZLE_BYTES, WARP
 from tilewright.search_space.ir.expressions import Size, nodes
 from tilewright.search_space.operators.base import Operator
 
 FAILURE = "failure"
 # Operands are declared this long. Only their addresses matter.
 _ANY_LENGTH = 1 << 62
-_SHARED_ALIGNMENT = 1024  # the period of TMA's swizzle
 
 
 @dataclass(frozen=True)
@@ -87,8 +86,8 @@ class Launches:
     """
 
     def __init__(self, op: Operator, scratch: dict[str, Size]) -> None:
-        self.operands = [spec.name for spec in (*op.constants, *op.variables, *op.outputs)] + [FAILURE] * op.can_fail
         self.inputs = [spec.name for spec in (*op.constants, *op.variables)]
+        self.operands = [*self.inputs, *(spec.name for spec in op.outputs), *[FAILURE] * op.can_fail]
         self.symbols = op.symbols
         self.scratch = scratch
         self.launches: list[Launch] = []
@@ -120,9 +119,7 @@ class Launches:
                 T.launch_thread("blockIdx.x", max(known, 1)) as block,
                 T.launch_thread("threadIdx.x", threads) as number,
             ):
-                room = T.alloc_buffer(
-                    (max(shared, 1),), "uint8", scope="shared.dyn", align=_SHARED_ALIGNMENT, layout=None
-                )
+                room = T.alloc_buffer((max(shared, 1),), "uint8", scope="shared.dyn", align=SWIZZLE_BYTES, layout=None)
                 yield Thread(
                     let(block + 0), number, threads, DeviceMemory(IRBuilder.name("shared", room)), memories, symbols
                 )

@@ -11,7 +11,7 @@ from typing import Any
 from tvm import tirx
 
 from tilewright.schedules.cuda.arithmetic import computed, converted, is_set
-from tilewright.schedules.cuda.emit import Expr, as_type, held_as, let, select, when
+from tilewright.schedules.cuda.emit import Expr, as_type, held_as, let, log2, select, when
 from tilewright.schedules.cuda.launches import FAILURE, Thread
 from tilewright.search_space.cuda.device import VECTOR_BYTES
 from tilewright.search_space.cuda.gemm import divisor
@@ -125,8 +125,6 @@ def _atom(op: str, a: Expr, b: Expr, high: Expr = None) -> Expr:
     if op in ("least", "most"):
         return (tirx.Min if op == "least" else tirx.Max)(a, b)
     # Divisors are extents, so they are positive.
-    if isinstance(b, tirx.IntImm) and b.value.bit_count() == 1:
-        quotient = let(a >> b.value.bit_length() - 1)
-    else:
-        quotient = let(tirx.Div(select(a < 0, a - b + 1, a), b))
+    bits = log2(b)
+    quotient = let(tirx.Div(select(a < 0, a - b + 1, a), b) if bits is None else a >> bits)
     return quotient if op == "quotient" else a - b * quotient

@@ -102,7 +102,7 @@ class _Block:
                 ring.go_to(long(turn) * steps)
             with self.baton.held(turn) if self.baton else contextlib.nullcontext(), loop(steps) as step:
                 buffer = ring.take()
-                with hopper.products(pending=1):
+                with hopper.products():
                     for slab, part, i in itertools.product(
                         range(self.slabs), range(SLAB_BYTES // hopper.PART_BYTES), heights
                     ):

@@ -20,6 +20,7 @@ WARP, WARPGROUP = 32, 128
 WARPGROUPS = "warpgroups"  # the engine that uses wgmma
 VECTOR_BYTES = 16  # the widest load, and the alignment of every operand
 MOST_THREADS = 1024
+SWIZZLE_BYTES = 1024  # the period of TMA's swizzle, on a multiple of which its tiles start
 _REGISTERS, _THREAD_REGISTERS = 65536, 255
 _RESIDENT_THREADS, _RESIDENT_BLOCKS = 2048, 32
 

@@ -26,7 +26,6 @@ from tilewright.search_space.space import Knob, Knobs, Workload
 SUM_PADDING = 4
 _MOST_WARPS = 16
 _STAGED = ("gemm", WARPGROUPS)
-_SWIZZLE_BYTES = 1024
 # 255 · 128 · k then stays below 2^31.
 _LONGEST_INTEGER_SUM = 1 << 16
 
@@ -91,7 +90,7 @@ class CudaLowBitSpace(CudaSpace):
 
     def stage_bytes(self, knobs: Knobs) -> int:
         size = sum(tile.bytes for tile in self.stage(knobs))
-        return int(round_up(size, _SWIZZLE_BYTES if knobs["engine"] == WARPGROUPS else 1))
+        return int(round_up(size, device.SWIZZLE_BYTES if knobs["engine"] == WARPGROUPS else 1))
 
     def shared_bytes(self, knobs: Knobs) -> int:
         staged = knobs["ahead"] * self.stage_bytes(knobs) if knobs["engine"] in _STAGED else 0

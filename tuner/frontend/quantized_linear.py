@@ -136,9 +136,10 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
     def _run(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
         if gpu.holds(x):
             layer = self._on_gpus.get(x.device) or self._layer_on(x.device)
+        elif isinstance(state := self._state, _Bound) and not state.provisional:
+            layer = state.layer
         else:
-            settled = isinstance(state := self._state, _Bound) and not state.provisional
-            layer = cast(_Bound, state).layer if settled else self._layer_on(None)
+            layer = self._layer_on(None)
         return layer(x) if residual is None else layer(x, residual)
 
     def extra_repr(self) -> str:

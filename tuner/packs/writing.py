@@ -29,6 +29,7 @@ from tilewright.search.loop import strategy_for, trials_of
 from tilewright.search.options import DEFAULT_TRIALS, Options
 from tilewright.search.session import TuningTask
 from tilewright.search.tuning import tasks_for
+from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.hardware import WGMMA, Hardware, typical
 from tilewright.search_space.operators.base import Operator, whole_number
 from tilewright.search_space.space import Knobs, Space, Workload, identity
@@ -139,7 +140,7 @@ class Draft:
             return []
         drawn = {identity(knobs): knobs for knobs in (space.sample(rng) for _ in range(_DRAWS))}.values()
         portable = (knobs for knobs in drawn if WGMMA not in space.flags(knobs))
-        return sorted(portable, key=space.estimate)[: -(-trials // 4)]
+        return sorted(portable, key=space.estimate)[: ceil_div(trials, 4)]
 
     def _candidates(self, space: Space, cold: bool, trials: int, given: list[Knobs]) -> list[Candidate]:
         key = registry.key_of(space.workload)
