@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import warnings
 import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,20 @@ from tilewright.errors import InputError
 
 @dataclass(frozen=True)
 class Loaded:
+    """A model with an example call.
+
+    Attributes:
+        files: The tokenizer's, the chat template's and the processor's files, which a saved model keeps.
+        task: The settings of `encode` or `predict`, as JSON data.
+    """
+
     module: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     preprocessor: Any = None
     report: Any = None  # of its quantisation
+    files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    task: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
