@@ -62,6 +62,7 @@ _INTERFACES = {
     # The compiler.
     "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
     "make_boxed_func": "torch._functorch._aot_autograd.utils:make_boxed_func",
+    "compile_session": "torch.compiler:_compile_session_context",
     "TracingContext": "torch._guards:TracingContext",
     "OptimizedModule": "torch._dynamo:OptimizedModule",
     "BackendCompilerFailed": "torch._dynamo.exc:BackendCompilerFailed",
@@ -361,12 +362,8 @@ def trace_functionally(
         return [*results, *(tensors[place] for place in updated)]
 
     functional = dispatch_functionalize(with_updates, FunctionalTensorMode())
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
-        with _get("enable_python_dispatcher")():
-            return trace_symbolically(lambda *tensors: functional(*tensors), {})(*inputs), updated
-    finally:
-        torch.compiler._is_compiling_flag = before
+    with _get("compile_session")(), _get("enable_python_dispatcher")():
+        return trace_symbolically(lambda *tensors: functional(*tensors), {})(*inputs), updated
 
 
 def watch_questions(environment: Any, listener: Callable[[Any, Any], None]) -> None:

@@ -472,6 +472,9 @@ CHECKS = {
     "aot_autograd": check_aot_autograd,
     "make_boxed_func": lambda: compat.make_boxed_func(divmod)([7, 2]) == (3, 1),
     "boxed": check_boxed,
+    "compile_session": lambda: (
+        within(compat.compile_session(), torch.compiler.is_compiling) and not torch.compiler.is_compiling()
+    ),
     "TracingContext": lambda: compat.TracingContext.try_get() is None,
     "weight_places": check_weight_places,
     "OptimizedModule": lambda: isinstance(torch.compile(torch.nn.Identity(), backend="eager"), compat.OptimizedModule),
