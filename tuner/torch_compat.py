@@ -36,6 +36,8 @@ _INTERFACES = {
     "coo_indices": "torch:Tensor._indices",
     "coo_values": "torch:Tensor._values",
     "stored_count": "torch:Tensor._nnz",
+    "lazy_clone": "torch:_lazy_clone",
+    "is_copy_on_write": "torch._C:_is_cow_tensor",
     "mkldnn_layout": "torch:_mkldnn",
     # Tracers that may be running.
     "is_jit_tracing": "torch._C:_is_tracing",

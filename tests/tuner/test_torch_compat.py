@@ -352,6 +352,16 @@ def check_is_tracing_this_thread():
     return traced.item() == 1 and seen == [True, False] and not compat.is_tracing_this_thread()
 
 
+def check_copy_on_write():
+    """A read leaves the mark, and a write through `.data` takes it away."""
+    weight = torch.ones(4)
+    compat.lazy_clone(weight.data)
+    weight.sum()
+    marked = compat.is_copy_on_write(weight)
+    weight.data.add_(1)
+    return marked and not compat.is_copy_on_write(weight)
+
+
 def check_version():
     x = torch.ones(2)
     with pytest.raises(RuntimeError):
@@ -499,6 +509,7 @@ CHECKS = {
     **dict.fromkeys(("onednn_pack_linear", "onednn_linear"), check_onednn_linear),
     **dict.fromkeys(("onednn_pack_convolution", "onednn_convolution"), check_onednn_convolution),
     "version": check_version,
+    **dict.fromkeys(("lazy_clone", "is_copy_on_write"), check_copy_on_write),
     "thread_count_function": lambda: compat.thread_count_function()() == torch.get_num_threads(),
     "operator_name": lambda: (compat.operator_name(aten.add.Tensor), compat.operator_name(len)) == ("add", ""),
     "overload_name": lambda: compat.overload_name(aten.add.Tensor) == "Tensor",
