@@ -1,12 +1,13 @@
-"""Temporary folders that do not outlive a killed process for long.
+"""Temporary folders that do not outlive a killed process for long, and files that replace others only once whole.
 
-Each is locked by its owner, and the system drops a lock when its holder dies. Making a folder first removes those
-beside it that nobody holds.
+Each folder is locked by its owner, and the system drops a lock when its holder dies. Making a folder first removes
+those beside it that nobody holds.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
@@ -30,6 +31,31 @@ def folder(parent: Path | None = None) -> Iterator[Path]:
     finally:
         if os.getpid() == owner:  # and not a forked child
             _remove(home, lock)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. That file replaces `path` once it is whole and on the disk, so a reader finds the old
+    content or the new, even after a loss of power. A process that has the old file open or mapped keeps it."""
+    with folder(path.parent) as scratch:
+        yield (draft := scratch / path.name)
+        flush(draft)
+        draft.replace(path)
+        flush(path.parent)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk. A delayed write fails here."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Some file systems cannot flush a folder, and a folder may be writable but not readable.
+        if error.errno not in (errno.EINVAL, errno.EACCES) or not path.is_dir():
+            raise
 
 
 def sweep(parent: Path | None = None) -> None:

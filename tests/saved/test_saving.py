@@ -1,6 +1,7 @@
 """What `save_model` captures, checks and refuses."""
 
 import collections
+import os
 import shutil
 
 import numpy as np
@@ -12,7 +13,6 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.frontend.saving import writing
 from tilewright.search_space.hardware import detect
 
 
@@ -246,7 +246,7 @@ def test_saving_again_replaces_the_model_whole_and_keeps_other_files(save, tmp_p
     old = save(first, x, path=folder)
     (folder / "tokenizer.json").write_text("{}")
     with monkeypatch.context() as patch:
-        patch.setattr(writing.os, "fsync", lambda _: (_ for _ in ()).throw(OSError("No space left on device")))
+        patch.setattr(os, "fsync", lambda _: (_ for _ in ()).throw(OSError("No space left on device")))
         with pytest.raises(tw.InputError, match="No space left"):
             save(second, x, path=folder)
     agrees(tw.load_model(folder), first, x)

@@ -148,8 +148,9 @@ print(len({line.split()[4] for line in open("/proc/self/maps") if "gomp" in line
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), bert.served(IDS, IDS)[0], atol=1e-6)
 
 
-def test_the_weights_are_mapped_and_not_copied(bert):
-    bert.served(IDS, IDS)
+def test_mapped_weights_are_not_copied(bert):
+    mapped = tw.load_model(bert.served.path, mmap=True)
+    assert np.array_equal(mapped(IDS, IDS)[0], bert.served(IDS, IDS)[0])
     weights = next(bert.served.path.glob("weights-*"))
     parts = Path("/proc/self/smaps").read_text().split(str(weights))[1:]
     assert parts and all(part.partition("Anonymous:")[2].split()[0] == "0" for part in parts)
@@ -180,7 +181,7 @@ def one(folder, pattern):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: flip(one(f, "weights-*"), 4100), r"weights-.* is damaged \(the bytes from 4096"),
+        (lambda f: flip(one(f, "weights-*"), 4100), r"weights-.* is damaged \(the bytes from 0"),
         (lambda f: one(f, "weights-*").write_bytes(one(f, "weights-*").read_bytes()[:-1]), "cut short"),
         (lambda f: one(f, "weights-*").write_bytes(b""), "it is empty"),
         (lambda f: one(f, "weights-*").unlink(), "weights-.*No such file"),
@@ -189,7 +190,7 @@ def one(folder, pattern):
         (lambda f: (f / folders.MANIFEST).write_text("{"), "json is damaged"),
         (lambda f: (f / folders.MANIFEST).unlink(), "is not a saved model"),
         (lambda f: edit(f, lambda m: m["model"]["inputs"].reverse()), "it was altered"),
-        (lambda f: edit(f, lambda m: m.update(version=2, model=None)), "format 2, which needs a newer Tilewright"),
+        (lambda f: edit(f, lambda m: m.update(version=3, model=None)), "format 3, which needs a newer Tilewright"),
     ],
 )
 def test_a_damaged_or_newer_folder_is_refused(bert, tmp_path, damage, message):

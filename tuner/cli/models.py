@@ -128,7 +128,7 @@ def build(
     from tilewright.search.options import Options
 
     options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray)
-    from tilewright.frontend.saving import writing
+    from tilewright.frontend.saving import commit, writing
     from tilewright.frontend.saving.examples import Example
     from tilewright.frontend.saving.models import Saver
     from tilewright.frontend.tuning import models
@@ -139,19 +139,25 @@ def build(
     with writing.draft(folder):  # a folder that cannot be written is named before the tuning
         pass
     loaded, lengths = _load(source, db, lengths, one_call=True)
+    commit.check(folder, loaded.files)
     if calibrated:
         fitting.print_paragraph(f"quantised {loaded.report}")
     with _resumable(db), source.precision():
         saver = Saver(
-            loaded.module, loaded.args, loaded.kwargs, None, source.fields(), cache_dtype and dtype_name(cache_dtype)
+            loaded.module,
+            loaded.args,
+            loaded.kwargs,
+            dynamic=None,
+            source=source.fields(),
+            cache_dtype=cache_dtype and dtype_name(cache_dtype),
+            files=loaded.files,
+            task=loaded.task,
         )
         calls = functools.cache(lambda: saver.calls([each and each.sizes for each in (batches, lengths)]))
         result, profile = models.tuned(
             loaded.module, source.name, lambda count: saver.sites(calls(), count), db, options
         )
         saver.save(folder, db, thread_count(threads))
-    if loaded.preprocessor is not None:
-        loaded.preprocessor.save_pretrained(folder)
     display.print_summary(result.results, stderr=False)  # saving has named what it left untuned, or to torch
     served = load_model(folder)
     fitting.print_paragraph(f"saved in {folder}: {', '.join(f'{x.name} {x.dtype} {x}' for x in served.inputs)}")

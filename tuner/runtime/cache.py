@@ -47,11 +47,9 @@ def store(key: str, library: Path) -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, and a process that has the old one mapped keeps it."""
-    with temporary.folder(path.parent) as folder:
-        partial = folder / path.name
-        partial.write_bytes(content)
-        partial.replace(path)
+    """Replace the file by one with this content, as `temporary.replacing` does."""
+    with temporary.replacing(path) as draft:
+        draft.write_bytes(content)
 
 
 @contextmanager

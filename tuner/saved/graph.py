@@ -16,8 +16,8 @@ from tilewright.plan.executor import ConstantTable, Executor
 from tilewright.plan.plan import CONSTANT, NUMBER, Plan
 from tilewright.plan.sizes import Sizes, everywhere
 from tilewright.saved import numpy_arrays
-from tilewright.saved.folder import Constant
 from tilewright.saved.numpy_arrays import Array
+from tilewright.saved.weights import Constant
 
 Shapes = tuple[Sequence[int], ...]
 

@@ -9,20 +9,22 @@ import os
 import sys
 import warnings
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tilewright.errors import Error, InputError, NotTuned
 from tilewright.plan.executor import StepFailed
-from tilewright.runtime import loader
+from tilewright.runtime import cache, loader
 from tilewright.saved import folder as folders
-from tilewright.saved import generation, numpy_arrays, structures
+from tilewright.saved import generation, numpy_arrays, structures, weights
 from tilewright.saved.decoding import Decoder
-from tilewright.saved.folder import Constant
 from tilewright.saved.graph import SavedGraph, Shapes, import_torch
 from tilewright.saved.inputs import Input, Signature, is_torch
+from tilewright.saved.numpy_arrays import Array
+from tilewright.saved.sentences import Sentences
 from tilewright.saved.shortcuts import Shortcuts
+from tilewright.saved.weights import Constant
 from tilewright.search_space import hardware
 
 _REMEMBERED_SHAPES = 1024
@@ -30,25 +32,39 @@ _MOST_THREADS = 4096
 _FAILURES = {1: "an index is out of range", 2: "an integer is divided by zero"}
 
 
-def load_model(path: str | os.PathLike[str], threads: int | None = None) -> SavedModel:
+def load_model(path: str | os.PathLike[str], threads: int | None = None, mmap: bool = False) -> SavedModel:
     """Open a folder that `save_model` wrote. It needs NumPy alone, and never traces, compiles or tunes.
 
     Args:
         threads: The most for each call. Default: torch's count if torch is imported, or else the count that the model
             was tuned for, as far as the process has CPUs.
+        mmap: Map the weights, so that processes share their memory. Their file must then be left alone. By default
+            they are read, and the model keeps its answers whatever happens to its files.
     """
     if threads is not None and (
         type(threads) is bool or not hasattr(threads, "__index__") or not 0 < threads <= _MOST_THREADS
     ):
         raise InputError(f"threads must be an integer from 1 to {_MOST_THREADS}, not {threads!r}")
+    if not isinstance(mmap, bool):
+        raise InputError(f"mmap must be True or False, not {mmap!r}")
     folder = folders.path_of("path", path)
-    while True:
-        data = folders.read(folder)
+    while True:  # it starts again if the model was saved anew meanwhile
+        manifest = folders.manifest_of(folder)
         try:
-            return SavedModel(folder, data, _machine(folder, data), threads and int(threads))
+            data = folders.decoded(folder, manifest)
+            served = SavedModel(folder, data, _machine(folder, data), threads and int(threads), mmap)
+            if folders.manifest_of(folder) == manifest:
+                return served
         except Error:
-            if folders.read(folder) == data:  # or else it was saved again meanwhile
+            if folders.manifest_of(folder) == manifest:
                 raise
+
+
+def _unpickled(folder: Path, threads: int | None, mmap: bool, identity: str) -> SavedModel:
+    served = load_model(folder, threads, mmap)
+    if served.identity != identity:
+        raise InputError(f"{folder} no longer holds the model that was pickled; load the new one with load_model")
+    return served
 
 
 def _machine(folder: Path, data: dict[str, Any]) -> dict[str, Any]:
@@ -73,14 +89,23 @@ class SavedModel:
         inputs: Each tensor that it takes, with `name`, `dtype` and `shape`, in which None is a free axis.
         hardware: The CPU that its kernels were tuned for.
         threads: The most that a call uses, or None while that follows torch.
+        labels: The name of each class, by its index, or None if the model has none.
+        files: The content of its tokenizer's and its processor's files, by their names.
+        task: The settings of `encode` or `predict`, or None if it has neither.
     """
 
-    def __init__(self, folder: Path, data: dict[str, Any], machine: dict[str, Any], threads: int | None) -> None:
+    def __init__(
+        self, folder: Path, data: dict[str, Any], machine: dict[str, Any], threads: int | None, mmap: bool
+    ) -> None:
+        self._data, self._machine, self._mmap = data, machine, mmap
+        self.files: Mapping[str, bytes] = folders.files(folder, data["files"])
+        self.labels: dict[int, str] | None = dict(data["labels"]) if data["labels"] else None
+        self.task: Mapping[str, Any] | None = data["task"]
         self.path, self.name, self.hardware = folder, data["name"], machine["hardware"]
         self.inputs = [Input(name, dtype, tuple(shape), updated) for name, dtype, shape, updated in data["inputs"]]
         self._signature = Signature(data["parameters"], dict(data["arguments"]), data["optional"], self.inputs)
         self._updated = [place for place, each in enumerate(self.inputs) if each.updated]
-        for graph in (*machine["graphs"][:1], *machine.get("steps", ())):
+        for graph in (*machine["graphs"][:1], *machine["steps"]):
             if graph["operators"]:  # now, so that its OpenMP runtime is the one
                 import_torch(graph)
         self._openmp = loader.open_openmp(folders.library(folder, data["openmp"]))
@@ -94,15 +119,26 @@ class SavedModel:
             for variants in machine["kernels"]
         ]
         constants = [Constant(*fields) for fields in machine["constants"]]
-        graphs = (*machine["graphs"], *machine.get("steps", ()))
-        packed = {constants[n] for graph in graphs for n in graph["constants"][: graph["packed"]]}
-        weights = folders.weights(folder / data["weights"], constants, packed)
-        self._opened = lambda graph: SavedGraph(graph, kernels, launcher.replay, weights, constants)
-        self._machine, self._weights = machine, data["weights"]
-        self._generation = data.get("generation", "the release that saved it had none; save it again")
+        content = self._load_weights(constants)
+        self._opened = lambda graph: SavedGraph(graph, kernels, launcher.replay, content, constants)
+        self._weights, self._generation = data["weights"], data["generation"]
         self._known: dict[Shapes, tuple[SavedGraph, array[int]]] = {}
         self._shortcuts = Shortcuts(launcher, self._signature, self._general, threads)
         self._call = self._shortcuts.call
+
+    def _load_weights(self, constants: Sequence[Constant]) -> Array:
+        path, checksums = self.path / self._data["weights"], self._data["checksums"]
+        threads = self._asked or hardware.detect().cores
+        if not self._mmap:
+            return weights.read(path, checksums, constants, threads)
+        graphs = (*self._machine["graphs"], *self._machine["steps"])
+        packed = {constants[n] for graph in graphs for n in graph["constants"][: graph["packed"]]}
+        return weights.mapped(path, checksums, constants, packed, threads)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """A digest of all that decides the model's answers."""
+        return folders.digest([self._data, {name: cache.digest(content) for name, content in self.files.items()}])
 
     @functools.cached_property
     def graphs(self) -> list[SavedGraph]:
@@ -125,13 +161,25 @@ class SavedModel:
         `seed` fixes what is sampled."""
         return generation.generate(self.decoder, input_ids, attention_mask, options)
 
+    @functools.cached_property
+    def _sentences(self) -> Sentences:
+        return Sentences(self, self.inputs, self.files, self.task)
+
+    def encode(self, inputs: Any, **options: Any) -> Any:
+        """Return the vectors of a text or of a list of texts, as `SentenceTransformer.encode` does."""
+        return self._sentences.encode(inputs, **options)
+
+    def predict(self, inputs: Any, **options: Any) -> Any:
+        """Return the scores of a pair of texts or of a list of pairs, as `CrossEncoder.predict` does."""
+        return self._sentences.predict(inputs, **options)
+
     def __repr__(self) -> str:
         inputs = ", ".join(f"{each.name}: {each.dtype}{each}" for each in self.inputs)
         return f"<SavedModel {self.name}: {inputs}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process maps the same folder."""
-        return load_model, (self.path, self._asked)
+        """Pickle it as its folder. Unpickling raises an error if that holds another model by then."""
+        return _unpickled, (self.path, self._asked, self._mmap, self.identity)
 
     # NumPy arrays in give NumPy arrays out, and torch tensors give torch tensors. It is native: see shortcuts.py.
     __call__: Any = property(operator.attrgetter("_call"))

@@ -20,7 +20,7 @@ from tilewright.frontend.int8.modules import Int8Layer
 from tilewright.frontend.passes.fake_tensors import value
 from tilewright.frontend.passes.int8_layers import Int8Step
 from tilewright.frontend.passes.layers import QuantizedLayer
-from tilewright.frontend.saving import checking, writing
+from tilewright.frontend.saving import checking, commit, writing
 from tilewright.frontend.saving.capture import Captured, capture
 from tilewright.frontend.saving.examples import Axis, Example, Extents
 from tilewright.frontend.saving.kernels import Kernels
@@ -82,8 +82,17 @@ class Saver:
     """
 
     def __init__(
-        self, model: Any, args: Any, kwargs: Any, dynamic: Any, source: Any = None, cache_dtype: Any = None
+        self,
+        model: Any,
+        args: Any,
+        kwargs: Any,
+        dynamic: Any,
+        source: Any = None,
+        cache_dtype: Any = None,
+        files: Mapping[str, bytes] | None = None,
+        task: Mapping[str, Any] | None = None,
     ) -> None:
+        self._files, self._task = files or {}, task
         model = twins.original_of(torch_compat.uncompiled(model))
         model = model.function if isinstance(model, compiled.Forward) else model
         if not callable(model) or isinstance(model, type):
@@ -141,6 +150,7 @@ class Saver:
 
     def save(self, folder: Path, db: Path, threads: int) -> None:
         with writing.draft(folder) as draft:
+            commit.check(folder, self._files)
             machines = [Machine(kernels, draft, self.example) for kernels in self._machines(db, threads)]
             graphs = self._cover(machines[0], draft)
             self._refuse_state()
@@ -150,10 +160,10 @@ class Saver:
             model = self._manifest(draft, machines, graphs)
             model["generation"] = self._generation(draft, machines, model)
             for machine in machines:
-                served = SavedModel(draft.folder, model, machine.data, None)
+                served = SavedModel(draft.folder, model, machine.data, None, mmap=True)
                 if fault := self._fault(served, None, {}, self._eager({})):
                     raise _wrong(fault, self.example.tensors)
-            draft.commit(model, folder)
+            commit.commit(draft.folder, draft.finish(model, self._files), folder)
         if self._generates and isinstance(model["generation"], str):
             warnings.warn(f"the saved model has no generate: {model['generation']}", stacklevel=3)
         _warn(machines, db)
@@ -167,7 +177,7 @@ class Saver:
         try:
             with requests.evaluating(self.example.model):
                 for machine in machines:
-                    served = functools.partial(SavedModel, draft.folder, model, machine.data, None)
+                    served = functools.partial(SavedModel, draft.folder, model, machine.data, None, mmap=True)
                     steps.add_to(machine, served, tolerance)
         except InputError as error:
             for machine in machines:
@@ -323,7 +333,8 @@ class Saver:
         return checking.NARROW if any(map(is_narrow, self.first.module.graph.nodes)) else checking.FLOAT32
 
     def _served(self, draft: writing.Draft, machine: Machine, graphs: Sequence[Captured]) -> SavedModel:
-        return SavedModel(draft.folder, self._manifest(draft, [machine], graphs, final=False), machine.data, None)
+        model = self._manifest(draft, [machine], graphs, final=False)
+        return SavedModel(draft.folder, model, machine.data, None, mmap=True)
 
     def _inputs(self, graphs: Sequence[Captured], free: Sequence[Axis]) -> list[Input]:
         if any(graph.updated != graphs[0].updated for graph in graphs):
@@ -354,11 +365,24 @@ class Saver:
             "arguments": list(self.example.arguments.items()),
             "optional": self.example.optional,
             "inputs": self._inputs(graphs, free),
-            "weights": writing.WEIGHTS,
+            "labels": _labels(self.example.model),
+            "task": self._task,
+            "generation": "its graphs are not checked yet",
+            **writing.UNFINISHED,
             "launcher": draft.library(toolchain.launcher()),
             "openmp": draft.library(Path(openmp.path()), "openmp"),
             "machines": [machine.data for machine in machines],
         }
+
+
+def _labels(model: Any) -> list[tuple[int, str]] | None:
+    """Return the names of a transformers model's classes, by their indices."""
+    names = getattr(getattr(model, "config", None), "id2label", None)
+    # Every configuration has these two by default, even that of a model with no classes.
+    placeholders = names == {0: "LABEL_0", 1: "LABEL_1"} and "Classification" not in type(model).__name__
+    if not isinstance(names, Mapping) or placeholders:
+        return None
+    return sorted((int(index), str(name)) for index, name in names.items())
 
 
 def _hardware(fields: Mapping[str, Any]) -> Hardware | None:
