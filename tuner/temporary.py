@@ -58,6 +58,18 @@ def flush(path: Path) -> None:
             raise
 
 
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Let one writer at a time into the folder `path`, whichever user or container it comes from."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would leave it locked by a child that was forked meanwhile
+        os.close(descriptor)
+
+
 def sweep(parent: Path | None = None) -> None:
     """Remove what this user's killed processes left in `parent`."""
     for home in (parent or Path(tempfile.gettempdir())).glob(f"{_PREFIX}*"):

@@ -8,10 +8,9 @@ save knows what a killed one left behind. No other file is ever overwritten or r
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +32,7 @@ class File(NamedTuple):
 def check(target: Path, names: Collection[str]) -> None:
     """Refuse a folder in which a save of files with these names would overwrite one that is not ours."""
     if target.is_dir():
-        with _locked(target):
+        with temporary.locked(target):
             _refuse_foreign(target, names, _own_files(target, _saved_model(target)) | _leftovers(target))
 
 
@@ -41,7 +40,7 @@ def commit(draft: Path, model: Mapping[str, Any], target: Path) -> None:
     """Replace the model in `target`, if it has one, by `model`, whose files lie flushed in `draft`."""
     target.mkdir(exist_ok=True)
     temporary.flush(target.parent)
-    with _locked(target):
+    with temporary.locked(target):
         old = _saved_model(target)
         before, new = _own_files(target, old), _listed_files(model)
         owned = before | _leftovers(target)
@@ -144,15 +143,3 @@ def _flush(target: Path, files: set[File]) -> None:
     for parent in {(target / file.name).parent for file in files}:
         if parent.exists():
             temporary.flush(parent)
-
-
-@contextlib.contextmanager
-def _locked(target: Path) -> Iterator[None]:
-    """Let one save at a time into the folder, whichever user or container it comes from."""
-    descriptor = os.open(target, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would leave it locked by a child that was forked meanwhile
-        os.close(descriptor)
