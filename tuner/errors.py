@@ -19,3 +19,11 @@ class NotTuned(Error, LookupError):
 
 class TuningError(Error):
     """No working kernel could be made."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """A call that needs more memory than the system gives."""
+
+    @classmethod
+    def wanting(cls, size: int) -> "OutOfMemory":
+        return cls(f"the call needs {size / 2**30:,.1f} GiB at once, which is more than there is: give smaller inputs")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import time
@@ -9,7 +10,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from tilewright.errors import Error
+from tilewright.errors import Error, OutOfMemory
 from tilewright.plan import arena
 from tilewright.plan.plan import (
     ARENA,
@@ -33,6 +34,9 @@ class Arrays(Protocol):
     """A library of tensors. Strides count elements, and offsets bytes."""
 
     address: Callable[[Any], int]
+
+    def sharing_cpus(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the library's own operators use no more threads than have a CPU."""
 
     def empty(self, shape: Sequence[int], strides: Sequence[int], dtype: str, device: str) -> Any: ...
 
@@ -107,6 +111,14 @@ class Executor:
         self, inputs: Sequence[Any], numbers: array[int], table: ConstantTable, constants: Any, arrays: Arrays
     ) -> list[Any]:
         """`constants` gives those of the table as tensors, by their places. Only operators and outputs read it."""
+        if not self._operators:
+            return self._run(inputs, numbers, table, constants, arrays)
+        with arrays.sharing_cpus():
+            return self._run(inputs, numbers, table, constants, arrays)
+
+    def _run(
+        self, inputs: Sequence[Any], numbers: array[int], table: ConstantTable, constants: Any, arrays: Arrays
+    ) -> list[Any]:
         objects = [*inputs, *[None] * (self.plan.objects - len(inputs))]
         values, address = numbers + table.layouts, arrays.address
         pointers = values.buffer_info()[0], table.addresses.buffer_info()[0]
@@ -130,7 +142,7 @@ class Executor:
                 if isinstance(stage, Tape):
                     bases = array("q", (block.address, *map(address, map(objects.__getitem__, stage.bases))))
                     if self._replay(stage.words, *pointers, bases.buffer_info()[0], self.seconds.buffer_info()[0]):
-                        raise Error("a kernel could not get its scratch memory")
+                        raise OutOfMemory("a kernel could not get its scratch memory: give smaller inputs")
                     for step in stage.flagged:
                         if kind := ctypes.c_int32.from_address(block.address + values[step.flag or 0]).value:
                             raise StepFailed(step, kind)

@@ -101,7 +101,7 @@ void tilewright_expect(const Bytes *weight) {
 }
 
 int tilewright_lead(int (*run)(void *), void *argument, int threads) {
-  if (!threads) threads = tilewright_thread_count();
+  threads = tilewright_team_size(threads ? threads : tilewright_thread_count());
   Queue queues[threads];
   for (int i = 0; i < threads; i++) atomic_init(&queues[i].range, 0);
   Team team = {.size = threads, .queues = queues};
@@ -128,9 +128,9 @@ static int launch_in_team(Team *team, Body body, void *closure, Group group, int
 int tilewright_launch(Body body, void *closure, int32_t unused) {
   /* TVM divides the loop's extent by the group's size, so a task may hold several iterations. */
   Group group = {NULL, plan.tasks < (1 << 24) ? plan.tasks : (1 << 24)};
-  int threads = led ? led->size : tilewright_thread_count();
-  if (threads > plan.threads) threads = plan.threads;
-  if (threads > group.tasks) threads = group.tasks;
+  int threads = plan.threads < group.tasks ? plan.threads : group.tasks;
+  int team_size = threads <= 1 ? 1 : led ? led->size : tilewright_team_size(tilewright_thread_count());
+  if (threads > team_size) threads = team_size;
   if (threads <= 1) return body(0, &(Group){NULL, 1}, closure);
   if (led) return launch_in_team(led, body, closure, group, threads);
 
@@ -139,7 +139,7 @@ int tilewright_launch(Body body, void *closure, int32_t unused) {
   int failed = 0;
   /* Always the whole team: libgomp ends the threads that a smaller one leaves out. A team smaller
    * than expected still finishes, since every member goes through every queue. */
-#pragma omp parallel reduction(| : failed)
+#pragma omp parallel num_threads(team_size) reduction(| : failed)
   {
     int self = omp_get_thread_num();
     for (int i = 0; self < threads && i < threads; i++) {

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import functools
 import os
+import re
+import tempfile
 import threading
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from tilewright import torch_compat
 from tilewright.errors import Error
-from tilewright.runtime import cache, openmp
+from tilewright.runtime import cache, openmp, sharing
 from tilewright.search_space import hardware
 
 # TVM's code calls its runtime through these variables.
@@ -96,34 +99,42 @@ def open_launcher(path: Path, *, for_torch: bool = True) -> Launcher:
 def open_openmp(path: Path) -> ctypes.CDLL:
     """The process's OpenMP runtime, or else this copy of torch's. If torch is imported later, it uses the copy too."""
     with _lock:
-        return openmp.loaded() or _open(path, os.RTLD_GLOBAL)
+        # Saving a model reads the runtime's library by its name.
+        return openmp.loaded() or _open(path, os.RTLD_GLOBAL, keep_readable=True)
 
 
-def _open(path: Path, mode: int = os.RTLD_LOCAL) -> ctypes.PyDLL:
+def _open(path: Path, mode: int = os.RTLD_LOCAL, keep_readable: bool = False) -> ctypes.PyDLL:
+    """Load a private copy of a library: overwriting a mapped file, as copying a new folder over it does, is a crash."""
     try:
         content = path.read_bytes()
+        key = cache.digest(content)
+        if re.search("-[0-9a-f]{32}$", path.stem) and not path.stem.endswith(key):
+            raise Error(f"cannot load {path}: it changed while it was read")
         with _lock:
-            if (key := cache.digest(content)) not in _libraries:
-                _libraries[key] = _open_copy(path, content, len(_libraries), mode)
+            if key not in _libraries:
+                try:
+                    in_memory = os.fdopen(os.memfd_create(path.name[:200]), "wb")
+                    _libraries[key] = _open_copy(in_memory, content, mode, keep_readable)
+                except (AttributeError, OSError):  # the system does not let memory files be executed
+                    _libraries[key] = _open_copy(tempfile.TemporaryFile(), content, mode, keep_readable)  # noqa: SIM115
             return _libraries[key]
     except OSError as error:
         raise Error(f"cannot load {path}: {error}") from None
 
 
-def _open_copy(path: Path, content: bytes, number: int, mode: int) -> ctypes.PyDLL:
-    """Load from memory: overwriting a mapped file, as copying a new bundle over it does, is a crash."""
-    try:
-        with os.fdopen(os.memfd_create(path.name[:200]), "wb") as copy, contextlib.ExitStack() as stack:
-            copy.write(content)
-            copy.flush()
-            # A library keeps its path as its name, and descriptors are used again. Whoever reads libraries by name,
-            # as TVM's backtraces do, must then find nothing. So the path leads through a folder that is closed too.
-            stack.callback(os.close, process := os.open("/proc/self", os.O_PATH))
-            # The dynamic linker takes equal names for one library, so each spells the path in its own way.
-            spelling = f"{number:b}".replace("0", "//").replace("1", "/.")
-            return ctypes.PyDLL(f"/proc/self/fd/{process}/fd{spelling}/{copy.fileno()}", mode)
-    except (AttributeError, OSError):  # the system does not let memory files be executed
-        return ctypes.PyDLL(str(path), mode)
+def _open_copy(copy: IO[bytes], content: bytes, mode: int, keep_readable: bool) -> ctypes.PyDLL:
+    """Load `content` through a file that has no name, and close that."""
+    with copy, contextlib.ExitStack() as stack:
+        copy.write(content)
+        copy.flush()
+        if keep_readable:
+            return ctypes.PyDLL(f"/proc/self/fd/{fcntl.fcntl(copy, fcntl.F_DUPFD_CLOEXEC, 0)}", mode)
+        # A library keeps its path as its name, and descriptors are used again. Whoever reads libraries by name,
+        # as TVM's backtraces do, must then find nothing. So the path leads through a folder that is closed too.
+        stack.callback(os.close, process := os.open("/proc/self", os.O_PATH))
+        # The dynamic linker takes equal names for one library, so each spells the path in its own way.
+        spelling = f"{len(_libraries):b}".replace("0", "//").replace("1", "/.")
+        return ctypes.PyDLL(f"/proc/self/fd/{process}/fd{spelling}/{copy.fileno()}", mode)
 
 
 def _point(library: ctypes.CDLL, variable: str, function: Any) -> None:

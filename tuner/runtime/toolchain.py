@@ -15,7 +15,8 @@ from tilewright.runtime import cache, nvcc
 from tilewright.search_space.hardware import Hardware
 
 LAUNCHER_SOURCES = [
-    Path(__file__).with_name(name) for name in ("launcher.c", "invoke.c", "tape.c", "model.c", "python.h", "team.h")
+    Path(__file__).with_name(name)
+    for name in ("launcher.c", "sharing.c", "invoke.c", "tape.c", "model.c", "python.h", "team.h")
 ]
 
 

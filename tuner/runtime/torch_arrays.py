@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from tilewright.errors import Error
+from tilewright.errors import Error, OutOfMemory
 from tilewright.ops.packing import memory
+from tilewright.runtime import sharing
 
 address: Callable[[Any], int] = torch.Tensor.data_ptr
 
 
+def sharing_cpus() -> contextlib.AbstractContextManager[None]:
+    return sharing.limit_torch(torch.get_num_threads())
+
+
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: str, device: str) -> torch.Tensor:
-    return memory.for_result(torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device))
+    try:
+        return memory.for_result(torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device))
+    except RuntimeError:
+        if device != "cpu":  # callers of a GPU catch torch's own error, and retry with less
+            raise
+        raise OutOfMemory.wanting(math.prod(shape) * getattr(torch, dtype).itemsize) from None
 
 
 def view(owner: torch.Tensor, offset: int, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:

@@ -57,7 +57,7 @@ def load(
     if entry.fallback:
         warnings.warn(entry.fallback, stacklevel=2)
     if target == "cpu" and (team := torch.get_num_threads()) > (usable := cpus.usable()):
-        advice = f"call torch.set_num_threads({usable}), or its threads and the kernels' will wait for each other"
+        advice = f"call torch.set_num_threads({usable}), or the threads of its own operators will wait for each other"
         warnings.warn(f"torch runs {team} threads, but this process has CPUs for {usable}: {advice}", stacklevel=1)
     return portable.opened(op, folder, entry, target)
 

@@ -1,0 +1,150 @@
+/* Decides how many threads a kernel may use, so that processes which share CPUs do not wait for each other.
+ *
+ * OpenMP's threads spin, and every parallel loop waits for all of them. If one has lost its CPU, a loop of
+ * microseconds takes a time slice. So the team is narrowed when Linux reports that its threads queue for CPUs, and
+ * widened again when CPUs are idle. A process that has its CPUs to itself pays for a look at a coarse clock. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <limits.h>
+#include <omp.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "team.h"
+
+/* The team is judged each time its leader has run this long: several time slices, so one short interruption passes. */
+#define SECONDS_BETWEEN_JUDGEMENTS 0.025
+/* A thread that shares its CPU with another busy one queues for half of the time. */
+#define MOST_QUEUED 0.3
+/* /proc/stat counts in hundredths of a second, so idle time needs a longer look. */
+#define SECONDS_BETWEEN_WIDENINGS 0.125
+/* A CPU counts as ours if we get, or would get, all but this much of it. */
+#define SLACK 0.25
+
+/* Set by tilewright_share. Until then, a team has as many threads as were asked for. */
+static cpu_set_t allowed;
+static _Atomic int most_threads;
+
+static _Atomic int narrowed_to = INT_MAX;
+static _Atomic int width_changes;
+
+static double seconds_on(clockid_t clock) {
+  struct timespec time;
+  clock_gettime(clock, &time);
+  return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+/* The share of its runnable time that this thread has spent queuing for a CPU since it last asked. It is 0 at the
+ * first time since the team's width changed, and on a system that keeps no such count. */
+static double queued_share(void) {
+  static _Thread_local struct { double ran, queued; int width_changes; } last = {.width_changes = -1};
+  char text[96] = "";
+  double ran, queued;
+  int file = open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC);
+  if (file < 0) return 0;
+  int complete = read(file, text, sizeof text - 1) > 0 && sscanf(text, "%lf %lf", &ran, &queued) == 2;
+  close(file);
+  if (!complete) return 0;
+  double runnable = ran - last.ran + queued - last.queued;
+  double share = last.width_changes == width_changes && runnable > 0 ? (queued - last.queued) / runnable : 0;
+  last.ran = ran, last.queued = queued, last.width_changes = width_changes;
+  return share;
+}
+
+/* How long the allowed CPUs have been idle in all, since the system started. */
+static double idle_seconds(void) {
+  FILE *file = fopen("/proc/stat", "re");
+  if (!file) return 0;
+  char line[256];
+  double ticks = 0, idle, waiting_for_disk;
+  for (int cpu; fgets(line, sizeof line, file) && line[0] == 'c';) {
+    int of_one_cpu = line[3] != ' '; /* the first line has the sums over all */
+    if (of_one_cpu && sscanf(line, "cpu%d %*u %*u %*u %lf %lf", &cpu, &idle, &waiting_for_disk) == 3)
+      ticks += CPU_ISSET(cpu, &allowed) ? idle + waiting_for_disk : 0;
+  }
+  fclose(file);
+  return ticks / sysconf(_SC_CLK_TCK);
+}
+
+/* One thread at a time changes the width. The others go on with the old one. */
+static pthread_mutex_t changing = PTHREAD_MUTEX_INITIALIZER;
+static struct { _Atomic double moment; double idle, used; } last_look;
+
+static void look_at_cpus(void) {
+  last_look.moment = seconds_on(CLOCK_MONOTONIC);
+  last_look.idle = idle_seconds();
+  last_look.used = seconds_on(CLOCK_PROCESS_CPUTIME_ID);
+}
+
+/* Narrows a team whose threads have been queuing to the number of CPUs that they really got. */
+static void narrow_if_queuing(int threads) {
+  double worst = 0, cpus = 0;
+#pragma omp parallel num_threads(threads) reduction(max : worst) reduction(+ : cpus)
+  {
+    worst = queued_share();
+    cpus = 1 - worst;
+  }
+  if (worst <= MOST_QUEUED || pthread_mutex_trylock(&changing)) return;
+  int width = cpus + SLACK;
+  narrowed_to = width < 1 ? 1 : width < threads ? width : threads - 1;
+  width_changes++;
+  look_at_cpus();
+  pthread_mutex_unlock(&changing);
+}
+
+/* Widens the team to the CPUs that it has used itself, and those that nobody has. */
+static void widen_if_idle(void) {
+  if (pthread_mutex_trylock(&changing)) return;
+  double moment = last_look.moment, idle = last_look.idle, used = last_look.used;
+  if (seconds_on(CLOCK_MONOTONIC) >= moment + SECONDS_BETWEEN_WIDENINGS) {
+    look_at_cpus();
+    double span = last_look.moment - moment, own = (last_look.used - used) / span;
+    /* What the process used beyond the team's width went to its other threads, which will want it again. */
+    int width = (last_look.idle - idle) / span + (own < narrowed_to ? own : narrowed_to) + SLACK;
+    if (width > narrowed_to) {
+      narrowed_to = width < most_threads ? width : INT_MAX;
+      width_changes++;
+    }
+  }
+  pthread_mutex_unlock(&changing);
+}
+
+static int within_limits(int threads) {
+  int limit = narrowed_to < most_threads ? narrowed_to : most_threads;
+  return threads < limit ? threads : limit;
+}
+
+int tilewright_team_size(int wanted) {
+  static _Thread_local double last_tick, next_judgement;
+  if (wanted <= 1 || !most_threads) return wanted;
+  double tick = seconds_on(CLOCK_MONOTONIC_COARSE);
+  if (tick != last_tick) {
+    last_tick = tick;
+    if (narrowed_to != INT_MAX && tick >= last_look.moment + SECONDS_BETWEEN_WIDENINGS) widen_if_idle();
+    double ran = seconds_on(CLOCK_THREAD_CPUTIME_ID);
+    /* The second condition holds in a forked child, whose clock starts again. */
+    if (within_limits(wanted) > 1 && (ran >= next_judgement || ran < next_judgement - 2 * SECONDS_BETWEEN_JUDGEMENTS)) {
+      next_judgement = ran + SECONDS_BETWEEN_JUDGEMENTS;
+      narrow_if_queuing(within_limits(wanted));
+    }
+  }
+  return within_limits(wanted);
+}
+
+/* Takes the CPUs that the process may run on, and how many of them its quota lets it keep busy. */
+void tilewright_share(const int *cpus, int count, int usable) {
+  pthread_mutex_lock(&changing);
+  CPU_ZERO(&allowed);
+  for (int i = 0; i < count; i++) CPU_SET(cpus[i], &allowed);
+  most_threads = usable;
+  pthread_mutex_unlock(&changing);
+}
+
+/* A forked child must not inherit the lock from a thread that it does not have. */
+static void lock(void) { pthread_mutex_lock(&changing); }
+static void unlock(void) { pthread_mutex_unlock(&changing); }
+__attribute__((constructor)) static void start(void) { pthread_atfork(lock, unlock, unlock); }
