@@ -3,12 +3,16 @@
 `ray start` would do, but it joins no cluster under the settings of scripts/offline.
 """
 
+import os
 import signal
 import sys
 
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.utils import write_ray_address
+
+# The head forks a server for each client, and gRPC's fork handlers crash a few in a hundred of them before they exec.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 head = sys.argv[1] == "0"
 serving = {"gcs_server_port": 6379, "ray_client_server_port": 10001}

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -72,6 +73,23 @@ def test_a_driver_outside_the_cluster_tunes_through_rays_client(seen):
 def test_a_cluster_that_cannot_measure_says_why(seen, case, cause):
     status, message, wrote = seen[case]
     assert (status, cause in message, "Traceback" in message, wrote) == (1, True, False, False)
+
+
+@pytest.mark.parametrize(
+    ("failures", "attempts", "message"),
+    [
+        ([ConnectionAbortedError("no server")] * 2, 3, "none has a CPU"),
+        ([ConnectionAbortedError("no server")] * 3, 3, "cannot join .*: no server"),
+        ([ConnectionError("wrong token")], 1, "cannot join .*: wrong token"),
+    ],
+)
+def test_joining_is_tried_again_only_if_the_clients_server_died(db, monkeypatch, failures, attempts, message):
+    ray = Mock(is_initialized=lambda: False, init=Mock(side_effect=[*failures, None]), nodes=list)
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    with pytest.raises(tw.TuningError, match=message):
+        tw.tune(tw.ops.linear(1, 8, 8), db, ray="auto")
+    assert ray.init.call_count == attempts
 
 
 def test_without_ray_the_error_names_the_extra(db, monkeypatch):

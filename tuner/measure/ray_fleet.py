@@ -13,6 +13,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from tilewright.errors import Error, InputError, TuningError
@@ -27,6 +28,7 @@ from tilewright.search_space.space import identity
 
 _ADDRESS = re.compile(r"(?:ray://)?(?P<host>\[[0-9a-fA-F:]+\]|[\w.-]+):(?P<port>\d{1,5})", re.ASCII)
 _CONNECT_SECONDS = 10
+_JOIN_ATTEMPTS = 3
 # A node that is busy with other work is waited for this long, but only briefly once another is ready.
 _JOIN_SECONDS, _GRACE_SECONDS = 300, 30
 _LEAVE_SECONDS = 5
@@ -51,14 +53,27 @@ def connect(address: str, threads: int | None, target: str, deadline: float) -> 
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             _knock(address)
-            try:
-                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-            except (ConnectionError, RuntimeError, ValueError) as error:
-                raise TuningError(f"cannot join the Ray cluster at {address}: {error}") from None
+            _join(ray, address)
             stack.callback(ray.shutdown)
         fleet = stack.enter_context(contextlib.closing(RayFleet(ray, threads, target)))
         fleet.gather(deadline)
         yield fleet
+
+
+def _join(ray: ModuleType, address: str) -> None:
+    """Connect this process to the cluster.
+
+    For a ray:// address, the head node forks a server for each client. gRPC's fork handlers crash a few in a hundred
+    of those, and Ray then aborts the connection. A new attempt gets a new server.
+    """
+    for attempt in range(1, _JOIN_ATTEMPTS + 1):
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            return
+        except (ConnectionError, RuntimeError, ValueError) as error:
+            if not isinstance(error, ConnectionAbortedError) or attempt == _JOIN_ATTEMPTS:
+                raise TuningError(f"cannot join the Ray cluster at {address}: {error}") from None
+            ray.shutdown()
 
 
 def _knock(address: str) -> None:
