@@ -33,6 +33,7 @@ class Launcher:
         openmp.share()
         hardware.may_use_tiles()
         self._library = library = _open(path)
+        sharing.connect(library)
         # How many threads kernels would use in the calling thread. It follows the variable when `bind_torch` moves
         # that.
         self.thread_count = ctypes.PYFUNCTYPE(ctypes.c_int).in_dll(library, "tilewright_thread_count")
