@@ -13,6 +13,7 @@ from typing import Any
 
 from tilewright.errors import Error, InputError
 from tilewright.search_space import cpus
+from tilewright.search_space.cpu_flags import usable_flags
 
 KIB = 1024
 CACHE_LINE = 64
@@ -116,7 +117,7 @@ def detect() -> Hardware:
 @functools.cache
 def _detect(wanted: str) -> Hardware:
     info = _cpu_info()
-    flags = set(info.get("flags", info.get("features", "")).split())
+    flags = usable_flags(info.get("flags", "").split())
     if flags & _AMX and not may_use_tiles():
         flags -= _AMX
     usable = [isa for isa in ISAS.values() if isa.machine == platform.machine() and isa.flags <= flags]
