@@ -1,5 +1,4 @@
 import math
-import warnings
 
 import pytest
 import torch
@@ -47,43 +46,53 @@ def test_gptq(bits, version, shuffled):
     assert torch.equal(weight.dequantize(), expected)
 
 
-def test_gptq_words_and_the_ambiguities_of_version_1():
-    qweight, scales = signed(*[0x76543210] * 8), torch.ones(1, 8)
+def with_zeros(word, **options):
+    """Eight channels that each hold the codes 0 to 7, with this word of zero points."""
+    return Weight.from_gptq(signed(*[0x76543210] * 8), signed(word), torch.ones(1, 8), **options)
+
+
+@pytest.mark.parametrize(("word", "version", "misread"), [(0x77777777, 1, 7), (0x88888888, 2, 9)])
+def test_symmetric_zero_points_of_the_other_version_are_refused(word, version, misread):
     codes = torch.arange(8.0).expand(8, 8)
-    with warnings.catch_warnings(action="error"):
-        for stored, version in ((0x77777777, 1), (0x88888888, 2)):
-            weight = Weight.from_gptq(qweight, signed(stored), scales, version=version)
-            assert torch.equal(weight.dequantize(), codes - 8)
-        for stored, zeros in ((0x777773F2, [3, 0, 5, 8, 8, 8, 8, 8]), (0xF7777777, [8, 8, 8, 8, 8, 8, 8, 0])):
-            assert Weight.from_gptq(qweight, signed(stored), scales).zeros.flatten().tolist() == zeros
-    with pytest.warns(UserWarning, match="1 of 1 words that end in all ones. If AutoGPTQ"):
-        assert Weight.from_gptq(qweight, signed(0xFFFFFFF2), scales).zeros.flatten().tolist()[:2] == [3, 0]
-    for stored, version in ((0x88888888, 1), (0x77777777, 2)):
-        with pytest.warns(UserWarning, match=f"symmetric version {3 - version}"):
-            Weight.from_gptq(qweight, signed(stored), scales, version=version)
+    assert torch.equal(with_zeros(word, version=version).dequantize(), codes - 8)
+    with pytest.raises(tw.InputError, match=f"symmetric version {version} .* Pass version={version}"):
+        with_zeros(word, version=3 - version)
+    assert torch.equal(with_zeros(word, version=3 - version, asymmetric=True).dequantize(), codes - misread)
 
 
-@pytest.mark.filterwarnings("ignore:qzeros have")
+def test_a_word_that_autogptq_may_have_damaged_needs_its_writer():
+    for word, zeros in ((0x777773F2, [3, 0, 5, 8, 8, 8, 8, 8]), (0xF7777777, [8, 8, 8, 8, 8, 8, 8, 0])):
+        assert with_zeros(word).zeros.flatten().tolist() == zeros
+    for writer in (None, "autogptq"):
+        with pytest.raises(tw.InputError, match=r"1 of 1 words that end in all ones\. If AutoGPTQ"):
+            with_zeros(0xFFFFFFF2, writer=writer)
+    assert with_zeros(0xFFFFFFF2, writer="gptqmodel").zeros.flatten().tolist() == [3, 0, 1, 1, 1, 1, 1, 1]
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.uint32])
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 def test_version_1_zero_points_as_gptqmodel_writes_them(bits, dtype):
     tensors, _ = gptq(bits)
     zeros = torch.tensor([0, 0, 1, 2, 2**bits - 1])[torch.randint(5, (3, 32), generator=torch.manual_seed(0))]
     stored = words((zeros - 1) % 8, 3) if bits == 3 else words(zeros, bits) - words(torch.ones_like(zeros), bits)
-    assert Weight.from_gptq(**{**tensors, "qzeros": stored.view(dtype)}, bits=bits).zeros.T.tolist() == zeros.tolist()
+    weight = Weight.from_gptq(**{**tensors, "qzeros": stored.view(dtype)}, bits=bits, writer="gptqmodel")
+    assert weight.zeros.T.tolist() == zeros.tolist()
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
-def test_a_warning_comes_exactly_where_autogptq_has_lost_zero_points(bits):
+def test_a_refusal_comes_exactly_where_autogptq_has_lost_zero_points(bits):
     tensors, _ = gptq(bits)
     for place in range(32):
         zeros = torch.full((3, 32), 3)
         zeros[0, place] = 0
         stored, (word, bit) = words((zeros - 1) % 2**bits, bits), divmod(place * bits, 32)
         stored[0, word] |= -1 << bit
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            weight = Weight.from_gptq(**{**tensors, "qzeros": stored}, bits=bits)
-        assert len(caught) == (weight.zeros.T.tolist() != zeros.tolist()), place
+        layer = {**tensors, "qzeros": stored, "bits": bits}
+        if Weight.from_gptq(**layer, writer="gptqmodel").zeros.T.tolist() == zeros.tolist():
+            assert Weight.from_gptq(**layer).zeros.T.tolist() == zeros.tolist()
+        else:
+            with pytest.raises(tw.InputError, match="quantised again"):
+                Weight.from_gptq(**layer)
 
 
 def test_a_group_size_is_inferred_only_where_the_shapes_leave_no_doubt():
@@ -107,6 +116,7 @@ def test_a_group_size_is_inferred_only_where_the_shapes_leave_no_doubt():
         ({"bits": 5}, "bits must be 2, 3, 4 or 8"),
         ({"bits": 8}, r"qweight must be .* \(40, 32\)"),
         ({"version": 3}, "version must be from 1 to 2"),
+        ({"writer": "exllama"}, "writer must be one of gptqmodel, autogptq"),
         ({"group_size": 32}, "g_idx has groups of 64"),
     ],
 )
@@ -159,8 +169,13 @@ def test_bitblas_zeros_modes_and_signed_codes():
 
 def test_what_bitblas_tensors_do_not_show_is_asked_for():
     codes = signed(0x76543210).view(torch.int8)
-    with pytest.warns(UserWarning, match="pass a_dtype or fast_decoding"):
-        assert Weight.from_bitblas(codes, dtype="uint4").dequantize().tolist() == [[0, 1, 2, 3, 4, 5, 6, 7]]
+    with pytest.raises(tw.InputError, match="A_dtype as a_dtype, or fast_decoding=False"):
+        Weight.from_bitblas(codes, dtype="uint4")
+    with pytest.raises(tw.InputError, match=r"two meanings.*tw\.QuantizedWeight"):
+        Weight.from_bitblas(codes, dtype="fp4_e2m1", a_dtype="float16")
+    with pytest.raises(tw.InputError, match="propagated weights cannot be read"):
+        Weight.from_bitblas(codes, dtype="uint4", a_dtype="float16", propagate_b=3)
+    assert Weight.from_bitblas(codes, dtype="uint4", fast_decoding=False).dequantize().tolist() == [list(range(8))]
     assert Weight.from_bitblas(codes, dtype="uint4", a_dtype="float16").dequantize().tolist() == [
         [0, 4, 1, 5, 2, 6, 3, 7]
     ]

@@ -77,12 +77,19 @@ class QuantizedWeight:
         version: int = 1,
         *,
         group_size: int | None = None,
+        writer: str | None = None,
+        asymmetric: bool = False,
     ) -> Self:
-        """A GPTQ layer's tensors. `version` is 2 for the checkpoint format `gptq_v2`.
+        """Read a GPTQ layer's tensors. Zero points that may have two meanings are refused.
 
-        The groups come from `g_idx`, else from `group_size`, else from the shapes if they leave no doubt.
+        Args:
+            version: 2 for the checkpoint format `gptq_v2`.
+            group_size: The groups come from `g_idx`, else from this, else from the shapes if they leave no doubt.
+            writer: "gptqmodel" or "autogptq". It is needed for words of `qzeros` that are sound if the first wrote
+                them, and damaged if the second did.
+            asymmetric: `version` is right even if `qzeros` are those of a symmetric weight of the other version.
         """
-        return cls(**foreign.read_gptq(qweight, qzeros, scales, g_idx, bits, version, group_size))
+        return cls(**foreign.read_gptq(qweight, qzeros, scales, g_idx, bits, version, group_size, writer, asymmetric))
 
     @classmethod
     def from_awq(
@@ -109,13 +116,15 @@ class QuantizedWeight:
         group_size: int | None = None,
         a_dtype: str | None = None,
         fast_decoding: bool | None = None,
+        propagate_b: int = False,
     ) -> Self:
-        """BitBLAS's tensors, not propagated. `dtype` is its `W_dtype`, and the other options are its config's.
+        """Read BitBLAS's tensors. `dtype` is its `W_dtype`, and the other options are its config's.
 
         The tensors do not show whether they were interleaved for fast decoding. That follows from `a_dtype`
-        as in BitBLAS, unless `fast_decoding` is given. With neither, they are read as plain, with a warning.
+        as in BitBLAS, unless `fast_decoding` is given. With neither, codes that may be interleaved are refused.
+        So is a `propagate_b`, which BitBLAS sets by itself for a fixed M above 1.
         """
-        options = dtype, zeros_mode, group_size, a_dtype, fast_decoding
+        options = dtype, zeros_mode, group_size, a_dtype, fast_decoding, propagate_b
         return cls(**foreign.read_bitblas(codes, scales, zeros, *options))
 
     def __repr__(self) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,14 +15,21 @@ from tilewright.search_space.operators.base import FLOATS, dtype_of, flag, one_o
 from tilewright.search_space.operators.weight_formats import CODE_TYPES, WeightFormat, code_type_name
 
 _WORDS, _BYTES = ("int32", "uint32"), ("int8", "uint8")
-_CALLER = 3  # the stack level of whoever called a `from_` method
 _FAST_PARTS = {"float16": 2, "int8": 4, "int4": 8}
 # Where AWQ's GEMM layout keeps each of a word's eight columns.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def read_gptq(
-    qweight: object, qzeros: object, scales: object, g_idx: object, bits: int, version: int, group_size: int | None
+    qweight: object,
+    qzeros: object,
+    scales: object,
+    g_idx: object,
+    bits: int,
+    version: int,
+    group_size: int | None,
+    writer: str | None,
+    asymmetric: bool,
 ) -> dict[str, Any]:
     if whole_number("bits", bits) not in (2, 3, 4, 8):
         raise InputError(f"bits must be 2, 3, 4 or 8, not {bits}")
@@ -40,17 +46,12 @@ def read_gptq(
         qweight = expect("qweight", qweight, _WORDS, (ceil_div(k * bits, 32), n))
         size, order = _groups_of(g_idx, groups, group_size)
     qzeros = expect("qzeros", qzeros, _WORDS, (groups, ceil_div(n * bits, 32)))
-
-    # A symmetric weight has every zero point in the middle, which shows the version that wrote it.
-    if (unpack_bits(bytes_of(qzeros), bits, n) == 2 ** (bits - 1) - (version == 2)).all():
-        message = f"qzeros look like those of a symmetric version {3 - version} checkpoint, but version={version}"
-        warnings.warn(message, stacklevel=_CALLER)
-    elif version == 1 and (lossy := _lossy_words(qzeros, bits)):
-        message = (
-            f"qzeros have {lossy} of {qzeros.numel()} words that end in all ones. If AutoGPTQ wrote them, a zero point "
-            "of 0 has overwritten the higher fields, and those groups of weights are wrong"
-        )
-        warnings.warn(message, stacklevel=_CALLER)
+    if not flag("asymmetric", asymmetric):
+        _refuse_other_version(qzeros, bits, n, version)
+    if writer is not None:
+        one_of("writer", writer, ("gptqmodel", "autogptq"))
+    if version == 1 and writer != "gptqmodel":
+        _refuse_lost_zeros(qzeros, bits)
     zeros = _version_1_zeros(qzeros, bits, n) if version == 1 else unpack_bits(bytes_of(qzeros), bits, n)
 
     codes = bytes_of(qweight.T)[:, : ceil_div(k * bits, 8)]
@@ -69,12 +70,30 @@ def _version_1_zeros(qzeros: torch.Tensor, bits: int, n: int) -> torch.Tensor:
     return unpack_bits(bytes_of((qzeros.long() + ones).int()), bits, n)
 
 
-def _lossy_words(qzeros: torch.Tensor, bits: int) -> int:
+def _refuse_other_version(qzeros: torch.Tensor, bits: int, n: int, version: int) -> None:
+    """A symmetric weight has every zero point in the middle of the codes, which shows the version that wrote it."""
+    other, other_format = (2, "gptq_v2") if version == 1 else (1, "gptq")
+    middle = 2 ** (bits - 1)
+    stored_by_other = middle if other == 2 else middle - 1
+    if (unpack_bits(bytes_of(qzeros), bits, n) == stored_by_other).all():
+        raise InputError(
+            f"qzeros are those of a symmetric version {other} checkpoint, but it is said to be version {version}. "
+            f'Pass version={other}, or in a folder\'s settings set checkpoint_format to "{other_format}". '
+            "If the weight is not symmetric and the version is right, pass asymmetric=True"
+        )
+
+
+def _refuse_lost_zeros(qzeros: torch.Tensor, bits: int) -> None:
     """AutoGPTQ writes a zero point of 0 as -1, whose ones run to the top of the word. Such a word has lost something
-    if they cover a field and what there is of the next."""
+    if they cover a field and what there is of the next. GPTQModel can write the same word with nothing lost."""
     starts = 32 * torch.arange(qzeros.shape[1], device=qzeros.device)
     second_highest = ((starts + 31) // bits - 1) * bits - starts  # where that field begins in its word
-    return int((qzeros.int().long() >> second_highest == -1).sum())
+    if count := int((qzeros.int().long() >> second_highest == -1).sum()):
+        raise InputError(
+            f"qzeros have {count} of {qzeros.numel()} words that end in all ones. If AutoGPTQ wrote them, a zero point "
+            "of 0 has overwritten its neighbours, and the model must be quantised again. If GPTQModel did, pass "
+            'writer="gptqmodel", or in a folder\'s settings add "meta": {"quantizer": ["gptqmodel"]}'
+        )
 
 
 def read_awq(qweight: object, qzeros: object, scales: object, group_size: int | None, version: str) -> dict[str, Any]:
@@ -154,22 +173,28 @@ def read_bitblas(
     group_size: int | None,
     a_dtype: str | None,
     fast_decoding: bool | None,
+    propagate_b: int,
 ) -> dict[str, Any]:
+    if propagate_b:
+        raise InputError("propagated weights cannot be read; transform the weight with propagate_b=False in BitBLAS")
     dtype = code_type_name(dtype)
     bits = CODE_TYPES[dtype].bits
     floats = {"fp8_e4m3": ["float8_e4m3fn"], "fp8_e5m2": ["float8_e5m2"]}.get(dtype, [])
     codes = bytes_of(expect("codes", codes, [*_BYTES, *floats], ("n", f"k·{bits}/8")))
     n, k = len(codes), codes.shape[1] * 8 // bits
     if dtype == "fp4_e2m1":
-        warnings.warn("the codes are read as E2M1; BitBLAS itself decodes them with no mantissa", stacklevel=_CALLER)
+        raise InputError(
+            "BitBLAS decodes fp4_e2m1 as three exponent bits and no mantissa, so these codes have two meanings. "
+            'If they are true E2M1, pass them as uint8 to tw.QuantizedWeight, with a tw.WeightFormat("fp4_e2m1", ...)'
+        )
     a_dtype = None if a_dtype is None else dtype_of(a_dtype)
     if fast_decoding is None and "int" in dtype and bits in (1, 2, 4):
         if a_dtype is None:
-            message = (
-                "BitBLAS interleaves such codes by default, and these are read as plain; pass a_dtype or fast_decoding"
+            raise InputError(
+                f"BitBLAS interleaves {dtype} codes for some inputs, and the tensors do not show it. Pass its "
+                "config's A_dtype as a_dtype, or fast_decoding=False if the codes are plain"
             )
-            warnings.warn(message, stacklevel=_CALLER)
-        fast_decoding = a_dtype not in (None, dtype, "bfloat16") and (bits, a_dtype) != (4, "int8")
+        fast_decoding = a_dtype not in (dtype, "bfloat16") and (bits, a_dtype) != (4, "int8")
     if fast_decoding is not None and flag("fast_decoding", fast_decoding):
         codes = _without_interleaving(codes, bits, a_dtype)
 
