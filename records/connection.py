@@ -32,7 +32,7 @@ _SCHEMA = (
     "CREATE INDEX by_run ON records (run)",
     "CREATE INDEX unsafe ON records (workload, version, knobs) WHERE status IN ('wrong', 'crash')",
 )
-# A database gains it with its first model. Releases that do not know it leave it alone, so the format is the same.
+# A database gains it with its first model.
 _PROFILES = """CREATE TABLE model_profiles (name TEXT NOT NULL, hardware TEXT NOT NULL, threads INTEGER NOT NULL,
     created TEXT NOT NULL, hash TEXT NOT NULL, data TEXT NOT NULL, PRIMARY KEY (name, hardware, threads))"""
 

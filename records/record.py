@@ -15,7 +15,7 @@ STAGES = ("trial", "final")
 # The one field of an operator that is no part of its key.
 DEFINITION = "definition"
 STATUSES = ("ok", "build_error", "wrong", "crash", "timeout")
-# How the log of a disturbed timing begins. In the log, the mark needs no new format, and older releases show it.
+# How the log of a disturbed timing begins.
 DISTURBED = "disturbed: "
 
 canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode

@@ -14,6 +14,7 @@ from pathlib import Path
 from tilewright.cost_model import boosting
 from tilewright.cost_model.prior import Prior
 from tilewright.cost_model.training_sets import training_sets_of
+from tilewright.migrations.knobs import current_records
 from tilewright.ops import registry
 from tilewright.records import export_records, validation
 from tilewright.search_space.hardware import ISAS
@@ -37,7 +38,7 @@ class Survey:
 
     @functools.cached_property
     def records(self):
-        return registry.respelled(self.space, self.recorded)
+        return current_records(self.space, self.recorded)
 
     @functools.cached_property
     def training_sets(self):

@@ -61,8 +61,8 @@ def identity(knobs: Knobs) -> tuple[tuple[str, Value], ...]:
 class Space(ABC):
     """The candidates of one workload."""
 
-    # Raise it when the knobs, their choices or the code made from them change. Older records are then
-    # stale: they still load, through `migrate`, but their times no longer describe the kernel.
+    # Raise it when a knob is renamed, added or dropped, when a choice is dropped or changes its meaning, or when a plan
+    # changes its steps. `migrations.knobs` says which records of the earlier version still time the same kernel.
     version: ClassVar[int]
 
     def __init__(self, workload: Workload) -> None:
@@ -104,25 +104,10 @@ class Space(ABC):
         """What the space found out about the operator, as lines for people."""
         return []
 
-    def respelled(self, knobs: Knobs) -> Knobs:
-        """Recorded knobs under today's names. They still mean the same kernel."""
-        return knobs
-
-    def migrate(self, knobs: Knobs, version: int) -> Knobs:
-        """The candidate that stands for knobs recorded under an older `version`."""
-        return self.nearest(knobs)
-
-    def packs_alike(self, old: Knobs, new: Knobs) -> bool:
-        """Whether the code of an older release's candidate reads the layouts of the one that it migrates to."""
-        return old == new
-
-    def adopt(self, knobs: Knobs, version: int) -> Knobs | None:
-        """The candidate for a record's knobs, or None if they name none. Only this is ever built."""
-        knobs = self.respelled(knobs)
-        if version < self.version:
-            return self.migrate(knobs, version)
-        candidate = self.nearest(knobs)
-        return candidate if version == self.version and candidate == knobs else None
+    def candidate(self, knobs: Knobs) -> Knobs | None:
+        """Return the candidate that has exactly these knobs, or None. Knobs from a file are built only through this."""
+        nearest = self.nearest(knobs)
+        return nearest if nearest == knobs else None
 
     def __iter__(self) -> Iterator[Knobs]:
         return self._completions({})

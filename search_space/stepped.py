@@ -6,7 +6,6 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
-from tilewright.search_space.operators.programs import ProgramOperator
 from tilewright.search_space.space import Cost, Knob, Knobs, Space, Workload, identity
 
 
@@ -79,7 +78,7 @@ class SteppedSpace(Space, Generic[AnyStep]):
         return [Knob(ALGORITHM, lambda _: offered)] * (len(self.algorithms) > 1) + [
             declared(algorithm, prefix, part.knobs[: place + 1])
             for algorithm in offered
-            for prefix, part in self._prefixed(algorithm)
+            for prefix, part in self.parts(algorithm)
             for place in range(len(part.knobs))
         ]
 
@@ -90,30 +89,20 @@ class SteppedSpace(Space, Generic[AnyStep]):
     def neighbours(self, knobs: Knobs) -> Iterator[Knobs]:
         algorithm, own = self.algorithm(knobs), self._split(knobs)
         yield from (self._best_of(other) for other in self.offered() if other != algorithm)
-        for (prefix, part), before in zip(self._prefixed(algorithm), own, strict=True):
+        for (prefix, part), before in zip(self.parts(algorithm), own, strict=True):
             for after in part.neighbours(before):
                 yield {**knobs, **{prefix + name: value for name, value in after.items()}}
 
-    def adopt(self, knobs: Knobs, version: int) -> Knobs | None:
-        """A program keeps its key when its plan changes, which may change its steps and their choices."""
-        candidate, steps = super().adopt(knobs, version), by_step(self.respelled(knobs))
-        outside = candidate is None and version == self.version and isinstance(self.workload.op, ProgramOperator)
-        if outside and steps and all("threads" in step for step in steps):
-            return self.migrate(self.respelled(knobs), version)
-        return candidate
-
-    def migrate(self, knobs: Knobs, version: int) -> Knobs:
-        """Each step takes the knobs of the next recorded step of its kind, or else of the last. The algorithm stays,
-        even if it is not offered: another would round differently."""
-        algorithm = self.algorithm(knobs) if self.algorithm(knobs) in self.algorithms else self.algorithm({})
-        left, found = by_step(knobs), dict[str, Any]({ALGORITHM: algorithm} if len(self.algorithms) > 1 else {})
-        for prefix, part in self._prefixed(algorithm):
-            alike = [step for step in left if set(step) == {knob.name for knob in part.knobs}]
-            own = alike[0] if alike else part.analytic_best if isinstance(self.workload.op, ProgramOperator) else knobs
-            found |= {prefix + name: value for name, value in part.nearest(own).items()}
-            if len(alike) > 1:
-                left.remove(alike[0])
-        return found
+    def candidate(self, knobs: Knobs) -> Knobs | None:
+        """An algorithm that searches are not offered can still be built, since a record may have won with it."""
+        algorithm = self.algorithm(knobs)
+        if algorithm in self.offered() or algorithm not in self.algorithms:
+            return super().candidate(knobs)
+        nearest: dict[str, Any] = {ALGORITHM: algorithm}
+        for prefix, part in self.parts(algorithm):
+            wanted = {knob.name: knobs.get(prefix + knob.name) for knob in part.knobs}
+            nearest |= {prefix + name: value for name, value in part.nearest(wanted).items()}
+        return nearest if nearest == knobs else None
 
     def costs(self, knobs: Knobs) -> Sequence[Cost]:
         """The steps of all algorithms, of which the others' are idle."""
@@ -133,23 +122,14 @@ class SteppedSpace(Space, Generic[AnyStep]):
 
     def _best_of(self, algorithm: str) -> Knobs:
         """The steps' times add up, so each is chosen alone."""
-        knobs = {prefix + n: v for prefix, part in self._prefixed(algorithm) for n, v in part.analytic_best.items()}
+        knobs = {prefix + n: v for prefix, part in self.parts(algorithm) for n, v in part.analytic_best.items()}
         return {ALGORITHM: algorithm, **knobs} if len(self.algorithms) > 1 else knobs
 
-    def _prefixed(self, algorithm: str) -> list[tuple[str, _Part]]:
+    def parts(self, algorithm: str) -> list[tuple[str, Space]]:
+        """Return the space of each step of an algorithm, with the prefix of its knobs' names."""
         parts = self._parts[algorithm]
         return [(f"{number}." if len(parts) > 1 else "", part) for number, part in enumerate(parts)]
 
     def _split(self, knobs: Knobs) -> list[Knobs]:
-        prefixed = self._prefixed(self.algorithm(knobs))
+        prefixed = self.parts(self.algorithm(knobs))
         return [{knob.name: knobs[prefix + knob.name] for knob in part.knobs} for prefix, part in prefixed]
-
-
-def by_step(knobs: Knobs) -> list[dict[str, Any]]:
-    """Recorded knobs, whose steps may not be this release's."""
-    steps: dict[str, dict[str, Any]] = {}
-    for name, value in knobs.items():
-        number, _, plain = name.rpartition(".")
-        if name != ALGORITHM:
-            steps.setdefault(number, {})[plain] = value
-    return [steps[number] for number in sorted(steps, key=lambda number: (len(number), number))]

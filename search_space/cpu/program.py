@@ -21,14 +21,11 @@ from tilewright.search_space.ir.sliding import SlidingSum
 from tilewright.search_space.layouts.base import Layouts
 from tilewright.search_space.operators.planned import PlannedOperator
 from tilewright.search_space.space import Knobs, Workload
-from tilewright.search_space.stepped import SteppedSpace, by_step
-
-# The knobs that the first release gave a product within a program. Its panels were padded to their full width.
-FIRST_PRODUCT_KNOBS = {"threads", "vectors", "rows", "block_m", "block_n", "block_k", "outer", "unroll", "prefetch"}
+from tilewright.search_space.stepped import SteppedSpace
 
 
 class ProgramSpace(SteppedSpace[StepSpace]):
-    version = 1
+    version = 2
 
     def __init__(self, workload: Workload) -> None:
         assert isinstance(workload.op, PlannedOperator)
@@ -65,36 +62,6 @@ class ProgramSpace(SteppedSpace[StepSpace]):
         peak = ("int8", "uint8", "int16") if self.op.arithmetic == "int8" else ("float32",)
         usual = (each.operands in peak and each.rows == 1 and each is not LOOKUP for each in self._instructions(knobs))
         return self.algorithm(knobs) == DIRECT and all(usual)
-
-    def respelled(self, knobs: Knobs) -> Knobs:
-        """The first release had `pairs` for a linear layer's `dot`, and sliced no low-bit layer or attention."""
-        knobs = {name.replace("heads", "slices"): 1 for name in knobs if name.endswith("heads")} | dict(knobs)
-        if "pairs" in knobs:
-            dot = {0: "fma", 1: "dpbf16"}.get(knobs["pairs"], "")
-            return {"dot": dot, **{name: value for name, value in knobs.items() if name != "pairs"}}
-        return {"slices": 1, **knobs} if "decode" in knobs else knobs
-
-    def migrate(self, knobs: Knobs, version: int) -> Knobs:
-        if not any(set(step) == FIRST_PRODUCT_KNOBS for step in by_step(knobs)):
-            return super().migrate(knobs, version)
-        renewed: dict[str, int | str] = {}
-        for number, step in enumerate(by_step(knobs)):
-            if set(step) == FIRST_PRODUCT_KNOBS:  # it prefetched a far output, and by its knob the next panel
-                step |= {"dot": "", "slices": 1, "inner": "m", "pack_x": 0, "prefetch": "out"}
-            renewed |= {f"{number}.{name}": value for name, value in step.items()}
-        return super().migrate(renewed, version)
-
-    def packs_alike(self, old: Knobs, new: Knobs) -> bool:
-        products, now = [step for step in by_step(old) if set(step) == FIRST_PRODUCT_KNOBS], self._contractions(new)
-        if not products or len(products) != len(now):
-            return old == new
-
-        def unpadded(step: ContractionSpace, own: Knobs, vectors: int) -> bool:
-            plain = step.contraction.rhs.op == "read" and own["dot"] == "fma" and isinstance(step, DenseSpace)
-            return plain and own["vectors"] == vectors and step.n % (vectors * step.lanes) == 0
-
-        pairs = zip(now, products, strict=True)
-        return all(not step.contraction.source or unpadded(step, own, was["vectors"]) for (step, own), was in pairs)
 
     def _contractions(self, knobs: Knobs) -> list[tuple[ContractionSpace, Knobs]]:
         return [(step, own) for step, own in self.steps(knobs) if isinstance(step, ContractionSpace)]

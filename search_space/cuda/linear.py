@@ -20,7 +20,7 @@ from tilewright.search_space.space import Knob, Knobs, Value, Workload
 
 
 class GemmSpace(CudaSpace):
-    version = 1
+    version = 2
 
     def __init__(self, workload: Workload) -> None:
         assert isinstance(workload.op, PlannedOperator)
@@ -38,9 +38,6 @@ class GemmSpace(CudaSpace):
             Knob("engine", lambda _: [name for name, engine in self._engines.items() if engine.tilings]),
             *(Knob(name, functools.partial(self._choices, name)) for name in later),
         ]
-
-    def respelled(self, knobs: Knobs) -> Knobs:
-        return {"engine": "warps", **knobs}
 
     def layouts(self, knobs: Knobs) -> Layouts:
         side = self.gemm.b

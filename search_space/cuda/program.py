@@ -20,7 +20,7 @@ _WIDTH = 64
 
 
 class CudaProgramSpace(CudaSpace, SteppedSpace[CudaLoopSpace]):
-    version = 1
+    version = 2
 
     def __init__(self, workload: Workload) -> None:
         assert isinstance(workload.op, ProgramOperator)

@@ -31,7 +31,7 @@ _LONGEST_INTEGER_SUM = 1 << 16
 
 
 class CudaLowBitSpace(CudaSpace):
-    version = 1
+    version = 2
 
     def __init__(self, workload: Workload) -> None:
         assert isinstance(workload.op, QuantizedLinear)
@@ -61,9 +61,6 @@ class CudaLowBitSpace(CudaSpace):
             Knob("early", self._earlies),
             Knob("split", lambda knobs: device.splits(self._blocks(knobs), self.packed.chunks, 2 * knobs["slices"])),
         ]
-
-    def respelled(self, knobs: Knobs) -> Knobs:
-        return {**knobs, "early": knobs.get("early", 0)}
 
     def layouts(self, knobs: Knobs) -> Layouts:
         return {"weight": Fragments()}

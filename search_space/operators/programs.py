@@ -12,7 +12,6 @@ from tilewright.errors import InputError
 from tilewright.search_space.ir.canonicalize import canonicalized
 from tilewright.search_space.ir.plan import Plan, plans
 from tilewright.search_space.ir.program import Operand, Program
-from tilewright.search_space.ir.upgrades import upgraded
 from tilewright.search_space.operators.base import Dynamic, SymbolSource, TensorSpec
 from tilewright.search_space.operators.planned import PlannedOperator
 
@@ -101,8 +100,9 @@ class Traced(ProgramOperator):
 
     @functools.cached_property
     def program(self) -> Program:
-        program = upgraded(self.definition, traced=not isinstance(self, Described))
-        return program if isinstance(self, Scheduled) else canonicalized(program)  # TVM builds that as it is written
+        if isinstance(self, Scheduled):  # TVM builds that as it is written
+            return self.definition
+        return canonicalized(self.definition)
 
     def to_dict(self) -> dict[str, Any]:
         return {**self._identity, "definition": self._definition}

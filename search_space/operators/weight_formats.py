@@ -174,7 +174,7 @@ class WeightFormat:
         return f"WeightFormat({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"
 
     def to_dict(self) -> dict[str, Any]:
-        """The constructor's arguments. Releases that lack subgroups read those of any format without them."""
+        """The constructor's arguments. They are part of operators' keys, which name subgroups only if there are any."""
         return {name: value for name, value in dataclasses.asdict(self).items() if name != "subgroup_size" or value}
 
     @staticmethod

@@ -10,6 +10,7 @@ from gpu_cases import space_of
 
 import tilewright as tw
 from tilewright.cost_model import prior
+from tilewright.migrations import knobs as migrations
 from tilewright.ops import registry
 from tilewright.packs import manifest
 
@@ -39,12 +40,12 @@ def test_the_prior_ranks_unseen_operators_better_than_the_analytic_model(measure
     assert sorted(fresh.names) == sorted(prior.shipped(gpu=True).names)
 
 
-def test_knobs_of_the_first_release_name_the_same_candidates():
+def test_knobs_of_version_1_name_the_same_candidates():
     tiles = {"block_m": 256, "block_n": 128, "tile_m": 64, "tile_n": 64, "block_k": 64}
     dense = {**tiles, "stages": 4, "shared": "swizzled", "vector": 16, "split": 1, "group": 8}
-    assert space_of(DENSE).adopt(dense, 1) == {**dense, "engine": "warps"}
+    assert migrations.candidate(space_of(DENSE), dense, 1) == {**dense, "engine": "warps"}
     low_bit = {"engine": "gemv_mma", "block_m": 8, "warp_m": 8, "tiles": 2, "warps_n": 1, "slices": 8, "ahead": 1}
-    assert space_of(LOW_BIT).adopt({**low_bit, "split": 1}, 1) == {**low_bit, "split": 1, "early": 0}
+    assert migrations.candidate(space_of(LOW_BIT), {**low_bit, "split": 1}, 1) == {**low_bit, "split": 1, "early": 0}
 
 
 @pytest.mark.parametrize("op", [DENSE, dataclasses.replace(LOW_BIT, m=512)], ids=["dense", "low-bit"])

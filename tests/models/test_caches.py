@@ -45,17 +45,12 @@ def test_a_step_copies_no_cache_and_leaves_the_copies_of_one_alone(untuned):
     assert cache.get_seq_length() == 8
 
 
-@pytest.mark.parametrize("released", [False, True])
-def test_records_of_one_row_serve_the_steps_of_any_batch(db, monkeypatch, released):
-    """The first release tuned the steps of a cache that is copied to grow, and its records still serve all of them."""
+def test_records_of_one_row_serve_the_steps_of_any_batch(db, monkeypatch):
     model = tiny(num_hidden_layers=1)
-    with monkeypatch.context() as patch:
-        patch.setattr(Settings, "has_released_caches", lambda _: released)
-        todo = list(requests.requests(model, (), {"input_ids": IDS[:1]}, None, None, True))
-        sites = models.profiled(model, todo, 1)
+    todo = list(requests.requests(model, (), {"input_ids": IDS[:1]}, None, None, True))
+    sites = models.profiled(model, todo, 1)
     recorded = [site.make(list(site.points())).to_dict() for site in sites]
     monkeypatch.setattr(Settings, "operators", lambda *_: recorded)
-    assert Settings.checked(db=db).has_released_caches() == released
 
     templates = [Template.parse(each) for each in recorded if "attention" in each.get("text", "")]
     with warnings.catch_warnings(action="ignore"):

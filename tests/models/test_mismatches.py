@@ -9,7 +9,6 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.frontend.execution.catalog import Settings
 from tilewright.frontend.passes.layers import Convolution
 from tilewright.records.store import Store
 
@@ -36,10 +35,9 @@ def tuned(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def one_size(tmp_path_factory):
-    """The same as the first release tuned it."""
+    """The same, with the convolution tuned for one size of image, as `tw.tune` of its operator may leave it."""
     folder = tmp_path_factory.mktemp("one_size")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Settings, "has_released_convolutions", lambda _: True)
         patch.setattr(Convolution, "tuned_at", lambda layer, _: layer.at(tw.Dynamic(2), 8, 8))
         tw.tune_model(network(), randn(2, 3, 8, 8), db=folder / "real.db", trials=1, progress=False)
     return rewritten(folder / "real.db", folder / "tuning.db", baseline_seconds=1.0)
@@ -60,17 +58,11 @@ def test_one_tuning_serves_every_size_of_image(tuned, way):
 
 @pytest.mark.parametrize("way", ["compile", "back end"])
 def test_another_size_than_a_fixed_one_is_named_once(one_size, way):
-    fast = compiled(way, model := network(), one_size)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        for batch in (2, 5):
-            fast(randn(batch, 3, 8, 8))
-    with pytest.warns(
-        match="3 of the model's 4 tuned steps.* tuned for height=8, width=8, and is called with height=10, width=12"
-    ):
+    fast = compiled(way, model := network()[:2], one_size)
+    with pytest.warns(match="tuned for height=8, width=8, and is called with height=10, width=12.*tune the model"):
         assert_close(fast(x := randn(2, 3, 10, 12)), model(x))
     with warnings.catch_warnings(action="error", category=UserWarning):
         fast(x)
-    assert any("float32[2,16,10,12]" in entry.reason for entry in tw.explain(fast).fallback)
 
 
 @pytest.mark.parametrize("change", ["bfloat16", "float64", "autocast"])
@@ -92,7 +84,7 @@ def test_losing_a_few_kernels_is_no_cause_for_a_warning(one_size):
     model = nn.Sequential(*network(), *(nn.Linear(16, 16) for _ in range(4))).eval()
     with warnings.catch_warnings(action="error", category=UserWarning):
         (fast := tw.compile(model, one_size))(randn(2, 3, 10, 12))
-    assert len(tw.explain(fast).fallback) == 3
+    assert len(tw.explain(fast).fallback) == 1
 
 
 STEADY, NOISY = (1.98, 2.0, 2.02), (1.0, 2.0, 3.76)
@@ -115,13 +107,3 @@ def test_torch_is_faster_only_by_more_than_the_noise(tuned, db, tmp_path, fields
     for each in (fast, tw.compile(network(), bundle=tw.export(fast, tmp_path / "kernels"))):
         each(randn(2, 3, 8, 8))
         assert ["torch was faster" in entry.reason for entry in tw.explain(each).fallback] == [True] * 4 * verdict
-
-
-def test_the_first_releases_records_still_serve_the_layers_that_now_fuse_more(monkeypatch, db, tmp_path):
-    model, x = nn.Sequential(nn.Conv1d(4, 16, 3), nn.ReLU6()).eval(), randn(2, 4, 30)
-    with monkeypatch.context() as patch:
-        patch.setattr(Settings, "has_released_convolutions", lambda _: True)
-        result = tw.tune_model(model, x, db=tmp_path / "real.db", trials=1, progress=False)
-    assert {each.op.family for each in result.results} == {"group"}
-    assert_close((fast := tw.compile(model, rewritten(tmp_path / "real.db", db, baseline_seconds=1.0)))(x), model(x))
-    assert not tw.explain(fast).fallback

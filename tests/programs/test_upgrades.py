@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from tvm import te
 
 import tilewright as tw
+from tilewright.migrations import knobs as migrations
 from tilewright.ops import registry
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.space import Workload
@@ -48,13 +49,13 @@ def test_keys_stay_and_recorded_knobs_still_name_a_candidate(released, name):
     for each in (op, stored):
         space = registry.space_of(Workload(each, 1, HARDWARE, 2))
         for knobs in released[name]["knobs"]:
-            adopted = space.adopt(knobs, 1)
+            adopted = migrations.candidate(space, knobs, 1)
             assert adopted in space
             if name in ("layer_norm", "var", "std", "log2"):
                 assert adopted == knobs
             elif name == "columns":  # now in two steps
                 assert (adopted["0.vector"], adopted["0.unroll"]) == (knobs["vector"], knobs["unroll"])
-        assert space.adopt({"rows": 4}, 1) is None
+        assert space.candidate({"rows": 4}) is None
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "var", "std", "log2"])

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import tilewright as tw
 from tilewright.measure.conditions import Conditions
 from tilewright.measure.dense_problem import DenseProblem
+from tilewright.migrations import knobs as migrations
 
 ALGORITHMS = ["winograd4", "winograd2"]
 
@@ -79,8 +80,8 @@ def test_a_record_from_before_winograd_keeps_its_algorithm(space_of, build):
     space = space_of(tw.ops.conv2d(tw.Dynamic(1, 2), 32, 14, 14, 32, 3, layout="nhwc"))
     assert "direct" not in space.offered()
     old = {"threads": 1, "vectors": 2, "rows": 6, "block_m": 2, "block_n": 1, "block_k": 3, "outer": "m", "unroll": 4}
-    knobs = space.adopt({f"0.{name}": value for name, value in {**old, "prefetch": 0}.items()}, 1)
-    assert knobs["algorithm"] == "direct" and space.adopt(knobs, 1) == knobs
+    knobs = migrations.candidate(space, {f"0.{name}": value for name, value in {**old, "prefetch": 0}.items()}, 1)
+    assert knobs["algorithm"] == "direct" and space.candidate(knobs) == knobs
     x, weight = torch.randn(1, 32, 14, 14), torch.randn(32, 32, 3, 3)
     x[0, 0, 5, 5] = torch.inf
     torch.testing.assert_close(build(space, knobs)(x, weight), F.conv2d(x, weight), atol=1e-4, rtol=1e-4)

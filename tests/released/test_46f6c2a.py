@@ -124,4 +124,4 @@ def test_an_export_with_profiles_opens_whole(stored, db):
             assert {record.id for record in database.records()} == {line["id"] for line in exported}
             assert all(model.parts for name in names for model in database.models(name))
             assert all(database.models(name) for name in names)
-        assert {finding.kind for finding in tw.check_records(path)} <= {"stale"}
+        assert not tw.check_records(path)  # their kernels are unchanged, so none is stale

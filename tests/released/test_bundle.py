@@ -61,10 +61,11 @@ def test_it_serves_every_family(bundle, operators, assert_serves, monkeypatch):
             assert_serves(tw.load(op, bundle=bundle), name)
 
 
-def test_it_serves_a_whole_model(bundle, data, monkeypatch):
+def test_a_whole_model_is_right_and_is_told_to_tune_again(bundle, monkeypatch):
+    """Its kernels are for one size of image, and images' sizes are left to run time. Its linear layers still fit."""
     monkeypatch.setenv("CC", "no compiler")
     model = cases.Model()
     fast = tw.compile(model, bundle=bundle)
-    for _ in range(2):
+    with pytest.warns(match="tuned for height=8, width=8.*tune the model again"):
         torch.testing.assert_close(fast(cases.IMAGE), model(cases.IMAGE), atol=1e-4, rtol=0)
-    assert len(tw.explain(fast).tuned) == len(json.loads((data / "keys.json").read_text())["model"])
+    assert [step.operator.partition("(")[0] for step in tw.explain(fast).tuned] == ["linear"] * 3

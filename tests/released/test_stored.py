@@ -1,6 +1,5 @@
 """What commit db2cb5b stored. Every later release must open it whole: never write data/ again."""
 
-import dataclasses
 import json
 import platform
 import shutil
@@ -34,15 +33,16 @@ def test_operators_keep_their_keys(data, operators):
     assert {name: op.key for name, (op, _, _) in operators.items()} == keys
 
 
-def test_a_models_layers_and_groups_keep_their_keys(data, monkeypatch):
-    """Beside that release's records, a model is traced for one size of image."""
+def test_a_models_layers_and_groups_differ_only_in_their_run_time_sizes(data):
+    def without_sizes(key):
+        fields = json.loads(key)
+        if fields["family"] == "group":
+            return fields["digest"]
+        return str({**fields, "m": None, "height": None, "width": None})
 
-    def fixed(op):
-        return dataclasses.replace(op, height=8, width=8) if op.family == "conv2d" else op
-
-    monkeypatch.setattr("tilewright.frontend.execution.catalog.Settings.has_released_convolutions", lambda _: True)
-    keys = json.loads((data / "keys.json").read_text())["model"]
-    assert sorted(fixed(op).key for op in operators_of(cases.Model(), cases.IMAGE)) == keys
+    stored = json.loads((data / "keys.json").read_text())["model"]
+    found = [op.key for op in operators_of(cases.Model(), cases.IMAGE)]
+    assert sorted(map(without_sizes, found)) == sorted(map(without_sizes, stored))
 
 
 def test_the_records_of_every_family_open_whole(old, db, unpacked, tmp_path):
@@ -55,7 +55,8 @@ def test_the_records_of_every_family_open_whole(old, db, unpacked, tmp_path):
     for record in records:
         assert registry.operator_from(record.operator).key == record.key.operator
         assert choice_of(record)
-    assert {finding.kind for finding in tw.check_records(old)} <= {"stale"}
+    stale = {(finding.kind, finding.record.operator["family"]) for finding in tw.check_records(old)}
+    assert stale == {("stale", family) for family in ("batch_matmul", "conv2d", "function")}
 
 
 @on_x86
@@ -64,6 +65,15 @@ def test_the_records_still_serve_correct_kernels(old, operators, assert_serves):
         kernel = tw.load(op, old, threads=2, fallback=True)
         assert "default schedule" not in (kernel.fallback or "")
         assert_serves(kernel, name)
+
+
+@on_x86
+def test_the_operators_of_a_model_still_load(old, data):
+    keys = json.loads((data / "keys.json").read_text())["model"]
+    stored = {record.key.operator: record.operator for record in contents(old)}
+    for key in keys:
+        kernel = tw.load(registry.operator_from(stored[key]), old, threads=2, fallback=True)
+        assert "default schedule" not in (kernel.fallback or "")
 
 
 def test_every_layout_packs_the_same_bytes(unpacked, operators):

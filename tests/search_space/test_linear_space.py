@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
+from tilewright.migrations import knobs as migrations
 from tilewright.ops import registry
 from tilewright.search_space.cpu.blocking import block_lengths, share
 from tilewright.search_space.cpu.program import ProgramSpace
@@ -88,11 +89,11 @@ def test_all_sizes_of_a_dynamic_operator_share_one_layout():
 def test_only_knobs_of_the_space_are_adopted():
     space = space_of(64, 64, 64)
     good = space.analytic_best
-    assert space.adopt(good, space.version) == good
-    assert space.adopt(good, space.version + 1) is None
+    assert migrations.candidate(space, good, space.version) == good
+    assert migrations.candidate(space, good, space.version + 1) is None
     for bad in ({**good, "rows": 10**6}, {**good, "prefetch": "rm -rf"}, {**good, "extra": 1}, {}):
-        assert space.adopt(bad, space.version) is None
-        assert space.adopt(bad, space.version - 1) in space
+        assert migrations.candidate(space, bad, space.version) is None
+        assert migrations.candidate(space, bad, space.version - 1) in space
 
 
 def test_the_packed_layout_is_the_one_that_bundles_were_built_for():

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import tilewright as tw
+from tilewright.migrations.layouts import stored_layouts
 from tilewright.ops import registry
 from tilewright.ops.packing.constants import pack
 from tilewright.ops.sparse import reading
 from tilewright.ops.weights.bits import pack_bits
-from tilewright.search_space.layouts import serial
 from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.search_space.operators.weight_formats import CODE_TYPES
 
@@ -179,7 +179,7 @@ def layouts(cases):
 
 
 def packed_digest(op, constants, data):
-    layouts = serial.from_data(data, op)
+    layouts = stored_layouts(data, op)
     if isinstance(op, SparseOperator):
         matrices = [reading.read(value, "a") for value in constants.values() if reading.is_sparse(value)]
         tensors = registry.tensor_side(op).pack(op, *layouts.values(), *matrices).tensors

@@ -35,6 +35,7 @@ def add(db, record):
     def store(hardware, threads, seconds=1e-3, **fields):
         knobs = registry.space_of(Workload(OP, OP.m, hardware, threads)).analytic_best
         place = {"operator": OP.to_dict(), "size": OP.m, "hardware": hardware.to_dict(), "threads": threads}
+        place["knobs_version"] = ProgramSpace.version
         with Store(db, write=True) as database:
             database.add([record(**{**place, "stage": "final", "knobs": knobs, "seconds": seconds, **fields})])
         return knobs

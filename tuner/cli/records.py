@@ -15,7 +15,7 @@ from typer import Argument, Option
 from tilewright import records
 from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, grouped
 from tilewright.errors import Error, InputError
-from tilewright.ops import registry
+from tilewright.ops import history
 from tilewright.records import Filter, Record, comparing, fitting, model_views, output, text, views
 from tilewright.records.breakdown import Breakdown, breakdowns
 from tilewright.records.maintenance import DEFAULT_KEEP
@@ -61,8 +61,9 @@ def _row(record: Record) -> dict[str, Any]:
 
 
 def _age(record: Record | None) -> dict[str, bool]:
-    behind = registry.versions_behind(record) if record else 0
-    return {"stale": behind > 0, "newer": behind < 0}
+    if record is None:
+        return {"stale": False, "newer": False}
+    return {"stale": history.is_stale(record), "newer": history.is_newer(record)}
 
 
 def _write(found: Iterable[Record], form: Format, limit: int | None) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from tilewright.cost_model.training_sets import TrainingSet, training_sets_of
 from tilewright.errors import InputError
+from tilewright.migrations.knobs import current_records, migrated
 from tilewright.ops import registry
 from tilewright.records import Record
 from tilewright.records.record import Key
@@ -65,7 +66,8 @@ class Neighbourhood:
         for distance, key in self._nearest(space):
             if self._database.count(key) >= _FEWEST_TRIALS:
                 for best in self._database.standings(key)[:1]:
-                    if (nearest := space.nearest(knobs := space.respelled(best.knobs))).keys() == knobs.keys():
+                    knobs = migrated(type(space), best.knobs, best.knobs_version).knobs
+                    if (nearest := space.nearest(knobs)).keys() == knobs.keys():
                         yield Winner(nearest, distance)
 
     def _nearest(self, space: Space) -> list[tuple[float, Key]]:
@@ -115,6 +117,6 @@ def _training_sets_in(history: list[Record]) -> list[TrainingSet]:
         return []
     try:
         space = registry.space_of_record(history[-1])
-        return training_sets_of(space, registry.respelled(space, history))
+        return training_sets_of(space, current_records(space, history))
     except InputError:  # a later release's operator, or an altered one
         return []

@@ -133,14 +133,12 @@ class Forward:
             self._sparse = SparseModel(self.owner, self.__wrapped__, self.backend, self._dense)
 
     def _dense(self, args: Any, kwargs: Any) -> Any:
-        # Sizes are symbolic from the first call. An image's are, if the model slides filters over it and the records
-        # are not for one size.
+        # Sizes are symbolic from the first call. An image's are, if the model slides filters over it.
         first = (*args[:1], kwargs.get("pixel_values"))
         images = any(isinstance(x, torch.Tensor) and x.ndim > 3 for x in first)
         if images not in self._compiled:
             with tracing_lock.lock:
-                sliding = swapping.window_ranks(self.owner) and not self.backend.settings.has_released_convolutions()
-                dynamic = True if sliding or not images else None
+                dynamic = True if swapping.window_ranks(self.owner) or not images else None
                 fast = torch_compat.compile_apart(self.__wrapped__, backend=self.backend, dynamic=dynamic)
                 self._compiled.setdefault(images, fast)
         with self._cache_in_place(kwargs):
@@ -150,15 +148,11 @@ class Forward:
         """For a step of a language model, as `generate` makes it."""
         cache, tokens = kwargs.get("cache", kwargs.get("past_key_values")), kwargs.get("input_ids")
         usual = type(cache) is getattr(sys.modules.get("transformers.cache_utils"), "DynamicCache", None)
-        if not (usual and getattr(tokens, "shape", ())[1:] == (1,)) or torch.is_grad_enabled() or self._copies_caches:
+        if not (usual and getattr(tokens, "shape", ())[1:] == (1,)) or torch.is_grad_enabled():
             return contextlib.nullcontext()
         from tilewright.frontend.decoding import growing  # it needs transformers
 
         return growing.in_place(cache)
-
-    @functools.cached_property
-    def _copies_caches(self) -> bool:
-        return self.backend.settings.has_released_caches()
 
     def _follow_forward(self) -> None:
         """The owner was given another `forward`. One that refers to this one stays the owner's alone."""

@@ -126,7 +126,7 @@ def _has_faulted() -> bool:
 def _kernel(workload: Workload, artifact: Artifact) -> Kernel:
     launcher, layouts = (
         loader.open_launcher(Path(artifact["launcher"])),
-        serial.from_data(artifact["layouts"], workload.op),
+        serial.from_data(artifact["layouts"]),
     )
     variant = Variant(workload.size, artifact["knobs"], launcher.open_kernel(Path(artifact["library"])), layouts)
     return kernel_for(Code(workload.op, launcher, [variant]), workload.threads, None, targets.of(workload.hardware))

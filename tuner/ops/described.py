@@ -11,6 +11,7 @@ from typing import Any
 import tvm
 
 from tilewright.errors import InputError
+from tilewright.migrations.programs import upgraded
 from tilewright.schedules import reading
 from tilewright.search_space.ir.program import Program
 from tilewright.search_space.operators.base import Dynamic
@@ -42,7 +43,7 @@ def from_tir(
     names = tuple(function.params[place].name for place in read.order[: len(read.program.inputs)])
     run = functools.partial(_run_unscheduled, function, read)
     if knobs is None and schedule is None:
-        return Described(read.program.key[:16], read.text, read.program, origin=Origin(run, names=names))
+        return upgraded(Described(read.program.key[:16], read.text, read.program, origin=Origin(run, names=names)))
     if constants:
         raise InputError("a schedule of your own reads its buffers as they are, so it takes no constants")
     if not isinstance(schedule, types.FunctionType):
@@ -62,9 +63,8 @@ def from_tir(
 
     choices = Scheduled.checked_knobs({} if knobs is None else knobs)
     digest = hashlib.sha256(repr((read.program.key, choices, _fingerprint(schedule))).encode()).hexdigest()[:16]
-    return Scheduled(
-        digest, read.text, read.program, origin=Origin(run, scheduled=scheduled, names=names), knobs=choices
-    )
+    origin = Origin(run, scheduled=scheduled, names=names)
+    return upgraded(Scheduled(digest, read.text, read.program, origin=origin, knobs=choices))
 
 
 def _fingerprint(item: Any) -> Any:

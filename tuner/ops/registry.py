@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from tilewright.errors import InputError
+from tilewright.migrations import programs
 from tilewright.records.record import Key, Record, hardware_key
 from tilewright.search_space.hardware import ISAS, Hardware
 from tilewright.search_space.operators.base import Operator
@@ -171,16 +171,19 @@ def operator_from(data: Mapping[str, Any]) -> Operator:
     if not isinstance(family, str) or family not in FAMILIES:
         raise InputError(f"unknown operator {family!r}; this release has {', '.join(FAMILIES)}")
     try:
-        return cast(Operator, part(FAMILIES[family].operator).from_fields(fields))
+        op = cast(Operator, part(FAMILIES[family].operator).from_fields(fields))
     except TypeError as error:
         raise InputError(f"not a {family} operator: {error}") from None
+    return programs.upgraded(op)
 
 
-def versions_behind(record: Record) -> int:
-    """Positive for a stale record, and negative for one from a later release."""
-    family, isa = FAMILIES.get(record.operator["family"]), ISAS.get(record.hardware["isa"])
-    codegen = family and ((isa and isa.gpu and family.cuda) or family.cpu)
-    return int(part(codegen.space).version) - record.knobs_version if codegen else -1
+def space_type(record: Record) -> type[Space] | None:
+    """Return the class of the space that a record's knobs are from, or None if its family is unknown."""
+    if (family := FAMILIES.get(record.operator["family"])) is None:
+        return None
+    isa = ISAS.get(record.hardware["isa"])
+    codegen = family.cuda if isa and isa.gpu and family.cuda else family.cpu
+    return cast(type[Space], part(codegen.space))
 
 
 def checked_operator(op: object) -> Operator:
@@ -225,11 +228,6 @@ def _codegen(workload: Workload) -> Codegen:
 
 def space_of(workload: Workload) -> Space:
     return cast(Space, part(_codegen(workload).space)(workload))
-
-
-def respelled(space: Space, records: Iterable[Record]) -> list[Record]:
-    """With their knobs under today's names."""
-    return [dataclasses.replace(record, knobs=space.respelled(record.knobs)) for record in records]
 
 
 Spaces = Callable[[Workload], Space]

@@ -23,7 +23,8 @@ from tilewright.measure.conditions import Conditions
 from tilewright.measure.fleet import Node
 from tilewright.measure.remote import Parcel
 from tilewright.measure.worker import Batch, Job, Outcome, Worker, finalists_of
-from tilewright.ops import registry
+from tilewright.migrations import knobs as migrations
+from tilewright.ops import history, registry
 from tilewright.packs import manifest
 from tilewright.packs.manifest import Candidate, PackEntry
 from tilewright.records import Record, export_records, import_records
@@ -64,10 +65,8 @@ def measure(folder: Path, exported: Path, limit: float | None, progress: bool) -
     with contextlib.ExitStack() as stack:
         processes = stack.enter_context(pool.processes())
         hardware, scratch = _hardware(processes, pack.isa), stack.enter_context(cache.scratch())
-        outdated = pack.versions.get("generator") != binaries.versions()["generator"]
         contests = [
-            _Contest.of(entry, folder, hardware, scratch / str(number), outdated)
-            for number, entry in enumerate(pack.entries)
+            _Contest.of(entry, folder, hardware, scratch / str(number)) for number, entry in enumerate(pack.entries)
         ]
         if exported.exists():
             import_records(exported, folder / DATABASE)
@@ -119,7 +118,7 @@ class _Contest:
         self.label = (self.job.name or str(workload.op)) + (f" at {workload.size}" if workload.op.dynamic else "")
 
     @classmethod
-    def of(cls, entry: PackEntry, folder: Path, hardware: Hardware, scratch: Path, outdated: bool) -> _Contest:
+    def of(cls, entry: PackEntry, folder: Path, hardware: Hardware, scratch: Path) -> _Contest:
         scratch.mkdir()
         files = {
             name: (folder / file).read_bytes() for name, file in entry.files.items() if name in ("samples", "inputs")
@@ -128,12 +127,10 @@ class _Contest:
         parcel = Parcel(entry.operator, entry.size, conditions, run, entry.name, entry.timeout, files)
         job = parcel.opened(Node("this machine", hardware, entry.threads, 0), scratch)
         space = job.space
-        if entry.knobs_version != space.version:
-            raise InputError(f"{folder} was written by another release, whose knobs mean other kernels")
-        candidates = [Candidate(space.respelled(each.knobs), each.file) for each in entry.candidates]
-        if outdated and not hardware.gpu:
-            candidates = _renewed(space, candidates)
-        known = (each for each in candidates if space.adopt(each.knobs, space.version) == each.knobs)
+        if entry.knobs_version > space.version:
+            raise InputError(f"{folder} has knobs of version {entry.knobs_version}, which need a newer Tilewright")
+        candidates = _migrated(space, entry)
+        known = (each for each in candidates if space.candidate(each.knobs) is not None)
         usable = [each for each in known if space.flags(each.knobs) <= hardware.flags]
         if left := len(candidates) - len(usable):
             warnings.warn(f"{left} candidates of {space.workload.op} do not suit the {hardware.model}", stacklevel=4)
@@ -141,22 +138,21 @@ class _Contest:
 
     def resume(self, database: Store) -> bool:
         """Plan this run. It has work unless all candidates were tried, and a final round came after them."""
-        like = self.job.space.version, self.job.conditions.cold
-        history = registry.respelled(self.job.space, database.history(self.key))
-        history = [r for r in history if (r.knobs_version, r.cold) == like and not r.disturbed]
-        tried = {identity(r.knobs) for r in history if r.status != "build_error" or r.log.startswith("ptxas:")}
+        cold = self.job.conditions.cold
+        records = [r for r in history.current(database, self.job.space) if r.cold == cold and not r.disturbed]
+        tried = {identity(r.knobs) for r in records if r.status != "build_error" or r.log.startswith("ptxas:")}
         untried = [each.knobs for name, each in self.candidates.items() if name not in tried]
-        self.earlier = [r for r in history if r.gain and r.stage == "trial" and identity(r.knobs) in self.candidates]
+        self.earlier = [r for r in records if r.gain and r.stage == "trial" and identity(r.knobs) in self.candidates]
         self.queue = [each.knobs for each in self.candidates.values()]  # with no success, failures get another chance
         if reigning := self.winner(database) or next(iter(self.returning), None):
             # It is timed again beside the others, but not first: even the shortest run must get further.
             self.queue = [*untried[:1], reigning, *untried[1:]]
-        return bool(untried) or [record.stage for record in history if record.gain][-1:] != ["final"]
+        return bool(untried) or [record.stage for record in records if record.gain][-1:] != ["final"]
 
     def winner(self, database: Store) -> Knobs | None:
         """The candidate that is served, if the pack has its code."""
-        space = self.job.space
-        best = (space.respelled(r.knobs) for r in database.standings(self.key)[:1] if r.knobs_version == space.version)
+        strongest = history.standings(database, self.key)[:1]
+        best = (record.knobs for record in migrations.current_records(self.job.space, strongest))
         return next((knobs for knobs in best if identity(knobs) in self.candidates), None)
 
     @property
@@ -181,10 +177,13 @@ class _Contest:
             yield from worker.perform(self.job, Batch("final", finalists, max(_FINAL_SHARE * seconds, 0.2)), math.inf)
 
 
-def _renewed(space: Space, candidates: Sequence[Candidate]) -> list[Candidate]:
-    """An older release's candidates under today's knobs. Code that reads another layout must be built again."""
-    pairs = ((each, space.adopt(each.knobs, space.version) or each.knobs) for each in candidates)
-    renewed = [Candidate(new, old.file if space.packs_alike(old.knobs, new) else "") for old, new in pairs]
+def _migrated(space: Space, entry: PackEntry) -> list[Candidate]:
+    """Return the entry's candidates under the current knobs. A stale one loses its file, and so is built again."""
+    renewed = []
+    for stored in entry.candidates:
+        knobs = migrations.candidate(space, stored.knobs, entry.knobs_version)
+        stale = knobs != migrations.exact_candidate(space, stored.knobs, entry.knobs_version)
+        renewed.append(Candidate(stored.knobs if knobs is None else knobs, "" if stale else stored.file))
     if (lost := sum(not each.file for each in renewed)) and not importlib.util.find_spec("tvm"):
         reason = "need TVM to be built again; install it, or write the pack again with this release"
         warnings.warn(f"{lost} older candidates of {space.workload.op} {reason}", stacklevel=5)
@@ -255,7 +254,7 @@ def _results(contests: Sequence[_Contest], database: Store) -> list[Result]:
     results: dict[Any, Result] = {}
     for contest in contests:
         op, size = contest.job.space.workload.op, contest.job.space.workload.size
-        if not (standings := database.standings(contest.key)):
+        if not (standings := history.standings(database, contest.key)):
             cause = (
                 f"the last with {contest.written[-1].status}: {contest.written[-1].log}"
                 if contest.written

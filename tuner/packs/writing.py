@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,7 +19,7 @@ from tilewright.measure.bench import BUILD_SECONDS, Rejected, confirm, scheduled
 from tilewright.measure.process import Failure, Process
 from tilewright.measure.remote import Parcel
 from tilewright.measure.worker import Job
-from tilewright.ops import registry
+from tilewright.ops import history, registry
 from tilewright.packs import manifest
 from tilewright.packs.manifest import Candidate, PackEntry
 from tilewright.records import Filter
@@ -143,16 +144,11 @@ class Draft:
         return sorted(portable, key=space.estimate)[: ceil_div(trials, 4)]
 
     def _candidates(self, space: Space, cold: bool, trials: int, given: list[Knobs]) -> list[Candidate]:
-        key = registry.key_of(space.workload)
-        history = [r for r in self._database.history(key) if (r.knobs_version, r.cold) == (space.version, cold)]
+        comparable = [record for record in history.current(self._database, space) if record.cold == cold]
         strategy = strategy_for(space, cold, int(self._options.seed), self._neighbourhood)
-        strategy.review([record for record in trials_of(registry.respelled(space, history)) if record.knobs in space])
+        strategy.review([record for record in trials_of(comparable) if record.knobs in space])
         # The reigning best goes first, so that the others are timed beside it.
-        batch = [
-            knobs
-            for r in self._database.standings(key)[:1]
-            if (knobs := space.adopt(r.knobs, r.knobs_version)) is not None
-        ]
+        batch = [knobs for _, knobs in itertools.islice(history.claims(self._database, space), 1)]
         batch = list({identity(knobs): knobs for knobs in (*batch, *given)}.values())[:trials]
         strategy.exclude(batch)
         found, failures = list[Candidate](), list[str]()

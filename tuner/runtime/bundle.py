@@ -14,7 +14,7 @@ from tilewright.runtime import cache
 from tilewright.search_space.space import Knobs
 
 FORMAT = "tilewright-bundle"
-FORMAT_VERSION = 2  # since 2, layouts are tagged
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 
@@ -78,25 +78,24 @@ def write(folder: Path, entries: Sequence[BundleEntry], source: Path) -> None:
             merged = {json.dumps([e.operator, e.hardware, e.threads], sort_keys=True): e for e in (*before, *entries)}
             for name in {name for entry in entries for name in entry.files}:
                 cache.write_atomically(folder / name, (source / name).read_bytes())
-            kernels = [{**_fields(entry), "checksum": _checksum(entry)} for entry in merged.values()]
+            kernels = [_with_checksum(entry) for entry in merged.values()]
             manifest = {"format": FORMAT, "version": FORMAT_VERSION, "kernels": kernels}
             cache.write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
     except OSError as error:
         raise InputError(f"cannot write the bundle {folder}: {error}") from None
 
 
-def _fields(entry: BundleEntry) -> dict[str, Any]:
-    return dataclasses.asdict(entry, dict_factory=lambda pairs: dict(p for p in pairs if p != ("layout", None)))
+def _with_checksum(entry: BundleEntry) -> dict[str, Any]:
+    fields = dataclasses.asdict(entry)
+    return {**fields, "checksum": _checksum(fields)}
 
 
-def _checksum(entry: BundleEntry) -> str:
-    return cache.digest(json.dumps(_fields(entry), sort_keys=True))
+def _checksum(fields: Mapping[str, Any]) -> str:
+    return cache.digest(json.dumps(fields, sort_keys=True))
 
 
 def _entry(data: dict[str, Any]) -> BundleEntry:
-    checksum = data.pop("checksum")
-    entry = BundleEntry(**{**data, "binaries": [Binary(**binary) for binary in data["binaries"]]})
     # A kernel trusts its manifest: with another shape or layout it would read out of bounds.
-    if checksum != _checksum(entry):
+    if data.pop("checksum") != _checksum(data):
         raise ValueError("an entry was altered")
-    return entry
+    return BundleEntry(**{**data, "binaries": [Binary(**binary) for binary in data["binaries"]]})

@@ -15,10 +15,10 @@ import torch
 
 from tilewright import temporary
 from tilewright.errors import Error, InputError
+from tilewright.migrations.layouts import stored_layouts
 from tilewright.ops import registry
 from tilewright.runtime import bundle, cache, loader, targets
 from tilewright.runtime.code import Code, Variant
-from tilewright.search_space.layouts import serial
 from tilewright.search_space.operators.base import Operator, dtype_of
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def opened(op: Operator, folder: Path, entry: bundle.BundleEntry, target: str) -
             b.size,
             b.knobs,
             launcher.open_kernel(folder / b.library),
-            serial.from_data(b.layout or entry.layout, op),
+            stored_layouts(b.layout or entry.layout, op),
             b.timing,
         )
         for b in entry.binaries

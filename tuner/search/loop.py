@@ -15,7 +15,7 @@ from tilewright.cost_model.neighbourhood import Neighbourhood
 from tilewright.errors import TuningError
 from tilewright.measure.recording import rounded
 from tilewright.measure.worker import Anchor, Batch, Job, Outcome, finalists_of
-from tilewright.ops import registry
+from tilewright.ops import history, registry
 from tilewright.records import Record
 from tilewright.records.store import Store
 from tilewright.search import roller, stopping
@@ -30,12 +30,12 @@ _FINAL_SHARE, _FINAL_SECONDS, _SHORTEST_FINAL = 0.25, 6.0, 0.2
 _MOST_LOSSES = 3
 
 
-def trials_of(history: Sequence[Record]) -> list[Record]:
+def trials_of(records: Sequence[Record]) -> list[Record]:
     """The trials that count towards the budget, one for each candidate. A failed build says more about
     the toolchain of its day than about the candidate, and so do time-outs where nothing else came of
     the run. Those are tried again, as are disturbed timings. What ptxas ruled out is not."""
-    again = ("build_error",) if any(record.status == "ok" for record in history) else ("build_error", "timeout")
-    counted = (r for r in history if r.stage == "trial" and (r.status not in again or r.log.startswith("ptxas:")))
+    again = ("build_error",) if any(record.status == "ok" for record in records) else ("build_error", "timeout")
+    counted = (r for r in records if r.stage == "trial" and (r.status not in again or r.log.startswith("ptxas:")))
     return list({record.candidate: record for record in counted if not record.disturbed}.values())
 
 
@@ -163,23 +163,18 @@ class Search:
 
     def _settled(self) -> bool:
         """Whether the best is known: a quiet final round under these conditions came after the last good trial."""
-        history = self._database.history(self.key)
-        last = [(r.stage, r.cold) for r in history if r.trusted_gain and r.knobs_version == self.space.version][-1:]
+        last = [(r.stage, r.cold) for r in history.current(self._database, self.space) if r.trusted_gain][-1:]
         return last == [("final", self.job.conditions.cold)] and not any(record.gain for record in self.written)
 
     def _comparable(self) -> list[Record]:
-        """The records of today's knobs whose weights were as cold or as warm as now."""
-        wanted = self.space.version, self.job.conditions.cold
-        history = registry.respelled(self.space, self._database.history(self.key))
-        return [record for record in history if (record.knobs_version, record.cold) == wanted]
+        """The records of today's kernels whose weights were as cold or as warm as now."""
+        records = history.current(self._database, self.space)
+        return [record for record in records if record.cold == self.job.conditions.cold]
 
     def _finalists(self) -> list[Knobs]:
         """The reigning best, and the fastest trials."""
-        history = self._database.history(self.key)
-        unsafe = {record.candidate for record in history if record.status in ("wrong", "crash")}
+        records = history.current(self._database, self.space)
+        unsafe = {record.candidate for record in records if record.status in ("wrong", "crash")}
         fastest = finalists_of([record for record in self.trials if record.candidate not in unsafe])
-        standings = [record for record in self._database.standings(self.key) if record.stage == "final"]
-        reigning = [
-            knobs for record in standings if (knobs := self.space.adopt(record.knobs, record.knobs_version)) is not None
-        ]
+        reigning = [knobs for record, knobs in history.claims(self._database, self.space) if record.stage == "final"]
         return list({identity(knobs): knobs for knobs in (*reigning, *fastest)}.values())

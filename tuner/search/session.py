@@ -14,7 +14,7 @@ from tilewright.errors import InputError, TuningError
 from tilewright.measure.fleet import Fleet, Node, NodeLost
 from tilewright.measure.process import OutOfTime
 from tilewright.measure.worker import Batch, Job, Outcome
-from tilewright.ops import registry
+from tilewright.ops import history, registry
 from tilewright.records import Record
 from tilewright.records.record import hardware_key
 from tilewright.records.store import Store
@@ -162,8 +162,7 @@ class Session:
         self.failures.setdefault(search.space.workload.op, str(error))
 
     def _conclude(self, lane: _Lane, task: TuningTask, space: Space, tried: list[Record]) -> None:
-        standings = self.database.standings(registry.key_of(space.workload))
-        if best := next((r for r in standings if space.adopt(r.knobs, r.knobs_version) is not None), None):
+        if best := next((record for record, _ in history.claims(self.database, space)), None):
             lane.best[task.op][task.size] = best
         else:
             where = f" on {lane.hardware}" if len(self._lanes) > 1 else ""

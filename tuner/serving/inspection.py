@@ -13,6 +13,7 @@ from tilewright.measure.bench import BUILD_SECONDS, Rejected, open_bench
 from tilewright.measure.conditions import DISTRIBUTIONS, Conditions
 from tilewright.measure.process import Failure
 from tilewright.measure.timing import Goal
+from tilewright.migrations.knobs import exact_candidate
 from tilewright.ops import registry
 from tilewright.records import Filter, Record, text
 from tilewright.records.filters import EVERYTHING
@@ -56,17 +57,14 @@ def _judge(records: list[Record]) -> list[Finding]:
         space = registry.space_of_record(first)
     except InputError as error:
         return [Finding("unusable", str(error), first, len(records))]
-    if first.knobs_version != space.version:
-        kind = "stale" if first.knobs_version < space.version else "unusable"
-        reason = f"its knobs are of version {first.knobs_version}, and this release has {space.version}"
-        return [Finding(kind, reason, first, len(records))]
-    outside = [record for record in records if space.respelled(record.knobs) not in space]
-    stale = [record for record in outside if space.adopt(record.knobs, record.knobs_version) is not None]
-    kinds = [
-        ("stale", "its knobs are those of an older schedule", stale),
-        ("unusable", "its knobs are outside the space", [record for record in outside if record not in stale]),
-    ]
-    return [Finding(kind, reason, found[0], len(found)) for kind, reason, found in kinds if found]
+    version = first.knobs_version
+    outside = [record for record in records if exact_candidate(space, record.knobs, version) is None]
+    if not outside:
+        return []
+    if version == space.version:
+        return [Finding("unusable", "its knobs are outside the space", outside[0], len(outside))]
+    reason = f"its knobs are of version {version}, and this release has {space.version}"
+    return [Finding("stale" if version < space.version else "unusable", reason, outside[0], len(outside))]
 
 
 def kernel_source(record: Record, form: str = "tir") -> str:

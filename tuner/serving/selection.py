@@ -13,7 +13,8 @@ from typing import Any
 
 from tilewright.errors import InputError, NotTuned
 from tilewright.measure.conditions import is_cold
-from tilewright.ops import registry
+from tilewright.migrations import knobs as migrations
+from tilewright.ops import history, registry
 from tilewright.records import Record
 from tilewright.records.record import hardware_key
 from tilewright.records.store import Store
@@ -120,7 +121,7 @@ def _candidates(op: Operator, db: Path, here: Hardware) -> tuple[list[Selection]
     unusable, spaces = 0, functools.cache(registry.space_of)
     with Store(db) as database:
         for key in database.keys_of(op.key):
-            for record in database.standings(key):
+            for record in history.standings(database, key):
                 choice = choice_of(record, op, spaces)
                 if choice is None or record.key != key or not choice.space.flags(choice.knobs) <= here.flags:
                     unusable += 1
@@ -136,7 +137,7 @@ def choice_of(record: Record, op: Operator | None = None, spaces: registry.Space
         space = registry.space_of_record(record, op, spaces)
     except InputError:
         return None
-    knobs = space.adopt(record.knobs, record.knobs_version)
+    knobs = migrations.candidate(space, record.knobs, record.knobs_version)
     return None if knobs is None else Choice(space, knobs, _timing(record))
 
 

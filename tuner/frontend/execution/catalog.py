@@ -64,18 +64,6 @@ class Settings:
         settings.operators()  # so that a damaged file is named now, and not in a request
         return settings
 
-    def has_released_convolutions(self) -> bool:
-        """Whether all its convolutions are as the first release tuned them: for one size of image, or as groups."""
-        found = [each for each in self.operators() if "width" in each or each.get("text") == "convolution"]
-        return bool(found) and not any(isinstance(each.get("width"), list) for each in found)
-
-    def has_released_caches(self) -> bool:
-        """Whether its language models were all tuned as by the first release, which copied a cache to add to it."""
-        groups = [each for each in self.operators() if each["family"] == "group"]
-        # Two tensors of four axes are joined, and no operand has its tokens outermost.
-        joins = (each for each in groups if each.get("text") == "cat" and str(each.get("inputs")).count(",") == 6)
-        return any(joins) and not any("(2013)" in str(each.get("layouts")) for each in groups)
-
     def operators(self, target: str = "cpu", hardware: str | None = None) -> list[Mapping[str, Any]]:
         if self.bundle:
             return [entry.operator for entry in bundles.read(self.bundle)]
@@ -194,7 +182,7 @@ class Catalog:
         if isinstance(target, SparseLayer):
             return self._sparse_mismatch(target.op)
         if isinstance(target, Layer):
-            # One that was tuned alone, or by the first release, may be for fixed sizes.
+            # One that was tuned alone may be for fixed sizes.
             if tuned := self._layers(target.op, target.size_fields):
                 sizes = dict(zip(target.size_fields, target.sizes(value(node.all_input_nodes[0])), strict=True))
                 return mismatches.of_sizes(tuned, sizes)

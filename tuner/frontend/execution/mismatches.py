@@ -14,6 +14,7 @@ Fields = Mapping[str, Any]
 
 NONE_RAN = "no tuned kernel ran, and torch did the work"
 TORCH_WAS_FASTER = "torch was faster in tuning"
+_ADVICE = "tune the model again on such a call"
 _DTYPES = ("dtype", "out_dtype", "activations")
 # For each field that follows the input, what it is called.
 _SIZES = {
@@ -93,5 +94,5 @@ def summary(reasons: Sequence[str | None]) -> str | None:
     if not lost or len(lost) < kept:
         return None
     if None not in reasons:
-        return f"{NONE_RAN}: {lost[0]}"
-    return f"{len(lost)} of the model's {len(lost) + kept} tuned steps ran in torch: {lost[0]}"
+        return f"{NONE_RAN}: {lost[0]}; {_ADVICE}"
+    return f"{len(lost)} of the model's {len(lost) + kept} tuned steps ran in torch: {lost[0]}; {_ADVICE}"

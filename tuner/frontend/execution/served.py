@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -33,7 +32,7 @@ _REMEMBERED_SIZES = 1024
 _UNFIT = "a tensor was empty, or of a size that its kernel was not traced for"
 
 
-def partitioned(module: GraphModule, weights: Collection[int], released: bool = False) -> GraphModule:
+def partitioned(module: GraphModule, weights: Collection[int]) -> GraphModule:
     """A copy made of layers, fused groups, views and what is left to torch. `weights` are places of inputs."""
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
@@ -51,7 +50,7 @@ def partitioned(module: GraphModule, weights: Collection[int], released: bool = 
     for rewrite in (
         canonicalize.canonicalize,
         narrow.narrow_early,
-        functools.partial(match_layers.match_layers, released=released),
+        match_layers.match_layers,
         narrow.spell_out_roundings,
         propagate_layouts.propagate_layouts,
         write_caches,
@@ -115,7 +114,7 @@ class ServedGraph:
         self.last_call, self.refusal = 0.0, None
         self.owners: set[int] = set()
         try:
-            self.module: GraphModule | None = partitioned(module, weights, settings.has_released_convolutions())
+            self.module: GraphModule | None = partitioned(module, weights)
             self.read = sizes.reader(SizeTable(self.module.graph).reads)
         except Unsupported as reason:
             self.module, self.refusal = None, str(reason)

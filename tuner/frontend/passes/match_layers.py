@@ -42,24 +42,12 @@ _ACTIVATIONS = {getattr(aten, name).default: name for name in ("relu", "silu", "
 _CLAMPS = (aten.hardtanh.default, aten.clamp.default)
 
 
-def match_layers(graph: Graph, released: bool = False) -> None:
-    """Each layer's node keeps the fake tensor of the last node that it stands for, until layouts are settled.
-
-    Args:
-        released: Match convolutions as the first release did, for its records: none over one axis, and with no ReLU6
-            or hardswish.
-    """
-
-    def with_activation(layer: Layer, result: Node, user: Node) -> tuple[Layer] | None:
-        later = user.target in (*_CLAMPS, aten.hardswish.default) and isinstance(layer, Convolution)
-        return None if released and later else _with_activation(layer, result, user)
-
+def match_layers(graph: Graph) -> None:
+    """Each layer's node keeps the fake tensor of the last node that it stands for, until layouts are settled."""
     for node in list(graph.nodes):
         operands = [value(source) for source in (node, *node.all_input_nodes)]
         tensors = [each for each in operands if isinstance(each, torch.Tensor)]
         fit = all(map(is_plain, tensors)) and tensors and dtype_of(tensors[0].dtype) in FLOATS
-        if released and node.target is aten.convolution.default and value(node).ndim == 3:
-            continue
         if fit and (found := next(filter(None, (match(node) for match in _MATCHERS)), None)):
             _become(node, *found, like=node)
     graph.eliminate_dead_code()
@@ -77,7 +65,7 @@ def match_layers(graph: Graph, released: bool = False) -> None:
         if len(nodes) > 1:
             _merge(nodes)
     graph.eliminate_dead_code()
-    _absorb_all(graph, with_activation, _with_residual, _with_rounding)
+    _absorb_all(graph, _with_activation, _with_residual, _with_rounding)
     graph.eliminate_dead_code()
     for node in graph.nodes:
         _narrow_shortcut(node)

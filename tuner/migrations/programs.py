@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 from tilewright.search_space.ir.expressions import TENSORS, Expr, apply, cast, const, rewrite
 from tilewright.search_space.ir.moments import Moments
 from tilewright.search_space.ir.program import Program
 from tilewright.search_space.ir.tensors import compute
+from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.operators.programs import Described, Traced
+
+AnyOperator = TypeVar("AnyOperator", bound=Operator)
 
 _LOGARITHMS = {const(1 / math.log(n), dtype): f"log{n}" for n in (2, 10) for dtype in ("float32", "float64")}
 # Patterns: an operation and its operands, in which a text binds a name. "name[]" is an element of a tensor.
@@ -25,7 +29,14 @@ _SCALE = ("div", "one", ("sqrt", ("add", "variance[]", "eps")))
 _NORMALISED = ("mul", _DEVIATION, "scale[]")
 
 
-def upgraded(program: Program, traced: bool) -> Program:
+def upgraded(op: AnyOperator) -> AnyOperator:
+    """Return the operator with exact formulas in its definition, and with the same key."""
+    if not isinstance(op, Traced):
+        return op
+    return dataclasses.replace(op, definition=_upgraded(op.definition, traced=not isinstance(op, Described)))
+
+
+def _upgraded(program: Program, traced: bool) -> Program:
     """Only in a `traced` program is it sure that such sums are a variance: there a user's own arithmetic has one
     operation in each tensor."""
     if not any(node in _LOGARITHMS or (traced and _matched(_VARIANCE, node)) for node in program.nodes):
