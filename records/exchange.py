@@ -110,6 +110,7 @@ def _add(db: Place, records: Iterable[Record | Profile]) -> int:
         except OSError:  # another process has made it meanwhile, or this file system has no links
             with Store(draft) as source, Store(target, write=True) as database:
                 return database.add(itertools.chain(source.records(), source.profiles()))
+    temporary.flush(target.parent)
     return added
 
 

@@ -68,12 +68,11 @@ def replacing(output: str | os.PathLike[str]) -> Iterator[IO[str]]:
             return
         if path.exists() and is_sqlite(path):
             raise InputError(f"{path} is a database; it was left as it is")
-        with temporary.folder(path.resolve().parent) as folder:
-            with Path(folder, "draft").open("w", encoding="utf-8") as stream:
+        with temporary.replacing(path.resolve()) as draft:
+            with draft.open("w", encoding="utf-8") as stream:
                 yield stream
             if path.exists():
-                shutil.copymode(path, Path(folder, "draft"))
-            Path(folder, "draft").replace(path.resolve())
+                shutil.copymode(path, draft)
     except OSError as error:
         raise Error(f"cannot write {path} ({error.strerror})") from None
 

@@ -17,7 +17,7 @@ import torch
 from tilewright.measure import check, disturbance, limits, timing
 from tilewright.measure.conditions import Conditions, busy_policy
 from tilewright.ops import registry
-from tilewright.runtime import gpu, loader, targets
+from tilewright.runtime import gpu, loader, sharing, targets
 from tilewright.runtime.code import Code, KernelFailed, Variant
 from tilewright.runtime.kernel import Kernel, kernel_for
 from tilewright.search_space.hardware import Hardware
@@ -42,6 +42,7 @@ class Problem(Protocol):
 
 class Runner:
     def __init__(self) -> None:
+        sharing.keep_thread_counts()
         self._default_threads = torch.get_num_threads()
         self._problem: Problem | None = None
         self._limits: dict[Any, tuple[float, float] | None] = {}

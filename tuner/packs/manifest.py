@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tilewright import temporary
 from tilewright.errors import InputError
 from tilewright.runtime import cache
 from tilewright.search_space.space import Knobs
@@ -93,17 +94,19 @@ def previous(folder: Path) -> set[str]:
 
 def write(folder: Path, pack: Pack, contents: Mapping[str, bytes]) -> None:
     """It replaces an earlier pack, and leaves all else in the folder, such as that pack's records."""
-    data, outdated = dataclasses.asdict(pack), previous(folder) - pack.files
+    data = dataclasses.asdict(pack)
     manifest = json.dumps({"format": FORMAT, "version": FORMAT_VERSION, "checksum": _checksum(data), "pack": data})
     files = {**{name: contents[name] for name in pack.files}, MANIFEST: manifest.encode()}
     refuse_oversized(sum(map(len, files.values())))
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
-            if not _intact(folder / name):
-                cache.write_atomically(folder / name, content)
-        for name in outdated:
-            (folder / name).unlink(missing_ok=True)
+        with temporary.locked(folder):
+            outdated = previous(folder) - pack.files
+            for name, content in files.items():
+                if not _intact(folder / name):
+                    cache.write_atomically(folder / name, content)
+            for name in outdated:
+                (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"cannot write the pack {folder}: {error}") from None
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tilewright import temporary
 from tilewright.errors import InputError
 from tilewright.runtime import cache
 from tilewright.search_space.space import Knobs
@@ -69,11 +70,9 @@ def verify(folder: Path, entry: BundleEntry) -> None:
 def write(folder: Path, entries: Sequence[BundleEntry], source: Path) -> None:
     """Add `entries`, whose files are in `source`. They replace those for the same operator, hardware
     and thread count. The manifest is written last, so a reader never meets a missing file."""
-    from filelock import FileLock  # a host that only serves bundles does not need it
-
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(source / f"bundle-{cache.digest(bytes(folder.resolve()))}.lock"):
+        with temporary.locked(folder):
             before = read(folder) if (folder / MANIFEST).exists() else []
             merged = {json.dumps([e.operator, e.hardware, e.threads], sort_keys=True): e for e in (*before, *entries)}
             for name in {name for entry in entries for name in entry.files}:
