@@ -85,12 +85,32 @@ def test_the_scaling_of_llama_3_is_found_in_its_tensor(tmp_path):
         ("llama", {"rope.scaling.type": "longrope"}, {}, "longrope"),
         ("llama", {"expert_count": 8}, {}, "mixture of experts"),
         ("llama", {"embedding_length": "wide"}, {}, "llama.embedding_length must be a positive number"),
-        ("llama", {"block_count": 3}, {}, "layers.2.* is missing"),
+        ("llama", {"embedding_length": 10**12}, {}, "llama.embedding_length is 1000000000000, but token_embd"),
+        ("llama", {"embedding_length": 64.0}, {}, "llama.embedding_length must be"),
+        ("llama", {"block_count": 3}, {}, "block_count is 3, but it has 2 blocks"),
+        ("llama", {"block_count": 1}, {}, "block_count is 1, but it has 2 blocks"),
         ("llama", {"block_count": 10**9}, {}, "block_count"),
-        ("llama", {"feed_forward_length": 128}, {}, r"has shape \(96, 64\)"),
+        ("llama", {"feed_forward_length": 128}, {}, r"feed_forward_length is 128, but .* shape \(64, 96\)"),
+        ("llama", {"feed_forward_length": [96, 128]}, {}, "feed_forward_length must be .* the same in every block"),
+        ("llama", {"attention.head_count": 10**12}, {}, "head_count is 1000000000000"),
+        ("llama", {"attention.head_count_kv": 4}, {}, "head_count_kv is 4"),
+        ("llama", {"attention.value_length": 8}, {}, "value_length is 8"),
+        ("llama", {"vocab_size": 10**12}, {}, "vocab_size is 1000000000000"),
+        ("llama", {"rope.dimension_count": 8}, {}, "dimension_count is 8"),
+        ("llama", {"pooling_type": 3}, {}, "llama.pooling_type is 3"),
+        ("llama", {"rope.scaling.attn_factor": 1.25}, {}, "llama.rope.scaling.attn_factor is 1.25"),
+        ("llama", {"final_logit_softcapping": 30.0}, {}, "llama.final_logit_softcapping is 30"),
+        ("llama", {"attention.sliding_window": 5}, {}, "llama.attention.sliding_window is not supported"),
+        ("llama", {"logit_scale": 0.5}, {}, "the key llama.logit_scale, which is not supported"),
         ("llama", {"rope.freq_base": 0.0}, {}, "rope.freq_base must be a positive number"),
         ("llama", {"rope.scaling.factor": -2.0}, {}, "rope.scaling.factor must be a positive number"),
-        ("llama", {"attention.key_length": 1}, {}, "even number"),
+        ("llama", {"attention.key_length": 1}, {}, "attention.key_length is 1"),
+        (
+            "llama",
+            {"attention.key_length": 1, "attention.head_count": 64, "attention.head_count_kv": 32},
+            {},
+            "even number",
+        ),
         ("llama", {"attention.causal": False}, {}, "not causal"),
         ("granite", {}, {}, "its architecture is 'granite'"),
     ],
@@ -99,6 +119,55 @@ def test_what_cannot_be_read_is_named(tmp_path, architecture, changes, extra, me
     path = write_gguf(tmp_path / "m.gguf", tiny(), architecture, lambda _: "Q8_0", changes, extra)
     with pytest.raises(tw.InputError, match=f"m.gguf: .*{message}"):
         tw.load_quantized(path)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("prism.hadamard.version", 1),
+        ("general.type", "adapter"),
+        ("general.sampling.mirostat", 2),
+        ("general.sampling.xtc_probability", 0.5),
+        ("general.sampling.sequence", "top_k;temperature"),
+        ("general.sampling.penalty_last_n", 64),
+        ("general.sampling.top_p", 1.5),
+        ("general.sampling.temp", "hot"),
+    ],
+)
+def test_a_key_that_would_change_a_result_is_named(tmp_path, key, value):
+    keys = {"general.sampling.penalty_repeat": 1.1, key: value}
+    path = write_gguf(tmp_path / "m.gguf", tiny(), "llama", lambda _: "F32", keys=keys)
+    with pytest.raises(tw.InputError, match=f"m.gguf: .*{key}"):
+        tw.load_quantized(path)
+
+
+def test_keys_that_change_nothing_are_accepted(tmp_path):
+    changes = {"pooling_type": 0, "rope.scaling.attn_factor": 1.0, "rope.scaling.finetuned": True, "expert_count": 0}
+    changes |= {"vocab_size": 300, "attention.value_length": 16, "attention.head_count": [4, 4]}
+    keys = {"general.tags": ["tiny"], "quantize.imatrix.file": "a.dat", "general.sampling.mirostat_tau": 5.0}
+    path = write_gguf(tmp_path / "m.gguf", meant := tiny(), "llama", lambda _: "Q8_0", changes, keys=keys)
+    assert_same(loaded := tw.load_quantized(path), meant)
+    assert not loaded.generation_config.do_sample
+
+
+@pytest.mark.parametrize("temperature", [0.6, 0.0])
+def test_the_settings_for_sampling_become_the_defaults_of_generate(tmp_path, temperature):
+    sampling = {"temp": temperature, "top_k": 20, "top_p": 0.95, "min_p": 0.05, "penalty_repeat": 1.1}
+    keys = {f"general.sampling.{name}": value for name, value in sampling.items()}
+    keys["tokenizer.ggml.suppress_tokens"] = [5, 9999]
+    path = write_gguf(tmp_path / "m.gguf", tiny(), "llama", lambda _: "Q8_0", keys=keys)
+    config = tw.load_quantized(path).generation_config
+    assert (bool(config.do_sample), config.repetition_penalty, config.suppress_tokens) == (temperature > 0, 1.1, [5])
+    if temperature:
+        assert (config.temperature, config.top_k, config.top_p, config.min_p) == (0.6, 20, 0.95, 0.05)
+
+
+@pytest.mark.parametrize(("pattern", "first"), [([False, True], "full"), (2, "sliding")])
+def test_the_blocks_that_slide_are_listed_or_have_a_period(tmp_path, pattern, first):
+    kinds = [f"{kind}_attention" for kind in (first, "sliding" if first == "full" else "full")]
+    meant = tiny("Gemma3ForCausalLM", head_dim=16, query_pre_attn_scalar=16, sliding_window=5, layer_types=kinds)
+    changes = {"attention.sliding_window_pattern": pattern}
+    assert_same(tw.load_quantized(write_gguf(tmp_path / "m.gguf", meant, "gemma3", lambda _: "Q8_0", changes)), meant)
 
 
 def test_a_turn_ends_at_a_token_that_only_its_spelling_names(tmp_path, monkeypatch):

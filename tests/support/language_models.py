@@ -47,8 +47,18 @@ def random_blocks(kind, n, k):
     return blocks.reshape(n, -1), kind
 
 
-def write_gguf(path, model, architecture, kind_of, changes=None, extra=None):
-    """The model gets the weights that the file means. `kind_of` gives each matrix's type from its name in the file."""
+def add_keys(writer, keys):
+    for key, value in keys.items():
+        if value is not None:
+            is_long = type(value) is int and value >= 2**31
+            writer.add_key_value(
+                key, value, gguf.GGUFValueType.UINT64 if is_long else gguf.GGUFValueType.get_type(value)
+            )
+
+
+def write_gguf(path, model, architecture, kind_of, changes=None, extra=None, keys=None):
+    """The model gets the weights that the file means. `kind_of` gives each matrix's type from its name in the file.
+    `changes` are keys under the architecture's name, and `keys` have their whole names."""
     config, writer = model.config, gguf.GGUFWriter(path, architecture)
     depth = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     rotary = getattr(config, "rope_parameters", {})
@@ -58,16 +68,15 @@ def write_gguf(path, model, architecture, kind_of, changes=None, extra=None):
         "embedding_length": config.hidden_size,
         "feed_forward_length": config.intermediate_size,
         "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.head_count_kv": None if architecture == "gpt2" else config.num_key_value_heads,
         "attention.key_length": depth,
         "attention.layer_norm_rms_epsilon": getattr(config, "rms_norm_eps", None),
         "attention.layer_norm_epsilon": getattr(config, "layer_norm_epsilon", None),
         "attention.sliding_window": getattr(config, "sliding_window", None),
         "rope.freq_base": rotary.get("full_attention", rotary).get("rope_theta"),
     }
-    for key, value in (values | (changes or {})).items():
-        if value is not None:
-            writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
+    add_keys(writer, {f"{architecture}.{key}": value for key, value in (values | (changes or {})).items()})
+    add_keys(writer, keys or {})
     tokenizer = byte_tokenizer()
     writer.add_tokenizer_model("gpt2")
     writer.add_token_list(tokenizer.convert_ids_to_tokens(range(len(tokenizer))))

@@ -1,9 +1,11 @@
 """`generate`: one answer from a saved language model."""
 
+import re
 import sys
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -11,6 +13,8 @@ from tilewright.errors import InputError
 from tilewright.records import text
 
 _USUAL_TOKENS = 512
+# The C0 and C1 controls and DEL, but for tab and newline. Every sequence that drives a terminal starts with one.
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def generate(
@@ -29,15 +33,16 @@ def generate(
     threads: Annotated[int | None, Option(help="Default: as the model was tuned.")] = None,
 ) -> None:
     """Stream a saved language model's answer, and print its speed."""
-    from tilewright.cli.prompts import Tokenizer
+    from tilewright.cli.prompts import prompt_ids
     from tilewright.saved.model import load_model
+    from tilewright.saved.tokenizer import Tokenizer
 
     served = load_model(folder, threads)
-    context, tokenizer = served.decoder.context, Tokenizer(folder)
-    if not (ids := tokenizer.prompt(prompt, system, chat)):
+    context, tokenizer = served.decoder.context, Tokenizer(served.files)
+    if not (ids := prompt_ids(tokenizer, prompt, system, chat)):
         raise InputError("the prompt is empty")
     sampling = {"temperature": temperature or None, "top_k": top_k, "top_p": top_p}
-    given: dict[str, Any] = {name: value for name, value in sampling.items() if value is not None}
+    given: dict[str, float] = {name: value for name, value in sampling.items() if value is not None}
     if given or temperature == 0:
         given["do_sample"] = temperature != 0
     if repetition_penalty is not None:
@@ -48,22 +53,23 @@ def generate(
         [ids], [[1] * len(ids)], max_new_tokens=max_new_tokens or room, seed=seed, streamer=printer, **given
     )
     start, first, *later = printer.times
-    speeds = [f"prompt: {text.count(len(ids), 'token')} at {len(ids) / (first - start):.1f} tokens/s"]
-    speeds += [f"answer: {1 + len(later)} tokens at {len(later) / (end - first):.1f} tokens/s" for end in later[-1:]]
-    print("; ".join(speeds), file=sys.stderr)
+    speeds = f"prompt: {text.count(len(ids), 'token')} at {len(ids) / (first - start):.1f} tokens/s"
+    if later:
+        speeds += f"; answer: {1 + len(later)} tokens at {len(later) / (later[-1] - first):.1f} tokens/s"
+    print(speeds, file=sys.stderr)
 
 
 class _Printer:
-    """`times` has that of the prompt, and then each token's."""
+    """A streamer that prints the answer. `times` says when the prompt came, and then each token."""
 
-    def __init__(self, decode: Any) -> None:
+    def __init__(self, decode: Callable[[int], str]) -> None:
         self._decode, self.times = decode, list[float]()
 
-    def put(self, tokens: Any) -> None:
+    def put(self, tokens: Sequence[int]) -> None:
         self.times.append(time.perf_counter())
         if len(self.times) > 1:
-            pieces = self._decode(int(tokens[0])).split("\t")
-            print("\t".join(map(text.printable_lines, pieces)), end="", flush=True)
+            piece = self._decode(int(tokens[0]))
+            print(_TERMINAL_CONTROLS.sub(lambda match: text.printable(match[0]), piece), end="", flush=True)
 
     def end(self) -> None:
         print()

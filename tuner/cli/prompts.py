@@ -1,101 +1,75 @@
-"""Text to tokens and back, from the tokenizer's files beside a saved model. transformers takes seconds to import, so
-this goes to the libraries that it uses."""
+"""Turns a user's message into a prompt's ids. One that spells a control token stays text, and cannot end its turn."""
 
 from __future__ import annotations
 
-import functools
-import json
 import re
-import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, NoReturn
+from collections.abc import Sequence
 
+from tilewright.cli import chat
+from tilewright.cli.chat import Message
 from tilewright.errors import InputError
+from tilewright.saved.tokenizer import CHAT_BOS_SETTING, Tokenizer, require_unicode
 
-# A noncharacter, which no token holds. It marks where a message spells a control token.
-_MARK = "\ufdd0"
-
-
-class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        try:
-            import tokenizers
-        except ImportError:
-            raise InputError("this needs the package tokenizers") from None
-        self._folder, self._library = folder, tokenizers
-        if (content := self._read("tokenizer.json")) is None:
-            raise InputError(f"{folder} has no tokenizer.json; add it with tokenizer.save_pretrained(folder)")
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(content)
-            self._settings = dict(json.loads(self._read("tokenizer_config.json") or "{}"))
-        except Exception as error:  # the library has no class for its errors
-            raise InputError(f"the tokenizer's files in {folder} are damaged: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-
-    def prompt(self, message: str, system: str | None, chat: bool) -> list[int]:
-        """A message that spells a control token stays text, so it cannot end its turn."""
-        if re.search(f"[\ud800-\udfff{_MARK}]", message + (system or "")):
-            raise InputError("the prompt is not valid text in UTF-8")
-        template = chat and (self._read("chat_template.jinja") or self._settings.get("chat_template"))
-        if not template:
-            if system is not None:
-                raise InputError("--system needs a chat template")
-            return self._encoded(message, as_text=True, with_ends=True)
-        added = self._tokenizer.get_added_tokens_decoder().values()
-        controls = "|".join(re.escape(token.content) for token in added if token.special) or _MARK
-        turns = [("system", system)] * (system is not None) + [("user", message)]
-        marked = [
-            {"role": role, "content": re.sub(controls, rf"{_MARK}\g<0>{_MARK}", own or "")} for role, own in turns
-        ]
-        pieces = self._rendered(template, marked).split(_MARK)
-        return [token for place, piece in enumerate(pieces) for token in self._encoded(piece, as_text=place % 2 == 1)]
-
-    def stream(self, prompt: Sequence[int]) -> Callable[[int], str]:
-        """From each new token to the text that it completes."""
-        started = functools.partial(self._library.decoders.DecodeStream, skip_special_tokens=True)
-        stream = started()
-
-        def step(token: int) -> str:
-            nonlocal stream
-            try:
-                return stream.step(self._tokenizer, token) or ""
-            except Exception:  # the bytes so far turned out to be no character
-                stream = started()
-                return "\N{REPLACEMENT CHARACTER}" + (stream.step(self._tokenizer, token) or "")
-
-        for token in prompt:  # a token's text may depend on those before it
-            step(token)
-        return step
-
-    def _encoded(self, piece: str, as_text: bool, with_ends: bool = False) -> list[int]:
-        self._tokenizer.encode_special_tokens = as_text
-        return list(self._tokenizer.encode(piece, add_special_tokens=with_ends).ids)
-
-    def _rendered(self, template: Any, messages: list[Any]) -> str:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
-        named = ((name, own) for name, own in self._settings.items() if name.endswith("_token") and own)
-        tokens = {name: own.get("content") if isinstance(own, dict) else own for name, own in named}
-        try:
-            # These tags only mark an answer's tokens, for training.
-            source = re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", template)
-            return environment.from_string(source).render(messages=messages, add_generation_prompt=True, **tokens)
-        except Exception as error:  # a template is a program
-            raise InputError(f"the chat template in {self._folder} fails: {error}; --no-chat does without") from None
-
-    def _read(self, name: str) -> str | None:
-        path = self._folder / name
-        try:
-            return path.read_text("utf-8-sig") if path.exists() else None
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"cannot read {path}: {error}") from None
+# Unicode keeps these code points for a program's own use, so no token holds one.
+_NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 
 
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
+def prompt_ids(tokenizer: Tokenizer, message: str, system: str | None = None, use_chat: bool = True) -> list[int]:
+    """Return the ids of a chat that holds this message, or of the message alone if there is no template to use."""
+    messages = [{"role": "user", "content": message}]
+    if system is not None:
+        messages.insert(0, {"role": "system", "content": system})
+    for turn in messages:
+        require_unicode(turn["content"])
+    if use_chat and tokenizer.chat_template:
+        return _chat_ids(tokenizer, tokenizer.chat_template, messages)
+    if system is not None:
+        raise InputError("--system needs a chat template")
+    backend = tokenizer.new_backend()
+    backend.encode_special_tokens = True
+    return list(backend.encode(message).ids)
+
+
+def _chat_ids(tokenizer: Tokenizer, template: str, messages: Sequence[Message]) -> list[int]:
+    # Of two spellings that start at one place, the tokenizer takes the longer.
+    spellings = sorted((token.content for token in tokenizer.control_tokens.values()), key=len, reverse=True)
+    controls = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+    text = chat.render(template, messages, tokenizer.named_tokens)
+    start, bos = [], ""
+    if tokenizer.settings.get(CHAT_BOS_SETTING):
+        start, bos = tokenizer.encode("")[:1], tokenizer.named_tokens.get("bos_token", "")
+    if not any(controls.search(turn["content"]) for turn in messages):
+        return start + tokenizer.encode(text.removeprefix(bos), add_special_tokens=False)
+
+    # Render it again with a mark on both sides of each spelling, to tell the messages' from the template's own.
+    mark = next((character for character in _NONCHARACTERS if character not in text), _NONCHARACTERS[0])
+    marked = [{**turn, "content": controls.sub(rf"{mark}\g<0>{mark}", turn["content"])} for turn in messages]
+    marked_text = chat.render(template, marked, tokenizer.named_tokens)
+    pieces = marked_text.removeprefix(bos).split(mark)
+    if marked_text.replace(mark, "") != text or len(pieces) % 2 == 0:
+        raise InputError("the prompt spells a control token, and the chat template does not leave that as text")
+    return start + _encode_whole(tokenizer, pieces, controls, mark)
+
+
+def _encode_whole(tokenizer: Tokenizer, pieces: Sequence[str], controls: re.Pattern[str], mark: str) -> list[int]:
+    """Encode the pieces as one text, in which only the first, the third and so on hold control tokens.
+
+    Encoding each piece alone would cut words apart, and give each a leading space in some vocabularies. So a private
+    tokenizer takes all control tokens as text, and learns a stand-in for each one that is meant.
+    """
+    from tokenizers import AddedToken
+
+    stand_ins = {added.content: f"{mark}{token}{mark}" for token, added in tokenizer.control_tokens.items()}
+    text = "".join(
+        piece if index % 2 else controls.sub(lambda match: stand_ins[match[0]], piece)
+        for index, piece in enumerate(pieces)
+    )
+    backend, originals = tokenizer.new_backend(), {}
+    backend.encode_special_tokens = True
+    for token, added in tokenizer.control_tokens.items():
+        if (stand_in := stand_ins[added.content]) in text:
+            backend.add_tokens(
+                [AddedToken(stand_in, lstrip=added.lstrip, rstrip=added.rstrip, normalized=added.normalized)]
+            )
+            originals[backend.token_to_id(stand_in)] = token
+    return [originals.get(token, token) for token in backend.encode(text, add_special_tokens=False).ids]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import InputError
@@ -22,6 +22,8 @@ SETTINGS_FILE = "tokenizer_config.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 TEMPLATE_FILE = "chat_template.jinja"
 FILES = (DEFINITION_FILE, SETTINGS_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE)
+# A setting of a tokenizer made from a GGUF file: llama.cpp starts a chat with the BOS token whatever the template says.
+CHAT_BOS_SETTING = "chat_starts_with_bos"
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -69,6 +71,44 @@ class Tokenizer:
         """Return the ids of a text. The spelling of a control token in it becomes that token."""
         require_unicode(text)
         return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    @functools.cached_property
+    def control_tokens(self) -> dict[int, tokenizers.AddedToken]:
+        """The tokens that structure a text and are no part of it, by their ids."""
+        return {token: added for token, added in self._backend.get_added_tokens_decoder().items() if added.special}
+
+    def stream(self, prompt: Sequence[int]) -> Callable[[int], str]:
+        """Return a function from each token after the prompt to the text that this token completes."""
+        from tokenizers.decoders import DecodeStream
+
+        stream = DecodeStream(skip_special_tokens=True)
+
+        def step(token: int) -> str:
+            nonlocal stream
+            try:
+                return stream.step(self._backend, token) or ""
+            except Exception:  # the bytes so far turned out to be no character
+                stream = DecodeStream(skip_special_tokens=True)
+                return "\N{REPLACEMENT CHARACTER}" + (stream.step(self._backend, token) or "")
+
+        for token in prompt:  # a token's text may depend on those before it
+            step(token)
+        return step
+
+    @functools.cached_property
+    def chat_template(self) -> str | None:
+        """The template for a chat without tools, or None if the model has no template."""
+        if TEMPLATE_FILE in self._files:
+            # transformers reads this file in text mode, and Jinja does not translate the newlines inside a string.
+            return re.sub(r"\r\n?", "\n", self._text(TEMPLATE_FILE))
+        template = self.settings.get("chat_template")
+        if isinstance(template, list):
+            template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+        if isinstance(template, dict):
+            template = template.get("default", template)
+        if template and not isinstance(template, str):
+            raise InputError(f"{SETTINGS_FILE} has no chat template named default; --no-chat does without one")
+        return template or None
 
     def _text(self, name: str) -> str:
         try:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tilewright.checkpoints.gguf.metadata import Metadata
 from tilewright.errors import InputError
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -38,33 +39,29 @@ _GPT2_NAMES = {
     **{"attn_qkv": "attn.c_attn", "attn_output": "attn.c_proj", "ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"},
 }
 ROPE_FACTORS = "rope_freqs.weight"
+EMBEDDING = "token_embd.weight"
 
-
-class Metadata:
-    """The values under an architecture's name."""
-
-    def __init__(self, values: Mapping[str, Any], architecture: str) -> None:
-        self._values, self._prefix = values, f"{architecture}."
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self._values.get(self._prefix + key, default)
-
-    def __getitem__(self, key: str) -> Any:
-        return self.positive(key, None)
-
-    def positive(self, key: str, default: Any) -> Any:
-        found = self.get(key, default)
-        if isinstance(found, bool) or not isinstance(found, int | float) or not 0 < found < math.inf:
-            raise InputError(f"{self._prefix}{key} must be a positive number, not {repr(found)[:60]}")
-        return found
+# The keys of features that no architecture here has, each with the values that leave its feature off.
+_SWITCHED_OFF: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("expert_used_count", "expert_group_count", "expert_group_used_count"), (0,)),
+    **dict.fromkeys(("attention.max_alibi_bias", "attention.clamp_kqv", "attention.scale"), (0,)),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "nextn_predict_layers"), (0,)),
+    **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_attn_factor"), (1,)),
+    "rope.scaling.yarn_log_multiplier": (0,),
+    "pooling_type": (0, -1),
+    "tensor_data_layout": ("reference", "Meta AI original pth"),
+}
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """Attributes:
-    paired: Whether the rows of q and k have each rotary pair side by side, where transformers has two halves.
-    norm_offset: What the file has added to the weights of norms.
-    transposed: Whether the blocks' float weights are (k, n) in transformers.
+    """How the files of one architecture map to a model of transformers.
+
+    Attributes:
+        settings: Makes the model's configuration from the keys under the architecture's name, and the tensors' shapes.
+        paired: Whether the rows of q and k have each rotary pair side by side, where transformers has two halves.
+        norm_offset: What the file has added to the weights of norms.
+        transposed: Whether the blocks' float weights are (k, n) in transformers.
     """
 
     model: str
@@ -81,94 +78,194 @@ class Architecture:
         block = f"{self.names['blk']}.{found[1]}." if found[1] else ""
         return f"{block}{self.names[found[2]]}.{found[3]}"
 
+    def config(self, keys: Metadata, shapes: Shapes) -> dict[str, Any]:
+        """Return the model's configuration, and refuse the features that it cannot express."""
+        if not keys.get("attention.causal", True):
+            raise InputError("its attention is not causal, so it is no model that generates")
+        if keys.get("expert_count", 0):
+            raise InputError(
+                "it is a mixture of experts, which is read from GPTQ, AWQ and compressed-tensors folders only"
+            )
+        config = self.settings(keys, shapes)
+        for key, values in _SWITCHED_OFF.items():
+            if key not in config:
+                keys.accept(key, *values)
+        return config | {"vocab_size": _checked_size(keys, "vocab_size", shapes, EMBEDDING, 0, required=False)}
 
-def _rotary(data: Metadata) -> dict[str, Any]:
-    own = {"rope_type": "default", "rope_theta": data.positive("rope.freq_base", 10000.0)}
-    kind, factor = (
-        data.get("rope.scaling.type", "linear"),
-        data.get("rope.scaling.factor") or data.get("rope.scale_linear"),
-    )
-    if kind == "none" or (kind == "linear" and factor in (None, 1)):
-        return own
-    extras = (
-        "attn_factor",
-        "yarn_log_multiplier",
-        "yarn_ext_factor",
-        "yarn_attn_factor",
-        "yarn_beta_fast",
-        "yarn_beta_slow",
-    )
-    if kind not in ("linear", "yarn") or any(data.get(f"rope.scaling.{name}") is not None for name in extras):
-        raise InputError(f"its rope.scaling, of the type {kind!r}, is not supported")
+
+@dataclass(frozen=True)
+class _Sizes:
+    """The sizes that every architecture has. They agree with the tensors, so a model of them fits in memory."""
+
+    blocks: int
+    width: int
+    feed_forward: int
+    heads: int
+    key_heads: int
+    depth: int
+
+
+def _extent(shapes: Shapes, tensor: str, axis: int) -> int:
+    if tensor not in shapes:
+        raise InputError(f"{tensor} is missing")
+    if len(shapes[tensor]) != 2 or not all(shapes[tensor]):
+        raise InputError(f"{tensor} has shape {shapes[tensor]}, and must be a matrix")
+    return shapes[tensor][axis]
+
+
+def _checked_size(keys: Metadata, key: str, shapes: Shapes, tensor: str, axis: int, required: bool = True) -> int:
+    """Return the size under a key, which must be the extent of this axis of this tensor."""
+    extent = _extent(shapes, tensor, axis)
+    size = keys.size(key, None if required else extent)
+    if size != extent:
+        raise InputError(f"its {keys.prefix}{key} is {size}, but {tensor} has shape {shapes[tensor]}")
+    return size
+
+
+def _sizes(keys: Metadata, shapes: Shapes) -> _Sizes:
+    blocks = len({name.split(".")[1] for name in shapes if name.startswith("blk.")})
+    if keys.size("block_count") != blocks:
+        raise InputError(f"its {keys.prefix}block_count is {keys.size('block_count')}, but it has {blocks} blocks")
+    width = _checked_size(keys, "embedding_length", shapes, EMBEDDING, 1)
+    feed_forward = _checked_size(keys, "feed_forward_length", shapes, "blk.0.ffn_down.weight", 1)
+    heads = keys.size("attention.head_count")
+    depth = keys.size("attention.key_length", max(width // heads, 1))
+    keys.accept("attention.value_length", depth)
+    queries = _extent(shapes, "blk.0.attn_output.weight", 1)
+    if heads * depth != queries:
+        raise InputError(
+            f"its {keys.prefix}attention.head_count is {heads} and its attention.key_length is {depth}, "
+            f"but its queries have {queries} features"
+        )
+    if "blk.0.attn_qkv.weight" in shapes:
+        key_features = (_extent(shapes, "blk.0.attn_qkv.weight", 0) - queries) // 2
+    else:
+        key_features = _extent(shapes, "blk.0.attn_k.weight", 0)
+    key_heads = keys.size("attention.head_count_kv", heads)
+    if key_heads * depth != key_features or heads % key_heads:
+        raise InputError(
+            f"its {keys.prefix}attention.head_count_kv is {key_heads}, "
+            f"but its keys have {key_features} features, for {heads} heads of {depth}"
+        )
+    return _Sizes(blocks, width, feed_forward, heads, key_heads, depth)
+
+
+def _rotary(keys: Metadata) -> dict[str, Any]:
+    """Return transformers' `rope_parameters`."""
+    rotary = {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base", 10000.0)}
+    kind = keys.get("rope.scaling.type", "linear")
+    if kind not in ("none", "linear", "yarn"):
+        raise InputError(f"its {keys.prefix}rope.scaling.type is {kind!r:.60}, which is not supported")
+    # The factor has an older name, the original length matters only to YaRN, and `finetuned` is a remark.
+    keys.ignore("rope.scale_linear", "rope.scaling.original_context_length", "rope.scaling.finetuned")
+    factor_key = "rope.scaling.factor" if "rope.scaling.factor" in keys else "rope.scale_linear"
+    if keys.get(factor_key, 0.0) in (0, 1) or kind == "none":
+        return rotary
     if kind == "yarn":
-        own["original_max_position_embeddings"] = data["rope.scaling.original_context_length"]
-    return own | {"rope_type": kind, "factor": data.positive("rope.scaling.factor", factor)}
+        keys.accept("rope.scaling.yarn_beta_fast", 32)
+        keys.accept("rope.scaling.yarn_beta_slow", 1)
+        keys.accept("rope.scaling.yarn_ext_factor", 1, -1)
+        original = keys.size("rope.scaling.original_context_length", keys.size("context_length"))
+        rotary["original_max_position_embeddings"] = original
+    return rotary | {"rope_type": kind, "factor": keys.positive(factor_key)}
 
 
-def _decoder(data: Metadata, _: Shapes, partial: bool = False) -> dict[str, Any]:
-    heads = data["attention.head_count"]
-    depth, rotary = data.positive("attention.key_length", data["embedding_length"] // heads), _rotary(data)
-    if depth % 2:
-        raise InputError(f"its heads have {depth} features, and rotary positions need an even number")
-    if not data.get("attention.causal", True):
-        raise InputError("its attention is not causal, so it is no model that generates")
-    if data.get("expert_count"):
-        raise InputError("it is a mixture of experts, which is read from GPTQ, AWQ and compressed-tensors folders only")
-    if (turned := data.get("rope.dimension_count", depth)) != depth:
-        if not partial:
-            raise InputError(f"its rope.dimension_count is {turned}, and its heads have {depth}")
-        rotary["partial_rotary_factor"] = turned / depth
+def _decoder(keys: Metadata, shapes: Shapes, partial_rotary: bool = False) -> dict[str, Any]:
+    """Return the settings that Llama's descendants share. With `partial_rotary`, part of a head may stay unturned."""
+    sizes, rotary = _sizes(keys, shapes), _rotary(keys)
+    turned = keys.size("rope.dimension_count", sizes.depth)
+    if turned > sizes.depth or (turned < sizes.depth and not partial_rotary):
+        raise InputError(f"its {keys.prefix}rope.dimension_count is {turned}, and its heads have {sizes.depth}")
+    if turned % 2:
+        raise InputError(f"its heads turn {turned} features, and rotary positions need an even number")
+    if turned < sizes.depth:
+        rotary["partial_rotary_factor"] = turned / sizes.depth
     return {
-        "hidden_size": data["embedding_length"],
-        "intermediate_size": data["feed_forward_length"],
-        "num_hidden_layers": data["block_count"],
-        "num_attention_heads": heads,
-        "num_key_value_heads": data.positive("attention.head_count_kv", heads),
-        "head_dim": depth,
-        "max_position_embeddings": data["context_length"],
-        "rms_norm_eps": data["attention.layer_norm_rms_epsilon"],
+        "hidden_size": sizes.width,
+        "intermediate_size": sizes.feed_forward,
+        "num_hidden_layers": sizes.blocks,
+        "num_attention_heads": sizes.heads,
+        "num_key_value_heads": sizes.key_heads,
+        "head_dim": sizes.depth,
+        "max_position_embeddings": keys.size("context_length"),
+        "rms_norm_eps": keys.positive("attention.layer_norm_rms_epsilon"),
         "rope_parameters": rotary,
     }
 
 
-def _llama(data: Metadata, shapes: Shapes) -> dict[str, Any]:
+def _window(keys: Metadata) -> int | None:
+    """Return the length of the sliding window, or None if there is none."""
+    return keys.size("attention.sliding_window") if keys.get("attention.sliding_window", 0) else None
+
+
+def _full_attention(keys: Metadata, shapes: Shapes) -> dict[str, Any]:
+    config = _decoder(keys, shapes)
+    if (window := _window(keys)) and window < config["max_position_embeddings"]:
+        raise InputError(f"its {keys.prefix}attention.sliding_window is not supported in this architecture")
+    return config
+
+
+def _llama(keys: Metadata, shapes: Shapes) -> dict[str, Any]:
     biases = {"attention_bias": "blk.0.attn_q.bias" in shapes, "mlp_bias": "blk.0.ffn_up.bias" in shapes}
-    return _decoder(data, shapes) | biases
+    return _full_attention(keys, shapes) | biases
 
 
-def _phi3(data: Metadata, shapes: Shapes) -> dict[str, Any]:
-    own = _decoder(data, shapes, partial=True)
-    lengths = {"original_max_position_embeddings": data["context_length"]}
-    return own | lengths | {"sliding_window": data.get("attention.sliding_window") or None}
+def _phi3(keys: Metadata, shapes: Shapes) -> dict[str, Any]:
+    config = _decoder(keys, shapes, partial_rotary=True)
+    if (scaling := config["rope_parameters"]["rope_type"]) != "default":
+        raise InputError(
+            f"its {keys.prefix}rope.scaling.type is {scaling!r}, which is not supported in this architecture"
+        )
+    return config | {"original_max_position_embeddings": keys.size("context_length"), "sliding_window": _window(keys)}
 
 
-def _gemma3(data: Metadata, shapes: Shapes) -> dict[str, Any]:
-    own = _decoder(data, shapes)
-    if data.get("final_logit_softcapping"):
-        own["final_logit_softcapping"] = data["final_logit_softcapping"]
-    local = {"rope_type": "default", "rope_theta": data.positive("rope.freq_base_swa", 10000.0)}
+def _sliding_blocks(keys: Metadata, blocks: int) -> list[bool]:
+    """Return whether each block's attention slides. The file has a flag for each, or the period of full ones."""
+    key = "attention.sliding_window_pattern"
+    if isinstance(keys.raw(key), list):
+        flags = keys.items(key, int, bool)
+        if len(flags) != blocks:
+            raise InputError(f"its {keys.prefix}{key} has {len(flags)} items, but it has {blocks} blocks")
+        return [bool(flag) for flag in flags]
+    period = keys.get(key, 6)
+    if period < 0:
+        raise InputError(f"{keys.prefix}{key} must not be negative")
+    return [period == 0 or (block + 1) % period != 0 for block in range(blocks)]
+
+
+def _gemma3(keys: Metadata, shapes: Shapes) -> dict[str, Any]:
+    config, window = _decoder(keys, shapes), _window(keys)
+    blocks = config["num_hidden_layers"]
+    if keys.get("final_logit_softcapping", 0.0):
+        config["final_logit_softcapping"] = keys.positive("final_logit_softcapping")
+    local = {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base_swa", 10000.0)}
     # The file does not state the scale of the queries. llama.cpp tells the one exception by its 62 blocks.
-    scalar = own["hidden_size"] // own["num_attention_heads"] if own["num_hidden_layers"] == 62 else own["head_dim"]
-    window, period = data.get("attention.sliding_window"), data.get("attention.sliding_window_pattern", 6)
-    kinds = [window and (number + 1) % period for number in range(own["num_hidden_layers"])]
-    return own | {
-        "rope_parameters": {"full_attention": own["rope_parameters"], "sliding_attention": local},
-        "layer_types": ["sliding_attention" if slides else "full_attention" for slides in kinds],
+    scalar = config["hidden_size"] // config["num_attention_heads"] if blocks == 62 else config["head_dim"]
+    sliding = _sliding_blocks(keys, blocks)
+    return config | {
+        "rope_parameters": {"full_attention": config["rope_parameters"], "sliding_attention": local},
+        "layer_types": ["sliding_attention" if slides and window else "full_attention" for slides in sliding],
         "query_pre_attn_scalar": scalar,
-        "sliding_window": window or own["max_position_embeddings"],
+        "sliding_window": window or config["max_position_embeddings"],
     }
 
 
-def _gpt2(data: Metadata, _: Shapes) -> dict[str, Any]:
-    keys = {"n_embd": "embedding_length", "n_inner": "feed_forward_length", "n_layer": "block_count"}
-    keys |= {"n_head": "attention.head_count", "n_positions": "context_length"}
-    return {name: data[key] for name, key in (keys | {"layer_norm_epsilon": "attention.layer_norm_epsilon"}).items()}
+def _gpt2(keys: Metadata, shapes: Shapes) -> dict[str, Any]:
+    sizes = _sizes(keys, shapes)
+    return {
+        "n_embd": sizes.width,
+        "n_inner": sizes.feed_forward,
+        "n_layer": sizes.blocks,
+        "n_head": sizes.heads,
+        "n_positions": _checked_size(keys, "context_length", shapes, "position_embd.weight", 0),
+        "layer_norm_epsilon": keys.positive("attention.layer_norm_epsilon"),
+    }
 
 
 ARCHITECTURES = {
     "llama": Architecture("LlamaForCausalLM", _llama, paired=True),
-    "qwen2": Architecture("Qwen2ForCausalLM", _decoder),
-    "qwen3": Architecture("Qwen3ForCausalLM", _decoder),
+    "qwen2": Architecture("Qwen2ForCausalLM", _full_attention),
+    "qwen3": Architecture("Qwen3ForCausalLM", _full_attention),
     "phi3": Architecture("Phi3ForCausalLM", _phi3, {**_LLAMA_NAMES, "ffn_up": "mlp.gate_up_proj"}),
     "gemma3": Architecture("Gemma3ForCausalLM", _gemma3, _GEMMA_NAMES, norm_offset=1),
     "gpt2": Architecture("GPT2LMHeadModel", _gpt2, _GPT2_NAMES, transposed=True),

@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from tilewright.checkpoints.files import Checkpoint
-from tilewright.checkpoints.gguf import architectures
-from tilewright.checkpoints.gguf.architectures import ARCHITECTURES, ROPE_FACTORS, Architecture, Metadata
+from tilewright.checkpoints.gguf import architectures, container
+from tilewright.checkpoints.gguf.architectures import ARCHITECTURES, EMBEDDING, ROPE_FACTORS, Architecture
 from tilewright.checkpoints.gguf.blocks import TYPES, BlockType
+from tilewright.checkpoints.gguf.generation import generation_settings
+from tilewright.checkpoints.gguf.metadata import Metadata
+from tilewright.checkpoints.gguf.vocabulary import Vocabulary, read_vocabulary
 from tilewright.errors import InputError
 from tilewright.frontend.hugging_face import optional
 from tilewright.frontend.quantized_embedding import OWN_TABLE
 from tilewright.ops.quantized_weight import QuantizedWeight
 
-_TOKENS = "tokenizer.ggml.tokens"
-# llama.cpp stops at these whatever the metadata says, so many files do not name the token that ends their turns.
-_END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
+if TYPE_CHECKING:
+    from gguf import ReaderTensor
+
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+_HEAD = "output.weight"
+# These keys say what a file is and who made it, and how. The last two are the marks of much-used publishers.
+_DESCRIPTIVE_KEYS = ("general.*", "split.*", "quantize.*", "training.*", "mradermacher.*", "nicoboss.*")
 
 
 @dataclass(frozen=True)
@@ -40,52 +44,45 @@ class Blocks:
 
 
 def read(path: Path) -> Checkpoint:
+    """Return the file's model. Any key that may change the model's results is used or refused."""
+    with _naming(path):
+        return _checkpoint(*container.open_file(path))
+
+
+def tokenizer_files(path: Path) -> dict[str, bytes]:
+    """Return by name the files of a tokenizer that gives llama.cpp's ids, or none if the file has no vocabulary."""
+    optional("tokenizers")
+    from tilewright.checkpoints.gguf.tokenizer import build_files
+
+    with _naming(path):
+        metadata, _ = container.open_file(path)
+        return build_files(metadata)
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
     try:
-        return _checkpoint(*_contents(path))
+        yield
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def _contents(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its plain values and its tensors, by name."""
-    gguf = optional("gguf")
-
-    class Reader(gguf.GGUFReader):  # type: ignore[name-defined,misc]
-        """The package reads past the end as if there were nothing, and may then loop over a length of any size."""
-
-        def _get(self, offset: int, dtype: Any, count: int = 1, *others: Any, **named: Any) -> Any:
-            if int(offset) + int(count) * np.dtype(dtype).itemsize > len(self.data):
-                raise EOFError
-            return super()._get(offset, dtype, count, *others, **named)
-
-    try:
-        reader = Reader(path, "c")
-        plain = (field for field in reader.fields.values() if len(field.data) < 1024 or field.name == _TOKENS)
-        values = {field.name: field.contents() for field in plain}
-    except OSError as error:
-        raise InputError(f"it cannot be read: {error.strerror}") from None
-    except EOFError:
-        raise InputError(f"it is truncated: it ends after {path.stat().st_size:,} bytes") from None
-    except (IndexError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
-        raise InputError(f"it is not a GGUF file that can be read: {str(error)[:200]}") from None
-    if reader.endianess.name.lower() != sys.byteorder:
-        raise InputError("it is for CPUs of the other byte order")
-    return values, {tensor.name: tensor for tensor in reader.tensors}
-
-
-def _checkpoint(values: Mapping[str, Any], stored: dict[str, Any]) -> Checkpoint:
-    if values.get("split.count", 0) not in (0, 1):
+def _checkpoint(metadata: Metadata, stored: Mapping[str, ReaderTensor]) -> Checkpoint:
+    if metadata.get("split.count", 0) not in (0, 1):
         raise InputError("it is one part of several; join them with llama-gguf-split --merge")
-    if not isinstance(name := values.get("general.architecture"), str) or name not in ARCHITECTURES:
-        raise InputError(f"its architecture is {repr(name)[:60]}; {', '.join(ARCHITECTURES)} can be read")
+    metadata.accept("general.type", "model")
+    if (name := metadata.get("general.architecture", "")) not in ARCHITECTURES:
+        raise InputError(f"its architecture is {name!r:.60}; {', '.join(ARCHITECTURES)} can be read")
+    architecture, tied = ARCHITECTURES[name], _HEAD not in stored
     for tensor in stored.values():
         if (kind := tensor.tensor_type.name) not in (*_FLOATS, *TYPES) or (kind in TYPES and tensor.data.ndim != 2):
             raise InputError(f"{tensor.name} is of the type {kind}; {', '.join((*_FLOATS, *TYPES))} can be read")
-    if _EMBEDDING not in stored:
-        raise InputError(f"{_EMBEDDING} is missing")
-    architecture, tied = ARCHITECTURES[name], _HEAD not in stored
-    config, generation = _configs(architecture, Metadata(values, name), values, stored)
-    embedding, head = (architecture.name_of(each).removesuffix(".weight") for each in (_EMBEDDING, _HEAD))
+    vocabulary = read_vocabulary(metadata)
+    config = _config(architecture, metadata.under(name), vocabulary, stored)
+    generation = generation_settings(metadata, vocabulary)
+    metadata.ignore(*_DESCRIPTIVE_KEYS, "tokenizer.*")  # `tokenizer_files` answers for the tokenizer's keys
+    metadata.refuse_the_rest()
+    embedding, head = (architecture.name_of(each).removesuffix(".weight") for each in (EMBEDDING, _HEAD))
     tensors: dict[str, torch.Tensor] = {}
     types, embeddings = dict[str, BlockType](), dict[str, str]()
     for key, tensor in stored.items():
@@ -100,35 +97,28 @@ def _checkpoint(values: Mapping[str, Any], stored: dict[str, Any]) -> Checkpoint
     return Checkpoint(config, generation, tensors, settings=Blocks(types), embeddings=embeddings)
 
 
-def _configs(architecture: Architecture, data: Metadata, values: Any, stored: Any) -> tuple[dict[str, Any], Any]:
-    shapes = {name: tuple(map(int, tensor.shape[::-1])) for name, tensor in stored.items()}
-    if data["block_count"] > len(shapes):
-        raise InputError(f"its block_count is {data['block_count']}, and it has {len(shapes)} tensors")
-    try:
-        config = architecture.settings(data, shapes)
-        config = (
-            architectures.with_rope_factors(config, _tensor(stored[ROPE_FACTORS])) if ROPE_FACTORS in stored else config
+def _config(
+    architecture: Architecture, keys: Metadata, vocabulary: Vocabulary, stored: Mapping[str, ReaderTensor]
+) -> dict[str, Any]:
+    """Return the contents of a `config.json` for the file."""
+    config = architecture.config(keys, {name: tuple(map(int, tensor.shape[::-1])) for name, tensor in stored.items()})
+    if ROPE_FACTORS in stored:
+        config = architectures.with_rope_factors(config, _tensor(stored[ROPE_FACTORS]))
+    if (tokens := len(vocabulary.spellings)) > config["vocab_size"]:
+        raise InputError(
+            f"its tokenizer.ggml.tokens has {tokens} items, but {EMBEDDING} has {config['vocab_size']} rows"
         )
-    except (TypeError, ZeroDivisionError) as error:
-        raise InputError(f"its metadata has a value of the wrong kind: {error}") from None
-
-    def token(kind: str) -> Any:
-        return values.get(f"tokenizer.ggml.{kind}_token_id")
-
-    tokens = {"bos_token_id": token("bos"), "eos_token_id": token("eos"), "pad_token_id": token("padding")}
-    vocabulary = values[_TOKENS] if isinstance(values.get(_TOKENS), list) else []
-    spelled = (number for number, text in enumerate(vocabulary) if text in _END_TOKENS)
-    ends = [each for each in dict.fromkeys((*map(token, ("eos", "eot", "eom")), *spelled)) if each is not None]
-    config |= {
+    return config | {
         "model_type": getattr(optional("transformers"), architecture.model).config_class.model_type,
         "architectures": [architecture.model],
-        "vocab_size": shapes[_EMBEDDING][0],
         "tie_word_embeddings": _HEAD not in stored,
+        "bos_token_id": vocabulary.roles.get("bos"),
+        "eos_token_id": vocabulary.roles.get("eos"),
+        "pad_token_id": vocabulary.roles.get("padding"),
     }
-    return config | tokens, tokens | {"eos_token_id": ends or None}
 
 
-def _tensor(stored: Any) -> torch.Tensor:
+def _tensor(stored: ReaderTensor) -> torch.Tensor:
     data = torch.from_numpy(stored.data)
     return data.view(_FLOATS.get(stored.tensor_type.name, torch.uint8))
 
