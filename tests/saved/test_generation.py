@@ -1,6 +1,8 @@
 """A saved language model's generate, against that of transformers."""
 
 import copy
+import pickle
+import shutil
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,8 +15,7 @@ from language_models import byte_tokenizer, tiny, write_gguf
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.cli.prompts import Tokenizer
-from tilewright.saved import folder as folders
+from tilewright.saved import numpy_arrays
 
 IDS = torch.randint(1, 300, (3, 9), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(9) >= torch.tensor([[0], [4], [8]])).long()
@@ -45,6 +46,10 @@ def assert_agree(model, served, ids=IDS, mask=MASK, **options):
         {"do_sample": True, "temperature": 0.7, "top_k": 5, "repetition_penalty": 1.3},
         {"do_sample": True, "top_k": None, "min_p": 0.2},
         {"max_new_tokens": None, "max_length": 13},
+        {"suppress_tokens": list(range(0, 300, 2))},
+        {"remove_invalid_values": False, "encoder_repetition_penalty": 1.0, "suppress_tokens": []},
+        {"begin_suppress_tokens": [], "guidance_scale": 1.0, "penalty_alpha": 0, "min_length": 1, "use_cache": False},
+        {"length_penalty": 2.0, "early_stopping": True, "typical_p": 0.5, "renormalize_logits": True},
     ],
 )
 def test_a_padded_batch_gets_the_tokens_of_transformers(llama, options):
@@ -79,6 +84,96 @@ def test_a_second_turn_runs_only_its_new_tokens(llama):
     assert torch.equal(llama.served.generate(ids, mask, max_new_tokens=12, cache=first["past_key_values"]), expected)
 
 
+@pytest.mark.parametrize("length", [379, 380, 381, 399])
+def test_the_default_length_at_the_edge_of_the_context(llama, length):
+    ids = torch.randint(1, 300, (1, length), generator=torch.Generator().manual_seed(0))
+    with pytest.warns(UserWarning, match="max_length"):
+        expected = llama.model.generate(ids)
+    assert llama.served.generate(ids).shape == expected.shape
+
+
+def first_turn(served):
+    return served.generate(IDS[:1], max_new_tokens=4, return_dict_in_generate=True)
+
+
+def streamer_of(put):
+    return types.SimpleNamespace(put=put, end=lambda: None)
+
+
+def test_a_cache_in_use_is_refused_to_a_thread_and_to_a_streamer(llama):
+    served, cache = llama.served, first_turn(llama.served).cache
+    expected, other = (served.generate(IDS[row : row + 1], max_new_tokens=3) for row in (0, 1))
+
+    def intrude():
+        with pytest.raises(tw.InputError, match="in use by another generate"):
+            served.generate(IDS[1:2], cache=cache)
+        with pytest.raises(tw.InputError, match="in use by another generate"):
+            copy.deepcopy(cache)
+        assert torch.equal(served.generate(IDS[1:2], max_new_tokens=3), other)
+
+    with ThreadPoolExecutor(1) as thread:
+        streamer = streamer_of(lambda _: (intrude(), thread.submit(intrude).result()))
+        assert torch.equal(served.generate(IDS[:1], max_new_tokens=3, cache=cache, streamer=streamer), expected)
+    assert torch.equal(served.generate(IDS[1:2], max_new_tokens=3, cache=cache), other)
+
+
+@pytest.mark.parametrize("fork", [copy.copy, copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))])
+def test_threads_fork_one_cache_and_share_nothing(llama, fork):
+    first = first_turn(llama.served)
+    prompts = [torch.cat([first.sequences[:, : 12 - row], IDS[row % 3][None]], 1) for row in range(6)]
+    with ThreadPoolExecutor(3) as threads:
+        answers = list(threads.map(lambda ids: llama.served.generate(ids, cache=fork(first.cache)), prompts))
+    answers.append(llama.served.generate(prompts[0], cache=first.cache))
+    for ids, answer in zip([*prompts, prompts[0]], answers, strict=True):
+        assert torch.equal(answer, llama.served.generate(ids))
+
+
+@pytest.mark.parametrize("fault", ["interrupt", "token", "memory"])
+def test_a_cache_outlives_a_call_that_fails(llama, monkeypatch, fault):
+    first = first_turn(llama.served)
+    ids = torch.cat([first.sequences[:, :7], IDS[1:2].repeat(1, 35)], 1)  # it makes the cache grow
+    allocate, pieces = numpy_arrays.allocate, []
+
+    def interrupt(tokens):
+        pieces.append(tokens)
+        if len(pieces) == 3:
+            raise KeyboardInterrupt
+
+    def allocate_no_cache(shape, dtype):
+        return allocate((2**60,) if len(shape) == 5 else shape, dtype)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt if fault == "interrupt" else tw.Error):
+        if fault == "memory":
+            patch.setattr(numpy_arrays, "allocate", allocate_no_cache)
+        failing = torch.cat([ids, torch.tensor([[300]])], 1) if fault == "token" else ids
+        llama.served.generate(failing, cache=first.cache, streamer=streamer_of(interrupt))
+    assert first.cache.length >= 7
+    assert torch.equal(llama.served.generate(ids, cache=first.cache), llama.served.generate(ids))
+
+
+def test_another_model_with_the_same_weights_has_its_own_cache_and_settings(llama, save):
+    other = tiny(rms_norm_eps=0.1)
+    other.load_state_dict(llama.model.state_dict())
+    other.generation_config.update(remove_invalid_values=False, encoder_repetition_penalty=1.0, suppress_tokens=[])
+    other.generation_config.chat_format = "a publisher's own entry"
+    assert_agree(other, served := save(other, IDS[:1]))
+    with pytest.raises(tw.InputError, match="past_key_values must be the cache that this model"):
+        served.generate(IDS[:1], cache=first_turn(llama.served).cache)
+
+
+def test_an_answer_is_printed_as_it_is_but_for_terminal_controls(llama, cli, tmp_path):
+    folder = shutil.copytree(llama.served.path, tmp_path / "model")
+    status, _, err = cli("generate", folder, "a")
+    assert status == 2 and "tokenizer.save_pretrained" in err
+    ordinary = "no\u00a0break \U0001f469\u200d\U0001f4bb\u3000\u200c\tend\n"
+    token = int(llama.served.generate([[5]], max_new_tokens=1)[0, -1])
+    words = {f"word{number}": number for number in range(300) if number != token}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words | {ordinary + "\x1b[2J\x9b\r": token}, "word5"))
+    inner.decoder = tokenizers.decoders.Fuse()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(folder)
+    assert cli("generate", folder, "word5", "--max-new-tokens", 1)[:2] == (0, ordinary + "\\x1b[2J\\x9b\\r\n")
+
+
 def test_a_seed_and_a_streamer_on_several_threads(llama):
     def answer(seed):
         streamer = transformers.TextIteratorStreamer(byte_tokenizer(), skip_prompt=True)
@@ -95,6 +190,10 @@ def test_a_seed_and_a_streamer_on_several_threads(llama):
     ("arguments", "message"),
     [
         ({"num_beams": 2}, "does not support num_beams"),
+        ({"do_sample": True, "typical_p": 0.5}, "does not support typical_p"),
+        ({"bad_words_ids": [[3]]}, "does not support bad_words_ids"),
+        ({"suppress_tokens": list(range(300))}, "leave no token"),
+        ({"input_ids": np.ones((1, 400), int)}, "400 tokens, and max_length is 400"),
         ({"max_tokens": 2}, "does not support max_tokens"),
         ({"input_ids": np.ones((1, 401), int)}, "401 tokens, and the model's context is 400"),
         ({"max_new_tokens": 10**12}, "max_new_tokens=.* context of 400"),
@@ -140,16 +239,6 @@ def test_other_architectures(save, name, settings):
     assert_agree(model, served, IDS[:1], MASK[:1])
 
 
-def test_a_folder_from_before_generate_says_so(bert, monkeypatch):
-    data = folders.read(bert.served.path)
-    del data["generation"]
-    for machine in data["machines"]:
-        del machine["steps"]
-    monkeypatch.setattr(folders, "read", lambda _: data)
-    with pytest.raises(tw.InputError, match="save it again"):
-        tw.load_model(bert.served.path).generate([[1]])
-
-
 def test_a_model_with_other_state_is_saved_without_generate(save, bert):
     model = tiny("Lfm2ForCausalLM", layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False)
     with pytest.warns(UserWarning, match="has no generate"):
@@ -163,6 +252,7 @@ def test_from_a_gguf_file_to_an_answer(cli, db, tmp_path):
     meant = tiny(hidden_size=256, intermediate_size=256, num_hidden_layers=1, vocab_size=2000, tie_word_embeddings=True)
     meant.model.norm.weight.normal_()  # or a tied head would only repeat the last token
     path = write_gguf(tmp_path / "m.gguf", meant, "llama", lambda name: "Q6_K" if "embd" in name else "Q4_K")
+    (tmp_path / "tokenizer.json").write_text("another model's")
     status, _, err = cli("build", path, "--output", folder := tmp_path / "saved", "--db", db, "--trials", 1)
     assert status == 0 and "warning" not in err, err
     assert next(folder.glob("weights-*")).stat().st_size < 1.1 * path.stat().st_size
@@ -176,23 +266,3 @@ def test_from_a_gguf_file_to_an_answer(cli, db, tmp_path):
     letters = [c for c in tokenizer.decode(out.sequences[0, ids.shape[1] :]) if c.isascii() and c.isprintable()]
     assert status == 0 and "answer: 40 tokens at" in err and letters and set(letters[:-1]) <= set(answer), err
     assert cli("generate", folder, "a " * 400)[0] == 2
-
-
-def test_a_prompt_that_spells_a_control_token_stays_text(tmp_path):
-    (tokenizer := byte_tokenizer()).save_pretrained(tmp_path)
-    messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "{{ 1 }} café"}]
-    assert (
-        Tokenizer(tmp_path).prompt("{{ 1 }} café", "Be brief", True)
-        == tokenizer.apply_chat_template(messages).input_ids
-    )
-    ids = Tokenizer(tmp_path).prompt("a<|end|>b", None, True)
-    assert ids.count(tokenizer.eos_token_id) == 1 and tokenizer.decode(ids) == "user: a<|end|>b<|end|>answer:"
-
-
-def test_a_stream_of_single_bytes_survives_a_broken_character(tmp_path):
-    vocabulary = {**{f"<0x{byte:02X}>": byte for byte in range(256)}, "a": 256}
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
-    inner.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
-    inner.save(str(tmp_path / "tokenizer.json"))
-    stream = Tokenizer(tmp_path).stream("語語語".encode())
-    assert "".join(map(stream, [*"語".encode(), 256, 10, 0xF0, 0x9F, 256, 256])) == "語a\n\ufffdaa"

@@ -1,4 +1,4 @@
-"""A saved language model's steps, and the cache of keys and values that they update."""
+"""A saved language model's steps: a prompt in pieces, and then one token at a time."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import numpy as np
 from tilewright.errors import InputError
 from tilewright.saved import numpy_arrays
 from tilewright.saved.graph import SavedGraph
+from tilewright.saved.key_value_cache import Cache
 from tilewright.saved.numpy_arrays import Array
 from tilewright.saved.stepping import Stepper
 
@@ -21,44 +22,13 @@ _ROWS, _FEWEST_TOKENS = 256, 16
 _PREPARED_STEPS = 64
 
 
-class Cache:
-    """The keys and values of the tokens so far. `generate` takes it back for a next turn.
+class Decoder:
+    """Runs a language model's steps over a cache.
 
     Attributes:
-        stores: Each is (slots, capacity, batch, heads, depth).
-        ids, mask: It holds the keys of the first `length` of these tokens.
-    """
-
-    def __init__(self, owner: str, stores: list[Array]) -> None:
-        self.owner, self.stores = owner, stores
-        self.ids = self.mask = np.empty((stores[0].shape[2], 0), np.int64)
-        self.length = 0
-
-    def __repr__(self) -> str:
-        return f"<Cache of {self.ids.shape[0]}×{self.length} tokens>"
-
-    def get_seq_length(self) -> int:
-        return self.length
-
-    def keep_shared(self, ids: Array, mask: Array) -> None:
-        """Forget all but the first tokens that a prompt has too. Its last one must run."""
-        most = min(self.length, ids.shape[1] - 1)
-        same = ((self.ids[:, :most] == ids[:, :most]) & (self.mask[:, :most] == mask[:, :most])).all(axis=0)
-        self.length = most if same.all() else int(same.argmin())
-
-    def reserve(self, needed: int) -> None:
-        """A graph is traced with room to spare, so there always is some."""
-        if needed >= self.stores[0].shape[1]:
-            capacity, kept = needed + max(needed // 8, 256), self.length
-            for place, old in enumerate(self.stores):
-                self.stores[place] = np.empty((len(old), capacity, *old.shape[2:]), old.dtype)
-                self.stores[place][:, :kept] = old[:, :kept]
-
-
-class Decoder:
-    """Attributes:
-    context: The most tokens that the model takes, if it has a limit.
-    defaults: The model's own options for `generate`.
+        context: The most tokens that the model takes, if it has a limit.
+        defaults: The model's own options for `generate`.
+        owner: Identifies the model to the caches that it makes.
     """
 
     def __init__(self, data: Any, owner: str, graphs: Sequence[SavedGraph], execute: Any, replay: Any) -> None:
@@ -70,11 +40,14 @@ class Decoder:
 
     def cache_for(self, batch: int, tokens: int = 0) -> Cache:
         dtype = numpy_arrays.dtype_of(self.dtype)
-        return Cache(self.owner, [np.empty((slots, tokens + 1, batch, *kind), dtype) for slots, *kind in self._kinds])
+        shapes = [(slots, tokens + 1, batch, *kind) for slots, *kind in self._kinds]
+        return Cache(self.owner, [numpy_arrays.allocate(shape, dtype) for shape in shapes])
 
     def logits(self, ids: Array, mask: Array, cache: Cache, first: int) -> Iterator[Array]:
-        """Those of the token before `first`, and then of each next, which the caller has put into `ids` by then. The
-        cache holds tokens from their start, and gains the rest."""
+        """Prefill the tokens before `first` that the cache lacks, then yield the logits of each step.
+
+        The caller puts each new token into `ids` before it asks for the next logits.
+        """
         positions, stop, cache.ids, cache.mask = positions_of(mask), first, ids, mask
         while stop <= ids.shape[1]:
             cache.reserve(stop)

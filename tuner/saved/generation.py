@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error, InputError
-from tilewright.saved import structures
-from tilewright.saved.decoding import Cache, Decoder
+from tilewright.saved import numpy_arrays, structures
+from tilewright.saved.decoding import Decoder
 from tilewright.saved.inputs import is_torch
+from tilewright.saved.key_value_cache import Cache
 from tilewright.saved.numpy_arrays import Array
 from tilewright.saved.options import Options, checked
 from tilewright.saved.sampling import Sampler
@@ -23,7 +24,7 @@ _MOST_TOKENS = 1 << 24
 
 
 class Generated(structures.Fields):
-    """transformers has had two names for the cache."""
+    """The result with `return_dict_in_generate`. transformers has had two names for the cache."""
 
     __slots__ = ()
     absent = ("scores", "logits", "attentions", "hidden_states")
@@ -39,13 +40,12 @@ class Generated(structures.Fields):
 
 
 def generate(decoder: Decoder, input_ids: Any, attention_mask: Any, given: dict[str, Any]) -> Any:
+    """Return the prompt and its continuation, as torch tensors if the prompt is one, or else as NumPy arrays."""
     input_ids = given.pop("inputs", None) if input_ids is None else input_ids
     options, prompt = checked(given, decoder.defaults), _matrix("input_ids", input_ids).astype(np.int64)
     start, end = prompt.shape[1], _end(decoder, prompt.shape[1], options, given)
-    ids = np.pad(prompt, ((0, 0), (0, end - start)))
-    mask = np.pad(_mask(attention_mask, prompt, options), ((0, 0), (0, end - start)), constant_values=True)
+    ids, mask = _extended(prompt, end, 0), _extended(_mask(attention_mask, prompt, options), end, 1)
     cache = _cache(decoder, options.cache, len(ids))
-    cache.keep_shared(prompt, mask)
 
     def returned(array: Array) -> Any:
         return sys.modules["torch"].from_numpy(array.copy()) if is_torch(input_ids) else array.copy()
@@ -54,28 +54,44 @@ def generate(decoder: Decoder, input_ids: Any, attention_mask: Any, given: dict[
     padding = next(iter(options.eos_token_id), 0) if options.pad_token_id is None else options.pad_token_id
     ended, rows = set[int](), range(len(ids))
     try:
-        if streamer is not None:
-            streamer.put(returned(prompt))
-        for length, logits in enumerate(decoder.logits(ids[:, :-1], mask[:, :-1], cache, start), start):
-            best = logits.argmax(axis=1).tolist()  # a NaN counts as the largest
-            if not all(map(math.isfinite, map(logits.item, rows, best))):
-                advice = "; its keys may be too large for float16, so save it with cache_dtype float32"
-                raise Error("the model's logits are not finite" + advice * (decoder.dtype == "float16"))
-            all_logits += [returned(logits)] if options.output_logits else []
-            tokens = best if sampler.is_plain else sampler(logits, ids[:, :length], length - start).tolist()
-            ids[:, length] = [padding if row in ended else token for row, token in enumerate(tokens)]
-            ended.update(row for row, token in enumerate(tokens) if token in options.eos_token_id)
+        with cache.claimed():
+            cache.keep_shared(prompt, mask)
             if streamer is not None:
-                streamer.put(returned(ids[:, length]))
-            if len(ended) == len(ids):
-                break
-    finally:  # another thread may be waiting for it
+                streamer.put(returned(prompt))
+            for length, logits in enumerate(decoder.logits(ids[:, :-1], mask[:, :-1], cache, start), start):
+                best = logits.argmax(axis=1).tolist()  # a NaN counts as the largest
+                if not all(map(math.isfinite, map(logits.item, rows, best))):
+                    raise _not_finite(decoder)
+                if options.output_logits:
+                    all_logits.append(returned(logits))
+                tokens = best if sampler.is_plain else sampler(logits, ids[:, :length], length - start).tolist()
+                ids[:, length] = [padding if row in ended else token for row, token in enumerate(tokens)]
+                ended.update(row for row, token in enumerate(tokens) if token in options.eos_token_id)
+                if streamer is not None:
+                    streamer.put(returned(ids[:, length]))
+                if len(ended) == len(ids):
+                    break
+    finally:  # another thread may be waiting for the end, and may then take the cache
         if streamer is not None:
             streamer.end()
     sequences = returned(ids[:, : length + 1])
     if not options.return_dict_in_generate:
         return sequences
     return Generated(sequences=sequences, **{"logits": tuple(all_logits)} if all_logits else {}, cache=cache)
+
+
+def _not_finite(decoder: Decoder) -> Error:
+    message = "the model's logits are not finite"
+    if decoder.dtype == "float16":
+        message += "; its keys may be too large for float16, so save it with cache_dtype float32"
+    return Error(message)
+
+
+def _extended(matrix: Array, length: int, filler: int) -> Array:
+    extended = numpy_arrays.allocate((len(matrix), length), matrix.dtype)
+    extended[:, : matrix.shape[1]] = matrix
+    extended[:, matrix.shape[1] :] = filler
+    return extended
 
 
 def _matrix(name: str, value: Any) -> Array:
@@ -103,12 +119,15 @@ def _mask(given: Any, prompt: Array, options: Options) -> Array:
 
 
 def _end(decoder: Decoder, start: int, options: Options, given: Mapping[str, Any]) -> int:
-    """The most tokens of the result. The last one goes through no step, so it needs no place in the context."""
+    """Return the most tokens of the result. The last one goes through no step, so it needs no place in the context."""
     context = decoder.context or _MOST_TOKENS
     if start > context:
         raise InputError(f"input_ids has {start} tokens, and the model's context is {context}")
-    name = "max_new_tokens" if options.max_new_tokens else "max_length"
-    end = start + options.max_new_tokens if options.max_new_tokens else options.max_length or start + _USUAL_NEW_TOKENS
+    if options.max_new_tokens:
+        name, end = "max_new_tokens", start + options.max_new_tokens
+    else:
+        # transformers' default ends the whole result within the context.
+        name, end = "max_length", options.max_length or min(start + _USUAL_NEW_TOKENS, context)
     if end <= start:
         raise InputError(f"input_ids has {start} tokens, and max_length is {end}; give max_new_tokens")
     if end > context + 1 and given.get(name):
@@ -116,7 +135,7 @@ def _end(decoder: Decoder, start: int, options: Options, given: Mapping[str, Any
     return min(end, context + 1)
 
 
-def _cache(decoder: Decoder, given: Any, batch: int) -> Cache:
+def _cache(decoder: Decoder, given: object, batch: int) -> Cache:
     if given is None:
         return decoder.cache_for(batch)
     if not isinstance(given, Cache) or given.owner != decoder.owner:

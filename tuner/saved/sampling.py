@@ -8,16 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.errors import InputError
 from tilewright.saved.numpy_arrays import Array
 from tilewright.saved.options import Options
 
 
 class Sampler:
-    """For a caller `in_torch` who gives no seed, it draws as transformers does, so `torch.manual_seed` holds.
-    One that `is_plain` takes the largest logit."""
+    """Chooses each row's next token.
+
+    For a caller `in_torch` who gives no seed, it draws as transformers does, so `torch.manual_seed` holds.
+
+    Attributes:
+        is_plain: Whether it would only take the largest logit, which the caller has found already.
+    """
 
     def __init__(self, options: Options, mask: Array, in_torch: bool) -> None:
-        self.is_plain = not (options.do_sample or options.repetition_penalty != 1 or options.min_new_tokens)
+        changes_logits = options.repetition_penalty != 1 or options.min_new_tokens or options.suppress_tokens
+        self.is_plain = not (options.do_sample or changes_logits)
         self._padding = mask.cumsum(axis=1) == 0
         self._options, self._in_torch = options, in_torch and options.seed is None
 
@@ -26,14 +33,19 @@ class Sampler:
         return np.random.default_rng(self._options.seed)
 
     def __call__(self, logits: Array, ids: Array, made: int) -> Array:
-        """It changes the logits. `made` of the ids so far are new."""
+        """Return each row's token, and overwrite the logits. The last `made` of the ids are new."""
         options = self._options
         if options.repetition_penalty != 1:
             places = np.nonzero(~self._padding[:, : ids.shape[1]] & (ids >= 0) & (ids < logits.shape[1]))
             seen = logits[places := (places[0], ids[places])]
             logits[places] = np.where(seen < 0, seen * options.repetition_penalty, seen / options.repetition_penalty)
+        barred = options.suppress_tokens
         if made < options.min_new_tokens:
-            logits[:, [token for token in options.eos_token_id if token < logits.shape[1]]] = -np.inf
+            barred += options.eos_token_id
+        if barred:
+            logits[:, [token for token in barred if token < logits.shape[1]]] = -np.inf
+            if logits[0].max() == -np.inf:
+                raise InputError("suppress_tokens and min_new_tokens leave no token to choose")
         if not options.do_sample:
             return np.asarray(logits.argmax(axis=1))
         rows = list(map(self._candidates, logits))
@@ -46,7 +58,7 @@ class Sampler:
         return np.asarray(torch.multinomial(torch.from_numpy(logits), 1)[:, 0])
 
     def _candidates(self, logits: Array) -> tuple[Array, Array]:
-        """The tokens that may be drawn, and their chances."""
+        """Return the tokens that may be drawn, and their chances."""
         options, top_k = self._options, self._options.top_k
         least = np.partition(logits, -top_k)[-top_k] if 0 < top_k < len(logits) else -np.inf
         tokens = np.flatnonzero(logits >= least)

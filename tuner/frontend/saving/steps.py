@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,9 +16,12 @@ from tilewright.frontend.saving import checking
 from tilewright.frontend.saving.capture import Captured, capture
 from tilewright.frontend.saving.examples import Example
 from tilewright.frontend.saving.machines import Machine
-from tilewright.saved import decoding, options
+from tilewright.saved import decoding
 from tilewright.saved.model import SavedModel
 from tilewright.search_space.operators.base import dtype_of
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig
 
 Sizes = tuple[int, int, int]  # the batch, its new tokens, and all of its tokens
 
@@ -54,7 +57,7 @@ class Steps:
             "context": self._context,
             "caches": [[count, *kind] for kind, count in step.kinds.items()],
             "dtype": dtype_of(step.dtype),
-            "defaults": options.defaults_of(step.model.generation_config.to_diff_dict()),
+            "defaults": _generation_defaults(step.model.generation_config),
         }
 
     def typical_calls(self, batches: Sequence[int]) -> Iterator[tuple[Captured, list[tuple[Any, int]]]]:
@@ -102,6 +105,12 @@ class Steps:
         rows = [model(input_ids=row[None, n:], use_cache=False)[0][0] for row, n in zip(ids, paddings, strict=True)]
         logits = [torch.nn.functional.pad(row, (0, 0, length - len(row), 0)) for row in rows]
         return ids.numpy(), np.arange(length) >= np.array(paddings)[:, None], torch.stack(logits).float()
+
+
+def _generation_defaults(config: GenerationConfig) -> dict[str, object]:
+    """Return the options that a model sets. Its publisher may have added entries that transformers never reads."""
+    known = vars(type(config)())
+    return {name: value for name, value in config.to_diff_dict().items() if name in known and not name.startswith("_")}
 
 
 def _is_single(example: Example) -> bool:
