@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,13 +13,16 @@ from tilewright.checkpoints import compressed
 from tilewright.checkpoints.settings import read_config
 from tilewright.errors import InputError
 from tilewright.frontend.hugging_face import optional
+from tilewright.frontend.pretrained.repository import parse_json, read_settings
 from tilewright.frontend.quantized_linear import take_weight
 from tilewright.ops.quantized_weight import QuantizedWeight
-from tilewright.records import limits
 
 OWN_FILE = "tilewright.safetensors"
-OWN_VERSION = 2  # a file with no calibrated layer and no low-bit embedding is written as 1
+OWN_VERSION = 2
 _SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
+_MODELOPT_FILE = "hf_quant_config.json"
+# Where config.json may say that the weights are quantised. The last is MLX's.
+_CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 
 
 class Foreign(Protocol):
@@ -67,10 +69,11 @@ def is_gguf(path: Path) -> bool:
 
 
 def is_quantized(folder: Path) -> bool:
+    """Whether a folder shows any sign of quantised weights, even of a kind that `read` refuses."""
     if not folder.is_dir():
         return is_gguf(folder)
-    has_settings = any((folder / name).is_file() for name in (OWN_FILE, *_SETTINGS_FILES))
-    return has_settings or bool((_json(folder / "config.json") or {}).get("quantization_config"))
+    has_settings = any((folder / name).is_file() for name in (OWN_FILE, _MODELOPT_FILE, *_SETTINGS_FILES))
+    return has_settings or bool(_settings_in(read_settings(folder / "config.json")))
 
 
 def read(folder: Path) -> Checkpoint:
@@ -78,34 +81,56 @@ def read(folder: Path) -> Checkpoint:
         raise InputError(f"{folder} is not a folder or a .gguf file")
     if (folder / OWN_FILE).exists():
         return _own(folder / OWN_FILE)
-    config = _json(folder / "config.json")
-    sources: dict[str, Any] = {name: _json(folder / name) for name in _SETTINGS_FILES}
-    sources["config.json"] = (config or {}).get("quantization_config")
-    if not any(sources.values()) or not isinstance(sources["config.json"] or {}, dict):
-        raise InputError(f"{folder} has no quantization_config in config.json, and no {' or '.join(_SETTINGS_FILES)}")
-    try:
-        settings: Foreign
-        if (sources["config.json"] or {}).get("quant_method") == compressed.METHOD:
-            settings = compressed.read_config(sources["config.json"])
-        else:
-            settings = read_config({name: found for name, found in sources.items() if found})
-    except InputError as error:
-        raise InputError(f"{folder}: {error}") from None
+    config = read_settings(folder / "config.json")
+    settings = foreign_settings(folder)
     tensors: dict[str, torch.Tensor] = {}
     for path in _shards(folder):
         found = _safetensors(path)[0]
         if twice := found.keys() & tensors.keys():
             raise InputError(f"{folder} has {min(twice)} in two files; keep one checkpoint in a folder")
         tensors |= compressed.without_unused(found) if isinstance(settings, compressed.CompressedConfig) else found
-    checkpoint = Checkpoint(config, _json(folder / "generation_config.json"), tensors, settings=settings)
+    checkpoint = Checkpoint(
+        config or None, read_settings(folder / "generation_config.json"), tensors, settings=settings
+    )
     if not checkpoint.layers:
         raise InputError(f"{folder} has no tensor named {settings.marker}")
     return checkpoint
 
 
+def foreign_settings(folder: Path) -> Foreign:
+    """Read how another program quantised a folder, without opening its weights."""
+    if (folder / _MODELOPT_FILE).exists():
+        raise InputError(f"{folder} has {_MODELOPT_FILE}, so NVIDIA's ModelOpt quantised it, which is not supported")
+    in_config = _settings_in(read_settings(folder / "config.json"))
+    sources = {name: found for name in _SETTINGS_FILES if (found := read_settings(folder / name))}
+    if not (in_config or sources) or not all(isinstance(found, dict) for found in in_config.values()):
+        raise InputError(f"{folder} has no quantization_config in config.json, and no {' or '.join(_SETTINGS_FILES)}")
+    if "quantization" in in_config:
+        raise InputError(f"{folder} has the key quantization in config.json, as MLX writes it, which is not supported")
+    if in_config:
+        (first_key, sources["config.json"]), *others = in_config.items()
+        if differing := [key for key, found in others if found != sources["config.json"]]:
+            raise InputError(f"{first_key} and {differing[0]} differ in {folder}/config.json; keep the right one")
+    try:
+        if sources.get("config.json", {}).get("quant_method") == compressed.METHOD or "compression_config" in in_config:
+            return compressed.read_config(sources["config.json"])
+        return read_config(sources)
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from None
+
+
+def _settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Find the quantisation settings of a configuration and of its parts, such as `text_config`, by their paths."""
+    found = {key: config[key] for key in _CONFIG_KEYS if config.get(key)}
+    for name, part in config.items():
+        if name not in _CONFIG_KEYS and name.endswith("_config") and isinstance(part, dict):
+            found |= {f"{name}.{key}": settings for key, settings in _settings_in(part).items()}
+    return found
+
+
 def _own(path: Path) -> Checkpoint:
     tensors, metadata = _safetensors(path)
-    described = _parsed(metadata.get("tilewright", "{}"), path)
+    described = parse_json(metadata.get("tilewright", "{}"), path)
     try:
         if described["version"] > OWN_VERSION:
             raise InputError(f"{path} has format {described['version']}, which needs a newer Tilewright")
@@ -121,12 +146,15 @@ def _own(path: Path) -> Checkpoint:
         embeddings = {str(name): str(table) for name, table in described.get("embeddings", {}).items()}
     except (AttributeError, KeyError, TypeError) as error:
         raise InputError(f"{path} was not written by save_quantized: {error!r}") from None
+    if config:  # `architectures` names the class that was saved, whatever code the model first came with
+        config.pop("auto_map", None)
     return Checkpoint(config, generation, tensors, arithmetic=layers, calibrated=units, embeddings=embeddings)
 
 
 def _shards(folder: Path) -> list[Path]:
     shards = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
-    if (index := _json(folder / "model.safetensors.index.json")) and isinstance(index.get("weight_map"), dict):
+    index = read_settings(folder / "model.safetensors.index.json")
+    if isinstance(index.get("weight_map"), dict):
         listed = set(map(str, index["weight_map"].values()))
         if missing := listed - {path.name for path in shards}:
             raise InputError(f"{folder} lacks {min(missing)}")
@@ -143,26 +171,3 @@ def _safetensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
             return {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot read {path}: {error}") from None
-
-
-def _json(path: Path) -> dict[str, Any] | None:
-    try:
-        if not path.is_file():
-            return None
-        if path.stat().st_size > limits.WORKLOAD_BYTES:
-            raise InputError(f"{path} is over {limits.WORKLOAD_BYTES >> 20} MiB")
-        content = path.read_bytes()
-        return _parsed(content.decode(json.detect_encoding(content)), path)
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"cannot read {path}: {error}") from None
-
-
-def _parsed(text: str, path: Path) -> dict[str, Any]:
-    try:
-        limits.refuse_deep(text)
-        data = json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(data, dict):
-        raise InputError(f"{path} must hold a JSON object")
-    return data

@@ -52,27 +52,30 @@ def save_quantized(model: Module, folder: str | os.PathLike[str]) -> Path:
     if stray := [name for name, table in embeddings.items() if table is None]:
         raise InputError(f"{stray[0]} shares the weight of a head that is no part of the model; save the whole model")
     described = {
-        "version": OWN_VERSION if units or embeddings else 1,
+        "version": OWN_VERSION,
         "layers": {name: {"activations": op.activations, "dtype": op.dtype} for name, op in layers.items()},
         "tied": tied,
-        "config": config and {**config, "architectures": [type(model).__name__]},
+        "config": config and {**config, "architectures": [_class_name(model)]},
         "generation": generation,
         **{name: own for name, own in (("calibrated", units), ("embeddings", embeddings)) if own},
     }
     path, safetensors = path_of("folder", folder) / OWN_FILE, hugging_face.optional("safetensors")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.folder(path.parent) as scratch:
-            (partial := scratch / OWN_FILE).touch()
-            mode = partial.stat().st_mode  # the umask's; safetensors makes a file that only its owner can read
-            hugging_face.optional("safetensors.torch").save_file(
-                tensors, partial, {"tilewright": json.dumps(described)}
-            )
-            partial.chmod(mode)
-            partial.replace(path)
+        with temporary.replacing(path) as draft:
+            draft.touch()
+            mode = draft.stat().st_mode  # the umask's; safetensors makes a file that only its owner can read
+            hugging_face.optional("safetensors.torch").save_file(tensors, draft, {"tilewright": json.dumps(described)})
+            draft.chmod(mode)
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot write {path}: {error}") from None
     return path
+
+
+def _class_name(model: Module) -> str:
+    """Name a class that is not transformers' own with its module, so that no stock class is built in its place."""
+    kind = type(model)
+    return kind.__name__ if kind.__module__.startswith("transformers.") else f"{kind.__module__}.{kind.__name__}"
 
 
 def _settings(model: Module, name: str) -> Any:
@@ -208,5 +211,6 @@ def _values(checkpoint: Checkpoint, model: Module, layers: Any) -> dict[torch.Te
         elif (first := values.setdefault(own[name], found)) is not found and not torch.equal(first, found):
             raise InputError(f"the model ties {name} to another weight, and the checkpoint's differ")
     if missing := [name for name, tensor in own.items() if tensor not in values]:
-        raise InputError(f"{missing[0]} is missing" + f", and {len(missing) - 1} more" * (len(missing) > 1))
+        others = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise InputError(f"{missing[0]} is missing{others}")
     return values

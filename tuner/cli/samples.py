@@ -12,12 +12,13 @@ from tilewright.frontend import hugging_face
 MOST_SAMPLES = 128
 _MOST_TEXT_BYTES = 64 << 20
 _MOST_TOKENS = 512
+_CHARACTERS_PER_TOKEN = 64  # far more than in any real text, so a huge line can be cut before it is tokenised
 _IMAGES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 _Item = TypeVar("_Item")
 
 
 def read(path: Path) -> list[Any]:
-    """A file's lines, or the paths of a folder's images."""
+    """Return a file's lines, or the paths of a folder's images."""
     try:
         if path.is_dir():
             seen = (
@@ -44,8 +45,10 @@ def read(path: Path) -> list[Any]:
 def batches(
     path: Path, model: Any, preprocessor: Any, like: dict[str, Any], exact: bool = False
 ) -> list[dict[str, Any]]:
-    """One for each sample, with the names in `like`. Images get its size, and with `exact` so do texts, which are then
-    joined and cut."""
+    """Make a batch of each sample, with the inputs that `like` has.
+
+    Images get the size that they have in `like`. With `exact`, so do texts, which are then joined and cut.
+    """
     samples, kind = read(path), getattr(model, "main_input_name", None)
     if kind != ("pixel_values" if path.is_dir() else "input_ids"):
         given = "a folder of images" if path.is_dir() else "a text file"
@@ -56,18 +59,33 @@ def batches(
         )
     if path.is_dir():
         return [{kind: _pixels(each, preprocessor, like[kind])} for each in _spread(samples)]
-    length = min(_MOST_TOKENS, getattr(model.config, "max_position_embeddings", None) or _MOST_TOKENS)
+    texts = [_parts(line) for line in samples]
+    if getattr(model, "pools_single_texts", False):
+        texts = [(text,) for parts in texts for text in parts]
     if exact:
-        length, starts = like[kind].shape[1], _spread(range(len(samples)))
-        samples = [" ".join(samples[(start + n) % len(samples)] for n in range(length)) for start in starts]
-    options = {"return_tensors": "pt", "truncation": True, "max_length": min(length, preprocessor.model_max_length)}
-    encoded = (preprocessor(each[: 64 * length], **options) for each in _spread(samples))
-    found = [{name: each[name] for name in like if name in each} for each in encoded if each[kind].numel()]
-    return (
-        [{name: x.expand(len(like[kind]), -1).contiguous() for name, x in each.items()} for each in found]
-        if exact
-        else found
-    )
+        rows, length = like["input_ids"].shape
+        texts = [_joined(texts, start, length) for start in _spread(range(len(texts)))]
+    else:
+        rows, length = 1, min(_MOST_TOKENS, getattr(model.config, "max_position_embeddings", None) or _MOST_TOKENS)
+        length = min(length, preprocessor.model_max_length)
+    prompt, found = getattr(model, "default_prompt", ""), []
+    for first, *second in _spread(texts):
+        parts = [text[: _CHARACTERS_PER_TOKEN * length] for text in (prompt + first, *second)]
+        encoded = preprocessor(*parts, return_tensors="pt", truncation=True, max_length=length)
+        if encoded["input_ids"].numel():
+            found.append({name: encoded[name].expand(rows, -1).contiguous() for name in like if name in encoded})
+    return found
+
+
+def _parts(line: str) -> tuple[str, ...]:
+    """Return a line's one text, or the pair of texts on either side of its first tab."""
+    return tuple(text.strip() for text in line.split("\t", maxsplit=1))
+
+
+def _joined(texts: Sequence[tuple[str, ...]], start: int, count: int) -> tuple[str, ...]:
+    """Lengthen the last text of one sample with those of the samples after it, to at least `count` tokens."""
+    following = (texts[(start + offset) % len(texts)][-1] for offset in range(count))
+    return (*texts[start][:-1], " ".join(following))
 
 
 def _spread(items: Sequence[_Item]) -> list[_Item]:

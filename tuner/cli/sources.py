@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import InputError
+
+if TYPE_CHECKING:
+    from tilewright.frontend.pretrained.repository import Repository
+    from tilewright.frontend.pretrained.sentence_models import TextTask
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,8 @@ class Loaded:
     """A model with an example call.
 
     Attributes:
+        preprocessor: Its tokenizer, image processor or feature extractor, if it has one.
+        report: What quantising it did.
         files: The tokenizer's, the chat template's and the processor's files, which a saved model keeps.
         task: The settings of `encode` or `predict`, as JSON data.
     """
@@ -27,7 +34,7 @@ class Loaded:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     preprocessor: Any = None
-    report: Any = None  # of its quantisation
+    report: Any = None
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     task: Mapping[str, Any] | None = None
 
@@ -69,9 +76,9 @@ class Source:
 
     @property
     def name(self) -> str:
-        """In the records."""
-        variants = [self.dtype, self.quantize, None if self.head else "no head"]
-        return self.model + f" ({', '.join(filter(None, variants))})" * any(variants)
+        """The model's name in the records."""
+        variants = ", ".join(filter(None, [self.dtype, self.quantize, None if self.head else "no head"]))
+        return f"{self.model} ({variants})" if variants else self.model
 
     def fields(self) -> dict[str, Any]:
         paths = {"model": self.model, "calibration": self.calibration}
@@ -79,18 +86,18 @@ class Source:
         return dataclasses.asdict(self) | found
 
     def load(self, db: Path, length: int, *, one_call: bool) -> Loaded:
-        """With made-up inputs of at most `length` tokens. For `one_call`, a model that generates from an encoder's
-        results gives that encoder."""
-        import torch
+        """Load the model, and make up inputs of at most `length` tokens for it.
 
-        from tilewright.checkpoints import files, folders
+        Args:
+            one_call: The model is to be saved. It then gets its sentence-transformers modules, and one that generates
+                from an encoder's results gives that encoder.
+        """
         from tilewright.cli import samples
-        from tilewright.frontend import hugging_face, quantizing
-        from tilewright.search_space.operators.base import FLOATS, one_of
-        from tilewright.workloads.fields import dtype_name
+        from tilewright.frontend import hugging_face
+        from tilewright.frontend.pretrained import preprocessors
 
-        path, wanted = Path(self.model), self.dtype and one_of("--dtype", dtype_name(self.dtype), FLOATS)
-        if path.suffix.lower() == ".pt2" or (path.is_file() and not files.is_gguf(path)):
+        path = Path(self.model)
+        if _is_exported(path):
             if self.dtype or self.quantize or self.activations or self.image_size or not self.head:
                 raise InputError(
                     "a .pt2 file is taken as it is, with no --dtype, --quantize or other option that changes the model"
@@ -98,35 +105,125 @@ class Source:
             return Loaded(*_exported(path))
         if self.calibration is not None:  # a file that cannot be read is named before the model loads
             samples.read(Path(self.calibration))
-        if files.is_quantized(path):
-            # llama.cpp rounds the inputs of these layers too.
-            activations = self.activations or ("int8" if files.is_gguf(path) else None)
-            module = folders.load_quantized(path, dtype=wanted, activations=activations, db=db)
-            module = module if self.head else module.base_model
-        elif self.activations and not self.quantize:
-            raise InputError("--activations needs --quantize, or a quantised model")
-        else:
-            module = hugging_face.pretrained(
-                self.model, getattr(torch, "float32" if self.autocast or not wanted else wanted), self.head
-            )
-        if one_call and module.config.is_encoder_decoder and (module.can_generate() or module is module.base_model):
+        module, preprocessor, task = self._from_gguf(db) if _is_gguf(path) else self._from_repository(db, one_call)
+        prepare = preprocessor.prepare
+        image_size: int | tuple[int, ...] | None = self.image_size
+        if image_size is None and prepare is not None and module.main_input_name == "pixel_values":
+            image_size = preprocessors.image_size(prepare, getattr(module.config, "num_channels", 3))
+        inputs = hugging_face.example_inputs(module, length, getattr(prepare, "model_input_names", None), image_size)
+        loaded = Loaded(module, (), inputs, prepare, files=preprocessor.files, task=task)
+        return dataclasses.replace(loaded, report=self._quantize(loaded, db)) if self.quantize else loaded
+
+    @property
+    def _dtype_name(self) -> str | None:
+        from tilewright.search_space.operators.base import FLOATS, one_of
+        from tilewright.workloads.fields import dtype_name
+
+        return one_of("--dtype", dtype_name(self.dtype), FLOATS) if self.dtype else None
+
+    def _from_gguf(self, db: Path) -> TextTask:
+        from tilewright.checkpoints import folders
+        from tilewright.checkpoints.gguf import reading
+        from tilewright.frontend.pretrained import preprocessors
+        from tilewright.frontend.pretrained.sentence_models import TextTask
+
+        # llama.cpp rounds the inputs of these layers too.
+        module = folders.load_quantized(
+            self.model, dtype=self._dtype_name, activations=self.activations or "int8", db=db
+        )
+        preprocessor = preprocessors.from_tokenizer_files(reading.tokenizer_files(Path(self.model)))
+        return TextTask(module if self.head else module.base_model, preprocessor, None)
+
+    def _from_repository(self, db: Path, one_call: bool) -> TextTask:
+        from tilewright.frontend.pretrained import preprocessors
+        from tilewright.frontend.pretrained.sentence_models import SentenceFolder, TextTask
+
+        sentences = SentenceFolder.read(repository := _repository(self.model))
+        has_head = self.head and not sentences.embeds
+        module = self._transformer(repository, sentences.subfolder, has_head, db)
+        preprocessor = preprocessors.load(repository, sentences.subfolder, module)
+        if not one_call:
+            return TextTask(module, preprocessor, None)
+        if self.head and (completed := sentences.complete(module, preprocessor)).task is not None:
+            return completed
+        if module.config.is_encoder_decoder and (module.can_generate() or module is module.base_model):
             warnings.warn(f"{self.model} has an encoder and a decoder, and this takes its encoder", stacklevel=1)
             module = module.get_encoder()
-        preprocessor = hugging_face.preprocessor(self.model, module)
-        names = getattr(preprocessor, "model_input_names", None)
-        inputs, report = hugging_face.example_inputs(module, length, names, self.image_size), None
-        if self.quantize:
-            real = (
-                None
-                if self.calibration is None
-                else samples.batches(Path(self.calibration), module, preprocessor, inputs)
+        return TextTask(module, preprocessor, None)
+
+    def _transformer(self, repository: Repository, subfolder: str, has_head: bool, db: Path) -> Any:
+        """Load the model of transformers, through our own readers if it is quantised."""
+        import torch
+
+        from tilewright.checkpoints import files, folders
+        from tilewright.frontend.pretrained import whole_model
+
+        whole_model.refuse_adapter(repository, subfolder)
+        folder, dtype = repository.folder / subfolder, self._dtype_name
+        if not files.is_quantized(folder):
+            if self.activations and not self.quantize:
+                raise InputError("--activations needs --quantize, or a quantised model")
+            weight_dtype = getattr(torch, "float32" if self.autocast or dtype is None else dtype)
+            return whole_model.load(repository, subfolder, weight_dtype, has_head)
+        if not (folder / files.OWN_FILE).exists():
+            files.foreign_settings(folder)  # a format that cannot be read is refused before its weights are fetched
+        repository.fetch(str(PurePosixPath(subfolder, "*.safetensors")))
+        module = folders.load_quantized(folder, dtype=dtype, activations=self.activations, db=db)
+        return module if has_head else module.base_model
+
+    def _quantize(self, loaded: Loaded, db: Path) -> Any:
+        """Quantise the loaded model in place, and return the report."""
+        from tilewright.cli import samples
+        from tilewright.frontend import hugging_face, quantizing
+
+        assert self.quantize is not None
+        module, batches, embeddings = loaded.module, None, None
+        if self.calibration is not None:
+            batches = samples.batches(Path(self.calibration), module, loaded.preprocessor, loaded.kwargs)
+        if hugging_face.generates(module) and self.embeddings != "float" and not is_quantized(self.model):
+            embeddings = self.embeddings or "int8"
+        with self.precision(), contextlib.ExitStack() as hooks:
+            if (task := loaded.task) and task["method"] == "encode":  # the error that counts is that of its vectors
+                hooks.enter_context(module.register_forward_hook(lambda _, __, output: output[task["output"]]))
+            return quantizing.quantize(
+                module,
+                self.quantize,
+                self.group_size,
+                activations=self.activations,
+                db=db,
+                calibration=batches,
+                max_error=self.max_error,
+                embeddings=embeddings,
             )
-            options: Any = {"activations": self.activations, "db": db, "calibration": real, "max_error": self.max_error}
-            if hugging_face.generates(module) and self.embeddings != "float" and not files.is_quantized(path):
-                options["embeddings"] = self.embeddings or "int8"
-            with self.precision():
-                report = quantizing.quantize(module, self.quantize, self.group_size, **options)
-        return Loaded(module, (), inputs, preprocessor, report)
+
+
+def is_quantized(model: str) -> bool:
+    """Whether the weights of the model that a command names are quantised already."""
+    from tilewright.checkpoints import files
+    from tilewright.frontend.pretrained.sentence_models import SentenceFolder
+
+    if _is_gguf(path := Path(model)) or _is_exported(path):
+        return _is_gguf(path)
+    repository = _repository(model)
+    return files.is_quantized(repository.folder / SentenceFolder.read(repository).subfolder)
+
+
+@functools.cache
+def _repository(model: str) -> Repository:
+    """Open a model's files. A command asks the Hub once, so that all its steps see one revision."""
+    from tilewright.frontend.pretrained.repository import Repository
+
+    return Repository(model)
+
+
+def _is_gguf(path: Path) -> bool:
+    from tilewright.checkpoints import files
+
+    return files.is_gguf(path)
+
+
+def _is_exported(path: Path) -> bool:
+    return path.suffix.lower() == ".pt2" or (path.is_file() and not _is_gguf(path))
 
 
 def _exported(path: Path) -> tuple[Any, ...]:

@@ -1,12 +1,12 @@
-"""Models of the transformers library, by name, folder or configuration. No code that comes with one is run."""
+"""The classes of transformers' models, and example inputs for them. No code that comes with a model is run."""
 
 from __future__ import annotations
 
 import importlib
 import inspect
 import sys
+import textwrap
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +14,11 @@ import torch
 from tilewright.errors import InputError
 
 _AUDIO_SAMPLES = 80_000  # five seconds at 16 kHz
+_SUMMARY_CHARACTERS = 400
 
 
 def optional(name: str) -> Any:
+    """Import a package of the extra `models`."""
     try:
         return importlib.import_module(name)
     except ImportError:
@@ -24,7 +26,8 @@ def optional(name: str) -> Any:
 
 
 def skeleton(settings: Mapping[str, Any]) -> Any:
-    """The model for a configuration, with parameters that have no memory yet."""
+    """Build the model for a configuration, with parameters that have no memory yet."""
+    refuse_own_code(settings)
     transformers = optional("transformers")
     # The name of an attention may be that of code to download.
     kept = {k: v for k, v in settings.items() if k != "quantization_config" and "_implementation" not in k}
@@ -35,43 +38,47 @@ def skeleton(settings: Mapping[str, Any]) -> Any:
     try:
         config = transformers.AutoConfig.for_model(**kept)
         with torch.nn.modules.module.register_module_parameter_registration_hook(without_memory):
-            return _class_of(config)._from_config(config, dtype=torch.float32).eval()
+            return declared_class(config)._from_config(config, dtype=torch.float32).eval()
+    except InputError:
+        raise
     except Exception as error:  # it checks a configuration in many ways
-        raise InputError(f"transformers cannot build a model from the configuration: {_first_line(error)}") from None
+        raise InputError(f"transformers cannot build a model from the configuration: {summary(error)}") from None
 
 
-def pretrained(name: str, dtype: torch.dtype, head: bool = True) -> Any:
-    """Without its `head`, it is what `AutoModel` loads."""
+def refuse_own_code(settings: Mapping[str, Any]) -> None:
+    """Refuse a configuration that names code of its own. Such code may differ from a stock class of the same name."""
+    if classes := settings.get("auto_map"):
+        named = ", ".join(sorted(set(map(str, classes.values())))) if isinstance(classes, dict) else classes
+        raise InputError(
+            f"its auto_map names code of its own ({named}), which is never run; "
+            "if transformers' own class computes the same, remove auto_map from config.json in a copy"
+        )
+
+
+def declared_class(config: Any) -> Any:
+    """Return the class that a configuration's `architectures` names, or that of `AutoModel` if it names none."""
     transformers = optional("transformers")
-    transformers.logging.disable_progress_bar()
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kind = _class_of(config) if head else transformers.MODEL_MAPPING[type(config)]
-        return kind.from_pretrained(name, dtype=dtype, trust_remote_code=False).eval()
-    except Exception as error:
-        raise InputError(f"cannot load the model {name!r}: {_first_line(error)}") from None
-
-
-def preprocessor(name: str, model: Any) -> Any:
-    """Its tokenizer or feature extractor, or None if the model comes without one, or with one that needs more
-    packages."""
-    transformers = optional("transformers")
-    kinds = {"input_ids": "AutoTokenizer", "pixel_values": "AutoImageProcessor"}
-    try:
-        kind = getattr(transformers, kinds.get(model.main_input_name, "AutoFeatureExtractor"))
-        path = Path(name)
-        source = (path.parent, {"gguf_file": path.name}) if path.is_file() else (name, {})
-        found = kind.from_pretrained(source[0], trust_remote_code=False, **source[1])
-        # Where there are no files, transformers makes a tokenizer of special tokens alone.
-        return None if hasattr(found, "all_special_ids") and len(found) <= len(found.all_special_ids) else found
-    except Exception:
-        return None
+    if not config.architectures:
+        return transformers.MODEL_MAPPING[type(config)]
+    name = config.architectures[0]
+    found = getattr(transformers, name, None)
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        raise InputError(
+            f"its architectures names {name}, a class that transformers {transformers.__version__} does not have; "
+            "correct that name, or make the model in Python"
+        )
+    return found
 
 
 def example_inputs(
     model: Any, length: int, names: Collection[str] | None = None, side: Any = None
 ) -> dict[str, torch.Tensor]:
-    """Random inputs for a batch of one. `names` are those that its tokenizer gives, and `side` is that of an image."""
+    """Make random inputs for a batch of one.
+
+    Args:
+        names: The inputs that the model's tokenizer gives.
+        side: The side of an image, or its height and width. Default: the configuration's.
+    """
     config, kind, generator = model.config, model.main_input_name, torch.Generator().manual_seed(0)
     if kind == "input_ids":
         length = min(length, getattr(config, "max_position_embeddings", None) or length)
@@ -100,13 +107,12 @@ def generates(model: Any) -> bool:
     return bool(known and known.can_generate() and not known.config.is_encoder_decoder)
 
 
-def _class_of(config: Any) -> Any:
-    transformers = optional("transformers")
-    found = getattr(transformers, next(iter(config.architectures or ()), ""), None)
-    if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-        return found
-    return transformers.MODEL_MAPPING[type(config)]
+def is_sentence_model(model: Any) -> bool:
+    """Whether it is a `SentenceTransformer` or a `CrossEncoder`."""
+    library = sys.modules.get("sentence_transformers")
+    return library is not None and isinstance(model, library.SentenceTransformer | library.CrossEncoder)
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+def summary(error: Exception) -> str:
+    """Return the start of another library's message on one line. Its advice often follows its first line."""
+    return textwrap.shorten(str(error), _SUMMARY_CHARACTERS, placeholder=" …") or type(error).__name__
