@@ -21,7 +21,7 @@ _SYNONYMS = {
     **dict.fromkeys(("w_bit", "wbits"), "bits"),
     **dict.fromkeys(("q_group_size", "groupsize"), "group_size"),
 }
-_READ = ("quant_method", "checkpoint_format", "bits", "group_size", "desc_act", "static_groups", "dynamic")
+_READ = ("quant_method", "checkpoint_format", "bits", "group_size", "desc_act", "static_groups", "dynamic", "meta")
 _FORMATS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm", "gemv")}
 # auto-round's names for those layouts.
 _PACKINGS = {
@@ -49,7 +49,7 @@ _IRRELEVANT = {
     *("block_name_to_quantize", "module_name_preceding_first_block", "quant_block_list", "to_quant_block_names"),
     *("inside_layer_modules", "outside_layer_modules", "supported_types"),
     # Where they came from.
-    *("meta", "provider", "autoround_version", "transformers_version", "model_name_or_path", "model_file_base_name"),
+    *("provider", "autoround_version", "transformers_version", "model_name_or_path", "model_file_base_name"),
     # How they were found.
     *("dataset", "tokenizer", "batch_size", "pad_token_id", "model_seqlen", "seqlen", "nsamples", "seed"),
     *("damp_percent", "damp_auto_increment", "true_sequential", "act_group_aware", "mse", "cache_block_outputs"),
@@ -69,6 +69,7 @@ class QuantizationConfig:
     """Attributes:
     shuffled: The groups are not runs of inputs, so a layer needs its `g_idx`.
     per_layer: Layers may have bits and groups of their own.
+    writer: "gptqmodel" if the settings say that it wrote the tensors, and else None.
     """
 
     method: str
@@ -77,6 +78,7 @@ class QuantizationConfig:
     group_size: Any
     shuffled: bool
     per_layer: bool
+    writer: str | None
     marker = "qweight"  # the tensor that each quantised layer has
     activations = None
 
@@ -90,7 +92,9 @@ class QuantizationConfig:
         if self.per_layer and taken["qweight"].ndim:
             bits, group_size = len(taken["qweight"]) * 32 // k, None
         version = 2 if self.format == "gptq_v2" else 1
-        weight = QuantizedWeight.from_gptq(**taken, g_idx=g_idx, bits=bits, version=version, group_size=group_size)
+        weight = QuantizedWeight.from_gptq(
+            **taken, g_idx=g_idx, bits=bits, version=version, group_size=group_size, writer=self.writer
+        )
         if self.shuffled and g_idx is None and weight.format.groups(k) > 1:
             raise InputError("desc_act says that its groups are shuffled, and its g_idx is missing")
         return weight
@@ -124,7 +128,15 @@ def read_config(sources: Mapping[str, Mapping[str, Any]]) -> QuantizationConfig:
             if common.get(_name(key), value) != value:
                 raise InputError(f"dynamic[{pattern!r}] gives some layers their own {key}, which is not supported")
     shuffled = bool(named.get("desc_act") and not named.get("static_groups"))
-    return QuantizationConfig(method, form, named.get("bits"), named.get("group_size"), shuffled, bool(rules))
+    writer = "gptqmodel" if any(key == "meta" and _names_gptqmodel(value) for key, value in pairs) else None
+    return QuantizationConfig(method, form, named.get("bits"), named.get("group_size"), shuffled, bool(rules), writer)
+
+
+def _names_gptqmodel(meta: object) -> bool:
+    """GPTQModel signs its folders with a `quantizer` such as "gptqmodel:7.7.0", alone or in a list."""
+    quantizer = meta.get("quantizer") if isinstance(meta, dict) else None
+    names = quantizer if isinstance(quantizer, list) else [quantizer]
+    return any(str(name).partition(":")[0] == "gptqmodel" for name in names)
 
 
 def _without_auto_round(settings: Mapping[str, Any]) -> Mapping[str, Any]:
