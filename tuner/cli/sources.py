@@ -127,11 +127,11 @@ class Source:
         from tilewright.frontend.pretrained import preprocessors
         from tilewright.frontend.pretrained.sentence_models import TextTask
 
+        preprocessor = preprocessors.from_tokenizer_files(reading.tokenizer_files(Path(self.model)))
         # llama.cpp rounds the inputs of these layers too.
         module = folders.load_quantized(
             self.model, dtype=self._dtype_name, activations=self.activations or "int8", db=db
         )
-        preprocessor = preprocessors.from_tokenizer_files(reading.tokenizer_files(Path(self.model)))
         return TextTask(module if self.head else module.base_model, preprocessor, None)
 
     def _from_repository(self, db: Path, one_call: bool) -> TextTask:
