@@ -103,7 +103,7 @@ torch.set_num_threads(2)
 x, w = torch.randn(64, 256), torch.randn(256, 256)
 layer, deadline = tw.load(tw.ops.linear(64, 256, 256), "none.db", fallback=True).bind(w), time.monotonic() + 60
 def threads_of_torch():
-    with sharing.limit_torch(2):
+    with sharing.TorchLimit(2):
         return torch.get_num_threads()
 while threads_of_torch() > 1 and time.monotonic() < deadline:
     layer(x)

@@ -6,10 +6,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import threading
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from tilewright.runtime import openmp
 from tilewright.search_space import cpus
+
+Result = TypeVar("Result")
 
 _adapts = True
 _team_size: Callable[[int], int] | None = None
@@ -31,23 +35,62 @@ def connect(launcher: ctypes.CDLL) -> None:
         _team_size = _team_size or launcher.tilewright_team_size
 
 
-def limit_torch(threads: int) -> contextlib.AbstractContextManager[None]:
-    """Return a context in which torch's operators, which now use `threads`, use no more than kernels would."""
-    fitting = _team_size(threads) if _team_size else threads
-    return _torch_threads(fitting, threads) if fitting < threads else contextlib.nullcontext()
+class TorchLimit:
+    """A context in which torch's operators, which would use `threads`, use no more than kernels do.
+
+    It changes only the calling thread's count. `torch.set_num_threads` would change other threads' default too, and
+    drop oneDNN's cached primitives.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._mkl_before: int | None = None  # None while no limit is in force
+
+    def __enter__(self) -> None:
+        if _team_size and (fitting := _team_size(self._threads)) < self._threads:
+            set_openmp, set_mkl = _setters()
+            set_openmp(fitting)
+            self._mkl_before = set_mkl(fitting)
+
+    def __exit__(self, *_: object) -> None:
+        if self._mkl_before is not None:
+            set_openmp, set_mkl = _setters()
+            set_mkl(self._mkl_before)
+            set_openmp(self._threads)
+            self._mkl_before = None
+
+
+class _Loop(threading.local):
+    limit: TorchLimit | None = None
+
+
+_loop = _Loop()
 
 
 @contextlib.contextmanager
-def _torch_threads(threads: int, before: int) -> Iterator[None]:
-    """`torch.set_num_threads` would change other threads' default too, and drop oneDNN's cached primitives."""
-    set_openmp, set_mkl = _setters()
-    set_openmp(threads)
-    mkl_before = set_mkl(threads)
+def around_compiled_calls(threads: int) -> Iterator[None]:
+    """Limit torch in a loop that runs its operators between compiled calls, as transformers' `generate` does."""
+    outer, limit = _loop.limit, TorchLimit(threads)
+    _loop.limit = outer or limit
     try:
-        yield
+        with contextlib.nullcontext() if outer else limit:
+            yield
     finally:
-        set_mkl(mkl_before)
-        set_openmp(before)
+        _loop.limit = outer
+
+
+def compiled_call(function: Callable[..., Result], *arguments: object) -> Result:
+    """Make one compiled call, with the limit of a loop around it lifted and then chosen anew. Dynamo would trace the
+    model again for each thread count that it saw."""
+    if (limit := _loop.limit) is None:
+        return function(*arguments)
+    _loop.limit = None
+    limit.__exit__()
+    try:
+        return function(*arguments)
+    finally:
+        limit.__enter__()
+        _loop.limit = limit
 
 
 @functools.cache

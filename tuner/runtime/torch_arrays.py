@@ -17,7 +17,7 @@ address: Callable[[Any], int] = torch.Tensor.data_ptr
 
 
 def sharing_cpus() -> contextlib.AbstractContextManager[None]:
-    return sharing.limit_torch(torch.get_num_threads())
+    return sharing.TorchLimit(torch.get_num_threads())
 
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: str, device: str) -> torch.Tensor:
