@@ -150,7 +150,7 @@ def test_a_module_with_state_is_tuned_on_both_paths_and_left_as_it_was(way):
         ({"run": print, "args": randn(2)}, "run= or args=, not both"),
         ({"run": print, "batch": 2}, "run= or batch=, not both"),
         ({"run": lambda m: m.layer(randn(2, 16))}, "never called it.*submodule"),
-        ({"run": lambda m, texts=iter(["ab"]): m.encode(texts)}, "run twice"),  # noqa: B008
+        ({"run": lambda m, texts=iter(["ab"]): m.encode(texts)}, "three runs"),  # noqa: B008
         ({"args": (["a sentence"],)}, "have no tensor.*run="),
         ({"args": {"values": [[1]]}, "batch": 2}, "batch= needs an example that has tensors"),
     ],
@@ -174,8 +174,8 @@ def test_tuning_gets_its_share_of_a_limit_that_tracing_took(db, monkeypatch):
     with pytest.warns() as caught:
         tw.tune_model(model, run=lambda m: (m(randn(4, 16)), lost.append(1000)), db=db, time_limit=600, progress=False)
     first, second = (str(each.message) for each in caught if "time_limit=600" in str(each.message))
-    assert left == [pytest.approx(300, abs=5)] and "tracing the model took 2" in first
-    assert "left 1 of 2 operators without a kernel; tracing took 2" in second
+    assert left == [pytest.approx(300, abs=5)] and "tracing the model took 3" in first
+    assert "left 1 of 2 operators without a kernel; tracing took 3" in second
 
 
 def operators(sites):

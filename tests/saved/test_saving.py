@@ -1,6 +1,8 @@
 """What `save_model` captures, checks and refuses."""
 
 import collections
+import itertools
+import numbers
 import os
 import shutil
 
@@ -69,6 +71,58 @@ def test_a_branch_that_was_not_captured_is_refused(save):
     served = save(lambda x: x + 1 if x.shape[1] < 100 else x - 1, randn(2, 4))
     with pytest.raises(tw.InputError, match=r"x has shape \(2, 100\), but the model was saved for x.shape\[1\] < 100"):
         served(randn(2, 100))
+
+
+@pytest.mark.parametrize("kind", [int, numbers.Integral])
+def test_a_branch_behind_a_test_for_an_integer_is_seen(save, kind):
+    def function(x):
+        return x + 1 if isinstance(x.shape[1] * 2, kind) and x.shape[1] == 37 else x - 1
+
+    served = save(function, randn(2, 8))
+    agrees(served, function, randn(3, 36))
+    with pytest.raises(tw.InputError, match=r"saved for x.shape\[1\] != 37"):
+        served(randn(2, 37))
+
+
+@pytest.mark.parametrize("hidden", [lambda n: type(n) is int, lambda _: not torch.compiler.is_compiling()])
+def test_a_far_branch_that_tracing_skips_is_refused(save, hidden):
+    with pytest.raises(tw.Error, match=r"fails its check .* differs from eager"):
+        save(lambda x: x + 1 if hidden(x.shape[1]) and x.shape[1] > 1000 else x - 1, randn(2, 8))
+
+
+def test_an_odd_length_that_is_padded_runs_at_any_batch(save):
+    def function(x):
+        even = F.pad(x, (0, 0, 0, 1)) if x.shape[1] % 2 else x
+        return even.reshape(x.shape[0], -1, 16) * 2
+
+    served = save(function, randn(1, 12, 8))
+    for batch, length in itertools.product((1, 2), (1, 2, 11, 40)):
+        agrees(served, function, randn(batch, length, 8))
+
+
+def test_a_pool_that_rounds_up_runs_at_odd_and_even_sizes(save):
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.MaxPool2d(1, 2, ceil_mode=True))
+    served = save(model, randn(1, 3, 16, 16))
+    for batch, height, width in itertools.product((1, 2), (9, 20), (7, 16)):
+        agrees(served, model, randn(batch, 3, height, width))
+
+
+def test_a_convolution_with_no_padding_needs_no_torch(save):
+    served = save(model := nn.Conv2d(3, 16, 3), randn(1, 3, 16, 16))
+    agrees(served, model, randn(2, 3, 3, 12))
+    assert not tw.explain(served).fallback
+
+
+def test_keys_may_come_in_any_order_unless_the_result_depends_on_it(save):
+    def function(named, listed):
+        return named["a"] - named["b"] + list(listed.values())[1]
+
+    zeros = torch.zeros(4, 3)
+    served = save(function, dict.fromkeys("ab", zeros), dict.fromkeys("xyz", zeros.long()), dynamic={})
+    named, listed = {key: randn(4, 3) for key in "ba"}, {key: torch.randint(9, (4, 3)) for key in "xyz"}
+    assert_close(served(named, listed), function(named, listed))
+    with pytest.raises(tw.InputError, match="listed must have its keys in the order x, y, z"):
+        served(named, {key: listed[key] for key in "yxz"})
 
 
 FILTER = torch.ones(1, 2, 1)
@@ -167,7 +221,7 @@ def test_structures_are_kept_and_results_are_the_callers_own(save):
     assert a.all() and np.array_equal(served({"a": a, "rest": [a]})["same"][1], model.table.detach().numpy() * 2)
     with pytest.raises(tw.InputError, match="mode is 'mean', but the model was saved for 'sum'"):
         served({"a": a, "rest": [a]}, "mean")
-    with pytest.raises(tw.InputError, match="features must be a dictionary of a, rest, in this order"):
+    with pytest.raises(tw.InputError, match="features must be a dictionary of a, rest"):
         served({"a": a})
 
 

@@ -168,6 +168,13 @@ def flip(path, place):
     path.write_bytes(content)
 
 
+def swap_words(path):
+    words = np.fromfile(path, np.uint64)
+    assert words[512] != words[513]
+    words[[512, 513]] = words[[513, 512]]
+    words.tofile(path)
+
+
 def edit(folder, change):
     manifest = json.loads((folder / folders.MANIFEST).read_text())
     change(manifest)
@@ -183,6 +190,7 @@ def one(folder, pattern):
     [
         (lambda f: flip(one(f, "weights-*"), 4100), r"weights-.* is damaged \(the bytes from 0"),
         (lambda f: one(f, "weights-*").write_bytes(one(f, "weights-*").read_bytes()[:-1]), "cut short"),
+        (lambda f: swap_words(one(f, "weights-*")), "have changed"),
         (lambda f: one(f, "weights-*").write_bytes(b""), "it is empty"),
         (lambda f: one(f, "weights-*").unlink(), "weights-.*No such file"),
         (lambda f: flip(one(f, "linear-*"), 2000), "linear-.* is damaged"),
@@ -193,10 +201,31 @@ def one(folder, pattern):
         (lambda f: edit(f, lambda m: m.update(version=3, model=None)), "format 3, which needs a newer Tilewright"),
     ],
 )
-def test_a_damaged_or_newer_folder_is_refused(bert, tmp_path, damage, message):
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_damaged_or_newer_folder_is_refused(bert, tmp_path, damage, message, mmap):
     damage(folder := shutil.copytree(bert.served.path, tmp_path / "copy"))
     with pytest.raises(tw.InputError, match=message):
-        tw.load_model(folder)
+        tw.load_model(folder, mmap=mmap)
+
+
+def test_a_loaded_model_keeps_its_answers_whatever_happens_to_its_files(bert, tmp_path):
+    served = tw.load_model(folder := shutil.copytree(bert.served.path, tmp_path / "copy"))
+    for change in (lambda path: path.write_bytes(bytes(path.stat().st_size)), lambda path: path.write_bytes(b"")):
+        for path in folder.iterdir():
+            change(path)
+        assert np.array_equal(served(IDS, IDS)[0], bert.served(IDS, IDS)[0])
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_every_piece_of_large_weights_is_read_and_checked(save, mmap):
+    table = torch.nn.Embedding(9000, 256)
+    folder, rows = save(table, torch.tensor([1, 2])).path, np.arange(9000)
+    assert np.array_equal(tw.load_model(folder, threads=2, mmap=mmap)(rows), table.weight.detach().numpy())
+    for place in range(2**21, 9000 * 1024, 2**21):
+        flip(one(folder, "weights-*"), place)
+        with pytest.raises(tw.InputError, match=f"the bytes from {place} "):
+            tw.load_model(folder, threads=2, mmap=mmap)
+        flip(one(folder, "weights-*"), place)
 
 
 def rewritten(bert, folder, **machine):

@@ -155,7 +155,7 @@ def build(
         )
         calls = functools.cache(lambda: saver.calls([each and each.sizes for each in (batches, lengths)]))
         result, profile = models.tuned(
-            loaded.module, source.name, lambda count: saver.sites(calls(), count), db, options
+            loaded.module, source.name, lambda count: saver.sites(calls(), count), db, options, may_be_empty=True
         )
         saver.save(folder, db, thread_count(threads))
     display.print_summary(result.results, stderr=False)  # saving has named what it left untuned, or to torch

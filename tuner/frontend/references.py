@@ -18,11 +18,19 @@ def named_values(function: Any) -> list[Any]:
     """What a function takes from around it."""
     if not isinstance(function := getattr(function, "__func__", function), types.FunctionType):
         return []
-    values = [*map(function.__globals__.get, function.__code__.co_names)]
+    values = [*map(function.__globals__.get, _names(function.__code__))]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # not assigned yet
             values.append(cell.cell_contents)
     return values
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    """Yield the names that the code uses, with those in its comprehensions and inner functions."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
 
 
 def reachable(roots: Iterable[Any], through_callables: bool) -> Iterator[Any]:
@@ -48,5 +56,5 @@ def _held_by(item: Any) -> Iterable[Any]:
     if isinstance(item, types.MethodType):
         return item.__func__, item.__self__
     if isinstance(item, types.FunctionType):
-        return *named_values(item), item.__defaults__
+        return *named_values(item), item.__defaults__, item.__kwdefaults__
     return () if isinstance(item, torch.Tensor) else [getattr(item, "__dict__", None)]

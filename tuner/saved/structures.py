@@ -1,14 +1,15 @@
 """The structure of a call's arguments and results, as data.
 
 A structure is ["tensor", its place], ["value", a plain value], ["tuple" or "list", parts], or ["dict", "fields" or
-"named", pairs of a name and a part].
+"named", pairs of a name and a part]. An argument's "dict" becomes "unordered" if the order of its keys does not bear on
+the model's result.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tilewright.errors import InputError
@@ -77,6 +78,15 @@ def described(item: Any, name: str, is_leaf: Callable[[Any], bool], leaves: list
     return [kind, [[key, described(part, f"{name}[{key!r}]", is_leaf, leaves)] for key, part in pairs]]
 
 
+def parts(structure: Structure) -> Iterator[Structure]:
+    """Yield the structure and all those within it."""
+    yield structure
+    kind, content = structure
+    if kind not in ("tensor", "value"):
+        for part in content:
+            yield from parts(part if kind in ("tuple", "list") else part[1])
+
+
 def rebuilt(structure: Structure, leaves: Sequence[Any]) -> Any:
     kind, content = structure
     if kind in ("tensor", "value"):
@@ -100,12 +110,12 @@ def collect(structure: Structure, item: Any, name: str, leaves: list[Any]) -> No
         if type(item) not in _PLAIN or item != content:
             shown = repr(item) if type(item) in _PLAIN else f"a {type(item).__name__}"
             raise InputError(f"{name} is {shown}, but the model was saved for {content!r}")
-    elif kind in ("dict", "fields"):
-        given = vars(item) if dataclasses.is_dataclass(item) else item
-        if not isinstance(given, Mapping) or list(given) != [key for key, _ in content]:
-            raise InputError(
-                f"{name} must be a dictionary of {', '.join(str(key) for key, _ in content)}, in this order"
-            )
+    elif kind in ("dict", "unordered", "fields"):
+        given, keys = vars(item) if dataclasses.is_dataclass(item) else item, [key for key, _ in content]
+        if not isinstance(given, Mapping) or set(given) != set(keys):
+            raise InputError(f"{name} must be a dictionary of {', '.join(map(str, keys))}")
+        if kind == "dict" and list(given) != keys:
+            raise InputError(f"{name} must have its keys in the order {', '.join(map(str, keys))}, as it was saved")
         for key, part in content:
             collect(part, given[key], f"{name}[{key!r}]", leaves)
     else:

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from tilewright.errors import Error
+from tilewright.errors import OutOfMemory
 from tilewright.plan.arena import HUGE_PAGE
 from tilewright.saved import numpy_arrays
 from tilewright.saved.folder import damaged
@@ -70,7 +70,7 @@ def read(path: Path, checksums: Checksums, constants: Collection[Constant], thre
         try:
             pages = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
-            raise Error(f"there is no memory for the {size >> 20} MiB of {path}: {error.strerror}") from None
+            raise OutOfMemory(f"there is no memory for the {size >> 20} MiB of {path}: {error.strerror}") from None
         memory = np.frombuffer(pages, np.uint8)
         first = -numpy_arrays.address(memory) % HUGE_PAGE
         content = memory[first : first + size]

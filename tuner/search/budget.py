@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 
 from tilewright.records import Record
 from tilewright.search.session import Session, TuningTask
@@ -26,6 +27,19 @@ def spend(session: Session, calls: Mapping[TuningTask, int]) -> None:
     )
     # The gain of a search grows ever more slowly with its time, hence the root.
     session.search({task: stakes[task] ** 0.5 for task in todo}, _SHORTEST_SEARCH)
+
+
+def make_progress(session: Session, tasks: Iterable[TuningTask]) -> None:
+    """Pass the deadline for one working kernel, if the run has measured none. Otherwise a limit that is shorter than
+    the first measurement would leave every repeated run where it began."""
+    deadline, session.deadline = session.deadline, math.inf
+    for task in tasks:
+        if any(record.status == "ok" for records in session.written.values() for record in records):
+            break
+        if task.size not in session.best[task.op]:
+            session.failures.pop(task.op, None)
+            session.search({task: 0})
+    session.deadline = deadline
 
 
 def _served(record: Record) -> float:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -135,10 +136,20 @@ def is_dense(tensor: torch.Tensor, order: Sequence[int] | None = None) -> bool:
     step: Extent = 1
     for axis in reversed(range(tensor.ndim) if order is None else order):
         if not same(tensor.shape[axis], 1):
-            if not same(tensor.stride(axis), step):
+            if not (same(tensor.stride(axis), step) or _same_unless_empty(tensor, tensor.stride(axis), step)):
                 return False
             step = step * tensor.shape[axis]
     return True
+
+
+def _same_unless_empty(tensor: torch.Tensor, stride: Extent, step: Extent) -> bool:
+    """torch builds strides from max(1, extent) where an extent might be 0, as n - 2. An empty tensor has any layout."""
+    if hint(stride) != hint(step) or static([stride]):
+        return False
+    extents, own = {expression(extent) for extent in tensor.shape}, expression(stride)
+    guarded = (part for part in sympy.preorder_traversal(own) if type(part).__name__ == "Max" and len(part.args) == 2)
+    plain = {part: part.args[1] for part in guarded if part.args[0] == 1 and part.args[1] in extents}
+    return bool(plain) and bool(sympy.expand(own.xreplace(plain) - expression(step)) == 0)
 
 
 def dense_like(tensor: Any, order: Sequence[int] | None = None, shape: Sequence[Extent] | None = None) -> torch.Tensor:

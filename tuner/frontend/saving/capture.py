@@ -22,7 +22,7 @@ from tilewright.frontend import quantized_linear, tracing_lock
 from tilewright.frontend.execution.served import partitioned
 from tilewright.frontend.passes.fake_tensors import Unsupported, dense_like, expression, is_cast, root, value
 from tilewright.frontend.saving.examples import Axis, Example
-from tilewright.frontend.saving.guards import ModelGuards
+from tilewright.frontend.saving.guards import ModelGuards, sizes_as_integers
 from tilewright.frontend.saving.sparse_weights import SparseWeights
 from tilewright.frontend.sparse.tracing import ModelCall
 from tilewright.ops.sparse.reading import is_sparse
@@ -80,7 +80,7 @@ def _captured(example: Example, tensors: Sequence[torch.Tensor], free: Collectio
     def flat(*inputs: torch.Tensor) -> list[Any]:
         dense, leaves = iter(inputs[count:]), list[tuple[str, Any]]()
         own = [tensor if is_sparse(tensor) else next(dense) for tensor in call.tensors]
-        with guards, sparse:
+        with guards, sparse, sizes_as_integers():
             result = call.run(lambda: example.call(inputs[:count]), own, _is_state)
         found.append(structures.described(result, "the result", _is_computed, leaves))
         return [leaf for _, leaf in leaves]

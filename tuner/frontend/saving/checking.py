@@ -11,6 +11,8 @@ from tilewright.saved import structures
 
 # The relative distance that rounding explains. A wrong graph is off by far more.
 FLOAT32, NARROW = 2e-3, 0.15
+# That between two runs of eager that add in another order.
+SUMS = 1e-5
 # Rounding may also turn a near tie, and with it an index.
 _OTHER_INTEGERS = 0.02
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -80,6 +82,41 @@ class Example:
             tensors[place] = tensors[place].index_select(axis, torch.arange(extent) % self.extent((place, axis)))
         return tensors
 
+    def shapes(self, extents: Extents) -> tuple[tuple[int, ...], ...]:
+        """Return the shapes that `resized` would give."""
+        return tuple(
+            tuple(extents.get((place, axis), extent) for axis, extent in enumerate(tensor.shape))
+            for place, tensor in enumerate(self.tensors)
+        )
+
+    def dictionaries(self) -> list[list[Any]]:
+        """Return the structures of the dictionaries among the arguments that have several keys."""
+        parts = (part for structure in self.arguments.values() for part in structures.parts(structure))
+        return [part for part in parts if isinstance(part, list) and part[0] == "dict" and len(part[1]) > 1]
+
+    def reordered(self, dictionary: list[Any]) -> Iterator[Example]:
+        """Yield the example with that dictionary's first two keys swapped, and with its first key last. Every other
+        order is made of these two steps."""
+        first, second, *rest = dictionary[1]
+        for pairs in ([second, first, *rest], [second, *rest, first]):
+            changed = copy.copy(self)
+            changed.arguments = copy.deepcopy(self.arguments, {id(dictionary): ["dict", pairs]})
+            yield changed
+
+    def allow_any_order(self, dictionary: list[Any]) -> None:
+        dictionary[0] = "unordered"
+
+    def distinct_tensors(self) -> list[torch.Tensor] | None:
+        """Return tensors like the example's of which no two are equal, as an example's zeros may be, or else None."""
+        generator, tensors = torch.Generator().manual_seed(0), self.resized({})
+        for place, tensor in enumerate(tensors):
+            noise = torch.rand(tensor.shape, generator=generator)
+            if tensor.is_floating_point():
+                tensor += noise.to(tensor.dtype) / 8
+            elif any(torch.equal(tensor, other) for other in tensors[:place]):
+                tensor.copy_(torch.where(noise < 0.5, tensor, tensor == 0))  # 0 and 1 are valid as ids and in masks
+        return None if any(torch.equal(*pair) for pair in itertools.combinations(tensors, 2)) else tensors
+
     @functools.cached_property
     def image_axes(self) -> list[Axis]:
         ranks = window_ranks(self.model)
@@ -122,7 +159,7 @@ def _like(original: Any, structure: structures.Structure, tensors: Sequence[torc
     kind, content = structure
     if kind in ("named", "fields"):
         return type(original)(**{key: _like(getattr(original, key), part, tensors) for key, part in content})
-    if kind == "dict":
+    if kind in ("dict", "unordered"):
         return {key: _like(original[key], part, tensors) for key, part in content}
     if kind in ("list", "tuple"):
         parts = [_like(own, part, tensors) for own, part in zip(original, content, strict=True)]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -12,6 +13,33 @@ import torch
 from tilewright.frontend.passes.fake_tensors import expression
 from tilewright.ops.aten.sizes import Guards
 from tilewright.torch_compat import pytree
+
+# The packages that tracing itself runs on, which must tell a symbolic size from a number.
+_TRACERS = frozenset({"torch", "sympy", "tilewright", *sys.stdlib_module_names}) - {"__main__"}
+
+
+@contextlib.contextmanager
+def sizes_as_integers() -> Iterator[None]:
+    """Make `isinstance(size, int)` true of a symbolic size in the model's own code, as it is in eager.
+
+    Otherwise a branch behind that test would be skipped, and leave no guard. Where an object's type does not match,
+    `isinstance` asks for its `__class__`. Hold the tracing lock.
+    """
+
+    def attribute(size: torch.SymInt, name: str) -> Any:
+        if name == "__class__":
+            caller = sys._getframe(1)
+            if caller.f_globals.get("__name__") == "abc" and caller.f_back:  # for `numbers.Integral`
+                caller = caller.f_back
+            if caller.f_globals.get("__name__", "").partition(".")[0] not in _TRACERS:
+                return int
+        return object.__getattribute__(size, name)
+
+    torch.SymInt.__getattribute__ = attribute  # type: ignore[assignment, method-assign]
+    try:
+        yield
+    finally:
+        del torch.SymInt.__getattribute__
 
 
 class ModelGuards(Guards):

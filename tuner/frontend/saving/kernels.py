@@ -22,6 +22,7 @@ from tilewright.runtime.bundle import BundleEntry
 from tilewright.runtime.kernel import Kernel
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.operators.programs import Grouped
 from tilewright.serving import selection
 from tilewright.serving.building import entry_for
 
@@ -44,24 +45,27 @@ class Kernels:
         self.hardware, self.key, self.threads, self._db = hardware, hardware_key(hardware.to_dict()), threads, db
         self.catalog = Catalog(Settings(db, None, threads, False), "cpu", self.key)
         self._tuned = functools.cache(self._load_tuned)
-        self._defaults: dict[object, tuple[Kernel, BundleEntry]] = {}
+        self._defaults: dict[object, list[tuple[Kernel, BundleEntry]]] = {}
 
     def for_step(self, node: Node) -> SavedKernel | str:
         """The kernel, or the reason why there can be none."""
         options = self.catalog.options(node)
         options.sort(key=lambda option: preference(option[0], option[1], _size(option[1])))
-        found = [(*loaded, sizes) for op, sizes in options if (loaded := self._tuned(op))]
+        found = [(*loaded, sizes) for op, sizes in options if _runs_at(op, sizes) and (loaded := self._tuned(op))]
         if found:
             return _joined(found, default=False)
         key, make, sizes = profiling.identified(node)
         if isinstance(make, str):
             return make
         try:
-            if key not in self._defaults:  # one for all graphs, or each might pack the weights in its own way
+            # All graphs share a default where they can, or each might pack the weights in its own way.
+            defaults = self._defaults.setdefault(key, [])
+            default = next((each for each in defaults if _runs_at(each[0].op, sizes)), None)
+            if default is None:
                 rows = self._generates and layer_of(node) and len(sizes) == 1
                 points = [(1,), (16,), (128,)] if rows else [tuple(max(hint(n), 2) for n in sizes)]
-                self._defaults[key] = self._load_default(make(points))
-            return _joined([(*self._defaults[key], sizes)], default=True)
+                defaults.append(default := self._load_default(make(points)))
+            return _joined([(*default, sizes)], default=True)
         except TuningError as error:
             return str(error)
 
@@ -79,6 +83,14 @@ class Kernels:
 def _opened(op: Operator, chosen: selection.Selection) -> tuple[Kernel, BundleEntry]:
     entry = entry_for(chosen)
     return portable.opened(op, cache.directory(), entry, "cpu"), entry
+
+
+def _runs_at(op: Operator, sizes: Sequence[Extent]) -> bool:
+    """A group's kernel may hold only for some sizes, as a pool's with `ceil_mode` does for even ones."""
+    if not isinstance(op, Grouped):
+        return True
+    names = (name for name, _ in op.program.symbols)
+    return op.program.allows({name: max(hint(size), 2) for name, size in zip(names, sizes, strict=True)})
 
 
 def _size(sizes: Sequence[Extent]) -> int:

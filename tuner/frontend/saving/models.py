@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,7 @@ from tilewright.records.filters import EVERYTHING
 from tilewright.records.record import hardware_key
 from tilewright.records.store import Store
 from tilewright.runtime import openmp, toolchain
+from tilewright.saved.graph import Shapes
 from tilewright.saved.inputs import Input
 from tilewright.saved.model import SavedModel, axes_of_one
 from tilewright.search_space.hardware import Hardware, detect
@@ -113,7 +115,9 @@ class Saver:
         self._source = {**own, "class": kind, "dtype": dtype if own["model"] else None, **(source or {})}
         self._operators: set[str] = set()  # those that were captured
         self.example = example = Example(model, args, kwargs)
-        self._explicit, self._state = dynamic is not None, State(model)
+        self._explicit = dynamic is not None
+        with requests.evaluating(model):
+            self._state = State(model)
         if isinstance(failure := self._eager({}), Exception):
             raise InputError(f"the model fails on its example inputs: {failure!r}"[:2000]) from failure
         self.groups: list[list[Axis]] = []
@@ -148,12 +152,22 @@ class Saver:
     def _base(self) -> Extents:
         return {axis: max(self.example.extent(axis), 2) for axis in self.free}
 
+    @contextlib.contextmanager
+    def _borrowing(self) -> Iterator[None]:
+        """Run the model for inference, and leave it as it was."""
+        with requests.evaluating(self.example.model, self._state.modules):
+            try:
+                yield
+            finally:
+                self._state.restore()
+
     def save(self, folder: Path, db: Path, threads: int) -> None:
+        self._allow_other_orders()
         with writing.draft(folder) as draft:
             commit.check(folder, self._files)
             machines = [Machine(kernels, draft, self.example) for kernels in self._machines(db, threads)]
-            graphs = self._cover(machines[0], draft)
             self._refuse_state()
+            graphs = self._cover(machines[0], draft)
             for machine in machines[1:]:
                 for captured, graph in zip(graphs, machines[0].data["graphs"], strict=True):
                     machine.add(captured, graph["ones"])
@@ -213,28 +227,42 @@ class Saver:
         return list(map(self.example.resized, found))
 
     def _refuse_state(self) -> None:
-        with requests.evaluating(self.example.model):
-            try:
-                first, second = (
-                    checking.flattened(self.example.call(self.example.resized({})), (), ()) for _ in range(2)
-                )
-            finally:
-                self._state.restore()
+        with self._borrowing(), self._state.watching():
+            first, second = (checking.flattened(self.example.call(self.example.resized({})), (), ()) for _ in range(2))
         if fault := checking.difference(first, second, self._tolerance):
             raise InputError(
                 f"the model cannot be saved: it keeps state, which must be an input instead (in a second call, {fault})"
             )
 
+    def _allow_other_orders(self) -> None:
+        """Let a call give a dictionary's keys in any order, unless the model's result depends on that."""
+
+        def outcome(example: Example) -> list[tuple[str, Any]] | Exception:
+            found = self._called(example, [tensor.clone() for tensor in tensors])
+            return found if isinstance(found, Exception) else sorted(found, key=lambda leaf: leaf[0])
+
+        dictionaries = self.example.dictionaries()
+        if not dictionaries or (tensors := self.example.distinct_tensors()) is None:
+            return
+        if isinstance(expected := outcome(self.example), Exception):
+            return
+        for dictionary in dictionaries:
+            outcomes = map(outcome, self.example.reordered(dictionary))
+            if not any(isinstance(x, Exception) or checking.difference(expected, x, checking.SUMS) for x in outcomes):
+                self.example.allow_any_order(dictionary)
+
     def _eager(self, extents: Extents) -> list[tuple[str, Any]] | Exception:
-        tensors = self.example.resized(extents)
-        try:
-            with requests.evaluating(self.example.model), stable_ties(self._operators):
-                result = self.example.call(tensors)
-        except Exception as error:
-            return error
-        finally:
-            self._state.restore()
-        return checking.flattened(result, tensors, self.example.names)
+        return self._called(self.example, self.example.resized(extents))
+
+    def _called(self, example: Example, tensors: Sequence[torch.Tensor]) -> list[tuple[str, Any]] | Exception:
+        """Return all that an eager call leaves behind, or its error."""
+        with self._borrowing(), self._state.watching():
+            try:
+                with stable_ties(self._operators):
+                    result = example.call(tensors)
+            except Exception as error:
+                return error
+        return checking.flattened(result, tensors, example.names)
 
     def _resizable(self, axes: list[Axis]) -> list[list[Axis]]:
         """All of them, if eager runs when they are resized together. Equal extents may also be chance."""
@@ -250,7 +278,7 @@ class Saver:
         return [list(group) for group in itertools.islice(filter(works, subsets), 1)]
 
     def _capture(self, extents: Extents) -> Captured:
-        with requests.evaluating(self.example.model):
+        with self._borrowing():
             captured = capture(self.example, self.example.resized(extents), self.free)
         self._operators |= {str(node.target) for node in captured.aten.graph.nodes}
         return captured
@@ -280,8 +308,12 @@ class Saver:
         graphs, served = [self.first], None
         machine.add(self.first, [[]])
         failed: list[tuple[int, Any]] = []  # graphs, with sets of axes at 1
-        for extents, needed in probes(self._base, self.groups, self.first.extents, self.example.image_axes):
-            shapes = tuple(tensor.shape for tensor in self.example.resized(extents))
+        done: set[tuple[Shapes, bool]] = set()
+        for extents, needed in probes(self._base, self.groups, graphs, self.example.image_axes):
+            shapes = self.example.shapes(extents)
+            if (shapes, needed) in done:
+                continue
+            done.add((shapes, needed))
             served = served or self._served(draft, machine, graphs)
             ones = axes_of_one(self._inputs(graphs, self.free), shapes)
             fitting = [(n, g) for n, g in enumerate(served.graphs) if (n, ones) not in failed and g.numbers(shapes)]
@@ -289,7 +321,8 @@ class Saver:
                 continue
             for number, graph in fitting:
                 if not (fault := self._fault(served, graph, extents, expected)):
-                    graph.data["ones"] += [ones] * (ones not in graph.data["ones"])
+                    if ones not in graph.data["ones"]:
+                        graph.data["ones"].append(ones)
                     break
                 if ones in graph.data["ones"][:1]:  # it was captured for these
                     raise _wrong(fault, self.example.resized(extents))

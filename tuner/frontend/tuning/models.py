@@ -78,7 +78,7 @@ def tune_model(
         trials: The most for each operator and size.
         ray: A Ray cluster's address, as for `tune`. The model is traced here.
         run: A function that takes the model and uses it, in place of an example. All that it calls the model
-            with is tuned. It is called twice.
+            with is tuned. It is called three times.
     """
     options = Options(
         trials,
@@ -105,8 +105,15 @@ def tuned(
     sites_at: Callable[[int], list[Site]],
     db: str | os.PathLike[str],
     options: Options,
+    *,
+    may_be_empty: bool = False,
 ) -> tuple[ModelResult, Profile | None]:
-    """`sites_at` takes a thread count, and runs the model in torch. The profile is what the records remember."""
+    """Tune a model's operators. Return the result, and the profile that the records remember of the model.
+
+    Args:
+        sites_at: Takes a thread count, and runs the model in torch.
+        may_be_empty: Whether a result with no kernel is returned. Otherwise it is an error.
+    """
     start, deadline, db = time.monotonic(), options.deadline(), path_of("db", db)
     with open_session(db, options, deadline) as session:
         sites = sites_at(torch.get_num_threads() if options.ray or session.hardware.gpu else session.threads)
@@ -127,12 +134,14 @@ def tuned(
         session.deadline += _extension(options.time_limit, traced)
         with torch.autocast("cpu", enabled=False):
             budget.spend(session, calls)
-        out_of_time = time.monotonic() >= session.deadline
+            out_of_time = time.monotonic() >= session.deadline
+            if out_of_time and options.time_limit:
+                budget.make_progress(session, calls)
 
     done = [op for op in ops if set(session.best[op]) == set(op.sizes)]
     skipped |= {ops[op].text: session.failures[op] for op in ops if op in session.failures}
     shortage = f"; tracing took {traced:.0f} s. Run it again to resume, or allow more time" * out_of_time
-    if not done:
+    if not (done or may_be_empty):
         reason = next(reversed(skipped.values()), "it has no operator")
         raise TuningError(f"nothing in the model was tuned: {reason}{shortage if ops else ''}")
     if out_of_time and len(done) < len(ops):
@@ -175,34 +184,54 @@ def _extension(time_limit: float | None, traced: float) -> float:
 def profiled(model: Any, todo: Sequence[requests.Request], threads: int, shorten: bool = True) -> list[Site]:
     """With `shorten`, the requests may get a model whose results mean nothing."""
     original = twins.original_of(torch_compat.uncompiled(model))
-    with at_threads(threads), requests.evaluating(compiled.module_in(model)):
-        short = shortening.shortened(original, todo) if shorten else None
-    model, profiler = (short.model, Profiler(short.real_paths)) if short else (model, Profiler())
-    module = compiled.module_in(model)
-    with at_threads(threads), requests.evaluating(module), compiled.redirected(model, profiler) as twin:
+    module = compiled.module_in(original)
+    with at_threads(threads), requests.evaluating(module):
         state = State(module)
+        # Writes to large weights can be watched only in eager. The traced calls then repeat them.
+        for request in todo:
+            with state.watching(), warnings.catch_warnings(action="ignore"):
+                _make(request, original)
+        with requests.evaluating(module, state.modules):
+            try:
+                short = shortening.shortened(original, todo) if shorten else None
+                return _traced(
+                    short.model if short else model, todo, Profiler(short.real_paths) if short else Profiler()
+                )
+            finally:
+                state.restore()
+
+
+def _traced(model: Any, todo: Sequence[requests.Request], profiler: Profiler) -> list[Site]:
+    with compiled.redirected(model, profiler) as twin:
+        state = State(compiled.module_in(model))
         for request in todo:
             for profiler.counting in (0, 1):  # the first run traces, and warms torch up
-                try:
-                    request(twin)
-                except (Error, torch_compat.BackendCompilerFailed):
-                    raise
-                except Exception as error:
-                    raise InputError(f"the model fails on its example inputs: {error!r}"[:2000]) from error
-                finally:
-                    state.restore()
+                _make(request, twin)
+                state.restore()
     if not profiler.sites:
         raise InputError(f"the model cannot be tuned: {_why_no_site(profiler, compiled.module_in(twin))}")
     return profiler.dearest_first()
 
 
+def _make(request: requests.Request, model: Any) -> None:
+    try:
+        request(model)
+    except (Error, torch_compat.BackendCompilerFailed):
+        raise
+    except Exception as error:
+        raise InputError(f"the model fails on its example inputs: {error!r}"[:2000]) from error
+
+
 def _why_no_site(profiler: Profiler, twin: Any) -> str:
     if not getattr(twin, "forward", twin).called:
-        return "run never called it; if run calls only a submodule, tune and compile that one"
+        return (
+            "run never called it, or only in the first of its three runs; "
+            "if run calls only a submodule, tune and compile that one"
+        )
     if refusal := next(filter(None, (*(g.refusal for g in profiler.graphs), *(r for r, _ in profiler.refusals))), None):
         return refusal
     if any(step for graph in profiler.graphs for step in graph.steps()):
-        return "it is run twice, first to trace it, and computed nothing the second time"
+        return "it is run three times, and computed nothing the last time"
     return "torch.compile captured no graph"
 
 

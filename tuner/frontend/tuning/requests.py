@@ -7,7 +7,7 @@ import contextlib
 import copy
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ import torch
 from tilewright.errors import Error, InputError
 from tilewright.frontend.compiled import module_in
 from tilewright.frontend.quantized_linear import rehearsal
-from tilewright.frontend.tuning.state import State
+from tilewright.frontend.tuning.state import State, parts_of
 from tilewright.runtime import gpu
 from tilewright.search_space.operators.base import Dynamic, whole_number
 from tilewright.torch_compat import pytree
@@ -166,9 +166,12 @@ def _resized(call: Any, sizes: Sequence[int | None]) -> Any:
 
 
 @contextlib.contextmanager
-def evaluating(model: Any) -> Iterator[None]:
-    """Run it for inference, and leave its mode and the random numbers as they were."""
-    modes = [(module, module.training) for module in model.modules()] if isinstance(model, torch.nn.Module) else []
+def evaluating(model: Any, others: Iterable[torch.nn.Module] = ()) -> Iterator[None]:
+    """Run the model for inference, and leave the random numbers and the modes of its modules as they were. `others`
+    are further modules that it is known to call."""
+    roots = (part for part in parts_of(model) if isinstance(part, torch.nn.Module))
+    modules = {id(module): module for module in itertools.chain(*(root.modules() for root in roots), others)}
+    modes = [(module, module.training) for module in modules.values()]
     shortcut = torch.backends.mha.get_fastpath_enabled()
     try:
         for module, _ in modes:
