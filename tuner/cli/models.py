@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from tilewright import temporary, torch_compat
 from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Ray, Threads, Where
-from tilewright.cli.sources import Loaded, Source
+from tilewright.cli.sources import Loaded, Source, is_quantized
 from tilewright.errors import Error, InputError
 from tilewright.records import fitting, output, text
 from tilewright.workloads.fields import dtype_name
@@ -29,9 +29,11 @@ Dtype = Annotated[str | None, Option(help="float32 (the default), float16 or bfl
 Quantize = Annotated[str | None, Option(help="As after tilewright.quantize, with this dtype.")]
 GroupSize = Annotated[int | None, Option(help="Inputs that share a scale. Default: all.")]
 Activations = Annotated[str | None, Option(help="Of low-bit layers: float32 or int8. Default: int8 for GGUF.")]
-Calibration = Annotated[str | None, Option(help="A text file or a folder of images, to fit the quantisation to.")]
+Calibration = Annotated[
+    str | None, Option(help="Images in a folder, or texts in a file (a tab makes a pair), to fit the quantisation to.")
+]
 Head = Annotated[bool, Option(help="Keep the head for its task. Without it, the model gives hidden states.")]
-ImageSize = Annotated[int | None, Option(min=1, max=16384, help="The side of its images. Default: the model's.")]
+ImageSize = Annotated[int | None, Option(min=1, max=16384, help="The side of its images. Default: its processor's.")]
 Trials = Annotated[int | None, Option(help="The most for each operator. Default: 64.")]
 
 
@@ -118,9 +120,11 @@ def build(
 ) -> None:
     """Tune a whole model, and save it for tilewright.load_model. A second run resumes the first."""
     batches, lengths = _sizes("--batch", batch), _sizes("--length", length)
-    calibrated, quantized = calibration is not None, quantize is not None or _is_quantized(model)
+    calibrated = calibration is not None
     fixed = calibrated and (quantize, group_size, activations or "int8") == ("int8", None, "int8")
-    autocast = dtype is not None and dtype_name(dtype) == "bfloat16" and (fixed or not quantized)
+    autocast = (
+        dtype is not None and dtype_name(dtype) == "bfloat16" and (fixed or not (quantize or is_quantized(model)))
+    )
     activations = "int8" if fixed else activations
     source = Source(
         model, dtype, quantize, group_size, activations, head, image_size, calibration, max_error, autocast, embeddings
@@ -217,12 +221,6 @@ def bench_model(
 def original(fields: str) -> Any:
     """The torch module of a source, for the processes whose start `bench-model` times."""
     return Source(**json.loads(fields)).load(DEFAULT_DB, _LENGTHS[-1], one_call=True).module
-
-
-def _is_quantized(model: str) -> bool:
-    from tilewright.checkpoints import files
-
-    return files.is_quantized(Path(model))
 
 
 def _precision(source: Mapping[str, Any]) -> str:

@@ -121,7 +121,7 @@ class SavedModel:
         constants = [Constant(*fields) for fields in machine["constants"]]
         content = self._load_weights(constants)
         self._opened = lambda graph: SavedGraph(graph, kernels, launcher.replay, content, constants)
-        self._weights, self._generation = data["weights"], data["generation"]
+        self._generation = data["generation"]
         self._known: dict[Shapes, tuple[SavedGraph, array[int]]] = {}
         self._shortcuts = Shortcuts(launcher, self._signature, self._general, threads)
         self._call = self._shortcuts.call
@@ -150,15 +150,15 @@ class SavedModel:
             raise InputError(f"{self.name} was saved without generate: {self._generation}")
         graphs = list(map(self._opened, self._machine["steps"]))
         replay, threads = self._launcher.replay_in_team, self.threads or 0
-        return Decoder(
-            self._generation, self._weights, graphs, self._execute, lambda tape, at: replay(tape, at, threads)
-        )
+        # Models with equal weights compute other keys if they differ in a setting, such as a norm's epsilon.
+        owner = folders.digest([self._data["weights"], self._machine])
+        return Decoder(self._generation, owner, graphs, self._execute, lambda tape, at: replay(tape, at, threads))
 
     def generate(self, input_ids: Any = None, attention_mask: Any = None, **options: Any) -> Any:
         """The prompt and its continuation, as from transformers' `generate`, whose options of these names it takes:
         max_new_tokens, max_length, min_new_tokens, do_sample, temperature, top_k, top_p, min_p, repetition_penalty,
-        eos_token_id, pad_token_id, streamer, return_dict_in_generate, output_logits, and past_key_values or cache.
-        `seed` fixes what is sampled."""
+        suppress_tokens, eos_token_id, pad_token_id, streamer, return_dict_in_generate, output_logits, and
+        past_key_values or cache. `seed` fixes what is sampled."""
         return generation.generate(self.decoder, input_ids, attention_mask, options)
 
     @functools.cached_property

@@ -64,6 +64,7 @@ def save_model(
 ) -> Path:
     """Write `model(*args, **kwargs)`, on the kernels that `tune_model` tuned, into the folder `path` for `load_model`.
     It never tunes. The result is checked against eager at several sizes, and replaces an older one atomically.
+    A `SentenceTransformer` or a `CrossEncoder` needs no example, and its folder has `encode` or `predict`.
 
     Args:
         db: The folder gets kernels for each CPU that has records of the model there, if they can be checked here.
@@ -74,7 +75,13 @@ def save_model(
             place of float32 if it has low-bit layers.
     """
     folder, db, threads = path_of("path", path), path_of("db", db), thread_count(threads)
-    Saver(model, args, kwargs, dynamic, cache_dtype=cache_dtype).save(folder, db, threads)
+    files = task = None
+    if hugging_face.is_sentence_model(model) and kwargs is None and isinstance(args, tuple) and not args:
+        from tilewright.frontend.pretrained.sentence_models import from_library  # it loads transformers
+
+        texts = from_library(model)
+        model, kwargs, files, task = texts.module, texts.example_inputs(), texts.preprocessor.files, texts.task
+    Saver(model, args, kwargs, dynamic, cache_dtype=cache_dtype, files=files, task=task).save(folder, db, threads)
     return folder
 
 
