@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright.search_space.ir.expressions import Expr, Size
-from tilewright.search_space.ir.nests import Axes
+from tilewright.search_space.ir.nests import Axes, Table
 from tilewright.search_space.operators.weight_formats import WeightFormat
 
 
@@ -43,6 +43,7 @@ class Contraction:
         lhs, rhs: Each in the narrowest dtype that holds it.
         accumulator: float32 or int32.
         source: How the right side reaches the micro-kernel. Without one, each task computes the part that it needs.
+        tables: What other steps need of the right side's constants. They are packed together with that side.
     """
 
     axes: Axes
@@ -52,6 +53,7 @@ class Contraction:
     accumulator: str
     epilogue: tuple[Expr, ...]
     source: Packed | None = None
+    tables: tuple[Table, ...] = ()
 
     @property
     def expressions(self) -> tuple[Expr, ...]:

@@ -252,6 +252,11 @@ class Memory:
     def itemsize(self) -> int:
         return int(PrimType(self.storage).dtype.itemsize)
 
+    def after(self, offset: int) -> Memory:
+        """Return the part of this array that starts at `offset`."""
+        start = T.Bind(self.address(offset))
+        return Memory(T.decl_buffer((index(_ANY_LENGTH),), self.storage, data=start, align=1, layout=None), self.dtype)
+
     def address(self, offset: Expr) -> Expr:
         return tirx.address_of(self.load(offset))
 

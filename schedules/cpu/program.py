@@ -16,16 +16,19 @@ from tilewright.schedules.cpu.gemm.dense import DenseMicrokernel
 from tilewright.schedules.cpu.gemm.driver import emit_contraction
 from tilewright.schedules.cpu.gemm.low_bit import LowBitMicrokernel
 from tilewright.schedules.cpu.loops.arithmetic import TO_BFLOAT16, wrapping_functions
-from tilewright.schedules.cpu.loops.nest import emit_loops
+from tilewright.schedules.cpu.loops.nest import emit_loops, emit_repair
 from tilewright.schedules.cpu.loops.values import Scope
 from tilewright.schedules.cpu.sliding import emit_sliding
+from tilewright.search_space.contraction import Contraction
 from tilewright.search_space.cpu.attention import AttentionSpace
 from tilewright.search_space.cpu.gemm.dense import DenseSpace
 from tilewright.search_space.cpu.gemm.low_bit import LowBitSpace
 from tilewright.search_space.cpu.loops import LoopSpace
 from tilewright.search_space.cpu.program import ProgramSpace
+from tilewright.search_space.cpu.repair import RepairSpace
 from tilewright.search_space.cpu.sliding import SlidingSpace
 from tilewright.search_space.ir.program import COMPLEX
+from tilewright.search_space.layouts.panels import Panels
 from tilewright.search_space.space import Knobs
 
 
@@ -35,6 +38,7 @@ def _emit_attention(scope: Scope, space: AttentionSpace, knobs: Knobs) -> None:
 
 _EMITTERS: dict[type, Any] = {
     LoopSpace: emit_loops,
+    RepairSpace: emit_repair,
     DenseSpace: functools.partial(emit_contraction, DenseMicrokernel),
     LowBitSpace: functools.partial(emit_contraction, LowBitMicrokernel),
     AttentionSpace: _emit_attention,
@@ -55,6 +59,7 @@ def schedule(space: ProgramSpace, knobs: Knobs) -> Any:
             entry = (extent_of if source.field == "shape" else stride_of)(tensors[source.operand], source.axis)
             numbers[name] = let(tirx.truncdiv(entry - source.constant, source.factor))
         memories = {name: Memory.of(tensors[name], dtype) for name, dtype in dtypes.items()}
+        memories |= _packed_tables(space, knobs, memories)
         native = "avx512_bf16" in space.flags(knobs)
         scope = Scope(space.workload.hardware.vector.lanes, memories, numbers, native_bfloat16=native)
         sizes = space.plans[space.algorithm(knobs)].scratch
@@ -67,3 +72,15 @@ def schedule(space: ProgramSpace, knobs: Knobs) -> Any:
                 _EMITTERS[type(step)](scope.having(**scratch), step, own)
 
     return function_of(list(dtypes), body)
+
+
+def _packed_tables(space: ProgramSpace, knobs: Knobs, operands: Mapping[str, Memory]) -> dict[str, Memory]:
+    """Return the tables that lie behind the panels of the packed constants."""
+    tables, layouts = {}, space.layouts(knobs)
+    for step in space.plans[space.algorithm(knobs)].steps:
+        if isinstance(step, Contraction) and step.source and step.tables:
+            layout = layouts[step.source.buffer]
+            assert isinstance(layout, Panels)
+            for table, start in zip(step.tables, layout.ends[:-1], strict=True):
+                tables[table.buffer] = operands[step.source.buffer].after(start)
+    return tables

@@ -11,10 +11,11 @@ from tilewright.search_space.cpu.gemm.base import ContractionSpace
 from tilewright.search_space.cpu.gemm.dense import DenseSpace
 from tilewright.search_space.cpu.gemm.low_bit import LowBitSpace
 from tilewright.search_space.cpu.loops import LoopSpace
+from tilewright.search_space.cpu.repair import RepairSpace
 from tilewright.search_space.cpu.sliding import SlidingSpace
 from tilewright.search_space.cpu.steps import Setting, StepSpace
 from tilewright.search_space.instructions import LOOKUP, Instruction
-from tilewright.search_space.ir.nests import AttentionNest
+from tilewright.search_space.ir.nests import AttentionNest, Repair
 from tilewright.search_space.ir.plan import DIRECT, Step
 from tilewright.search_space.ir.simplify import evaluate
 from tilewright.search_space.ir.sliding import SlidingSum
@@ -81,6 +82,8 @@ class ProgramSpace(SteppedSpace[StepSpace]):
 def _space_of(step: Step, setting: Setting) -> StepSpace:
     if isinstance(step, Contraction):
         return (LowBitSpace if isinstance(step.source, Decoded) else DenseSpace)(step, setting)
+    if isinstance(step, Repair):
+        return RepairSpace(step, setting)
     if isinstance(step, SlidingSum):
         return SlidingSpace(step, setting)
     return AttentionSpace(step, setting) if isinstance(step, AttentionNest) else LoopSpace(step, setting)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from tilewright.search_space.ir.expressions import (
     HALVES,
     REALS,
     Expr,
+    Size,
     cast,
     nodes,
     rewrite,
@@ -22,7 +23,7 @@ from tilewright.search_space.ir.expressions import (
     variable,
 )
 from tilewright.search_space.ir.matching import is_in_memory, reads_constants
-from tilewright.search_space.ir.nests import Axes
+from tilewright.search_space.ir.nests import Axes, Table
 from tilewright.search_space.ir.ranges import Interval, interval, narrowed, within, wraps
 from tilewright.search_space.operators.weight_formats import CODE_TYPES, WeightFormat
 
@@ -50,13 +51,24 @@ def with_constant_stages(steps: Sequence[Any], constants: Collection[str]) -> tu
 
 def stage_of(value: Expr, axes: Axes) -> Expr:
     """A value of a loop nest as a tensor with these axes, over the flat constants."""
+    return tensors.compute(list(axes.values()), lambda *i: _over_constants(value, dict(zip(axes, i, strict=True))))
 
+
+def stage_of_table(table: Table) -> Expr:
+    """Return a table as a tensor over the flat constants."""
+
+    def term(indices: Sequence[Size], inner: Sequence[Size]) -> Expr:
+        return _over_constants(table.value, dict(zip((*table.axes, *table.summed), (*indices, *inner), strict=True)))
+
+    return tensors.reduce("sum", list(table.axes.values()), list(table.summed.values()), term)
+
+
+def _over_constants(value: Expr, indices: Mapping[str, Size]) -> Expr:
     def loaded(node: Expr) -> Expr:
         return tensors.flat_input(node.buffer, node.dtype)[node.offset] if node.op == "read" else node
 
-    return tensors.compute(
-        list(axes.values()), lambda *i: rewrite(substitute(value, dict(zip(axes, i, strict=True))), loaded)
-    )
+    result: Expr = rewrite(substitute(value, indices), loaded)
+    return result
 
 
 @dataclass(frozen=True)

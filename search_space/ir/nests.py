@@ -20,7 +20,7 @@ from tilewright.search_space.ir.expressions import (
     substitute,
     variable,
 )
-from tilewright.search_space.ir.simplify import ranges_of, simplify, without_remainders
+from tilewright.search_space.ir.simplify import flatten, ranges_of, simplify, without_remainders
 from tilewright.search_space.ir.tensors import AFTER_CACHE
 
 Axes = Mapping[str, Size]  # extents, outermost first
@@ -65,6 +65,51 @@ class Nest:
     @property
     def expressions(self) -> tuple[Expr, ...]:
         return self.effects
+
+
+@dataclass(frozen=True)
+class Repair(Nest):
+    """A nest that overwrites a few results of an earlier step, and in most calls none. Vectors run along its last axis.
+
+    Attributes:
+        condition: Whether a point is computed. It does not depend on the last axis.
+        flags: The name of a buffer of `flag_count` booleans. While all are false, so is the condition.
+    """
+
+    condition: Expr
+    flags: str
+    flag_count: Size
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return *self.effects, self.condition
+
+
+@dataclass(frozen=True)
+class Table:
+    """A dense float32 buffer that depends on constants alone. At each point of `axes` it holds the sum of `value`
+    over the axes `summed`, of which there may be none."""
+
+    buffer: str
+    axes: Axes
+    summed: Axes
+    value: Expr
+
+    @property
+    def elements(self) -> int:
+        return int(math.prod(self.axes.values()))
+
+    def at(self, *indices: Size) -> Expr:
+        """Return a read of one element."""
+        return read(self.buffer, flatten(indices, list(self.axes.values())), "float32")
+
+    def as_nest(self) -> Nest:
+        """Return the nest that fills the table, for a kernel that must do so in each call."""
+        offset = self.at(*map(variable, self.axes)).offset
+        if not self.summed:
+            return Nest(self.axes, (Pass({}, (write(self.buffer, offset, self.value),)),))
+        total = Pass(self.summed, (fold(0, "sum", self.value),))
+        return Nest(self.axes, (total, Pass({}, (write(self.buffer, offset, slot(0, "float32")),))))
 
 
 @dataclass(frozen=True)

@@ -37,11 +37,12 @@ from tilewright.search_space.ir.placing import scratch_placement
 from tilewright.search_space.ir.program import Program
 from tilewright.search_space.ir.ranges import narrowed
 from tilewright.search_space.ir.simplify import evaluate, flatten
+from tilewright.search_space.ir.winograd_transforms import POINTS
 
 DIRECT = "direct"
-# How much further than a direct sum an algorithm may lie from the exact result. F(4 × 4) rounds about three times as
-# coarsely, and does so by the size of a whole tile, while an output at the border has fewer terms and a tighter bound.
-ERROR_GROWTH = {"winograd4": 4}
+# How much further than a direct sum each other algorithm may lie from the exact result. F(4 × 4) rounds about three
+# times as coarsely, and does so by the size of a whole tile, while an output at the border has a tighter bound.
+ERROR_GROWTH = {"winograd2": 1, "winograd4": 4}
 _PARTS_PER_THREAD = 4
 _COLUMN_TERMS, _COLUMN_ELEMENTS = 512, 1 << 18
 
@@ -58,7 +59,7 @@ class Plan:
 def plans(program: Program, threads: int) -> dict[str, Plan]:
     """One for each algorithm that can compute the program on a CPU."""
     constants = {operand.name for operand in program.inputs if operand.constant}
-    tiles = winograd.POINTS if any(winograd.window_of(node, constants) for node in program.nodes) else ()
+    tiles = POINTS if any(winograd.window_of(node, constants) for node in program.nodes) else ()
     found = {DIRECT: plan(program, threads)}
     for tile in tiles:
         with contextlib.suppress(InputError):  # some convolution is read in a way that its transform cannot store
@@ -138,7 +139,19 @@ class _Planner:
         for root in (root for root in (*stored, *outputs) if math.prod(root[0].shape) != 0):
             self._place(root, groups)
         steps = [step for roots, nest in groups for step in self._steps(nest, roots)]
-        return Plan(with_constant_stages(steps, self.constants), self.scratch)
+        return Plan(self._with_tables_filled(with_constant_stages(steps, self.constants)), self.scratch)
+
+    def _with_tables_filled(self, steps: Sequence[Step]) -> tuple[Step, ...]:
+        """Give each table that `bind` cannot pack a scratch buffer, and a nest before its first reader."""
+        unpacked = (step for step in steps if isinstance(step, Contraction) and step.source is None)
+        waiting = {table.buffer: table for step in unpacked for table in step.tables}
+        self.scratch |= {name: ("float32", table.elements) for name, table in waiting.items()}
+        ordered: list[Step] = []
+        for step in steps:
+            if waiting and isinstance(step, Nest):
+                ordered += (waiting.pop(name).as_nest() for name in sorted(_buffers(step, write=False) & set(waiting)))
+            ordered.append(step)
+        return tuple(ordered)
 
     def _place(self, root: Root, groups: list[tuple[list[Root], _Fused]]) -> None:
         """Into a nest that reads the same data, if one comes after all that it needs. Else into its own."""

@@ -2,7 +2,7 @@
 
 A tile of t × t outputs takes (t + 2)² products for each channel and filter, in place of 9t². The input tile and the
 filter are evaluated at t + 2 points along each axis, multiplied there, and interpolated. That is three steps, and a
-constant stage for the filters.
+constant stage for the filters. A fourth step sums directly the rare tiles that this would get wrong: see outliers.py.
 """
 
 from __future__ import annotations
@@ -11,13 +11,12 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
-from typing import Any
 
 from tilewright.search_space.contraction import Contraction
-from tilewright.search_space.ir import tensors
+from tilewright.search_space.ir import outliers, tensors
+from tilewright.search_space.ir import winograd_transforms as transforms
 from tilewright.search_space.ir.access import accesses, stride
 from tilewright.search_space.ir.expressions import (
     Expr,
@@ -34,12 +33,10 @@ from tilewright.search_space.ir.expressions import (
 )
 from tilewright.search_space.ir.fusion import Root
 from tilewright.search_space.ir.inlining import Inliner, MustStore
-from tilewright.search_space.ir.nests import Nest, Pass, read, slot, write
+from tilewright.search_space.ir.nests import Axes, Nest, Pass, Repair, Table, fold, read, slot, write
 from tilewright.search_space.ir.simplify import clamped, flatten, ranges_of, simplify, unflatten
+from tilewright.search_space.ir.winograd_transforms import POINTS
 
-# By t: the points are 0, these with both signs, and infinity. Points near 1 and reciprocal to each other keep the
-# error small, and these are exact in float32.
-POINTS = {4: (Fraction(5, 8), Fraction(3, 2)), 2: (Fraction(1),)}
 # With fewer channels or filters, the transforms cost more than they save.
 _LEAST_CHANNELS = 16
 # Rows of the transformed tensors are this much longer, so that they fall into different sets of the cache.
@@ -60,9 +57,9 @@ class Window:
 
 @dataclass(frozen=True)
 class Transformed:
-    """A convolution as the transform of its input, the products, and the transform of those."""
+    """A convolution as the transform of its input, the products, the transform of those, and the repair."""
 
-    steps: tuple[Nest, Contraction, Nest]
+    steps: tuple[Nest, Contraction, Nest, Repair]
     scratch: dict[str, tuple[str, Size]]
 
     @property
@@ -116,70 +113,100 @@ def transformed(root: Root, windows: dict[Expr, Window], tile: int, inliner: Inl
         along = [stride(access.offset, window.filter) for access in accesses([effect]) if access.write]
         if [node for node in nodes(element) if node.op == "load"] == [sums[at]] and along == [1]:
             epilogue = rewrite(effect, lambda node: node, {sums[at]: slot(0, "float32")})
-            return _Steps(sums, window, tile, placement.buffer).made(inliner, epilogue)
+            return _Steps(sums, window, tile, placement.buffer, inliner).made(epilogue)
     return None
 
 
 class _Steps:
-    """Builds the three steps. The transformed input and the products lie tile by tile, then point by point, then
+    """Builds the four steps. The transformed input and the products lie tile by tile, then point by point, then
     channel by channel."""
 
-    def __init__(self, sums: Expr, window: Window, tile: int, name: str) -> None:
-        self.window, self.tile, self.side = window, tile, tile + 2
+    def __init__(self, sums: Expr, window: Window, tile: int, name: str, inliner: Inliner) -> None:
+        self.window, self.tile, self.side, self.inliner = window, tile, tile + 2, inliner
         self.extents = tensors.axes("i", sums.shape) | tensors.axes("r", sums.over)
-        self.inputs, self.products = f"{name}.inputs", f"{name}.products"
+        self.channels, self.filters = self.extents[window.channel], self.extents[window.filter]
+        self.inputs, self.products, self.flags = f"{name}.inputs", f"{name}.products", f"{name}.flags"
         own = [name for name in tensors.axes("i", sums.shape) if name != window.filter]
         counts = [
             index_atom("quotient", self.extents[n] + tile - 1, tile) if n in window.outputs else self.extents[n]
             for n in own
         ]
         self.tiles = {f"p{number}": count for number, count in enumerate(counts) if count != 1}
+        self.count = math.prod(counts)
         self.places = dict(zip(own, tensors.indices("p", counts), strict=True))
         self.number, self.lane = flatten(list(self.places.values()), counts), f"p{len(counts)}"
 
-    def made(self, inliner: Inliner, epilogue: Expr) -> Transformed:
-        window, count = self.window, math.prod(self.tiles.values())
-        channels, filters = self.extents[window.channel], self.extents[window.filter]
+        down, across = window.offsets
+        axes = {down: 3, across: 3, window.channel: self.channels, window.filter: self.filters}
+        (weight,) = self._inlined((window.weight,), axes)
+        self.taps = Table(f"{name}.taps", axes, {}, weight)
+        others = {axis: extent for axis, extent in axes.items() if axis != window.channel}
+        self.gains = Table(f"{name}.gains", {window.channel: self.channels}, others, weight * weight)
+
+    def made(self, epilogue: Expr) -> Transformed:
         m, point = variable("m"), variable("down") * self.side + variable("across")
         contraction = Contraction(
-            {"down": self.side, "across": self.side, "m": count, "n": filters},
-            {"k0": channels},
-            read(self.inputs, self._offset(m, point, channels) + variable("k0"), "float32"),
-            self._filters(inliner),
+            {"down": self.side, "across": self.side, "m": self.count, "n": self.filters},
+            {"k0": self.channels},
+            read(self.inputs, self._offset(m, point, self.channels) + variable("k0"), "float32"),
+            self._filters(),
             "float32",
-            (write(self.products, self._offset(m, point, filters) + variable("n"), slot(0, "float32")),),
+            (write(self.products, self._offset(m, point, self.filters) + variable("n"), slot(0, "float32")),),
+            tables=(self.taps, self.gains),
         )
-        sizes = {self.inputs: channels, self.products: filters}
-        scratch = {name: ("float32", self._offset(count, 0, length)) for name, length in sizes.items()}
-        return Transformed((self._input(inliner, channels), contraction, self._output(epilogue, filters)), scratch)
+        scratch = {
+            self.inputs: ("float32", self._offset(self.count, 0, self.channels)),
+            self.products: ("float32", self._offset(self.count, 0, self.filters)),
+            self.flags: ("bool", self.count),
+        }
+        return Transformed((self._input(), contraction, self._output(epilogue), self._repair(epilogue)), scratch)
 
     def _offset(self, tile: Size, point: Size, length: int) -> Size:
         return tile * (self.side**2 * length + _SKEW) + point * length
 
-    def _pixel(self, down: int, across: int) -> dict[str, Size]:
+    def _pixel(self, down: Size, across: Size) -> dict[str, Size]:
         steps = zip(self.window.outputs, (down, across), strict=True)
         return self.places | {name: self.places[name] * self.tile + step for name, step in steps}
 
-    def _input(self, inliner: Inliner, channels: int) -> Nest:
-        window, axes, lane = self.window, {**self.tiles, self.lane: channels}, variable(self.lane)
-        image = substitute(window.image, {**dict.fromkeys(window.offsets, 0), window.channel: lane})
-        points = itertools.product(range(self.side), repeat=2)
-        pixels = _inlined(inliner, tuple(substitute(image, self._pixel(*point)) for point in points), axes)
-        if any(stride(access.offset, self.lane) not in (0, 1) for access in accesses(pixels)):
-            for source in (node.tensor for node in nodes(image) if node.op == "load"):
-                if source.op == "compute" and source not in inliner.placements:
-                    raise MustStore(source)
-        values = enumerate(_along_both_axes(functools.partial(_evaluated, POINTS[self.tile]), pixels))
-        effects = tuple(write(self.inputs, self._offset(self.number, p, channels) + lane, value) for p, value in values)
-        return Nest(axes, (Pass({}, effects),))
+    def _image(self, down: Size, across: Size, channel: Size) -> Expr:
+        """Return a pixel of the tile's input, before it is inlined."""
+        window = self.window
+        at = {**self._pixel(down, across), **dict.fromkeys(window.offsets, 0), window.channel: channel}
+        pixel: Expr = substitute(window.image, at)
+        return pixel
 
-    def _filters(self, inliner: Inliner) -> Expr:
-        """In float64, so that each value is rounded once."""
-        window, points = self.window, _signed(POINTS[self.tile])
+    def _is_inside(self, down: Size, across: Size) -> Expr:
+        """Return whether an output of the tile lies within the image."""
+        at = self._pixel(down, across)
+        rows, columns = (below(at[name], self.extents[name]) for name in self.window.outputs)
+        return rows & columns
+
+    def _input(self) -> Nest:
+        """Transform each tile's pixels, and flag the tiles that hold an outlier."""
+        inner, channel = {"r0": self.channels}, variable("r0")
+        image = tuple(self._image(*point, channel) for point in itertools.product(range(self.side), repeat=2))
+        pixels = self._inlined(image, {**self.tiles, **inner})
+        if any(stride(access.offset, "r0") not in (0, 1) for access in accesses(pixels)):
+            for source in (node.tensor for node in nodes(image) if node.op == "load"):
+                if source.op == "compute" and source not in self.inliner.placements:
+                    raise MustStore(source)
+        values = transforms.along_both_axes(functools.partial(transforms.evaluated, POINTS[self.tile]), pixels)
+        writes = [
+            write(self.inputs, self._offset(self.number, point, self.channels) + channel, value)
+            for point, value in enumerate(values)
+        ]
+        folds = outliers.energies(self.tile, pixels, self.gains.at(channel))
+        flag = simplify(outliers.is_uneven(self.tile, self._is_inside), ranges_of(self.tiles))
+        return Nest(self.tiles, (Pass(inner, (*folds, *writes)), Pass({}, (write(self.flags, self.number, flag),))))
+
+    def _filters(self) -> Expr:
+        """Transform the filters in float64, so that each value is rounded once."""
+        window, points = self.window, transforms.signed(POINTS[self.tile])
         names = {window.filter: variable("n"), window.channel: variable("k0")}
-        axes = {"n": self.extents[window.filter], "k0": self.extents[window.channel]}
         taps = (dict(zip(window.offsets, tap, strict=True)) for tap in itertools.product(range(3), repeat=2))
-        weights = _inlined(inliner, tuple(substitute(window.weight, names | tap) for tap in taps), axes)
+        weights = self._inlined(
+            tuple(substitute(window.weight, names | tap) for tap in taps), {"n": self.filters, "k0": self.channels}
+        )
 
         def evaluated(axis: str, terms: Sequence[Expr]) -> Expr:
             total = []
@@ -193,74 +220,42 @@ class _Steps:
 
         return cast(evaluated("down", [evaluated("across", weights[row : row + 3]) for row in (0, 3, 6)]), "float32")
 
-    def _output(self, epilogue: Expr, filters: int) -> Nest:
-        """A pixel past the image's edge is written onto the last one, which is written after it."""
-        axes, lane = {**self.tiles, self.lane: filters}, variable(self.lane)
-        offsets = (self._offset(self.number, point, filters) + lane for point in range(self.side**2))
+    def _output(self, epilogue: Expr) -> Nest:
+        """Interpolate each tile's products, and finish its outputs."""
+        axes, lane = {**self.tiles, self.lane: self.filters}, variable(self.lane)
+        offsets = (self._offset(self.number, point, self.filters) + lane for point in range(self.side**2))
         products = [read(self.products, offset, "float32") for offset in offsets]
-        values = _along_both_axes(functools.partial(_interpolated, POINTS[self.tile]), products)
+        values = transforms.along_both_axes(functools.partial(transforms.interpolated, POINTS[self.tile]), products)
+        points = itertools.product(range(self.tile), repeat=2)
+        return Nest(axes, (self._finished(epilogue, dict(zip(points, values, strict=True)), axes),))
+
+    def _repair(self, epilogue: Expr) -> Repair:
+        """Sum the outputs of the flagged tiles directly, a row of a tile at a time."""
+        axes, inner = {**self.tiles, "row": self.tile, self.lane: self.filters}, {"r0": 3, "r1": self.channels}
+        row, down, channel, lane = map(variable, ("row", "r0", "r1", self.lane))
+        image = tuple(self._image(row + down, across, channel) for across in range(self.side))
+        pixels = self._inlined(image, {**self.tiles, "row": self.tile, **inner})
+        folds = []
+        for column in range(self.tile):
+            terms = (pixels[column + across] * self.taps.at(down, across, channel, lane) for across in range(3))
+            folds.append(fold(column, "sum", functools.reduce(operator.add, terms)))
+        sums = {(row, column): slot(column, "float32") for column in range(self.tile)}
+        passes = Pass(inner, tuple(folds)), self._finished(epilogue, sums, axes)
+        condition = read(self.flags, self.number, "bool") & self._is_inside(row, 0)
+        return Repair(axes, passes, simplify(condition, ranges_of(axes)), self.flags, self.count)
+
+    def _finished(self, epilogue: Expr, sums: Mapping[tuple[Size, Size], Expr], axes: Axes) -> Pass:
+        """Return the pass that applies the epilogue to `sums`, which are by row and column within a tile. A pixel
+        past the image's edge is written onto the last one, which is written after it."""
         effects, ranges = [], ranges_of(axes)
-        for point, value in zip(itertools.product(range(self.tile), repeat=2), values, strict=True):
+        for point, value in sums.items():
             at = {name: clamped(index, self.extents[name], ranges) for name, index in self._pixel(*point).items()}
-            effect = simplify(substitute(epilogue, {**at, self.window.filter: lane}), ranges)
+            effect = simplify(substitute(epilogue, {**at, self.window.filter: variable(self.lane)}), ranges)
             effects.append(rewrite(effect, lambda node: node, {slot(0, "float32"): value}))
-        return Nest(axes, (Pass({}, tuple(reversed(effects))),))
+        return Pass({}, tuple(reversed(effects)))
 
-
-def _inlined(inliner: Inliner, values: tuple[Expr, ...], axes: dict[str, Size]) -> tuple[Expr, ...]:
-    result: tuple[Expr, ...] = inliner.inlined(values, axes)
-    for load in (node for node in nodes(result) if node.op == "load"):
-        raise MustStore(load.tensor)
-    return result
-
-
-def _along_both_axes(transform: Callable[[Sequence[Expr]], list[Expr]], square: Sequence[Expr]) -> list[Expr]:
-    side = math.isqrt(len(square))
-    columns = [transform(square[column::side]) for column in range(side)]
-    return [value for row in zip(*columns, strict=True) for value in transform(row)]
-
-
-def _signed(points: Sequence[Fraction]) -> list[Fraction]:
-    return [Fraction(0), *(sign * point for point in points for sign in (1, -1))]
-
-
-def _evaluated(positive: Sequence[Fraction], pixels: Sequence[Expr]) -> list[Expr]:
-    """For each point, the pixels weighted by the coefficients of the polynomial that vanishes at all others. Opposite
-    points share the even and the odd part."""
-    points, results = _signed(positive), []
-    for point in (*points, None):
-        coefficients = [Fraction(1)]
-        for root in (other for other in points if other != point):
-            coefficients = [
-                a - root * b for a, b in zip([Fraction(), *coefficients], [*coefficients, Fraction()], strict=True)
-            ]
-        parts = []
-        for parity in (0, 1):
-            if terms := [(c, x) for c, x in list(zip(coefficients, pixels, strict=False))[parity::2] if c]:
-                parts.append((lead := terms[-1][0], _sum([(c / lead, x) for c, x in terms])))
-        results.append(_sum(parts))
-    return results
-
-
-def _interpolated(positive: Sequence[Fraction], products: Sequence[Expr]) -> list[Expr]:
-    first, *pairs, last = products
-    count = len(products) - 2
-    parts = [
-        [join(a, b) for a, b in zip(pairs[::2], pairs[1::2], strict=True)] for join in (operator.add, operator.sub)
-    ]
-    return [
-        _sum(
-            [
-                *((point**power, part) for point, part in zip(positive, parts[power % 2], strict=True)),
-                *[(1, first)] * (power == 0),
-                *[(1, last)] * (power == count - 1),
-            ]
-        )
-        for power in range(count)
-    ]
-
-
-def _sum(terms: Sequence[tuple[Any, Expr]]) -> Expr:
-    """Of multiples. Those with a factor of 1 come first, so that each of the others takes one multiply-add."""
-    multiples = [x if c == 1 else x * float(c) for c, x in sorted(terms, key=lambda term: term[0] != 1)]
-    return functools.reduce(operator.add, multiples)
+    def _inlined(self, values: tuple[Expr, ...], axes: Axes) -> tuple[Expr, ...]:
+        result: tuple[Expr, ...] = self.inliner.inlined(values, axes)
+        for load in (node for node in nodes(result) if node.op == "load"):
+            raise MustStore(load.tensor)
+        return result

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from dataclasses import dataclass
 
 from tilewright.search_space.cpu.blocking import round_up
@@ -34,6 +36,7 @@ class Panels(Layout):
             vectors, or with "dots" also a few along k.
         source: The constant stage: a tensor (batch axes…, n, the axes of k…) over the flat constants.
         batch: The number of its batch axes.
+        tables: Further constant stages, in the dtype of `source`. They follow the last matrix, each with no gaps.
     """
 
     tag = "panels"
@@ -47,6 +50,7 @@ class Panels(Layout):
     edge: str = "dots"
     source: Expr | None = None
     batch: int = 0
+    tables: tuple[Expr, ...] = ()
 
     @property
     def dtype(self) -> str:
@@ -89,3 +93,10 @@ class Panels(Layout):
     @property
     def elements(self) -> int:
         return sum(strip.count * strip.width * self.depth(strip) for strip in self.strips)
+
+    @property
+    def ends(self) -> list[int]:
+        """The offsets in elements at which the batch of matrices ends, and then each table."""
+        assert self.source is not None
+        matrices = math.prod(self.source.shape[: self.batch]) * self.elements
+        return list(itertools.accumulate((math.prod(table.shape) for table in self.tables), initial=matrices))

@@ -43,7 +43,7 @@ class Guard:
     def verify(self) -> None:
         if not all((torch.cat([raw[: self._margin], raw[-self._margin :]]) == _POISON).all() for raw in self._outputs):
             raise WrongResult("the kernel wrote outside its output")
-        if not all(torch.equal(given, copy.cpu()) for given, copy in self._inputs):
+        if not all(_is_unchanged(given, copy.cpu()) for given, copy in self._inputs):
             raise WrongResult("the kernel changed an input")
 
     def _fenced(self, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -51,6 +51,10 @@ class Guard:
         size = (dlpack.reach(like) + 2 * self._margin) * like.itemsize
         raw = torch.full((size,), _POISON, dtype=torch.uint8, device=self._device)
         return raw.view(-1, like.itemsize), raw.view(like.dtype).as_strided(like.shape, like.stride(), self._margin)
+
+
+def _is_unchanged(given: torch.Tensor, copy: torch.Tensor) -> bool:
+    return torch.equal(given, copy) or torch.allclose(given, copy, rtol=0, atol=0, equal_nan=True)
 
 
 def check(

@@ -13,7 +13,7 @@ from tilewright.measure import check, inputs, timing
 from tilewright.measure.conditions import Conditions, constant_bytes
 from tilewright.ops import registry
 from tilewright.ops.packing import memory
-from tilewright.ops.tensors.base import Constants, Tensors
+from tilewright.ops.tensors.base import Case, Constants, Tensors
 from tilewright.runtime import gpu
 from tilewright.runtime.kernel import Kernel
 from tilewright.search_space.ir.plan import DIRECT, ERROR_GROWTH
@@ -39,10 +39,13 @@ class DenseProblem:
 
     def check(self, kernel: Kernel) -> float:
         packed = self._for_layouts(kernel, "check", lambda: kernel.code.pack(self.check_constants, self._gpu))
-        growth = ERROR_GROWTH.get(kernel.knobs[self.workload.size].get(ALGORITHM, DIRECT), 1)
-        return check.check(
-            kernel.bind_packed(packed), self.cases, getattr(torch, self.op.output.dtype), self._gpu, growth
-        )
+        layer, dtype = kernel.bind_packed(packed), getattr(torch, self.op.output.dtype)
+        algorithm = kernel.knobs[self.workload.size].get(ALGORITHM, DIRECT)
+        growth = ERROR_GROWTH.get(algorithm, 1)
+        error = check.check(layer, self.cases, dtype, self._gpu, growth)
+        if algorithm in ERROR_GROWTH:  # its error on huge inputs says nothing of its usual one
+            check.check(layer, self._outlier_cases, dtype, self._gpu, growth)
+        return error
 
     def call(self, kernel: Kernel) -> timing.Call:
         packed, turns = self.copies(kernel)
@@ -76,6 +79,10 @@ class DenseProblem:
 
     def _copies_of(self, size: int) -> int:
         return timing.cold_copies(size, self.workload.hardware) if self.conditions.cold and not self._gpu else 1
+
+    @functools.cached_property
+    def _outlier_cases(self) -> list[Case]:
+        return self.side.outlier_cases(self.workload.size, self.check_constants, self.cases[0])
 
     @functools.cached_property
     def _timing_inputs(self) -> tuple[Constants, Tensors]:

@@ -25,6 +25,9 @@ _RANDOM_EVERY = 8
 # One pick in this many is the best so far with one knob changed.
 _VARIED_EVERY = 4
 _PARENTS = 3
+# A knob value is suspect once this many candidates that had it have failed, and none has worked. From then on, each
+# failure adds this much to the log of the time that is expected of the other candidates with that value.
+_SUSPECT_AFTER, _SUSPICION = 3, 1.0
 
 
 @dataclass(frozen=True)
@@ -92,9 +95,19 @@ class Strategy:
         hopes = times.copy()
         for item, places in self._holders.items():
             hopes[places] -= _CURIOSITY / (1 + self._tried[item])
+        for item, failures in self._suspects().items():
+            hopes[self._holders[item]] += _SUSPICION * (failures - _SUSPECT_AFTER + 1)
         hopes[list(self._taken)] = math.inf
         variations = self._variations() if (len(self._taken) + 1) % _VARIED_EVERY == 2 else []
         return min(variations, key=hopes.__getitem__) if variations else int(hopes.argmin())
+
+    def _suspects(self) -> dict[tuple[str, Value], int]:
+        """Return the knob values that keep failing, such as an algorithm, each with its number of failures. The
+        learned correction cannot steer away from them until some candidate has a time to compare with."""
+        failures, worked = Counter[tuple[str, Value]](), set[tuple[str, Value]]()
+        for place, cost in self._costs.items():
+            (failures if cost is None else worked).update(self.pool.candidates[place].items())
+        return {item: count for item, count in failures.items() if count >= _SUSPECT_AFTER and item not in worked}
 
     def _variations(self) -> list[int]:
         """The untried candidates that differ from the best in one knob. Each shows that knob's own effect, which a

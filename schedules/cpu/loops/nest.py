@@ -11,12 +11,13 @@ from collections.abc import Iterator, Mapping
 
 from tvm import tirx
 
-from tilewright.schedules.cpu.emit import Expr, Memory, digits, fold_lanes, let, loop, minimum, opaque, tasks
+from tilewright.schedules.cpu.emit import Expr, Memory, digits, fold_lanes, let, loop, minimum, opaque, tasks, when
 from tilewright.schedules.cpu.loops.arithmetic import computed, converted
 from tilewright.schedules.cpu.loops.sweeps import Effects, Span, sweep, sweep_rows
 from tilewright.schedules.cpu.loops.values import Scope, Values
 from tilewright.search_space.cpu.blocking import share
 from tilewright.search_space.cpu.loops import INNER, LoopSpace
+from tilewright.search_space.cpu.repair import RepairSpace
 from tilewright.search_space.ir import expressions as source
 from tilewright.search_space.ir.access import accesses
 from tilewright.search_space.ir.expressions import REALS, nodes, rewrite, symbol, variable
@@ -34,6 +35,16 @@ def emit_loops(scope: Scope, space: LoopSpace, knobs: Knobs) -> None:
     _Nest(space, knobs).emit(scope)
 
 
+def emit_repair(scope: Scope, space: RepairSpace, _: Knobs) -> None:
+    """The calling thread scans the flags, so that no other is woken unless one is set."""
+    repair, found = space.repair, Memory.stack("uint8", 1)
+    found.store(0, tirx.const(0, "uint8"))
+    with loop(0, scope.index(repair.flag_count)) as number:
+        found.store(0, found.load(0) | scope.memories[repair.flags].load(number))
+    with when(tirx.NE(found.load(0), tirx.const(0, "uint8"))):
+        _Nest(space.loops, space.schedule, repair.condition).emit(scope)
+
+
 @contextlib.contextmanager
 def nested(scope: Scope, axes: Axes) -> Iterator[Scope]:
     with contextlib.ExitStack() as stack:
@@ -43,8 +54,8 @@ def nested(scope: Scope, axes: Axes) -> Iterator[Scope]:
 
 
 class _Nest:
-    def __init__(self, space: LoopSpace, knobs: Knobs) -> None:
-        self.space, self.knobs, self.axes = space, knobs, space.nest.axes
+    def __init__(self, space: LoopSpace, knobs: Knobs, condition: source.Expr | None = None) -> None:
+        self.space, self.knobs, self.axes, self.condition = space, knobs, space.nest.axes, condition
         self.vector: str = knobs["vector"]
         # Slots are buffers: of one element, or of one tile.
         self.place = 0 if self.vector == INNER else variable(self.vector) - symbol("tile.start")
@@ -97,15 +108,19 @@ class _Nest:
             return
         with loop(*spans[block]) if block else contextlib.nullcontext() as row:
             scope = scope.at(**{block: row}) if block else scope
-            for each, original in zip(self.passes, self.space.nest.passes, strict=True):
-                if self.vector != INNER:
-                    self._across(scope.at(**{"tile.start": spans[self.vector][0]}), each, spans[self.vector])
-                elif each.axes:
-                    self._along(scope, each, self.space.inner_axis(original))
-                else:
-                    values = Values(scope)
-                    for effect in each.effects:
-                        values.write(effect)
+            with when(self.condition is None or Values(scope)(self.condition)):
+                self._passes(scope, spans)
+
+    def _passes(self, scope: Scope, spans: Mapping[str, Span]) -> None:
+        for each, original in zip(self.passes, self.space.nest.passes, strict=True):
+            if self.vector != INNER:
+                self._across(scope.at(**{"tile.start": spans[self.vector][0]}), each, spans[self.vector])
+            elif each.axes:
+                self._along(scope, each, self.space.inner_axis(original))
+            else:
+                values = Values(scope)
+                for effect in each.effects:
+                    values.write(effect)
 
     def _along(self, scope: Scope, each: Pass, axis: str) -> None:
         """Vectors run along one of the pass's axes, and a reduction ends by folding their lanes."""

@@ -15,7 +15,7 @@ from tilewright.search_space.cpu.gemm.dense_cost import analyse
 from tilewright.search_space.cpu.steps import Setting, is_pixels, least_value
 from tilewright.search_space.instructions import Instruction, instructions_for
 from tilewright.search_space.ir.access import stride
-from tilewright.search_space.ir.constant_stages import stage_of
+from tilewright.search_space.ir.constant_stages import stage_of, stage_of_table
 from tilewright.search_space.ir.expressions import Expr, apply, cast
 from tilewright.search_space.ir.matching import is_in_memory
 from tilewright.search_space.layouts.panels import Panels
@@ -104,7 +104,8 @@ class DenseSpace(ContractionSpace):
     def _packed(self, knobs: Knobs) -> Panels:
         batch = self.contraction.rhs_batch
         source = stage_of(self.stored_rhs(knobs), {**batch, "n": self.n, **self.contraction.depth})
-        return dataclasses.replace(self.panels(knobs), source=source, batch=len(batch))
+        tables = tuple(map(stage_of_table, self.contraction.tables))
+        return dataclasses.replace(self.panels(knobs), source=source, batch=len(batch), tables=tables)
 
     def _vectors(self, knobs: Knobs) -> Sequence[int]:
         own, needed = self.instruction(knobs), max(ceil_div(self.n, self.lanes), 1)

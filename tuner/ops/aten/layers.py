@@ -9,9 +9,10 @@ from typing import Any
 from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten.reductions import mean
-from tilewright.ops.aten.registry import Complex, OutputSpec, at, cast, compute, converted, each_part, lowering, select
+from tilewright.ops.aten.registry import Complex, OutputSpec, at, cast, compute, converted, each_part, lowering
+from tilewright.ops.aten.transposed import transposed_convolution
 from tilewright.search_space.ir import tensors
-from tilewright.search_space.ir.expressions import REALS, Expr, Size, below, index_atom, wide
+from tilewright.search_space.ir.expressions import REALS, Expr, Size, index_atom, wide
 from tilewright.search_space.ir.library import IR
 
 
@@ -68,34 +69,12 @@ def _convolution(
     if len(x.shape) == 3:
         x, weight = (_shaped(each, *each.shape[:2], 1, each.shape[2]) for each in (x, weight))
         stride, padding, dilation = [1, *stride], [0, *padding], [1, *dilation]
+    window = _pair(stride), _pair(padding), _pair(dilation)
     if transposed:
-        extents = (1, *out.shape[2:])[-2:]
-        x, weight = _as_direct(x, weight, groups, extents, _pair(stride), _pair(padding), _pair(dilation))
-        stride, padding = 1, 0
-    result = IR.biased(IR.conv2d(x, weight, groups, _pair(stride), _pair(padding), _pair(dilation)), bias, 1)
-    return converted(_shaped(result, *out.shape), out.dtype)
-
-
-def _as_direct(
-    x: Expr, weight: Expr, groups: int, extents: Sequence[Size], stride: Any, padding: Any, dilation: Any
-) -> tuple[Expr, Expr]:
-    """A transposed convolution is a plain one with flipped filters, over an image with zeros between its pixels."""
-    channels, filters, *window = weight.shape
-    channels //= groups
-    spans = [step * (size - 1) for step, size in zip(dilation, window, strict=True)]
-
-    def pixel(n: Size, c: Size, *i: Size) -> Any:
-        places = [index - span + pad for index, span, pad in zip(i, spans, padding, strict=True)]
-        value = x[(n, c, *(place // step for place, step in zip(places, stride, strict=True)))]
-        for place, step, extent in zip(places, stride, x.shape[2:], strict=True):
-            value = select(~below(place, 0) & below(place, extent * step) & below(place % step, 1), value, 0)
-        return value
-
-    def tap(f: Size, c: Size, row: Size, column: Size) -> Any:
-        return weight[f // filters * channels + c, f % filters, window[0] - 1 - row, window[1] - 1 - column]
-
-    spread = compute([*x.shape[:2], *(extent + span for extent, span in zip(extents, spans, strict=True))], pixel)
-    return spread, compute([groups * filters, channels, *window], tap)
+        sums = transposed_convolution(x, weight, groups, (1, *out.shape[2:])[-2:], *window)
+    else:
+        sums = IR.conv2d(x, weight, groups, *window)
+    return converted(_shaped(IR.biased(sums, bias, 1), *out.shape), out.dtype)
 
 
 def _pair(values: Any) -> list[int]:

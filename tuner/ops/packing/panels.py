@@ -16,7 +16,10 @@ def pack(flat: Mapping[str, torch.Tensor], panels: Panels) -> torch.Tensor:
     stage = panels.source
     assert stage is not None
     batch, packing = math.prod(stage.shape[: panels.batch]), panels.packing
-    packed = memory.allocate(batch * panels.elements, getattr(torch, panels.dtype))
+    whole = memory.allocate(panels.ends[-1], getattr(torch, panels.dtype))
+    packed, *tables = whole.tensor_split(panels.ends[:-1])
+    for table, stored in zip(panels.tables, tables, strict=True):
+        stored.view(table.shape).copy_(computed(table, flat, 0, range(table.shape[0])))
     for strip in panels.strips if packed.numel() else ():
         depth, step = panels.depth(strip), max(STAGE_ELEMENTS // (batch * strip.columns * panels.k), 1)
         places = packed.view(batch, -1)[:, strip.offset :][:, : strip.count * strip.width * depth]
@@ -30,4 +33,4 @@ def pack(flat: Mapping[str, torch.Tensor], panels: Panels) -> torch.Tensor:
             for phase in range(packing):
                 part = source[..., phase::packing].mT
                 target.unflatten(2, (-1, strip.width, packing))[:, :, : part.shape[2], : strip.columns, phase] = part
-    return packed
+    return whole

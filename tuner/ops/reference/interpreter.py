@@ -59,7 +59,7 @@ def interpret(
 
 
 def computed(stage: Expr, inputs: Mapping[str, torch.Tensor], axis: int, span: range) -> torch.Tensor:
-    """A span of one axis of a tensor that is computed pointwise from flat inputs. It may be a view of one."""
+    """Return a span of one axis of a tensor that reads only flat inputs. The result may be a view of one."""
     known = {node: Bounded(inputs[node.name]) for node in nodes(stage.body) if node.op == "input"}
     part = _Stage(stage, known, {}, bounded=False)
     part.ranges[f"i{axis}"], part.shape = span, (*part.shape[:axis], len(span), *part.shape[axis + 1 :])

@@ -76,6 +76,11 @@ class DenseSide(TensorSide):
     def cases(self, size: int, generator: torch.Generator) -> tuple[Constants, list[Case]]:
         """Random constants, and cases over them that reach all the code of a kernel tuned at `size`."""
 
+    def outlier_cases(self, size: int, constants: Constants, case: Case) -> list[Case]:
+        """Return variants of the first case with a few huge or non-finite inputs, if the operator has an algorithm
+        that could spread those to outputs that do not read them."""
+        return []
+
     def sample(self, size: int, generator: torch.Generator) -> dict[str, Any]:
         """Random values for those inputs that cannot hold just any numbers."""
         return {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from tilewright.ops.aten.graphs import replayed
 from tilewright.ops.reference.error_bounds import gap
 from tilewright.ops.reference.interpreter import interpret
 from tilewright.ops.tensors.base import Case, Constants, DenseSide, Tensors
-from tilewright.search_space.ir.expressions import HALVES
+from tilewright.search_space.ir.expressions import HALVES, INTEGERS, REALS
 from tilewright.search_space.ir.program import COMPLEX, Operand, Program
 from tilewright.search_space.ir.simplify import evaluate
 from tilewright.search_space.operators.programs import ProgramOperator, Traced
@@ -27,6 +28,8 @@ Sizes = Mapping[str, int]
 _FLOATS = ((1.0,), (0.1, 0.9), (0.05,), (1.1, 3.0))
 _ENOUGH_FINITE = 0.99
 _ODD_SIZES = (3, 19, 37, 5, 70)
+# The values that each outlier case puts into its inputs. The huge one is alone, since a NaN beside it would hide it.
+_OUTLIERS = ((1e8,), (math.nan, math.inf))
 
 
 def empty(operand: Operand, sizes: Sizes, device: torch.device | str = "cpu") -> torch.Tensor:
@@ -47,6 +50,18 @@ def as_output(operand: Operand, sizes: Sizes, real: torch.Tensor) -> torch.Tenso
     return result
 
 
+def _with_outliers(tensor: torch.Tensor, outliers: Sequence[float], generator: torch.Generator) -> torch.Tensor:
+    """Return a copy with each outlier at a random place, if it is a tensor of floats."""
+    if not tensor.is_floating_point() or tensor.numel() <= 1:
+        return tensor
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+    for outlier in outliers:
+        copy[tuple(int(torch.randint(extent, (), generator=generator)) for extent in copy.shape)] = torch.tensor(
+            outlier
+        )
+    return copy
+
+
 class ProgramTensors(DenseSide):
     op: ProgramOperator
 
@@ -61,6 +76,18 @@ class ProgramTensors(DenseSide):
             except InputError:  # an index that the program computes has no room at these sizes
                 continue
         return constants, cases
+
+    def outlier_cases(self, size: int, constants: Constants, case: Case) -> list[Case]:
+        program = self.op.program
+        casts = (node for node in program.nodes if node.op == "cast" and node.dtype in INTEGERS)
+        if any(node.value.dtype in REALS for node in casts):  # an outlier has no defined value as an integer
+            return []
+        cases, generator = [], torch.Generator().manual_seed(0)
+        for outliers in _OUTLIERS:
+            variables = {name: _with_outliers(tensor, outliers, generator) for name, tensor in case.variables.items()}
+            with contextlib.suppress(InputError):  # an outlier became an index that is out of range
+                cases.append(self._case({**constants, **variables}, program.points[size]))
+        return cases
 
     def sample(self, size: int, generator: torch.Generator) -> dict[str, torch.Tensor]:
         """Inputs to time a kernel on."""
