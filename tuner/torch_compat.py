@@ -14,7 +14,6 @@ import importlib
 import itertools
 import logging
 import operator
-import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -147,6 +146,14 @@ version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 SPARSE_READERS = ("_nnz", "_values", "_indices")
 
 
+def storage_holders(tensor: torch.Tensor) -> int:
+    """How many tensors lie on a tensor's storage, itself included. A NumPy view holds one."""
+    import torch
+
+    storage = tensor.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1  # the Python object `storage` counts too
+
+
 def thread_count_function() -> Any:
     """`at::get_num_threads` as a C function. It raises AttributeError if torch does not export it."""
     import torch
@@ -178,28 +185,6 @@ def mutates(target: Any) -> bool:
 def overload_of(function: Any) -> Any:
     """The operator behind a `torch.library.custom_op`. Anything else stays as it is."""
     return getattr(function, "_opoverload", function)
-
-
-def after_fused_steps(listener: Callable[[list[torch.Tensor]], None]) -> Any:
-    """Pass `listener` the weights after each operator of a fused optimiser, for as long as the result is kept.
-
-    It is put where other operators count their changes. One that has its own kernel there is left alone.
-    """
-    import torch
-
-    def run(overload: Any, keys: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
-        result = overload.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, weights, *args, **kwargs)
-        listener(weights)
-        return result
-
-    library = torch.library.Library("aten", "IMPL")
-    for name in torch._C._dispatch_get_all_op_names():
-        found = re.fullmatch(r"aten::(_fused_\w+_)(?:\.(\w+))?", name)
-        if found and not torch._C._dispatch_has_kernel_for_dispatch_key(name, "ADInplaceOrView"):
-            overload = getattr(getattr(torch.ops.aten, found[1]), found[2] or "default")
-            if str(overload._schema.arguments[0].type) == "List[Tensor]":
-                library.impl(overload, functools.partial(run, overload), "ADInplaceOrView", with_keyset=True)
-    return library
 
 
 # Modules

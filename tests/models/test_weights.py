@@ -34,7 +34,10 @@ CHANGES = [
     lambda model: model[2].weight[3].zero_(),
     lambda model: setattr(model[0].weight, "data", model[0].weight.data.T),
     lambda model: setattr(model[0], "weight", nn.Parameter(randn(32, 32))),
-    lambda model: (model[0].weight.data.mul_(2), tw.refresh(model)),
+    lambda model: model[0].weight.data.add_(1),
+    lambda model: model[2].bias.data.copy_(randn(32)),
+    lambda model: model[2].weight.data[5, 7].fill_(50),
+    lambda model: model[2].weight.detach().numpy().fill(0.5),
     replace_twice,
 ]
 
@@ -51,13 +54,12 @@ def test_the_output_follows_the_weights(untuned, mode, release):
             follows(fast, model)
 
 
-def test_the_back_end_leaves_inference_tensors_to_torch(untuned):
+def test_the_back_end_follows_inference_tensors(untuned):
     with torch.inference_mode():
-        fast = torch.compile(model := network(), backend="tilewright")
-        with pytest.warns(match="inference_mode"):
-            follows(fast, model)
-            model[0].weight.mul_(2)
-            follows(fast, model)
+        follows(fast := torch.compile(model := network(), backend="tilewright"), model)
+        model[0].weight.mul_(2)
+        follows(fast, model)
+        assert tw.explain(fast).tuned and not tw.explain(fast).fallback
 
 
 def test_instances_share_a_graph_but_not_their_weights(untuned):

@@ -335,6 +335,16 @@ def test_a_fused_optimiser_is_followed(compile_, thinned):
         torch.optim.AdamW(weights, lr=0.1, fused=True).step()
 
 
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_write_to_the_values_of_a_sparse_weight_is_followed(compile_, thinned, layout):
+    model, x = Propagating(thinned(12, 12).to_sparse(layout=layout)), randn(12, 6)
+    (weight,), fast = model.buffers(), compile_(model)
+    array = weight.values().numpy()
+    for write in (lambda: None, lambda: weight.values().data.mul_(3), lambda: array.fill(0.5)):
+        write()
+        assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
+
+
 class Propagating(nn.Module):
     def __init__(self, adjacency):
         super().__init__()

@@ -201,18 +201,10 @@ def check_observing():
     return operators(False) == [aten.upsample_nearest2d] and aten.arange in operators(True)
 
 
-def check_after_fused_steps():
-    """In a process of its own, since there can be one listener."""
-    code = """
-import torch
-from tilewright import torch_compat
-heard, weight = [], torch.ones(2)
-kept, weight.grad, before = torch_compat.after_fused_steps(heard.extend), torch.ones(2), weight._version
-for kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad):
-    kind([weight], lr=0.125, fused=True).step()
-assert weight.max() < 0.51 and (len(heard) + weight._version - before >= 4), heard
-"""
-    return subprocess.run([sys.executable, "-c", code]).returncode == 0
+def check_storage_holders():
+    weight = torch.ones(2)
+    alone, array = compat.storage_holders(weight), weight.numpy()
+    return (alone, compat.storage_holders(weight), len(array)) == (1, 2, 2) and not weight.untyped_storage().resizable()
 
 
 def check_swap_tracing_options():
@@ -528,7 +520,7 @@ CHECKS = {
     "OwnState": check_own_state,
     "TorchDispatchMode": lambda: within(compat.TorchDispatchMode(), compat.dispatch_mode_count) == 1,
     "observing": check_observing,
-    "after_fused_steps": check_after_fused_steps,
+    "storage_holders": check_storage_holders,
     "swap_tracing_options": check_swap_tracing_options,
     "around_compilation": check_around_compilation,
     "is_tracing_this_thread": check_is_tracing_this_thread,

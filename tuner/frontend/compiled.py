@@ -18,10 +18,12 @@ from tilewright.errors import InputError
 from tilewright.frontend import backend as backends
 from tilewright.frontend import quantized_linear, swapping, tracing_lock, twins
 from tilewright.frontend.backend import Backend
+from tilewright.frontend.execution import changes
 from tilewright.frontend.execution.catalog import Settings
 from tilewright.frontend.references import reachable
 from tilewright.frontend.sparse import tracing
 from tilewright.frontend.sparse.serving import SparseModel
+from tilewright.ops.sparse import reading
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -54,7 +56,6 @@ def twin(model: Any, backend: Backend) -> Any:
         raise InputError(f"expected a torch module or a function, not a {type(model).__name__}")
     if not isinstance(model, torch.nn.Module):
         return Forward(None, model.function if isinstance(model, Forward) else model, backend)
-    _count_changes(model)
     methods: twins.Methods = {"forward": Forward(model, _own_forward(model), backend)}
     if torch_compat.COMPILED_CALL in vars(model):
         methods[torch_compat.COMPILED_CALL] = None
@@ -180,22 +181,12 @@ def _restored(owner: torch.nn.Module | None, function: Any, settings: Settings) 
     return Forward(owner, function, Backend(settings, warns=False))
 
 
-def _count_changes(model: torch.nn.Module) -> None:
-    """Make ordinary tensors of those from `inference_mode`, in place and on the same memory."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.layout == torch.strided and tensor.is_inference():
-            # It fails if something else holds the tensor. Graphs then run in torch, and say why.
-            with torch.inference_mode(False), contextlib.suppress(RuntimeError):
-                plain = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-                plain.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
-                if isinstance(tensor, torch.nn.Parameter):
-                    plain = torch.nn.Parameter(plain, tensor.requires_grad)
-                vars(plain).update(vars(tensor))
-                torch.utils.swap_tensors(tensor, plain)
-
-
 def refresh(model: torch.nn.Module) -> None:
-    """Have the weights packed again, after a change that torch cannot see, such as `weight.data.mul_(2)`."""
+    """Have the weights read again, after a write through a raw pointer or a DLPack view that was kept across calls."""
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"expected a torch module, not a {type(model).__name__}")
-    torch.autograd.graph.increment_version([*model.parameters(), *model.buffers()])
+    for tensor in (*model.parameters(), *model.buffers()):
+        if reading.is_sparse(tensor):
+            changes.recheck(reading.parts(tensor))
+        elif tensor.layout == torch.strided:
+            changes.recheck([tensor])

@@ -13,7 +13,8 @@ from tilewright.errors import Error, OutOfMemory
 from tilewright.ops.packing import memory
 from tilewright.runtime import sharing
 
-address: Callable[[Any], int] = torch.Tensor.data_ptr
+# Asking for a writable pointer would count as a write to a weight. Kernels write only to tensors made for them.
+address: Callable[[Any], int] = torch.Tensor.const_data_ptr
 
 
 def sharing_cpus() -> contextlib.AbstractContextManager[None]:

@@ -14,23 +14,21 @@ import tempfile
 from collections.abc import Iterable
 
 import torch
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from tilewright.errors import Error
+from tilewright.frontend.execution import changes
 from tilewright.runtime import dlpack
 
 _MADV_PAGEOUT = 21
 _libc = ctypes.CDLL(None)
-_moved = WeakTensorKeyDictionary()
 
 
 def release(tensors: Iterable[torch.Tensor]) -> None:
+    """A weight whose memory others share stays where it is, since their writes must still reach it."""
     for tensor in tensors:
-        if _moved.get(tensor) != tensor.data_ptr():
-            mapped = _in_a_file(tensor)
-            evict(tensor)  # a checkpoint's own mapping outlives any one of its tensors
-            tensor.data = mapped
-            _moved[tensor] = tensor.data_ptr()
+        if tensor.numel() and not changes.is_on_disk(tensor) and changes.can_move(tensor):
+            tensor.data = _in_a_file(tensor)
+            changes.note_private(tensor)
         evict(tensor)
     with contextlib.suppress(AttributeError):  # only glibc has it, and needs it
         _libc.malloc_trim(0)
@@ -41,7 +39,7 @@ def _in_a_file(tensor: torch.Tensor) -> torch.Tensor:
     # Unlike /tmp, /var/tmp is seldom in memory.
     folder = os.environ.get("TMPDIR") or ("/var/tmp" if os.access("/var/tmp", os.W_OK) else None)
     try:
-        with tempfile.TemporaryFile(dir=folder) as file, torch.inference_mode(False):
+        with tempfile.TemporaryFile(dir=folder) as file, torch.inference_mode(tensor.is_inference()):
             file.write(tensor.detach().as_strided([elements], [1]).view(torch.uint8).numpy().data)
             file.flush()
             flat = torch.from_file(f"/proc/self/fd/{file.fileno()}", False, elements, dtype=tensor.dtype)
@@ -54,6 +52,6 @@ def _in_a_file(tensor: torch.Tensor) -> torch.Tensor:
 
 def evict(tensor: torch.Tensor) -> None:
     """Drop its pages if a file has them. This loses nothing, and other memory stays as it is."""
-    start = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
-    length = tensor.data_ptr() + dlpack.reach(tensor) * tensor.itemsize - start
+    start = tensor.const_data_ptr() - tensor.const_data_ptr() % mmap.PAGESIZE
+    length = tensor.const_data_ptr() + dlpack.reach(tensor) * tensor.itemsize - start
     _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)

@@ -14,13 +14,13 @@ from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.frontend import tracing_lock
 from tilewright.frontend.backend import GRADIENTS, Backend
-from tilewright.frontend.execution import changes
+from tilewright.frontend.execution.changes import Stamp
 from tilewright.frontend.passes.fake_tensors import Unsupported
 from tilewright.frontend.sparse import planning, tracing
 from tilewright.frontend.sparse.densifying import Densifying, Snapshot
 from tilewright.frontend.sparse.steps import Rule, SparseStep
 from tilewright.ops.sparse.matrix import Matrix
-from tilewright.ops.sparse.reading import Reader, is_sparse, read
+from tilewright.ops.sparse.reading import Reader, is_sparse, parts
 from tilewright.ops.sparse.results import to_torch
 
 _MOST_GRAPHS = 64
@@ -126,17 +126,16 @@ class SparseModel:
 
 
 class _Parameter:
-    """A parameter or buffer is read again only when torch or an optimiser has changed it."""
+    """Reads a sparse parameter or buffer, and reads it again only after something has written to it."""
 
     def __init__(self) -> None:
-        self._last: tuple[torch.Tensor, Any, Matrix] | None = None
+        self._last: tuple[torch.Tensor, Stamp, Matrix, list[torch.UntypedStorage]] | None = None
         self._reader = Reader("a sparse weight")
 
     def __call__(self, tensor: torch.Tensor) -> Matrix:
-        if tensor.is_inference():  # it has no version
-            return self._reader(tensor)
-        values, last = changes.stored_values(tensor), self._last
-        stamp = torch_compat.version(tensor), values.data_ptr(), changes.counter.of([values])
-        if last is None or last[0] is not tensor or last[1][0] != stamp:
-            self._last = last = tensor, (stamp, values), read(tensor, "a sparse weight")
+        stored, last = parts(tensor.detach()), self._last
+        if last is None or last[0] is not tensor or last[2].shape != tensor.shape or not last[1].is_current(stored):
+            storages = [part.untyped_storage() for part in stored]  # no other tensor can then get their addresses
+            stamp = Stamp(stored, holders=2)  # the sparse tensor holds each storage too
+            self._last = last = tensor, stamp, self._reader(tensor), storages
         return last[2]

@@ -40,7 +40,7 @@ class Reader:
         if isinstance(value, Matrix):
             return value
         tensor, last = _tensor(value, self._name), self._last
-        *indices, values = (part.resolve_conj().resolve_neg().contiguous() for part in _parts(tensor))
+        *indices, values = (part.resolve_conj().resolve_neg().contiguous() for part in parts(tensor))
         form = tensor.layout, tensor.shape, values.shape
         if last and last[0] == form and all(map(_same, last[1], indices)):
             if _same(last[3], values):
@@ -82,7 +82,8 @@ def _tensor(value: Any, name: str) -> torch.Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def _parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Return the dense tensors that a sparse one stores: its indices, and then its values."""
     if tensor.is_sparse:
         return torch_compat.coo_indices(tensor), torch_compat.coo_values(tensor)
     if tensor.layout in BY_COLUMNS:
