@@ -35,6 +35,7 @@ _INTERFACES = {
     "coo_indices": "torch:Tensor._indices",
     "coo_values": "torch:Tensor._values",
     "stored_count": "torch:Tensor._nnz",
+    "read_only_address": "torch:Tensor.const_data_ptr",
     "lazy_clone": "torch:_lazy_clone",
     "is_copy_on_write": "torch._C:_is_cow_tensor",
     "mkldnn_layout": "torch:_mkldnn",

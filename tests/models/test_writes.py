@@ -88,7 +88,8 @@ def test_an_ordinary_weight_is_not_read_again_once_it_has_settled(memory, tmp_pa
     weight = TENSORS[memory](tmp_path)
     for change in (lambda: None, lambda: weight.data.mul_(2), lambda: weight.numpy().sum()):
         change()
-        (stamp := Stamp([weight])).is_current([weight])
+        Stamp([weight]).is_current([weight])
+        stamp = Stamp([weight])
         reads.clear()
         assert weight.sum().isfinite() and stamp.is_current([weight]) and not reads
 
@@ -96,6 +97,7 @@ def test_an_ordinary_weight_is_not_read_again_once_it_has_settled(memory, tmp_pa
 def test_without_a_page_map_a_checkpoint_is_still_followed(tmp_path, monkeypatch):
     monkeypatch.setattr(pages.AddressSpace, "_page_map", None)
     weight = mapped_checkpoint(tmp_path)
+    Stamp([weight]).is_current([weight])  # it moves into torch's memory
     assert_notices(weight, lambda: weight.data[0, 0].add_(1))
 
 

@@ -349,7 +349,7 @@ def check_copy_on_write():
     weight = torch.ones(4)
     compat.lazy_clone(weight.data)
     weight.sum()
-    marked = compat.is_copy_on_write(weight)
+    marked = compat.read_only_address(weight) and compat.is_copy_on_write(weight)
     weight.data.add_(1)
     return marked and not compat.is_copy_on_write(weight)
 
@@ -501,7 +501,7 @@ CHECKS = {
     **dict.fromkeys(("onednn_pack_linear", "onednn_linear"), check_onednn_linear),
     **dict.fromkeys(("onednn_pack_convolution", "onednn_convolution"), check_onednn_convolution),
     "version": check_version,
-    **dict.fromkeys(("lazy_clone", "is_copy_on_write"), check_copy_on_write),
+    **dict.fromkeys(("lazy_clone", "is_copy_on_write", "read_only_address"), check_copy_on_write),
     "thread_count_function": lambda: compat.thread_count_function()() == torch.get_num_threads(),
     "operator_name": lambda: (compat.operator_name(aten.add.Tensor), compat.operator_name(len)) == ("add", ""),
     "overload_name": lambda: compat.overload_name(aten.add.Tensor) == "Tensor",

@@ -39,13 +39,15 @@ class _Watch:
     """The state of one storage. It holds no reference to the storage, so each method takes a tensor that lies on it.
 
     Attributes:
-        revision: A number that no other content, of this storage or another, has had.
+        revision: A number that no other content has had.
         mapping: The file that the storage maps privately, if any.
         is_private: Whether the memory can be reached only through this storage.
+        is_settled: Whether the last comparison found no change. If it found one, the writer may be another thread that
+            has not finished, so the content is compared once more.
     """
 
     def __init__(self, tensor: torch.Tensor, memory: pages.AddressSpace, holders: int) -> None:
-        self._holders = holders
+        self._holders, self.is_settled = holders, False
         self.revision, self.method, self.extent = next(_revisions), Method.CONTENT, _extent(tensor)
         self._fingerprint: torch.Tensor | None = None
         self._foreign = not _mark(tensor)
@@ -70,12 +72,11 @@ class _Watch:
             _announce()  # before the mark is back, since other stamps take the mark for proof
         marked = markable and _mark(tensor)
         before, self._fingerprint = self._fingerprint, _fingerprint(tensor)
-        changed = before is None or not torch.equal(before, self._fingerprint)
-        if changed:
+        self.is_settled = before is not None and torch.equal(before, self._fingerprint)
+        if not self.is_settled:
             _announce()
             self.revision = next(_revisions)
-        # The writer may be another thread that has not finished, so a change is followed by one more comparison.
-        self.method = Method.MARK if marked and not changed else Method.CONTENT
+        self.method = Method.MARK if marked and self.is_settled else Method.CONTENT
 
     def _is_lent(self, tensor: torch.Tensor) -> bool:
         """Whether a NumPy array may view the storage. `numpy()` fixes the storage's size, and its result holds it."""
@@ -101,7 +102,7 @@ class Stamp:
         holders: How many tensors lie on each storage without the user having taken a view of it.
 
     Attributes:
-        revisions: A number for each tensor. It is the same in two stamps only if the storage and its content are.
+        revisions: A number for each tensor. It is the same in two stamps only if the storage's content is.
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor], holders: int = 1) -> None:
@@ -198,24 +199,30 @@ def _updated_watch(tensor: torch.Tensor, memory: pages.AddressSpace, holders: in
         watch = _watches[storage] = _Watch(tensor, memory, holders)
     elif not watch.is_quiet(tensor, memory):
         watch.compare(tensor)
-    written_mapping = watch.mapping is not None and watch.method is Method.CONTENT
+    written_mapping = watch.mapping is not None and watch.is_settled
     if written_mapping and watch.is_private and torch_compat.storage_holders(tensor) == 1:
-        # Later writes to its pages would not show. Those are out of the file already, so torch may as well own them.
-        _announce()
-        with torch.inference_mode(tensor.is_inference()):
-            whole = _whole_storage(tensor).clone()
-            tensor.data = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        return _updated_watch(tensor, memory)
+        return _moved_into_torch(tensor, watch.revision, memory)
+    return watch
+
+
+def _moved_into_torch(tensor: torch.Tensor, revision: int, memory: pages.AddressSpace) -> _Watch:
+    """Copy a mapped tensor into memory that can be marked, since a second write to a page does not show."""
+    _announce()
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = _whole_storage(tensor).clone().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    watch = _watches[tensor.untyped_storage()] = _Watch(tensor, memory, holders=1)
+    watch.revision = revision
     return watch
 
 
 def _addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
-    return list(map(torch.Tensor.const_data_ptr, tensors))
+    return list(map(torch_compat.read_only_address, tensors))
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     """Return the address and the length of a tensor's storage. Asking the storage itself would remove its mark."""
-    return tensor.const_data_ptr() - tensor.storage_offset() * tensor.itemsize, tensor.untyped_storage().nbytes()
+    start = torch_compat.read_only_address(tensor) - tensor.storage_offset() * tensor.itemsize
+    return start, tensor.untyped_storage().nbytes()
 
 
 def _merged(extents: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

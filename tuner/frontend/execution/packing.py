@@ -71,6 +71,7 @@ class Packer:
                 packed.append(memory.moved(layer.bias(arguments), device))
         kept += [tensor.untyped_storage() for tensor in tensors]  # no other tensor can then get their addresses
         table = ConstantTable([tensor.data_ptr() for tensor in packed], [tensor.numel() for tensor in packed])
+        releasing.unmap(tensors)
         stamp.is_current(tensors)  # packing took pointers, and the next call should not pay for that
         return Constants(packed, table, stamp, kept)
 

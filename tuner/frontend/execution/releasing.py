@@ -15,11 +15,12 @@ from collections.abc import Iterable
 
 import torch
 
+from tilewright import torch_compat
 from tilewright.errors import Error
 from tilewright.frontend.execution import changes
 from tilewright.runtime import dlpack
 
-_MADV_PAGEOUT = 21
+_MADV_PAGEOUT = 21  # Python's mmap module lacks it
 _libc = ctypes.CDLL(None)
 
 
@@ -32,6 +33,18 @@ def release(tensors: Iterable[torch.Tensor]) -> None:
         evict(tensor)
     with contextlib.suppress(AttributeError):  # only glibc has it, and needs it
         _libc.malloc_trim(0)
+
+
+def unmap(tensors: Iterable[torch.Tensor]) -> None:
+    """Take packed weights that lie unchanged in a checkpoint out of the page table. The system's cache keeps them.
+
+    Looking for writes to a mapping is several times as fast where its pages are absent.
+    """
+    for tensor in tensors:
+        first, length = torch_compat.read_only_address(tensor), dlpack.reach(tensor) * tensor.itemsize
+        start, end = first + -first % mmap.PAGESIZE, first + length - (first + length) % mmap.PAGESIZE
+        if tensor.is_cpu and start < end and changes.is_on_disk(tensor):
+            _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def _in_a_file(tensor: torch.Tensor) -> torch.Tensor:
@@ -52,6 +65,7 @@ def _in_a_file(tensor: torch.Tensor) -> torch.Tensor:
 
 def evict(tensor: torch.Tensor) -> None:
     """Drop its pages if a file has them. This loses nothing, and other memory stays as it is."""
-    start = tensor.const_data_ptr() - tensor.const_data_ptr() % mmap.PAGESIZE
-    length = tensor.const_data_ptr() + dlpack.reach(tensor) * tensor.itemsize - start
+    first = torch_compat.read_only_address(tensor)
+    start = first - first % mmap.PAGESIZE
+    length = first + dlpack.reach(tensor) * tensor.itemsize - start
     _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)
