@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +18,7 @@ from tilewright.frontend.passes.fake_tensors import Unsupported
 from tilewright.frontend.sparse import planning, tracing
 from tilewright.frontend.sparse.densifying import Densifying, Snapshot
 from tilewright.frontend.sparse.steps import Rule, SparseStep
+from tilewright.frontend.sparse.surroundings import Surroundings
 from tilewright.ops.sparse.matrix import Matrix
 from tilewright.ops.sparse.reading import Reader, is_sparse, parts
 from tilewright.ops.sparse.results import to_torch
@@ -36,7 +36,8 @@ class SparseModel:
         self._model, self._function, self._backend, self._dense = model, function, backend, dense
         self._eager_fails = False
         self._graphs: dict[Any, Callable[[tracing.ModelCall], Any] | str] = {}
-        self._outer: list[Any] = []
+        self._surroundings: dict[Any, Surroundings] = {}  # as each graph saw them
+        self._traces = 0
         self._operands: dict[tuple[int, bool], Reader | _Parameter] = {}
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
@@ -46,12 +47,9 @@ class SparseModel:
                 raise Unsupported(GRADIENTS)
             if torch.is_autocast_enabled("cpu") or not all(tensor.is_cpu for tensor in call.tensors):
                 raise Unsupported("sparse kernels run on the CPU, and not under autocast")
-            outer = tracing.outer_values(self._function)
-            if len(outer) != len(self._outer) or any(map(operator.is_not, outer, self._outer)):
-                self._outer, self._graphs = outer, {}
-            if not (graph := self._graphs.get(call.signature)):
+            if not (graph := self._valid_graph(call)):
                 with tracing_lock.lock:  # a trace puts other tensors into the model
-                    graph = self._graphs.get(call.signature) or self._traced(call)
+                    graph = self._valid_graph(call) or self._traced(call)
         except Unsupported as reason:
             graph = str(reason)
         if isinstance(graph, str):
@@ -77,9 +75,29 @@ class SparseModel:
         with Densifying():
             return self._function(*args, **kwargs)
 
+    def _valid_graph(self, call: tracing.ModelCall) -> Callable[[tracing.ModelCall], Any] | str | None:
+        """Return the call's graph or the reason that it has none, unless a variable has changed since the trace."""
+        surroundings = self._surroundings.get(call.signature)
+        return None if surroundings and surroundings.changed() else self._graphs.get(call.signature)
+
+    def _exported(self, call: tracing.ModelCall) -> tracing.SparseTrace:
+        """Trace the call. What it does to variables outside the model is undone, and refused."""
+        surroundings = Surroundings(self._model, self._function)
+        try:
+            trace = tracing.traced(self._function, call)
+            if changed := surroundings.changed():
+                raise Unsupported(f"it sets {changed}, which a graph would not do again")
+        finally:
+            surroundings.restore()
+        self._surroundings[call.signature] = surroundings
+        return trace
+
     def _traced(self, call: tracing.ModelCall) -> Callable[[tracing.ModelCall], Any] | str:
-        if len(self._graphs) >= _MOST_GRAPHS:
-            return f"it was already traced for {_MOST_GRAPHS} other sets of shapes"
+        if self._traces >= _MOST_GRAPHS:
+            return f"it was already traced for {_MOST_GRAPHS} other sets of shapes or values of its variables"
+        self._traces += 1
+        self._graphs.pop(call.signature, None)
+        self._surroundings.pop(call.signature, None)
         sparse = [place for place, tensor in enumerate(call.tensors) if is_sparse(tensor)]
         kinds = ((place, place < call.weights) for place in sparse)
         readers = {
@@ -90,7 +108,7 @@ class SparseModel:
             return planning.plan(trace.module, sparse, steady, self._step, self._region)
 
         try:
-            trace = tracing.traced(self._function, call)
+            trace = self._exported(call)
             last = {place: reader(call.tensors[place]) for place, reader in readers.items()}
             function = planned(last)
         except Unsupported as reason:

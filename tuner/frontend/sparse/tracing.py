@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,11 +15,11 @@ from torch.fx import GraphModule
 
 from tilewright import torch_compat
 from tilewright.frontend.passes.fake_tensors import Unsupported
-from tilewright.frontend.references import named_values, reachable
+from tilewright.frontend.references import reachable
 from tilewright.ops.sparse.reading import is_sparse
 from tilewright.torch_compat import pytree
 
-_PLAIN = frozenset({bool, int, float, complex, str, type(None), torch.dtype, torch.device})
+PLAIN = frozenset({bool, int, float, complex, str, type(None), torch.dtype, torch.device})
 _MAKERS = ("to_sparse", "sparse_coo_tensor", "sparse_cs", "sparse_bs", "sparse_compressed_tensor")
 # While it is traced a sparse tensor has no elements, and that count would become a constant of the graph.
 _COUNTING = frozenset(
@@ -53,11 +54,6 @@ def holds_or_makes_sparse(model: torch.nn.Module | None, function: Any) -> bool:
     return has_sparse(own[name] for own, name in ModelCall(model, (), {}).slots) or any(map(makes, codes))
 
 
-def outer_values(function: Any) -> list[Any]:
-    """The tensors, modules and numbers that a function takes from around it. A trace holds them as constants."""
-    return [x for x in named_values(function) if isinstance(x, torch.Tensor | torch.nn.Module | int | float)]
-
-
 class _Identity:
     """It is equal only for one object, and keeps that alive so that no other gets its id."""
 
@@ -80,6 +76,8 @@ class Contents:
     def changed(self, counts: Callable[[Any], bool] = lambda _: True) -> str | None:
         """The name of an entry that has been set since, to a value that `counts`."""
         for own, saved in self._saved:
+            if _holds_the_same(own, saved):
+                continue
             now, then = (each if isinstance(each, dict) else dict(enumerate(each)) for each in (own, saved))
             for name in {**now, **then}:
                 if now.get(name, self) is not then.get(name, self) and counts(now.get(name)):
@@ -94,6 +92,15 @@ class Contents:
             own.update(saved)
             for name in own.keys() - saved:
                 del own[name]
+
+
+def _holds_the_same(own: Container, saved: Container) -> bool:
+    """Compare by identity, with no loop in Python: every call of a model pays for it."""
+    if len(own) != len(saved) or not all(map(operator.is_, own, saved)):
+        return False
+    return not (isinstance(own, dict) and isinstance(saved, dict)) or all(
+        map(operator.is_, own.values(), saved.values())
+    )
 
 
 class ModelCall:
@@ -123,7 +130,7 @@ class ModelCall:
                     places[id(x)] = len(self.tensors)
                     self.tensors.append(x)
                 self._places.append(places[id(x)])
-            elif type(x) in _PLAIN:
+            elif type(x) in PLAIN:
                 self._plain += type(x), x
             else:
                 raise Unsupported(f"torch.export takes no {type(x).__name__} as an argument")
@@ -151,7 +158,7 @@ class ModelCall:
     def _note(self, own: Any, name: Any, depth: int, replaceable: bool) -> None:
         """A tensor becomes an input of the graph if its place can take another. All else goes into the signature."""
         x = own[name]
-        if type(x) in _PLAIN:
+        if type(x) in PLAIN:
             self._plain += name, type(x), x
             return
         if isinstance(x, torch.Tensor) and replaceable:
@@ -234,7 +241,7 @@ def _exported(function: Callable[..., Any], call: ModelCall, tensors: Sequence[t
         def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
             with _NoCounting():
                 found, tree = pytree.tree_flatten(call.run(function, tensors))
-            if other := next((type(x) for x in found if not (isinstance(x, torch.Tensor) or type(x) in _PLAIN)), None):
+            if other := next((type(x) for x in found if not (isinstance(x, torch.Tensor) or type(x) in PLAIN)), None):
                 raise Unsupported(f"torch.export cannot return a {other.__name__}")
             leaves[:], trees[:] = [... if isinstance(x, torch.Tensor) else x for x in found], [tree]
             return [x for x in found if isinstance(x, torch.Tensor)]
