@@ -24,6 +24,7 @@ from tilewright.frontend.references import reachable
 from tilewright.frontend.sparse import tracing
 from tilewright.frontend.sparse.serving import SparseModel
 from tilewright.ops.sparse import reading
+from tilewright.runtime import sharing
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -111,7 +112,7 @@ class Forward:
         if torch_compat.is_tracing_this_thread():
             return self.__wrapped__(*args, **kwargs)
         start = time.perf_counter()
-        result = tracing_lock.lock.call(self._run, args, kwargs)
+        result = sharing.compiled_call(tracing_lock.lock.call, self._run, args, kwargs)
         warned = self.backend.warn_of_mismatch(start)
         if not self.called:
             self.called = True

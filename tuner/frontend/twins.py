@@ -8,11 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import inspect
 from collections import ChainMap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+
+from tilewright.runtime import sharing
 
 Methods = dict[str, Any]
 
@@ -85,10 +89,23 @@ def twin_of(model: torch.nn.Module, methods: Methods) -> Any:
 def _blank(base: type, names: Iterable[str]) -> Any:
     members: dict[str, Any] = {name: _OwnAttribute(name) for name in names}
     members |= {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    if inspect.isfunction(getattr(base, "generate", None)):
+        members["generate"] = _generate_on_shared_cpus(base)
     members["__slots__"] = "_twin_original", "_twin_methods"
     # A model that makes another of its type gets a plain one.
     maker = type("TwinType", (type(base),), {"__call__": lambda kind, *a, **named: kind.__bases__[-1](*a, **named)})
     return object.__new__(maker(base.__name__, (Twin, base), members))
+
+
+def _generate_on_shared_cpus(base: Any) -> Callable[..., Any]:
+    """Wrap the class's `generate`, which runs torch's own operators between the steps."""
+
+    @functools.wraps(base.generate)
+    def generate(twin: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with sharing.around_compiled_calls(torch.get_num_threads()):
+            return twin.__class__.generate(twin, *args, **kwargs)
+
+    return generate
 
 
 @contextlib.contextmanager
