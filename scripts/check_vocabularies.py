@@ -22,7 +22,7 @@ def count_failures(path: Path) -> int:
     except tw.InputError as error:
         print(f"refused: {error}")
         return 0
-    texts = Path(f"{path}.inp").read_bytes().decode().split(SEPARATOR)[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     lines = Path(f"{path}.out").read_text().splitlines()
     failures = 0
     for text, line in zip(texts, lines, strict=True):

@@ -51,6 +51,12 @@ _SWITCHED_OFF: dict[str, tuple[object, ...]] = {
     "pooling_type": (0, -1),
     "tensor_data_layout": ("reference", "Meta AI original pth"),
 }
+_USUAL_YARN = {
+    "rope.scaling.yarn_beta_fast": 32,
+    "rope.scaling.yarn_beta_slow": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+    "rope.scaling.yarn_truncate": True,
+}
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,8 @@ class Architecture:
                 "it is a mixture of experts, which is read from GPTQ, AWQ and compressed-tensors folders only"
             )
         config = self.settings(keys, shapes)
+        # Each serves a kind of norm or of attention, so an architecture that has not read it has no such layer.
+        keys.ignore("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon", "rope.freq_base_swa")
         for key, values in _SWITCHED_OFF.items():
             if key not in config:
                 keys.accept(key, *values)
@@ -156,15 +164,14 @@ def _rotary(keys: Metadata) -> dict[str, Any]:
     kind = keys.get("rope.scaling.type", "linear")
     if kind not in ("none", "linear", "yarn"):
         raise InputError(f"its {keys.prefix}rope.scaling.type is {kind!r:.60}, which is not supported")
-    # The factor has an older name, the original length matters only to YaRN, and `finetuned` is a remark.
-    keys.ignore("rope.scale_linear", "rope.scaling.original_context_length", "rope.scaling.finetuned")
+    # The factor has an older name, `finetuned` is a remark, and the others matter only to YaRN.
+    keys.ignore("rope.scale_linear", "rope.scaling.finetuned", "rope.scaling.original_context_length", *_USUAL_YARN)
     factor_key = "rope.scaling.factor" if "rope.scaling.factor" in keys else "rope.scale_linear"
     if keys.get(factor_key, 0.0) in (0, 1) or kind == "none":
         return rotary
     if kind == "yarn":
-        keys.accept("rope.scaling.yarn_beta_fast", 32)
-        keys.accept("rope.scaling.yarn_beta_slow", 1)
-        keys.accept("rope.scaling.yarn_ext_factor", 1, -1)
+        for key, value in _USUAL_YARN.items():
+            keys.accept(key, value)
         original = keys.size("rope.scaling.original_context_length", keys.size("context_length"))
         rotary["original_max_position_embeddings"] = original
     return rotary | {"rope_type": kind, "factor": keys.positive(factor_key)}

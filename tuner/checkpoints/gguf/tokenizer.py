@@ -22,11 +22,15 @@ _CONTROL_KINDS = (Kind.CONTROL, Kind.UNKNOWN)
 # Tokens of these kinds are found in the text before it is split into words.
 _ADDED_KINDS = (*_CONTROL_KINDS, Kind.USER_DEFINED)
 _TOKEN_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-# These serve encoders, or chats with tools, or repeat what the other keys say.
 _IRRELEVANT_KEYS = (
+    # These serve encoders, or chats with tools, or repeat what the other keys say.
     *("ggml.seperator_token_id", "ggml.cls_token_id", "ggml.mask_token_id", "ggml.add_sep_token"),
     *("ggml.token_type_count", "ggml.add_padding_token", "ggml.add_unknown_token"),
     *("chat_templates", "chat_template.*", "huggingface.json"),
+    # llama.cpp composes no characters in these vocabularies, and tidies no spaces in the text that it generates.
+    *("ggml.normalizer.nfc", "ggml.clean_spaces"),
+    # This one goes to the settings for generating.
+    "ggml.suppress_tokens",
 )
 
 
@@ -65,11 +69,9 @@ def build_files(metadata: Metadata) -> dict[str, bytes]:
 
 
 def _refuse_other_keys(keys: Metadata) -> None:
-    for switch in ("remove_extra_whitespaces", "normalizer.nfc", "normalizer.lowercase", "normalizer.strip_accents"):
+    for switch in ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents"):
         keys.accept(f"ggml.{switch}", False)
-    keys.accept("ggml.metaspace.prepend_scheme", "never")
-    # llama.cpp tidies no spaces in text that it generates, and the tokens to suppress go to the generation settings.
-    keys.ignore(*_IRRELEVANT_KEYS, "ggml.clean_spaces", "ggml.suppress_tokens")
+    keys.ignore(*_IRRELEVANT_KEYS)
     keys.refuse_the_rest()
 
 
@@ -132,7 +134,7 @@ def _one_of(spellings: Iterable[str]) -> str:
 
 def _sentencepiece(keys: Metadata, vocabulary: Vocabulary) -> Tokenizer:
     """Build a tokenizer that merges characters by the tokens' scores, and spells any other character in bytes."""
-    keys.ignore("pre", "merges")  # llama.cpp reads neither for this model
+    keys.ignore("pre", "merges", "metaspace.prepend_scheme")  # llama.cpp encodes with none of them for this model
     ids = _ids(vocabulary)
     unknown = vocabulary.spellings[vocabulary.roles["unknown"]]
     merges = _merges_by_score(vocabulary, ids, keys.items("scores", float, int))
@@ -231,6 +233,7 @@ def _listed_merges(keys: Metadata, vocabulary: Vocabulary, ids: Mapping[str, int
     """Return the file's merges, without those that can never apply. A merge that is listed twice has its first rank."""
     if "merges" not in keys:
         raise InputError("its tokenizer.ggml.merges is missing")
+    keys.accept("metaspace.prepend_scheme", "never")
     merges, added = [], _spellings_of(vocabulary, *_ADDED_KINDS)
     for merge in dict.fromkeys(keys.items("merges", str)):
         left, _, right = merge.partition(" ")
