@@ -99,8 +99,7 @@ class Tokenizer:
     def chat_template(self) -> str | None:
         """The template for a chat without tools, or None if the model has no template."""
         if TEMPLATE_FILE in self._files:
-            # transformers reads this file in text mode, and Jinja does not translate the newlines inside a string.
-            return re.sub(r"\r\n?", "\n", self._text(TEMPLATE_FILE))
+            return self._text(TEMPLATE_FILE) or None
         template = self.settings.get("chat_template")
         if isinstance(template, list):
             template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}

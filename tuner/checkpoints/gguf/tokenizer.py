@@ -139,7 +139,7 @@ def _sentencepiece(keys: Metadata, vocabulary: Vocabulary) -> Tokenizer:
     unknown = vocabulary.spellings[vocabulary.roles["unknown"]]
     merges = _merges_by_score(vocabulary, ids, keys.items("scores", float, int))
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
-    encoding = [normalizers.Replace(" ", _SPACE)]
+    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     decoding = _character_decoding(vocabulary)
     if keys.get("add_space_prefix", True):
         # A normalizer sees each stretch between added tokens alone, so the text after each of them gets a space too.
