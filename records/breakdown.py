@@ -24,7 +24,7 @@ class Part:
         record: The best one, if it was tuned.
         reason: Why it runs in torch, if it does.
         torch_seconds: Its time in torch.
-        seconds: Its time now: the kernel's or torch's, whichever is less.
+        seconds: Its time now: the kernel's or torch's, whichever is less. With a disturbed record it is torch's.
         left_to_win: How far `seconds` lies above the machine's limit; all of it, if no limit is known.
         share: `seconds` as a share of the whole model's.
     """
@@ -42,7 +42,7 @@ class Part:
 
     @property
     def gain(self) -> float | None:
-        return self.record.gain if self.record else None
+        return self.record.trusted_gain if self.record else None
 
     @property
     def roofline(self) -> float | None:
@@ -111,7 +111,9 @@ def _part(database: Store, step: Step, key: Key | None, run: str | None) -> Part
     record = next(iter(database.standings(key, run)), None) if key else None
     torch_seconds, seconds, limit = step.seconds, step.seconds, 0.0
     reason = "it is not tuned yet" if key else step.reason
-    if record and record.seconds and record.baseline_seconds:
+    if record and record.disturbed:  # its times show neither a gain nor a loss
+        reason = None
+    elif record and record.seconds and record.baseline_seconds:
         torch_seconds, kernel_seconds = step.calls * record.baseline_seconds, step.calls * record.seconds
         seconds, limit = min(torch_seconds, kernel_seconds), kernel_seconds * (record.roofline or 0)
         reason = "torch is faster" if torch_seconds < kernel_seconds else None

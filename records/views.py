@@ -15,8 +15,8 @@ SHORT_ID = 10
 
 
 def record_row(record: Record) -> dict[str, Any]:
-    derived = {"spread": record.spread, "gain": record.gain, "roofline": record.roofline, "disturbed": record.disturbed}
-    return {"id": record.id, **record.to_dict(), **derived}
+    derived = {"spread": record.spread, "gain": record.trusted_gain, "roofline": record.roofline}
+    return {"id": record.id, **record.to_dict(), **derived, "disturbed": record.disturbed}
 
 
 def key_row(key: Key) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def short_difference(row: Row) -> dict[str, Any]:
 
 def details(record: Record) -> dict[str, str | None]:
     """Everything about one record, in words."""
-    seconds, limits = record.seconds, None
+    seconds, gain, limits = record.seconds, record.trusted_gain, None
     if record.peak_flops and record.bandwidth:
         limits = f"{record.peak_flops / 1e9:.0f} GFLOP/s, {record.bandwidth / 1e9:.0f} GB/s"
     return {
@@ -90,7 +90,7 @@ def details(record: Record) -> dict[str, str | None]:
         "spread": f"{text.share(record.spread)} between quartiles" if seconds else None,
         "samples": ", ".join(str(text.duration(sample)) for sample in record.samples) or None,
         "predicted": text.duration(record.predicted),
-        "gain": f"{text.times(record.gain)} over torch's {text.duration(record.baseline_seconds)}" if seconds else None,
+        "gain": f"{text.times(gain)} over torch's {text.duration(record.baseline_seconds)}" if gain else None,
         "roofline": f"{text.share(record.roofline)} of {limits}" if record.roofline is not None else None,
         "error": None if record.error is None else f"{record.error:.2g} at most",
         "versions": pairs(record.versions),

@@ -50,5 +50,5 @@ def test_the_closing_tables_fit_the_terminal(record, capsys, monkeypatch, column
     display.print_summary([Result(op, {8: best}, (best,), ())], stderr=False, skipped=skipped)
     out = capsys.readouterr().out
     assert max(map(text.width, out.splitlines())) <= columns
-    assert {"384→1536", "residual,", "2.00×", "disturbed", "embedding"} <= set(out.split())
+    assert {"384→1536", "residual,", "disturbed", "embedding"} <= set(out.split()) and "2.00×" not in out
     assert out.count("reason") == 20 and ("query +17" in out) == (columns >= 80)

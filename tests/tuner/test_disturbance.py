@@ -117,6 +117,9 @@ def test_a_disturbed_run_warns_serves_and_is_repeated(db, machine, cli):
     assert "ok (disturbed)" in cli("records", "best", "--db", db)[1]
     tw.records.report(db, page := db.with_suffix(".html"))
     assert "(disturbed)" in page.read_text()
+    shown = [cli("records", command, "--db", db)[1] for command in ("best", "list", "show")]
+    assert not any(f"{first.best.gain:.2f}×" in out for out in (*shown, page.read_text()))
+    assert '"gain": null' in cli("records", "best", "--db", db, "--format", "json")[1]
 
     machine.busy = False
     second = tune(db, 2)

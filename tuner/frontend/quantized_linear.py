@@ -32,12 +32,14 @@ from tilewright.runtime import dlpack, gpu, targets
 from tilewright.runtime.bound import BoundKernel
 from tilewright.runtime.kernel import Kernel, Layer
 from tilewright.search_space.layouts.code_panels import CodePanels
+from tilewright.search_space.operators import quantized_linear as operators
 from tilewright.search_space.operators.base import FLOATS, Dynamic, Operator
 from tilewright.search_space.operators.weight_formats import WeightFormat
 from tilewright.serving.loading import load
 
 STATE_VERSION = 1
-_STATE = ("format", "codes", "scales", "zeros", "order", "factors", "bias")
+_WEIGHT_TENSORS = ("codes", "scales", "zeros", "order", "factors")
+_STATE = ("format", *_WEIGHT_TENSORS, "bias")
 _SIZES = Dynamic(1, 16, 128)
 _AS_HANDLES = contextvars.ContextVar("as_handles", default=False)
 _REHEARSING = contextvars.ContextVar("rehearsing", default=False)
@@ -52,6 +54,31 @@ class _Bound:
     packed: torch.Tensor
     layer: Layer
     provisional: bool  # see `rehearsal`
+
+
+class _DeferredWeight(QuantizedWeight):
+    """A layer's weight that is not unpacked yet. Models such as T5 look at `layer.weight` in every call.
+
+    Attributes:
+        dtype: The type of the floats that the layer takes, which is what such models ask for.
+    """
+
+    def __init__(self, op: operators.QuantizedLinear, source: QuantizedLinear | QuantizedWeight | _Bound) -> None:
+        self.format, self.shape, self.dtype = op.weight, (op.n, op.k), getattr(torch, op.dtype)
+        self._source = source
+
+    def __getattr__(self, name: str) -> torch.Tensor | None:
+        if name not in _WEIGHT_TENSORS:
+            raise AttributeError(f"a QuantizedWeight has no attribute {name!r}")
+        source = vars(self).get("_source")
+        if source is not None:
+            vars(self).update(vars(_portable_copy(source._state if isinstance(source, QuantizedLinear) else source)))
+            vars(self).pop("_source", None)
+        tensor: torch.Tensor | None = vars(self)[name]
+        return tensor
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return QuantizedWeight, (self.format, self.shape, *(getattr(self, name) for name in _WEIGHT_TENSORS))
 
 
 class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
@@ -101,10 +128,9 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
 
     @property
     def weight(self) -> QuantizedWeight:
-        """A copy of the weight, in the portable layout."""
-        if isinstance(state := self._state, _Bound):
-            return code_panels.unpack(state.packed, cast(CodePanels, state.kernel.code.layouts["weight"]))
-        return _copied(state)
+        """A copy of the weight, in the portable layout. It is made only when one of its tensors is read."""
+        # Dynamo would trace the model again whenever the state changed its type.
+        return _DeferredWeight(self.op, self if torch.compiler.is_dynamo_compiling() else self._state)
 
     @property
     def bias(self) -> torch.Tensor | None:
@@ -148,7 +174,7 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {
             **vars(self),
-            "_state": self.weight,
+            "_state": _portable_copy(self._state),
             "_on_gpus": {},
             "_lacks_kernel": False,
             torch_compat.COMPILED_CALL: None,
@@ -228,7 +254,7 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
 
     def _unbind(self) -> QuantizedWeight:
         """Go back to holding the portable weight, and return that."""
-        self._state = weight = self.weight if isinstance(self._state, _Bound) else self._state
+        self._state = weight = _portable_copy(self._state) if isinstance(self._state, _Bound) else self._state
         return weight
 
     def _adopt(self, weight: QuantizedWeight, bias: object, kernel: Kernel | None) -> None:
@@ -369,6 +395,12 @@ def _traced(x: torch.Tensor, handle: torch.Tensor, op: str, residual: torch.Tens
 def _result(x: torch.Tensor, handle: torch.Tensor, op: str, residual: torch.Tensor | None) -> torch.Tensor:
     output = registry.operator_from(json.loads(op)).output
     return x.new_empty(output.shape_at(*x.shape[:-1]), dtype=getattr(torch, output.dtype))
+
+
+def _portable_copy(state: QuantizedWeight | _Bound) -> QuantizedWeight:
+    if isinstance(state, _Bound):
+        return code_panels.unpack(state.packed, cast(CodePanels, state.kernel.code.layouts["weight"]))
+    return _copied(state)
 
 
 def _copied(weight: QuantizedWeight) -> QuantizedWeight:

@@ -95,7 +95,7 @@ def print_summary(results: Sequence[Result], *, stderr: bool, skipped: Mapping[s
                     "time": text.duration(best.seconds),
                     "GFLOP/s": f"{best.flops / (best.seconds or 1) / 1e9:.1f}",
                     "torch": text.duration(best.baseline_seconds),
-                    "gain": text.times(best.gain),
+                    "gain": text.times(best.trusted_gain),
                     "timing": "disturbed" if best.disturbed else None,
                 }
             )
