@@ -43,6 +43,12 @@ def operators():
     return {op.full_name: op for op in op_db if op.name not in _UNDEFINED}
 
 
+def dtypes_of(op):
+    """Return those of our dtypes in which eager has the operator on a CPU."""
+    supported = op.supported_dtypes("cpu")
+    return [dtype for dtype in DTYPES if getattr(torch, dtype) in supported]
+
+
 def is_pointwise(op):
     return isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo) or op.name in _ALSO_POINTWISE
 
@@ -89,7 +95,7 @@ def special_cases(op, dtype):
 
 
 def _samples(op, dtype):
-    if getattr(torch, dtype) not in op.supported_dtypes("cpu"):
+    if dtype not in dtypes_of(op):
         return []
     torch.manual_seed(zlib.crc32(f"{op.full_name} {dtype}".encode()))
     return list(op.sample_inputs("cpu", getattr(torch, dtype), set_seed=False))

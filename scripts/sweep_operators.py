@@ -3,6 +3,7 @@
     python scripts/sweep_operators.py sweep.jsonl                  # all of it; run it again to resume
     python scripts/sweep_operators.py sweep.jsonl --shard 0/4      # a quarter, for one of four processes
     python scripts/sweep_operators.py sweep.jsonl --only 'log.*' --dtypes float16
+    python scripts/sweep_operators.py sweep.jsonl --once --seed 7  # one case of each operator, in a random dtype
 
 A unit of work is one operator in one dtype, and is one line of the log. Every case is lowered and run in the
 interpreter, and a share also in a generated kernel, with random knobs and instruction set. A case agrees, is refused
@@ -93,6 +94,11 @@ def is_lowered(case):
     return True
 
 
+def was_compared(counts):
+    """Return whether any case that these outcomes count was compared with eager, and agreed."""
+    return bool({"interpreter", "kernel"} & set(counts))
+
+
 def run_unit(kind, info, dtype, options, builder):
     rng = random.Random(f"{options.seed} {kind} {info.full_name} {dtype}")
     cases = sweep_cases.samples(info, dtype)
@@ -109,6 +115,8 @@ def run_unit(kind, info, dtype, options, builder):
         refusals += notes if outcome == "refused" else []
         if counts.total() == sum("has no lowering" in reason for reason in refusals) == _PATIENCE:
             break
+        if options.once and was_compared(counts):
+            break
     return {"counts": counts, "faults": faults, "refusals": sorted(set(refusals))}
 
 
@@ -118,12 +126,26 @@ def units(options):
     found = [
         (kind, info, dtype)
         for kind, info, dtype in itertools.product(options.kinds, chosen, options.dtypes)
-        if getattr(torch, dtype) in info.supported_dtypes("cpu")
-        and (kind == "samples" or sweep_cases.is_pointwise(info))
+        if dtype in sweep_cases.dtypes_of(info) and (kind == "samples" or sweep_cases.is_pointwise(info))
     ]
     random.Random(options.seed).shuffle(found)
+    if options.once:
+        found = one_dtype_each(found)
     shard, shards = map(int, options.shard.split("/"))
     return found[shard::shards]
+
+
+def one_dtype_each(shuffled):
+    """Keep each operator's first unit of each kind. Its float32 unit comes later, in case that one is refused."""
+    first = {}
+    for kind, info, dtype in shuffled:
+        first.setdefault((kind, info.full_name), (kind, info, dtype))
+    return [*first.values(), *(unit for unit in shuffled if unit[2] == "float32")]
+
+
+def is_settled(entry):
+    """Return whether an operator needs no other dtype under --once: it was compared, or it has no lowering."""
+    return was_compared(entry["counts"]) or any("has no lowering" in reason for reason in entry.get("refusals", ()))
 
 
 def read(log):
@@ -134,9 +156,12 @@ def read(log):
 
 def report(entries):
     counts = sum((collections.Counter(entry["counts"]) for entry in entries), collections.Counter())
-    lowered = {entry["unit"].split()[1] for entry in entries if {"interpreter", "kernel"} & set(entry["counts"])}
+    lowered = {entry["unit"].split()[1] for entry in entries if was_compared(entry["counts"])}
     faults = [f"{entry['unit']} {fault}" for entry in entries for fault in entry["faults"]]
-    print(*sorted(faults), json.dumps({"units": len(entries), "operators": len(lowered), **counts}), sep="\n")
+    known = {name for name, info in sweep_cases.operators().items() if sweep_cases.dtypes_of(info)}
+    untried = known - {entry["unit"].split()[1] for entry in entries}
+    summary = {"units": len(entries), "operators": len(lowered), "operators not tried": len(untried), **counts}
+    print(*sorted(faults), json.dumps(summary), sep="\n")
     return bool(faults)
 
 
@@ -148,18 +173,24 @@ def main():
     parser.add_argument("--kinds", nargs="+", default=["samples", "special"], choices=["samples", "special"])
     parser.add_argument("--shard", default="0/1", help="I/N: every Nth unit, from the Ith")
     parser.add_argument("--cases", type=int, help="at most this many of each unit")
+    parser.add_argument("--once", action="store_true", help="leave each operator once a case of it has been compared")
     parser.add_argument("--kernels", type=float, default=1, help="the share of cases that also run in a kernel")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    done = read(options.log)
+    done, settled = read(options.log), set()
     with tempfile.TemporaryDirectory() as folder, options.log.open("a", buffering=1) as log:
         builder = Builder(folder)
         for kind, info, dtype in units(options):
+            if (kind, info.full_name) in settled:
+                continue
             if (unit := f"{kind} {info.full_name} {dtype}") not in done:
                 print(json.dumps({"unit": unit, "counts": {}, "faults": ["ended the process"]}), file=log)
-                print(json.dumps({"unit": unit, **run_unit(kind, info, dtype, options, builder)}), file=log)
+                done[unit] = {"unit": unit, **run_unit(kind, info, dtype, options, builder)}
+                print(json.dumps(done[unit]), file=log)
+            if options.once and is_settled(done[unit]):
+                settled.add((kind, info.full_name))
     return report(list(read(options.log).values()))
 
 
