@@ -184,7 +184,7 @@ class _Steps:
     def _input(self) -> Nest:
         """Transform each tile's pixels, and flag the tiles that hold an outlier."""
         inner, channel = {"r0": self.channels}, variable("r0")
-        image = tuple(self._image(*point, channel) for point in itertools.product(range(self.side), repeat=2))
+        image = tuple(self._image(down, across, channel) for down in range(self.side) for across in range(self.side))
         pixels = self._inlined(image, {**self.tiles, **inner})
         if any(stride(access.offset, "r0") not in (0, 1) for access in accesses(pixels)):
             for source in (node.tensor for node in nodes(image) if node.op == "load"):
@@ -226,7 +226,7 @@ class _Steps:
         offsets = (self._offset(self.number, point, self.filters) + lane for point in range(self.side**2))
         products = [read(self.products, offset, "float32") for offset in offsets]
         values = transforms.along_both_axes(functools.partial(transforms.interpolated, POINTS[self.tile]), products)
-        points = itertools.product(range(self.tile), repeat=2)
+        points = itertools.product(range(self.tile), range(self.tile))
         return Nest(axes, (self._finished(epilogue, dict(zip(points, values, strict=True)), axes),))
 
     def _repair(self, epilogue: Expr) -> Repair:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import operator
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -174,15 +176,8 @@ class Scheduled(Described):
     def checked_knobs(knobs: Any) -> tuple[tuple[str, tuple[int | str, ...]], ...]:
         if not isinstance(knobs, Mapping):
             raise InputError(f"knobs must map names to lists of values, not be a {type(knobs).__name__}")
-        for name, values in knobs.items():
-            kinds = {type(value) for value in values} if isinstance(values, list | tuple | range) else set()
-            if (
-                not isinstance(name, str)
-                or kinds not in ({int}, {str})
-                or (kinds == {int} and not 0 <= min(values) <= max(values) < 2**63)
-            ):
-                raise InputError(f"the knob {name!r} must list texts, or integers from 0, not {values!r}")
-        return tuple((name, tuple(dict.fromkeys(knobs[name]))) for name in sorted(knobs))
+        choices = {name: _choices(name, values) for name, values in knobs.items()}
+        return tuple(sorted(choices.items()))
 
     def to_dict(self) -> dict[str, Any]:
         return {**super().to_dict(), "knobs": {name: list(values) for name, values in self.knobs}}
@@ -190,6 +185,18 @@ class Scheduled(Described):
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:
         return replace(super().from_fields(fields), knobs=cls.checked_knobs(fields.get("knobs")))
+
+
+def _choices(name: object, values: object) -> tuple[int | str, ...]:
+    """Return a knob's distinct values as Python's own, which NumPy's integers and texts are not."""
+    ordered = isinstance(values, Iterable) and not isinstance(values, str | bytes | Set | Mapping)
+    with contextlib.suppress(TypeError):  # a value is no integer, or an array has no axis
+        listed = list(values) if ordered and isinstance(name, str) else []  # type: ignore[call-overload]
+        if listed and all(isinstance(value, str) for value in listed):
+            return tuple(dict.fromkeys(map(str, listed)))
+        if listed and all(not isinstance(value, bool) and 0 <= operator.index(value) < 2**63 for value in listed):
+            return tuple(dict.fromkeys(map(operator.index, listed)))
+    raise InputError(f"the knob {name!r} must list texts, or integers from 0, not {values!r}")
 
 
 def _shown(operand: Operand) -> str:

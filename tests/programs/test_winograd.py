@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from tvm import te, topi
 
 import tilewright as tw
 from tilewright.cost_model import prior
@@ -104,6 +105,8 @@ def test_no_tile_of_an_ordinary_image_is_summed_directly(space_of, build, algori
 
 
 def test_filters_that_are_not_packed_are_repaired_too(space_of, build):
+    torch.manual_seed(0)
+
     def block(x, weight):
         return F.conv2d(x, weight, padding=1), weight * 2
 
@@ -113,6 +116,15 @@ def test_filters_that_are_not_packed_are_repaired_too(space_of, build):
     x[0, 0, 1, 1], x[0, 1, 7, 7] = 1e8, math.nan
     assert not space.layouts(knobs)
     assert_as_eager(build(space, knobs)(x, weight)[0], x, weight)
+
+
+def test_a_convolution_in_te_is_repaired_too(space_of, build):
+    torch.manual_seed(0)
+    x, weight = te.placeholder((1, 16, 9, 9)), te.placeholder((16, 16, 3, 3))
+    space = space_of(tw.ops.from_te([x, weight, topi.nn.conv2d_nchw(x, weight, 1, 1, 1)], constants=[1]))
+    x, weight = torch.randn(1, 16, 9, 9), torch.randn(16, 16, 3, 3)
+    x[0, 0, 1, 1], x[0, 1, 7, 7] = 1e8, -math.inf
+    assert_as_eager(build(space, with_algorithm(space, "winograd4"))(x, weight), x, weight)
 
 
 def test_the_check_catches_a_kernel_that_spreads_an_outlier(space_of, build, monkeypatch):

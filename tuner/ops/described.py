@@ -10,7 +10,7 @@ from typing import Any
 
 import tvm
 
-from tilewright.errors import InputError
+from tilewright.errors import InputError, TuningError
 from tilewright.migrations.programs import upgraded
 from tilewright.schedules import reading
 from tilewright.search_space.ir.program import Program
@@ -21,27 +21,27 @@ from tilewright.search_space.operators.programs import Described, Origin, Schedu
 def from_te(tensors: Sequence[Any], *options: Any) -> Described:
     if not isinstance(tensors, list | tuple) or not all(isinstance(tensor, tvm.te.Tensor) for tensor in tensors):
         raise InputError("expected a list of TE tensors: the placeholders and the outputs")
-    try:
-        function = tvm.te.create_prim_func(list(tensors))
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise InputError(
-            f"TVM cannot make a function of these tensors: {str(error).strip().splitlines()[-1]}"
-        ) from None
-    return from_tir(function, *options)
+    return _described(reading.blocks_of(tensors), functools.partial(reading.loops_of, list(tensors)), *options)
 
 
-def from_tir(
+def from_tir(function: Any, *options: Any) -> Described:
+    if isinstance(function, tvm.IRModule) and len(function.functions) == 1:
+        (function,) = function.functions.values()
+    return _described(function, lambda: function, *options)
+
+
+def _described(
     function: Any,
+    reference: Callable[[], Any],
     dynamic: Mapping[Any, Dynamic] | None,
     constants: Sequence[int],
     knobs: Any,
     schedule: Callable[..., Any] | None,
 ) -> Described:
-    if isinstance(function, tvm.IRModule) and len(function.functions) == 1:
-        (function,) = function.functions.values()
+    """`function` is read and scheduled. `reference` gives the PrimFunc that the reading is compared with."""
     read = reading.read(function, dynamic or {}, constants)
     names = tuple(function.params[place].name for place in read.order[: len(read.program.inputs)])
-    run = functools.partial(_run_unscheduled, function, read)
+    run = functools.partial(_run_unscheduled, functools.cache(lambda: _built(reference())), read)
     if knobs is None and schedule is None:
         return upgraded(Described(read.program.key[:16], read.text, read.program, origin=Origin(run, names=names)))
     if constants:
@@ -59,7 +59,9 @@ def from_tir(
         schedule(sch, **values)
         result = sch.mod["main"]
         params = [result.params[place] for place in read.order]
-        return str(tvm.ir.save_json(tvm.tirx.PrimFunc(params, result.body, result.ret_type, result.attrs)))
+        return str(
+            tvm.ir.save_json(tvm.tirx.PrimFunc(params, reading.kept_exact(result.body), result.ret_type, result.attrs))
+        )
 
     choices = Scheduled.checked_knobs({} if knobs is None else knobs)
     digest = hashlib.sha256(repr((read.program.key, choices, _fingerprint(schedule))).encode()).hexdigest()[:16]
@@ -79,7 +81,17 @@ def _fingerprint(item: Any) -> Any:
     return sorted(map(repr, item)) if isinstance(item, frozenset) else item
 
 
-def _run_unscheduled(function: Any, read: reading.ReadFunction, *inputs: Any) -> list[Any]:
+def _built(function: Any) -> Any:
+    """Compile a PrimFunc with no schedule."""
+    try:
+        return tvm.tirx.build(
+            function.with_body(reading.kept_exact(function.body)).with_attr("global_symbol", "main"), "llvm"
+        )
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise TuningError(f"TVM cannot build the original: {str(error).strip().splitlines()[-1]}") from None
+
+
+def _run_unscheduled(module: Callable[[], Any], read: reading.ReadFunction, *inputs: Any) -> list[Any]:
     from tilewright.ops.tensors import programs
 
     program: Program = read.program
@@ -88,7 +100,5 @@ def _run_unscheduled(function: Any, read: reading.ReadFunction, *inputs: Any) ->
     )
     outputs = [programs.empty(output, sizes).zero_() for output in program.outputs]
     arguments = dict(zip(read.order, (*inputs, *outputs), strict=True))
-    tvm.tirx.build(function.with_attr("global_symbol", "main"), "llvm")(
-        *(arguments[place] for place in sorted(arguments))
-    )
+    module()(*(arguments[place] for place in sorted(arguments)))
     return outputs

@@ -1,0 +1,167 @@
+"""Every field of every node of TE and TIR that can be read, and what becomes of it.
+
+A node or a field that is not listed is refused, so nothing that a later TVM adds is dropped in silence.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from tilewright.errors import InputError
+from tilewright.schedules.reading.nodes import Node, field_names, is_integer, kind_of
+
+
+class Use(enum.Enum):
+    READ = "It is part of the program's meaning."
+    IGNORED = "It cannot change a result."
+
+
+@dataclass(frozen=True)
+class Only:
+    """A field that is refused unless it has a value that changes nothing."""
+
+    is_harmless: Callable[[Node], bool]
+    advice: str
+
+
+def _is_row_major(layout: Node) -> bool:
+    if layout is None:
+        return True
+    if kind_of(layout) != "TileLayout" or not layout.is_trivial():
+        return False
+    same, extents = tvm.sym.Analyzer().can_prove_equal, [part.extent for part in layout.shard]
+    return all(same(part.stride, math.prod(extents[place + 1 :])) for place, part in enumerate(layout.shard))
+
+
+Rules = Mapping[str, Use | Only]
+
+
+def _read(*names: str) -> Rules:
+    return dict.fromkeys(names, Use.READ)
+
+
+def _ignored(*names: str) -> Rules:
+    return dict.fromkeys(names, Use.IGNORED)
+
+
+def _absent(name: str, advice: str) -> Rules:
+    return {name: Only(lambda value: value is None or len(value) == 0, advice)}
+
+
+_PLACE = _ignored("span")  # in the source text
+_VALUE = {**_PLACE, **_read("ty")}
+_OPERATION = _ignored("name", "tag", "attrs")  # labels and hints for schedules
+_BINARY = (
+    *("Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod", "Min", "Max"),
+    *("EQ", "NE", "LT", "LE", "GT", "GE", "And", "Or", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "LShift", "RShift"),
+)
+
+FIELDS: dict[str, Rules] = {
+    # Expressions.
+    **{kind: {**_VALUE, **_read("a", "b")} for kind in _BINARY},
+    **{kind: {**_VALUE, **_read("a")} for kind in ("Not", "BitwiseNot")},
+    **{kind: {**_VALUE, **_read("value")} for kind in ("IntImm", "FloatImm", "Cast")},
+    "Var": {**_VALUE, **_read("name")},
+    "Select": {**_VALUE, **_read("condition", "true_value", "false_value")},
+    "TensorLoad": {**_VALUE, **_read("source", "indices")},
+    "Call": {
+        **_VALUE,
+        **_read("op", "args"),
+        "attrs": Only(lambda attrs: attrs is None, "call a function that takes none"),
+        **_absent("ty_args", "call a function that takes none"),
+    },
+    "Op": {
+        **_read("name"),
+        **_ignored("span", "ty", "description", "arguments", "attrs_type_key", "num_inputs", "support_level"),
+    },
+    "Range": {**_PLACE, **_read("min", "extent")},
+    "IterVar": {**_PLACE, **_read("dom", "var", "iter_type"), **_absent("thread_tag", "leave threads to the schedule")},
+    # Types.
+    "PrimType": {**_PLACE, "dtype": Only(lambda dtype: dtype.lanes == 1, "write scalars, and not vectors of lanes")},
+    "BufferType": {
+        **_PLACE,
+        **_read("dtype", "shape"),
+        **_ignored("storage_scope", "data_alignment", "offset_factor"),
+        **_absent("strides", "a buffer must be contiguous"),
+        **_absent("allocated_addr", "buffers at fixed addresses could overlap"),
+        "layout": Only(_is_row_major, "a buffer must be row-major"),
+        # A variable here takes its value from the tensor that is passed.
+        "elem_offset": Only(
+            lambda offset: is_integer(offset, 0) or kind_of(offset) == "Var", "index the buffer instead"
+        ),
+    },
+    # TIR. A function's attributes, like all annotations, say how to compile and not what to compute.
+    "PrimFunc": {**_read("params", "body"), **_ignored("span", "ty", "attrs", "ret_type")},
+    "SeqStmt": {**_PLACE, **_read("seq")},
+    "Bind": {**_PLACE, **_read("var", "value")},
+    "BufferStore": {**_PLACE, **_read("buffer", "value", "indices")},
+    "AllocBuffer": {**_PLACE, **_read("buffer"), **_ignored("annotations")},
+    "Evaluate": {**_PLACE, "value": Only(lambda value: is_integer(value, 0), "only stores may have an effect")},
+    "For": {
+        **_PLACE,
+        **_read("loop_var", "min", "extent", "body"),
+        **_ignored("annotations"),
+        "kind": Only(lambda kind: kind != tirx.ForKind.THREAD_BINDING, "bind no loop to threads"),
+        "thread_binding": Only(lambda thread: thread is None, "bind no loop to threads"),
+        "step": Only(lambda step: step is None or is_integer(step, 1), "multiply the loop's variable instead"),
+    },
+    "SBlockRealize": {**_PLACE, **_read("iter_values", "predicate", "block")},
+    "SBlock": {
+        **_PLACE,
+        **_read("iter_vars", "alloc_buffers", "init", "body"),
+        **_ignored("name_hint", "annotations", "reads", "writes"),  # the regions only repeat what the body does
+        **_absent("match_buffers", "index the whole buffer instead"),
+    },
+    # TE.
+    "Tensor": {**_read("shape", "dtype", "op", "value_index"), **_ignored("span", "ty")},
+    "PlaceholderOp": {**_OPERATION, **_read("shape", "dtype")},
+    "ComputeOp": {**_OPERATION, **_read("axis", "reduce_axis", "body")},
+    "ExternOp": {**_OPERATION, **_read("inputs", "input_placeholders", "output_placeholders", "body")},
+    "Reduce": {**_VALUE, **_read("combiner", "source", "init", "axis", "condition", "value_index")},
+    "CommReducer": {**_PLACE, **_read("lhs", "rhs", "result", "identity_element")},
+}
+
+# What to tell the user of the nodes that are refused most often.
+_ADVICE = {
+    "IfThenElse": "write the condition as if_then_else in the stored value",
+    "While": "only loops of a known extent can be analysed",
+    "DeclBuffer": "it is a second name for another buffer's memory, so index that buffer instead",
+    "ScanOp": "a scan cannot be scheduled",
+    "Let": "write its value in its place",
+    "GlobalVar": "write the called function's body in place",
+}
+
+
+def refuse_unread(root: Node) -> None:
+    """Raise an `InputError` that names the first node or field under `root` that reading would lose."""
+    pending = [root]
+    seen: dict[int, Node] = {}  # by address, since == on an expression builds a comparison
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list | tvm.ir.Array):
+            pending += reversed(list(node))
+        elif isinstance(node, tvm_ffi.Object) and node.__chandle__() not in seen:
+            seen[node.__chandle__()] = node
+            pending += reversed(_read_parts(node))
+
+
+def _read_parts(node: Node) -> list[Node]:
+    kind, parts = kind_of(node), []
+    if kind not in FIELDS:
+        raise InputError(f"TVM's {kind} is not supported" + (f": {_ADVICE[kind]}" if kind in _ADVICE else ""))
+    for name in field_names(type(node)):
+        rule = FIELDS[kind].get(name)
+        if rule is None:
+            raise InputError(f"this TVM's {kind} has a field `{name}`, whose meaning Tilewright does not know")
+        if rule is Use.READ:
+            parts.append(getattr(node, name))
+        elif isinstance(rule, Only) and not rule.is_harmless(getattr(node, name)):
+            raise InputError(f"the `{name}` of a {kind} is not supported: {rule.advice}")
+    return parts
