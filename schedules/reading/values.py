@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 
 from tilewright.errors import InputError
 from tilewright.schedules.reading.exact_floats import is_hidden
 from tilewright.schedules.reading.nodes import Node, dtype_of, kind_of
 from tilewright.search_space.ir.expressions import (
     DTYPES,
+    INTEGERS,
     OPERATIONS,
     REALS,
     Expr,
@@ -58,6 +60,7 @@ _CALLS: dict[str, Callable[..., Expr]] = {
     "fma": lambda a, b, c: a * b + c,
     "likely": lambda x: x,
 }
+_DIVISIONS = ("Div", "Mod", "FloorDiv", "FloorMod")
 FOLDS = {"Add": "sum", "Mul": "prod", "Max": "max", "Min": "min", "Or": "max", "And": "min"}
 
 
@@ -87,8 +90,8 @@ class Values:
             return None
         return INDEX_OPERATIONS[kind](a, b) if not kind.startswith("Floor") or never_negative(b - 1) else None
 
-    def value(self, node: Node, guarded: bool = False) -> Expr:
-        """Return an expression as a value. `guarded` is whether a condition may keep its reads from happening."""
+    def value(self, node: Node, guards: Sequence[Expr] = ()) -> Expr:
+        """Return an expression as a value. It is only computed where all the conditions `guards` hold."""
         kind, dtype = kind_of(node), one_of("a dtype", dtype_of(node), DTYPES)
         # Arithmetic on values is done in their dtype, where it wraps.
         if kind == "Var" and node not in self.bound and (size := self.index(node)) is not None:
@@ -96,39 +99,46 @@ class Values:
         if kind in ("IntImm", "FloatImm"):
             return const(node.value, dtype)
         if kind == "Var" and node in self.bound:
-            return self.value(self.bound[node], guarded)
+            return self.value(self.bound[node], guards)
         if is_hidden(node):
-            return self.value(node.args[0], guarded)
+            return self.value(node.args[0], guards)
         if kind == "TensorLoad":
-            return self._element(node, guarded)
+            return self._element(node, guards)
         if kind in _RELATIONS and (a := self.index(node.a)) is not None and (b := self.index(node.b)) is not None:
             return _RELATIONS[kind](a, b)
         if kind == "Select" or (kind == "Call" and node.op.name.endswith("if_then_else")):
-            condition, *sides = node.args if kind == "Call" else (node.condition, node.true_value, node.false_value)
-            return select(self.value(condition, guarded), *(self.value(side, True) for side in sides))
+            test, if_true, if_false = (
+                node.args if kind == "Call" else (node.condition, node.true_value, node.false_value)
+            )
+            holds = cast(self.value(test, guards), "bool")
+            return select(holds, self.value(if_true, (*guards, holds)), self.value(if_false, (*guards, ~holds)))
         if kind == "Cast":
-            return cast(self.value(node.value, guarded), dtype)
+            return cast(self.value(node.value, guards), dtype)
         if kind == "Call":
             name = node.op.name.partition(".")[2]
             if name not in _CALLS and name not in OPERATIONS:
                 raise InputError(f"the function {name} is not supported")
-            operands = [self.value(arg, guarded) for arg in node.args]
+            operands = [self.value(arg, guards) for arg in node.args]
             return _CALLS[name](*operands) if name in _CALLS else apply(name, *operands)
         if kind in ("Not", "BitwiseNot"):
-            return ~self.value(node.a, guarded)
+            return ~self.value(node.a, guards)
         if kind == "Var":
             raise InputError(f"{node.name} is neither an axis of the store that uses it, nor a run-time size")
-        return _binary(kind, self.value(node.a, guarded), self.value(node.b, guarded))
+        left, right = self.value(node.a, guards), self.value(node.b, guards)
+        if guards and kind in _DIVISIONS and dtype in INTEGERS and right.op != "const":
+            # A program computes both sides of a condition, and the side that is not taken must not fail.
+            right = select(functools.reduce(operator.and_, guards), right, 1)
+        return _binary(kind, left, right)
 
-    def _element(self, node: Node, guarded: bool) -> Expr:
+    def _element(self, node: Node, guards: Sequence[Expr]) -> Expr:
         if (tensor := self.contents.get(node.source)) is None:
             raise InputError(f"{node.source.name} is read before it is written, or within its own reduction")
         indices = []
         for each, extent in zip(node.indices, tensor.shape, strict=True):
             if (index := self.index(each)) is None:
-                value = cast(self.value(each, guarded), "int64")
-                index = checked(apply("min", apply("max", value, 0), extent - 1) if guarded else value, extent)
-            ends = None if guarded else bounds(index, self.ranges)
+                value = cast(self.value(each, guards), "int64")
+                index = checked(apply("min", apply("max", value, 0), extent - 1) if guards else value, extent)
+            ends = None if guards else bounds(index, self.ranges)
             plain = isinstance(index, int) or all(atom.op in ("var", "sym") for atom in nodes(index))
             if ends and plain and (never_negative(-1 - ends[0]) or never_negative(ends[1] - extent)):
                 raise InputError(f"{node} reads outside {node.source.name}, whose shape is {tensor.shape}")

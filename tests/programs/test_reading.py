@@ -98,6 +98,12 @@ def test_a_term_that_where_leaves_out_may_be_a_nan(kernel_of):
     assert kernel_of(tw.ops.from_te([A, masked_sum()]))(a).tolist() == [1, 2, 3, 4]
 
 
+def test_a_term_that_where_leaves_out_may_divide_by_zero(kernel_of):
+    x, r = te.placeholder((4,), "int32"), te.reduce_axis((0, 4))
+    op = confirmed(tw.ops.from_te([x, te.compute((1,), lambda _: te.sum(12 // x[r], r, where=x[r] != 0))]))
+    assert kernel_of(op)(torch.tensor([1, 0, 2, 3], dtype=torch.int32)).tolist() == [22]
+
+
 def test_a_users_schedule_keeps_where_and_init(db):
     def schedule(sch, width):
         sch.split(sch.get_loops(sch.get_sblock("y"))[1], [None, width])
