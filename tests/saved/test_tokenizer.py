@@ -83,6 +83,13 @@ def test_what_cannot_make_a_prompt_is_named(tmp_path, changes, message, error):
         prompt_ids(Tokenizer(files_of(byte_tokenizer(), tmp_path) | changes), message)
 
 
+def test_a_release_of_tokenizers_with_another_interface_is_named(tmp_path, monkeypatch):
+    files = files_of(byte_tokenizer(), tmp_path)
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.1")
+    with pytest.raises(tw.InputError, match='pip install "tokenizers<1"'):
+        Tokenizer(files)
+
+
 def test_a_stream_of_single_bytes_survives_a_broken_character():
     vocabulary = {**{f"<0x{byte:02X}>": byte for byte in range(256)}, "a": 256}
     inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))

@@ -25,6 +25,7 @@ FILES = (DEFINITION_FILE, SETTINGS_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE)
 # A setting of a tokenizer made from a GGUF file: llama.cpp starts a chat with the BOS token whatever the template says.
 CHAT_BOS_SETTING = "chat_starts_with_bos"
 
+_INSTALL = 'run pip install "tokenizers<1"'
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -47,7 +48,9 @@ class Tokenizer:
         try:
             import tokenizers
         except ImportError:
-            raise InputError("this needs the package tokenizers") from None
+            raise InputError(f"this needs the package tokenizers; {_INSTALL}") from None
+        if not tokenizers.__version__.startswith("0."):
+            raise InputError(f"tokenizers {tokenizers.__version__} has another interface; {_INSTALL}")
         definition = self._text(DEFINITION_FILE)
         try:
             backend = tokenizers.Tokenizer.from_str(definition)
