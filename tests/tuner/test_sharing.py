@@ -121,6 +121,26 @@ def test_a_team_has_no_more_threads_than_the_process_has_cpus():
     assert launcher.tilewright_team_size(4096) <= cpus.usable()
 
 
+def test_generate_limits_torch_between_compiled_calls_and_traces_once(monkeypatch, db):
+    class Model(torch.nn.Linear):
+        def generate(self, x):
+            return [(self(x), torch.get_num_threads())[1] for _ in range(3)]
+
+    before = torch.get_num_threads()
+    fast = tw.compile(Model(4, 4), db)
+    torch.set_num_threads(2)
+    try:
+        with torch.no_grad():
+            with pytest.warns(UserWarning):  # nothing was tuned
+                fast(torch.ones(3, 4))
+            monkeypatch.setattr(sharing, "_team_size", lambda _: 1)
+            with torch.compiler.set_stance("fail_on_recompile"):
+                assert fast.generate(torch.ones(3, 4)) == [1, 1, 1]
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_a_large_arena_goes_back_while_small_calls_go_on():
     block = arena.take(256 << 20)
     alive = weakref.ref(block)
