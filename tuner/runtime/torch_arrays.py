@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
+from tilewright import torch_compat
 from tilewright.errors import Error, OutOfMemory
 from tilewright.ops.packing import memory
 from tilewright.runtime import sharing
 
-address: Callable[[Any], int] = torch.Tensor.data_ptr
+# Asking for a writable pointer would count as a write to a weight. Kernels write only to tensors made for them.
+address: Callable[[Any], int] = torch_compat.read_only_address
 
 
 def sharing_cpus() -> contextlib.AbstractContextManager[None]:
