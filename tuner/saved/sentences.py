@@ -22,7 +22,7 @@ Floats = NDArray[np.float32]
 # In the attention mask of a model that leaves prompts out of its pooling, this marks a prompt's tokens.
 UNPOOLED = 2
 
-# A batch holds at most this many tokens, so that its activations stay in the cache.
+# A batch holds at most this many tokens, which bounds the memory of its activations.
 _BATCH_TOKENS = 1024
 # Another call costs about as much as this many tokens do, so a batch ends rather than take more padding.
 _BATCH_PADDING = 32
