@@ -98,3 +98,20 @@ def test_a_first_call_that_fails_lets_the_others_in(in_torch, monkeypatch):
         fast(randn(3, 5))
     assert not (tracing_lock.lock._cold or tracing_lock.lock._running)
     assert_close(in_threads(fast, [x := randn(3, 32)]), [model(x)])
+
+
+COLD_BACK_END = """
+import faulthandler, sys, torch
+from concurrent.futures import ThreadPoolExecutor
+faulthandler.dump_traceback_later(120, exit=True)
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8))
+fast = torch.compile(lambda x: model(x), backend="tilewright", options={"db": sys.argv[1]})
+inputs = [torch.randn(shape) for shape in ((1, 8), (3, 8), (2, 3, 8))] * 2
+with ThreadPoolExecutor(len(inputs)) as pool:
+    results = list(pool.map(torch.no_grad()(fast), inputs))
+print(all(torch.allclose(result, model(x), atol=1e-5) for result, x in zip(results, inputs)))
+"""
+
+
+def test_the_first_calls_of_a_process_may_reach_the_back_end_at_once(python, db):
+    assert python(COLD_BACK_END, db).strip() == "True"

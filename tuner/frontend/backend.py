@@ -23,6 +23,10 @@ from tilewright.search_space.operators.sparse import SparseOperator
 _OPTIONS = ("db", "bundle", "threads", "release_weights")
 GRADIENTS = "its results need gradients; call it under torch.no_grad() or torch.inference_mode()"
 
+# torch.compile imports this module before its first trace. Within a trace it would be too late: the tracing thread
+# would hold Dynamo's lock and wait for ours, while a second thread held ours and waited for Dynamo's.
+tracing_lock.install()
+
 
 class Backend:
     """Attributes:
@@ -41,7 +45,6 @@ class Backend:
         self.sparse_steps: list[SparseStep] = []
         self._chose = False  # whether steps have been given kernels since the last look at mismatches
         self._warned: set[str] = set()
-        tracing_lock.install()
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if self.settings.bundle:
