@@ -11,6 +11,7 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
+from tilewright import torch_compat
 from tilewright.frontend.execution import changes, pages
 from tilewright.frontend.execution.changes import Stamp
 from tilewright.frontend.passes.layers import Layer
@@ -51,8 +52,15 @@ def reads(monkeypatch):
     return sizes
 
 
+@pytest.fixture(autouse=True)
+def never_in_training(monkeypatch):
+    """Otherwise quick writes would leave every storage to be compared in full."""
+    monkeypatch.setattr(changes, "_BUSY_SECONDS", 0)
+
+
 def assert_notices(weight, write):
     for _ in range(3):  # a written page or a removed mark must be watched again
+        Stamp([weight]).is_current([weight])
         stamp = Stamp([weight])
         assert all(stamp.is_current([weight]) for _ in range(3))
         write()
@@ -94,10 +102,18 @@ def test_an_ordinary_weight_is_not_read_again_once_it_has_settled(memory, tmp_pa
         assert weight.sum().isfinite() and stamp.is_current([weight]) and not reads
 
 
+def test_a_weight_in_training_is_not_marked(monkeypatch):
+    """Marking it while another thread starts to write could crash torch."""
+    monkeypatch.setattr(changes, "_BUSY_SECONDS", 1000)
+    weight = randn(SHAPE)
+    for _ in range(3):
+        stamp = Stamp([weight.add_(1)])
+    assert stamp.is_current([weight]) and not torch_compat.is_copy_on_write(weight)
+
+
 def test_without_a_page_map_a_checkpoint_is_still_followed(tmp_path, monkeypatch):
     monkeypatch.setattr(pages.AddressSpace, "_page_map", None)
     weight = mapped_checkpoint(tmp_path)
-    Stamp([weight]).is_current([weight])  # it moves into torch's memory
     assert_notices(weight, lambda: weight.data[0, 0].add_(1))
 
 

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import enum
 import itertools
+import math
 import os
 import threading
+import time
 import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -21,6 +23,8 @@ from tilewright.frontend.execution import pages
 
 # The words in a row of a fingerprint's matrix. It is odd, so that flipping the top bit of every word changes each sum.
 _ROW_WORDS = 1021
+# A storage that changes twice within this time is taken to be in training, until it has rested for as long.
+_BUSY_SECONDS = 1.0
 
 
 class Method(enum.Enum):
@@ -42,14 +46,15 @@ class _Watch:
         revision: A number that no other content has had.
         mapping: The file that the storage maps privately, if any.
         is_private: Whether the memory can be reached only through this storage.
-        is_settled: Whether the last comparison found no change. If it found one, the writer may be another thread that
-            has not finished, so the content is compared once more.
+        is_settled: Whether the last comparison found that nothing is writing to the storage. Only then may it be marked
+            or moved: torch does neither safely while another thread starts to write.
     """
 
     def __init__(self, tensor: torch.Tensor, memory: pages.AddressSpace, holders: int) -> None:
         self._holders, self.is_settled = holders, False
         self.revision, self.method, self.extent = next(_revisions), Method.CONTENT, _extent(tensor)
         self._fingerprint: torch.Tensor | None = None
+        self._changed_at = self._busy_until = -math.inf
         self._foreign = not _mark(tensor)
         self.mapping = memory.mapping_of(*self.extent) if self._foreign and tensor.is_cpu else None
         self.is_private = not self._foreign or (self.mapping is not None and _is_checkpoint(self.mapping.path))
@@ -66,17 +71,28 @@ class _Watch:
         return self.method is Method.PAGES and memory.is_unwritten(*self.extent)
 
     def compare(self, tensor: torch.Tensor) -> None:
-        """Read the content, and take a new revision if it has changed."""
-        markable = not (self._foreign or self._is_lent(tensor))
-        if markable or self.method is not Method.CONTENT:
-            _announce()  # before the mark is back, since other stamps take the mark for proof
-        marked = markable and _mark(tensor)
-        before, self._fingerprint = self._fingerprint, _fingerprint(tensor)
-        self.is_settled = before is not None and torch.equal(before, self._fingerprint)
-        if not self.is_settled:
+        """Read the content, take a new revision if it has changed, and mark the storage again once it has settled."""
+        if self.method is not Method.CONTENT:
+            self.method = Method.CONTENT
+            _announce()
+        self._read(tensor)
+        if self.is_settled and not (self._foreign or self._is_lent(tensor)):
+            _announce()
+            marked = _mark(tensor)
+            self._read(tensor)  # a write may have come just before the mark
+            if marked and self.is_settled:
+                self.method = Method.MARK
+
+    def _read(self, tensor: torch.Tensor) -> None:
+        before, self._fingerprint, now = self._fingerprint, _fingerprint(tensor), time.monotonic()
+        unchanged = before is not None and torch.equal(before, self._fingerprint)
+        if not unchanged:
             _announce()
             self.revision = next(_revisions)
-        self.method = Method.MARK if marked and self.is_settled else Method.CONTENT
+            if now - self._changed_at < _BUSY_SECONDS:
+                self._busy_until = now + _BUSY_SECONDS
+            self._changed_at = now
+        self.is_settled = unchanged and now >= self._busy_until
 
     def _is_lent(self, tensor: torch.Tensor) -> bool:
         """Whether a NumPy array may view the storage. `numpy()` fixes the storage's size, and its result holds it."""
