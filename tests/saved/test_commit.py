@@ -17,6 +17,7 @@ from torch import nn
 import tilewright as tw
 from tilewright.frontend.saving import writing
 from tilewright.frontend.saving.models import Saver
+from tilewright.runtime import bundle
 from tilewright.saved import folder as folders
 from tilewright.saved import weights
 
@@ -212,6 +213,17 @@ def test_a_tokenizer_beside_save_model_of_format_1_is_the_users(models, folder):
         models.base.save(folder)
     models.bare.save(folder)
     assert tw.load_model(folder).files["tokenizer.json"] == b"chat"
+
+
+def test_a_bundle_in_the_same_folder_keeps_its_libraries(models, folder, db):
+    op = tw.ops.linear(2, 3, 4)
+    tw.tune(op, db=db, trials=1, progress=False)
+    tw.export([op], folder, db=db)
+    libraries = {name for entry in bundle.read(folder) for name in entry.files}
+    # As if an earlier model had used the same kernel.
+    (folder / folders.JOURNAL).write_text(json.dumps([[name, ""] for name in libraries]))
+    models.base.save(folder)
+    assert holds(folder, models.base) and libraries <= contents(folder).keys()
 
 
 def test_a_load_that_a_save_overtakes_gives_the_new_model(models, old_folder, monkeypatch):

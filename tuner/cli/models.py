@@ -145,7 +145,8 @@ def build(
     loaded, lengths = _load(source, db, lengths, one_call=True)
     commit.check(folder, loaded.files)
     if calibrated:
-        fitting.print_paragraph(f"quantised {loaded.report}")
+        for line in f"quantised {loaded.report}".splitlines():
+            fitting.print_paragraph(line)
     with _resumable(db), source.precision():
         saver = Saver(
             loaded.module,

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright import temporary
-from tilewright.errors import InputError
+from tilewright.errors import Error, InputError
 from tilewright.migrations import saved_models
-from tilewright.runtime import cache
+from tilewright.runtime import bundle, cache
 from tilewright.saved import folder as folders
 from tilewright.saved.folder import JOURNAL, MANIFEST, parked
 
@@ -63,8 +63,11 @@ def commit(draft: Path, model: Mapping[str, Any], target: Path) -> None:
                 with contextlib.suppress(OSError):  # then the next save does it
                     _tidy(target, listed, keep=before)
             raise
-        temporary.flush(target)
-        _tidy(target, listed, keep=new)
+        try:
+            temporary.flush(target)
+            _tidy(target, listed, keep=new)
+        except OSError as error:
+            raise Error(f"{target} holds the new model, but its save could not end ({error}); save it again") from None
 
 
 def libraries(model: Mapping[str, Any]) -> set[str]:
@@ -75,7 +78,7 @@ def libraries(model: Mapping[str, Any]) -> set[str]:
 
 def _tidy(target: Path, listed: set[File], keep: set[File]) -> None:
     """Remove the listed files but those to `keep`, give these their own names, and close the journal."""
-    for file in listed - keep:
+    for file in listed - keep - _bundled(target):
         if not file.digest or _lies_in(target, file):
             (target / file.name).unlink(missing_ok=True)
         if file.digest:
@@ -116,6 +119,14 @@ def _own_files(target: Path, model: dict[str, Any] | None) -> set[File]:
 
 def _leftovers(target: Path) -> set[File]:
     return _inside(target, {File(*entry) for entry in folders.journal(target)})
+
+
+def _bundled(target: Path) -> set[File]:
+    """Return the libraries of a bundle in the same folder. It may share some with a model."""
+    try:
+        return {File(name, "") for entry in bundle.read(target) for name in entry.files}
+    except InputError:  # there is none
+        return set()
 
 
 def _inside(target: Path, files: set[File]) -> set[File]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +22,7 @@ from tilewright.frontend.passes.int8_layers import Int8Step
 from tilewright.frontend.passes.layers import QuantizedLayer
 from tilewright.frontend.saving import checking, commit, writing
 from tilewright.frontend.saving.capture import Captured, capture
+from tilewright.frontend.saving.eager import Eager
 from tilewright.frontend.saving.examples import Axis, Example, Extents
 from tilewright.frontend.saving.kernels import Kernels
 from tilewright.frontend.saving.machines import Machine
@@ -30,9 +30,7 @@ from tilewright.frontend.saving.probes import MOST_FREE_SIZES, probes
 from tilewright.frontend.tuning import requests
 from tilewright.frontend.tuning.models import at_threads
 from tilewright.frontend.tuning.profiling import Profiler, Site
-from tilewright.frontend.tuning.state import State
 from tilewright.measure.pool import thread_count
-from tilewright.ops.aten.ties import stable_ties
 from tilewright.records import text
 from tilewright.records.connection import path_of
 from tilewright.records.filters import EVERYTHING
@@ -120,12 +118,9 @@ class Saver:
         if isinstance(model, torch.nn.Module) and any(isinstance(each, Int8Layer) for each in model.modules()):
             own |= {"quantize": "int8", "activations": "int8"}
         self._source = {**own, "class": kind, "dtype": dtype if own["model"] else None, **(source or {})}
-        self._operators: set[str] = set()  # those that were captured
         self.example = example = Example(model, args, kwargs)
-        self._explicit = dynamic is not None
-        with requests.evaluating(model):
-            self._state = State(model)
-        if isinstance(failure := self._eager({}), Exception):
+        self._explicit, self._eager = dynamic is not None, Eager(example)
+        if isinstance(failure := self._eager.at({}), Exception):
             raise InputError(f"the model fails on its example inputs: {failure!r}"[:2000]) from failure
         self.groups: list[list[Axis]] = []
         self.free: list[Axis] = []
@@ -159,21 +154,13 @@ class Saver:
     def _base(self) -> Extents:
         return {axis: max(self.example.extent(axis), 2) for axis in self.free}
 
-    @contextlib.contextmanager
-    def _borrowing(self) -> Iterator[None]:
-        """Run the model for inference, and leave it as it was."""
-        with requests.evaluating(self.example.model, self._state.modules):
-            try:
-                yield
-            finally:
-                self._state.restore()
-
     def save(self, folder: Path, db: Path, threads: int) -> None:
-        self._allow_other_orders()
+        for dictionary in self._eager.unordered_dictionaries():
+            self.example.allow_any_order(dictionary)
         with writing.draft(folder) as draft:
             commit.check(folder, self._files)
             machines = [Machine(kernels, draft, self.example) for kernels in self._machines(db, threads)]
-            self._refuse_state()
+            self._eager.refuse_state(self._tolerance)
             graphs = self._cover(machines[0], draft)
             for machine in machines[1:]:
                 for captured, graph in zip(graphs, machines[0].data["graphs"], strict=True):
@@ -182,7 +169,7 @@ class Saver:
             model["generation"] = self._generation(draft, machines, model)
             for machine in machines:
                 served = SavedModel(draft.folder, model, machine.data, None, mmap=True)
-                if fault := self._fault(served, None, {}, self._eager({})):
+                if fault := self._fault(served, None, {}, self._eager.at({})):
                     raise _wrong(fault, self.example.tensors)
             commit.commit(draft.folder, draft.finish(model, self._files), folder)
         if self._generates and isinstance(model["generation"], str):
@@ -229,47 +216,9 @@ class Saver:
                 raise InputError(f"the model has no free {name} axis")
             choices.append([dict.fromkeys(group or (), extent) for extent in extents] if extents else [{}])
         for each in (found := [batch | length for batch, length in itertools.product(*choices)]):
-            if isinstance(failure := self._eager(each), Exception):
+            if isinstance(failure := self._eager.at(each), Exception):
                 raise InputError(f"the model fails at the sizes {sorted(set(each.values()))}: {failure!r}"[:2000])
         return list(map(self.example.resized, found))
-
-    def _refuse_state(self) -> None:
-        with self._borrowing(), self._state.watching():
-            first, second = (checking.flattened(self.example.call(self.example.resized({})), (), ()) for _ in range(2))
-        if fault := checking.difference(first, second, self._tolerance):
-            raise InputError(
-                f"the model cannot be saved: it keeps state, which must be an input instead (in a second call, {fault})"
-            )
-
-    def _allow_other_orders(self) -> None:
-        """Let a call give a dictionary's keys in any order, unless the model's result depends on that."""
-
-        def outcome(example: Example) -> list[tuple[str, Any]] | Exception:
-            found = self._called(example, [tensor.clone() for tensor in tensors])
-            return found if isinstance(found, Exception) else sorted(found, key=lambda leaf: leaf[0])
-
-        dictionaries = self.example.dictionaries()
-        if not dictionaries or (tensors := self.example.distinct_tensors()) is None:
-            return
-        if isinstance(expected := outcome(self.example), Exception):
-            return
-        for dictionary in dictionaries:
-            outcomes = map(outcome, self.example.reordered(dictionary))
-            if not any(isinstance(x, Exception) or checking.difference(expected, x, checking.SUMS) for x in outcomes):
-                self.example.allow_any_order(dictionary)
-
-    def _eager(self, extents: Extents) -> list[tuple[str, Any]] | Exception:
-        return self._called(self.example, self.example.resized(extents))
-
-    def _called(self, example: Example, tensors: Sequence[torch.Tensor]) -> list[tuple[str, Any]] | Exception:
-        """Return all that an eager call leaves behind, or its error."""
-        with self._borrowing(), self._state.watching():
-            try:
-                with stable_ties(self._operators):
-                    result = example.call(tensors)
-            except Exception as error:
-                return error
-        return checking.flattened(result, tensors, example.names)
 
     def _resizable(self, axes: list[Axis]) -> list[list[Axis]]:
         """All of them, if eager runs when they are resized together. Equal extents may also be chance."""
@@ -277,17 +226,17 @@ class Saver:
         def works(group: Sequence[Axis]) -> bool:
             old = self.example.extent(group[0])
             others = dict.fromkeys((old + 1, old - 1, 2 * old, old // 2) if self._explicit else (old + 1, old - 1))
-            return any(n > 1 and not isinstance(self._eager(dict.fromkeys(group, n)), Exception) for n in others)
+            return any(n > 1 and not isinstance(self._eager.at(dict.fromkeys(group, n)), Exception) for n in others)
 
         if len(axes) > MOST_FREE_SIZES // 2:
-            return [axes] * works(axes)
+            return [axes] if works(axes) else []
         subsets = (each for count in range(len(axes), 0, -1) for each in itertools.combinations(axes, count))
         return [list(group) for group in itertools.islice(filter(works, subsets), 1)]
 
     def _capture(self, extents: Extents) -> Captured:
-        with self._borrowing():
+        with self._eager.borrowing():
             captured = capture(self.example, self.example.resized(extents), self.free)
-        self._operators |= {str(node.target) for node in captured.aten.graph.nodes}
+        self._eager.operators |= {str(node.target) for node in captured.aten.graph.nodes}
         return captured
 
     def _machines(self, db: Path, threads: int) -> list[Kernels]:
@@ -324,7 +273,7 @@ class Saver:
             served = served or self._served(draft, machine, graphs)
             ones = axes_of_one(self._inputs(graphs, self.free), shapes)
             fitting = [(n, g) for n, g in enumerate(served.graphs) if (n, ones) not in failed and g.numbers(shapes)]
-            if not (fitting or needed) or isinstance(expected := self._eager(extents), Exception):
+            if not (fitting or needed) or isinstance(expected := self._eager.at(extents), Exception):
                 continue
             for number, graph in fitting:
                 if not (fault := self._fault(served, graph, extents, expected)):
@@ -357,7 +306,7 @@ class Saver:
             return fault
         # On inputs unlike its calibration, a code that rounds the other way can move a result far. Eager shows how far.
         with torch.autocast("cpu", enabled=not torch.is_autocast_enabled("cpu")):
-            jostled = self._eager(extents)
+            jostled = self._eager.at(extents)
         if isinstance(jostled, Exception):
             return fault
         return checking.difference(expected, found, max(self._tolerance, checking.unsteadiness(expected, jostled)))
