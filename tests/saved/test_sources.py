@@ -31,6 +31,7 @@ def adding(name, *shape):
         (without("classifier."), "lacks classifier.bias, classifier.weight; --no-head", True),
         (adding("second_head.weight", 2), "no place for second_head.weight; --no-head", True),
         (adding("classifier.bias", 5), r"classifier.bias \(5,\) for \(2,\)", True),
+        (without("bert.pooler.dense.bias"), "lacks (bert.)?pooler.dense.bias$", False),
         (without("bert.embeddings.LayerNorm.bias"), "lacks (bert.)?embeddings.LayerNorm.bias$", False),
         (adding("bert.encoder.layer.1.output.dense.bias", WIDTH), "no place for .*layer.1.output.dense.bias$", False),
         (adding("bert.encoder.layer.0.output.dense.weight_scale", 1), "no place for .*weight_scale$", False),
@@ -55,7 +56,14 @@ def test_a_refused_model_leaves_no_folder(cli, tmp_path, db):
 
 def test_the_leftovers_of_pretraining_do_not_matter(tmp_path):
     update_json(bert(tmp_path, transformers.BertForPreTraining) / "config.json", architectures=["BertForMaskedLM"])
+    edit_weights(tmp_path, adding("bert.embeddings.LayerNorm.num_batches_tracked"))
     assert type(load(tmp_path).module) is transformers.BertForMaskedLM
+
+
+def test_a_classifier_needs_the_pooler_that_it_reads(tmp_path):
+    edit_weights(bert(tmp_path, Classifier), without("bert.pooler."))
+    with pytest.raises(tw.InputError, match=r"lacks bert\.pooler\.dense\.bias, bert\.pooler\.dense\.weight"):
+        load(tmp_path)
 
 
 def test_a_pooler_that_was_never_trained_gives_no_output(tmp_path):

@@ -135,6 +135,7 @@ class Source:
         return TextTask(module if self.head else module.base_model, preprocessor, None)
 
     def _from_repository(self, db: Path, one_call: bool) -> TextTask:
+        from tilewright.frontend import hugging_face
         from tilewright.frontend.pretrained import preprocessors
         from tilewright.frontend.pretrained.sentence_models import SentenceFolder, TextTask
 
@@ -146,7 +147,7 @@ class Source:
             return TextTask(module, preprocessor, None)
         if self.head and (completed := sentences.complete(module, preprocessor)).task is not None:
             return completed
-        if module.config.is_encoder_decoder and (module.can_generate() or module is module.base_model):
+        if hugging_face.needs_decoder_inputs(module):
             warnings.warn(f"{self.model} has an encoder and a decoder, and this takes its encoder", stacklevel=1)
             module = module.get_encoder()
         return TextTask(module, preprocessor, None)

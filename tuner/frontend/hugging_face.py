@@ -59,6 +59,8 @@ def declared_class(config: Any) -> Any:
     """Return the class that a configuration's `architectures` names, or that of `AutoModel` if it names none."""
     transformers = optional("transformers")
     if not config.architectures:
+        if config.model_type == "timm_wrapper" and config.num_labels:  # timm declares a head by its number of classes
+            return transformers.TimmWrapperForImageClassification
         return transformers.MODEL_MAPPING[type(config)]
     name = config.architectures[0]
     found = getattr(transformers, name, None)
@@ -105,6 +107,13 @@ def generates(model: Any) -> bool:
     kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     known: Any = isinstance(model, kind) and model
     return bool(known and known.can_generate() and not known.config.is_encoder_decoder)
+
+
+def needs_decoder_inputs(model: Any) -> bool:
+    """Whether it is an encoder and a decoder that takes tokens of its own. A detector's decoder takes none."""
+    if not model.config.is_encoder_decoder or "decoder_input_ids" not in inspect.signature(model.forward).parameters:
+        return False
+    return bool(model.can_generate() or model is model.base_model)
 
 
 def is_sentence_model(model: Any) -> bool:

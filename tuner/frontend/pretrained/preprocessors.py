@@ -48,8 +48,9 @@ def load(repository: Repository, subfolder: str, model: Any) -> Preprocessor:
         return _tokenizer(repository, subfolder)
     folder = repository.folder / subfolder
     is_image = model.main_input_name == "pixel_values"
-    # A timm model describes its processor in config.json.
-    if model.config.model_type != "timm_wrapper" and not any((folder / name).exists() for name in _PROCESSOR_FILES):
+    if model.config.model_type == "timm_wrapper":  # its processor has no file of its own
+        return Preprocessor(_auto_load("AutoImageProcessor", repository, subfolder))
+    if not any((folder / name).exists() for name in _PROCESSOR_FILES):
         return Preprocessor()
     processor = _auto_load("AutoImageProcessor" if is_image else "AutoFeatureExtractor", repository, subfolder)
     return Preprocessor(processor, _saved_files(processor))

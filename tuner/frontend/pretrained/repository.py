@@ -25,19 +25,20 @@ class Repository:
 
     Attributes:
         name: The folder's path or the name on the Hub, as the user gave it.
+        is_local: Whether the name is a folder's.
         folder: The folder itself, or the Hub's cached copy, which holds at least the files that describe the model.
     """
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._is_local = Path(name).is_dir()
-        if not self._is_local and not _HUB_NAME.fullmatch(name):
+        self.is_local = Path(name).is_dir()
+        if not self.is_local and not _HUB_NAME.fullmatch(name):
             raise InputError(f"cannot load the model {name!r}: there is no such folder")
-        self.folder = Path(name) if self._is_local else self._download(_DESCRIPTIONS, _EXPORTS, revision=None)
+        self.folder = Path(name) if self.is_local else self._download(_DESCRIPTIONS, _EXPORTS, revision=None)
 
     def fetch(self, pattern: str) -> None:
         """Bring the files that match a pattern into `folder`. A `*` in the pattern matches within one directory."""
-        if not self._is_local:
+        if not self.is_local:
             deeper = "*/" * (pattern.count("/") + 1) + "*"
             self._download((pattern,), (deeper,), revision=self.folder.name)
 

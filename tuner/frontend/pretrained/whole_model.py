@@ -22,8 +22,8 @@ _NAMES_SHOWN = 6
 _PRETRAINING_LEFTOVERS = re.compile(
     r"(\w+\.)?pooler\.|cls\.(predictions|seq_relationship)\.|lm_head\.(dense\.|layer_norm\.|decoder\.|bias$)"
 )
-# Speech models read this vector only to mask their inputs in training.
-_TRAINING_ONLY = "masked_spec_embed"
+# Only training reads these: the vector that masks a speech model's inputs, and a batch norm's counter.
+_TRAINING_ONLY = ("masked_spec_embed", "num_batches_tracked")
 # The class of peft that loads an adapter with its base model, by the adapter's task_type.
 _ADAPTER_CLASSES = {
     "CAUSAL_LM": "AutoPeftModelForCausalLM",
@@ -66,9 +66,10 @@ def refuse_adapter(repository: Repository, subfolder: str) -> None:
         return
     loader = _ADAPTER_CLASSES.get(str(settings.get("task_type")), "AutoPeftModel")
     base = settings.get("base_model_name_or_path")
+    adapter = str(repository.folder.absolute() / subfolder) if repository.is_local else repository.name
     raise InputError(
         f"{repository.name} is a PEFT adapter for {base}. Merge it, and give the merged folder: "
-        f'peft.{loader}.from_pretrained({repository.name!r}).merge_and_unload().save_pretrained("merged"); '
+        f'peft.{loader}.from_pretrained({adapter!r}).merge_and_unload().save_pretrained("merged"); '
         f'transformers.AutoTokenizer.from_pretrained({base!r}).save_pretrained("merged")'
     )
 
@@ -76,15 +77,15 @@ def refuse_adapter(repository: Repository, subfolder: str) -> None:
 def _refuse_partial(model: Any, report: dict[str, Any], head: bool) -> None:
     """Refuse a model unless each of its tensors came from the checkpoint, and each that matters there was used."""
     missing = {name for name in report["missing_keys"] if not name.endswith(_TRAINING_ONLY)}
-    stray = {name for name in report["unexpected_keys"] if not _PRETRAINING_LEFTOVERS.match(name)}
+    stray = {
+        name
+        for name in report["unexpected_keys"]
+        if not name.endswith(_TRAINING_ONLY) and not _PRETRAINING_LEFTOVERS.match(name)
+    }
     mismatched = {
         name: f"{name} {tuple(found)} for {tuple(needed)}" for name, found, needed in report["mismatched_keys"]
     }
-    if "add_pooling_layer" in inspect.signature(type(model)).parameters:
-        pooler = {name for name in model.state_dict() if name.startswith("pooler.")}
-        if pooler and pooler <= missing:  # it was trained without one
-            model.pooler = None
-            missing -= pooler
+    missing -= _remove_untrained_pooler(model, missing)
     if not head:
         stray = {name for name in stray if _is_in_body(name, model)}
 
@@ -101,10 +102,24 @@ def _refuse_partial(model: Any, report: dict[str, Any], head: bool) -> None:
         raise InputError("; ".join(faults))
 
 
+def _remove_untrained_pooler(model: Any, missing: set[str]) -> set[str]:
+    """Remove an optional pooler that the checkpoint lacks and that no head reads. Return the names of its tensors."""
+    has_encoder = model.config.is_encoder_decoder and hasattr(model, "encoder")
+    owner, prefix = (model.encoder, "encoder.pooler.") if has_encoder else (model, "pooler.")
+    names = {name for name in model.state_dict() if name.startswith(prefix)}
+    if not names or not names <= missing or "add_pooling_layer" not in inspect.signature(type(owner)).parameters:
+        return set()
+    owner.pooler = None
+    return names
+
+
 def _is_in_body(tensor_name: str, model: Any) -> bool:
     """Whether a tensor belongs to the model under the head, whose prefix a checkpoint may or may not have."""
-    body = model.base_model
-    parts = {name.partition(".")[0] for name in body.state_dict()}
+    if model.config.model_type == "timm_wrapper":  # its head is within the wrapped model
+        heads = model.config.pretrained_cfg.get("classifier") or []
+        heads = [heads] if isinstance(heads, str) else heads
+        return not any(tensor_name.startswith(f"timm_model.{name}.") for name in heads)
+    parts = {name.partition(".")[0] for name in model.base_model.state_dict()}
     return tensor_name.partition(".")[0] in {model.base_model_prefix, *parts}
 
 
