@@ -129,31 +129,31 @@ def over_images(rng, channels, filters, side, size, stride, groups, dtypes):
     """As a model has it: for any batch and size."""
     shape, dtype = (Dynamic(1), channels, Dynamic(side), Dynamic(side), filters, size), rng.choice(dtypes)
     options = {"stride": stride, "padding": size // 2, "groups": groups, "layout": "nhwc", "dtype": dtype}
-    if dtype != "uint8":
+    if dtype != "codes":
         return conv2d(*shape, bias=True, epilogue="relu", **options)
     residual = size == 1 and filters > channels and rng.random() < 0.5
     ends = {"epilogue": "residual+relu", "residual_dtype": dtype} if residual else {"epilogue": "relu"}
-    return Int8Conv2d(*shape, **options, **ends)
+    return Int8Conv2d(*shape, **options, **ends, x_dtype="codes")
 
 
 def narrow_filters(rng):
     while True:
         shape = extent(rng, 24, 900, 8), extent(rng, 24, 900, 8), extent(rng, 7, 100), rng.choice([1, 1, 3])
-        op = over_images(rng, *shape, rng.choice([1, 1, 1, 2]), 1, ["uint8", "uint8", "bfloat16"])
+        op = over_images(rng, *shape, rng.choice([1, 1, 1, 2]), 1, ["codes", "codes", "bfloat16"])
         if 2e7 < op.flops(op.sizes[0]) < 3e8:
             return op
 
 
 def narrow_layer(rng):
     m, n, k = extent(rng, 48, 600), extent(rng, 200, 2500, 64), extent(rng, 200, 2500, 64)
-    ends = rng.choice([("uint8", "gelu"), ("float32", "residual", "float32"), ("bfloat16",)])
-    return Int8Linear(Dynamic(m), n, k, *ends)
+    ends = rng.choice([("codes", "gelu"), ("float32", "residual", "float32"), ("bfloat16",)])
+    return Int8Linear(Dynamic(m), n, k, *ends, x_dtype="codes")
 
 
 def depthwise(rng):
     side, size, stride = extent(rng, 10, 90), rng.choice([3, 3, 5, 7]), rng.choice([1, 1, 2])
     channels = extent(rng, 3000 / side, 12_000 / side, 16)
-    return over_images(rng, channels, channels, side, size, stride, channels, ["uint8", "bfloat16", "float32"])
+    return over_images(rng, channels, channels, side, size, stride, channels, ["codes", "bfloat16", "float32"])
 
 
 def narrow_heads(rng):

@@ -42,6 +42,8 @@ class Contraction:
         depth: k0, k1, …, outermost first. With more than one, the left side is a window, as in a convolution.
         lhs, rhs: Each in the narrowest dtype that holds it.
         accumulator: float32 or int32.
+        coded_run: Set if the left side is the bytes of codes. It is then the length of the sum's last axis, before any
+            padding. The sums are float32 once they leave the registers, so that spilled codes can be added to them.
         source: How the right side reaches the micro-kernel. Without one, each task computes the part that it needs.
         tables: What other steps need of the right side's constants. They are packed together with that side.
     """
@@ -54,10 +56,16 @@ class Contraction:
     epilogue: tuple[Expr, ...]
     source: Packed | None = None
     tables: tuple[Table, ...] = ()
+    coded_run: Size | None = None
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
         return self.lhs, self.rhs, *self.epilogue
+
+    @property
+    def sum_dtype(self) -> str:
+        """The dtype of slot 0."""
+        return self.accumulator if self.coded_run is None else "float32"
 
     @property
     def batch(self) -> dict[str, Size]:

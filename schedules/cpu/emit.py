@@ -252,10 +252,12 @@ class Memory:
     def itemsize(self) -> int:
         return int(PrimType(self.storage).dtype.itemsize)
 
-    def after(self, offset: int) -> Memory:
-        """Return the part of this array that starts at `offset`."""
-        start = T.Bind(self.address(offset))
-        return Memory(T.decl_buffer((index(_ANY_LENGTH),), self.storage, data=start, align=1, layout=None), self.dtype)
+    def after(self, offset: Expr, dtype: str | None = None) -> Memory:
+        """Return the part of this array that starts at `offset`, by default with the same dtype."""
+        dtype = dtype or self.dtype
+        pointer = PointerType(PrimType(_storage(dtype)), "global")
+        start = T.Bind(Call("tirx.handle_add_byte_offset", [self.address(offset), index(0)], ret_ty=pointer))
+        return Memory(T.decl_buffer((index(_ANY_LENGTH),), _storage(dtype), data=start, align=1, layout=None), dtype)
 
     def address(self, offset: Expr) -> Expr:
         return tirx.address_of(self.load(offset))

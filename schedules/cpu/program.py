@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from tilewright.schedules.cpu import codes
 from tilewright.schedules.cpu.attention.along_depth import AlongDepth
 from tilewright.schedules.cpu.attention.along_queries import AlongQueries
 from tilewright.schedules.cpu.emit import Expr, Memory, extent_of, function_of, let, stride_of
@@ -27,8 +29,11 @@ from tilewright.search_space.cpu.loops import LoopSpace
 from tilewright.search_space.cpu.program import ProgramSpace
 from tilewright.search_space.cpu.repair import RepairSpace
 from tilewright.search_space.cpu.sliding import SlidingSpace
+from tilewright.search_space.ir.codes import STORAGE
+from tilewright.search_space.ir.expressions import CODES, Size
 from tilewright.search_space.ir.program import COMPLEX
 from tilewright.search_space.layouts.panels import Panels
+from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Knobs
 
 
@@ -63,13 +68,17 @@ def schedule(space: ProgramSpace, knobs: Knobs) -> Any:
         native = "avx512_bf16" in space.flags(knobs)
         scope = Scope(space.workload.hardware.vector.lanes, memories, numbers, native_bfloat16=native)
         sizes = space.plans[space.algorithm(knobs)].scratch
-        scratch = {name: Memory.workspace(dtype, scope.index(size)) for name, (dtype, size) in sizes.items()}
+        scratch = {name: _workspace(dtype, scope.index(size)) for name, (dtype, size) in sizes.items()}
+        coded = _code_memories(scope, op, tensors)
         if op.can_fail:
             memories["failure"].store(0, tirx.const(0, "int32"))
-        with T.attr(0, "pragma_import_llvm", wrapping_functions(scope.lanes) + TO_BFLOAT16 * native):
+        imported = wrapping_functions(scope.lanes) + TO_BFLOAT16 * native
+        if coded:
+            imported += codes.llvm_source(scope.lanes)
+        with T.attr(0, "pragma_import_llvm", imported):
             T.evaluate(0)
             for step, own in space.steps(knobs):
-                _EMITTERS[type(step)](scope.having(**scratch), step, own)
+                _EMITTERS[type(step)](scope.having(**scratch, **coded), step, own)
 
     return function_of(list(dtypes), body)
 
@@ -84,3 +93,19 @@ def _packed_tables(space: ProgramSpace, knobs: Knobs, operands: Mapping[str, Mem
             for table, start in zip(step.tables, layout.ends[:-1], strict=True):
                 tables[table.buffer] = operands[step.source.buffer].after(start)
     return tables
+
+
+def _workspace(dtype: str, elements: Expr) -> Memory:
+    return codes.CodeMemory.workspace_for(elements) if dtype == CODES else Memory.workspace(dtype, elements)
+
+
+def _code_memories(scope: Scope, op: Operator, tensors: Mapping[str, Expr]) -> dict[str, Memory]:
+    """Return the operands that are codes. The marks of those that the kernel writes are cleared."""
+    memories: dict[str, Memory] = {}
+    for spec in (spec for spec in (*op.variables, *op.outputs) if spec.dtype == STORAGE):
+        shape: tuple[Size, ...] = spec.shape
+        memory = codes.CodeMemory.within(Memory.of(tensors[spec.name], "uint8"), scope.index(math.prod(shape)))
+        if spec in op.outputs:
+            memory.clear_marks()
+        memories[spec.name] = memory
+    return memories

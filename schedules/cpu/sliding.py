@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tvm import tirx
 
+from tilewright.schedules.cpu.codes import by_marks, optimistically
 from tilewright.schedules.cpu.emit import (
     Expr,
     Memory,
@@ -113,8 +114,15 @@ class _InPlace(_Sliding):
             plain = opaque(functools.reduce(tirx.And, inside, index(column + pixels) <= index(columns[1])))
             for image, stop, wanted in ((interior, None, plain), (step.image, columns[1], tirx.Not(plain))):
                 with when(wanted):
-                    for here, place, live in self._filters(corner, vectors):
-                        self._tile(here, live, let(place * size), image, stop)
+                    for own in by_marks(corner, [image]) if stop is None else [corner]:
+                        self._tiles(own, vectors, image, stop)
+
+    def _tiles(self, corner: Scope, vectors: Span, image: source.Expr, stop: Expr) -> None:
+        """Emit the tile at `corner` for each vector of filters."""
+        for here, place, live in self._filters(corner, vectors):
+            start = let(place * (self.space.terms * self.lanes))
+            emit = functools.partial(self._tile, live=live, start=start, image=image, stop=stop)
+            optimistically(here, self.step.expressions, emit)
 
     def _tile(self, scope: Scope, live: Expr, start: Expr, image: source.Expr, stop: Expr) -> None:
         """With `stop`, its columns may pass that."""

@@ -118,6 +118,16 @@ def saturate(x: Any, lowest: Any, highest: Any) -> Any:
     return te.compute(x.shape, element, "saturate")
 
 
+def at_least(x: Any, lowest: Any) -> Any:
+    """A NaN stays one."""
+    return te.compute(x.shape, lambda *i: tirx.Select(x(*i) < lowest(*i), lowest(*i), x(*i)), "at_least")
+
+
+def at_most(x: Any, highest: Any) -> Any:
+    """A NaN stays one."""
+    return te.compute(x.shape, lambda *i: tirx.Select(highest(*i) < x(*i), highest(*i), x(*i)), "at_most")
+
+
 def _activation(formula: Callable[[Any, Callable[[float], Any]], Any]) -> Callable[[Any], Any]:
     """`formula(x, c)` gets an element, and what makes a constant of its dtype."""
     return lambda x: te.compute(x.shape, lambda *i: formula(x(*i), lambda n: tirx.const(n, x.dtype)), formula.__name__)

@@ -13,6 +13,7 @@ from tvm import te, tirx
 
 from tilewright.schedules import reading
 from tilewright.schedules.te import dense
+from tilewright.schedules.te.programs import converted
 from tilewright.search_space.ir import library
 from tilewright.search_space.operators.base import Dynamic
 
@@ -21,7 +22,7 @@ _SIGNATURES = {
     "matmul": "bmk bkn",
     "conv2d": "bchw fiyx (g) (o) (s) (t) (p) (q) (d) (e)",
     "framed": "bchw c (p) (q)",
-    **dict.fromkeys(("add", "multiply"), "b b"),
+    **dict.fromkeys(("add", "multiply", "at_least", "at_most"), "b b"),
     "saturate": "b b b",
     **dict.fromkeys(("mask_bias", "relu", "gelu", "gelu_coarse", "gelu_tanh", "silu", "relu6", "hardswish"), "b"),
 }
@@ -38,7 +39,7 @@ class TeLibrary(library.Library):
         return te.compute(tuple(shape), lambda *i: element(*i), "moved")
 
     def convert(self, value: Any, dtype: str) -> Any:
-        return tirx.const(value, dtype) if isinstance(value, int | float) else value.astype(dtype)
+        return tirx.const(value, dtype) if isinstance(value, int | float) else converted(value, dtype)
 
     def shape(self, x: Any) -> Sequence[Any]:
         return [int(extent) if isinstance(extent, tirx.IntImm) else extent for extent in x.shape]

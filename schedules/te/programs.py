@@ -10,7 +10,7 @@ from typing import Any
 from tvm import te, tirx
 
 from tilewright.schedules.te import dense
-from tilewright.search_space.ir.expressions import REALS, TENSORS, Expr, Size, nodes, terms_of
+from tilewright.search_space.ir.expressions import CODES, REALS, TENSORS, Expr, Size, nodes, terms_of
 from tilewright.search_space.ir.program import Program
 from tilewright.search_space.ir.tensors import REDUCTIONS, axes, identity
 from tilewright.search_space.operators.programs import ProgramOperator
@@ -46,8 +46,14 @@ def placeholders(program: Program) -> dict[Any, Any]:
     """A variable by the name of each run-time size, and a contiguous placeholder by the tensor of each input."""
     known: dict[Any, Any] = {name: te.var(name, "int64") for name, _ in program.symbols}
     for operand in program.inputs:
-        known[operand.tensor] = te.placeholder(_shape(operand.tensor.shape, known), operand.tensor.dtype, operand.name)
+        dtype = "float32" if operand.tensor.dtype == CODES else operand.tensor.dtype
+        known[operand.tensor] = te.placeholder(_shape(operand.tensor.shape, known), dtype, operand.name)
     return known
+
+
+def converted(value: Any, dtype: str) -> Any:
+    """Return a value in one of the IR's dtypes. In TE, codes are float32 that is rounded down."""
+    return tirx.floor(value.astype("float32")) if dtype == CODES else value.astype(dtype)
 
 
 def define(op: ProgramOperator) -> list[Any]:
@@ -132,7 +138,6 @@ def _value(item: Any, known: dict[Any, Any], variables: Mapping[str, Any]) -> An
                 *(_OPERATIONS["clamp"](made(i), zero, n - 1) for i, n in zip(args[1:], source.shape, strict=True))
             )
         else:
-            done[node] = (
-                made(args[0]).astype(node.dtype) if op == "cast" else _operation(op, node.dtype)(*map(made, args))
-            )
+            operands = list(map(made, args))
+            done[node] = converted(operands[0], node.dtype) if op == "cast" else _operation(op, node.dtype)(*operands)
     return made(item)

@@ -21,6 +21,8 @@ HALVES = ("float16", "bfloat16")
 REALS = (*HALVES, "float32", "float64")
 INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
 DTYPES = (*REALS, *INTEGERS, "bool")
+# Whole numbers of any size, stored as codes.py says. A cast to them rounds down, and they are computed as float32.
+CODES = "codes"
 TENSORS = ("input", "compute", "reduce", "attention")
 COMPARISONS = ("lt", "le", "eq", "ne")
 TRANSCENDENTAL = ("exp", "expm1", "log", "log2", "log10", "log1p", "erf", "tanh", "sin", "cos", "pow")
@@ -266,7 +268,7 @@ def below(a: Size, b: Size) -> Expr:
 
 def const(value: Any, dtype: str) -> Expr:
     """A number, as its dtype holds it. A float is kept as text, which JSON can hold whatever it is."""
-    if dtype in HALVES:
+    if dtype in (*HALVES, CODES):
         return cast(const(value, "float32"), dtype)
     if dtype in REALS:
         value = float(value)
@@ -281,7 +283,7 @@ def const(value: Any, dtype: str) -> Expr:
 
 def wide(dtype: str) -> str:
     """The dtype that sums and chains of steps are computed in."""
-    return "float32" if dtype in HALVES else dtype
+    return "float32" if dtype in (*HALVES, CODES) else dtype
 
 
 def integer_range(dtype: str) -> tuple[int, int]:

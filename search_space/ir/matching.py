@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Collection
 from typing import Any
 
 from tilewright.search_space.contraction import Contraction
 from tilewright.search_space.ir.access import accesses, stride
-from tilewright.search_space.ir.expressions import Expr, Size, cast, nodes, rewrite, substitute, variable
+from tilewright.search_space.ir.expressions import CODES, Expr, Size, cast, nodes, rewrite, substitute, variable
 from tilewright.search_space.ir.fusion import Root
 from tilewright.search_space.ir.inlining import Inliner, MustStore
-from tilewright.search_space.ir.nests import AttentionNest, Axes, Nest, merged, renamed, slot, write
+from tilewright.search_space.ir.nests import AttentionNest, Axes, Nest, merged, read, renamed, slot, write
 from tilewright.search_space.ir.ranges import interval, narrowed, within
 from tilewright.search_space.ir.simplify import ranges_of, simplify, unflatten, without_remainders
 
@@ -59,6 +60,14 @@ def is_in_memory(contraction: Contraction) -> bool:
     lhs = contraction.lhs
     indirect = any(node.op == "checked" for node in nodes(lhs))
     return lhs.op == "read" and not indirect and all(stride(lhs.offset, name) is not None for name in contraction.depth)
+
+
+def on_bytes(found: Contraction) -> Contraction:
+    """Return a product of codes and int8 weights as one of integers, and any other product as it is."""
+    if (found.lhs.dtype, found.rhs.dtype) != (CODES, "int8") or not is_in_memory(found):
+        return found
+    lhs, (*_, run) = read(found.lhs.buffer, found.lhs.offset, "uint8"), found.depth.values()
+    return dataclasses.replace(found, lhs=lhs, accumulator="int32", coded_run=run)
 
 
 def _oriented(found: Contraction, constants: Collection[str], value: Callable[[Size], int]) -> Contraction | None:

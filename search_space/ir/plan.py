@@ -31,7 +31,7 @@ from tilewright.search_space.ir.expressions import (
 )
 from tilewright.search_space.ir.fusion import LONG, Root, fuse, is_product
 from tilewright.search_space.ir.inlining import Inliner, MustStore, Placement
-from tilewright.search_space.ir.matching import attention_of, contraction_of, is_in_memory, reads_constants
+from tilewright.search_space.ir.matching import attention_of, contraction_of, is_in_memory, on_bytes, reads_constants
 from tilewright.search_space.ir.nests import AttentionNest, Nest, Pass, fold, read, slot, write
 from tilewright.search_space.ir.placing import scratch_placement
 from tilewright.search_space.ir.program import Program
@@ -191,7 +191,7 @@ class _Planner:
             return self._in_parts(with_borders_apart(nest) if inner else nest)
         if not is_in_memory(found):
             self._store_left_side(found, roots)
-        return [self._in_words(found)]
+        return [self._in_words(on_bytes(found))]
 
     def _in_words(self, found: Contraction) -> Contraction:
         """Short rows of a window of codes are lengthened to whole words, and so need no staging. What lies past their
@@ -201,7 +201,8 @@ class _Planner:
         own = lhs.op == "read" and lhs.dtype == "uint8" and lhs.buffer in self.scratch and stride(lhs.offset, last) == 1
         if not (outer and own and isinstance(run, int) and run % 4 and reads_constants(found.rhs, self.constants)):
             return found
-        self.scratch[lhs.buffer] = lhs.dtype, self.scratch[lhs.buffer][1] + 3
+        dtype, elements = self.scratch[lhs.buffer]
+        self.scratch[lhs.buffer] = dtype, elements + 3
         rhs = substitute(found.rhs, {last: index_atom("least", variable(last), run - 1)})
         rhs = select(below(variable(last), run), rhs, cast(0, rhs.dtype))
         return dataclasses.replace(found, depth={**found.depth, last: run + -run % 4}, rhs=rhs)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.errors import InputError
-from tilewright.search_space.ir import serial, tensors
+from tilewright.search_space.ir import codes, serial, tensors
 from tilewright.search_space.ir.expressions import (
     OPERATIONS,
     TRANSCENDENTAL,
@@ -49,7 +49,7 @@ class Operand:
         order = list(range(len(shape)) if order is None else order)
         steps = dense_strides([shape[axis] for axis in order])
         strides = tuple(0 if shape[axis] == 1 else steps[order.index(axis)] for axis in range(len(shape)))
-        return cls(name, tuple(shape), dtype, strides, constant)
+        return cls(name, tuple(shape), codes.stored_as(dtype), strides, constant)
 
     @property
     def fields(self) -> tuple[Any, ...]:
@@ -67,7 +67,7 @@ class Operand:
         if self.dtype in COMPLEX:
             strides = (*(2 * stride for stride in self.strides), 1)
             return tensors.placeholder(self.name, (*self.shape, 2), COMPLEX[self.dtype], strides)
-        return tensors.placeholder(self.name, self.shape, self.dtype, self.strides)
+        return tensors.placeholder(self.name, self.shape, codes.held_in(self.dtype), self.strides)
 
     def layout_at(self, sizes: Mapping[str, int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """A shape and strides that a kernel takes. Free strides are those of a tensor with no gaps."""
@@ -95,7 +95,7 @@ class ProgramSpec(TensorSpec):
 
     def bytes_at(self, size: int) -> int:
         stored = zip(self.shape_at(size), self.operand.strides, strict=True)
-        return math.prod(extent for extent, stride in stored if stride != 0) * DTYPE_BYTES[self.dtype]
+        return math.prod(extent for extent, stride in stored if stride != 0) * DTYPE_BYTES[codes.held_in(self.dtype)]
 
 
 @dataclass(frozen=True)

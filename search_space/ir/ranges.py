@@ -7,7 +7,7 @@ import itertools
 import operator
 from collections.abc import Mapping
 
-from tilewright.search_space.ir.expressions import HALVES, REALS, Expr, cast, integer_range, select
+from tilewright.search_space.ir.expressions import CODES, HALVES, REALS, Expr, cast, integer_range, select
 
 Interval = tuple[int, int]  # the least and the greatest value
 # Up to these sizes, a float holds every whole number.
@@ -43,9 +43,9 @@ def wraps(value: Expr) -> bool:
 
 
 def _holds(dtype: str, other: str) -> bool:
-    if other in HALVES:
+    if other in (*HALVES, CODES):
         return dtype == "float32"
-    return other in ("int8", "uint8") and within(integer_range(other), _range(dtype))
+    return dtype != CODES and other in ("int8", "uint8") and within(integer_range(other), _range(dtype))
 
 
 def _range(dtype: str) -> Interval:
@@ -59,6 +59,8 @@ class _Intervals:
         self._known, self._found = known, dict(known)
 
     def __call__(self, node: Expr) -> Interval | None:
+        if node.dtype == CODES:  # one may be a NaN
+            return None
         if node not in self._found:
             ends, whole = self.exact(node), _range(node.dtype)
             self._found[node] = ends if ends and within(ends, whole) else None if node.dtype in REALS else whole

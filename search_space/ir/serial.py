@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilewright.search_space.ir.expressions import DTYPES, OPERATIONS, TENSORS, Expr, Index, nodes, polynomial
+from tilewright.search_space.ir.expressions import CODES, DTYPES, OPERATIONS, TENSORS, Expr, Index, nodes, polynomial
 
 # A program's loads are clamped to their tensors. A loop nest's flat reads and writes are not, so data has none.
 _NODES = {*OPERATIONS, *TENSORS, "const", "var", "sym", "load", "cast", "select", "index", "negative", "checked"}
@@ -36,7 +36,7 @@ def from_data(data: list[Any]) -> Any:
         return tuple(map(decoded, part)) if isinstance(part, list) else part
 
     for op, dtype, *args in data[:-1]:
-        if dtype not in DTYPES or op not in _NODES:
+        if dtype not in (*DTYPES, CODES) or op not in _NODES:
             raise ValueError(f"unknown node {op!r} of dtype {dtype!r}")
         made.append(Expr(op, dtype, *decoded(args)))
     return decoded(data[-1])

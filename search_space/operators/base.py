@@ -19,6 +19,7 @@ DTYPE_BYTES = {
     **dict.fromkeys(("float32", "int32"), 4),
     **dict.fromkeys(("float16", "bfloat16", "int16"), 2),
     **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "int8", "uint8", "bool"), 1),
+    "codes": 1,  # what a kernel moves of one, unless it spills
 }
 MAX_EXTENT = 2**31 - 1
 

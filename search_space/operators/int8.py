@@ -1,4 +1,4 @@
-"""The layers of a calibrated model: unsigned 8-bit activations times signed 8-bit weights."""
+"""The layers of a calibrated model: rounded activations times signed 8-bit weights."""
 
 from __future__ import annotations
 
@@ -7,29 +7,35 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tilewright.errors import InputError
+from tilewright.search_space.ir.codes import stored_as
+from tilewright.search_space.ir.expressions import CODES
 from tilewright.search_space.ir.library import Library
 from tilewright.search_space.ir.program import Operand, Symbols
 from tilewright.search_space.operators.base import FLOATS, Dynamic, one_of
 from tilewright.search_space.operators.epilogue import WithEpilogue, canonical_epilogue
 from tilewright.search_space.operators.named import Conv2d, NamedOperator
 
-CODES = "uint8"
+# Codes are never clipped. Plain bytes saturate.
+ROUNDED = (CODES, "uint8")
 # No sum of this many products leaves an int32.
 MOST_TERMS = (2**31 - 1) // (255 * 128)
 _ENDS = {"relu": ("lowest",), "relu6": ("lowest", "highest")}
+_LIMITS: dict[str, int] = {"lowest": 0, "highest": 255}  # of a saturating byte
 
 
 class Int8Operator(WithEpilogue, NamedOperator):
     """Each channel of the result is epilogue(sums · scale + shift). The shift includes what the input's zero points add
-    to the sums. A residual of uint8 is codes, and stands for codes · residual_scale + residual_shift.
+    to the sums.
 
-    If `dtype` is uint8, the result is the codes that the next layer reads: the whole part of value · multiplier +
-    offset, saturated. Where it `folds`, those two and the residual's shift are part of the other vectors, and a ReLU or
+    x has one of the `ROUNDED` dtypes, and so may the residual and the result. Such a residual stands for its value ·
+    residual_scale + residual_shift. Such a result is what the next layer reads: value · multiplier + offset, rounded
+    down. Where the operator `folds`, those two and the residual's shift are part of the other vectors, and a ReLU or
     ReLU6 is the vectors `lowest` and `highest`.
     """
 
-    dtypes = (*FLOATS, CODES)
+    dtypes: ClassVar[tuple[str, ...]] = (*FLOATS, *ROUNDED)
     residual_dtype: str | None
+    x_dtype: str
 
     @property
     def arithmetic(self) -> str:
@@ -37,6 +43,7 @@ class Int8Operator(WithEpilogue, NamedOperator):
 
     def _check_ends(self, terms: int) -> None:
         self._set("epilogue", canonical_epilogue(self.epilogue))
+        one_of("x_dtype", self.x_dtype, ROUNDED)
         if "residual" in self.steps:
             one_of("residual_dtype", self.residual_dtype, self.dtypes)
         elif self.residual_dtype:
@@ -46,38 +53,47 @@ class Int8Operator(WithEpilogue, NamedOperator):
 
     @property
     def folds(self) -> bool:
-        return self.dtype == CODES and self.steps["residual" in self.steps[:1] :] in ((), *((n,) for n in _ENDS))
+        activations = self.steps[1:] if self.steps[:1] == ("residual",) else self.steps
+        return self.dtype in ROUNDED and activations in ((), *((name,) for name in _ENDS))
+
+    def _factors(self, lib: Library, *tensors: Any) -> list[Any]:
+        """Return x, the weight or a zero point in the dtype that their products are summed in."""
+        return [lib.cast(tensor, "float32" if self.x_dtype == CODES else "int32") for tensor in tensors]
 
     def _finished(self, lib: Library, sums: Any, residual: Any = None, **vectors: Any) -> Any:
         value = lib.affine(sums, vectors["scale"], vectors["shift"], 1)
         if "residual_scale" in vectors:
             residual = lib.affine(residual, vectors["residual_scale"], vectors.get("residual_shift"), 1)
         steps = [step for step in self.steps if step not in _ENDS or not self.folds]
-        steps = ["gelu_coarse" if (step, self.dtype) == ("gelu", CODES) else step for step in steps]
+        steps = ["gelu_coarse" if step == "gelu" and self.dtype in ROUNDED else step for step in steps]
         value = lib.finished(value, steps, residual, "float32")
         if "multiplier" in vectors:
             value = lib.affine(value, vectors["multiplier"], vectors["offset"], 1)
-        if self.dtype == CODES:
-
-            def end(name: str, default: int) -> Any:
-                if name in vectors:
-                    return lib.along(value, vectors[name], 1)
-                return lib.compute(value.shape, lambda *_: lib.convert(default, "float32"))
-
-            value = lib.call("saturate", value, end("lowest", 0), end("highest", 255))
+        ends = {name: lib.along(value, vector, 1) for name, vector in vectors.items() if name in _LIMITS}
+        if self.dtype == "uint8":
+            for name, limit in _LIMITS.items():
+                ends.setdefault(name, lib.compute(value.shape, lambda *_, n=limit: lib.convert(n, "float32")))
+            return lib.cast(lib.call("saturate", value, ends["lowest"], ends["highest"]), "uint8")
+        if "lowest" in ends:
+            value = lib.call("at_least", value, ends["lowest"])
+        if "highest" in ends:
+            value = lib.call("at_most", value, ends["highest"])
         return lib.cast(value, self.dtype)
 
     def _after_sums(self, out: Operand) -> list[Operand]:
+        names = ["scale", "shift"]
         if self.folds:
-            names = ["residual_scale"] * bool(self.residual_dtype) + [
-                end for step in self.steps for end in _ENDS.get(step, ())
-            ]
+            if self.residual_dtype:
+                names.append("residual_scale")
+            names += [end for step in self.steps for end in _ENDS.get(step, ())]
         else:
-            names = ["residual_scale", "residual_shift"] * (self.residual_dtype == CODES)
-            names += ["multiplier", "offset"] * (self.dtype == CODES)
-        vectors = [Operand.dense(name, out.shape[1:2], "float32", constant=True) for name in ("scale", "shift", *names)]
+            if self.residual_dtype in ROUNDED:
+                names += ["residual_scale", "residual_shift"]
+            if self.dtype in ROUNDED:
+                names += ["multiplier", "offset"]
+        vectors = [Operand.dense(name, out.shape[1:2], "float32", constant=True) for name in names]
         if self.residual_dtype:
-            return [*vectors, dataclasses.replace(out, name="residual", dtype=self.residual_dtype)]
+            return [*vectors, dataclasses.replace(out, name="residual", dtype=stored_as(self.residual_dtype))]
         return vectors
 
 
@@ -93,16 +109,17 @@ class Int8Linear(Int8Operator):
     dtype: str = "float32"
     epilogue: str | None = None
     residual_dtype: str | None = None
+    x_dtype: str = "uint8"
 
     def _check(self) -> None:
         self._check_ends(self.k)
 
     def define(self, lib: Library, x: Any, weight: Any, **others: Any) -> Any:
-        return self._finished(lib, lib.matmul(x, lib.transposed(weight)), **others)
+        return self._finished(lib, lib.matmul(*self._factors(lib, x, lib.transposed(weight))), **others)
 
     def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
         m = symbols.extent(self.m)
-        x, out = Operand.dense("x", (m, self.k), CODES), Operand.dense("out", (m, self.n), self.dtype)
+        x, out = Operand.dense("x", (m, self.k), self.x_dtype), Operand.dense("out", (m, self.n), self.dtype)
         return [x, Operand.dense("weight", (self.n, self.k), "int8", constant=True), *self._after_sums(out)], out
 
 
@@ -113,6 +130,7 @@ class Int8Conv2d(Int8Operator, Conv2d):
     family: ClassVar[str] = "int8_conv2d"
 
     residual_dtype: str | None = None
+    x_dtype: str = "uint8"
 
     def _check(self) -> None:
         super()._check()
@@ -121,12 +139,14 @@ class Int8Conv2d(Int8Operator, Conv2d):
         self._check_ends(self.channels // self.groups * self.kernel[0] * self.kernel[1])
 
     def define(self, lib: Library, x: Any, weight: Any, zero: Any = None, **others: Any) -> Any:  # type: ignore[override]
+        x, weight = self._factors(lib, x, weight)
         if any(self.padding):
-            x = lib.call("framed", lib.widened(x), lib.widened(zero), *self.padding)
+            fill = lib.cast(zero, self.x_dtype)  # so that the padded image is stored as x is
+            x = lib.call("framed", x, *self._factors(lib, fill), *self.padding)
         return self._finished(lib, lib.conv2d(x, weight, self.groups, self.stride, (0, 0), self.dilation), **others)
 
     def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
         (x, weight, *_), out = super()._operands(symbols)
-        zero = [Operand.dense("zero", (self.channels,), CODES, constant=True)] * any(self.padding)
-        factors = dataclasses.replace(x, dtype=CODES), dataclasses.replace(weight, dtype="int8")
+        zero = [Operand.dense("zero", (self.channels,), "uint8", constant=True)] if any(self.padding) else []
+        factors = dataclasses.replace(x, dtype=stored_as(self.x_dtype)), dataclasses.replace(weight, dtype="int8")
         return [*factors, *zero, *self._after_sums(out)], out

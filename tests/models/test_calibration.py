@@ -45,9 +45,40 @@ def test_tensors_stay_bytes_between_convolutions(untuned):
     (fast := untuned(model))(**inputs())
     explained = tw.explain(fast)
     kernels = [entry for entry in explained.tuned if entry.operator.startswith("int8_conv2d")]
-    floats = sum(entry.calls for entry in kernels if "uint8" not in entry.operator.replace("residual_dtype=uint8", ""))
+    floats = sum(entry.calls for entry in kernels if " dtype=codes" not in entry.operator)
     # The first block's shortcut is added as floats, and the last block is pooled.
     assert sum(entry.calls for entry in kernels) == 8 and floats <= 2 and not explained.fallback
+
+
+@pytest.mark.parametrize("name", ["resnet", "convnext", "speech"])
+def test_inputs_past_the_ranges_keep_their_error_and_a_nan_stays_in_its_row(either, name):
+    original, model, inputs, _ = calibrated(name)
+    ((key, x),) = inputs(4).items()
+    x *= torch.tensor([1, 3, -10, 1]).view(-1, *[1] * (x.ndim - 1))
+    x[3, 1, 20] = math.nan
+    expected = original(**{key: x})[0]
+    for found in (each(**{key: x})[0] for each in (model, either(model))):
+        assert torch.equal(found.isnan(), expected.isnan()) and found[3].isnan().any()
+        assert all(change(found[row], expected[row]) < 0.06 for row in range(3))
+
+
+def test_a_budget_holds_at_ten_times_the_scale(untuned):
+    model, x = mlp(), randn(64, 32)
+    original = copy.deepcopy(model)
+    assert not calibrate(model, [randn(64, 32) for _ in range(8)], max_error=0.05).wide
+    for each in (model, untuned(model)):
+        assert all(change(each(scale * x), original(scale * x)) < 0.05 for scale in (1, 3, 10, 1e30))
+
+
+def test_a_feature_that_calibration_never_saw_reaches_the_output(untuned):
+    """A reranker that was calibrated on irrelevant passages has such features."""
+    model = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32)).eval()
+    model[0].weight[0], model[0].bias[0] = torch.eye(32)[0] * 8, -10
+    batches = [randn(64, 32).index_fill(1, torch.tensor(0), 0) for _ in range(8)]
+    x = randn(4, 32).index_fill(1, torch.tensor(0), 3)
+    expected = model(x)
+    assert not calibrate(model, batches, max_error=0.05).wide
+    assert change(model(x), expected) < 0.05 and change(untuned(model)(x), expected) < 0.05
 
 
 def test_an_outlier_channel_is_smoothed_into_the_weights():
@@ -94,7 +125,10 @@ def test_what_saves_least_for_its_error_is_widened_first():
 def test_the_held_out_batches_are_not_fitted(monkeypatch):
     monkeypatch.setattr(Savings, "__call__", lambda *_: 1.0)
     batches = [randn(8, 32) * (100 if place == 0 else 1) for place in range(4)]
-    assert len(calibrate(mlp(), batches, max_error=0.1).wide) == 3
+    model, x = mlp(), randn(8, 32)
+    expected = model(x)
+    assert not calibrate(model, batches, max_error=0.1).wide
+    assert change(model(x), expected) < 0.03  # steps that were fitted to the first batch would be far too coarse
 
 
 class Attending(nn.Module):

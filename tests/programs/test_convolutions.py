@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import tilewright as tw
 from tilewright.measure.check import check
-from tilewright.ops import registry
+from tilewright.ops import codes, registry
 from tilewright.search_space.ir.sliding import SlidingSum
 from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
 
@@ -26,9 +26,10 @@ def image(rng):
 
 def ends(rng):
     epilogue = rng.choice([None, "relu", "gelu", "residual", "residual+relu", "relu6", "hardswish"])
-    residual = rng.choice(["uint8", "float32", "bfloat16"]) if "residual" in (epilogue or "") else None
-    dtype = rng.choice(["uint8", "uint8", "float32", "bfloat16"])
-    return {"dtype": dtype, "epilogue": epilogue, "residual_dtype": residual}
+    rounded = rng.choice(["codes", "codes", "codes", "uint8"])
+    residual = rng.choice([rounded, rounded, "float32", "bfloat16"]) if "residual" in (epilogue or "") else None
+    dtype = rng.choice([rounded, rounded, "float32", "bfloat16"])
+    return {"dtype": dtype, "epilogue": epilogue, "residual_dtype": residual, "x_dtype": rounded}
 
 
 def depthwise(rng):
@@ -60,8 +61,8 @@ def test_random_operators_and_knobs_match_the_reference_and_torch(kernel_of, mak
     layer = kernel_of(op, rng).bind(**constants)
     check(layer, cases, None)
     given = {name: x.float() if x.is_floating_point() else x for name, x in (constants | cases[0].variables).items()}
-    found, expected = layer(**cases[0].variables).float(), side.baseline()(**given).float()
-    close = {"uint8": (0, 1), "bfloat16": (1e-2, 1e-3), "float32": (1e-4, 1e-4)}[op.dtype]
+    found, expected = (codes.plain(y).float() for y in (layer(**cases[0].variables), side.baseline()(**given)))
+    close = {"codes": (0, 1), "uint8": (0, 1), "bfloat16": (1e-2, 1e-3), "float32": (1e-4, 1e-4)}[op.dtype]
     assert_close(found, expected, rtol=close[0], atol=close[1])
     assert found.unique().numel() > 1 and registry.operator_from(op.to_dict()) == op
 

@@ -33,6 +33,20 @@ def test_a_calibrated_model_is_as_close_as_in_torch(save, name):
     assert not any(each.startswith(("linear", "conv2d")) for each in operators(served))
 
 
+def test_a_saved_encoder_is_right_past_its_ranges(save):
+    model, _ = NETWORKS["bert"]()
+    original, x = copy.deepcopy(model), torch.randn(3, 20, 32)
+    narrow = torch.arange(32) < 4  # the other features are silent in calibration
+    batches = [{"inputs_embeds": torch.randn(2, 20, 32) * narrow} for _ in range(24)]
+    tw.quantize(model, "int8", activations="int8", calibration=batches)
+    served = save(model, inputs_embeds=x, dynamic={})
+    clean = served(inputs_embeds=x.numpy())[0]
+    assert change(clean, original(inputs_embeds=x)[0]) < 0.05
+    x[1, 7, 3] = torch.nan
+    found = served(inputs_embeds=x.numpy())[0]
+    assert np.isnan(found[1]).all() and np.array_equal(found[::2], clean[::2])
+
+
 @pytest.mark.parametrize(("name", "way"), [*((name, "autocast") for name in NETWORKS), ("bert", "cast")])
 def test_bfloat16_is_about_as_close_as_in_torch(save, name, way):
     model, inputs = NETWORKS[name]()

@@ -7,7 +7,7 @@ import tvm
 
 import tilewright as tw
 from tilewright.checkpoints.gguf.blocks import TYPES
-from tilewright.ops import registry
+from tilewright.ops import codes, registry
 from tilewright.ops.sparse.reading import is_sparse
 from tilewright.schedules.te import library
 from tilewright.search_space.ir.library import STORED
@@ -52,8 +52,11 @@ CASES = {name: lambda case=case: case[:2] for name, case in released_cases.opera
         tw.WeightFormat("int2", scales="none"), (numbers(3, 35) * 64).char(), dtype="int4", epilogue="residual"
     ),
     "int8 filters": lambda: dense(tw.ops.conv2d(1, 8, 7, 9, 6, (3, 2), dilation=2, groups=2, dtype="int8", bias=True)),
-    "calibrated": lambda: calibrated(Int8Linear(3, 5, 70, "uint8", "residual+relu", "uint8")),
-    "calibrated filters": lambda: calibrated(Int8Conv2d(1, 8, 7, 9, 6, 3, padding=1, epilogue="hardswish")),
+    "saturating": lambda: calibrated(Int8Linear(3, 5, 70, "uint8", "residual+relu", "uint8")),
+    "calibrated": lambda: calibrated(Int8Linear(3, 5, 70, "codes", "residual+relu6", "codes", x_dtype="codes")),
+    "calibrated filters": lambda: calibrated(
+        Int8Conv2d(1, 8, 7, 9, 6, 3, padding=1, epilogue="hardswish", x_dtype="codes")
+    ),
     "masked heads": lambda: dense(tw.ops.attention(2, 4, 5, 7, 8, kv_heads=2, mask="bool")),
 }
 
@@ -67,7 +70,7 @@ def unscheduled(op, inputs, like):
             listed = value.to_sparse_coo().coalesce()
             arguments += [torch.arange(value.numel()).view(value.shape)[tuple(listed.indices())], listed.values()]
         else:
-            arguments.append(value)
+            arguments.append(codes.plain(value))
     out = torch.zeros(like.shape, dtype=like.dtype)
     function = tvm.tirx.build(tvm.te.create_prim_func(tensors), "llvm")
     given = [*(x.clone(memory_format=torch.contiguous_format) for x in (*arguments, *portable)), out]
@@ -79,7 +82,7 @@ def unscheduled(op, inputs, like):
 def test_a_tuned_kernel_computes_its_definition(db, name):
     op, inputs = CASES[name]()
     tw.tune(op, db, trials=1, progress=False)
-    actual = tw.load(op, db)(*inputs).to_dense()
+    actual = codes.plain(tw.load(op, db)(*inputs).to_dense())
     assert actual.count_nonzero()
     loose = {"atol": 1e-4, "rtol": 1e-4} if actual.dtype == torch.float32 else {}
     torch.testing.assert_close(actual, unscheduled(op, inputs, actual), **loose)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from instruction_cases import narrow_products, with_instruction
 
 import tilewright as tw
-from tilewright.ops import registry
+from tilewright.ops import codes, registry
 from tilewright.ops.packing.constants import pack
 from tilewright.runtime import toolchain
 from tilewright.search_space.hardware import Hardware
@@ -113,5 +113,5 @@ def run_and_compare(compiled, folder, space, knobs):
     subprocess.run(
         [EMULATOR, "-cpu", "max", folder / "run", str(len(next(iter(case.variables.values())))), *files], check=True
     )
-    out = torch.frombuffer(bytearray(files[-1].read_bytes()), dtype=dtype).view(out.shape)
+    out = codes.plain(torch.frombuffer(bytearray(files[-1].read_bytes()), dtype=dtype).view(out.shape))
     assert ((out - case.expected).abs() <= case.tolerance).all(), knobs

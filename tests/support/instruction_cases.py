@@ -7,10 +7,10 @@ from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
 def narrow_products(dtype):
     if dtype == "uint8":
         return [
-            Int8Linear(51, 70, 333, "uint8", "residual+relu", "uint8"),
-            Int8Linear(40, 33, 64, epilogue="gelu"),
-            Int8Conv2d(1, 24, 7, 9, 37, 3, padding=1, dtype="uint8"),
-            Int8Conv2d(1, 3, 19, 9, 37, 5, stride=2),
+            Int8Linear(51, 70, 333, "codes", "residual+relu", "codes", x_dtype="codes"),
+            Int8Linear(40, 33, 64, "uint8", epilogue="gelu"),
+            Int8Conv2d(1, 24, 7, 9, 37, 3, padding=1, dtype="codes", x_dtype="codes"),
+            Int8Conv2d(1, 3, 19, 9, 37, 5, stride=2, x_dtype="codes"),
         ]
     shared = [
         tw.ops.batch_matmul(2, 35, 41, 150, dtype=dtype, transpose_b=True, epilogue="residual+relu"),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from tilewright.errors import Error
+from tilewright.ops import codes
 from tilewright.ops.reference.error_bounds import gap
 from tilewright.ops.tensors.base import Case
 from tilewright.runtime import dlpack
@@ -71,7 +72,7 @@ def check(
         for out, (expected, tolerance) in zip(outs, case.results, strict=True):
             if growth > 1 and out.is_floating_point():  # a larger error may also tip the last rounding
                 tolerance = tolerance * growth + expected.abs().nan_to_num(0, 0) * torch.finfo(out.dtype).eps
-            worst = max(worst, compared(out.cpu(), expected, tolerance))
+            worst = max(worst, compared(codes.plain(out.cpu()), expected, tolerance))
     return worst
 
 

@@ -22,12 +22,14 @@ from tilewright.schedules.cpu.emit import (
     minimum,
     opaque,
     splat,
+    vector_type,
     when,
     zeros,
 )
 from tilewright.schedules.cpu.gemm.intrinsics import Multiplier
 from tilewright.schedules.cpu.gemm.microkernel import Cells, Microkernel, Position
 from tilewright.schedules.cpu.gemm.prefetch import Prefetcher
+from tilewright.schedules.cpu.gemm.spills import Spills
 from tilewright.schedules.cpu.gemm.tiles import LhsRows, RegisterTile, RhsPanel, chains_for, dot_products, rows_of_dots
 from tilewright.schedules.cpu.loops.nest import nested
 from tilewright.schedules.cpu.loops.sweeps import Span, sweep, sweep_rows
@@ -94,10 +96,10 @@ class DenseMicrokernel(Microkernel):
         if self.outer and self.space.k_stride == 1:  # a window at a time, since finding it may take divisions
             with loop(*rows) as row:
                 (found,) = _counted(at.scope, self.contraction.lhs, row, 1)
-                for scope, span in self._runs(dataclasses.replace(at, scope=found)):
+                for scope, span in self.runs(dataclasses.replace(at, scope=found)):
                     sweep(scope, self.axes, self.last, span, [copy], unroll=2)
         else:
-            for scope, span in self._runs(at):
+            for scope, span in self.runs(at):
                 longest = self.axes[self.last] if self.outer else self.knobs["block_k"]
                 sweep_rows(scope, self.axes, "m", rows, self.last, span, longest, [copy], unroll=2)
         if self.instruction.unsigned:
@@ -108,7 +110,7 @@ class DenseMicrokernel(Microkernel):
             return
         memory, width, lanes, columns = at.scope.memories["rhs"], at.strip.width, self.lanes, self.columns(at)
         copy = write("rhs", self.place * width + variable("n") - symbol("n.start"), self.space.stored_rhs(self.knobs))
-        for scope, span in self._runs(at):
+        for scope, span in self.runs(at):
             sweep_rows(scope.at(**{"n.start": columns[0]}), self.axes, self.last, span, "n", columns, width, [copy])
         if self.packing == 1:
             return
@@ -131,7 +133,7 @@ class DenseMicrokernel(Microkernel):
         if at.strip.along_k:
             yield from self._along_k(at)
             return
-        (memory, start), vectors, depth = self._rhs(at), at.strip.width // self.lanes, self.instruction.depth
+        (memory, start), vectors, depth = self.rhs(at), at.strip.width // self.lanes, self.instruction.depth
         prefetch = self.prefetcher.begin(at, memory, start)
         streams = _SIDE_BY_SIDE if self.knobs["prefetch"] == "streams" else 1
         for height in self.heights(at):
@@ -147,13 +149,18 @@ class DenseMicrokernel(Microkernel):
                     prefetch(before + step, count)
 
                 tile.add(lhs, rhs, let(ceil_div(length, depth)), ahead, streams)
-            yield self.cells(tile.sums())
+            sums = vector_type(self.contraction.sum_dtype, self.lanes)
+            yield self.cells([[vector.astype(sums) for vector in row] for row in tile.sums()])
+
+    def complete(self, at: Position, place: Expr) -> None:
+        if self.contraction.coded_run is not None:
+            Spills(self, at, place).emit()
 
     def _length(self, at: Position) -> Expr:
         """The terms in a block."""
         return let((at.stop - at.start) * at.scope.index(self.inner))
 
-    def _runs(self, at: Position) -> Iterator[tuple[Scope, Span]]:
+    def runs(self, at: Position) -> Iterator[tuple[Scope, Span]]:
         """The block as runs along the last axis of the sum."""
         scope = at.scope.at(**{"k.start": at.start})
         if not self.outer:
@@ -181,7 +188,7 @@ class DenseMicrokernel(Microkernel):
             starts = [first + r * apart for r in rows]
         moved = sum((stride(lhs.offset, name) or 0) * variable(name) for name in self.contraction.depth)
         step = let(scope.index((self.space.k_stride or 0) * self.packing))
-        for inner, (begin, end) in self._runs(at):
+        for inner, (begin, end) in self.runs(at):
             here = inner.at(**{self.last: begin})
             shift, place = let(here.index(moved)), let(here.index(self.place)) if self.outer else 0
             yield (
@@ -190,7 +197,7 @@ class DenseMicrokernel(Microkernel):
                 let(end - begin),
             )
 
-    def _rhs(self, at: Position) -> tuple[Memory, Expr]:
+    def rhs(self, at: Position) -> tuple[Memory, Expr]:
         """Where the panel's block starts."""
         if not (packed := self.contraction.source):
             return at.scope.memories["rhs"], 0
@@ -202,7 +209,7 @@ class DenseMicrokernel(Microkernel):
         )
 
     def _along_k(self, at: Position) -> Iterator[Cells]:
-        (memory, start), count = self._rhs(at), at.strip.columns
+        (memory, start), count = self.rhs(at), at.strip.columns
         together, ragged = rows_of_dots(self.rows, count), self.space.k % (self.lanes * self.packing)
         columns = [start + c * self.panels.depth(at.strip) for c in range(count)]
         with loop(0, ceil_div(at.rows, together)) as group:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from tvm.tirx.script import builder as T
 
+from tilewright.schedules.cpu.codes import optimistically
 from tilewright.schedules.cpu.emit import (
     Expr,
     Memory,
@@ -70,7 +71,7 @@ class _Driver:
         self.kept_panels = grid.block_n if micro.order[0] == "k" and not self.one_block else 1
 
     def emit(self, scope: Scope) -> None:
-        grid, dtype = self.grid, self.contraction.accumulator
+        grid, dtype = self.grid, self.contraction.sum_dtype
         self.micro.prepare(scope)
         if grid.slices > 1:
             scope = scope.having(
@@ -147,6 +148,7 @@ class _Driver:
         place = self._slot(at)
         for cells in self.micro.multiply(at):
             self._keep(at, place, cells)
+        self.micro.complete(at, place)
         if self.grid.slices == 1 and not self.by_panel:
             with when(at.last):
                 self._finish(at, place, self.rows)
@@ -174,16 +176,20 @@ class _Driver:
         """The epilogue, on the rows from the position's tile on. Their sums start at `place`."""
         row, column, found = let(at.tile * self.rows), at.column, self.contraction
         offset = (variable("m") - symbol("m.start")) * self.width + variable("n") - symbol("n.start") + symbol("slot")
-        sums = {slot(0, found.accumulator): read("sums", offset, found.accumulator)}
+        sums = {slot(0, found.sum_dtype): read("sums", offset, found.sum_dtype)}
         effects = rewrite(found.epilogue, lambda node: node, sums)
         scope = at.scope.at(**{"m.start": row, "n.start": column, "slot": place})
         rows, columns = (row, row + at.rows), self.micro.columns(at)
-        if self.space.transposed:
-            # The rows start anywhere, which a sweep is told by not being given their extent.
-            axes = {name: extent for name, extent in found.axes.items() if name != "m"}
-            sweep_rows(scope, axes, "n", columns, "m", rows, most_rows, effects)
-        else:
-            sweep_rows(scope, found.axes, "m", rows, "n", columns, self.width, effects)
+
+        def sweep(scope: Scope) -> None:
+            if self.space.transposed:
+                # The rows start anywhere, which a sweep is told by not being given their extent.
+                axes = {name: extent for name, extent in found.axes.items() if name != "m"}
+                sweep_rows(scope, axes, "n", columns, "m", rows, most_rows, effects)
+            else:
+                sweep_rows(scope, found.axes, "m", rows, "n", columns, self.width, effects)
+
+        optimistically(scope, effects, sweep)
 
     def _add_slices(self, scope: Scope) -> None:
         """Add the slices in a fixed order, so the result does not depend on which thread ran which."""

@@ -71,7 +71,7 @@ class Microkernel(ABC):
         self.tuned = space.grid(knobs)
         self.tiles_per_task = self.tuned.tiles // self.tuned.parts_m
 
-    def prepare(self, scope: Scope) -> None:  # noqa: B027 (each of these four may have nothing to do)
+    def prepare(self, scope: Scope) -> None:  # noqa: B027 (each of these five may have nothing to do)
         """Before any task."""
 
     def scratch(self, scope: Scope) -> Scope:
@@ -83,6 +83,9 @@ class Microkernel(ABC):
 
     def stage_rhs(self, at: Position) -> None:  # noqa: B027
         """Once for each block of a panel, before its tiles."""
+
+    def complete(self, at: Position, place: Expr) -> None:  # noqa: B027
+        """After a tile's sums over one block were stored at `place`."""
 
     @abstractmethod
     def multiply(self, at: Position) -> Iterator[Cells]:

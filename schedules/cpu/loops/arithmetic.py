@@ -9,7 +9,7 @@ from tvm import tirx
 
 from tilewright.schedules.cpu import vector_math
 from tilewright.schedules.cpu.emit import Expr, intrinsic, lanes_in, let, like, narrow, opaque, vector_type, widen
-from tilewright.search_space.ir.expressions import HALVES, REALS
+from tilewright.search_space.ir.expressions import CODES, HALVES, REALS
 
 _PLAIN = {
     "add": tirx.Add,
@@ -45,7 +45,7 @@ def wrapping_functions(lanes: int) -> str:
 
 
 def held_as(dtype: str) -> str:
-    return "float32" if dtype in HALVES else dtype
+    return "float32" if dtype in (*HALVES, CODES) else dtype
 
 
 def converted(x: Expr, source: str, dtype: str) -> Expr:
@@ -57,6 +57,8 @@ def converted(x: Expr, source: str, dtype: str) -> Expr:
     if source in REALS and dtype in ("int8", "uint8", "int16"):
         x = let(x.astype(vector_type("int32", lanes)))  # so that it wraps
     x = x.astype(vector_type(held, lanes))
+    if dtype == CODES and source in REALS:
+        return intrinsic("floor", held, lanes, x)
     return widen(let(narrow(x, dtype)), dtype, lanes) if dtype in HALVES else x
 
 

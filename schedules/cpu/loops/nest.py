@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 
 from tvm import tirx
 
+from tilewright.schedules.cpu.codes import by_marks
 from tilewright.schedules.cpu.emit import Expr, Memory, digits, fold_lanes, let, loop, minimum, opaque, tasks, when
 from tilewright.schedules.cpu.loops.arithmetic import computed, converted
 from tilewright.schedules.cpu.loops.sweeps import Effects, Span, sweep, sweep_rows
@@ -86,12 +87,13 @@ class _Nest:
         parts = let(minimum(total, threads * self.knobs["tasks"]))
         with tasks(parts, threads) as task:
             scope = scope.having(**self._scratch(scope))
-            with loop(*map(opaque, share(total, parts, task))) as item:
-                spans = {}
-                for (name, (step, count)), number in zip(items.items(), digits(item, counts), strict=True):
-                    start, extent = let(number * step), scope.index(self.axes[name])
-                    spans[name] = (0, extent) if count == 1 else (start, let(minimum(start + step, extent)))
-                self._item(scope.at(**{name: span[0] for name, span in spans.items()}), spans)
+            for own in by_marks(scope, self.space.nest.effects):
+                with loop(*map(opaque, share(total, parts, task))) as item:
+                    spans = {}
+                    for (name, (step, count)), number in zip(items.items(), digits(item, counts), strict=True):
+                        start, extent = let(number * step), own.index(self.axes[name])
+                        spans[name] = (0, extent) if count == 1 else (start, let(minimum(start + step, extent)))
+                    self._item(own.at(**{name: span[0] for name, span in spans.items()}), spans)
 
     def _scratch(self, scope: Scope) -> dict[str, Memory]:
         memories = {f"slot{n}": Memory.stack(dtype, max(self.knobs["tile"], 1)) for n, dtype in self.slots.items()}

@@ -12,6 +12,7 @@ from typing import Any
 from tvm import tirx
 
 from tilewright.schedules.cpu import vector_math
+from tilewright.schedules.cpu.codes import CodeMemory, load_codes, store_codes, write_codes
 from tilewright.schedules.cpu.emit import (
     Expr,
     Memory,
@@ -31,7 +32,7 @@ from tilewright.schedules.cpu.emit import (
 from tilewright.schedules.cpu.loops.arithmetic import computed, converted, held_as
 from tilewright.search_space.ir import expressions as source
 from tilewright.search_space.ir.access import stride
-from tilewright.search_space.ir.expressions import BAD_INDEX, HALVES, REALS, ZERO_DIVISOR, Size, terms_of
+from tilewright.search_space.ir.expressions import BAD_INDEX, CODES, HALVES, REALS, ZERO_DIVISOR, Size, terms_of
 
 
 @dataclass(frozen=True)
@@ -100,12 +101,25 @@ class Values:
         """Take these as computed. They must come from an enclosing statement list."""
         self._known |= values
 
+    def branch(self) -> Values:
+        """Return the values for a branch of this statement list. What is computed there stays there."""
+        inner = Values(self.scope, self.axis, self.count)
+        inner.scalars.know(self.scalars._known)
+        inner.know(self._known)
+        return inner
+
     def store(self, buffer: str, offset: Size, value: Expr) -> None:
         memory = self.scope.memories[buffer]
+        if isinstance(memory, CodeMemory):
+            return store_codes(self, memory, offset, value)
         if memory.dtype == "bfloat16" and self.scope.native_bfloat16 and self.axis:
             stored = let(tirx.call_pure_extern(f"uint16x{self.lanes}", "to_bfloat16", value))
         else:
             stored = let(converted(value, "bool", "uint8") if memory.dtype == "bool" else narrow(value, memory.dtype))
+        self.scatter(memory, offset, stored)
+
+    def scatter(self, memory: Memory, offset: Size, stored: Expr) -> None:
+        """Store the live lanes as they are, at whatever stride `offset` has."""
         if self.axis is None:
             memory.store(self.index(offset), stored)
         elif stride(offset, self.axis) == 1:
@@ -113,20 +127,22 @@ class Values:
         else:
             staged = Memory.stack(memory.dtype, self.lanes)
             staged.store(0, stored, self.lanes)
-            with loop(0, self._live) as lane:
-                memory.store(self._lane(lane).index(offset), staged.load(lane))
+            with loop(0, self.live) as lane:
+                memory.store(self.lane(lane).index(offset), staged.load(lane))
 
     def write(self, effect: source.Expr) -> None:
         buffer, offset, value = effect.buffer, effect.offset, effect.value
         memories = self.scope.memories
+        if isinstance(memory := memories[buffer], CodeMemory):
+            return write_codes(self, memory, offset, value)
         copies = value.op == "read" and value.buffer in memories  # then it needs no conversion
         if copies and self.axis and stride(offset, self.axis) == stride(value.offset, self.axis) == 1:
-            return self._store_lanes(memories[buffer], offset, self._load_lanes(memories[value.buffer], value.offset))
+            return self._store_lanes(memory, offset, self.load_lanes(memories[value.buffer], value.offset))
         # The store rounds anyway.
         rounds = value.op == "cast" and value.dtype in HALVES and value.value.dtype == "float32"
         self.store(buffer, offset, self(value.value if rounds else value))
 
-    def _load_lanes(self, memory: Memory, offset: Size) -> Expr:
+    def load_lanes(self, memory: Memory, offset: Size) -> Expr:
         if not self._exact_width:
             return memory.load(self.index(offset), self.lanes, None if self.count is None else self.mask)
         live = let(memory.load(self.index(offset), self.count))
@@ -150,18 +166,18 @@ class Values:
         return isinstance(self.count, int) and self.lanes < 16
 
     @property
-    def _live(self) -> Expr:
+    def live(self) -> Expr:
         return self.lanes if self.count is None else self.count
 
-    def _lane(self, lane: Expr) -> Values:
+    def lane(self, lane: Expr) -> Values:
         assert self.axis
         return Values(self.scope.at(**{self.axis: self.scope.numbers[self.axis] + lane}))
 
     def _by_lane(self, dtype: str, element: Callable[[Values], Expr]) -> Expr:
         staged = Memory.stack("uint8" if dtype == "bool" else held_as(dtype), self.lanes)
         staged.store(0, like(staged.load(0, self.lanes), 0), self.lanes)
-        with loop(0, self._live) as lane:
-            value = element(self._lane(lane))
+        with loop(0, self.live) as lane:
+            value = element(self.lane(lane))
             staged.store(lane, converted(value, "bool", "uint8") if dtype == "bool" else value)
         loaded = staged.load(0, self.lanes)
         return converted(loaded, "uint8", "bool") if dtype == "bool" else loaded
@@ -229,8 +245,11 @@ class Values:
     def _read(self, node: source.Expr) -> Expr:
         (buffer, offset), lanes = node.args, self.lanes
         memory, step = self.scope.memories[buffer], stride(offset, self.axis) if self.axis else 1
+        if node.dtype == CODES:
+            assert isinstance(memory, CodeMemory)
+            return load_codes(self, memory, offset) if step == 1 else self._by_lane(CODES, lambda lane: lane(node))
         if step == 1:
-            stored = self._load_lanes(memory, offset)
+            stored = self.load_lanes(memory, offset)
         elif step is None or self.count is not None:
             return self._by_lane(node.dtype, lambda lane: lane(node))
         elif step == -1:

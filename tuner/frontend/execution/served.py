@@ -21,6 +21,7 @@ from tilewright.frontend.execution.sizes import SizeTable
 from tilewright.frontend.passes import canonicalize, fake_tensors, fuse, match_layers, narrow, propagate_layouts
 from tilewright.frontend.passes.fake_tensors import Unsupported, value
 from tilewright.frontend.passes.layers import Layer
+from tilewright.frontend.passes.store_codes import store_codes
 from tilewright.frontend.passes.write_caches import write_caches
 from tilewright.plan.executor import Executor, StepFailed
 from tilewright.plan.sizes import Sizes
@@ -53,6 +54,7 @@ def partitioned(module: GraphModule, weights: Collection[int]) -> GraphModule:
         match_layers.match_layers,
         narrow.spell_out_roundings,
         propagate_layouts.propagate_layouts,
+        store_codes,
         write_caches,
         fuse.fuse,
     ):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewright.frontend.int8.modules import Int8Layer, Quantizer, channel_shape
 from tilewright.frontend.int8.observing import Channels
+from tilewright.search_space.ir.codes import ESCAPE
 
 # How far each channel's step follows its own range, and not the tensor's. At 1 nothing would be left for the values
 # that calibration did not see. A convolution's channels detect features, so their ranges vary more with the input.
@@ -18,6 +19,8 @@ _SMOOTHING, _WINDOW_SMOOTHING = (0, 0.25, 0.5, 0.625, 0.75), (0, 0.25, 0.5)
 _LEAST_RANGE = 0.25
 # The extremes of fewer values understate a channel's range, so it also covers this many standard deviations.
 _ENOUGH_VALUES, _DEVIATIONS = 1024, 4.5
+_LARGEST_CODE = ESCAPE - 1
+_UNDERSHOOT = 1.25
 
 
 def fitted(
@@ -36,14 +39,22 @@ def fitted(
     sizes = sizes.clamp(min=_LEAST_RANGE * float(sizes.median()) or 1)
     powers = _SMOOTHING if weights[0].ndim == 2 else _WINDOW_SMOOTHING
     options = (ranges**power / sizes ** (balance * (1 - power)) for power in powers for balance in (0, 1))
-    candidates = [(each * (ranges / each).max() / 254).float() for each in options]
+    candidates = [(each * (ranges / each).max() / _LARGEST_CODE).float() for each in options]
     steps = min(candidates, key=lambda steps: sum(_noise(each, steps, channels.variance.float()) for each in grouped))
-    # The codes that a channel does not need lie on both sides of its range, in proportion.
-    zeros = torch.where(high > low, -low / (high - low) * 255, 0).round().float()
+    zeros = _zero_points(low, high, steps)
     shape = channel_shape(weights[0])
     quantizer = Quantizer((1 / steps).view(shape), (zeros + 0.5).view(shape), host)
     made = zip(layers, weights, grouped, strict=True)
     return quantizer, [_rounded(*each, quantizer, steps, channels.mean.float()) for each in made]
+
+
+def _zero_points(low: Tensor, high: Tensor, steps: Tensor) -> Tensor:
+    """Place each channel's range among the codes that fit in a byte. That changes no result, but codes that spill cost
+    time. So the spare codes lie on both sides, though not far below the whole tensor's range, which an activation may
+    bound."""
+    spare = _LARGEST_CODE - (high - low) / steps
+    below = torch.minimum(spare / 2, (low - _UNDERSHOOT * low.min()) / steps)
+    return (below - low / steps).round().float()
 
 
 def _by_group(weight: Tensor, groups: int) -> Tensor:

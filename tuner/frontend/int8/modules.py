@@ -12,6 +12,7 @@ from torch import Tensor
 from tilewright.errors import InputError
 from tilewright.frontend import save_guard
 from tilewright.frontend.int8.operators import CONVOLUTION, DEQUANTIZE, LINEAR, QUANTIZE
+from tilewright.search_space.ir.codes import ESCAPE
 
 Module = torch.nn.Module
 CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d)
@@ -35,8 +36,9 @@ def padding_of(layer: Any) -> tuple[int, ...] | None:
 
 
 class Quantizer(Module):
-    """Turns a tensor into unsigned bytes, with a step and a zero point for each channel. Layers that read one tensor
-    share it.
+    """Rounds a tensor to codes, with a step and a zero point for each channel. Layers that read one tensor share it.
+
+    Within the calibrated range a code fits in a byte. Outside it, the code is as large as it needs to be.
 
     Attributes:
         host: The name of the module, if any, whose input it rounds: see `round_input`.
@@ -48,7 +50,8 @@ class Quantizer(Module):
     def __init__(self, multiplier: Tensor, offset: Tensor, host: str | None = None) -> None:
         super().__init__()
         self.register_buffer("multiplier", multiplier)
-        self.register_buffer("offset", offset)
+        # Where a zero point lies changes no result. But at `ESCAPE`, every 0 would spill.
+        self.register_buffer("offset", offset.clamp(max=ESCAPE - 0.5))
         self.host = host
 
     def forward(self, x: Tensor) -> Any:
@@ -56,7 +59,7 @@ class Quantizer(Module):
 
     def round_input(self, _: Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """A hook for the block that hands its input to a convolution. Its residual connection then reads the same
-        bytes, and no float tensor has to be stored beside them."""
+        codes, and no float tensor has to be stored beside them."""
         if not args:
             return None
         return DEQUANTIZE(self(args[0]), self.multiplier, self.offset, args[0].dtype), *args[1:]

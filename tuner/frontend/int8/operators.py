@@ -14,15 +14,15 @@ from tilewright.errors import InputError
 
 @torch.library.custom_op("tilewright::quantize", mutates_args=())
 def _quantize(x: Tensor, multiplier: Tensor, offset: Tensor) -> Tensor:
-    """The offset is a zero point plus ½, so that cutting the fraction off rounds."""
+    """Return the codes of x: whole numbers, which lie from 0 to 255 within the calibrated range and are never clipped.
+    The offset is a zero point plus ½, so that rounding down gives the nearest code."""
     _check(multiplier)
-    codes = torch.addcmul(offset, x, multiplier).nan_to_num_(0).clamp_(0, 255)
-    return torch.empty_like(x, dtype=torch.uint8).copy_(codes)
+    return torch.empty_like(x, dtype=torch.float32).copy_(torch.addcmul(offset, x, multiplier).floor_())
 
 
 @_quantize.register_fake
 def _codes(x: Tensor, multiplier: Tensor, offset: Tensor) -> Tensor:
-    return torch.empty_like(x, dtype=torch.uint8)
+    return torch.empty_like(x, dtype=torch.float32)
 
 
 @torch.library.custom_op("tilewright::dequantize", mutates_args=())

@@ -22,6 +22,7 @@ from tilewright.frontend.passes import fake_tensors
 from tilewright.frontend.passes.canonicalize import ATTENTION
 from tilewright.frontend.passes.fake_tensors import aten, is_plain, packet, value
 from tilewright.ops.aten import caches, functions, graphs  # noqa: F401 (it registers the lowerings)
+from tilewright.ops.aten.codes import DECODE, ENCODE
 from tilewright.ops.aten.registry import lowering_of
 from tilewright.ops.aten.tracing import decompositions
 from tilewright.search_space.ir.expressions import DTYPES
@@ -116,6 +117,8 @@ def _is_rounded(node: Node) -> bool:
 
 def _is_fusible(node: Node) -> bool:
     target = node.target
+    if target in (ENCODE, DECODE):
+        return bool(value(node).ndim <= _MOST_AXES)
     if not isinstance(target, torch_compat.OpOverload) or (fake_tensors.gpu_of(node) and packet(node) in _PRODUCTS):
         return False
     wanted = takes_any_strides(node) or packet(node) in _CONTIGUOUS_ALONE or target.namespace not in ("aten", "prims")
@@ -162,6 +165,8 @@ def _fits_a_kernel(node: Node, sources: list[Node]) -> bool:
 
 
 def _stands_alone(node: Node) -> bool:
+    if node.target in (ENCODE, DECODE):
+        return False
     if packet(node) is aten.cat:  # unless it joins features, as a rotary embedding does
         axis: Any = node.args[1] if len(node.args) > 1 else 0
         return axis not in (-1, value(node).ndim - 1) or not fake_tensors.static(value(node).shape[-1:])

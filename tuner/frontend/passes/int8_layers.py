@@ -143,5 +143,5 @@ def _folded(vectors: dict[str, torch.Tensor], steps: Sequence[str]) -> dict[str,
     if "residual" in steps:
         folded["residual_scale"] = vectors.get("residual_scale", 1) * multiplier
     if "relu6" in steps:
-        folded["highest"] = (6 * multiplier + offset).clamp(max=255)
-    return folded | ({"lowest": offset.clamp(max=255)} if {"relu", "relu6"}.intersection(steps) else {})
+        folded["highest"] = 6 * multiplier + offset
+    return folded | ({"lowest": offset} if {"relu", "relu6"}.intersection(steps) else {})

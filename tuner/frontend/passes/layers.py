@@ -141,11 +141,6 @@ class Layer:
         return (*self.weight_sources, *(part.bias for part in self.parts if part.bias))
 
     @property
-    def statistics(self) -> tuple[Source, ...]:
-        """The sources that torch changes without counting it."""
-        return ()
-
-    @property
     def variant(self) -> Any:
         """What its packed weight depends on, beside its sources and its kernel's layouts."""
         return self.op.family, self.op.arithmetic
@@ -288,10 +283,6 @@ class OverImages(Layer):
     @property
     def width(self) -> int:
         return int(self.op.filters)
-
-    @property
-    def statistics(self) -> tuple[Source, ...]:
-        return (self.norm.mean, self.norm.variance) if self.norm else ()
 
     @property
     def variant(self) -> Any:

@@ -32,9 +32,10 @@ from tilewright.frontend.passes.layers import (
 )
 from tilewright.frontend.quantized_embedding import ROWS
 from tilewright.ops import registry
+from tilewright.search_space.ir.expressions import CODES
 from tilewright.search_space.operators.base import FLOATS, dtype_of
 from tilewright.search_space.operators.epilogue import spelled
-from tilewright.search_space.operators.int8 import CODES, Int8Conv2d, Int8Linear
+from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
 from tilewright.search_space.operators.named import Conv2d
 from tilewright.search_space.operators.quantized_embedding import QuantizedEmbedding
 
@@ -132,8 +133,8 @@ def _int8(node: Node) -> tuple[Layer, Any] | None:
     parts, dtype = (Int8Part(weight, shift, scale=scale),), value(node).dtype
     if node.target is operators.LINEAR:
         n, k = map(int, value(arguments[2]).shape)
-        return Int8Step(Int8Linear(1, n, k, dtype), parts=parts, offset=offset), x
-    op = Int8Conv2d(**_window(arguments[2], *arguments[6:]), dtype=dtype)
+        return Int8Step(Int8Linear(1, n, k, dtype, x_dtype=CODES), parts=parts, offset=offset), x
+    op = Int8Conv2d(**_window(arguments[2], *arguments[6:]), dtype=dtype, x_dtype=CODES)
     return Int8Convolution(op, parts=parts, one_axis=value(x).ndim == 3, offset=offset), _as_images(x, node)
 
 
@@ -362,7 +363,8 @@ def _with_residual(layer: Layer, result: Node, user: Node) -> tuple[Layer, Node]
         return _with_step(layer, "residual"), other
     codes = _codes_of(layer, other) if other.target is operators.DEQUANTIZE else None
     other = other.args[0] if codes else other
-    added = _with_step(layer, "residual", dtype=value(user).dtype, residual_dtype=dtype_of(value(other).dtype))
+    residual_dtype = CODES if codes else dtype_of(value(other).dtype)
+    added = _with_step(layer, "residual", dtype=value(user).dtype, residual_dtype=residual_dtype)
     return dataclasses.replace(added, residual=codes), other
 
 

@@ -18,6 +18,7 @@ from tilewright.frontend.passes import fake_tensors
 from tilewright.frontend.passes.fake_tensors import aten, inserted, is_plain, is_view, packet, replace, same, value
 from tilewright.ops.aten.tracing import memory_order
 
+POOL = aten.max_pool2d_with_indices
 _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.convolution)
 
 
@@ -48,9 +49,9 @@ def _hoist(node: Node) -> None:
         owner = owner.all_input_nodes[0]
     if owner.op != "call_function" or any(vector.op != "placeholder" for vector in vectors):
         return
-    if path and not all(map(_keeps_elements, path)):
+    if path and not all(map(keeps_elements, path)):
         return
-    if path and not (_is_dense(value(owner)) and fake_tensors.same_strides(value(node), value(source))):
+    if path and not (has_no_gaps(value(owner)) and fake_tensors.same_strides(value(node), value(source))):
         return
     if vectors and not path and _is_pooled(owner) and value(vectors[0]).shape[-2:] == (1, 1):
         return _round_before_pooling(node, owner.all_input_nodes[0])
@@ -61,43 +62,33 @@ def _hoist(node: Node) -> None:
         vectors = [_viewed(vector, after, *spread) for vector in vectors]
     if after is node:
         return
-    new = _repeated(node, after, owner, *vectors, like=owner)
+    new = repeated(node, after, owner, *vectors, like=owner)
     for step in reversed(path):
-        new = _repeated(step, node, new, *step.args[1:], like=step)
+        new = repeated(step, node, new, *step.args[1:], like=step)
     replace(node, new)
 
 
 def _round_before_pooling(node: Node, pool: Node) -> None:
-    """Rounding keeps the order of a channel's values. torch cannot pool large images of bytes, so the pool's group
-    widens them."""
-
-    def cast(source: Node, **options: Any) -> Node:
-        new = inserted(node, torch_compat.aten_to_copy.default, source, result=(), like=pool)
-        new.kwargs = options
-        new.meta["val"] = fake_tensors.evaluated(new)
-        return new
-
+    """Pool the codes instead, since rounding keeps the order of a channel's values."""
     x = pool.all_input_nodes[0]
-    codes = _repeated(node, pool, x, *node.args[1:], like=x)
-    pooled = _repeated(pool, node, cast(codes, dtype=torch.int32), *pool.args[1:], like=pool)
-    result = cast(_repeated(node.all_input_nodes[0], node, pooled, 0, like=pool), dtype=torch.uint8)
-    pooled.meta["attached"] = result.meta["attached"] = True
-    replace(node, result)
+    codes = repeated(node, pool, x, *node.args[1:], like=x)
+    pooled = repeated(pool, node, codes, *pool.args[1:], like=pool)
+    replace(node, repeated(node.all_input_nodes[0], node, pooled, 0, like=pool))
 
 
-def _repeated(node: Node, before: Node, *args: Any, like: Node) -> Node:
-    """The node's call on other operands."""
+def repeated(node: Node, before: Node, *args: Any, like: Node) -> Node:
+    """Insert the node's call again, on other operands."""
     new = inserted(before, node.target, *args, result=(), like=like)
     new.kwargs = node.kwargs
     new.meta["val"] = fake_tensors.evaluated(new)
     return new
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def has_no_gaps(tensor: torch.Tensor) -> bool:
     return is_plain(tensor) and fake_tensors.is_dense(tensor, memory_order(tensor))
 
 
-def _keeps_elements(view: Node) -> bool:
+def keeps_elements(view: Node) -> bool:
     kinds = (aten.permute, aten.transpose, aten.t, aten.unsqueeze, aten.squeeze, aten.alias, aten.detach)
     return view.target in fake_tensors.RESHAPES or packet(view) in kinds
 
@@ -105,7 +96,7 @@ def _keeps_elements(view: Node) -> bool:
 def _is_pooled(node: Node) -> bool:
     pool = node.all_input_nodes[0] if node.target is operator.getitem else None
     alone = pool is not None and len(pool.users) == len(node.users) == 1
-    return alone and packet(pool) is aten.max_pool2d_with_indices and bool(node.args[1] == 0)  # type: ignore[arg-type]
+    return alone and packet(pool) is POOL and bool(node.args[1] == 0)  # type: ignore[arg-type]
 
 
 def _channels(owner: torch.Tensor, view: torch.Tensor, vector: torch.Tensor) -> tuple[list[int], list[int]] | None:
@@ -127,18 +118,16 @@ def _viewed(vector: Node, before: Node, shape: list[int], order: list[int]) -> N
 
 def spell_out_roundings(graph: Graph) -> None:
     """Those that joined no layer become pointwise operators, which fuse with the work around them."""
-    to_copy = torch_compat.aten_to_copy.default
     for node in [node for node in graph.nodes if node.target in (QUANTIZE, DEQUANTIZE)]:
         x, multiplier, offset = node.args[:3]
         if node.target is QUANTIZE:
-            steps = [inserted(node, aten.addcmul.default, offset, x, multiplier)]
-            steps.append(inserted(node, aten.clamp.default, steps[0], 0, 255))
+            scaled = inserted(node, aten.addcmul.default, offset, x, multiplier)
+            scaled.meta["rounds"] = True
+            result = inserted(node, aten.floor.default, scaled)
         else:
             centred = inserted(node, aten.sub.Tensor, x, inserted(node, aten.floor.default, offset))
-            steps = [inserted(node, aten.div.Tensor, centred, multiplier)]
-        steps.append(inserted(node, to_copy, steps[-1], result=value(node)))
-        steps[-1].kwargs = {"dtype": value(node).dtype}
-        for step in steps:
-            step.meta["rounds"] = node.target is QUANTIZE
-        replace(node, steps[-1])
+            result = inserted(node, aten.div.Tensor, centred, multiplier)
+        converted = inserted(node, torch_compat.aten_to_copy.default, result, result=value(node))
+        converted.kwargs = {"dtype": value(node).dtype}
+        replace(node, converted)
         graph.erase_node(node)

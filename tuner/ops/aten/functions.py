@@ -15,11 +15,12 @@ import torch
 from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten import graphs, layers, movement, pointwise, reductions, scans, scatters, sorting  # noqa: F401 (they register)
+from tilewright.ops.aten.codes import ENCODE, holds_codes
 from tilewright.ops.aten.registry import Complex, OutputSpec, cast, compute, converted, is_tensor, lowering_of, select
 from tilewright.ops.aten.resizing import blended
 from tilewright.ops.aten.ties import stable_ties
 from tilewright.ops.aten.tracing import DynamicAxes, Trace, memory_order, on_tensors, trace
-from tilewright.search_space.ir.expressions import DTYPES, Expr, Index, apply, below
+from tilewright.search_space.ir.expressions import CODES, DTYPES, Expr, Index, apply, below
 from tilewright.search_space.ir.program import COMPLEX, Operand, Program
 from tilewright.search_space.operators.base import dtype_of, one_of
 from tilewright.search_space.operators.programs import Origin, Traced
@@ -54,7 +55,9 @@ def from_function(
     graph = traced.module.graph
     literals = _literals(traced.module)
     values: dict[torch.fx.Node, Any] = {}
-    for node, operand in zip(graph.find_nodes(op="placeholder"), traced.inputs, strict=True):
+    for place, (node, operand) in enumerate(zip(graph.find_nodes(op="placeholder"), traced.inputs, strict=True)):
+        if not holds_codes(node):
+            one_of(f"the dtype of example input {place}", operand.dtype, (*DTYPES, *COMPLEX))
         real = operand.tensor
         values[node] = (
             compute(operand.shape, lambda *i, x=real: Complex(x[(*i, 0)], x[(*i, 1)]))
@@ -108,7 +111,8 @@ def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trac
     out = OutputSpec((), "float64")
     if isinstance(first, torch.Tensor):
         examples = torch.fx.node.map_arg(node.args, lambda arg: arg.meta["val"])
-        dtype = one_of(f"the dtype of {name}", dtype_of(first.dtype), (*DTYPES, *COMPLEX))
+        dtype = dtype_of(first.dtype)
+        dtype = CODES if node.target is ENCODE else one_of(f"the dtype of {name}", dtype, (*DTYPES, *COMPLEX))
         tuned = {symbol: sizes[-1] for symbol, sizes in traced.symbols.values}
         out = OutputSpec(tuple(map(traced.size, first.shape)), dtype, examples, tuned)
     try:

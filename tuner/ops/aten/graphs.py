@@ -12,6 +12,7 @@ import torch
 from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten.caches import CACHED_ATTENTION
+from tilewright.ops.aten.codes import DECODE, ENCODE
 
 _PYTHON = {
     f"{module.__name__}.{name}": getattr(module, name)
@@ -22,6 +23,7 @@ _PYTHON = {
     )
     for name in names
 } | {torch_compat.SYM_SQRT_NAME: torch_compat.sym_sqrt}
+_OWN_OPERATORS = tuple(map(str, (CACHED_ATTENTION, ENCODE, DECODE)))
 _TORCH_VALUES = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -71,7 +73,7 @@ def replayed(data: Sequence[Any] | None, device: torch.device) -> Callable[..., 
         args, kwargs = tuple(decoded(arguments)), {name: decoded(value) for name, value in keywords.items()}
         if target in ("placeholder", "output"):
             made.append(graph.placeholder(f"x{len(made)}") if target == "placeholder" else graph.output(*args))
-        elif target in ("literal", str(CACHED_ATTENTION), *_PYTHON) or target.partition(".")[0] in ("aten", "prims"):
+        elif target in ("literal", *_OWN_OPERATORS, *_PYTHON) or target.partition(".")[0] in ("aten", "prims"):
             function: Any = torch.tensor if target == "literal" else _PYTHON.get(target)
             function = function or operator.attrgetter(target)(torch.ops)
             placed = {"device": device} if target == "literal" and isinstance(args[0], list) else {}

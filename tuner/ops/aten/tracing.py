@@ -16,6 +16,7 @@ from tilewright.ops.aten.refusals import Refusals
 from tilewright.ops.aten.registry import lowering_of
 from tilewright.ops.aten.resizing import Scales
 from tilewright.ops.aten.sizes import Guards, size_of
+from tilewright.search_space.ir.codes import STORAGE
 from tilewright.search_space.ir.expressions import DTYPES, Expr, Size
 from tilewright.search_space.ir.program import COMPLEX, Operand, Symbols
 from tilewright.search_space.operators.base import Dynamic, dtype_of, one_of
@@ -109,7 +110,8 @@ def _as_tensors(examples: Sequence[Any]) -> list[torch.Tensor]:
             raise InputError(
                 f"example input {place} must be a dense torch tensor, an int or a float, not a {type(example).__name__}"
             )
-        one_of(f"the dtype of example input {place}", dtype_of(tensor.dtype), (*DTYPES, *COMPLEX))
+        if dtype_of(tensor.dtype) != STORAGE:  # only the traced graph shows whether that is codes
+            one_of(f"the dtype of example input {place}", dtype_of(tensor.dtype), (*DTYPES, *COMPLEX))
         tensors.append(tensor)
     return tensors
 

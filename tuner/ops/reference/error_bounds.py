@@ -81,6 +81,11 @@ def converted(x: Bounded, dtype: str) -> Bounded:
     return _at_the_ends(convert, x)
 
 
+def floored(x: Bounded, dtype: torch.dtype) -> Bounded:
+    """Return the values rounded down, as a cast to codes does, and held in `dtype`."""
+    return _at_the_ends(lambda value: value.to(dtype).floor(), x)
+
+
 def selected(condition: Bounded, a: Bounded, b: Bounded) -> Bounded:
     value = torch.where(condition.value, a.value, b.value)
     if all(x.error is None for x in (condition, a, b)):

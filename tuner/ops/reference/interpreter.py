@@ -11,10 +11,12 @@ from typing import Any
 import torch
 
 from tilewright.errors import InputError
+from tilewright.ops import codes
 from tilewright.ops.reference import error_bounds as bounds
 from tilewright.ops.reference.error_bounds import Bounded
 from tilewright.search_space.ir.access import stride
 from tilewright.search_space.ir.expressions import (
+    CODES,
     REALS,
     TENSORS,
     Expr,
@@ -47,7 +49,8 @@ def interpret(
     """The outputs as real tensors. If `bounded`, floats are float64 and come with their errors' bounds."""
     known: dict[Expr, Bounded] = {}
     for operand in program.inputs:
-        tensor = torch.view_as_real(inputs[operand.name]) if operand.dtype in COMPLEX else inputs[operand.name]
+        tensor = codes.plain(inputs[operand.name])
+        tensor = torch.view_as_real(tensor) if operand.dtype in COMPLEX else tensor
         known[operand.tensor] = Bounded(tensor.double() if bounded and tensor.is_floating_point() else tensor)
     stages = [node for node in program.nodes if node.op in TENSORS[1:]]
     last_reader = {read: stage for stage in stages for read in nodes(stage.args) if read.op in TENSORS}
@@ -101,7 +104,9 @@ class _Stage:
         return torch.as_tensor(sum(terms))
 
     def _value(self, node: Expr, done: Mapping[Expr, Bounded]) -> Bounded:
-        op, args, dtype = node.op, node.args, getattr(torch, node.dtype)
+        if (node.op, node.dtype) == ("cast", CODES):
+            return bounds.floored(done[node.value], torch.float64 if self.bounded else torch.float32)
+        op, args, dtype = node.op, node.args, getattr(torch, "float32" if node.dtype == CODES else node.dtype)
         if op == "var":
             own = self.ranges[node.name]
             return Bounded(

@@ -1,4 +1,4 @@
-"""The layers of a calibrated model on torch tensors: inputs that do not saturate, and the baseline."""
+"""The layers of a calibrated model on torch tensors: random inputs, and the baseline."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from tilewright.ops import codes
 from tilewright.ops.reference import epilogues
 from tilewright.ops.tensors.programs import ProgramTensors, Sizes
-from tilewright.search_space.operators.int8 import CODES, Int8Conv2d
+from tilewright.search_space.ir.expressions import CODES
+from tilewright.search_space.operators.int8 import Int8Conv2d
+from tilewright.search_space.operators.named import LAYOUTS
 
 # The ends of each vector's random values. Those of the scale are over the size of a sum.
 _RANGES = {
@@ -33,7 +36,7 @@ class Int8Tensors(ProgramTensors):
 
         def run(x: torch.Tensor, weight: torch.Tensor, residual: Any = None, **vectors: torch.Tensor) -> torch.Tensor:
             along = {name: vector.view(-1, 1, 1) if is_conv else vector for name, vector in vectors.items()}
-            values = x.float()
+            values, residual = codes.plain(x).float(), None if residual is None else codes.plain(residual)
             if "zero" in along:
                 values = F.pad(values - along["zero"], [op.padding[1]] * 2 + [op.padding[0]] * 2) + along["zero"]
             if is_conv:
@@ -47,10 +50,23 @@ class Int8Tensors(ProgramTensors):
             if "multiplier" in along:
                 result = result * along["multiplier"] + along["offset"]
             if op.dtype == CODES:
+                result = result.clamp_(min=along["lowest"], max=along.get("highest")) if "lowest" in along else result
+                return codes.encode(result, codes.empty_codes(result, LAYOUTS[op.layout] if is_conv else (0, 1)))
+            if op.dtype == "uint8":
                 result = result.nan_to_num_(0).clamp_(min=along.get("lowest", 0)).clamp_(max=along.get("highest", 255))
             return result.to(getattr(torch, op.dtype))
 
         return run
+
+    def sample(self, size: int, generator: torch.Generator) -> dict[str, torch.Tensor]:
+        """Return inputs whose results hardly ever spill, as a model's ordinary ones do."""
+        tensors = super().sample(size, generator)
+        if self.op.dtype == CODES:
+            for name in tensors.keys() & {"scale", "residual_scale"}:
+                tensors[name] /= 8
+            if "multiplier" in tensors:
+                tensors["multiplier"] /= 2
+        return tensors
 
     def _drawn(self, sizes: Sizes, fill: Any, generator: torch.Generator) -> dict[str, torch.Tensor]:
         tensors = super()._drawn(sizes, fill, generator)

@@ -13,9 +13,11 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.errors import InputError, TuningError
+from tilewright.ops import codes
 from tilewright.ops.aten.graphs import replayed
 from tilewright.ops.reference.error_bounds import gap
 from tilewright.ops.reference.interpreter import interpret
+from tilewright.ops.tensors import code_samples
 from tilewright.ops.tensors.base import Case, Constants, DenseSide, Tensors
 from tilewright.search_space.ir.expressions import HALVES, INTEGERS, REALS
 from tilewright.search_space.ir.program import COMPLEX, Operand, Program
@@ -46,6 +48,8 @@ def sizes_of(program: Program, tensors: Mapping[str, torch.Tensor]) -> dict[str,
 
 def as_output(operand: Operand, sizes: Sizes, real: torch.Tensor) -> torch.Tensor:
     result = empty(operand, sizes, real.device)
+    if result.dtype == codes.STORAGE_DTYPE:
+        return codes.encode(real, result)
     (torch.view_as_real(result) if operand.dtype in COMPLEX else result).copy_(real)
     return result
 
@@ -91,7 +95,7 @@ class ProgramTensors(DenseSide):
 
     def sample(self, size: int, generator: torch.Generator) -> dict[str, torch.Tensor]:
         """Inputs to time a kernel on."""
-        return self._within_domain(size, generator)[0]
+        return code_samples.within_range(self.op.program, self._within_domain(size, generator)[0])
 
     def showcase(self, size: int, generator: torch.Generator) -> tuple[Constants, Tensors, torch.Tensor]:
         inputs, _, case = self._within_domain(size, generator)
@@ -119,8 +123,9 @@ class ProgramTensors(DenseSide):
         claim = f"{self.op} does not mean what it was made from" + (f" at the sizes {sizes}" if sizes else "")
         for operand, result, (expected, tolerance) in zip(program.outputs, results, case.results, strict=True):
             result = torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
-            if result.dtype != getattr(torch, operand.tensor.dtype):
+            if result.dtype != getattr(torch, COMPLEX.get(operand.dtype, operand.dtype)):
                 raise TuningError(f"{claim}: {operand.name} is {operand.dtype}, not {result.dtype}")
+            result = codes.plain(result)
             if result.shape != expected.shape:
                 raise TuningError(
                     f"{claim}: {operand.name} has shape {tuple(expected.shape)}, not {tuple(result.shape)}"
@@ -215,6 +220,8 @@ class ProgramTensors(DenseSide):
                 real.normal_(0, *floats, generator=generator) if len(floats) == 1 else real.uniform_(
                     *floats, generator=generator
                 )
+            elif tensor.dtype == codes.STORAGE_DTYPE:
+                code_samples.draw(tensor, generator)
             elif tensor.dtype == torch.bool:
                 tensor.bernoulli_(0.7, generator=generator)
             else:

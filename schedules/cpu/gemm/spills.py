@@ -1,0 +1,97 @@
+"""Completes a product of codes. The micro-kernel multiplies their bytes, in which a spilled code counts as `ESCAPE`.
+For each such code, this adds the rest of its value times its row of the panel, which is still in the cache."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tvm import tirx
+
+from tilewright.schedules.cpu.codes import SCANNED_BYTES, CodeMemory, lanes_equal, out_of_line, rarely
+from tilewright.schedules.cpu.emit import (
+    Expr,
+    Memory,
+    bits_as,
+    index,
+    intrinsic,
+    let,
+    like,
+    loop,
+    opaque,
+    splat,
+    vector_type,
+    when,
+)
+from tilewright.schedules.cpu.gemm.microkernel import Position
+from tilewright.schedules.cpu.loops.values import Scope
+from tilewright.search_space.ir.codes import ESCAPE
+
+if TYPE_CHECKING:
+    from tilewright.schedules.cpu.gemm.dense import DenseMicrokernel
+
+
+class Spills:
+    """Emits that work for one tile and one block of k. The tile's float32 sums lie at `place` in "sums"."""
+
+    def __init__(self, micro: DenseMicrokernel, at: Position, place: Expr) -> None:
+        self.micro, self.at, self.place, self.lhs = micro, at, place, micro.contraction.lhs
+        codes = at.scope.memories[self.lhs.buffer]
+        assert isinstance(codes, CodeMemory)
+        self.codes = codes
+
+    def emit(self) -> None:
+        micro, at = self.micro, self.at
+        with when(self.codes.any_marked):
+            top = let(at.tile * micro.rows)
+            with rarely(self._tile_is_marked(top)), out_of_line(), loop(0, at.rows) as row:
+                for scope, (begin, end) in micro.runs(at):
+                    stop = scope.index(micro.contraction.coded_run) if micro.outer else end
+                    self._scan(scope.at(m=top + row), row, begin, let(stop - begin))
+
+    def _tile_is_marked(self, top: Expr) -> Expr:
+        """Offsets rise with the row and with each axis of the sum, so two corners enclose all that the tile reads."""
+        micro, at = self.micro, self.at
+        extents = {**micro.contraction.depth, micro.last: micro.contraction.coded_run}
+        first = dict.fromkeys(extents, 0) | {"k0": at.start, "m": top}
+        last = {name: at.scope.index(extent - 1) for name, extent in extents.items()}
+        last |= {"k0": at.stop - 1, "m": top + at.rows - 1}
+        return self.codes.marked_between(*(at.scope.at(**corner).index(self.lhs.offset) for corner in (first, last)))
+
+    def _scan(self, scope: Scope, row: Expr, begin: Expr, length: Expr) -> None:
+        """Find the spilled codes in one run along the last axis of the sum."""
+        last, scanned = self.micro.last, 0
+        if self.micro.space.k_stride == 1:
+            start = let(scope.at(**{last: begin}).index(self.lhs.offset))
+            vectors = let(length // SCANNED_BYTES)
+            with loop(0, vectors) as vector:
+                before = let(vector * SCANNED_BYTES)
+                found = lanes_equal(let(self.codes.load(start + before, SCANNED_BYTES)), ESCAPE)
+                left = Memory.stack("int64", 1)
+                left.store(0, found)
+                with loop(0, opaque(intrinsic("ctpop", "int64", 1, found))):
+                    bits = let(left.load(0))
+                    left.store(0, bits & (bits - 1))
+                    lane = opaque(intrinsic("cttz", "int64", 1, bits, tirx.const(1, "bool")))
+                    self._add(scope.at(**{last: lane + before + begin}), row)
+            scanned = let(vectors * SCANNED_BYTES)
+        with loop(scanned, length) as term:
+            here = scope.at(**{last: term + begin})
+            with rarely(tirx.EQ(self.codes.load(here.index(self.lhs.offset)), tirx.const(ESCAPE, "uint8"))):
+                self._add(here, row)
+
+    def _add(self, scope: Scope, row: Expr) -> None:
+        """Add the spilled code at the scope's point to a row of the sums."""
+        micro, width, lanes, packing = self.micro, self.at.strip.width, self.micro.lanes, self.micro.packing
+        excess = let(splat(self.codes.floats.load(scope.index(self.lhs.offset)) - float(ESCAPE), lanes))
+        (panel, start), sums = micro.rhs(self.at), scope.memories["sums"]
+        # Each column has a word of `packing` weights. Shifting up and down again picks one, with its sign.
+        term, word, high_byte = opaque(index(scope.index(micro.place))), f"int{8 * packing}", 8 * (packing - 1)
+        step = opaque(tirx.truncdiv(term, index(packing)))
+        shift = let(splat((index(high_byte) - (term - step * packing) * 8).astype(word), lanes))
+        for column in range(0, width, lanes):
+            words = let(bits_as(word, panel.load(start + (step * width + column) * packing, lanes * packing)))
+            weights = let((words << shift) >> like(words, high_byte))
+            if micro.instruction.unsigned:  # the panel holds them with their sign bits flipped
+                weights = let(weights ^ like(weights, -128))
+            cell = let(self.place + row * micro.width + column)
+            sums.store(cell, excess * weights.astype(vector_type("float32", lanes)) + sums.load(cell, lanes), lanes)

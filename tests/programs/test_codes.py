@@ -1,0 +1,55 @@
+"""Kernels on codes, the rounded activations of a calibrated model, at values that do not fit in a byte."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import tilewright as tw
+from tilewright.ops import codes
+from tilewright.ops.aten.codes import DECODE, ENCODE
+from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
+
+EDGES = [-3e38, -math.inf, -300.5, -1, -0.25, -0.0, 0, 0.5, 254, 254.75, 255, 255.5, 256, 3e9, 3e38, math.inf, math.nan]
+CHANNELS_LAST = (0, 2, 3, 1)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 17), (40, 64)])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_kernels_store_and_load_any_number(fused, shape, order):
+    x = torch.full(shape, 7.5)
+    store, load = fused(lambda x: ENCODE(x, order), x), fused(lambda stored: DECODE(stored) * 2, ENCODE(x, order))
+    for number in EDGES:
+        x[-1, -1] = number
+        assert_close(codes.decode(store(x)), x.floor(), rtol=0, atol=0, equal_nan=True)
+        assert_close(load(ENCODE(x, order)), x.floor() * 2, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_spilled_code_is_found_wherever_it_lies(kernel_of, seed):
+    weight, x = torch.randint(-128, 128, (20, 150), dtype=torch.int8), torch.randint(255, (19, 150)).float()
+    kernel = kernel_of(Int8Linear(19, 20, 150, x_dtype="codes"), random.Random(seed))
+    layer = kernel.bind(weight=weight, scale=torch.ones(20), shift=torch.zeros(20))
+    for place in range(0, x.numel(), 7):
+        changed = x.clone()
+        changed.view(-1)[place] = -1000
+        assert torch.equal(layer(ENCODE(changed, (0, 1))), changed @ weight.float().T)
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (16, 16)])
+def test_a_nan_reaches_only_the_windows_that_read_it(kernel_of, channels, groups):
+    """Rows of three channels are padded to whole words, which then cover a part of the next pixel."""
+    op = Int8Conv2d(2, channels, 6, 20, 16, 3, padding=1, groups=groups, layout="nhwc", x_dtype="codes")
+    weight, x = torch.randint(1, 128, (16, channels // groups, 3, 3)), torch.randint(255, (2, channels, 6, 20)).float()
+    x[1, 0, 0, 9] = math.nan
+    vectors = {"zero": torch.zeros(channels, dtype=torch.uint8), "scale": torch.ones(16), "shift": torch.zeros(16)}
+    found = kernel_of(op).bind(weight=weight.to(torch.int8), **vectors)(ENCODE(x, CHANNELS_LAST))
+    assert_close(found, F.conv2d(x.double(), weight.double(), padding=1, groups=groups).float(), equal_nan=True)
+
+
+def test_real_unsigned_integers_are_not_taken_for_codes():
+    with pytest.raises(tw.InputError, match="dtype of example input 0"):
+        tw.ops.from_function(lambda x: x.float(), [torch.zeros(4, dtype=torch.uint64)])
