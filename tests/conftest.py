@@ -132,3 +132,9 @@ def build(compiled, tmp_path_factory, private_cache):
         return kernel_for(Code(workload.op, launcher, [variant]), workload.threads)
 
     return build_candidate
+
+
+@pytest.fixture
+def every_layer_saves_time(monkeypatch):
+    """Calibration then makes every layer int8, however small it is and whatever the CPU."""
+    monkeypatch.setattr("tilewright.frontend.int8.calibrating.savings", lambda units: [1 / len(units)] * len(units))

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 import tilewright as tw
 from tilewright.frontend.calibration import budget
 from tilewright.frontend.int8.modules import Int8Layer
-from tilewright.frontend.int8.savings import Savings
+
+pytestmark = pytest.mark.usefixtures("every_layer_saves_time")
 
 
 def calibrate(model, batches, **options):
@@ -100,18 +101,17 @@ class Fragile(nn.Module):
         return self.first(x) + 8 * heavy + self.third(x.tanh())
 
 
-def test_a_budget_keeps_the_fragile_layer_wide(db):
+def test_a_budget_keeps_the_fragile_layer_wide():
     model, batches = Fragile(), [randn(256, 32) for _ in range(12)]
     original = copy.deepcopy(model)
     assert calibrate(copy.deepcopy(model), batches).error > 0.1
-    report = calibrate(model, batches, max_error=0.03, db=db)
+    report = calibrate(model, batches, max_error=0.03)
     assert list(report.wide) == ["second"] and "second stays wide: narrow, it alone changes" in str(report)
     assert type(model.second) is nn.Linear and isinstance(model.first, Int8Layer) and report.error <= 0.03
     assert change(model(x := randn(256, 32)), original(x)) < 0.04
 
 
-def test_a_budget_that_nothing_meets_leaves_every_layer_wide(monkeypatch):
-    monkeypatch.setattr(Savings, "__call__", lambda *_: 1.0)
+def test_a_budget_that_nothing_meets_leaves_every_layer_wide():
     report = calibrate(mlp(), [randn(8, 32) for _ in range(4)], max_error=1e-9)
     assert (report.layers, len(report.wide), report.error) == ((), 3, 0)
 
@@ -122,8 +122,7 @@ def test_what_saves_least_for_its_error_is_widened_first():
     assert list(wide) == [1]
 
 
-def test_the_held_out_batches_are_not_fitted(monkeypatch):
-    monkeypatch.setattr(Savings, "__call__", lambda *_: 1.0)
+def test_the_held_out_batches_are_not_fitted():
     batches = [randn(8, 32) * (100 if place == 0 else 1) for place in range(4)]
     model, x = mlp(), randn(8, 32)
     expected = model(x)
@@ -191,8 +190,7 @@ def test_a_loader_may_reuse_its_buffer():
 
 
 @pytest.mark.parametrize("finish", [torch.sum, lambda y: y.masked_fill(torch.arange(32) > 20, -math.inf)])
-def test_scalars_and_masked_scores_have_an_error(monkeypatch, finish):
-    monkeypatch.setattr(Savings, "__call__", lambda *_: 1.0)
+def test_scalars_and_masked_scores_have_an_error(finish):
     with torch.inference_mode():
         model = mlp()
     model.register_forward_hook(lambda _, __, y: finish(y))

@@ -13,6 +13,8 @@ from small_networks import NETWORKS, change
 import tilewright as tw
 from tilewright.cli import samples
 
+pytestmark = pytest.mark.usefixtures("every_layer_saves_time")
+
 
 def operators(served):
     return [entry.operator for entry in tw.explain(served).tuned]

@@ -85,7 +85,8 @@ def quantize(
         skip: Names of layers to keep, with `*` for any text.
         db: Where the layers find their kernels outside `tilewright.compile`. With none there, they run untuned.
         calibration: Batches of real inputs, each a tensor, a tuple of arguments or a dictionary of keywords. For "int8"
-            with int8 activations and no groups, the activations get fixed ranges, and convolutions are quantised too.
+            with int8 activations and no groups, the activations get fixed steps, convolutions are quantised too, and
+            layers that would be no faster stay in floats.
             For any other format, the weights are rounded so that their errors cancel on such inputs.
         max_error: The most that the report's `error` may be, on a quarter of the batches that nothing is fitted to.
             The layers that cost the most error for the time that they save stay wider.
@@ -110,7 +111,7 @@ def quantize(
         originals |= {name: model.get_submodule(name) for name in tables}
         swap(model, tables, undo)
         if budget and fixed:
-            units, wide = calibrated(model, others, budget, db)
+            units, wide = calibrated(model, others, budget)
             install(model, units, undo)
         else:
             made, wide = low_bit(model, others, form, budget, activations, db)

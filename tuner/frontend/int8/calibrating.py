@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,40 +12,43 @@ from tilewright.errors import InputError
 from tilewright.frontend.calibration.budget import Budget
 from tilewright.frontend.int8 import fitting, observing
 from tilewright.frontend.int8.modules import CONVOLUTIONS, Unit, padding_of
-from tilewright.frontend.int8.savings import Savings
+from tilewright.frontend.int8.savings import LEAST_SAVING, savings
 from tilewright.frontend.swapping import swap, weight_of
-from tilewright.records import text
 from tilewright.search_space.operators.base import FLOATS, dtype_of
 from tilewright.search_space.operators.int8 import MOST_TERMS
 
 Module = torch.nn.Module
 
+_NO_SAVING = "int8 would save no time on this CPU"
 
-def calibrated(
-    model: Module, layers: Mapping[str, Module], budget: Budget, db: Any
-) -> tuple[list[Unit], dict[str, str]]:
-    """The layers that become int8, and the others by name, each with the reason. It leaves the model as it is."""
+
+def calibrated(model: Module, layers: Mapping[str, Module], budget: Budget) -> tuple[list[Unit], dict[str, str]]:
+    """Return the layers that become int8, and the others by name, each with the reason. The model is left as it is."""
     wide = {name: reason for name, layer in layers.items() if (reason := _obstacle(layer))}
     names = {layer: name for name, layer in layers.items() if name not in wide}
-    readers = observing.observe(model, names, budget.fitted)
-    units = [_unit(model, layers, each) for each in readers]
-    called = {name for unit in units for name in unit.layers}
-    wide |= {name: "calibration never called it" for name in layers if name not in {*called, *wide}}
-    if not units:
+    observed = observing.observe(model, names, budget.fitted)
+    called = {layer for readers in observed for layer in readers.layers}
+    for name in (name for name, layer in layers.items() if layer not in called):
+        wide.setdefault(name, "calibration never called it")
+    if not observed:
         name, reason = next(iter(wide.items()))
         raise InputError(f"no layer can be quantised; {name}: {reason}")
-    if budget.most is None:
-        return units, wide
-    savings = Savings(db)
-    saved = [
-        sum(savings(layer, each.channels.shapes, len(budget.fitted)) for layer in set(unit.layers.values()))
-        for unit, each in zip(units, readers, strict=True)
-    ]
-    reasons = budget.widened(
-        lambda places, undo: install(model, [units[n] for n in places], undo), saved, lambda x: str(text.duration(x))
-    )
-    wide |= {name: reasons[place] for place in sorted(reasons) for name in units[place].layers}
-    return [unit for place, unit in enumerate(units) if place not in reasons], wide
+
+    units, saved = [], []
+    for readers, saving in zip(observed, savings(observed), strict=True):
+        if saving >= LEAST_SAVING:
+            units.append(_unit(model, layers, readers))
+            saved.append(saving)
+        else:
+            wide |= {name: _NO_SAVING for name, layer in layers.items() if layer in readers.layers}
+
+    def install_some(places: Collection[int], undo: contextlib.ExitStack) -> None:
+        install(model, [units[place] for place in places], undo)
+
+    reasons = budget.widened(install_some, saved, lambda share: f"about {share:.2%} of the layers' time in floats")
+    wide |= {name: reason for place, reason in reasons.items() for name in units[place].layers}
+    kept = [unit for place, unit in enumerate(units) if place not in reasons]
+    return kept, {name: wide[name] for name in layers if name in wide}
 
 
 def _unit(model: Module, layers: Mapping[str, Module], readers: observing.Readers) -> Unit:

@@ -49,11 +49,18 @@ class Channels:
 
 @dataclass(frozen=True)
 class Readers:
-    """Layers that always read the same tensor. `host` is the outermost module that takes it as its input."""
+    """Layers that always read the same tensor.
+
+    Attributes:
+        host: The outermost module that takes that tensor as its input.
+        follows_a_layer: Whether it has the shape of the result of the layer that ran just before. That layer's epilogue
+            then most likely computes it.
+    """
 
     layers: Sequence[Module]
     channels: Channels
     host: Module | None
+    follows_a_layer: bool
 
 
 def observe(model: Module, layers: Mapping[Module, str], batches: Sequence[Batch]) -> list[Readers]:
@@ -68,7 +75,10 @@ def observe(model: Module, layers: Mapping[Module, str], batches: Sequence[Batch
     alike = defaultdict(list)
     for layer in (layer for layer in layers if layer in observer.channels):
         alike[tuple(observer.inputs[layer]), _channel_axis(layer)].append(layer)
-    return [Readers(each, observer.channels[each[0]], observer.host_of(each)) for each in alike.values()]
+    return [
+        Readers(each, observer.channels[each[0]], observer.host_of(each), not observer.followers.isdisjoint(each))
+        for each in alike.values()
+    ]
 
 
 def _channel_axis(layer: Any) -> int:
@@ -87,19 +97,27 @@ class _Observer:
         self.inputs: dict[Module, list[Any]] = defaultdict(list)
         self._writers: set[Module] = set()  # those that change their input in place
         self.channels: dict[Module, Channels] = {}
+        self.followers: set[Module] = set()
+        self._last_result: tuple[int, ...] | None = None  # the shape of the latest layer's
 
     def enter(self, module: Module, args: Any, kwargs: Any) -> None:
         self._open.append(module)
+        if module is self._model:
+            self._last_result = None
         self.inputs[module].append(number := self._number(args[0] if args else None))
         if module in self._layers and (x := (*args, *kwargs.values())[0]).numel():
             if not x.isfinite().all():
                 raise InputError(f"on {self.batch.name}, the input of {self._layers[module]} is not finite")
             self.channels.setdefault(module, Channels()).add(x, _channel_axis(module))
+            if x.shape == self._last_result:
+                self.followers.add(module)
             callers = (each for each in self._open if each is not self._model)
             self._hosts[module].add(next(each for each in callers if self.inputs[each][-1] == number))
 
-    def leave(self, module: Module, args: Any, _: Any) -> None:
+    def leave(self, module: Module, args: Any, result: Any) -> None:
         self._open.pop()
+        if module in self._layers:
+            self._last_result = result.shape
         if args and self._number(args[0]) != self.inputs[module][-1]:
             self._writers.add(module)
 

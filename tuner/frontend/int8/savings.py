@@ -1,73 +1,90 @@
-"""The time that a layer saves in int8."""
+"""Estimates the time that layers save in int8 on this CPU.
+
+It asks the analytic model and times nothing, so it is quick and always gives the same answer.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-import statistics
-import warnings
-from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from tilewright.frontend.int8.modules import Int8Layer
-from tilewright.measure import timing
-from tilewright.search_space.operators.base import Operator, dtype_of
+from tilewright.frontend.int8.modules import CONVOLUTIONS, padding_of
+from tilewright.frontend.int8.observing import Readers
+from tilewright.frontend.swapping import weight_of
+from tilewright.ops import registry
+from tilewright.search_space.cpu.costs import L2_BYTES_PER_CYCLE
+from tilewright.search_space.hardware import Hardware, detect
+from tilewright.search_space.ir.expressions import CODES
+from tilewright.search_space.operators.base import DTYPE_BYTES, dtype_of
 from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.named import Conv2d
-from tilewright.serving.loading import load
+from tilewright.search_space.operators.planned import PlannedOperator
+from tilewright.search_space.space import Workload
+from tilewright.search_space.stepped import ALGORITHM
 
-_TIMING_SECONDS, _ROUNDS = 0.05, 5
-# An isolated timing cannot tell less than this share of a layer's time from nothing.
-_LEAST_SAVING = 0.05
-
-
-class Savings:
-    """Times each distinct layer in int8 and in float, at the shape that it most often had."""
-
-    def __init__(self, db: Any) -> None:
-        self._db, self._between = db, functools.cache(self._measured)
-
-    def __call__(self, layer: Int8Layer, shapes: Counter[tuple[int, ...]], batches: int) -> float:
-        """The seconds that it saves in a batch."""
-        autocast = torch.is_autocast_enabled("cpu")
-        dtype = dtype_of(torch.get_autocast_dtype("cpu") if autocast else layer.float_dtype)
-        wide, narrow = _operators(layer, shapes.most_common(1)[0][0], dtype)
-        return self._between(wide, narrow) * shapes.total() / batches
-
-    def _measured(self, *both: Operator) -> float:
-        with warnings.catch_warnings(), torch.autocast("cpu", enabled=False):
-            warnings.filterwarnings("ignore", "(?s).*using the default schedule")
-            calls = list(map(self._call, both))
-        wide, narrow = map(statistics.median, timing.interleave(calls, _TIMING_SECONDS, _ROUNDS))
-        return max(wide - narrow, _LEAST_SAVING * wide)
-
-    def _call(self, op: Operator) -> timing.Call:
-        def ones(spec: Any) -> torch.Tensor:
-            shape, strides = spec.shape_at(op.sizes[0]), spec.strides_at(op.sizes[0])
-            return torch.empty_strided(shape, strides, dtype=getattr(torch, spec.dtype)).fill_(1)
-
-        layer = load(op, self._db, fallback=True).bind(**{spec.name: ones(spec) for spec in op.constants})
-        return functools.partial(layer, *map(ones, op.variables))
+# No measurement of a model would show a smaller share of its time.
+LEAST_SAVING = 1e-4
+_ROUNDING_CYCLES = 2  # for each vector, in a pass that no layer's epilogue makes
 
 
-def _operators(layer: Any, shape: tuple[int, ...], dtype: str) -> tuple[Operator, Operator]:
-    if layer.codes.ndim == 2:
-        sizes = math.prod(shape[:-1]), layer.out_features, layer.in_features
-        return Linear(*sizes, dtype=dtype), Int8Linear(*sizes, dtype=dtype)
-    axes = layer.codes.ndim - 2
-    window = (("kernel_size", 1), ("stride", 1), ("padding", 0), ("dilation", 1))
-    pairs = [(neutral, *getattr(layer, name))[-2:] for name, neutral in window]
+def savings(units: Sequence[Readers]) -> list[float]:
+    """Return what each unit saves in int8, as a share of the time of all layers in floats. It may be negative."""
+    hardware = detect()
+    times = [_times(unit, hardware) for unit in units]
+    total = sum(in_floats for in_floats, _ in times)
+    return [(in_floats - in_int8) / total for in_floats, in_int8 in times]
+
+
+def _times(unit: Readers, hardware: Hardware) -> tuple[float, float]:
+    """Return the cycles of all calls of a unit in floats and in int8, at the shape that it most often had."""
+    (shape, _), *_ = unit.channels.shapes.most_common(1)
+    autocast = torch.is_autocast_enabled("cpu")
+    dtype = dtype_of(torch.get_autocast_dtype("cpu") if autocast else unit.layers[0].get_parameter("weight").dtype)
+    pairs = [_operators(layer, shape, dtype) for layer in unit.layers]
+    in_floats, in_int8 = (sum(_cycles(op, hardware) for op in ops) for ops in zip(*pairs, strict=True))
+    rounding = math.prod(shape) / hardware.vector.lanes * _ROUNDING_CYCLES
+    if unit.follows_a_layer:
+        # In floats it would break a chain of int8 layers: wide tensors go in and out, and the result must be rounded.
+        in_floats += 2 * math.prod(shape) * (DTYPE_BYTES[dtype] - 1) / L2_BYTES_PER_CYCLE + rounding
+    else:
+        in_int8 += rounding
+    calls = unit.channels.shapes.total()
+    return in_floats * calls, in_int8 * calls
+
+
+@functools.lru_cache(maxsize=1024)
+def _cycles(op: PlannedOperator, hardware: Hardware) -> float:
+    """Return the time of the operator's best algorithm on one core, with the first choice for each knob."""
+    space = registry.space_of(Workload(op, op.sizes[0], hardware, 1))
+    return min(space.estimate(space.nearest({ALGORITHM: name})) for name in op.plans(1))
+
+
+def _operators(layer: Any, shape: tuple[int, ...], dtype: str) -> tuple[PlannedOperator, PlannedOperator]:
+    """Return the layer's operator in floats and in int8, for an input of this shape."""
+    if not isinstance(layer, CONVOLUTIONS):
+        weight = weight_of(layer)
+        assert weight is not None
+        m, (n, k) = math.prod(shape[:-1]), weight.shape
+        return Linear(m, n, k, dtype=dtype), Int8Linear(m, n, k, dtype, x_dtype=CODES)
+    axes = len(layer.kernel_size)
     height, width = (1, *shape[-axes:])[-2:]
-    fields: Any = (
-        math.prod(shape[: -axes - 1]),
-        layer.in_channels,
-        height,
-        width,
-        layer.out_channels,
-        *pairs,
-        layer.groups,
-    )
-    return Conv2d(*fields, layout="nhwc", dtype=dtype), Int8Conv2d(*fields, layout="nhwc", dtype=dtype)  # type: ignore[misc]
+    fields: dict[str, Any] = {
+        "batch": math.prod(shape[: -axes - 1]),
+        "channels": layer.in_channels,
+        "height": height,
+        "width": width,
+        "filters": layer.out_channels,
+        "kernel": (1, *layer.kernel_size)[-2:],
+        "stride": (1, *layer.stride)[-2:],
+        "padding": (0, *(padding_of(layer) or ()))[-2:],
+        "dilation": (1, *layer.dilation)[-2:],
+        "groups": layer.groups,
+        "layout": "nhwc",
+        "dtype": dtype,
+    }
+    return Conv2d(**fields), Int8Conv2d(**fields, x_dtype=CODES)
