@@ -578,8 +578,8 @@ def test_importing_it_loads_no_torch():
 
 
 # Our own attributes that a tensor has too, and those of other libraries.
-NOT_TORCH = ("self.", "weight._values", "kernel._values", "os.", "functools.", "_class_of(config)._from_config")
-NOT_TORCH += ("config._attn_implementation", "copy.deepcopy(stacked")
+NOT_TORCH = ("self.", "weight._values", "kernel._values", "os.", "functools.", "declared_class(config)._from_config")
+NOT_TORCH += ("config._attn_implementation", "sys._getframe", "copy.deepcopy(stacked")
 
 
 def is_private(name):
