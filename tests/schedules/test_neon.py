@@ -94,7 +94,7 @@ def space_of(op, *extensions):
 @pytest.fixture(scope="module")
 def assert_correct(compiled, tmp_path_factory):
     folder = tmp_path_factory.mktemp("neon")
-    sources = [Path(__file__).with_name("harness.c"), toolchain.LAUNCHER_SOURCES[0]]
+    sources = [Path(__file__).with_name("harness.c"), *toolchain.LAUNCHER_SOURCES[:2]]
     subprocess.run([COMPILER, "-w", "-c", "-fopenmp", *sources], cwd=folder, check=True)
     return functools.partial(run_and_compare, compiled, folder)
 

@@ -66,13 +66,15 @@ static FILE *fake_stat(void) {
         self.library.tilewright_share((ctypes.c_int * 8)(*range(8)), 8, 8)
         self.width = 8
 
-    def run(self, seconds, free_cpus, own_threads=0):
+    def run(self, seconds, free_cpus, own_threads=0, torch_threads=0):
         """Let time pass while others leave `free_cpus`, and return the team's size. `own_threads` are busy threads of
-        the same process. The CPUs that the team lacks are taken from its threads half a CPU at a time."""
+        the same process, and `torch_threads` are busy only while the team is not.
+        The CPUs that the team lacks are taken from its threads half a CPU at a time."""
         waits = (ctypes.c_double * 8).in_dll(self.library, "waits")
         for _ in range(round(seconds * 100)):
-            idle, lacking = max(free_cpus - self.width, 0), max(self.width - free_cpus, 0)
-            rates = {"now": 1, "ran": 1, "used": self.width - lacking + own_threads}
+            busy = max(self.width, torch_threads)
+            idle, lacking = max(free_cpus - busy, 0), max(self.width - free_cpus, 0)
+            rates = {"now": 1, "ran": 1, "used": busy - lacking + own_threads}
             for name, rate in (rates | {"idle_ticks": idle * os.sysconf("SC_CLK_TCK")}).items():
                 ctypes.c_double.in_dll(self.library, name).value += rate / 100
             queuing = min(math.ceil(2 * lacking), self.width)
@@ -89,10 +91,15 @@ class TestTheTeam:
         free = [8, 7.9, 7, 4, 5.2, 0.5, 3, 8]
         assert [machine.run(0.5, count) for count in free] == [8, 8, 7, 4, 5, 1, 3, 8]
 
-    def test_cpus_that_the_same_process_uses_otherwise_are_not_free(self, tmp_path):
+    def test_it_seldom_tries_for_cpus_that_other_threads_of_the_process_keep_busy(self, tmp_path):
         machine = FakeMachine(tmp_path)
-        machine.run(0.3, 1, own_threads=7)
-        assert {machine.run(0.01, 1, own_threads=7) for _ in range(100)} == {1}
+        machine.run(5, 1, own_threads=7)
+        assert [machine.run(0.01, 1, own_threads=7) for _ in range(1000)].count(1) > 950
+
+    def test_it_takes_back_cpus_that_torch_uses_between_its_kernels(self, tmp_path):
+        machine = FakeMachine(tmp_path)
+        assert machine.run(0.3, 1) == 1
+        assert machine.run(0.2, 8, torch_threads=8) == 8
 
     def test_a_kernel_beside_busy_processes_runs_alone_and_stays_right(self, python):
         script = """

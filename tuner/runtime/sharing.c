@@ -18,10 +18,13 @@
 
 /* The team is judged each time its leader has run this long: several time slices, so one short interruption passes. */
 #define SECONDS_BETWEEN_JUDGEMENTS 0.025
-/* A thread that shares its CPU with another busy one queues for half of the time. */
-#define MOST_QUEUED 0.3
+/* A thread that shares its CPU with another busy one queues for half of the time. Less must be seen twice in a row. */
+#define MOST_QUEUED_ONCE 0.42
+#define MOST_QUEUED_TWICE 0.25
 /* /proc/stat counts in hundredths of a second, so idle time needs a longer look. */
-#define SECONDS_BETWEEN_WIDENINGS 0.125
+#define SECONDS_BETWEEN_WIDENINGS 0.05
+/* The longest wait before the team tries again for CPUs that its own process keeps busy. */
+#define MOST_SECONDS_BETWEEN_TRIES 2.0
 /* A CPU counts as ours if we get, or would get, all but this much of it. */
 #define SLACK 0.25
 
@@ -73,6 +76,7 @@ static double idle_seconds(void) {
 /* One thread at a time changes the width. The others go on with the old one. */
 static pthread_mutex_t changing = PTHREAD_MUTEX_INITIALIZER;
 static struct { _Atomic double moment; double idle, used; } last_look;
+static double widened_at, narrowed_at, seconds_until_try;
 
 static void look_at_cpus(void) {
   last_look.moment = seconds_on(CLOCK_MONOTONIC);
@@ -82,31 +86,42 @@ static void look_at_cpus(void) {
 
 /* Narrows a team whose threads have been queuing to the number of CPUs that they really got. */
 static void narrow_if_queuing(int threads) {
+  static _Thread_local double worst_before;
   double worst = 0, cpus = 0;
 #pragma omp parallel num_threads(threads) reduction(max : worst) reduction(+ : cpus)
   {
     worst = queued_share();
     cpus = 1 - worst;
   }
-  if (worst <= MOST_QUEUED || pthread_mutex_trylock(&changing)) return;
+  int queuing = worst > MOST_QUEUED_ONCE || (worst > MOST_QUEUED_TWICE && worst_before > MOST_QUEUED_TWICE);
+  worst_before = worst;
+  if (!queuing || pthread_mutex_trylock(&changing)) return;
   int width = cpus + SLACK;
   narrowed_to = width < 1 ? 1 : width < threads ? width : threads - 1;
   width_changes++;
   look_at_cpus();
+  narrowed_at = last_look.moment;
+  /* Each widening that fails at once doubles the wait for the next try. */
+  int failed = narrowed_at < widened_at + 16 * SECONDS_BETWEEN_JUDGEMENTS;
+  seconds_until_try = failed ? 2 * seconds_until_try + 4 * SECONDS_BETWEEN_WIDENINGS : 0;
+  if (seconds_until_try > MOST_SECONDS_BETWEEN_TRIES) seconds_until_try = MOST_SECONDS_BETWEEN_TRIES;
   pthread_mutex_unlock(&changing);
 }
 
-/* Widens the team to the CPUs that it has used itself, and those that nobody has. */
+/* Widens the team to the CPUs that other processes leave. */
 static void widen_if_idle(void) {
   if (pthread_mutex_trylock(&changing)) return;
   double moment = last_look.moment, idle = last_look.idle, used = last_look.used;
   if (seconds_on(CLOCK_MONOTONIC) >= moment + SECONDS_BETWEEN_WIDENINGS) {
     look_at_cpus();
     double span = last_look.moment - moment, own = (last_look.used - used) / span;
-    /* What the process used beyond the team's width went to its other threads, which will want it again. */
-    int width = (last_look.idle - idle) / span + (own < narrowed_to ? own : narrowed_to) + SLACK;
+    /* What the process used beyond the team's width may have gone to torch's operators, which take turns with the
+     * kernels, or to other threads, which do not. Only a try tells. */
+    if (own > narrowed_to && last_look.moment < narrowed_at + seconds_until_try) own = narrowed_to;
+    int width = (last_look.idle - idle) / span + own + SLACK;
     if (width > narrowed_to) {
       narrowed_to = width < most_threads ? width : INT_MAX;
+      widened_at = last_look.moment;
       width_changes++;
     }
   }
