@@ -10,6 +10,7 @@ import operator
 import sys
 import threading
 import types
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -76,7 +77,9 @@ class State:
                     torch.compiler.set_stance("force_eager"),
                     register_module_forward_pre_hook(before_module),
                     torch_compat.observing(self._before_operator, decomposed=False),
+                    warnings.catch_warnings(),
                 ):
+                    warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
                     yield
             finally:
                 self.restore()
