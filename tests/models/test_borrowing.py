@@ -115,6 +115,7 @@ def test_a_large_parameter_that_the_model_changes_is_put_back(kind, tmp_path):
 
 def test_a_large_parameter_that_is_only_read_is_not_copied():
     model, x = Learner(lambda table: None), randn(2, 512)
+    (request,) = requests.requests(model, x, None, None, None, False)
     with torch.profiler.profile(profile_memory=True) as profiler, models.State(model).watching():
-        model(x)
+        request(model)
     assert 0 < max(event.cpu_memory_usage for event in profiler.events()) < model.table.nbytes

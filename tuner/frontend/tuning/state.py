@@ -66,8 +66,7 @@ class State:
                 for each in module.modules():
                     stack.callback(setattr, each, "training", each.training)
                     each.training = False
-                with torch_compat.untraced():
-                    self._add([module])
+                self._add([module])
 
         with contextlib.ExitStack() as stack:
             try:
@@ -118,11 +117,12 @@ class State:
                 self._add_tensor(item, may_be_weight=isinstance(item, torch.nn.Parameter))
 
     def _add_tensor(self, tensor: torch.Tensor, may_be_weight: bool) -> None:
-        self._memories.append((tensor, memory := tensor.detach()))
-        if may_be_weight and tensor.nbytes > _LARGEST_COPIED_BYTES:
-            self._uncopied.setdefault(tensor.untyped_storage(), []).append(memory)
-        else:
-            self._values.append((memory, memory.clone()))
+        with torch_compat.untraced():  # a state that is watching would take this `detach` for a write
+            self._memories.append((tensor, memory := tensor.detach()))
+            if may_be_weight and tensor.nbytes > _LARGEST_COPIED_BYTES:
+                self._uncopied.setdefault(tensor.untyped_storage(), []).append(memory)
+            else:
+                self._values.append((memory, memory.clone()))
 
     def _before_operator(self, target: Any, args: Any, kwargs: Any) -> None:
         # `numpy()` shows as `detach`, and writes through its result do not show at all.
