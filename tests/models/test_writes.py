@@ -1,6 +1,7 @@
 """A compiled model follows every write to a weight, wherever the weight's memory comes from."""
 
 import gc
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.testing import assert_close
 
 import tilewright as tw
 from tilewright import torch_compat
-from tilewright.frontend.execution import changes, pages
+from tilewright.frontend.execution import changes, marks, pages
 from tilewright.frontend.execution.changes import Stamp
 from tilewright.frontend.passes.layers import Layer
 
@@ -109,6 +110,39 @@ def test_a_weight_in_training_is_not_marked(monkeypatch):
     for _ in range(3):
         stamp = Stamp([weight.add_(1)])
     assert stamp.is_current([weight]) and not torch_compat.is_copy_on_write(weight)
+
+
+def test_a_weight_whose_pointer_is_taken_in_every_call_is_seldom_marked(monkeypatch):
+    """Torch crashes if two threads ask for the pointer just as the mark is put back."""
+    clock, marked, mark = types.SimpleNamespace(now=0), [], marks.mark
+    monkeypatch.setattr(changes, "_BUSY_SECONDS", 1)
+    monkeypatch.setattr(changes, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(marks, "mark", lambda tensor: marked.append(clock.now) or mark(tensor))
+    stamp = Stamp([weight := randn(SHAPE)])
+    for step in range(1000):
+        clock.now = step / 10
+        weight.data.mul_(1)
+        assert stamp.is_current([weight])
+    assert len(marked) == 5
+    clock.now = 1000
+    assert stamp.is_current([weight]) and torch_compat.is_copy_on_write(weight)
+    weight.data[0, 0] += 1
+    assert not stamp.is_current([weight])
+
+
+RESIZINGS = {
+    "resize_": lambda weight: weight.resize_(200, 96),
+    "resize_as_": lambda weight: weight.resize_as_(randn(200, 96)),
+    "storage": lambda weight: (weight.untyped_storage().resize_(0), weight.untyped_storage().resize_(weight.nbytes)),
+}
+
+
+@pytest.mark.parametrize("resizing", RESIZINGS)
+def test_a_watched_weight_can_be_resized_and_written_to(resizing):
+    stamp = Stamp([weight := randn(SHAPE)])
+    RESIZINGS[resizing](weight)
+    assert weight.fill_(1).sum() == weight.numel() and not stamp.is_current([weight])
+    assert_notices(weight, lambda: weight.data.neg_())
 
 
 def test_without_a_page_map_a_checkpoint_is_still_followed(tmp_path, monkeypatch):

@@ -19,12 +19,15 @@ from pathlib import Path
 import torch
 
 from tilewright import torch_compat
-from tilewright.frontend.execution import pages
+from tilewright.frontend.execution import marks, pages
 
 # The words in a row of a fingerprint's matrix. It is odd, so that flipping the top bit of every word changes each sum.
 _ROW_WORDS = 1021
 # A storage that changes twice within this time is taken to be in training, until it has rested for as long.
 _BUSY_SECONDS = 1.0
+# Some operators ask for a writable pointer in every call and change nothing, as eager's sparse products do. Each mark
+# that is soon lost in that way makes the pause before the next one this many times as long.
+_PAUSE_GROWTH = 8
 
 
 class Method(enum.Enum):
@@ -55,14 +58,17 @@ class _Watch:
         self.revision, self.method, self.extent = next(_revisions), Method.CONTENT, _extent(tensor)
         self._fingerprint: torch.Tensor | None = None
         self._changed_at = self._busy_until = -math.inf
-        self._foreign = not _mark(tensor)
+        self._marked_at: float | None = None
+        self._pause = 0.0
+        self._foreign = not marks.mark(tensor)
         self.mapping = memory.mapping_of(*self.extent) if self._foreign and tensor.is_cpu else None
         self.is_private = not self._foreign or (self.mapping is not None and _is_checkpoint(self.mapping.path))
         if self.mapping and memory.is_unwritten(*self.extent):
             self.method = Method.PAGES
         else:
             self._fingerprint = _fingerprint(tensor)
-            self.method = Method.CONTENT if self._foreign or self._is_lent(tensor) else Method.MARK
+            if not (self._foreign or self._is_lent(tensor)):
+                self.method, self._marked_at = Method.MARK, time.monotonic()
 
     def is_quiet(self, tensor: torch.Tensor, memory: pages.AddressSpace) -> bool:
         """Whether the content is sure to be unchanged, without reading it."""
@@ -76,12 +82,23 @@ class _Watch:
             self.method = Method.CONTENT
             _announce()
         self._read(tensor)
+        if self._marked_at is not None:
+            self._pause_after_losing_mark(time.monotonic() - self._marked_at)
+            self._marked_at = None
         if self.is_settled and not (self._foreign or self._is_lent(tensor)):
             _announce()
-            marked = _mark(tensor)
+            marked = marks.mark(tensor)
             self._read(tensor)  # a write may have come just before the mark
             if marked and self.is_settled:
-                self.method = Method.MARK
+                self.method, self._marked_at = Method.MARK, time.monotonic()
+
+    def _pause_after_losing_mark(self, seconds_marked: float) -> None:
+        """Mark ever more seldom a storage whose pointer is taken again and again, since other threads may be at it."""
+        if not self.is_settled or seconds_marked >= max(self._pause, _BUSY_SECONDS):
+            self._pause = 0.0
+            return
+        self._pause = self._pause * _PAUSE_GROWTH or _BUSY_SECONDS / _PAUSE_GROWTH
+        self._busy_until, self.is_settled = time.monotonic() + self._pause, False
 
     def _read(self, tensor: torch.Tensor) -> None:
         before, self._fingerprint, now = self._fingerprint, _fingerprint(tensor), time.monotonic()
@@ -107,6 +124,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 def _announce() -> None:
+    """Tell every stamp that some watch has changed, so that its next check is a full one."""
     global _epoch
     _epoch += 1
 
@@ -208,6 +226,7 @@ def note_private(tensor: torch.Tensor) -> None:
 
 
 def _updated_watch(tensor: torch.Tensor, memory: pages.AddressSpace, holders: int = 1) -> _Watch:
+    """Return the watch of the tensor's storage, made or brought up to date. The caller holds the lock."""
     watch = _watches.get(storage := tensor.untyped_storage())
     if watch is None or watch.extent != _extent(tensor):
         if watch is not None:  # the storage was resized, or moved to shared memory
@@ -250,15 +269,6 @@ def _merged(extents: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
         else:
             merged.append((address, length))
     return merged
-
-
-def _mark(tensor: torch.Tensor) -> bool:
-    """Mark the storage as copy-on-write. The clone is dropped at once, so a write leaves the memory where it is."""
-    try:
-        torch_compat.lazy_clone(tensor.detach())
-    except RuntimeError:  # torch did not allocate the memory
-        return False
-    return True
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -25,7 +25,7 @@ _libc = ctypes.CDLL(None)
 
 
 def release(tensors: Iterable[torch.Tensor]) -> None:
-    """A weight whose memory others share stays where it is, since their writes must still reach it."""
+    """Take weights out of memory. One whose memory others share stays, since their writes must still reach it."""
     for tensor in tensors:
         if tensor.numel() and not changes.is_on_disk(tensor) and changes.can_move(tensor):
             tensor.data = _in_a_file(tensor)

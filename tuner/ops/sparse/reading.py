@@ -92,9 +92,10 @@ def parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return (
-        a.shape == b.shape and a.dtype == b.dtype and not (a.numel() and _compare(a.data_ptr(), b.data_ptr(), a.nbytes))
-    )
+    """Whether two contiguous tensors hold the same bytes. It asks for no writable pointer, which counts as a write."""
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    return not (a.numel() and _compare(torch_compat.read_only_address(a), torch_compat.read_only_address(b), a.nbytes))
 
 
 def _pattern(
