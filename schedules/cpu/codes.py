@@ -96,7 +96,7 @@ class CodeMemory(Memory):
 def optimistically(scope: Scope, expressions: Sequence[source.Expr], emit: Callable[[Scope], None]) -> None:
     """Emit a small piece of work first as if no code spilled, and again in a branch that is taken if one did.
 
-    A branch for each vector would slow a tight loop by a sixth. The work must give the same result when it is repeated.
+    That keeps branches out of its inner loop. The work must give the same result when it is repeated.
     """
     if not any(node.dtype == CODES for node in nodes(tuple(expressions))):
         emit(scope)

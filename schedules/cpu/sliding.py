@@ -114,7 +114,7 @@ class _InPlace(_Sliding):
             plain = opaque(functools.reduce(tirx.And, inside, index(column + pixels) <= index(columns[1])))
             for image, stop, wanted in ((interior, None, plain), (step.image, columns[1], tirx.Not(plain))):
                 with when(wanted):
-                    for own in by_marks(corner, [image]) if stop is None else [corner]:
+                    for own in by_marks(corner, [image]):
                         self._tiles(own, vectors, image, stop)
 
     def _tiles(self, corner: Scope, vectors: Span, image: source.Expr, stop: Expr) -> None:

@@ -3,7 +3,7 @@
 A calibrated model rounds its activations to codes. A value outside the calibrated range gives a code below 0 or above
 254, and a NaN gives a NaN. Such a code spills: its byte is `ESCAPE`, and the number lies in a plane of floats.
 
-A tensor of n codes has no gaps, and takes 8·n bytes. While nothing spills, only the first n are touched.
+A tensor of n codes has no gaps, and takes 8·n bytes. While nothing spills, the floats are never touched.
 
     From byte   Lie
     0           the n bytes

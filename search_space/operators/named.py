@@ -125,7 +125,7 @@ class Conv2d(WithEpilogue, NamedOperator):
     extents = ("batch", "height", "width")
     counts = ("channels", "filters", "groups")
     flags = ("bias",)
-    dtypes = (*FLOATS, "int8")
+    dtypes: ClassVar[tuple[str, ...]] = (*FLOATS, "int8")
 
     batch: int | Dynamic
     channels: int

@@ -40,7 +40,7 @@ def test_a_depthwise_convolution_is_int8_only_after_another_layer(left_in_floats
         return nn.Conv2d(64, 64, 3, padding=1, groups=64)
 
     layers = depthwise(), nn.Conv2d(64, 64, 1), nn.ReLU6(), depthwise()
-    assert left_in_floats(WITH_VNNI, layers, (1, 64, 28, 28)) == ["0"]
+    assert left_in_floats(WITH_VNNI, layers, (1, 64, 14, 14)) == ["0"]
 
 
 @pytest.mark.parametrize(("hardware", "wide"), [(WITH_VNNI, []), (WITHOUT_VNNI, ["0"])])

@@ -12,11 +12,13 @@ from tilewright.schedules.cpu.emit import (
     Expr,
     Memory,
     bits_as,
+    ceil_steps,
     index,
     intrinsic,
     let,
     like,
     loop,
+    maximum,
     opaque,
     splat,
     vector_type,
@@ -62,10 +64,12 @@ class Spills:
         last, scanned = self.micro.last, 0
         if self.micro.space.k_stride == 1:
             start = let(scope.at(**{last: begin}).index(self.lhs.offset))
-            vectors = let(length // SCANNED_BYTES)
-            with loop(0, vectors) as vector:
+            # The last vector passes the run's end. The other planes leave room for that, in all but a tiny tensor.
+            scanned = opaque(tirx.Select(index(self.codes.count) * 7 >= SCANNED_BYTES, index(length), index(0)))
+            with loop(0, ceil_steps(scanned, SCANNED_BYTES)) as vector:
                 before = let(vector * SCANNED_BYTES)
-                found = lanes_equal(let(self.codes.load(start + before, SCANNED_BYTES)), ESCAPE)
+                escapes = lanes_equal(let(self.codes.load(start + before, SCANNED_BYTES)), ESCAPE)
+                found = _without_highest_bits(escapes, opaque(maximum(before + SCANNED_BYTES - scanned, 0)))
                 left = Memory.stack("int64", 1)
                 left.store(0, found)
                 with loop(0, opaque(intrinsic("ctpop", "int64", 1, found))):
@@ -73,7 +77,6 @@ class Spills:
                     left.store(0, bits & (bits - 1))
                     lane = opaque(intrinsic("cttz", "int64", 1, bits, tirx.const(1, "bool")))
                     self._add(scope.at(**{last: lane + before + begin}), row)
-            scanned = let(vectors * SCANNED_BYTES)
         with loop(scanned, length) as term:
             here = scope.at(**{last: term + begin})
             with rarely(tirx.EQ(self.codes.load(here.index(self.lhs.offset)), tirx.const(ESCAPE, "uint8"))):
@@ -95,3 +98,8 @@ class Spills:
                 weights = let(weights ^ like(weights, -128))
             cell = let(self.place + row * micro.width + column)
             sums.store(cell, excess * weights.astype(vector_type("float32", lanes)) + sums.load(cell, lanes), lanes)
+
+
+def _without_highest_bits(bits: Expr, count: Expr) -> Expr:
+    shift = let(count.astype("uint64"))
+    return let(bits_as("int64", (bits_as("uint64", bits) << shift) >> shift))

@@ -49,6 +49,8 @@ def _times(unit: Readers, hardware: Hardware) -> tuple[float, float]:
     in_floats, in_int8 = (sum(_cycles(op, hardware) for op in ops) for ops in zip(*pairs, strict=True))
     rounding = math.prod(shape) / hardware.vector.lanes * _ROUNDING_CYCLES
     if unit.follows_a_layer:
+        if all(getattr(layer, "groups", 1) > 1 for layer in unit.layers):
+            in_int8 = min(in_int8, in_floats)  # the model of a sliding sum counts the widening of codes, and no bytes
         # In floats it would break a chain of int8 layers: wide tensors go in and out, and the result must be rounded.
         in_floats += 2 * math.prod(shape) * (DTYPE_BYTES[dtype] - 1) / L2_BYTES_PER_CYCLE + rounding
     else:
