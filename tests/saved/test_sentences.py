@@ -257,6 +257,14 @@ def test_a_calibration_line_with_a_tab_is_a_pair(tmp_path, source):
     assert texts == ["[CLS] cat the cat [SEP]", "[CLS] cat sat on [SEP]"]
 
 
+def test_some_calibration_samples_are_padded(tmp_path):
+    (path := tmp_path / "lines.txt").write_text("the cat\n" * 9)
+    scorer = load(bert(tmp_path / "scorer", transformers.BertForSequenceClassification))
+    batches = samples.batches(path, scorer.module, scorer.preprocessor, scorer.kwargs)
+    masks = [batch["attention_mask"].tolist() for batch in batches]
+    assert masks.pop(7) == [[1, 1, 1, 1, 0, 0, 0, 0]] and masks == [[[1, 1, 1, 1]]] * 8
+
+
 def test_the_error_of_calibration_is_that_of_the_vectors(tmp_path):
     (path := tmp_path / "lines.txt").write_text("the cat sat on the mat\n")
     folder = sentence_model(tmp_path)

@@ -13,6 +13,8 @@ MOST_SAMPLES = 128
 _MOST_TEXT_BYTES = 64 << 20
 _MOST_TOKENS = 512
 _CHARACTERS_PER_TOKEN = 64  # far more than in any real text, so a huge line can be cut before it is tokenised
+# Served batches are padded, and padding has activations of its own. Left out of the ranges, they would slow int8 down.
+_PADDED_EVERY, _PADDING_TOKENS = 8, 4
 _IMAGES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 _Item = TypeVar("_Item")
 
@@ -69,10 +71,14 @@ def batches(
         rows, length = 1, min(_MOST_TOKENS, getattr(model.config, "max_position_embeddings", None) or _MOST_TOKENS)
         length = min(length, preprocessor.model_max_length)
     prompt, found = getattr(model, "default_prompt", ""), []
-    for first, *second in _spread(texts):
+    pads = not exact and "attention_mask" in like and preprocessor.pad_token is not None
+    for number, (first, *second) in enumerate(_spread(texts), start=1):
         parts = [text[: _CHARACTERS_PER_TOKEN * length] for text in (prompt + first, *second)]
         encoded = preprocessor(*parts, return_tensors="pt", truncation=True, max_length=length)
-        if encoded["input_ids"].numel():
+        if count := encoded["input_ids"].numel():
+            if pads and number % _PADDED_EVERY == 0:
+                padded_length = min(count + _PADDING_TOKENS, length)
+                encoded = preprocessor.pad(encoded, padding="max_length", max_length=padded_length, return_tensors="pt")
             found.append({name: encoded[name].expand(rows, -1).contiguous() for name in like if name in encoded})
     return found
 

@@ -61,10 +61,14 @@ def from_tokenizer_files(files: Mapping[str, bytes]) -> Preprocessor:
     if not files:
         return Preprocessor()
     tokenizer = Tokenizer(files)
-    names = ("model_input_names", "model_max_length", "truncation_side")
+    names = ("model_input_names", "model_max_length", "truncation_side", "padding_side")
     settings = {name: tokenizer.settings[name] for name in names if name in tokenizer.settings}
+    backend, pad_token = tokenizer.new_backend(), tokenizer.named_tokens.get("pad_token")
+    # transformers would add any other token, and then split texts at it.
+    if pad_token in {token.content for token in backend.get_added_tokens_decoder().values()}:
+        settings["pad_token"] = pad_token
     plain_class = getattr(optional("transformers"), _PLAIN_CLASS)
-    return Preprocessor(plain_class(tokenizer_object=tokenizer.new_backend(), **settings), files)
+    return Preprocessor(plain_class(tokenizer_object=backend, **settings), files)
 
 
 def with_text_rules(files: Mapping[str, bytes], max_length: int, lower_case: bool) -> Preprocessor:
