@@ -215,3 +215,13 @@ def test_refresh_covers_a_dlpack_view_that_was_kept(untuned):
     array[:] = 0
     tw.refresh(model)
     assert_close(fast(x), model.bias.expand(4, 32))
+
+
+def test_refresh_covers_a_mapped_checkpoint_that_was_overwritten(untuned, tmp_path):
+    model, x, path = nn.Linear(32, 32), randn(4, 32), tmp_path / "model.pt"
+    torch.save(model.state_dict(), path)
+    model.load_state_dict(torch.load(path, mmap=True), assign=True)
+    (fast := untuned(model))(x)
+    torch.save((other := nn.Linear(32, 32)).state_dict(), path)
+    tw.refresh(model)
+    assert_close(fast(x), other(x))

@@ -183,7 +183,7 @@ def _restored(owner: torch.nn.Module | None, function: Any, settings: Settings) 
 
 
 def refresh(model: torch.nn.Module) -> None:
-    """Have the weights read again, after a write through a raw pointer or a DLPack view that was kept across calls."""
+    """Have the weights read again, after a write through a kept pointer or DLPack view, or to a mapped checkpoint."""
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"expected a torch module, not a {type(model).__name__}")
     for tensor in (*model.parameters(), *model.buffers()):

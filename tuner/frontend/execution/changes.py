@@ -1,7 +1,8 @@
 """Notices writes to weights, those through `.data`, NumPy or another tensor on the same memory included.
 
 torch's version counter misses all of those, so each storage is watched by the cheapest `Method` that is exact for it.
-What remains unseen is a write through a raw pointer or a DLPack view that is kept across calls: `recheck` is for that.
+What remains unseen is a write through a raw pointer or a DLPack view that is kept across calls, or to the file that a
+storage maps. `recheck` is for those.
 """
 
 from __future__ import annotations
@@ -198,12 +199,16 @@ class Stamp:
 
 
 def recheck(tensors: Iterable[torch.Tensor]) -> None:
-    """Have the next check read these tensors, whatever their marks say."""
+    """Have these tensors read again, whatever their marks and the page map say."""
     with _lock:
         for tensor in tensors:
-            if (watch := _watches.get(tensor.untyped_storage())) and watch.method is Method.MARK:
+            if (watch := _watches.get(tensor.untyped_storage())) is None or watch.method is Method.CONTENT:
+                continue
+            if watch.method is Method.MARK:
                 watch.method = Method.CONTENT
-                _announce()
+            else:  # the file may have been overwritten, and no earlier fingerprint could tell
+                watch.revision = next(_revisions)
+            _announce()
 
 
 def is_on_disk(tensor: torch.Tensor) -> bool:
