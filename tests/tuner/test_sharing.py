@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +40,7 @@ class FakeMachine:
 #include <time.h>
 #include <unistd.h>
 #include <omp.h>
+#include <sched.h>
 double now, used, ran, idle_ticks, waits[8];
 static int fake_clock(clockid_t clock, struct timespec *time) {
   double seconds = clock == CLOCK_PROCESS_CPUTIME_ID ? used : clock == CLOCK_THREAD_CPUTIME_ID ? ran : now;
@@ -52,6 +54,7 @@ static FILE *fake_stat(void) {
   return fmemopen(text, length, "r");
 }
 #define clock_gettime fake_clock
+#define sched_getaffinity(process, size, cpus) 1
 #define fopen(path, mode) fake_stat()
 #define WAITED waits[omp_get_thread_num()]
 #define read(file, text, room) snprintf(text, room, "%f %f", now - WAITED, WAITED)
@@ -127,6 +130,13 @@ def test_a_team_has_no_more_threads_than_the_process_has_cpus():
     sharing.connect(launcher)
     assert launcher.tilewright_team_size(4096) <= cpus.usable()
 
+    def pinned_later():
+        os.sched_setaffinity(0, [min(cpus.allowed())])
+        return launcher.tilewright_team_size(4096)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(pinned_later).result() == 1
+
 
 def test_generate_limits_torch_between_compiled_calls_and_traces_once(monkeypatch, db):
     class Model(torch.nn.Linear):
@@ -167,7 +177,9 @@ def test_large_calls_in_a_row_share_their_arena(monkeypatch):
     arena.give_back(block := arena.take(256 << 20))
     assert arena.take(200 << 20) is block
     arena.give_back(block)
-    assert arena.take(40 << 20) is not block
+    arena.give_back(smaller := arena.take(40 << 20))
+    assert smaller is not block
+    assert arena.take(256 << 20) is block and arena.take(40 << 20) is smaller
 
 
 @pytest.mark.parametrize(

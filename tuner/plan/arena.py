@@ -48,7 +48,8 @@ class _LargeBlocks:
                 if size <= block.size <= 4 * size:
                     self._idle.remove(block)
                     return block
-            self._idle.clear()
+            # Those that are too small would only add to the peak. The new block serves most of their calls.
+            self._idle = [block for block in self._idle if not size // 3 <= block.size < size]
         return Block(size)
 
     def give_back(self, block: Block) -> None:

@@ -29,8 +29,12 @@
 #define SLACK 0.25
 
 /* Set by tilewright_share. Until then, a team has as many threads as were asked for. */
-static cpu_set_t allowed;
+static cpu_set_t allowed_at_load;
 static _Atomic int most_threads;
+
+/* The CPUs of the calling thread, which its team inherits. A server may pin its workers after they were forked. */
+static _Thread_local cpu_set_t allowed;
+static _Thread_local int allowed_count;
 
 static _Atomic int narrowed_to = INT_MAX;
 static _Atomic int width_changes;
@@ -39,6 +43,13 @@ static double seconds_on(clockid_t clock) {
   struct timespec time;
   clock_gettime(clock, &time);
   return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+static void read_affinity(void) {
+  /* Under OMP_PROC_BIND each thread is pinned to one CPU, which says nothing of its team's. */
+  if (omp_get_proc_bind() != omp_proc_bind_false || sched_getaffinity(0, sizeof allowed, &allowed))
+    allowed = allowed_at_load;
+  allowed_count = CPU_COUNT(&allowed);
 }
 
 /* The share of its runnable time that this thread has spent queuing for a CPU since it last asked. It is 0 at the
@@ -58,8 +69,8 @@ static double queued_share(void) {
   return share;
 }
 
-/* How long the allowed CPUs have been idle in all, since the system started. */
-static double idle_seconds(void) {
+/* How long these CPUs have been idle in all, since the system started. */
+static double idle_seconds(const cpu_set_t *cpus) {
   FILE *file = fopen("/proc/stat", "re");
   if (!file) return 0;
   char line[256];
@@ -67,7 +78,7 @@ static double idle_seconds(void) {
   for (int cpu; fgets(line, sizeof line, file) && line[0] == 'c';) {
     int of_one_cpu = line[3] != ' '; /* the first line has the sums over all */
     if (of_one_cpu && sscanf(line, "cpu%d %*u %*u %*u %lf %lf", &cpu, &idle, &waiting_for_disk) == 3)
-      ticks += CPU_ISSET(cpu, &allowed) ? idle + waiting_for_disk : 0;
+      ticks += CPU_ISSET(cpu, cpus) ? idle + waiting_for_disk : 0;
   }
   fclose(file);
   return ticks / sysconf(_SC_CLK_TCK);
@@ -75,12 +86,12 @@ static double idle_seconds(void) {
 
 /* One thread at a time changes the width. The others go on with the old one. */
 static pthread_mutex_t changing = PTHREAD_MUTEX_INITIALIZER;
-static struct { _Atomic double moment; double idle, used; } last_look;
+static struct { _Atomic double moment; double idle, used; cpu_set_t cpus; } last_look;
 static double widened_at, narrowed_at, seconds_until_try;
 
 static void look_at_cpus(void) {
   last_look.moment = seconds_on(CLOCK_MONOTONIC);
-  last_look.idle = idle_seconds();
+  last_look.idle = idle_seconds(&last_look.cpus);
   last_look.used = seconds_on(CLOCK_PROCESS_CPUTIME_ID);
 }
 
@@ -99,6 +110,7 @@ static void narrow_if_queuing(int threads) {
   int width = cpus + SLACK;
   narrowed_to = width < 1 ? 1 : width < threads ? width : threads - 1;
   width_changes++;
+  last_look.cpus = allowed;
   look_at_cpus();
   narrowed_at = last_look.moment;
   /* Each widening that fails at once doubles the wait for the next try. */
@@ -130,6 +142,7 @@ static void widen_if_idle(void) {
 
 static int within_limits(int threads) {
   int limit = narrowed_to < most_threads ? narrowed_to : most_threads;
+  if (limit > allowed_count) limit = allowed_count;
   return threads < limit ? threads : limit;
 }
 
@@ -137,8 +150,9 @@ int tilewright_team_size(int wanted) {
   static _Thread_local double last_tick, next_judgement;
   if (wanted <= 1 || !most_threads) return wanted;
   double tick = seconds_on(CLOCK_MONOTONIC_COARSE);
-  if (tick != last_tick) {
+  if (tick != last_tick || !allowed_count) {
     last_tick = tick;
+    read_affinity();
     if (narrowed_to != INT_MAX && tick >= last_look.moment + SECONDS_BETWEEN_WIDENINGS) widen_if_idle();
     double ran = seconds_on(CLOCK_THREAD_CPUTIME_ID);
     /* The second condition holds in a forked child, whose clock starts again. */
@@ -153,8 +167,8 @@ int tilewright_team_size(int wanted) {
 /* Takes the CPUs that the process may run on, and how many of them its quota lets it keep busy. */
 void tilewright_share(const int *cpus, int count, int usable) {
   pthread_mutex_lock(&changing);
-  CPU_ZERO(&allowed);
-  for (int i = 0; i < count; i++) CPU_SET(cpus[i], &allowed);
+  CPU_ZERO(&allowed_at_load);
+  for (int i = 0; i < count; i++) CPU_SET(cpus[i], &allowed_at_load);
   most_threads = usable;
   pthread_mutex_unlock(&changing);
 }
