@@ -59,7 +59,7 @@ def holds(folder, model):
     return np.array_equal(served(X), model.answer) and served.files == model.files
 
 
-def as_format_1(folder, built):
+def as_format_1(folder, built, kind="Linear"):
     """Rewrite the manifest as the first format had it, where `build` recorded its options."""
     model = folders.read(folder)
     content = np.fromfile(folder / model["weights"], np.uint8)
@@ -69,7 +69,7 @@ def as_format_1(folder, built):
     for key in ("checksums", "files", "labels", "task", "generation"):
         del model[key]
     if built:
-        model["source"]["image_size"] = None
+        model["source"] |= {"image_size": None, "class": kind}
     manifest = {"format": folders.FORMAT, "version": 1, "checksum": folders.digest(model), "model": model}
     (folder / folders.MANIFEST).write_text(json.dumps(manifest))
 
@@ -203,12 +203,17 @@ def test_a_build_of_format_1_is_replaced_with_its_tokenizer(models, old_folder):
         tw.load_model(old_folder).generate([[1]])
     (added := old_folder / "vocab.txt").write_text("added a day later")
     os.utime(added, (added.stat().st_mtime + 86400,) * 2)
+    (old_folder / "chat_template.jinja").write_text("edited at once")
     models.base.save(old_folder)
+    [copies] = old_folder.glob("replaced-*")
+    assert contents(copies) == {"tokenizer.json": b"chat", "chat_template.jinja": b"edited at once"}
+    shutil.rmtree(copies)
     assert contents(old_folder) == contents(models.base.folder) | {"vocab.txt": b"added a day later"}
 
 
-def test_a_tokenizer_beside_save_model_of_format_1_is_the_users(models, folder):
-    as_format_1(folder, built=False)
+@pytest.mark.parametrize(("built", "kind"), [(False, "Linear"), (True, "GraphModule")], ids=["save_model", "pt2"])
+def test_a_tokenizer_that_build_cannot_have_put_beside_format_1_is_the_users(models, folder, built, kind):
+    as_format_1(folder, built, kind)
     with pytest.raises(tw.InputError, match="would overwrite"):
         models.base.save(folder)
     models.bare.save(folder)

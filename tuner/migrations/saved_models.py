@@ -43,10 +43,11 @@ def _from_format_1(model: dict[str, Any]) -> dict[str, Any]:
 def unlisted_files(manifest: Path, model: dict[str, Any]) -> list[Path]:
     """Return the tokenizer's and the processor's files that `build` wrote beside a manifest of format 1.
 
-    It wrote them right after the manifest. Later ones are the user's, and so are all beside a model that `save_model`
-    wrote, whose source lacks the options of `build`.
+    It wrote them right after the manifest. Later ones are the user's. So are all beside an exported program, and beside
+    a model that `save_model` wrote, whose source lacks the options of `build`. Copying a folder resets its times, so
+    the result may still hold a file of the user's.
     """
-    if "image_size" not in model["source"]:
+    if "image_size" not in model["source"] or model["source"]["class"] == "GraphModule":
         return []
     found = (path for pattern in _PREPROCESSOR_FILES for path in manifest.parent.glob(pattern))
     return [path for path in found if abs(path.lstat().st_mtime - manifest.stat().st_mtime) < _SECONDS_TO_COMMIT]

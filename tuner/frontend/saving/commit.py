@@ -45,6 +45,8 @@ def commit(draft: Path, model: Mapping[str, Any], target: Path) -> None:
         before, new = _own_files(target, old), _listed_files(model)
         owned = before | _leftovers(target)
         _refuse_foreign(target, model["files"], owned)
+        if old and old["files"] is None:  # which files are this model's is only a guess
+            _keep_copies(target, {file for file in before - new if file.digest})
         listed = owned | new
         cache.write_atomically(target / JOURNAL, json.dumps(sorted(listed)).encode())
         try:
@@ -74,6 +76,14 @@ def libraries(model: Mapping[str, Any]) -> set[str]:
     """Return the names of the model's native libraries."""
     kernels = {name for machine in model["machines"] for variants in machine["kernels"] for _, name in variants}
     return {*kernels, model["launcher"], model["openmp"]}
+
+
+def _keep_copies(target: Path, files: set[File]) -> None:
+    """Copy files into a subfolder that no save removes. Its name has their digest, so it replaces no other copies."""
+    subfolder = target / f"replaced-{folders.digest(sorted(files))[:8]}"
+    for file in files:
+        (copy := subfolder / file.name).parent.mkdir(parents=True, exist_ok=True)
+        cache.write_atomically(copy, (target / file.name).read_bytes())
 
 
 def _tidy(target: Path, listed: set[File], keep: set[File]) -> None:
