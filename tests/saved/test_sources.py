@@ -8,9 +8,11 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from language_models import tiny, write_gguf
 from tiny_sources import VOCABULARY, WIDTH, bert, edit_weights, load, update_json
 
 import tilewright as tw
+from tilewright.cli.sources import Source
 from tilewright.frontend.quantized_linear import QuantizedLinear
 from tilewright.saved.tokenizer import Tokenizer
 
@@ -212,3 +214,11 @@ def test_a_model_may_come_without_a_tokenizer(tmp_path):
     for path in bert(tmp_path).glob("tokenizer*"):
         path.unlink()
     assert load(tmp_path).files == {}
+
+
+def test_only_saving_needs_the_tokenizer_of_a_gguf_file(tmp_path):
+    keys = {"tokenizer.ggml.pre": "unheard-of"}
+    path = write_gguf(tmp_path / "m.gguf", tiny(num_hidden_layers=1), "llama", lambda _: "F32", keys=keys)
+    with pytest.raises(tw.InputError, match="unheard-of"):
+        load(path)
+    assert Source(str(path)).load(None, 8, one_call=False).kwargs["input_ids"].shape == (1, 8)

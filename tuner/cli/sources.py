@@ -105,7 +105,8 @@ class Source:
             return Loaded(*_exported(path))
         if self.calibration is not None:  # a file that cannot be read is named before the model loads
             samples.read(Path(self.calibration))
-        module, preprocessor, task = self._from_gguf(db) if _is_gguf(path) else self._from_repository(db, one_call)
+        read = self._from_gguf if _is_gguf(path) else self._from_repository
+        module, preprocessor, task = read(db, one_call)
         prepare = preprocessor.prepare
         image_size: int | tuple[int, ...] | None = self.image_size
         if image_size is None and prepare is not None and module.main_input_name == "pixel_values":
@@ -121,13 +122,14 @@ class Source:
 
         return one_of("--dtype", dtype_name(self.dtype), FLOATS) if self.dtype else None
 
-    def _from_gguf(self, db: Path) -> TextTask:
+    def _from_gguf(self, db: Path, one_call: bool) -> TextTask:
         from tilewright.checkpoints import folders
         from tilewright.checkpoints.gguf import reading
         from tilewright.frontend.pretrained import preprocessors
         from tilewright.frontend.pretrained.sentence_models import TextTask
 
-        preprocessor = preprocessors.from_tokenizer_files(reading.tokenizer_files(Path(self.model)))
+        # Tuning alone reads no text, so it also takes a file whose tokenizer cannot be reproduced.
+        preprocessor = preprocessors.from_tokenizer_files(reading.tokenizer_files(Path(self.model)) if one_call else {})
         # llama.cpp rounds the inputs of these layers too.
         module = folders.load_quantized(
             self.model, dtype=self._dtype_name, activations=self.activations or "int8", db=db
