@@ -8,10 +8,11 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from language_models import tiny, write_gguf
+from language_models import byte_tokenizer, tiny, write_gguf
 from tiny_sources import VOCABULARY, WIDTH, bert, edit_weights, load, update_json
 
 import tilewright as tw
+from tilewright.cli import samples
 from tilewright.cli.sources import Source
 from tilewright.frontend.quantized_linear import QuantizedLinear
 from tilewright.saved.tokenizer import Tokenizer
@@ -132,9 +133,16 @@ def test_weights_that_mean_something_else_are_refused(tmp_path, file, settings, 
         load(tmp_path)
 
 
-def test_a_quantised_model_is_read_by_its_name_on_the_hub(tmp_path, monkeypatch):
+@pytest.mark.filterwarnings("ignore:.*default schedule")
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_a_quantised_model_is_read_by_its_name_on_the_hub(tmp_path, monkeypatch, is_ours):
     remote, cached = bert(tmp_path / "remote"), tmp_path / "cached"
-    compress(remote, "quantization_config")
+    if is_ours:
+        tw.quantize(model := transformers.AutoModel.from_pretrained(remote), "int8")
+        shutil.rmtree(remote)
+        tw.save_quantized(model, remote)
+    else:
+        compress(remote, "quantization_config")
     for path in remote.glob("tokenizer*"):
         path.unlink()
     cached.mkdir()
@@ -145,7 +153,8 @@ def test_a_quantised_model_is_read_by_its_name_on_the_hub(tmp_path, monkeypatch)
         return str(cached)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert isinstance(load("someone/tiny-int8").module.encoder.layer[0].attention.self.query, QuantizedLinear)
+    loaded = load(f"someone/{tmp_path.name}")
+    assert isinstance(loaded.module.encoder.layer[0].attention.self.query, QuantizedLinear)
 
 
 def test_the_advice_of_transformers_is_not_cut_off(tmp_path, monkeypatch):
@@ -201,6 +210,7 @@ def test_a_vocabulary_with_no_tokenizer_json_is_converted(tmp_path):
         (lambda folder: (folder / "tokenizer.json").unlink(), "no vocabulary"),
         (lambda folder: (folder / "tokenizer_config.json").write_text("{"), "tokenizer_config.json is not valid"),
         (lambda folder: update_json(folder / "tokenizer_config.json", do_lower_case=True), "do_lower_case=True"),
+        (lambda folder: update_json(folder / "tokenizer_config.json", model_max_length="9"), "model_max_length"),
         (lambda folder: update_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["a.B"]}), "auto_map"),
     ],
 )
@@ -222,3 +232,37 @@ def test_only_saving_needs_the_tokenizer_of_a_gguf_file(tmp_path):
     with pytest.raises(tw.InputError, match="unheard-of"):
         load(path)
     assert Source(str(path)).load(None, 8, one_call=False).kwargs["input_ids"].shape == (1, 8)
+
+
+@pytest.fixture
+def language_model(tmp_path):
+    tiny(num_hidden_layers=1).save_pretrained(folder := tmp_path / "source")
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = {"default": "{{ a }}", "tool_use": "{{ b }}"}
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def test_every_chat_template_is_kept(language_model):
+    assert load(language_model).files["additional_chat_templates/tool_use.jinja"] == b"{{ b }}"
+
+
+def test_the_settings_for_generating_are_used_or_refused(language_model):
+    (path := language_model / "generation_config.json").write_text('{"eos_token_id": [5, 6]}', encoding="utf-8-sig")
+    assert load(language_model).module.generation_config.eos_token_id == [5, 6]
+    path.write_text('{"eos_token_id": [5, 6],}')
+    with pytest.raises(tw.InputError, match=r"generation_config\.json is not valid"):
+        load(language_model)
+
+
+def test_a_link_to_nothing_is_no_absent_file(tmp_path):
+    (bert(tmp_path) / "modules.json").symlink_to("../../blobs/gone")
+    with pytest.raises(tw.InputError, match=r"cannot read .*modules\.json"):
+        load(tmp_path)
+
+
+def test_a_language_model_is_calibrated_on_its_tabs(language_model, tmp_path):
+    (path := tmp_path / "code.txt").write_text("if x:\treturn\n")
+    loaded = load(language_model)
+    [batch] = samples.batches(path, loaded.module, loaded.preprocessor, loaded.kwargs)
+    assert loaded.preprocessor.decode(batch["input_ids"][0]) == "if x:\treturn"

@@ -61,7 +61,8 @@ def batches(
         )
     if path.is_dir():
         return [{kind: _pixels(each, preprocessor, like[kind])} for each in _spread(samples)]
-    texts = [_parts(line) for line in samples]
+    # A language model reads no pairs, and its texts may be code, with tabs.
+    texts = [(line,) if hugging_face.generates(model) else _parts(line) for line in samples]
     if getattr(model, "pools_single_texts", False):
         texts = [(text,) for parts in texts for text in parts]
     if exact:

@@ -118,6 +118,11 @@ def _tokenizer(repository: Repository, subfolder: str) -> Preprocessor:
             f"the tokenizer of {repository.name} has code of its own (auto_map in {SETTINGS_FILE}), which is never "
             "run; if its files define it wholly, remove auto_map from a copy"
         )
+    limit = source_settings.get("model_max_length")
+    if limit is not None and not (isinstance(limit, int | float) and limit >= 1):
+        raise InputError(
+            f"model_max_length in {SETTINGS_FILE} of {repository.name} must be a positive number, not {limit!r}"
+        )
     rebuilt = _auto_load("AutoTokenizer", repository, subfolder)
     # Where the vocabulary is missing, transformers makes a tokenizer of the added tokens alone.
     if rebuilt.get_vocab().keys() <= {*rebuilt.all_special_tokens, *rebuilt.get_added_vocab()}:
@@ -181,7 +186,8 @@ def _auto_load(class_name: str, repository: Repository, subfolder: str) -> Any:
 def _saved_files(preprocessor: Any) -> dict[str, bytes]:
     with temporary.folder() as scratch:
         preprocessor.save_pretrained(scratch)
-        return {path.name: path.read_bytes() for path in sorted(scratch.iterdir()) if path.is_file()}
+        paths = sorted(path for path in scratch.rglob("*") if path.is_file())
+        return {str(path.relative_to(scratch)): path.read_bytes() for path in paths}
 
 
 def _as_json(settings: Mapping[str, Any]) -> bytes:

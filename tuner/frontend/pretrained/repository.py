@@ -14,6 +14,7 @@ from tilewright.records import limits
 # The small files that say what a model is. Its weights are fetched once those are understood.
 _DESCRIPTIONS = (
     *("*config*.json", "modules.json", "*.index.json", "*chat_template.*", "*added_tokens.json"),
+    "*tilewright.safetensors",  # `save_quantized` writes the configuration and the weights as one file
     *("*tokenizer.json", "*special_tokens_map.json", "*vocab.*", "*merges.txt", "*.model"),
 )
 _EXPORTS = ("onnx/*", "openvino/*", "coreml/*", "original/*")
@@ -57,7 +58,7 @@ class Repository:
 def read_json(path: Path) -> Any:
     """Return what a JSON file holds, or None if there is no such file."""
     try:
-        if not path.is_file():
+        if not path.is_file() and not path.is_symlink():  # a copy of the Hub's cache may have links to nothing
             return None
         if path.stat().st_size > limits.WORKLOAD_BYTES:
             raise InputError(f"{path} is over {limits.WORKLOAD_BYTES >> 20} MiB")

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tilewright.errors import InputError
-from tilewright.frontend.hugging_face import declared_class, optional, refuse_own_code, summary
+from tilewright.frontend.hugging_face import declared_class, generates, optional, refuse_own_code, summary
 from tilewright.frontend.pretrained.repository import Repository, read_settings
 
 _NAMES_SHOWN = 6
@@ -39,9 +39,9 @@ def load(repository: Repository, subfolder: str, dtype: torch.dtype, head: bool)
     """Load the class that the configuration declares, or without its `head` the one that `AutoModel` loads."""
     transformers, name = optional("transformers"), repository.name
     transformers.logging.disable_progress_bar()
-    options = {"subfolder": subfolder, "trust_remote_code": False}
+    folder, options = repository.folder / subfolder, {"subfolder": subfolder, "trust_remote_code": False}
     try:
-        if not (settings := read_settings(repository.folder / subfolder / "config.json")):
+        if not (settings := read_settings(folder / "config.json")):
             raise InputError("it has no config.json")
         refuse_own_code(settings)
         config = transformers.AutoConfig.from_pretrained(name, **options)
@@ -53,6 +53,9 @@ def load(repository: Repository, subfolder: str, dtype: torch.dtype, head: bool)
                 name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **options
             )
         _refuse_partial(model, report, head)
+        if generates(model) and (generation := read_settings(folder / "generation_config.json")):
+            # transformers passes over this file if it cannot parse it, and the model then has other end tokens.
+            model.generation_config = transformers.GenerationConfig.from_dict(generation)
     except InputError as error:
         raise InputError(f"cannot load the model {name!r}: {error}") from None
     except Exception as error:  # transformers checks a model in many ways
