@@ -71,6 +71,7 @@ def results(tmp_path_factory, private_cache):
 def test_a_kernel_gives_what_bitblas_does(results, build, number):
     case = results[number]
     config, options = case["config"], {"dtype": case["config"]["W_dtype"], "zeros_mode": case["config"]["zeros_mode"]}
+    options["propagate_b"] = False
     weight = tw.QuantizedWeight.from_bitblas(
         case["codes"], case["scales"], case["zeros"], fast_decoding=False, **options
     )

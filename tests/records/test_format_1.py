@@ -1,4 +1,4 @@
-"""Files written by the first release. Every later one must open them whole: never regenerate them."""
+"""Files that db2cb5b wrote. Every later release must open them whole: never regenerate them."""
 
 import json
 import shutil

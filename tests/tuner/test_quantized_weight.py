@@ -175,6 +175,10 @@ def test_what_bitblas_tensors_do_not_show_is_asked_for():
         Weight.from_bitblas(codes, dtype="fp4_e2m1", a_dtype="float16")
     with pytest.raises(tw.InputError, match="propagated weights cannot be read"):
         Weight.from_bitblas(codes, dtype="uint4", a_dtype="float16", propagate_b=3)
+    tiles = torch.ones(16, 16, dtype=torch.int8)
+    with pytest.raises(tw.InputError, match="Pass its config's propagate_b"):
+        Weight.from_bitblas(tiles, dtype="int8")
+    assert torch.equal(Weight.from_bitblas(tiles, dtype="int8", propagate_b=False).dequantize(), tiles.float())
     assert Weight.from_bitblas(codes, dtype="uint4", fast_decoding=False).dequantize().tolist() == [list(range(8))]
     assert Weight.from_bitblas(codes, dtype="uint4", a_dtype="float16").dequantize().tolist() == [
         [0, 4, 1, 5, 2, 6, 3, 7]

@@ -116,13 +116,14 @@ class QuantizedWeight:
         group_size: int | None = None,
         a_dtype: str | None = None,
         fast_decoding: bool | None = None,
-        propagate_b: int = False,
+        propagate_b: int | None = None,
     ) -> Self:
         """Read BitBLAS's tensors. `dtype` is its `W_dtype`, and the other options are its config's.
 
         The tensors do not show whether they were interleaved for fast decoding. That follows from `a_dtype`
         as in BitBLAS, unless `fast_decoding` is given. With neither, codes that may be interleaved are refused.
-        So is a `propagate_b`, which BitBLAS sets by itself for a fixed M above 1.
+        Nor do they show `propagate_b`, which BitBLAS sets by itself for a fixed M above 1. It must be given if n and k
+        are multiples of 16, and propagated weights are refused.
         """
         options = dtype, zeros_mode, group_size, a_dtype, fast_decoding, propagate_b
         return cls(**foreign.read_bitblas(codes, scales, zeros, *options))

@@ -15,6 +15,7 @@ from tilewright.search_space.operators.base import FLOATS, dtype_of, flag, one_o
 from tilewright.search_space.operators.weight_formats import CODE_TYPES, WeightFormat, code_type_name
 
 _WORDS, _BYTES = ("int32", "uint32"), ("int8", "uint8")
+_PROPAGATED_TILE = 16  # BitBLAS permutes only weights that are made of whole tiles of this side
 _FAST_PARTS = {"float16": 2, "int8": 4, "int4": 8}
 # Where AWQ's GEMM layout keeps each of a word's eight columns.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -173,7 +174,7 @@ def read_bitblas(
     group_size: int | None,
     a_dtype: str | None,
     fast_decoding: bool | None,
-    propagate_b: int,
+    propagate_b: int | None,
 ) -> dict[str, Any]:
     if propagate_b:
         raise InputError("propagated weights cannot be read; transform the weight with propagate_b=False in BitBLAS")
@@ -182,6 +183,11 @@ def read_bitblas(
     floats = {"fp8_e4m3": ["float8_e4m3fn"], "fp8_e5m2": ["float8_e5m2"]}.get(dtype, [])
     codes = bytes_of(expect("codes", codes, [*_BYTES, *floats], ("n", f"k·{bits}/8")))
     n, k = len(codes), codes.shape[1] * 8 // bits
+    if propagate_b is None and n % _PROPAGATED_TILE == k % _PROPAGATED_TILE == 0:
+        raise InputError(
+            "BitBLAS may have permuted this weight for tensor cores, and the tensors do not show it. Pass its "
+            "config's propagate_b, which is False if it did not"
+        )
     if dtype == "fp4_e2m1":
         raise InputError(
             "BitBLAS decodes fp4_e2m1 as three exponent bits and no mantissa, so these codes have two meanings. "
