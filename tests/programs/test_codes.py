@@ -53,3 +53,15 @@ def test_a_nan_reaches_only_the_windows_that_read_it(kernel_of, channels, groups
 def test_real_unsigned_integers_are_not_taken_for_codes():
     with pytest.raises(tw.InputError, match="dtype of example input 0"):
         tw.ops.from_function(lambda x: x.float(), [torch.zeros(4, dtype=torch.uint64)])
+
+
+def test_a_spilled_code_is_found_in_an_image_that_is_padded_by_columns(kernel_of):
+    """With one channel and these taps, the padded image lies so that a tile's later rows come first in memory."""
+    op = Int8Conv2d(2, 1, 8, 139, 2, (2, 3), stride=2, padding=(1, 0), x_dtype="codes")
+    weight, x = torch.randint(1, 128, (2, 1, 2, 3)), torch.randint(255, (2, 1, 8, 139)).float()
+    vectors = {"zero": torch.zeros(1, dtype=torch.uint8), "scale": torch.ones(2), "shift": torch.zeros(2)}
+    layer = kernel_of(op).bind(weight=weight.to(torch.int8), **vectors)
+    for place in range(0, x.numel(), 3):
+        changed = x.clone()
+        changed.view(-1)[place] = -1000
+        assert torch.equal(layer(ENCODE(changed, (0, 1, 2, 3))), F.conv2d(changed, weight.float(), None, 2, (1, 0)))

@@ -39,7 +39,7 @@ from tilewright.search_space.cpu.gemm.dense import DenseSpace
 from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.ir import expressions as source
 from tilewright.search_space.ir.access import stride
-from tilewright.search_space.ir.expressions import cast, nodes, symbol, variable
+from tilewright.search_space.ir.expressions import Size, cast, nodes, symbol, variable
 from tilewright.search_space.ir.nests import write
 from tilewright.search_space.ir.simplify import flatten
 from tilewright.search_space.operators.base import DTYPE_BYTES
@@ -170,6 +170,23 @@ class DenseMicrokernel(Microkernel):
         with loop(at.start, at.stop) as k0, nested(scope.at(k0=k0), others) as inner:
             yield inner, (0, let(inner.index(self.axes[self.last])))
 
+    @property
+    def term_offset(self) -> Size:
+        """How far a term of the left side lies from the first term of its row."""
+        offset = self.contraction.lhs.offset
+        return sum((stride(offset, name) or 0) * variable(name) for name in self.contraction.depth)
+
+    def row_starts(self, at: Position, rows: list[Expr]) -> list[Expr]:
+        """Return the offsets of the first terms of these rows of the tile. Python numbers must count up from 0."""
+        scope, lhs = at.scope, self.contraction.lhs
+        origin, top = scope.at(**dict.fromkeys(self.contraction.depth, 0)), let(at.tile * self.rows)
+        if (apart := stride(lhs.offset, "m")) is None:
+            counting = all(isinstance(r, int) for r in rows)
+            scopes = _counted(origin, lhs, top, len(rows)) if counting else (origin.at(m=top + r) for r in rows)
+            return [let(each.index(lhs.offset)) for each in scopes]
+        first, apart = let(origin.at(m=top).index(lhs.offset)), let(scope.index(apart))
+        return [first + r * apart for r in rows]
+
     def _lhs(self, at: Position, rows: list[Expr]) -> Iterator[tuple[LhsRows, Expr, Expr]]:
         """These rows of the tile in runs, each with its place and its length."""
         scope, lhs = at.scope, self.contraction.lhs
@@ -178,19 +195,11 @@ class DenseMicrokernel(Microkernel):
             first = let(at.place * (self.rows * apart))
             yield LhsRows(scope.memories["lhs"], [first + r * apart for r in rows], self.packing), 0, self._length(at)
             return
-        origin, top = scope.at(**dict.fromkeys(self.contraction.depth, 0)), let(at.tile * self.rows)
-        if (apart := stride(lhs.offset, "m")) is None:
-            counting = all(isinstance(r, int) for r in rows)
-            scopes = _counted(origin, lhs, top, len(rows)) if counting else (origin.at(m=top + r) for r in rows)
-            starts = [let(each.index(lhs.offset)) for each in scopes]
-        else:
-            first, apart = let(origin.at(m=top).index(lhs.offset)), let(scope.index(apart))
-            starts = [first + r * apart for r in rows]
-        moved = sum((stride(lhs.offset, name) or 0) * variable(name) for name in self.contraction.depth)
+        starts = self.row_starts(at, rows)
         step = let(scope.index((self.space.k_stride or 0) * self.packing))
         for inner, (begin, end) in self.runs(at):
             here = inner.at(**{self.last: begin})
-            shift, place = let(here.index(moved)), let(here.index(self.place)) if self.outer else 0
+            shift, place = let(here.index(self.term_offset)), let(here.index(self.place)) if self.outer else 0
             yield (
                 LhsRows(scope.memories[lhs.buffer], [shift + start for start in starts], step),
                 place,

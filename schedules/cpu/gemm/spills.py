@@ -19,6 +19,7 @@ from tilewright.schedules.cpu.emit import (
     like,
     loop,
     maximum,
+    minimum,
     opaque,
     splat,
     vector_type,
@@ -45,19 +46,27 @@ class Spills:
         micro, at = self.micro, self.at
         with when(self.codes.any_marked):
             top = let(at.tile * micro.rows)
-            with rarely(self._tile_is_marked(top)), out_of_line(), loop(0, at.rows) as row:
+            with rarely(self._tile_is_marked()), out_of_line(), loop(0, at.rows) as row:
                 for scope, (begin, end) in micro.runs(at):
                     stop = scope.index(micro.contraction.coded_run) if micro.outer else end
                     self._scan(scope.at(m=top + row), row, begin, let(stop - begin))
 
-    def _tile_is_marked(self, top: Expr) -> Expr:
-        """Offsets rise with the row and with each axis of the sum, so two corners enclose all that the tile reads."""
+    def _tile_is_marked(self) -> Expr:
+        """Return whether a code that the tile reads in this block may have spilled.
+
+        Offsets rise along each axis of the sum, but not always from row to row: an image may lie by columns.
+        """
         micro, at = self.micro, self.at
         extents = {**micro.contraction.depth, micro.last: micro.contraction.coded_run}
-        first = dict.fromkeys(extents, 0) | {"k0": at.start, "m": top}
-        last = {name: at.scope.index(extent - 1) for name, extent in extents.items()}
-        last |= {"k0": at.stop - 1, "m": top + at.rows - 1}
-        return self.codes.marked_between(*(at.scope.at(**corner).index(self.lhs.offset) for corner in (first, last)))
+        first = dict.fromkeys(extents, 0) | {"k0": at.start}
+        last = {name: at.scope.index(extent - 1) for name, extent in extents.items()} | {"k0": at.stop - 1}
+        near, far = (at.scope.at(**corner).index(micro.term_offset) for corner in (first, last))
+        lowest, *others = micro.row_starts(at, list(range(micro.rows)))
+        highest = lowest
+        for start in others:
+            lowest, highest = opaque(minimum(lowest, start)), opaque(maximum(highest, start))
+        # The last tile may have rows past the end.
+        return self.codes.marked_between(maximum(lowest + near, 0), minimum(highest + far, self.codes.count - 1))
 
     def _scan(self, scope: Scope, row: Expr, begin: Expr, length: Expr) -> None:
         """Find the spilled codes in one run along the last axis of the sum."""
