@@ -35,7 +35,7 @@ from tilewright.search_space.ir.expressions import CODES, Size, nodes
 if TYPE_CHECKING:
     from tilewright.schedules.cpu.loops.values import Scope, Values
 
-SCANNED_BYTES = 64  # what `lanes_equal` takes at most
+SCANNED_BYTES = 64  # one for each bit of the int64 that `lanes_equal` returns
 _ESCAPE_BITS = 0x437F0000  # of the float32 255.0
 
 
@@ -69,7 +69,7 @@ class CodeMemory(Memory):
         return memory
 
     def clear_marks(self) -> None:
-        """A kernel calls this before it stores any code."""
+        """Record that no code has spilled. A kernel calls this before it stores any."""
         with loop(0, ceil_steps(self.count, CODES_PER_MARK)) as number:
             self.marks.store(number, tirx.const(0, "uint8"))
 
@@ -132,7 +132,7 @@ def load_codes(values: Values, memory: CodeMemory, offset: Size) -> Expr:
     if memory.may_spill and memory.largest:
         _watch(values, memory.largest, result.load(0, lanes))
     elif memory.may_spill:
-        with rarely(memory.any_marked), _when_any(values, lanes_equal(whole, ESCAPE)):
+        with _when_any(values, lanes_equal(whole, ESCAPE)):
             spilled = values.branch().load_lanes(memory.floats, offset)
             result.store(0, tirx.Select(tirx.EQ(whole, like(whole, ESCAPE)), spilled, result.load(0, lanes)), lanes)
     return result.load(0, lanes)
@@ -190,7 +190,7 @@ def llvm_source(lanes: int) -> str:
 
 @contextmanager
 def rarely(condition: Expr) -> Iterator[None]:
-    """Like `when`, for a branch that LLVM should move out of the way."""
+    """Open a branch as `when` does, and tell LLVM that it is seldom taken."""
     with when(intrinsic("expect", "bool", 1, condition, tirx.const(0, "bool"))):
         yield
 
@@ -198,10 +198,12 @@ def rarely(condition: Expr) -> Iterator[None]:
 @contextmanager
 def out_of_line() -> Iterator[None]:
     """Make the statements within a function of their own, so that they take no registers from the loops around."""
+    cell = Memory.stack("uint8", 1)
     with T.attr(0, "compute_scope", "spilled"):
+        cell.store(0, tirx.const(0, "uint8"))  # TVM forbids inlining only if the function takes memory with no alias
         yield
     # TVM keeps the inner function's debug location until the next statement, and LLVM refuses it in the outer one.
-    Memory.stack("uint8", 1).store(0, tirx.const(0, "uint8"))
+    cell.store(0, tirx.const(0, "uint8"))
 
 
 def _limited(bits: Expr) -> Expr:
@@ -216,6 +218,7 @@ def _as_bytes(value: Expr) -> Expr:
 
 
 def _watch(values: Values, largest: Memory, value: Expr) -> None:
+    """Raise `largest` to the bits of the live float32 codes, so that `optimistically` sees whether one spilled."""
     lanes, bits = values.scope.lanes, let(bits_as("uint32", value))
     if values.axis is None:
         bits = splat(bits, lanes)
@@ -232,6 +235,7 @@ def _when_any(values: Values, lanes: Expr) -> AbstractContextManager[None]:
 
 
 def _copy(values: Values, memory: CodeMemory, offset: Size, read: source.Expr) -> None:
+    """Copy a vector of codes as bytes, and their floats too if one has spilled."""
     origin = values.scope.memories[read.buffer]
     assert isinstance(origin, CodeMemory)
     low_bytes = let(values.load_lanes(origin, read.offset))
@@ -243,6 +247,7 @@ def _copy(values: Values, memory: CodeMemory, offset: Size, read: source.Expr) -
 
 
 def _spill(values: Values, memory: CodeMemory, offset: Size, floats: Expr) -> None:
+    """Store a vector of codes in the plane of floats, and mark their places."""
     values.scatter(memory.floats, offset, floats)
     if values.axis is None:
         memory.mark(values.index(offset))

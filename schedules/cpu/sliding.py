@@ -98,41 +98,58 @@ class _Sliding(ABC):
 
 class _InPlace(_Sliding):
     """For a small window. A tile goes through its filters, and so through memory in order. One that touches no border
-    has code of its own, with no padding in it."""
+    has code of its own, with no padding in it, and so has one that touches only the left or right border."""
 
     def _task(self, scope: Scope, rows: Span, columns: Span, vectors: Span) -> None:
         step, pixels, size = self.step, self.knobs["pixels"], self.space.terms * self.lanes
         scope = scope.having(taps=Memory.workspace("float32", self.knobs["block_n"] * size))
         for here, place, live in self._filters(scope, vectors):
             self._stage_taps(here, live, place * size)
-        interior, conditions = self.space.interior
         with loop(*rows) as row, loop(0, ceil_steps(columns[1] - columns[0], pixels)) as tile:
             column = let(tile * pixels + columns[0])
             corner = scope.at(row=row, column=column, y=row * step.down.stride, x=column * step.across.stride)
-            far = corner.at(y=step.down.reach(row + 1) - 1, x=step.across.reach(column + pixels) - 1)
-            inside = [index(at.index(size)) >= 0 for at in (corner, far) for size in conditions]
-            plain = opaque(functools.reduce(tirx.And, inside, index(column + pixels) <= index(columns[1])))
-            for image, stop, wanted in ((interior, None, plain), (step.image, columns[1], tirx.Not(plain))):
-                with when(wanted):
-                    for own in by_marks(corner, [image]):
-                        self._tiles(own, vectors, image, stop)
+            whole, done = index(column + pixels) <= index(columns[1]), tirx.const(0, "bool")
+            for inner in self._inner_columns():
+                inside = opaque(tirx.And(whole, self._is_interior(corner, inner)))
+                with when(tirx.And(inside, tirx.Not(done))):
+                    self._tiles(corner, vectors, inner, None)
+                done = opaque(tirx.Or(done, inside))
+            with when(tirx.Not(done)):
+                self._tiles(corner, vectors, range(0), columns[1])
 
-    def _tiles(self, corner: Scope, vectors: Span, image: source.Expr, stop: Expr) -> None:
+    def _inner_columns(self) -> list[range]:
+        """Return the ranges of a tile's input columns that are read with no padding, one for each version of its code.
+        The first has them all. The second leaves out half a window at each end, which suits a row's outermost tiles."""
+        across, (_, conditions) = self.step.across, self.space.interior
+        width, margin = across.reach(self.knobs["pixels"]), across.reach(1) // 2
+        has_margins = any("x" in source.variables_of(size) for size in conditions) and 0 < 4 * margin <= width
+        return [range(width), range(margin, width - margin)] if has_margins else [range(width)]
+
+    def _is_interior(self, corner: Scope, inner: range) -> Expr:
+        """Return whether these input columns of the tile at `corner` touch no border in any of its rows."""
+        (_, conditions), x, y = self.space.interior, corner.numbers["x"], corner.numbers["y"]
+        ends = corner.at(x=x + inner[0]), corner.at(x=x + inner[-1], y=y + self.step.down.reach(1) - 1)
+        holds = [index(at.index(size)) >= 0 for at in ends for size in conditions]
+        return functools.reduce(tirx.And, holds, tirx.const(1, "bool"))
+
+    def _tiles(self, corner: Scope, vectors: Span, inner: range, stop: Expr) -> None:
         """Emit the tile at `corner` for each vector of filters."""
-        for here, place, live in self._filters(corner, vectors):
-            start = let(place * (self.space.terms * self.lanes))
-            emit = functools.partial(self._tile, live=live, start=start, image=image, stop=stop)
-            optimistically(here, self.step.expressions, emit)
+        for own in by_marks(corner, [self.step.image]):
+            for here, place, live in self._filters(own, vectors):
+                start = let(place * (self.space.terms * self.lanes))
+                emit = functools.partial(self._tile, live=live, start=start, inner=inner, stop=stop)
+                optimistically(here, self.step.expressions, emit)
 
-    def _tile(self, scope: Scope, live: Expr, start: Expr, image: source.Expr, stop: Expr) -> None:
-        """With `stop`, its columns may pass that."""
+    def _tile(self, scope: Scope, live: Expr, start: Expr, inner: range, stop: Expr) -> None:
+        """Emit one tile, whose `inner` input columns need no padding. With `stop`, its columns may pass that."""
         step, lanes, sums, corner = self.step, self.lanes, self._zeros(), scope.numbers
+        interior, _ = self.space.interior
         for down in range(step.down.taps):
             line = scope.at(y=corner["y"] + down * step.down.dilation, c=0)
 
             def pixel(x: int, line: Scope = line) -> Expr:
                 place = corner["x"] + x if stop is None else minimum(corner["x"] + x, step.across.reach(stop) - 1)
-                return Values(line.at(x=place), "n", live)(image)
+                return Values(line.at(x=place), "n", live)(interior if x in inner else step.image)
 
             taps = range(down * step.across.taps * lanes, (down + 1) * step.across.taps * lanes, lanes)
             self._add_row(sums, [let(scope.memories["taps"].load(start + tap, lanes)) for tap in taps], pixel)
@@ -163,7 +180,8 @@ class _Staged(_Sliding):
         tiles = ceil_steps(columns[1] - columns[0], knobs["pixels"])
         for here, _, live in self._filters(scope, vectors):
             self._stage_taps(here, live)
-            self._stage_patch(here, live, rows, columns, tiles)
+            for own in by_marks(here, [self.step.image]):
+                self._stage_patch(own, live, rows, columns, tiles)
             with loop(0, rows[1] - rows[0]) as row:
                 with loop(0, tiles) as tile:
                     self._tile(here, row, tile)

@@ -1,5 +1,6 @@
 """Kernels on codes, the rounded activations of a calibrated model, at values that do not fit in a byte."""
 
+import itertools
 import math
 import random
 
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 import tilewright as tw
 from tilewright.ops import codes
 from tilewright.ops.aten.codes import DECODE, ENCODE
+from tilewright.search_space.operators.base import Dynamic
 from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
 
 EDGES = [-3e38, -math.inf, -300.5, -1, -0.25, -0.0, 0, 0.5, 254, 254.75, 255, 255.5, 256, 3e9, 3e38, math.inf, math.nan]
@@ -48,6 +50,19 @@ def test_a_nan_reaches_only_the_windows_that_read_it(kernel_of, channels, groups
     vectors = {"zero": torch.zeros(channels, dtype=torch.uint8), "scale": torch.ones(16), "shift": torch.zeros(16)}
     found = kernel_of(op).bind(weight=weight.to(torch.int8), **vectors)(ENCODE(x, CHANNELS_LAST))
     assert_close(found, F.conv2d(x.double(), weight.double(), padding=1, groups=groups).float(), equal_nan=True)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_depthwise_layer_is_exact_at_every_border(space_of, build, stride):
+    """Tiles inside the image, at its sides and at its top or bottom each have code of their own."""
+    op = Int8Conv2d(1, 16, Dynamic(6), Dynamic(32), 16, 3, stride, 1, groups=16, layout="nhwc", x_dtype="codes")
+    space, weight = space_of(op), torch.randint(-128, 128, (16, 1, 3, 3))
+    knobs = {name: 0 if name.endswith("staged") else value for name, value in space.analytic_best.items()}
+    vectors = {"zero": torch.zeros(16, dtype=torch.uint8), "scale": torch.ones(16), "shift": torch.zeros(16)}
+    layer = build(space, space.nearest(knobs)).bind(weight=weight.to(torch.int8), **vectors)
+    for width, largest in itertools.product(range(1, 50), (255, 260)):
+        x = torch.randint(largest, (1, 16, 5, width)).float()
+        assert torch.equal(layer(ENCODE(x, CHANNELS_LAST)), F.conv2d(x, weight.float(), None, stride, 1, groups=16))
 
 
 def test_real_unsigned_integers_are_not_taken_for_codes():

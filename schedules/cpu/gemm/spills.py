@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 
 class Spills:
-    """Emits that work for one tile and one block of k. The tile's float32 sums lie at `place` in "sums"."""
+    """Adds the spilled codes of one tile and one block of k to the float32 sums, which lie at `place` in "sums"."""
 
     def __init__(self, micro: DenseMicrokernel, at: Position, place: Expr) -> None:
         self.micro, self.at, self.place, self.lhs = micro, at, place, micro.contraction.lhs

@@ -20,6 +20,7 @@ _LEAST_RANGE = 0.25
 # The extremes of fewer values understate a channel's range, so it also covers this many standard deviations.
 _ENOUGH_VALUES, _DEVIATIONS = 1024, 4.5
 _LARGEST_CODE = ESCAPE - 1
+# Spare codes reach down to this multiple of the tensor's lowest value, and no further.
 _UNDERSHOOT = 1.25
 
 
