@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.ops import codes
+from tilewright.ops import codes, registry
 from tilewright.ops.aten.codes import DECODE, ENCODE
 from tilewright.search_space.operators.base import Dynamic
 from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
@@ -80,3 +80,10 @@ def test_a_spilled_code_is_found_in_an_image_that_is_padded_by_columns(kernel_of
         changed = x.clone()
         changed.view(-1)[place] = -1000
         assert torch.equal(layer(ENCODE(changed, (0, 1, 2, 3))), F.conv2d(changed, weight.float(), None, 2, (1, 0)))
+
+
+@pytest.mark.parametrize("epilogue", [None, "relu", "relu6"])
+def test_the_tuner_checks_kernels_on_inputs_and_results_that_spill(epilogue):
+    op = Int8Linear(200, 64, 32, "codes", epilogue, x_dtype="codes")
+    _, (case, *_) = registry.tensor_side(op).cases(op.sizes[0], torch.Generator().manual_seed(0))
+    assert codes.decode(case.variables["x"]).max() > 255 and case.expected.max() > 255

@@ -77,4 +77,6 @@ class Int8Tensors(ProgramTensors):
             for name in tensors.keys() & {"scale", "residual_scale"}:
                 tensors[name] *= 40
             tensors["shift"] += 100
+        if self.op.dtype == CODES and "highest" in tensors:
+            tensors["highest"][::2] *= 2  # so that a check sees results spill after a ReLU6 too
         return tensors
