@@ -10,13 +10,15 @@ import pytest
 from tilewright.ops import registry
 from tilewright.records import Record
 from tilewright.records.record import now
-from tilewright.runtime import loader, toolchain
+from tilewright.runtime import loader, sharing, toolchain
 from tilewright.runtime.code import Code, Variant
 from tilewright.runtime.kernel import kernel_for
 from tilewright.schedules.cpu.codegen import compile_function
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+# The tests' processes share the CPUs, and most kernels would otherwise run on one thread.
+sharing.keep_thread_counts()
 
 
 def pytest_collection_modifyitems(items):

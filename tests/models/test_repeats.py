@@ -20,9 +20,9 @@ def captured(monkeypatch, in_torch):
     partitioned, pasted = served.partitioned, repeats._pasted
 
     def capture(model, use, once=True):
-        def note(module, weights, released):
+        def note(module, weights):
             lines.extend(described(module.graph))
-            return partitioned(module, weights, released)
+            return partitioned(module, weights)
 
         lines, blocks = [], []
         torch._dynamo.reset()

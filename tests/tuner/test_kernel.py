@@ -212,6 +212,9 @@ def test_calls_from_several_threads(db):
 
 AT_ANY_THREAD_COUNT = """
 import sys, torch, tilewright as tw
+from tilewright.runtime import sharing
+
+sharing.keep_thread_counts()  # or no team would be larger than the machine
 for m, n, k in ((127, 200, 300), (1, 32, 65536)):
     kernel = tw.load(tw.ops.linear(m, n, k), sys.argv[1], threads=4)
     assert kernel.knobs[m]["threads"] > 1

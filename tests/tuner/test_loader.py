@@ -62,6 +62,8 @@ def test_a_forked_child_and_its_parent_both_go_on_with_all_their_threads(build, 
 
     assert passes_in_a_child(check)
     check()
+    torch.set_num_threads(1)  # as when the CPUs are shared
+    assert torch.equal(kernel(*inputs), expected)
 
 
 def test_a_child_can_load_while_a_thread_of_its_parent_was_loading(tmp_path):

@@ -125,8 +125,11 @@ print(threads_of_torch(), torch.get_num_threads(), torch.allclose(layer(x), x @ 
             assert python(script).split() == ["1", "2", "True"]
 
 
-def test_a_team_has_no_more_threads_than_the_process_has_cpus():
-    launcher = ctypes.CDLL(str(toolchain.launcher()))
+def test_a_team_has_no_more_threads_than_the_process_has_cpus(monkeypatch):
+    monkeypatch.setattr(sharing, "_adapts", True)
+    monkeypatch.setattr(sharing, "_team_size", None)
+    openmp.share()
+    launcher = ctypes.CDLL(str(toolchain.openmp_library(toolchain.LAUNCHER_SOURCES[1:2])))
     sharing.connect(launcher)
     assert launcher.tilewright_team_size(4096) <= cpus.usable()
 
