@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import itertools
 import os
 import statistics
 import subprocess
@@ -48,7 +49,7 @@ class Precision:
 
     Attributes:
         calibration, inputs: Each takes an example's keywords, and gives real ones of the same shapes: to quantise the
-            peers on, and to measure errors on. Without one, the example serves.
+            peers on, and to measure times and errors on. Without one, the example serves.
     """
 
     name: str = "float32"
@@ -100,7 +101,7 @@ def compare(
             except Exception as error:  # each exporter fails in its own ways
                 notes[peer] = f"it failed: {str(error).strip().partition(chr(10))[0][:200]}"
         results = {name: _results(each.run, checks) for name, each in entered.items()}
-        samples = timed({name: functools.partial(each.run, inputs) for name, each in entered.items()}, seconds)
+        samples = timed({name: _in_turn(each.run, checks) for name, each in entered.items()}, seconds)
     if os.environ.get("TILEWRIGHT_ISA"):
         notes = dict.fromkeys(entered.keys() - {OURS, "openvino"}, "it is not held to TILEWRIGHT_ISA") | notes
     rows = []
@@ -115,6 +116,12 @@ def compare(
             row |= _started(name, threads, scratch, each.start) if each.start else {}
         rows.append({"runtime": name, **row, "note": notes.get(name)})
     return rows
+
+
+def _in_turn(run: runtimes.Run, feeds: Sequence[dict[str, Any]]) -> Callable[[], object]:
+    """Return a call that takes the next of the inputs each time. An int8 model's time depends on their values."""
+    upcoming = itertools.cycle(feeds)
+    return lambda: run(next(upcoming))
 
 
 def _feeds(example: Example, reader: Callable[[Any], Sequence[Any]] | None) -> list[dict[str, Any]]:

@@ -182,7 +182,9 @@ def bench_model(
     calibration: Annotated[
         Path | None, Option(help="For the peers of an int8 model. Default: the model's own.")
     ] = None,
-    inputs: Annotated[Path | None, Option(help="A text file or a folder of images to measure the errors on.")] = None,
+    inputs: Annotated[
+        Path | None, Option(help="A text file or a folder of images to measure times and errors on.")
+    ] = None,
     threads: Threads = None,
     peers: Annotated[str, Option(help="Those that are not installed are left out.")] = "inductor,onnxruntime,openvino",
     seconds: Annotated[float, Option(min=0, max=3600, help="Of timing.")] = 20,
