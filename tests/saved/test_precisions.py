@@ -12,6 +12,7 @@ from small_networks import NETWORKS, change
 
 import tilewright as tw
 from tilewright.cli import samples
+from tilewright.frontend.saving.eager import Eager
 
 pytestmark = pytest.mark.usefixtures("every_layer_saves_time")
 
@@ -103,3 +104,23 @@ def test_a_bad_calibration_file_is_named_before_the_model_loads(cli, tmp_path, c
     (path := tmp_path / "lines.txt").write_bytes(content)
     status, _, err = cli("build", "no/such", "-o", tmp_path / "saved", "--quantize", "int8", "--calibration", path)
     assert status == 2 and message in " ".join(err.split()) and not (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize("unsteady_draws", [1, 100])
+def test_where_eager_is_mere_noise_the_check_takes_other_values(save, monkeypatch, unsteady_draws):
+    """That happens where a classifier's logits are all near 0. If no values agree, nothing is saved."""
+    at = Eager.at
+
+    def noisy_for_one_row(self, extents, start=0):
+        (name, result), *inputs = at(self, extents, start)
+        noisy = len(result) == 1 and start < unsteady_draws
+        return [(name, 1e-3 * torch.randn_like(result) if noisy else result), *inputs]
+
+    model, x = torch.nn.Sequential(torch.nn.Linear(32, 32)), torch.randn(4, 32)
+    tw.quantize(model, "int8", activations="int8", calibration=[torch.randn(64, 32)])
+    monkeypatch.setattr(Eager, "at", noisy_for_one_row)
+    if unsteady_draws == 1:
+        torch.testing.assert_close(save(model, x)(x[:1]), model(x[:1]), atol=1e-3, rtol=0)
+    else:
+        with pytest.raises(tw.Error, match="fails its check"):
+            save(model, x)

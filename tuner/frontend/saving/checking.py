@@ -11,6 +11,8 @@ from tilewright.saved import structures
 
 # The relative distance that rounding explains. A wrong graph is off by far more.
 FLOAT32, NARROW = 2e-3, 0.15
+# Unrelated results lie further apart than this.
+WIDEST = 0.7
 # That between two runs of eager that add in another order.
 SUMS = 1e-5
 # Rounding may also turn a near tie, and with it an index.
@@ -42,7 +44,7 @@ def difference(expected: Sequence[tuple[str, Any]], found: Sequence[tuple[str, A
 def unsteadiness(one: Sequence[tuple[str, Any]], other: Sequence[tuple[str, Any]]) -> float:
     """A tolerance, from two runs of eager that only round differently. Unrelated results still lie outside it."""
     pairs = ((a, b) for (_, a), (_, b) in zip(one, other, strict=True) if torch.is_tensor(a) and a.is_floating_point())
-    return min(3 * max((relative_error(*pair) for pair in pairs), default=0), 0.7)
+    return min(3 * max((relative_error(*pair) for pair in pairs), default=0), WIDEST)
 
 
 def relative_error(wanted: torch.Tensor, own: torch.Tensor) -> float:

@@ -41,9 +41,9 @@ class Eager:
             finally:
                 self._state.restore()
 
-    def at(self, extents: Extents) -> Outcome:
+    def at(self, extents: Extents, start: int = 0) -> Outcome:
         """Call the model on the example, resized to these extents."""
-        return self._outcome(self._example, self._example.resized(extents))
+        return self._outcome(self._example, self._example.resized(extents, start))
 
     def refuse_state(self, tolerance: float) -> None:
         """Raise an error if one call changes the result of the next."""

@@ -75,11 +75,12 @@ class Example:
     def extent(self, axis: Axis) -> int:
         return int(self.tensors[axis[0]].shape[axis[1]])
 
-    def resized(self, extents: Extents) -> list[torch.Tensor]:
-        """Copies, cut or repeated to these extents."""
+    def resized(self, extents: Extents, start: int = 0) -> list[torch.Tensor]:
+        """Return copies that are cut or repeated to these extents, from the index `start` on."""
         tensors = [tensor.clone(memory_format=torch.contiguous_format) for tensor in self.tensors]
         for (place, axis), extent in extents.items():
-            tensors[place] = tensors[place].index_select(axis, torch.arange(extent) % self.extent((place, axis)))
+            indices = torch.arange(start, start + extent) % self.extent((place, axis))
+            tensors[place] = tensors[place].index_select(axis, indices)
         return tensors
 
     def shapes(self, extents: Extents) -> tuple[tuple[int, ...], ...]:

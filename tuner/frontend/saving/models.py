@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from tilewright.frontend.saving.steps import Steps
 
 _NAMES_SHOWN = 5
+_MOST_REDRAWS = 3
 
 
 def save_model(
@@ -295,8 +296,9 @@ class Saver:
                         raise _wrong(fault, self.example.resized(extents))
         return graphs
 
-    def _fault(self, served: SavedModel, graph: Any, extents: Extents, expected: Any) -> str | None:
-        tensors = self.example.resized(extents)
+    def _fault(self, served: SavedModel, graph: Any, extents: Extents, expected: Any, start: int = 0) -> str | None:
+        """Return how the saved model differs from eager on the example, resized from the index `start` on."""
+        tensors = self.example.resized(extents, start)
         try:
             found = checking.flattened(served.run(tensors, graph), tensors, self.example.names)
         except (Error, IndexError, RuntimeError) as error:
@@ -306,10 +308,17 @@ class Saver:
             return fault
         # On inputs unlike its calibration, a code that rounds the other way can move a result far. Eager shows how far.
         with torch.autocast("cpu", enabled=not torch.is_autocast_enabled("cpu")):
-            jostled = self._eager.at(extents)
+            jostled = self._eager.at(extents, start)
         if isinstance(jostled, Exception):
             return fault
-        return checking.difference(expected, found, max(self._tolerance, checking.unsteadiness(expected, jostled)))
+        unsteadiness = checking.unsteadiness(expected, jostled)
+        fault = checking.difference(expected, found, max(self._tolerance, unsteadiness))
+        if fault and unsteadiness == checking.WIDEST and start < _MOST_REDRAWS:
+            # Eager does not agree with itself here, as where two logits are both near 0. Other values must decide.
+            other = self._eager.at(extents, start + 1)
+            if not isinstance(other, Exception):
+                return self._fault(served, graph, extents, other, start + 1)
+        return fault
 
     @functools.cached_property
     def _tolerance(self) -> float:
