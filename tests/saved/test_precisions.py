@@ -112,7 +112,9 @@ def test_where_eager_is_mere_noise_the_check_takes_other_values(save, monkeypatc
     at = Eager.at
 
     def noisy_for_one_row(self, extents, start=0):
-        (name, result), *inputs = at(self, extents, start)
+        if isinstance(outcome := at(self, extents, start), Exception):
+            return outcome
+        (name, result), *inputs = outcome
         noisy = len(result) == 1 and start < unsteady_draws
         return [(name, 1e-3 * torch.randn_like(result) if noisy else result), *inputs]
 
