@@ -18,11 +18,16 @@ _LARGEST_SMALL_BLOCK = 32 << 20
 _SECONDS_KEPT = 0.2
 
 
+def _capacity(size: int) -> int:
+    """Return the size of a new block for a call that needs `size` bytes. Pages that are never touched cost nothing."""
+    return size + size // 4
+
+
 class Block:
     """Anonymous memory that starts on a huge page. It is unmapped with its last reference."""
 
     def __init__(self, size: int) -> None:
-        self.size = size + size // 4  # pages that are never touched cost nothing
+        self.size = _capacity(size)
         self.idle_since = 0.0
         try:
             self._pages = mmap.mmap(-1, self.size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -75,7 +80,7 @@ _large = _LargeBlocks()
 
 
 def take(size: int) -> Block:
-    if size + size // 4 > _LARGEST_SMALL_BLOCK:
+    if _capacity(size) > _LARGEST_SMALL_BLOCK:
         return _large.take(size)
     try:
         block = _small.pop()
