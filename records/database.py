@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 from typing import Self
 
-from tilewright.records.breakdown import Breakdown, breakdowns
 from tilewright.records.filters import EVERYTHING, Filter
 from tilewright.records.record import Record
-from tilewright.records.store import Store
+from tilewright.records.reports.breakdown import Breakdown, breakdowns
+from tilewright.records.store.store import Store
 
 
 class Database:

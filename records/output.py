@@ -15,7 +15,7 @@ from typing import IO, Any
 from tilewright import temporary
 from tilewright.errors import Error, InputError
 from tilewright.records import text
-from tilewright.records.connection import is_sqlite, path_of
+from tilewright.records.store.connection import is_sqlite, path_of
 
 Row = Mapping[str, Any]
 

@@ -25,7 +25,7 @@ import tilewright as tw
 from tilewright.benchmark import runtimes
 from tilewright.benchmark.exports import exported
 from tilewright.benchmark.models import timed
-from tilewright.frontend.saving.examples import Example
+from tilewright.capture.examples import Example
 from tilewright.measure import timing
 from tilewright.records import text
 from tilewright.search_space.hardware import detect

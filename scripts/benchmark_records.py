@@ -22,7 +22,7 @@ from tilewright.measure import binaries
 from tilewright.ops import registry
 from tilewright.records import Record, text
 from tilewright.records.record import now
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 from tilewright.search_space.hardware import detect
 from tilewright.search_space.space import Workload
 from tilewright.serving.selection import select

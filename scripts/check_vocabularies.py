@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 import tilewright as tw
-from tilewright.checkpoints.gguf.reading import tokenizer_files
-from tilewright.saved.tokenizer import Tokenizer
+from tilewright.quantization.checkpoints.gguf.reading import tokenizer_files
+from tilewright.runtime.saved.tokenizer import Tokenizer
 
 SEPARATOR = "\n__ggml_vocab_test__\n"
 

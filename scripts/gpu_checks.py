@@ -15,11 +15,11 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.frontend.tuning import models
+from tilewright.models.tuning import tune
 from tilewright.ops import batch_matmul, from_function, linear, quantized_linear
 from tilewright.packs import manifest
 from tilewright.records import Database
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 from tilewright.runtime import gpu
 from tilewright.search_space.operators.weight_formats import CODE_TYPES
 
@@ -60,7 +60,7 @@ def network():
 
 
 def operators():
-    return [LAYER, *models.operators_of(network(), randn(8, 64)), *SAMPLED]
+    return [LAYER, *tune.operators_of(network(), randn(8, 64)), *SAMPLED]
 
 
 def bound_layer(folder):

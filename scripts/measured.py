@@ -16,7 +16,8 @@ from tilewright.cost_model.prior import Prior
 from tilewright.cost_model.training_sets import training_sets_of
 from tilewright.migrations.knobs import current_records
 from tilewright.ops import registry
-from tilewright.records import export_records, validation
+from tilewright.records import export_records
+from tilewright.records.store import validation
 from tilewright.search_space.hardware import ISAS
 
 PATH, GPU_PATH = (Path(__file__).with_name(f"measured{kind}.jsonl.xz") for kind in ("", "_gpu"))

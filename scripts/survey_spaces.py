@@ -21,7 +21,7 @@ from tilewright.measure.bench import Rejected, open_bench
 from tilewright.measure.conditions import Conditions, is_cold
 from tilewright.measure.recording import Recorder
 from tilewright.ops import registry
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 from tilewright.search_space.hardware import detect
 from tilewright.search_space.space import Workload, identity
 

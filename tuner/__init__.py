@@ -7,22 +7,23 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import DatabaseError, Error, InputError, NotTuned, TuningError
+from tilewright.migrations import pickles as _pickles
 from tilewright.runtime import openmp as _openmp
 
 if TYPE_CHECKING:
     from tilewright import lowering, ops, records
-    from tilewright.checkpoints.folders import load_quantized, save_quantized
-    from tilewright.explaining import explain
-    from tilewright.frontend.compiled import compile, refresh
-    from tilewright.frontend.jitting import jit
-    from tilewright.frontend.quantized_linear import QuantizedLinear
-    from tilewright.frontend.quantizing import quantize
-    from tilewright.frontend.saving.models import save_model
-    from tilewright.frontend.tuning.models import tune_model
+    from tilewright.dynamo.compiled import compile, refresh
+    from tilewright.dynamo.jit import jit
+    from tilewright.explanation import explain
+    from tilewright.models.saving.save import save_model
+    from tilewright.models.tuning.tune import tune_model
     from tilewright.ops.quantized_weight import QuantizedWeight
     from tilewright.packs.measuring import measure_pack
     from tilewright.packs.writing import write_pack
-    from tilewright.saved.model import load_model
+    from tilewright.quantization.checkpoints.folders import load_quantized, save_quantized
+    from tilewright.quantization.flow import quantize
+    from tilewright.quantization.quantized_linear import QuantizedLinear
+    from tilewright.runtime.saved.model import load_model
     from tilewright.search.tuning import tune
     from tilewright.search_space.operators.base import Dynamic
     from tilewright.search_space.operators.weight_formats import WeightFormat
@@ -64,11 +65,12 @@ __all__ = [
 
 # Now, since a child may be the first to load a kernel.
 os.register_at_fork(before=_openmp.end_idle_threads)
+_pickles.install()
 
 # Loaded on first use, so that the command line starts at once.
 _MODULES = {
     "Dynamic": "search_space.operators.base",
-    "QuantizedLinear": "frontend.quantized_linear",
+    "QuantizedLinear": "quantization.quantized_linear",
     "QuantizedWeight": "ops.quantized_weight",
     "WeightFormat": "search_space.operators.weight_formats",
     "export": "serving.exporting",
@@ -76,18 +78,18 @@ _MODULES = {
     "kernel_source": "serving.inspection",
     "load": "serving.loading",
     "tune": "search.tuning",
-    "tune_model": "frontend.tuning.models",
+    "tune_model": "models.tuning.tune",
     "write_pack": "packs.writing",
     "measure_pack": "packs.measuring",
-    "compile": "frontend.compiled",
-    "refresh": "frontend.compiled",
-    "explain": "explaining",
-    "save_model": "frontend.saving.models",
-    "load_model": "saved.model",
-    "jit": "frontend.jitting",
-    "quantize": "frontend.quantizing",
-    "load_quantized": "checkpoints.folders",
-    "save_quantized": "checkpoints.folders",
+    "compile": "dynamo.compiled",
+    "refresh": "dynamo.compiled",
+    "explain": "explanation",
+    "save_model": "models.saving.save",
+    "load_model": "runtime.saved.model",
+    "jit": "dynamo.jit",
+    "quantize": "quantization.flow",
+    "load_quantized": "quantization.checkpoints.folders",
+    "save_quantized": "quantization.checkpoints.folders",
 }
 
 

@@ -31,7 +31,7 @@ from tilewright.search_space.cpu.sliding import SlidingSpace
 from tilewright.search_space.ir import expressions as source
 from tilewright.search_space.ir.expressions import nodes, rewrite, symbol, variable
 from tilewright.search_space.ir.nests import read, slot
-from tilewright.search_space.ir.sliding import own_channel
+from tilewright.search_space.passes.sliding import own_channel
 from tilewright.search_space.space import Knobs
 
 _LANE = variable("n") - symbol("n.start")

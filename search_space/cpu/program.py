@@ -16,11 +16,11 @@ from tilewright.search_space.cpu.sliding import SlidingSpace
 from tilewright.search_space.cpu.steps import Setting, StepSpace
 from tilewright.search_space.instructions import LOOKUP, Instruction
 from tilewright.search_space.ir.nests import AttentionNest, Repair
-from tilewright.search_space.ir.plan import DIRECT, Step
 from tilewright.search_space.ir.simplify import evaluate
-from tilewright.search_space.ir.sliding import SlidingSum
 from tilewright.search_space.layouts.base import Layouts
 from tilewright.search_space.operators.planned import PlannedOperator
+from tilewright.search_space.passes.plan import DIRECT, Step
+from tilewright.search_space.passes.sliding import SlidingSum
 from tilewright.search_space.space import Knobs, Workload
 from tilewright.search_space.stepped import SteppedSpace
 

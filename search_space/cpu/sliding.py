@@ -14,7 +14,7 @@ from tilewright.search_space.cpu.steps import Setting, StepSpace, span
 from tilewright.search_space.ir.access import accesses, stride
 from tilewright.search_space.ir.expressions import Expr, Size, const, nodes, rewrite, substitute, variables_of
 from tilewright.search_space.ir.program import cost
-from tilewright.search_space.ir.sliding import SlidingSum
+from tilewright.search_space.passes.sliding import SlidingSum
 from tilewright.search_space.space import Cost, Knob, Knobs
 
 # A longer row of taps is walked by a loop, and no longer held in registers.

@@ -9,9 +9,9 @@ from tilewright.errors import InputError
 from tilewright.search_space.cuda.device import CudaSpace, Work
 from tilewright.search_space.cuda.loops import CudaLoopSpace
 from tilewright.search_space.ir.nests import Nest
-from tilewright.search_space.ir.plan import DIRECT, plan
 from tilewright.search_space.ir.simplify import evaluate
 from tilewright.search_space.operators.programs import ProgramOperator
+from tilewright.search_space.passes.plan import DIRECT, plan
 from tilewright.search_space.space import Knobs, Workload
 from tilewright.search_space.stepped import SteppedSpace
 

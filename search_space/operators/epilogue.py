@@ -8,10 +8,10 @@ from typing import Any
 from tilewright.errors import InputError
 from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.expressions import Expr, rewrite, symbol, variable, wide
-from tilewright.search_space.ir.inlining import Inliner
 from tilewright.search_space.ir.library import IR, Library
 from tilewright.search_space.ir.nests import read, slot, write
 from tilewright.search_space.operators.base import one_of
+from tilewright.search_space.passes.inlining import Inliner
 
 EPILOGUES = ("relu", "gelu", "gelu_tanh", "silu", "relu6", "hardswish", "residual")
 

@@ -10,14 +10,14 @@ from typing import Any
 from tilewright.search_space.contraction import Contraction
 from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.expressions import substitute, symbol
-from tilewright.search_space.ir.fusion import fuse
-from tilewright.search_space.ir.inlining import Inliner, Placement
 from tilewright.search_space.ir.library import IR, Library
-from tilewright.search_space.ir.matching import contraction_of
-from tilewright.search_space.ir.plan import DIRECT, Plan
 from tilewright.search_space.ir.simplify import dense_strides, evaluate
 from tilewright.search_space.operators.base import Dynamic, Operator
 from tilewright.search_space.operators.epilogue import WithEpilogue
+from tilewright.search_space.passes.fusion import fuse
+from tilewright.search_space.passes.inlining import Inliner, Placement
+from tilewright.search_space.passes.matching import contraction_of
+from tilewright.search_space.passes.plan import DIRECT, Plan
 
 SIZE = symbol("size")  # an operator's one run-time extent
 

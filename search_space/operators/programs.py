@@ -11,11 +11,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
-from tilewright.search_space.ir.canonicalize import canonicalized
-from tilewright.search_space.ir.plan import Plan, plans
 from tilewright.search_space.ir.program import Operand, Program
 from tilewright.search_space.operators.base import Dynamic, SymbolSource, TensorSpec
 from tilewright.search_space.operators.planned import PlannedOperator
+from tilewright.search_space.passes.canonicalize import canonicalized
+from tilewright.search_space.passes.plan import Plan, plans
 
 
 class ProgramOperator(PlannedOperator):

@@ -6,7 +6,7 @@ from gpu_cases import space_of
 import tilewright as tw
 from tilewright.cost_model.neighbourhood import Neighbourhood
 from tilewright.measure import bitblas
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 from tilewright.search import roller
 from tilewright.search.loop import strategy_for
 

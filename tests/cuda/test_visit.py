@@ -16,7 +16,7 @@ import tilewright as tw
 from tilewright.benchmark import comparison
 from tilewright.measure.worker import Worker
 from tilewright.packs import manifest, writing
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 

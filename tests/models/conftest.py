@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.frontend import quantized_linear
-from tilewright.frontend.execution import catalog
-from tilewright.frontend.execution.assembly import KernelCall
-from tilewright.frontend.tuning import profiling
+from tilewright.graph.lowering import catalog
+from tilewright.graph.lowering.assembly import KernelCall
+from tilewright.models.tuning import profiling
 from tilewright.ops import registry
+from tilewright.quantization import quantized_linear
 from tilewright.search_space.hardware import detect
 from tilewright.search_space.space import Workload
 

@@ -10,7 +10,7 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.frontend import decompositions
+from tilewright.capture import decompositions
 from tilewright.ops.aten import registry
 
 aten = torch.ops.aten

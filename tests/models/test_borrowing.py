@@ -9,7 +9,8 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.frontend.tuning import models, requests
+from tilewright.capture import requests
+from tilewright.models.tuning import tune
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*default schedules")
 
@@ -42,7 +43,7 @@ FUNCTIONS = {
 
 
 def profile(model, *args):
-    return models.profiled(model, list(requests.requests(model, args, None, None, None, False)), 1)
+    return tune.profiled(model, list(requests.requests(model, args, None, None, None, False)), 1)
 
 
 @pytest.fixture
@@ -116,6 +117,6 @@ def test_a_large_parameter_that_the_model_changes_is_put_back(kind, tmp_path):
 def test_a_large_parameter_that_is_only_read_is_not_copied():
     model, x = Learner(lambda table: None), randn(2, 512)
     (request,) = requests.requests(model, x, None, None, None, False)
-    with torch.profiler.profile(profile_memory=True) as profiler, models.State(model).watching():
+    with torch.profiler.profile(profile_memory=True) as profiler, tune.State(model).watching():
         request(model)
     assert 0 < max(event.cpu_memory_usage for event in profiler.events()) < model.table.nbytes

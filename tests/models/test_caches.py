@@ -9,10 +9,11 @@ from language_models import tiny
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.frontend.execution.catalog import Catalog, Settings
-from tilewright.frontend.execution.served import description
-from tilewright.frontend.execution.templates import Template
-from tilewright.frontend.tuning import models, requests
+from tilewright.capture import requests
+from tilewright.graph.lowering.catalog import Catalog, Settings
+from tilewright.graph.lowering.templates import Template
+from tilewright.graph.pipeline import description
+from tilewright.models.tuning import tune
 
 IDS = torch.arange(12).view(2, 6) * 5 + 1
 MASK = (torch.arange(6) >= torch.tensor([[0], [2]])).long()
@@ -48,7 +49,7 @@ def test_a_step_copies_no_cache_and_leaves_the_copies_of_one_alone(untuned):
 def test_records_of_one_row_serve_the_steps_of_any_batch(db, monkeypatch):
     model = tiny(num_hidden_layers=1)
     todo = list(requests.requests(model, (), {"input_ids": IDS[:1]}, None, None, True))
-    sites = models.profiled(model, todo, 1)
+    sites = tune.profiled(model, todo, 1)
     recorded = [site.make(list(site.points())).to_dict() for site in sites]
     monkeypatch.setattr(Settings, "operators", lambda *_: recorded)
 

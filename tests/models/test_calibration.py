@@ -10,8 +10,8 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.frontend.calibration import budget
-from tilewright.frontend.int8.modules import Int8Layer
+from tilewright.quantization.calibration import budget
+from tilewright.quantization.int8.modules import Int8Layer
 
 pytestmark = pytest.mark.usefixtures("every_layer_saves_time")
 

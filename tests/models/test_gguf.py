@@ -10,7 +10,7 @@ from language_models import random_blocks, tiny, write_gguf
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.checkpoints.gguf.blocks import TYPES
+from tilewright.quantization.checkpoints.gguf.blocks import TYPES
 from tilewright.search_space.cpu.gemm.low_bit import shared_panels
 from tilewright.search_space.hardware import detect
 

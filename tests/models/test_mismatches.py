@@ -9,8 +9,8 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.frontend.passes.layers import Convolution
-from tilewright.records.store import Store
+from tilewright.graph.layers import Convolution
+from tilewright.records.store.store import Store
 
 
 def network():

@@ -8,7 +8,7 @@ import transformers
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.frontend import quantized_linear
+from tilewright.quantization import quantized_linear
 
 IDS = torch.tensor([[5, 9, 3, 1]])
 

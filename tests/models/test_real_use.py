@@ -10,16 +10,15 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.frontend.execution import catalog
-from tilewright.frontend.tuning import models, requests, shortening
+from tilewright.capture import requests
+from tilewright.graph.lowering import catalog
+from tilewright.models.tuning import shortening, tune
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
 
 
 def profiled(model, args=(), kwargs=None, batch=None, length=None, run=None):
-    return models.profiled(
-        model, list(requests.requests(model, args, kwargs, batch, length, None, run)), 2, run is None
-    )
+    return tune.profiled(model, list(requests.requests(model, args, kwargs, batch, length, None, run)), 2, run is None)
 
 
 def rows(sites):
@@ -162,14 +161,14 @@ def test_bad_input_is_named(db, options, message):
 
 def test_tuning_gets_its_share_of_a_limit_that_tracing_took(db, monkeypatch):
     clock, lost = time.monotonic, []
-    monkeypatch.setattr(models, "time", type("Clock", (), {"monotonic": lambda: clock() + sum(lost)}))
+    monkeypatch.setattr(tune, "time", type("Clock", (), {"monotonic": lambda: clock() + sum(lost)}))
 
     def spend(session, calls):
-        left.append(session.deadline - models.time.monotonic())
+        left.append(session.deadline - tune.time.monotonic())
         session.search(dict.fromkeys(list(calls)[:1], 0))
         lost.append(1000)
 
-    monkeypatch.setattr(models.budget, "spend", spend)
+    monkeypatch.setattr(tune.budget, "spend", spend)
     model, left = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 8)), []
     with pytest.warns() as caught:
         tw.tune_model(model, run=lambda m: (m(randn(4, 16)), lost.append(1000)), db=db, time_limit=600, progress=False)
@@ -187,7 +186,7 @@ def test_a_deep_model_is_traced_with_three_blocks_and_counted_with_all():
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=60, num_hidden_layers=8, **sizes)).eval()
     todo = list(requests.requests(model, torch.ones(1, 5, dtype=torch.int64), None, None, None, False))
     assert len(shortening.shortened(model, todo).model.model.layers) == 3 and len(model.model.layers) == 8
-    assert operators(models.profiled(model, todo, 2)) == operators(models.profiled(model, todo, 2, shorten=False))
+    assert operators(tune.profiled(model, todo, 2)) == operators(tune.profiled(model, todo, 2, shorten=False))
 
 
 class Stack(nn.Module):

@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 import tilewright as tw
-from tilewright.frontend.tuning import remembering
+from tilewright.models.tuning import profiles
 from tilewright.records import Database, limits
 from tilewright.records.profile import Profile, Step
 from tilewright.records.record import now
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 
 
 class Network(nn.Module):
@@ -25,7 +25,7 @@ def test_a_tuned_model_is_remembered_with_its_calls_at_each_size(db):
     tw.tune_model(Network().eval(), torch.randn(4, 16), db=db, batch=tw.Dynamic(4, 32), trials=1, progress=False)
     with Store(db) as store:
         (profile,) = store.profiles()
-    remembering.add_timings(db, profile, 2, 1)
+    profiles.add_timings(db, profile, 2, 1)
     with Database(db) as database:
         (model,) = database.models("Network")
     layers = ("layers.0", "layers.1", "layers.2")
@@ -43,11 +43,11 @@ def test_a_models_name():
     model = Network()
     for path, name in (("", "Network"), ("org/bert", "org/bert"), ("caf\udce9", r"caf\udce9")):
         model.name_or_path = path
-        assert (remembering.name_of(model), remembering.name_of(model, "mine")) == (name, "mine")
+        assert (profiles.name_of(model), profiles.name_of(model, "mine")) == (name, "mine")
 
 
 def test_a_huge_model_keeps_its_calls_and_loses_some_module_names():
     step = Step(operator="sort", calls=10**5, seconds=1.0, modules=tuple(f"experts.{n}" for n in range(10**5)))
-    kept = remembering._within_limit(Profile(name="m", hardware="h", threads=1, created=now(), steps=(step,)))
+    kept = profiles._within_limit(Profile(name="m", hardware="h", threads=1, created=now(), steps=(step,)))
     assert len(kept.json) < limits.PROFILE_BYTES
     assert (kept.steps[0].calls, kept.steps[0].modules[0]) == (10**5, "experts.0")

@@ -9,15 +9,15 @@ import transformers
 from torch import nn, randn
 from torch.testing import assert_close
 
-from tilewright.frontend import fake_layouts, repeats
-from tilewright.frontend.execution import served
-from tilewright.frontend.passes.fake_tensors import module_of, value
+from tilewright.capture import fake_layouts, repeated_blocks
+from tilewright.dynamo import served
+from tilewright.graph.fake_tensors import module_of, value
 
 
 @pytest.fixture
 def captured(monkeypatch, in_torch):
     """Run `use` on a compiled copy. Return its result, the ATen graphs' lines, and the count of pasted blocks."""
-    partitioned, pasted = served.partitioned, repeats._pasted
+    partitioned, pasted = served.partitioned, repeated_blocks._pasted
 
     def capture(model, use, once=True):
         def note(module, weights):
@@ -28,8 +28,8 @@ def captured(monkeypatch, in_torch):
         torch._dynamo.reset()
         with monkeypatch.context() as patch:
             patch.setattr(served, "partitioned", note)
-            patch.setattr(repeats, "_pasted", lambda *args: blocks.append(args) or pasted(*args))
-            patch.setattr(repeats, "_FEWEST_SAVED_NODES", 1 if once else 10**9)
+            patch.setattr(repeated_blocks, "_pasted", lambda *args: blocks.append(args) or pasted(*args))
+            patch.setattr(repeated_blocks, "_FEWEST_SAVED_NODES", 1 if once else 10**9)
             return use(in_torch(copy.deepcopy(model))), lines, len(blocks)
 
     return capture

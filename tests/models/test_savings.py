@@ -4,7 +4,7 @@ import pytest
 from torch import nn, randn
 
 import tilewright as tw
-from tilewright.frontend.int8 import savings
+from tilewright.quantization.int8 import savings
 from tilewright.search_space.hardware import Hardware
 
 WITH_VNNI, WITHOUT_VNNI = Hardware("test", "avx512", ("avx512_vnni",)), Hardware("test", "avx2")

@@ -9,7 +9,7 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 from tilewright import torch_compat
-from tilewright.frontend import tracing_lock
+from tilewright.capture import tracing_lock
 
 pytestmark = pytest.mark.filterwarnings("ignore:no tuned kernel ran")
 WAIT = 60  # seconds after which a thread that never came fails the test

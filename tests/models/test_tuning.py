@@ -11,7 +11,7 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 from tilewright.search import budget
 from tilewright.search.session import TuningTask
 

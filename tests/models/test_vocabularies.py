@@ -7,12 +7,12 @@ import transformers
 from language_models import add_keys
 
 import tilewright as tw
-from tilewright.checkpoints.gguf import container
-from tilewright.checkpoints.gguf.reading import tokenizer_files
-from tilewright.checkpoints.gguf.splitting import SPLITTINGS
-from tilewright.checkpoints.gguf.vocabulary import Kind, read_vocabulary
 from tilewright.cli.prompts import prompt_ids
-from tilewright.saved.tokenizer import Tokenizer
+from tilewright.quantization.checkpoints.gguf import container
+from tilewright.quantization.checkpoints.gguf.reading import tokenizer_files
+from tilewright.quantization.checkpoints.gguf.splitting import SPLITTINGS
+from tilewright.quantization.checkpoints.gguf.vocabulary import Kind, read_vocabulary
+from tilewright.runtime.saved.tokenizer import Tokenizer
 
 WIDE_BOS = "<\uff5cbegin▁of▁sentence\uff5c>"
 BYTE_LEVEL = {

@@ -10,7 +10,7 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.frontend.execution import packing
+from tilewright.graph.weights import packing
 
 
 def network():

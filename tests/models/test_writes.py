@@ -13,9 +13,9 @@ from torch.testing import assert_close
 
 import tilewright as tw
 from tilewright import torch_compat
-from tilewright.frontend.execution import changes, marks, pages
-from tilewright.frontend.execution.changes import Stamp
-from tilewright.frontend.passes.layers import Layer
+from tilewright.graph.layers import Layer
+from tilewright.graph.weights import changes, marks, pages
+from tilewright.graph.weights.changes import Stamp
 
 SHAPE = (96, 96)  # several pages, and several rows of a fingerprint
 

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 import tilewright as tw
 from tilewright.measure.check import check
 from tilewright.ops import codes, registry
-from tilewright.search_space.ir.sliding import SlidingSum
 from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
+from tilewright.search_space.passes.sliding import SlidingSum
 
 
 def window(rng):

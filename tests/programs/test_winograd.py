@@ -16,7 +16,7 @@ from tilewright.measure.conditions import Conditions
 from tilewright.measure.dense_problem import DenseProblem
 from tilewright.migrations import knobs as migrations
 from tilewright.search.strategy import Strategy
-from tilewright.search_space.ir import outliers, plan
+from tilewright.search_space.passes import outliers, plan
 
 ALGORITHMS = ["winograd4", "winograd2"]
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tilewright.records import Database
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 
 
 @pytest.fixture

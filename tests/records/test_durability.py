@@ -15,8 +15,8 @@ from tilewright.records import Database
 WRITER = """
 import dataclasses, json, resource, sys
 from tilewright import Error
-from tilewright.records.store import Store
-from tilewright.records.validation import from_json
+from tilewright.records.store.store import Store
+from tilewright.records.store.validation import from_json
 db, template, run, batches, size, room = sys.argv[1:]
 template = from_json(json.loads(template))
 resource.setrlimit(resource.RLIMIT_FSIZE, (int(room), int(room)))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.records import Database, Filter, prune
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 from tilewright.search_space.cpu.program import ProgramSpace
 
 

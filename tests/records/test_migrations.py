@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 import tilewright as tw
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 from tilewright.serving.selection import select
 
 OP = tw.ops.linear(8, 32, 64)

@@ -14,7 +14,7 @@ import tilewright as tw
 from tilewright.records import Database, Filter, diff, export_records, import_records, merge, prune, report
 from tilewright.records.profile import Profile, Step
 from tilewright.records.record import now
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 
 UP = {"family": "linear", "m": 8, "n": 64, "k": 32, "dtype": "float32"}
 DOWN = {**UP, "n": 32, "k": 64}

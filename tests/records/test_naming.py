@@ -4,7 +4,8 @@ import pytest
 
 import tilewright as tw
 from tilewright.ops import registry
-from tilewright.records import naming, text
+from tilewright.records import text
+from tilewright.records.reports import naming
 from tilewright.search import display
 from tilewright.search.options import Result
 

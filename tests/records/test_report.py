@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from tilewright.records import report
-from tilewright.records.html.analysis import influences
+from tilewright.records.reports.html.analysis import influences
 
 HOSTILE = '</td><script>document.title = "run"</script><img src=x onerror="document.title = 1"> {{ 7 * 7 }} $\\x$'
 

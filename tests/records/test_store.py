@@ -1,6 +1,6 @@
 import pytest
 
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 
 
 @pytest.fixture

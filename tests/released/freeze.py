@@ -16,8 +16,8 @@ import torch
 import transformers
 
 import tilewright as tw
-from tilewright.frontend.tuning.models import operators_of
 from tilewright.measure.builder import Builder
+from tilewright.models.tuning.tune import operators_of
 from tilewright.ops import registry
 from tilewright.runtime import toolchain
 from tilewright.search_space.hardware import ISAS, Hardware, detect

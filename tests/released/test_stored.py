@@ -9,7 +9,7 @@ import released_cases as cases
 import torch
 
 import tilewright as tw
-from tilewright.frontend.tuning.models import operators_of
+from tilewright.models.tuning.tune import operators_of
 from tilewright.ops import registry
 from tilewright.records import Database, import_records
 from tilewright.serving.selection import choice_of

@@ -15,11 +15,11 @@ import transformers
 from torch import nn
 
 import tilewright as tw
-from tilewright.frontend.saving import writing
-from tilewright.frontend.saving.models import Saver
+from tilewright.models.saving import draft
+from tilewright.models.saving.save import Saver
 from tilewright.runtime import bundle
-from tilewright.saved import folder as folders
-from tilewright.saved import weights
+from tilewright.runtime.saved import folder as folders
+from tilewright.runtime.saved import weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*default schedules")
 
@@ -148,7 +148,7 @@ def test_a_failure_at_any_rename_leaves_the_old_folder(models, folder, monkeypat
 
 def test_a_write_that_the_disk_cut_short_is_not_committed(models, folder, monkeypatch):
     before = contents(folder)
-    monkeypatch.setattr(writing.shutil, "copyfileobj", lambda source, copy, _: copy.write(source.read()[:-1]))
+    monkeypatch.setattr(draft.shutil, "copyfileobj", lambda source, copy, _: copy.write(source.read()[:-1]))
     with pytest.raises(tw.InputError, match="the disk did not keep"):
         models.base.save(folder)
     assert contents(folder) == before

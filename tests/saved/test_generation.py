@@ -15,7 +15,7 @@ from language_models import byte_tokenizer, tiny, write_gguf
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.saved import numpy_arrays
+from tilewright.runtime.saved import numpy_arrays
 
 IDS = torch.randint(1, 300, (3, 9), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(9) >= torch.tensor([[0], [4], [8]])).long()

@@ -12,7 +12,7 @@ from small_networks import NETWORKS, change
 
 import tilewright as tw
 from tilewright.cli import samples
-from tilewright.frontend.saving.eager import Eager
+from tilewright.models.saving.eager import Eager
 
 pytestmark = pytest.mark.usefixtures("every_layer_saves_time")
 

@@ -13,7 +13,7 @@ from forking import passes_in_a_child
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.saved import folder as folders
+from tilewright.runtime.saved import folder as folders
 
 
 def in_eager(bert, inputs):

@@ -14,8 +14,8 @@ from tiny_sources import VOCABULARY, WIDTH, bert, edit_weights, load, update_jso
 import tilewright as tw
 from tilewright.cli import samples
 from tilewright.cli.sources import Source
-from tilewright.frontend.quantized_linear import QuantizedLinear
-from tilewright.saved.tokenizer import Tokenizer
+from tilewright.quantization.quantized_linear import QuantizedLinear
+from tilewright.runtime.saved.tokenizer import Tokenizer
 
 Classifier = transformers.BertForSequenceClassification
 

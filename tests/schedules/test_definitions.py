@@ -6,9 +6,9 @@ import torch
 import tvm
 
 import tilewright as tw
-from tilewright.checkpoints.gguf.blocks import TYPES
 from tilewright.ops import codes, registry
 from tilewright.ops.sparse.reading import is_sparse
+from tilewright.quantization.checkpoints.gguf.blocks import TYPES
 from tilewright.schedules.te import library
 from tilewright.search_space.ir.library import STORED
 from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear

@@ -9,11 +9,11 @@ from magnitudes import ROUNDING_FORMATS, assert_rounds_any_magnitude
 from random_formats import random_operator
 
 import tilewright as tw
-from tilewright.checkpoints.gguf.blocks import TYPES
 from tilewright.measure.check import check
 from tilewright.ops import registry
 from tilewright.ops.packing import code_panels
 from tilewright.ops.weights.bits import pack_bits
+from tilewright.quantization.checkpoints.gguf.blocks import TYPES
 from tilewright.search_space.hardware import ISAS, Hardware, detect
 from tilewright.search_space.operators.quantized_embedding import QuantizedEmbedding
 from tilewright.search_space.operators.weight_formats import CPU_CODE_TYPES as CODE_TYPES

@@ -6,9 +6,9 @@ import pytest
 from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.access import Access, common_split, contiguous_axis, contiguous_bytes, stride
 from tilewright.search_space.ir.expressions import index_atom, substitute, symbol, variable
-from tilewright.search_space.ir.plan import plan
 from tilewright.search_space.ir.program import Operand, Program
 from tilewright.search_space.ir.simplify import bounds, ranges_of, simplify, without_remainders
+from tilewright.search_space.passes.plan import plan
 
 P, Q = variable("p"), variable("q")
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import tilewright as tw
-from tilewright.frontend.execution.catalog import Catalog
+from tilewright.graph.lowering.catalog import Catalog
 
 
 @pytest.fixture(params=["kernels", "torch"])

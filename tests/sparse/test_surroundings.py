@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.frontend.sparse import tracing
+from tilewright.dynamo.sparse import tracing
 
 pytestmark = pytest.mark.filterwarnings("ignore:no tuned kernel ran")
 

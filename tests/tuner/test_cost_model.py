@@ -16,7 +16,7 @@ from tilewright.cost_model.features import FeatureExtractor
 from tilewright.cost_model.neighbourhood import Neighbourhood
 from tilewright.cost_model.training_sets import training_set
 from tilewright.ops import registry
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 from tilewright.search import stopping
 from tilewright.search.loop import strategy_for
 from tilewright.search.strategy import Strategy

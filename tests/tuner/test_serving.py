@@ -10,7 +10,7 @@ import tilewright as tw
 from tilewright.measure import binaries
 from tilewright.measure.bench import Bench
 from tilewright.ops import registry
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 from tilewright.search_space.cpu.program import ProgramSpace
 from tilewright.search_space.hardware import detect
 from tilewright.search_space.space import Workload

@@ -16,9 +16,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.plan import arena
 from tilewright.runtime import openmp, sharing, toolchain, torch_arrays
-from tilewright.saved import numpy_arrays
+from tilewright.runtime.plan import arena
+from tilewright.runtime.saved import numpy_arrays
 from tilewright.search_space import cpus
 
 

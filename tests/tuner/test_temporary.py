@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import tilewright as tw
 from tilewright import temporary
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 
 HOLDER = """
 import pathlib, sys

@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilewright as tw
-from tilewright.frontend import quantized_linear
+from tilewright.quantization import quantized_linear
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(default schedule|deprecated|beta state)")
 K = 48

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tilewright.benchmark import runtimes
-from tilewright.frontend.saving.examples import Example
+from tilewright.capture.examples import Example
 
 
 def exported(peer: str, example: Example, folder: Path, calibration: Sequence[runtimes.Inputs] | None = None) -> Path:

@@ -19,14 +19,14 @@ import numpy as np
 import torch
 
 from tilewright.benchmark import exports, runtimes
+from tilewright.capture import requests
+from tilewright.capture.examples import Example
 from tilewright.errors import InputError
-from tilewright.frontend.saving.checking import relative_error
-from tilewright.frontend.saving.examples import Example
-from tilewright.frontend.tuning import requests
-from tilewright.frontend.tuning.models import at_threads
 from tilewright.measure import timing
+from tilewright.models.saving.checking import relative_error
+from tilewright.models.tuning.tune import at_threads
 from tilewright.records import text
-from tilewright.saved.model import SavedModel, load_model
+from tilewright.runtime.saved.model import SavedModel, load_model
 from tilewright.search_space.operators.base import one_of
 
 OURS = "tilewright"

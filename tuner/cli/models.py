@@ -15,7 +15,8 @@ from tilewright import temporary, torch_compat
 from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Ray, Threads, Where
 from tilewright.cli.sources import Loaded, Source, is_quantized
 from tilewright.errors import Error, InputError
-from tilewright.records import fitting, output, text
+from tilewright.records import output, text
+from tilewright.records.reports import columns
 from tilewright.workloads.fields import dtype_name
 
 _LENGTHS = (16, 128)
@@ -63,8 +64,9 @@ def tune_model(
     options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray, target=where)
     import torch
 
-    from tilewright.frontend import compiled
-    from tilewright.frontend.tuning import models, requests
+    from tilewright.capture import requests
+    from tilewright.dynamo import compiled
+    from tilewright.models.tuning import tune
     from tilewright.runtime import gpu, targets
 
     device = gpu.device() if targets.is_gpu(where) else None
@@ -74,10 +76,8 @@ def tune_model(
         module, call = module.to(device), torch_compat.pytree.tree_map_only(torch.Tensor, lambda x: x.to(device), call)
     todo = list(requests.requests(module, *call, batches, lengths, None))
     with _resumable(db):
-        result, profile = models.tuned(
-            module, source.name, functools.partial(models.profiled, module, todo), db, options
-        )
-    models.print_summary(result, stderr=False)
+        result, profile = tune.tuned(module, source.name, functools.partial(tune.profiled, module, todo), db, options)
+    tune.print_summary(result, stderr=False)
 
     def run(each: Any) -> None:
         for request in todo:
@@ -132,21 +132,22 @@ def build(
     from tilewright.search.options import Options
 
     options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray)
-    from tilewright.frontend.saving import commit, writing
-    from tilewright.frontend.saving.examples import Example
-    from tilewright.frontend.saving.models import Saver
-    from tilewright.frontend.tuning import models
+    from tilewright.artifacts import commit
+    from tilewright.capture.examples import Example
     from tilewright.measure.pool import thread_count
-    from tilewright.saved.model import load_model
+    from tilewright.models.saving import draft
+    from tilewright.models.saving.save import Saver
+    from tilewright.models.tuning import tune
+    from tilewright.runtime.saved.model import load_model
     from tilewright.search import display
 
-    with writing.draft(folder):  # a folder that cannot be written is named before the tuning
+    with draft.draft(folder):  # a folder that cannot be written is named before the tuning
         pass
     loaded, lengths = _load(source, db, lengths, one_call=True)
     commit.check(folder, loaded.files)
     if calibrated:
         for line in f"quantised {loaded.report}".splitlines():
-            fitting.print_paragraph(line)
+            columns.print_paragraph(line)
     with _resumable(db), source.precision():
         saver = Saver(
             loaded.module,
@@ -159,13 +160,13 @@ def build(
             task=loaded.task,
         )
         calls = functools.cache(lambda: saver.calls([each and each.sizes for each in (batches, lengths)]))
-        result, profile = models.tuned(
+        result, profile = tune.tuned(
             loaded.module, source.name, lambda count: saver.sites(calls(), count), db, options, may_be_empty=True
         )
         saver.save(folder, db, thread_count(threads))
     display.print_summary(result.results, stderr=False)  # saving has named what it left untuned, or to torch
     served = load_model(folder)
-    fitting.print_paragraph(f"saved in {folder}: {', '.join(f'{x.name} {x.dtype} {x}' for x in served.inputs)}")
+    columns.print_paragraph(f"saved in {folder}: {', '.join(f'{x.name} {x.dtype} {x}' for x in served.inputs)}")
     example = saver.example
     if calibrated or autocast:  # the gain is over the model that the user has
         example = Example(source.in_float32().load(db, 1, one_call=True).module, loaded.args, loaded.kwargs)
@@ -191,11 +192,10 @@ def bench_model(
     output_format: OutputFormat = Format.table,
 ) -> None:
     """Time a whole model beside eager and other runtimes, with errors, start-up times and peak memory."""
-    from tilewright.benchmark import models
     from tilewright.cli import samples
-    from tilewright.frontend.saving.models import Saver
     from tilewright.measure.pool import thread_count
-    from tilewright.saved import folder as folders
+    from tilewright.models.saving.save import Saver
+    from tilewright.runtime.saved import folder as folders
 
     names, count, folder = models.checked_peers(peers), thread_count(threads), Path(model)
     saved = (folder / folders.MANIFEST).exists()
@@ -214,8 +214,8 @@ def bench_model(
         starter = ["tilewright.cli.models", json.dumps(dataclasses.asdict(source))]
         rows = models.compare(folder, loaded, (batch, length), names, precision, count, seconds, scratch, starter)
     if output_format is Format.table:
-        fitting.print_table(
-            list(map(models.for_people, rows)), fitting.Layout(wrapped=("note",), optional=("quartiles",))
+        columns.print_table(
+            list(map(models.for_people, rows)), columns.Layout(wrapped=("note",), optional=("quartiles",))
         )
     else:
         output.write(rows, output_format)
@@ -265,18 +265,19 @@ def _print_gain(
     module: Any, eager: Callable[[], Any], ours: Callable[[], Any], db: Path, profile: Any, threads: int | None
 ) -> None:
     """Each function runs all that was tuned."""
-    from tilewright.frontend.tuning import models, remembering, requests
+    from tilewright.capture import requests
     from tilewright.measure import timing
     from tilewright.measure.pool import thread_count
+    from tilewright.models.tuning import profiles, tune
 
-    with models.at_threads(thread_count(threads)), requests.evaluating(module):
+    with tune.at_threads(thread_count(threads)), requests.evaluating(module):
         ours()
         samples = timing.interleave([eager, ours], _GAIN_SECONDS, _GAIN_ROUNDS)
     before, after = map(statistics.median, samples)
     if profile:
-        remembering.add_timings(db, profile, before, after)
+        profiles.add_timings(db, profile, before, after)
     times = f"{text.duration(after)} against {text.duration(before)}"
-    fitting.print_paragraph(
+    columns.print_paragraph(
         f"end to end: {text.times(timing.ratio(*samples))} eager, {times} for one call at each tuned size"
     )
 

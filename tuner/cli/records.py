@@ -16,11 +16,12 @@ from tilewright import records
 from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, grouped
 from tilewright.errors import Error, InputError
 from tilewright.ops import history
-from tilewright.records import Filter, Record, comparing, fitting, model_views, output, text, views
-from tilewright.records.breakdown import Breakdown, breakdowns
-from tilewright.records.maintenance import DEFAULT_KEEP
+from tilewright.records import Filter, Record, output, text
 from tilewright.records.record import describe
-from tilewright.records.store import Store
+from tilewright.records.reports import columns, comparison, model_views, views
+from tilewright.records.reports.breakdown import Breakdown, breakdowns
+from tilewright.records.store.maintenance import DEFAULT_KEEP
+from tilewright.records.store.store import Store
 from tilewright.workloads import fields
 
 app = typer.Typer(help="Inspect, compare and exchange tuning records.", no_args_is_help=True, rich_markup_mode=None)
@@ -93,7 +94,7 @@ def _write_models(found: list[Breakdown], form: Format, limit: int | None) -> No
             _print_model(number, model_views.summary(model), list(map(model_views.short_part, rows)))
             for line in model_views.reasons(rows):
                 print()
-                fitting.print_paragraph(line)
+                columns.print_paragraph(line)
     else:
         output.write(itertools.chain(*tables), form)
     if limit and any(len(model.parts) > limit for model in found):
@@ -102,8 +103,8 @@ def _write_models(found: list[Breakdown], form: Format, limit: int | None) -> No
 
 def _print_model(number: int, summary: list[str], rows: list[dict[str, Any]]) -> None:
     for line in [""] * bool(number) + [*summary, ""]:
-        fitting.print_paragraph(line)
-    fitting.print_table(rows, model_views.LAYOUT)
+        columns.print_paragraph(line)
+    columns.print_table(rows, model_views.LAYOUT)
     if not rows:
         print("nothing to show", file=sys.stderr)
 
@@ -205,7 +206,9 @@ def diff(
     elif form != Format.table:
         output.write(map(model_views.difference_row, found), form)
     else:
-        for number, (before, after) in enumerate(comparing.model_sides(old_db, new_db, where, old_run, new_run, model)):
+        for number, (before, after) in enumerate(
+            comparison.model_sides(old_db, new_db, where, old_run, new_run, model)
+        ):
             own = (each for each in found if (each.key.hardware, each.key.threads) == (after.hardware, after.threads))
             rows = [model_views.short_difference(model_views.difference_row(each)) for each in own]
             _print_model(number, model_views.summary_of_change(before, after), rows)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tilewright.errors import InputError
-from tilewright.frontend import hugging_face
+from tilewright.models.sources import hugging_face
 
 MOST_SAMPLES = 128
 _MOST_TEXT_BYTES = 64 << 20

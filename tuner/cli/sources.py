@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 from tilewright.errors import InputError
 
 if TYPE_CHECKING:
-    from tilewright.frontend.pretrained.repository import Repository
-    from tilewright.frontend.pretrained.sentence_models import TextTask
+    from tilewright.models.sources.repository import Repository
+    from tilewright.models.sources.sentence_models import TextTask
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,7 @@ class Source:
                 from an encoder's results gives that encoder.
         """
         from tilewright.cli import samples
-        from tilewright.frontend import hugging_face
-        from tilewright.frontend.pretrained import preprocessors
+        from tilewright.models.sources import hugging_face, preprocessors
 
         path = Path(self.model)
         if _is_exported(path):
@@ -123,10 +122,10 @@ class Source:
         return one_of("--dtype", dtype_name(self.dtype), FLOATS) if self.dtype else None
 
     def _from_gguf(self, db: Path, one_call: bool) -> TextTask:
-        from tilewright.checkpoints import folders
-        from tilewright.checkpoints.gguf import reading
-        from tilewright.frontend.pretrained import preprocessors
-        from tilewright.frontend.pretrained.sentence_models import TextTask
+        from tilewright.models.sources import preprocessors
+        from tilewright.models.sources.sentence_models import TextTask
+        from tilewright.quantization.checkpoints import folders
+        from tilewright.quantization.checkpoints.gguf import reading
 
         # Tuning alone reads no text, so it also takes a file whose tokenizer cannot be reproduced.
         preprocessor = preprocessors.from_tokenizer_files(reading.tokenizer_files(Path(self.model)) if one_call else {})
@@ -137,9 +136,8 @@ class Source:
         return TextTask(module if self.head else module.base_model, preprocessor, None)
 
     def _from_repository(self, db: Path, one_call: bool) -> TextTask:
-        from tilewright.frontend import hugging_face
-        from tilewright.frontend.pretrained import preprocessors
-        from tilewright.frontend.pretrained.sentence_models import SentenceFolder, TextTask
+        from tilewright.models.sources import hugging_face, preprocessors
+        from tilewright.models.sources.sentence_models import SentenceFolder, TextTask
 
         sentences = SentenceFolder.read(repository := _repository(self.model))
         has_head = self.head and not sentences.embeds
@@ -158,8 +156,8 @@ class Source:
         """Load the model of transformers, through our own readers if it is quantised."""
         import torch
 
-        from tilewright.checkpoints import files, folders
-        from tilewright.frontend.pretrained import whole_model
+        from tilewright.models.sources import whole_model
+        from tilewright.quantization.checkpoints import files, folders
 
         whole_model.refuse_adapter(repository, subfolder)
         folder, dtype = repository.folder / subfolder, self._dtype_name
@@ -177,7 +175,8 @@ class Source:
     def _quantize(self, loaded: Loaded, db: Path) -> Any:
         """Quantise the loaded model in place, and return the report."""
         from tilewright.cli import samples
-        from tilewright.frontend import hugging_face, quantizing
+        from tilewright.models.sources import hugging_face
+        from tilewright.quantization import flow
 
         assert self.quantize is not None
         module, batches, embeddings = loaded.module, None, None
@@ -188,7 +187,7 @@ class Source:
         with self.precision(), contextlib.ExitStack() as hooks:
             if (task := loaded.task) and task["method"] == "encode":  # the error that counts is that of its vectors
                 hooks.enter_context(module.register_forward_hook(lambda _, __, output: output[task["output"]]))
-            return quantizing.quantize(
+            return flow.quantize(
                 module,
                 self.quantize,
                 self.group_size,
@@ -202,8 +201,8 @@ class Source:
 
 def is_quantized(model: str) -> bool:
     """Whether the weights of the model that a command names are quantised already."""
-    from tilewright.checkpoints import files
-    from tilewright.frontend.pretrained.sentence_models import SentenceFolder
+    from tilewright.models.sources.sentence_models import SentenceFolder
+    from tilewright.quantization.checkpoints import files
 
     if _is_gguf(path := Path(model)) or _is_exported(path):
         return _is_gguf(path)
@@ -214,13 +213,13 @@ def is_quantized(model: str) -> bool:
 @functools.cache
 def _repository(model: str) -> Repository:
     """Open a model's files. A command asks the Hub once, so that all its steps see one revision."""
-    from tilewright.frontend.pretrained.repository import Repository
+    from tilewright.models.sources.repository import Repository
 
     return Repository(model)
 
 
 def _is_gguf(path: Path) -> bool:
-    from tilewright.checkpoints import files
+    from tilewright.quantization.checkpoints import files
 
     return files.is_gguf(path)
 

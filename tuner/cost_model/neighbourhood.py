@@ -17,7 +17,7 @@ from tilewright.migrations.knobs import current_records, migrated
 from tilewright.ops import registry
 from tilewright.records import Record
 from tilewright.records.record import Key
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 from tilewright.search_space.space import Knobs, Space
 
 # Distances are in doublings of one extent. These count as so many more:

@@ -16,7 +16,7 @@ from tilewright.ops.packing import memory
 from tilewright.ops.tensors.base import Case, Constants, Tensors
 from tilewright.runtime import gpu
 from tilewright.runtime.kernel import Kernel
-from tilewright.search_space.ir.plan import DIRECT, ERROR_GROWTH
+from tilewright.search_space.passes.plan import DIRECT, ERROR_GROWTH
 from tilewright.search_space.space import Workload
 from tilewright.search_space.stepped import ALGORITHM
 

@@ -20,8 +20,8 @@ from tilewright.measure.conditions import Conditions
 from tilewright.measure.pool import ProcessPool
 from tilewright.measure.recording import Recorder
 from tilewright.records import Record
-from tilewright.records.ranking import winners
 from tilewright.records.record import now
+from tilewright.records.store.ranking import winners
 from tilewright.search_space.space import Knobs, Space, identity
 
 _TRIAL = timing.Goal(0.12, most=20)

@@ -189,51 +189,51 @@ def spmm(
         transpose: Use a's transpose. A pruned linear layer is `side="right", transpose=True`.
         bias, epilogue: As for `linear`. The bias runs along the result's last axis.
     """
-    from tilewright.ops.sparse import making
+    from tilewright.ops.sparse import constructors
 
-    return making.operator(Spmm, a, n=n, side=side, transpose=transpose, bias=bias, epilogue=epilogue)
+    return constructors.operator(Spmm, a, n=n, side=side, transpose=transpose, bias=bias, epilogue=epilogue)
 
 
 def spmv(a: Any, *, transpose: bool = False) -> Spmv:
     """a @ x for a sparse `a` and a vector, called as `kernel(a, x)`."""
-    from tilewright.ops.sparse import making
+    from tilewright.ops.sparse import constructors
 
-    return making.operator(Spmv, a, transpose=transpose)
+    return constructors.operator(Spmv, a, transpose=transpose)
 
 
 def sddmm(s: Any, k: int) -> Sddmm:
     """The sparse s * (a @ b), called as `kernel(s, a, b)`. a has k columns. b is copied unless it is a transpose."""
-    from tilewright.ops.sparse import making
+    from tilewright.ops.sparse import constructors
 
-    return making.operator(Sddmm, s, k=k)
+    return constructors.operator(Sddmm, s, k=k)
 
 
 def spgemm(a: Any, b: Any) -> Spgemm:
     """The sparse a @ b of two sparse tensors, called as `kernel(a, b)`."""
-    from tilewright.ops.sparse import making
+    from tilewright.ops.sparse import constructors
 
-    return making.with_other(Spgemm, a, b)
+    return constructors.with_other(Spgemm, a, b)
 
 
 def sparse_add(a: Any, b: Any) -> SparseAdd:
     """a + b for a sparse `a`, called as `kernel(a, b)`. It is sparse if b is. A dense b is broadcast."""
-    from tilewright.ops.sparse import making
+    from tilewright.ops.sparse import constructors
 
-    return making.with_other(SparseAdd, a, b)
+    return constructors.with_other(SparseAdd, a, b)
 
 
 def sparse_multiply(a: Any, b: Any) -> SparseMultiply:
     """The sparse a * b for a sparse `a`, called as `kernel(a, b)`. A dense b is broadcast."""
-    from tilewright.ops.sparse import making
+    from tilewright.ops.sparse import constructors
 
-    return making.with_other(SparseMultiply, a, b)
+    return constructors.with_other(SparseMultiply, a, b)
 
 
 def sparse_sum(a: Any, dim: int | Sequence[int] | None = None, *, keepdim: bool = False) -> SparseSum:
     """a.sum(dim) for a sparse `a`, called as `kernel(a)`. It is sparse if an axis is left."""
-    from tilewright.ops.sparse import making
+    from tilewright.ops.sparse import constructors
 
-    return making.summed(a, dim, keepdim)
+    return constructors.summed(a, dim, keepdim)
 
 
 def from_function(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tilewright.migrations import knobs as migrations
 from tilewright.ops import registry
 from tilewright.records.record import Key, Record
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 from tilewright.search_space.space import Knobs, Space
 
 

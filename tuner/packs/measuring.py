@@ -28,8 +28,8 @@ from tilewright.ops import history, registry
 from tilewright.packs import manifest
 from tilewright.packs.manifest import Candidate, PackEntry
 from tilewright.records import Record, export_records, import_records
-from tilewright.records.connection import path_of
-from tilewright.records.store import Store
+from tilewright.records.store.connection import path_of
+from tilewright.records.store.store import Store
 from tilewright.runtime import cache, toolchain
 from tilewright.search import display
 from tilewright.search.options import Result, seconds_or_none

@@ -23,8 +23,8 @@ from tilewright.ops import history, registry
 from tilewright.packs import manifest
 from tilewright.packs.manifest import Candidate, PackEntry
 from tilewright.records import Filter
-from tilewright.records.connection import path_of
-from tilewright.records.store import Store
+from tilewright.records.store.connection import path_of
+from tilewright.records.store.store import Store
 from tilewright.runtime import cache, nvcc, targets, toolchain
 from tilewright.search.loop import strategy_for, trials_of
 from tilewright.search.options import DEFAULT_TRIALS, Options

@@ -10,16 +10,17 @@ from typing import Self
 import rich.progress
 from rich.console import Console
 
-from tilewright.records import Record, fitting, naming, text
+from tilewright.records import Record, text
 from tilewright.records.record import DISTURBED, Key
+from tilewright.records.reports import columns, naming
 from tilewright.search.options import Result
 
-_RESULTS = fitting.Layout(
+_RESULTS = columns.Layout(
     wrapped=("operator", "hardware"),
     clipped=("name",),
     optional=("GFLOP/s", "weights", "new trials", "torch", "failed", "name"),
 )
-_SKIPPED = fitting.Layout(wrapped=("left to torch", "why"))
+_SKIPPED = columns.Layout(wrapped=("left to torch", "why"))
 
 
 class Progress:
@@ -99,9 +100,9 @@ def print_summary(results: Sequence[Result], *, stderr: bool, skipped: Mapping[s
                     "timing": "disturbed" if best.disturbed else None,
                 }
             )
-    fitting.print_table(rows, _RESULTS, stderr=stderr)
+    columns.print_table(rows, _RESULTS, stderr=stderr)
     rows = [
         {"left to torch": naming.step_in_words(step), "why": reason.partition("\n")[0]}
         for step, reason in (skipped or {}).items()
     ]
-    fitting.print_table(rows, _SKIPPED, stderr=stderr)
+    columns.print_table(rows, _SKIPPED, stderr=stderr)

@@ -17,7 +17,7 @@ from tilewright.measure.recording import rounded
 from tilewright.measure.worker import Anchor, Batch, Job, Outcome, finalists_of
 from tilewright.ops import history, registry
 from tilewright.records import Record
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 from tilewright.search import roller, stopping
 from tilewright.search.strategy import Strategy
 from tilewright.search_space.space import Knobs, Space, identity

@@ -17,7 +17,7 @@ from tilewright.measure.worker import Batch, Job, Outcome
 from tilewright.ops import history, registry
 from tilewright.records import Record
 from tilewright.records.record import hardware_key
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 from tilewright.search.options import DEFAULT_TRIALS, Options, Result
 from tilewright.search_space.hardware import detect
 from tilewright.search_space.operators.base import Operator

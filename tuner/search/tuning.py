@@ -14,7 +14,7 @@ from tilewright.measure import fleet, ray_fleet
 from tilewright.measure.bench import refuse_oversized
 from tilewright.ops import registry
 from tilewright.records import limits
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 from tilewright.runtime import cache, targets
 from tilewright.search import display
 from tilewright.search.options import Options, Result

@@ -10,7 +10,7 @@ from typing import Any
 from tilewright.errors import InputError
 from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
-from tilewright.records.connection import path_of
+from tilewright.records.store.connection import path_of
 from tilewright.runtime import bundle, cache, targets
 from tilewright.search_space.operators.base import Operator
 from tilewright.serving import selection

@@ -17,9 +17,9 @@ from tilewright.migrations.knobs import exact_candidate
 from tilewright.ops import registry
 from tilewright.records import Filter, Record, text
 from tilewright.records.filters import EVERYTHING
-from tilewright.records.maintenance import damage
 from tilewright.records.record import DISTURBED, RUN_FIELDS
-from tilewright.records.store import Store
+from tilewright.records.store.maintenance import damage
+from tilewright.records.store.store import Store
 from tilewright.runtime import targets
 from tilewright.search_space.operators.base import one_of
 from tilewright.serving.selection import Choice, choice_of

@@ -12,7 +12,7 @@ import torch
 from tilewright.errors import InputError, NotTuned
 from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
-from tilewright.records.connection import path_of
+from tilewright.records.store.connection import path_of
 from tilewright.runtime import bundle as bundles
 from tilewright.runtime import cache, portable, targets
 from tilewright.runtime.kernel import Kernel

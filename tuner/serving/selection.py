@@ -17,7 +17,7 @@ from tilewright.migrations import knobs as migrations
 from tilewright.ops import history, registry
 from tilewright.records import Record
 from tilewright.records.record import hardware_key
-from tilewright.records.store import Store
+from tilewright.records.store.store import Store
 from tilewright.runtime import targets
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.operators.base import Operator

@@ -15,11 +15,11 @@ from tilewright.search_space.cpu.gemm.dense_cost import analyse
 from tilewright.search_space.cpu.steps import Setting, is_pixels, least_value
 from tilewright.search_space.instructions import Instruction, instructions_for
 from tilewright.search_space.ir.access import stride
-from tilewright.search_space.ir.constant_stages import stage_of, stage_of_table
 from tilewright.search_space.ir.expressions import Expr, apply, cast
-from tilewright.search_space.ir.matching import is_in_memory
 from tilewright.search_space.layouts.panels import Panels
 from tilewright.search_space.operators.base import DTYPE_BYTES, FLOATS
+from tilewright.search_space.passes.constant_stages import stage_of, stage_of_table
+from tilewright.search_space.passes.matching import is_in_memory
 from tilewright.search_space.space import Cost, Knob, Knobs
 
 # Where rows do not lie evenly apart, each has a pointer in a general register.

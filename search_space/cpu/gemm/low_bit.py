@@ -14,12 +14,12 @@ from tilewright.search_space.cpu.gemm.low_bit_cost import analyse
 from tilewright.search_space.cpu.steps import Setting
 from tilewright.search_space.hardware import CACHE_LINE, Hardware
 from tilewright.search_space.instructions import LOOKUP, MADDUBS, Instruction, instructions_for
-from tilewright.search_space.ir.constant_stages import stage_of
 from tilewright.search_space.ir.expressions import substitute, variable
 from tilewright.search_space.layouts.code_panels import CodePanels
 from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.operators.quantized_linear import INTEGER_INPUTS
 from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.search_space.passes.constant_stages import stage_of
 from tilewright.search_space.space import Cost, Knob, Knobs
 
 # Each row needs tables of its own, so past a few rows look-up loses to sharing the decoded codes.

@@ -1,0 +1,1 @@
+"""Tables, comparisons and the HTML report that users inspect records with."""

@@ -1,0 +1,1 @@
+"""Rewrites a program in the IR, and plans it as loop nests and contractions."""

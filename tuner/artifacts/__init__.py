@@ -1,0 +1,1 @@
+"""The folders that Tilewright writes for users to ship."""

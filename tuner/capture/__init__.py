@@ -1,0 +1,1 @@
+"""Turns a call of a torch model into a graph."""

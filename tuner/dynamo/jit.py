@@ -1,0 +1,49 @@
+"""`jit`: one call of a model on default schedules, with no tuning and no database."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from tilewright.dynamo import compiled
+from tilewright.dynamo.backend import Backend
+from tilewright.dynamo.served import Choose
+from tilewright.graph.fake_tensors import hint, target_of
+from tilewright.graph.lowering.assembly import KernelCall
+from tilewright.graph.lowering.catalog import Settings
+from tilewright.models.tuning import profiling
+from tilewright.search_space.operators.sparse import SparseOperator
+from tilewright.serving import loading
+
+
+def jit(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`model(*args, **kwargs)` without gradients, on kernels that are built and checked now.
+
+    Kernels are cached, but each call traces again. For many calls, use `tune_model` and `compile`.
+    """
+    with torch.no_grad():
+        return compiled.twin(model, Defaults())(*args, **kwargs)
+
+
+class Defaults(Backend):
+    def __init__(self) -> None:
+        super().__init__(Settings(None, None, None, False), warns=False)
+        self._default = functools.cache(loading.default)
+
+    def chooser(self) -> Choose:
+        def choose(node: Node) -> KernelCall | str:
+            _, make, sizes = profiling.identified(node)
+            if isinstance(make, str):
+                return make
+            return KernelCall(
+                self._default(make([tuple(max(hint(size), 2) for size in sizes)]), target_of(node)), sizes
+            )
+
+        return choose
+
+    def sparse_kernel(self, op: SparseOperator) -> Any:
+        return self._default(op)

@@ -1,0 +1,178 @@
+"""One of a model's graphs, from torch's ATen form to calls."""
+
+from __future__ import annotations
+
+import time
+from array import array
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from tilewright import torch_compat
+from tilewright.capture import tracing_lock
+from tilewright.graph.fake_tensors import Unsupported
+from tilewright.graph.lowering import sizes
+from tilewright.graph.lowering.assembly import Assembly, KernelCall, is_step
+from tilewright.graph.lowering.catalog import Candidates, Settings
+from tilewright.graph.lowering.sizes import SizeTable
+from tilewright.graph.pipeline import partitioned
+from tilewright.graph.weights.packing import Packer, packer_of
+from tilewright.runtime import torch_arrays
+from tilewright.runtime.plan.executor import Executor, StepFailed
+from tilewright.runtime.plan.sizes import Sizes
+
+Choose = Callable[[Node], Candidates | KernelCall | str]
+
+_REMEMBERED_SIZES = 1024
+_UNFIT = "a tensor was empty, or of a size that its kernel was not traced for"
+
+
+@dataclass(frozen=True)
+class ServedStep:
+    """A step in one plan. `reason` is why it runs in torch, or None if `call` has its kernel."""
+
+    node: Node
+    call: KernelCall | None
+    reason: str | None
+    calls: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class _Planned:
+    choices: Sequence[KernelCall | str]
+    executor: Executor
+    packer: Packer
+
+
+@torch_compat.boxed
+class ServedGraph:
+    """It has a plan for each way in which its calls' sizes divide the steps between kernels and torch. A plan is made
+    in the first call that needs it, since tracing cannot be nested in torch's own.
+
+    Attributes:
+        last_call: When it was last called, by `time.perf_counter`.
+        refusal: Why the whole graph last ran in torch, if it did.
+        owners: The ids of a weight of each instance that it has served.
+        read: Takes a call's inputs, and gives the values of the graph's run-time sizes.
+    """
+
+    def __init__(
+        self,
+        module: GraphModule,
+        weights: Collection[int],
+        chooser: Callable[[], Choose],
+        settings: Settings,
+        report: Callable[[ServedGraph], None],
+        waits: bool,
+    ) -> None:
+        self._waits = waits
+        self._eager, self._chooser, self._release, self._report = (
+            module.forward,
+            chooser,
+            settings.release_weights,
+            report,
+        )
+        self._first_weight = min(weights, default=None)
+        self._nodes: list[Node] = []
+        self._options: tuple[list[Any], Sizes] | None = None
+        self._plans: dict[tuple[Any, ...], _Planned] = {}
+        self._by_sizes: dict[tuple[int, ...], tuple[_Planned, array[int] | None]] = {}
+        self.last_call, self.refusal = 0.0, None
+        self.owners: set[int] = set()
+        try:
+            self.module: GraphModule | None = partitioned(module, weights)
+            self.read = sizes.reader(SizeTable(self.module.graph).reads)
+        except Unsupported as reason:
+            self.module, self.refusal = None, str(reason)
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        self.last_call = time.perf_counter()
+        if self._first_weight is not None:
+            self.owners.add(id(arguments[self._first_weight]))
+        try:
+            if self.module is None:
+                raise Unsupported(self.refusal)
+            planned, numbers = self._by_sizes.get(given := self.read(arguments)) or self._at(given)
+            if numbers is None:
+                raise Unsupported(_UNFIT)
+            constants = planned.packer.constants(arguments)
+            return planned.executor.run(arguments, numbers, constants.table, constants.tensors, torch_arrays)
+        except Unsupported as reason:
+            self.refusal = str(reason)
+            self._report(self)
+        except StepFailed:  # such as an index out of range, which torch now reports in its own way
+            pass
+        return self._eager(*arguments)
+
+    def steps(self) -> Iterator[ServedStep]:
+        for planned in list(self._plans.values()):
+            executor = planned.executor
+            for node, choice, seconds in zip(self._nodes, planned.choices, executor.seconds, strict=True):
+                call, reason = (None, choice) if isinstance(choice, str) else (choice, None)
+                yield ServedStep(node, call, reason, executor.calls, seconds)
+
+    @property
+    def calls(self) -> int:
+        """How often its steps have run."""
+        return sum(planned.executor.calls for planned in list(self._plans.values()))
+
+    @property
+    def tuned(self) -> bool:
+        return any(step.call for step in self.steps())
+
+    def _at(self, given: tuple[int, ...]) -> tuple[_Planned, array[int] | None]:
+        options, arithmetic = self._options or self._under_lock(self._find_options)
+        if (numbers := arithmetic.evaluate(given)) is None:
+            raise Unsupported(_UNFIT)
+        choices = [each.at(numbers) if isinstance(each, _Varying) else each for each in options]
+        key = tuple(choice if isinstance(choice, str) else choice.kernel for choice in choices)
+        if key not in self._plans:
+            self._under_lock(lambda: self._plan(key, choices))
+            self._report(self)
+        if len(self._by_sizes) >= _REMEMBERED_SIZES:
+            self._by_sizes.clear()
+        found = self._by_sizes[given] = self._plans[key], self._plans[key].executor.numbers(given)
+        return found
+
+    def _under_lock(self, function: Callable[[], Any]) -> Any:
+        with tracing_lock.lock, torch.inference_mode(False), torch.no_grad():
+            try:
+                if self.module is None:
+                    raise Unsupported(self.refusal)
+                return function()
+            except Unsupported as reason:
+                self.module, self.refusal = None, str(reason)
+                raise
+
+    def _find_options(self) -> tuple[list[Any], Sizes]:
+        assert self.module
+        if self._options is None:
+            choose, table = self._chooser(), SizeTable(self.module.graph)
+            self._nodes = list(filter(is_step, self.module.graph.nodes))
+            found = map(choose, self._nodes)
+            options = [_Varying(each, table) if isinstance(each, Candidates) else each for each in found]
+            self._options = options, table.sizes()
+        return self._options
+
+    def _plan(self, key: tuple[Any, ...], choices: Sequence[KernelCall | str]) -> None:
+        assert self.module
+        if key not in self._plans:
+            pairs = zip(self._nodes, choices, strict=True)
+            calls = {node: choice for node, choice in pairs if isinstance(choice, KernelCall)}
+            assembly = Assembly(self.module, calls)
+            self._plans[key] = _Planned(choices, assembly.executor(self._waits), packer_of(assembly, self._release))
+
+
+class _Varying:
+    """A step's candidates, with the places of their sizes."""
+
+    def __init__(self, candidates: Candidates, table: SizeTable) -> None:
+        self._candidates = candidates
+        self._places = [table.place(table.apply("mul", 1, 1, *sizes)) for _, sizes in candidates.options]
+
+    def at(self, numbers: Sequence[int]) -> KernelCall | str:
+        return self._candidates.at([numbers[place] for place in self._places])

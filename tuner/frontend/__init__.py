@@ -1,1 +1,0 @@
-"""torch modules that run on tuned kernels."""

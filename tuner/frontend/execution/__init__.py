@@ -1,1 +1,0 @@
-"""Runs a partitioned graph: finds each step's kernel, packs the weights, and assembles the calls."""

@@ -1,0 +1,170 @@
+"""Reads and checks a saved model's file of weights."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import threading
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+
+from tilewright.errors import OutOfMemory
+from tilewright.runtime.plan.arena import HUGE_PAGE
+from tilewright.runtime.saved import numpy_arrays
+from tilewright.runtime.saved.folder import damaged
+from tilewright.runtime.saved.numpy_arrays import Array
+
+BLOCK = 4096  # each constant starts on one, and is padded to whole ones
+_MOST_THREADS = 8  # more would wait for memory
+
+
+class Constant(NamedTuple):
+    """A vector in the file."""
+
+    offset: int
+    bytes: int
+    length: int
+    dtype: str
+
+
+class Piece(NamedTuple):
+    """A range of the file's bytes, which is read and checked as one."""
+
+    start: int
+    end: int
+    checksum: int
+
+
+class Checksums(TypedDict):
+    """The manifest's checksums of the file. `kind` names their function."""
+
+    kind: str
+    pieces: Sequence[Sequence[int]]
+
+
+def _crc32(content: Array) -> int:
+    return zlib.crc32(content.data)
+
+
+def _crc32_of_sums(content: Array) -> int:
+    """Return format 1's checksum, which misses words that change places within a block."""
+    return zlib.crc32(content.view(np.uint64).reshape(-1, BLOCK // 8).sum(axis=1).data)
+
+
+_FUNCTIONS = {"crc32": _crc32, "crc32 of sums": _crc32_of_sums}
+
+
+def read(path: Path, checksums: Checksums, constants: Collection[Constant], threads: int) -> Array:
+    """Read the pieces that hold `constants` into this process's own memory, at their offsets, and check them.
+
+    A piece is checked right after it is read, while it is still in the CPU's cache.
+    """
+    pieces = _holding(checksums, constants)
+    size = max((piece.end for piece in pieces), default=BLOCK)
+    with _opened(path, size) as file:
+        try:
+            pages = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise OutOfMemory(f"there is no memory for the {size >> 20} MiB of {path}: {error.strerror}") from None
+        memory = np.frombuffer(pages, np.uint8)
+        first = -numpy_arrays.address(memory) % HUGE_PAGE
+        content = memory[first : first + size]
+        # A last huge page that is not full would make each small model take 2 MiB.
+        _advise(pages, mmap.MADV_HUGEPAGE, first, first + size - size % HUGE_PAGE)
+
+        def load(piece: Piece) -> None:
+            position = piece.start
+            while position < piece.end:
+                if not (count := os.preadv(file, [content[position : piece.end].data], position)):
+                    raise damaged(path, "it was cut short")
+                position += count
+            _check(path, content, piece, checksums["kind"])
+
+        _for_each(load, pieces, threads)
+    return content
+
+
+def mapped(
+    path: Path, checksums: Checksums, constants: Collection[Constant], packed: Collection[Constant], threads: int
+) -> Array:
+    """Map the file, and check the pieces that hold `constants`. Nothing writes to them, so processes share the pages.
+
+    Every call reads the `packed` constants whole. The others, such as a table of embeddings, take memory only where
+    they are read.
+    """
+    pieces, always_read = _holding(checksums, constants), set(_holding(checksums, packed))
+    with _opened(path, max((piece.end for piece in pieces), default=BLOCK)) as file:
+        pages = mmap.mmap(file, 0, access=mmap.ACCESS_COPY)
+    content = np.frombuffer(pages, np.uint8)
+    _advise(pages, mmap.MADV_HUGEPAGE, 0, len(content))
+
+    def check(piece: Piece) -> None:
+        seldom_read = piece not in always_read and piece.end - piece.start >= HUGE_PAGE
+        if seldom_read:
+            _advise(pages, mmap.MADV_NOHUGEPAGE, piece.start, piece.end)
+        _check(path, content, piece, checksums["kind"])
+        if seldom_read:
+            _advise(pages, mmap.MADV_DONTNEED, piece.start, piece.end)
+
+    _for_each(check, pieces, threads)
+    return content
+
+
+@contextlib.contextmanager
+def _opened(path: Path, size: int) -> Iterator[int]:
+    """Yield the descriptor of a file that must have at least `size` bytes."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            if (found := os.fstat(file.fileno()).st_size) < size:
+                raise damaged(path, "it was cut short" if found else "it is empty")
+            yield file.fileno()
+    except OSError as error:
+        raise damaged(path, error.strerror or str(error)) from None
+
+
+def _holding(checksums: Checksums, constants: Collection[Constant]) -> list[Piece]:
+    """Return the pieces that overlap `constants`. The others belong to other kinds of CPU."""
+    starts = np.array([constant.offset for constant in constants], np.int64)
+    ends = starts + np.array([constant.bytes for constant in constants], np.int64)
+    pieces = (Piece(*fields) for fields in checksums["pieces"])
+    return [piece for piece in pieces if ((starts < piece.end) & (ends > piece.start)).any()]
+
+
+def _check(path: Path, content: Array, piece: Piece, kind: str) -> None:
+    if _FUNCTIONS[kind](content[piece.start : piece.end]) != piece.checksum:
+        raise damaged(path, f"the bytes from {piece.start} to {piece.end} have changed")
+
+
+def _advise(pages: mmap.mmap, advice: int, start: int, end: int) -> None:
+    start -= start % mmap.PAGESIZE
+    with contextlib.suppress(OSError):  # not every kernel and file system has huge pages
+        pages.madvise(advice, start, end - start)
+
+
+def _for_each(work: Callable[[Piece], None], pieces: Sequence[Piece], threads: int) -> None:
+    """Work on several threads, since reading and checksums release the GIL.
+
+    Importing `concurrent.futures` would take longer than a small model's whole check.
+    """
+    left, failures = iter(pieces), list[Exception]()
+
+    def run() -> None:
+        try:
+            for piece in left:
+                work(piece)
+        except Exception as error:  # the caller's thread raises it
+            failures.append(error)
+
+    helpers = [threading.Thread(target=run) for _ in range(min(threads, _MOST_THREADS, len(pieces) // 2) - 1)]
+    for helper in helpers:
+        helper.start()
+    run()
+    for helper in helpers:
+        helper.join()
+    if failures:
+        raise failures[0]
