@@ -192,6 +192,7 @@ def bench_model(
     output_format: OutputFormat = Format.table,
 ) -> None:
     """Time a whole model beside eager and other runtimes, with errors, start-up times and peak memory."""
+    from tilewright.benchmark import models
     from tilewright.cli import samples
     from tilewright.measure.pool import thread_count
     from tilewright.models.saving.save import Saver
