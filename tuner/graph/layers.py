@@ -1,5 +1,4 @@
-"""Steps whose weights are packed: linear layers, low-bit and sparse ones, and convolutions, with what was fused into
-them."""
+"""Steps whose weights are packed: linear layers and convolutions, with what was fused into them."""
 
 from __future__ import annotations
 
@@ -13,13 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from tilewright.graph import fake_tensors, sparse_product
+from tilewright.graph import fake_tensors
 from tilewright.graph.fake_tensors import Extent, value
-from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.ops.reference import epilogues
-from tilewright.ops.sparse import packing as sparse_packing
-from tilewright.ops.sparse.matrix import Matrix, Pattern, Style
-from tilewright.quantization import quantized_linear
 from tilewright.runtime.kernel import Kernel
 from tilewright.search_space.operators.base import Dynamic, Operator
 
@@ -175,97 +170,6 @@ class Layer:
 
     def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
         return F.linear(x, part.weight.read(arguments), _optional(part.bias, arguments))
-
-
-@dataclass(frozen=True)
-class QuantizedLayer(Layer):
-    """A part's weight is the handle of its module, which has the bias too."""
-
-    @property
-    def variant(self) -> Any:
-        """On a CPU the layout says it all, so an embedding shares the weight of its head."""
-        return None
-
-    def _modules(self, arguments: Arguments) -> list[quantized_linear.QuantizedLinear]:
-        return [quantized_linear.owner_of(part.weight.read(arguments)) for part in self.parts]
-
-    def weight(self, arguments: Arguments) -> QuantizedWeight:
-        weights = [module.weight for module in self._modules(arguments)]
-        tensors = {name: torch.cat([weight.tensors[name] for weight in weights]) for name in weights[0].tensors}
-        return QuantizedWeight(self.op.weight, (self.op.n, self.op.k), **tensors)
-
-    def bias(self, arguments: Arguments) -> torch.Tensor:
-        dtype, modules = getattr(torch, self.op.out_dtype), self._modules(arguments)
-        return torch.cat([torch.zeros(m.out_features, dtype=dtype) if m.bias is None else m.bias for m in modules])
-
-    def originals(self, arguments: Arguments) -> list[torch.Tensor]:
-        return [tensor for module in self._modules(arguments) for tensor in module._unbind().tensors.values()]
-
-    def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
-        result: torch.Tensor = quantized_linear.owner_of(part.weight.read(arguments))._run(x)
-        return result
-
-
-@dataclass(frozen=True)
-class QuantizedRows(QuantizedLayer):
-    """An embedding. Its x is the numbers of the rows."""
-
-    @property
-    def has_bias(self) -> bool:
-        return False
-
-    def sizes(self, x: torch.Tensor) -> list[Extent]:
-        return [math.prod(x.shape)]
-
-    def __call__(self, arguments: Arguments, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-        return self._modules(arguments)[0]._rows(x)
-
-
-@dataclass(frozen=True)
-class SparseLayer(Layer):
-    """Its one part's weight is the handle of a matrix. Each tuned size has its own format, so its kernel has one."""
-
-    @property
-    def size_fields(self) -> tuple[str, ...]:
-        return ("n",)
-
-    @property
-    def width(self) -> int:
-        return int(self.op.rows if self.op.right else self.op.n)
-
-    def sizes(self, x: torch.Tensor) -> list[Extent]:
-        return super().sizes(x) if self.op.right else [self.op.n]
-
-    def at(self, *sizes: int | Dynamic) -> Operator:
-        (n,) = sizes
-        return super().at(n if isinstance(n, Dynamic) else Dynamic(n)) if self.op.right else self.op
-
-    def weight(self, arguments: Arguments) -> Matrix:
-        return sparse_product.matrix_of(self.parts[0].weight.read(arguments))
-
-    def bias(self, arguments: Arguments) -> torch.Tensor:
-        assert self.parts[0].bias
-        return self.parts[0].bias.read(arguments).clone(memory_format=torch.contiguous_format)
-
-    def constant_count(self, kernel: Kernel) -> int:
-        nothing = Pattern(self.op.shape, torch.zeros(0, dtype=torch.int64, device="cpu"))
-        empty = Matrix(nothing, nothing.keys.to(getattr(torch, self.op.dtype)), Style())
-        return len(self._packed(kernel, empty)) + int(self.op.bias)
-
-    def pack(self, kernel: Kernel, arguments: Arguments, device: torch.device | None) -> Sequence[torch.Tensor]:
-        return self._packed(kernel, self.weight(arguments))
-
-    def originals(self, arguments: Arguments) -> list[torch.Tensor]:
-        return []
-
-    def _packed(self, kernel: Kernel, matrix: Matrix) -> Sequence[torch.Tensor]:
-        layout: Any = next(iter(kernel.code.layouts.values()))
-        with torch.device("cpu"):
-            return sparse_packing.spmm(self.op, layout, matrix).tensors
-
-    def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
-        op = dataclasses.replace(self.op, epilogue=None)
-        return sparse_product.in_torch(op, self.weight(arguments), x, _optional(part.bias, arguments))
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,13 @@ from torch.fx import Node
 from tilewright.errors import Error, InputError, NotTuned, TuningError
 from tilewright.graph.fake_tensors import NO_KERNEL, Extent, expression, target_of, value
 from tilewright.graph.int8_layers import Int8Step
-from tilewright.graph.layers import Layer, QuantizedLayer, SparseLayer
+from tilewright.graph.layers import Layer
+from tilewright.graph.low_bit_layers import QuantizedLayer
 from tilewright.graph.lowering import mismatches
 from tilewright.graph.lowering.assembly import KernelCall
 from tilewright.graph.lowering.templates import Template
 from tilewright.graph.passes.fuse import Group
+from tilewright.graph.sparse_layers import SparseLayer
 from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
 from tilewright.records import text

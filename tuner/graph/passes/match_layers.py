@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import math
 import operator
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from tilewright import ops, torch_compat
-from tilewright.graph import fake_tensors, int8_operators, sparse_product
+from tilewright.graph import fake_tensors, int8_operators, low_bit_layers, sparse_layers
 from tilewright.graph.fake_tensors import aten, dense_like, inserted, is_plain, replace, value
 from tilewright.graph.int8_layers import Codes, Int8Convolution, Int8Part, Int8Step
 from tilewright.graph.layers import (
@@ -21,21 +20,17 @@ from tilewright.graph.layers import (
     Norm,
     OverImages,
     Part,
-    QuantizedLayer,
-    QuantizedRows,
     Source,
-    SparseLayer,
     layer_of,
 )
+from tilewright.graph.low_bit_layers import QuantizedLayer
 from tilewright.graph.passes.canonicalize import ATTENTION
-from tilewright.ops import registry
-from tilewright.quantization.quantized_embedding import ROWS
+from tilewright.graph.sparse_layers import SparseLayer
 from tilewright.search_space.ir.expressions import CODES
 from tilewright.search_space.operators.base import FLOATS, dtype_of
 from tilewright.search_space.operators.epilogue import spelled
 from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
 from tilewright.search_space.operators.named import Conv2d
-from tilewright.search_space.operators.quantized_embedding import QuantizedEmbedding
 
 _ACTIVATIONS = {getattr(aten, name).default: name for name in ("relu", "silu", "gelu", "hardswish")}
 _CLAMPS = (aten.hardtanh.default, aten.clamp.default)
@@ -68,8 +63,10 @@ def match_layers(graph: Graph) -> None:
     graph.eliminate_dead_code()
     for node in graph.nodes:
         _narrow_shortcut(node)
-    for node in graph.find_nodes(op="call_function", target=ROWS):
-        _match_rows(node)
+    for node in list(graph.nodes):
+        if rows := low_bit_layers.match_rows(node):
+            _become(node, *rows, like=node)
+            graph.erase_node(node)
 
 
 def _become(last: Node, layer: Layer, *operands: Any, like: Node) -> Node:
@@ -136,37 +133,7 @@ def _int8(node: Node) -> tuple[Layer, Any] | None:
     return Int8Convolution(op, parts=parts, one_axis=value(x).ndim == 3, offset=offset), _as_images(x, node)
 
 
-def _quantized(node: Node) -> tuple[Layer, Any] | None:
-    if node.target is not torch.ops.tilewright.quantized_linear.default:
-        return None
-    arguments: Any = node.args
-    x, handle, described = arguments[:3]
-    op: Any = registry.operator_from(json.loads(described))
-    fits = dtype_of(value(x).dtype) == op.dtype and value(x).ndim and value(x).shape[-1] == op.k
-    if handle.op != "placeholder" or op.epilogue or not fits:
-        return None
-    return QuantizedLayer(dataclasses.replace(op, m=1), (Part(Source(handle.meta["place"])),)), x
-
-
-def _match_rows(node: Node) -> None:
-    arguments: Any = node.args
-    ids, handle, described = arguments
-    table: Any = registry.operator_from(json.loads(described))
-    if handle.op == "placeholder" and is_plain(value(ids)) and not fake_tensors.gpu_of(node):
-        op = QuantizedEmbedding(1, table.n, table.k, table.weight, table.dtype)
-        _become(node, QuantizedRows(op, (Part(Source(handle.meta["place"])),)), ids, like=node)
-        node.graph.erase_node(node)
-
-
-def _sparse(node: Node) -> tuple[Layer, Any] | None:
-    if node.target is not sparse_product.OPERATOR:
-        return None
-    arguments: Any = node.args
-    x, handle, described = arguments
-    return SparseLayer(sparse_product.described_operator(described), (Part(Source(handle.meta["place"])),)), x
-
-
-_MATCHERS = (_linear, _convolution, _int8, _quantized, _sparse)
+_MATCHERS = (_linear, _convolution, _int8, low_bit_layers.match_linear, sparse_layers.match_product)
 
 
 def _narrow_attention(node: Node) -> None:

@@ -21,7 +21,7 @@ from tilewright.dynamo import compiled, twins
 from tilewright.errors import Error, InputError
 from tilewright.graph.fake_tensors import value
 from tilewright.graph.int8_layers import Int8Step
-from tilewright.graph.layers import QuantizedLayer
+from tilewright.graph.low_bit_layers import QuantizedLayer
 from tilewright.graph.lowering.assembly import is_step
 from tilewright.measure.pool import thread_count
 from tilewright.models.saving import checking
