@@ -20,8 +20,8 @@ from tilewright import torch_compat
 from tilewright.capture import tracing_lock
 from tilewright.capture.examples import Axis, Example
 from tilewright.capture.guards import ModelGuards, sizes_as_integers
+from tilewright.capture.model_call import ModelCall
 from tilewright.capture.sparse_weights import SparseWeights
-from tilewright.dynamo.sparse.tracing import ModelCall
 from tilewright.errors import Error, InputError
 from tilewright.graph.fake_tensors import Unsupported, dense_like, expression, is_cast, root, value
 from tilewright.graph.pipeline import partitioned

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from tilewright import torch_compat
 from tilewright.capture import tracing_lock
+from tilewright.capture.model_call import ModelCall
 from tilewright.dynamo.backend import GRADIENTS, Backend
 from tilewright.dynamo.sparse import planning, tracing
 from tilewright.dynamo.sparse.densifying import Densifying, Snapshot
@@ -35,14 +36,14 @@ class SparseModel:
     ) -> None:
         self._model, self._function, self._backend, self._dense = model, function, backend, dense
         self._eager_fails = False
-        self._graphs: dict[Any, Callable[[tracing.ModelCall], Any] | str] = {}
+        self._graphs: dict[Any, Callable[[ModelCall], Any] | str] = {}
         self._surroundings: dict[Any, Surroundings] = {}  # as each graph saw them
         self._traces = 0
         self._operands: dict[tuple[int, bool], Reader | _Parameter] = {}
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
         try:
-            call = tracing.ModelCall(self._model, args, kwargs)
+            call = ModelCall(self._model, args, kwargs)
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors):
                 raise Unsupported(GRADIENTS)
             if torch.is_autocast_enabled("cpu") or not all(tensor.is_cpu for tensor in call.tensors):
@@ -75,12 +76,12 @@ class SparseModel:
         with Densifying():
             return self._function(*args, **kwargs)
 
-    def _valid_graph(self, call: tracing.ModelCall) -> Callable[[tracing.ModelCall], Any] | str | None:
+    def _valid_graph(self, call: ModelCall) -> Callable[[ModelCall], Any] | str | None:
         """Return the call's graph or the reason that it has none, unless a variable has changed since the trace."""
         surroundings = self._surroundings.get(call.signature)
         return None if surroundings and surroundings.changed() else self._graphs.get(call.signature)
 
-    def _exported(self, call: tracing.ModelCall) -> tracing.SparseTrace:
+    def _exported(self, call: ModelCall) -> tracing.SparseTrace:
         """Trace the call. What it does to variables outside the model is undone, and refused."""
         surroundings = Surroundings(self._model, self._function)
         try:
@@ -92,7 +93,7 @@ class SparseModel:
         self._surroundings[call.signature] = surroundings
         return trace
 
-    def _traced(self, call: tracing.ModelCall) -> Callable[[tracing.ModelCall], Any] | str:
+    def _traced(self, call: ModelCall) -> Callable[[ModelCall], Any] | str:
         if self._traces >= _MOST_GRAPHS:
             return f"it was already traced for {_MOST_GRAPHS} other sets of shapes or values of its variables"
         self._traces += 1
@@ -116,7 +117,7 @@ class SparseModel:
         # A layer packs its matrix again whenever that changes, so an input that keeps changing becomes a step's.
         changes = {place: 0 for place in sparse if place >= call.weights}
 
-        def run(call: tracing.ModelCall) -> Any:
+        def run(call: ModelCall) -> Any:
             nonlocal function
             inputs: list[Any] = list(call.tensors)
             for place, reader in readers.items():
