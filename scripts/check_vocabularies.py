@@ -10,7 +10,7 @@ from pathlib import Path
 
 import tilewright as tw
 from tilewright.quantization.checkpoints.gguf.reading import tokenizer_files
-from tilewright.runtime.saved.tokenizer import Tokenizer
+from tilewright.runtime.text.tokenizer import Tokenizer
 
 SEPARATOR = "\n__ggml_vocab_test__\n"
 

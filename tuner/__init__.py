@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tilewright.quantization.checkpoints.folders import load_quantized, save_quantized
     from tilewright.quantization.flow import quantize
     from tilewright.quantization.quantized_linear import QuantizedLinear
-    from tilewright.runtime.saved.model import load_model
+    from tilewright.runtime.saved_model import load_model
     from tilewright.search.tuning import tune
     from tilewright.search_space.operators.base import Dynamic
     from tilewright.search_space.operators.weight_formats import WeightFormat
@@ -85,7 +85,7 @@ _MODULES = {
     "refresh": "dynamo.compiled",
     "explain": "explanation",
     "save_model": "models.saving.save",
-    "load_model": "runtime.saved.model",
+    "load_model": "runtime.saved_model",
     "jit": "dynamo.jit",
     "quantize": "quantization.flow",
     "load_quantized": "quantization.checkpoints.folders",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.records import text
-from tilewright.runtime.saved.model import SavedModel
+from tilewright.runtime.saved_model import SavedModel
 
 
 @dataclass(frozen=True)

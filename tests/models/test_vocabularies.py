@@ -12,7 +12,7 @@ from tilewright.quantization.checkpoints.gguf import container
 from tilewright.quantization.checkpoints.gguf.reading import tokenizer_files
 from tilewright.quantization.checkpoints.gguf.splitting import SPLITTINGS
 from tilewright.quantization.checkpoints.gguf.vocabulary import Kind, read_vocabulary
-from tilewright.runtime.saved.tokenizer import Tokenizer
+from tilewright.runtime.text.tokenizer import Tokenizer
 
 WIDE_BOS = "<\uff5cbegin▁of▁sentence\uff5c>"
 BYTE_LEVEL = {

@@ -15,7 +15,7 @@ from tiny_sources import WIDTH, bert, edit_weights, load, update_json
 import tilewright as tw
 from tilewright.cli import samples
 from tilewright.runtime.saved.inputs import Input
-from tilewright.runtime.saved.sentences import Sentences, batches_by_length
+from tilewright.runtime.text.sentences import Sentences, batches_by_length
 
 MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 TEXTS = ["the cat", "The Cat sat on the mat", "", "dog " * 40, "a b c é", "the dog sat"]

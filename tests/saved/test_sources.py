@@ -15,7 +15,7 @@ import tilewright as tw
 from tilewright.cli import samples
 from tilewright.cli.sources import Source
 from tilewright.quantization.quantized_linear import QuantizedLinear
-from tilewright.runtime.saved.tokenizer import Tokenizer
+from tilewright.runtime.text.tokenizer import Tokenizer
 
 Classifier = transformers.BertForSequenceClassification
 

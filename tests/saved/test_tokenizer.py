@@ -9,7 +9,7 @@ from language_models import byte_tokenizer
 
 import tilewright as tw
 from tilewright.cli.prompts import prompt_ids
-from tilewright.runtime.saved.tokenizer import Tokenizer
+from tilewright.runtime.text.tokenizer import Tokenizer
 
 
 def files_of(tokenizer, folder):

@@ -34,8 +34,8 @@ def generate(
 ) -> None:
     """Stream a saved language model's answer, and print its speed."""
     from tilewright.cli.prompts import prompt_ids
-    from tilewright.runtime.saved.model import load_model
-    from tilewright.runtime.saved.tokenizer import Tokenizer
+    from tilewright.runtime.saved_model import load_model
+    from tilewright.runtime.text.tokenizer import Tokenizer
 
     served = load_model(folder, threads)
     context, tokenizer = served.decoder.context, Tokenizer(served.files)

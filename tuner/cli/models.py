@@ -138,7 +138,7 @@ def build(
     from tilewright.models.saving import draft
     from tilewright.models.saving.save import Saver
     from tilewright.models.tuning import tune
-    from tilewright.runtime.saved.model import load_model
+    from tilewright.runtime.saved_model import load_model
     from tilewright.search import display
 
     with draft.draft(folder):  # a folder that cannot be written is named before the tuning

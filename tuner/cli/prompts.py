@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tilewright.cli import chat
 from tilewright.cli.chat import Message
 from tilewright.errors import InputError
-from tilewright.runtime.saved.tokenizer import CHAT_BOS_SETTING, Tokenizer, require_unicode
+from tilewright.runtime.text.tokenizer import CHAT_BOS_SETTING, Tokenizer, require_unicode
 
 # Unicode keeps these code points for a program's own use, so no token holds one.
 _NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]

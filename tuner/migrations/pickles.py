@@ -22,7 +22,9 @@ _MOVED = {
     "frontend.quantized_embedding.QuantizedEmbedding": "quantization.quantized_embedding.QuantizedEmbedding",
     "frontend.quantized_linear.QuantizedLinear": "quantization.quantized_linear.QuantizedLinear",
     "frontend.twins._blank": "dynamo.twins._blank",
-    "saved.model.load_model": "runtime.saved.model.load_model",
+    "saved.model.load_model": "runtime.saved_model.load_model",
+    "saved.structures.Named": "runtime.saved.structures.Named",
+    "saved.structures._fields": "runtime.saved.structures._fields",
 }
 _PACKAGE = "tilewright."
 

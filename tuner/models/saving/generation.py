@@ -15,9 +15,9 @@ from tilewright.capture.examples import Example
 from tilewright.capture.language_step import Step
 from tilewright.errors import Error, InputError
 from tilewright.models.saving import checking
-from tilewright.models.saving.machines import Machine
-from tilewright.runtime.saved import decoding
-from tilewright.runtime.saved.model import SavedModel
+from tilewright.models.saving.target_variant import Machine
+from tilewright.runtime.generation import decoder as decoding
+from tilewright.runtime.saved_model import SavedModel
 from tilewright.search_space.operators.base import dtype_of
 
 if TYPE_CHECKING:

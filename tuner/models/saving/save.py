@@ -28,8 +28,8 @@ from tilewright.models.saving import checking
 from tilewright.models.saving import draft as writing
 from tilewright.models.saving.eager import Eager
 from tilewright.models.saving.kernels import Kernels
-from tilewright.models.saving.machines import Machine
 from tilewright.models.saving.probes import MOST_FREE_SIZES, probes
+from tilewright.models.saving.target_variant import Machine
 from tilewright.models.sources import hugging_face
 from tilewright.models.tuning.profiling import Profiler, Site
 from tilewright.models.tuning.tune import at_threads
@@ -42,7 +42,7 @@ from tilewright.records.store.store import Store
 from tilewright.runtime import openmp, toolchain
 from tilewright.runtime.saved.graph import Shapes
 from tilewright.runtime.saved.inputs import Input
-from tilewright.runtime.saved.model import SavedModel, axes_of_one
+from tilewright.runtime.saved_model import SavedModel, axes_of_one
 from tilewright.search_space.hardware import Hardware, detect
 from tilewright.search_space.operators.base import FLOATS, dtype_of, one_of
 

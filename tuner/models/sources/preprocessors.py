@@ -16,7 +16,7 @@ from tilewright import temporary
 from tilewright.errors import InputError
 from tilewright.models.sources.hugging_face import optional, summary
 from tilewright.models.sources.repository import Repository, read_settings
-from tilewright.runtime.saved.tokenizer import DEFINITION_FILE, SETTINGS_FILE, Tokenizer
+from tilewright.runtime.text.tokenizer import DEFINITION_FILE, SETTINGS_FILE, Tokenizer
 
 _TOKENIZER_PATTERNS = (DEFINITION_FILE, SETTINGS_FILE, "vocab.*", "merges.txt", "*.model")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")

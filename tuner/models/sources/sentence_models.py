@@ -16,8 +16,8 @@ from tilewright.models.sources.hugging_face import example_inputs, optional, sum
 from tilewright.models.sources.preprocessors import Preprocessor
 from tilewright.models.sources.repository import Repository, read_json, read_settings
 from tilewright.models.sources.sentence_modules import Dense, Normalize, PairScorer, Pooling, SentenceEncoder
-from tilewright.runtime.saved.sentences import Task
-from tilewright.runtime.saved.tokenizer import DEFINITION_FILE, TEMPLATE_FILE, Tokenizer
+from tilewright.runtime.text.sentences import Task
+from tilewright.runtime.text.tokenizer import DEFINITION_FILE, TEMPLATE_FILE, Tokenizer
 
 Module = torch.nn.Module
 

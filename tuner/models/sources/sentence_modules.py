@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions, SequenceClassifierOutput
 
-from tilewright.runtime.saved.sentences import UNPOOLED
+from tilewright.runtime.text.sentences import UNPOOLED
 
 Module = torch.nn.Module
 Tensor = torch.Tensor

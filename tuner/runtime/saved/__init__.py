@@ -1,1 +1,4 @@
-"""Saved models: their folders, and serving them. Only torch's tensors, or a step that needs torch, import torch."""
+"""The parts of a saved model: its manifest, its weights, its entry points and their state.
+
+torch is imported only for a caller who passes its tensors, or for a step that has no kernel.
+"""

@@ -15,7 +15,7 @@ from typing import Any
 from tilewright.errors import InputError
 from tilewright.migrations import saved_models
 from tilewright.runtime import cache
-from tilewright.runtime.saved import tokenizer
+from tilewright.runtime.text import tokenizer
 
 FORMAT, FORMAT_VERSION = "tilewright-model", 2
 MANIFEST = "tilewright-model.json"

@@ -13,7 +13,7 @@ from tilewright.errors import InputError
 from tilewright.quantization.checkpoints.gguf.metadata import Metadata
 from tilewright.quantization.checkpoints.gguf.splitting import SPLITTINGS, Splitting
 from tilewright.quantization.checkpoints.gguf.vocabulary import Kind, Vocabulary, read_vocabulary
-from tilewright.runtime.saved.tokenizer import CHAT_BOS_SETTING, DEFINITION_FILE, SETTINGS_FILE, TEMPLATE_FILE
+from tilewright.runtime.text.tokenizer import CHAT_BOS_SETTING, DEFINITION_FILE, SETTINGS_FILE, TEMPLATE_FILE
 
 Merge = tuple[str, str]
 

@@ -15,16 +15,17 @@ from typing import Any
 
 from tilewright.errors import Error, InputError, NotTuned
 from tilewright.runtime import cache, loader
+from tilewright.runtime.generation import loop
+from tilewright.runtime.generation.decoder import Decoder
 from tilewright.runtime.plan.executor import StepFailed
 from tilewright.runtime.saved import folder as folders
-from tilewright.runtime.saved import generation, numpy_arrays, structures, weights
-from tilewright.runtime.saved.decoding import Decoder
+from tilewright.runtime.saved import numpy_arrays, structures, weights
 from tilewright.runtime.saved.graph import SavedGraph, Shapes, import_torch
 from tilewright.runtime.saved.inputs import Input, Signature, is_torch
 from tilewright.runtime.saved.numpy_arrays import Array
-from tilewright.runtime.saved.sentences import Sentences
 from tilewright.runtime.saved.shortcuts import Shortcuts
 from tilewright.runtime.saved.weights import Constant
+from tilewright.runtime.text.sentences import Sentences
 from tilewright.search_space import hardware
 
 _REMEMBERED_SHAPES = 1024
@@ -159,7 +160,7 @@ class SavedModel:
         max_new_tokens, max_length, min_new_tokens, do_sample, temperature, top_k, top_p, min_p, repetition_penalty,
         suppress_tokens, eos_token_id, pad_token_id, streamer, return_dict_in_generate, output_logits, and
         past_key_values or cache. `seed` fixes what is sampled."""
-        return generation.generate(self.decoder, input_ids, attention_mask, options)
+        return loop.generate(self.decoder, input_ids, attention_mask, options)
 
     @functools.cached_property
     def _sentences(self) -> Sentences:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import InputError
+from tilewright.runtime.generation.cache import Cache
 from tilewright.runtime.saved import numpy_arrays
 from tilewright.runtime.saved.graph import SavedGraph
-from tilewright.runtime.saved.key_value_cache import Cache
 from tilewright.runtime.saved.numpy_arrays import Array
 from tilewright.runtime.saved.stepping import Stepper
 

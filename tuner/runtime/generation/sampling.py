@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import InputError
+from tilewright.runtime.generation.options import Options
 from tilewright.runtime.saved.numpy_arrays import Array
-from tilewright.runtime.saved.options import Options
 
 
 class Sampler:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error, InputError
+from tilewright.runtime.generation.cache import Cache
+from tilewright.runtime.generation.decoder import Decoder
+from tilewright.runtime.generation.options import Options, checked
+from tilewright.runtime.generation.sampling import Sampler
 from tilewright.runtime.saved import numpy_arrays, structures
-from tilewright.runtime.saved.decoding import Decoder
 from tilewright.runtime.saved.inputs import is_torch
-from tilewright.runtime.saved.key_value_cache import Cache
 from tilewright.runtime.saved.numpy_arrays import Array
-from tilewright.runtime.saved.options import Options, checked
-from tilewright.runtime.saved.sampling import Sampler
 
 _USUAL_NEW_TOKENS = 20
 # For a model that states no context.

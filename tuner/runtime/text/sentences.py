@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tilewright.errors import InputError
 from tilewright.runtime.saved.inputs import Input
-from tilewright.runtime.saved.tokenizer import Tokenizer, require_unicode
+from tilewright.runtime.text.tokenizer import Tokenizer, require_unicode
 
 if TYPE_CHECKING:
     import tokenizers

@@ -1,0 +1,1 @@
+"""A saved language model's `generate`: its options, its loop, its sampling and its cache."""

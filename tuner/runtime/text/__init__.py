@@ -1,0 +1,1 @@
+"""Text for saved models, with no torch: the tokenizer, and `encode` and `predict`."""
