@@ -12,7 +12,7 @@ import tilewright as tw
 from tilewright.capture import requests
 from tilewright.graph.lowering.catalog import Catalog, Settings
 from tilewright.graph.lowering.templates import Template
-from tilewright.graph.pipeline import description
+from tilewright.graph.printing import description
 from tilewright.models.tuning import tune
 
 IDS = torch.arange(12).view(2, 6) * 5 + 1

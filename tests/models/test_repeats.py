@@ -11,23 +11,23 @@ from torch.testing import assert_close
 
 from tilewright.capture import fake_layouts, repeated_blocks
 from tilewright.dynamo import served
-from tilewright.graph.fake_tensors import module_of, value
+from tilewright.graph.facts import module_of, value
 
 
 @pytest.fixture
 def captured(monkeypatch, in_torch):
     """Run `use` on a compiled copy. Return its result, the ATen graphs' lines, and the count of pasted blocks."""
-    partitioned, pasted = served.partitioned, repeated_blocks._pasted
+    run_passes, pasted = served.run_passes, repeated_blocks._pasted
 
     def capture(model, use, once=True):
-        def note(module, weights):
-            lines.extend(described(module.graph))
-            return partitioned(module, weights)
+        def note(graph):
+            lines.extend(described(graph.fx))
+            return run_passes(graph)
 
         lines, blocks = [], []
         torch._dynamo.reset()
         with monkeypatch.context() as patch:
-            patch.setattr(served, "partitioned", note)
+            patch.setattr(served, "run_passes", note)
             patch.setattr(repeated_blocks, "_pasted", lambda *args: blocks.append(args) or pasted(*args))
             patch.setattr(repeated_blocks, "_FEWEST_SAVED_NODES", 1 if once else 10**9)
             return use(in_torch(copy.deepcopy(model))), lines, len(blocks)

@@ -23,8 +23,10 @@ from tilewright.capture.guards import ModelGuards, sizes_as_integers
 from tilewright.capture.model_call import ModelCall
 from tilewright.capture.sparse_weights import SparseWeights
 from tilewright.errors import Error, InputError
-from tilewright.graph.fake_tensors import Unsupported, dense_like, expression, is_cast, root, value
-from tilewright.graph.pipeline import partitioned
+from tilewright.graph.facts import facts, set_module, set_value, value
+from tilewright.graph.fake_tensors import Unsupported, dense_like, expression, is_cast, root
+from tilewright.graph.model_graph import ModelGraph
+from tilewright.graph.pipeline import run_passes
 from tilewright.ops.sparse.reading import is_sparse
 from tilewright.quantization import quantized_linear
 from tilewright.runtime.saved import structures
@@ -98,7 +100,7 @@ def _captured(example: Example, tensors: Sequence[torch.Tensor], free: Collectio
     _fold(module, constants, count, mode)
     traced = len(environment.guards)
     binding = guards.rules()
-    aten, module = module, partitioned(module, range(count, count + len(constants)))
+    aten, module = module, run_passes(ModelGraph.with_weights(module, range(count, count + len(constants)))).module
     # The passes ask of strides, which changes no result, and fix the sizes that a kernel is made for.
     binding += [guard.expr for guard in environment.guards[traced:] if isinstance(guard.expr, sympy.Eq)]
     extents = {(place, axis): expression(fakes[place].shape[axis]) for place, axis in free}
@@ -115,7 +117,7 @@ def _store_copies_densely(graph: Graph) -> None:
     """An assignment to a slice is traced as a copy with the slice's strides, which no kernel writes."""
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy.default):
         if all("_scatter" in str(user.target) for user in node.users):
-            node.meta["val"] = dense_like(value(node))
+            set_value(node, dense_like(value(node)))
 
 
 def _is_computed(item: Any) -> bool:
@@ -143,16 +145,16 @@ def _tracing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _noting_modules(model: torch.nn.Module | None) -> Iterator[None]:
-    """Give each new node the path of its innermost module, spelled as Dynamo would."""
+    """Give each new node the path of its innermost module."""
     names = {id(module): name for name, module in model.named_modules()} if model is not None else {}
     stack, thread = [""], threading.get_ident()
 
     def note(module: torch.nn.Module, _: Any, *result: Any) -> None:
         if id(module) in names and threading.get_ident() == thread:
             for node in itertools.takewhile(
-                lambda node: "noted" not in node.meta, reversed(torch_compat.traced_graph().nodes)
+                lambda node: facts(node).module is None, reversed(torch_compat.traced_graph().nodes)
             ):
-                node.meta |= {"noted": True, "nn_module_stack": {"": (f"L['self'].{stack[-1]}", None)}}
+                set_module(node, stack[-1])
             stack[:] = stack[:-1] if result else [*stack, names[id(module)]]
 
     with modules.register_module_forward_pre_hook(note), modules.register_module_forward_hook(note):
@@ -183,7 +185,7 @@ def _fold(module: GraphModule, constants: list[torch.Tensor], count: int, mode: 
             known[node] = operator.attrgetter(node.target)(module)
             if not isinstance(known[node], torch.Tensor):
                 raise Unsupported("it has a branch or a loop of torch's, such as torch.cond")
-            node.meta["val"] = mode.from_tensor(known[node], static_shapes=True)
+            set_value(node, mode.from_tensor(known[node], static_shapes=True))
         elif node.op == "call_function" and all(map(known.__contains__, node.all_input_nodes)) and _is_pure(node):
             arguments: Any = torch.fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
             known[node] = node.target(*arguments[0], **arguments[1])
@@ -194,7 +196,7 @@ def _fold(module: GraphModule, constants: list[torch.Tensor], count: int, mode: 
             raise Unsupported(f"it reads a number out of a weight, by {node.target}")
         with graph.inserting_after(inputs[-1]):
             inputs.append(graph.placeholder(f"folded_{len(inputs)}"))
-        inputs[-1].meta["val"] = example
+        set_value(inputs[-1], example)
         same = known[node].stride() == example.stride()
         constants.append(
             known[node] if same else known[node].new_empty_strided(example.shape, example.stride()).copy_(known[node])

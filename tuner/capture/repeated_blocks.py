@@ -24,7 +24,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from tilewright import torch_compat
 from tilewright.capture.fake_layouts import layout_of
-from tilewright.graph.fake_tensors import is_dense, value
+from tilewright.graph.facts import value
+from tilewright.graph.fake_tensors import is_dense
 from tilewright.ops.aten.tracing import memory_order
 
 # A block's own trace costs about as much as this many nodes.

@@ -15,10 +15,11 @@ from tilewright import torch_compat
 from tilewright.capture import tracing_lock
 from tilewright.graph.fake_tensors import Unsupported
 from tilewright.graph.lowering import sizes
-from tilewright.graph.lowering.assembly import Assembly, KernelCall, is_step
+from tilewright.graph.lowering.assembly import Assembly, KernelCall
 from tilewright.graph.lowering.catalog import Candidates, Settings
 from tilewright.graph.lowering.sizes import SizeTable
-from tilewright.graph.pipeline import partitioned
+from tilewright.graph.model_graph import ModelGraph, is_step
+from tilewright.graph.pipeline import run_passes
 from tilewright.graph.weights.packing import Packer, packer_of
 from tilewright.runtime import torch_arrays
 from tilewright.runtime.plan.executor import Executor, StepFailed
@@ -84,7 +85,7 @@ class ServedGraph:
         self.last_call, self.refusal = 0.0, None
         self.owners: set[int] = set()
         try:
-            self.module: GraphModule | None = partitioned(module, weights)
+            self.module: GraphModule | None = run_passes(ModelGraph.with_weights(module, weights)).module
             self.read = sizes.reader(SizeTable(self.module.graph).reads)
         except Unsupported as reason:
             self.module, self.refusal = None, str(reason)

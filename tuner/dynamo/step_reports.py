@@ -12,8 +12,8 @@ from tilewright.dynamo import backend as backends
 from tilewright.dynamo.compiled import Forward
 from tilewright.dynamo.served import ServedGraph
 from tilewright.errors import InputError
-from tilewright.graph.fake_tensors import module_of
-from tilewright.graph.pipeline import description
+from tilewright.graph.facts import module_of
+from tilewright.graph.printing import description
 
 
 def steps(model: Any) -> Iterator[tuple[str, str | None, str, int, float]]:

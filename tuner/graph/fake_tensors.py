@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from tilewright import torch_compat
+from tilewright.graph.facts import module_of, set_module, set_value, value
 from tilewright.ops.aten.tracing import memory_order
 from tilewright.runtime import gpu
 
@@ -34,10 +34,6 @@ NO_KERNEL = "Tilewright has no kernel for this operator here"
 
 class Unsupported(Exception):
     """The whole graph must run in torch. The message is the reason."""
-
-
-def value(node: Node) -> Any:
-    return node.meta.get("val")
 
 
 def packet(node: Node) -> Any:
@@ -167,8 +163,8 @@ def inserted(before: Node, target: Any, *args: Any, result: Any = None, like: No
     its result."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args)
-    node.meta["nn_module_stack"] = (like or before).meta.get("nn_module_stack")
-    node.meta["val"] = evaluated(node) if result is None else result
+    set_module(node, module_of(like or before))
+    set_value(node, evaluated(node) if result is None else result)
     return node
 
 
@@ -185,12 +181,3 @@ def evaluated(node: Node) -> Any:
 
 def replace(old: Node, new: Node) -> None:
     old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
-
-
-def module_of(node: Node) -> str:
-    """The path of the innermost module that the node came from."""
-    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    # They look like L['self'].layers.0 or L['args'][0].layers.0. Those of global modules start otherwise.
-    local = [found[2] for path in paths if (found := re.match(r"L\['\w+'\](\[\d+\])?(.*)", path))]
-    parts = re.findall(r"\w+", local[-1]) if local else []
-    return ".".join(part for part in parts if part not in (torch_compat.CHILDREN, "__self__", "__dict__"))

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch.fx import Node
 
-from tilewright.graph.layers import Arguments, Layer, OverImages, Part, Source
+from tilewright.graph.layers import Arguments, Layer, LayerPart, OverImages, WeightView
 from tilewright.ops.tensors.int8 import Int8Tensors
 from tilewright.runtime.kernel import Kernel
 
@@ -19,23 +19,23 @@ from tilewright.runtime.kernel import Kernel
 class Codes:
     """The buffers of a `Quantizer`."""
 
-    multiplier: Source
-    offset: Source
+    multiplier: WeightView
+    offset: WeightView
 
     @classmethod
     def of(cls, node: Node) -> Self | None:
         """Those that a node quantises or dequantises with."""
-        multiplier, offset = map(Source.of, node.args[1:3])
+        multiplier, offset = map(WeightView.of, node.args[1:3])
         return cls(multiplier, offset) if multiplier and offset else None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Int8Part(Part):
+class Int8Part(LayerPart):
     """Its bias is the module's shift, but for the columns `unshifted`. The result is then multiplied by the `gains`:
     numbers, and vectors."""
 
-    scale: Source
-    gains: tuple[float | Source, ...] = ()
+    scale: WeightView
+    gains: tuple[float | WeightView, ...] = ()
     unshifted: range = range(0)
 
 
@@ -47,19 +47,19 @@ class Int8Step(Layer):
     """
 
     parts: tuple[Int8Part, ...]
-    offset: Source
+    offset: WeightView
     output: Codes | None = None
     residual: Codes | None = None
 
     @property
-    def weight_sources(self) -> tuple[Source, ...]:
+    def weight_sources(self) -> tuple[WeightView, ...]:
         """All of its sources, since its kernel's constants are packed together."""
         own = (each for part in self.parts for each in (part.weight, part.bias, part.scale, *part.gains))
         ends = (each for codes in (self.output, self.residual) if codes for each in (codes.multiplier, codes.offset))
-        return (*(each for each in own if isinstance(each, Source)), self.offset, *ends)
+        return (*(each for each in own if isinstance(each, WeightView)), self.offset, *ends)
 
     @property
-    def sources(self) -> tuple[Source, ...]:
+    def sources(self) -> tuple[WeightView, ...]:
         return self.weight_sources
 
     @property
@@ -109,7 +109,7 @@ class Int8Step(Layer):
     def _normalised(self, scale: torch.Tensor, shift: torch.Tensor, _: Arguments) -> tuple[torch.Tensor, torch.Tensor]:
         return scale, shift
 
-    def with_gain(self, gain: float | Source) -> Self:
+    def with_gain(self, gain: float | WeightView) -> Self:
         (part,) = self.parts
         return dataclasses.replace(self, parts=(dataclasses.replace(part, gains=(*part.gains, gain)),))
 
@@ -119,7 +119,7 @@ class Int8Convolution(Int8Step, OverImages):
     """A batch norm is folded into its scales, and leaves its codes as they are."""
 
     @property
-    def weight_sources(self) -> tuple[Source, ...]:
+    def weight_sources(self) -> tuple[WeightView, ...]:
         return (*super().weight_sources, *(self.norm.sources if self.norm else ()))
 
     def weight(self, arguments: Arguments) -> Any:

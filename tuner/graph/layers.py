@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from tilewright.graph import fake_tensors
-from tilewright.graph.fake_tensors import Extent, value
+from tilewright.graph.facts import facts, position_of, value
+from tilewright.graph.fake_tensors import Extent
 from tilewright.ops.reference import epilogues
 from tilewright.runtime.kernel import Kernel
 from tilewright.search_space.operators.base import Dynamic, Operator
@@ -22,7 +23,7 @@ Arguments = Any  # the graph's inputs in one call, by their places
 
 
 @dataclass(frozen=True)
-class Source:
+class WeightView:
     """One of the graph's inputs, or a view of it: a shape, strides and an offset. Autocast gives it a `dtype`."""
 
     place: int
@@ -36,7 +37,7 @@ class Source:
         tensor, whole, dtype = value(node), value(owner), None
         if fake_tensors.is_cast(owner) and fake_tensors.same_strides(whole, value(owner.args[0])):  # type: ignore[arg-type]
             owner, dtype = owner.all_input_nodes[0], whole.dtype
-        if "weight" not in owner.meta or not fake_tensors.is_plain(tensor):
+        if not facts(owner).is_weight or not fake_tensors.is_plain(tensor):
             return None
         axes = range(tensor.ndim) if axes is None else axes
         shape, strides = ([items[axis] for axis in axes] for items in (tensor.shape, tensor.stride()))
@@ -44,7 +45,7 @@ class Source:
         if not fake_tensors.static((*shape, *strides, offset, *whole.shape, *whole.stride())):
             return None
         view = tuple(map(int, shape)), tuple(map(int, strides)), int(offset)
-        return cls(owner.meta["place"], None if view == (whole.shape, whole.stride(), 0) else view, dtype)
+        return cls(position_of(owner), None if view == (whole.shape, whole.stride(), 0) else view, dtype)
 
     def read(self, arguments: Arguments) -> torch.Tensor:
         return self.exact(arguments).to(self.dtype) if self.dtype else self.exact(arguments)
@@ -56,23 +57,23 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Part:
+class LayerPart:
     """A layer as the model has it."""
 
-    weight: Source
-    bias: Source | None = None
+    weight: WeightView
+    bias: WeightView | None = None
 
 
 @dataclass(frozen=True)
-class Norm:
-    scale: Source | None
-    shift: Source | None
-    mean: Source
-    variance: Source
+class FoldedNorm:
+    scale: WeightView | None
+    shift: WeightView | None
+    mean: WeightView
+    variance: WeightView
     eps: float
 
     @property
-    def sources(self) -> tuple[Source, ...]:
+    def sources(self) -> tuple[WeightView, ...]:
         return tuple(filter(None, (self.scale, self.shift, self.mean, self.variance)))
 
     def factors(self, arguments: Arguments) -> torch.Tensor:
@@ -92,7 +93,7 @@ class Layer:
     __name__ = "layer"
 
     op: Any  # at a size of 1
-    parts: tuple[Part, ...]
+    parts: tuple[LayerPart, ...]
 
     @property
     def size_fields(self) -> tuple[str, ...]:
@@ -128,11 +129,11 @@ class Layer:
         return self.at(*(Dynamic(*(column if len(column) == count else column[-1:])) for column in columns))
 
     @property
-    def weight_sources(self) -> tuple[Source, ...]:
+    def weight_sources(self) -> tuple[WeightView, ...]:
         return tuple(part.weight for part in self.parts)
 
     @property
-    def sources(self) -> tuple[Source, ...]:
+    def sources(self) -> tuple[WeightView, ...]:
         return (*self.weight_sources, *(part.bias for part in self.parts if part.bias))
 
     @property
@@ -168,7 +169,7 @@ class Layer:
         result = torch.cat(results, -1) if len(results) > 1 else results[0]
         return epilogues.finish(self.op.steps, result if residual is None else result.reshape_as(residual), residual)
 
-    def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
+    def _part(self, part: LayerPart, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
         return F.linear(x, part.weight.read(arguments), _optional(part.bias, arguments))
 
 
@@ -177,7 +178,7 @@ class OverImages(Layer):
     """It reads and writes channels-last, so a chain of them never changes layout. With `one_axis`, x is given a height
     of 1, which its result does not have."""
 
-    norm: Norm | None = None
+    norm: FoldedNorm | None = None
     one_axis: bool = False
 
     @property
@@ -204,12 +205,12 @@ class Convolution(OverImages):
     """A batch norm is folded into its weight before that is rounded."""
 
     @property
-    def weight_sources(self) -> tuple[Source, ...]:
+    def weight_sources(self) -> tuple[WeightView, ...]:
         scales = (self.norm.scale, self.norm.variance) if self.norm else ()
         return (self.parts[0].weight, *filter(None, scales))
 
     @property
-    def sources(self) -> tuple[Source, ...]:
+    def sources(self) -> tuple[WeightView, ...]:
         return (*super().sources, *filter(None, (self.norm.shift, self.norm.mean) if self.norm else ()))
 
     def weight(self, arguments: Arguments) -> torch.Tensor:
@@ -226,7 +227,7 @@ class Convolution(OverImages):
     def _filters(self, weight: torch.Tensor) -> torch.Tensor:
         return weight.unsqueeze(2) if self.one_axis else weight
 
-    def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
+    def _part(self, part: LayerPart, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
         op, norm, bias = self.op, self.norm, _optional(part.bias, arguments)
         y = F.conv2d(x, self._filters(part.weight.read(arguments)), bias, op.stride, op.padding, op.dilation, op.groups)
         if norm is None:
@@ -235,7 +236,7 @@ class Convolution(OverImages):
         return F.batch_norm(y, *tensors, eps=norm.eps)  # type: ignore[misc]
 
 
-def _optional(source: Source | None, arguments: Arguments) -> torch.Tensor | None:
+def _optional(source: WeightView | None, arguments: Arguments) -> torch.Tensor | None:
     return source.read(arguments) if source else None
 
 

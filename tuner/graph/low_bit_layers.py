@@ -12,8 +12,9 @@ import torch
 from torch.fx import Node
 
 from tilewright.graph import fake_tensors
-from tilewright.graph.fake_tensors import Extent, is_plain, value
-from tilewright.graph.layers import Arguments, Layer, Part, Source
+from tilewright.graph.facts import position_of, value
+from tilewright.graph.fake_tensors import Extent, is_plain
+from tilewright.graph.layers import Arguments, Layer, LayerPart, WeightView
 from tilewright.ops import registry
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.quantization import quantized_linear
@@ -46,7 +47,7 @@ class QuantizedLayer(Layer):
     def originals(self, arguments: Arguments) -> list[torch.Tensor]:
         return [tensor for module in self._modules(arguments) for tensor in module._unbind().tensors.values()]
 
-    def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
+    def _part(self, part: LayerPart, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
         result: torch.Tensor = quantized_linear.owner_of(part.weight.read(arguments))._run(x)
         return result
 
@@ -75,7 +76,7 @@ def match_linear(node: Node) -> tuple[Layer, Any] | None:
     fits = dtype_of(value(x).dtype) == op.dtype and value(x).ndim and value(x).shape[-1] == op.k
     if handle.op != "placeholder" or op.epilogue or not fits:
         return None
-    return QuantizedLayer(dataclasses.replace(op, m=1), (Part(Source(handle.meta["place"])),)), x
+    return QuantizedLayer(dataclasses.replace(op, m=1), (LayerPart(WeightView(position_of(handle))),)), x
 
 
 def match_rows(node: Node) -> tuple[Layer, Any] | None:
@@ -87,4 +88,4 @@ def match_rows(node: Node) -> tuple[Layer, Any] | None:
     if handle.op != "placeholder" or not is_plain(value(ids)) or fake_tensors.gpu_of(node):
         return None
     op = QuantizedEmbedding(1, table.n, table.k, table.weight, table.dtype)
-    return QuantizedRows(op, (Part(Source(handle.meta["place"])),)), ids
+    return QuantizedRows(op, (LayerPart(WeightView(position_of(handle))),)), ids

@@ -11,8 +11,9 @@ import torch
 from torch.fx import Node
 
 from tilewright.graph import sparse_product
+from tilewright.graph.facts import position_of
 from tilewright.graph.fake_tensors import Extent
-from tilewright.graph.layers import Arguments, Layer, Part, Source
+from tilewright.graph.layers import Arguments, Layer, LayerPart, WeightView
 from tilewright.ops.sparse import packing as sparse_packing
 from tilewright.ops.sparse.matrix import Matrix, Pattern, Style
 from tilewright.runtime.kernel import Kernel
@@ -61,7 +62,7 @@ class SparseLayer(Layer):
         with torch.device("cpu"):
             return sparse_packing.spmm(self.op, layout, matrix).tensors
 
-    def _part(self, part: Part, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
+    def _part(self, part: LayerPart, arguments: Arguments, x: torch.Tensor) -> torch.Tensor:
         op = dataclasses.replace(self.op, epilogue=None)
         return sparse_product.in_torch(op, self.weight(arguments), x, part.bias.read(arguments) if part.bias else None)
 
@@ -71,4 +72,4 @@ def match_product(node: Node) -> tuple[Layer, Any] | None:
         return None
     arguments: Any = node.args
     x, handle, described = arguments
-    return SparseLayer(sparse_product.described_operator(described), (Part(Source(handle.meta["place"])),)), x
+    return SparseLayer(sparse_product.described_operator(described), (LayerPart(WeightView(position_of(handle))),)), x

@@ -15,9 +15,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tilewright.graph import fake_tensors
-from tilewright.graph.fake_tensors import Extent, is_extent, is_view, root, value
+from tilewright.graph.facts import facts, position_of, value
+from tilewright.graph.fake_tensors import Extent, is_extent, is_view, root
 from tilewright.graph.layers import layer_of
 from tilewright.graph.lowering.sizes import SizeTable, Term
+from tilewright.graph.model_graph import is_step
 from tilewright.ops.aten import caches
 from tilewright.runtime import dlpack, gpu
 from tilewright.runtime.kernel import Kernel
@@ -47,13 +49,6 @@ class KernelCall:
 
     kernel: Kernel
     sizes: Sequence[Extent]
-
-
-def is_step(node: Node) -> bool:
-    """Whether it does work on tensors."""
-    number = isinstance(value(node), torch.SymInt | torch.SymFloat | torch.SymBool)
-    idle = number or is_view(node) or is_extent(node) or node.target in (operator.getitem, caches.write)
-    return node.op == "call_function" and not idle
 
 
 class Assembly:
@@ -88,8 +83,8 @@ class Assembly:
         for node in self.layers:
             first, count = self._constants, node.target.constant_count(calls[node].kernel)  # type: ignore[union-attr]
             self._packed[node], self._constants = [Operand(PACKED, first + i) for i in range(count)], first + count
-        inputs = (node for node in graph.find_nodes(op="placeholder") if node.meta["place"] not in self._fixed_places)
-        self._objects: dict[Node, int] = {node: node.meta["place"] for node in inputs}
+        inputs = (node for node in graph.find_nodes(op="placeholder") if position_of(node) not in self._fixed_places)
+        self._objects: dict[Node, int] = {node: position_of(node) for node in inputs}
         self._count = len(self._objects)
         self._done: list[KernelStep | OperatorStep] = []
         self._waiting: list[KernelStep] = []  # operators that do not need their results run ahead of them
@@ -219,7 +214,7 @@ class Assembly:
             return Operand(ARENA, self._starts[owner], *layout)
         if is_extent(owner):  # only its shape is read
             return Operand(ARENA, 0, *layout)
-        if (place := owner.meta.get("place", -1)) in self._fixed_places:
+        if (place := facts(owner).position) is not None and place in self._fixed_places:
             return Operand(CONSTANT, self.fixed.setdefault(place, self._constants + len(self.fixed)), *layout)
         return Operand(OBJECT, self._object(owner), *layout)
 
@@ -229,7 +224,7 @@ class Assembly:
             item = _literal(self._module, item)
         if isinstance(value(item), torch.SymInt):
             return Operand(NUMBER, self._table.place(value(item)))
-        viewed = is_view(item) or item.meta.get("place") in self._fixed_places
+        viewed = is_view(item) or facts(item).position in self._fixed_places
         return (
             self._view(item) if viewed and isinstance(value(item), torch.Tensor) else Operand(WHOLE, self._object(item))
         )

@@ -13,7 +13,8 @@ from typing import Any
 from torch.fx import Node
 
 from tilewright.errors import Error, InputError, NotTuned, TuningError
-from tilewright.graph.fake_tensors import NO_KERNEL, Extent, expression, target_of, value
+from tilewright.graph.facts import value
+from tilewright.graph.fake_tensors import NO_KERNEL, Extent, expression, target_of
 from tilewright.graph.int8_layers import Int8Step
 from tilewright.graph.layers import Layer
 from tilewright.graph.low_bit_layers import QuantizedLayer

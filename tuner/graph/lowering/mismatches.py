@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from tilewright.graph.fake_tensors import Extent, hint, is_dense, static, value
+from tilewright.graph.facts import value
+from tilewright.graph.fake_tensors import Extent, hint, is_dense, static
 from tilewright.search_space.operators.base import FLOATS, dtype_of
 
 Fields = Mapping[str, Any]

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph
 
-from tilewright.graph.fake_tensors import Extent, Unsupported, expression, value
+from tilewright.graph.facts import value
+from tilewright.graph.fake_tensors import Extent, Unsupported, expression
 from tilewright.runtime.plan.sizes import OPERATIONS, Read, Sizes
 from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.ir.expressions import Index

@@ -14,7 +14,8 @@ import torch
 from torch.fx import Node
 
 from tilewright.graph import fake_tensors
-from tilewright.graph.fake_tensors import Extent, expression, same, value
+from tilewright.graph.facts import facts, value
+from tilewright.graph.fake_tensors import Extent, expression, same
 from tilewright.graph.passes.fuse import Group
 from tilewright.ops.aten.functions import from_function
 from tilewright.ops.aten.tracing import memory_order
@@ -65,7 +66,7 @@ class Template:
         """The node's own. A graph may have fixed the batch or the length, which can still be left to run time."""
         sources: Any = node.args
         rank = max(value(source).ndim for source in sources)
-        batched = [s for s in sources if value(s).ndim == rank > 1 and "weight" not in fake_tensors.root(s).meta]
+        batched = [s for s in sources if value(s).ndim == rank > 1 and not facts(fake_tensors.root(s)).is_weight]
         firsts = [expression(value(source).shape[0]) for source in batched]
         batch = max(firsts) if any_batch and firsts and fake_tensors.static(firsts) else None
         length = _fixed_length(node.graph) if any_length else None
@@ -75,7 +76,7 @@ class Template:
             tensor, shape = value(source), list(map(expression, value(source).shape))
             if source in batched and shape[0] == batch:
                 shape[0] = "batch"
-            if "weight" not in fake_tensors.root(source).meta:
+            if not facts(fake_tensors.root(source)).is_weight:
                 shape = ["length" if n == length else n for n in shape]
             shape = [n if isinstance(n, int) else names.setdefault(n, f"s{len(names)}") for n in shape]
             found = Input(dtype_of(tensor.dtype), tuple(shape), _memory_order(source), "")
@@ -122,13 +123,13 @@ class Template:
 
 
 def _memory_order(source: Node) -> tuple[int, ...]:
-    tensor, known = value(source), fake_tensors.root(source).meta.get("order", ())
+    tensor, known = value(source), facts(fake_tensors.root(source)).memory_order or ()
     return tuple(known if len(known) == tensor.ndim and fake_tensors.is_dense(tensor, known) else memory_order(tensor))
 
 
 def _fixed_length(graph: torch.fx.Graph) -> int | None:
     """Axis 1 of the first input that is token ids or a batch of sequences."""
-    for tensor in (value(node) for node in graph.find_nodes(op="placeholder") if "weight" not in node.meta):
+    for tensor in (value(node) for node in graph.find_nodes(op="placeholder") if not facts(node).is_weight):
         if isinstance(tensor, torch.Tensor) and tensor.ndim == 2 + tensor.is_floating_point():
             return length if isinstance(length := expression(tensor.shape[1]), int) and length > 1 else None
     return None

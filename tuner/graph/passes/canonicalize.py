@@ -10,7 +10,8 @@ from torch.fx import Graph, Node
 
 from tilewright import torch_compat
 from tilewright.graph import fake_tensors
-from tilewright.graph.fake_tensors import aten, inserted, is_plain, packet, replace, same, value
+from tilewright.graph.facts import value
+from tilewright.graph.fake_tensors import aten, inserted, is_plain, packet, replace, same
 from tilewright.graph.int8_operators import QUANTIZE
 
 ATTENTION = torch_compat.aten_scaled_dot_product_flash_attention_for_cpu.default

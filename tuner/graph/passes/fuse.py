@@ -19,7 +19,8 @@ from torch.fx import Graph, Node
 from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.graph import fake_tensors
-from tilewright.graph.fake_tensors import aten, is_plain, packet, value
+from tilewright.graph.facts import facts, value
+from tilewright.graph.fake_tensors import aten, is_plain, packet
 from tilewright.graph.passes.canonicalize import ATTENTION
 from tilewright.ops.aten import caches, functions, graphs  # noqa: F401 (it registers the lowerings)
 from tilewright.ops.aten.codes import DECODE, ENCODE
@@ -95,7 +96,7 @@ def fuse(graph: Graph) -> None:
         lowered = fusible or _has_lowering(node)
         alone = lowered and (not fusible or _stands_alone(node))
         joined = [group for group in feeding if lowered and not alone and not closed.intersection(group)]
-        if lowered and "attached" in node.meta:  # it directly follows its source, and is made to share its kernel
+        if lowered and facts(node).joins_source:  # it directly follows its source, and is made to share its kernel
             joined, alone = list(feeding), True
         nodes = [*(member for group in joined for member in group), node]
         if len(nodes) > _MOST_NODES or len(_inputs(nodes)) + len(_outputs(nodes)) > _MOST_OPERANDS:
@@ -112,7 +113,7 @@ def fuse(graph: Graph) -> None:
 def _is_rounded(node: Node) -> bool:
     """Whether it is attention whose result is only turned into codes, which its kernel then does."""
     readers = [reader for result in node.users for reader in result.users]
-    return node.target is ATTENTION and len(readers) == 1 and readers[0].meta.get("rounds", False)
+    return node.target is ATTENTION and len(readers) == 1 and facts(readers[0]).starts_rounding
 
 
 def _is_fusible(node: Node) -> bool:

@@ -12,15 +12,16 @@ from torch.fx import Graph, Node
 
 from tilewright import ops, torch_compat
 from tilewright.graph import fake_tensors, int8_operators, low_bit_layers, sparse_layers
-from tilewright.graph.fake_tensors import aten, dense_like, inserted, is_plain, replace, value
+from tilewright.graph.facts import facts, set_facts, value
+from tilewright.graph.fake_tensors import aten, dense_like, inserted, is_plain, replace
 from tilewright.graph.int8_layers import Codes, Int8Convolution, Int8Part, Int8Step
 from tilewright.graph.layers import (
     Convolution,
+    FoldedNorm,
     Layer,
-    Norm,
+    LayerPart,
     OverImages,
-    Part,
-    Source,
+    WeightView,
     layer_of,
 )
 from tilewright.graph.low_bit_layers import QuantizedLayer
@@ -80,14 +81,14 @@ def _linear(node: Node) -> tuple[Layer, Any] | None:
         return None
     arguments: Any = node.args
     *added, x, weight = arguments
-    shape, source = value(weight).shape, Source.of(weight, (-1, -2))
+    shape, source = value(weight).shape, WeightView.of(weight, (-1, -2))
     # torch broadcasts the weight when x cannot be viewed as a matrix.
     shared = len(shape) == 2 or fake_tensors.same(shape[0], 1) or fake_tensors.same(value(weight).stride(0), 0)
-    bias = Source.of(added[0]) if added and value(added[0]).shape == shape[-1:] else None
+    bias = WeightView.of(added[0]) if added and value(added[0]).shape == shape[-1:] else None
     if source is None or not shared or (added and bias is None):
         return None
     op = ops.linear(1, int(shape[-1]), int(shape[-2]), dtype=value(node).dtype, bias=bool(bias))
-    return Layer(op, (Part(source, bias),)), x
+    return Layer(op, (LayerPart(source, bias),)), x
 
 
 def _convolution(node: Node) -> tuple[Layer, Any] | None:
@@ -95,12 +96,12 @@ def _convolution(node: Node) -> tuple[Layer, Any] | None:
         return None
     arguments: Any = node.args
     x, weight, bias, stride, padding, dilation, transposed, _, groups = arguments
-    sources = [Source.of(each) for each in (weight, bias) if each is not None]
+    sources = [WeightView.of(each) for each in (weight, bias) if each is not None]
     settings = (*stride, *padding, *dilation, groups)
     if transposed or value(x).ndim not in (3, 4) or None in sources or not all(isinstance(n, int) for n in settings):
         return None
     op = Conv2d(**_window(weight, stride, padding, dilation, groups), dtype=value(node).dtype, bias=bias is not None)
-    return Convolution(op, (Part(*filter(None, sources)),), one_axis=value(x).ndim == 3), _as_images(x, node)
+    return Convolution(op, (LayerPart(*filter(None, sources)),), one_axis=value(x).ndim == 3), _as_images(x, node)
 
 
 def _window(weight: Node, stride: Any, padding: Any, dilation: Any, groups: int) -> dict[str, Any]:
@@ -121,7 +122,7 @@ def _int8(node: Node) -> tuple[Layer, Any] | None:
     if node.target not in (int8_operators.LINEAR, int8_operators.CONVOLUTION):
         return None
     arguments: Any = node.args
-    x, sources = arguments[0], [Source.of(each) for each in arguments[1:5]]
+    x, sources = arguments[0], [WeightView.of(each) for each in arguments[1:5]]
     offset, weight, scale, shift = sources
     if not (offset and weight and scale):
         return None
@@ -217,7 +218,7 @@ def _merge(nodes: list[Node]) -> None:
     whole, start = inserted(first, merged, *first.args, result=result), 0
     for node, layer in zip(nodes, layers, strict=True):
         part = inserted(node, aten.slice.Tensor, whole, -1, start, start := start + layer.op.n, result=value(node))
-        part.meta["merged"] = True
+        set_facts(part, dataclasses.replace(facts(part), is_merged_slice=True))
         replace(node, part)
 
 
@@ -268,9 +269,9 @@ def _added(result: Node, user: Node, any_float: bool = False) -> Any:
 
 def _with_bias(layer: Layer, result: Node, user: Node) -> tuple[Layer] | None:
     other = _added(result, user) if type(layer) in (Layer, SparseLayer) and not layer.op.bias else None
-    if other is None or not (source := Source.of(other)) or value(other).shape != (layer.width,):
+    if other is None or not (source := WeightView.of(other)) or value(other).shape != (layer.width,):
         return None
-    return (type(layer)(dataclasses.replace(layer.op, bias=True), (Part(layer.parts[0].weight, source),)),)
+    return (type(layer)(dataclasses.replace(layer.op, bias=True), (LayerPart(layer.parts[0].weight, source),)),)
 
 
 def _with_norm(layer: Layer, result: Node, user: Node) -> tuple[Layer] | None:
@@ -279,13 +280,13 @@ def _with_norm(layer: Layer, result: Node, user: Node) -> tuple[Layer] | None:
     if user.target is not batch_norm or not isinstance(layer, OverImages):
         return None
     arguments: Any = user.args
-    sources: Any = [each and Source.of(each) for each in arguments[1:5]]
+    sources: Any = [each and WeightView.of(each) for each in arguments[1:5]]
     known = all(source or each is None for source, each in zip(sources, arguments[1:5], strict=True))
     first_only = [(each.target, each.args[1]) for each in user.users] == [(operator.getitem, 0)]
     if layer.norm or not known or not first_only or not isinstance(eps := arguments[6], float):
         return None
     biased: Any = _changed(layer, bias=isinstance(layer, Convolution))
-    return (dataclasses.replace(biased, norm=Norm(*sources, eps=eps)),)  # type: ignore[misc]
+    return (dataclasses.replace(biased, norm=FoldedNorm(*sources, eps=eps)),)  # type: ignore[misc]
 
 
 def _with_gain(layer: Layer, result: Node, user: Node) -> tuple[Layer] | None:
@@ -296,7 +297,7 @@ def _with_gain(layer: Layer, result: Node, user: Node) -> tuple[Layer] | None:
     if isinstance(others[0], int | float):
         return (layer.with_gain(float(others[0])),)
     fits = isinstance(others[0], Node) and is_plain(value(others[0])) and value(others[0]).shape == (layer.width,)
-    source = Source.of(others[0]) if fits else None
+    source = WeightView.of(others[0]) if fits else None
     return (_changed(layer.with_gain(source), dtype=value(user).dtype),) if source else None
 
 

@@ -5,6 +5,7 @@ They are autocast's casts, and the roundings of a calibrated model.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import operator
 from typing import Any
@@ -14,7 +15,8 @@ from torch.fx import Graph, Node
 
 from tilewright import torch_compat
 from tilewright.graph import fake_tensors
-from tilewright.graph.fake_tensors import aten, inserted, is_plain, is_view, packet, replace, same, value
+from tilewright.graph.facts import facts, set_facts, value
+from tilewright.graph.fake_tensors import aten, inserted, is_plain, is_view, packet, replace, same
 from tilewright.graph.int8_operators import DEQUANTIZE, QUANTIZE
 from tilewright.ops.aten.tracing import memory_order
 
@@ -122,7 +124,7 @@ def spell_out_roundings(graph: Graph) -> None:
         x, multiplier, offset = node.args[:3]
         if node.target is QUANTIZE:
             scaled = inserted(node, aten.addcmul.default, offset, x, multiplier)
-            scaled.meta["rounds"] = True
+            set_facts(scaled, dataclasses.replace(facts(scaled), starts_rounding=True))
             result = inserted(node, aten.floor.default, scaled)
         else:
             centred = inserted(node, aten.sub.Tensor, x, inserted(node, aten.floor.default, offset))

@@ -8,7 +8,8 @@ import torch
 from torch.fx import Graph, Node
 
 from tilewright.graph import fake_tensors
-from tilewright.graph.fake_tensors import copied, dense_like, evaluated, is_view, replace, value
+from tilewright.graph.facts import facts, value
+from tilewright.graph.fake_tensors import copied, dense_like, evaluated, is_view, replace
 from tilewright.graph.layers import layer_of
 from tilewright.graph.passes import fuse
 
@@ -34,12 +35,12 @@ def propagate_layouts(graph: Graph) -> None:
                     node.replace_input_with(operand, copied(operand, node, dense_like(value(operand), own)))
             if not fake_tensors.is_dense(before, order):
                 node.meta["val"] = dense_like(before, order)
-        elif node.op == "call_function" and ("merged" in node.meta or changed.intersection(node.all_input_nodes)):
+        elif node.op == "call_function" and (facts(node).is_merged_slice or changed.intersection(node.all_input_nodes)):
             _run_again(node, known)
         if value(node) is before:
             continue
         if node in pinned and isinstance(before, torch.Tensor):
-            if "merged" in node.meta or not fake_tensors.same_strides(value(node), before):
+            if facts(node).is_merged_slice or not fake_tensors.same_strides(value(node), before):
                 replace(node, copied(node, node.next, before))
         else:
             changed.add(node)
@@ -52,7 +53,7 @@ def _layout(item: Any) -> Any:
 
 
 def _owner(node: Node) -> Node:
-    while is_view(node) and "merged" not in node.meta:
+    while is_view(node) and not facts(node).is_merged_slice:
         node = node.all_input_nodes[0]
     return node
 

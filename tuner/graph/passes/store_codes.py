@@ -6,13 +6,15 @@ format cannot be copied into another.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 
 import torch
 from torch.fx import Graph, Node
 
-from tilewright.graph.fake_tensors import inserted, packet, replace, value
+from tilewright.graph.facts import facts, set_facts, value
+from tilewright.graph.fake_tensors import inserted, packet, replace
 from tilewright.graph.int8_layers import Int8Step
 from tilewright.graph.passes.narrow import POOL, has_no_gaps, keeps_elements, repeated
 from tilewright.ops.aten.codes import DECODE, ENCODE
@@ -50,8 +52,9 @@ def _attach_to_pools(graph: Graph) -> None:
     """Make a max pool's kernel read and write codes itself. Otherwise a pool is a group of its own."""
     for node in graph.find_nodes(op="call_function", target=DECODE):
         if [packet(user) for user in node.users] == [POOL]:
-            next(iter(node.users)).meta["attached"] = True
+            pool = next(iter(node.users))
+            set_facts(pool, dataclasses.replace(facts(pool), joins_source=True))
     for node in graph.find_nodes(op="call_function", target=ENCODE):
         source = node.all_input_nodes[0]
         if source.target is operator.getitem and packet(source.all_input_nodes[0]) is POOL:
-            node.meta["attached"] = True
+            set_facts(node, dataclasses.replace(facts(node), joins_source=True))

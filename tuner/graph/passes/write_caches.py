@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from torch.fx import Graph, Node
 
 from tilewright.graph import fake_tensors
-from tilewright.graph.fake_tensors import copied, dense_like, evaluated, is_dense, is_plain, value
+from tilewright.graph.facts import facts, set_facts, value
+from tilewright.graph.fake_tensors import copied, dense_like, evaluated, is_dense, is_plain
 from tilewright.ops.aten import caches
 
 
@@ -20,7 +22,9 @@ def write_caches(graph: Graph) -> None:
             laid_out = copied(new, node, dense_like(value(new), caches.TOKENS_FIRST))
             with graph.inserting_before(node):
                 graph.call_function(caches.write, (window, laid_out))
-            window.meta["order"] = caches.TOKENS_FIRST  # with one row, its strides do not tell
+            set_facts(
+                window, dataclasses.replace(facts(window), memory_order=caches.TOKENS_FIRST)
+            )  # with one row, its strides do not tell
             readers = list(node.users)
             node.replace_all_uses_with(window)
             graph.erase_node(node)

@@ -13,7 +13,8 @@ import torch
 from tilewright.capture.ahead_of_time import Captured
 from tilewright.capture.examples import Axis, Extents
 from tilewright.errors import InputError
-from tilewright.graph.fake_tensors import expression, is_view, value
+from tilewright.graph.facts import value
+from tilewright.graph.fake_tensors import expression, is_view
 
 # Each set of them is checked at extent 1.
 MOST_FREE_SIZES = 8

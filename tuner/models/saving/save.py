@@ -19,10 +19,10 @@ from tilewright.capture.ahead_of_time import Captured, capture
 from tilewright.capture.examples import Axis, Example, Extents
 from tilewright.dynamo import compiled, twins
 from tilewright.errors import Error, InputError
-from tilewright.graph.fake_tensors import value
+from tilewright.graph.facts import value
 from tilewright.graph.int8_layers import Int8Step
 from tilewright.graph.low_bit_layers import QuantizedLayer
-from tilewright.graph.lowering.assembly import is_step
+from tilewright.graph.model_graph import is_step
 from tilewright.measure.pool import thread_count
 from tilewright.models.saving import checking
 from tilewright.models.saving import draft as writing

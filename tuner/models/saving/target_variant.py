@@ -12,12 +12,14 @@ from torch.fx import Graph, Node
 from tilewright.capture.ahead_of_time import Captured
 from tilewright.capture.examples import Example
 from tilewright.errors import InputError
-from tilewright.graph.fake_tensors import Unsupported, is_extent, module_of, value
+from tilewright.graph.facts import facts, module_of, value
+from tilewright.graph.fake_tensors import Unsupported, is_extent
 from tilewright.graph.layers import layer_of
-from tilewright.graph.lowering.assembly import Assembly, is_step
+from tilewright.graph.lowering.assembly import Assembly
 from tilewright.graph.lowering.sizes import SizeTable
+from tilewright.graph.model_graph import is_step
 from tilewright.graph.passes.fuse import Group
-from tilewright.graph.pipeline import description
+from tilewright.graph.printing import description
 from tilewright.graph.weights.packing import packer_of
 from tilewright.models.saving.draft import Draft
 from tilewright.models.saving.kernels import Kernels, SavedKernel
@@ -108,7 +110,8 @@ def _sources(graph: Graph, count: int) -> dict[Node, set[int]]:
     """The inputs whose values reach each node."""
     found: dict[Node, set[int]] = {}
     for node in graph.nodes:
-        own = {node.meta["place"]} if node.meta.get("place", count) < count else set()
+        position = facts(node).position
+        own = {position} if position is not None and position < count else set()
         found[node] = (
             set() if isinstance(value(node), torch.SymInt) else own.union(*map(found.__getitem__, node.all_input_nodes))
         )

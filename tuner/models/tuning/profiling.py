@@ -17,13 +17,14 @@ from tilewright.dynamo.backend import Backend
 from tilewright.dynamo.served import Choose, ServedGraph
 from tilewright.dynamo.sparse.steps import SparseStep
 from tilewright.errors import InputError
-from tilewright.graph.fake_tensors import NO_KERNEL, Extent, hint, module_of, target_of, value
+from tilewright.graph.facts import module_of, value
+from tilewright.graph.fake_tensors import NO_KERNEL, Extent, hint, target_of
 from tilewright.graph.layers import Layer
 from tilewright.graph.lowering.catalog import Settings
 from tilewright.graph.lowering.sizes import SizeTable
 from tilewright.graph.lowering.templates import Point, Template
 from tilewright.graph.passes.fuse import Group
-from tilewright.graph.pipeline import description
+from tilewright.graph.printing import description
 from tilewright.search_space.operators.base import Dynamic, Operator
 from tilewright.search_space.operators.sparse import SparseOperator
 
