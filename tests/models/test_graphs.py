@@ -148,7 +148,7 @@ def test_buffers_are_reused_but_never_one_that_was_returned(untuned):
     (graph, *_) = fast.forward.backend.graphs
     (planned,) = graph._plans.values()
     operands = (operand for step in planned.executor.plan.steps for operand in step.operands)
-    assert len({operand.index for operand in operands if operand.home == "arena"}) == 2
+    assert len({operand.index for operand in operands if operand.storage == "arena"}) == 2
 
 
 def test_an_empty_batch(untuned):

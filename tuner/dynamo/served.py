@@ -23,7 +23,7 @@ from tilewright.graph.pipeline import run_passes
 from tilewright.graph.weights.packing import Packer, packer_of
 from tilewright.runtime import torch_arrays
 from tilewright.runtime.plan.executor import Executor, StepFailed
-from tilewright.runtime.plan.sizes import Sizes
+from tilewright.runtime.plan.sizes import SizeProgram
 
 Choose = Callable[[Node], Candidates | KernelCall | str]
 
@@ -79,7 +79,7 @@ class ServedGraph:
         )
         self._first_weight = min(weights, default=None)
         self._nodes: list[Node] = []
-        self._options: tuple[list[Any], Sizes] | None = None
+        self._options: tuple[list[Any], SizeProgram] | None = None
         self._plans: dict[tuple[Any, ...], _Planned] = {}
         self._by_sizes: dict[tuple[int, ...], tuple[_Planned, array[int] | None]] = {}
         self.last_call, self.refusal = 0.0, None
@@ -149,7 +149,7 @@ class ServedGraph:
                 self.module, self.refusal = None, str(reason)
                 raise
 
-    def _find_options(self) -> tuple[list[Any], Sizes]:
+    def _find_options(self) -> tuple[list[Any], SizeProgram]:
         assert self.module
         if self._options is None:
             choose, table = self._chooser(), SizeTable(self.module.graph)

@@ -24,20 +24,7 @@ from tilewright.ops.aten import caches
 from tilewright.runtime import dlpack, gpu
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.plan.executor import Executor
-from tilewright.runtime.plan.plan import (
-    ARENA,
-    CONSTANT,
-    NUMBER,
-    OBJECT,
-    PACKED,
-    UNTIMED,
-    WHOLE,
-    KernelStep,
-    Operand,
-    OperatorStep,
-    Plan,
-    Result,
-)
+from tilewright.runtime.plan.plan import UNTIMED, KernelStep, NewObject, OperandStorage, OperatorStep, Plan, StepOperand
 from tilewright.search_space.operators.base import dtype_of
 
 _FLAG_BYTES = 4
@@ -78,11 +65,14 @@ class Assembly:
         self.operators: list[Node] = []
         self.fixed: dict[int, int] = {}
         self._table, self._timers = SizeTable(graph), {node: number for number, node in enumerate(self.steps)}
-        self._packed: dict[Node, list[Operand]] = {}
+        self._packed: dict[Node, list[StepOperand]] = {}
         self._constants = 0
         for node in self.layers:
             first, count = self._constants, node.target.constant_count(calls[node].kernel)  # type: ignore[union-attr]
-            self._packed[node], self._constants = [Operand(PACKED, first + i) for i in range(count)], first + count
+            self._packed[node], self._constants = (
+                [StepOperand(OperandStorage.PACKED, first + i) for i in range(count)],
+                first + count,
+            )
         inputs = (node for node in graph.find_nodes(op="placeholder") if position_of(node) not in self._fixed_places)
         self._objects: dict[Node, int] = {node: position_of(node) for node in inputs}
         self._count = len(self._objects)
@@ -170,14 +160,22 @@ class Assembly:
         sources: Any = node.args if node in self.calls or layer_of(node) else node.all_input_nodes
         operands, new = list(map(self._whole, sources)), []
         if node in self.calls:
-            operands = [Operand(NUMBER, self._size(self.calls[node])), *self._packed.get(node, ()), *operands]
-            new, result = list(map(self._result, _results(node))), Result(self._new_object())
+            operands = [
+                StepOperand(OperandStorage.NUMBER, self._size(self.calls[node])),
+                *self._packed.get(node, ()),
+                *operands,
+            ]
+            new, result = list(map(self._result, _results(node))), NewObject(self._new_object())
         else:
             if layer := layer_of(node):
-                shape = (Operand(NUMBER, self._table.place(extent)) for extent in value(node).shape)
-                operands = [*(Operand(WHOLE, source.place) for source in layer.sources), *shape, *operands]
+                shape = (StepOperand(OperandStorage.NUMBER, self._table.place(extent)) for extent in value(node).shape)
+                operands = [
+                    *(StepOperand(OperandStorage.WHOLE, source.place) for source in layer.sources),
+                    *shape,
+                    *operands,
+                ]
             elif is_extent(node):
-                operands = [Operand(NUMBER, self._table.place(value(node).shape[0]))]
+                operands = [StepOperand(OperandStorage.NUMBER, self._table.place(value(node).shape[0]))]
             result = self._result(node)
         self._done.append(OperatorStep(len(self.operators), operands, new, result, self._timers.get(node, UNTIMED)))
         self.operators.append(node)
@@ -190,12 +188,12 @@ class Assembly:
         self._count += 1
         return self._count - 1
 
-    def _result(self, node: Node) -> Result:
+    def _result(self, node: Node) -> NewObject:
         self._objects[node], tensor = self._new_object(), value(node)
         if not fake_tensors.is_plain(tensor):
-            return Result(self._objects[node])
+            return NewObject(self._objects[node])
         layout = self._table.layout(tensor, tensor)
-        return Result(self._objects[node], dtype_of(tensor.dtype), layout, tensor.ndim, str(tensor.device))
+        return NewObject(self._objects[node], dtype_of(tensor.dtype), layout, tensor.ndim, str(tensor.device))
 
     def _object(self, node: Node) -> int:
         """What is no step, such as an item of an operator's results, is made when it is first needed."""
@@ -203,33 +201,39 @@ class Assembly:
             self._in_python(node)
         return self._objects[node]
 
-    def _view(self, node: Node) -> Operand:
+    def _view(self, node: Node) -> StepOperand:
         if window := self._cached.get(node):
             owner, whole, new = root(window), value(window), value(node)
             start = whole.storage_offset() + (whole.shape[2] - new.shape[2]) * whole.stride(2)
-            return Operand(OBJECT, self._object(owner), self._table.layout(new, value(owner), start), new.ndim)
+            return StepOperand(
+                OperandStorage.OBJECT, self._object(owner), self._table.layout(new, value(owner), start), new.ndim
+            )
         owner = root(node)
         layout = self._table.layout(value(node), value(owner)), value(node).ndim
         if owner in self._starts:
-            return Operand(ARENA, self._starts[owner], *layout)
+            return StepOperand(OperandStorage.ARENA, self._starts[owner], *layout)
         if is_extent(owner):  # only its shape is read
-            return Operand(ARENA, 0, *layout)
+            return StepOperand(OperandStorage.ARENA, 0, *layout)
         if (place := facts(owner).position) is not None and place in self._fixed_places:
-            return Operand(CONSTANT, self.fixed.setdefault(place, self._constants + len(self.fixed)), *layout)
-        return Operand(OBJECT, self._object(owner), *layout)
+            return StepOperand(
+                OperandStorage.CONSTANT, self.fixed.setdefault(place, self._constants + len(self.fixed)), *layout
+            )
+        return StepOperand(OperandStorage.OBJECT, self._object(owner), *layout)
 
-    def _whole(self, item: Any) -> Operand:
+    def _whole(self, item: Any) -> StepOperand:
         """A node or a literal, as an operator or the caller gets it."""
         if not isinstance(item, Node):
             item = _literal(self._module, item)
         if isinstance(value(item), torch.SymInt):
-            return Operand(NUMBER, self._table.place(value(item)))
+            return StepOperand(OperandStorage.NUMBER, self._table.place(value(item)))
         viewed = is_view(item) or facts(item).position in self._fixed_places
         return (
-            self._view(item) if viewed and isinstance(value(item), torch.Tensor) else Operand(WHOLE, self._object(item))
+            self._view(item)
+            if viewed and isinstance(value(item), torch.Tensor)
+            else StepOperand(OperandStorage.WHOLE, self._object(item))
         )
 
-    def _output(self, item: Any) -> Operand:
+    def _output(self, item: Any) -> StepOperand:
         """A saved model's objects may be flat arrays, so its outputs are all views."""
         return self._view(item) if self._flat and fake_tensors.is_plain(value(item)) else self._whole(item)
 

@@ -11,7 +11,7 @@ from torch.fx import Graph
 
 from tilewright.graph.facts import value
 from tilewright.graph.fake_tensors import Extent, Unsupported, expression
-from tilewright.runtime.plan.sizes import OPERATIONS, Read, Sizes
+from tilewright.runtime.plan.sizes import OPERATIONS, SizeProgram, SizeRead
 from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.ir.expressions import Index
 from tilewright.search_space.ir.program import Program
@@ -47,13 +47,13 @@ class SizeTable:
     """Hands out places among a plan's numbers. Place 0 holds 0. All tables of one graph have the same reads."""
 
     def __init__(self, graph: Graph) -> None:
-        reads: dict[Any, Read] = {}
+        reads: dict[Any, SizeRead] = {}
         for place, node in enumerate(graph.find_nodes(op="placeholder")):
             given = value(node)
-            found: list[tuple[Extent, Read]] = [(given, Read(place))] if isinstance(given, torch.SymInt) else []
+            found: list[tuple[Extent, SizeRead]] = [(given, SizeRead(place))] if isinstance(given, torch.SymInt) else []
             if isinstance(given, torch.Tensor) and given.layout == torch.strided:
-                found += [(extent, Read(place, "shape", axis)) for axis, extent in enumerate(given.shape)]
-                found += [(step, Read(place, "strides", axis)) for axis, step in enumerate(given.stride())]
+                found += [(extent, SizeRead(place, "shape", axis)) for axis, extent in enumerate(given.shape)]
+                found += [(step, SizeRead(place, "strides", axis)) for axis, step in enumerate(given.stride())]
             for extent, read in found:
                 if getattr(symbol := expression(extent), "is_Symbol", False):
                     reads[symbol] = reads.get(symbol, read) if read.field else read
@@ -96,7 +96,7 @@ class SizeTable:
             return self._literal(OPERATIONS[name](*(literals[term.number][1] for term in terms)))
         return Term(_OPERATION, self._operations.setdefault((name, terms), len(self._operations)))
 
-    def read(self, read: Read) -> Term:
+    def read(self, read: SizeRead) -> Term:
         """A further one."""
         self.reads.append(read)
         return Term(_READ, len(self.reads) - 1)
@@ -135,7 +135,7 @@ class SizeTable:
             ends.append(self.apply("add", ends[-1], self.apply("mul", lines, -CACHE_LINE)))
         return list(map(self.place, ends))
 
-    def sizes(self) -> Sizes:
+    def sizes(self) -> SizeProgram:
         starts = 0, len(self.reads), len(self.reads) + len(self._literals)
 
         def registers(terms: Any) -> list[int]:
@@ -143,7 +143,7 @@ class SizeTable:
 
         operations = [(name, registers(terms)) for name, terms in self._operations]
         literals = [number for _, number in self._literals]
-        return Sizes(self.reads, literals, operations, registers(self._conditions), registers(self._numbers))
+        return SizeProgram(self.reads, literals, operations, registers(self._conditions), registers(self._numbers))
 
     def _literal(self, number: float) -> Term:
         return Term(_LITERAL, self._literals.setdefault((type(number), number), len(self._literals)))
@@ -162,7 +162,7 @@ class SizeTable:
         return self.apply("lt", parts[0], 0) if item.op == "negative" else self.apply(_NAMES[item.op], *parts)
 
 
-def reader(reads: Sequence[Read]) -> Callable[[Sequence[Any]], tuple[int, ...]]:
+def reader(reads: Sequence[SizeRead]) -> Callable[[Sequence[Any]], tuple[int, ...]]:
     """The function from a graph's inputs to the values of its reads."""
 
     def read(inputs: Sequence[Any]) -> tuple[int, ...]:

@@ -25,7 +25,7 @@ from tilewright.models.saving.draft import Draft
 from tilewright.models.saving.kernels import Kernels, SavedKernel
 from tilewright.ops.aten import graphs
 from tilewright.runtime import cache
-from tilewright.runtime.plan.sizes import Read
+from tilewright.runtime.plan.sizes import SizeRead
 from tilewright.search_space.operators.base import dtype_of
 
 
@@ -140,7 +140,7 @@ def _limits(captured: Captured, example: Example) -> dict[str, Any]:
     """The sizes that the graph is valid for: arithmetic, and the text of each rule with the place of its truth."""
     table, rules = SizeTable(Graph()), dict[str, int]()
     exact = {
-        symbol: table.read(Read(axis[0], "shape", axis[1]))
+        symbol: table.read(SizeRead(axis[0], "shape", axis[1]))
         for axis, symbol in captured.symbols.items()
         if not isinstance(symbol, int)
     }
@@ -148,7 +148,7 @@ def _limits(captured: Captured, example: Example) -> dict[str, Any]:
     for axis, extent in captured.extents.items():
         if isinstance(captured.symbols[axis], int):
             rules[f"{example.axis_name(axis)} = {extent}"] = table.place(
-                table.apply("eq", table.read(Read(axis[0], "shape", axis[1])), extent)
+                table.apply("eq", table.read(SizeRead(axis[0], "shape", axis[1])), extent)
             )
     settled = [sympy.Eq(captured.symbols[axis], extent) for axis, extent in captured.extents.items()]
     for guard in (*settled, *captured.guards):

@@ -12,20 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tilewright.errors import Error, OutOfMemory
 from tilewright.runtime.plan import arena
-from tilewright.runtime.plan.plan import (
-    ARENA,
-    CONSTANT,
-    NUMBER,
-    OBJECT,
-    PACKED,
-    UNTIMED,
-    WHOLE,
-    KernelStep,
-    Operand,
-    OperatorStep,
-    Plan,
-    Result,
-)
+from tilewright.runtime.plan.plan import UNTIMED, KernelStep, NewObject, OperandStorage, OperatorStep, Plan, StepOperand
 
 Variants = Sequence[tuple[int, int]]  # each tuned size, ascending, with the address of its code
 
@@ -64,7 +51,7 @@ class StepFailed(Error):
 
 class Tape(NamedTuple):
     words: bytes
-    new: list[Result]
+    new: list[NewObject]
     bases: list[int]  # the objects that it reads or writes
     flagged: list[KernelStep]
 
@@ -88,7 +75,7 @@ class Executor:
             stages += [_tape(steps, kernels, len(plan.sizes.numbers))] if native else steps
         last_use = {index: number for number, stage in enumerate(stages) for index in _objects(stage)}
         for output in plan.outputs:
-            last_use.pop(output.index if output.home in (OBJECT, WHOLE) else -1, None)
+            last_use.pop(output.index if output.storage in (OperandStorage.OBJECT, OperandStorage.WHOLE) else -1, None)
         self._stages: list[tuple[Tape | OperatorStep, list[int]]] = [(stage, []) for stage in stages]
         for index, number in last_use.items():
             self._stages[number][1].append(index)
@@ -127,12 +114,16 @@ class Executor:
             middle = layout + 1 + rank
             return values[layout + 1 : middle].tolist(), values[middle : middle + rank].tolist()
 
-        def read(operand: Operand) -> Any:
+        def read(operand: StepOperand) -> Any:
             home, index, layout, rank = operand
-            if home == NUMBER:
+            if home == OperandStorage.NUMBER:
                 return values[index]
-            owner = objects[index] if home in (OBJECT, WHOLE) else constants[index]
-            return owner if home in (WHOLE, PACKED) else arrays.view(owner, values[layout], *shaped(layout, rank))
+            owner = objects[index] if home in (OperandStorage.OBJECT, OperandStorage.WHOLE) else constants[index]
+            return (
+                owner
+                if home in (OperandStorage.WHOLE, OperandStorage.PACKED)
+                else arrays.view(owner, values[layout], *shaped(layout, rank))
+            )
 
         block = arena.take(values[self.plan.arena])
         try:
@@ -169,14 +160,14 @@ def _tape(steps: Sequence[KernelStep], kernels: Sequence[Variants], numbers: int
     words, bases = array("q"), dict[int, int]()
     for step in steps:
         variants = kernels[step.kernel]
-        operands = [*step.operands, *([] if step.flag is None else [Operand(ARENA, step.flag)])]
+        operands = [*step.operands, *([] if step.flag is None else [StepOperand(OperandStorage.ARENA, step.flag)])]
         words.extend((step.timer, step.size, len(variants), len(operands), *itertools.chain(*variants)))
         for home, index, layout, rank in operands:
-            if home == PACKED:
+            if home == OperandStorage.PACKED:
                 words.extend((~index, 0, numbers + 3 * index, 1))
-            elif home == CONSTANT:
+            elif home == OperandStorage.CONSTANT:
                 words.extend((~index, 0, layout, rank))
-            elif home == ARENA:
+            elif home == OperandStorage.ARENA:
                 words.extend((0, index, layout, rank))
             else:
                 words.extend((bases.setdefault(index, len(bases) + 1), 0, layout, rank))
@@ -190,4 +181,8 @@ def _objects(stage: Tape | OperatorStep) -> Iterator[int]:
         yield from stage.bases
     else:
         yield stage.result.object
-        yield from (operand.index for operand in stage.operands if operand.home in (OBJECT, WHOLE))
+        yield from (
+            operand.index
+            for operand in stage.operands
+            if operand.storage in (OperandStorage.OBJECT, OperandStorage.WHOLE)
+        )

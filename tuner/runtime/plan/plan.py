@@ -1,37 +1,47 @@
-"""A plan: a graph's steps, memory and size arithmetic as plain data.
+"""A plan holds a graph's steps, memory and size arithmetic as plain data.
 
-It names its kernels, operators and constants by their places in lists, which whoever runs it supplies. A "place" is an
-index among the numbers of `Sizes`. A layout is the place of an offset in bytes, which a shape and strides follow. The
-objects of a call are its inputs, and then the tensors and other values that steps make.
+A plan refers to its kernels, operators and constants by their indices in lists, which are supplied when it is run.
+Three terms recur:
+
+- The *numbers* of a call are the integers that the plan's `SizeProgram` computes from the sizes of the call's inputs.
+  Whatever depends on those sizes is stored as an index among the numbers.
+- A *layout* is the index of a run of numbers: an offset in bytes, then a shape, then strides in elements.
+- The *objects* of a call are its inputs, followed by the tensors and other values that its steps make.
 """
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
-from tilewright.runtime.plan.sizes import Sizes
+from tilewright.runtime.plan.sizes import SizeProgram, SizeProgramData
 
-# Where an operand is, and so what its index means.
-OBJECT = "object"  # a view of that object
-WHOLE = "whole"  # that object as it is
-CONSTANT = "constant"  # a view of that constant
-PACKED = "packed"  # that constant, as a vector
-ARENA = "arena"  # the place of its start in the memory that only kernels see
-NUMBER = "number"  # its place
-
-UNTIMED = -1
+UNTIMED = -1  # the timer of an operator step whose time is not counted
 
 
-class Operand(NamedTuple):
-    home: str
-    index: int  # type: ignore[assignment]
+class OperandStorage(enum.StrEnum):
+    """Says where an operand is stored, and so what its `index` counts."""
+
+    OBJECT = "object"  # The operand is a view of the object at this index.
+    WHOLE = "whole"  # The operand is the object at this index, unchanged.
+    CONSTANT = "constant"  # The operand is a view of the constant at this index.
+    PACKED = "packed"  # The operand is the constant at this index, as a vector.
+    ARENA = "arena"  # The operand is a view that starts in the arena at the offset which this number holds.
+    NUMBER = "number"  # The operand is the number at this index.
+
+
+class StepOperand(NamedTuple):
+    """A value that a step reads or writes, or that the plan returns. Only a view has a `layout` and a `rank`."""
+
+    storage: OperandStorage
+    index: int  # type: ignore[assignment]  # it hides tuple's method of that name
     layout: int = 0
     rank: int = 0
 
 
-class Result(NamedTuple):
-    """An object that a step makes. If it has a dtype, it is a tensor with this layout."""
+class NewObject(NamedTuple):
+    """An object that a step makes, by its index. If it has a `dtype`, it is a tensor with this layout."""
 
     object: int
     dtype: str = ""
@@ -41,61 +51,97 @@ class Result(NamedTuple):
 
 
 class KernelStep(NamedTuple):
-    """A CPU kernel, whose variant is chosen by the number at `size`.
+    """A call of a tuned kernel.
 
     Attributes:
-        new: What must be allocated for it.
-        flag: The place in the arena where it reports a failure, if it can fail.
+        kernel: The kernel's index.
+        size: The index of the number that the kernel is given as its size, and that picks its variant.
+        new: The tensors that must be allocated before the kernel runs.
+        flag: If the kernel can fail, the index of the number that holds the offset of its failure flag in the arena.
+        timer: The index of the timer that counts the step's time.
     """
 
     kernel: int
     size: int
-    operands: Sequence[Operand]
-    new: Sequence[Result]
+    operands: Sequence[StepOperand]
+    new: Sequence[NewObject]
     flag: int | None
     timer: int
 
 
 class OperatorStep(NamedTuple):
-    """What the executor leaves to Python: an operator that has no kernel, or a launch on a GPU. The operator gets the
-    operands, and then the `new` tensors."""
+    """A call of a Python function, for an operator that has no kernel.
+
+    Attributes:
+        operator: The function's index. The function is given the operands, and then the `new` tensors.
+        new: The tensors that must be allocated before the function runs.
+        result: The object that the function returns.
+        timer: The index of the timer that counts the step's time, or `UNTIMED`.
+    """
 
     operator: int
-    operands: Sequence[Operand]
-    new: Sequence[Result]
-    result: Result
+    operands: Sequence[StepOperand]
+    new: Sequence[NewObject]
+    result: NewObject
     timer: int
 
 
-class Plan(NamedTuple):
-    """`arena` is the place of its size in bytes. `objects` and `timers` count them."""
+class PlanData(TypedDict):
+    """A plan as JSON holds it. Each step is a list of its kind and its fields, and each operand a list of fields."""
 
-    sizes: Sizes
-    steps: Sequence[KernelStep | OperatorStep]
-    outputs: Sequence[Operand]
+    sizes: SizeProgramData
+    steps: Sequence[Sequence[Any]]
+    outputs: Sequence[Sequence[Any]]
     arena: int
     objects: int
     timers: int
 
-    def to_data(self) -> dict[str, Any]:
-        """For JSON, which writes a named tuple as a list."""
-        steps = [["kernel" if isinstance(step, KernelStep) else "operator", *step] for step in self.steps]
-        return {**self._asdict(), "sizes": self.sizes.to_data(), "steps": steps}
+
+class Plan(NamedTuple):
+    """The steps that compute a graph's outputs from its inputs.
+
+    Attributes:
+        arena: The index of the number that holds the arena's size in bytes. The arena is the memory for the tensors
+            that only kernels see.
+        objects: The count of a call's objects.
+        timers: The count of timers.
+    """
+
+    sizes: SizeProgram
+    steps: Sequence[KernelStep | OperatorStep]
+    outputs: Sequence[StepOperand]
+    arena: int
+    objects: int
+    timers: int
+
+    def to_data(self) -> PlanData:
+        """Return the plan as data for JSON, which writes a named tuple as a list."""
+        return PlanData(
+            sizes=self.sizes.to_data(),
+            steps=[["kernel" if isinstance(step, KernelStep) else "operator", *step] for step in self.steps],
+            outputs=self.outputs,
+            arena=self.arena,
+            objects=self.objects,
+            timers=self.timers,
+        )
 
     @classmethod
-    def from_data(cls, data: dict[str, Any]) -> Plan:
-        sizes = Sizes.from_data(data["sizes"])
-        steps = [(_kernel_step if kind == "kernel" else _operator_step)(*fields) for kind, *fields in data["steps"]]
-        return cls(**{**data, "sizes": sizes, "steps": steps, "outputs": _all(Operand, data["outputs"])})
+    def from_data(cls, data: PlanData) -> Plan:
+        """Return the plan that `to_data` described."""
+        sizes, steps = SizeProgram.from_data(data["sizes"]), [_step(fields) for fields in data["steps"]]
+        return cls(sizes, steps, _operands(data["outputs"]), data["arena"], data["objects"], data["timers"])
 
 
-def _all(kind: Any, rows: Any) -> list[Any]:
-    return [kind(*row) for row in rows]
+_STORAGE_BY_NAME = {storage.value: storage for storage in OperandStorage}  # quicker than calling the enum
 
 
-def _kernel_step(kernel: int, size: int, operands: Any, new: Any, flag: int | None, timer: int) -> KernelStep:
-    return KernelStep(kernel, size, _all(Operand, operands), _all(Result, new), flag, timer)
+def _operands(rows: Sequence[Sequence[Any]]) -> list[StepOperand]:
+    return [StepOperand(_STORAGE_BY_NAME[storage], index, layout, rank) for storage, index, layout, rank in rows]
 
 
-def _operator_step(operator: int, operands: Any, new: Any, result: Any, timer: int) -> OperatorStep:
-    return OperatorStep(operator, _all(Operand, operands), _all(Result, new), Result(*result), timer)
+def _step(fields: Sequence[Any]) -> KernelStep | OperatorStep:
+    if fields[0] == "kernel":
+        _, kernel, size, operands, new, flag, timer = fields
+        return KernelStep(kernel, size, _operands(operands), [NewObject(*row) for row in new], flag, timer)
+    _, operator, operands, new, result, timer = fields
+    return OperatorStep(operator, _operands(operands), [NewObject(*row) for row in new], NewObject(*result), timer)

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "mul", "floordiv", "truediv", "mod", "pow", "abs")},
@@ -19,7 +19,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Read(NamedTuple):
+class SizeRead(NamedTuple):
     """A size that a call gives: an input itself, or one entry of its "shape" or its "strides"."""
 
     input: int
@@ -27,7 +27,17 @@ class Read(NamedTuple):
     axis: int = 0
 
 
-class Sizes(NamedTuple):
+class SizeProgramData(TypedDict):
+    """A size program as JSON holds it. Each read is a list of its fields."""
+
+    reads: Sequence[Sequence[Any]]
+    literals: Sequence[float]
+    operations: Sequence[tuple[str, Sequence[int]]]
+    conditions: Sequence[int]
+    numbers: Sequence[int]
+
+
+class SizeProgram(NamedTuple):
     """A straight-line program. Its registers are the reads, then the literals, then the result of each operation.
 
     Attributes:
@@ -36,18 +46,25 @@ class Sizes(NamedTuple):
         numbers: The register for each place in the result.
     """
 
-    reads: Sequence[Read]
+    reads: Sequence[SizeRead]
     literals: Sequence[float]
     operations: Sequence[tuple[str, Sequence[int]]]
     conditions: Sequence[int]
     numbers: Sequence[int]
 
-    def to_data(self) -> dict[str, Any]:
-        return self._asdict()
+    def to_data(self) -> SizeProgramData:
+        return SizeProgramData(
+            reads=self.reads,
+            literals=self.literals,
+            operations=self.operations,
+            conditions=self.conditions,
+            numbers=self.numbers,
+        )
 
     @classmethod
-    def from_data(cls, data: dict[str, Any]) -> Sizes:
-        return cls(**{**data, "reads": [Read(*read) for read in data["reads"]]})
+    def from_data(cls, data: SizeProgramData) -> SizeProgram:
+        reads = [SizeRead(*fields) for fields in data["reads"]]
+        return cls(reads, data["literals"], data["operations"], data["conditions"], data["numbers"])
 
     def evaluate(self, given: Sequence[int]) -> list[int] | None:
         """The numbers for these values of the reads, or None if they do not meet the conditions."""

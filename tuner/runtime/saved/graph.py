@@ -13,8 +13,8 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.runtime.plan.executor import ConstantTable, Executor
-from tilewright.runtime.plan.plan import CONSTANT, NUMBER, Plan
-from tilewright.runtime.plan.sizes import Sizes, everywhere
+from tilewright.runtime.plan.plan import OperandStorage, Plan
+from tilewright.runtime.plan.sizes import SizeProgram, everywhere
 from tilewright.runtime.saved import numpy_arrays
 from tilewright.runtime.saved.numpy_arrays import Array
 from tilewright.runtime.saved.weights import Constant
@@ -36,13 +36,13 @@ class SavedGraph:
         self.executor = Executor(plan, [kernels[number] for number in data["kernels"]], operators, replay)
         self.constants = _Constants(weights, own, in_torch=False), _Constants(weights, own, in_torch=True)
         self.weights = [(start + each.offset, each.bytes) for each in own]
-        self.limits = Sizes.from_data(data["limits"])
+        self.limits = SizeProgram.from_data(data["limits"])
         # An output on an input's or a constant's memory is copied.
         inputs = data["inputs"]
         self.borrowed = [
             n
             for n, (home, index, *_) in enumerate(plan.outputs)
-            if home == CONSTANT or (home != NUMBER and index < inputs)
+            if home == OperandStorage.CONSTANT or (home != OperandStorage.NUMBER and index < inputs)
         ]
         self.halves = [place for place, dtype in enumerate(data["dtypes"]) if dtype == "bfloat16"]
 
@@ -56,7 +56,7 @@ class SavedGraph:
     def numbers_for_each(self, calls: Sequence[Shapes]) -> Array | None:
         """A row for each call, which ends in the layouts of the constants. None unless it serves them all."""
 
-        def swept(sizes: Sizes) -> list[Any] | None:
+        def swept(sizes: SizeProgram) -> list[Any] | None:
             columns = zip(*(_read(sizes, shapes) for shapes in calls), strict=True)
             return sizes.sweep([list(column) if len(set(column)) > 1 else column[0] for column in columns])
 
@@ -85,7 +85,7 @@ class _Constants:
         return torch.from_numpy(content).view(getattr(torch, constant.dtype))
 
 
-def _read(sizes: Sizes, shapes: Shapes) -> list[int]:
+def _read(sizes: SizeProgram, shapes: Shapes) -> list[int]:
     """Inputs are contiguous."""
     return [shapes[n][axis] if field == "shape" else math.prod(shapes[n][axis + 1 :]) for n, field, axis in sizes.reads]
 

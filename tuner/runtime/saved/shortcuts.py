@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.runtime.loader import Launcher
 from tilewright.runtime.plan.executor import ConstantTable, Executor
-from tilewright.runtime.plan.plan import OBJECT
+from tilewright.runtime.plan.plan import OperandStorage
 from tilewright.runtime.saved import structures
 from tilewright.runtime.saved.inputs import Signature, is_torch
 from tilewright.runtime.saved.structures import Structure
@@ -49,7 +49,7 @@ class Shortcuts:
         plan, tape, values = executor.plan, executor.only_tape, numbers + table.layouts
         if not (self._usable and tape and len(outputs) <= _MOST_OUTPUTS and numbers[plan.arena] <= _LARGEST_ARENA):
             return
-        written = sorted((OBJECT, new.object, new.layout, new.rank) for new in tape.new)
+        written = sorted((OperandStorage.OBJECT, new.object, new.layout, new.rank) for new in tape.new)
         if sorted(plan.outputs) != written or not (makers := [_maker(output) for output in outputs]):
             return
         if is_torch(inputs[0]):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.runtime.plan import arena
-from tilewright.runtime.plan.plan import OBJECT, PACKED
+from tilewright.runtime.plan.plan import OperandStorage
 from tilewright.runtime.saved import numpy_arrays
 from tilewright.runtime.saved.graph import SavedGraph
 from tilewright.runtime.saved.numpy_arrays import Array
@@ -23,7 +23,7 @@ class Stepper:
 
     def __init__(self, graph: SavedGraph, replay: Callable[[int, int], int]) -> None:
         tape, steps = graph.executor.only_tape, graph.executor.plan.steps
-        assert tape and graph.executor.plan.outputs[0].home == OBJECT
+        assert tape and graph.executor.plan.outputs[0].storage == OperandStorage.OBJECT
         self._graph, self._tape, self._replay = graph, tape, replay
         self._weights = array("q", itertools.chain(*graph.weights))
         # An embedding's kernel reads little of its weight, and is the one with a weight that can fail.
@@ -68,7 +68,7 @@ class Stepper:
 
 
 def _streams(step: Any) -> bool:
-    return bool(step.operands[0].home == PACKED and step.flag is None)
+    return bool(step.operands[0].storage == OperandStorage.PACKED and step.flag is None)
 
 
 def _layout(numbers: Array, tensor: Any) -> tuple[list[int], list[int]]:
