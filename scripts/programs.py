@@ -1,4 +1,4 @@
-"""The fused programs that benchmark_programs.py times, each with its example inputs."""
+"""The fused programs that the benchmarks time, each with its example inputs."""
 
 import torch
 import torch.nn.functional as F

@@ -5,7 +5,7 @@ import random
 
 import torch
 import torch.nn.functional as F
-from benchmark_sparse import power_law, pruned, stencil
+from matrices import power_law, pruned, stencil
 from programs import interleaved_rotary, rms_norm, spelled_gelu
 from torch import randn
 

@@ -1,10 +1,8 @@
-"""Language models beside llama.cpp, on the same GGUF files. Run nothing else meanwhile. It needs llama.cpp's source
-in LLAMA_CPP and its library in LLAMA_CPP_LIB_PATH, as docs/benchmarks.md says.
+"""Language models beside llama.cpp, on the same GGUF files.
 
-    python scripts/benchmark_language.py FOLDER NAME [TYPE ...]
+It needs llama.cpp's source in LLAMA_CPP and its library in LLAMA_CPP_LIB_PATH, as docs/benchmarks.md says.
 """
 
-import argparse
 import math
 import os
 import pydoc_data.topics
@@ -14,18 +12,20 @@ import sys
 import time
 from pathlib import Path
 
-import llama_peer
 import numpy as np
 import torch
 import transformers
 
 import tilewright as tw
+from benchmarks import llama_peer
+from benchmarks.runner import Benchmark
 from tilewright.measure import limits
 from tilewright.search_space.hardware import detect
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANDOM = "random-llama-1b"
 NEW_TOKENS, ROUNDS, SCORED_TOKENS = 24, 7, 512
+PROMPT_LENGTHS = 256, 2048
 FIRST_TOKEN = """
 import sys, tilewright
 print(tilewright.load_model(sys.argv[1]).generate([list(map(int, sys.argv[2:]))], max_new_tokens=1)[0, -1], flush=True)
@@ -34,7 +34,7 @@ print(tilewright.load_model(sys.argv[1]).generate([list(map(int, sys.argv[2:]))]
 WITH_PEAK = """
 import resource, subprocess, sys, time
 start = time.perf_counter()
-with subprocess.Popen([sys.executable, *sys.argv[1:]], stdout=subprocess.PIPE) as child:
+with subprocess.Popen([sys.executable, "-P", *sys.argv[1:]], stdout=subprocess.PIPE) as child:
     assert child.stdout.readline()
     seconds = time.perf_counter() - start
 print(seconds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
@@ -42,7 +42,7 @@ print(seconds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
 
 
 def source_of(folder, name):
-    """As transformers saves it today. llama.cpp's converter refuses the masks that older files hold."""
+    """Save the model anew and return its folder. llama.cpp's converter refuses the masks that older files hold."""
     if not (source := folder / Path(name).name).exists():
         if name == RANDOM:
             sizes = {
@@ -62,9 +62,9 @@ def source_of(folder, name):
     return source
 
 
-def built(folder, name, kind, seconds):
-    """The GGUF file, and the model that is saved from it."""
-    stem = Path(name).name
+def built(name, kind, settings):
+    """Return the GGUF file that llama.cpp's own tools make, and the folder that `build` makes from that."""
+    folder, stem = settings.folder, Path(name).name
     halves, file, saved = (folder / f"{stem}{end}" for end in (".gguf", f"-{kind}.gguf", f"-{kind}"))
     with (folder / f"{stem}-{kind}.log").open("a") as log:
         if not halves.exists():
@@ -74,14 +74,14 @@ def built(folder, name, kind, seconds):
         if not file.exists():
             llama_peer.quantize(halves, file, kind)
         if not saved.exists():
-            options = "--db", folder / "tuning.db", "--time-limit", str(seconds), "--trials", "8", "--threads", "2"
-            command = [sys.executable, "-m", "tilewright", "build", file, "--output", saved, *options]
+            options = f"--db={settings.db}", f"--time-limit={settings.time_limit}", f"--trials={settings.trials}"
+            command = [sys.executable, "-m", "tilewright", "build", file, "--output", saved, "--threads=2", *options]
             subprocess.run(command, stdout=log, stderr=log, check=True)
     return file, saved
 
 
-def manual(tokenizer, count):
-    """Tokens from the second half of Python's manual."""
+def manual_tokens(tokenizer, count):
+    """Return tokens from the second half of Python's manual."""
     topics = pydoc_data.topics.topics
     text = "\n".join(topics[name] for name in sorted(topics)[len(topics) // 2 :])
     return tokenizer(text[: 20 * count]).input_ids[:count]
@@ -94,22 +94,22 @@ def timed(function, *arguments, **options):
 
 
 def settled(function, *arguments):
-    """After the last contestant's threads have stopped spinning."""
+    """Time a call, after the last contestant's threads have stopped spinning."""
     time.sleep(0.03)
     return timed(function, *arguments)
 
 
 def speeds(served, model, prompt):
-    """Tokens per second in prefill and in decoding, as ours and llama.cpp's, and our share of the bandwidth."""
+    """Return the speeds in prefill and in decoding, our share of the bandwidth in decoding, and that bandwidth."""
     sessions = [llama_peer.Session(model, flash, len(prompt) + 256) for flash in (0, 1)]
-    given = np.array([prompt]), np.ones((1, len(prompt)), int)
+    inputs = np.array([prompt]), np.ones((1, len(prompt)), int)
     state, reads = {}, limits.probes(detect(), "float32")[1]
 
     def our_prefill():
-        state["cache"] = served.generate(*given, max_new_tokens=1, return_dict_in_generate=True).cache
+        state["cache"] = served.generate(*inputs, max_new_tokens=1, return_dict_in_generate=True).cache
 
     def our_steps():
-        served.generate(*given, max_new_tokens=NEW_TOKENS, eos_token_id=None, cache=state["cache"])
+        served.generate(*inputs, max_new_tokens=NEW_TOKENS, eos_token_id=None, cache=state["cache"])
 
     def their_prefill(session):
         session.keep(0)
@@ -122,15 +122,15 @@ def speeds(served, model, prompt):
             token = session.logits([token]).argmax()
 
     def compared(ours, theirs, rounds, tokens):
-        """It stops early only if a round takes seconds. Returns both speeds, and the median of the rounds' ratios."""
+        """Return our tokens per second, llama.cpp's, and the median of the rounds' ratios. Long rounds stop early."""
         taken, start = [], time.monotonic()
         while len(taken) < rounds and (not taken or time.monotonic() - start < 15):
-            taken.append([settled(ours), *(settled(theirs, each) for each in sessions)])
+            taken.append([settled(ours), *(settled(theirs, session) for session in sessions)])
             bandwidths.append(max(probe.amount / timed(probe.call) for probe in reads * 3))
-        own, *others = zip(*taken, strict=True)
+        our_times, *others = zip(*taken, strict=True)
         best = min(others, key=statistics.median)
-        ratio = statistics.median(b / a for a, b in zip(own, best, strict=True))
-        return tokens / statistics.median(own), tokens / statistics.median(best), ratio
+        ratio = statistics.median(b / a for a, b in zip(our_times, best, strict=True))
+        return tokens / statistics.median(our_times), tokens / statistics.median(best), ratio
 
     bandwidths = []
     prefill = compared(our_prefill, their_prefill, ROUNDS, len(prompt))
@@ -144,7 +144,7 @@ def speeds(served, model, prompt):
 
 
 def perplexity(logits_after, tokens):
-    """Token by token, as in generating."""
+    """Return the perplexity of the tokens, which are scored one by one as in generating."""
     losses = []
     for stop in range(1, len(tokens)):
         logits = logits_after(stop).astype(np.float64)
@@ -163,42 +163,44 @@ def perplexities(served, model, tokens):
 
 
 def first_token(*arguments):
-    """Seconds and peak MiB of a new process."""
+    """Return the seconds and the peak MiB of a new process, up to its first token."""
     command = [sys.executable, "-c", WITH_PEAK, *map(str, arguments)]
     return min(tuple(map(float, subprocess.check_output(command).split())) for _ in range(3))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("name", help=f"on Hugging Face, or {RANDOM}")
-    parser.add_argument("types", nargs="*", default=["Q4_0", "Q4_K_M", "Q8_0"])
-    parser.add_argument("--seconds", type=int, default=150, help="of tracing and tuning")
-    parser.add_argument("--prompts", type=int, nargs="*", default=[256, 2048])
-    given = parser.parse_args()
-    given.folder.mkdir(exist_ok=True)
-    torch.set_num_threads(llama_peer.THREADS)
-    for kind in given.types:
-        file, saved = built(given.folder, given.name, kind, given.seconds)
-        served, model = tw.load_model(saved), llama_peer.load(file)
-        tokens = manual(transformers.AutoTokenizer.from_pretrained(saved), max(*given.prompts, SCORED_TOKENS))
-        print(f"== {given.name}, {kind}; llama.cpp's figures are in brackets")
-        for length in given.prompts:
-            length = min(length, served.decoder.context - 2 * NEW_TOKENS)
-            *stages, share, bandwidth = speeds(served, model, tokens[:length])
-            shown = ["{2:.2f}×, {0:.1f} tokens/s ({1:.1f})".format(*stage) for stage in stages]
-            print(f"{length}: prefill {shown[0]}; decoding {shown[1]}, {share:.0%} of {bandwidth / 1e9:.0f} GB/s")
-        ours = first_token("-c", FIRST_TOKEN, saved, *tokens[:16])
-        theirs = min(first_token(llama_peer.__file__, file, flash, 256, *tokens[:16]) for flash in (0, 1))
-        print(f"first token {ours[0]:.2f} s ({theirs[0]:.2f}); peak {ours[1]:.0f} MiB ({theirs[1]:.0f})")
-        size = next(saved.glob("weights-*")).stat().st_size / file.stat().st_size
-        scored = tokens[: SCORED_TOKENS // (8 if given.name == RANDOM else 1)]
-        print(
-            "perplexity {:.3f} ({:.3f});".format(*perplexities(served, model, scored)),
-            f"{size:.3f}× the file's bytes",
-            flush=True,
-        )
+def measure(case, settings):
+    """Yield a row for each length of prompt, and one for start-up and accuracy. Brackets have llama.cpp's figures."""
+    name, kind = case
+    file, saved = built(name, kind, settings)
+    served, model = tw.load_model(saved), llama_peer.load(file)
+    tokens = manual_tokens(transformers.AutoTokenizer.from_pretrained(saved), max(*PROMPT_LENGTHS, SCORED_TOKENS))
+    for length in PROMPT_LENGTHS:
+        length = min(length, served.decoder.context - 2 * NEW_TOKENS)
+        prefill, steps, share, bandwidth = speeds(served, model, tokens[:length])
+        yield {
+            "prompt": length,
+            "prefill": prefill[2],
+            "prefill tokens/s": "{:.1f} ({:.1f})".format(*prefill),
+            "decoding": steps[2],
+            "decoding tokens/s": "{:.1f} ({:.1f})".format(*steps),
+            "of bandwidth": f"{share:.0%} of {bandwidth / 1e9:.0f} GB/s",
+        }
+    ours = first_token("-c", FIRST_TOKEN, saved, *tokens[:16])
+    theirs = min(first_token(llama_peer.__file__, file, flash, 256, *tokens[:16]) for flash in (0, 1))
+    scored = tokens[: 64 if name == RANDOM else SCORED_TOKENS]
+    yield {
+        "first token, s": f"{ours[0]:.2f} ({theirs[0]:.2f})",
+        "peak MiB": f"{ours[1]:.0f} ({theirs[1]:.0f})",
+        "perplexity": "{:.3f} ({:.3f})".format(*perplexities(served, model, scored)),
+        "bytes over the file's": next(saved.glob("weights-*")).stat().st_size / file.stat().st_size,
+    }
 
 
-if __name__ == "__main__":
-    main()
+CASES = [
+    *((name, kind) for name in (SMALL, "openai-community/gpt2", RANDOM) for kind in ("Q4_0", "Q4_K_M", "Q8_0")),
+    ("HuggingFaceTB/SmolLM2-360M-Instruct", "Q4_K_M"),
+    ("distilbert/distilgpt2", "Q4_0"),
+]
+BENCHMARKS = {
+    "gguf": Benchmark({f"{Path(name).name} {kind}": (name, kind) for name, kind in CASES}, measure, 8, 150),
+}

@@ -1,12 +1,9 @@
-"""The record database at a hundred thousand and a million records. Run nothing else meanwhile.
+"""The record database at a hundred thousand and a million records. It needs about 4 GB of temporary disk space.
 
-    python scripts/benchmark_records.py [--records 1000000]
-
-The records are made up, in the form and proportions of real ones: 64 trials and 6 finalists a search,
-and each operator tuned by four runs. It needs about 4 GB of temporary disk space.
+The records are made up, in the form and proportions of real ones: 64 trials and 6 finalists a search, and each operator
+tuned by four runs.
 """
 
-import argparse
 import itertools
 import os
 import random
@@ -18,6 +15,7 @@ import time
 from pathlib import Path
 
 import tilewright as tw
+from benchmarks.runner import Benchmark, in_new_process
 from tilewright.measure import binaries
 from tilewright.ops import registry
 from tilewright.records import Record, text
@@ -54,7 +52,7 @@ def made_up():
 
 
 def command(*arguments):
-    """Seconds and peak megabytes of one run of the command line."""
+    """Run the command line once, and return its seconds and its peak megabytes."""
     start, quiet = time.monotonic(), subprocess.DEVNULL
     process = subprocess.Popen([sys.executable, "-m", "tilewright", *map(str, arguments)], stdout=quiet, stderr=quiet)
     _, status, usage = os.wait4(process.pid, 0)
@@ -69,53 +67,35 @@ def fill(db, count):
         store.add(itertools.islice(made_up(), count))
 
 
-def measure(count, folder):
-    db, figures = folder / "source.db", {}
-    # In a process of its own, since children inherit this one's peak memory.
-    subprocess.run([sys.executable, __file__, "--fill", db, "--records", str(count)], check=True)
+def operations(count, folder):
+    """Yield the name of each operation on a database of `count` records, with its seconds and its peak megabytes."""
+    db = folder / "source.db"
+    in_new_process(fill, db, count)  # the commands would inherit this process's peak memory
     print(f"{count} records take {db.stat().st_size / 1e6:.0f} MB", file=sys.stderr)
     for name, arguments in (("--help", ["--help"]), ("records list", ["records", "list", "--db", db])):
-        figures[name] = sorted(command(*arguments) for _ in range(9))[4]
+        yield name, statistics.median_low(command(*arguments) for _ in range(9))
 
     rng, times = random.Random(1), []
     for _ in range(500):
         op, start = operator(rng.randrange(count // (TRIALS + FINALISTS) // RUNS)), time.perf_counter()
         select(op, db, 2, fallback=False)
         times.append(time.perf_counter() - start)
-    figures["best-record look-up, opening included"] = statistics.median(times), None
+    yield "best-record look-up, opening included", (statistics.median(times), None)
 
-    figures["export"] = command("records", "export", "--db", db, "--output", folder / "records.jsonl")
-    figures["merge"] = command("records", "merge", db, "--db", folder / "merged.db")
+    yield "export", command("records", "export", "--db", db, "--output", folder / "records.jsonl")
+    yield "merge", command("records", "merge", db, "--db", folder / "merged.db")
     (folder / "merged.db").unlink()
-    figures["import"] = command("records", "import", folder / "records.jsonl", "--db", folder / "imported.db")
-    return figures
+    yield "import", command("records", "import", folder / "records.jsonl", "--db", folder / "imported.db")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--records", type=int, default=1_000_000)
-    parser.add_argument("--fill", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.fill:
-        return fill(arguments.fill, arguments.records)
-    results = []
-    for count in (arguments.records // 10, arguments.records):
-        with tempfile.TemporaryDirectory() as folder:
-            results.append(measure(count, Path(folder)))
-    small, large = results
-    text.print_table(
-        [
-            {
+def measure(count, settings):
+    with tempfile.TemporaryDirectory(dir=settings.folder) as folder:
+        for name, (seconds, megabytes) in operations(count, Path(folder)):
+            yield {
                 "operation": name,
-                f"{arguments.records // 10} records": text.duration(small[name][0]),
-                f"{arguments.records} records": text.duration(seconds),
-                "growth": text.times(seconds / small[name][0]),
-                "peak memory": memory and f"{memory:.0f} MB",
+                "time": text.duration(seconds),
+                "peak memory": megabytes and f"{megabytes:.0f} MB",
             }
-            for name, (seconds, memory) in large.items()
-        ]
-    )
 
 
-if __name__ == "__main__":
-    main()
+BENCHMARKS = {"operations": Benchmark({"100,000 records": 100_000, "a million records": 1_000_000}, measure)}

@@ -1,7 +1,7 @@
-"""llama.cpp through its C interface, as the peer of benchmark_language.py. Build its library for this CPU, and have
+"""llama.cpp through its C interface, as the peer of the suite `language`. Build its library for this CPU, and have
 llama-cpp-python's bindings load that: see docs/benchmarks.md.
 
-    python scripts/llama_peer.py FILE FLASH CONTEXT TOKEN ...    # prints the next token
+    python scripts/benchmarks/llama_peer.py FILE FLASH CONTEXT TOKEN ...    # prints the next token
 """
 
 import ctypes

@@ -1,6 +1,6 @@
-"""Tunes one operator with TVM's MetaSchedule, for benchmark_tuning.py.
+"""Tunes one operator with TVM's MetaSchedule, for the suite `tuning`.
 
-    python scripts/metaschedule_peer.py NAME FOLDER
+    python scripts/benchmarks/metaschedule_peer.py NAME FOLDER
 
 It gets this CPU's own target, a weight whose layout it may choose, and a builder that works: the stock one spends a
 minute importing TVM's tensor intrinsics in every worker. The one such import in this process is not counted.

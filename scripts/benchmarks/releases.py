@@ -1,0 +1,73 @@
+"""This tree beside another installation of Tilewright, in one run. `--against` names the other's Python.
+
+Each installation serves in a process of its own, and the two take turns. The other one tunes each case first, and its
+records are merged into this tree's, so both run the same schedules wherever their operators are the same.
+"""
+
+import atexit
+import functools
+import json
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import tilewright as tw
+from benchmarks.release_worker import CASES
+from benchmarks.runner import Benchmark
+from tilewright.measure import timing
+from tilewright.records import text
+
+FEWEST_ROUNDS, SECONDS = 15, 1.5
+
+
+class Installation:
+    """A worker process on one installation, with a folder for its records and its saved models."""
+
+    def __init__(self, python, folder):
+        folder.mkdir(exist_ok=True)
+        self.db = folder / "tuning.db"
+        command = [python, "-m", "benchmarks.release_worker", folder]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._process = subprocess.Popen(command, cwd=Path(__file__).parents[1], **pipes)
+        atexit.register(self._process.communicate)
+
+    def order(self, *words):
+        """Send an order, and return the seconds of one call of the case that is prepared."""
+        print(json.dumps(words), file=self._process.stdin, flush=True)
+        if not (answer := self._process.stdout.readline()):
+            sys.exit(f"{self._process.args[0]} failed at {words}")
+        return float(answer)
+
+
+@functools.cache
+def installations(against, folder):
+    if not against:
+        sys.exit("the suite releases needs --against, with the Python of the installation to compare with")
+    if not (folder / "random").exists():
+        from benchmarks import samples  # it needs scikit-image
+
+        samples.write_all(folder)
+    return Installation(against, folder / "other"), Installation(sys.executable, folder / "this")
+
+
+def beside_other(case, settings):
+    other, ours = installations(settings.against, settings.folder)
+    other.order("prepare", *case, settings.trials)
+    tw.records.merge([other.db], ours.db)
+    ours.order("prepare", *case, settings.trials)
+    rounds, end = [], time.monotonic() + SECONDS
+    for samples in timing.clocked_rounds([functools.partial(side.order, "time") for side in (other, ours)]):
+        rounds.append(samples)
+        if len(rounds) >= FEWEST_ROUNDS and time.monotonic() > end:
+            break
+    low, middle, high = statistics.quantiles(theirs / mine for theirs, mine in rounds)
+    seconds = statistics.median(mine for _, mine in rounds)
+    yield {"time": text.duration(seconds), "speed over the other's": middle, "quartiles": f"{low:.2f}-{high:.2f}"}
+
+
+BENCHMARKS = {
+    benchmark: Benchmark({case: (benchmark, case) for case in cases}, beside_other, trials=1)
+    for benchmark, cases in CASES.items()
+}
