@@ -1,1 +1,4 @@
-"""Operator specs, hardware, and the knobs that a search enumerates. Needs neither TVM nor torch."""
+"""This package describes operators, hardware, and the knobs that a search enumerates.
+
+It needs neither TVM nor torch.
+"""

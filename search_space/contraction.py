@@ -11,8 +11,12 @@ from tilewright.search_space.operators.weight_formats import WeightFormat
 
 @dataclass(frozen=True)
 class Packed:
-    """The right side reads only constants, so `bind` computes and packs it. The result takes the place of the constant
-    `buffer`. The kernel reads neither that nor the `omitted` ones otherwise."""
+    """A right side that reads only constants, so that `bind` computes and packs it.
+
+    Attributes:
+        buffer: The constant whose place the packed result takes. The kernel reads it in no other way.
+        omitted: The other constants that went into the result, which the kernel does not read.
+    """
 
     buffer: str
     omitted: tuple[str, ...] = ()
@@ -20,10 +24,10 @@ class Packed:
 
 @dataclass(frozen=True, kw_only=True)
 class Decoded(Packed):
-    """The right side stays in low-bit codes, which the micro-kernel decodes.
+    """A right side that stays in low-bit codes, which the micro-kernel decodes.
 
     Attributes:
-        activations: float32, or int8 if the left side is multiplied as integers.
+        activations: The left side's arithmetic: "float32", or "int8" if it is multiplied as integers.
         parts: The "codes", and the "scales" and "zeros" that the format has, as expressions of n and k0. There are none
             if the constant is a `QuantizedWeight`.
     """
@@ -35,17 +39,20 @@ class Decoded(Packed):
 
 @dataclass(frozen=True)
 class Contraction:
-    """For each point of `axes`, the sum over `depth` of lhs · rhs goes to slot 0, and then the `epilogue` follows.
+    """A matrix product. At each point of `axes`, the sum over `depth` of lhs · rhs goes to slot 0 for the `epilogue`.
 
     Attributes:
-        axes: "m", on which the right side does not depend; "n", on which the left side does not; and batch axes.
-        depth: k0, k1, …, outermost first. With more than one, the left side is a window, as in a convolution.
-        lhs, rhs: Each in the narrowest dtype that holds it.
-        accumulator: float32 or int32.
-        coded_run: Set if the left side is the bytes of codes. It is then the length of the sum's last axis, before any
-            padding. The sums are float32 once they leave the registers, so that spilled codes can be added to them.
-        source: How the right side reaches the micro-kernel. Without one, each task computes the part that it needs.
+        axes: The result's axes: "m", on which the right side does not depend; "n", on which the left side does not; and
+            batch axes.
+        depth: The summed axes k0, k1, …, outermost first. With several, the left side is a window, as in a convolution.
+        lhs, rhs: The two factors, each in the narrowest dtype that holds it.
+        accumulator: The dtype of the sums in registers: float32 or int32.
+        epilogue: The effects that turn a sum into results and store them.
+        source: How the right side reaches the micro-kernel. With None, each task computes the part that it needs.
         tables: What other steps need of the right side's constants. They are packed together with that side.
+        coded_run: If the left side is the bytes of codes (see ir/codes.py), the unpadded length of the last summed
+            axis, and else None. Such sums become float32 as they leave the registers, so that spilled codes can be
+            added.
     """
 
     axes: Axes

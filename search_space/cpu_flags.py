@@ -1,4 +1,4 @@
-"""Which instructions the CPU that runs this process has, spelled as in /proc/cpuinfo.
+"""This module finds the instructions that this process's CPU has, spelled as in /proc/cpuinfo.
 
 That file alone cannot be trusted. Under an emulator such as QEMU or Valgrind it describes the host.
 """
@@ -42,7 +42,7 @@ HWCAP_BITS = {"asimd": (_AT_HWCAP, 1), "asimddp": (_AT_HWCAP, 20), "i8mm": (_AT_
 def usable_flags(listed: Iterable[str]) -> set[str]:
     """Return the flags that this process can use, given those that /proc/cpuinfo lists.
 
-    On x86 a flag needs both witnesses, since Linux leaves out instructions that it has not enabled or knows as faulty.
+    On x86 CPUID and that file must both have a flag, since Linux leaves out what it has not enabled or knows as faulty.
     """
     if platform.system() != "Linux":
         return set()

@@ -17,10 +17,10 @@ from tilewright.search_space.cpu_flags import usable_flags
 
 KIB = 1024
 CACHE_LINE = 64
-# The shared memory of a GPU's block: on the data-centre cards, which have this extension, and on all others.
+# Data-centre cards have the extension LARGE_SHARED, and SHARED_BYTES of shared memory a block. Others have less.
 LARGE_SHARED = "large_shared"
 SHARED_BYTES, SMALL_SHARED_BYTES = {"sm_80": 163 * KIB, "sm_90": 227 * KIB}, 99 * KIB
-# Hopper's products of four warps. Later cards run all other code for sm_90, but not these.
+# The extension for Hopper's warpgroup products. Later cards run all other code for sm_90, but not these.
 WGMMA = "wgmma"
 
 
@@ -60,8 +60,11 @@ ISAS = {
 
 @dataclass(frozen=True)
 class Hardware:
-    """One machine. Cache sizes are bytes: `l1` and `l2` of one core, `l3` of the last level. A GPU's cores are its
-    multiprocessors, and they share its `l2`."""
+    """A description of one CPU or GPU.
+
+    Cache sizes are in bytes: `l1` and `l2` of one core, and `l3` of the last level. A GPU's cores are its
+    multiprocessors, and they share its `l2`.
+    """
 
     model: str
     isa: str
@@ -102,7 +105,7 @@ class Hardware:
 
 
 def typical(isa: str) -> Hardware:
-    """The GPU that a pack is made for while nothing is known of the one that will measure it."""
+    """Return the GPU that a pack is made for while nothing is known of the one that will measure it."""
     cards = {"sm_80": ("NVIDIA A100", 40, 108), "sm_90": ("NVIDIA H100", 50, 132)}
     model, cache, multiprocessors = cards[isa]
     extensions = tuple(sorted(ISAS[isa].extensions))
@@ -110,7 +113,7 @@ def typical(isa: str) -> Hardware:
 
 
 def detect() -> Hardware:
-    """This machine's CPU. `TILEWRIGHT_ISA` selects a narrower instruction set than the CPU's best."""
+    """Describe this machine's CPU. `TILEWRIGHT_ISA` selects a narrower instruction set than the CPU's best."""
     return _detect(os.environ.get("TILEWRIGHT_ISA", "").lower())
 
 

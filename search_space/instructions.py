@@ -15,15 +15,16 @@ from tilewright.search_space.operators.base import DTYPE_BYTES
 
 @dataclass(frozen=True, eq=False)
 class Instruction:
-    """One way to multiply and add.
+    """An instruction is one way to multiply and add.
 
     Attributes:
-        operands, accumulator: The dtype of the left side, and that which it sums in. Bytes on the right are signed.
-        flags: The instruction sets that have it, each with the flags that it needs there.
-        rows, steps: Its tile: the rows, and the steps of each, that one instruction takes.
-        tile_registers: If it has registers of its own, how many of them hold sums.
-        cost: Of one step of one row and vector, in multiply-add instructions.
-        unsigned: Whether it takes the right side as unsigned instead.
+        operands: The dtype of the left side. Bytes on the right side are signed.
+        accumulator: The dtype of the sums.
+        flags: The instruction sets that have the instruction, each with the flags that it needs there.
+        rows, steps: The rows, and the steps of each row, that one instruction takes.
+        tile_registers: The number of dedicated registers that hold sums, as in AMX, or 0.
+        cost: The time of one step of one row and vector, in multiply-add instructions.
+        unsigned: True if the instruction takes the right side's bytes as unsigned.
     """
 
     name: str
@@ -50,7 +51,10 @@ class Instruction:
         return hardware.isa in self.flags and hardware.flags.issuperset(self.flags[hardware.isa])
 
     def most_rows(self, vectors: int, hardware: Hardware, spare: int = 1) -> int:
-        """Of a tile of sums. Beside them stand the right side's vectors, and `spare` registers for each step."""
+        """Return the most rows that a tile of sums can have, if it is `vectors` wide.
+
+        Beside the sums, the registers hold the right side's vectors and `spare` more for each step.
+        """
         if self.tile_registers:
             return self.rows * min(self.tile_registers // vectors, 2)
         return (hardware.vector.registers - self.steps * (vectors + spare)) // vectors // self.rows * self.rows
@@ -88,10 +92,14 @@ INSTRUCTIONS |= {row.name: row for row in (MADDUBS, LOOKUP)}
 
 
 def instructions_for(operands: str, hardware: Hardware) -> list[Instruction]:
-    """The best that takes one row at a time, and then those that take several. Operands that the hardware does not
-    multiply are widened."""
-    general = (row for row in INSTRUCTIONS.values() if row not in (MADDUBS, LOOKUP))
-    native = [row for row in general if row.operands == operands and row.runs_on(hardware)]
+    """Return the instructions for a dtype: the best one that takes a row at a time, then those that take several.
+
+    If the hardware does not multiply this dtype, the result is the instruction that takes it widened.
+    """
+    general = (instruction for instruction in INSTRUCTIONS.values() if instruction not in (MADDUBS, LOOKUP))
+    native = [
+        instruction for instruction in general if instruction.operands == operands and instruction.runs_on(hardware)
+    ]
     widening = INSTRUCTIONS["portable" if "int" in operands else "fma"]
-    vector = next((row for row in native if row.rows == 1), None)
-    return [vector, *(row for row in native if row.rows > 1)] if vector else [widening]
+    vector = next((instruction for instruction in native if instruction.rows == 1), None)
+    return [vector, *(instruction for instruction in native if instruction.rows > 1)] if vector else [widening]

@@ -19,12 +19,12 @@ from tilewright.search_space.layouts.base import Layouts
 from tilewright.search_space.operators.base import Operator
 
 Value = int | str
-Knobs = Mapping[str, Any]  # every value is a `Value`
+Knobs = Mapping[str, Any]  # each value is a `Value`, of the type that the knob's own space knows
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What one search tunes: an operator at one size, for a machine and a thread count."""
+    """A workload is what one search tunes: an operator at one size, for a machine and a thread count."""
 
     op: Operator
     size: int
@@ -34,7 +34,11 @@ class Workload:
 
 @dataclass(frozen=True)
 class Knob:
-    """`choices` maps the earlier knobs to this one's values, the default first. With none, the candidate lacks it."""
+    """A knob is one choice in a schedule.
+
+    `choices` maps the values of the earlier knobs to this knob's values, the default first. Where it gives none, the
+    candidate lacks this knob.
+    """
 
     name: str
     choices: Callable[[Knobs], Sequence[Value]]
@@ -54,7 +58,7 @@ class Cost:
 
 
 def identity(knobs: Knobs) -> tuple[tuple[str, Value], ...]:
-    """A hashable form of `knobs`."""
+    """Return a hashable form of `knobs`."""
     return tuple(sorted(knobs.items()))
 
 
@@ -70,38 +74,39 @@ class Space(ABC):
         self.knobs = tuple(self.declare_knobs())
 
     @abstractmethod
-    def declare_knobs(self) -> Sequence[Knob]: ...
+    def declare_knobs(self) -> Sequence[Knob]:
+        """Return the knobs, each after those that its choices depend on."""
 
     @abstractmethod
     def costs(self, knobs: Knobs) -> Sequence[Cost]:
-        """One for each step. All candidates have the same steps, and their times add up."""
+        """Return the cost of each step. All candidates have the same steps, and their times add up."""
 
     def least_cycles(self) -> Sequence[float]:
-        """Each step's analytic time at its best."""
+        """Return each step's analytic time at its best."""
         return [cost.cycles for cost in self.costs(self.analytic_best)]
 
     def estimate(self, knobs: Knobs) -> float:
-        """The analytic time of a candidate, in cycles. Only its order among candidates matters."""
+        """Return the analytic time of a candidate, in cycles. Only its order among candidates matters."""
         return sum(cost.cycles for cost in self.costs(knobs))
 
     def obeys_roofline(self, knobs: Knobs) -> bool:
-        """False if its arithmetic can outrun the peak that records name."""
+        """Return False if the candidate's arithmetic can outrun the peak that records name."""
         return True
 
     def note(self, knobs: Knobs, log: str) -> bool:
-        """Take in what the compiler said of a candidate. Returns whether that changes any costs."""
+        """Learn from the compiler's log of a candidate, and return whether that changes any costs."""
         return False
 
     def layouts(self, knobs: Knobs) -> Layouts:
-        """How the candidate wants its constants packed."""
+        """Return the layouts in which the candidate wants its constants packed."""
         return {}
 
     def flags(self, knobs: Knobs) -> frozenset[str]:
-        """The flags that the candidate's code needs."""
+        """Return the CPU flags that the candidate's code needs."""
         return self.workload.hardware.vector.flags
 
     def describe(self, knobs: Knobs) -> list[str]:
-        """What the space found out about the operator, as lines for people."""
+        """Return what the space found out about the operator, as lines for people to read."""
         return []
 
     def candidate(self, knobs: Knobs) -> Knobs | None:
@@ -119,15 +124,15 @@ class Space(ABC):
         return self.nearest(knobs) == knobs
 
     def sample(self, rng: random.Random) -> Knobs:
-        """A random candidate: each knob in turn is uniform over its choices."""
+        """Return a random candidate: each knob in turn is uniform over its choices."""
         return self._choose(lambda _, choices: rng.choice(choices))
 
     def nearest(self, wanted: Knobs) -> Knobs:
-        """The candidate most like `wanted`. Knobs that it lacks take their defaults."""
+        """Return the candidate most like `wanted`. Knobs that `wanted` lacks take their defaults."""
         return self._choose(lambda name, choices: _closest(wanted.get(name), choices))
 
     def neighbours(self, knobs: Knobs) -> Iterator[Knobs]:
-        """Candidates that differ in one knob, and in what that change forces on later ones."""
+        """Yield the candidates that differ in one knob, and in what that change forces on later ones."""
         for knob in self.knobs:
             for value in knob.choices(knobs):
                 if value != knobs[knob.name]:
@@ -135,7 +140,7 @@ class Space(ABC):
 
     @functools.cached_property
     def analytic_best(self) -> Knobs:
-        """The best by the analytic model alone: a descent on `estimate` from several starts."""
+        """The best candidate by the analytic model alone, found by a descent on `estimate` from several starts."""
         rng = random.Random(0)
         starts = sorted((self.sample(rng) for _ in range(64)), key=self.estimate)[:3]
         return min(map(self._descend, [self.nearest({}), *starts]), key=self.estimate)
@@ -153,16 +158,18 @@ class Space(ABC):
                 chosen[knob.name] = pick(knob.name, choices)
         return chosen
 
-    def _completions(self, chosen: dict[str, Any], place: int = 0) -> Iterator[Knobs]:
-        if place == len(self.knobs):
+    def _completions(self, chosen: dict[str, Value], position: int = 0) -> Iterator[Knobs]:
+        """Yield every candidate that extends `chosen`, which settles the knobs before `position`."""
+        if position == len(self.knobs):
             yield chosen
             return
-        knob = self.knobs[place]
+        knob = self.knobs[position]
         for longer in [{**chosen, knob.name: value} for value in knob.choices(chosen)] or [chosen]:
-            yield from self._completions(longer, place + 1)
+            yield from self._completions(longer, position + 1)
 
 
-def _closest(wanted: Any, choices: Sequence[Value]) -> Value:
+def _closest(wanted: object, choices: Sequence[Value]) -> Value:
+    """Return `wanted` if it is a choice, else the choice nearest in ratio to a number, and else the default."""
     if wanted in choices:
         return choices[choices.index(wanted)]
     if isinstance(wanted, int) and wanted >= 0 and isinstance(choices[0], int):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
-from tilewright.search_space.space import Cost, Knob, Knobs, Space, Workload, identity
+from tilewright.search_space.space import Cost, Knob, Knobs, Space, Value, Workload, identity
 
 
 class KnobSet(Protocol):
+    """The knobs and the analytic model of one step of an algorithm."""
+
     def knobs(self) -> Sequence[Knob]: ...
 
     def cost(self, knobs: Knobs) -> Cost: ...
@@ -19,16 +21,16 @@ class KnobSet(Protocol):
 
 AnyStep = TypeVar("AnyStep", bound=KnobSet)
 ALGORITHM = "algorithm"
-# What the steps of the other algorithms add to a candidate's time.
+# The time that each step of an algorithm that was not chosen adds to a candidate.
 _IDLE_CYCLES = 1e-3
 
 
 class _Part(Space):
-    """One step's space, by itself."""
+    """The space of one step by itself."""
 
     def __init__(self, workload: Workload, step: KnobSet) -> None:
         self._step = step
-        self._cost = functools.cache(lambda own: step.cost(dict(own)))
+        self._cost = functools.cache(lambda pairs: step.cost(dict(pairs)))
         super().__init__(workload)
 
     def declare_knobs(self) -> Sequence[Knob]:
@@ -43,8 +45,11 @@ class _Part(Space):
 
 
 class SteppedSpace(Space, Generic[AnyStep]):
-    """With several `algorithms`, the first knob picks one, and a candidate has only that one's knobs. With several
-    steps, each knob's name starts with its step's number."""
+    """A space whose candidates are the knobs of several steps.
+
+    With several `algorithms`, the first knob picks one, and a candidate has only that algorithm's knobs. With several
+    steps, each knob's name starts with its step's number.
+    """
 
     algorithms: Mapping[str, Sequence[AnyStep]]
 
@@ -53,76 +58,84 @@ class SteppedSpace(Space, Generic[AnyStep]):
         return {name: [_Part(self.workload, step) for step in steps] for name, steps in self.algorithms.items()}
 
     def offered(self) -> Sequence[str]:
-        """The algorithms that a search tries."""
+        """Return the algorithms that a search tries."""
         return list(self.algorithms)
 
     def algorithm(self, knobs: Knobs) -> str:
         return str(knobs.get(ALGORITHM) or next(iter(self.algorithms)))
 
     def steps(self, knobs: Knobs) -> list[tuple[AnyStep, Knobs]]:
-        """The candidate's steps, each with its knobs under their plain names."""
+        """Return the candidate's steps, each with its knobs under their plain names."""
         return list(zip(self.algorithms[self.algorithm(knobs)], self._split(knobs), strict=True))
 
     def declare_knobs(self) -> Sequence[Knob]:
-        def declared(algorithm: str, prefix: str, knobs: Sequence[Knob]) -> Knob:
-            *earlier, knob = knobs
-            names = [each.name for each in earlier]
+        """Return the knob that picks the algorithm, if there are several, and then the knobs of every step."""
+
+        def prefixed(algorithm: str, prefix: str, knob: Knob, earlier: Sequence[Knob]) -> Knob:
+            names = [earlier_knob.name for earlier_knob in earlier]
             cached = functools.cache(lambda *values: knob.choices(dict(zip(names, values, strict=True))))
 
-            def choices(chosen: Knobs) -> Any:
+            def choices(chosen: Knobs) -> Sequence[Value]:
                 return cached(*(chosen[prefix + name] for name in names)) if self.algorithm(chosen) == algorithm else ()
 
             return Knob(prefix + knob.name, choices)
 
         offered = self.offered()
-        return [Knob(ALGORITHM, lambda _: offered)] * (len(self.algorithms) > 1) + [
-            declared(algorithm, prefix, part.knobs[: place + 1])
-            for algorithm in offered
-            for prefix, part in self.parts(algorithm)
-            for place in range(len(part.knobs))
-        ]
+        knobs = [Knob(ALGORITHM, lambda _: offered)] if len(self.algorithms) > 1 else []
+        for algorithm in offered:
+            for prefix, part in self.parts(algorithm):
+                knobs += [prefixed(algorithm, prefix, knob, part.knobs[:i]) for i, knob in enumerate(part.knobs)]
+        return knobs
 
     @functools.cached_property
     def analytic_best(self) -> Knobs:
         return min(map(self._best_of, self.offered()), key=self.estimate)
 
     def neighbours(self, knobs: Knobs) -> Iterator[Knobs]:
-        algorithm, own = self.algorithm(knobs), self._split(knobs)
+        algorithm, step_knobs = self.algorithm(knobs), self._split(knobs)
         yield from (self._best_of(other) for other in self.offered() if other != algorithm)
-        for (prefix, part), before in zip(self.parts(algorithm), own, strict=True):
+        for (prefix, part), before in zip(self.parts(algorithm), step_knobs, strict=True):
             for after in part.neighbours(before):
                 yield {**knobs, **{prefix + name: value for name, value in after.items()}}
 
     def candidate(self, knobs: Knobs) -> Knobs | None:
-        """An algorithm that searches are not offered can still be built, since a record may have won with it."""
+        """Return the candidate with these knobs, even of an algorithm that is not offered: a record may have it."""
         algorithm = self.algorithm(knobs)
         if algorithm in self.offered() or algorithm not in self.algorithms:
             return super().candidate(knobs)
-        nearest: dict[str, Any] = {ALGORITHM: algorithm}
+        nearest: dict[str, Value] = {ALGORITHM: algorithm}
         for prefix, part in self.parts(algorithm):
             wanted = {knob.name: knobs.get(prefix + knob.name) for knob in part.knobs}
             nearest |= {prefix + name: value for name, value in part.nearest(wanted).items()}
         return nearest if nearest == knobs else None
 
     def costs(self, knobs: Knobs) -> Sequence[Cost]:
-        """The steps of all algorithms, of which the others' are idle."""
+        """Return a cost for each step of every offered algorithm.
+
+        The steps of those not chosen take next to no time.
+        """
         chosen, costs = self.algorithm(knobs), list[Cost]()
         for algorithm in self.offered():
             if algorithm == chosen:
-                costs += (part.costs(own)[0] for part, own in zip(self._parts[chosen], self._split(knobs), strict=True))
+                costs += (
+                    part.costs(step_knobs)[0]
+                    for part, step_knobs in zip(self._parts[chosen], self._split(knobs), strict=True)
+                )
             else:
                 costs += (Cost(part.best_cost.kind, _IDLE_CYCLES, {}) for part in self._parts[algorithm])
-        return costs or [Cost("loops", 1, {})]  # its outputs may all be empty
+        return costs or [Cost("loops", 1, {})]  # the program's outputs may all be empty
 
     def least_cycles(self) -> Sequence[float]:
         return [part.best_cost.cycles for algorithm in self.offered() for part in self._parts[algorithm]] or [1]
 
     def describe(self, knobs: Knobs) -> list[str]:
-        return [line for step, own in self.steps(knobs) for line in step.describe(own)]
+        return [line for step, step_knobs in self.steps(knobs) for line in step.describe(step_knobs)]
 
     def _best_of(self, algorithm: str) -> Knobs:
-        """The steps' times add up, so each is chosen alone."""
-        knobs = {prefix + n: v for prefix, part in self.parts(algorithm) for n, v in part.analytic_best.items()}
+        """Return the analytically best candidate of an algorithm. The steps' times add up, so each is chosen alone."""
+        knobs = {
+            prefix + name: value for prefix, part in self.parts(algorithm) for name, value in part.analytic_best.items()
+        }
         return {ALGORITHM: algorithm, **knobs} if len(self.algorithms) > 1 else knobs
 
     def parts(self, algorithm: str) -> list[tuple[str, Space]]:

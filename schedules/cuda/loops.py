@@ -102,7 +102,8 @@ class _GridNest:
 
     def _widened(self, effects: Effects, widths: Mapping[str, int], counts: Axes) -> list[tuple[int, Effects]]:
         """The effects at each element of an item, with the number of its point. Variables now count vectors."""
-        found, ranges = [], ranges_of({**self.counts, **counts})
+        found: list[tuple[int, Effects]] = []
+        ranges = ranges_of({**self.counts, **counts})
         for (number, point), at in itertools.product(
             enumerate(self.points), itertools.product(*map(range, widths.values()))
         ):

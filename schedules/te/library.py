@@ -28,12 +28,22 @@ _SIGNATURES = {
 }
 
 
-class TeLibrary(library.Library):
+class TeLibrary(library.Library[te.Tensor]):
     def call(self, name: str, *arguments: Any) -> Any:
         return getattr(dense, name)(*arguments)
 
-    def attention(self, *arguments: Any, narrow: bool) -> Any:
-        return dense.attention(*arguments)
+    def attention(
+        self,
+        q: te.Tensor,
+        k: te.Tensor,
+        v: te.Tensor,
+        bias: te.Tensor | None,
+        causal: int,
+        scale: float,
+        *,
+        narrow: bool,
+    ) -> te.Tensor:
+        return dense.attention(q, k, v, bias, causal, scale)
 
     def compute(self, shape: Sequence[Any], element: Any) -> Any:
         return te.compute(tuple(shape), lambda *i: element(*i), "moved")

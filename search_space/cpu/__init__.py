@@ -1,1 +1,1 @@
-"""Search spaces for CPUs."""
+"""This package has the search spaces for CPUs."""

@@ -19,9 +19,12 @@ _SOFTMAX_CYCLES = 10
 
 
 class AttentionSpace(StepSpace):
-    """With `vector` "query", a task has a block of queries in its lanes, and softmax needs no sum across
-    lanes. With "depth", a tile has one query of `heads` heads that share their keys. A task then has one tile, or with
-    several `slices` all heads over one part of the keys."""
+    """The space of an attention step. The knob `vector` picks one of two kernels.
+
+    With "query", a task has a block of queries in its lanes, and softmax needs no sum across lanes. With "depth", a
+    tile has one query of `heads` heads that share their keys. A task then has one tile or, with several `slices`, all
+    heads over one part of the keys.
+    """
 
     def __init__(self, attention: AttentionNest, setting: Setting) -> None:
         super().__init__(setting)
@@ -42,7 +45,7 @@ class AttentionSpace(StepSpace):
         ]
 
     def instruction(self, knobs: Knobs) -> Instruction:
-        """bfloat16 needs the keys in memory, as words."""
+        """Return the instruction that multiplies q by k. bfloat16 needs the keys in memory, as whole 32-bit words."""
         k = narrowed(self.attention.k)
         in_words = k.op == "read" and k.dtype == "bfloat16" and stride(k.offset, "depth") == 1 and self.depth % 2 == 0
         narrow = self.attention.narrow and in_words and stride(k.offset, "key") is not None
@@ -50,23 +53,28 @@ class AttentionSpace(StepSpace):
 
     @property
     def result_tile(self) -> tuple[int, int]:
-        """Its queries and its vectors."""
+        """The number of queries and of vectors in a register tile of the result."""
         registers, needed = self.hardware.vector.registers, ceil_div(self.out, self.lanes)
         vectors = ceil_div(needed, ceil_div(needed, registers // 8))
         return min((registers - 2) // vectors - 1, 8), vectors
 
     def _vector(self, _: Knobs) -> Sequence[str]:
-        return ["depth"] if self.queries <= 2 else ["query", "depth"] if self.queries < self.lanes else ["query"]
+        if self.queries <= 2:
+            return ["depth"]
+        return ["query", "depth"] if self.queries < self.lanes else ["query"]
 
     def _slices(self, knobs: Knobs) -> Sequence[int]:
-        """A cache has a token's heads side by side, so slices read it in order. That pays where a timing cannot show
-        it: a model finds its cache in memory."""
+        """Return the numbers of parts into which the keys may be cut.
+
+        A KV cache has a token's heads side by side, so slices read it in order. A timing cannot show that gain, since
+        only a whole model finds its cache in main memory, so with a cache there is no other choice.
+        """
         if knobs["vector"] != "depth":
             return [1]
         return [knobs["threads"]] if self.attention.causal == AFTER_CACHE else distinct([1, knobs["threads"]])
 
     def has_all_heads(self, knobs: Knobs) -> bool:
-        """Whether a task does."""
+        """Return whether one task takes all the heads."""
         return bool(knobs["slices"] > 1 or self.attention.causal == AFTER_CACHE)
 
     def _heads(self, knobs: Knobs) -> Sequence[int]:
@@ -97,6 +105,7 @@ class AttentionSpace(StepSpace):
         return distinct(ceil_div(max(length, 32), knobs["rows"]) * knobs["rows"] for length in lengths)
 
     def cost(self, knobs: Knobs) -> Cost:
+        """Model the time of one task, from its two products, its softmax and its traffic, and then of all tasks."""
         heads, rows, vectors = self.batch * self.heads, knobs["rows"], knobs["vectors"]
         traffic = 4 * self.keys * (self.depth + self.out) / FAR_BYTES_PER_CYCLE
         if knobs["vector"] == "depth":
@@ -124,6 +133,7 @@ class AttentionSpace(StepSpace):
                 + traffic / blocks
             )
         cycles = span(task * tasks, tasks, knobs["threads"])
+        panel_bytes = 4 * knobs["vectors"] * self.lanes * (knobs["block_k"] + self.depth + self.out)
         features = {
             **tile_features(self.keys, rows, knobs["vectors"], self.hardware),
             "along_reduction": knobs["vector"] == "depth",
@@ -132,17 +142,13 @@ class AttentionSpace(StepSpace):
             "causal": bool(self.attention.causal),
             "heads": knobs["heads"],
             "depth": knobs["block_k"],
-            "panel_over_l1": 4
-            * knobs["vectors"]
-            * self.lanes
-            * (knobs["block_k"] + self.depth + self.out)
-            / self.hardware.l1,
+            "panel_over_l1": panel_bytes / self.hardware.l1,
         }
         return Cost("attention", cycles, features)
 
     def describe(self, knobs: Knobs) -> list[str]:
-        a = self.attention
-        axes = {**a.axes, "kv_head": a.axes["head"] // a.group, "key": a.keys, "depth": a.depth}
-        found = accesses(a.expressions)
+        step = self.attention
+        axes = {**step.axes, "kv_head": step.axes["head"] // step.group, "key": step.keys, "depth": step.depth}
+        all_accesses = accesses(step.expressions)
         title = f"attention over {axes_text(axes)}; vectors along {knobs['vector']}"
-        return [title, *access_lines(found, {name: self.value(extent) for name, extent in axes.items()})]
+        return [title, *access_lines(all_accesses, {name: self.value(extent) for name, extent in axes.items()})]

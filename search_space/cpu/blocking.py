@@ -1,7 +1,7 @@
-"""How a contraction is cut into the tasks that threads share.
+"""Blocking cuts a contraction into the tasks that threads share.
 
-The arithmetic works on Python ints and on TIR expressions alike, so the space and the generated code
-cannot disagree about it.
+The schedules also call this arithmetic with TIR expressions in place of ints, for sizes that are known only at run
+time. So the space and the generated code cannot disagree about it, and it must use nothing but +, −, ×, // and %.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol, Self, TypeVar
 
 # Blocks and slices of K start on a multiple of this, which is whole vectors of any element type.
 K_CHUNK = 32
@@ -21,7 +21,18 @@ CYCLES_PER_THREAD = 3000
 BALANCE = 0.85
 
 
-def ceil_div(total: Any, part: int) -> Any:
+class _Divisible(Protocol):
+    """The arithmetic that `ceil_div` needs."""
+
+    def __add__(self, other: int, /) -> Self: ...
+
+    def __floordiv__(self, other: int, /) -> Self: ...
+
+
+_Total = TypeVar("_Total", bound=_Divisible)  # an int, a TIR expression, or a tensor of integers
+
+
+def ceil_div(total: _Total, part: int) -> _Total:
     return (total + (part - 1)) // part
 
 
@@ -29,55 +40,58 @@ def round_up(total: int, multiple: int) -> int:
     return -(-total // multiple) * multiple
 
 
-def share(total: Any, parts: Any, index: Any) -> tuple[Any, Any]:
-    """Start and stop of one of `parts` consecutive ranges whose lengths differ by at most one."""
+def share(total: int, parts: int, index: int) -> tuple[int, int]:
+    """Return the start and stop of range `index`, of `parts` consecutive ranges whose lengths differ by at most one."""
     return total * index // parts, total * (index + 1) // parts
 
 
 @dataclass(frozen=True)
 class Task:
-    """One thread's unit of work: ranges of row tiles, panels and K chunks."""
+    """A task is one thread's unit of work: ranges of row tiles, of panels and of K chunks, and its slice of K."""
 
-    tiles: tuple[Any, Any]
-    panels: tuple[Any, Any]
-    chunks: tuple[Any, Any]
-    slice: Any
+    tiles: tuple[int, int]
+    panels: tuple[int, int]
+    chunks: tuple[int, int]
+    slice: int
 
 
 @dataclass(frozen=True)
 class Grid:
-    """The tasks of a batch of products. Each thread starts on a consecutive run of them, so `outer` is the
-    axis that the threads divide, and neighbouring tasks share their block of that axis."""
+    """The tasks of a batch of products.
 
-    tiles: Any  # row tiles; an expression when m is known only at run time
-    panels: Any
+    Each thread starts on a consecutive run of tasks. So `outer` is the axis that the threads divide, and neighbouring
+    tasks share their block of that axis.
+    """
+
+    tiles: int  # row tiles; an expression when m is known only at run time
+    panels: int
     chunks: int
     block_m: int  # the most row tiles in a task
     block_n: int  # the most panels in a task
     slices: int
     outer: str
-    batch: Any = 1
+    batch: int = 1
 
     @property
-    def parts_m(self) -> Any:
+    def parts_m(self) -> int:
         return ceil_div(self.tiles, self.block_m)
 
     @property
-    def parts_n(self) -> Any:
+    def parts_n(self) -> int:
         return ceil_div(self.panels, self.block_n)
 
     @property
-    def count(self) -> Any:
+    def count(self) -> int:
         return self.parts_m * (self.parts_n * self.slices * self.batch)
 
-    def task(self, index: Any) -> Task:
-        """Within one product."""
+    def task(self, index: int) -> Task:
+        """Return the task with this index within one product."""
         per_slice = self.parts_m * self.parts_n
-        part_k, place = index // per_slice, index % per_slice
+        part_k, position = index // per_slice, index % per_slice
         if self.outer == "m":
-            part_m, part_n = place // self.parts_n, place % self.parts_n
+            part_m, part_n = position // self.parts_n, position % self.parts_n
         else:
-            part_m, part_n = place % self.parts_m, place // self.parts_m
+            part_m, part_n = position % self.parts_m, position // self.parts_m
         return Task(
             share(self.tiles, self.parts_m, part_m),
             share(self.panels, self.parts_n, part_n),
@@ -87,17 +101,21 @@ class Grid:
 
 
 def distinct(values: Iterable[int]) -> list[int]:
+    """Return the values without repeats, in their first order."""
     return list(dict.fromkeys(values))
 
 
 def smallest_served(sizes: Iterable[int], m: int) -> int:
-    """The least run-time size that the kernel for `m` must share out well. It gets all above the tuned size before it,
-    but a far smaller one must not decide: to share a single row, threads would slice K for a million too."""
+    """Return the least run-time size that the kernel tuned for `m` must share out well among threads.
+
+    That kernel serves every size above the tuned size before it. But a far smaller size must not decide: to share a
+    single row, threads would slice K for a million rows too.
+    """
     return max(1, m // 64, *(size + 1 for size in sizes if size < m))
 
 
 def block_lengths(total: int, threads: int, most: int, least: int) -> list[int]:
-    """Block lengths that cut `total` evenly: into the threads' shares, and finer for stealing."""
+    """Return block lengths that cut `total` evenly: into the threads' shares, and finer for work stealing."""
     most = max(most, 1)
     fewest = ceil_div(total, most)
     factors = [d for d in range(1, threads + 1) if threads % d == 0]
@@ -110,7 +128,7 @@ def block_lengths(total: int, threads: int, most: int, least: int) -> list[int]:
 
 
 def busy_share(grid: Grid, threads: int) -> float:
-    """The share of the threads' time that is work, if all were equally fast."""
+    """Return the share of the threads' time that is work, if all were equally fast."""
     work = grid.batch * grid.tiles * grid.panels * grid.chunks
     largest = (
         ceil_div(grid.tiles, grid.parts_m) * ceil_div(grid.panels, grid.parts_n) * ceil_div(grid.chunks, grid.slices)
@@ -120,5 +138,5 @@ def busy_share(grid: Grid, threads: int) -> float:
 
 
 def unevenness(total: float, parts: int) -> float:
-    """The largest of `parts` whole-numbered shares over their mean."""
+    """Return the largest of `parts` whole-numbered shares of `total`, over their mean."""
     return min(math.ceil(total / parts), total) * parts / total

@@ -1,4 +1,7 @@
-"""What the analytic models of CPU steps share: features, and round figures for a server core of the last decade."""
+"""The features and constants that the analytic models of CPU steps share.
+
+The constants are round figures for a server core of the last decade.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ LAUNCH_CYCLES = 3000
 
 
 def tile_features(m: int, rows: int, vectors: int, hardware: Hardware) -> dict[str, float]:
-    """Of a register tile that walks down `m` rows."""
+    """Return the features of a register tile that walks down `m` rows."""
     return {
         "m": m,
         "rows": rows,
@@ -28,6 +31,7 @@ def tile_features(m: int, rows: int, vectors: int, hardware: Hardware) -> dict[s
 
 
 def grid_features(grid: Grid, threads: int, block_rows: int, vectors: int) -> dict[str, float]:
+    """Return the features of a contraction's division into tasks."""
     return {
         "threaded": threads > 1,
         "tasks_per_thread": grid.count / threads,

@@ -13,6 +13,8 @@ _CYCLES_PER_CODE = 10
 
 
 class EmbeddingSpace(Space):
+    """The space of `QuantizedEmbedding`, which only fixes the weight's layout."""
+
     version = 1
 
     def __init__(self, workload: Workload) -> None:

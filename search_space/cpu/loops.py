@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from tilewright.search_space.cpu.blocking import ceil_div, distinct, round_up
 from tilewright.search_space.cpu.costs import FAR_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE
@@ -25,7 +24,7 @@ from tilewright.search_space.ir.nests import Nest, Pass
 from tilewright.search_space.ir.program import cost
 from tilewright.search_space.space import Cost, Knob, Knobs
 
-# The `vector` knob's name for each pass's own best axis.
+# The value of the `vector` knob by which each pass takes its own best reduction axis.
 INNER = "inner"
 # A value of this many instructions that two passes compute is worth keeping between them.
 _WORTH_KEEPING = 6
@@ -33,27 +32,44 @@ _ITEM_ELEMENTS = 2048
 _ITEM_CYCLES, _ROW_CYCLES, _FOLD_CYCLES = 20, 3, 30
 
 
-def transposable(found: Access, vector: str, block: str | None) -> bool:
-    """Whether a read that is strided along the vector axis is contiguous along the block axis."""
-    regular = stride(found.offset, vector) not in (None, 0, 1, -1, 2)
-    direct = not any(node.op in ("checked", "slot") for node in nodes(found.offset))
-    return block is not None and not found.write and regular and direct and stride(found.offset, block) == 1
+def transposable(read: Access, vector: str, block: str | None) -> bool:
+    """Return whether a read that is strided along the vector axis is contiguous along the block axis."""
+    regular = stride(read.offset, vector) not in (None, 0, 1, -1, 2)
+    direct = not any(node.op in ("checked", "slot") for node in nodes(read.offset))
+    return block is not None and not read.write and regular and direct and stride(read.offset, block) == 1
 
 
 class LoopSpace(StepSpace):
+    """The space of a loop nest. Threads share items, each a tile of the vector axis by a block of the block axis.
+
+    The knobs are:
+        vector: The pointwise axis along which vectors run, or `INNER`.
+        tile: The length of an item along that axis.
+        unroll: The vectors in one turn of the innermost loop.
+        keep: 1 if the values in `shared` are kept between passes, and not computed again.
+        tasks: The tasks for each thread.
+    """
+
     def __init__(self, nest: Nest, setting: Setting) -> None:
         super().__init__(setting)
         self.nest = nest
         self.extents = {name: self.extent(extent) for name, extent in nest.axes.items()}
-        self.reduces = any(each.axes for each in nest.passes)
+        self.reduces = any(nest_pass.axes for nest_pass in nest.passes)
         self.block_axis = functools.cache(self._block_axis)
         self._work = functools.cache(self._vector_work)
-        visits = ((each, {**self.extents, **self._extents_of(each)}) for each in nest.passes)
-        moved = {a.buffer: access.moved_bytes(a, extents) for each, extents in visits for a in accesses(each.effects)}
+        visits = ((nest_pass, {**self.extents, **self._extents_of(nest_pass)}) for nest_pass in nest.passes)
+        moved = {
+            a.buffer: access.moved_bytes(a, extents)
+            for nest_pass, extents in visits
+            for a in accesses(nest_pass.effects)
+        }
         self.bytes = sum(moved.values())
 
     def extent(self, size: Size) -> int:
-        """A part's extent depends on its number. The first is whole."""
+        """Return an axis's extent at the tuned size.
+
+        Where it depends on a part's number, take the first, a whole one.
+        """
         return max(self.value(substitute(size, dict.fromkeys(variables_of(size), 0))), 1)
 
     def knobs(self) -> Sequence[Knob]:
@@ -66,35 +82,38 @@ class LoopSpace(StepSpace):
             Knob("tasks", self._tasks),
         ]
 
-    def inner_axis(self, each: Pass) -> str:
-        """The axis that a pass is vectorised along when the pointwise axes are not."""
-        return min(reversed(list(each.axes)), key=lambda name: self._pass_work(each, name, None))
+    def inner_axis(self, nest_pass: Pass) -> str:
+        """Return the axis that a pass is vectorised along when the pointwise axes are not."""
+        return min(reversed(list(nest_pass.axes)), key=lambda name: self._pass_work(nest_pass, name, None))
 
     def _block_axis(self, vector: str) -> str | None:
-        """The pointwise axis of the loop just outside the vector's."""
+        """Return the pointwise axis of the loop just outside the vector's."""
         others = [name for name in self.nest.axes if name != vector]
         if self.reduces:
             return others[-1] if others else None
-        found = accesses(self.nest.effects)
-        return max(reversed(others), key=lambda name: sum(transposable(a, vector, name) for a in found), default=None)
+        touched = accesses(self.nest.effects)
+        return max(reversed(others), key=lambda name: sum(transposable(a, vector, name) for a in touched), default=None)
 
     def transposes(self, vector: str) -> bool:
+        """Return whether vectors along this axis need some read to be transposed in registers."""
         return not self.reduces and any(
             transposable(a, vector, self.block_axis(vector)) for a in accesses(self.nest.effects)
         )
 
     def block(self, knobs: Knobs) -> int:
-        """Steps of the block axis in one item of work, enough to pay for finding the item's place."""
+        """Return the steps of the block axis in one item of work: enough to pay for computing the item's indices."""
         vector, axis = knobs["vector"], self.block_axis(knobs["vector"])
         if axis is None or self.transposes(vector):
             return 1 if axis is None else self.lanes
-        per_step = max(math.prod(self._extents_of(each).values()) for each in self.nest.passes) * max(knobs["tile"], 1)
+        per_step = max(math.prod(self._extents_of(nest_pass).values()) for nest_pass in self.nest.passes) * max(
+            knobs["tile"], 1
+        )
         others = math.prod(self.extents.values()) // self.extents[axis] // max(knobs["tile"], 1)
         for_threads = max(self.extents[axis] * max(others, 1) // (8 * knobs["threads"]), 1)
         return int(min(ceil_div(_ITEM_ELEMENTS, per_step), for_threads, self.extents[axis]))
 
     def items(self, knobs: Knobs) -> dict[str, tuple[int, Size]]:
-        """For each pointwise axis, the length of an item along it and their number."""
+        """Return, for each pointwise axis, the length of an item along it and the number of items."""
         lengths = {self.block_axis(knobs["vector"]): self.block(knobs), knobs["vector"]: knobs["tile"]}
         steps = {name: lengths.get(name, 1) for name in self.nest.axes}
         return {n: (step, index_atom("quotient", self.nest.axes[n] + (step - 1), step)) for n, step in steps.items()}
@@ -102,27 +121,31 @@ class LoopSpace(StepSpace):
     @functools.cached_property
     def shared(self) -> list[tuple[Expr, int]]:
         """Costly values that several passes over the same axes compute, each with the first such pass."""
-        found: dict[Expr, int] = {}
+        kept: dict[Expr, int] = {}
         passes = self.nest.passes
-        for first, each in enumerate(passes):
-            fixed = all(isinstance(extent, int) or not extent.variables for extent in each.axes.values())
-            if not (each.axes and fixed and 4 * math.prod(self._extents_of(each).values()) <= self.hardware.l2):
+        for number, current in enumerate(passes):
+            fixed = all(isinstance(extent, int) or not extent.variables for extent in current.axes.values())
+            if not (current.axes and fixed and 4 * math.prod(self._extents_of(current).values()) <= self.hardware.l2):
                 continue
-            later = {node for other in passes[first + 1 :] if other.axes == each.axes for node in nodes(other.effects)}
-            both = [
-                n
-                for n in nodes(each.effects)
-                if n in later and n.variables >= set(each.axes) and n.dtype[:5] == "float"
+            alike = (other for other in passes[number + 1 :] if other.axes == current.axes)
+            later = {node for other in alike for node in nodes(other.effects)}
+            repeated = [
+                node
+                for node in nodes(current.effects)
+                if node in later and node.variables >= set(current.axes) and node.dtype.startswith("float")
             ]
-            inside = {part for node in (*both, *found) for part in nodes(node.args)}
-            found |= {n: first for n in both if n not in inside and n not in found and cost(n) >= _WORTH_KEEPING}
-        return list(found.items())
+            # Only the outermost values are kept, and not their operands.
+            inside = {part for node in (*repeated, *kept) for part in nodes(node.args)}
+            for node in repeated:
+                if node not in inside and node not in kept and cost(node) >= _WORTH_KEEPING:
+                    kept[node] = number
+        return list(kept.items())
 
-    def _extents_of(self, each: Pass) -> dict[str, int]:
-        return {name: self.extent(extent) for name, extent in each.axes.items()}
+    def _extents_of(self, nest_pass: Pass) -> dict[str, int]:
+        return {name: self.extent(extent) for name, extent in nest_pass.axes.items()}
 
     def _vector(self, _: Knobs) -> Sequence[str]:
-        varying = variables_of(tuple(extent for each in self.nest.passes for extent in each.axes.values()))
+        varying = variables_of(tuple(extent for nest_pass in self.nest.passes for extent in nest_pass.axes.values()))
         options = [name for name in reversed(list(self.nest.axes)) if name not in varying]
         options = sorted([INNER, *options] if self.reduces or not options else options, key=self._work)
         return [name for name in options if self._work(name) <= 2 * self._work(options[0])][:3]
@@ -136,7 +159,7 @@ class LoopSpace(StepSpace):
         if self.transposes(vector):
             lengths = [128, 32, 512]
         elif self.reduces:
-            # Its slots should stay in L1, and so should the data that later passes read again.
+            # A tile's slots should stay in L1, and so should the data that later passes read again.
             lengths = [1024, 4096, 256, 64]
         else:
             lengths = [8192]
@@ -148,44 +171,52 @@ class LoopSpace(StepSpace):
 
     def _unroll(self, knobs: Knobs) -> Sequence[int]:
         # What is set once for each point does not crowd the loops over its terms.
-        repeated = ([e for e in each.effects if e.op != "fold" or e.kind != "set"] for each in self.nest.passes)
+        repeated = (
+            [e for e in nest_pass.effects if e.op != "fold" or e.kind != "set"] for nest_pass in self.nest.passes
+        )
         costliest = max(sum(map(cost, effects)) for effects in repeated)
         if self.transposes(knobs["vector"]):
             return [1]
-        return [4, 2, 1] if costliest <= 30 else [2, 1] if costliest <= 150 else [1]
+        if costliest <= 30:
+            return [4, 2, 1]
+        return [2, 1] if costliest <= 150 else [1]
 
     def _tasks(self, knobs: Knobs) -> Sequence[int]:
-        """For each thread."""
+        """Return the choices for the number of tasks of each thread."""
         items = math.prod(self.value(count) for _, count in self.items(knobs).values())
         if knobs["threads"] == 1:
             return [1]
-        return distinct(
-            max(min(count, ceil_div(items, knobs["threads"])), 1 + 3 * self.setting.dynamic) for count in (4, 16, 1)
-        )
+        least = 4 if self.setting.dynamic else 1
+        return distinct(max(min(count, ceil_div(items, knobs["threads"])), least) for count in (4, 16, 1))
 
-    def _access_work(self, found: Access, vector: str, block: str | None) -> float:
-        """In cycles for one vector."""
-        step = stride(access.once_a_vector(found.offset, vector, self.lanes), vector)
+    def _access_work(self, target: Access, vector: str, block: str | None) -> float:
+        """Estimate the cycles that an access takes for one vector."""
+        step = stride(access.once_a_vector(target.offset, vector, self.lanes), vector)
         if step in (0, 1):
-            return 0.5 + found.write
-        if step == 2 or (not found.write and (step == -1 or transposable(found, vector, block))):
+            return 1.5 if target.write else 0.5
+        if step == 2 or (not target.write and (step == -1 or transposable(target, vector, block))):
             return 4
         irregular = any(
-            len(atoms) > 1 or atoms[0].op != "var" for atoms in terms_of(found.offset) if vector in variables_of(atoms)
+            len(atoms) > 1 or atoms[0].op != "var" for atoms in terms_of(target.offset) if vector in variables_of(atoms)
         )
         # The ends of a padded or joined axis get loops of their own, which are contiguous.
         if irregular and all(
-            node.op in ("var", "sym", "clamp") for node in nodes(found.offset) if vector in node.variables
+            node.op in ("var", "sym", "clamp") for node in nodes(target.offset) if vector in node.variables
         ):
             return 2
-        return self.lanes * (3 if step is None else 1 + found.write)
+        if step is None:
+            return 3 * self.lanes
+        return 2 * self.lanes if target.write else self.lanes
 
-    def _pass_work(self, each: Pass, vector: str, block: str | None) -> float:
-        extents = {**self.extents, **self._extents_of(each)}
-        per_vector = cost(each.effects) / 2 + sum(self._access_work(a, vector, block) for a in accesses(each.effects))
+    def _pass_work(self, nest_pass: Pass, vector: str, block: str | None) -> float:
+        """Estimate the cycles of arithmetic and accesses in one pass, with vectors along `vector`."""
+        extents = {**self.extents, **self._extents_of(nest_pass)}
+        per_vector = cost(nest_pass.effects) / 2 + sum(
+            self._access_work(a, vector, block) for a in accesses(nest_pass.effects)
+        )
         rows = math.prod(extents.values()) / extents.get(vector, 1)
-        folds = sum(effect.op == "fold" for effect in each.effects)
-        if vector in each.axes:
+        folds = sum(effect.op == "fold" for effect in nest_pass.effects)
+        if vector in nest_pass.axes:
             return float(
                 rows * (ceil_div(extents[vector], self.lanes) * per_vector + _ROW_CYCLES)
                 + folds * _FOLD_CYCLES * math.prod(self.extents.values())
@@ -193,13 +224,14 @@ class LoopSpace(StepSpace):
         return float(rows * (ceil_div(extents.get(vector, 1), self.lanes) * (per_vector + 0.3 * folds) + _ROW_CYCLES))
 
     def _vector_work(self, vector: str) -> float:
-        def axis(each: Pass) -> str:
-            return self.inner_axis(each) if vector == INNER and each.axes else vector
+        def axis(nest_pass: Pass) -> str:
+            return self.inner_axis(nest_pass) if vector == INNER and nest_pass.axes else vector
 
         block = None if self.reduces else self.block_axis(vector)
-        return sum(self._pass_work(each, axis(each), block) for each in self.nest.passes) + 1
+        return sum(self._pass_work(nest_pass, axis(nest_pass), block) for nest_pass in self.nest.passes) + 1
 
     def cost(self, knobs: Knobs) -> Cost:
+        """Model a candidate's time as its arithmetic and its memory traffic, which mostly overlap."""
         vector, tile, threads = knobs["vector"], knobs["tile"], knobs["threads"]
         items = max(math.prod(self.value(count) for _, count in self.items(knobs).values()), 1)
         compute = (
@@ -209,8 +241,12 @@ class LoopSpace(StepSpace):
         memory = self.bytes / (FAR_BYTES_PER_CYCLE if far else L2_BYTES_PER_CYCLE)
         if tile and tile < self.extents[vector]:
             memory *= 1 + 64 / tile  # each short run restarts the prefetcher
-        revisited = max(tile, 1) * self.bytes / math.prod(self.extents.values()) * (len(self.nest.passes) > 2)
-        memory *= 1 + (revisited > self.hardware.l2)
+        # The bytes of one item, which a nest of several passes reads more than once.
+        revisited = 0.0
+        if len(self.nest.passes) > 2:
+            revisited = max(tile, 1) * self.bytes / math.prod(self.extents.values())
+        if revisited > self.hardware.l2:
+            memory *= 2
         tasks = min(items, threads * knobs["tasks"])
         cycles = span(max(compute, memory) + 0.2 * min(compute, memory), tasks, threads)
         cycles *= ceil_div(items, tasks) * tasks / items if items < 4 * tasks else 1
@@ -234,23 +270,24 @@ class LoopSpace(StepSpace):
 
     def describe(self, knobs: Knobs) -> list[str]:
         lines = [f"loops over {axes_text(self.nest.axes) or 'one point'}; vectors along {knobs['vector']}"]
-        for number, each in enumerate(self.nest.passes):
-            extents = {**self.extents, **self._extents_of(each)}
-            if found := accesses(each.effects):
-                lines.append(f"  pass {number}" + (f" over {axes_text(each.axes)}" if each.axes else ""))
-                lines += access_lines(found, extents)
+        for number, nest_pass in enumerate(self.nest.passes):
+            extents = {**self.extents, **self._extents_of(nest_pass)}
+            if touched := accesses(nest_pass.effects):
+                lines.append(f"  pass {number}" + (f" over {axes_text(nest_pass.axes)}" if nest_pass.axes else ""))
+                lines += access_lines(touched, extents)
         return lines
 
 
-def axes_text(axes: Any) -> str:
+def axes_text(axes: Mapping[str, Size]) -> str:
     return ", ".join(f"{name}={extent}" for name, extent in axes.items())
 
 
-def access_lines(found: Sequence[Access], extents: dict[str, int]) -> list[str]:
+def access_lines(touched: Sequence[Access], extents: dict[str, int]) -> list[str]:
+    """Describe each access and the axis along which it is contiguous, as lines for people to read."""
     lines = []
-    for each in found:
-        best = access.contiguous_axis(each, extents)
+    for one in touched:
+        best = access.contiguous_axis(one, extents)
         how = "along no axis" if best is None else f"along {best[0]}" + (f" tiled by {best[1]}" if best[1] != 1 else "")
-        lines.append(f"    {'write' if each.write else 'read'} {each.buffer}[{each.offset}]: contiguous {how}")
-    scores = access.contiguous_bytes(found, extents)
+        lines.append(f"    {'write' if one.write else 'read'} {one.buffer}[{one.offset}]: contiguous {how}")
+    scores = access.contiguous_bytes(touched, extents)
     return [*lines, f"    contiguous bytes, with writes counted twice: {axes_text(scores)}"] if scores else lines

@@ -15,6 +15,7 @@ from tilewright.search_space.cpu.repair import RepairSpace
 from tilewright.search_space.cpu.sliding import SlidingSpace
 from tilewright.search_space.cpu.steps import Setting, StepSpace
 from tilewright.search_space.instructions import LOOKUP, Instruction
+from tilewright.search_space.ir.expressions import SizeEstimate
 from tilewright.search_space.ir.nests import AttentionNest, Repair
 from tilewright.search_space.ir.simplify import evaluate
 from tilewright.search_space.layouts.base import Layouts
@@ -26,6 +27,8 @@ from tilewright.search_space.stepped import SteppedSpace
 
 
 class ProgramSpace(SteppedSpace[StepSpace]):
+    """The space of an operator that is planned as steps. Each algorithm is one of its plans."""
+
     version = 2
 
     def __init__(self, workload: Workload) -> None:
@@ -39,7 +42,7 @@ class ProgramSpace(SteppedSpace[StepSpace]):
 
     @functools.cached_property
     def _offered(self) -> list[str]:
-        """All sizes read one packing of the constants, so with several, the largest decides the algorithm for all."""
+        """The algorithms to try. All sizes read one packing of the constants, so the largest size decides for all."""
         if len(self.op.sizes) == 1 or len(self.plans) == 1:
             return list(self.plans)
 
@@ -53,29 +56,41 @@ class ProgramSpace(SteppedSpace[StepSpace]):
         return [min(spaces, key=lambda algorithm: sum(map(cycles, spaces[algorithm])))]
 
     def layouts(self, knobs: Knobs) -> Layouts:
-        return {name: layout for step, own in self._contractions(knobs) for name, layout in step.layouts(own).items()}
+        return {
+            name: layout
+            for step, step_knobs in self._contractions(knobs)
+            for name, layout in step.layouts(step_knobs).items()
+        }
 
     def flags(self, knobs: Knobs) -> frozenset[str]:
         isa = self.workload.hardware.isa
-        return super().flags(knobs).union(*(each.flags[isa] for each in self._instructions(knobs)))
+        return super().flags(knobs).union(*(instruction.flags[isa] for instruction in self._instructions(knobs)))
 
     def obeys_roofline(self, knobs: Knobs) -> bool:
         peak = ("int8", "uint8", "int16") if self.op.arithmetic == "int8" else ("float32",)
-        usual = (each.operands in peak and each.rows == 1 and each is not LOOKUP for each in self._instructions(knobs))
+        usual = (
+            instruction.operands in peak and instruction.rows == 1 and instruction is not LOOKUP
+            for instruction in self._instructions(knobs)
+        )
         return self.algorithm(knobs) == DIRECT and all(usual)
 
     def _contractions(self, knobs: Knobs) -> list[tuple[ContractionSpace, Knobs]]:
-        return [(step, own) for step, own in self.steps(knobs) if isinstance(step, ContractionSpace)]
+        return [(step, step_knobs) for step, step_knobs in self.steps(knobs) if isinstance(step, ContractionSpace)]
 
     def _instructions(self, knobs: Knobs) -> list[Instruction]:
         steps = self.steps(knobs)
-        return [step.instruction(own) for step, own in steps if isinstance(step, ContractionSpace | AttentionSpace)]
+        return [
+            step.instruction(step_knobs)
+            for step, step_knobs in steps
+            if isinstance(step, ContractionSpace | AttentionSpace)
+        ]
 
     def _spaces_at(self, workload: Workload, size: int) -> dict[str, list[StepSpace]]:
-        value, *points = (
-            functools.cache(functools.partial(evaluate, values=self.op.hints(each))) for each in (size, *self.op.sizes)
-        )
-        setting = Setting(workload.hardware, workload.threads, value, points if self.op.dynamic else ())
+        def estimator(at_size: int) -> SizeEstimate:
+            return functools.cache(functools.partial(evaluate, values=self.op.hints(at_size)))
+
+        points = [estimator(tuned) for tuned in self.op.sizes] if self.op.dynamic else []
+        setting = Setting(workload.hardware, workload.threads, estimator(size), points)
         return {name: [_space_of(step, setting) for step in plan.steps] for name, plan in self.plans.items()}
 
 

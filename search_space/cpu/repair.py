@@ -15,7 +15,10 @@ _LONGEST_TILE, _TASKS_PER_THREAD = 256, 64
 
 
 class RepairSpace(StepSpace):
-    """`schedule` holds the knobs with which the `loops` run, in a call that needs them."""
+    """The space of a `Repair`.
+
+    `schedule` holds the fixed knobs with which its `loops` run, in a call that needs them.
+    """
 
     def __init__(self, repair: Repair, setting: Setting) -> None:
         super().__init__(setting)
@@ -34,7 +37,7 @@ class RepairSpace(StepSpace):
         return []
 
     def cost(self, knobs: Knobs) -> Cost:
-        """Scanning a flag takes about a cycle."""
+        """Return the cost of scanning the flags, at about a cycle each."""
         return Cost("loops", max(self.value(self.repair.flag_count), 1), {})
 
     def describe(self, knobs: Knobs) -> list[str]:

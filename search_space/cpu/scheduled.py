@@ -9,6 +9,8 @@ from tilewright.search_space.space import Cost, Knob, Knobs, Space, Workload
 
 
 class ScheduledSpace(Space):
+    """Every combination of the values that the user listed for the knobs."""
+
     version = 1
 
     def __init__(self, workload: Workload) -> None:
@@ -17,10 +19,17 @@ class ScheduledSpace(Space):
         super().__init__(workload)
 
     def declare_knobs(self) -> Sequence[Knob]:
-        return [Knob(name, lambda _, values=values: values) for name, values in self.choices.items()]  # type: ignore[misc]
+        return [self._knob(name) for name in self.choices]
+
+    def _knob(self, name: str) -> Knob:
+        return Knob(name, lambda _: self.choices[name])
 
     def costs(self, knobs: Knobs) -> Sequence[Cost]:
-        """The first values are tried first."""
-        places = {name: values.index(knobs[name]) for name, values in self.choices.items()}
-        features = {f"own_{name}": knobs[name] if isinstance(knobs[name], int) else at for name, at in places.items()}
-        return [Cost("scheduled", 1 + 0.01 * sum(places.values()), features)]
+        """Return a cost that grows with the values' positions in their lists, so that the first values are tried
+        first."""
+        positions = {name: values.index(knobs[name]) for name, values in self.choices.items()}
+        features = {
+            f"own_{name}": knobs[name] if isinstance(knobs[name], int) else position
+            for name, position in positions.items()
+        }
+        return [Cost("scheduled", 1 + 0.01 * sum(positions.values()), features)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright.search_space.cpu.blocking import ceil_div, distinct, round_up
 from tilewright.search_space.cpu.costs import FAR_BYTES_PER_CYCLE, FMA_LATENCY, FMA_PER_CYCLE, L2_BYTES_PER_CYCLE
@@ -22,11 +21,15 @@ MOST_TAPS = 9
 
 
 class SlidingSpace(StepSpace):
-    """A task has a block of rows and columns, and `block_n` vectors of filters. A tile is some `pixels` of one row.
-    If `staged`, the patch that the block reads is first copied into L1 for each vector, padded and as float32.
+    """The space of a sliding sum.
+
+    A task has a block of rows and columns, and `block_n` vectors of filters. A tile is some `pixels` of one row. With
+    `staged`, the patch that the block reads is first copied into L1 for each vector, padded and as float32.
 
     Attributes:
-        transposed: Whether the output is contiguous along its columns.
+        terms: The number of products in one sum.
+        held: The number of taps whose weights are held in registers at a time.
+        transposed: True if the output is contiguous along its columns.
     """
 
     def __init__(self, step: SlidingSum, setting: Setting) -> None:
@@ -52,14 +55,17 @@ class SlidingSpace(StepSpace):
         ]
 
     def patch_vectors(self, rows: int, columns: int) -> int:
+        """Return the vectors of input that a block of these rows and columns reads, for one vector of filters."""
         return int(self.step.down.reach(rows) * self.step.across.reach(columns) * self.step.group)
 
     @functools.cached_property
     def interior(self) -> tuple[Expr, list[Size]]:
-        """The image as it is around its middle, and the sizes that are not negative where that holds. Each moves
-        evenly along one axis, so it is enough to look at two corners of a tile."""
+        """The image's expression away from its borders, and the sizes that are not negative wherever that form holds.
+
+        Each of those sizes moves evenly along one axis, so it is enough to test two corners of a tile.
+        """
         middle = {"y": self.step.down.reach(self.rows) // 2, "x": self.step.across.reach(self.columns) // 2}
-        known, conditions = dict[Expr, Any](), list[Size]()
+        known, conditions = dict[Expr, Expr | Size](), list[Size]()
         for node in (node for node in nodes(self.step.image) if node.op in ("clamp", "negative")):
             even = node.variables in ({"x"}, {"y"}) and isinstance(stride(node.value, min(node.variables)), int)
             if even and node.op == "negative":
@@ -88,13 +94,14 @@ class SlidingSpace(StepSpace):
     def _rows(self, knobs: Knobs) -> Sequence[int]:
         def most(budget: int) -> int:
             fitting = (n for n in range(1, 65) if self.patch_vectors(n, knobs["columns"]) * 4 * self.lanes <= budget)
-            return ceil_div(self.rows, ceil_div(self.rows, max(fitting, default=1)))  # type: ignore[no-any-return]
+            return ceil_div(self.rows, ceil_div(self.rows, max(fitting, default=1)))
 
         if not knobs["staged"]:
             return distinct(ceil_div(self.rows, count * knobs["threads"]) for count in (4, 1, 16))
         return distinct(most(self.hardware.l1 * quarters // 4) for quarters in (3, 2, 6))
 
     def cost(self, knobs: Knobs) -> Cost:
+        """Model a candidate's time as the sum of multiplying, staging, finishing, and misses in L1 and L2."""
         step, pixels, rows, columns = self.step, knobs["pixels"], knobs["rows"], knobs["columns"]
         blocks = self.batch * ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
         tiles = self.batch * self.rows * ceil_div(self.columns, pixels)
@@ -104,7 +111,7 @@ class SlidingSpace(StepSpace):
         staging = blocks * (patch * (2 + cost(step.image) / 2 / step.group) + 2 * self.terms)
         finishing = self.batch * self.rows * self.columns * (3 + cost(step.epilogue) / 2)
         over_l1 = patch * 4 * self.lanes / self.hardware.l1
-        spilled = tiles * self.terms * loads * 4 * self.lanes / L2_BYTES_PER_CYCLE * 0.2 * (over_l1 > 1)
+        spilled = tiles * self.terms * loads * 4 * self.lanes / L2_BYTES_PER_CYCLE * 0.2 if over_l1 > 1 else 0
         far = blocks * patch * 4 * self.lanes / FAR_BYTES_PER_CYCLE * 0.2 / knobs["block_n"]
         if not knobs["staged"]:
             border = 1 - max(1 - 2 / self.rows, 0) * max(1 - 2 * pixels / self.columns, 0)

@@ -1,4 +1,4 @@
-"""What the sparse spaces share, and the spaces of the operators that walk a list of elements."""
+"""The base class of the sparse spaces, and the spaces of the operators that walk a list of elements."""
 
 from __future__ import annotations
 
@@ -13,9 +13,12 @@ from tilewright.search_space.space import Cost, Knob, Knobs, Space, Workload
 
 
 class SparseSpace(Space):
-    """Attributes:
-    item: The bytes of one number as it is summed; a complex value has `halves` = 2 of them.
-    lanes: Such numbers in a register.
+    """The base class of the spaces of sparse operators.
+
+    Attributes:
+        item: The bytes of one real number, in the dtype in which it is summed.
+        halves: The real numbers in a value: 2 for a complex dtype, and else 1.
+        lanes: The real numbers in a register.
     """
 
     version = 1
@@ -45,14 +48,17 @@ class SparseSpace(Space):
         return [most] if cycles / most > 10 * CYCLES_PER_THREAD and most <= 4 else distinct([most, max(most // 2, 1)])
 
     def _parts(self, knobs: Knobs) -> Sequence[int]:
-        """Runs with equally many non-zeros. More of them than threads lets an idle thread take over."""
+        """Return the numbers of runs with equally many non-zeros.
+
+        More runs than threads let an idle thread take over.
+        """
         threads = knobs["threads"]
-        fine = [threads * each for each in (4, 16) if self.nnz >= 512 * threads * each]
+        fine = [threads * per_thread for per_thread in (4, 16) if self.nnz >= 512 * threads * per_thread]
         return [1] if threads == 1 else [*fine, threads]
 
 
 class EntrySpace(SparseSpace):
-    """Sums, and pointwise work with a dense or a sparse tensor."""
+    """The space of sums, and of pointwise work with a dense or a sparse tensor."""
 
     _CYCLES: ClassVar[float] = 3
 
@@ -69,4 +75,6 @@ class EntrySpace(SparseSpace):
 
 
 class SpgemmSpace(EntrySpace):
+    """The space of a product of two sparse matrices, which differs only in its cost for each operation."""
+
     _CYCLES = 8

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright.search_space.cpu.blocking import ceil_div, distinct
 from tilewright.search_space.cpu.program import ProgramSpace
@@ -14,17 +14,17 @@ from tilewright.search_space.layouts.base import Layouts, Segments
 from tilewright.search_space.operators.base import FLOATS, Dynamic
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.sparse import Sddmm, SparseProduct, Spmm
-from tilewright.search_space.space import Cost, Knob, Knobs, Workload
+from tilewright.search_space.space import Cost, Knob, Knobs, Value, Workload
 
-# Blocks may hold this many times the non-zeros, and the dense form this many.
+# The most stored values for each non-zero: in blocks of rows, and in the dense format.
 _MOST_PADDING, _MOST_DENSE = 3, 12
-# The cycles that the end of a loop costs if its length was not foreseen, and if it was.
+# The cycles that the end of a loop costs if the branch predictor missed its length, and if it foresaw it.
 _MISSED, _FORESEEN = 20, 4
 _SORT_WINDOW = 256
 
 
 class _RowSpace(SparseSpace):
-    """Each non-zero reads `_width` bytes of one row of a dense operand."""
+    """The base class of products in which each non-zero reads `_width` bytes of one row of a dense operand."""
 
     op: SparseProduct
 
@@ -32,19 +32,24 @@ class _RowSpace(SparseSpace):
         raise NotImplementedError
 
     def _expansion(self, height: int) -> float:
-        """Stored values for each non-zero, in blocks of `height` rows. Rows beyond the matrix's own blocks are
-        taken to be independent."""
+        """Estimate the stored values for each non-zero, in blocks of `height` rows.
+
+        Rows beyond the matrix's own blocks are taken to be independent.
+        """
         block, density = self.structure.block, self.nnz / max(self.op.rows * self.op.columns, self.nnz)
         independent = (height + block - math.gcd(height, block)) / block
         return float((1 - (1 - max(density, 1e-9)) ** independent) / max(density, 1e-9))
 
     def _reach(self) -> int:
-        """The columns that neighbouring rows refer to."""
+        """Return the number of columns that neighbouring rows refer to."""
         columns = max(self.op.sides[1], 1)
         return min(2 * self.structure.band or columns, columns)
 
     def _block_k(self, knobs: Knobs) -> Sequence[int]:
-        """Columns whose rows of the dense operand fit a cache, if a row of the matrix has several among them."""
+        """Return the lengths of ranges of columns whose rows of the dense operand fit a cache, and 0 for no ranges.
+
+        A length is offered only if a row of the matrix has several non-zeros in each range.
+        """
         l1, l2, per_row = self.hardware.l1, self.hardware.l2, self.nnz / max(self.op.rows, 1)
         lengths = (max(room // self._width(knobs), 1) for room in (l1 // 2, l1 * 3 // 4, 3 * l1 // 2, l2 // 2))
         counts = (ceil_div(self._reach(), length) for length in lengths)
@@ -58,11 +63,13 @@ class _RowSpace(SparseSpace):
         return [8, 0, 4, 24] if far else [0]
 
     def _fetch(self, knobs: Knobs) -> float:
-        """The cycles that reading one row of the dense operand takes."""
+        """Estimate the cycles that reading one row of the dense operand takes."""
         held, lines = (knobs["block_k"] or self._reach()) * self._width(knobs), max(self._width(knobs) / 64, 0.5)
         if held <= self.hardware.l1 * 3 // 4:
             return 0.6 * lines
-        return lines * (2 if held <= self.hardware.l2 else 6 if knobs["prefetch"] else 9)
+        if held <= self.hardware.l2:
+            return 2 * lines
+        return lines * (6 if knobs["prefetch"] else 9)
 
     def _segment_count(self, knobs: Knobs) -> float:
         return float(self.op.rows * (ceil_div(self._reach(), knobs["block_k"]) if knobs["block_k"] else 1))
@@ -88,7 +95,10 @@ class _RowSpace(SparseSpace):
 
 
 class SpmmSpace(_RowSpace):
-    """`single` is whether x is one vector, so that registers run along the matrix and not along x."""
+    """The space of a sparse matrix times a dense one.
+
+    `single` is True if x is one vector, so that registers run along the matrix and not along x.
+    """
 
     op: Spmm
 
@@ -99,8 +109,10 @@ class SpmmSpace(_RowSpace):
         super().__init__(workload)
 
     def declare_knobs(self) -> Sequence[Knob]:
-        def sparse(name: str, choices: object, unused: int) -> Knob:
-            return Knob(name, lambda knobs: [unused] if knobs["format"] == "dense" else choices(knobs))  # type: ignore[operator]
+        """Return the knob `format`, and the knobs of the sparse format, each of which has one value if it is dense."""
+
+        def sparse(name: str, choices: Callable[[Knobs], Sequence[Value]], unused: int) -> Knob:
+            return Knob(name, lambda knobs: [unused] if knobs["format"] == "dense" else choices(knobs))
 
         return [
             Knob("format", self._formats),
@@ -140,6 +152,7 @@ class SpmmSpace(_RowSpace):
         return Segments(knobs["parts"], knobs["height"], knobs["block_k"], knobs["sort"], band, granule)
 
     def costs(self, knobs: Knobs) -> Sequence[Cost]:
+        """Model a candidate's time from its stored blocks, the ends of its segments, and its copies of x."""
         if knobs["format"] == "dense":
             density = self.nnz / (self.op.rows * self.op.columns)
             return [Cost("spmm", self._dense_cycles, {"dense": True, "density": density})]
@@ -181,7 +194,7 @@ class SpmmSpace(_RowSpace):
         return int(knobs["vectors"] * self.tile_lanes * self.item * self.halves)
 
     def _tiles(self, knobs: Knobs) -> int:
-        return int(ceil_div(self.n, knobs["vectors"] * self.tile_lanes))
+        return ceil_div(self.n, knobs["vectors"] * self.tile_lanes)
 
     def _formats(self, _: Knobs) -> Sequence[str]:
         op = self.op
@@ -197,20 +210,23 @@ class SpmmSpace(_RowSpace):
     def _vectors(self, knobs: Knobs) -> Sequence[int]:
         height, needed = knobs["height"], ceil_div(self.n, self.tile_lanes)
         # A block's rows share the vectors of x, which then need registers too.
-        most = (self.hardware.vector.registers - 2) // (self.halves * (height + (height > 1)))
+        most = (self.hardware.vector.registers - 2) // (self.halves * (height + 1 if height > 1 else 1))
         even = (ceil_div(needed, ceil_div(needed, width)) for width in (4, 8, 2, 3, 6, 12) if width <= most)
         return distinct(even) or [1]
 
     def _pack(self, knobs: Knobs) -> Sequence[int]:
-        """Whether a task first copies its columns of x together. On the right side that transposes them."""
+        """Return the choices for whether a task first copies its columns of x together.
+
+        On the right that transposes them.
+        """
         if self.single or self.op.right:
             return [int(not self.single)]
         reused = self.nnz >= 8 * self.op.columns and self.op.columns * self._width(knobs) <= 2 * self.hardware.l2
         return [1, 0] if reused else [0]
 
     def _band(self, knobs: Knobs) -> Sequence[int]:
-        """The rows that are sorted together, and whose sums are kept from one block of columns to the next."""
-        if not (knobs["block_k"] or knobs["pack"] * self.op.right):
+        """Return the numbers of rows that are sorted together, and whose sums are kept between blocks of columns."""
+        if not (knobs["block_k"] or (knobs["pack"] and self.op.right)):
             return [_SORT_WINDOW]
         bands = (256, 128, 512, 2048) if knobs["block_k"] else (64, 16, 256)
         fitting = (band for band in bands if band * self._width(knobs) <= self.hardware.l2 // 2)
@@ -221,10 +237,11 @@ class SpmmSpace(_RowSpace):
         if threads == 1 or not knobs["pack"]:
             return self._parts(knobs)
         fewest = threads // math.gcd(threads, tiles)  # each part packs x again
-        return [fewest * each for each in (1, 2, 4) if each == 1 or fewest * each * tiles <= 8 * threads]
+        return [fewest * factor for factor in (1, 2, 4) if factor == 1 or fewest * factor * tiles <= 8 * threads]
 
     def _unroll(self, knobs: Knobs) -> Sequence[int]:
-        """Sets of sums, so that a multiply-add need not wait for the one before."""
+        """Return the numbers of independent sets of sums, with which a multiply-add need not wait for the one
+        before."""
         sums = 1 if self.single else knobs["height"] * knobs["vectors"] * self.halves
         return [count for count in (1, 2, 4) if count == 1 or count * sums <= 8]
 
@@ -234,6 +251,8 @@ class SpmmSpace(_RowSpace):
 
 
 class SddmmSpace(_RowSpace):
+    """The space of a dense product that is sampled at a sparse matrix's elements."""
+
     op: Sddmm
 
     def __init__(self, workload: Workload) -> None:
@@ -275,6 +294,6 @@ class SddmmSpace(_RowSpace):
         return max(self.op.k, 1) * self.item * self.halves
 
     def _groups(self, _: Knobs) -> Sequence[int]:
-        """The dot products that are made together, and share the work of adding up their lanes."""
+        """Return the numbers of dot products that are made together, and share the work of adding up their lanes."""
         most = min(self.dot_lanes, self.hardware.vector.registers // (2 * self.halves))
         return [group for group in (8, 4, 2, 1) if group <= most][:3]

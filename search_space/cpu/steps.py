@@ -1,33 +1,38 @@
-"""What the spaces of a program's steps have in common."""
+"""The base class of the spaces of a program's steps."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.search_space.cpu.blocking import CYCLES_PER_THREAD, ceil_div, distinct, smallest_served
 from tilewright.search_space.cpu.costs import LAUNCH_CYCLES, TASK_CYCLES
 from tilewright.search_space.hardware import Hardware
-from tilewright.search_space.ir.expressions import Size, nodes, substitute
+from tilewright.search_space.ir.expressions import Size, SizeEstimate, nodes, substitute
 from tilewright.search_space.space import Cost, Knob, Knobs
 
 
 @dataclass(frozen=True)
 class Setting:
-    """`value` gives a size at the point that is tuned, and `points` at each of a dynamic operator's."""
+    """The machine and the sizes for which a step is tuned.
+
+    Attributes:
+        value: A function that gives a size's value at the point that is tuned.
+        points: Such a function for each tuned point of a dynamic operator. A static one has none.
+    """
 
     hardware: Hardware
     threads: int
-    value: Callable[[Size], int]
-    points: Sequence[Callable[[Size], int]] = ()
+    value: SizeEstimate
+    points: Sequence[SizeEstimate] = ()
 
     @property
     def dynamic(self) -> bool:
         return bool(self.points)
 
     def smallest(self, size: Size) -> int:
-        """The least value that the kernel must share out well."""
+        """Return the least value of a size that the kernel must share out well among threads."""
         if isinstance(size, int):
             return size
         if is_pixels(size):  # images are served near the size that was tuned
@@ -36,15 +41,18 @@ class Setting:
 
 
 def is_pixels(size: Size) -> bool:
-    """Whether it follows three run-time sizes, as the pixels of a batch of images do."""
+    """Return whether a size depends on three run-time sizes, as the pixels of a batch of images do."""
     return len({node for node in nodes(size) if node.op == "sym"}) > 2
 
 
 def least_value(size: Size) -> int:
+    """Return the value of a size where every run-time size is 1."""
     return int(substitute(size, {node.name: 1 for node in nodes(size) if node.op == "sym"}))
 
 
 class StepSpace(ABC):
+    """The knobs and the analytic model of one step of a plan."""
+
     def __init__(self, setting: Setting) -> None:
         self.setting, self.hardware, self.value = setting, setting.hardware, setting.value
         self.lanes = setting.hardware.vector.lanes
@@ -57,10 +65,14 @@ class StepSpace(ABC):
 
     @abstractmethod
     def describe(self, knobs: Knobs) -> list[str]:
-        """What the analysis found, for people."""
+        """Return what the analysis found, as lines for people to read."""
 
     def thread_counts(self, cycles: float, plenty: int = 20) -> Sequence[int]:
-        """A few threads that each have `plenty` of times their least work saturate nothing, so fewer are not tried."""
+        """Return the thread counts to try for this much work.
+
+        Up to four threads that each have `plenty` times the least worthwhile work saturate nothing, so fewer are not
+        tried.
+        """
         most = max(1, min(self.setting.threads, int(cycles / CYCLES_PER_THREAD)))
         if cycles / most > plenty * CYCLES_PER_THREAD and most <= 4:
             return [most]
@@ -68,6 +80,6 @@ class StepSpace(ABC):
 
 
 def span(work: float, tasks: int, threads: int) -> float:
-    """The cycles until `tasks` equal parts of `work` are done. The last cannot be stolen."""
+    """Return the cycles until `tasks` equal parts of `work` are done. The last task cannot be stolen."""
     task = work / tasks + TASK_CYCLES
     return float(ceil_div(tasks, threads) * task + (LAUNCH_CYCLES + 0.1 * task if threads > 1 else 0))

@@ -1,1 +1,1 @@
-"""Search spaces for NVIDIA GPUs."""
+"""This package has the search spaces for NVIDIA GPUs."""

@@ -1,4 +1,4 @@
-"""How `bind` lays a low-bit weight out for a GPU. Every kernel of an operator reads this one layout.
+"""The layout that `bind` gives a low-bit weight for a GPU. Every kernel of an operator reads this one layout.
 
 A tile is 16 channels, and a chunk 128 positions along k. Each block of inputs that shares its scales is padded to
 32, 64 or 128 positions. Lane 4g + t of a warp holds channels g and g + 8 at positions 8t to 8t + 7 of each 32. Those
@@ -22,58 +22,66 @@ CHANNELS, CHUNK, STEP = 16, 128, 32
 
 @dataclass(frozen=True)
 class CodeTiles:
+    """The sizes and offsets of one operator's packed weight."""
+
     op: QuantizedLinear
 
     @property
     def integers(self) -> bool:
-        """Whether codes are decoded to bytes, or else to halves."""
+        """True if codes are decoded to bytes, and False if to halves."""
         return self.op.activations == "int8"
 
     @property
     def centred(self) -> bool:
-        """An int8 cannot hold uint8 less its zero, so it is decoded less 128, and the sums are corrected."""
+        """True if uint8 codes are decoded less 128 and the sums corrected, since an int8 cannot hold code − zero."""
         codes = self.op.weight.codes
         return self.integers and codes.unsigned and codes.bits == 8
 
     @property
     def tabled(self) -> bool:
+        """True if the codes are decoded by a look-up table."""
         codes = self.op.weight.codes
         return not (codes.integer or codes.exponent_bits)
 
     @property
     def spread(self) -> int:
-        """A word is so many fields. Codes go to the fields in turn, so that one shift and one mask leave a register of
-        neighbours. Codes that are looked up stay in their order, as `prmt` takes them."""
-        return 1 if self.tabled else 4 if self.integers else 2
+        """The number of fields in a word.
+
+        Codes go to the fields in turn, so that one shift and one mask leave a register of neighbours. Codes that are
+        looked up stay in their order, as `prmt` takes them.
+        """
+        if self.tabled:
+            return 1
+        return 4 if self.integers else 2
 
     @property
     def planes(self) -> tuple[int, ...]:
-        """The bits of a code that are stored together, the lowest first. A lane has two words for each bit."""
+        """The groups of a code's bits that are stored together, the lowest first. A lane has two words for each bit."""
         bits = self.op.weight.codes.bits
         return (2, 1) if bits == 3 else (bits,)
 
     @property
     def vectors(self) -> list[int]:
-        """The words of each load. All lanes' first load is stored first."""
+        """The number of words in each of a lane's loads. All lanes' first load is stored first."""
         return [min(2 * bits, 4) for bits in self.planes for _ in range(ceil_div(bits, 2))]
 
     @property
     def unit(self) -> int:
-        """A block, padded."""
+        """The number of positions in a padded block."""
         return max(1 << (self.op.block - 1).bit_length(), STEP)
 
     @property
     def in_order(self) -> bool:
-        """Whether position i is input i."""
+        """True if position i holds input i."""
         return not self.op.weight.act_order and (self.unit == self.op.block or self.op.k <= self.op.block)
 
     @property
     def tiles(self) -> int:
-        return int(ceil_div(self.op.n, CHANNELS))
+        return ceil_div(self.op.n, CHANNELS)
 
     @property
     def chunks(self) -> int:
-        return int(ceil_div(ceil_div(self.op.k, self.op.block) * self.unit, CHUNK))
+        return ceil_div(ceil_div(self.op.k, self.op.block) * self.unit, CHUNK)
 
     @property
     def blocks(self) -> int:
@@ -92,7 +100,7 @@ class CodeTiles:
 
     @property
     def note_words(self) -> int:
-        """For one pair of channels and one block, rounded up to one load."""
+        """The words of notes for one pair of channels and one block, rounded up to one load."""
         words = sum(DTYPE_BYTES[dtype] // 2 for dtype in self.notes.values())
         return 4 if words == 3 else words
 
@@ -106,7 +114,7 @@ class CodeTiles:
 
     @property
     def chunk_bytes(self) -> int:
-        return self.code_bytes + self.grouped * CHUNK // self.unit * self.note_bytes
+        return self.code_bytes + (CHUNK // self.unit * self.note_bytes if self.grouped else 0)
 
     @property
     def notes_start(self) -> int:
@@ -119,8 +127,13 @@ class CodeTiles:
 
 @dataclass(frozen=True)
 class InputTerms:
-    """x as a kernel reads it: `terms` rows of `dtype` for each of its own, which add up to it. If `prepared`, a kernel
-    of its own writes that first. If `dealt`, each step of it is in the order in which wgmma meets the lanes' codes."""
+    """The form in which a kernel reads x.
+
+    Attributes:
+        dtype, terms: Each row of x becomes `terms` rows of `dtype`, which add up to it.
+        prepared: True if a kernel of its own writes this form first.
+        dealt: True if each step of x is permuted into the order in which wgmma meets the lanes' codes.
+    """
 
     dtype: str
     terms: int
@@ -129,7 +142,10 @@ class InputTerms:
 
     @classmethod
     def of(cls, tiles: CodeTiles, tensor_cores: bool, dealt: bool) -> InputTerms:
-        """Three bfloat16 hold a float32 exactly, and one float16 holds each of the narrow inputs."""
+        """Choose the form of x.
+
+        Three bfloat16 hold a float32 exactly, and one float16 holds each of the narrow inputs.
+        """
         op = tiles.op
         if tiles.integers:
             dtype, terms = "int8", 1

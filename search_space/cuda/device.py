@@ -1,4 +1,4 @@
-"""What a GPU allows a kernel, and the analytic time of one.
+"""The limits that a GPU sets a kernel, and the analytic model of a kernel's time.
 
 Choices and code depend on the architecture and on the shared memory alone, so that a candidate made on one machine
 is the same candidate on the card that measures it. The number of multiprocessors enters only the ranking.
@@ -34,18 +34,21 @@ _REPORT = re.compile(r"^ptxas: (\w{1,40}) has (\d{1,3}) registers and spills (\d
 
 @dataclass(frozen=True)
 class Work:
-    """One kernel of a candidate.
+    """The resources that one kernel of a candidate takes.
 
     Attributes:
-        kernel: Its name.
-        shape: Kernels of one name and shape take about the same registers.
-        registers: Of a thread. An estimate, until ptxas has reported on the shape.
-        shared: Bytes of a block.
-        products, instructions, shared_reads, loaded: Of a block: the cycles of its multiplications, the instructions
-            of all its threads, and the bytes that it reads from shared memory and from L2.
-        waits: How often in a row a block waits for memory.
+        kernel: The kernel's name.
+        shape: A key under which kernels of one name take about the same registers.
+        registers: The registers of a thread. This is an estimate, until ptxas has reported on the shape.
+        shared: The bytes of shared memory of a block.
+        instructions: The instructions of all threads of a block.
+        loaded: The bytes that a block reads from L2.
+        waits: The number of times in a row that a block waits for memory.
         traffic: The bytes that all blocks move to and from the device's memory.
-        others: The cycles of the small kernels before and after it.
+        products: The cycles of a block's multiplications.
+        shared_reads: The bytes that a block reads from shared memory.
+        others: The cycles of the small kernels before and after this one.
+        spilled: The bytes of registers that a thread spills, as ptxas reported them.
     """
 
     kernel: str
@@ -66,7 +69,7 @@ class Work:
 
 
 def report_line(kernel: str, registers: int, spilled: int) -> str:
-    """For a record's log, from which `CudaSpace.note` reads it back."""
+    """Return the line of a record's log from which `CudaSpace.note` reads ptxas's report back."""
     return f"ptxas: {kernel} has {registers} registers and spills {spilled} bytes"
 
 
@@ -83,40 +86,42 @@ def product_cycles(hardware: Hardware, products: float, unit: str) -> float:
 
 
 def pass_cycles(hardware: Hardware, moved: float) -> float:
-    """Of a small kernel that moves so many bytes through L2."""
+    """Estimate the cycles of a small kernel that moves this many bytes through L2."""
     return LAUNCH_CYCLES + 2 * _LATENCY + moved / (_L2_BYTES * hardware.cores)
 
 
 def powers(least: int, most: int, cover: int | None = None) -> list[int]:
-    """The powers of two in the range, the largest first, but none beyond the first that reaches `cover`."""
-    found = [1 << power for power in range(most.bit_length()) if least <= 1 << power]
-    return [size for size in reversed(found) if cover is None or size == found[0] or size < 2 * cover]
+    """Return the powers of two in a range, the largest first, but none beyond the first that reaches `cover`."""
+    sizes = [1 << power for power in range(most.bit_length()) if least <= 1 << power]
+    return [size for size in reversed(sizes) if cover is None or size == sizes[0] or size < 2 * cover]
 
 
 def splits(blocks: int, steps: int, least: int = 2) -> list[int]:
-    """Into how many parts a sum may be cut: while blocks are few, and each part still has `least` steps."""
+    """Return the numbers of parts into which a sum may be cut: while blocks are few, and each part keeps `least`
+    steps."""
     many = (parts for parts in (2, 3, 4, 6, 8, 12, 16, 32) if blocks * parts <= 1200 and steps >= least * parts)
     return [1, *(parts for parts in many if ceil_div(steps, parts) * (parts - 1) < steps)]
 
 
 def cost_of(work: Work, hardware: Hardware) -> Cost:
+    """Model a kernel's time from its occupancy and from what it asks of each of a multiprocessor's resources."""
     registers = round_up(min(max(work.registers, 1), register_limit(work.threads)), 8)
     room = (shared_limit(hardware) + KIB) // (work.shared + KIB)
     resident = min(_RESIDENT_THREADS // work.threads, _RESIDENT_BLOCKS, _REGISTERS // (registers * work.threads), room)
-    each = max(ceil_div(work.blocks, hardware.cores), 1)
-    together = max(min(resident, each), 1)
+    blocks_per_core = max(ceil_div(work.blocks, hardware.cores), 1)
+    together = max(min(resident, blocks_per_core), 1)
     # Each of four schedulers needs a warp, and a second one to hide the first one's stalls.
     warps = together * work.threads / WARP / 4
     busy = min(warps, 1) * (1 - 0.25 / max(warps, 1))
     parts = {
-        "products": each * work.products / busy,
-        "instructions": each * (work.instructions / _INSTRUCTIONS) / busy,
-        "shared_reads": each * work.shared_reads / _SHARED_BYTES,
-        "l2": each * work.loaded / _L2_BYTES,
-        "waits": ceil_div(each, together) * work.waits * _LATENCY,
+        "products": blocks_per_core * work.products / busy,
+        "instructions": blocks_per_core * (work.instructions / _INSTRUCTIONS) / busy,
+        "shared_reads": blocks_per_core * work.shared_reads / _SHARED_BYTES,
+        "l2": blocks_per_core * work.loaded / _L2_BYTES,
+        "waits": ceil_div(blocks_per_core, together) * work.waits * _LATENCY,
         "memory": work.traffic / (_MEMORY_BYTES[hardware.isa] * hardware.cores),
     }
-    # They overlap, though never fully.
+    # These times overlap, though never fully.
     cycles = sum(part**3 for part in parts.values()) ** (1 / 3) * (1 + work.spilled / 100)
     cycles += LAUNCH_CYCLES + work.others
     features = {
@@ -129,34 +134,40 @@ def cost_of(work: Work, hardware: Hardware) -> Cost:
         "resident_blocks": together,
         "resident_warps": 4 * warps,
         "waves": work.blocks / (hardware.cores * max(resident, 1)),
-        "evenness": work.blocks / (each * hardware.cores),
+        "evenness": work.blocks / (blocks_per_core * hardware.cores),
     }
     return Cost("gpu", cycles, {**features, **work.features})
 
 
 class CudaSpace(Space):
+    """The base class of GPU spaces. It corrects its estimates of registers by what ptxas reports."""
+
     def __init__(self, workload: Workload) -> None:
         self._reported: dict[Hashable, tuple[int, int]] = {}
         super().__init__(workload)
 
     @abstractmethod
     def works(self, knobs: Knobs) -> Sequence[Work]:
-        """One for each step."""
+        """Return the work of each step's kernel."""
 
     def costs(self, knobs: Knobs) -> Sequence[Cost]:
         costs = [cost_of(self._as_reported(work), self.workload.hardware) for work in self.works(knobs)]
-        return costs or [Cost("gpu", 1, {})]  # its outputs may all be empty
+        return costs or [Cost("gpu", 1, {})]  # the program's outputs may all be empty
 
     def flags(self, knobs: Knobs) -> frozenset[str]:
-        large = any(work.shared > SMALL_SHARED_BYTES for work in self.works(knobs))
-        return self.workload.hardware.vector.flags.union(
-            [LARGE_SHARED] * large, [WGMMA] * (knobs.get("engine") == WARPGROUPS)
-        )
+        flags = self.workload.hardware.vector.flags
+        if any(work.shared > SMALL_SHARED_BYTES for work in self.works(knobs)):
+            flags |= {LARGE_SHARED}
+        if knobs.get("engine") == WARPGROUPS:
+            flags |= {WGMMA}
+        return flags
 
     def note(self, knobs: Knobs, log: str) -> bool:
         reports = {kernel: (int(registers), int(spilled)) for kernel, registers, spilled in _REPORT.findall(log)}
+        if not reports:
+            return False
         known = len(self._reported)
-        for work in self.works(knobs) if reports else ():
+        for work in self.works(knobs):
             if work.kernel in reports:
                 self._reported.setdefault((work.kernel, work.shape), reports[work.kernel])
         return len(self._reported) > known

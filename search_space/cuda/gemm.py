@@ -7,7 +7,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.search_space.cpu.blocking import ceil_div, round_up
 from tilewright.search_space.cuda import device
@@ -25,7 +24,7 @@ TILING = ("block_m", "block_n", "tile_m", "tile_n")
 
 
 def divisor(size: Size, most: int) -> int:
-    """The largest divisor of `most` that divides `size`, whatever its symbols are."""
+    """Return the largest divisor of `most` that divides `size`, whatever its symbols are."""
 
     def of_atom(atom: Expr) -> int:
         return math.gcd(*(divisor(arg, most) for arg in atom.args)) if atom.op in ("least", "most") else 1
@@ -45,7 +44,7 @@ class Side:
 
 @dataclass(frozen=True)
 class GemmOutput:
-    """What becomes of the sums: `batch` × m × n elements, each written by the `epilogue`."""
+    """The result of a product: `batch` × m × n sums, each written by the `epilogue`."""
 
     batch: Size
     m: Size
@@ -64,6 +63,8 @@ class GemmOutput:
 
 @dataclass(frozen=True)
 class Gemm:
+    """A dense product of `a` and `b` over `k`."""
+
     dtype: str
     k: Size
     a: Side
@@ -80,6 +81,7 @@ class Gemm:
 
 
 def gemm_of(op: Operator) -> Gemm:
+    """Return a `Linear` or a `BatchMatmul` as a `Gemm`."""
     if isinstance(op, Linear):
         # Tensor cores read along k, and CUDA cores along n. Each row of the weight starts on a vector.
         along_k = op.dtype != "float32"
@@ -97,8 +99,11 @@ def gemm_of(op: Operator) -> Gemm:
 
 @dataclass(frozen=True)
 class Tile:
-    """`rows` of `width` bytes in shared memory. Eight rows of one column must lie in different banks, so rows are
-    either padded, or `swizzled`: their vectors change places by the row's number."""
+    """A tile in shared memory: `rows` of `width` bytes.
+
+    Eight rows of one column must lie in different banks. So rows are either padded or `swizzled`, which permutes a
+    row's vectors by the row's number.
+    """
 
     rows: int
     width: int
@@ -118,11 +123,14 @@ def tile_of(gemm: Gemm, side: Side, extent: int, depth: int, swizzled: bool) -> 
     rows, columns = (extent, depth) if side.along_k else (depth, extent)
     width = columns * gemm.itemsize
     padded = not swizzled and width > VECTOR_BYTES and (side.along_k or gemm.tensor_cores)
-    return Tile(rows, width, VECTOR_BYTES * padded, swizzled)
+    return Tile(rows, width, VECTOR_BYTES if padded else 0, swizzled)
 
 
 class Engine(ABC):
-    """One way to compute a product of these extents: its choices for each knob, and its analytic time."""
+    """An engine is one way to compute a product of these extents.
+
+    It has choices for each knob, and an analytic time.
+    """
 
     def __init__(self, gemm: Gemm, extents: Sequence[int], hardware: Hardware) -> None:
         self.gemm, self.hardware, self.room = gemm, hardware, device.shared_limit(hardware)
@@ -144,6 +152,7 @@ class Engine(ABC):
     def work(self, knobs: Knobs) -> Work: ...
 
     def choices(self, name: str, chosen: Knobs) -> Sequence[Value]:
+        """Return the choices of a knob, given the earlier ones. A knob that the engine lacks has none."""
         if name in TILING:
             return self._tilings_after(*(chosen[earlier] for earlier in TILING[: TILING.index(name)]))
         if name == "split":
@@ -154,18 +163,24 @@ class Engine(ABC):
         return int(self.batch * ceil_div(self.m, knobs["block_m"]) * ceil_div(self.n, knobs["block_n"]))
 
     def steps(self, knobs: Knobs) -> int:
-        return int(ceil_div(ceil_div(self.k, knobs["block_k"]), knobs["split"]))
+        return ceil_div(ceil_div(self.k, knobs["block_k"]), knobs["split"])
 
     def _next_values(self, *earlier: int) -> list[int]:
-        matching = (each for each in self.tilings if tuple(each.values())[: len(earlier)] == earlier)
-        return list(dict.fromkeys(each[TILING[len(earlier)]] for each in matching))
+        matching = (tiling for tiling in self.tilings if tuple(tiling.values())[: len(earlier)] == earlier)
+        return list(dict.fromkeys(tiling[TILING[len(earlier)]] for tiling in matching))
 
     def _groups(self, knobs: Knobs) -> list[int]:
-        """Blocks go down this many rows of tiles before they go across, so that those that run together share L2."""
+        """Return how many rows of tiles blocks may go down before they go across, so that concurrent blocks share
+        L2."""
         rows = ceil_div(self.m, knobs["block_m"])
-        return [8, 1, 4, 16] if rows >= 16 else [rows, 1] if rows > 1 else [1]
+        if rows >= 16:
+            return [8, 1, 4, 16]
+        return [rows, 1] if rows > 1 else [1]
 
-    def _work(self, knobs: Knobs, **own: Any) -> Work:
+    def _work(
+        self, knobs: Knobs, *, registers: int, products: float, instructions: float, shared_reads: float, waits: float
+    ) -> Work:
+        """Return the kernel's `Work`, given the fields that depend on the engine."""
         rows, columns, split, steps = knobs["block_m"], knobs["block_n"], knobs["split"], self.steps(knobs)
         partials = 4 * split * self.batch * self.m * self.n
         return Work(
@@ -184,11 +199,18 @@ class Engine(ABC):
                 "depth_steps": steps,
                 "useful": self.m * self.n * self.batch / (self.blocks(knobs) * rows * columns),
             },
-            **own,
+            registers=registers,
+            products=products,
+            instructions=instructions,
+            shared_reads=shared_reads,
+            waits=waits,
         )
 
     def _traffic(self, knobs: Knobs) -> float:
-        """An operand that does not stay in L2 is read again by each wave that needs it."""
+        """Estimate the bytes of device memory moved.
+
+        An operand that leaves L2 is read again by each wave that needs it.
+        """
         hardware, across = self.hardware, ceil_div(self.n, knobs["block_n"])
         a, b = (extent * self.k * self.gemm.itemsize for extent in (self.m, self.n))
         height = max(knobs["group"], hardware.cores / across)

@@ -20,6 +20,8 @@ from tilewright.search_space.space import Knob, Knobs, Value, Workload
 
 
 class GemmSpace(CudaSpace):
+    """The space of a dense product, which asks the chosen engine for the choices of each knob."""
+
     version = 2
 
     def __init__(self, workload: Workload) -> None:

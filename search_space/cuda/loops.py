@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cuda import device
@@ -18,7 +18,7 @@ from tilewright.search_space.cuda.device import MOST_THREADS, VECTOR_BYTES, WARP
 from tilewright.search_space.cuda.gemm import divisor
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.ir.access import Access, accesses, contiguous_axis, contiguous_bytes, moved_bytes
-from tilewright.search_space.ir.expressions import Size
+from tilewright.search_space.ir.expressions import Size, SizeEstimate
 from tilewright.search_space.ir.nests import Nest, Pass
 from tilewright.search_space.ir.program import cost
 from tilewright.search_space.operators.base import DTYPE_BYTES
@@ -33,17 +33,21 @@ _MOST_VALUES, _MOST_INSTRUCTIONS = 96, 4000
 
 
 class CudaLoopSpace:
-    def __init__(self, name: str, nest: Nest, hardware: Hardware, value: Callable[[Size], int]) -> None:
+    """The knobs and the analytic model of the kernel for one loop nest. `sweeps` are the passes that have axes."""
+
+    def __init__(self, name: str, nest: Nest, hardware: Hardware, value: SizeEstimate) -> None:
         self.name, self.nest, self.hardware, self.value = name, nest, hardware, value
         self.extents = {axis: value(extent) for axis, extent in nest.axes.items()}
-        self.sweeps = [each for each in nest.passes if each.axes]
-        self.terms = max((value(math.prod(each.axes.values())) for each in self.sweeps), default=1)
+        self.sweeps = [nest_pass for nest_pass in nest.passes if nest_pass.axes]
+        self.terms = max((value(math.prod(nest_pass.axes.values())) for nest_pass in self.sweeps), default=1)
         self.slots = {effect.slot: effect.dtype for effect in nest.effects if effect.op == "fold"}
-        self._accesses = [accesses(each.effects) for each in nest.passes]
-        self._costs = [sum(map(cost, each.effects)) + 2 * len(accesses(each.effects)) + 1 for each in nest.passes]
-        self._scores = dict.fromkeys([*[INNER] * bool(self.sweeps), *list(nest.axes)[::-1]], 0)
-        for each, found in zip(nest.passes, self._accesses, strict=True):
-            for axis, score in contiguous_bytes(found, self._extents_in(each)).items():
+        self._accesses = [accesses(nest_pass.effects) for nest_pass in nest.passes]
+        self._costs = [
+            sum(map(cost, nest_pass.effects)) + 2 * len(accesses(nest_pass.effects)) + 1 for nest_pass in nest.passes
+        ]
+        self._scores = dict.fromkeys([*([INNER] if self.sweeps else []), *reversed(list(nest.axes))], 0)
+        for nest_pass, touched in zip(nest.passes, self._accesses, strict=True):
+            for axis, score in contiguous_bytes(touched, self._extents_in(nest_pass)).items():
                 self._scores[axis if axis in nest.axes else INNER] += score
 
     def knobs(self) -> Sequence[Knob]:
@@ -58,17 +62,18 @@ class CudaLoopSpace:
 
     @functools.cache  # noqa: B019 (spaces are few, and the analysis is slow)
     def inner_axis(self, number: int) -> str:
-        """The axis of a pass along which it moves most bytes."""
-        each = self.nest.passes[number]
-        scores = contiguous_bytes(self._accesses[number], self._extents_in(each))
-        return max(list(each.axes)[::-1], key=scores.__getitem__)
+        """Return the axis along which the pass of this number moves most bytes."""
+        nest_pass = self.nest.passes[number]
+        scores = contiguous_bytes(self._accesses[number], self._extents_in(nest_pass))
+        return max(list(nest_pass.axes)[::-1], key=scores.__getitem__)
 
     def second_axis(self, knobs: Knobs) -> str | None:
+        """Return another axis along which some operand is contiguous, if the nest is pointwise and has one."""
         others = [axis for axis in self._contiguous if axis != knobs["coalesced"]]
         return others[0] if others and not self.sweeps else None
 
     def widths(self, knobs: Knobs) -> dict[str, int]:
-        """How many neighbouring points a thread has along each pointwise axis that it has several of."""
+        """Return how many neighbouring points a thread has, for each pointwise axis along which it has several."""
         widths = {knobs["coalesced"]: knobs["vector"], self.second_axis(knobs): knobs["turned"]}
         return {axis: widths[axis] for axis in self.nest.axes if widths.get(axis, 1) > 1}
 
@@ -77,7 +82,7 @@ class CudaLoopSpace:
         return divisor(extent, knobs["vector"]) if knobs["coalesced"] == INNER else 1
 
     def shared_bytes(self, knobs: Knobs) -> int:
-        """Eight for each partial result that crosses a warp."""
+        """Return the bytes of shared memory: eight for each partial result that crosses a warp."""
         if knobs["along"] <= (WARP if knobs["coalesced"] == INNER else 1):
             return 0
         return int(8 * knobs["threads"] * math.prod(self.widths(knobs).values()))
@@ -86,21 +91,24 @@ class CudaLoopSpace:
         return device.cost_of(self.work(knobs), self.hardware)
 
     def work(self, knobs: Knobs) -> Work:
+        """Count the instructions, loads and waits of a candidate's kernel."""
         threads, along, points = knobs["threads"], knobs["along"], math.prod(self.extents.values())
-        own = math.prod(self.widths(knobs).values()) * (1 if self.sweeps else knobs["unroll"])
-        blocks = ceil_div(points, own * threads // along)
+        per_thread = math.prod(self.widths(knobs).values()) * (1 if self.sweeps else knobs["unroll"])
+        blocks = ceil_div(points, per_thread * threads // along)
         instructions, loaded, waits, seen = 40.0 * threads, 0.0, 1.0, set()
-        for number, each in enumerate(self.nest.passes):
-            width = self.inner_width(knobs, number) if each.axes else 1
-            terms = self.value(math.prod(each.axes.values()))
-            rounds = ceil_div(terms, width * along * knobs["unroll"]) if each.axes else 1
-            visits = rounds * (knobs["unroll"] if each.axes else 1)
+        for number, nest_pass in enumerate(self.nest.passes):
+            width = self.inner_width(knobs, number) if nest_pass.axes else 1
+            terms = self.value(math.prod(nest_pass.axes.values()))
+            rounds = ceil_div(terms, width * along * knobs["unroll"]) if nest_pass.axes else 1
+            visits = rounds * (knobs["unroll"] if nest_pass.axes else 1)
             fresh = [access for access in self._accesses[number] if rounds > 1 or access not in seen]
             seen.update(fresh)
-            instructions += threads * visits * (own * width * self._costs[number] + 6 * len(fresh))
-            instructions += threads * own * 4 * math.log2(along) * bool(each.axes)
+            instructions += threads * visits * (per_thread * width * self._costs[number] + 6 * len(fresh))
+            if nest_pass.axes:
+                instructions += threads * per_thread * 4 * math.log2(along)
             loaded += sum(self._sectors(access, number, knobs) for access in fresh) / blocks
-            waits += rounds * any(not access.write for access in fresh) + 0.1 * (along > WARP)
+            reads = any(not access.write for access in fresh)
+            waits += (rounds if reads else 0) + (0.1 if along > WARP else 0)
         return Work(
             kernel=self.name,
             shape=tuple(knobs.values()),
@@ -133,16 +141,23 @@ class CudaLoopSpace:
     @functools.cached_property
     def _traffic(self) -> int:
         pairs = zip(self.nest.passes, self._accesses, strict=True)
-        return sum({a.buffer: moved_bytes(a, self._extents_in(each)) for each, found in pairs for a in found}.values())
+        return sum(
+            {
+                a.buffer: moved_bytes(a, self._extents_in(nest_pass)) for nest_pass, touched in pairs for a in touched
+            }.values()
+        )
 
-    def _extents_in(self, each: Pass) -> dict[str, int]:
-        return {**self.extents, **{axis: self.value(extent) for axis, extent in each.axes.items()}}
+    def _extents_in(self, nest_pass: Pass) -> dict[str, int]:
+        return {**self.extents, **{axis: self.value(extent) for axis, extent in nest_pass.axes.items()}}
 
     def _sectors(self, access: Access, number: int, knobs: Knobs) -> float:
-        """The bytes that cross from L2 for it. Memory comes in sectors, and a scattered read uses little of each."""
-        each = self.nest.passes[number]
-        extents, size = self._extents_in(each), DTYPE_BYTES[access.dtype]
-        coalesced = self.inner_axis(number) if knobs["coalesced"] == INNER and each.axes else knobs["coalesced"]
+        """Estimate the bytes that an access takes from L2.
+
+        They come in sectors, of which a scattered read uses little.
+        """
+        nest_pass = self.nest.passes[number]
+        extents, size = self._extents_in(nest_pass), DTYPE_BYTES[access.dtype]
+        coalesced = self.inner_axis(number) if knobs["coalesced"] == INNER and nest_pass.axes else knobs["coalesced"]
         axis, moved = (contiguous_axis(access, extents) or ("", 1))[0], moved_bytes(access, extents)
         if axis == coalesced:
             run = knobs["vector"] * (knobs["along"] if knobs["coalesced"] == INNER else WARP)
@@ -151,12 +166,14 @@ class CudaLoopSpace:
         return float(moved * max(_SECTOR / (run * size), 1))
 
     def _widest(self, extent: Size) -> list[int]:
-        narrowest = min((DTYPE_BYTES[access.dtype] for found in self._accesses for access in found), default=4)
+        narrowest = min((DTYPE_BYTES[access.dtype] for touched in self._accesses for access in touched), default=4)
         return powers(1, divisor(extent, min(VECTOR_BYTES // narrowest, 8)))
 
     def _vectors(self, knobs: Knobs) -> list[int]:
         if knobs["coalesced"] == INNER:
-            extents = [each.axes[self.inner_axis(i)] for i, each in enumerate(self.nest.passes) if each.axes]
+            extents = [
+                nest_pass.axes[self.inner_axis(i)] for i, nest_pass in enumerate(self.nest.passes) if nest_pass.axes
+            ]
             return self._small(knobs, "vector", max(map(self._widest, extents), key=len))
         return self._small(knobs, "vector", self._widest(self.nest.axes.get(knobs["coalesced"], 1)))
 
@@ -172,8 +189,9 @@ class CudaLoopSpace:
 
     def _unrolls(self, knobs: Knobs) -> list[int]:
         rounds = self._rounds(knobs) if self.sweeps else 4
-        counts = dict.fromkeys([*[rounds] * (rounds <= 32), *(count for count in (4, 2, 1) if count <= rounds)])
-        return self._small(knobs, "unroll", list(counts))
+        counts = [rounds] if rounds <= 32 else []
+        counts += [count for count in (4, 2, 1) if count <= rounds and count != rounds]
+        return self._small(knobs, "unroll", counts)
 
     def _threads(self, knobs: Knobs) -> list[int]:
         least = knobs["along"] * (1 if knobs["coalesced"] == INNER else PATCH_WIDTH)
@@ -181,24 +199,26 @@ class CudaLoopSpace:
         return [n for n in counts if 2 * self._held(knobs) + 24 <= device.register_limit(n)] or [max(least, 64)]
 
     def _small(self, knobs: Knobs, name: str, counts: list[int]) -> list[int]:
-        """Those with which a thread's values and code stay within bounds. `counts` ends in 1."""
+        """Return the `counts` for a knob with which a thread's values and code stay within bounds. A 1 always stays."""
 
-        def fits(each: Knobs) -> bool:
-            elements = each["vector"] * each.get("turned", 1) * each.get("unroll", 1)
-            registers = device.register_limit(each.get("along", 1) * (1 if each["coalesced"] == INNER else PATCH_WIDTH))
-            roomy = self._held(each) <= min(_MOST_VALUES, (registers - 24) // 2)
+        def fits(tried: Knobs) -> bool:
+            elements = tried["vector"] * tried.get("turned", 1) * tried.get("unroll", 1)
+            registers = device.register_limit(
+                tried.get("along", 1) * (1 if tried["coalesced"] == INNER else PATCH_WIDTH)
+            )
+            roomy = self._held(tried) <= min(_MOST_VALUES, (registers - 24) // 2)
             return roomy and elements * sum(self._costs) <= _MOST_INSTRUCTIONS
 
         return [count for count in counts if count == 1 or fits({**knobs, name: count})]
 
     def _rounds(self, knobs: Knobs) -> int:
-        return int(ceil_div(self.terms, knobs["along"] * (knobs["vector"] if knobs["coalesced"] == INNER else 1)))
+        return ceil_div(self.terms, knobs["along"] * (knobs["vector"] if knobs["coalesced"] == INNER else 1))
 
     def _held(self, knobs: Knobs) -> int:
-        """The registers that a thread's elements take."""
+        """Return the registers that a thread's elements take."""
         return int(knobs["vector"] * knobs.get("turned", 1) * knobs.get("unroll", 1) * self._words)
 
     @functools.cached_property
     def _words(self) -> float:
-        reads = ([access for access in found if not access.write] for found in self._accesses)
-        return max(max(sum(DTYPE_BYTES[access.dtype] for access in found) for found in reads) / 4, 1)
+        reads = ([access for access in touched if not access.write] for touched in self._accesses)
+        return max(max(sum(DTYPE_BYTES[access.dtype] for access in touched) for touched in reads) / 4, 1)

@@ -20,6 +20,8 @@ _WIDTH = 64
 
 
 class CudaProgramSpace(CudaSpace, SteppedSpace[CudaLoopSpace]):
+    """The space of a program on a GPU. Matrix products are loop nests like any other, and attention is refused."""
+
     version = 2
 
     def __init__(self, workload: Workload) -> None:
@@ -35,4 +37,4 @@ class CudaProgramSpace(CudaSpace, SteppedSpace[CudaLoopSpace]):
         super().__init__(workload)
 
     def works(self, knobs: Knobs) -> Sequence[Work]:
-        return [step.work(own) for step, own in self.steps(knobs)]
+        return [step.work(step_knobs) for step, step_knobs in self.steps(knobs)]

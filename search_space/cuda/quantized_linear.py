@@ -1,9 +1,12 @@
 """The space of `quantized_linear` on a GPU.
 
-All engines decode the weight in registers. "gemv" multiplies on CUDA cores and "gemv_mma" on tensor cores. Both read
-straight from memory, `ahead` chunks at a time and if `early` a round before their turn, with `slices` warps sharing k.
-"gemm" has `ahead` stages in shared memory. So has "warpgroups", for Hopper: TMA fills them, and wgmma multiplies.
-A warp has `tiles` of 16 channels and `warp_m` rows, and a block has `warps_n` × `block_m` / `warp_m` of those.
+All engines decode the weight in registers:
+- "gemv" multiplies on CUDA cores, and "gemv_mma" on tensor cores. Both read straight from memory, `ahead` chunks at a
+  time, and with `early` a round before their turn. `slices` warps share k.
+- "gemm" keeps `ahead` stages in shared memory.
+- "warpgroups", for Hopper, does so too. TMA fills the stages, and wgmma multiplies.
+
+A warp has `tiles` of 16 channels and `warp_m` rows, and a block has `warps_n` × `block_m` / `warp_m` warps.
 """
 
 from __future__ import annotations
@@ -31,6 +34,13 @@ _LONGEST_INTEGER_SUM = 1 << 16
 
 
 class CudaLowBitSpace(CudaSpace):
+    """The space of a low-bit linear layer on a GPU.
+
+    Attributes:
+        whole: True if the sums need no scaling until they are complete.
+        sums_x: True if the sums are corrected by the sums of x.
+    """
+
     version = 2
 
     def __init__(self, workload: Workload) -> None:
@@ -40,9 +50,7 @@ class CudaLowBitSpace(CudaSpace):
             raise InputError(f"{op} has no CUDA schedule: its weight's format is for CPUs only")
         self.m, self.packed = max(workload.size, 1), CodeTiles(op)
         self.result = GemmOutput(1, op.rows, op.n, op.epilogue_effect(op.out_dtype))
-        # Whether the sums need no scaling until they are complete.
         self.whole = self.packed.integers and not (self.packed.grouped or op.quantizes_x or op.k > _LONGEST_INTEGER_SUM)
-        # Whether they are corrected by the sums of x.
         self.sums_x = self.packed.centred or op.weight.zeros in ("original", "rescale")
         self._room = device.shared_limit(workload.hardware)
         super().__init__(workload)
@@ -69,10 +77,13 @@ class CudaLowBitSpace(CudaSpace):
         return InputTerms.of(self.packed, knobs["engine"] != "gemv", knobs["engine"] == WARPGROUPS)
 
     def threads(self, knobs: Knobs) -> int:
-        copying = 0 if knobs["engine"] != WARPGROUPS else WARPGROUP if self.trades_registers(knobs) else WARP
+        copying = 0
+        if knobs["engine"] == WARPGROUPS:
+            copying = WARPGROUP if self.trades_registers(knobs) else WARP
         return int(WARP * knobs["block_m"] // knobs["warp_m"] * knobs["warps_n"] * knobs["slices"] + copying)
 
     def trades_registers(self, knobs: Knobs) -> bool:
+        """Return whether the copying warpgroup hands most of its registers to the two that multiply."""
         two = knobs["engine"] == WARPGROUPS and knobs["warps_n"] * WARP == 2 * WARPGROUP
         return two and self._registers(knobs) > device.register_limit(3 * WARPGROUP)
 
@@ -80,7 +91,10 @@ class CudaLowBitSpace(CudaSpace):
         return int(CHANNELS * knobs["tiles"] * knobs["warps_n"])
 
     def stage(self, knobs: Knobs) -> tuple[Tile, Tile]:
-        """One chunk of the weight and of x. A step of padding keeps the rows that are read together in other banks."""
+        """Return the tiles of one chunk of the weight and of x.
+
+        A step of padding keeps the rows that are read together in different banks.
+        """
         x = self.activations(knobs)
         weight = Tile(knobs["tiles"] * knobs["warps_n"], self.packed.chunk_bytes)
         return weight, Tile(knobs["block_m"] * x.terms, CHUNK * x.itemsize, 0 if x.dealt else STEP * x.itemsize)
@@ -95,25 +109,34 @@ class CudaLowBitSpace(CudaSpace):
         return int(max(staged, 4 * knobs["slices"] * knobs["block_m"] * (self.columns(knobs) + SUM_PADDING)) + gates)
 
     def works(self, knobs: Knobs) -> Sequence[Work]:
+        """Count the instructions, loads and waits of a candidate's main kernel."""
         op, packed, hardware, x = self.op, self.packed, self.workload.hardware, self.activations(knobs)
         rows, columns, engine, split = knobs["block_m"], self.columns(knobs), knobs["engine"], knobs["split"]
         chunks, warps_m = ceil_div(packed.chunks, split), rows // knobs["warp_m"]
         codes, products = warps_m * columns * chunks * CHUNK, rows * columns * chunks * CHUNK
         weight_bytes = columns // CHANNELS * chunks * packed.chunk_bytes
         x_bytes = rows * chunks * CHUNK * x.terms * x.itemsize
-        instructions = codes * (3 if packed.tabled else 1 if packed.integers else 2)
-        instructions += (
-            0 if self.whole else products / packed.unit * (4 if engine == "gemv" else 1) * (1 + packed.integers)
-        )
+        staged = engine in _STAGED
+        decoding = 1 if packed.integers else 2  # instructions for each code
+        instructions = codes * (3 if packed.tabled else decoding)
+        if not self.whole:  # each block's sums are scaled
+            instructions += products / packed.unit * (4 if engine == "gemv" else 1) * (2 if packed.integers else 1)
         if engine == "gemv":
             instructions += products / 4 if packed.integers else products + codes
         readers = knobs["warps_n"] * {"gemv": 8, WARPGROUPS: 1 / 4}.get(engine, 1)
-        reads = x_bytes * readers + weight_bytes * (warps_m + (engine in _STAGED))
+        reads = x_bytes * readers + weight_bytes * (warps_m + 1 if staged else warps_m)
         # A NormalFloat is several halves, and the sums of x are a further tile.
-        passes: float = max(x.terms, 2 + (x.dtype == "bfloat16") if packed.tabled and not packed.integers else 1)
-        passes *= 1 + self.sums_x / knobs["tiles"]
+        passes: float = x.terms
+        if packed.tabled and not packed.integers:
+            passes = max(passes, 3 if x.dtype == "bfloat16" else 2)
+        if self.sums_x:
+            passes *= 1 + 1 / knobs["tiles"]
         unit = WARPGROUPS if engine == WARPGROUPS else "tensor"
+        tensor_cycles = device.product_cycles(hardware, products * passes * x.itemsize / 2, unit)
         others = device.pass_cycles(hardware, 4 * split * self.m * op.n) if split > 1 else 0
+        if x.prepared:
+            others += device.pass_cycles(hardware, 4 * self.m * op.k)
+        in_flight = (knobs["ahead"] - 1 if staged else knobs["ahead"]) + knobs["early"]
         work = Work(
             kernel="product",
             shape=(self.threads(knobs), *(knobs[name] for name in ("engine", "warp_m", "tiles", "ahead", "early"))),
@@ -121,13 +144,13 @@ class CudaLowBitSpace(CudaSpace):
             threads=self.threads(knobs),
             registers=self._registers(knobs),
             shared=self.shared_bytes(knobs),
-            products=(engine != "gemv") * device.product_cycles(hardware, products * passes * x.itemsize / 2, unit),
+            products=0 if engine == "gemv" else tensor_cycles,
             instructions=instructions + reads / 16 + 12 * rows * columns * knobs["slices"],
             shared_reads=reads,
             loaded=weight_bytes + x_bytes * min(self.m / rows, 1),
-            waits=2 + ceil_div(chunks, knobs["slices"]) / (knobs["ahead"] - (engine in _STAGED) + knobs["early"]),
+            waits=2 + ceil_div(chunks, knobs["slices"]) / in_flight,
             traffic=op.bytes(self.m),
-            others=others + x.prepared * device.pass_cycles(hardware, 4 * self.m * op.k),
+            others=others,
             features={
                 **{name: value for name, value in knobs.items() if name != "engine"},
                 **{f"engine_{name}": engine == name for name in ("gemv", *_STAGED)},
@@ -165,35 +188,35 @@ class CudaLowBitSpace(CudaSpace):
     def _aheads(self, knobs: Knobs) -> list[int]:
         staged, most = knobs["engine"] in _STAGED, ceil_div(self.packed.chunks, knobs["slices"])
         counts = [count for count in ((3, 4, 6) if staged else (2, 4)) if count <= most]
-        return [*(count for count in counts if self._fits({**knobs, "ahead": count})), 1 + staged]
+        return [*(count for count in counts if self._fits({**knobs, "ahead": count})), 2 if staged else 1]
 
     def _earlies(self, knobs: Knobs) -> list[int]:
         rounds = knobs["engine"] not in _STAGED and knobs["ahead"] == 1 and self.packed.chunks > knobs["slices"]
         return [1, 0] if rounds and self._fits({**knobs, "early": 1}) else [0]
 
     def _fits(self, chosen: Knobs) -> bool:
-        """Whether it does with the least of each later knob."""
+        """Return whether the knobs so far fit the GPU, with the least value of each later knob."""
         least = {"warp_m": self._warp_rows(chosen)[-1], "tiles": 1, "warps_n": _fewest_warps(chosen), "slices": 1}
-        knobs = {**least, "ahead": 1 + (chosen["engine"] in _STAGED), **chosen}
+        knobs = {**least, "ahead": 2 if chosen["engine"] in _STAGED else 1, **chosen}
         threads = self.threads(knobs)
         limit = MANY_REGISTERS if self.trades_registers(knobs) else device.register_limit(threads)
         roomy = threads <= WARP * _MOST_WARPS and self._registers(knobs) <= limit
         return roomy and self.shared_bytes(knobs) <= self._room
 
     def _registers(self, knobs: Knobs) -> int:
-        """The sums, those of one block beside them, the codes as loaded and as decoded, and addresses."""
+        """Estimate a thread's registers: the sums, one block's sums, the codes as loaded and as decoded, and
+        addresses."""
         rows, tiles, bits = knobs["warp_m"], knobs["tiles"], self.op.weight.codes.bits
         sums = tiles * rows * 2 if knobs["engine"] == "gemv" else tiles * rows // 2
         loaded = tiles * (2 * bits + self.packed.note_words) * (1 if knobs["engine"] in _STAGED else knobs["ahead"])
         if knobs.get("early"):  # a second round of codes, and a round of x
             x = self.activations(knobs)
             loaded += loaded + 8 * x.terms * x.itemsize * (rows if knobs["engine"] == "gemv" else rows // 8) - 16
+        all_sums = sums if self.whole else 2 * sums
         if knobs["engine"] == WARPGROUPS:  # two steps are decoded at a time, and x stays in shared memory
             decoded = tiles * (48 if self.packed.tabled else 16)
-            return int((not self.whole) * sums + sums + self.sums_x * rows // 2 + loaded + decoded + 32)
-        return int(
-            sums * (1 if self.whole else 2) + loaded + tiles * (24 if self.packed.tabled else 8) + rows // 2 + 48
-        )
+            return int(all_sums + (rows // 2 if self.sums_x else 0) + loaded + decoded + 32)
+        return int(all_sums + loaded + tiles * (24 if self.packed.tabled else 8) + rows // 2 + 48)
 
     def _blocks(self, knobs: Knobs) -> int:
         return int(ceil_div(self.m, knobs["block_m"]) * ceil_div(self.op.n, self.columns(knobs)))

@@ -27,9 +27,14 @@ _MOST_SUMS = 128
 
 
 class Warpgroups(Engine):
+    """The choices and the analytic model of the `warpgroups` engine."""
+
     @functools.cached_property
     def tilings(self) -> list[Knobs]:
-        """TMA takes rows that start on a vector, and wgmma transposes only halves, 64 at a time."""
+        """The tilings that Hopper allows.
+
+        TMA takes rows that start on a vector, and wgmma transposes only halves, by 64.
+        """
         gemm, sides = self.gemm, (self.gemm.a, self.gemm.b)
         whole = all(isinstance(s.pitch, int) and s.pitch and s.pitch * gemm.itemsize % VECTOR_BYTES == 0 for s in sides)
         readable = whole and (gemm.itemsize == 2 or all(side.along_k for side in sides))
@@ -48,6 +53,7 @@ class Warpgroups(Engine):
         ]
 
     def choices(self, name: str, chosen: Knobs) -> Sequence[Value]:
+        """Return the choices of a knob, given the earlier ones."""
         if name == "turns":
             return [1, 2] if chosen["tile_m"] == chosen["block_m"] and self.blocks(chosen) > 1 else [1]
         if name == "split" and chosen["turns"] > 1:  # a group must know how many stages the other takes
@@ -63,7 +69,7 @@ class Warpgroups(Engine):
 
     @property
     def slab(self) -> int:
-        """Its elements along k."""
+        """The number of elements in a slab along k."""
         return SLAB_BYTES // self.gemm.itemsize
 
     def multiplying_warps(self, knobs: Knobs) -> int:
@@ -78,7 +84,7 @@ class Warpgroups(Engine):
         return int((knobs["block_m"] + knobs["block_n"]) * knobs["block_k"] * self.gemm.itemsize)
 
     def piece_columns(self, knobs: Knobs) -> int:
-        """A warp stores its sums this many columns at a time, through shared memory of its own."""
+        """Return how many columns of its sums a warp stores at a time, through shared memory of its own."""
         return int(min(knobs["block_n"], _PIECE_COLUMNS))
 
     def shared_bytes(self, knobs: Knobs) -> int:
@@ -86,15 +92,14 @@ class Warpgroups(Engine):
         return int(knobs["stages"] * (self.stage_bytes(knobs) + BARRIER_BYTES) + pieces + BARRIER_BYTES)
 
     def work(self, knobs: Knobs) -> Work:
+        """Count the instructions, loads and waits of a candidate's kernel."""
         rows, columns, steps = knobs["block_m"], knobs["block_n"], self.steps(knobs)
         depth = knobs["block_k"] * steps * self.gemm.itemsize
         reads = ceil_div(rows, GROUP_ROWS) * (GROUP_ROWS + columns) * depth
         storing = rows * columns * (8 + cost(self.gemm.result.epilogue)) / 100
-        # With one turn, nothing is multiplied while the sums are stored.
-        cycles = (
-            device.product_cycles(self.hardware, rows * columns * depth / 2, WARPGROUPS)
-            + (knobs["turns"] == 1) * storing
-        )
+        cycles = device.product_cycles(self.hardware, rows * columns * depth / 2, WARPGROUPS)
+        if knobs["turns"] == 1:  # nothing is multiplied while the sums are stored
+            cycles += storing
         return self._work(
             knobs,
             registers=knobs["tile_m"] * columns // WARPGROUP + 34,

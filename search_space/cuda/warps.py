@@ -18,6 +18,8 @@ _MOST_THREADS, _MOST_SUMS = 512, 128
 
 
 class Warps(Engine):
+    """The choices and the analytic model of the `warps` engine."""
+
     def choices(self, name: str, chosen: Knobs) -> Sequence[Value]:
         if name == "block_k":
             return [depth for depth in self._depths if self._fits(chosen, depth, 2)]
@@ -43,6 +45,7 @@ class Warps(Engine):
         return int(max(staged, 4 * knobs["block_m"] * (knobs["block_n"] + SUM_PADDING)))
 
     def work(self, knobs: Knobs) -> Work:
+        """Count the instructions, loads and waits of a candidate's kernel."""
         gemm, hardware, threads = self.gemm, self.hardware, self.threads(knobs)
         rows, columns, depth, steps = knobs["block_m"], knobs["block_n"], knobs["block_k"], self.steps(knobs)
         products, loaded = rows * columns * depth * steps, (rows + columns) * depth * steps * gemm.itemsize
@@ -64,8 +67,11 @@ class Warps(Engine):
 
     @functools.cached_property
     def tilings(self) -> list[Knobs]:
+        """The tilings whose threads, registers and shared memory fit a block."""
         gemm = self.gemm
-        least_m = 16 if gemm.tensor_cores else 1 if gemm.a.along_k else 4
+        least_m = 1 if gemm.a.along_k else 4
+        if gemm.tensor_cores:
+            least_m = 16
         tiles_m, tiles_n = (powers(16, 128), powers(16, 128)) if gemm.tensor_cores else (powers(1, 8), powers(1, 16))
         options = (
             {"block_m": rows, "block_n": columns, "tile_m": tile_m, "tile_n": tile_n}
@@ -86,7 +92,7 @@ class Warps(Engine):
         return sized and enough and roomy
 
     def _registers(self, knobs: Knobs) -> int:
-        """The sums, two sets of operands, and addresses."""
+        """Estimate a thread's registers: the sums, two sets of operands, and addresses."""
         rows, columns = knobs["tile_m"], knobs["tile_n"]
         if self.gemm.tensor_cores:
             return int(rows * columns // WARP + (rows + columns) // 2 + 40)
@@ -106,7 +112,10 @@ class Warps(Engine):
 
     @functools.cached_property
     def _vectors(self) -> list[int]:
-        """The bytes of one copy, at most. Rows whose pitch does not allow them are copied in smaller pieces."""
+        """The choices for the most bytes in one copy.
+
+        Rows whose pitch does not allow that are copied in smaller pieces.
+        """
         pitches = (side.pitch * self.gemm.itemsize for side in (self.gemm.a, self.gemm.b))
         widest = max(divisor(pitch, VECTOR_BYTES) if isinstance(pitch, int) else VECTOR_BYTES for pitch in pitches)
         return [widest, widest // 2] if widest >= 8 else [widest]

@@ -1,1 +1,1 @@
-"""Any tensor program as data, and the loop nests that its own reads and writes call for."""
+"""The IR: any tensor program as data, and the loop nests that compute it."""

@@ -5,14 +5,14 @@ A calibrated model rounds its activations to codes. A value outside the calibrat
 
 A tensor of n codes has no gaps, and takes 8·n bytes. While nothing spills, the floats are never touched.
 
-    From byte   Lie
+    Offset      Content
     0           the n bytes
     n           the marks: a byte for each `CODES_PER_MARK` codes, which is not 0 if one of them may have spilled.
                 The first mark is set if any is.
     4·n         n float32 values, of which only those whose byte is `ESCAPE` mean anything
 
-To torch, NumPy and a plan it is a tensor of `STORAGE`, so that they allocate enough. Only its strides are those of the
-codes: it can be reshaped and permuted, but not sliced, nor copied into another layout.
+To torch, NumPy and a plan, such a tensor is of dtype `STORAGE`, so that they allocate enough. Only its strides are the
+codes': it can be reshaped and permuted, but not sliced, nor copied into another layout.
 """
 
 from tilewright.search_space.ir.expressions import CODES

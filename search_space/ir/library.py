@@ -11,10 +11,10 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 from tilewright.search_space.ir import tensors
-from tilewright.search_space.ir.expressions import TENSORS, Expr, cast, const, nodes, rewrite, substitute, wide
+from tilewright.search_space.ir.expressions import TENSORS, Expr, Size, cast, const, nodes, rewrite, substitute, wide
 from tilewright.search_space.ir.program import Program
 
 STORED = Path(__file__).with_name("library.json")
@@ -22,102 +22,136 @@ STORED = Path(__file__).with_name("library.json")
 ANY_DTYPE = "float64"
 
 
-class Library(ABC):
-    """Subclasses say what a tensor is: TE's, or the IR's. The other methods only convert, move and call."""
+class TensorLike(Protocol):
+    """A tensor as the library uses it: either a `te.Tensor` or a tensor of the IR."""
+
+    @property
+    def shape(self) -> Sequence[Size]: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    def __getitem__(self, indices: Size | Sequence[Size], /) -> object: ...
+
+
+Tensor = TypeVar("Tensor", bound=TensorLike)
+
+
+class Library(ABC, Generic[Tensor]):
+    """The building blocks of operators' definitions, over either TE's tensors or the IR's.
+
+    A subclass supplies the four abstract methods for its kind of tensor. The others are written in terms of those.
+    """
 
     @abstractmethod
-    def call(self, name: str, *arguments: Any) -> Any:
-        """A function of schedules/te/dense.py."""
+    def call(self, name: str, *arguments: Tensor | Size) -> Tensor:
+        """Call the function of this name in schedules/te/dense.py."""
 
     @abstractmethod
-    def attention(self, *arguments: Any, narrow: bool) -> Any: ...
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: int, scale: float, *, narrow: bool
+    ) -> Tensor:
+        """Return attention over float32 tensors. The arguments are those of `tensors.attention`."""
 
     @abstractmethod
-    def compute(self, shape: Sequence[Any], element: Callable[..., Any]) -> Any: ...
+    def compute(self, shape: Sequence[Size], element: Callable[..., Any]) -> Tensor:
+        """Return the tensor whose element at some indices is `element(*indices)`."""
 
     @abstractmethod
-    def convert(self, value: Any, dtype: str) -> Any:
-        """An element or a number, in `dtype`."""
+    def convert(self, value: Any, dtype: str) -> object:
+        """Convert a tensor's element or a number to `dtype`."""
 
-    def shape(self, x: Any) -> Sequence[Any]:
-        """With each fixed extent as a Python number."""
+    def shape(self, x: Tensor) -> Sequence[Size]:
+        """Return the shape of `x`, with each fixed extent as a Python int."""
         return list(x.shape)
 
-    def cast(self, x: Any, dtype: str) -> Any:
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x if x.dtype == dtype else self.compute(x.shape, lambda *i: self.convert(x[i], dtype))
 
-    def widened(self, x: Any) -> Any:
-        """In the dtype that its products are summed in."""
+    def widened(self, x: Tensor) -> Tensor:
+        """Convert `x` to the dtype in which its products are summed."""
         return self.cast(x, "int32" if x.dtype in ("int8", "uint8") else wide(str(x.dtype)))
 
-    def transposed(self, x: Any) -> Any:
-        """With its last two axes swapped."""
+    def transposed(self, x: Tensor) -> Tensor:
+        """Swap the last two axes of `x`."""
         return self.compute((*x.shape[:-2], x.shape[-1], x.shape[-2]), lambda *i: x[(*i[:-2], i[-1], i[-2])])
 
-    def scaled(self, x: Any, factor: float) -> Any:
+    def scaled(self, x: Tensor, factor: float) -> Tensor:
         if factor == 1:
             return x
         return self.call("multiply", x, self.compute(x.shape, lambda *_: self.convert(factor, x.dtype)))
 
-    def along(self, like: Any, vector: Any, axis: int) -> Any:
-        """The vector, spread over the shape of `like`."""
+    def along(self, like: Tensor, vector: Tensor, axis: int) -> Tensor:
+        """Broadcast a vector that runs along `axis` to the shape of `like`."""
         return self.compute(like.shape, lambda *i: vector[i[axis]])
 
-    def affine(self, x: Any, factors: Any, terms: Any, axis: int) -> Any:
-        """In float32. Both vectors run along `axis`."""
+    def affine(self, x: Tensor, factors: Tensor, terms: Tensor | None, axis: int) -> Tensor:
+        """Return x · factors + terms in float32. Both vectors run along `axis`."""
         scaled = self.call("multiply", self.cast(x, "float32"), self.along(x, factors, axis))
         return self.biased(scaled, terms, axis)
 
-    def biased(self, x: Any, bias: Any, axis: int, factor: float = 1) -> Any:
-        """The vector runs along `axis`. As in torch.addmm, a factor of 0 ignores even a NaN."""
+    def biased(self, x: Tensor, bias: Tensor | None, axis: int, factor: float = 1) -> Tensor:
+        """Add factor · bias along `axis`. As in torch.addmm, a factor of 0 ignores even a NaN."""
         if bias is None or factor == 0:
             return x
         bias = self.scaled(self.cast(bias, x.dtype), factor)
         return self.call("add", x, self.along(x, bias, axis))
 
-    def finished(self, x: Any, steps: Sequence[str], residual: Any, dtype: str) -> Any:
-        """After the steps of an epilogue, and rounded once."""
+    def finished(self, x: Tensor, steps: Sequence[str], residual: Tensor | None, dtype: str) -> Tensor:
+        """Apply the steps of an epilogue to `x`, and round the result once to `dtype`."""
         for step in steps:
-            x = self.call("add", x, self.cast(residual, x.dtype)) if step == "residual" else self.call(step, x)
+            if step == "residual":
+                assert residual is not None
+                x = self.call("add", x, self.cast(residual, x.dtype))
+            else:
+                x = self.call(step, x)
         return self.cast(x, dtype)
 
-    def matmul(self, a: Any, b: Any) -> Any:
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return self.call("matmul", self.widened(a), self.widened(b))
 
-    def conv2d(self, x: Any, weight: Any, groups: int, *window: Sequence[int]) -> Any:
-        """`window` is the stride, the padding and the dilation."""
+    def conv2d(self, x: Tensor, weight: Tensor, groups: int, *window: Sequence[int]) -> Tensor:
+        """Convolve `x` with `weight`. `window` is the stride, the padding and the dilation."""
         sizes = groups, weight.shape[0] // groups, *(size for pair in window for size in pair)
         return self.call("conv2d", self.widened(x), self.widened(weight), *sizes)
 
-    def scaled_dot_product(self, q: Any, k: Any, v: Any, mask: Any, causal: int, scale: float | None) -> Any:
-        """As torch's `scaled_dot_product_attention`, on four axes. The result is float32."""
+    def scaled_dot_product(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: int, scale: float | None
+    ) -> Tensor:
+        """Compute torch's `scaled_dot_product_attention` on tensors of four axes. The result is float32."""
 
-        def bias(*i: Any) -> Any:
-            own = zip(i[len(i) - len(added.shape) :], self.shape(added), strict=True)
-            return added[tuple(0 if isinstance(extent, int) and extent == 1 else index for index, extent in own)]
+        def bias(*i: Size) -> object:
+            mask_axes = zip(i[len(i) - len(added.shape) :], self.shape(added), strict=True)
+            return added[tuple(0 if isinstance(extent, int) and extent == 1 else index for index, extent in mask_axes)]
 
         if mask is not None:
             added = self.call("mask_bias", mask) if mask.dtype == "bool" else self.cast(mask, "float32")
             mask = self.compute((*q.shape[:3], k.shape[2]), bias)
         factor = int(q.shape[3]) ** -0.5 if scale is None else scale
-        operands = (self.cast(operand, "float32") for operand in (q, k, v))
-        return self.attention(*operands, mask, causal, factor, narrow=q.dtype == "bfloat16")
+        q32, k32, v32 = (self.cast(operand, "float32") for operand in (q, k, v))
+        return self.attention(q32, k32, v32, mask, causal, factor, narrow=q.dtype == "bfloat16")
 
 
-class IrLibrary(Library):
-    def call(self, name: str, *arguments: Any) -> Expr:
-        """The stored function's first axis stands for all of the first argument's leading ones."""
+class IrLibrary(Library[Expr]):
+    """The library over the IR's tensors. It instantiates the functions that library.json stores."""
+
+    def call(self, name: str, *arguments: Expr | Size) -> Expr:
+        """Instantiate a stored function. Its first axis stands for all leading axes of the first argument."""
         stored, first = _stored(name), arguments[0]
         rank = len(first.shape) - len(stored.inputs[0].shape) + 1
-        made, sizes = dict[Expr, Expr](), dict[str, Any]()
+        instances: dict[Expr, Expr] = {}  # for each tensor of the stored function, the one that stands for it here
+        sizes: dict[str, Size] = {}
         for operand, argument in zip(stored.inputs, arguments, strict=True):
-            made[operand.tensor], shape = argument, argument.shape if isinstance(argument, Expr) else [argument]
-            sizes |= {str(own): size for own, size in zip(reversed(operand.shape), reversed(shape), strict=False)}
+            instances[operand.tensor] = argument
+            # An integer argument is stored as the extent of a one-axis tensor.
+            shape = argument.shape if isinstance(argument, Expr) else (argument,)
+            for stored_extent, extent in zip(reversed(operand.shape), reversed(shape), strict=False):
+                sizes[str(stored_extent)] = extent
         batch = stored.inputs[0].shape[0]
 
-        def element(stage: Expr, i: Sequence[Any], r: Sequence[Any] = ()) -> Expr:
+        def element(stage: Expr, i: Sequence[Size], r: Sequence[Size] = ()) -> Expr:
             def loaded(load: Expr) -> Expr:
-                return made[load.tensor][
+                return instances[load.tensor][
                     (*i[:rank], *load.indices[1:]) if load.tensor.shape[0] == batch else load.indices
                 ]
 
@@ -128,23 +162,25 @@ class IrLibrary(Library):
             shape = (*first.shape[:rank], *substitute(stage.shape[1:], sizes))
             if stage.op == "reduce":
                 over = substitute(stage.over, sizes)
-                made[stage] = tensors.reduce(stage.kind, shape, over, functools.partial(element, stage))
+                instances[stage] = tensors.reduce(stage.kind, shape, over, functools.partial(element, stage))
             else:
-                made[stage] = tensors.compute(shape, lambda *i, stage=stage: element(stage, i))
-        return made[stored.results[0]]
+                instances[stage] = tensors.compute(shape, lambda *i, stage=stage: element(stage, i))
+        return instances[stored.results[0]]
 
     def activate(self, name: str, x: Expr) -> Expr:
-        """An activation of one value."""
+        """Apply the activation of this name to one value."""
         return _in_dtype(_stored(name).results[0].body, x.dtype, lambda _: x)
 
-    def attention(self, *arguments: Any, narrow: bool) -> Expr:
-        """It stays one node, since its kernel follows another algorithm than its stages: an online softmax."""
-        return tensors.attention(*arguments, narrow=narrow)
+    def attention(
+        self, q: Expr, k: Expr, v: Expr, bias: Expr | None, causal: int, scale: float, *, narrow: bool
+    ) -> Expr:
+        """Return attention as one node, since its kernel uses an online softmax and not the definition's stages."""
+        return tensors.attention(q, k, v, bias, causal, scale, narrow=narrow)
 
-    def compute(self, shape: Sequence[Any], element: Callable[..., Any]) -> Expr:
+    def compute(self, shape: Sequence[Size], element: Callable[..., Expr]) -> Expr:
         return tensors.compute(shape, element)
 
-    def convert(self, value: Any, dtype: str) -> Expr:
+    def convert(self, value: Expr | float, dtype: str) -> Expr:
         return cast(value, dtype)
 
 
@@ -157,10 +193,11 @@ def _stored(name: str) -> Program:
 
 
 def _in_dtype(body: Expr, dtype: str, loaded: Callable[[Expr], Expr]) -> Expr:
+    """Return a stored body with `dtype` in place of `ANY_DTYPE`, and each load replaced by `loaded(load)`."""
+
     def rule(node: Expr) -> Expr:
         if node.op == "const" and node.dtype == ANY_DTYPE:
             return const(float(node.number), dtype)
         return Expr(node.op, dtype, *node.args) if node.dtype == ANY_DTYPE else node
 
-    result: Expr = rewrite(body, rule, {node: loaded(node) for node in nodes(body) if node.op == "load"})
-    return result
+    return rewrite(body, rule, {node: loaded(node) for node in nodes(body) if node.op == "load"})

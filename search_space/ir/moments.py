@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.expressions import Expr, Size, apply, cast, select
@@ -14,7 +13,7 @@ Indices = Sequence[Size]
 
 
 class Moments:
-    """Of a float32 or float64 tensor. Each method takes the indices of an element, and gives its row's value.
+    """The moments of a float32 or float64 tensor. Each method takes an element's indices, and returns its row's value.
 
     Sums are taken in float64, where no float32 square overflows or underflows, and over the differences from the row's
     first element, which are exact for a constant row and free of any offset. That element is at most √n deviations
@@ -34,19 +33,23 @@ class Moments:
     def mean(self, i: Indices) -> Expr:
         return self._first(i) + self._shift(i)
 
-    def variance(self, i: Indices, correction: Any = 0) -> Expr:
+    def variance(self, i: Indices, correction: Size | float = 0) -> Expr:
         squares = broadcast_at(self._squares, i)
         if self._one_pass:
             squares = squares - broadcast_at(self._total, i) * self._shift(i)
             squares = select(squares < 0, 0, squares)
         return squares * (1 / (apply("max", self._count - correction, 0) if correction else self._count))
 
-    def scale(self, i: Indices, eps: Any) -> Expr:
+    def scale(self, i: Indices, eps: float | Expr) -> Expr:
+        """Return 1 / √(variance + eps)."""
         return 1 / apply("sqrt", self.variance(i) + eps)
 
-    def normalised(self, i: Indices, eps: Any) -> Expr:
-        """The element less the mean, times the scale, in the tensor's dtype. The mean is split into what that dtype
-        holds and a rest. Halving keeps the difference finite, and costs nothing in a fused multiply-add."""
+    def normalised(self, i: Indices, eps: float | Expr) -> Expr:
+        """Return (element − mean) · scale, in the tensor's dtype.
+
+        The mean is split into what that dtype holds and a remainder. Halving keeps the difference finite, and costs
+        nothing in a fused multiply-add.
+        """
         dtype, scale = self._x.dtype, self.scale(i, eps)
         high = cast(self.mean(i), dtype)
         rest = self._first(i) - cast(high, "float64") + self._shift(i)
@@ -59,7 +62,7 @@ class Moments:
         return cast(self._x[i], "float64") - self._first(i)
 
     def _shift(self, i: Indices) -> Expr:
-        """The mean of the differences."""
+        """Return the mean of the differences from the row's first element."""
         return broadcast_at(self._total, i) * (1 / self._count)
 
     def _sum(self, term: Callable[[Indices], Expr]) -> Expr:

@@ -7,14 +7,15 @@ has one value for each point of the pointwise axes, and later passes read it.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.search_space.ir.access import accesses, stride, tiling
 from tilewright.search_space.ir.expressions import (
     Expr,
     Size,
+    SizeEstimate,
+    Tree,
     exact_quotient,
     nodes,
     substitute,
@@ -37,30 +38,33 @@ def write(buffer: str, offset: Size, value: Expr) -> Expr:
 
 
 def slot(number: int, dtype: str) -> Expr:
+    """Return a read of the slot of this number."""
     return Expr("slot", dtype, number, variable(EVERY_POINT))
 
 
 def fold(number: int, kind: str, value: Expr) -> Expr:
-    """The kind "set" stores the value."""
+    """Return the effect that reduces `value` into a slot. The kind is a reduction, or "set", which stores the value."""
     return Expr("fold", value.dtype, number, kind, value)
 
 
 @dataclass(frozen=True)
 class Pass:
+    """A pass is one loop over reduction axes (there may be none), whose body has these effects."""
+
     axes: Axes
     effects: tuple[Expr, ...]
 
 
 @dataclass(frozen=True)
 class Nest:
-    """For each point of `axes`, the passes in order."""
+    """A loop nest, which runs its passes in order at each point of the pointwise `axes`."""
 
     axes: Axes
     passes: tuple[Pass, ...]
 
     @property
     def effects(self) -> tuple[Expr, ...]:
-        return tuple(effect for each in self.passes for effect in each.effects)
+        return tuple(effect for nest_pass in self.passes for effect in nest_pass.effects)
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -72,7 +76,7 @@ class Repair(Nest):
     """A nest that overwrites a few results of an earlier step, and in most calls none. Vectors run along its last axis.
 
     Attributes:
-        condition: Whether a point is computed. It does not depend on the last axis.
+        condition: The condition under which a point is computed. It does not depend on the last axis.
         flags: The name of a buffer of `flag_count` booleans. While all are false, so is the condition.
     """
 
@@ -114,8 +118,10 @@ class Table:
 
 @dataclass(frozen=True)
 class AttentionNest:
-    """`axes` are batch, head, query and out. The operands also use kv_head, key and depth. The result
-    goes to slot 0, and then `effects` follow."""
+    """Attention as one step. Its result goes to slot 0, and then `effects` store it.
+
+    `axes` are "batch", "head", "query" and "out". The operands also use the variables "kv_head", "key" and "depth".
+    """
 
     axes: Axes
     keys: Size
@@ -132,7 +138,7 @@ class AttentionNest:
 
     @property
     def cached(self) -> Size:
-        """The keys before that of the first query."""
+        """The number of cached keys, which come before the first query's own key."""
         return self.keys - self.axes["query"] if self.causal == AFTER_CACHE else 0
 
     @property
@@ -140,8 +146,11 @@ class AttentionNest:
         return self.q, self.k, self.v, *([] if self.bias is None else [self.bias]), *self.effects
 
 
-def split(axes: Axes, item: Any, context: Axes) -> tuple[dict[str, Size], Any]:
-    """Split axes for as long as that removes a division. `context` has the other variables' extents."""
+def split(axes: Axes, item: Tree, context: Axes) -> tuple[dict[str, Size], Tree]:
+    """Split axes for as long as that removes a division from `item`, and return the new axes and item.
+
+    `context` has the extents of the other variables.
+    """
     axes = dict(axes)
     while True:
         item = simplify(item, ranges_of({**context, **axes}))
@@ -151,17 +160,17 @@ def split(axes: Axes, item: Any, context: Axes) -> tuple[dict[str, Size], Any]:
             count = None if tile is None else exact_quotient(axes[name], tile)
             if count is not None and count != 1:
                 parts = {f"{name}a": count, f"{name}b": tile}
-                axes = {
-                    n: e for old, extent in axes.items() for n, e in (parts if old == name else {old: extent}).items()
-                }
+                unsplit, axes = axes, {}
+                for axis, extent in unsplit.items():
+                    axes |= parts if axis == name else {axis: extent}
                 item = substitute(item, {name: variable(f"{name}a") * tile + variable(f"{name}b")})
                 break
         else:
             return axes, item
 
 
-def merged(axes: Axes, item: Any) -> tuple[dict[str, Size], Any]:
-    """Join the axes that everything in `item` walks as one."""
+def merged(axes: Axes, item: Tree) -> tuple[dict[str, Size], Tree]:
+    """Merge each pair of axes that everything in `item` walks as one, and return the new axes and item."""
     axes = dict(axes)
     while True:
         for outer, inner in ((a, b) for a in axes for b in axes if a != b):
@@ -173,31 +182,34 @@ def merged(axes: Axes, item: Any) -> tuple[dict[str, Size], Any]:
             return axes, item
 
 
-def in_memory_order(axes: Axes, effects: Iterable[Expr], value: Callable[[Size], int]) -> dict[str, Size]:
-    """The axis that moves through memory in the longest steps comes first."""
-    found = accesses(effects)
+def in_memory_order(axes: Axes, effects: Iterable[Expr], estimate: SizeEstimate) -> dict[str, Size]:
+    """Sort the axes so that the one with the longest strides in memory comes first."""
+    all_accesses = accesses(effects)
 
     def typical_stride(name: str) -> float:
-        steps = [(stride(access.offset, name), 1 + access.write) for access in found]
-        logs = [(math.log(abs(value(step)) + 1), weight) for step, weight in steps if step is not None and step != 0]
+        steps = [(stride(access.offset, name), 2 if access.write else 1) for access in all_accesses]
+        logs = [(math.log(abs(estimate(step)) + 1), weight) for step, weight in steps if step is not None and step != 0]
         return sum(log * weight for log, weight in logs) / sum(weight for _, weight in logs) if logs else 0
 
     return {name: axes[name] for name in sorted(axes, key=typical_stride, reverse=True)}
 
 
-def renamed(axes: Axes, item: Any, names: Sequence[str]) -> tuple[dict[str, Size], Any]:
+def renamed(axes: Axes, item: Tree, names: Sequence[str]) -> tuple[dict[str, Size], Tree]:
+    """Give the axes these names, in order, and return the new axes and item."""
     new = dict(zip(axes, names, strict=False))
     return {new[old]: axes[old] for old in axes}, substitute(item, {old: variable(name) for old, name in new.items()})
 
 
-def normalised(nest: Nest, value: Callable[[Size], int]) -> Nest:
-    """With as few axes as may be, in memory order, named p0, p1, … and in each pass r0, r1, …"""
+def normalised(nest: Nest, estimate: SizeEstimate) -> Nest:
+    """Return the nest with as few axes as possible, in memory order, named p0, p1, … and in each pass r0, r1, …"""
     passes = []
-    for each in nest.passes:
-        axes, effects = merged(each.axes, without_remainders(each.effects))
-        axes = in_memory_order(axes, effects, value)
+    for nest_pass in nest.passes:
+        axes, effects = merged(nest_pass.axes, without_remainders(nest_pass.effects))
+        axes = in_memory_order(axes, effects, estimate)
         passes.append(Pass(*renamed(axes, effects, [f"r{i}" for i in range(len(axes))])))
-    axes, all_effects = merged(nest.axes, tuple(each.effects for each in passes))
-    axes = in_memory_order(axes, (effect for effects in all_effects for effect in effects), value)
+    axes, all_effects = merged(nest.axes, tuple(nest_pass.effects for nest_pass in passes))
+    axes = in_memory_order(axes, (effect for effects in all_effects for effect in effects), estimate)
     axes, all_effects = renamed(axes, all_effects, [f"p{i}" for i in range(len(axes))])
-    return Nest(axes, tuple(Pass(each.axes, effects) for each, effects in zip(passes, all_effects, strict=True)))
+    return Nest(
+        axes, tuple(Pass(nest_pass.axes, effects) for nest_pass, effects in zip(passes, all_effects, strict=True))
+    )

@@ -32,8 +32,11 @@ Point = tuple[tuple[str, int], ...]  # a value for each run-time size
 
 @dataclass(frozen=True)
 class Operand:
-    """An input or an output. A stride that is a symbol of its own is read from the tensor at each call.
-    The program sees a complex operand as a real one with a last axis of two."""
+    """An input or an output of a program.
+
+    A stride that is a symbol of its own (a free stride) is read from the tensor at each call. The program sees a
+    complex operand as a real one with a last axis of two.
+    """
 
     name: str
     shape: tuple[Size, ...]
@@ -45,14 +48,14 @@ class Operand:
     def dense(
         cls, name: str, shape: Sequence[Size], dtype: str, order: Sequence[int] | None = None, constant: bool = False
     ) -> Operand:
-        """`order` lists the axes from the outermost in memory."""
+        """Return an operand with no gaps. `order` lists its axes from the outermost in memory."""
         order = list(range(len(shape)) if order is None else order)
         steps = dense_strides([shape[axis] for axis in order])
         strides = tuple(0 if shape[axis] == 1 else steps[order.index(axis)] for axis in range(len(shape)))
         return cls(name, tuple(shape), codes.stored_as(dtype), strides, constant)
 
     @property
-    def fields(self) -> tuple[Any, ...]:
+    def fields(self) -> tuple[str, tuple[Size, ...], str, tuple[Size, ...], bool]:
         return self.name, self.shape, self.dtype, self.strides, self.constant
 
     def stride_symbol(self, axis: int) -> Size:
@@ -60,6 +63,7 @@ class Operand:
 
     @functools.cached_property
     def free_axes(self) -> list[int]:
+        """The axes whose strides are read from the tensor at each call."""
         return [axis for axis, stride in enumerate(self.strides) if stride == self.stride_symbol(axis)]
 
     @property
@@ -70,7 +74,10 @@ class Operand:
         return tensors.placeholder(self.name, self.shape, codes.held_in(self.dtype), self.strides)
 
     def layout_at(self, sizes: Mapping[str, int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """A shape and strides that a kernel takes. Free strides are those of a tensor with no gaps."""
+        """Return a shape and strides that the kernel accepts at these sizes.
+
+        Free strides are chosen to leave no gaps.
+        """
         shape, free = evaluate(self.shape, sizes), self.free_axes
         strides = [0 if axis in free else evaluate(stride, sizes) for axis, stride in enumerate(self.strides)]
         span = 1 + sum(stride * max(extent - 1, 0) for stride, extent in zip(strides, shape, strict=True))
@@ -81,17 +88,21 @@ class Operand:
 
 @dataclass(frozen=True, kw_only=True)
 class ProgramSpec(TensorSpec):
-    """An operand, for code that knows only an operator's size."""
+    """A program's operand as a `TensorSpec`, for code that knows only an operator's size."""
 
     operand: Operand
     points: tuple[tuple[int, Point], ...]
 
     def shape_at(self, *batch: int) -> tuple[int, ...]:
-        points = dict(self.points)
-        return self.operand.layout_at(dict(points.get(batch[0] if batch else 0, self.points[-1][1])))[0]
+        return self._layout_at(batch[0] if batch else 0)[0]
 
     def strides_at(self, size: int) -> tuple[int, ...]:
-        return self.operand.layout_at(dict(dict(self.points).get(size, self.points[-1][1])))[1]
+        return self._layout_at(size)[1]
+
+    def _layout_at(self, size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Return the shape and strides at a tuned size. Any other size stands for the last tuned one."""
+        point = dict(self.points).get(size, self.points[-1][1])
+        return self.operand.layout_at(dict(point))
 
     def bytes_at(self, size: int) -> int:
         stored = zip(self.shape_at(size), self.operand.strides, strict=True)
@@ -100,8 +111,13 @@ class ProgramSpec(TensorSpec):
 
 @dataclass(frozen=True)
 class Program:
-    """`symbols` gives each run-time size its values at the points that are tuned. `conditions` are what
-    those sizes must meet, such as the branch that a traced function took."""
+    """A tensor program: its operands, and the tensor that each output holds.
+
+    Attributes:
+        results: The tensor that each of `outputs` holds.
+        symbols: Each run-time size, with its values at the points that are tuned.
+        conditions: What the run-time sizes must meet, such as the branch that a traced function took.
+    """
 
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
@@ -115,8 +131,8 @@ class Program:
         for output, result in zip(self.outputs, self.results, strict=True):
             if (output.tensor.shape, output.tensor.dtype) != (result.shape, result.dtype):
                 raise InputError(f"{output.name} should be {output.tensor!r}, but is computed as {result!r}")
-        given = {operand.tensor for operand in self.inputs}
-        if any(node.op == "input" and node not in given for node in self.nodes):
+        input_tensors = {operand.tensor for operand in self.inputs}
+        if any(node.op == "input" and node not in input_tensors for node in self.nodes):
             raise InputError("the program reads a tensor that is not among its inputs")
         if lengths := {len(values) for _, values in self.symbols} - {1, len(self.points)}:
             raise InputError(
@@ -132,11 +148,12 @@ class Program:
             )
 
     def allows(self, sizes: Mapping[str, int]) -> bool:
-        """Whether the sizes meet the conditions. torch traces as if 0 and 1 were like 2."""
+        """Return whether the sizes meet the conditions. torch traces as if 0 and 1 were like 2."""
         sizes = {name: max(size, 2) for name, size in sizes.items()}
         return all(condition == const(True, "bool") for condition in substitute(self.conditions, sizes))
 
     def runs_at(self, sizes: Mapping[str, int]) -> bool:
+        """Return whether a kernel may run at these sizes: they meet the conditions, and no extent is 0."""
         return self.allows(sizes) and all(extent > 0 for extent in evaluate(tuple(self.extents), sizes))
 
     @functools.cached_property
@@ -160,19 +177,21 @@ class Program:
 
     @functools.cached_property
     def sources(self) -> dict[str, tuple[Operand, int, int, int]]:
-        """Where each run-time size is read: an input's axis, whose extent is factor · size + constant."""
-        found: dict[str, tuple[Operand, int, int, int]] = {}
+        """The input and axis that give each run-time size, and the factor and constant of that axis's extent."""
+        sources: dict[str, tuple[Operand, int, int, int]] = {}
         for operand in (operand for operand in self.inputs if not operand.constant):
             for axis, extent in enumerate(operand.shape):
                 terms = dict(terms_of(extent))
                 constant = terms.pop((), 0)
-                for atoms, factor in terms.items() if len(terms) == 1 else ():
-                    if len(atoms) == 1 and atoms[0].op == "sym" and factor > 0:
-                        found.setdefault(atoms[0].name, (operand, axis, factor, constant))
-        return found
+                if len(terms) != 1:
+                    continue
+                ((atoms, factor),) = terms.items()
+                if len(atoms) == 1 and atoms[0].op == "sym" and factor > 0:
+                    sources.setdefault(atoms[0].name, (operand, axis, factor, constant))
+        return sources
 
     def hints(self, size: int) -> dict[str, int]:
-        """Every symbol's value at a tuned size, the strides included."""
+        """Return every symbol's value at a tuned size, the free strides included."""
         values = dict(self.points[size])
         for operand in self.inputs:
             strides = operand.layout_at(self.points[size])[1]
@@ -181,17 +200,18 @@ class Program:
 
     @functools.cached_property
     def can_fail(self) -> bool:
-        """Whether it checks indices or divides integers. Its kernel then takes a flag to raise."""
+        """True if the program checks indices or divides integers. Its kernel then takes a failure flag."""
         return any(node.op == "checked" or can_divide_by_zero(node) for node in self.nodes)
 
     @functools.cached_property
     def extents(self) -> list[Size]:
-        """Those that depend on run-time sizes. A kernel runs only if all are at least 1."""
+        """The extents that depend on run-time sizes. A kernel runs only if all are at least 1."""
         shapes = [operand.shape for operand in self.inputs]
         shapes += [n.shape + (n.over if n.op == "reduce" else ()) for n in self.nodes if n.op in ("compute", "reduce")]
         return list({extent: None for shape in shapes for extent in shape if not isinstance(extent, int)})
 
     def flops(self, size: int) -> int:
+        """Count the arithmetic operations of one call at a tuned size."""
         total = 0
         for node in self.nodes:
             if node.op == "attention":
@@ -199,17 +219,23 @@ class Program:
                 per_pair = 1 if node.causal == 1 else 2  # a causal query sees about half of the keys
                 total += per_pair * math.prod(q.shape[:3]) * k.shape[2] * (q.shape[3] + node.shape[3])
             elif node.op in ("compute", "reduce"):
-                each = sum(n.op in OPERATIONS for n in nodes(node.body)) + (node.op == "reduce")
-                total += each * math.prod(node.shape) * math.prod(node.over if node.op == "reduce" else ())
+                per_term = sum(inner.op in OPERATIONS for inner in nodes(node.body))
+                if node.op == "reduce":
+                    total += (per_term + 1) * math.prod(node.shape) * math.prod(node.over)
+                else:
+                    total += per_term * math.prod(node.shape)
         return max(int(evaluate(total, self.points[size])), 0)
 
     def specs(self, operands: Sequence[Operand]) -> tuple[TensorSpec, ...]:
         points = tuple((size, tuple(point.items())) for size, point in self.points.items())
-        return tuple(ProgramSpec(o.name, o.shape, o.dtype, o.constant, operand=o, points=points) for o in operands)
+        return tuple(
+            ProgramSpec(operand.name, operand.shape, operand.dtype, operand.constant, operand=operand, points=points)
+            for operand in operands
+        )
 
     @property
-    def _parts(self) -> tuple[Any, ...]:
-        inputs, outputs = (tuple(o.fields for o in group) for group in (self.inputs, self.outputs))
+    def _parts(self) -> tuple[object, ...]:
+        inputs, outputs = (tuple(operand.fields for operand in group) for group in (self.inputs, self.outputs))
         return inputs, outputs, self.results, self.symbols, self.conditions
 
     def to_data(self) -> list[Any]:
@@ -219,18 +245,21 @@ class Program:
     def from_data(cls, data: Any) -> Program:
         try:
             inputs, outputs, *rest = serial.from_data(data)
-            return cls(tuple(Operand(*o) for o in inputs), tuple(Operand(*o) for o in outputs), *rest)
+            return cls(
+                tuple(Operand(*operand) for operand in inputs), tuple(Operand(*operand) for operand in outputs), *rest
+            )
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"not a program: {error!r}") from None
 
 
 class Symbols:
-    """Names run-time sizes in the order in which they are met, so that names carry no history."""
+    """A source of names for run-time sizes: s0, s1, … in the order of meeting, so that equal programs agree."""
 
     def __init__(self) -> None:
         self.values: list[tuple[str, tuple[int, ...]]] = []
 
     def extent(self, size: int | Dynamic) -> Size:
+        """Return a fixed size as it is, and a new symbol for a Dynamic one."""
         if isinstance(size, int):
             return size
         self.values.append((f"s{len(self.values)}", size.sizes))
@@ -238,6 +267,7 @@ class Symbols:
 
 
 def cost(value: Expr | tuple[Expr, ...]) -> int:
-    """About how many instructions one element takes. What several values share counts once."""
-    weights = {**dict.fromkeys(OPERATIONS, 1), **dict.fromkeys(TRANSCENDENTAL, 16), "div": 4, "sqrt": 6}
-    return sum(weights.get(node.op, node.op in ("cast", "select")) for node in nodes(value))
+    """Estimate the instructions that one element takes. What several values share counts once."""
+    weights = {**dict.fromkeys((*OPERATIONS, "cast", "select"), 1), **dict.fromkeys(TRANSCENDENTAL, 16)}
+    weights |= {"div": 4, "sqrt": 6}
+    return sum(weights.get(node.op, 0) for node in nodes(value))

@@ -1,4 +1,4 @@
-"""Range analysis of values: which whole numbers one can be, and the narrowest dtype that holds it."""
+"""Range analysis finds the whole numbers that a value can be, and the narrowest dtype that holds it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _WHOLE = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**53
 
 
 def narrowed(value: Expr) -> Expr:
-    """The same number without the conversions that only widen it, or as a byte if it always fits one."""
+    """Return the same number without the conversions that only widen it, or as a byte if it always fits one."""
     if value.op == "cast" and _holds(value.dtype, value.value.dtype):
         return narrowed(value.value)
     if value.op == "select":
@@ -32,17 +32,18 @@ def within(inner: Interval, outer: tuple[float, float]) -> bool:
 
 
 def interval(value: Expr) -> Interval | None:
-    """None unless the value is surely a whole number."""
+    """Return the bounds of a value, or None unless it is surely a whole number."""
     return _Intervals({})(value)
 
 
 def wraps(value: Expr) -> bool:
-    """Whether an integer operation or conversion may leave its dtype's range."""
+    """Return whether an integer operation or conversion may leave its dtype's range."""
     exact = _Intervals({}).exact(value)
     return exact is None or not within(exact, integer_range(value.dtype))
 
 
 def _holds(dtype: str, other: str) -> bool:
+    """Return whether `dtype` is a plain widening of `other`, which is a half, codes or a byte."""
     if other in (*HALVES, CODES):
         return dtype == "float32"
     return dtype != CODES and other in ("int8", "uint8") and within(integer_range(other), _range(dtype))
@@ -53,21 +54,24 @@ def _range(dtype: str) -> Interval:
 
 
 class _Intervals:
-    """`known` has what the conditions around a value say of other values."""
+    """A memoised interval analysis. `known` has the bounds that the conditions around a value put on other values."""
 
     def __init__(self, known: Mapping[Expr, Interval | None]) -> None:
-        self._known, self._found = known, dict(known)
+        self._known, self._cache = known, dict(known)
 
     def __call__(self, node: Expr) -> Interval | None:
-        if node.dtype == CODES:  # one may be a NaN
+        if node.dtype == CODES:  # a code may be a NaN
             return None
-        if node not in self._found:
+        if node not in self._cache:
             ends, whole = self.exact(node), _range(node.dtype)
-            self._found[node] = ends if ends and within(ends, whole) else None if node.dtype in REALS else whole
-        return self._found[node]
+            if ends and within(ends, whole):
+                self._cache[node] = ends
+            else:  # a float may have been rounded, and an integer may have wrapped
+                self._cache[node] = None if node.dtype in REALS else whole
+        return self._cache[node]
 
     def exact(self, node: Expr) -> Interval | None:
-        """As if its dtype had no limits."""
+        """Return the bounds that a node would have if its dtype had no limits."""
         if node.op == "const":
             return (int(float(node.number)),) * 2 if float(node.number).is_integer() else None
         if node.op == "select":
@@ -91,10 +95,12 @@ class _Intervals:
         return (0, (1 << max(a[1], b[1]).bit_length()) - 1) if node.op in ("or", "xor") and min(*a, *b) >= 0 else None
 
     def _taken(self, choice: Expr) -> list[tuple[bool, Expr]]:
+        """Return the sides of a select that can be taken, each with the truth of the condition there."""
         low, high = self(choice.condition) or (0, 1)
         return [(bool(truth), choice.if_true if truth else choice.if_false) for truth in range(low, high + 1)]
 
     def _assuming(self, condition: Expr, truth: bool) -> _Intervals:
+        """Return the analysis for where `condition` has this truth."""
         if condition.op not in ("lt", "le") or condition.left.dtype in REALS:
             return self
         less, more = (condition.left, condition.right) if truth else (condition.right, condition.left)
@@ -108,7 +114,7 @@ def _hull(*parts: Interval | None) -> Interval | None:
 
 
 def _remainder_of(difference: Expr) -> int | None:
-    """d, if it is a − (a // d) · d."""
+    """Return d if the difference is a − (a // d) · d for a positive constant d, and else None."""
     product = difference.right
     if product.op != "mul" or product.left.op != "floordiv" or product.right.op != "const":
         return None

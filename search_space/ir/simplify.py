@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from tilewright.search_space.ir.expressions import (
     Expr,
     Index,
     Size,
+    Tree,
     const,
     exact_quotient,
     index_atom,
@@ -28,15 +28,17 @@ def ranges_of(axes: Mapping[str, Size]) -> dict[str, tuple[Size, Size]]:
 
 
 def flatten(indices: Sequence[Size], shape: Sequence[Size]) -> Size:
+    """Return the offset of an element in a row-major tensor."""
     return sum(index * stride for index, stride in zip(indices, dense_strides(shape), strict=True))
 
 
 def unflatten(offset: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
-    places = [index_atom("quotient", offset, stride) for stride in dense_strides(shape)]
-    return tuple(
-        index_atom("remainder", place, n) if i else place
-        for i, (place, n) in enumerate(zip(places, shape, strict=True))
-    )
+    """Return the indices of the element at `offset` in a row-major tensor."""
+    indices = []
+    for axis, (stride, extent) in enumerate(zip(dense_strides(shape), shape, strict=True)):
+        quotient = index_atom("quotient", offset, stride)
+        indices.append(index_atom("remainder", quotient, extent) if axis else quotient)
+    return tuple(indices)
 
 
 def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
@@ -44,7 +46,7 @@ def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
 
 
 def never_negative(size: Size) -> bool:
-    """Whether that is plain for all run-time sizes of at least 1. False may only mean unknown."""
+    """Return whether `size` is provably at least 0 for all run-time sizes of at least 1. False may mean unknown."""
     if isinstance(size, int):
         return size >= 0
     atoms = {atom for monomial in size.terms for atom in monomial}
@@ -54,22 +56,28 @@ def never_negative(size: Size) -> bool:
         if (factor := size.terms.get((atom,), 0)) < 0:  # d · (a // d) is at most a
             rest = size - polynomial([((atom,), factor)])
             return atom not in nodes(rest) and never_negative(rest * atom.right + factor * atom.left)
+    # Write each atom as its least value plus something that is never negative. Then only the factors' signs matter.
     lifted = {atom: Index({(atom,): 1}) + _least(atom) for atom in atoms}
     return all(factor > 0 for factor in terms_of(rewrite(size, lambda node: node, lifted)).values())
 
 
 def _least(atom: Expr) -> int:
-    """Of an atom that is never negative."""
+    """Return a lower bound, 0 or 1, of an atom that is never negative."""
     if atom.op == "quotient" and isinstance(atom.right, int):
         return int(never_negative(atom.left - atom.right))
     return int(atom.op == "sym")
 
 
 def _atom_never_negative(atom: Expr) -> bool:
-    return atom.op != "checked" and (any if atom.op == "most" else all)(map(never_negative, atom.args))
+    if atom.op == "checked":
+        return False
+    if atom.op == "most":
+        return any(map(never_negative, atom.args))
+    return all(map(never_negative, atom.args))
 
 
 def bounds(size: Size, ranges: Ranges) -> tuple[Size, Size] | None:
+    """Return the least and the greatest value of a size over the variables' ranges, or None if they are unknown."""
     low = high = 0
     for atoms, factor in terms_of(size).items():
         least = most = 1
@@ -78,9 +86,9 @@ def bounds(size: Size, ranges: Ranges) -> tuple[Size, Size] | None:
             if ends is None or (len(atoms) > 1 and not never_negative(ends[0])):
                 return None
             least, most = least * ends[0], most * ends[1]
-        low, high = (
-            (low + factor * least, high + factor * most) if factor > 0 else (low + factor * most, high + factor * least)
-        )
+        if factor < 0:
+            least, most = most, least
+        low, high = low + factor * least, high + factor * most
     return low, high
 
 
@@ -104,16 +112,20 @@ def _atom_bounds(atom: Expr, ranges: Ranges) -> tuple[Size, Size] | None:
 
 
 def within(size: Size, low: Size, high: Size, ranges: Ranges) -> bool:
+    """Return whether low ≤ size ≤ high provably holds over the variables' ranges."""
     ends = bounds(size, ranges)
     return ends is not None and never_negative(ends[0] - low) and never_negative(high - ends[1])
 
 
 def clamped(index: Size, extent: Size, ranges: Ranges) -> Size:
+    """Clamp an index to an axis of this extent, unless it is provably inside."""
     return simplify(index_atom("clamp", index, 0, extent - 1), ranges)
 
 
-def simplify(item: Any, ranges: Ranges) -> Any:
-    def rule(node: Expr) -> Any:
+def simplify(item: Tree, ranges: Ranges) -> Tree:
+    """Fold the divisions, comparisons and clamps of indices whose outcome the variables' ranges decide."""
+
+    def rule(node: Expr) -> Expr | Size:
         if node.op == "var" and (ends := ranges.get(node.name)) and ends[0] == ends[1]:
             return ends[0]
         if node.op == "quotient":
@@ -140,14 +152,20 @@ def simplify(item: Any, ranges: Ranges) -> Any:
 
 
 def _negative(size: Size, ranges: Ranges) -> bool | None:
-    """None if it depends, or is not known."""
+    """Return whether a size is negative, or None if that varies or is unknown."""
     ends = bounds(size, ranges)
-    return None if ends is None else False if never_negative(ends[0]) else never_negative(-1 - ends[1]) or None
+    if ends is None:
+        return None
+    if never_negative(ends[0]):
+        return False
+    return True if never_negative(-1 - ends[1]) else None
 
 
-def without_remainders(item: Any) -> Any:
-    """a % d as a − d·(a // d), and a // c // d as one division, so that an offset's digits add up to the number that
-    they came from."""
+def without_remainders(item: Tree) -> Tree:
+    """Rewrite a % d as a − d·(a // d), and a // c // d as one division.
+
+    The digits of an offset then add up to the number that they came from.
+    """
 
     def quotient(size: Size, divisor: Size) -> Size:
         for inner in (atom for atoms in terms_of(size) for atom in atoms if atom.op == "quotient"):
@@ -155,7 +173,7 @@ def without_remainders(item: Any) -> Any:
                 return quotient(inner.left, inner.right * divisor)
         return index_atom("quotient", size, divisor)
 
-    def rule(node: Expr) -> Any:
+    def rule(node: Expr) -> Expr | Size:
         if node.op == "remainder":
             return node.left - node.right * quotient(*node.args)
         return quotient(*node.args) if node.op == "quotient" else node
@@ -163,17 +181,20 @@ def without_remainders(item: Any) -> Any:
     return rewrite(item, rule)
 
 
-def evaluate(item: Any, values: Mapping[str, int]) -> Any:
-    """A size, or a tuple of them, with values for its symbols. Calls with new shapes wait for this."""
+def evaluate(item: Size | Sequence[Size], values: Mapping[str, int]) -> Size:
+    """Substitute values for the symbols in a size, or in each size of a sequence, which gives a tuple.
+
+    Plain polynomials take a short path, since a call with new shapes waits for this.
+    """
     if not isinstance(item, Index):
-        return item if isinstance(item, int) else tuple(evaluate(each, values) for each in item)
+        return item if isinstance(item, int) else tuple(evaluate(size, values) for size in item)
     if all(atom.op == "sym" and atom.name in values for atoms in item.terms for atom in atoms):
         return sum(math.prod((values[atom.name] for atom in atoms), start=f) for atoms, f in item.terms.items())
     return substitute(item, values)
 
 
 def _divided(size: Size, divisor: Size) -> tuple[Size, Size]:
-    """The terms that `divisor` divides, over it, and the rest."""
+    """Return (whole, rest) with size = whole · divisor + rest, where `whole` has the terms that the divisor divides."""
     whole = 0
     for term in terms_of(size).items():
         part = polynomial([term])
@@ -185,7 +206,7 @@ def _divided(size: Size, divisor: Size) -> tuple[Size, Size]:
 
 
 def _coarser(size: Size, divisor: Size, ranges: Ranges) -> tuple[Size, Size, Size] | None:
-    """A factor g of the divisor, with size = g·upper + lower and lower under g."""
+    """Return (g, upper, lower) with g a factor of the divisor, size = g·upper + lower and 0 ≤ lower < g, or None."""
     for atoms, factor in sorted(terms_of(size).items(), key=lambda term: -abs(term[1])):
         sizes = tuple(atom for atom in atoms if not atom.variables)
         for g in (polynomial([(sizes, abs(factor))]), math.gcd(factor, divisor) if isinstance(divisor, int) else 1):
@@ -209,7 +230,8 @@ def _quotient(size: Size, divisor: Size, ranges: Ranges) -> Size:
     ):
         return whole + ends[0] // divisor
     if coarse := _coarser(rest, divisor, ranges):
-        return whole + _quotient(coarse[1], exact_quotient(divisor, coarse[0]), ranges)
+        factor, upper, _ = coarse
+        return whole + _quotient(upper, exact_quotient(divisor, factor), ranges)
     return whole + index_atom("quotient", rest, divisor)
 
 
@@ -218,5 +240,6 @@ def _remainder(size: Size, divisor: Size, ranges: Ranges) -> Size:
     if isinstance(quotient := _quotient(rest, divisor, ranges), int):
         return rest - quotient * divisor
     if coarse := _coarser(rest, divisor, ranges):
-        return coarse[0] * _remainder(coarse[1], exact_quotient(divisor, coarse[0]), ranges) + coarse[2]
+        factor, upper, lower = coarse
+        return factor * _remainder(upper, exact_quotient(divisor, factor), ranges) + lower
     return index_atom("remainder", rest, divisor)

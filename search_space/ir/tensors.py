@@ -6,7 +6,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 from tilewright.errors import InputError
 from tilewright.search_space.ir.expressions import (
@@ -30,10 +29,12 @@ REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 
 def axes(prefix: str, extents: Sequence[Size]) -> dict[str, Size]:
+    """Name the axes of these extents: the prefix, followed by the axis's number."""
     return {f"{prefix}{number}": extent for number, extent in enumerate(extents)}
 
 
 def indices(prefix: str, extents: Sequence[Size]) -> tuple[Size, ...]:
+    """Return the variables of the axes that `axes` names, with 0 for an axis of extent 1."""
     return tuple(0 if extent == 1 else variable(name) for name, extent in axes(prefix, extents).items())
 
 
@@ -42,19 +43,23 @@ def placeholder(name: str, shape: Sequence[Size], dtype: str, strides: Sequence[
 
 
 def flat_input(name: str, dtype: str) -> Expr:
-    """An operand's memory, as a constant stage reads it. It is as long as the tensor that is bound."""
+    """Return an operand's memory as a one-axis tensor, as a constant stage reads it. It is as long as what is bound."""
     return placeholder(name, [symbol(f"{name}.length")], dtype, [1])
 
 
 def compute(shape: Sequence[Size], element: Callable[..., Expr]) -> Expr:
-    """The tensor whose element at some indices is `element(*indices)`."""
+    """Return the tensor whose element at some indices is `element(*indices)`."""
     body = _value(element(*indices("i", shape)))
     return Expr("compute", body.dtype, tuple(shape), body)
 
 
-def reduce(kind: str, shape: Sequence[Size], over: Sequence[Size], term: Callable[[Any, Any], Expr]) -> Expr:
-    """The sum, prod, max or min of `term(indices, inner)`, for all `inner` within the extents `over`.
-    Halves are reduced in float32, and the result stays float32."""
+def reduce(
+    kind: str, shape: Sequence[Size], over: Sequence[Size], term: Callable[[tuple[Size, ...], tuple[Size, ...]], Expr]
+) -> Expr:
+    """Return the tensor that holds the sum, prod, max or min of `term(indices, inner)` for all `inner` within `over`.
+
+    Halves are reduced in float32, and the result stays float32.
+    """
     if kind not in REDUCTIONS:
         raise InputError(f"a reduction is one of {', '.join(REDUCTIONS)}, not {kind!r}")
     body = _value(term(indices("i", shape), indices("r", over)))
@@ -66,18 +71,22 @@ def reduce(kind: str, shape: Sequence[Size], over: Sequence[Size], term: Callabl
     return Expr("reduce", body.dtype, tuple(shape), body, kind, tuple(over))
 
 
-# In place of True, for causal attention whose queries belong to the last of its keys and not to the first.
+# A value of `causal`, beside 0 and 1: the queries are aligned with the last keys, and not with the first.
 AFTER_CACHE = 2
 
 
 def attention(q: Expr, k: Expr, v: Expr, bias: Expr | None, causal: int, scale: float, *, narrow: bool) -> Expr:
-    """A node that means `attention` of schedules/te/dense.py, over float32 tensors. If it is `narrow`, they hold
-    values of bfloat16, and a kernel may round the softmax's weights to that."""
+    """Return the node that stands for `attention` of schedules/te/dense.py, over float32 tensors.
+
+    With `narrow`, the tensors hold values of bfloat16, and a kernel may round the softmax's weights to that.
+    """
     shape = (*q.shape[:3], v.shape[3])
-    return Expr("attention", "float32", shape, q, k, v, bias, int(causal), const(scale, "float32"), *[1] * narrow)
+    marker = (1,) if narrow else ()
+    return Expr("attention", "float32", shape, q, k, v, bias, int(causal), const(scale, "float32"), *marker)
 
 
 def identity(kind: str, dtype: str) -> Expr:
+    """Return the value with which a reduction of this kind starts."""
     low, high = (-math.inf, math.inf) if dtype in REALS else integer_range(dtype)
     return const({"sum": 0, "prod": 1, "max": low, "min": high}[kind], dtype)
 
@@ -93,20 +102,23 @@ def permuted(tensor: Expr, order: Sequence[int]) -> Expr:
 
 
 def padded(tensor: Expr, before: Sequence[Size], shape: Sequence[Size], fill: Expr | float) -> Expr:
-    """`tensor`, moved by `before` within a tensor of `shape`."""
+    """Return a tensor of `shape` that holds `tensor` at the offsets `before`, and `fill` around it."""
 
     def element(*indices: Size) -> Expr:
-        own = [index - shift for index, shift in zip(indices, before, strict=True)]
-        edges = [~below(i, 0) for i, shift in zip(own, before, strict=True) if shift != 0]
-        edges += [
-            below(i, n) for i, n, shift, size in zip(own, tensor.shape, before, shape, strict=True) if size - shift != n
+        inner = [index - shift for index, shift in zip(indices, before, strict=True)]
+        inside = [~below(i, 0) for i, shift in zip(inner, before, strict=True) if shift != 0]
+        inside += [
+            below(i, n)
+            for i, n, shift, size in zip(inner, tensor.shape, before, shape, strict=True)
+            if size - shift != n
         ]
-        return select(functools.reduce(operator.and_, edges), tensor[own], fill) if edges else tensor[own]
+        return select(functools.reduce(operator.and_, inside), tensor[inner], fill) if inside else tensor[inner]
 
     return compute(shape, element)
 
 
 def reshaped(tensor: Expr, shape: Sequence[Size]) -> Expr:
+    """Return the elements of `tensor`, in row-major order, as a tensor of `shape`."""
     if tuple(shape) == tensor.shape:
         return tensor
     if math.prod(shape) == 0:
@@ -128,18 +140,18 @@ def reshaped(tensor: Expr, shape: Sequence[Size]) -> Expr:
 
 
 def broadcast_at(tensor: Expr, at: Sequence[Size]) -> Expr:
-    """The element that broadcasting puts at these indices."""
-    own = at[len(at) - len(tensor.shape) :]
-    return tensor[[0 if extent == 1 else index for index, extent in zip(own, tensor.shape, strict=True)]]
+    """Return the element that broadcasting puts at these indices."""
+    trailing = at[len(at) - len(tensor.shape) :]
+    return tensor[[0 if extent == 1 else index for index, extent in zip(trailing, tensor.shape, strict=True)]]
 
 
 def placed(items: Sequence[Size], axes: Sequence[int], new: Sequence[Size]) -> list[Size]:
-    """Indices or extents, with those of `axes` replaced."""
+    """Return a list of indices or extents in which those at `axes` are replaced by `new`."""
     return [new[axes.index(axis)] if axis in axes else item for axis, item in enumerate(items)]
 
 
 def is_computed_from(item: Expr, inputs: Collection[str]) -> bool:
-    """Whether a tensor or a value is computed from some of these inputs, and from no other."""
+    """Return whether a tensor or a value is computed from some of these inputs, and from no other."""
     read = {node.name for node in nodes(item, into_tensors=True) if node.op == "input"}
     return bool(read) and read.issubset(inputs)
 

@@ -1,1 +1,1 @@
-"""How a kernel wants its constants packed. The space, the packer and the generated code all read these types."""
+"""Layouts say how a kernel wants its constants packed. The space, the packer and the generated code all read them."""

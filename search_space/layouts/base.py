@@ -1,4 +1,4 @@
-"""What every layout is, and the layouts that need few words."""
+"""The base class of layouts, and the simple ones."""
 
 from __future__ import annotations
 
@@ -9,17 +9,20 @@ from typing import ClassVar
 
 @dataclass(frozen=True)
 class Layout:
-    """`tag` and the fields are stored in bundles, so the bytes that they stand for never change."""
+    """The packed form of a constant.
+
+    Bundles store `tag` and the fields, so the bytes that they stand for never change.
+    """
 
     tag: ClassVar[str]
 
     @property
     def dtype(self) -> str:
-        """That in which a CPU's kernel reads it."""
+        """The dtype in which a CPU's kernel reads the packed constant."""
         return "uint8"
 
 
-# By the name of a constant. One that has none is copied as it is.
+# The layout of each constant, by name. A constant that has none is copied as it is.
 Layouts = Mapping[str, Layout]
 
 
@@ -58,8 +61,15 @@ class Parts(Layout):
 
 @dataclass(frozen=True)
 class Segments(Parts):
-    """A sparse matrix in blocks of `height` rows, bands of `band` blocks, and ranges of `block_k` columns. Parts begin
-    at multiples of `granule` blocks. With `sort`, a band's segments are in order of length."""
+    """A sparse matrix, cut into segments: the elements of one block of rows within one range of columns.
+
+    Attributes:
+        height: The rows in a block.
+        block_k: The columns in a range.
+        sort: 1 if a band's segments are in order of length.
+        band: The blocks in a band.
+        granule: Parts begin at multiples of this many blocks.
+    """
 
     tag = "segments"
 

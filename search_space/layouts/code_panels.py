@@ -21,12 +21,12 @@ from tilewright.search_space.operators.weight_formats import WeightFormat
 
 @dataclass(frozen=True)
 class CodePanels(Layout):
-    """A column's codes are a stream of bits, lowest first, which is cut into units of `run` cells.
+    """A quantised weight in panels. A column's codes are a stream of bits, lowest first, cut into units of `run` cells.
 
     A cell is the fewest bytes that hold whole codes: one, or three or five. A panel stores a
     unit as (byte of the cell, column, cell), so `run` bytes of a column are adjacent, and one shift
     and mask give a code from each of them. Every block of K is padded to whole units.
-    With subgroups, a unit's inputs go `by_field`, so that no step takes inputs of two.
+    With subgroups, a unit's inputs go `by_field`, so that no step mixes the inputs of two subgroups.
 
     `sources` is the constant stage that gives the codes, scales and zeros, unless the constant is a `QuantizedWeight`.
     """
@@ -47,31 +47,31 @@ class CodePanels(Layout):
 
     @property
     def planes(self) -> int:
-        """Bytes in a cell."""
+        """The number of bytes in a cell."""
         return self.bits // math.gcd(self.bits, 8)
 
     @property
     def fields(self) -> int:
-        """Codes in a cell."""
+        """The number of codes in a cell."""
         return 8 * self.planes // self.bits
 
     @property
     def unit(self) -> int:
-        """Codes in a unit."""
+        """The number of codes in a unit."""
         return self.run * self.fields
 
     @property
     def by_field(self) -> bool:
-        """Whether consecutive inputs are in one field of consecutive cells, and not in one cell."""
+        """True if consecutive inputs lie in the same field of consecutive cells, and not in the fields of one cell."""
         return self.weight.subgroup_size is not None
 
     def input_at(self, cell: int, field: int) -> int:
-        """Its place among those of its unit."""
+        """Return the index, within its unit, of the input whose code lies in this cell and field."""
         return field * self.run + cell if self.by_field else cell * self.fields + field
 
     @property
     def parts(self) -> int:
-        """The runs of a block that have scales of their own."""
+        """The number of subgroups in a block, each with scales of its own. It is 1 without subgroups."""
         return self.block // (self.weight.subgroup_size or self.block)
 
     @property
@@ -84,14 +84,14 @@ class CodePanels(Layout):
 
     @property
     def blocks(self) -> int:
-        return int(ceil_div(self.k, self.block))
+        return ceil_div(self.k, self.block)
 
     @property
     def last_block(self) -> int:
         return self.k - (self.blocks - 1) * self.block
 
     def units_in(self, length: int) -> int:
-        return int(ceil_div(length, self.unit))
+        return ceil_div(length, self.unit)
 
     @property
     def block_units(self) -> int:
@@ -99,7 +99,7 @@ class CodePanels(Layout):
 
     @property
     def units(self) -> int:
-        """In a whole column."""
+        """The number of units in a whole column."""
         return (self.blocks - 1) * self.block_units + self.units_in(self.last_block)
 
     @property
@@ -120,12 +120,15 @@ class CodePanels(Layout):
 
     @property
     def factor_bytes(self) -> int:
-        """Of one subgroup."""
+        """The bytes of one subgroup's factors."""
         return DTYPE_BYTES[self.weight.factor_dtype] if self.weight.subgroup_size else 0
 
     @property
     def group_bytes(self) -> int:
-        """Of one column. A panel stores a group as all its scales, all its zeros, and each subgroup's factors."""
+        """The bytes of one column's group.
+
+        A panel stores a group as its scales, its zeros, and each subgroup's factors.
+        """
         return self.scale_bytes + self.zero_bytes + self.factor_bytes * self.parts * self.blocks_per_group
 
     @property
@@ -134,7 +137,10 @@ class CodePanels(Layout):
 
     @functools.cached_property
     def strips(self) -> tuple[Strip, ...]:
-        """A strip's `offset` counts columns, so it serves the codes and the scales."""
+        """The whole panels, and then the narrower last one.
+
+        A strip's `offset` counts columns, for codes and scales alike.
+        """
         full, rest = divmod(self.n, self.width)
         # With a run of one byte, a register holds four vectors' columns.
         narrow = round_up(rest, self.lanes * (4 if self.run == 1 else 1))
@@ -148,17 +154,19 @@ class CodePanels(Layout):
 
     @property
     def columns(self) -> int:
-        """Stored columns, padding included."""
+        """The number of stored columns, padding included."""
         return sum(strip.count * strip.width for strip in self.strips)
 
     @property
     def scales_at(self) -> int:
+        """The byte offset of the scales and zeros."""
         return round_up(self.columns * self.units * self.unit_bytes, CACHE_LINE)
 
     @property
     def order_at(self) -> int:
+        """The byte offset of the inputs' order, which is stored as int32 if the weight has `act_order`."""
         return round_up(self.scales_at + self.columns * self.groups * self.group_bytes, CACHE_LINE)
 
     @property
     def bytes(self) -> int:
-        return self.order_at + 4 * self.k * self.weight.act_order
+        return self.order_at + (4 * self.k if self.weight.act_order else 0)

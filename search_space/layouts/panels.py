@@ -14,7 +14,7 @@ from tilewright.search_space.layouts.base import Layout
 
 @dataclass(frozen=True)
 class Strip:
-    """`count` neighbouring weight panels of one shape."""
+    """A strip is `count` neighbouring weight panels of one shape."""
 
     first: int  # index of the first panel
     count: int
@@ -35,7 +35,7 @@ class Panels(Layout):
         edge: How the columns past the last whole panel are stored: in a "padded" panel, in a "narrow" one of whole
             vectors, or with "dots" also a few along k.
         source: The constant stage: a tensor (batch axes…, n, the axes of k…) over the flat constants.
-        batch: The number of its batch axes.
+        batch: The number of batch axes in `source`.
         tables: Further constant stages, in the dtype of `source`. They follow the last matrix, each with no gaps.
     """
 
@@ -62,11 +62,12 @@ class Panels(Layout):
         return self.lanes * self.vectors
 
     def depth(self, strip: Strip) -> int:
-        """The stored length of k, zero padding included."""
+        """Return the stored length of k, zero padding included."""
         return round_up(self.k, self.lanes * self.packing if strip.along_k else self.align)
 
     @functools.cached_property
     def strips(self) -> tuple[Strip, ...]:
+        """The whole panels, the narrower last one, and the columns that are stored for dot products."""
         # A last vector with few live lanes costs k multiply-adds a row. Its columns as dot products
         # cost two loads for each vector of K and about eight operations to sum the lanes.
         spare = self.n % self.lanes

@@ -17,14 +17,17 @@ _KINDS = {kind.tag: kind for kind in (Panels, CodePanels, Omitted, PitchedRows, 
 
 
 def to_data(layouts: Layouts) -> dict[str, Any]:
-    def encoded(value: Any) -> Any:
+    def encoded(value: object) -> object:
         if isinstance(value, WeightFormat):
             return value.to_dict()
         return serial.to_data((value,)) if isinstance(value, Expr | tuple) else value
 
     return {
-        name: {"tag": each.tag, **{f.name: encoded(getattr(each, f.name)) for f in dataclasses.fields(each)}}
-        for name, each in layouts.items()
+        name: {
+            "tag": layout.tag,
+            **{field.name: encoded(getattr(layout, field.name)) for field in dataclasses.fields(layout)},
+        }
+        for name, layout in layouts.items()
     }
 
 

@@ -1,4 +1,4 @@
-"""What every operator tells the search, the measurement and the runtime about itself."""
+"""The base class of operators, which describes one to the search, the measurement and the runtime."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ DTYPE_BYTES = {
 MAX_EXTENT = 2**31 - 1
 
 
-def whole_number(name: str, value: Any, lowest: int = 0, highest: int = MAX_EXTENT) -> int:
-    """`value` as an int, or an error that names the argument."""
+def whole_number(name: str, value: object, lowest: int = 0, highest: int = MAX_EXTENT) -> int:
+    """Return `value` as an int within the limits, or raise an error that names the argument."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise InputError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
@@ -36,25 +36,25 @@ def whole_number(name: str, value: Any, lowest: int = 0, highest: int = MAX_EXTE
     return number
 
 
-def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
     return value
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be True or False, not a {type(value).__name__}")
     return value
 
 
 def identifying(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """An operator's fields but for its `definition`, which a later release may spell otherwise."""
+    """Return an operator's fields without its `definition`, which a later release may spell otherwise."""
     return {name: value for name, value in fields.items() if name != "definition"}
 
 
 def dtype_of(value: object) -> str:
-    """The name of a torch dtype. A name stays as it is."""
+    """Return the name of a torch dtype. A name stays as it is."""
     return str(value).removeprefix("torch.")
 
 
@@ -76,8 +76,10 @@ class Dynamic:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An operand. `None` in the shape stands for the operator's size, which a caller may
-    spread over any number of batch axes."""
+    """The name, shape and dtype of an operand.
+
+    `None` in the shape stands for the operator's size, which a caller may spread over any number of batch axes.
+    """
 
     name: str
     shape: tuple[int | None, ...]
@@ -134,21 +136,24 @@ class Operator(ABC):
 
     @abstractmethod
     def to_dict(self) -> dict[str, Any]:
-        """The family and the fields, as JSON data. Records are keyed on it, so fields at their default
-        are left out: a later release can then add a field without orphaning any record."""
+        """Return the family and the fields as JSON data.
+
+        Records are keyed on this, so fields at their default are left out: a later release can then add a field without
+        orphaning any record.
+        """
 
     def for_workers(self) -> dict[str, Any]:
-        """`to_dict`, and what a worker needs that records do not keep."""
+        """Return `to_dict`, together with what a worker needs that records do not keep."""
         return self.to_dict()
 
     def nearest(self, known: Callable[[], Iterable[Mapping[str, Any]]], limit: float = 1) -> Self:
-        """The one among the `known` operators' fields whose kernels serve this one too, or else itself."""
+        """Return a recorded operator whose kernels serve this one too, or else this one. `known` lists their fields."""
         return self
 
     @classmethod
     @abstractmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:
-        """The inverse of `to_dict`, without the family."""
+        """Make the operator from what `to_dict` returned, without the family."""
 
     @property
     def dynamic(self) -> bool:
@@ -169,22 +174,22 @@ class Operator(ABC):
 
     @property
     def symbols(self) -> Mapping[str, SymbolSource | None]:
-        """Where a kernel reads each run-time size and stride. None stands for the size that it is called with."""
+        """The source of each run-time size and stride. None stands for the size that the kernel is called with."""
         return {"size": None}
 
     @property
     def can_fail(self) -> bool:
-        """Whether its kernel takes a last int32 tensor, which it sets to the kind of failure or to 0."""
+        """True if the kernel takes a last int32 tensor, which it sets to the kind of failure or to 0."""
         return False
 
     @property
     def arithmetic(self) -> str:
-        """Whose peak limits it: float32 or int8."""
+        """The arithmetic whose peak rate limits the operator: "float32" or "int8"."""
         return "float32"
 
     @property
     def memory_bound_intensity(self) -> float:
-        """Up to this many operations for each byte of the constants, fetching them decides the time."""
+        """The operations for each byte of the constants up to which fetching the constants decides the time."""
         return 16
 
     @property
@@ -192,7 +197,7 @@ class Operator(ABC):
         return json.dumps(identifying(self.to_dict()), sort_keys=True, separators=(",", ":"))
 
     def bytes(self, size: int) -> int:
-        """The least traffic of one call: every operand once."""
+        """Return the least memory traffic of one call, which moves every operand once."""
         return sum(spec.bytes_at(size) for spec in (*self.inputs, *self.outputs))
 
     def __str__(self) -> str:

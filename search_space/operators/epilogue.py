@@ -1,14 +1,13 @@
-"""What follows a product: a scale, a bias, and steps such as an activation."""
+"""The epilogue is what follows a product: a scale, a bias, and steps such as an activation."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright.errors import InputError
 from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.expressions import Expr, rewrite, symbol, variable, wide
-from tilewright.search_space.ir.library import IR, Library
+from tilewright.search_space.ir.library import IR, Library, Tensor
 from tilewright.search_space.ir.nests import read, slot, write
 from tilewright.search_space.operators.base import one_of
 from tilewright.search_space.passes.inlining import Inliner
@@ -17,7 +16,10 @@ EPILOGUES = ("relu", "gelu", "gelu_tanh", "silu", "relu6", "hardswish", "residua
 
 
 class WithEpilogue:
-    """`epilogue` is the argument as users give it, and as keys hold it. All other code reads `steps`."""
+    """A mixin for operators with an epilogue.
+
+    `epilogue` is the argument as users give it, and as keys hold it. All other code reads `steps`.
+    """
 
     epilogue: str | None
     bias = False
@@ -27,25 +29,39 @@ class WithEpilogue:
     def steps(self) -> tuple[str, ...]:
         return _steps(self.epilogue) if self.epilogue else ()
 
-    def finish(self, lib: Library, sums: Any, dtype: str, bias: Any, residual: Any, bias_axis: int = -1) -> Any:
+    def finish(
+        self,
+        lib: Library[Tensor],
+        sums: Tensor,
+        dtype: str,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        bias_axis: int = -1,
+    ) -> Tensor:
+        """Return epilogue(alpha · sums + beta · bias) in `dtype`."""
         value = lib.biased(lib.scaled(sums, self.alpha), bias, bias_axis, self.beta)
         return lib.finished(value, self.steps, residual, dtype)
 
     def epilogue_effect(self, dtype: str) -> Expr:
-        """The write of one sum, from slot 0 to the variable "place" of the output. Its bias is at "column"."""
+        """Return the effect that finishes the sum in slot 0 and writes it to the output.
+
+        The output's offset is the variable "place", and the bias's is the variable "column".
+        """
         sums, bias, residual = (
-            tensors.placeholder(name, [symbol("size")], own, [1])
-            for name, own in (("sums", wide(dtype)), ("bias", dtype), ("residual", dtype))
+            tensors.placeholder(name, [symbol("size")], operand_dtype, [1])
+            for name, operand_dtype in (("sums", wide(dtype)), ("bias", dtype), ("residual", dtype))
         )
-        place, result = variable("place"), self.finish(IR, sums, dtype, bias if self.bias else None, residual)
-        own = {
-            read("sums", place, sums.dtype): slot(0, sums.dtype),
-            read("bias", place, dtype): read("bias", variable("column"), dtype),
+        offset, result = variable("place"), self.finish(IR, sums, dtype, bias if self.bias else None, residual)
+        replaced = {
+            read("sums", offset, sums.dtype): slot(0, sums.dtype),
+            read("bias", offset, dtype): read("bias", variable("column"), dtype),
         }
-        return write("out", place, rewrite(Inliner({}, lambda _: 2).element(result, [place]), lambda node: node, own))
+        element = Inliner({}, lambda _: 2).element(result, [offset])
+        return write("out", offset, rewrite(element, lambda node: node, replaced))
 
 
-def canonical_epilogue(value: Any, integers: bool = False) -> str | None:
+def canonical_epilogue(value: object, integers: bool = False) -> str | None:
+    """Check a user's epilogue and return its one spelling. With `integers`, it must suit an int32 result."""
     if value is None:
         return None
     if not isinstance(value, str):

@@ -4,28 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tilewright.errors import InputError
 from tilewright.search_space.ir.codes import stored_as
 from tilewright.search_space.ir.expressions import CODES
-from tilewright.search_space.ir.library import Library
+from tilewright.search_space.ir.library import Library, Tensor
 from tilewright.search_space.ir.program import Operand, Symbols
 from tilewright.search_space.operators.base import FLOATS, Dynamic, one_of
 from tilewright.search_space.operators.epilogue import WithEpilogue, canonical_epilogue
 from tilewright.search_space.operators.named import Conv2d, NamedOperator
 
-# Codes are never clipped. Plain bytes saturate.
+# The dtypes of rounded activations. Codes are never clipped, and plain bytes saturate.
 ROUNDED = (CODES, "uint8")
 # No sum of this many products leaves an int32.
 MOST_TERMS = (2**31 - 1) // (255 * 128)
+# The activations that only clamp, each with the names of the vectors that hold its limits.
 _ENDS = {"relu": ("lowest",), "relu6": ("lowest", "highest")}
 _LIMITS: dict[str, int] = {"lowest": 0, "highest": 255}  # of a saturating byte
 
 
 class Int8Operator(WithEpilogue, NamedOperator):
-    """Each channel of the result is epilogue(sums · scale + shift). The shift includes what the input's zero points add
-    to the sums.
+    """The base class of int8 layers. Each channel of the result is epilogue(sums · scale + shift).
+
+    The shift includes what the input's zero points add to the sums.
 
     x has one of the `ROUNDED` dtypes, and so may the residual and the result. Such a residual stands for its value ·
     residual_scale + residual_shift. Such a result is what the next layer reads: value · multiplier + offset, rounded
@@ -53,16 +55,21 @@ class Int8Operator(WithEpilogue, NamedOperator):
 
     @property
     def folds(self) -> bool:
+        """True if the result is rounded and the epilogue only adds and clamps, so rounding folds into the vectors."""
         activations = self.steps[1:] if self.steps[:1] == ("residual",) else self.steps
         return self.dtype in ROUNDED and activations in ((), *((name,) for name in _ENDS))
 
-    def _factors(self, lib: Library, *tensors: Any) -> list[Any]:
+    def _factors(self, lib: Library[Tensor], *tensors: Tensor) -> list[Tensor]:
         """Return x, the weight or a zero point in the dtype that their products are summed in."""
         return [lib.cast(tensor, "float32" if self.x_dtype == CODES else "int32") for tensor in tensors]
 
-    def _finished(self, lib: Library, sums: Any, residual: Any = None, **vectors: Any) -> Any:
+    def _finished(
+        self, lib: Library[Tensor], sums: Tensor, residual: Tensor | None = None, **vectors: Tensor
+    ) -> Tensor:
+        """Scale and shift the sums, apply the epilogue, and round or convert the result."""
         value = lib.affine(sums, vectors["scale"], vectors["shift"], 1)
         if "residual_scale" in vectors:
+            assert residual is not None
             residual = lib.affine(residual, vectors["residual_scale"], vectors.get("residual_shift"), 1)
         steps = [step for step in self.steps if step not in _ENDS or not self.folds]
         steps = ["gelu_coarse" if step == "gelu" and self.dtype in ROUNDED else step for step in steps]
@@ -81,6 +88,7 @@ class Int8Operator(WithEpilogue, NamedOperator):
         return lib.cast(value, self.dtype)
 
     def _after_sums(self, out: Operand) -> list[Operand]:
+        """Return the operands that `_finished` takes: the per-channel vectors, and then any residual."""
         names = ["scale", "shift"]
         if self.folds:
             if self.residual_dtype:
@@ -99,6 +107,8 @@ class Int8Operator(WithEpilogue, NamedOperator):
 
 @dataclass(frozen=True)
 class Int8Linear(Int8Operator):
+    """A linear layer of a calibrated model."""
+
     family: ClassVar[str] = "int8_linear"
     extents = ("m",)
     counts = ("n", "k")
@@ -114,7 +124,7 @@ class Int8Linear(Int8Operator):
     def _check(self) -> None:
         self._check_ends(self.k)
 
-    def define(self, lib: Library, x: Any, weight: Any, **others: Any) -> Any:
+    def define(self, lib: Library[Tensor], x: Tensor, weight: Tensor, **others: Tensor) -> Tensor:
         return self._finished(lib, lib.matmul(*self._factors(lib, x, lib.transposed(weight))), **others)
 
     def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
@@ -125,7 +135,7 @@ class Int8Linear(Int8Operator):
 
 @dataclass(frozen=True)
 class Int8Conv2d(Int8Operator, Conv2d):
-    """An image is padded with each channel's `zero` point."""
+    """A convolution of a calibrated model. The image is padded with each channel's `zero` point."""
 
     family: ClassVar[str] = "int8_conv2d"
 
@@ -138,9 +148,12 @@ class Int8Conv2d(Int8Operator, Conv2d):
             raise InputError("its bias is part of its shift")
         self._check_ends(self.channels // self.groups * self.kernel[0] * self.kernel[1])
 
-    def define(self, lib: Library, x: Any, weight: Any, zero: Any = None, **others: Any) -> Any:  # type: ignore[override]
+    def define(  # type: ignore[override]
+        self, lib: Library[Tensor], x: Tensor, weight: Tensor, zero: Tensor | None = None, **others: Tensor
+    ) -> Tensor:
         x, weight = self._factors(lib, x, weight)
         if any(self.padding):
+            assert zero is not None
             fill = lib.cast(zero, self.x_dtype)  # so that the padded image is stored as x is
             x = lib.call("framed", x, *self._factors(lib, fill), *self.padding)
         return self._finished(lib, lib.conv2d(x, weight, self.groups, self.stride, (0, 0), self.dilation), **others)

@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
 from tilewright.search_space.contraction import Contraction, Packed
-from tilewright.search_space.ir.library import Library
+from tilewright.search_space.ir.expressions import Size
+from tilewright.search_space.ir.library import Library, Tensor
 from tilewright.search_space.operators.base import (
     FLOATS,
     Dynamic,
@@ -28,7 +29,7 @@ WEIGHT_LAYOUTS = ("nk", "kn")
 
 @dataclass(frozen=True)
 class Linear(LinearOperator):
-    """y = epilogue(alpha · x·Wᵀ + beta · bias). Made by `tilewright.ops.linear`."""
+    """The operator y = epilogue(alpha · x·Wᵀ + beta · bias). `tilewright.ops.linear` makes it."""
 
     family: ClassVar[str] = "linear"
 
@@ -64,17 +65,24 @@ class Linear(LinearOperator):
 
     @property
     def plain(self) -> bool:
-        """Whether it is a layer as `torch.nn.Linear` has it, perhaps with an epilogue."""
+        """True if this is a layer as `torch.nn.Linear` has it, perhaps with an epilogue."""
         return self.alpha == self.beta == 1 and self.weight_layout == "nk" and not self.transpose_output
 
-    def define(self, lib: Library, x: Any, weight: Any, bias: Any = None, residual: Any = None) -> Any:
+    def define(
+        self,
+        lib: Library[Tensor],
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
         sums = lib.matmul(x, lib.transposed(weight) if self.weight_layout == "nk" else weight)
         if self.transpose_output:
             return self.finish(lib, lib.transposed(sums), self.dtype, bias, residual, bias_axis=0)
         return self.finish(lib, sums, self.dtype, bias, residual)
 
-    def operands(self, m: Any, n: Any, k: Any) -> dict[str, tuple[tuple[Any, ...], str]]:
-        shapes: dict[str, tuple[Any, ...]] = {
+    def operands(self, m: Size, n: Size, k: Size) -> dict[str, tuple[tuple[Size, ...], str]]:
+        shapes: dict[str, tuple[Size, ...]] = {
             "x": (m, k),
             "weight": (n, k) if self.weight_layout == "nk" else (k, n),
             "bias": (n,),
@@ -110,7 +118,10 @@ class Linear(LinearOperator):
 
 
 def float32_factor(name: str, value: Any) -> float:
-    """Nearer to float32's limits, the factor or its product with a sum would not be representable."""
+    """Check a factor and return it as a float.
+
+    Nearer to float32's limits, the factor or its product with a sum would not be representable.
+    """
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not real or not (value == 0 or 1e-30 <= abs(value) <= 1e30):
         raise InputError(f"{name} must be a finite number, 0 or from 1e-30 to 1e30 in size, not {value!r}")

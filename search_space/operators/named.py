@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
 from tilewright.search_space.ir.expressions import Size
-from tilewright.search_space.ir.library import IR, Library
+from tilewright.search_space.ir.library import IR, Library, Tensor
 from tilewright.search_space.ir.program import Operand, Program, Symbols
 from tilewright.search_space.operators.base import FLOATS, Dynamic, dtype_of, flag, one_of, whole_number
 from tilewright.search_space.operators.epilogue import WithEpilogue, canonical_epilogue
@@ -23,7 +23,10 @@ MASKS = ("bool", "float", "padding")
 
 
 class NamedOperator(ProgramOperator):
-    """Subclasses list their fields by kind, to be checked and put into one spelling."""
+    """A program that is identified by its constructor's arguments.
+
+    Subclasses list their fields by kind, so that they are checked and put into one spelling here.
+    """
 
     extents: ClassVar[tuple[str, ...]] = ()  # whole numbers or Dynamic
     counts: ClassVar[tuple[str, ...]] = ()
@@ -42,23 +45,24 @@ class NamedOperator(ProgramOperator):
         assert self.program
 
     @abstractmethod
-    def define(self, lib: Library, *inputs: Any, **named: Any) -> Any:
-        """The result, from the functions of schedules/te/."""
+    def define(self, lib: Library[Tensor], *inputs: Any, **named: Any) -> Tensor:
+        """Return the result, composed from the library's functions. Subclasses name their inputs."""
 
     @abstractmethod
     def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
-        """The inputs and the output."""
+        """Return the inputs and the output."""
 
     @functools.cached_property
     def program(self) -> Program:
-        inputs, out = self._operands(symbols := Symbols())
+        symbols = Symbols()
+        inputs, out = self._operands(symbols)
         result = self.define(IR, **{operand.name: operand.tensor for operand in inputs})
         return Program(tuple(inputs), (out,), (result,), tuple(symbols.values))
 
     def _check(self) -> None:
-        """The rest of the checks."""
+        """Check and canonicalise the fields that are not listed by kind."""
 
-    def _set(self, name: str, value: Any) -> None:
+    def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 
     def to_dict(self) -> dict[str, Any]:
@@ -76,17 +80,17 @@ class NamedOperator(ProgramOperator):
 
 
 def _summed_in(dtype: str) -> str:
-    """The dtype of a product's result."""
+    """Return the dtype of a product's result."""
     return "int32" if dtype == "int8" else dtype
 
 
 def _residual(op: WithEpilogue, out: Operand) -> list[Operand]:
-    return [dataclasses.replace(out, name="residual")] * ("residual" in op.steps)
+    return [dataclasses.replace(out, name="residual")] if "residual" in op.steps else []
 
 
 @dataclass(frozen=True)
 class BatchMatmul(WithEpilogue, NamedOperator):
-    """Made by `tilewright.ops.batch_matmul`."""
+    """The operator epilogue(a @ b) for a batch of matrices. `tilewright.ops.batch_matmul` makes it."""
 
     family: ClassVar[str] = "batch_matmul"
     extents = ("batch", "m", "n", "k")
@@ -105,7 +109,7 @@ class BatchMatmul(WithEpilogue, NamedOperator):
     def _check(self) -> None:
         self._set("epilogue", canonical_epilogue(self.epilogue, integers=self.dtype == "int8"))
 
-    def define(self, lib: Library, a: Any, b: Any, residual: Any = None) -> Any:
+    def define(self, lib: Library[Tensor], a: Tensor, b: Tensor, residual: Tensor | None = None) -> Tensor:
         sums = lib.matmul(lib.transposed(a) if self.transpose_a else a, lib.transposed(b) if self.transpose_b else b)
         return self.finish(lib, sums, _summed_in(self.dtype), None, residual)
 
@@ -119,7 +123,7 @@ class BatchMatmul(WithEpilogue, NamedOperator):
 
 @dataclass(frozen=True)
 class Conv2d(WithEpilogue, NamedOperator):
-    """Made by `tilewright.ops.conv2d`."""
+    """A two-dimensional convolution. `tilewright.ops.conv2d` makes it."""
 
     family: ClassVar[str] = "conv2d"
     extents = ("batch", "height", "width")
@@ -132,6 +136,7 @@ class Conv2d(WithEpilogue, NamedOperator):
     height: int | Dynamic
     width: int | Dynamic
     filters: int
+    # Each of these four is given as one number, two, or a text like "3x3". `_check` turns it into a pair.
     kernel: Any
     stride: Any = (1, 1)
     padding: Any = (0, 0)
@@ -153,7 +158,14 @@ class Conv2d(WithEpilogue, NamedOperator):
         if min(self._result_size(*least)) < 1:
             raise InputError(f"the kernel {self.kernel} does not fit the padded image of {self.height}×{self.width}")
 
-    def define(self, lib: Library, x: Any, weight: Any, bias: Any = None, residual: Any = None) -> Any:
+    def define(
+        self,
+        lib: Library[Tensor],
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
         sums = lib.conv2d(x, weight, self.groups, self.stride, self.padding, self.dilation)
         return self.finish(lib, sums, _summed_in(self.dtype), bias, residual, bias_axis=1)
 
@@ -163,7 +175,7 @@ class Conv2d(WithEpilogue, NamedOperator):
         x = Operand.dense("x", (batch, self.channels, *image), self.dtype, order)
         shape = (self.filters, self.channels // self.groups, *self.kernel)
         weight = Operand.dense("weight", shape, self.dtype, (2, 3, 1, 0), constant=True)
-        bias = [Operand.dense("bias", (self.filters,), sums, constant=True)] * self.bias
+        bias = [Operand.dense("bias", (self.filters,), sums, constant=True)] if self.bias else []
         out = Operand.dense("out", (batch, self.filters, *self._result_size(*image)), sums, order)
         return [x, weight, *bias, *_residual(self, out)], out
 
@@ -177,7 +189,7 @@ class Conv2d(WithEpilogue, NamedOperator):
 
 @dataclass(frozen=True)
 class Attention(NamedOperator):
-    """Made by `tilewright.ops.attention`."""
+    """Scaled dot-product attention. `tilewright.ops.attention` makes it."""
 
     family: ClassVar[str] = "attention"
     extents = ("batch", "queries", "keys")
@@ -203,7 +215,7 @@ class Attention(NamedOperator):
         if self.heads % self.kv_heads:
             raise InputError(f"kv_heads={self.kv_heads} must divide heads={self.heads}")
 
-    def define(self, lib: Library, q: Any, k: Any, v: Any, mask: Any = None) -> Any:
+    def define(self, lib: Library[Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         return lib.cast(lib.scaled_dot_product(q, k, v, mask, self.causal, self.scale), self.dtype)
 
     def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
@@ -221,15 +233,15 @@ class Attention(NamedOperator):
 
 
 def _at_any_strides(operand: Operand) -> Operand:
-    """Views of a projection and slices of a cache are then read in place."""
+    """Make all strides but the last free, so that views of a projection and slices of a cache are read in place."""
     strides = (0 if extent == 1 else operand.stride_symbol(axis) for axis, extent in enumerate(operand.shape[:-1]))
     return dataclasses.replace(operand, strides=(*strides, operand.strides[-1]))
 
 
-def _pair(name: str, value: Any, lowest: int) -> tuple[int, ...]:
+def _pair(name: str, value: object, lowest: int) -> tuple[int, ...]:
     if isinstance(value, str) and all(part.isdecimal() and len(part) < 10 for part in value.split("x")):
         value = list(map(int, value.split("x")))
     values = list(value) if isinstance(value, list | tuple) else [value]
     if len(values) not in (1, 2):
         raise InputError(f"{name} must be one number or two, not {value!r}")
-    return tuple(whole_number(name, each, lowest) for each in (values[0], values[-1]))
+    return tuple(whole_number(name, number, lowest) for number in (values[0], values[-1]))

@@ -5,16 +5,15 @@ from __future__ import annotations
 import dataclasses
 import functools
 from abc import abstractmethod
-from typing import Any
 
 from tilewright.search_space.contraction import Contraction
 from tilewright.search_space.ir import tensors
-from tilewright.search_space.ir.expressions import substitute, symbol
-from tilewright.search_space.ir.library import IR, Library
+from tilewright.search_space.ir.expressions import Size, substitute, symbol
+from tilewright.search_space.ir.library import IR, Library, Tensor
 from tilewright.search_space.ir.simplify import dense_strides, evaluate
 from tilewright.search_space.operators.base import Dynamic, Operator
 from tilewright.search_space.operators.epilogue import WithEpilogue
-from tilewright.search_space.passes.fusion import fuse
+from tilewright.search_space.passes.fusion import Root, fuse
 from tilewright.search_space.passes.inlining import Inliner, Placement
 from tilewright.search_space.passes.matching import contraction_of
 from tilewright.search_space.passes.plan import DIRECT, Plan
@@ -23,12 +22,14 @@ SIZE = symbol("size")  # an operator's one run-time extent
 
 
 class PlannedOperator(Operator):
+    """An operator whose kernel is a plan of steps in the IR."""
+
     @abstractmethod
     def plans(self, threads: int) -> dict[str, Plan]:
-        """By algorithm."""
+        """Return the plan of each algorithm, by the algorithm's name."""
 
     def hints(self, size: int) -> dict[str, int]:
-        """Each symbol's value at a tuned size."""
+        """Return each symbol's value at a tuned size."""
         return {"size": size}
 
 
@@ -40,19 +41,26 @@ class LinearOperator(WithEpilogue, PlannedOperator):
     k: int
 
     @abstractmethod
-    def define(self, lib: Library, x: Any, weight: Any, bias: Any = None, residual: Any = None) -> Any:
-        """The result, from the functions of schedules/te/."""
+    def define(
+        self,
+        lib: Library[Tensor],
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """Return the result, composed from the library's functions."""
 
     @abstractmethod
-    def operands(self, m: Any, n: Any, k: Any) -> dict[str, tuple[tuple[Any, ...], str]]:
-        """The shape and dtype of each argument of `define`."""
+    def operands(self, m: Size, n: Size, k: Size) -> dict[str, tuple[tuple[Size, ...], str]]:
+        """Return the shape and dtype of each argument of `define`."""
 
     @property
     def size(self) -> int | Dynamic:
         return self.m
 
     @property
-    def rows(self) -> Any:
+    def rows(self) -> Size:
         return SIZE if isinstance(self.m, Dynamic) else self.m
 
     def flops(self, size: int) -> int:
@@ -62,16 +70,19 @@ class LinearOperator(WithEpilogue, PlannedOperator):
         return {DIRECT: Plan((self.contraction(),), {})}
 
     def contraction(self) -> Contraction:
-        """It is matched at symbolic sizes, so that an extent of 0 or 1 leaves it a contraction too."""
+        """Return the layer as a contraction.
+
+        It is matched at symbolic sizes, so that an extent of 0 or 1 matches too.
+        """
         sizes = {"rows": self.rows, "columns": self.n, "depth": self.k}
         inputs = {
             name: tensors.placeholder(name, shape, dtype, dense_strides(shape))
             for name, (shape, dtype) in self.operands(*map(symbol, sizes)).items()
         }
-        result, value = self.define(IR, **inputs), functools.partial(evaluate, values=dict.fromkeys(sizes, 64))
-        nest = fuse([(result, Placement.dense("out", result), False)], Inliner({}, value), value)
-        found = nest and contraction_of(nest, ["weight"], value)
-        assert found
-        lhs, rhs, *epilogue = substitute(found.expressions, sizes)
+        result, estimate = self.define(IR, **inputs), functools.partial(evaluate, values=dict.fromkeys(sizes, 64))
+        nest = fuse([Root(result, Placement.dense("out", result), False)], Inliner({}, estimate), estimate)
+        matched = nest and contraction_of(nest, ["weight"], estimate)
+        assert matched
+        lhs, rhs, *epilogue = substitute(matched.expressions, sizes)
         axes, depth = {"m": self.rows, "n": self.n}, {"k0": self.k}
-        return dataclasses.replace(found, axes=axes, depth=depth, lhs=lhs, rhs=rhs, epilogue=tuple(epilogue))
+        return dataclasses.replace(matched, axes=axes, depth=depth, lhs=lhs, rhs=rhs, epilogue=tuple(epilogue))

@@ -19,6 +19,8 @@ from tilewright.search_space.passes.plan import Plan, plans
 
 
 class ProgramOperator(PlannedOperator):
+    """An operator that is defined by a `Program` in the IR."""
+
     origin: Origin | None = None
 
     @property
@@ -47,7 +49,7 @@ class ProgramOperator(PlannedOperator):
     @property
     def symbols(self) -> Mapping[str, SymbolSource | None]:
         sources = self.program.sources.items()
-        sizes = {name: SymbolSource(operand.name, "shape", *place) for name, (operand, *place) in sources}
+        sizes = {name: SymbolSource(operand.name, "shape", *position) for name, (operand, *position) in sources}
         free = ((operand.name, axis) for operand in self.program.inputs for axis in operand.free_axes)
         return sizes | {f"{name}.stride{axis}": SymbolSource(name, "strides", axis) for name, axis in free}
 
@@ -64,14 +66,14 @@ class ProgramOperator(PlannedOperator):
 
 @dataclass(frozen=True)
 class Origin:
-    """What only the process that described a program knows of it.
+    """The origin of a program is what only the process that described it knows.
 
     Attributes:
-        run: Computes the outputs from the inputs the original way: in torch, or by TVM unscheduled.
+        run: A function that computes the outputs the original way: in torch, or by TVM with no schedule.
         function: The torch function itself.
-        returned: Turns the output tensors into what the original returns, if that is not just them.
-        scheduled: Applies a user's own schedule for some knobs, and gives the function as TVM's JSON.
-        names: What the user calls each input.
+        returned: A function that turns the output tensors into what the original returns, if that is more than them.
+        scheduled: A function that applies a user's own schedule for some knobs, and returns the result as TVM's JSON.
+        names: The user's name for each input.
     """
 
     run: Callable[..., Sequence[Any]]
@@ -83,8 +85,12 @@ class Origin:
 
 @dataclass(frozen=True, eq=False)
 class Traced(ProgramOperator):
-    """Made by `tilewright.ops.from_function`. `digest` is a hash of the ATen graph, so records outlive
-    a change to how it is lowered, and `text` names its operators."""
+    """A torch function, traced into a program. `tilewright.ops.from_function` makes it.
+
+    Attributes:
+        digest: A hash of the ATen graph, so that records outlive a change to how the graph is lowered.
+        text: The names of the graph's operators, for people to read.
+    """
 
     family: ClassVar[str] = "function"
 
@@ -102,7 +108,7 @@ class Traced(ProgramOperator):
 
     @functools.cached_property
     def program(self) -> Program:
-        if isinstance(self, Scheduled):  # TVM builds that as it is written
+        if isinstance(self, Scheduled):  # TVM builds a user's schedule as it is written
             return self.definition
         return canonicalized(self.definition)
 
@@ -141,8 +147,11 @@ class Traced(ProgramOperator):
 
 @dataclass(frozen=True, eq=False)
 class Grouped(Traced):
-    """A fused group of a model. Its `digest` leaves the shapes out, so a graph at other sizes finds it.
-    `layouts` has its operands' orders in memory."""
+    """A fused group of a model.
+
+    Its `digest` leaves the shapes out, so that a graph at other sizes finds it. `layouts` has the order of each
+    operand's axes in memory.
+    """
 
     family: ClassVar[str] = "group"
 
@@ -159,7 +168,10 @@ class Grouped(Traced):
 
 @dataclass(frozen=True, eq=False)
 class Described(Traced):
-    """Made by `tilewright.ops.from_te` and `from_tir`. `digest` is a hash of its structure."""
+    """A user's TE or TIR, whose `digest` is a hash of its structure.
+
+    `tilewright.ops.from_te` and `from_tir` make it.
+    """
 
     family: ClassVar[str] = "te"
 
@@ -173,7 +185,7 @@ class Scheduled(Described):
     knobs: tuple[tuple[str, tuple[int | str, ...]], ...] = ()
 
     @staticmethod
-    def checked_knobs(knobs: Any) -> tuple[tuple[str, tuple[int | str, ...]], ...]:
+    def checked_knobs(knobs: object) -> tuple[tuple[str, tuple[int | str, ...]], ...]:
         if not isinstance(knobs, Mapping):
             raise InputError(f"knobs must map names to lists of values, not be a {type(knobs).__name__}")
         choices = {name: _choices(name, values) for name, values in knobs.items()}

@@ -14,7 +14,10 @@ from tilewright.search_space.operators.weight_formats import WeightFormat
 
 @dataclass(frozen=True)
 class QuantizedEmbedding(Operator):
-    """m of the n rows, as floats. It packs its weight as a linear layer does, so a tied head shares it."""
+    """A look-up of m of a weight's n rows, as floats.
+
+    The weight is packed as a linear layer's, so a tied head shares it.
+    """
 
     family: ClassVar[str] = "quantized_embedding"
 
@@ -25,7 +28,7 @@ class QuantizedEmbedding(Operator):
     dtype: str = "float32"
 
     def __post_init__(self) -> None:
-        for name in ("n", "k", *"m" * (not isinstance(self.m, Dynamic))):
+        for name in ("n", "k") if isinstance(self.m, Dynamic) else ("n", "k", "m"):
             whole_number(name, getattr(self, name), lowest=1)
         one_of("dtype", self.dtype, FLOATS)
         object.__setattr__(self, "weight", self.weight.for_inputs(self.k))
@@ -65,8 +68,8 @@ class QuantizedEmbedding(Operator):
 
     def to_dict(self) -> dict[str, Any]:
         m = list(self.m.sizes) if isinstance(self.m, Dynamic) else self.m
-        own = {"m": m, "n": self.n, "k": self.k, "weight": self.weight.dtype, "dtype": self.dtype}
-        return {"family": self.family, **own, **format_fields(self.weight)}
+        fields = {"m": m, "n": self.n, "k": self.k, "weight": self.weight.dtype, "dtype": self.dtype}
+        return {"family": self.family, **fields, **format_fields(self.weight)}
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:

@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
 from tilewright.search_space.contraction import Contraction, Decoded
-from tilewright.search_space.ir.library import Library
+from tilewright.search_space.ir.expressions import Size
+from tilewright.search_space.ir.library import Library, Tensor
 from tilewright.search_space.ir.nests import read
 from tilewright.search_space.operators.base import (
     DTYPE_BYTES,
@@ -50,7 +51,7 @@ class WeightSpec(TensorSpec):
 
 @dataclass(frozen=True)
 class QuantizedLinear(LinearOperator):
-    """y = epilogue(x·Wᵀ + bias). Made by `tilewright.ops.quantized_linear`."""
+    """The operator y = epilogue(x·Wᵀ + bias) for a low-bit W. `tilewright.ops.quantized_linear` makes it."""
 
     family: ClassVar[str] = "quantized_linear"
 
@@ -80,7 +81,9 @@ class QuantizedLinear(LinearOperator):
         }
         for name, value in canonical.items():
             object.__setattr__(self, name, value)
-        natural = dtype if dtype in FLOATS else "int32" if self._all_integers else "float32"
+        natural = dtype if dtype in FLOATS else "float32"
+        if self._all_integers:
+            natural = "int32"
         object.__setattr__(self, "out_dtype", one_of("out_dtype", dtype_of(self.out_dtype or natural), OUTPUT_DTYPES))
 
         if self.activations == "int8" and not on_a_grid:
@@ -109,29 +112,38 @@ class QuantizedLinear(LinearOperator):
 
     @property
     def exact(self) -> bool:
+        """True if the result is the exact integer sums."""
         return self.out_dtype == "int32"
 
     @property
     def quantizes_x(self) -> bool:
+        """True if the kernel rounds a float x to int8, block by block."""
         return self.activations == "int8" and self.dtype not in INTEGER_INPUTS
 
     @property
     def block(self) -> int:
         return self.weight.block(self.k)
 
-    def define(self, lib: Library, x: Any, weight: Any, bias: Any = None, residual: Any = None) -> Any:
-        """x and the weight come decoded, as schedules/te/low_bit.py defines it."""
+    def define(
+        self,
+        lib: Library[Tensor],
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """Return the result for an x and a weight that are already decoded, as schedules/te/low_bit.py defines it."""
         return self.finish(lib, lib.matmul(x, lib.transposed(weight)), self.out_dtype, bias, residual)
 
-    def operands(self, m: Any, n: Any, k: Any) -> dict[str, tuple[tuple[Any, ...], str]]:
+    def operands(self, m: Size, n: Size, k: Size) -> dict[str, tuple[tuple[Size, ...], str]]:
         others = {"bias": (n,), "residual": (m, n)}
         added = {spec.name: (others[spec.name], spec.dtype) for spec in self.inputs if spec.name in others}
         decoded = "int8" if self.exact else "float32"
         return {"x": ((m, k), decoded), "weight": ((n, k), decoded), **added}
 
     def contraction(self) -> Contraction:
-        found, source = super().contraction(), Decoded("weight", weight=self.weight, activations=self.activations)
-        return dataclasses.replace(found, lhs=read("x", found.lhs.offset, self.dtype), source=source)
+        dense, source = super().contraction(), Decoded("weight", weight=self.weight, activations=self.activations)
+        return dataclasses.replace(dense, lhs=read("x", dense.lhs.offset, self.dtype), source=source)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -182,8 +194,8 @@ class QuantizedLinear(LinearOperator):
         return cls(**with_format(fields))
 
 
-def format_fields(weight: WeightFormat) -> dict[str, Any]:
-    """Those that are not at their defaults."""
+def format_fields(weight: WeightFormat) -> dict[str, object]:
+    """Return the fields of a format that an operator's key holds, which are those not at their defaults."""
     fields = {
         "group_size": weight.group_size,
         "scales": weight.scales in ("tensor", "none") and weight.scales,
@@ -196,7 +208,7 @@ def format_fields(weight: WeightFormat) -> dict[str, Any]:
 
 
 def with_format(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A recorded operator's fields, as its arguments."""
+    """Turn a recorded operator's fields into its constructor's arguments, with the format's gathered into `weight`."""
     rest, m = dict(fields), fields.get("m")
     options = {name: rest.pop(name) for name in FORMAT_FIELDS if name in rest}
     weight = WeightFormat(rest.get("weight", "uint4"), **options)

@@ -33,7 +33,7 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Structure:
-    """What decides which kernel is fastest, rounded so that similar matrices agree.
+    """A summary of what decides a sparse matrix's fastest kernel, rounded so that similar matrices agree.
 
     Attributes:
         nnz: The stored elements, to a quarter of a doubling.
@@ -51,23 +51,27 @@ class Structure:
         return f"nnz:{self.nnz}/skew:{self.skew}/block:{self.block}/band:{self.band}"
 
     @classmethod
-    def parse(cls, text: Any) -> Structure:
-        found = re.fullmatch(r"nnz:(\d{1,10})/skew:(\d\d?)/block:([1-9]\d?)/band:(\d{1,10})", str(text), re.ASCII)
-        if not found:
+    def parse(cls, text: object) -> Structure:
+        match = re.fullmatch(r"nnz:(\d{1,10})/skew:(\d\d?)/block:([1-9]\d?)/band:(\d{1,10})", str(text), re.ASCII)
+        if not match:
             raise InputError(f"{text!r} is not the summary of a sparse matrix")
-        return cls(*map(int, found.groups()))
+        return cls(*map(int, match.groups()))
 
     def distance(self, other: Structure) -> float:
-        """Up to 1, a kernel that was tuned for one serves the other well."""
+        """Return how unlike two structures are. Up to 1, a kernel that was tuned for one serves the other well."""
         nnz = abs(math.log2((self.nnz + 64) / (other.nnz + 64)))
-        bands = (
-            abs(math.log2(self.band / other.band)) / 8 if self.band and other.band else 2 * (self.band != other.band)
-        )
-        return nnz + abs(self.skew - other.skew) / 2 + 2 * (self.block != other.block) + bands
+        if self.band and other.band:
+            bands = abs(math.log2(self.band / other.band)) / 8
+        else:
+            bands = 0 if self.band == other.band else 2
+        blocks = 0 if self.block == other.block else 2
+        return nnz + abs(self.skew - other.skew) / 2 + blocks + bands
 
 
 @dataclass(frozen=True)
 class SparseSpec(TensorSpec):
+    """A sparse operand with `nnz` stored elements, each of which also moves a 32-bit index."""
+
     nnz: int = 0
 
     def bytes_at(self, size: int) -> int:
@@ -76,8 +80,12 @@ class SparseSpec(TensorSpec):
 
 @dataclass(frozen=True)
 class SparseOperator(Operator):
-    """`shape` is the sparse operand's, with its batch and dense axes. `samples` has the patterns that it was made
-    from, which kernels are timed on. Records do not keep them."""
+    """The base class of operators with a sparse operand.
+
+    Attributes:
+        shape: The sparse operand's shape, with its batch and dense axes.
+        samples: The patterns that the operator was made from, on which kernels are timed. Records do not keep them.
+    """
 
     shares_layout: ClassVar[bool] = False
 
@@ -99,23 +107,26 @@ class SparseOperator(Operator):
 
     @property
     def element_flops(self) -> int:
-        """Of one multiply-add."""
+        """The arithmetic operations of one multiply-add."""
         return 8 if self.dtype.startswith("complex") else 2
 
     def flops(self, size: int) -> int:
         return self.structure.nnz
 
     def nearest(self, known: Callable[[], Iterable[Mapping[str, Any]]], limit: float = 1) -> Self:
-        """This operator with the structure of the most similar among `known`, if one is within `limit`."""
-        own = self.to_dict()
-        names = [name for name in own if name.endswith("structure")]
+        """Return this operator with the structure of the most similar among `known`, if one is within `limit`."""
+        own_fields = self.to_dict()
+        names = [name for name in own_fields if name.endswith("structure")]
         options: list[tuple[float, dict[str, Any]]] = [(math.inf, {})]
         for fields in known():
-            if fields.keys() == own.keys() and {**fields, **{name: own[name] for name in names}} == own:
+            if (
+                fields.keys() == own_fields.keys()
+                and {**fields, **{name: own_fields[name] for name in names}} == own_fields
+            ):
                 theirs = {name: Structure.parse(fields.get(name)) for name in names}
                 options.append((max(getattr(self, name).distance(theirs[name]) for name in names), theirs))
-        distance, found = min(options, key=lambda option: option[0])
-        return dataclasses.replace(self, **found) if 0 < distance <= limit else self
+        distance, structures = min(options, key=lambda option: option[0])
+        return dataclasses.replace(self, **structures) if 0 < distance <= limit else self
 
     def to_dict(self) -> dict[str, Any]:
         data: dict[str, Any] = {"family": self.family}
@@ -133,7 +144,7 @@ class SparseOperator(Operator):
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:
-        def parsed(name: str, value: Any) -> Any:
+        def parsed(name: str, value: object) -> Any:
             if name.endswith("structure"):
                 return Structure.parse(value)
             if name in ("shape", "other", "axes"):
@@ -150,14 +161,14 @@ class SparseOperator(Operator):
     def _result(self, shape: Shape, nnz: int) -> SparseSpec:
         return SparseSpec("out", shape, self.dtype, False, min(nnz, math.prod(shape)))
 
-    def _set(self, **values: Any) -> None:
+    def _set(self, **values: object) -> None:
         for name, value in values.items():
             object.__setattr__(self, name, value)
 
 
 @dataclass(frozen=True)
 class SparseProduct(SparseOperator):
-    """Its kernel walks a matrix of `rows` and `columns`, in which a batch lies along the diagonal."""
+    """A product whose kernel walks a sparse matrix of `rows` and `columns`, with a batch along its diagonal."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -167,7 +178,7 @@ class SparseProduct(SparseOperator):
 
     @property
     def flipped(self) -> bool:
-        """Whether the kernel's rows are the operand's columns."""
+        """True if the kernel's rows are the operand's columns."""
         return False
 
     @property
@@ -176,6 +187,7 @@ class SparseProduct(SparseOperator):
 
     @property
     def sides(self) -> Shape:
+        """The rows and the columns of one matrix, as the kernel sees it."""
         return self.shape[:-3:-1] if self.flipped else self.shape[-2:]
 
     @property
@@ -189,7 +201,7 @@ class SparseProduct(SparseOperator):
 
 @dataclass(frozen=True)
 class Spmm(WithEpilogue, SparseProduct):
-    """epilogue(a @ x + bias), or x @ a on the right side. Made by `tilewright.ops.spmm`."""
+    """The operator epilogue(a @ x + bias), or x @ a on the right side. `tilewright.ops.spmm` makes it."""
 
     family: ClassVar[str] = "spmm"
 
@@ -229,10 +241,12 @@ class Spmm(WithEpilogue, SparseProduct):
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        bias = TensorSpec("bias", (self.rows if self.right else self.sizes[0],), self.dtype, True)
-        residual = dataclasses.replace(self.output, name="residual")
-        optional = [bias] * self.bias + [residual] * ("residual" in self.steps)
-        return (self._sparse("a"), self._dense("x", self.sides[1]), *optional)
+        specs = [self._sparse("a"), self._dense("x", self.sides[1])]
+        if self.bias:
+            specs.append(TensorSpec("bias", (self.rows if self.right else self.sizes[0],), self.dtype, True))
+        if "residual" in self.steps:
+            specs.append(dataclasses.replace(self.output, name="residual"))
+        return tuple(specs)
 
     @property
     def output(self) -> TensorSpec:
@@ -247,7 +261,7 @@ class Spmm(WithEpilogue, SparseProduct):
 
 @dataclass(frozen=True)
 class Spmv(Spmm):
-    """a @ x for a vector. Made by `tilewright.ops.spmv`."""
+    """The operator a @ x for a vector x. `tilewright.ops.spmv` makes it."""
 
     family: ClassVar[str] = "spmv"
 
@@ -259,7 +273,7 @@ class Spmv(Spmm):
 
 @dataclass(frozen=True)
 class Sddmm(SparseProduct):
-    """s * (a @ b), at the elements of s alone. Made by `tilewright.ops.sddmm`."""
+    """The operator s * (a @ b), computed only at the elements of s. `tilewright.ops.sddmm` makes it."""
 
     family: ClassVar[str] = "sddmm"
 
@@ -284,7 +298,7 @@ class Sddmm(SparseProduct):
 
 @dataclass(frozen=True)
 class Spgemm(SparseProduct):
-    """a @ b, both sparse. Made by `tilewright.ops.spgemm`."""
+    """The operator a @ b for two sparse matrices. `tilewright.ops.spgemm` makes it."""
 
     family: ClassVar[str] = "spgemm"
 
@@ -311,7 +325,7 @@ class Spgemm(SparseProduct):
 
 @dataclass(frozen=True)
 class Pointwise(SparseOperator):
-    """The second operand is sparse if it has a structure. A dense one is broadcast to the first's shape."""
+    """An elementwise operator. Its second operand is sparse if it has a structure, and else is dense and broadcast."""
 
     other: Shape
     other_structure: Structure | None = None
@@ -322,7 +336,7 @@ class Pointwise(SparseOperator):
         pairs = zip(reversed(self.other), reversed(self.shape), strict=False)
         if self.other_structure and self.other != self.shape:
             raise InputError(f"two sparse tensors must have one shape, not {self.shape} and {self.other}")
-        if len(self.other) > len(self.shape) or any(own not in (1, full) for own, full in pairs):
+        if len(self.other) > len(self.shape) or any(extent not in (1, full) for extent, full in pairs):
             raise InputError(f"shape {self.other} cannot be broadcast to the sparse tensor's {self.shape}")
 
     @property
@@ -334,7 +348,7 @@ class Pointwise(SparseOperator):
 
 @dataclass(frozen=True)
 class SparseAdd(Pointwise):
-    """Made by `tilewright.ops.sparse_add`."""
+    """The sum of a sparse tensor and another tensor. `tilewright.ops.sparse_add` makes it."""
 
     family: ClassVar[str] = "sparse_add"
 
@@ -347,7 +361,7 @@ class SparseAdd(Pointwise):
 
 @dataclass(frozen=True)
 class SparseMultiply(Pointwise):
-    """Made by `tilewright.ops.sparse_multiply`."""
+    """The elementwise product of a sparse tensor and another tensor. `tilewright.ops.sparse_multiply` makes it."""
 
     family: ClassVar[str] = "sparse_multiply"
 
@@ -358,7 +372,10 @@ class SparseMultiply(Pointwise):
 
 @dataclass(frozen=True)
 class SparseSum(SparseOperator):
-    """Made by `tilewright.ops.sparse_sum`. A sum over all axes is dense."""
+    """The sum of a sparse tensor along `axes`, which is dense if those are all.
+
+    `tilewright.ops.sparse_sum` makes it.
+    """
 
     family: ClassVar[str] = "sparse_sum"
 

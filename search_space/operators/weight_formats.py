@@ -19,7 +19,7 @@ _SUBGROUPS_BLOCK = 32
 
 @dataclass(frozen=True)
 class CodeType:
-    """`levels` is the value of each code, and NaN for a code that no weight may hold."""
+    """The meaning of a weight's codes. `levels` has the value of each code, and NaN for one that no weight may hold."""
 
     bits: int
     levels: tuple[float, ...]
@@ -31,7 +31,7 @@ class CodeType:
 
     @property
     def integer(self) -> bool:
-        """Whether level = code − offset."""
+        """True if level = code − offset."""
         return self.grid is not None and self.grid == tuple(range(len(self.grid)))
 
     @property
@@ -50,10 +50,13 @@ def _integers(bits: int, offset: int = 0, count: int | None = None) -> CodeType:
 
 
 def _floats(exponent_bits: int, mantissa_bits: int, reserved: int) -> tuple[float, ...]:
-    """A sign, an exponent and a mantissa. The `reserved` largest magnitudes are infinities and NaNs."""
+    """Return the levels of a float with a sign bit. The `reserved` largest magnitudes are infinities and NaNs."""
     bias, one, count = 2 ** (exponent_bits - 1) - 1, 2**mantissa_bits, 2 ** (exponent_bits + mantissa_bits)
-    fields = (divmod(code, one) for code in range(count - reserved))
-    magnitudes = [(mantissa / one + (exponent > 0)) * 2.0 ** (max(exponent, 1) - bias) for exponent, mantissa in fields]
+    magnitudes = []
+    for code in range(count - reserved):
+        exponent, mantissa = divmod(code, one)
+        leading_bit = 1 if exponent else 0  # subnormals have none
+        magnitudes.append((mantissa / one + leading_bit) * 2.0 ** (max(exponent, 1) - bias))
     return tuple(sign * magnitude for sign in (1, -1) for magnitude in (*magnitudes, *[math.nan] * reserved))
 
 
@@ -65,10 +68,10 @@ _NF4 = (
     *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
 _E2M1 = _floats(2, 1, reserved=0)
-# Those of GGUF's type of that name.
+# The levels of GGUF's type IQ4_NL.
 _IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
-# Those that GPUs decode too.
+# The types that both CPUs and GPUs decode.
 CODE_TYPES = {
     "int8": _integers(8, offset=128),
     "uint8": _integers(8),
@@ -106,20 +109,24 @@ def code_type_name(value: object) -> str:
 
 @dataclass(frozen=True, init=False, repr=False)
 class WeightFormat:
-    """How a quantised weight is stored. With `level` the value of a code, and a scale and a zero for
-    each group, a weight is (level − zero) · scale, or with "rescale" zeros, level · scale − zero.
+    """A weight format says how a quantised weight is stored.
+
+    With `level` the value of a code, and a scale and a zero for each group, a weight is (level − zero) · scale. With
+    "rescale" zeros it is level · scale − zero.
 
     Args:
-        dtype: int8, uint8, int4, uint4, uint3, int2, uint2, uint1, ternary, nf4, fp4_e2m1, fp8_e4m3
-            or fp8_e5m2. For CPUs also int6, int5, uint5, int3 and iq4_nl.
-        group_size: Inputs that share a scale and a zero. The last group may be short. None or −1: all.
-        scales: One per "group", "channel" or "tensor", or "none". Default: as `group_size` says.
-        zeros: "quantized" (codes), "original" or "rescale" (floats), or "none". Default: quantized for
-            an unsigned dtype with scales, but rescale for uint1; otherwise none.
-        scale_dtype: Of the scales and of float zeros.
-        act_order: Whether the groups are runs of a permutation of the inputs.
-        subgroup_size: 16 or 32. So many inputs have small integer factors of their own, for their group's scale and
-            for its "rescale" zero, as in GGUF's K-quants.
+        dtype: The type of the codes: int8, uint8, int4, uint4, uint3, int2, uint2, uint1, ternary, nf4, fp4_e2m1,
+            fp8_e4m3 or fp8_e5m2. CPUs also take int6, int5, uint5, int3 and iq4_nl.
+        group_size: The number of inputs that share a scale and a zero. The last group may be short. None or −1 makes
+            all inputs one group.
+        scales: What has a scale of its own: each "group", each "channel", the "tensor", or "none". The default follows
+            from `group_size`.
+        zeros: The kind of zeros: "quantized" (codes), "original" or "rescale" (floats), or "none". The default is
+            "quantized" for an unsigned dtype with scales, but "rescale" for uint1, and otherwise "none".
+        scale_dtype: The dtype of the scales and of float zeros.
+        act_order: True if the groups are runs of a permutation of the inputs.
+        subgroup_size: The number of inputs, 16 or 32, that have small integer factors of their own for their group's
+            scale and for its "rescale" zero, as in GGUF's K-quants.
     """
 
     dtype: str
@@ -147,12 +154,15 @@ class WeightFormat:
         group_size = None if per_channel else whole_number("group_size", group_size, lowest=1)
         scales = one_of("scales", ("group" if group_size else "channel") if scales is None else scales, SCALES)
         if zeros is None:
-            zeros = "none" if scales == "none" or not codes.unsigned else "quantized" if codes.bits > 1 else "rescale"
+            zeros = "none"
+            if scales != "none" and codes.unsigned:
+                zeros = "quantized" if codes.bits > 1 else "rescale"
         if one_of("zeros", zeros, ZEROS) == "quantized" and not codes.unsigned:
             raise InputError(f"quantized zeros are for unsigned integer weights, not for {dtype}")
         if scales == "group" and not group_size:
             raise InputError('scales="group" needs a group_size')
-        if group_size and scales != "group" and (scales, zeros == "none") != ("none", False):
+        only_zeros = scales == "none" and zeros != "none"
+        if group_size and scales != "group" and not only_zeros:
             raise InputError(f"group_size={group_size} contradicts scales={scales!r}")
         scale_dtype = one_of("scale_dtype", dtype_of(scale_dtype), FLOATS)
         if scales == "none" and zeros in ("quantized", "none"):
@@ -174,12 +184,15 @@ class WeightFormat:
         return f"WeightFormat({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"
 
     def to_dict(self) -> dict[str, Any]:
-        """The constructor's arguments. They are part of operators' keys, which name subgroups only if there are any."""
+        """Return the constructor's arguments.
+
+        They are part of operators' keys, so `subgroup_size` is left out if unset.
+        """
         return {name: value for name, value in dataclasses.asdict(self).items() if name != "subgroup_size" or value}
 
     @staticmethod
     def of(dtype: str | WeightFormat, group_size: int | None = None, **options: Any) -> WeightFormat:
-        """From the constructor's arguments, or a format as it is."""
+        """Make a format from the constructor's arguments, or return a format as it is."""
         if isinstance(dtype, WeightFormat):
             if group_size is not None or options:
                 raise InputError(f"give a WeightFormat or {next(iter(options), 'group_size')}, not both")
@@ -192,11 +205,11 @@ class WeightFormat:
     def like_bitblas(
         dtype: str, group_size: int | None, with_scales: bool, with_zeros: bool, mode: str, scale_dtype: str
     ) -> WeightFormat:
-        """The format that computes what BitBLAS does with these settings."""
+        """Return the format that computes what BitBLAS does with these settings."""
         dtype, mode = code_type_name(dtype), one_of("zeros_mode", mode, ZEROS[:3])
         zeros = mode if with_zeros and (with_scales or mode == "quantized") else "none"
         if zeros == "quantized" and dtype in ("int4", "int2"):
-            dtype = f"u{dtype}"  # it subtracts such zeros from the stored codes
+            dtype = f"u{dtype}"  # BitBLAS subtracts such zeros from the stored codes
         if not with_scales:
             return WeightFormat(dtype, group_size if zeros != "none" else None, scales="none", zeros=zeros)
         return WeightFormat(dtype, group_size, zeros=zeros, scale_dtype=scale_dtype)
@@ -211,16 +224,21 @@ class WeightFormat:
 
     @property
     def factor_dtype(self) -> str:
-        """Of a subgroup's factors. With zeros, the lower half of the bits is the scale's, and the upper the zero's."""
-        return "int8" if self.zeros == "none" else "uint8" if self.subgroup_size == 16 else "int16"
+        """The dtype of a subgroup's factors.
+
+        With zeros, the low half of its bits is the scale's, and the high the zero's.
+        """
+        if self.zeros == "none":
+            return "int8"
+        return "uint8" if self.subgroup_size == 16 else "int16"
 
     @property
     def factor_bits(self) -> int:
-        """Of each of a subgroup's factors."""
+        """The number of bits in each of a subgroup's factors."""
         return 4 if self.factor_dtype == "uint8" else 8
 
     def for_inputs(self, k: int) -> WeightFormat:
-        """One group of all k inputs is a channel, however it was spelled."""
+        """Return the canonical format for a weight of k inputs: a single group of all inputs becomes a channel."""
         if self.subgroup_size and k % (self.group_size or 1):
             raise InputError(f"with subgroups, group_size={self.group_size} must divide the {k} inputs")
         if self.group_size is None or self.group_size < k or self.subgroup_size:
@@ -232,7 +250,7 @@ class WeightFormat:
         return -(-k // self.group_size) if self.group_size else 1
 
     def block(self, k: int) -> int:
-        """Consecutive inputs that share an activation scale. Whole blocks make up a group."""
+        """Return how many consecutive inputs share an activation scale. Whole blocks make up a group."""
         if self.subgroup_size:
             return _SUBGROUPS_BLOCK
         if (group := self.group_size) is None:
@@ -241,7 +259,7 @@ class WeightFormat:
         return max(divisors, key=lambda length: (length == group, length % 32 == 0, length))
 
     def tensors(self, n: int, k: int) -> dict[str, tuple[tuple[int, ...], str]]:
-        """The shape and dtype of each tensor of the portable layout."""
+        """Return the shape and dtype of each tensor of the portable layout."""
         grid = (1, 1) if self.scales == "tensor" else (n, self.groups(k))
         tensors: dict[str, tuple[tuple[int, ...], str]] = {"codes": ((n, -(-k * self.codes.bits // 8)), "uint8")}
         if self.scales != "none":

@@ -1,1 +1,1 @@
-"""Rewrites a program in the IR, and plans it as loop nests and contractions."""
+"""These passes rewrite a program in the IR, and plan it as loop nests and contractions."""

@@ -1,4 +1,7 @@
-"""Padding an image of a few channels. A pixel is then less than a vector, but between the borders a row is one run."""
+"""This pass speeds up the padding of an image of a few channels.
+
+A pixel is then less than a vector, but between the borders a whole row is one run of memory.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +13,25 @@ _MOST_CHANNELS = 7
 
 
 def with_borders_apart(nest: Nest) -> Nest:
-    """A pass for each border and one for the rest, if it pads such an image of run-time size. One thread takes a whole
-    image, which is a small copy beside the convolution that follows."""
+    """Split a nest that pads a few-channel image of run-time width into a pass for each border and one for the rest.
+
+    Any other nest is returned as it is. One thread takes a whole image, which is a small copy beside the convolution
+    that follows.
+    """
     if len(nest.passes) != 1 or nest.passes[0].axes or len(nest.axes) < 3:
         return nest
     *_, down, across, channel = nest.axes
-    few = isinstance(count := nest.axes[channel], int) and count <= _MOST_CHANNELS
-    if not few or isinstance(nest.axes[across], int):
+    channels = nest.axes[channel]
+    if not isinstance(channels, int) or channels > _MOST_CHANNELS or isinstance(nest.axes[across], int):
         return nest
     axes, effects = {name: nest.axes[name] for name in (down, across, channel)}, nest.passes[0].effects
     outer, passes = {name: extent for name, extent in nest.axes.items() if name not in axes}, []
 
     def part(axis: str, start: Size, length: Size) -> tuple[Axes, tuple[Expr, ...]]:
-        own = {**axes, axis: length}
-        return own, simplify(substitute(effects, {axis: variable(axis) + start}), ranges_of({**outer, **own}))
+        part_axes = {**axes, axis: length}
+        return part_axes, simplify(
+            substitute(effects, {axis: variable(axis) + start}), ranges_of({**outer, **part_axes})
+        )
 
     for axis in (down, across):
         clamps = [node for node in nodes(effects) if node.op == "clamp" and axis in node.variables]

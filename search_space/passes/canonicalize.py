@@ -1,4 +1,4 @@
-"""Brings a user's sums of products into the form that is matched as a contraction.
+"""This pass brings a user's sums of products into the form that is matched as a contraction.
 
 It runs before a program becomes the reference of its kernels, so both see the same arithmetic.
 """
@@ -30,6 +30,7 @@ from tilewright.search_space.ir.simplify import bounds, ranges_of, simplify
 
 
 def canonicalized(program: Program) -> Program:
+    """Rewrite each sum of products as left side × right side, with the factors that are constant on one side."""
     if not any(_is_sum(node) and any(n.op == "mul" for n in nodes(node.body)) for node in program.nodes):
         return program
     constants = {operand.name for operand in program.inputs if operand.constant}
@@ -44,7 +45,7 @@ def canonicalized(program: Program) -> Program:
         if term.op != "mul":
             return tensor
         factors = _factors(term)
-        fixed = [factor for factor in factors if tensors.is_computed_from(factor, constants)]
+        fixed = [part for part in factors if tensors.is_computed_from(part, constants)]
         if len(factors) > 2 and 0 < len(fixed) < len(factors):
             groups = [factor for factor in factors if factor not in fixed], fixed
             factors = [functools.reduce(operator.mul, group) for group in groups]
@@ -52,7 +53,8 @@ def canonicalized(program: Program) -> Program:
             factors = list(term.args)
         if in_halves:
             factors = [
-                _unrounded(f) if tensors.is_computed_from(f, constants) and _has_codes(f) else f for f in factors
+                _unrounded(factor) if tensors.is_computed_from(factor, constants) and _has_codes(factor) else factor
+                for factor in factors
             ]
         left, right = (_with_window_hoisted(factor, tensor) for factor in factors)
         return Expr("reduce", tensor.dtype, tensor.shape, left * right, "sum", tensor.over)
@@ -61,24 +63,21 @@ def canonicalized(program: Program) -> Program:
 
 
 def with_simple_extents(program: Program) -> Program:
-    """With each run-time quotient in the form that the simplifier gives it, so that an axis's extent is recognised
-    in the offsets."""
+    """Write each run-time quotient in the simplifier's form, so that an axis's extent is recognised in the offsets."""
     if not any(node.op == "quotient" for node in nodes(tuple(program.extents))):
         return program
 
     def simple(tensor: Expr) -> Expr:
-        return (
-            tensor
-            if tensor.op == "input"
-            else Expr(tensor.op, tensor.dtype, simplify(tensor.shape, {}), *tensor.args[1:])
-        )
+        if tensor.op == "input":
+            return tensor
+        return Expr(tensor.op, tensor.dtype, simplify(tensor.shape, {}), *tensor.args[1:])
 
     outputs = tuple(dataclasses.replace(out, shape=simplify(out.shape, {})) for out in program.outputs)
     return dataclasses.replace(program, outputs=outputs, results=_mapped(program.results, simple))
 
 
 def rounded_once(program: Program) -> Program:
-    """With bfloat16 only where a tensor is stored. What lies between is float32."""
+    """Return the program with bfloat16 only where a tensor is stored. Everything in between is float32."""
     if not any(node.op == "cast" and node.dtype == "bfloat16" for node in program.nodes):
         return program
 
@@ -106,7 +105,7 @@ def _is_sum(tensor: Expr) -> bool:
 
 
 def _mapped(results: tuple[Expr, ...], rule: Callable[[Expr], Expr]) -> tuple[Expr, ...]:
-    """`rule` gets each tensor, after those that it reads were replaced."""
+    """Apply `rule` to every tensor under the results, each after the tensors that it reads were replaced."""
     new: dict[Expr, Expr] = {}
     for tensor in (node for node in nodes(results, into_tensors=True) if node.op in TENSORS):
         args = rewrite(tensor.args, lambda node: new[node.tensor][node.indices] if node.op == "load" else node)
@@ -119,41 +118,40 @@ def _factors(term: Expr) -> list[Expr]:
 
 
 def _unrounded_product(term: Expr) -> Expr:
-    """Halves are multiplied in float32, as a matrix product's are."""
+    """Drop the rounding of a product of halves, so that they are multiplied in float32 as in a matrix product."""
     product: Expr = term.value.value
     return product if term.value.dtype in HALVES and product.dtype == "float32" else term
 
 
 def _has_codes(value: Expr) -> bool:
-    """Whether it is computed from integers, pointwise and with no table."""
-    found = list(nodes(value, into_tensors=True))
-    integers = any(node.op == "input" and node.dtype in INTEGERS for node in found)
-    return integers and not any(node.op in ("checked", "reduce", "attention") for node in found)
+    """Return whether a value is computed from integers, pointwise and with no look-up table."""
+    all_nodes = list(nodes(value, into_tensors=True))
+    integers = any(node.op == "input" and node.dtype in INTEGERS for node in all_nodes)
+    return integers and not any(node.op in ("checked", "reduce", "attention") for node in all_nodes)
 
 
 @functools.lru_cache(maxsize=1024)
 def _unrounded(value: Expr) -> Expr:
-    """A weight is decoded in float32, as `quantized_linear` does it."""
+    """Drop the roundings from a weight's decoding, so that it is done in float32 as in `quantized_linear`."""
 
     def rule(node: Expr) -> Expr:
         if node.op == "load" and node.tensor.op == "compute":
             body = _unrounded(node.tensor.body)
             return Expr("compute", body.dtype, node.tensor.shape, body)[node.indices]
-        return (
-            cast(node.value if node.op == "cast" else node, wide(node.dtype)) if node.op in ("cast", "load") else node
-        )
+        if node.op == "cast":
+            return cast(node.value, wide(node.dtype))
+        return cast(node, wide(node.dtype)) if node.op == "load" else node
 
-    result: Expr = rewrite(value, rule)
-    return result
+    return rewrite(value, rule)
 
 
 def _with_window_hoisted(factor: Expr, tensor: Expr) -> Expr:
-    """Padding that is written within a convolution's term becomes a tensor of its own, which can be stored."""
+    """Move padding that is written within a convolution's term into a tensor of its own, which can be stored."""
     loads = [node for node in nodes(factor) if node.op == "load"]
     if len(loads) != 1 or not any(node.op == "negative" for node in nodes(factor)):
         return factor
     ranges = ranges_of(tensors.axes("i", tensor.shape) | tensors.axes("r", tensor.over))
-    body, shape, places = factor, [], []
+    body, shape, indices = factor, [], []
     for axis, index in enumerate(loads[0].indices):
         name = next((name for name in sorted(variables_of(index), reverse=True) if stride(index, name) == 1), None)
         if not (ends := bounds(index, ranges)):
@@ -161,8 +159,8 @@ def _with_window_hoisted(factor: Expr, tensor: Expr) -> Expr:
         if name:
             body = substitute(body, {name: variable(f"p{axis}") + ends[0] - index + variable(name)})
         shape.append(ends[1] - ends[0] + 1)
-        places.append(index - ends[0])
-    own = tensors.axes("p", shape)
-    if not body.variables.issubset(own) or all(len(variables_of(index)) < 2 for index in places):
+        indices.append(index - ends[0])
+    padded_axes = tensors.axes("p", shape)
+    if not body.variables.issubset(padded_axes) or all(len(variables_of(index)) < 2 for index in indices):
         return factor
-    return tensors.compute(shape, lambda *i: substitute(body, dict(zip(own, i, strict=True))))[places]
+    return tensors.compute(shape, lambda *i: substitute(body, dict(zip(padded_axes, i, strict=True))))[indices]

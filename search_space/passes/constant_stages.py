@@ -1,4 +1,4 @@
-"""Finds the right sides of contractions that `bind` can compute, and among them those that are low-bit codes."""
+"""This pass finds the right sides of contractions that `bind` can compute, and which of those are low-bit codes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol, TypeVar
 
 from tilewright.search_space.contraction import Contraction, Decoded, Packed
 from tilewright.search_space.ir import tensors
@@ -32,25 +32,39 @@ _CODE_TYPES = ("uint1", "uint2", "int2", "uint3", "uint4", "int4", "uint8", "int
 _LEAST_GROUP = 8
 
 
-def with_constant_stages(steps: Sequence[Any], constants: Collection[str]) -> tuple[Any, ...]:
-    """A stage needs a constant that nothing else reads, whose place its result takes."""
+class _HasExpressions(Protocol):
+    """Any step of a plan."""
 
-    def staged(step: Any) -> Any:
+    @property
+    def expressions(self) -> tuple[Expr, ...]: ...
+
+
+_Step = TypeVar("_Step", bound=_HasExpressions)
+
+
+def with_constant_stages(steps: Sequence[_Step], constants: Collection[str]) -> tuple[_Step | Contraction, ...]:
+    """Give a `source` to each contraction whose right side can be computed ahead.
+
+    That needs a constant which nothing else reads, since the packed result takes its place.
+    """
+
+    def staged(step: _Step) -> _Step | Contraction:
         if not (isinstance(step, Contraction) and reads_constants(step.rhs, constants)):
             return step
         extents = (*step.rhs_batch.values(), step.axes["n"], *step.depth.values())
         others = [step.lhs, *step.epilogue, *(e for other in steps if other is not step for e in other.expressions)]
-        own = sorted({a.buffer for a in accesses([step.rhs])} - {a.buffer for a in accesses(others)})
-        if not own or not all(isinstance(n, int) for n in extents) or any(n.op == "sym" for n in nodes(step.rhs)):
+        unshared = sorted({a.buffer for a in accesses([step.rhs])} - {a.buffer for a in accesses(others)})
+        fixed_size = all(isinstance(n, int) for n in extents) and not any(n.op == "sym" for n in nodes(step.rhs))
+        if not unshared or not fixed_size:
             return step
-        packed = Packed(own[0], tuple(own[1:]))
+        packed = Packed(unshared[0], tuple(unshared[1:]))
         return dataclasses.replace(step, source=_decoded(step, packed) or packed)
 
     return tuple(map(staged, steps))
 
 
 def stage_of(value: Expr, axes: Axes) -> Expr:
-    """A value of a loop nest as a tensor with these axes, over the flat constants."""
+    """Return a value of a loop nest as a tensor with these axes, over the flat constants."""
     return tensors.compute(list(axes.values()), lambda *i: _over_constants(value, dict(zip(axes, i, strict=True))))
 
 
@@ -67,13 +81,15 @@ def _over_constants(value: Expr, indices: Mapping[str, Size]) -> Expr:
     def loaded(node: Expr) -> Expr:
         return tensors.flat_input(node.buffer, node.dtype)[node.offset] if node.op == "read" else node
 
-    result: Expr = rewrite(substitute(value, indices), loaded)
-    return result
+    return rewrite(substitute(value, indices), loaded)
 
 
 @dataclass(frozen=True)
 class _Affine:
-    """(code − zero) · scale + shift. Only the code changes within a group. The others are float32, or None."""
+    """A weight in the form (code − zero) · scale + shift.
+
+    Only the code changes within a group. The other three are float32, or None where they are absent.
+    """
 
     code: Expr
     zero: Expr | None = None
@@ -81,27 +97,30 @@ class _Affine:
     shift: Expr | None = None
 
 
-def _decoded(found: Contraction, packed: Packed) -> Decoded | None:
-    lhs, k = found.lhs, found.depth["k0"]
-    in_rows = is_in_memory(found) and len(found.depth) == 1 and stride(lhs.offset, "k0") == 1
-    if found.batch or not in_rows or lhs.dtype not in (*HALVES, "float32", "int8"):
+def _decoded(contraction: Contraction, packed: Packed) -> Decoded | None:
+    """Return the right side as low-bit codes in a `WeightFormat`, or None if it has no such form."""
+    lhs, k = contraction.lhs, contraction.depth["k0"]
+    in_rows = is_in_memory(contraction) and len(contraction.depth) == 1 and stride(lhs.offset, "k0") == 1
+    if contraction.batch or not in_rows or lhs.dtype not in (*HALVES, "float32", "int8"):
         return None
-    form = _affine(found.rhs)
+    form = _affine(contraction.rhs)
     if not form or not (ends := interval(form.code)) or not (name := _code_type(ends)):
         return None
-    code, zero, zero_ends = cast(form.code, "int32"), form.zero, None if form.zero is None else interval(form.zero)
+    code, zero = cast(form.code, "int32"), form.zero
+    zero_ends = None if zero is None else interval(zero)
+    # A zero that is one number everywhere is folded into the codes, unless they would then need more bits.
     if zero_ends and zero_ends[0] == zero_ends[1]:
-        moved = _code_type((ends[0] - zero_ends[0], ends[1] - zero_ends[0]))
-        if moved and CODE_TYPES[moved].bits <= CODE_TYPES[name].bits:
-            name, code, zero = moved, code - zero_ends[0], None
+        centred = _code_type((ends[0] - zero_ends[0], ends[1] - zero_ends[0]))
+        if centred and CODE_TYPES[centred].bits <= CODE_TYPES[name].bits:
+            name, code, zero = centred, code - zero_ends[0], None
     zeros = "none" if zero is None else "original"
     if zero is not None and zero_ends and within(zero_ends, (0, 255)) and CODE_TYPES[name].unsigned:
         zeros = "quantized"
     if form.shift is not None:
-        if zero is not None:  # folded into one, the two would cancel
+        if zero is not None:  # folded into one term, a zero and a shift would cancel
             return None
         zeros, zero = "rescale", -form.shift
-    exact = found.accumulator == "int32"
+    exact = contraction.accumulator == "int32"
     if exact and (form.scale is not None or zeros not in ("none", "quantized") or k * 128 * 255 >= 2**31):
         return None
 
@@ -125,22 +144,26 @@ def _decoded(found: Contraction, packed: Packed) -> Decoded | None:
 
 
 def _code_type(ends: Interval) -> str | None:
+    """Return the narrowest type of code that holds these bounds."""
     return next((name for name in _CODE_TYPES if within(ends, CODE_TYPES[name].span)), None)
 
 
-def _groupings(item: Any) -> list[Expr]:
-    """The divisions of k by the length of a group."""
+def _groupings(item: object) -> list[Expr]:
+    """Return the divisions of k by the length of a group."""
     divisions = (node for node in nodes(item) if node.op == "quotient" and node.left == variable("k0"))
     return [node for node in divisions if isinstance(node.right, int) and node.right >= _LEAST_GROUP]
 
 
 def _is_uniform(value: Expr) -> bool:
-    """Whether it is the same throughout a group."""
+    """Return whether a value is the same throughout a group."""
     return "k0" not in rewrite(value, lambda node: node, dict.fromkeys(_groupings(value), variable("group"))).variables
 
 
 def _affine(value: Expr) -> _Affine | None:
-    """It looks through what is exact, and through float32's arithmetic. What is left must be the code."""
+    """Return a value in affine form, or None if it has none.
+
+    The match looks through exact operations and through float32's arithmetic. What is left must be the code.
+    """
     if value.op == "cast":
         rounds = value.dtype in HALVES and interval(value) is None
         lossy = value.value.dtype not in REALS and interval(value.value) != interval(value)
@@ -156,6 +179,7 @@ def _affine(value: Expr) -> _Affine | None:
 
 
 def _extended(form: _Affine, op: str, other: Expr) -> _Affine:
+    """Return the affine form of `form` added to, less, times or over `other`."""
     if op in ("mul", "div"):
         factor = other if op == "mul" else 1 / other
         scale = factor if form.scale is None else form.scale * factor

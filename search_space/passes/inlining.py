@@ -1,20 +1,29 @@
-"""Pointwise tensors are written into their readers. What is left reads buffers and reductions."""
+"""Inlining writes pointwise tensors into their readers, until an expression reads only buffers and reductions."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from tilewright.search_space.ir.expressions import Expr, Size, cast, const, nodes, rewrite, substitute
+from tilewright.search_space.ir.expressions import (
+    Expr,
+    Size,
+    SizeEstimate,
+    Tree,
+    cast,
+    const,
+    nodes,
+    rewrite,
+    substitute,
+)
 from tilewright.search_space.ir.nests import Axes, read
 from tilewright.search_space.ir.program import cost
 from tilewright.search_space.ir.ranges import narrowed
 from tilewright.search_space.ir.simplify import clamped, dense_strides, ranges_of, simplify
 from tilewright.search_space.ir.tensors import axes
 
-# Work of this many instructions is stored, and not repeated, where its readers would repeat it this often.
+# A tensor is stored if an element takes at least _COSTLY instructions, and would be computed _REPEATS times.
 _COSTLY, _REPEATS = 8, 4
 # Padding is stored under a window of more than 3 × 3.
 _PADDING_REPEATS = 10
@@ -30,7 +39,7 @@ class Placement:
 
     @classmethod
     def dense(cls, buffer: str, tensor: Expr, *innermost: int, dtype: str | None = None) -> Placement:
-        """With no gaps. The `innermost` axes come last in memory, in that order."""
+        """Return a placement with no gaps. The `innermost` axes come last in memory, in that order."""
         order = [*(axis for axis in range(len(tensor.shape)) if axis not in innermost), *innermost]
         steps = dense_strides([tensor.shape[axis] for axis in order])
         return cls(buffer, tuple(steps[order.index(axis)] for axis in range(len(order))), dtype or tensor.dtype)
@@ -43,28 +52,37 @@ class Placement:
 
 
 class MustStore(Exception):
-    """A tensor cannot be computed where it is read, or should not be."""
+    """A signal to the planner that a tensor needs a buffer: it cannot or should not be computed where it is read."""
 
     def __init__(self, tensor: Expr) -> None:
         self.tensor = tensor
 
 
 class Inliner:
-    """`free` tensors are computed by `bind`, so they are never worth storing. `opaque` reductions have steps of their
-    own, so no nest computes them."""
+    """An inliner expands tensors' elements into expressions over buffers and reductions.
+
+    Args:
+        placements: The buffers of the tensors that are stored.
+        estimate: A function that gives a typical value for a size.
+        free: The tensors that `bind` computes, which are never worth storing.
+        opaque: The reductions that have steps of their own, which no nest computes.
+    """
 
     def __init__(
         self,
         placements: Mapping[Expr, Placement],
-        value: Callable[[Size], int],
+        estimate: SizeEstimate,
         free: Collection[Expr] = (),
         opaque: Collection[Expr] = (),
     ) -> None:
-        self.placements, self._value, self.free, self.opaque = placements, value, free, opaque
-        self._bodies: dict[Expr, Any] = {}
+        self.placements, self._estimate, self.free, self.opaque = placements, estimate, free, opaque
+        self._bodies: dict[Expr, Expr] = {}
 
-    def element(self, tensor: Expr, indices: Sequence[Size], computed: bool = False) -> Any:
-        """For indices within the tensor. `computed` ignores its placement, as the nest that fills it must."""
+    def element(self, tensor: Expr, indices: Sequence[Size], computed: bool = False) -> Expr:
+        """Return a tensor's element at indices within it.
+
+        `computed` ignores its placement, as the nest that fills it must.
+        """
         if math.prod(tensor.shape) == 0:
             return const(0, tensor.dtype)
         if tensor.op == "input" or (tensor in self.placements and not computed):
@@ -78,18 +96,21 @@ class Inliner:
             return substitute(self.body(tensor), dict(zip(axes("i", tensor.shape), indices, strict=True)))
         return tensor[indices]
 
-    def body(self, tensor: Expr) -> Any:
-        """An element, or a reduction's term, over the tensor's own axes."""
+    def body(self, tensor: Expr) -> Expr:
+        """Return a tensor's inlined element, or a reduction's inlined term, over the tensor's own axes."""
         if tensor not in self._bodies:
-            own = axes("i", tensor.shape) | axes("r", tensor.over if tensor.op == "reduce" else ())
-            self._bodies[tensor] = self.inlined(tensor.body, own)
+            all_axes = axes("i", tensor.shape) | axes("r", tensor.over if tensor.op == "reduce" else ())
+            self._bodies[tensor] = self.inlined(tensor.body, all_axes)
         return self._bodies[tensor]
 
-    def inlined(self, item: Any, over: Axes) -> Any:
-        """No read leaves its tensor: an index that might is clamped."""
-        ranges, visits = ranges_of(over), self._value(math.prod(over.values()))
+    def inlined(self, item: Tree, over: Axes) -> Tree:
+        """Inline every load in `item`, whose variables range `over` these axes.
 
-        def rule(node: Expr) -> Any:
+        An index that may leave its tensor is clamped.
+        """
+        ranges, visits = ranges_of(over), self._estimate(math.prod(over.values()))
+
+        def rule(node: Expr) -> Expr:
             if node.op != "load":
                 return node
             tensor, indices = node.tensor, node.indices
@@ -100,10 +121,11 @@ class Inliner:
         return simplify(rewrite(simplify(item, ranges), rule), ranges)
 
     def _is_costly(self, tensor: Expr, visits: int) -> bool:
-        if tensor in self.free or not 1 < self._value(math.prod(tensor.shape)) <= visits / _REPEATS:
+        """Return whether a tensor whose readers take `visits` elements in all is better stored than inlined."""
+        if tensor in self.free or not 1 < self._estimate(math.prod(tensor.shape)) <= visits / _REPEATS:
             return False
         # What follows from a reduction is computed once for each of its results anyway.
         body = self.body(tensor)
         kinds = {node.op for node in nodes(body)}
-        padding = "negative" in kinds and self._value(math.prod(tensor.shape)) <= visits / _PADDING_REPEATS
+        padding = "negative" in kinds and self._estimate(math.prod(tensor.shape)) <= visits / _PADDING_REPEATS
         return (cost(body) >= _COSTLY or padding) and "load" not in kinds

@@ -1,4 +1,4 @@
-"""Finds the tiles of a Winograd convolution that must be summed directly.
+"""This module finds the tiles of a Winograd convolution that must be summed directly.
 
 Winograd's transforms add up pixels from all over a tile, and rely on them to cancel again. So each output's rounding
 error follows the size of the whole tile, where a direct sum's follows that of its own 3 × 3 window, and a NaN or an
@@ -34,10 +34,10 @@ def energies(tile: int, pixels: Sequence[Expr], gain: Expr) -> list[Expr]:
     channel's, row by row."""
     side, halves = tile + 2, _CORES[tile]
     cores = [[row * side + column for row in rows for column in columns] for rows in halves for columns in halves]
-    others = [place for place in range(side**2) if not any(place in core for core in cores)]
+    others = [pixel for pixel in range(side**2) if not any(pixel in core for core in cores)]
     groups = [*cores, others] if others else cores
     return [
-        fold(number, "sum", _total(pixels[place] * pixels[place] for place in group) * gain)
+        fold(number, "sum", _total(pixels[pixel] * pixels[pixel] for pixel in group) * gain)
         for number, group in enumerate(groups)
     ]
 
@@ -46,8 +46,9 @@ def is_uneven(tile: int, is_inside: Callable[[int, int], Expr]) -> Expr:
     """Return whether a tile must be summed directly, from the slots that `energies` filled. `is_inside` says whether
     the output at a row and a column of the tile lies within the image."""
     corners = list(itertools.product((0, tile // 2), repeat=2))
-    has_others = (tile + 2) ** 2 > 4 * len(corners)
-    first, *rest = (slot(number, "float32") for number in range(len(corners) + has_others))
+    # The tile has pixels outside the cores, with a slot of their own, unless the 2 × 2 cores cover it.
+    groups = len(corners) + 1 if (tile + 2) ** 2 > 4 * len(corners) else len(corners)
+    first, *rest = (slot(number, "float32") for number in range(groups))
     # At the image's corner only the first core may count. It must not then outweigh the rest of the tile either.
     weakest = apply("min", first, _total(rest))
     for corner, energy in zip(corners[1:], rest, strict=False):

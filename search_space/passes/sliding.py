@@ -1,5 +1,7 @@
-"""Depthwise convolutions, and those in groups narrower than a vector. As products they would leave most lanes idle,
-so each lane takes a filter and reads its own channels."""
+"""This pass matches depthwise convolutions, and those in groups narrower than a vector, as sliding sums.
+
+As matrix products they would leave most lanes idle, so each lane takes a filter and reads its own channels.
+"""
 
 from __future__ import annotations
 
@@ -41,19 +43,20 @@ class Slide(NamedTuple):
     dilation: int = 1
 
     def reach(self, results: Size) -> Size:
-        """The inputs that this many results read."""
+        """Return how many inputs this many results read."""
         return (results - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
 
 @dataclass(frozen=True)
 class SlidingSum:
-    """For each point of `axes`, the sum of image · weight over a window goes to slot 0, and the `epilogue` follows.
+    """A depthwise step. At each point of `axes`, a window's sum of image · weight goes to slot 0 for the `epilogue`.
 
     Attributes:
-        axes: Batch axes, "row", "column", and "n" for the filters.
-        group: The channels that a filter reads, which are as many as the filters that read them.
-        image: In float32, at the input's pixel "y", "x", and at channel "c" of the group of filter "n".
-        weight: In float32, at "n", "c" and the taps "down" and "across".
+        axes: The batch axes, "row", "column", and "n" for the filters.
+        down, across: How the window slides along the rows and along the columns.
+        group: The number of channels that a filter reads, which is also the number of filters that read them.
+        image: The float32 input at the pixel "y", "x", and at channel "c" of the group of filter "n".
+        weight: The float32 weight at "n", "c" and the taps "down" and "across".
     """
 
     axes: Axes
@@ -71,10 +74,12 @@ class SlidingSum:
 
 @dataclass(frozen=True)
 class Depthwise:
-    """Such a sum among a program's tensors, over the variables of its step.
+    """A sliding sum as it was matched among a program's tensors.
 
     Attributes:
-        at: The indices of the sum's own tensor, and `filters` the places of those that depend on n.
+        step: The step, which has no epilogue yet and still loads from tensors.
+        at: The indices of the sum's own tensor, in the step's variables.
+        filters: The axes of that tensor whose indices depend on n.
         channel: The axis of the image's tensor that has the channels.
     """
 
@@ -85,7 +90,7 @@ class Depthwise:
 
 
 def depthwise_of(tensor: Expr) -> Depthwise | None:
-    """Its step has no epilogue yet, and loads from tensors."""
+    """Return the tensor as a sliding sum, or None if it is not one."""
     if tensor.op != "reduce" or (tensor.kind, tensor.body.op) != ("sum", "mul"):
         return None
     fixed = all(isinstance(n, int) for n in tensor.over)
@@ -107,29 +112,30 @@ def _holds_bytes(value: Expr) -> bool:
 
 
 def _matched(tensor: Expr, image: Expr, weight: Expr) -> Depthwise | None:
-    own, inner = tensors.axes("i", tensor.shape), tensors.axes("r", tensor.over)
-    filters = [name for name in own if name in weight.variables]
+    """Match a sum of `image` · `weight` as a sliding sum, with the factors in these roles."""
+    result_axes, inner = tensors.axes("i", tensor.shape), tensors.axes("r", tensor.over)
+    filters = [name for name in result_axes if name in weight.variables]
     load = narrowed(image)
     if load.op != "load" or [name for name in filters if name in image.variables] != filters[:1] or not filters:
         return None
-    width = math.prod(own[name] for name in filters[1:])
-    count = width * own[filters[0]]
+    width = math.prod(result_axes[name] for name in filters[1:])
+    count = width * result_axes[filters[0]]
     if len(filters) > 2 or width not in _GROUP_WIDTHS or not isinstance(count, int) or count < _LEAST_FILTERS:
         return None
     n, names = variable("n"), dict[str, Size]()
     names |= dict(zip(filters, (n // width, n % width), strict=False))
     # Each index of the image moves along one axis of the result, and at most one of the sum.
     indices, moving, channel = list(load.indices), [], 0
-    for place, index in ((place, index) for place, index in enumerate(indices) if not isinstance(index, int)):
-        outputs, taps = ([name for name in axes if name in variables_of(index)] for axes in (own, inner))
+    for position, index in ((position, index) for position, index in enumerate(indices) if not isinstance(index, int)):
+        outputs, taps = ([name for name in axes if name in variables_of(index)] for axes in (result_axes, inner))
         steps = [stride(index, name) for name in (*outputs, *taps)]
         if len(outputs) != 1 or len(taps) > 1 or not all(isinstance(step, int) and step > 0 for step in steps):
             return None
         length = inner[taps[0]] if taps else 1
         if outputs != filters[:1]:
-            moving.append((place, outputs[0], taps, Slide(length, *steps)))  # type: ignore[arg-type]
+            moving.append((position, outputs[0], taps, Slide(length, *steps)))  # type: ignore[arg-type]
         elif length == width:
-            names, channel = names | dict.fromkeys(taps, variable("c")), place
+            names, channel = names | dict.fromkeys(taps, variable("c")), position
         else:
             return None
     slides = [Slide(), Slide(), *(slide for *_, slide in moving)]
@@ -138,57 +144,60 @@ def _matched(tensor: Expr, image: Expr, weight: Expr) -> Depthwise | None:
     if any(slide.reach(2) > _MOST_REACH for slide in slides):
         return None
     axes: dict[str, Size] = {"row": 1}
-    for (place, output, taps, slide), (name, pixel, tap) in zip(
+    for (position, output, taps, slide), (name, pixel, tap) in zip(
         reversed(moving), (("column", "x", "across"), ("row", "y", "down")), strict=False
     ):
-        indices[place] += variable(pixel) - variable(output) * slide.stride
-        indices[place] -= sum(variable(each) * slide.dilation for each in taps)
-        if output in names or variables_of(indices[place]) != {pixel}:
+        indices[position] += variable(pixel) - variable(output) * slide.stride
+        indices[position] -= sum(variable(tap_axis) * slide.dilation for tap_axis in taps)
+        if output in names or variables_of(indices[position]) != {pixel}:
             return None
         names |= {output: variable(name), **dict.fromkeys(taps, variable(tap))}
-        axes[name] = own[output]
-    pixel = substitute(load.tensor[indices], names)
-    if any(name not in names for name, extent in inner.items() if extent != 1) or pixel.variables & {
-        *axes,
-        "down",
-        "across",
-    }:
+        axes[name] = result_axes[output]
+    at_pixel = substitute(load.tensor[indices], names)
+    if any(name not in names for name, extent in inner.items() if extent != 1):
         return None
-    batch = {name: extent for name, extent in own.items() if name not in names and extent != 1}
+    if at_pixel.variables & {*axes, "down", "across"}:
+        return None
+    batch = {name: extent for name, extent in result_axes.items() if name not in names and extent != 1}
     axes = {**batch, "row": axes["row"], "column": axes["column"], "n": count}
-    step = SlidingSum(axes, slides[-2], slides[-1], width, pixel, substitute(weight, names), ())
+    step = SlidingSum(axes, slides[-2], slides[-1], width, at_pixel, substitute(weight, names), ())
     at = substitute(tensors.indices("i", tensor.shape), names)
     return Depthwise(step, at, tuple(int(name[1:]) for name in filters), channel)
 
 
-def sliding_sum(root: Root, found: dict[Expr, Depthwise], inliner: Inliner) -> SlidingSum | None:
-    """The step for a root that is pointwise work on one of the sums."""
-    tensor, placement, own = root
-    for sums, depthwise in found.items():
+def sliding_sum(root: Root, matches: dict[Expr, Depthwise], inliner: Inliner) -> SlidingSum | None:
+    """Return the step for a root that is pointwise work on one of the matched sums, and else None."""
+    tensor, placement, computed = root
+    for sums, depthwise in matches.items():
         step, ranges = depthwise.step, ranges_of(depthwise.step.axes)
-        if (sums != tensor and sums in inliner.placements) or (place := _place(tensor, sums, depthwise)) is None:
+        if sums != tensor and sums in inliner.placements:
             continue
-        element = simplify(inliner.element(tensor, place, computed=own), ranges)
+        indices = _root_indices(tensor, sums, depthwise)
+        if indices is None:
+            continue
+        element = simplify(inliner.element(tensor, indices, computed=computed), ranges)
         loads = [node for node in nodes(element) if node.op == "load"]
         if len(loads) != 1 or without_remainders(loads[0]) != without_remainders(simplify(sums[depthwise.at], ranges)):
             continue
         total = slot(0, "float32")
         known = {loads[0]: cast(total, sums.dtype), cast(loads[0], "float32"): total}
         stored = placement.stored(rewrite(element, lambda node: node, known))
-        effect = without_remainders(write(placement.buffer, placement.offset(place), stored))
+        effect = without_remainders(write(placement.buffer, placement.offset(indices), stored))
         image, weight = (cast(side, "float32") for side in _sides(step, inliner))
         return dataclasses.replace(step, image=image, weight=weight, epilogue=(effect,))
     return None
 
 
 def own_channel(step: SlidingSum, image: Expr) -> Expr:
-    """The image at the channel that has the filter's place in its group."""
-    result: Expr = without_remainders(substitute(image, {"c": variable("n") % step.group}))
-    return result
+    """Return the image at the channel whose index within its group is that of the filter."""
+    return without_remainders(substitute(image, {"c": variable("n") % step.group}))
 
 
-def _place(tensor: Expr, sums: Expr, depthwise: Depthwise) -> list[Size] | None:
-    """The indices of a tensor that has the sum's shape, but for axes of 1 and for the filters in one axis."""
+def _root_indices(tensor: Expr, sums: Expr, depthwise: Depthwise) -> list[Size] | None:
+    """Return the indices of `tensor` in the step's variables, or None unless it has the sum's shape.
+
+    It may differ from that shape by axes of 1, and by having the filters in one axis.
+    """
     if tensor.shape == sums.shape:
         return list(depthwise.at)
     pairs = list(zip(sums.shape, depthwise.at, strict=True))
@@ -201,7 +210,7 @@ def _place(tensor: Expr, sums: Expr, depthwise: Depthwise) -> list[Size] | None:
 
 
 def _sides(step: SlidingSum, inliner: Inliner) -> tuple[Expr, Expr]:
-    """Inlined. An image whose channels do not lie side by side is stored first."""
+    """Return the inlined image and weight. An image whose channels do not lie side by side must be stored first."""
     others = {name: extent for name, extent in step.axes.items() if name not in ("row", "column")}
     pixels = {"y": step.down.reach(step.axes["row"]), "x": step.across.reach(step.axes["column"])}
     taps = {"n": step.axes["n"], "c": step.group, "down": step.down.taps, "across": step.across.taps}

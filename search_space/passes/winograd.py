@@ -69,13 +69,14 @@ class Transformed:
 
 
 def window_of(tensor: Expr, constants: Collection[str]) -> Window | None:
-    """The tensor as such a convolution, if it has constant filters and sums in float32."""
+    """Return the tensor as a `Window` if it is such a convolution, with constant filters and float32 sums."""
     if tensor.op != "reduce" or (tensor.kind, tensor.dtype, tensor.body.op) != ("sum", "float32", "mul"):
         return None
-    own, inner = tensors.axes("i", tensor.shape), tensors.axes("r", tensor.over)
-    offsets, channels = ([n for n, e in inner.items() if e != 1 and (e == 3) == wanted] for wanted in (True, False))
+    result_axes, inner = tensors.axes("i", tensor.shape), tensors.axes("r", tensor.over)
+    offsets = [name for name, extent in inner.items() if extent == 3]
+    channels = [name for name, extent in inner.items() if extent not in (1, 3)]
     weight, image = sorted(tensor.body.args, key=lambda side: not tensors.is_computed_from(side, constants))
-    filters = [name for name in own if name in weight.variables]
+    filters = [name for name in result_axes if name in weight.variables]
     if (len(offsets), len(channels), len(filters)) != (2, 1, 1) or not tensors.is_computed_from(weight, constants):
         return None
     if any(
@@ -87,8 +88,8 @@ def window_of(tensor: Expr, constants: Collection[str]) -> Window | None:
         shifted = substitute(image, {output: variable(output) + variable(offset), offset: 0})
         return offset in image.variables and output != filters[0] and bool(shifted == image)
 
-    outputs = [name for offset in offsets for name in own if slides(name, offset)]
-    sizes = (inner[channels[0]], own[filters[0]])
+    outputs = [name for offset in offsets for name in result_axes if slides(name, offset)]
+    sizes = (inner[channels[0]], result_axes[filters[0]])
     if len(set(outputs)) != 2 or len(outputs) != 2 or filters[0] in image.variables:
         return None
     if not all(isinstance(size, int) and size >= _LEAST_CHANNELS for size in sizes):
@@ -97,8 +98,8 @@ def window_of(tensor: Expr, constants: Collection[str]) -> Window | None:
 
 
 def transformed(root: Root, windows: dict[Expr, Window], tile: int, inliner: Inliner) -> Transformed | None:
-    """The steps for a root that is pointwise work on one of `windows`, and is stored with its filters side by side."""
-    tensor, placement, own = root
+    """Return the steps for a root that is pointwise work on one of `windows`, and has its filters side by side."""
+    tensor, placement, computed = root
     for sums, window in windows.items():
         if math.prod(sums.shape) != math.prod(tensor.shape) or (sums != tensor and sums in inliner.placements):
             continue
@@ -106,36 +107,38 @@ def transformed(root: Root, windows: dict[Expr, Window], tile: int, inliner: Inl
         ranges = ranges_of(tensors.axes("i", sums.shape))
         if [n for n in sums.shape if n != 1] == [n for n in tensor.shape if n != 1]:
             moving = (index for index, extent in zip(at, sums.shape, strict=True) if extent != 1)
-            place = tuple(0 if extent == 1 else next(moving) for extent in tensor.shape)
+            indices = tuple(0 if extent == 1 else next(moving) for extent in tensor.shape)
         else:  # this does not simplify where an extent is a sum of sizes
-            place = simplify(unflatten(flatten(at, sums.shape), tensor.shape), ranges)
-        element = simplify(inliner.element(tensor, place, computed=own), ranges)
-        effect = write(placement.buffer, placement.offset(place), placement.stored(element))
+            indices = simplify(unflatten(flatten(at, sums.shape), tensor.shape), ranges)
+        element = simplify(inliner.element(tensor, indices, computed=computed), ranges)
+        effect = write(placement.buffer, placement.offset(indices), placement.stored(element))
         along = [stride(access.offset, window.filter) for access in accesses([effect]) if access.write]
         if [node for node in nodes(element) if node.op == "load"] == [sums[at]] and along == [1]:
             epilogue = rewrite(effect, lambda node: node, {sums[at]: slot(0, "float32")})
-            return _Steps(sums, window, tile, placement.buffer, inliner).made(epilogue)
+            return _Steps(sums, window, tile, placement.buffer, inliner).build(epilogue)
     return None
 
 
 class _Steps:
-    """Builds the four steps. The transformed input and the products lie tile by tile, then point by point, then
-    channel by channel."""
+    """A builder of the four steps.
+
+    The transformed input and the products lie tile by tile, then point by point, then channel by channel.
+    """
 
     def __init__(self, sums: Expr, window: Window, tile: int, name: str, inliner: Inliner) -> None:
         self.window, self.tile, self.side, self.inliner = window, tile, tile + 2, inliner
         self.extents = tensors.axes("i", sums.shape) | tensors.axes("r", sums.over)
         self.channels, self.filters = self.extents[window.channel], self.extents[window.filter]
         self.inputs, self.products, self.flags = f"{name}.inputs", f"{name}.products", f"{name}.flags"
-        own = [name for name in tensors.axes("i", sums.shape) if name != window.filter]
+        outer_axes = [name for name in tensors.axes("i", sums.shape) if name != window.filter]
         counts = [
             index_atom("quotient", self.extents[n] + tile - 1, tile) if n in window.outputs else self.extents[n]
-            for n in own
+            for n in outer_axes
         ]
         self.tiles = {f"p{number}": count for number, count in enumerate(counts) if count != 1}
         self.count = math.prod(counts)
-        self.places = dict(zip(own, tensors.indices("p", counts), strict=True))
-        self.number, self.lane = flatten(list(self.places.values()), counts), f"p{len(counts)}"
+        self.tile_indices = dict(zip(outer_axes, tensors.indices("p", counts), strict=True))
+        self.number, self.lane = flatten(list(self.tile_indices.values()), counts), f"p{len(counts)}"
 
         down, across = window.offsets
         axes = {down: 3, across: 3, window.channel: self.channels, window.filter: self.filters}
@@ -144,7 +147,8 @@ class _Steps:
         others = {axis: extent for axis, extent in axes.items() if axis != window.channel}
         self.gains = Table(f"{name}.gains", {window.channel: self.channels}, others, weight * weight)
 
-    def made(self, epilogue: Expr) -> Transformed:
+    def build(self, epilogue: Expr) -> Transformed:
+        """Return the four steps, with one matrix product for each point of a tile, and their scratch buffers."""
         m, point = variable("m"), variable("down") * self.side + variable("across")
         contraction = Contraction(
             {"down": self.side, "across": self.side, "m": self.count, "n": self.filters},
@@ -167,14 +171,13 @@ class _Steps:
 
     def _pixel(self, down: Size, across: Size) -> dict[str, Size]:
         steps = zip(self.window.outputs, (down, across), strict=True)
-        return self.places | {name: self.places[name] * self.tile + step for name, step in steps}
+        return self.tile_indices | {name: self.tile_indices[name] * self.tile + step for name, step in steps}
 
     def _image(self, down: Size, across: Size, channel: Size) -> Expr:
         """Return a pixel of the tile's input, before it is inlined."""
         window = self.window
         at = {**self._pixel(down, across), **dict.fromkeys(window.offsets, 0), window.channel: channel}
-        pixel: Expr = substitute(window.image, at)
-        return pixel
+        return substitute(window.image, at)
 
     def _is_inside(self, down: Size, across: Size) -> Expr:
         """Return whether an output of the tile lies within the image."""
@@ -256,7 +259,8 @@ class _Steps:
         return Pass({}, tuple(reversed(effects)))
 
     def _inlined(self, values: tuple[Expr, ...], axes: Axes) -> tuple[Expr, ...]:
-        result: tuple[Expr, ...] = self.inliner.inlined(values, axes)
+        """Inline the values, and raise `MustStore` for any reduction that they read."""
+        result = self.inliner.inlined(values, axes)
         for load in (node for node in nodes(result) if node.op == "load"):
             raise MustStore(load.tensor)
         return result

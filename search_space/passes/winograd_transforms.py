@@ -28,8 +28,11 @@ def signed(points: Sequence[Fraction]) -> list[Fraction]:
 
 
 def evaluated(positive: Sequence[Fraction], pixels: Sequence[Expr]) -> list[Expr]:
-    """For each point, weight the pixels by the coefficients of the polynomial that vanishes at all others. Opposite
-    points share the even and the odd part."""
+    """Transform the pixels along one axis of a tile.
+
+    For each point, the pixels are weighted by the coefficients of the polynomial that vanishes at all other points.
+    Opposite points share the even and the odd part.
+    """
     points, results = signed(positive), []
     for point in (*points, None):
         coefficients = [Fraction(1)]
@@ -39,8 +42,10 @@ def evaluated(positive: Sequence[Fraction], pixels: Sequence[Expr]) -> list[Expr
             ]
         parts = []
         for parity in (0, 1):
-            if terms := [(c, x) for c, x in list(zip(coefficients, pixels, strict=False))[parity::2] if c]:
-                parts.append((lead := terms[-1][0], _sum([(c / lead, x) for c, x in terms])))
+            terms = [(c, x) for c, x in list(zip(coefficients, pixels, strict=False))[parity::2] if c]
+            if terms:
+                leading = terms[-1][0]
+                parts.append((leading, _sum([(c / leading, x) for c, x in terms])))
         results.append(_sum(parts))
     return results
 

@@ -102,7 +102,7 @@ def _dense(space: SpmmSpace, operands: Operands, weight: Memory) -> None:
         ):
             x.store(j * op.columns + k, operands.x.load(k * n + j))
     ((step, knobs),) = space.dense.steps(space.dense.analytic_best)
-    assert isinstance(step, DenseSpace)
+    assert isinstance(step, DenseSpace) and operands.epilogue is not None
     at = {"place": step.contraction.epilogue[0].offset, "column": variable("n" if op.right else "m")}
     step = DenseSpace(
         dataclasses.replace(step.contraction, epilogue=(substitute(operands.epilogue, at),)), step.setting

@@ -1,1 +1,1 @@
-"""The space of a contraction. Dense and low-bit ones share their blocking, and differ in their micro-kernels."""
+"""The spaces of contractions. Dense and low-bit ones share their blocking, and differ in their micro-kernels."""

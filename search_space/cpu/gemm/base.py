@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from tilewright.search_space.contraction import Contraction
 from tilewright.search_space.cpu.blocking import BALANCE, Grid, busy_share, ceil_div, distinct, unevenness
@@ -14,20 +13,29 @@ from tilewright.search_space.cpu.loops import access_lines, axes_text
 from tilewright.search_space.cpu.steps import Setting, StepSpace
 from tilewright.search_space.instructions import INSTRUCTIONS, Instruction
 from tilewright.search_space.ir.access import accesses, moved_bytes, stride
+from tilewright.search_space.ir.expressions import Size
 from tilewright.search_space.layouts.base import Layout, Layouts, Omitted
 from tilewright.search_space.layouts.code_panels import CodePanels
 from tilewright.search_space.layouts.panels import Panels
-from tilewright.search_space.space import Knob, Knobs
+from tilewright.search_space.space import Knob, Knobs, Value
 
 Blocking = tuple[int, int, int]  # slices of k, and the row tiles and the panels of a task
 
 
 class ContractionSpace(StepSpace):
-    """What the spaces of all contractions share. m, n, k and `batch` are the extents at the tuned size.
+    """The base class of the spaces of contractions. m, n, k and `batch` are the extents at the tuned size.
+
+    The knobs that all of them have are:
+        dot: The instruction that multiplies.
+        rows, vectors: The height and the width of a tile of sums in registers.
+        slices: The parts into which threads cut k.
+        block_m, block_n: The most row tiles and the most panels in a task.
+        block_k: The length of k that a tile sums in one visit.
+        outer: The axis that the threads divide.
 
     Attributes:
-        transposed: Whether the output is contiguous along m, and so is finished in vectors along m.
-        shared_layout: Whether other sizes read the packed constant too, which then fixes the knobs that shape it.
+        transposed: True if the output is contiguous along m, and so is finished in vectors along m.
+        shared_layout: True if other sizes read the packed constant too, which then fixes the knobs that shape it.
     """
 
     def __init__(self, contraction: Contraction, setting: Setting) -> None:
@@ -37,30 +45,32 @@ class ContractionSpace(StepSpace):
         self.n, self.k = self.value(axes["n"]), self.value(math.prod(contraction.depth.values()))
         self.batch = self.value(math.prod(contraction.batch.values()))
         self.shared_layout = setting.dynamic and contraction.source is not None
-        found, extents = accesses(contraction.epilogue), {name: self.value(extent) for name, extent in axes.items()}
-        self.epilogue_bytes = sum(moved_bytes(access, extents) for access in found)
-        along = {axis for axis in "mn" for access in found if access.write and stride(access.offset, axis) == 1}
+        touched, extents = accesses(contraction.epilogue), {name: self.value(extent) for name, extent in axes.items()}
+        self.epilogue_bytes = sum(moved_bytes(access, extents) for access in touched)
+        along = {axis for axis in "mn" for access in touched if access.write and stride(access.offset, axis) == 1}
         self.transposed = along == {"m"} and 2 * self.m > self.lanes
-        self._blockings: dict[Any, list[Blocking]] = {}
+        self._blockings: dict[tuple[Value, ...], list[Blocking]] = {}
 
     @abstractmethod
-    def panels(self, knobs: Knobs) -> Panels | CodePanels: ...
+    def panels(self, knobs: Knobs) -> Panels | CodePanels:
+        """Return the panels into which the candidate cuts the right side."""
 
     @abstractmethod
     def chunk(self, knobs: Knobs) -> int:
-        """Blocks and slices of k begin at multiples of this many of the `extent`'s units."""
+        """Return the granule of k, in the unit of `extent`. Blocks and slices begin at multiples of it."""
 
     @property
     @abstractmethod
-    def extent(self) -> Any:
+    def extent(self) -> Size:
         """The length of the sum, in the unit of the knob `block_k`."""
 
     @abstractmethod
-    def _packed(self, knobs: Knobs) -> Layout: ...
+    def _packed(self, knobs: Knobs) -> Layout:
+        """Return the layout of the packed constant, with the constant stage that computes it."""
 
     @abstractmethod
     def _blocks(self, knobs: Knobs) -> list[tuple[int, int]]:
-        """Each (block_m, block_n) that fits the caches."""
+        """Return each (block_m, block_n) that fits the caches."""
 
     def instruction(self, knobs: Knobs) -> Instruction:
         return INSTRUCTIONS[knobs["dot"]]
@@ -76,7 +86,8 @@ class ContractionSpace(StepSpace):
         return Grid(tiles, panels, self._chunks(knobs), *blocks, knobs.get("outer", "m"), self.batch)
 
     def span(self, work: float, knobs: Knobs) -> tuple[float, float]:
-        """The cycles until the threads have done `work` between them, and their time over the work."""
+        """Return the cycles until the threads have done `work` between them, and the ratio of their time to the
+        work."""
         grid, threads = self.grid(knobs), knobs["threads"]
         task, width = work / grid.count, knobs["vectors"] * self.lanes
         largest = task * unevenness(self.m / knobs["rows"], grid.parts_m)
@@ -89,26 +100,29 @@ class ContractionSpace(StepSpace):
         return cycles, span * threads / work
 
     def describe(self, knobs: Knobs) -> list[str]:
-        found = self.contraction
-        extents = {name: self.value(extent) for name, extent in {**found.axes, **found.depth}.items()}
-        side = type(found.source).__name__.lower() if found.source else "staged by each task"
-        title = f"a product over {axes_text(found.axes)}, summed over {axes_text(found.depth)}; vectors along n"
+        product = self.contraction
+        extents = {name: self.value(extent) for name, extent in {**product.axes, **product.depth}.items()}
+        side = type(product.source).__name__.lower() if product.source else "staged by each task"
+        title = f"a product over {axes_text(product.axes)}, summed over {axes_text(product.depth)}; vectors along n"
         return [
             title,
             f"  by {knobs['dot']}; the right side is {side}",
-            *access_lines(accesses(found.expressions), extents),
+            *access_lines(accesses(product.expressions), extents),
         ]
 
     def _task_knobs(self) -> list[Knob]:
-        def choices(place: int) -> Any:
-            def given(knobs: Knobs) -> list[int]:
-                earlier = tuple(knobs[name] for name in names[:place])
-                return distinct(each[place] for each in self._balanced(knobs) if each[:place] == earlier)
-
-            return given
-
+        """Return the three knobs of a `Blocking`. Each offers the values that complete a balanced blocking."""
         names = ("slices", "block_m", "block_n")
-        return [Knob(name, choices(place)) for place, name in enumerate(names)]
+
+        def choices_at(position: int) -> Callable[[Knobs], list[int]]:
+            def choices(knobs: Knobs) -> list[int]:
+                earlier = tuple(knobs[name] for name in names[:position])
+                blockings = self._balanced(knobs)
+                return distinct(blocking[position] for blocking in blockings if blocking[:position] == earlier)
+
+            return choices
+
+        return [Knob(name, choices_at(position)) for position, name in enumerate(names)]
 
     def _outer(self, knobs: Knobs) -> Sequence[str]:
         grid = self.grid(knobs)
@@ -118,7 +132,7 @@ class ContractionSpace(StepSpace):
         return int(max(ceil_div(self.value(self.extent), self.chunk(knobs)), 1))
 
     def _balanced(self, knobs: Knobs) -> list[Blocking]:
-        """The blockings that keep the threads busy."""
+        """Return the blockings that keep the threads busy."""
         if (key := tuple(knobs[name] for name in ("threads", "dot", "vectors", "rows"))) not in self._blockings:
             threads, count, chunks = knobs["threads"], max(self.panels(knobs).count, 1), self._chunks(knobs)
             tiles, slices = [ceil_div(m, knobs["rows"]) for m in (self.m, self.smallest_m)], [1]
@@ -133,15 +147,15 @@ class ContractionSpace(StepSpace):
                 for m, n in self._blocks(knobs)
             }
             self._blockings[key] = [
-                each for each, share in shares.items() if share >= BALANCE * self._best(each, shares)
+                blocking for blocking, share in shares.items() if share >= BALANCE * self._best(blocking, shares)
             ]
         return self._blockings[key]
 
     def _best(self, _: Blocking, shares: dict[Blocking, float]) -> float:
-        """The share of busy time that a blocking is held against."""
+        """Return the share of busy time that a blocking is compared with."""
         return max(shares.values())
 
     def _even_rows(self, most: int, instruction: Instruction) -> list[int]:
-        """The heights that cut m into the fewest tiles and into one more, in whole instructions."""
+        """Return the tile heights that cut m into the fewest tiles and into one more, in whole instructions."""
         counts = (ceil_div(self.m, most) + extra for extra in (0, 1))
         return [ceil_div(self.m, count * instruction.rows) * instruction.rows for count in counts]

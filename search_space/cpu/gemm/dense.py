@@ -1,4 +1,4 @@
-"""The knobs of a contraction whose right side is multiplied as it is stored."""
+"""The knobs and the analytic model of a contraction whose right side is multiplied as it is stored."""
 
 from __future__ import annotations
 
@@ -6,16 +6,26 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright.search_space.contraction import Contraction
 from tilewright.search_space.cpu.blocking import K_CHUNK, MAX_ROWS, block_lengths, ceil_div, distinct
+from tilewright.search_space.cpu.costs import (
+    FAR_BYTES_PER_CYCLE,
+    FMA_LATENCY,
+    FMA_PER_CYCLE,
+    L2_BYTES_PER_CYCLE,
+    TASK_CYCLES,
+    TILE_CYCLES,
+    grid_features,
+    tile_features,
+)
 from tilewright.search_space.cpu.gemm.base import ContractionSpace
-from tilewright.search_space.cpu.gemm.dense_cost import analyse
+from tilewright.search_space.cpu.loops import transposable
 from tilewright.search_space.cpu.steps import Setting, is_pixels, least_value
 from tilewright.search_space.instructions import Instruction, instructions_for
-from tilewright.search_space.ir.access import stride
-from tilewright.search_space.ir.expressions import Expr, apply, cast
+from tilewright.search_space.ir.access import accesses, stride
+from tilewright.search_space.ir.expressions import Expr, Size, apply, cast
+from tilewright.search_space.ir.program import cost
 from tilewright.search_space.layouts.panels import Panels
 from tilewright.search_space.operators.base import DTYPE_BYTES, FLOATS
 from tilewright.search_space.passes.constant_stages import stage_of, stage_of_table
@@ -25,18 +35,28 @@ from tilewright.search_space.space import Cost, Knob, Knobs
 # Where rows do not lie evenly apart, each has a pointer in a general register.
 _MOST_POINTERS = 9
 _L1_WAYS = 8
+# The share of the weight's transfer time that arithmetic does not hide, by kind of prefetch.
+_EXPOSED = {"none": 0.5, "near": 0.3, "far": 0.25, "panel": 0.2, "both": 0.22, "x": 0.5, "streams": 0.2, "next": 0.25}
+_EXPOSED["out"] = _EXPOSED["panel"]
 
 
 class DenseSpace(ContractionSpace):
     """The space of a dense contraction.
 
+    Its own knobs are:
+        inner: The axis along which a task's innermost loop over tiles runs.
+        pack_x: 1 if each task copies its part of the left side first.
+        unroll: The steps of k in one turn of the micro-kernel's loop.
+        prefetch: What the micro-kernel prefetches (see schedules/cpu/gemm/prefetch.py).
+
     Attributes:
-        inner: The terms in each step of k0.
-        run: The terms along the last axis of the sum.
-        k_stride: How far apart the left side has those in memory, or None if it has to be computed.
-        row_stride: How far apart it has its rows, if it is a plain matrix with contiguous rows. Else None.
-        aliased: Whether those rows are a multiple of 4 KiB apart, and so all fall into one set of L1.
-        instructions: Those that can multiply the two sides.
+        inner: The number of terms in each step of k0.
+        run: The number of terms along the last axis of the sum.
+        k_stride: The left side's stride along that axis, or None if the left side has to be computed.
+        row_stride: The left side's stride along m if it is a plain matrix with contiguous rows, and else None.
+        aliased: True if those rows are a multiple of 4 KiB apart, and so all fall into one set of L1.
+        instructions: The instructions that can multiply the two sides.
+        item: The bytes of one stored element of the right side.
     """
 
     def __init__(self, contraction: Contraction, setting: Setting) -> None:
@@ -60,7 +80,7 @@ class DenseSpace(ContractionSpace):
         cycles = self.batch * self.m * self.n * self.k / (2 * self.lanes) + self.bytes / 32
         return [
             Knob("threads", lambda _: self.thread_counts(cycles, plenty=50)),
-            Knob("dot", lambda _: [each.name for each in self.instructions if 4 * self.m > each.rows]),
+            Knob("dot", lambda _: [option.name for option in self.instructions if 4 * self.m > option.rows]),
             Knob("vectors", self._vectors),
             Knob("rows", self._rows),
             *self._task_knobs(),
@@ -73,7 +93,7 @@ class DenseSpace(ContractionSpace):
         ]
 
     @property
-    def extent(self) -> Any:
+    def extent(self) -> Size:
         return self.contraction.depth["k0"]
 
     def chunk(self, knobs: Knobs) -> int:
@@ -83,23 +103,26 @@ class DenseSpace(ContractionSpace):
         return depth // math.gcd(depth, inner) if isinstance(inner, int) else depth
 
     def panels(self, knobs: Knobs) -> Panels:
-        own = self.instruction(knobs)
-        align = max(each.depth for each in self.instructions) if self.shared_layout else own.depth
-        plain = self.contraction.source and self.row_stride is not None and own.accumulator == "float32"
-        edge = "dots" if plain and align == own.packing else "narrow"
+        dot = self.instruction(knobs)
+        align = max(option.depth for option in self.instructions) if self.shared_layout else dot.depth
+        plain = self.contraction.source and self.row_stride is not None and dot.accumulator == "float32"
+        edge = "dots" if plain and align == dot.packing else "narrow"
         return self._panels(
-            knobs["vectors"], own.packing, align, edge if isinstance(self.contraction.axes["n"], int) else "padded"
+            knobs["vectors"], dot.packing, align, edge if isinstance(self.contraction.axes["n"], int) else "padded"
         )
 
     def stored_rhs(self, knobs: Knobs) -> Expr:
-        """An element of a panel. A constant is widened only as it is loaded, since fetching it may decide the time."""
+        """Return an element of a panel.
+
+        A constant is widened only as it is loaded, since fetching it may decide the time.
+        """
         rhs, instruction = self.contraction.rhs, self.instruction(knobs)
         if instruction.accumulator == "int32":
             return apply("xor", rhs, -128) if instruction.unsigned else rhs
         return rhs if self.contraction.source and rhs.dtype in FLOATS else cast(rhs, instruction.operands)
 
     def cost(self, knobs: Knobs) -> Cost:
-        return analyse(self, knobs)
+        return _analyse(self, knobs)
 
     def _packed(self, knobs: Knobs) -> Panels:
         batch = self.contraction.rhs_batch
@@ -108,12 +131,12 @@ class DenseSpace(ContractionSpace):
         return dataclasses.replace(self.panels(knobs), source=source, batch=len(batch), tables=tables)
 
     def _vectors(self, knobs: Knobs) -> Sequence[int]:
-        own, needed = self.instruction(knobs), max(ceil_div(self.n, self.lanes), 1)
-        default = self._default_vectors(self.instructions[-1] if self.shared_layout else own, needed)
+        dot, needed = self.instruction(knobs), max(ceil_div(self.n, self.lanes), 1)
+        default = self._default_vectors(self.instructions[-1] if self.shared_layout else dot, needed)
         if self.shared_layout:  # one tuned size may choose among the tiles that are good at every height
             alone = len(self.setting.points) == 1 and self.m > MAX_ROWS and len(self.instructions) == 1
-            return distinct([default, *(v for v in (4, 3, 2) if alone and v <= needed and self._most_rows(v, own) > 3)])
-        fitting = [v for v in (1, 2, 3, 4, 5, 6, 8) if v <= needed and self._most_rows(v, own) >= min(self.m, 3)]
+            return distinct([default, *(v for v in (4, 3, 2) if alone and v <= needed and self._most_rows(v, dot) > 3)])
+        fitting = [v for v in (1, 2, 3, 4, 5, 6, 8) if v <= needed and self._most_rows(v, dot) >= min(self.m, 3)]
         # One vector reloads x for every multiply-add, which pays only if all rows then fit in one tile.
         return distinct([default, *(v for v in fitting if v > 1 or self.m <= MAX_ROWS or needed <= 2)])
 
@@ -125,29 +148,27 @@ class DenseSpace(ContractionSpace):
         if instruction.tile_registers:
             return min(2, needed)
         m = self.contraction.axes["m"]
-        if not isinstance(m, int) and (least_value(m) > MAX_ROWS or is_pixels(m)):  # it is tall
+        if not isinstance(m, int) and (least_value(m) > MAX_ROWS or is_pixels(m)):  # the product is tall
             return max((v for v in (4, 3, 2, 1) if v <= needed and self._most_rows(v, instruction) >= 3), key=speed)
         # Three vectors make a good tile at every height, with 16 registers and with 32.
         return 4 if needed == 4 and self.hardware.vector.registers == 32 else min(3, needed)
 
     def _most_rows(self, vectors: int, instruction: Instruction) -> int:
-        """An instruction that does not add in place needs one more register."""
-        most = instruction.most_rows(vectors, self.hardware, spare=1 + (instruction.cost > 1))
+        """Return the greatest height of a tile. An instruction that does not add in place needs one more register."""
+        most = instruction.most_rows(vectors, self.hardware, spare=2 if instruction.cost > 1 else 1)
         limit = MAX_ROWS if self._even else _MOST_POINTERS
         return most if instruction.tile_registers else min(most, limit - limit % instruction.rows)
 
     def _rows(self, knobs: Knobs) -> Sequence[int]:
-        own = self.instruction(knobs)
-        most = min(self._most_rows(knobs["vectors"], own), ceil_div(self.m, own.rows) * own.rows)
+        dot = self.instruction(knobs)
+        most = min(self._most_rows(knobs["vectors"], dot), ceil_div(self.m, dot.rows) * dot.rows)
         if self.m <= most:
-            return [most] if most <= 4 else distinct(self._even_rows(most, own))
-        lower = (most - fewer * own.rows for fewer in range(3))
-        few = (
-            [*self._even_rows(_L1_WAYS, own), _L1_WAYS - 1]
-            if self.aliased and most > _L1_WAYS and own.rows == 1
-            else []
-        )
-        return distinct([*self._even_rows(most, own), *(rows for rows in lower if 3 * rows >= 2 * most), *few])
+            return [most] if most <= 4 else distinct(self._even_rows(most, dot))
+        lower = (most - fewer * dot.rows for fewer in range(3))
+        few = []  # heights whose rows fit the ways of one set of L1
+        if self.aliased and most > _L1_WAYS and dot.rows == 1:
+            few = [*self._even_rows(_L1_WAYS, dot), _L1_WAYS - 1]
+        return distinct([*self._even_rows(most, dot), *(rows for rows in lower if 3 * rows >= 2 * most), *few])
 
     def _blocks(self, knobs: Knobs) -> list[tuple[int, int]]:
         threads, rows, panels, l2 = knobs["threads"], knobs["rows"], self.panels(knobs), self.hardware.l2
@@ -160,7 +181,7 @@ class DenseSpace(ContractionSpace):
         ]
 
     def _block_k(self, knobs: Knobs) -> Sequence[int]:
-        """In steps of k0."""
+        """Return the lengths of a block of k, in steps of k0."""
         grid, chunk, hardware = self.grid(knobs), self.chunk(knobs), self.hardware
         chunks, terms = ceil_div(grid.chunks, grid.slices), chunk * self.inner
         panel_bytes, x_bytes = self.panels(knobs).width * self.item, knobs["block_m"] * knobs["rows"] * 4
@@ -179,11 +200,12 @@ class DenseSpace(ContractionSpace):
         return ["m", "n"] if knobs["block_m"] > 1 and knobs["block_n"] > 1 and self.contraction.source else ["m"]
 
     def _pack_x(self, knobs: Knobs) -> Sequence[int]:
-        """Whether each task copies its part of the left side, which also computes, converts and pads it."""
-        own, run = self.instruction(knobs), list(self.contraction.depth.values())[-1]
-        in_words = own.depth == 1 or (self.k_stride == 1 and isinstance(run, int) and run % own.depth == 0)
-        readable = self.k_stride is not None and self.contraction.lhs.dtype == own.operands and in_words
-        if not readable or own.unsigned or own.tile_registers:
+        """Return the choices for whether each task copies its part of the left side, and so computes, converts and pads
+        it."""
+        dot, run = self.instruction(knobs), list(self.contraction.depth.values())[-1]
+        in_words = dot.depth == 1 or (self.k_stride == 1 and isinstance(run, int) and run % dot.depth == 0)
+        readable = self.k_stride is not None and self.contraction.lhs.dtype == dot.operands and in_words
+        if not readable or dot.unsigned or dot.tile_registers:
             return [1]
         return [0, 1] if knobs["block_n"] > 1 and knobs["rows"] > 1 else [0]
 
@@ -215,3 +237,129 @@ class DenseSpace(ContractionSpace):
         ):
             kinds.append("next")
         return [*kinds, "out"] if far and reused else kinds
+
+
+def _analyse(space: DenseSpace, knobs: Knobs) -> Cost:
+    """Model a candidate's time, which orders candidates before any is measured.
+
+    The model's terms, taken relative to the hardware, are the features of the learned model.
+    """
+    hardware, panels, grid, product = space.hardware, space.panels(knobs), space.grid(knobs), space.contraction
+    rows, vectors, threads = knobs["rows"], knobs["vectors"], knobs["threads"]
+    m, k, item, batch = space.m, max(space.k, 1), space.item, space.batch
+    depth = min(knobs["block_k"] * space.inner, k)
+    k_blocks = grid.slices * ceil_div(ceil_div(grid.chunks, grid.slices) * space.chunk(knobs), knobs["block_k"])
+    block_rows, unshared = min(grid.block_m * rows, m), 1 if knobs["pack_x"] else max(space.run, 1) / k
+    panel_bytes, x_bytes = depth * panels.width * item, block_rows * max(depth * unshared, min(depth, space.run)) * 4
+    # What must stay in L2 while a task runs: the operand that is swept again, and the other's panel.
+    swept = x_bytes + 2 * panel_bytes if knobs["inner"] == "m" else panel_bytes * grid.block_n + rows * depth * 4
+
+    compute = _compute_cycles(space, knobs, k_blocks)
+    aliased = space.aliased and not knobs["pack_x"] and rows > 6
+    compute *= (1.05 if rows <= 8 else 1.3) if aliased else 1.0
+    # With a short k the output's stores count, and more than eight rows at a time evict each other.
+    compute = batch * (compute + m * space.n / panels.lanes * (1 + 2 / vectors) * (2 if rows > 8 else 1))
+    finishing = batch * m * space.n / panels.lanes * (_cost(product.epilogue) / 2 + (4 if space.transposed else 0))
+    last = list(product.depth)[-1]
+    packing = (
+        knobs["pack_x"] * batch * grid.parts_n * m * k / panels.lanes * _copying(product.lhs, last, "m", space.lanes)
+    )
+    if not product.source:
+        packing += batch * grid.parts_m * panels.elements / panels.lanes * _copying(product.rhs, "n", last, space.lanes)
+
+    resident, x_row = hardware.l2 * 0.7, max(space.run, 1) * 4
+    x_stays = m * x_row + 2 * panel_bytes < resident or (
+        knobs["outer"] == "m" and block_rows * x_row / grid.slices + 2 * panel_bytes < resident
+    )
+    weight_stays = panels.elements * item + x_bytes < resident or (
+        knobs["outer"] == "n" and grid.block_n * panels.width * k * item / grid.slices + x_bytes < resident
+    )
+    sharing = ceil_div(threads, batch)  # the threads that work on one product
+    x_reads = min(grid.parts_n, max(sharing / grid.parts_m, 1)) if x_stays else grid.parts_n
+    weight_reads = min(grid.parts_m, max(sharing / grid.parts_n, 1)) if weight_stays else grid.parts_m
+    if swept > resident:
+        x_reads, weight_reads = (grid.panels, weight_reads) if knobs["inner"] == "m" else (x_reads, grid.tiles)
+    x_far = x_reads * space.lhs_bytes / FAR_BYTES_PER_CYCLE
+    weight_far = weight_reads * batch * panels.elements * item / FAR_BYTES_PER_CYCLE
+
+    exposed = _EXPOSED[knobs["prefetch"]] * min(weight_far, compute)
+    exposed += {"x": 0.1, "next": 0.2}.get(knobs["prefetch"], 0.3) * x_far
+    if knobs["prefetch"] in ("panel", "both", "next", "out"):
+        # Nothing fetches a thread's first panel, and a task of few tiles fetches the next in a burst.
+        exposed += threads * panel_bytes / FAR_BYTES_PER_CYCLE + 0.5 * min(weight_far, compute) / grid.block_m**2
+    elif knobs["prefetch"] in ("near", "far"):
+        exposed += 0.05 * weight_far  # where memory is the limit, prefetches only take up its queues
+    work = max(compute + finishing, weight_far) + exposed + packing + grid.count * TASK_CYCLES
+    cycles, imbalance = space.span(work, knobs)
+
+    features = {
+        "compute_share": compute / work,
+        "exposed_share": exposed / work,
+        "packing_share": packing / work,
+        "finishing_share": finishing / work,
+        "x_far_share": x_far / work,
+        "weight_far_share": weight_far / work,
+        "imbalance": imbalance,
+        **tile_features(m, rows, vectors, hardware),
+        **grid_features(grid, threads, block_rows, vectors),
+        "panel_over_l1": panel_bytes / hardware.l1,
+        "x_block_over_l2": x_bytes / hardware.l2,
+        "x_tile_over_l1": rows * depth * 4 / hardware.l1,
+        "swept_over_l2": swept / hardware.l2,
+        "output_to_l2": space.epilogue_bytes / hardware.l2,
+        "x_reads": x_reads,
+        "weight_reads": weight_reads,
+        "depth": depth,
+        "k_blocks": k_blocks,
+        "aliased": aliased,
+        "item": item,
+        "batch": batch,
+        "window": k / max(space.run, 1),
+        "staged": not product.source,
+        "transposed": space.transposed,
+        "unrolled": rows * vectors * knobs["unroll"],
+        "inner_m": knobs["inner"] == "m",
+        **{name: knobs[name] for name in ("slices", "pack_x", "unroll")},
+        **{f"prefetch_{kind}": knobs["prefetch"] == kind for kind in _EXPOSED},
+    }
+    return Cost("dense", cycles, features)
+
+
+_cost = functools.lru_cache(maxsize=256)(cost)
+
+
+@functools.lru_cache(maxsize=256)
+def _copying(value: Expr, along: str, across: str, lanes: int) -> float:
+    """Estimate the cycles that staging one vector of a side takes."""
+    loads = 0
+    for read in accesses([value]):
+        if transposable(read, along, across):
+            loads += 4
+        else:
+            loads += 1 if stride(read.offset, along) in (0, 1) else lanes
+    return 1 + loads + cost(value) / 2
+
+
+def _compute_cycles(space: DenseSpace, knobs: Knobs, k_blocks: int) -> float:
+    """Estimate the time of all tiles of one product on one core, with their operands in L2."""
+    m, k, panels, instruction = space.m, max(space.k, 1), space.panels(knobs), space.instruction(knobs)
+    full, tail = divmod(m, knobs["rows"])
+    runs = 0 if knobs["pack_x"] or space.inner == 1 else k / space.run
+    cycles = 0.0
+    for strip in panels.strips:
+        if strip.along_k:
+            cycles += m * strip.columns * (k / panels.lanes + 8 * k_blocks)
+            continue
+        vectors = strip.width // panels.lanes
+        for rows, tiles in ((knobs["rows"], full), (tail, 1 if tail else 0)):
+            loads = ceil_div(rows, instruction.rows)
+            step = max(
+                loads * instruction.rows * vectors * instruction.cost / FMA_PER_CYCLE,
+                (loads + vectors) / 2,
+                FMA_LATENCY / knobs["unroll"] / instruction.steps,
+                vectors * panels.lanes * 4 / L2_BYTES_PER_CYCLE,
+            )
+            step += 0.09 * loads + 0.15 * vectors + 0.3 / knobs["unroll"]
+            ends = k_blocks * (TILE_CYCLES + rows * vectors + (5 * rows if runs else 0)) + 4 * runs
+            cycles += strip.count * tiles * (step * k / panels.packing + ends)
+    return cycles

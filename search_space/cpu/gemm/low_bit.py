@@ -1,4 +1,4 @@
-"""The knobs of a contraction whose right side is decoded from low-bit codes."""
+"""The knobs and the analytic model of a contraction whose right side is decoded from low-bit codes."""
 
 from __future__ import annotations
 
@@ -9,8 +9,17 @@ from collections.abc import Sequence
 
 from tilewright.search_space.contraction import Contraction, Decoded
 from tilewright.search_space.cpu.blocking import MAX_ROWS, block_lengths, ceil_div, distinct
+from tilewright.search_space.cpu.costs import (
+    FAR_BYTES_PER_CYCLE,
+    FMA_LATENCY,
+    FMA_PER_CYCLE,
+    L2_BYTES_PER_CYCLE,
+    TASK_CYCLES,
+    TILE_CYCLES,
+    grid_features,
+    tile_features,
+)
 from tilewright.search_space.cpu.gemm.base import Blocking, ContractionSpace
-from tilewright.search_space.cpu.gemm.low_bit_cost import analyse
 from tilewright.search_space.cpu.steps import Setting
 from tilewright.search_space.hardware import CACHE_LINE, Hardware
 from tilewright.search_space.instructions import LOOKUP, MADDUBS, Instruction, instructions_for
@@ -30,10 +39,12 @@ _MOST_UNROLLED = 500
 _MOST_LOADS = 128
 # A pass prefetches its lines in one burst, which should not fill the queue.
 _MOST_LINES = 16
+# The share of the weight's transfer time that arithmetic does not hide, by kind of prefetch.
+_EXPOSED = {"none": 0.5, "close": 0.3, "near": 0.25, "far": 0.3, "next": 0.15}
 
 
 def shared_panels(n: int, k: int, weight: WeightFormat, hardware: Hardware) -> CodePanels:
-    """The layout of a weight that several kernels read."""
+    """Return the layout of a weight that several kernels read."""
     isa = hardware.vector
     vectors = min(4 if isa.registers == 32 else 2, ceil_div(n, isa.lanes))
     return CodePanels(n, k, weight, isa.lanes, vectors, run=2 if weight.codes.exponent_bits else 4)
@@ -42,11 +53,16 @@ def shared_panels(n: int, k: int, weight: WeightFormat, hardware: Hardware) -> C
 class LowBitSpace(ContractionSpace):
     """The space of a contraction with a low-bit weight.
 
+    Its own knobs are:
+        decode: "registers" if codes are decoded as they are multiplied, or "tile" if into a buffer that tiles share.
+        unroll: The units of codes in one turn of the micro-kernel's loop.
+        prefetch: What the micro-kernel prefetches (see schedules/cpu/gemm/prefetch.py).
+
     Attributes:
         weight: The format of the right side.
-        integers: Whether the left side is multiplied as int8.
-        quantizes_x: Whether it has to be rounded for that.
-        exact: Whether the sums stay integers.
+        integers: True if the left side is multiplied as int8.
+        quantizes_x: True if the left side has to be rounded for that.
+        exact: True if the sums stay integers.
     """
 
     def __init__(self, contraction: Contraction, setting: Setting) -> None:
@@ -66,7 +82,7 @@ class LowBitSpace(ContractionSpace):
         cycles = 2 * (self.m + 1) * self.n * self.k / (self.lanes * (16 if self.integers else 4)) + self.bytes / 16
         return [
             Knob("threads", lambda _: self.thread_counts(cycles, plenty=10)),
-            Knob("dot", lambda _: [each.name for each in self._instructions()]),
+            Knob("dot", lambda _: [option.name for option in self._instructions()]),
             Knob("vectors", self._vectors),
             Knob("decode", self._decode),
             Knob("rows", self._rows),
@@ -79,8 +95,8 @@ class LowBitSpace(ContractionSpace):
 
     @property
     def extent(self) -> int:
-        """In blocks, each of which has one scale of x."""
-        return int(ceil_div(self.k, self.weight.block(self.k)))
+        """The length of the sum in blocks, each of which has one scale of x."""
+        return ceil_div(self.k, self.weight.block(self.k))
 
     def chunk(self, knobs: Knobs) -> int:
         return 1
@@ -89,12 +105,12 @@ class LowBitSpace(ContractionSpace):
         return self._panels(knobs["vectors"], 1 if knobs["dot"] == LOOKUP.name else self._shared.run)
 
     def totals_fit(self, knobs: Knobs) -> bool:
-        """Whether a tile's totals stay in registers, beside a block's sums, the codes and their operands."""
+        """Return whether a tile's totals stay in registers, beside a block's sums, the codes and their operands."""
         per_cell = 3 if knobs["dot"] == MADDUBS.name else 2
         return bool(knobs["vectors"] * (per_cell * knobs["rows"] + 2) <= self.hardware.vector.registers)
 
     def cost(self, knobs: Knobs) -> Cost:
-        return analyse(self, knobs)
+        return _analyse(self, knobs)
 
     def _packed(self, knobs: Knobs) -> CodePanels:
         sources = []
@@ -115,55 +131,61 @@ class LowBitSpace(ContractionSpace):
         lengths = [
             panels.units_in(length) * panels.unit // panels.parts for length in (panels.block, panels.last_block)
         ]
-        tiled = [each for each in tiled if self.m > each.rows and all(n % each.depth == 0 for n in lengths)]
+        tiled = [option for option in tiled if self.m > option.rows and all(n % option.depth == 0 for n in lengths)]
         looks_up = bits <= 2 and LOOKUP.runs_on(self.hardware) and self.m <= _LOOKUP_ROWS and not self.shared_layout
-        return [vector, *tiled, *[LOOKUP] * (looks_up and not panels.by_field)]
+        return [vector, *tiled, LOOKUP] if looks_up and not panels.by_field else [vector, *tiled]
 
     def _vectors(self, knobs: Knobs) -> Sequence[int]:
-        isa, own, needed = self.hardware.vector, self.instruction(knobs), ceil_div(self.n, self.lanes)
-        if own is LOOKUP:
+        isa, dot, needed = self.hardware.vector, self.instruction(knobs), ceil_div(self.n, self.lanes)
+        if dot is LOOKUP:
             return [4, 8] if needed >= 8 and 8 * self.m <= isa.registers // 2 else [4]
         default = self._shared.vectors
         if self.shared_layout:
             return [default]
         fitting = [
-            v for v in (1, 2, 3, 4, 6, 8) if v <= needed and max(own.most_rows(v, self.hardware), 1) >= min(self.m, 3)
+            v for v in (1, 2, 3, 4, 6, 8) if v <= needed and max(dot.most_rows(v, self.hardware), 1) >= min(self.m, 3)
         ]
         return distinct([default, *(v for v in fitting if v > 1 or needed <= 8)])
 
     def _most_rows(self, knobs: Knobs, decode: str) -> int:
-        """Decoding in registers also takes a mask and some codes."""
-        own, vectors = self.instruction(knobs), knobs["vectors"]
-        most = own.most_rows(vectors, self.hardware, 1 if decode == "tile" or self._plain(knobs) else 2 + vectors // 2)
-        return most if own.tile_registers else max(min(most, MAX_ROWS), 1)
+        """Return the greatest height of a tile.
+
+        Decoding in registers also takes registers for a mask and some codes.
+        """
+        dot, vectors = self.instruction(knobs), knobs["vectors"]
+        most = dot.most_rows(vectors, self.hardware, 1 if decode == "tile" or self._plain(knobs) else 2 + vectors // 2)
+        return most if dot.tile_registers else max(min(most, MAX_ROWS), 1)
 
     def _plain(self, knobs: Knobs) -> bool:
-        """Whether the instruction takes the codes as they are stored."""
-        own = self.instruction(knobs)
-        return own.unsigned and self.weight.codes.bits == 8
+        """Return whether the instruction takes the codes as they are stored."""
+        dot = self.instruction(knobs)
+        return dot.unsigned and self.weight.codes.bits == 8
 
     def _decode(self, knobs: Knobs) -> Sequence[str]:
-        own = self.instruction(knobs)
-        if own.rows > 1:
+        dot = self.instruction(knobs)
+        if dot.rows > 1:
             return ["tile"]
-        if own is LOOKUP or self._plain(knobs) or self.m <= 2 * self._most_rows(knobs, "registers"):
+        if dot is LOOKUP or self._plain(knobs) or self.m <= 2 * self._most_rows(knobs, "registers"):
             return ["registers"]
         return ["tile", "registers"]
 
     def _rows(self, knobs: Knobs) -> Sequence[int]:
-        own = self.instruction(knobs)
-        most = min(self._most_rows(knobs, knobs["decode"]), ceil_div(self.m, own.rows) * own.rows)
+        dot = self.instruction(knobs)
+        most = min(self._most_rows(knobs, knobs["decode"]), ceil_div(self.m, dot.rows) * dot.rows)
         if self.m <= most <= 4:
             return [most]
         # With fewer rows the totals stay in registers too, which pays most with short blocks.
         with_totals = max((r for r in range(2, most + 1) if self.totals_fit({**knobs, "rows": r})), default=most)
         smaller = (most, most - 1, with_totals, with_totals - 1) if self.m > most else (with_totals,)
-        whole = (rows for rows in smaller if rows >= min(most, 2) and rows % own.rows == 0)
-        return distinct([*self._even_rows(most, own), *whole])
+        whole = (rows for rows in smaller if rows >= min(most, 2) and rows % dot.rows == 0)
+        return distinct([*self._even_rows(most, dot), *whole])
 
     def _blocks(self, knobs: Knobs) -> list[tuple[int, int]]:
-        """A task's rows of x are swept once for each panel, so they should fit L2; but each task decodes anew, so it
-        should have many rows."""
+        """Return each (block_m, block_n) that fits the caches.
+
+        A task's rows of x are swept once for each panel, so they should fit L2. But each task decodes anew, so it
+        should have many rows.
+        """
         threads, rows, panels = knobs["threads"], knobs["rows"], self.panels(knobs).count
         tiles, fitting = ceil_div(self.m, rows), self.hardware.l2 // (self.k * 4 // self.instruction(knobs).packing)
         limits = (max(fitting // 2, 64), 256)
@@ -171,11 +193,11 @@ class LowBitSpace(ContractionSpace):
         return [(m, n) for m in blocks_m for n in block_lengths(panels, threads, panels, 1)]
 
     def _best(self, blocking: Blocking, shares: dict[Blocking, float]) -> float:
-        """The whole sum stays on offer beside the slices, since stored records name it."""
+        """Compare an unsliced blocking only with its like, so that it stays on offer: stored records name it."""
         return max(share for other, share in shares.items() if blocking[0] > 1 or other[0] == 1)
 
     def _block_k(self, knobs: Knobs) -> Sequence[int]:
-        """What the tiles of a task share should fit L1 or a part of L2."""
+        """Return the lengths of a block of k with which what a task's tiles share fits L1 or a part of L2."""
         panels = self.panels(knobs)
         blocks = ceil_div(panels.blocks, knobs["slices"])
         if knobs["block_m"] == 1 and knobs["decode"] == "registers":
@@ -186,14 +208,14 @@ class LowBitSpace(ContractionSpace):
         return distinct(ceil_div(blocks, ceil_div(blocks, max(int(budget / block_bytes), 1))) for budget in budgets)
 
     def _unroll(self, knobs: Knobs) -> Sequence[int]:
-        """In units. The longest comes first."""
-        panels, own = self.panels(knobs), self.instruction(knobs)
-        if own is LOOKUP or own.rows > 1:
-            return [4 if own is LOOKUP else 2]  # eight look-ups fill a byte
+        """Return the numbers of units in one turn of the loop, the greatest first."""
+        panels, dot = self.panels(knobs), self.instruction(knobs)
+        if dot is LOOKUP or dot.rows > 1:
+            return [4 if dot is LOOKUP else 2]  # eight look-ups fill a byte
         if panels.parts > 1:
             return [1]
-        rows, vectors, steps = knobs["rows"], knobs["vectors"], panels.unit / own.packing
-        instructions = steps * vectors * (rows * own.cost + 2)
+        rows, vectors, steps = knobs["rows"], knobs["vectors"], panels.unit / dot.packing
+        instructions = steps * vectors * (rows * dot.cost + 2)
         loads = steps * rows + vectors * (steps if knobs["decode"] == "tile" else panels.planes)
         lines = panels.unit_bytes * panels.width / CACHE_LINE
         most = min(panels.block_units, _MOST_UNROLLED / instructions, _MOST_LOADS / loads, _MOST_LINES / lines)
@@ -203,3 +225,76 @@ class LowBitSpace(ContractionSpace):
         if self.bytes <= self.hardware.l1:
             return ["none"]
         return ["next", "none", "near"] if knobs["block_m"] > 1 else ["near", "none", "close", "far"]
+
+
+def _analyse(space: LowBitSpace, knobs: Knobs) -> Cost:
+    """Model a candidate's time. The model's terms are the features of the learned model."""
+    m, hardware, panels, grid = space.m, space.hardware, space.panels(knobs), space.grid(knobs)
+    dot, rows, vectors = space.instruction(knobs), knobs["rows"], knobs["vectors"]
+    threads, in_tiles = knobs["threads"], knobs["decode"] == "tile"
+    steps = panels.units * panels.unit / dot.packing
+    all_vectors = panels.columns / panels.lanes
+    k_blocks = grid.slices * ceil_div(ceil_div(panels.blocks, grid.slices), knobs["block_k"])
+    shared = knobs["block_k"] * panels.block * panels.width * (4 / dot.packing if in_tiles else panels.bits / 8)
+
+    # Instructions to decode one vector for one step. They can use ports that cannot multiply.
+    if knobs["dot"] == "fma":
+        decoding = scaling = 1.5
+    else:
+        decoding = 0 if panels.bits == 8 else 0.4
+        scaling = 2.5 if space.weight.zeros == "none" else 3.5  # instructions to scale one vector of a block's sums
+    if space.exact:
+        scaling = 1.5
+    scaling += 0 if space.totals_fit(knobs) else 2
+    compute = 0.0
+    for height, tiles in ((rows, m // rows), (m % rows, 1 if m % rows else 0)):
+        operations = vectors * (height * dot.cost + (0 if in_tiles else decoding))
+        if knobs["dot"] == "lookup":
+            operations = vectors * panels.bits * (0.4 + 1.2 * height) / 4
+        step = max(operations / FMA_PER_CYCLE, (height / dot.rows + vectors) / 2, FMA_LATENCY / 2)
+        if in_tiles and shared > hardware.l1:
+            step = 1.03 * max(step, vectors * panels.lanes * 4 / L2_BYTES_PER_CYCLE)
+        step += 0.03 * (height / dot.rows + vectors) + 0.5 * dot.packing / (knobs["unroll"] * panels.unit)
+        ends = panels.blocks * panels.parts * (height * vectors * scaling / FMA_PER_CYCLE + vectors + 2)
+        compute += tiles * all_vectors / vectors * (step * steps + ends + k_blocks * (TILE_CYCLES + height * vectors))
+    tile_decoding = grid.parts_m * all_vectors * steps * (2 + decoding / FMA_PER_CYCLE) if in_tiles else 0
+
+    x_bytes = min(grid.block_m * rows, m) * space.k * 4 / dot.packing
+    x_reads = grid.parts_n if knobs["outer"] == "n" else 1
+    if x_bytes + shared > 0.7 * hardware.l2:
+        x_reads = grid.panels
+    x_far = (x_reads if grid.parts_m > 1 or x_reads == grid.panels else 1) * m * space.k * 4 / dot.packing
+    x_far /= FAR_BYTES_PER_CYCLE
+    weight_far = grid.parts_m * panels.bytes / FAR_BYTES_PER_CYCLE
+    exposed = _EXPOSED[knobs["prefetch"]] * min(weight_far, compute) + 0.3 * x_far
+
+    # A wide panel fetches its scales in bursts, and so do few tiles that fetch the next run.
+    exposed *= 1 + 0.03 * abs(vectors - 4) + (2 / grid.block_m if knobs["prefetch"] == "next" else 0)
+    work = max(compute + tile_decoding, weight_far) + exposed + grid.count * TASK_CYCLES
+    cycles, imbalance = space.span(work, knobs)
+
+    features = {
+        "compute_share": compute / work,
+        "packing_share": tile_decoding / work,
+        "exposed_share": exposed / work,
+        "x_far_share": x_far / work,
+        "weight_far_share": weight_far / work,
+        "imbalance": imbalance,
+        **tile_features(m, rows, vectors, hardware),
+        **grid_features(grid, threads, min(grid.block_m * rows, m), vectors),
+        "panel_over_l1": shared / hardware.l1,
+        "x_block_over_l2": x_bytes / hardware.l2,
+        "k_blocks": k_blocks,
+        "slices": grid.slices,
+        "decoded_tiles": in_tiles,
+        "totals_fit": space.totals_fit(knobs),
+        "lookup": knobs["dot"] == "lookup",
+        "bits": panels.bits,
+        "dot_products": dot.packing,
+        "steps_per_block": panels.block / dot.packing,
+        "unroll": knobs["unroll"],
+        "unrolled": rows * vectors * knobs["unroll"] * panels.unit / dot.packing,
+        "lines_per_pass": knobs["unroll"] * panels.unit_bytes * panels.width / CACHE_LINE,
+        **{f"prefetch_{kind}": knobs["prefetch"] == kind for kind in _EXPOSED},
+    }
+    return Cost("low_bit", cycles, features)
