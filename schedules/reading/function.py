@@ -15,7 +15,7 @@ from tilewright.schedules.reading.stores import Store, stores_of
 from tilewright.schedules.reading.values import FOLDS, INDEX_OPERATIONS, Values
 from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.expressions import DTYPES, OPERATIONS, Expr, Size, apply, cast, nodes
-from tilewright.search_space.ir.program import Operand, Program, Symbols
+from tilewright.search_space.ir.program import Program, ProgramOperand, Symbols
 from tilewright.search_space.ir.simplify import ranges_of
 from tilewright.search_space.operators.base import Dynamic, one_of
 
@@ -56,7 +56,7 @@ class _Reader:
         for number, param in enumerate(params[place] for place in order):
             name = f"x{number}" if number < count else f"out{number - count}"
             operands.append(
-                Operand.dense(
+                ProgramOperand.dense(
                     name, self._shape(param), one_of("a dtype", str(param.dtype), DTYPES), constant=number in constants
                 )
             )

@@ -18,7 +18,7 @@ from tilewright.schedules.reading.fields import refuse_unread
 from tilewright.schedules.reading.nodes import Node, dtype_of, is_integer, kind_of, substituted, variables_in
 from tilewright.schedules.reading.values import FOLDS
 from tilewright.search_space.ir import tensors
-from tilewright.search_space.ir.expressions import DTYPES, REALS, wide
+from tilewright.search_space.ir.expressions import DTYPES, REALS, compute_dtype
 from tilewright.search_space.operators.base import one_of
 
 
@@ -89,7 +89,7 @@ def _plain_reduction(name: str, reduction: Node) -> Node:
 
     term = substituted(terms[0], {item: source})
     if not is_integer(reduction.condition, 1):
-        neutral = tensors.identity(FOLDS[kind_of(combined)], wide(dtype)).number
+        neutral = tensors.identity(FOLDS[kind_of(combined)], compute_dtype(dtype)).number
         neutral = tirx.const(float(neutral) if dtype in REALS else neutral, dtype)
         term = tirx.if_then_else(reduction.condition, term, neutral)
     first = reduction.init[0].astype(dtype) if len(reduction.init) else reducer.identity_element[0]

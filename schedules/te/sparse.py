@@ -15,7 +15,7 @@ from tvm import te, tirx
 from tilewright.errors import InputError
 from tilewright.schedules.te import dense
 from tilewright.schedules.te.library import TE
-from tilewright.search_space.ir.expressions import wide
+from tilewright.search_space.ir.expressions import compute_dtype
 from tilewright.search_space.operators.sparse import Pointwise, Sddmm, SparseOperator, SparseSum, Spgemm, Spmm
 
 
@@ -28,7 +28,7 @@ class _Stored:
         count = te.var(f"{name}_count", "int64")
         keys, values = te.placeholder([count], "int64", f"{name}_keys"), te.placeholder([count], op.dtype, name)
         self.inputs, self.axis = [keys, values], te.reduce_axis((tirx.const(0, "int64"), count), "element")
-        self.value = values[self.axis].astype(wide(op.output.dtype))
+        self.value = values[self.axis].astype(compute_dtype(op.output.dtype))
         self.place = [keys[self.axis] // math.prod(shape[axis + 1 :]) % extent for axis, extent in enumerate(shape)]
 
     def dense(self, shape: Sequence[int]) -> Any:
@@ -54,14 +54,14 @@ def spmm(op: Spmm) -> list[Any]:
 
     def term(*i: Any) -> Any:
         own, at = (i[1:], (i[0], column)) if op.right else (i[:-1], (*i[:-2], column, i[-1]))
-        return zip((*a.place[:-2], row), own, strict=True), a.value * inputs["x"][at].astype(wide(op.dtype))
+        return zip((*a.place[:-2], row), own, strict=True), a.value * inputs["x"][at].astype(compute_dtype(op.dtype))
 
     sums = _scattered(op.output.shape_at(n), [a.axis], term)
     return [*a.inputs, *inputs.values(), op.finish(TE, sums, op.dtype, inputs.get("bias"), inputs.get("residual"))]
 
 
 def sddmm(op: Sddmm) -> list[Any]:
-    s, sums = _Stored(op, "s", op.shape), wide(op.dtype)
+    s, sums = _Stored(op, "s", op.shape), compute_dtype(op.dtype)
     a, b = TE.placeholders({spec.name: (spec.shape, spec.dtype) for spec in op.variables}).values()
     dots = dense.matmul(TE.cast(a, sums), TE.cast(b, sums))
     result = _scattered(op.shape, [s.axis], lambda *i: (zip(s.place, i, strict=True), s.value * dots[i]))
@@ -110,6 +110,8 @@ def _broadcast(op: Pointwise) -> tuple[list[Any], Any]:
     b, skipped = te.placeholder(op.other, op.dtype, "b"), len(op.shape) - len(op.other)
 
     def element(*i: Any) -> Any:
-        return b(*(0 if n == 1 else at for at, n in zip(i[skipped:], op.other, strict=True))).astype(wide(op.dtype))
+        return b(*(0 if n == 1 else at for at, n in zip(i[skipped:], op.other, strict=True))).astype(
+            compute_dtype(op.dtype)
+        )
 
     return [b], te.compute(op.shape, element, "broadcast")

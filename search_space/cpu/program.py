@@ -20,7 +20,7 @@ from tilewright.search_space.ir.nests import AttentionNest, Repair
 from tilewright.search_space.ir.simplify import evaluate
 from tilewright.search_space.layouts.base import Layouts
 from tilewright.search_space.operators.planned import PlannedOperator
-from tilewright.search_space.passes.plan import DIRECT, Step
+from tilewright.search_space.passes.plan import DIRECT, ProgramStep
 from tilewright.search_space.passes.sliding import SlidingSum
 from tilewright.search_space.space import Knobs, Workload
 from tilewright.search_space.stepped import SteppedSpace
@@ -94,7 +94,7 @@ class ProgramSpace(SteppedSpace[StepSpace]):
         return {name: [_space_of(step, setting) for step in plan.steps] for name, plan in self.plans.items()}
 
 
-def _space_of(step: Step, setting: Setting) -> StepSpace:
+def _space_of(step: ProgramStep, setting: Setting) -> StepSpace:
     if isinstance(step, Contraction):
         return (LowBitSpace if isinstance(step.source, Decoded) else DenseSpace)(step, setting)
     if isinstance(step, Repair):

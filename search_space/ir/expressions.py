@@ -321,7 +321,7 @@ def const(value: float | Fraction | str, dtype: str) -> Expr:
     return Expr("const", dtype, (int(value) - low) % (high - low + 1) + low)
 
 
-def wide(dtype: str) -> str:
+def compute_dtype(dtype: str) -> str:
     """Return the dtype in which values of `dtype` are computed: float32 for halves and codes, and else `dtype`."""
     return "float32" if dtype in (*HALVES, CODES) else dtype
 
@@ -358,7 +358,9 @@ def apply(op: str, *operands: Expr | Index | float) -> Expr:
     if len(operands) != count or len(dtypes) != 1 or (dtype := next(iter(dtypes))) not in allowed:
         raise InputError(f"there is no operation {op} on {len(operands)} operands of {' and '.join(sorted(dtypes))}")
     result = Expr(
-        op, "bool" if op in COMPARISONS else wide(dtype), *(cast(operand, wide(dtype)) for operand in operands)
+        op,
+        "bool" if op in COMPARISONS else compute_dtype(dtype),
+        *(cast(operand, compute_dtype(dtype)) for operand in operands),
     )
     return result if op in COMPARISONS else cast(result, dtype)
 

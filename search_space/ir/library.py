@@ -14,7 +14,17 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 from tilewright.search_space.ir import tensors
-from tilewright.search_space.ir.expressions import TENSORS, Expr, Size, cast, const, nodes, rewrite, substitute, wide
+from tilewright.search_space.ir.expressions import (
+    TENSORS,
+    Expr,
+    Size,
+    cast,
+    compute_dtype,
+    const,
+    nodes,
+    rewrite,
+    substitute,
+)
 from tilewright.search_space.ir.program import Program
 
 STORED = Path(__file__).with_name("library.json")
@@ -70,7 +80,7 @@ class Library(ABC, Generic[Tensor]):
 
     def widened(self, x: Tensor) -> Tensor:
         """Convert `x` to the dtype in which its products are summed."""
-        return self.cast(x, "int32" if x.dtype in ("int8", "uint8") else wide(str(x.dtype)))
+        return self.cast(x, "int32" if x.dtype in ("int8", "uint8") else compute_dtype(str(x.dtype)))
 
     def transposed(self, x: Tensor) -> Tensor:
         """Swap the last two axes of `x`."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tilewright.errors import InputError
 from tilewright.search_space.ir import tensors
-from tilewright.search_space.ir.expressions import Expr, rewrite, symbol, variable, wide
+from tilewright.search_space.ir.expressions import Expr, compute_dtype, rewrite, symbol, variable
 from tilewright.search_space.ir.library import IR, Library, Tensor
 from tilewright.search_space.ir.nests import read, slot, write
 from tilewright.search_space.operators.base import one_of
@@ -49,7 +49,7 @@ class WithEpilogue:
         """
         sums, bias, residual = (
             tensors.placeholder(name, [symbol("size")], operand_dtype, [1])
-            for name, operand_dtype in (("sums", wide(dtype)), ("bias", dtype), ("residual", dtype))
+            for name, operand_dtype in (("sums", compute_dtype(dtype)), ("bias", dtype), ("residual", dtype))
         )
         offset, result = variable("place"), self.finish(IR, sums, dtype, bias if self.bias else None, residual)
         replaced = {

@@ -16,7 +16,7 @@ from tilewright.search_space.operators.epilogue import WithEpilogue
 from tilewright.search_space.passes.fusion import Root, fuse
 from tilewright.search_space.passes.inlining import Inliner, Placement
 from tilewright.search_space.passes.matching import contraction_of
-from tilewright.search_space.passes.plan import DIRECT, Plan
+from tilewright.search_space.passes.plan import DIRECT, ProgramPlan
 
 SIZE = symbol("size")  # an operator's one run-time extent
 
@@ -25,7 +25,7 @@ class PlannedOperator(Operator):
     """An operator whose kernel is a plan of steps in the IR."""
 
     @abstractmethod
-    def plans(self, threads: int) -> dict[str, Plan]:
+    def plans(self, threads: int) -> dict[str, ProgramPlan]:
         """Return the plan of each algorithm, by the algorithm's name."""
 
     def hints(self, size: int) -> dict[str, int]:
@@ -66,8 +66,8 @@ class LinearOperator(WithEpilogue, PlannedOperator):
     def flops(self, size: int) -> int:
         return 2 * size * self.n * self.k
 
-    def plans(self, threads: int) -> dict[str, Plan]:
-        return {DIRECT: Plan((self.contraction(),), {})}
+    def plans(self, threads: int) -> dict[str, ProgramPlan]:
+        return {DIRECT: ProgramPlan((self.contraction(),), {})}
 
     def contraction(self) -> Contraction:
         """Return the layer as a contraction.

@@ -18,12 +18,12 @@ from tilewright.search_space.ir.expressions import (
     TENSORS,
     Expr,
     cast,
+    compute_dtype,
     nodes,
     rewrite,
     substitute,
     variable,
     variables_of,
-    wide,
 )
 from tilewright.search_space.ir.program import Program
 from tilewright.search_space.ir.simplify import bounds, ranges_of, simplify
@@ -139,8 +139,8 @@ def _unrounded(value: Expr) -> Expr:
             body = _unrounded(node.tensor.body)
             return Expr("compute", body.dtype, node.tensor.shape, body)[node.indices]
         if node.op == "cast":
-            return cast(node.value, wide(node.dtype))
-        return cast(node, wide(node.dtype)) if node.op == "load" else node
+            return cast(node.value, compute_dtype(node.dtype))
+        return cast(node, compute_dtype(node.dtype)) if node.op == "load" else node
 
     return rewrite(value, rule)
 

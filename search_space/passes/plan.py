@@ -53,19 +53,19 @@ ERROR_GROWTH = {"winograd2": 1, "winograd4": 4}
 _PARTS_PER_THREAD = 4
 _COLUMN_TERMS, _COLUMN_ELEMENTS = 512, 1 << 18
 
-Step = Nest | Contraction | AttentionNest | sliding.SlidingSum
+ProgramStep = Nest | Contraction | AttentionNest | sliding.SlidingSum
 _Fused = Nest | AttentionNest | sliding.SlidingSum | winograd.Transformed
 
 
 @dataclass(frozen=True)
-class Plan:
+class ProgramPlan:
     """The steps that compute a program, in order, and the scratch buffers between them."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[ProgramStep, ...]
     scratch: dict[str, tuple[str, Size]]  # each buffer's dtype and elements
 
 
-def plans(program: Program, threads: int) -> dict[str, Plan]:
+def plans(program: Program, threads: int) -> dict[str, ProgramPlan]:
     """Return a plan for each algorithm that can compute the program on a CPU."""
     constants = {operand.name for operand in program.inputs if operand.constant}
     tiles = POINTS if any(winograd.window_of(node, constants) for node in program.nodes) else ()
@@ -77,7 +77,7 @@ def plans(program: Program, threads: int) -> dict[str, Plan]:
 
 
 @functools.lru_cache(maxsize=64)
-def plan(program: Program, threads: int, contractions: bool = True, tile: int = 0) -> Plan:
+def plan(program: Program, threads: int, contractions: bool = True, tile: int = 0) -> ProgramPlan:
     """Plan a program. All its tuned sizes share one plan, since they share their packed constants; the largest decides.
 
     Args:
@@ -142,7 +142,7 @@ class _Planner:
             left, body = tensor in self._left_sides, self.inliner.body(tensor)
             self.placements[tensor] = scratch_placement(name, tensor, body, self.program, left, self.estimate)
 
-    def attempt(self) -> Plan:
+    def attempt(self) -> ProgramPlan:
         """Return the plan for the present placements, or raise `MustStore` for a tensor that still needs a buffer."""
         self.inliner = inliner = Inliner(self.placements, self.estimate, self.free, {*self.windows, *self.depthwise})
         for node in self.program.nodes:  # in order, so that no call goes deep
@@ -164,14 +164,14 @@ class _Planner:
         for root in (root for root in (*stored, *outputs) if math.prod(root.tensor.shape) != 0):
             self._add_root(root, groups)
         steps = [step for roots, nest in groups for step in self._steps(nest, roots)]
-        return Plan(self._with_tables_filled(with_constant_stages(steps, self.constants)), self.scratch)
+        return ProgramPlan(self._with_tables_filled(with_constant_stages(steps, self.constants)), self.scratch)
 
-    def _with_tables_filled(self, steps: Sequence[Step]) -> tuple[Step, ...]:
+    def _with_tables_filled(self, steps: Sequence[ProgramStep]) -> tuple[ProgramStep, ...]:
         """Give each table that `bind` cannot pack a scratch buffer, and a nest before its first reader."""
         unpacked = (step for step in steps if isinstance(step, Contraction) and step.source is None)
         waiting = {table.buffer: table for step in unpacked for table in step.tables}
         self.scratch |= {name: ("float32", table.elements) for name, table in waiting.items()}
-        ordered: list[Step] = []
+        ordered: list[ProgramStep] = []
         for step in steps:
             if waiting and isinstance(step, Nest):
                 ordered += (waiting.pop(name).as_nest() for name in sorted(_buffers(step, write=False) & set(waiting)))
@@ -209,7 +209,7 @@ class _Planner:
         shapes = [list(map(self.estimate, tensor.shape)) for tensor in (first, other)]
         return math.prod(shapes[0]) > math.prod(shapes[1]) or common_split(*shapes) is not None
 
-    def _steps(self, nest: _Fused, roots: list[Root]) -> Sequence[Step]:
+    def _steps(self, nest: _Fused, roots: list[Root]) -> Sequence[ProgramStep]:
         """Return the steps that compute a fused nest: as a contraction if it is one, and else as loops."""
         if isinstance(nest, winograd.Transformed):
             self.scratch |= nest.scratch

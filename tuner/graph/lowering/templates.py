@@ -19,7 +19,7 @@ from tilewright.graph.fake_tensors import Extent, expression, same
 from tilewright.graph.passes.fuse import Group
 from tilewright.ops.aten.functions import from_function
 from tilewright.ops.aten.tracing import memory_order
-from tilewright.search_space.ir.program import Operand
+from tilewright.search_space.ir.program import ProgramOperand
 from tilewright.search_space.operators.base import Dynamic, dtype_of
 from tilewright.search_space.operators.programs import Grouped
 from tilewright.search_space.passes.canonicalize import rounded_once
@@ -159,7 +159,7 @@ def _operator(template: Template, group: Group, points: tuple[Point, ...]) -> Gr
     examples = [each.example() for each in template.inputs]
     traced = from_function(group.function, examples, dynamic, ())
     pairs = zip(traced.program.outputs, template.output_orders, strict=True)
-    outputs = tuple(Operand.dense(output.name, output.shape, output.dtype, order) for output, order in pairs)
+    outputs = tuple(ProgramOperand.dense(output.name, output.shape, output.dtype, order) for output, order in pairs)
     if outputs != traced.program.outputs:  # then torch has to copy them too
         traced = from_function(
             lambda *x: tuple(map(_in_order, group(*x), template.output_orders)), examples, dynamic, ()

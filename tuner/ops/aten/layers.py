@@ -12,7 +12,7 @@ from tilewright.ops.aten.reductions import mean
 from tilewright.ops.aten.registry import Complex, OutputSpec, at, cast, compute, converted, each_part, lowering
 from tilewright.ops.aten.transposed import transposed_convolution
 from tilewright.search_space.ir import tensors
-from tilewright.search_space.ir.expressions import REALS, Expr, Size, index_atom, wide
+from tilewright.search_space.ir.expressions import REALS, Expr, Size, compute_dtype, index_atom
 from tilewright.search_space.ir.library import IR
 
 
@@ -84,7 +84,7 @@ def _pair(values: Any) -> list[int]:
 def _pooled(kind: str, out: OutputSpec, x: Expr, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Expr:
     kernel, stride, padding, dilation = map(_pair, (kernel, stride or kernel, padding, dilation))
     reach = [(n - 1) * s + (k - 1) * d + 1 for n, s, k, d in zip(out.shape[-2:], stride, kernel, dilation, strict=True)]
-    fill = cast(tensors.identity(kind, wide(x.dtype)), x.dtype)
+    fill = cast(tensors.identity(kind, compute_dtype(x.dtype)), x.dtype)
     source = tensors.padded(x, [*[0] * (len(x.shape) - 2), *padding], [*x.shape[:-2], *reach], fill)
 
     def term(i: Sequence[Size], r: Sequence[Size]) -> Expr:
@@ -135,7 +135,7 @@ def _adaptive_avg_pool(out: OutputSpec, x: Expr, size: Sequence[int]) -> Any:
             f"adaptive pooling needs an output size that divides the input's, not {size} of {x.shape[-2:]}"
         )
     windows = _shaped(x, *x.shape[:-2], size[0], x.shape[-2] // size[0], size[1], x.shape[-1] // size[1])
-    return converted(_shaped(mean(converted(windows, wide(x.dtype)), (-3, -1)), *out.shape), out.dtype)
+    return converted(_shaped(mean(converted(windows, compute_dtype(x.dtype)), (-3, -1)), *out.shape), out.dtype)
 
 
 @lowering(torch_compat.aten_scaled_dot_product_flash_attention_for_cpu)

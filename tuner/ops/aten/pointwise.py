@@ -23,7 +23,7 @@ from tilewright.ops.aten.registry import (
     lowering,
     select,
 )
-from tilewright.search_space.ir.expressions import HALVES, REALS, Expr, Index, apply, shifted, wide
+from tilewright.search_space.ir.expressions import HALVES, REALS, Expr, Index, apply, compute_dtype, shifted
 from tilewright.search_space.ir.library import IR
 from tilewright.search_space.operators.base import dtype_of
 
@@ -49,7 +49,7 @@ def _by_elements(function: Callable[..., Any], operands: str = "result", scalar:
                 return args[place]
             element = at(args[place], indices)
             element = element if scalar and place == 1 and _is_single(args[1]) else _rounded(element, dtype)
-            return cast(element, dtype if operands == "stepwise" else wide(dtype))
+            return cast(element, dtype if operands == "stepwise" else compute_dtype(dtype))
 
         places = range(len(args))
         return compute(out.shape, lambda *i: cast(function(*(value(p, i) for p in places), **kwargs), out.dtype))

@@ -15,7 +15,7 @@ from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten.registry import Complex, OutputSpec, at, cast, compute, converted, each_part, lowering
 from tilewright.search_space.ir import tensors
-from tilewright.search_space.ir.expressions import Expr, Size, apply, wide
+from tilewright.search_space.ir.expressions import Expr, Size, apply, compute_dtype
 from tilewright.search_space.ir.moments import Moments
 from tilewright.search_space.ir.tensors import placed
 
@@ -83,7 +83,7 @@ lowering("all")(functools.partial(_any, kind="min"))
 
 @lowering("mean")
 def _mean(out: OutputSpec, x: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
-    return _finished(out, mean(converted(x, wide(out.dtype)), dim))
+    return _finished(out, mean(converted(x, compute_dtype(out.dtype)), dim))
 
 
 @lowering("prod")
@@ -111,7 +111,7 @@ def _var_mean(
 ) -> Any:
     if isinstance(x, Complex):
         raise InputError("a variance must be of real numbers")
-    moments = Moments(converted(x, wide(x.dtype)), _axes(x, dim))
+    moments = Moments(converted(x, compute_dtype(x.dtype)), _axes(x, dim))
 
     def spread(*i: Size) -> Expr:
         variance = moments.variance(i, 1 if correction is None else correction)
@@ -151,7 +151,7 @@ lowering("argmin")(functools.partial(_argmax, kind="min"))
 
 @lowering(torch_compat.aten_softmax)
 def _softmax(out: OutputSpec, x: Expr, dim: int, _: bool, log: bool = False) -> Any:
-    x = converted(x, wide(x.dtype))
+    x = converted(x, compute_dtype(x.dtype))
     largest = folded("max", x, dim)
     total = folded("sum", x, dim, lambda i: apply("exp", x[i] - at(largest, i)))
 
@@ -167,7 +167,7 @@ lowering(torch_compat.aten_log_softmax)(functools.partial(_softmax, log=True))
 
 def _normalised(x: Expr, dims: Any, eps: float) -> tuple[Expr, Expr, Expr]:
     """With the mean and the scale."""
-    moments = Moments(converted(x, wide(x.dtype)), _axes(x, dims))
+    moments = Moments(converted(x, compute_dtype(x.dtype)), _axes(x, dims))
     return (
         compute(x.shape, lambda *i: moments.normalised(i, eps)),
         compute(moments.shape, lambda *i: moments.mean(i)),
@@ -204,7 +204,7 @@ def _batch_norm(
 ) -> Any:
     if training and centre is not None:
         raise InputError("batch norm in training mode changes its running statistics; call eval() first")
-    dtype = wide(x.dtype)
+    dtype = compute_dtype(x.dtype)
     if training:
         result, *statistics = _normalised(x, [0, *range(2, len(x.shape))], eps)
         statistics = [tensors.reshaped(each, x.shape[1:2]) for each in statistics]

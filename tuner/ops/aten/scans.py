@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.errors import InputError
 from tilewright.ops.aten.registry import Complex, OutputSpec, compute, converted, each_part, lowering, replaced
 from tilewright.search_space.ir import tensors
-from tilewright.search_space.ir.expressions import Expr, Size, apply, below, select, wide
+from tilewright.search_space.ir.expressions import Expr, Size, apply, below, compute_dtype, select
 
 _BLOCK = 16
 # A run-time length is cut into blocks this often. The last level takes (n / 16²)² terms, which is under 16·n up to 2²⁰.
@@ -69,7 +69,7 @@ def _cumulative(kind: str, out: OutputSpec, x: Any, dim: int, **_: Any) -> Any:
         raise InputError("a running product must be of real numbers")
 
     def along(part: Expr) -> Expr:
-        dtype = "float64" if part.dtype == "float32" else wide(part.dtype)  # as eager accumulates
+        dtype = "float64" if part.dtype == "float32" else compute_dtype(part.dtype)  # as eager accumulates
         return scanned(kind, tensors.converted(part, dtype), dim % len(part.shape))
 
     return converted(each_part(along, x), out.dtype) if x.shape else x

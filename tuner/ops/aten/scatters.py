@@ -30,7 +30,7 @@ from tilewright.ops.aten.registry import (
 from tilewright.ops.aten.scans import combined, scanned
 from tilewright.ops.aten.sorting import Order, over_any
 from tilewright.search_space.ir import tensors
-from tilewright.search_space.ir.expressions import REALS, Expr, Size, apply, below, checked, wide
+from tilewright.search_space.ir.expressions import REALS, Expr, Size, apply, below, checked, compute_dtype
 from tilewright.search_space.ir.simplify import flatten, unflatten
 
 aten = torch.ops.aten
@@ -80,7 +80,7 @@ class _Writes:
         return compute(x.shape, element)
 
     def _reduced(self, out: OutputSpec, x: Expr, how: str, include_self: bool) -> Any:
-        kind, dtype = "sum" if how == "mean" else _KINDS.get(how, how), wide(x.dtype)
+        kind, dtype = "sum" if how == "mean" else _KINDS.get(how, how), compute_dtype(x.dtype)
         counts = tensors.reduce("sum", self.rows, self.entries, lambda i, r: cast(self.hits(i, r), "int32"))
 
         def term(i: Indices, r: Indices) -> Any:

@@ -11,7 +11,7 @@ import torch
 
 from tilewright.ops.aten.registry import OutputSpec, cast, compute, converted, lowering, replaced, select
 from tilewright.search_space.ir import tensors
-from tilewright.search_space.ir.expressions import REALS, Expr, Size, apply, below, checked, index_atom, wide
+from tilewright.search_space.ir.expressions import REALS, Expr, Size, apply, below, checked, compute_dtype, index_atom
 
 aten = torch.ops.aten
 # Top-k ranks a whole row of up to this length, or of up to this many times k. Blocks would save less than they cost.
@@ -108,7 +108,7 @@ def _ordered(out: OutputSpec, x: Expr, dim: int, descending: bool) -> Any:
     if not x.shape or math.prod(out.shape) == 0:
         return tuple(compute(out.shape, lambda *i, v=value: v) for value in (x[[0] * len(x.shape)], cast(0, "int64")))
     order = Order(dim % len(x.shape), descending)
-    keys = converted(x, "uint8" if x.dtype == "bool" else wide(x.dtype))
+    keys = converted(x, "uint8" if x.dtype == "bool" else compute_dtype(x.dtype))
     places = order.top(keys, out.shape[order.axis], out.expected(x.shape[order.axis]))
     return order.gathered(x, places), places
 
