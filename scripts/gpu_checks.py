@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import tilewright as tw
 from tilewright.models.tuning import tune
 from tilewright.ops import batch_matmul, from_function, linear, quantized_linear
-from tilewright.packs import manifest
+from tilewright.packs import storage
 from tilewright.records import Database
 from tilewright.records.store.store import Store
 from tilewright.runtime import gpu
@@ -141,16 +141,16 @@ def a_compiled_model_uses_them(folder):
 
 
 def a_fault_costs_one_candidate(folder):
-    pack = manifest.read(folder)
+    pack = storage.read(folder)
     entry = next(entry for entry in pack.entries if entry.operator == LAYER.to_dict())
     good, source = entry.candidates[0], (folder / entry.candidates[0].file).read_bytes()
     # Every vector is stored one byte off its alignment.
     faulty = source.replace(b"*(uint4 *)to =", b"*(uint4 *)((uchar *)to + 1) =")
-    contents = {good.file: source, (name := manifest.name_of(faulty, ".cu")): faulty}
+    contents = {good.file: source, (name := storage.file_name(faulty, ".cu")): faulty}
     other = {**good.knobs, "stages": 3 if good.knobs["stages"] == 4 else 4}
-    entry = dataclasses.replace(entry, candidates=[manifest.Candidate(other, name), good])
+    entry = dataclasses.replace(entry, candidates=[storage.Candidate(other, name), good])
     with tempfile.TemporaryDirectory() as own:
-        manifest.write(Path(own), dataclasses.replace(pack, entries=[entry]), contents)
+        storage.write(Path(own), dataclasses.replace(pack, entries=[entry]), contents)
         (result,) = tw.measure_pack(own, progress=False)
     assert [record.status for record in result.records] == ["crash", "ok", "ok"], result.records
 

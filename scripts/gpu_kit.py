@@ -9,10 +9,10 @@ import tomllib
 from pathlib import Path
 
 import tilewright as tw
+from tilewright import digests, temporary
 from tilewright.measure import binaries
 from tilewright.packs import writing
 from tilewright.records import Database
-from tilewright.runtime import cache
 from tilewright.search.options import Options
 
 SCRIPTS = Path(__file__).resolve().parent
@@ -32,7 +32,7 @@ def write(folder, tasks, target, db, python):
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     if size > MOST_BYTES:
         raise tw.Error(f"{folder} has {size / 2**20:.1f} MiB, and a visit carries at most {MOST_BYTES >> 20}")
-    cache.write_atomically(folder / "run", (SCRIPTS / "gpu_host").read_bytes())
+    temporary.write_atomically(folder / "run", (SCRIPTS / "gpu_host").read_bytes())
     print(f"{folder}: {size / 2**20:.1f} MiB; on the GPU's host, run bash {folder / 'run'}")
 
 
@@ -47,7 +47,7 @@ def write_pack(folder, tasks, target, db):
         for task, trials in tasks[len(draft) :]:
             draft.add(task, trials, one_of_each_engine if task.name is None else lambda _: [])
             draft.write(folder)
-            cache.write_atomically(note, origin.encode())
+            temporary.write_atomically(note, origin.encode())
             print(f"packed {len(draft)} of {len(tasks)}: {task.name or task.op.family}", file=sys.stderr)
 
 
@@ -62,7 +62,7 @@ def origin_of(tasks, target, db):
     if db.exists():
         with Database(db) as database:
             parts += sorted(record.id for record in database.records())
-    return cache.digest(*parts)
+    return digests.of_bytes(*parts)
 
 
 def write_wheels(folder, python):

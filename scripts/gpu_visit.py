@@ -25,7 +25,7 @@ from programs import rms_norm
 import tilewright as tw
 from tilewright.benchmark import comparison
 from tilewright.ops import batch_matmul, from_function, linear, quantized_linear, registry
-from tilewright.packs import manifest, measuring
+from tilewright.packs import measuring, storage
 from tilewright.records import import_records, text
 from tilewright.records.output import replacing
 from tilewright.runtime import gpu
@@ -141,7 +141,7 @@ def steps(folder, output, figures):
     yield "measuring", measure
     for check in gpu_checks.CHECKS:
         yield check.__name__, partial(check, folder)
-    timed = {e.name: registry.operator_from(e.operator) for e in manifest.read(folder).entries if e.name in TIMED}
+    timed = {e.name: registry.operator_from(e.operator) for e in storage.read(folder).entries if e.name in TIMED}
     for name, op in timed.items():
         yield name, partial(figures.measure, name, op, PEERS)
     for name, op in timed.items():

@@ -20,28 +20,40 @@ _PREFIX, _LOCK = ".tilewright-temporary-", "lock"
 
 @contextlib.contextmanager
 def folder(parent: Path | None = None) -> Iterator[Path]:
-    """An empty, private folder within `parent`, or else within the system's temporary folder."""
+    """Yield an empty, private folder within `parent`, or else within the system's temporary folder."""
     sweep(parent)
-    while (lock := _held(home := Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent)))) is None:
-        pass  # another process swept it before it was locked
+    lock = None
+    while lock is None:  # another process may sweep the folder before it is locked
+        root = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+        lock = _try_lock(root)
     owner = os.getpid()
     try:
-        (home / "files").mkdir()
-        yield home / "files"
+        (root / "files").mkdir()
+        yield root / "files"
     finally:
         if os.getpid() == owner:  # and not a forked child
-            _remove(home, lock)
+            _remove(root, lock)
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to. That file replaces `path` once it is whole and on the disk, so a reader finds the old
-    content or the new, even after a loss of power. A process that has the old file open or mapped keeps it."""
+    """Yield a path to write to. That file replaces `path` once it is whole and on the disk.
+
+    A reader finds the old content or the new, even after a loss of power. A process that has the old file open or
+    mapped keeps it.
+    """
     with folder(path.parent) as scratch:
-        yield (draft := scratch / path.name)
+        draft = scratch / path.name
+        yield draft
         flush(draft)
         draft.replace(path)
         flush(path.parent)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Replace the file by one with this content, as `replacing` does."""
+    with replacing(path) as draft:
+        draft.write_bytes(content)
 
 
 def flush(path: Path) -> None:
@@ -72,25 +84,27 @@ def locked(path: Path) -> Iterator[None]:
 
 def sweep(parent: Path | None = None) -> None:
     """Remove what this user's killed processes left in `parent`."""
-    for home in (parent or Path(tempfile.gettempdir())).glob(f"{_PREFIX}*"):
+    for root in (parent or Path(tempfile.gettempdir())).glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError):
-            if not home.is_symlink() and home.lstat().st_uid == os.getuid() and (lock := _held(home)) is not None:
-                _remove(home, lock)
+            is_ours = not root.is_symlink() and root.lstat().st_uid == os.getuid()
+            if is_ours and (lock := _try_lock(root)) is not None:
+                _remove(root, lock)
 
 
-def _held(home: Path) -> int | None:
-    """The descriptor of its lock, or None if another has it or the folder is gone."""
+def _try_lock(root: Path) -> int | None:
+    """Lock a temporary folder and return the descriptor, or None if another process has it or the folder is gone."""
     with contextlib.ExitStack() as stack, contextlib.suppress(BlockingIOError, FileNotFoundError):
-        stack.callback(os.close, lock := os.open(home / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600))
+        lock = os.open(root / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        stack.callback(os.close, lock)
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.path.samestat(os.fstat(lock), (home / _LOCK).stat()):
+        if os.path.samestat(os.fstat(lock), (root / _LOCK).stat()):
             stack.pop_all()
             return lock
     return None
 
 
-def _remove(home: Path, lock: int) -> None:
-    shutil.rmtree(home, ignore_errors=True)
+def _remove(root: Path, lock: int) -> None:
+    shutil.rmtree(root, ignore_errors=True)
     os.close(lock)
     with contextlib.suppress(OSError):  # on NFS, an open file keeps its folder
-        home.rmdir()
+        root.rmdir()

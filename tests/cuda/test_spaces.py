@@ -12,7 +12,7 @@ import tilewright as tw
 from tilewright.cost_model import prior
 from tilewright.migrations import knobs as migrations
 from tilewright.ops import registry
-from tilewright.packs import manifest
+from tilewright.packs import storage
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 DENSE = tw.ops.linear(4096, 4096, 4096, dtype="float16")
@@ -60,7 +60,7 @@ def test_only_hopper_gets_warpgroups(op):
 
 def test_a_pack_for_an_unknown_card_has_candidates_for_those_after_hopper(tmp_path, monkeypatch):
     monkeypatch.setattr("tilewright.runtime.nvcc.find", lambda: None)
-    (entry,) = manifest.read(
+    (entry,) = storage.read(
         tw.write_pack(DENSE, tmp_path / "p", tmp_path / "no.db", target="cuda:sm_90", trials=3)
     ).entries
     assert [each.knobs["engine"] for each in entry.candidates] == ["warps", "warpgroups", "warpgroups"]

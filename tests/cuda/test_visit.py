@@ -15,7 +15,7 @@ import torch
 import tilewright as tw
 from tilewright.benchmark import comparison
 from tilewright.measure.worker import Worker
-from tilewright.packs import manifest, writing
+from tilewright.packs import storage, writing
 from tilewright.records.store.store import Store
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
@@ -71,7 +71,7 @@ def test_a_visit_that_is_cut_short_goes_on_at_a_fresh_host(emulated, small, tmp_
     monkeypatch.setattr(Worker, "perform", noting_what_is_saved)
     monkeypatch.setattr(comparison, "bench", stopping_at_inductor)
     assert not on_a_fresh_host("first")
-    printed, records, jobs = capsys.readouterr().out, lines(kit / "records.jsonl"), len(manifest.read(kit).entries)
+    printed, records, jobs = capsys.readouterr().out, lines(kit / "records.jsonl"), len(storage.read(kit).entries)
     assert "STOPPED" in printed and "FAILED" not in printed, printed
     assert saved[:jobs] == sorted(set(saved[:jobs])) and saved[jobs - 1] < len(records)
     assert timed == [("doubled", False), ("product", False), ("doubled", True)]
@@ -96,9 +96,9 @@ def test_prepare_saves_as_it_goes_and_resumes(emulated, small, tmp_path, db, rec
     monkeypatch.setattr(writing.Draft, "add", stopping_once)
     with pytest.raises(KeyboardInterrupt):
         small.prepare(kit, "cuda:sm_90", db)
-    assert [entry.name for entry in manifest.read(kit).entries] == ["doubled"] and not (kit / "run").exists()
+    assert [entry.name for entry in storage.read(kit).entries] == ["doubled"] and not (kit / "run").exists()
     small.prepare(kit, "cuda:sm_90", db)
-    manifest.verify(kit, pack := manifest.read(kit))
+    pack = storage.read(kit)
     assert [entry.name for entry in pack.entries] == ["doubled", "product"] and (kit / "run").exists()
     assert added == ["doubled", "product", "product"]
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import released_cases
+import released_models
 import torch
 
 
@@ -22,6 +23,13 @@ def data():
 @pytest.fixture(scope="session")
 def unpacked(data):
     return lambda name: lzma.decompress((data / f"{name}.xz").read_bytes())
+
+
+@pytest.fixture(scope="session")
+def stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
+    released_models.extract_stored(Path(__file__).with_name("46f6c2a") / "stored.tar.xz", folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,8 @@
 """What commit 46f6c2a stored. Every later release must open it whole: never write 46f6c2a/ again."""
 
-import hashlib
 import json
 import pickle
 import platform
-import tarfile
-from pathlib import Path
 
 import pytest
 import released_cases as cases
@@ -14,32 +11,8 @@ import torch
 
 import tilewright as tw
 from tilewright.records import Database, import_records
-from tilewright.runtime import openmp
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="its kernels are for x86-64")
-
-
-def digest(content):
-    return hashlib.sha256(content).hexdigest()[:32]
-
-
-def restore_openmp(manifest_path):
-    """The archive leaves out each model's copy of torch's OpenMP runtime. A manifest names it by its hash."""
-    runtime, manifest = Path(openmp.path()).read_bytes(), json.loads(manifest_path.read_text())
-    manifest["model"]["openmp"] = name = f"openmp-{digest(runtime)}.so"
-    manifest["checksum"] = digest(json.dumps(manifest["model"], sort_keys=True).encode())
-    manifest_path.with_name(name).write_bytes(runtime)
-    manifest_path.write_text(json.dumps(manifest))
-
-
-@pytest.fixture(scope="module")
-def stored(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stored")
-    with tarfile.open(Path(__file__).with_name("46f6c2a") / "stored.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    for manifest_path in folder.glob("*/tilewright-model.json"):
-        restore_openmp(manifest_path)
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -1,27 +1,27 @@
-"""A save replaces the last one whole, and touches nothing else."""
+"""What a save does with tokenizers' files. tests/artifacts/ has the guarantees that all artifacts share."""
 
-import errno
 import json
 import os
 import pickle
+import platform
 import shutil
 import types
 from pathlib import Path
 
 import numpy as np
 import pytest
+import released_models
 import torch
 import transformers
 from torch import nn
 
 import tilewright as tw
-from tilewright.models.saving import draft
+from tilewright import digests
+from tilewright.artifacts.kinds import SAVED_MODEL
 from tilewright.models.saving.save import Saver
-from tilewright.runtime import bundle
 from tilewright.runtime.saved import folder as folders
-from tilewright.runtime.saved import weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*default schedules")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(default schedules|was tuned for)")
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
 CHAT = {"tokenizer.json": b"chat", "chat_template.jinja": b"{{ a }}", "more/b.jinja": b"{{ b }}", "same.json": b"{}"}
@@ -59,30 +59,24 @@ def holds(folder, model):
     return np.array_equal(served(X), model.answer) and served.files == model.files
 
 
-def as_format_1(folder, built, kind="Linear"):
-    """Rewrite the manifest as the first format had it, where `build` recorded its options."""
-    model = folders.read(folder)
-    content = np.fromfile(folder / model["weights"], np.uint8)
-    for constant in model["machines"][0]["constants"]:
-        start, size = constant[:2]
-        constant.append(weights._crc32_of_sums(content[start : start + size + -size % weights.BLOCK]))
-    for key in ("checksums", "files", "labels", "task", "generation"):
-        del model[key]
-    if built:
-        model["source"] |= {"image_size": None, "class": kind}
-    manifest = {"format": folders.FORMAT, "version": 1, "checksum": folders.digest(model), "model": model}
-    (folder / folders.MANIFEST).write_text(json.dumps(manifest))
+def format_1_folder(tmp_path, **source):
+    """Return a model that format 1 stored, with a tokenizer beside it. `build` recorded its options in `source`."""
+    archive = Path(__file__).parents[1] / "released" / "46f6c2a" / "stored.tar.xz"
+    released_models.extract_stored(archive, tmp_path / "stored")
+    folder = tmp_path / "stored" / "int8_classifier"
+    manifest = json.loads((folder / SAVED_MODEL.manifest).read_text())
+    manifest["model"]["source"] |= source
+    (folder / SAVED_MODEL.manifest).write_text(json.dumps(manifest | {"checksum": digests.of_json(manifest["model"])}))
+    for name in ("tokenizer.json", "chat_template.jinja"):
+        (folder / name).write_bytes(CHAT[name])
+    return folder
 
 
 @pytest.fixture
-def old_folder(folder):
-    """A chat model that `build` saved in format 1."""
-    shutil.rmtree(folder / "more")
-    (folder / "same.json").unlink()
-    as_format_1(folder, built=True)
-    for path in folder.iterdir():
-        path.touch()
-    return folder
+def old_folder(tmp_path):
+    if platform.machine() != "x86_64":
+        pytest.skip("the stored kernels are for x86-64")
+    return format_1_folder(tmp_path, image_size=None)
 
 
 def interrupted_copies(save, folder, monkeypatch):
@@ -112,62 +106,21 @@ def test_a_save_removes_the_last_models_files_and_keeps_the_users(models, folder
         assert holds(folder, model) and contents(folder) == contents(model.folder) | {"notes.txt": b"mine"}
 
 
-def test_a_kill_at_any_step_leaves_one_model_with_its_own_files(models, folder, monkeypatch):
-    seen = []
-    for copy in interrupted_copies(models.base.save, folder, monkeypatch):
-        (model,) = [model for model in (models.chat, models.base) if holds(copy, model)]
-        seen.append(model is models.base)
-        # Other libraries read the files by their names.
-        assert all(model.files.get(name) == content for name, content in contents(copy).items() if name in CHAT)
-        models.bare.save(copy)
-        assert contents(copy) == contents(models.bare.folder)
-    assert seen == sorted(seen) and set(seen) == {False, True}
+def test_a_kill_leaves_no_model_with_the_last_ones_tokenizer(models, folder, monkeypatch):
+    copies = interrupted_copies(models.bare.save, folder, monkeypatch)
+    assert {(holds(copy, models.chat), holds(copy, models.bare)) for copy in copies} == {(True, False), (False, True)}
 
 
 def test_a_kill_leaves_no_model_with_the_tokenizer_of_format_1(models, old_folder, monkeypatch):
-    old = types.SimpleNamespace(answer=models.chat.answer, files=tw.load_model(old_folder).files)
-    assert old.files.keys() == {"tokenizer.json", "chat_template.jinja"}
-    copies = interrupted_copies(models.bare.save, old_folder, monkeypatch)
-    assert {(holds(copy, old), holds(copy, models.bare)) for copy in copies} == {(True, False), (False, True)}
+    served = [tw.load_model(copy) for copy in interrupted_copies(models.bare.save, old_folder, monkeypatch)]
+    outcomes = {(model.name, *sorted(model.files)) for model in served}
+    assert outcomes == {("Sequential", "chat_template.jinja", "tokenizer.json"), ("Linear",)}
 
 
-def test_a_failure_at_any_rename_leaves_the_old_folder(models, folder, monkeypatch):
-    before, replace = contents(folder), Path.replace
-    for failing in ("tilewright-saving.json", "weights-", "chat_template.jinja.", folders.MANIFEST):
-
-        def full_disk(path, target, failing=failing):
-            if Path(target).name.startswith(failing):
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return replace(path, target)
-
-        monkeypatch.setattr(Path, "replace", full_disk)
-        with pytest.raises(tw.InputError, match="No space left"):
-            models.base.save(folder)
-        assert contents(folder) == before
-
-
-def test_a_write_that_the_disk_cut_short_is_not_committed(models, folder, monkeypatch):
-    before = contents(folder)
-    monkeypatch.setattr(draft.shutil, "copyfileobj", lambda source, copy, _: copy.write(source.read()[:-1]))
-    with pytest.raises(tw.InputError, match="the disk did not keep"):
-        models.base.save(folder)
-    assert contents(folder) == before
-
-
-def test_all_is_on_the_disk_before_the_manifest_is_replaced(models, tmp_path, monkeypatch):
-    flushed, before_manifest, replace = [], [], Path.replace
-
-    def noting(path, target):
-        if target.name == folders.MANIFEST:
-            before_manifest.extend(flushed)
-            flushed.clear()
-        return replace(path, target)
-
-    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append(os.fstat(descriptor).st_ino))
-    monkeypatch.setattr(Path, "replace", noting)
-    models.chat.save(folder := tmp_path / "model")
-    assert {path.stat().st_ino for path in (tmp_path, folder, *folder.rglob("*"))} <= set(before_manifest)
-    assert folder.stat().st_ino in flushed
+def test_a_damaged_manifest_is_replaced(models, tmp_path):
+    (tmp_path / SAVED_MODEL.manifest).write_text("{")
+    models.chat.save(tmp_path)
+    assert holds(tmp_path, models.chat)
 
 
 def test_a_file_of_the_users_is_not_overwritten(models, tmp_path):
@@ -190,17 +143,7 @@ def test_a_file_that_the_user_changed_is_refused_and_kept(models, folder):
     assert holds(folder, models.base) and (folder / "chat_template.jinja").read_text() == "mine"
 
 
-@pytest.mark.parametrize("manifest", [{"format": "other"}, {"format": folders.FORMAT, "version": 99}])
-def test_a_manifest_that_is_not_ours_is_kept(models, tmp_path, manifest):
-    (tmp_path / folders.MANIFEST).write_text(json.dumps(manifest))
-    with pytest.raises(tw.InputError, match=r"another program|newer Tilewright"):
-        models.bare.save(tmp_path)
-    assert contents(tmp_path) == {folders.MANIFEST: json.dumps(manifest).encode()}
-
-
 def test_a_build_of_format_1_is_replaced_with_its_tokenizer(models, old_folder):
-    with pytest.raises(tw.InputError, match="save it again"):
-        tw.load_model(old_folder).generate([[1]])
     (added := old_folder / "vocab.txt").write_text("added a day later")
     os.utime(added, (added.stat().st_mtime + 86400,) * 2)
     (old_folder / "chat_template.jinja").write_text("edited at once")
@@ -211,24 +154,13 @@ def test_a_build_of_format_1_is_replaced_with_its_tokenizer(models, old_folder):
     assert contents(old_folder) == contents(models.base.folder) | {"vocab.txt": b"added a day later"}
 
 
-@pytest.mark.parametrize(("built", "kind"), [(False, "Linear"), (True, "GraphModule")], ids=["save_model", "pt2"])
-def test_a_tokenizer_that_build_cannot_have_put_beside_format_1_is_the_users(models, folder, built, kind):
-    as_format_1(folder, built, kind)
+@pytest.mark.parametrize("source", [{}, {"image_size": None, "class": "GraphModule"}], ids=["save_model", "pt2"])
+def test_a_tokenizer_that_build_cannot_have_put_beside_format_1_is_the_users(models, tmp_path, source):
+    folder = format_1_folder(tmp_path, **source)
     with pytest.raises(tw.InputError, match="would overwrite"):
         models.base.save(folder)
     models.bare.save(folder)
     assert tw.load_model(folder).files["tokenizer.json"] == b"chat"
-
-
-def test_a_bundle_in_the_same_folder_keeps_its_libraries(models, folder, db):
-    op = tw.ops.linear(2, 3, 4)
-    tw.tune(op, db=db, trials=1, progress=False)
-    tw.export([op], folder, db=db)
-    libraries = {name for entry in bundle.read(folder) for name in entry.files}
-    # As if an earlier model had used the same kernel.
-    (folder / folders.JOURNAL).write_text(json.dumps([[name, ""] for name in libraries]))
-    models.base.save(folder)
-    assert holds(folder, models.base) and libraries <= contents(folder).keys()
 
 
 def test_a_load_that_a_save_overtakes_gives_the_new_model(models, old_folder, monkeypatch):

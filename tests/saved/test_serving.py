@@ -13,6 +13,8 @@ from forking import passes_in_a_child
 from torch.testing import assert_close
 
 import tilewright as tw
+from tilewright.artifacts import manifest as manifests
+from tilewright.artifacts.kinds import SAVED_MODEL
 from tilewright.runtime.saved import folder as folders
 
 
@@ -176,9 +178,9 @@ def swap_words(path):
 
 
 def edit(folder, change):
-    manifest = json.loads((folder / folders.MANIFEST).read_text())
+    manifest = json.loads((folder / SAVED_MODEL.manifest).read_text())
     change(manifest)
-    (folder / folders.MANIFEST).write_text(json.dumps(manifest))
+    (folder / SAVED_MODEL.manifest).write_text(json.dumps(manifest))
 
 
 def one(folder, pattern):
@@ -195,10 +197,10 @@ def one(folder, pattern):
         (lambda f: one(f, "weights-*").unlink(), "weights-.*No such file"),
         (lambda f: flip(one(f, "linear-*"), 2000), "linear-.* is damaged"),
         (lambda f: one(f, "launcher-*").unlink(), "launcher-.*missing"),
-        (lambda f: (f / folders.MANIFEST).write_text("{"), "json is damaged"),
-        (lambda f: (f / folders.MANIFEST).unlink(), "is not a saved model"),
-        (lambda f: edit(f, lambda m: m["model"]["inputs"].reverse()), "it was altered"),
-        (lambda f: edit(f, lambda m: m.update(version=3, model=None)), "format 3, which needs a newer Tilewright"),
+        (lambda f: (f / SAVED_MODEL.manifest).write_text("{"), "json is damaged"),
+        (lambda f: (f / SAVED_MODEL.manifest).unlink(), "is not a saved model"),
+        (lambda f: edit(f, lambda m: m["content"]["inputs"].reverse()), "it was altered"),
+        (lambda f: edit(f, lambda m: m.update(version=4, content=None)), "format 4, which needs a newer Tilewright"),
     ],
 )
 @pytest.mark.parametrize("mmap", [False, True])
@@ -232,7 +234,7 @@ def rewritten(bert, folder, **machine):
     shutil.copytree(bert.served.path, folder)
     model = folders.read(folder)
     model["machines"][0].update(machine)
-    (folder / folders.MANIFEST).write_bytes(folders.encoded(model))
+    (folder / SAVED_MODEL.manifest).write_bytes(manifests.encode(SAVED_MODEL, model, ()))
     return folder
 
 

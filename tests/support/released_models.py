@@ -1,8 +1,15 @@
 """The models that tests/released/46f6c2a was written from. The data is frozen, so they must never change."""
 
+import hashlib
+import json
+import tarfile
+from pathlib import Path
+
 import torch
 from released_cases import counts, numbers
 from torch import nn
+
+from tilewright.runtime import openmp
 
 
 def filled(model):
@@ -38,6 +45,14 @@ def classifier():
     return filled(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)))
 
 
+def small_network():
+    return filled(nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8)))
+
+
+def features():
+    return numbers(4, 16)
+
+
 def tokens(batch, length, salt=0):
     """An encoder's inputs. The last row of a batch is padded."""
     mask = torch.ones(batch, length, dtype=torch.int64)
@@ -59,3 +74,20 @@ class Calls(nn.Module):
 
     def forward(self, x):
         return self.layer(x) + 1
+
+
+def extract_stored(archive_path, folder):
+    """Unpack stored.tar.xz. It leaves out each model's copy of torch's OpenMP runtime, which is put back here."""
+
+    def digest(content):
+        return hashlib.sha256(content).hexdigest()[:32]
+
+    with tarfile.open(archive_path) as archive:
+        archive.extractall(folder, filter="data")
+    runtime = Path(openmp.path()).read_bytes()
+    for manifest_path in folder.glob("*/tilewright-model.json"):
+        manifest = json.loads(manifest_path.read_text())
+        manifest["model"]["openmp"] = name = f"openmp-{digest(runtime)}.so"
+        manifest["checksum"] = digest(json.dumps(manifest["model"], sort_keys=True).encode())
+        manifest_path.with_name(name).write_bytes(runtime)
+        manifest_path.write_text(json.dumps(manifest))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.packs import manifest
+from tilewright.packs import storage
 from tilewright.records import Database
 
 TUNE = ("tune", "linear", "--m", "4,24", "--n", 96, "--k", 128, "--bias", "--trials", 3, "--threads", 2)
@@ -29,7 +29,7 @@ def pack(written, tmp_path):
 def test_the_round_trip_and_the_next_pack(cli, python, db, tmp_path):
     folder, lacking = tmp_path / "a pack; $(true)", tmp_path / "lacking"
     assert cli(*TUNE, "--db", db, "--pack", folder)[0] == 0
-    first = manifest.read(folder)
+    first = storage.read(folder)
     assert [len(entry.candidates) for entry in first.entries] == [3, 3] and not db.exists()
 
     lacking.mkdir()
@@ -45,7 +45,7 @@ def test_the_round_trip_and_the_next_pack(cli, python, db, tmp_path):
     assert not any(result.records for result in tw.measure_pack(folder, progress=False))
 
     assert cli(*TUNE, "--db", db, "--pack", folder)[0] == 0
-    second = manifest.read(folder)
+    second = storage.read(folder)
     with Database(db) as database:
         best = {record.size: record.knobs for record in database.best()}
     for before, after in zip(first.entries, second.entries, strict=True):
@@ -69,7 +69,7 @@ def test_another_host_resumes_from_the_records_alone(written, tmp_path, monkeypa
         before, carried = carried, (folder / "records.jsonl").read_text()
         assert set(before.splitlines()) <= set(carried.splitlines())
         assert tw.load(result.op, folder / "tuning.db")(torch.ones(8, 64), torch.ones(32, 64)).eq(64).all()
-    assert tried == [*([each.knobs] for each in manifest.read(written).entries[0].candidates), []]
+    assert tried == [*([each.knobs] for each in storage.read(written).entries[0].candidates), []]
 
 
 def test_tensors_travel_with_it(tmp_path):
@@ -92,10 +92,10 @@ def edit(folder, change):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: next(folder.glob("*.o")).write_bytes(b""), "missing or damaged"),
+        (lambda folder: next(folder.glob("*.o")).write_bytes(b""), ".o is damaged"),
         (lambda folder: (folder / "manifest.json").unlink(), "is not a pack"),
-        (lambda folder: edit(folder, lambda data: data["pack"]["entries"][0]["operator"].update(k=1)), "altered"),
-        (lambda folder: edit(folder, lambda data: data.update(version=2)), "newer Tilewright"),
+        (lambda folder: edit(folder, lambda data: data["content"]["entries"][0]["operator"].update(k=1)), "altered"),
+        (lambda folder: edit(folder, lambda data: data.update(version=3)), "newer Tilewright"),
     ],
 )
 def test_a_damaged_pack_is_refused(cli, pack, damage, message):
@@ -106,7 +106,7 @@ def test_a_damaged_pack_is_refused(cli, pack, damage, message):
 
 def test_nothing_else_is_overwritten(pack, db, monkeypatch):
     before = {path: path.read_bytes() for path in pack.iterdir()}
-    monkeypatch.setattr(manifest, "MOST_BYTES", 1000)
+    monkeypatch.setattr(storage, "MOST_BYTES", 1000)
     with pytest.raises(tw.InputError, match="fewer trials"):
         tw.write_pack(OP, pack, db, trials=1)
     assert {path: path.read_bytes() for path in pack.iterdir()} == before

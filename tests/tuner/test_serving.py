@@ -150,9 +150,9 @@ def test_a_bundle_and_the_cache_share_one_launcher(tuned, operators, tmp_path):
     [
         (lambda manifest, _: manifest.update(version=99), "needs a newer Tilewright"),
         (lambda manifest, _: manifest.update(format="other"), "not a bundle's manifest"),
-        (lambda manifest, _: manifest["kernels"][0]["layout"].update(vectors=7), "was altered"),
-        (lambda _, folder: next(folder.glob("linear-*")).write_bytes(b"\x7fELF"), "missing or damaged"),
-        (lambda _, folder: next(folder.glob("launcher-*")).unlink(), "missing or damaged"),
+        (lambda manifest, _: manifest["content"]["kernels"][0]["layout"].update(vectors=7), "was altered"),
+        (lambda _, folder: next(folder.glob("linear-*")).write_bytes(b"\x7fELF"), "linear-.* is damaged"),
+        (lambda _, folder: next(folder.glob("launcher-*")).unlink(), "launcher-.*missing"),
     ],
 )
 def test_a_damaged_bundle_is_refused(tuned, operators, tmp_path, damage, cause):

@@ -132,7 +132,6 @@ def build(
     from tilewright.search.options import Options
 
     options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray)
-    from tilewright.artifacts import commit
     from tilewright.capture.examples import Example
     from tilewright.measure.pool import thread_count
     from tilewright.models.saving import draft
@@ -144,7 +143,7 @@ def build(
     with draft.draft(folder):  # a folder that cannot be written is named before the tuning
         pass
     loaded, lengths = _load(source, db, lengths, one_call=True)
-    commit.check(folder, loaded.files)
+    draft.check(folder, loaded.files)
     if calibrated:
         for line in f"quantised {loaded.report}".splitlines():
             columns.print_paragraph(line)
@@ -199,7 +198,7 @@ def bench_model(
     from tilewright.runtime.saved import folder as folders
 
     names, count, folder = models.checked_peers(peers), thread_count(threads), Path(model)
-    saved = (folder / folders.MANIFEST).exists()
+    saved = folders.holds_model(folder)
     fields: Any = folders.read(folder)["source"] if saved else {"model": model, "head": head}
     source = _source_of(folder, fields)
     loaded = source.load(db, _LENGTHS[-1], one_call=True)

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tilewright import digests
 from tilewright.errors import InputError, TuningError
 from tilewright.measure import binaries
 from tilewright.measure.conditions import PATIENCE, Conditions
@@ -170,7 +171,7 @@ class Bench:
             artifact = self._artifact(knobs)
         except Rejected:
             return None
-        return cache.digest(Path(artifact["library"]).read_bytes(), json.dumps(artifact["layouts"]))
+        return digests.of_bytes(Path(artifact["library"]).read_bytes(), json.dumps(artifact["layouts"]))
 
     def time(self, contestants: Sequence[Knobs | None], goal: Goal) -> Timing:
         """Interleaved samples of checked candidates. None stands for torch."""

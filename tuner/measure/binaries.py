@@ -8,8 +8,8 @@ import importlib.util
 import json
 from pathlib import Path
 
-from tilewright import carried
-from tilewright.runtime import cache, nvcc, toolchain
+from tilewright import carried, digests
+from tilewright.runtime import nvcc, toolchain
 from tilewright.search_space.space import Knobs, Space
 
 
@@ -18,7 +18,7 @@ def key(space: Space, knobs: Knobs) -> str:
     candidate = json.dumps(
         [workload.op.to_dict(), workload.size, workload.threads, knobs, sorted(space.flags(knobs))], sort_keys=True
     )
-    return f"{workload.op.family}-{cache.digest(generator(), candidate)}"
+    return f"{workload.op.family}-{digests.of_bytes(generator(), candidate)}"
 
 
 @functools.cache
@@ -31,7 +31,7 @@ def generator() -> str:
         sources += sorted(
             path for path in Path(spec.origin).parent.rglob("*") if path.suffix in (".py", ".cuh", ".json")
         )
-    return cache.digest(_version("apache-tvm"), *(source.read_bytes() for source in sources))
+    return digests.of_bytes(_version("apache-tvm"), *(source.read_bytes() for source in sources))
 
 
 @functools.cache

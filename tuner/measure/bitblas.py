@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from tilewright import digests
 from tilewright.measure.process import Process
 from tilewright.runtime import cache, toolchain
 from tilewright.search_space.operators.base import Operator
@@ -58,7 +59,8 @@ def _absent_driver() -> Path:
     spec = importlib.util.find_spec("bitblas")
     assert spec and spec.origin
     libraries = sorted(Path(spec.origin).parent.rglob("lib*.so"))
-    folder = cache.directory() / f"no-driver-{cache.digest(*(f'{path} {path.stat().st_size}' for path in libraries))}"
+    key = digests.of_bytes(*(f"{path} {path.stat().st_size}" for path in libraries))
+    folder = cache.directory() / f"no-driver-{key}"
     if not (folder / "libcuda.so.1").exists():
         names = {name for path in libraries for name in re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", path.read_bytes())}
         with cache.scratch() as scratch:

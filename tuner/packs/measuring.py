@@ -25,8 +25,8 @@ from tilewright.measure.remote import Parcel
 from tilewright.measure.worker import Batch, Job, Outcome, Worker, finalists_of
 from tilewright.migrations import knobs as migrations
 from tilewright.ops import history, registry
-from tilewright.packs import manifest
-from tilewright.packs.manifest import Candidate, PackEntry
+from tilewright.packs import storage
+from tilewright.packs.storage import Candidate, PackEntry
 from tilewright.records import Record, export_records, import_records
 from tilewright.records.store.connection import path_of
 from tilewright.records.store.store import Store
@@ -61,12 +61,16 @@ def measure_pack(
 def measure(folder: Path, exported: Path, limit: float | None, progress: bool) -> list[Result]:
     """The records in `exported` count as measured, and it is written again after each operator."""
     end = time.monotonic() + (math.inf if limit is None else limit)
-    manifest.verify(folder, pack := manifest.read(folder))
+    pack, contents = storage.read_with_files(folder)
     with contextlib.ExitStack() as stack:
         processes = stack.enter_context(pool.processes())
         hardware, scratch = _hardware(processes, pack.isa), stack.enter_context(cache.scratch())
+        # The candidates are compiled from a copy, since the pack may be written again while this runs.
+        for name, content in contents.items():
+            (scratch / name).write_bytes(content)
         contests = [
-            _Contest.of(entry, folder, hardware, scratch / str(number)) for number, entry in enumerate(pack.entries)
+            _Contest.of(entry, folder, contents, hardware, scratch / str(number))
+            for number, entry in enumerate(pack.entries)
         ]
         if exported.exists():
             import_records(exported, folder / DATABASE)
@@ -76,7 +80,7 @@ def measure(folder: Path, exported: Path, limit: float | None, progress: bool) -
         versions = {**binaries.versions(), **pack.versions}
         todo = [contest for contest in contests if contest.resume(database)]
         wanted = [(contest, [*contest.queue[:2], *contest.returning, *contest.queue]) for contest in todo]
-        _compile(wanted, folder, _COMPILING_SHARE * (end - time.monotonic()))
+        _compile(wanted, scratch, _COMPILING_SHARE * (end - time.monotonic()))
         with contextlib.closing(Worker(processes)) as worker:
             for number, contest in enumerate(todo):
                 bar.begin(contest.key, contest.label, 0, len(contest.trials), len(todo) - number - 1)
@@ -87,7 +91,7 @@ def measure(folder: Path, exported: Path, limit: float | None, progress: bool) -
                     for record in records:
                         bar.advance(record)
                 export_records(folder / DATABASE, exported)
-        _restore_winners(contests, folder, processes, database)
+        _restore_winners(contests, scratch, processes, database)
         results = _results(contests, database)
     display.warn_if_disturbed(record for contest in contests for record in contest.written)
     if progress:
@@ -118,11 +122,11 @@ class _Contest:
         self.label = (self.job.name or str(workload.op)) + (f" at {workload.size}" if workload.op.dynamic else "")
 
     @classmethod
-    def of(cls, entry: PackEntry, folder: Path, hardware: Hardware, scratch: Path) -> _Contest:
+    def of(
+        cls, entry: PackEntry, folder: Path, contents: Mapping[str, bytes], hardware: Hardware, scratch: Path
+    ) -> _Contest:
         scratch.mkdir()
-        files = {
-            name: (folder / file).read_bytes() for name, file in entry.files.items() if name in ("samples", "inputs")
-        }
+        files = {name: contents[file] for name, file in entry.files.items() if name in ("samples", "inputs")}
         conditions, run = Conditions(**entry.conditions), secrets.token_hex(6)
         parcel = Parcel(entry.operator, entry.size, conditions, run, entry.name, entry.timeout, files)
         job = parcel.opened(Node("this machine", hardware, entry.threads, 0), scratch)

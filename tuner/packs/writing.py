@@ -20,8 +20,8 @@ from tilewright.measure.process import Failure, Process
 from tilewright.measure.remote import Parcel
 from tilewright.measure.worker import Job
 from tilewright.ops import history, registry
-from tilewright.packs import manifest
-from tilewright.packs.manifest import Candidate, PackEntry
+from tilewright.packs import storage
+from tilewright.packs.storage import Candidate, PackEntry
 from tilewright.records import Filter
 from tilewright.records.store.connection import path_of
 from tilewright.records.store.store import Store
@@ -65,9 +65,9 @@ def write_pack(
     return folder
 
 
-def write_named(ops: list[tuple[str | None, Operator]], folder: Path, db: Path, options: Options) -> manifest.Pack:
+def write_named(ops: list[tuple[str | None, Operator]], folder: Path, db: Path, options: Options) -> storage.Pack:
     trials = whole_number("a pack's trials", DEFAULT_TRIALS if options.trials is None else options.trials, lowest=1)
-    manifest.previous(folder)
+    storage.check_writable(folder)
     with drafting(db, options) as draft, tasks_for(ops, options) as tasks:
         for task in tasks:
             draft.add(task, trials)
@@ -95,9 +95,9 @@ class Draft:
 
     def take_over(self, folder: Path) -> None:
         """Go on from what an earlier draft wrote."""
-        manifest.verify(folder, pack := manifest.read(folder))
+        pack, contents = storage.read_with_files(folder)
         self._entries += pack.entries
-        self._contents |= {name: (folder / name).read_bytes() for name in pack.files}
+        self._contents |= contents
 
     def add(self, task: TuningTask, trials: int, given: Callable[[Space], list[Knobs]] = lambda _: []) -> None:
         """The `given` candidates are among its trials, whatever their rank."""
@@ -127,11 +127,11 @@ class Draft:
             )
         )
 
-    def write(self, folder: Path) -> manifest.Pack:
+    def write(self, folder: Path) -> storage.Pack:
         if not self._entries:
             raise InputError("there is no operator to pack")
         versions = {name: binaries.versions()[name] for name in ("apache-tvm", "xgboost", "generator")}
-        manifest.write(folder, pack := manifest.Pack(self._hardware.isa, versions, self._entries), self._contents)
+        storage.write(folder, pack := storage.Pack(self._hardware.isa, versions, self._entries), self._contents)
         return pack
 
     def _portable(self, space: Space, trials: int) -> list[Knobs]:
@@ -183,8 +183,8 @@ class Draft:
         return self._kept(code.read_bytes(), code.suffix), report
 
     def _kept(self, content: bytes, suffix: str) -> str:
-        self._contents[name := manifest.name_of(content, suffix)] = content
-        manifest.refuse_oversized(sum(map(len, list(self._contents.values()))))
+        self._contents[name := storage.file_name(content, suffix)] = content
+        storage.refuse_oversized(sum(map(len, list(self._contents.values()))))
         return name
 
 

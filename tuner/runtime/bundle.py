@@ -1,4 +1,4 @@
-"""Bundles: built kernels and a manifest in a folder, for hosts with no compiler."""
+"""Bundles: folders of built kernels, for hosts with no compiler."""
 
 from __future__ import annotations
 
@@ -9,28 +9,38 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tilewright import temporary
-from tilewright.errors import InputError
-from tilewright.runtime import cache
+from tilewright.artifacts import manifest, transaction
+from tilewright.artifacts.kinds import BUNDLE
+from tilewright.artifacts.manifest import Manifest
 from tilewright.search_space.space import Knobs
-
-FORMAT = "tilewright-bundle"
-FORMAT_VERSION = 2
-MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True)
 class Binary:
+    """The kernel that was tuned for one size of an operator.
+
+    Attributes:
+        library: The name of the kernel's file.
+        timing: The kernel's seconds and torch's when it was tuned, or nothing if they are not known.
+        layout: The layout of the kernel's weights, if the operator's sizes do not share one.
+    """
+
     size: int
     knobs: Knobs
     library: str
-    timing: Sequence[float] = ()  # its seconds and torch's, when it was tuned
-    layout: Mapping[str, Any] | None = None  # if the sizes do not share one
+    timing: Sequence[float] = ()
+    layout: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class BundleEntry:
-    """All that it takes to run one operator. Files are named relative to the folder that holds them."""
+    """An entry has all that it takes to run one operator. Files are named relative to the folder that holds them.
+
+    Attributes:
+        flags: The instructions that a machine needs to run the kernels.
+        launcher: The name of the library that starts the kernels' threads.
+        fallback: A warning to give when the entry is served, if it was not tuned for this operator and machine.
+    """
 
     operator: Mapping[str, Any]
     hardware: str
@@ -41,60 +51,38 @@ class BundleEntry:
     binaries: Sequence[Binary]
     fallback: str | None
 
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> BundleEntry:
+        return cls(**{**data, "binaries": [Binary(**binary) for binary in data["binaries"]]})
+
     @property
     def files(self) -> list[str]:
         return [self.launcher, *(binary.library for binary in self.binaries)]
 
 
 def read(folder: Path) -> list[BundleEntry]:
-    path = folder / MANIFEST
-    try:
-        manifest = json.loads(path.read_bytes())
-        if manifest["format"] != FORMAT:
-            raise ValueError("it belongs to another program")
-        if manifest["version"] <= FORMAT_VERSION:
-            return [_entry(data) for data in manifest["kernels"]]
-    except OSError as error:
-        raise InputError(f"{folder} is not a bundle: cannot read {MANIFEST} ({error.strerror})") from None
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is not a bundle's manifest: {error!r}") from None
-    raise InputError(f"{folder} has bundle format {manifest['version']}, which needs a newer Tilewright")
+    """Return the entries of the bundle in `folder`."""
+    return entries_of(manifest.read(BUNDLE, folder))
 
 
-def verify(folder: Path, entry: BundleEntry) -> None:
-    for name in entry.files:
-        if not cache.intact(folder / name):
-            raise InputError(f"{folder / name} is missing or damaged; export the bundle again")
+def entries_of(bundle: Manifest) -> list[BundleEntry]:
+    return [BundleEntry.from_dict(data) for data in bundle.content["kernels"]]
 
 
-def write(folder: Path, entries: Sequence[BundleEntry], source: Path) -> None:
-    """Add `entries`, whose files are in `source`. They replace those for the same operator, hardware
-    and thread count. The manifest is written last, so a reader never meets a missing file."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with temporary.locked(folder):
-            before = read(folder) if (folder / MANIFEST).exists() else []
-            merged = {json.dumps([e.operator, e.hardware, e.threads], sort_keys=True): e for e in (*before, *entries)}
-            for name in {name for entry in entries for name in entry.files}:
-                cache.write_atomically(folder / name, (source / name).read_bytes())
-            kernels = [_with_checksum(entry) for entry in merged.values()]
-            manifest = {"format": FORMAT, "version": FORMAT_VERSION, "kernels": kernels}
-            cache.write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
-    except OSError as error:
-        raise InputError(f"cannot write the bundle {folder}: {error}") from None
+def add(folder: Path, entries: Sequence[BundleEntry], source: Path) -> None:
+    """Add entries, whose files are in `source`. They replace those for the same operator, hardware and thread count."""
+
+    def merge(previous: Manifest | None) -> tuple[dict[str, object], list[str]]:
+        earlier = entries_of(previous) if previous else []
+        merged = {_key(entry): entry for entry in (*earlier, *entries)}.values()
+        names = [name for entry in merged for name in entry.files]
+        return {"kernels": [dataclasses.asdict(entry) for entry in merged]}, names
+
+    with transaction.begin(BUNDLE, folder) as writer:
+        for name in {name for entry in entries for name in entry.files}:
+            writer.add(name, (source / name).read_bytes())
+        writer.commit_merged(merge)
 
 
-def _with_checksum(entry: BundleEntry) -> dict[str, Any]:
-    fields = dataclasses.asdict(entry)
-    return {**fields, "checksum": _checksum(fields)}
-
-
-def _checksum(fields: Mapping[str, Any]) -> str:
-    return cache.digest(json.dumps(fields, sort_keys=True))
-
-
-def _entry(data: dict[str, Any]) -> BundleEntry:
-    # A kernel trusts its manifest: with another shape or layout it would read out of bounds.
-    if data.pop("checksum") != _checksum(data):
-        raise ValueError("an entry was altered")
-    return BundleEntry(**{**data, "binaries": [Binary(**binary) for binary in data["binaries"]]})
+def _key(entry: BundleEntry) -> str:
+    return json.dumps([entry.operator, entry.hardware, entry.threads], sort_keys=True)

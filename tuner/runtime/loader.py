@@ -13,9 +13,9 @@ import threading
 from pathlib import Path
 from typing import IO, Any
 
-from tilewright import torch_compat
+from tilewright import digests, torch_compat
 from tilewright.errors import Error
-from tilewright.runtime import cache, openmp, sharing
+from tilewright.runtime import openmp, sharing
 from tilewright.search_space import hardware
 
 # TVM's code calls its runtime through these variables.
@@ -108,7 +108,7 @@ def _open(path: Path, mode: int = os.RTLD_LOCAL, keep_readable: bool = False) ->
     """Load a private copy of a library: overwriting a mapped file, as copying a new folder over it does, is a crash."""
     try:
         content = path.read_bytes()
-        key = cache.digest(content)
+        key = digests.of_bytes(content)
         if re.search("-[0-9a-f]{32}$", path.stem) and not path.stem.endswith(key):
             raise Error(f"cannot load {path}: it changed while it was read")
         with _lock:

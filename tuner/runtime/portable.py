@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tilewright import temporary
+from tilewright import digests, temporary
 from tilewright.errors import Error, InputError
 from tilewright.migrations.layouts import stored_layouts
 from tilewright.ops import registry
-from tilewright.runtime import bundle, cache, loader, targets
+from tilewright.runtime import bundle, loader, targets
 from tilewright.runtime.code import Code, Variant
 from tilewright.search_space.operators.base import Operator, dtype_of
 
@@ -80,15 +80,14 @@ def parsed(description: str) -> tuple[Operator, dict[str, Any]]:
 
 def restored(description: str, content: bytearray) -> Kernel:
     op, fields = parsed(description)
-    binaries = [bundle.Binary(**binary) for binary in fields["entry"]["binaries"]]
-    entry, target = bundle.BundleEntry(**fields["entry"] | {"binaries": binaries}), fields["target"]
+    entry, target = bundle.BundleEntry.from_dict(fields["entry"]), fields["target"]
     if lacking := sorted(set(entry.flags) - targets.here(target).flags):
         raise Error(f"the kernel for {op} was built for {entry.hardware}, and this machine lacks {', '.join(lacking)}")
     with temporary.folder() as folder:
         for name, length in zip(entry.files, fields["lengths"], strict=True):
             (path := folder / Path(name).name).write_bytes(content[:length])
             content = content[length:]
-            if path.name != name or not cache.intact(path):
+            if path.name != name or not digests.matches_name(path):
                 raise InputError(f"the saved code of the kernel for {op} is damaged")
         return opened(op, folder, entry, target)
 

@@ -13,8 +13,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tilewright.errors import Error, InputError, NotTuned
-from tilewright.runtime import cache, loader
+from tilewright import digests
+from tilewright.errors import InputError, NotTuned
+from tilewright.runtime import loader
 from tilewright.runtime.generation import loop
 from tilewright.runtime.generation.decoder import Decoder
 from tilewright.runtime.plan.executor import StepFailed
@@ -49,16 +50,13 @@ def load_model(path: str | os.PathLike[str], threads: int | None = None, mmap: b
     if not isinstance(mmap, bool):
         raise InputError(f"mmap must be True or False, not {mmap!r}")
     folder = folders.path_of("path", path)
-    while True:  # it starts again if the model was saved anew meanwhile
-        manifest = folders.manifest_of(folder)
-        try:
-            data = folders.decoded(folder, manifest)
-            served = SavedModel(folder, data, _machine(folder, data), threads and int(threads), mmap)
-            if folders.manifest_of(folder) == manifest:
-                return served
-        except Error:
-            if folders.manifest_of(folder) == manifest:
-                raise
+    served = folders.load(
+        folder, lambda data: SavedModel(folder, data, _machine(folder, data), threads and int(threads), mmap)
+    )
+    here = hardware.detect()
+    if served.hardware != (host := f"{here.model}, {here.isa}"):
+        warnings.warn(f"{folder} was tuned for {served.hardware}, not for {host}", stacklevel=2)
+    return served
 
 
 def _unpickled(folder: Path, threads: int | None, mmap: bool, identity: str) -> SavedModel:
@@ -78,8 +76,6 @@ def _machine(folder: Path, data: dict[str, Any]) -> dict[str, Any]:
         built = " and ".join(machine["hardware"] for machine in machines)
         raise NotTuned(f"{folder} was built for {built}, and this CPU lacks {lacking}")
     machine = min(runnable, key=lambda machine: (machine["hardware"] != host, -len(machine["flags"])))
-    if machine["hardware"] != host:
-        warnings.warn(f"{folder} was tuned for {machine['hardware']}, not for {host}", stacklevel=3)
     return dict(machine)
 
 
@@ -139,7 +135,7 @@ class SavedModel:
     @functools.cached_property
     def identity(self) -> str:
         """A digest of all that decides the model's answers."""
-        return folders.digest([self._data, {name: cache.digest(content) for name, content in self.files.items()}])
+        return digests.of_json([self._data, {name: digests.of_bytes(content) for name, content in self.files.items()}])
 
     @functools.cached_property
     def graphs(self) -> list[SavedGraph]:
@@ -152,7 +148,7 @@ class SavedModel:
         graphs = list(map(self._opened, self._machine["steps"]))
         replay, threads = self._launcher.replay_in_team, self.threads or 0
         # Models with equal weights compute other keys if they differ in a setting, such as a norm's epsilon.
-        owner = folders.digest([self._data["weights"], self._machine])
+        owner = digests.of_json([self._data["weights"], self._machine])
         return Decoder(self._generation, owner, graphs, self._execute, lambda tape, at: replay(tape, at, threads))
 
     def generate(self, input_ids: Any = None, attention_mask: Any = None, **options: Any) -> Any:

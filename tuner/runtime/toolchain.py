@@ -10,6 +10,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from tilewright import digests
 from tilewright.errors import TuningError
 from tilewright.runtime import cache, nvcc
 from tilewright.search_space.hardware import Hardware
@@ -35,7 +36,7 @@ def launcher() -> Path:
 
 def openmp_library(sources: Sequence[Path], *options: str) -> Path:
     """`sources` as a cached library that borrows torch's OpenMP runtime."""
-    key = f"{sources[0].stem}-{cache.digest(*(s.read_bytes() for s in sources), platform.machine(), *options)}"
+    key = f"{sources[0].stem}-{digests.of_bytes(*(s.read_bytes() for s in sources), platform.machine(), *options)}"
     if found := cache.find(key):
         return found
     with cache.scratch() as folder:

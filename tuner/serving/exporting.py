@@ -45,5 +45,5 @@ def export(
     if not distinct:
         raise InputError("there is no operator to export")
     chosen = [selection.select(op, path_of("db", db), threads, False, target) for op in distinct]
-    bundle.write(folder, [entry_for(each) for each in chosen], cache.directory())
+    bundle.add(folder, [entry_for(each) for each in chosen], cache.directory())
     return folder

@@ -9,12 +9,16 @@ from pathlib import Path
 
 import torch
 
+from tilewright.artifacts import files, manifest
+from tilewright.artifacts.kinds import BUNDLE
+from tilewright.artifacts.manifest import Manifest
 from tilewright.errors import InputError, NotTuned
 from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
 from tilewright.records.store.connection import path_of
 from tilewright.runtime import bundle as bundles
 from tilewright.runtime import cache, portable, targets
+from tilewright.runtime.bundle import BundleEntry
 from tilewright.runtime.kernel import Kernel
 from tilewright.search_space import cpus
 from tilewright.search_space.operators.base import Operator, identifying
@@ -48,18 +52,17 @@ def load(
         from tilewright.serving.building import entry_for  # a bundle's host lacks its dependencies
 
         chosen = selection.select(op, path_of("db", "tuning.db" if db is None else db), threads, fallback, target)
-        folder, entry = cache.directory(), entry_for(chosen)
+        kernel = portable.opened(op, cache.directory(), entry_for(chosen), target)
     elif db is None:
-        folder = path_of("bundle", bundle).absolute()
-        entry = _bundled(op, folder, threads, target)
+        kernel = _from_bundle(op, path_of("bundle", bundle).absolute(), threads, target)
     else:
         raise InputError("give db= or bundle=, not both")
-    if entry.fallback:
-        warnings.warn(entry.fallback, stacklevel=2)
+    if kernel.fallback:
+        warnings.warn(kernel.fallback, stacklevel=2)
     if target == "cpu" and (team := torch.get_num_threads()) > (usable := cpus.usable()):
         advice = f"call torch.set_num_threads({usable}), or the threads of its own operators will wait for each other"
         warnings.warn(f"torch runs {team} threads, but this process has CPUs for {usable}: {advice}", stacklevel=1)
-    return portable.opened(op, folder, entry, target)
+    return kernel
 
 
 def default(op: Operator, target: str = "cpu") -> Kernel:
@@ -73,8 +76,18 @@ def default(op: Operator, target: str = "cpu") -> Kernel:
     )
 
 
-def _bundled(op: Operator, folder: Path, threads: int, target: str) -> bundles.BundleEntry:
-    entries = bundles.read(folder)
+def _from_bundle(op: Operator, folder: Path, threads: int, target: str) -> Kernel:
+    def open_kernel(stored: Manifest) -> Kernel:
+        entry = _best_entry(op, bundles.entries_of(stored), folder, threads, target)
+        for name in entry.files:
+            files.checked_path(BUNDLE, folder, name)
+        return portable.opened(op, folder, entry, target)
+
+    return manifest.open_consistently(BUNDLE, folder, open_kernel)
+
+
+def _best_entry(op: Operator, entries: list[BundleEntry], folder: Path, threads: int, target: str) -> BundleEntry:
+    """Return the entry that runs here, preferring this hardware, then more instructions, then the nearest threads."""
     op = op.nearest(lambda: [entry.operator for entry in entries])
     entries = [entry for entry in entries if entry.operator == identifying(op.to_dict())]
     if not entries:
@@ -87,9 +100,12 @@ def _bundled(op: Operator, folder: Path, threads: int, target: str) -> bundles.B
         raise NotTuned(f"the bundle {folder} was built for {entries[0].hardware}, and this {kind} lacks {lacking}")
     entry = min(
         runnable,
-        key=lambda e: (e.hardware != host, -len(e.flags), selection.thread_distance(e.threads, threads)),
+        key=lambda entry: (
+            entry.hardware != host,
+            -len(entry.flags),
+            selection.thread_distance(entry.threads, threads),
+        ),
     )
-    bundles.verify(folder, entry)
     if entry.hardware != host and not entry.fallback:
         return dataclasses.replace(entry, fallback=f"the bundle has {op} tuned for {entry.hardware}, not for {host}")
     return entry

@@ -1,111 +1,137 @@
-"""Writes a saved model's files into a draft, and checks them there."""
+"""A saved model while it is being written: its weights and libraries are staged where the checks can load them."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import json
 import os
-import shutil
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from tilewright import temporary
-from tilewright.artifacts import commit
-from tilewright.errors import InputError
-from tilewright.runtime import cache, dlpack
+from tilewright import digests
+from tilewright.artifacts import transaction
+from tilewright.artifacts.kinds import SAVED_MODEL
+from tilewright.artifacts.transaction import Transaction
+from tilewright.runtime import dlpack
 from tilewright.runtime.plan.arena import HUGE_PAGE
-from tilewright.runtime.saved import folder as folders
 from tilewright.runtime.saved import weights
 from tilewright.runtime.saved.weights import BLOCK, Checksums, Constant, Piece
 from tilewright.search_space.operators.base import dtype_of
 
-_WEIGHTS = "weights.bin"  # until it is whole, and has a digest
-# The manifest's entries for the files of a draft, which the checks against eager open while it still grows.
-UNFINISHED: Mapping[str, Any] = {"weights": _WEIGHTS, "checksums": Checksums(kind="crc32", pieces=[]), "files": {}}
-
-
-class Draft:
-    """The files so far, in `folder`."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._constants: dict[tuple[bytes, str], Constant] = {}
-        self._pieces = [Piece(0, 0, 0)]
-        self._append(memoryview(bytes(BLOCK)))  # an empty file cannot be mapped
-
-    def constant(self, tensor: torch.Tensor) -> Constant:
-        """Add the tensor's memory, from its first element to its last. Equal ones are stored once."""
-        flat = tensor.detach().resolve_conj().resolve_neg().as_strided([dlpack.reach(tensor)], [1])
-        content = flat.view(torch.uint8).numpy()
-        if (key := (hashlib.sha256(content.data).digest(), dtype_of(tensor.dtype))) not in self._constants:
-            self._constants[key] = Constant(self._pieces[-1].end, len(content), len(flat), key[1])
-            self._append(np.pad(content, (0, -len(content) % BLOCK)).data)
-        return self._constants[key]
-
-    def library(self, path: Path, stem: str | None = None) -> str:
-        """Add a library, and return its name. One from outside the cache needs a `stem`."""
-        name = f"{stem}-{cache.digest(path.read_bytes())}.so" if stem else path.name
-        if not (self.folder / name).exists():
-            shutil.copyfile(path, self.folder / name)
-        return name
-
-    def finish(self, model: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
-        """Write the rest, flush all to the disk and read it back. Return the model as its manifest describes it."""
-        name = f"weights-{cache.digest(*(digest + dtype.encode() for digest, dtype in self._constants))}.bin"
-        # Written in aligned pieces of this size, it stays in the page cache as huge pages.
-        with (self.folder / _WEIGHTS).open("rb") as source, (self.folder / name).open("wb") as copy:
-            shutil.copyfileobj(source, copy, HUGE_PAGE)
-        (self.folder / _WEIGHTS).unlink()
-        digests = {file: cache.digest(content) for file, content in files.items()}
-        for file, content in files.items():
-            (path := self.folder / folders.parked(file, digests[file])).parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
-        checksums = Checksums(kind="crc32", pieces=self._pieces)
-        data = json.loads(json.dumps({**model, "weights": name, "checksums": checksums, "files": digests}))
-        (self.folder / folders.MANIFEST).write_bytes(folders.encoded(data))
-        for path in self.folder.rglob("*"):
-            temporary.flush(path)
-        return self._read_back()
-
-    def _append(self, content: memoryview) -> None:
-        """Write to the weights' file. The checksums come from memory, so they show whatever the disk loses."""
-        with (self.folder / _WEIGHTS).open("ab") as file:
-            file.write(content)
-        while content:
-            if self._pieces[-1].end - self._pieces[-1].start == HUGE_PAGE:
-                self._pieces.append(Piece(self._pieces[-1].end, self._pieces[-1].end, 0))
-            start, end, checksum = self._pieces[-1]
-            room = start + HUGE_PAGE - end
-            part, content = content[:room], content[room:]
-            self._pieces[-1] = Piece(start, end + len(part), zlib.crc32(part, checksum))
-
-    def _read_back(self) -> dict[str, Any]:
-        try:
-            model = folders.read(self.folder)
-            folders.files(self.folder, model["files"])
-            for name in commit.libraries(model):
-                folders.library(self.folder, name)
-            constants = self._constants.values()
-            weights.mapped(self.folder / model["weights"], model["checksums"], constants, (), os.cpu_count() or 1)
-        except folders.Damaged:
-            raise OSError("the disk did not keep what was written to it") from None
-        return model
+_WEIGHTS = "weights.bin"  # the file's name until it is whole, and has a digest
+# The description's entries for the files of a draft, which the checks against eager open while it still grows.
+UNFINISHED: Mapping[str, object] = {"weights": _WEIGHTS, "checksums": Checksums(kind="crc32", pieces=[]), "files": {}}
+_SAMPLED_BYTES = 4096
 
 
 @contextlib.contextmanager
 def draft(target: Path) -> Iterator[Draft]:
-    """Yield an empty draft on the file system of the folder `target`."""
-    if target.exists() and not target.is_dir():
-        raise InputError(f"{target} is a file, and a model is saved as a folder")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.folder(target if target.exists() else target.parent) as folder:
-            yield Draft(folder)
-    except OSError as error:
-        raise InputError(f"cannot write the model {target}: {error}") from None
+    """Yield an empty draft of a model that will be saved in the folder `target`."""
+    with transaction.begin(SAVED_MODEL, target) as writer, (writer.staging / _WEIGHTS).open("w+b") as file:
+        yield Draft(writer, _WeightsFile(file))
+
+
+def check(target: Path, file_names: Collection[str]) -> None:
+    """Refuse a folder in which a tokenizer's or a processor's files of these names would overwrite the user's."""
+    transaction.check(SAVED_MODEL, target, file_names)
+
+
+class Draft:
+    """The files of a model that is being saved. They lie in `folder` until they are committed."""
+
+    def __init__(self, writer: Transaction, weights_file: _WeightsFile) -> None:
+        self.folder = writer.staging
+        self._writer, self._weights = writer, weights_file
+
+    def constants(self, tensors: Iterable[torch.Tensor]) -> list[Constant]:
+        """Store each tensor's memory, from its first element to its last. Equal tensors are stored once."""
+        constants = [self._weights.add(tensor) for tensor in tensors]
+        self._weights.write_pending()
+        return constants
+
+    def library(self, path: Path, stem: str | None = None) -> str:
+        """Add a library, and return its name. A library from outside the cache has no digest yet, so give a `stem`."""
+        content = path.read_bytes()
+        name = f"{stem}-{digests.of_bytes(content)}.so" if stem else path.name
+        self._writer.add(name, content)
+        return name
+
+    def commit(self, description: Mapping[str, object], files: Mapping[str, bytes]) -> None:
+        """Add the tokenizer's and the processor's `files`, and replace the model in the target folder by this one."""
+        for name, content in files.items():
+            self._writer.add_with_fixed_name(name, content)
+        path = (self.folder / _WEIGHTS).rename(self.folder / f"weights-{self._weights.digest()}.bin")
+        checksums = Checksums(kind="crc32", pieces=self._weights.pieces)
+        self._writer.adopt(path.name, lambda: weights.verify(path, checksums, os.cpu_count() or 1))
+        file_digests = {name: digests.of_bytes(content) for name, content in files.items()}
+        self._writer.commit({**description, "weights": path.name, "checksums": checksums, "files": file_digests})
+
+
+class _WeightsFile:
+    """Appends constants to the file of weights.
+
+    The file is written in aligned pieces of a huge page, so that the page cache keeps it in huge pages. Each piece has
+    a checksum, which is computed from memory and so shows whatever the disk loses.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.pieces = [Piece(0, 0, 0)]
+        self._pending = bytearray()  # the end of the last piece, which is not in the file yet
+        self._by_sample: dict[str, list[Constant]] = defaultdict(list)
+        self._append(memoryview(bytes(BLOCK)))  # an empty file cannot be mapped
+        self.write_pending()
+
+    def add(self, tensor: torch.Tensor) -> Constant:
+        """Return where the tensor's memory lies in the file. It is appended unless the file has an equal constant."""
+        flat = tensor.detach().resolve_conj().resolve_neg().as_strided([dlpack.reach(tensor)], [1])
+        content, dtype = flat.view(torch.uint8).numpy(), dtype_of(tensor.dtype)
+        # Hashing every byte takes several times as long as comparing, so a sample picks the constants to compare with.
+        # Its stride is odd, so that it does not always meet the same byte of a number.
+        stride = len(content) // _SAMPLED_BYTES | 1
+        candidates = self._by_sample[digests.of_bytes(dtype, str(len(content)), content[::stride].tobytes())]
+        for constant in candidates:
+            if self._holds(constant, content):
+                return constant
+        candidates.append(Constant(self.pieces[-1].end, len(content), len(flat), dtype))
+        self._append(content.data)
+        self._append(memoryview(bytes(-len(content) % BLOCK)))
+        return candidates[-1]
+
+    def write_pending(self) -> None:
+        """Make all constants so far readable from the file."""
+        self._file.write(self._pending)
+        self._file.flush()
+        self._pending.clear()
+
+    def digest(self) -> str:
+        """Return a digest of the file's content, from the constants' samples and the pieces' checksums."""
+        return digests.of_json([self._by_sample, self.pieces])
+
+    def _holds(self, constant: Constant, content: NDArray[np.uint8]) -> bool:
+        """Tell whether a constant of the same length has exactly this content."""
+        if constant.offset + constant.bytes > self._file.tell():
+            self.write_pending()
+        for start in range(0, len(content), HUGE_PAGE):
+            expected = content[start : start + HUGE_PAGE]
+            stored = os.pread(self._file.fileno(), len(expected), constant.offset + start)
+            if not np.array_equal(np.frombuffer(stored, np.uint8), expected):
+                return False
+        return True
+
+    def _append(self, content: memoryview) -> None:
+        while content:
+            if self.pieces[-1].end - self.pieces[-1].start == HUGE_PAGE:
+                self.write_pending()
+                self.pieces.append(Piece(self.pieces[-1].end, self.pieces[-1].end, 0))
+            start, end, checksum = self.pieces[-1]
+            room = start + HUGE_PAGE - end
+            part, content = content[:room], content[room:]
+            self._pending += part
+            self.pieces[-1] = Piece(start, end + len(part), zlib.crc32(part, checksum))

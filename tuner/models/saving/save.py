@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tilewright import torch_compat
-from tilewright.artifacts import commit
 from tilewright.capture import requests
 from tilewright.capture.ahead_of_time import Captured, capture
 from tilewright.capture.examples import Axis, Example, Extents
@@ -162,7 +161,7 @@ class Saver:
         for dictionary in self._eager.unordered_dictionaries():
             self.example.allow_any_order(dictionary)
         with writing.draft(folder) as draft:
-            commit.check(folder, self._files)
+            writing.check(folder, self._files)
             machines = [Machine(kernels, draft, self.example) for kernels in self._machines(db, threads)]
             self._eager.refuse_state(self._tolerance)
             graphs = self._cover(machines[0], draft)
@@ -175,7 +174,7 @@ class Saver:
                 served = SavedModel(draft.folder, model, machine.data, None, mmap=True)
                 if fault := self._fault(served, None, {}, self._eager.at({})):
                     raise _wrong(fault, self.example.tensors)
-            commit.commit(draft.folder, draft.finish(model, self._files), folder)
+            draft.commit(model, self._files)
         if self._generates and isinstance(model["generation"], str):
             warnings.warn(f"the saved model has no generate: {model['generation']}", stacklevel=3)
         _warn(machines, db)

@@ -61,7 +61,7 @@ class Machine:
         operators = [_operator(node, chosen.get(node)) for node in assembly.operators]
         self._packed = [packer_of(assembly, release=False).constants(arguments)]
         packed = self._packed[0].tensors
-        constants = map(self._draft.constant, (*packed, *(arguments[place] for place in assembly.fixed)))  # type: ignore[arg-type]
+        constants = self._draft.constants((*packed, *(arguments[place] for place in assembly.fixed)))  # type: ignore[arg-type]
         by_code = {each.call.kernel.code: each for each in kernels.values()}
         self.data["flags"] = sorted(set(self.data["flags"]).union(*(each.flags for each in kernels.values())))
         self.untuned |= {description(node): None for node, each in kernels.items() if each.default and layer_of(node)}

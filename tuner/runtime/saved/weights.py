@@ -13,18 +13,18 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
+from tilewright.artifacts.kinds import SAVED_MODEL
 from tilewright.errors import OutOfMemory
 from tilewright.runtime.plan.arena import HUGE_PAGE
 from tilewright.runtime.saved import numpy_arrays
-from tilewright.runtime.saved.folder import damaged
 from tilewright.runtime.saved.numpy_arrays import Array
 
-BLOCK = 4096  # each constant starts on one, and is padded to whole ones
+BLOCK = 4096  # each constant starts at a multiple of this many bytes, and is padded to one
 _MOST_THREADS = 8  # more would wait for memory
 
 
 class Constant(NamedTuple):
-    """A vector in the file."""
+    """A constant is a vector of `length` elements, which takes `bytes` bytes from `offset` on in the file."""
 
     offset: int
     bytes: int
@@ -64,7 +64,7 @@ def read(path: Path, checksums: Checksums, constants: Collection[Constant], thre
 
     A piece is checked right after it is read, while it is still in the CPU's cache.
     """
-    pieces = _holding(checksums, constants)
+    pieces = _overlapping_pieces(checksums, constants)
     size = max((piece.end for piece in pieces), default=BLOCK)
     with _opened(path, size) as file:
         try:
@@ -81,11 +81,11 @@ def read(path: Path, checksums: Checksums, constants: Collection[Constant], thre
             position = piece.start
             while position < piece.end:
                 if not (count := os.preadv(file, [content[position : piece.end].data], position)):
-                    raise damaged(path, "it was cut short")
+                    raise SAVED_MODEL.damaged(path, "it was cut short")
                 position += count
             _check(path, content, piece, checksums["kind"])
 
-        _for_each(load, pieces, threads)
+        _run_in_threads(load, pieces, threads)
     return content
 
 
@@ -97,7 +97,7 @@ def mapped(
     Every call reads the `packed` constants whole. The others, such as a table of embeddings, take memory only where
     they are read.
     """
-    pieces, always_read = _holding(checksums, constants), set(_holding(checksums, packed))
+    pieces, always_read = _overlapping_pieces(checksums, constants), set(_overlapping_pieces(checksums, packed))
     with _opened(path, max((piece.end for piece in pieces), default=BLOCK)) as file:
         pages = mmap.mmap(file, 0, access=mmap.ACCESS_COPY)
     content = np.frombuffer(pages, np.uint8)
@@ -111,8 +111,15 @@ def mapped(
         if seldom_read:
             _advise(pages, mmap.MADV_DONTNEED, piece.start, piece.end)
 
-    _for_each(check, pieces, threads)
+    _run_in_threads(check, pieces, threads)
     return content
+
+
+def verify(path: Path, checksums: Checksums, threads: int) -> None:
+    """Check every piece of the file."""
+    size = checksums["pieces"][-1][1]
+    whole_file = [Constant(0, size, size, "uint8")]
+    mapped(path, checksums, whole_file, whole_file, threads)
 
 
 @contextlib.contextmanager
@@ -120,14 +127,14 @@ def _opened(path: Path, size: int) -> Iterator[int]:
     """Yield the descriptor of a file that must have at least `size` bytes."""
     try:
         with path.open("rb", buffering=0) as file:
-            if (found := os.fstat(file.fileno()).st_size) < size:
-                raise damaged(path, "it was cut short" if found else "it is empty")
+            if (actual := os.fstat(file.fileno()).st_size) < size:
+                raise SAVED_MODEL.damaged(path, "it was cut short" if actual else "it is empty")
             yield file.fileno()
     except OSError as error:
-        raise damaged(path, error.strerror or str(error)) from None
+        raise SAVED_MODEL.damaged(path, error.strerror or str(error)) from None
 
 
-def _holding(checksums: Checksums, constants: Collection[Constant]) -> list[Piece]:
+def _overlapping_pieces(checksums: Checksums, constants: Collection[Constant]) -> list[Piece]:
     """Return the pieces that overlap `constants`. The others belong to other kinds of CPU."""
     starts = np.array([constant.offset for constant in constants], np.int64)
     ends = starts + np.array([constant.bytes for constant in constants], np.int64)
@@ -137,7 +144,7 @@ def _holding(checksums: Checksums, constants: Collection[Constant]) -> list[Piec
 
 def _check(path: Path, content: Array, piece: Piece, kind: str) -> None:
     if _FUNCTIONS[kind](content[piece.start : piece.end]) != piece.checksum:
-        raise damaged(path, f"the bytes from {piece.start} to {piece.end} have changed")
+        raise SAVED_MODEL.damaged(path, f"the bytes from {piece.start} to {piece.end} have changed")
 
 
 def _advise(pages: mmap.mmap, advice: int, start: int, end: int) -> None:
@@ -146,16 +153,16 @@ def _advise(pages: mmap.mmap, advice: int, start: int, end: int) -> None:
         pages.madvise(advice, start, end - start)
 
 
-def _for_each(work: Callable[[Piece], None], pieces: Sequence[Piece], threads: int) -> None:
-    """Work on several threads, since reading and checksums release the GIL.
+def _run_in_threads(work: Callable[[Piece], None], pieces: Sequence[Piece], threads: int) -> None:
+    """Call `work` with each piece on several threads, since reading and checksums release the GIL.
 
     Importing `concurrent.futures` would take longer than a small model's whole check.
     """
-    left, failures = iter(pieces), list[Exception]()
+    remaining, failures = iter(pieces), list[Exception]()
 
     def run() -> None:
         try:
-            for piece in left:
+            for piece in remaining:
                 work(piece)
         except Exception as error:  # the caller's thread raises it
             failures.append(error)

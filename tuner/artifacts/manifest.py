@@ -1,0 +1,99 @@
+"""An artifact's manifest: its content and the list of its files, in an envelope with a format and a checksum."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tilewright import digests
+from tilewright.artifacts.files import File
+from tilewright.artifacts.kinds import Kind
+from tilewright.errors import Error, InputError
+from tilewright.migrations import manifests as migrations
+
+Opened = TypeVar("Opened")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A manifest whose checksum was found to be right.
+
+    Attributes:
+        version: The format number that it was written in.
+        content: What the artifact holds, as JSON data of that format.
+        files: The other files that belong to the artifact.
+    """
+
+    version: int
+    content: dict[str, Any]
+    files: frozenset[File]
+
+
+def encode(kind: Kind, content: Mapping[str, object], files: Collection[File]) -> bytes:
+    """Return the bytes of a manifest in this release's format."""
+    # The checksum must be that of the data as it is read back, where every key is a string.
+    body = json.loads(json.dumps({"content": content, "files": dict(sorted(files))}))
+    envelope = {"format": kind.format, "version": kind.version, "checksum": digests.of_json(body), **body}
+    return json.dumps(envelope, separators=(",", ":")).encode()
+
+
+def read(kind: Kind, folder: Path) -> Manifest:
+    """Read and check the folder's manifest.
+
+    Raises:
+        Damaged: It cannot be parsed, or was altered.
+        InputError: It is missing, belongs to something else, or needs a newer release.
+    """
+    return _decode(kind, folder, _read_bytes(kind, folder))
+
+
+def open_consistently(kind: Kind, folder: Path, open_files: Callable[[Manifest], Opened]) -> Opened:
+    """Return `open_files(manifest)`, and call it again if a commit replaced the artifact in the meantime.
+
+    Readers take no lock. This is how they get the old artifact or the new one, and never a mixture or a missing file.
+    """
+    while True:
+        stored = _read_bytes(kind, folder)
+        try:
+            opened = open_files(_decode(kind, folder, stored))
+        except (Error, OSError):
+            if _read_bytes(kind, folder) == stored:
+                raise
+        else:
+            if _read_bytes(kind, folder) == stored:
+                return opened
+
+
+def _read_bytes(kind: Kind, folder: Path) -> bytes:
+    try:
+        return (folder / kind.manifest).read_bytes()
+    except OSError as error:
+        raise InputError(f"{folder} is not a {kind.noun}: cannot read {kind.manifest} ({error.strerror})") from None
+
+
+def _decode(kind: Kind, folder: Path, stored: bytes) -> Manifest:
+    path = folder / kind.manifest
+    try:
+        envelope = json.loads(stored)
+        is_ours = envelope["format"] == kind.format
+        if is_ours and envelope["version"] <= kind.version:
+            return _checked(envelope)
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise kind.damaged(path, str(error) if isinstance(error, ValueError) else repr(error)) from None
+    if not is_ours:
+        raise InputError(f"{path} is not a {kind.noun}'s manifest: it belongs to something else")
+    raise InputError(f"{folder} is a {kind.noun} of format {envelope['version']}, which needs a newer Tilewright")
+
+
+def _checked(envelope: dict[str, Any]) -> Manifest:
+    """Check the checksum. Kernels trust their manifest: with another shape or layout they would read out of bounds."""
+    if migrations.has_old_envelope(envelope):
+        content, files = migrations.unwrap(envelope)
+    else:
+        content, files = envelope["content"], envelope["files"]
+        if envelope["checksum"] != digests.of_json({"content": content, "files": files}):
+            raise ValueError("it was altered")
+    return Manifest(envelope["version"], content, frozenset(File(*entry) for entry in files.items()))
