@@ -1,4 +1,4 @@
-"""One interleaved run of a kernel, its peers and the machine's limits, on the same inputs."""
+"""Times a kernel, its peers and the probes of the machine's limits in one interleaved run, on the same inputs."""
 
 from __future__ import annotations
 
@@ -36,8 +36,14 @@ _SAMPLE_SECONDS = 0.006
 
 @dataclass(frozen=True)
 class Comparison:
-    """`samples` are seconds per layer. `at_peak` and `at_bandwidth` are the seconds that the layer's
-    arithmetic and its weights would take at the limits measured in the same rounds, and empty for a GPU."""
+    """The measurements of one run.
+
+    Attributes:
+        samples: Each contestant's seconds for one layer, round by round.
+        errors: Each contestant's largest difference from the reference.
+        at_peak, at_bandwidth: The seconds that the layer's arithmetic, and reading its weights, would take at the
+            limits that were measured in the same rounds. They are empty for a GPU.
+    """
 
     samples: Mapping[str, Sequence[float]]
     errors: Mapping[str, float]
@@ -55,6 +61,7 @@ class Comparison:
         return min((name for name in self.samples if name != OURS), key=self.speedup)
 
     def figures(self) -> dict[str, Any]:
+        """Return the row that `tilewright bench` prints as JSON or CSV. Each peer has a column of its own."""
         ours, peer = self.samples[OURS], self.fastest_peer
         ratios = [theirs / mine for theirs, mine in zip(self.samples[peer], ours, strict=True)]
         low, _, high = statistics.quantiles(ratios)
@@ -77,15 +84,16 @@ class Comparison:
         }
 
 
-def _error(result: Any, expected: torch.Tensor) -> float:
-    """The largest, of the first output."""
+def _error(result: object, expected: torch.Tensor) -> float:
+    """Return the largest difference between a contestant's first output and the reference."""
     first = torch.as_tensor(pytree.tree_leaves(result)[0])
     first = read(first, "a result").values if is_sparse(first) else first
     gaps = gap((torch.view_as_real(first) if first.is_complex() else first).cpu(), expected)
     return float(gaps.max()) if gaps.numel() else 0.0
 
 
-def for_people(figures: Mapping[str, Any]) -> dict[str, Any]:
+def for_people(figures: Mapping[str, Any]) -> dict[str, str | None]:
+    """Turn a row of exact figures into the shorter row of a table."""
     peak, bandwidth = figures["share_of_peak"], figures["share_of_bandwidth"]
     return {
         "name": figures["name"],
@@ -109,7 +117,7 @@ def bench(
     rounds: int,
     target: str = "cpu",
 ) -> Iterator[dict[str, Any]]:
-    """The figures of each operator at each of its sizes. torch is always among the peers."""
+    """Yield the figures of each operator at each of its sizes. torch is always among the peers."""
     peers = list(dict.fromkeys(["torch", *(one_of("a peer", peer, PEER_NAMES) for peer in peers)]))
     one_of("weights", weights, WEIGHTS)
     torch.set_num_threads(thread_count(threads))
@@ -123,15 +131,15 @@ def bench(
 
 @torch.no_grad()
 def compare(kernel: Kernel, size: int, peers: Sequence[str], cold: bool, rounds: int) -> Comparison:
-    """The kernel goes through its public call, and torch's thread count applies to all."""
+    """Time the kernel, through its public call, beside the peers. All use torch's thread count."""
     op, hardware, side = kernel.op, detect(), registry.tensor_side(kernel.op)
     constants, variables, expected = side.showcase(size, torch.Generator().manual_seed(0))
     if kernel.target == "cuda":
         with gpu_peers.contestants(kernel, size, constants, variables, peers, cold) as (ours, others):
-            every = {OURS: ours, **others}
-            turns = timing.clocked_rounds([each.time for each in every.values()])
-            samples = dict(zip(every, zip(*(next(turns) for _ in range(rounds)), strict=True), strict=True))
-        errors = {name: _error(each.result, expected) for name, each in every.items()}
+            contestants = {OURS: ours, **others}
+            turns = timing.clocked_rounds([contestant.time for contestant in contestants.values()])
+            samples = dict(zip(contestants, timing.by_call([next(turns) for _ in range(rounds)]), strict=True))
+        errors = {name: _error(contestant.result, expected) for name, contestant in contestants.items()}
         return Comparison(samples, errors, (), (), op.flops(size), constant_bytes(op), cold)
     count = timing.cold_copies(constant_bytes(op), hardware) if cold else 1
     # The copies differ, or ONNX Runtime would keep only one. The last is the one with a reference.

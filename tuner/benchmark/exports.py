@@ -1,4 +1,4 @@
-"""A model as the file that a peer serves, in float32 or quantised by that peer's own tools."""
+"""Exports a model to the file that a peer serves, in float32 or quantised by that peer's own tools."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from tilewright.capture.examples import Example
 
 
 def exported(peer: str, example: Example, folder: Path, calibration: Sequence[runtimes.Inputs] | None = None) -> Path:
-    """A file for these very shapes, from the exporter that suits the peer. With `calibration` it is int8."""
+    """Export the model for the example's shapes, and return the file. With `calibration` it is quantised to int8."""
 
     class FirstOutput(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
             self.model = example.model
 
-        def forward(self, *tensors: torch.Tensor) -> Any:
+        def forward(self, *tensors: torch.Tensor) -> object:
             return runtimes.first(example.call(tensors))
 
     module, path = FirstOutput(), folder / f"{peer}.onnx"
@@ -45,26 +45,26 @@ def _for_openvino(path: Path, calibration: Sequence[runtimes.Inputs] | None) -> 
     if calibration is not None:
         nncf = importlib.import_module("nncf")
         nncf.set_log_level(logging.ERROR)
-        names = {name for each in model.inputs for name in each.names}
-        feeds = [{name: x for name, x in each.items() if name in names} for each in calibration]
-        attends = any(each.get_type_name() in ("Softmax", "ScaledDotProductAttention") for each in model.get_ops())
+        names = {name for port in model.inputs for name in port.names}
+        feeds = [{name: x for name, x in inputs.items() if name in names} for inputs in calibration]
+        attends = any(node.get_type_name() in ("Softmax", "ScaledDotProductAttention") for node in model.get_ops())
         model = nncf.quantize(model, nncf.Dataset(feeds), model_type=nncf.ModelType.TRANSFORMER if attends else None)
     library.save_model(model, path := path.with_suffix(".xml"), compress_to_fp16=False)
     return path
 
 
 def _for_onnxruntime(path: Path, calibration: Sequence[runtimes.Inputs]) -> Path:
-    """As its manual advises: dynamic ranges for transformers, and static ones for convolutional networks."""
+    """Quantise as ONNX Runtime's manual advises: with dynamic ranges for transformers, and otherwise static ones."""
     runtimes.import_onnxruntime()
     tools, result = importlib.import_module("onnxruntime.quantization"), path.with_suffix(".int8.onnx")
     graph = importlib.import_module("onnx").load(path, load_external_data=False).graph
     if any(node.op_type == "Softmax" for node in graph.node):
         tools.quantize_dynamic(path, result, op_types_to_quantize=["MatMul"], per_channel=True)
         return result
-    feeds = ({each.name: feed[each.name] for each in graph.input} for feed in calibration)
+    feeds = ({port.name: feed[port.name] for port in graph.input} for feed in calibration)
 
     class Reader:
-        def get_next(self) -> Any:
+        def get_next(self) -> runtimes.Inputs | None:
             return next(feeds, None)
 
     tools.quant_pre_process(path, prepared := path.with_suffix(".prepared.onnx"), skip_symbolic_shape=True)

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -33,40 +32,42 @@ _BITBLAS_SECONDS = 1800
 
 @dataclass(frozen=True)
 class Contestant:
+    """A contestant's result, and the function that times one call of it and returns the seconds."""
+
     time: Callable[[], float]
-    result: Any
+    result: object
 
 
 @contextlib.contextmanager
 def contestants(
     kernel: Kernel, size: int, constants: Constants, variables: Tensors, peers: Sequence[str], cold: bool
 ) -> Iterator[tuple[Contestant, dict[str, Contestant]]]:
-    """Ours, and those of `peers` that can run the operator. torch multiplies with cuBLAS."""
-    op, clock, there = kernel.op, gpu.Clock(cold), memory.all_moved(variables, gpu.device())
+    """Yield our contestant, and those of the `peers` that can run the operator. torch multiplies with cuBLAS."""
+    op, clock, on_gpu = kernel.op, gpu.Clock(cold), memory.all_moved(variables, gpu.device())
     makers: dict[str, Callable[..., Pass | None]] = {"torch": _eager, "inductor": _inductor, "torch_int4": _torch_int4}
 
     def entered(call: Pass) -> Contestant:
         return Contestant(functools.partial(clock, call), call())
 
-    others = {name: entered(call) for name in peers if name in makers and (call := makers[name](op, constants, there))}
+    others = {name: entered(call) for name in peers if name in makers and (call := makers[name](op, constants, on_gpu))}
     with contextlib.ExitStack() as stack:
-        if "bitblas" in peers and (found := _bitblas(stack, op, size, constants, variables, cold)):
-            others["bitblas"] = found
-        yield entered(functools.partial(kernel.bind(**constants), *there.values())), others
+        if "bitblas" in peers and (peer := _bitblas(stack, op, size, constants, variables, cold)):
+            others["bitblas"] = peer
+        yield entered(functools.partial(kernel.bind(**constants), *on_gpu.values())), others
 
 
-def _eager(op: Operator, constants: Constants, variables: Tensors) -> functools.partial[Any]:
+def _eager(op: Operator, constants: Constants, variables: Tensors) -> functools.partial[object]:
     return registry.tensor_side(op, gpu.device()).eager_calls([constants], variables)[0]
 
 
 def _inductor(op: Operator, constants: Constants, variables: Tensors) -> Pass:
-    """Its CUDA graphs would only add copies: launching is outside everyone's time."""
+    """Compile without CUDA graphs. They would only add copies, since no contestant's time includes launching."""
     return with_inductor(_eager(op, constants, variables), "max-autotune-no-cudagraphs")
 
 
 def int4_operands(op: Operator, constants: Constants) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """The codes, and what torch's kernel takes for scales and zeros: its weight is (code − 8) · scale + zero."""
-    if not (isinstance(op, QuantizedLinear) and _bare(op) and op.weight.dtype in ("uint4", "int4")):
+    """Return the codes, and the scales and zeros for torch's int4 kernel, whose weight is (code − 8) · scale + zero."""
+    if not (isinstance(op, QuantizedLinear) and _is_bare_product(op) and op.weight.dtype in ("uint4", "int4")):
         return None
     form, weight = op.weight, constants["weight"]
     if (
@@ -81,28 +82,33 @@ def int4_operands(op: Operator, constants: Constants) -> tuple[torch.Tensor, tor
     return unpack_bits(weight.codes, 4, op.k), torch.stack([scales.T, zeros.T], dim=2).bfloat16()
 
 
-def _torch_int4(op: Any, constants: Constants, variables: Tensors) -> Pass | None:
-    """It takes bfloat16 alone, so x is converted outside its time."""
-    if (operands := int4_operands(op, constants)) is None:
+def _torch_int4(op: Operator, constants: Constants, variables: Tensors) -> Pass | None:
+    """Run torch's int4 kernel. That takes only bfloat16, so x is converted beforehand."""
+    if not isinstance(op, QuantizedLinear) or (operands := int4_operands(op, constants)) is None:
         return None
-    codes, notes = (tensor.to(gpu.device()) for tensor in operands)
+    codes, scales_and_zeros = (tensor.to(gpu.device()) for tensor in operands)
     packed = torch_compat.int4_pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 8)
-    return functools.partial(torch_compat.int4_mm, variables["x"].bfloat16(), packed, op.weight.group_size, notes)
+    return functools.partial(
+        torch_compat.int4_mm, variables["x"].bfloat16(), packed, op.weight.group_size, scales_and_zeros
+    )
 
 
 def _bitblas(
-    stack: contextlib.ExitStack, op: Any, size: int, constants: Constants, variables: Tensors, cold: bool
+    stack: contextlib.ExitStack, op: Operator, size: int, constants: Constants, variables: Tensors, cold: bool
 ) -> Contestant | None:
+    """Start BitBLAS in a process that `stack` stops, and have it tune the operator. Return None if it cannot."""
+    if not isinstance(op, Linear | QuantizedLinear):
+        return None
     config = bitblas.config_of(op, size)
-    if not (config and bitblas.installed() and _bare(op) and op.dtype == config["A_dtype"]):
+    if not (config and bitblas.installed() and _is_bare_product(op) and op.dtype == config["A_dtype"]):
         return None
     weight, operands = constants["weight"], {"x": variables["x"]}
     if isinstance(op, Linear):
         operands["weight"] = weight
     elif op.weight.codes.integer and op.weight.dtype != "uint8" and op.weight.scales != "tensor":
         levels = unpack_bits(weight.codes, op.weight.codes.bits, op.k).int() - op.weight.codes.offset
-        notes = {"scale": weight.scales, "zeros": weight.zeros}
-        operands |= {"weight": levels.char(), **{name: t.half() for name, t in notes.items() if t is not None}}
+        factors = {"scale": weight.scales, "zeros": weight.zeros}
+        operands |= {"weight": levels.char(), **{name: t.half() for name, t in factors.items() if t is not None}}
     else:
         return None
     process, file = bitblas.process("Peer"), Path(stack.enter_context(cache.scratch()), "operands.pt")
@@ -116,8 +122,8 @@ def _bitblas(
     return Contestant(functools.partial(process.call, "time", timeout=60), torch.load(file, weights_only=True))
 
 
-def _bare(op: Linear | QuantizedLinear) -> bool:
-    """Whether it is a product and nothing more."""
+def _is_bare_product(op: Linear | QuantizedLinear) -> bool:
+    """Tell whether the operator is a product and nothing more."""
     if isinstance(op, Linear):
         return op == Linear(op.m, op.n, op.k, op.dtype)
     return not (op.bias or op.epilogue or op.weight.act_order or op.dtype == "int4")

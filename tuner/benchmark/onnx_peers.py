@@ -6,7 +6,6 @@ import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +19,8 @@ from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 
 _CONTRIBUTED = "com.microsoft"
-_ACTIVATIONS: dict[str, Any] = {
+# For each of our epilogues, the ONNX operator and its attributes.
+_ACTIVATIONS: dict[str, tuple[str, dict[str, str]] | None] = {
     "": None,
     "relu": ("Relu", {}),
     "gelu": ("Gelu", {}),
@@ -30,11 +30,11 @@ _ACTIVATIONS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class OnnxNode:
-    """A layer's product. It takes x, then `constants`, of which some may be absent."""
+    """The ONNX node of a layer's product. Its operands are x and then `constants`, where None leaves one out."""
 
     kind: str
     constants: Sequence[torch.Tensor | None]
-    attributes: Mapping[str, Any] = field(default_factory=dict)
+    attributes: Mapping[str, int | str] = field(default_factory=dict)
 
 
 def dense(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass | None:
@@ -43,7 +43,7 @@ def dense(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass
 
 
 def n_bits(op: QuantizedLinear, copies: Sequence[Constants], variables: Tensors) -> Pass | None:
-    """`MatMulNBits` on the same codes, scales and zeros, with the same kind of arithmetic."""
+    """Run a low-bit layer as `MatMulNBits`, on the same codes, scales and zeros, with the same kind of arithmetic."""
     form, bits = op.weight, op.weight.codes.bits
     size = form.group_size or 128
     if not (form.codes.integer and bits in (2, 4, 8) and form.zeros in ("none", "quantized")):
@@ -68,7 +68,7 @@ def n_bits(op: QuantizedLinear, copies: Sequence[Constants], variables: Tensors)
 
 
 def dynamic(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass | None:
-    """`DynamicQuantizeMatMul`, which has one scale for each channel and one for all of x."""
+    """Run an 8-bit layer as `DynamicQuantizeMatMul`, which has one scale for each channel and one for all of x."""
     if not is_8_bit(op):
         return None
     # On x86 without VNNI its sums saturate unless the weight keeps to 7 bits, which is no slower.
@@ -86,13 +86,14 @@ def is_8_bit(op: Operator) -> bool:
 
 
 def per_channel(weight: QuantizedWeight, largest: int = 127) -> tuple[torch.Tensor, torch.Tensor]:
-    """int8 values and their scales, for peers that have no groups."""
+    """Round the weight again to int8 values with one scale for each channel, for peers that have no groups."""
     values = weight.dequantize()
     scales = values.abs().amax(1).clamp(min=1e-30) / largest
     return values.div_(scales[:, None]).round_().to(torch.int8), scales
 
 
 def _session(op: Operator, nodes: Sequence[OnnxNode], variables: Tensors) -> Pass | None:
+    """Return a pass that runs one session with all the nodes, each followed by the operator's activation."""
     step = op.to_dict().get("epilogue", "")
     installed = all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime"))
     if not (installed and op.output.dtype == op.variables[0].dtype == "float32" and step in _ACTIVATIONS):
@@ -108,10 +109,10 @@ def _session(op: Operator, nodes: Sequence[OnnxNode], variables: Tensors) -> Pas
     for i, node in enumerate(nodes):
         graph.input.append(helper.make_tensor_value_info(f"x{i}", TensorProto.FLOAT, x.shape))
         graph.output.append(helper.make_tensor_value_info(f"y{i}", TensorProto.FLOAT, y.shape))
-        named = {f"c{i}_{place}": tensor for place, tensor in enumerate(node.constants)}
+        named = {f"c{i}_{index}": tensor for index, tensor in enumerate(node.constants)}
         graph.initializer.extend(numpy_helper.from_array(t.numpy(), name) for name, t in named.items() if t is not None)
         operands = [f"x{i}", *("" if t is None else name for name, t in named.items())]
-        product = f"{'yz'[bool(step)]}{i}"
+        product = f"product{i}" if step else f"y{i}"
         while not operands[-1]:
             operands.pop()
         graph.node.append(helper.make_node(node.kind, operands, [product], **node.attributes))
@@ -130,7 +131,7 @@ def _session(op: Operator, nodes: Sequence[OnnxNode], variables: Tensors) -> Pas
         binding.bind_cpu_input(f"x{i}", x)
         binding.bind_output(f"y{i}", "cpu", 0, y.dtype, y.shape, (y if i == len(nodes) - 1 else others).ctypes.data)
 
-    def run(outputs: Any = (others, y)) -> Any:  # the binding does not keep them alive
+    def run(outputs: Sequence[object] = (others, y)) -> object:  # the binding does not keep them alive
         session.run_with_iobinding(binding)
         return outputs[-1]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -17,7 +16,7 @@ _MOST_DENSE_ELEMENTS = 1 << 27
 
 
 def blocks(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass | None:
-    """The matrix's own blocks, which torch needs to be square."""
+    """Multiply in torch's BSR layout, if the matrix consists of square blocks."""
     if not _usable(op) or not isinstance(op, Spmm):
         return None
     if (side := op.structure.block) == 1 or op.rows % side or op.columns % side:
@@ -34,7 +33,7 @@ def scipy(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass
         return None
     from scipy import sparse
 
-    def convert(a: torch.Tensor) -> Any:
+    def convert(a: torch.Tensor) -> sparse.csr_array:
         return sparse.csr_array((a.values().numpy(), a.col_indices().numpy(), a.crow_indices().numpy()), a.shape)
 
     return _spmm(op, copies, variables, convert, lambda a, x: torch.from_numpy(a @ x.numpy()))
@@ -55,7 +54,12 @@ def _usable(op: Operator) -> bool:
 
 
 def _spmm(
-    op: Spmm, copies: Sequence[Constants], variables: Tensors, convert: Callable[..., Any], multiply: Callable[..., Any]
+    op: Spmm,
+    copies: Sequence[Constants],
+    variables: Tensors,
+    convert: Callable[[torch.Tensor], object],
+    multiply: Callable[..., torch.Tensor],
 ) -> Pass:
+    """Return a pass of torch's baseline with another product. `convert` brings each CSR matrix into that one's form."""
     run, converted = baselines.spmm(op, multiply), [{**c, "a": convert(baselines.operand(op, c["a"]))} for c in copies]
     return over([lambda copy=copy: run(**copy, **variables) for copy in converted])
