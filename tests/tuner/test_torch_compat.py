@@ -24,7 +24,7 @@ SOURCES = [
     path
     for folder in ("tuner", "records", "schedules", "search_space")
     for path in sorted((ROOT / folder).rglob("*.py"))
-    if path.name != "torch_compat.py" and "site-packages" not in path.relative_to(ROOT).parts
+    if not {"torch_compat", "site-packages"} & set(path.relative_to(ROOT).parts)
 ]
 
 # The arguments that lowerings and rules take, by place and by name.
@@ -627,7 +627,7 @@ def test_no_other_source_uses_a_private_interface():
     trees = {path: ast.parse(path.read_text()) for path in SOURCES}
     own = own_names(trees.values())
     uses = [f"{path}:{line}: {name}" for path, tree in trees.items() for line, name in private_uses(tree, own)]
-    assert not uses, "move these to tuner/torch_compat.py, each with a test"
+    assert not uses, "move these to tuner/torch_compat/, each with a test"
 
 
 @pytest.mark.parametrize(
