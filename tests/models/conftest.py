@@ -5,8 +5,8 @@ import torch
 
 import tilewright as tw
 from tilewright.graph.lowering import catalog
-from tilewright.graph.lowering.assembly import KernelCall
-from tilewright.models.tuning import profiling
+from tilewright.graph.lowering.choices import InTorch, KernelCall
+from tilewright.graph.lowering.operators import step_operator
 from tilewright.ops import registry
 from tilewright.quantization import quantized_linear
 from tilewright.search_space.hardware import detect
@@ -39,8 +39,10 @@ def untuned(monkeypatch, default_kernel):
     """`tw.compile` with a default kernel for every step that can have one. That spares the tuning."""
 
     def call_for(_, node):
-        _, make, sizes = profiling.identified(node)
-        return make if isinstance(make, str) else KernelCall(default_kernel(make([(8,) * len(sizes)])), sizes)
+        step = step_operator(node)
+        if isinstance(step, InTorch):
+            return step
+        return KernelCall(default_kernel(step.at([(8,) * len(step.sizes)])), step.sizes)
 
     monkeypatch.setattr(catalog.Catalog, "call_for", call_for)
     return tw.compile

@@ -11,8 +11,10 @@ from torch.testing import assert_close
 import tilewright as tw
 from tilewright.capture import requests
 from tilewright.graph.lowering.catalog import Catalog, Settings
-from tilewright.graph.lowering.templates import Template
+from tilewright.graph.lowering.choices import NO_KERNEL
+from tilewright.graph.lowering.signatures import sizes_at
 from tilewright.graph.printing import description
+from tilewright.migrations.group_keys import stored_group
 from tilewright.models.tuning import tune
 
 IDS = torch.arange(12).view(2, 6) * 5 + 1
@@ -53,12 +55,12 @@ def test_records_of_one_row_serve_the_steps_of_any_batch(db, monkeypatch):
     recorded = [site.make(list(site.points())).to_dict() for site in sites]
     monkeypatch.setattr(Settings, "operators", lambda *_: recorded)
 
-    templates = [Template.parse(each) for each in recorded if "attention" in each.get("text", "")]
+    signatures = [stored_group(each).signature for each in recorded if "attention" in each.get("text", "")]
     with warnings.catch_warnings(action="ignore"):
-        monkeypatch.setattr(Catalog, "call_for", lambda *_: "it is not asked for")
+        monkeypatch.setattr(Catalog, "call_for", lambda *_: NO_KERNEL)
         (fast := tw.compile(model, db)).generate(
             IDS, attention_mask=torch.ones_like(IDS), max_new_tokens=3, pad_token_id=0, eos_token_id=None
         )
     steps = [step.node for graph in fast.forward.backend.graphs for step in graph.steps()]
     attention = [node for node in steps if "attention" in description(node)]
-    assert len(attention) >= 2 and all(any(each.sizes_at(node) for each in templates) for node in attention)
+    assert len(attention) >= 2 and all(any(sizes_at(each, node) for each in signatures) for node in attention)

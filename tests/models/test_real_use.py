@@ -45,7 +45,7 @@ def test_a_function_is_tuned_at_the_sizes_that_it_used(db, monkeypatch):
     model, texts = Encoder(), ["abc", "a" * 40, "xyz"]
     (result,) = tw.tune_model(model, run=lambda m: m.encode(texts), db=db, trials=1, progress=False).results
     assert list(result.by_size) == [3, 40] and "forward" not in vars(model)
-    monkeypatch.setattr(catalog, "_slower", lambda *_: None)
+    monkeypatch.setattr(catalog, "_if_torch_wins", lambda *_: None)
     assert_close((fast := tw.compile(model, db)).encode(texts), model.encode(texts))
     assert [(entry.calls, entry.reason) for entry in tw.explain(fast).tuned] == [(3, None)]
 

@@ -20,7 +20,7 @@ def compile_(request, monkeypatch, kernel, db):
     """`tw.compile` with a default kernel for each sparse operator, or with none."""
     if request.param == "kernels":
         monkeypatch.setattr(Catalog, "_sparse_operators", lambda _, op: [op])
-        monkeypatch.setattr(Catalog, "_loaded", lambda _, op: kernel(op))
+        monkeypatch.setattr(Catalog, "_load", lambda _, op: kernel(op))
     torch._dynamo.reset()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "no tuned kernel ran")

@@ -46,7 +46,7 @@ class Captured:
     """
 
     aten: GraphModule
-    module: GraphModule
+    module: ModelGraph
     constants: list[torch.Tensor]
     result: structures.Structure
     updated: list[int]
@@ -100,11 +100,11 @@ def _captured(example: Example, tensors: Sequence[torch.Tensor], free: Collectio
     _fold(module, constants, count, mode)
     traced = len(environment.guards)
     binding = guards.rules()
-    aten, module = module, run_passes(ModelGraph.with_weights(module, range(count, count + len(constants)))).module
+    rewritten = run_passes(ModelGraph.with_weights(module, range(count, count + len(constants))))
     # The passes ask of strides, which changes no result, and fix the sizes that a kernel is made for.
     binding += [guard.expr for guard in environment.guards[traced:] if isinstance(guard.expr, sympy.Eq)]
     extents = {(place, axis): expression(fakes[place].shape[axis]) for place, axis in free}
-    return Captured(aten, module, constants, found[0], updated, symbols, extents, binding, sparse)
+    return Captured(module, rewritten, constants, found[0], updated, symbols, extents, binding, sparse)
 
 
 def _is_state(item: Any) -> bool:

@@ -96,8 +96,8 @@ class Backend:
         if not self._chose:
             return False
         self._chose = False
-        reasons = [step.reason for graph in self.graphs if graph.last_call >= since for step in graph.steps()]
-        reasons += [step.reason for step in self.sparse_steps if step.last_call >= since]
+        reasons = [step.in_torch for graph in self.graphs if graph.last_call >= since for step in graph.steps()]
+        reasons += [step.refusal for step in self.sparse_steps if step.last_call >= since]
         if message := mismatches.summary(reasons):
             self._warn_once(message)
         return message is not None
@@ -135,7 +135,7 @@ class Backend:
         layers = [step for step in graph.steps() if layer_of(step.node)]
         if graph.refusal:
             warn_untuned(graph.refusal)
-        elif layers and (message := mismatches.summary([step.reason for step in graph.steps()])):
+        elif layers and (message := mismatches.summary([step.in_torch for step in graph.steps()])):
             warnings.warn(message, stacklevel=2)
         elif layers and not graph.tuned:
             warn_untuned(str(layers[0].reason))

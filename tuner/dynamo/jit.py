@@ -12,10 +12,10 @@ from torch.fx import Node
 from tilewright.dynamo import compiled
 from tilewright.dynamo.backend import Backend
 from tilewright.dynamo.served import Choose
-from tilewright.graph.fake_tensors import hint, target_of
-from tilewright.graph.lowering.assembly import KernelCall
+from tilewright.graph.fake_tensors import target_of
 from tilewright.graph.lowering.catalog import Settings
-from tilewright.models.tuning import profiling
+from tilewright.graph.lowering.choices import InTorch, KernelCall
+from tilewright.graph.lowering.operators import step_operator
 from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.serving import loading
 
@@ -35,13 +35,11 @@ class Defaults(Backend):
         self._default = functools.cache(loading.default)
 
     def chooser(self) -> Choose:
-        def choose(node: Node) -> KernelCall | str:
-            _, make, sizes = profiling.identified(node)
-            if isinstance(make, str):
-                return make
-            return KernelCall(
-                self._default(make([tuple(max(hint(size), 2) for size in sizes)]), target_of(node)), sizes
-            )
+        def choose(node: Node) -> KernelCall | InTorch:
+            step = step_operator(node)
+            if isinstance(step, InTorch):
+                return step
+            return KernelCall(self._default(step.at([step.traced_point]), target_of(node)), step.sizes)
 
         return choose
 

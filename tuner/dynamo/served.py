@@ -15,17 +15,18 @@ from tilewright import torch_compat
 from tilewright.capture import tracing_lock
 from tilewright.graph.fake_tensors import Unsupported
 from tilewright.graph.lowering import sizes
-from tilewright.graph.lowering.assembly import Assembly, KernelCall
+from tilewright.graph.lowering.assembly import lower
 from tilewright.graph.lowering.catalog import Candidates, Settings
+from tilewright.graph.lowering.choices import InTorch, KernelCall
 from tilewright.graph.lowering.sizes import SizeTable
-from tilewright.graph.model_graph import ModelGraph, is_step
+from tilewright.graph.model_graph import ModelGraph
 from tilewright.graph.pipeline import run_passes
 from tilewright.graph.weights.packing import Packer, packer_of
 from tilewright.runtime import torch_arrays
 from tilewright.runtime.plan.executor import Executor, StepFailed
 from tilewright.runtime.plan.sizes import SizeProgram
 
-Choose = Callable[[Node], Candidates | KernelCall | str]
+Choose = Callable[[Node], Candidates | KernelCall | InTorch]
 
 _REMEMBERED_SIZES = 1024
 _UNFIT = "a tensor was empty, or of a size that its kernel was not traced for"
@@ -33,18 +34,22 @@ _UNFIT = "a tensor was empty, or of a size that its kernel was not traced for"
 
 @dataclass(frozen=True)
 class ServedStep:
-    """A step in one plan. `reason` is why it runs in torch, or None if `call` has its kernel."""
+    """A step in one plan. `in_torch` is why it runs in torch, or None if `call` has its kernel."""
 
     node: Node
     call: KernelCall | None
-    reason: str | None
+    in_torch: InTorch | None
     calls: int
     seconds: float
+
+    @property
+    def reason(self) -> str | None:
+        return self.in_torch.reason if self.in_torch else None
 
 
 @dataclass(frozen=True)
 class _Planned:
-    choices: Sequence[KernelCall | str]
+    choices: Sequence[KernelCall | InTorch]
     executor: Executor
     packer: Packer
 
@@ -85,8 +90,8 @@ class ServedGraph:
         self.last_call, self.refusal = 0.0, None
         self.owners: set[int] = set()
         try:
-            self.module: GraphModule | None = run_passes(ModelGraph.with_weights(module, weights)).module
-            self.read = sizes.reader(SizeTable(self.module.graph).reads)
+            self.module: ModelGraph | None = run_passes(ModelGraph.with_weights(module, weights))
+            self.read = sizes.reader(SizeTable(self.module).reads)
         except Unsupported as reason:
             self.module, self.refusal = None, str(reason)
 
@@ -113,7 +118,7 @@ class ServedGraph:
         for planned in list(self._plans.values()):
             executor = planned.executor
             for node, choice, seconds in zip(self._nodes, planned.choices, executor.seconds, strict=True):
-                call, reason = (None, choice) if isinstance(choice, str) else (choice, None)
+                call, reason = (None, choice) if isinstance(choice, InTorch) else (choice, None)
                 yield ServedStep(node, call, reason, executor.calls, seconds)
 
     @property
@@ -130,7 +135,7 @@ class ServedGraph:
         if (numbers := arithmetic.evaluate(given)) is None:
             raise Unsupported(_UNFIT)
         choices = [each.at(numbers) if isinstance(each, _Varying) else each for each in options]
-        key = tuple(choice if isinstance(choice, str) else choice.kernel for choice in choices)
+        key = tuple(choice if isinstance(choice, InTorch) else choice.kernel for choice in choices)
         if key not in self._plans:
             self._under_lock(lambda: self._plan(key, choices))
             self._report(self)
@@ -152,20 +157,20 @@ class ServedGraph:
     def _find_options(self) -> tuple[list[Any], SizeProgram]:
         assert self.module
         if self._options is None:
-            choose, table = self._chooser(), SizeTable(self.module.graph)
-            self._nodes = list(filter(is_step, self.module.graph.nodes))
+            choose, table = self._chooser(), SizeTable(self.module)
+            self._nodes = self.module.steps
             found = map(choose, self._nodes)
             options = [_Varying(each, table) if isinstance(each, Candidates) else each for each in found]
             self._options = options, table.sizes()
         return self._options
 
-    def _plan(self, key: tuple[Any, ...], choices: Sequence[KernelCall | str]) -> None:
+    def _plan(self, key: tuple[Any, ...], choices: Sequence[KernelCall | InTorch]) -> None:
         assert self.module
         if key not in self._plans:
             pairs = zip(self._nodes, choices, strict=True)
             calls = {node: choice for node, choice in pairs if isinstance(choice, KernelCall)}
-            assembly = Assembly(self.module, calls)
-            self._plans[key] = _Planned(choices, assembly.executor(self._waits), packer_of(assembly, self._release))
+            lowered = lower(self.module, calls)
+            self._plans[key] = _Planned(choices, lowered.executor(self._waits), packer_of(lowered, self._release))
 
 
 class _Varying:
@@ -173,7 +178,7 @@ class _Varying:
 
     def __init__(self, candidates: Candidates, table: SizeTable) -> None:
         self._candidates = candidates
-        self._places = [table.place(table.apply("mul", 1, 1, *sizes)) for _, sizes in candidates.options]
+        self._places = [table.place(table.product(sizes)) for _, sizes in candidates.options]
 
-    def at(self, numbers: Sequence[int]) -> KernelCall | str:
+    def at(self, numbers: Sequence[int]) -> KernelCall | InTorch:
         return self._candidates.at([numbers[place] for place in self._places])

@@ -1,47 +1,59 @@
-"""What a graph's fake tensors say of shapes, strides and views. Nothing here adds a guard."""
+"""Reads shapes, strides and views off a graph's fake tensors. Nothing here adds a guard on a symbolic size."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeGuard
 
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from tilewright import torch_compat
-from tilewright.graph.facts import module_of, set_module, set_value, value
+from tilewright.graph.facts import module_of, set_module, set_value, tensor_of, value
 from tilewright.ops.aten.tracing import memory_order
 from tilewright.runtime import gpu
 
 aten = torch.ops.aten
 
-Extent = Any  # an int or a SymInt
+Extent = int | torch.SymInt
 
 RESHAPES = (aten.view.default, torch_compat.aten_unsafe_view.default)
-_VIEWS = {
+_OTHER_VIEWS = {
     getattr(aten, name)
     for name in (
         *("alias", "detach", "diagonal", "expand", "permute", "select", "slice", "split", "split_with_sizes"),
         *("squeeze", "t", "transpose", "unbind", "unfold", "unsqueeze"),
     )
 }
-
-
-NO_KERNEL = "Tilewright has no kernel for this operator here"
+# These views have each of their source's elements exactly once, as reshapes do.
+_REARRANGEMENTS = (aten.permute, aten.transpose, aten.t, aten.unsqueeze, aten.squeeze, aten.alias, aten.detach)
 
 
 class Unsupported(Exception):
     """The whole graph must run in torch. The message is the reason."""
 
 
-def packet(node: Node) -> Any:
+def packet(node: Node) -> object:
+    """Return the node's operator without its overload, such as `aten.add`, or None if it is not one of torch's."""
     return getattr(node.target, "overloadpacket", None)
 
 
-def is_plain(item: Any) -> bool:
-    """Whether it is a tensor that a kernel could take."""
+def operand(node: Node, index: int = 0) -> Node:
+    """Return a positional argument that is known to be a node."""
+    argument = node.args[index]
+    assert isinstance(argument, Node)
+    return argument
+
+
+def operands_of(node: Node) -> list[Node]:
+    """List the positional arguments that are nodes, with any repeats. A layer or a group has no other arguments."""
+    return [argument for argument in node.args if isinstance(argument, Node)]
+
+
+def is_plain(item: object) -> TypeGuard[torch.Tensor]:
+    """Tell whether the item is a tensor that a kernel could take."""
     return (
         isinstance(item, torch.Tensor)
         and (item.is_cpu or gpu.holds(item))
@@ -51,133 +63,201 @@ def is_plain(item: Any) -> bool:
     )
 
 
+def is_size(node: Node) -> bool:
+    """Tell whether the node is a symbolic integer, which a plan computes from the sizes of the inputs."""
+    return isinstance(value(node), torch.SymInt)
+
+
 def gpu_of(node: Node) -> torch.device | None:
-    """The device of its first operand, if that is a GPU."""
-    first = next(map(value, node.all_input_nodes), None)
-    return first.device if first is not None and gpu.holds(first) else None
+    """Return the device of the node's first operand if that is a GPU, and otherwise None."""
+    sources = node.all_input_nodes
+    return tensor_of(sources[0]).device if sources and gpu.holds(value(sources[0])) else None
 
 
 def target_of(node: Node) -> str:
+    """Return the target that the node's kernel is for: "cpu" or "cuda"."""
     return "cuda" if gpu_of(node) else "cpu"
 
 
 def is_view(node: Node) -> bool:
-    source: Any = node.args[0] if node.args else None
+    """Tell whether the node is a view that a plan expresses as an offset and strides, at no cost."""
     if node.target is operator.getitem:
-        return is_view(source)
-    return (node.target in RESHAPES or packet(node) in _VIEWS) and is_plain(value(source))
+        return is_view(operand(node))
+    return (node.target in RESHAPES or packet(node) in _OTHER_VIEWS) and is_plain(value(operand(node)))
+
+
+def keeps_elements(view: Node) -> bool:
+    """Tell whether the view has each element of its source exactly once."""
+    return view.target in RESHAPES or packet(view) in _REARRANGEMENTS
 
 
 def is_cast(node: Node) -> bool:
-    """Whether it only changes a tensor's dtype."""
+    """Tell whether the node only changes a tensor's dtype."""
     return node.target is torch_compat.aten_to_copy.default and set(node.kwargs) == {"dtype"}
 
 
-def of_extent(size: int) -> torch.Tensor:
-    """The target of a node that hands a group a run-time size, as the length of a tensor whose elements are never
-    read."""
-    return torch.empty(size, dtype=torch.uint8, device="cpu")
-
-
-def is_extent(node: Node) -> bool:
-    return node.target is of_extent
-
-
 def root(node: Node) -> Node:
-    """The node whose memory this one views."""
+    """Return the node whose memory this one views, or the node itself if it is no view."""
     while is_view(node):
-        node = node.args[0]  # type: ignore[assignment]
+        node = operand(node)
     return node
 
 
-def returned(graph: torch.fx.Graph) -> set[Node]:
-    """The nodes whose memory the caller gets, through any kind of view."""
-    found, todo = set(), list(graph.output_node().all_input_nodes)
-    while todo:
-        found.add(node := todo.pop())
+def returned(graph: Graph) -> set[Node]:
+    """Return the nodes whose memory the caller gets, through any kind of view."""
+    nodes: set[Node] = set()
+    pending = list(graph.output_node().all_input_nodes)
+    while pending:
+        node = pending.pop()
+        nodes.add(node)
         if is_view(node) or getattr(node.target, "is_view", False):
-            todo.append(node.all_input_nodes[0])
-    return found
+            pending.append(node.all_input_nodes[0])
+    return nodes
 
 
-def expression(extent: Extent) -> Any:
-    """An int, or a sympy expression."""
-    found = extent.node.expr if isinstance(extent, torch.SymInt) else extent
-    return found if getattr(found, "free_symbols", None) else int(found)
+def expression(extent: Extent) -> int | sympy.Expr:
+    """Return the extent as an int if it is fixed, and otherwise as a sympy expression."""
+    formula = extent.node.expr if isinstance(extent, torch.SymInt) else extent
+    return formula if getattr(formula, "free_symbols", None) else int(formula)
 
 
 def hint(extent: Extent) -> int:
-    """Its value in the call that was traced."""
+    """Return the extent's value in the call that was traced."""
     return int(extent.node.hint if isinstance(extent, torch.SymInt) else extent)
 
 
 def static(extents: Iterable[Extent]) -> bool:
+    """Tell whether all the extents are fixed."""
     return all(isinstance(expression(extent), int) for extent in extents)
 
 
 def same(a: Extent, b: Extent) -> bool:
-    return bool(expression(a) == expression(b) or (hint(a) == hint(b) and torch_compat.statically_known_true(a == b)))
+    """Tell whether two extents are known to be equal in every call."""
+    if hint(a) != hint(b):
+        return False
+    return bool(expression(a) == expression(b) or torch_compat.statically_known_true(a == b))
 
 
 def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Tell whether two tensors are known to have one shape in every call."""
     return a.ndim == b.ndim and all(map(same, a.shape, b.shape))
 
 
 def same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return all(same(n, 1) or same(s, t) for n, s, t in zip(a.shape, a.stride(), b.stride(), strict=True))
+    """Tell whether two tensors of one shape have the same strides, on the axes that have more than one element."""
+    axes = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return all(same(extent, 1) or same(stride_a, stride_b) for extent, stride_a, stride_b in axes)
 
 
 def is_dense(tensor: torch.Tensor, order: Sequence[int] | None = None) -> bool:
-    """Whether it has no gaps, with its axes in this order from the outermost. By default, their own order."""
+    """Tell whether the tensor has no gaps, and its axes lie in `order` from the outermost. The default is row-major."""
+    shape, strides = tensor.shape, tensor.stride()
     step: Extent = 1
     for axis in reversed(range(tensor.ndim) if order is None else order):
-        if not same(tensor.shape[axis], 1):
-            if not (same(tensor.stride(axis), step) or _same_unless_empty(tensor, tensor.stride(axis), step)):
+        if not same(shape[axis], 1):
+            if not (same(strides[axis], step) or _same_unless_empty(tensor, strides[axis], step)):
                 return False
-            step = step * tensor.shape[axis]
+            step = step * shape[axis]
     return True
 
 
+def has_no_gaps(tensor: torch.Tensor) -> bool:
+    """Tell whether the tensor is dense, with its axes in any order."""
+    return is_plain(tensor) and is_dense(tensor, memory_order(tensor))
+
+
 def _same_unless_empty(tensor: torch.Tensor, stride: Extent, step: Extent) -> bool:
-    """torch builds strides from max(1, extent) where an extent might be 0, as n - 2. An empty tensor has any layout."""
-    if hint(stride) != hint(step) or static([stride]):
+    """Tell whether a stride equals `step` whenever the tensor has elements. An empty tensor may have any layout.
+
+    torch builds strides from max(1, extent) where an extent, such as n - 2, might be 0.
+    """
+    formula = expression(stride)
+    if hint(stride) != hint(step) or isinstance(formula, int):
         return False
-    extents, own = {expression(extent) for extent in tensor.shape}, expression(stride)
-    guarded = (part for part in sympy.preorder_traversal(own) if type(part).__name__ == "Max" and len(part.args) == 2)
-    plain = {part: part.args[1] for part in guarded if part.args[0] == 1 and part.args[1] in extents}
-    return bool(plain) and bool(sympy.expand(own.xreplace(plain) - expression(step)) == 0)
+    extents = {expression(extent) for extent in tensor.shape}
+    maxima = [part for part in sympy.preorder_traversal(formula) if type(part).__name__ == "Max"]
+    unguarded = {part: part.args[1] for part in maxima if part.args[0] == 1 and part.args[1] in extents}
+    unguarded = {part: extent for part, extent in unguarded.items() if len(part.args) == 2}
+    return bool(unguarded) and bool(sympy.expand(formula.xreplace(unguarded) - expression(step)) == 0)
 
 
-def dense_like(tensor: Any, order: Sequence[int] | None = None, shape: Sequence[Extent] | None = None) -> torch.Tensor:
-    """A fake tensor with no gaps. By default its axes lie in the order of those of `tensor`."""
-    shape, step = list(tensor.shape if shape is None else shape), 1
-    strides = [0] * len(shape)
+def strided_like(
+    tensor: torch.Tensor, shape: Sequence[Extent], strides: Sequence[Extent], dtype: torch.dtype
+) -> torch.Tensor:
+    """Make a fake tensor on the device of the fake `tensor`, and in its fake mode."""
+    with tensor.fake_mode:  # type: ignore[attr-defined]
+        return torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
+
+
+def with_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Make a fake tensor with this one's shape and strides, and another dtype."""
+    return strided_like(tensor, tensor.shape, tensor.stride(), dtype)
+
+
+def dense_like(
+    tensor: torch.Tensor, order: Sequence[int] | None = None, shape: Sequence[Extent] | None = None
+) -> torch.Tensor:
+    """Make a fake tensor with no gaps. By default it has the shape of `tensor`, and its axes lie in the same order."""
+    extents: list[Extent] = list(tensor.shape if shape is None else shape)
+    strides: list[Extent] = [0] * len(extents)
+    step: Extent = 1
     for axis in reversed(memory_order(tensor) if order is None else order):
-        strides[axis], step = step, step * shape[axis]
-    with tensor.fake_mode:
-        return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+        strides[axis] = step
+        step = step * extents[axis]
+    return strided_like(tensor, extents, strides, tensor.dtype)
 
 
-def inserted(before: Node, target: Any, *args: Any, result: Any = None, like: Node | None = None) -> Node:
-    """A new node. It counts as part of the module that `like` or `before` is in. By default it is run to find
-    its result."""
+def call_with(node: Node, argument_for: Callable[[Node], Any]) -> Any:
+    """Call the node's operator, with `argument_for` giving the value of each node among its arguments."""
+    assert callable(node.target)
+    args = torch.fx.node.map_arg(node.args, argument_for)
+    kwargs = torch.fx.node.map_arg(node.kwargs, argument_for)
+    return node.target(*args, **kwargs)
+
+
+def evaluated(node: Node) -> object:
+    """Compute the node's fake result from those of its operands."""
+    operands = list(map(value, node.all_input_nodes))
+    with torch_compat.detect_fake_mode(operands), torch_compat.enable_python_dispatcher():
+        return call_with(node, value)
+
+
+def inserted(
+    before: Node,
+    target: Callable[..., object],
+    *args: Any,
+    kwargs: dict[str, Any] | None = None,
+    result: object = None,
+    like: Node | None = None,
+) -> Node:
+    """Insert a call into the graph, and return its node.
+
+    Args:
+        before: The node that the call is put in front of.
+        target: The operator.
+        args: The operator's positional arguments.
+        kwargs: The operator's keyword arguments.
+        result: The call's fake result. By default the operator is run to find it.
+        like: The node whose module the call counts as part of. The default is `before`.
+    """
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args)
+        node = before.graph.call_function(target, args, kwargs)
     set_module(node, module_of(like or before))
     set_value(node, evaluated(node) if result is None else result)
     return node
 
 
+def repeated(node: Node, before: Node, *args: Any, like: Node) -> Node:
+    """Insert the node's call again, with other positional arguments."""
+    assert callable(node.target)
+    return inserted(before, node.target, *args, kwargs=dict(node.kwargs), like=like)
+
+
 def copied(source: Node, before: Node, result: torch.Tensor) -> Node:
-    """A copy with the strides of `result`. Every step's results get the strides of their fake tensors."""
+    """Insert a copy of `source` that has the strides of `result`, as a plan gives every step's result its fake's."""
     return inserted(before, aten.clone.default, source, result=result, like=source)
 
 
-def evaluated(node: Node) -> Any:
-    arguments: Any = torch.fx.node.map_arg((node.args, node.kwargs), value)
-    with torch_compat.detect_fake_mode(arguments), torch_compat.enable_python_dispatcher():
-        return node.target(*arguments[0], **arguments[1])  # type: ignore[operator]
-
-
 def replace(old: Node, new: Node) -> None:
+    """Make the users of `old` read `new` instead, except for `new` itself."""
     old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)

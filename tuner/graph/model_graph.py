@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Collection, Sequence
-from typing import Literal, NamedTuple, Self
+from typing import Self
 
 import sympy
 import torch
@@ -13,16 +13,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Argument
 
 from tilewright.graph.facts import GraphInput, InputKind, facts, module_of, set_facts, set_module, value
-from tilewright.graph.fake_tensors import expression, is_extent, is_view
+from tilewright.graph.fake_tensors import expression, is_view
 from tilewright.ops.aten import caches
-
-
-class SizeSource(NamedTuple):
-    """Where a call supplies a symbolic size: an entry of an input's shape or strides, or an input that is a number."""
-
-    position: int
-    field: Literal["shape", "strides", ""] = ""
-    axis: int = 0
+from tilewright.runtime.plan.sizes import SizeRead
 
 
 class ModelGraph:
@@ -89,17 +82,17 @@ class ModelGraph:
         return [node for node in self.fx.nodes if is_step(node)]
 
     @property
-    def symbols(self) -> dict[sympy.Symbol, SizeSource]:
+    def symbols(self) -> dict[sympy.Symbol, SizeRead]:
         """Map each symbolic size to where it is read. An input that is the number itself is preferred to a tensor."""
-        sources: dict[sympy.Symbol, SizeSource] = {}
+        sources: dict[sympy.Symbol, SizeRead] = {}
         for position, node in enumerate(self.placeholders):
             example = value(node)
             if isinstance(example, torch.SymInt):
                 if isinstance(symbol := expression(example), sympy.Symbol):
-                    sources[symbol] = SizeSource(position)
+                    sources[symbol] = SizeRead(position)
             elif isinstance(example, torch.Tensor) and example.layout == torch.strided:
-                entries = [(extent, SizeSource(position, "shape", axis)) for axis, extent in enumerate(example.shape)]
-                entries += [(step, SizeSource(position, "strides", axis)) for axis, step in enumerate(example.stride())]
+                entries = [(extent, SizeRead(position, "shape", axis)) for axis, extent in enumerate(example.shape)]
+                entries += [(step, SizeRead(position, "strides", axis)) for axis, step in enumerate(example.stride())]
                 for extent, source in entries:
                     if isinstance(symbol := expression(extent), sympy.Symbol):
                         sources.setdefault(symbol, source)
@@ -124,4 +117,18 @@ def is_step(node: Node) -> bool:
         return False
     if isinstance(value(node), torch.SymInt | torch.SymFloat | torch.SymBool):
         return False
-    return not is_view(node) and not is_extent(node)
+    return not is_view(node)
+
+
+def results_of(step: Node) -> list[Node]:
+    """List the nodes of a step's results in order: the step itself, or the items of its tuple that are used."""
+    if isinstance(value(step), tuple):
+        return sorted(step.users, key=item_index)
+    return [step]
+
+
+def item_index(item: Node) -> int:
+    """Return the index that a `getitem` node takes from a tuple."""
+    index = item.args[1]
+    assert isinstance(index, int)
+    return index

@@ -7,8 +7,8 @@ from torch.fx import Node
 from tilewright import torch_compat
 from tilewright.graph.facts import value
 from tilewright.graph.fake_tensors import hint
+from tilewright.graph.groups import Group
 from tilewright.graph.layers import Layer
-from tilewright.graph.passes.fuse import Group
 
 
 def description(node: Node) -> str:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from tilewright.graph.fake_tensors import NO_KERNEL
+from tilewright.graph.lowering.choices import NO_KERNEL, InTorch
 from tilewright.ops.sparse.baselines import as_listed
 from tilewright.ops.sparse.matrix import Matrix
 from tilewright.ops.sparse.reading import Reader, is_sparse
@@ -18,7 +18,7 @@ from tilewright.torch_compat import pytree
 
 Rule = Callable[..., Any]  # takes the step and the operator's arguments, and may return NotImplemented
 
-_VOLATILE = "its pattern changes with every call, and packing it would cost more than the kernel saves"
+_VOLATILE = InTorch("its pattern changes with every call, and packing it would cost more than the kernel saves")
 _MOST_CHANGES = 3
 
 
@@ -32,7 +32,7 @@ class Host(Protocol):
 class SparseStep:
     """Attributes:
     op, kernel: What the last call needed, and the kernel if one ran.
-    reason: Why torch did the last call's work, or None.
+    refusal: Why torch did the last call's work, or None.
     """
 
     def __init__(self, host: Host, target: Any, rule: Rule | None) -> None:
@@ -43,7 +43,7 @@ class SparseStep:
         self._pattern: Any = None
         self.op: SparseOperator | None = None
         self.kernel: Any = None
-        self.reason: str | None = NO_KERNEL
+        self.refusal: InTorch | None = NO_KERNEL
         self.calls, self.seconds, self.last_call, self._changes = 0, 0.0, 0.0, 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -54,6 +54,10 @@ class SparseStep:
         self.calls, self.seconds = self.calls + 1, self.seconds + (seconds := time.perf_counter() - start)
         self._host.observe(self, seconds)
         return result
+
+    @property
+    def reason(self) -> str | None:
+        return self.refusal.reason if self.refusal else None
 
     @property
     def text(self) -> str:
@@ -72,8 +76,8 @@ class SparseStep:
             self._choices[key] = (op := make()), self._host.sparse_kernel(op)
         (op, kernel), pattern = self._choices[key], next(iter(given.values())).pattern
         self._pattern, self._changes = pattern, 0 if pattern is self._pattern else self._changes + 1
-        reason = kernel if isinstance(kernel, str) else _VOLATILE if self._changes > _MOST_CHANGES else None
-        self.op, self.reason, self.kernel = op, reason, self.kernel if reason else kernel
+        reason = kernel if isinstance(kernel, InTorch) else _VOLATILE if self._changes > _MOST_CHANGES else None
+        self.op, self.refusal, self.kernel = op, reason, self.kernel if reason else kernel
         return instead(op) if reason else kernel.apply(given)
 
     def in_torch(self, function: Any, *args: Any, **kwargs: Any) -> Any:

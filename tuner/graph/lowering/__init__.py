@@ -1,1 +1,1 @@
-"""Finds a kernel for each step of a graph, and writes the plan that runs them."""
+"""Turns a graph that the passes have rewritten into a plan: it finds each step's kernel, and lays out its memory."""

@@ -1,293 +1,254 @@
-"""From a partitioned graph to a plan. What only CPU kernels read lies in the arena.
+"""Lowers a graph and the kernels of its steps to a plan. Compiling, saving and profiling all do so through `lower`.
 
 A GPU's kernels are launched one by one on torch's own tensors, since only torch knows when their memory is free again.
 """
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
+from torch.fx.node import Argument
 
-from tilewright.graph import fake_tensors
-from tilewright.graph.facts import facts, position_of, value
-from tilewright.graph.fake_tensors import Extent, is_extent, is_view, root
+from tilewright.graph.facts import InputKind, facts, position_of, tensor_of, value
+from tilewright.graph.fake_tensors import gpu_of, is_plain, is_size, is_view, operands_of, root
 from tilewright.graph.layers import layer_of
-from tilewright.graph.lowering.sizes import SizeTable, Term
-from tilewright.graph.model_graph import is_step
+from tilewright.graph.lowering import python_steps
+from tilewright.graph.lowering.arena_slots import lay_out_arena
+from tilewright.graph.lowering.choices import KernelCall
+from tilewright.graph.lowering.sizes import SizeTable
+from tilewright.graph.model_graph import ModelGraph, results_of
 from tilewright.ops.aten import caches
-from tilewright.runtime import dlpack, gpu
-from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.code import Code
 from tilewright.runtime.plan.executor import Executor
 from tilewright.runtime.plan.plan import UNTIMED, KernelStep, NewObject, OperandStorage, OperatorStep, Plan, StepOperand
 from tilewright.search_space.operators.base import dtype_of
+from tilewright.search_space.operators.programs import ProgramOperator
 
-_FLAG_BYTES = 4
+_TOKEN_AXIS = 2  # of a cache, whose shape is (batch, heads, tokens, depth)
 
 
 @dataclass(frozen=True)
-class KernelCall:
-    """A kernel for one node, and its run-time sizes there."""
-
-    kernel: Kernel
-    sizes: Sequence[Extent]
-
-
-class Assembly:
-    """A plan, and what it names.
-
-    Args:
-        fixed: For a saved model, the places of the graph's inputs that are constants of the plan. They must come after
-            all others.
+class LoweredGraph:
+    """A plan, together with all that it refers to by index.
 
     Attributes:
-        steps: The node of each timer.
-        kernels: Those of the CPU.
-        operators: The node of each.
-        layers: The nodes whose packed constants come first among the plan's, in order.
-        fixed: The places of the inputs that are the other constants, in order.
+        graph: The graph that was lowered.
+        calls: The kernel of each step that has one.
+        plan: The plan.
+        steps: The node that each of the plan's timers times.
+        kernels: The code of each of the plan's kernels.
+        operators: The node of each of the plan's operators.
+        layers: The layers that have kernels. Their packed tensors are the plan's first constants, in this order.
+        embedded: The positions of the weights that are the plan's remaining constants, in order.
     """
 
-    def __init__(
-        self, module: GraphModule, calls: Mapping[Node, KernelCall], fixed: Collection[int] | None = None
-    ) -> None:
-        graph, self._module, self._fixed_places = module.graph, module, fixed or ()
-        self._flat = fixed is not None
-        self.calls, self._native = calls, {node for node, call in calls.items() if call.kernel.target == "cpu"}
-        self.steps = list(filter(is_step, graph.nodes))
-        self.layers = [node for node in calls if layer_of(node)]
-        self.kernels: dict[Any, int] = {}
-        self.operators: list[Node] = []
-        self.fixed: dict[int, int] = {}
-        self._table, self._timers = SizeTable(graph), {node: number for number, node in enumerate(self.steps)}
-        self._packed: dict[Node, list[StepOperand]] = {}
-        self._constants = 0
-        for node in self.layers:
-            first, count = self._constants, node.target.constant_count(calls[node].kernel)  # type: ignore[union-attr]
-            self._packed[node], self._constants = (
-                [StepOperand(OperandStorage.PACKED, first + i) for i in range(count)],
-                first + count,
-            )
-        inputs = (node for node in graph.find_nodes(op="placeholder") if position_of(node) not in self._fixed_places)
-        self._objects: dict[Node, int] = {node: position_of(node) for node in inputs}
-        self._count = len(self._objects)
-        self._done: list[KernelStep | OperatorStep] = []
-        self._waiting: list[KernelStep] = []  # operators that do not need their results run ahead of them
-        self._pending: set[Node] = set()
-        self._starts, self._flags, arena = self._plan_arena()
-        writes = graph.find_nodes(op="call_function", target=caches.write)
-        # The results that their kernels write straight into a cache, each with its window there.
-        self._cached = {new: window for window, new in (node.args for node in writes) if new.args[0] in self._native}
-        for node in graph.nodes:
-            if node in self._timers or (node in writes and node.args[1] not in self._cached):
-                (self._record if node in self._native else self._in_python)(node)
-        for call in calls.values():
-            for size in call.sizes:
-                self._table.require(self._table.apply("lt", 0, size))
-            if (program := getattr(call.kernel.op, "program", None)) and program.symbols:
-                self._table.require_program(program, call.sizes)
-        self._flush()
-        outputs = list(map(self._output, graph.output_node().args[0]))  # type: ignore[arg-type]
-        self.plan = Plan(self._table.sizes(), self._done, outputs, arena, self._count, len(self.steps))
+    graph: ModelGraph
+    calls: Mapping[Node, KernelCall]
+    plan: Plan
+    steps: Sequence[Node]
+    kernels: Sequence[Code]
+    operators: Sequence[Node]
+    layers: Sequence[Node]
+    embedded: Sequence[int]
 
     def executor(self, waits: bool) -> Executor:
-        """Unless it `waits`, a step on a GPU counts only the time that it takes to launch."""
+        """Return what runs the plan. Unless it `waits`, a step on a GPU counts only the time of its launch."""
         variants = [[(variant.size, variant.address) for variant in code.variants] for code in self.kernels]
-        replay = next((code.launcher.replay for code in self.kernels), None)
-        functions = [self._function(node) for node in self.operators]
-        pairs = zip(functions, self.operators, strict=True)
-        return Executor(
-            self.plan, variants, [_waited(f) if waits and fake_tensors.gpu_of(n) else f for f, n in pairs], replay
-        )
+        replay = self.kernels[0].launcher.replay if self.kernels else None
+        return Executor(self.plan, variants, [self._function(node, waits) for node in self.operators], replay)
 
-    def _plan_arena(self) -> tuple[dict[Node, int], dict[Node, int], int]:
-        """A slot for each result that only kernels read, which is free again after the last of them, and one for each
-        failure flag. Returns the places of their starts, and that of the arena's size."""
-        native = [node for node in self.steps if node in self._native]
-        last = {root(source): node for node in native for source in node.all_input_nodes}
-        slots: dict[Node, int] = {}
-        sizes: list[list[Term]] = []
-        lengths: list[int] = []
-        free: list[int] = []
-        for node in native:
-            for result in filter(self._stays_inside, _results(node)):
-                tensor = value(result)
-                length = math.prod(map(fake_tensors.hint, tensor.shape)) * tensor.itemsize
-                if not free:
-                    free.append(len(sizes))
-                    sizes.append([])
-                    lengths.append(length)
-                # The closest fit, and of equals the last one freed, which is still in the cache.
-                slot = slots[result] = min(reversed(free), key=lambda slot: abs(lengths[slot] - length))
-                free.remove(slot)
-                sizes[slot].append(self._table.apply("mul", 1, tensor.itemsize, *tensor.shape))
-                lengths[slot] = max(lengths[slot], length)
-            sources = dict.fromkeys(map(root, node.all_input_nodes))
-            free += [slots[source] for source in sources if source in slots and last[source] is node]
-        flagged = [node for node in native if self.calls[node].kernel.op.can_fail]
-        starts = self._table.stack([*sizes, *[[self._table.term(_FLAG_BYTES)]] * len(flagged)])
-        flags = dict(zip(flagged, starts[len(sizes) :], strict=False))
-        return {result: starts[slot] for result, slot in slots.items()}, flags, starts[-1]
-
-    def _stays_inside(self, node: Node) -> bool:
-        return all(
-            user in self._native
-            or isinstance(value(user), torch.SymInt)
-            or (is_view(user) and self._stays_inside(user))
-            for user in node.users
-        )
-
-    def _record(self, node: Node) -> None:
-        call, results = self.calls[node], _results(node)
-        new = [self._result(result) for result in results if result not in self._starts and result not in self._cached]
-        sources: Any = node.args
-        operands = [*self._packed.get(node, ()), *map(self._view, (*sources, *results))]
-        kernel, size = self.kernels.setdefault(call.kernel.code, len(self.kernels)), self._size(call)
-        self._waiting.append(KernelStep(kernel, size, operands, new, self._flags.get(node), self._timers[node]))
-        self._pending.update(root(self._cached.get(result, result)) for result in results)
-
-    def _size(self, call: KernelCall) -> int:
-        return self._table.place(self._table.apply("mul", 1, 1, *call.sizes))
-
-    def _in_python(self, node: Node) -> None:
-        if node.is_impure() or self._pending.intersection(map(root, node.all_input_nodes)):
-            self._flush()
-        sources: Any = node.args if node in self.calls or layer_of(node) else node.all_input_nodes
-        operands, new = list(map(self._whole, sources)), []
-        if node in self.calls:
-            operands = [
-                StepOperand(OperandStorage.NUMBER, self._size(self.calls[node])),
-                *self._packed.get(node, ()),
-                *operands,
-            ]
-            new, result = list(map(self._result, _results(node))), NewObject(self._new_object())
+    def _function(self, node: Node, waits: bool) -> python_steps.StepFunction:
+        if call := self.calls.get(node):
+            layer = layer_of(node)
+            function = python_steps.launch(call.kernel, layer.constant_count(call.kernel) if layer else 0)
         else:
+            function = python_steps.in_torch(node, self.graph.module)
+        return python_steps.waiting_for_gpu(function) if waits and gpu_of(node) else function
+
+
+def lower(graph: ModelGraph, calls: Mapping[Node, KernelCall], embed_weights: bool = False) -> LoweredGraph:
+    """Write the plan of a graph that the passes have rewritten.
+
+    Args:
+        graph: The graph.
+        calls: The kernel of each step that has one. torch runs the other steps.
+        embed_weights: Make the weights constants of the plan, as a saved model needs, and not inputs of each call.
+            They must then be the graph's last inputs.
+
+    Raises:
+        Unsupported: A size cannot be computed from the sizes of the inputs.
+    """
+    return _PlanWriter(graph, calls, embed_weights).write()
+
+
+class _PlanWriter:
+    """Walks a graph once, and writes a step of the plan for each step of the graph."""
+
+    def __init__(self, graph: ModelGraph, calls: Mapping[Node, KernelCall], embed_weights: bool) -> None:
+        self._graph = graph
+        self._embed_weights = embed_weights
+        self._table = SizeTable(graph)
+        self._timers = {node: timer for timer, node in enumerate(graph.steps)}
+        self._calls = {node: calls[node] for node in self._timers if node in calls}
+        self._cpu_calls = {node: call for node, call in self._calls.items() if call.kernel.target == "cpu"}
+        self._arena = lay_out_arena(self._cpu_calls, self._table)
+
+        self._packed: dict[Node, list[StepOperand]] = {}
+        self._packed_count = 0
+        for node, call in self._calls.items():
             if layer := layer_of(node):
-                shape = (StepOperand(OperandStorage.NUMBER, self._table.place(extent)) for extent in value(node).shape)
-                operands = [
-                    *(StepOperand(OperandStorage.WHOLE, source.place) for source in layer.sources),
-                    *shape,
-                    *operands,
-                ]
-            elif is_extent(node):
-                operands = [StepOperand(OperandStorage.NUMBER, self._table.place(value(node).shape[0]))]
-            result = self._result(node)
-        self._done.append(OperatorStep(len(self.operators), operands, new, result, self._timers.get(node, UNTIMED)))
-        self.operators.append(node)
+                indices = range(self._packed_count, self._packed_count + layer.constant_count(call.kernel))
+                self._packed[node] = [StepOperand(OperandStorage.PACKED, index) for index in indices]
+                self._packed_count = indices.stop
+        self._embedded: dict[int, int] = {}  # from a weight's position to its index among the constants
 
-    def _flush(self) -> None:
-        self._done += self._waiting
-        self._waiting, self._pending = [], set()
+        passed = [node for node in graph.placeholders if not self._is_embedded(node)]
+        if embed_weights and graph.positions(InputKind.WEIGHT) != list(range(len(passed), len(graph.inputs))):
+            raise ValueError("weights can be embedded in a plan only if they are the graph's last inputs")
+        self._objects = {node: index for index, node in enumerate(passed)}
+        self._object_count = len(passed)
 
-    def _new_object(self) -> int:
-        self._count += 1
-        return self._count - 1
+        # A CPU kernel that computes a cache's new tokens stores them straight into the cache's window.
+        self._window_of: dict[Node, Node] = {}
+        for write in graph.calls_of(caches.write):
+            window, tokens = operands_of(write)
+            if tokens.target is operator.getitem and tokens.args[0] in self._cpu_calls:
+                self._window_of[tokens] = window
 
-    def _result(self, node: Node) -> NewObject:
-        self._objects[node], tensor = self._new_object(), value(node)
-        if not fake_tensors.is_plain(tensor):
-            return NewObject(self._objects[node])
+        self._kernels: dict[Code, int] = {}
+        self._operators: list[Node] = []
+        self._steps: list[KernelStep | OperatorStep] = []
+        # Kernel steps are held back until an operator needs one of their results, so that they form long native runs.
+        self._held_steps: list[KernelStep] = []
+        self._held_results: set[Node] = set()
+
+    def write(self) -> LoweredGraph:
+        for node in self._graph.nodes:
+            if node in self._cpu_calls:
+                self._add_kernel_step(node)
+            elif node in self._timers or (node.target is caches.write and node.args[1] not in self._window_of):
+                self._add_operator_step(node)
+        self._require_sizes_that_kernels_take()
+        self._release_held_steps()
+        outputs = list(map(self._output, self._graph.outputs))
+        plan = Plan(self._table.sizes(), self._steps, outputs, self._arena.size, self._object_count, len(self._timers))
+        return LoweredGraph(
+            graph=self._graph,
+            calls=self._calls,
+            plan=plan,
+            steps=list(self._timers),
+            kernels=list(self._kernels),
+            operators=self._operators,
+            layers=list(self._packed),
+            embedded=list(self._embedded),
+        )
+
+    def _require_sizes_that_kernels_take(self) -> None:
+        for call in self._calls.values():
+            for size in call.sizes:
+                self._table.require(self._table.apply("lt", 0, size))
+            op = call.kernel.op
+            if isinstance(op, ProgramOperator) and op.program.symbols:
+                self._table.require_program(op.program, call.sizes)
+
+    def _add_kernel_step(self, node: Node) -> None:
+        call, results = self._calls[node], results_of(node)
+        allocated = [result for result in results if result not in self._arena.starts and result not in self._window_of]
+        new = list(map(self._new_object, allocated))
+        operands = [*self._packed.get(node, ()), *map(self._view, (*operands_of(node), *results))]
+        kernel = self._kernels.setdefault(call.kernel.code, len(self._kernels))
+        size = self._table.place(self._table.product(call.sizes))
+        flag = self._arena.flags.get(node)
+        self._held_steps.append(KernelStep(kernel, size, operands, new, flag, self._timers[node]))
+        self._held_results.update(root(self._window_of.get(result, result)) for result in results)
+
+    def _add_operator_step(self, node: Node) -> None:
+        """Add a step that calls Python. Its operands are those that the functions of `python_steps` take."""
+        if node.is_impure() or self._held_results.intersection(map(root, node.all_input_nodes)):
+            self._release_held_steps()
+        call, layer = self._calls.get(node), layer_of(node)
+        operands = list(map(self._whole, operands_of(node) if call or layer else node.all_input_nodes))
+        new: list[NewObject] = []
+        if call:
+            size = StepOperand(OperandStorage.NUMBER, self._table.place(self._table.product(call.sizes)))
+            operands = [size, *self._packed.get(node, ()), *operands]
+            new = list(map(self._new_object, results_of(node)))
+            result = NewObject(self._next_object())
+        else:
+            if layer:
+                weights = [StepOperand(OperandStorage.WHOLE, source.place) for source in layer.sources]
+                extents = tensor_of(node).shape
+                shape = [StepOperand(OperandStorage.NUMBER, self._table.place(extent)) for extent in extents]
+                operands = [*weights, *shape, *operands]
+            result = self._new_object(node)
+        self._steps.append(OperatorStep(len(self._operators), operands, new, result, self._timers.get(node, UNTIMED)))
+        self._operators.append(node)
+
+    def _release_held_steps(self) -> None:
+        self._steps += self._held_steps
+        self._held_steps = []
+        self._held_results = set()
+
+    def _next_object(self) -> int:
+        self._object_count += 1
+        return self._object_count - 1
+
+    def _new_object(self, node: Node) -> NewObject:
+        """Give the node's result an index among the objects, and describe it."""
+        index = self._objects[node] = self._next_object()
+        if not is_plain(value(node)):
+            return NewObject(index)
+        tensor = tensor_of(node)
         layout = self._table.layout(tensor, tensor)
-        return NewObject(self._objects[node], dtype_of(tensor.dtype), layout, tensor.ndim, str(tensor.device))
+        return NewObject(index, dtype_of(tensor.dtype), layout, tensor.ndim, str(tensor.device))
 
     def _object(self, node: Node) -> int:
-        """What is no step, such as an item of an operator's results, is made when it is first needed."""
+        """Return the index of the node's object. What is no step, such as an item of a tuple, is made on first use."""
         if node not in self._objects:
-            self._in_python(node)
+            self._add_operator_step(node)
         return self._objects[node]
 
+    def _is_embedded(self, node: Node) -> bool:
+        return self._embed_weights and facts(node).is_weight
+
     def _view(self, node: Node) -> StepOperand:
-        if window := self._cached.get(node):
-            owner, whole, new = root(window), value(window), value(node)
-            start = whole.storage_offset() + (whole.shape[2] - new.shape[2]) * whole.stride(2)
-            return StepOperand(
-                OperandStorage.OBJECT, self._object(owner), self._table.layout(new, value(owner), start), new.ndim
-            )
+        """Describe the node as a kernel takes it: as a view of the memory that holds it."""
+        if is_size(node):
+            # A kernel takes a size as the length of a vector of bytes. It never reads them, so any address will do.
+            return StepOperand(OperandStorage.ARENA, 0, self._table.place(0, value(node), 1), 1)
+        tensor = tensor_of(node)
+        if window := self._window_of.get(node):
+            owner, whole = root(window), tensor_of(window)
+            earlier_tokens = whole.shape[_TOKEN_AXIS] - tensor.shape[_TOKEN_AXIS]
+            start = whole.storage_offset() + earlier_tokens * whole.stride(_TOKEN_AXIS)
+            index = self._object(owner)
+            layout = self._table.layout(tensor, tensor_of(owner), start)
+            return StepOperand(OperandStorage.OBJECT, index, layout, tensor.ndim)
         owner = root(node)
-        layout = self._table.layout(value(node), value(owner)), value(node).ndim
-        if owner in self._starts:
-            return StepOperand(OperandStorage.ARENA, self._starts[owner], *layout)
-        if is_extent(owner):  # only its shape is read
-            return StepOperand(OperandStorage.ARENA, 0, *layout)
-        if (place := facts(owner).position) is not None and place in self._fixed_places:
-            return StepOperand(
-                OperandStorage.CONSTANT, self.fixed.setdefault(place, self._constants + len(self.fixed)), *layout
-            )
-        return StepOperand(OperandStorage.OBJECT, self._object(owner), *layout)
+        layout = self._table.layout(tensor, tensor_of(owner))
+        if owner in self._arena.starts:
+            return StepOperand(OperandStorage.ARENA, self._arena.starts[owner], layout, tensor.ndim)
+        if self._is_embedded(owner):
+            index = self._embedded.setdefault(position_of(owner), self._packed_count + len(self._embedded))
+            return StepOperand(OperandStorage.CONSTANT, index, layout, tensor.ndim)
+        return StepOperand(OperandStorage.OBJECT, self._object(owner), layout, tensor.ndim)
 
-    def _whole(self, item: Any) -> StepOperand:
-        """A node or a literal, as an operator or the caller gets it."""
-        if not isinstance(item, Node):
-            item = _literal(self._module, item)
-        if isinstance(value(item), torch.SymInt):
-            return StepOperand(OperandStorage.NUMBER, self._table.place(value(item)))
-        viewed = is_view(item) or facts(item).position in self._fixed_places
-        return (
-            self._view(item)
-            if viewed and isinstance(value(item), torch.Tensor)
-            else StepOperand(OperandStorage.WHOLE, self._object(item))
-        )
+    def _whole(self, node: Node) -> StepOperand:
+        """Describe the node as a Python function or the caller takes it: as a number, a view, or an object."""
+        if is_size(node):
+            return StepOperand(OperandStorage.NUMBER, self._table.place(value(node)))
+        if isinstance(value(node), torch.Tensor) and (is_view(node) or self._is_embedded(node)):
+            return self._view(node)
+        return StepOperand(OperandStorage.WHOLE, self._object(node))
 
-    def _output(self, item: Any) -> StepOperand:
-        """A saved model's objects may be flat arrays, so its outputs are all views."""
-        return self._view(item) if self._flat and fake_tensors.is_plain(value(item)) else self._whole(item)
-
-    def _function(self, node: Node) -> Callable[..., Any]:
-        target: Any = node.target
-        if node in self.calls:
-            return _launcher(self.calls[node].kernel, len(self._packed.get(node, ())))
-        if node.op == "get_attr":
-            return lambda: operator.attrgetter(target)(self._module)
-        if layer := layer_of(node):
-            places, rank = [source.place for source in layer.sources], value(node).ndim
-            count = len(places)
-            return lambda *x: layer(dict(zip(places, x, strict=False)), *x[count + rank :]).reshape(
-                x[count : count + rank]
-            )
-        sources = node.all_input_nodes
-        if is_extent(node) or (list(node.args) == sources and not node.kwargs):
-            return target  # type: ignore[no-any-return]
-
-        def call(*operands: Any) -> Any:
-            given = dict(zip(sources, operands, strict=True))
-            arguments: Any = torch.fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
-            return target(*arguments[0], **arguments[1])
-
-        return call
-
-
-def _results(node: Node) -> list[Node]:
-    return [node] if layer_of(node) else sorted(node.users, key=lambda user: user.args[1])  # type: ignore[arg-type,return-value]
-
-
-def _literal(module: GraphModule, item: Any) -> Node:
-    """A node for an output that is a plain value. It stays out of the graph."""
-    return Node(module.graph, "literal", "call_function", lambda: item, (), {})
-
-
-def _launcher(kernel: Kernel, constants: int) -> Callable[..., None]:
-    def launch(size: int, *tensors: torch.Tensor) -> None:
-        kernel.code.call(size, (*tensors[:constants], *map(_aligned, tensors[constants:])))
-
-    return launch
-
-
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """With the same strides, which the kernel may rely on."""
-    if dlpack.aligned(tensor):
-        return tensor
-    return tensor.as_strided([dlpack.reach(tensor)], [1]).clone().as_strided(tensor.shape, tensor.stride())
-
-
-def _waited(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*operands: Any) -> Any:
-        result = function(*operands)
-        gpu.finish()
-        return result
-
-    return call
+    def _output(self, returned: Argument) -> StepOperand:
+        if not isinstance(returned, Node):
+            # A plain value, such as None, comes from an operator of its own. Its node stays out of the graph.
+            return self._whole(Node(self._graph.fx, "literal", "call_function", lambda: returned, (), {}))
+        if self._embed_weights and is_plain(value(returned)):
+            return self._view(returned)  # A saved model's objects may be flat arrays, so its outputs are all views.
+        return self._whole(returned)

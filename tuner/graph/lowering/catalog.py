@@ -1,29 +1,32 @@
-"""Which tuned kernel serves a step of a graph, or why none does."""
+"""Finds the tuned kernel that serves a step of a graph, or says why none does."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from torch.fx import Node
 
 from tilewright.errors import Error, InputError, NotTuned, TuningError
-from tilewright.graph.facts import value
-from tilewright.graph.fake_tensors import NO_KERNEL, Extent, expression, target_of
+from tilewright.graph.facts import tensor_of
+from tilewright.graph.fake_tensors import Extent, expression, target_of
+from tilewright.graph.groups import Group
 from tilewright.graph.int8_layers import Int8Step
 from tilewright.graph.layers import Layer
 from tilewright.graph.low_bit_layers import QuantizedLayer
-from tilewright.graph.lowering import mismatches
-from tilewright.graph.lowering.assembly import KernelCall
-from tilewright.graph.lowering.templates import Template
-from tilewright.graph.passes.fuse import Group
+from tilewright.graph.lowering import mismatches, signatures
+from tilewright.graph.lowering.choices import NO_KERNEL, Cause, InTorch, KernelCall
+from tilewright.graph.lowering.mismatches import OperatorFields
 from tilewright.graph.sparse_layers import SparseLayer
 from tilewright.measure.pool import thread_count
+from tilewright.migrations.group_keys import StoredGroup, stored_group
 from tilewright.ops import registry
 from tilewright.records import text
 from tilewright.records.store.connection import path_of
@@ -36,11 +39,11 @@ from tilewright.search_space.operators.base import Dynamic, Operator, flag
 from tilewright.search_space.operators.sparse import SparseOperator, Spmm
 from tilewright.serving import loading, selection
 
-# What a step costs on top of its work when it leaves the tape for torch, and its measured call came with.
+# A CPU kernel was timed with a call from Python, which a plan spares it and which a step in torch must pay.
 _CALL_SECONDS = 6e-6
 # A layer that runs in torch reads its released weight back into memory, so torch must win by this factor.
 _RELEASED_MARGIN = 1.25
-# And so it must far below the size that was timed, since kernels gain on it as sizes shrink.
+# Kernels gain on torch as sizes shrink, so far below the size that was timed torch must win by this factor.
 _DISTANT_MARGIN = 1.25
 
 
@@ -54,20 +57,28 @@ class Settings:
     release_weights: bool
 
     @classmethod
-    def checked(cls, db: Any = None, bundle: Any = None, threads: Any = None, release_weights: Any = False) -> Settings:
+    def checked(
+        cls,
+        db: str | os.PathLike[str] | None = None,
+        bundle: str | os.PathLike[str] | None = None,
+        threads: int | None = None,
+        release_weights: bool = False,
+    ) -> Settings:
+        """Make the settings from a user's arguments, or raise an error that names the bad one."""
         if db is not None and bundle is not None:
             raise InputError("give db= or bundle=, not both")
+        db_path = bundle_path = None
         if bundle is None:
-            db = path_of("db", "tuning.db" if db is None else db).absolute()
+            db_path = path_of("db", "tuning.db" if db is None else db).absolute()
         else:
-            bundle = path_of("bundle", bundle).absolute()
-        settings = cls(
-            db, bundle, None if threads is None else thread_count(threads), flag("release_weights", release_weights)
-        )
-        settings.operators()  # so that a damaged file is named now, and not in a request
+            bundle_path = path_of("bundle", bundle).absolute()
+        count = None if threads is None else thread_count(threads)
+        settings = cls(db_path, bundle_path, count, flag("release_weights", release_weights))
+        settings.operators()  # A damaged file is then reported now, and not in the middle of a request.
         return settings
 
-    def operators(self, target: str = "cpu", hardware: str | None = None) -> list[Mapping[str, Any]]:
+    def operators(self, target: str = "cpu", hardware: str | None = None) -> list[OperatorFields]:
+        """List the operators that the bundle holds, or that the database holds for this machine or for `hardware`."""
         if self.bundle:
             return [entry.operator for entry in bundles.read(self.bundle)]
         if not (self.db and self.db.exists()):
@@ -76,161 +87,219 @@ class Settings:
             return list(database.operators(hardware or selection.host_key(target)))
 
 
+class TunedOption(NamedTuple):
+    """A tuned operator that fits a step, and the operator's run-time sizes at that step."""
+
+    op: Operator
+    sizes: Sequence[Extent]
+
+
 class Candidates:
-    """The tuned operators that can serve a step, each with its run-time sizes there. torch must win by `margin`."""
+    """The tuned operators that fit one step. The sizes of a call decide which of them serves it.
+
+    Args:
+        options: The operators. There is at least one.
+        load: Loads an operator's kernel.
+        margin: The factor by which torch must have been faster in tuning for the step to be left to it.
+    """
 
     def __init__(
-        self, options: Sequence[tuple[Operator, list[Extent]]], load: Callable[[Operator], Kernel | str], margin: float
+        self, options: Sequence[TunedOption], load: Callable[[Operator], Kernel | InTorch], margin: float
     ) -> None:
-        self.options, self._load, self._margin = options, load, margin
+        self.options = options
+        self._load = load
+        self._margin = margin
 
-    def at(self, sizes: Sequence[int]) -> KernelCall | str:
-        """The kernel for a call in which the options have these sizes, or the reason why torch runs it."""
-        reason, pairs = "", list(zip(self.options, sizes, strict=True))
-        if len(pairs) > 1:
-            pairs.sort(key=lambda pair: preference(pair[0][0], pair[0][1], pair[1]))
-        for (op, extents), size in pairs:
-            if not isinstance(kernel := self._load(op), str):
-                return _slower(kernel, size, self._margin) or KernelCall(with_one_layout(kernel, size), extents)
-            reason = kernel
-        return reason
-
-
-def with_one_layout(kernel: Kernel, size: int) -> Kernel:
-    """A step packs its constants once, so a kernel whose sizes have layouts of their own keeps only this size's."""
-    return kernel if kernel.op.shares_layout else _narrowed(kernel, kernel.code.variant(size).size)
-
-
-@functools.lru_cache(maxsize=256)
-def _narrowed(kernel: Kernel, size: int) -> Kernel:
-    return kernel_for(Code(kernel.op, kernel.code.launcher, [kernel.code.variant(size)]), kernel.threads)
-
-
-def preference(op: Operator, extents: Sequence[Extent], size: int) -> tuple[float, ...]:
-    """The lowest serves a call. A kernel for fixed sizes, or for fewer free ones, was tuned for just this case."""
-    return op.dynamic * len(extents), _distance(op, size), -len(op.sizes)
+    def at(self, sizes: Sequence[int]) -> KernelCall | InTorch:
+        """Choose for a call in which the product of each option's run-time sizes is its entry of `sizes`."""
+        sized_options = list(zip(self.options, sizes, strict=True))
+        if len(sized_options) > 1:
+            sized_options.sort(key=lambda pair: preference(pair[0].op, pair[0].sizes, pair[1]))
+        refusal = NO_KERNEL
+        for option, size in sized_options:
+            kernel = self._load(option.op)
+            if isinstance(kernel, InTorch):
+                refusal = kernel
+                continue
+            return _if_torch_wins(kernel, size, self._margin) or KernelCall(with_one_layout(kernel, size), option.sizes)
+        return refusal
 
 
 class Catalog:
-    """What the database or the bundle held when it was made, for this machine or for that with the key `hardware`."""
+    """The operators that a database or a bundle held when the catalog was made.
+
+    Args:
+        settings: Where the operators are stored, and how their kernels are loaded.
+        target: "cpu" or "cuda".
+        hardware: The key of the machine that the operators were tuned on. The default is this machine.
+    """
 
     def __init__(self, settings: Settings, target: str = "cpu", hardware: str | None = None) -> None:
-        self._settings, self._target, self._operators = settings, target, settings.operators(target, hardware)
-        self._load = functools.cache(self._loaded)
-        self._templates = [(fields, Template.parse(fields)) for fields in self._operators if "layouts" in fields]
-        self._layers = functools.cache(self._layer_operators)
+        self._settings = settings
+        self._target = target
+        self._operators = settings.operators(target, hardware)
+        self._groups: dict[str, list[StoredGroup]] = defaultdict(list)
+        for fields in self._operators:
+            if stored := stored_group(fields):
+                self._groups[stored.digest].append(stored)
+        self._load_once = functools.cache(self._load)
+        self._layer_operators = functools.cache(self._find_layer_operators)
 
-    def call_for(self, node: Node) -> Candidates | str:
-        """What can serve the node, or the reason why torch runs it."""
+    def call_for(self, node: Node) -> Candidates | InTorch:
+        """Return what can serve the step, or the reason why torch runs it."""
         if not isinstance(node.target, Layer | Group):
             return NO_KERNEL
-        if not (options := self.options(node)):
-            return self._mismatch(node) or self._why_none()
-        # A low-bit layer has no float weight for torch to be faster on.
-        released = self._settings.release_weights and isinstance(node.target, Layer) and self._target == "cpu"
-        margin = math.inf if isinstance(node.target, QuantizedLayer | Int8Step) else _RELEASED_MARGIN if released else 1
-        return Candidates(options, self._load, margin)
+        options = self.options(node)
+        if not options:
+            return self._mismatch(node) or self._nothing_tuned()
+        margin = 1.0
+        if isinstance(node.target, QuantizedLayer | Int8Step):
+            margin = math.inf  # The layer has no float weight for torch to be faster on.
+        elif isinstance(node.target, Layer) and self._settings.release_weights and self._target == "cpu":
+            margin = _RELEASED_MARGIN
+        return Candidates(options, self._load_once, margin)
 
-    def options(self, node: Node) -> list[tuple[Operator, list[Extent]]]:
-        """The tuned operators that fit the node, each with its run-time sizes there."""
-        if not isinstance(layer := node.target, Layer):
-            return self._group_operators(node, layer) if isinstance(layer, Group) else []
-        sizes = layer.sizes(value(node.all_input_nodes[0]))
-        if isinstance(layer, SparseLayer):
-            return [(op, sizes) for op in self._sparse_operators(layer.op)]
-        found = []
-        for op in self._layers(layer.op, layer.size_fields):
-            pairs = [(getattr(op, name), size) for name, size in zip(layer.size_fields, sizes, strict=True)]
-            if all(isinstance(own, Dynamic) or own == expression(size) for own, size in pairs):
-                found.append((op, [size for own, size in pairs if isinstance(own, Dynamic)] or [op.size]))
-        return found
+    def options(self, node: Node) -> list[TunedOption]:
+        """List the tuned operators that fit the step in every call."""
+        target = node.target
+        if isinstance(target, Group):
+            return self._group_options(node, target)
+        if not isinstance(target, Layer):
+            return []
+        sizes = target.sizes(tensor_of(node.all_input_nodes[0]))
+        if isinstance(target, SparseLayer):
+            return [TunedOption(op, sizes) for op in self._sparse_operators(target.op)]
+        options = []
+        for op in self._layer_operators(target.op, target.size_fields):
+            pairs = [(getattr(op, name), size) for name, size in zip(target.size_fields, sizes, strict=True)]
+            if all(isinstance(tuned, Dynamic) or tuned == expression(size) for tuned, size in pairs):
+                free_sizes = [size for tuned, size in pairs if isinstance(tuned, Dynamic)]
+                options.append(TunedOption(op, free_sizes or op.sizes))
+        return options
 
-    def sparse_kernel(self, op: SparseOperator) -> Kernel | str:
-        if not (known := self._sparse_operators(op)):
-            return self._sparse_mismatch(op) or self._why_none()
-        kernel = self._loaded(min(known, key=lambda near: preference(near, (), op.sizes[0])))
-        return kernel if isinstance(kernel, str) else _slower(kernel, op.sizes[0]) or kernel
+    def sparse_kernel(self, op: SparseOperator) -> Kernel | InTorch:
+        """Return the kernel of the tuned sparse operator that is nearest to `op`, or the reason why torch runs it."""
+        similar = self._sparse_operators(op)
+        if not similar:
+            return self._sparse_mismatch(op) or self._nothing_tuned()
+        size = op.sizes[0]
+        kernel = self._load(min(similar, key=lambda tuned: preference(tuned, (), size)))
+        if isinstance(kernel, InTorch):
+            return kernel
+        return _if_torch_wins(kernel, size) or kernel
 
     def _sparse_operators(self, op: SparseOperator) -> list[SparseOperator]:
-        """Those that were tuned on a similar matrix, and at any sizes if it leaves its own to run time."""
-        options = [op]
+        """List the operators that were tuned on a similar matrix, at any sizes if `op` leaves its size to run time."""
+        variants = [op]
         if isinstance(op, Spmm) and op.dynamic:
-            lists = {tuple(f["n"]) for f in self._operators if f["family"] == op.family and type(f.get("n")) is list}
-            options = [dataclasses.replace(op, n=Dynamic(*sizes)) for sizes in sorted(lists)]
-        nearest = (each.nearest(lambda: self._operators) for each in options)
-        return [near for near in nearest if near.to_dict() in self._operators]
+            stored_sizes = (fields.get("n") for fields in self._operators if fields["family"] == op.family)
+            size_lists = {tuple(sizes) for sizes in stored_sizes if isinstance(sizes, list)}
+            variants = [dataclasses.replace(op, n=Dynamic(*sizes)) for sizes in sorted(size_lists)]
+        nearest = (variant.nearest(lambda: self._operators) for variant in variants)
+        return [tuned for tuned in nearest if tuned.to_dict() in self._operators]
 
-    def _sparse_mismatch(self, op: SparseOperator) -> str | None:
-        return mismatches.of_operator(op.to_dict(), self._operators, ["n"] * (isinstance(op, Spmm) and op.dynamic))
+    def _sparse_mismatch(self, op: SparseOperator) -> InTorch | None:
+        free = ["n"] if isinstance(op, Spmm) and op.dynamic else []
+        return mismatches.of_operator(op.to_dict(), self._operators, free)
 
-    def _layer_operators(self, op: Operator, size_fields: Sequence[str]) -> list[Operator]:
-        free = dict.fromkeys(size_fields)
-        wanted = op.to_dict() | free
-        return [registry.operator_from(fields) for fields in self._operators if {**fields, **free} == wanted]
+    def _find_layer_operators(self, op: Operator, size_fields: Sequence[str]) -> list[Operator]:
+        """List the tuned operators that differ from `op` in no other field than `size_fields`."""
+        blanks = dict.fromkeys(size_fields)
+        wanted = op.to_dict() | blanks
+        return [registry.operator_from(fields) for fields in self._operators if {**fields, **blanks} == wanted]
 
-    def _group_operators(self, node: Node, group: Group) -> list[tuple[Operator, list[Extent]]]:
-        """A record gives only the shapes. The program is always traced from the model's own graph."""
-        found: list[tuple[Operator, list[Extent]]] = []
-        for fields, template in self._templates:
-            if template and fields["digest"] == group.digest and (sizes := template.sizes_at(node)) is not None:
-                try:
-                    points = list(zip(*(fields[name] for name in template.names), strict=True))
-                    found.append((template.operator(group, points), sizes))
-                except (KeyError, TypeError, ValueError):  # a record that was altered
-                    continue
-        return found
+    def _group_options(self, node: Node, group: Group) -> list[TunedOption]:
+        """Take only shapes and layouts from the records. The program is always traced from the model's own graph."""
+        options = []
+        for stored in self._groups.get(group.digest, ()):
+            sizes = signatures.sizes_at(stored.signature, node)
+            if sizes is None:
+                continue
+            try:
+                options.append(TunedOption(signatures.group_operator(group, stored.signature, stored.points), sizes))
+            except ValueError:  # The record was altered, and has sizes at which the group cannot be traced.
+                continue
+        return options
 
-    def _mismatch(self, node: Node) -> str | None:
-        target: Any = node.target
+    def _mismatch(self, node: Node) -> InTorch | None:
+        """Say how a layer or a group with no options differs from what was tuned, if anything similar was."""
+        target = node.target
         if isinstance(target, SparseLayer):
             return self._sparse_mismatch(target.op)
         if isinstance(target, Layer):
-            # One that was tuned alone may be for fixed sizes.
-            if tuned := self._layers(target.op, target.size_fields):
-                sizes = dict(zip(target.size_fields, target.sizes(value(node.all_input_nodes[0])), strict=True))
-                return mismatches.of_sizes(tuned, sizes)
-            found = mismatches.of_operator(target.op.to_dict(), self._operators, target.size_fields)
+            # An operator that was tuned outside a model may be for fixed sizes.
+            if tuned := self._layer_operators(target.op, target.size_fields):
+                sizes = target.sizes(tensor_of(node.all_input_nodes[0]))
+                return mismatches.of_sizes(tuned, dict(zip(target.size_fields, sizes, strict=True)))
+            nearest = mismatches.of_operator(target.op.to_dict(), self._operators, target.size_fields)
         else:
-            found = mismatches.of_group(node, [f for f, _ in self._templates if f["digest"] == target.digest])
-        return mismatches.of_dtype(node, self._operators) or found
+            assert isinstance(target, Group)
+            same_graph = [fields for fields in self._operators if fields.get("digest") == target.digest]
+            nearest = mismatches.of_group(node, same_graph)
+        return mismatches.of_dtype(node, self._operators) or nearest
 
-    def _why_none(self) -> str:
+    def _nothing_tuned(self) -> InTorch:
         source = self._settings.bundle or self._settings.db
         if not self._operators:
-            return f"{source} has nothing tuned for this machine"
-        return f"{source} has no kernel for it"
+            return InTorch(f"{source} has nothing tuned for this machine")
+        return InTorch(f"{source} has no kernel for it")
 
-    def _loaded(self, op: Operator) -> Kernel | str:
+    def _load(self, op: Operator) -> Kernel | InTorch:
         settings = self._settings
         try:
             return loading.load(op, settings.db, bundle=settings.bundle, threads=settings.threads, target=self._target)
         except (NotTuned, TuningError) as error:
-            return str(error).removesuffix("; tune it, or pass fallback=True")
+            return InTorch(str(error).removesuffix("; tune it, or pass fallback=True"))
 
 
-def chooser(settings: Settings) -> Callable[[Node], Candidates | str]:
-    """For one graph, whose steps may be on the CPU or on a GPU."""
+def chooser(settings: Settings) -> Callable[[Node], Candidates | InTorch]:
+    """Return the function that looks up the steps of one graph, each in the catalog of its CPU or its GPU."""
 
     @functools.cache
-    def catalog(target: str) -> Catalog | str:
+    def catalog_for(target: str) -> Catalog | InTorch:
         try:
             targets.here(target)
         except Error as error:
-            return str(error)
+            return InTorch(str(error))
         return Catalog(settings, target)
 
-    return lambda node: found if isinstance(found := catalog(target_of(node)), str) else found.call_for(node)
+    def choose(node: Node) -> Candidates | InTorch:
+        catalog = catalog_for(target_of(node))
+        return catalog if isinstance(catalog, InTorch) else catalog.call_for(node)
+
+    return choose
 
 
-def _slower(kernel: Kernel, size: int, margin: float = 1) -> str | None:
+def preference(op: Operator, free_sizes: Sequence[Extent], size: int) -> tuple[float, ...]:
+    """Rank a tuned operator for a call of this size. The lowest rank serves the call.
+
+    An operator with fixed sizes, or with fewer free ones, was tuned for just this case, so it comes first. Next comes
+    the one that was tuned nearest to the size, and then the one that was tuned at more sizes.
+    """
+    distance = min(abs(math.log(max(tuned, 1) / max(size, 1))) for tuned in op.sizes)
+    return len(free_sizes) if op.dynamic else 0, distance, -len(op.sizes)
+
+
+def with_one_layout(kernel: Kernel, size: int) -> Kernel:
+    """Keep only this size's variant of a kernel whose variants pack differently, since a step packs its weight once."""
+    return kernel if kernel.op.shares_layout else _with_one_variant(kernel, kernel.code.variant(size).size)
+
+
+@functools.lru_cache(maxsize=256)
+def _with_one_variant(kernel: Kernel, size: int) -> Kernel:
+    return kernel_for(Code(kernel.op, kernel.code.launcher, [kernel.code.variant(size)]), kernel.threads)
+
+
+def _if_torch_wins(kernel: Kernel, size: int, margin: float = 1) -> InTorch | None:
+    """Leave the step to torch if torch beat the kernel by more than `margin` in tuning."""
     variant = kernel.code.variant(size)
-    timing = variant.timing
+    if not variant.timing:
+        return None
+    kernel_seconds, torch_seconds = variant.timing
     if 2 * size < variant.size:
         margin = max(margin, _DISTANT_MARGIN)
-    if timing and timing[0] > margin * timing[1] + _CALL_SECONDS * (kernel.target == "cpu"):
-        return f"{mismatches.TORCH_WAS_FASTER}: {text.duration(timing[1])} against {text.duration(timing[0])}"
+    call_seconds = _CALL_SECONDS if kernel.target == "cpu" else 0
+    if kernel_seconds > margin * torch_seconds + call_seconds:
+        times = f"{text.duration(torch_seconds)} against {text.duration(kernel_seconds)}"
+        return InTorch(f"torch was faster in tuning: {times}", Cause.TORCH_WAS_FASTER)
     return None
-
-
-def _distance(op: Operator, size: int) -> float:
-    return min(abs(math.log(max(tuned, 1) / max(size, 1))) for tuned in op.sizes)

@@ -6,11 +6,7 @@ where they cost nothing, and kernels read them in place. A size that an operator
 
 from __future__ import annotations
 
-import functools
-import hashlib
-import json
 import operator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,8 +17,9 @@ from tilewright.errors import InputError
 from tilewright.graph import fake_tensors
 from tilewright.graph.facts import facts, value
 from tilewright.graph.fake_tensors import aten, is_plain, packet
+from tilewright.graph.groups import Group
 from tilewright.graph.passes.canonicalize import ATTENTION
-from tilewright.ops.aten import caches, functions, graphs  # noqa: F401 (it registers the lowerings)
+from tilewright.ops.aten import caches, functions  # noqa: F401 (it registers the lowerings)
 from tilewright.ops.aten.codes import DECODE, ENCODE
 from tilewright.ops.aten.registry import lowering_of
 from tilewright.ops.aten.tracing import decompositions
@@ -53,24 +50,6 @@ _ALONE = _PRODUCTS | _packets(
 )
 _CONTIGUOUS_ALONE = _packets("native_group_norm")
 _MOST_NODES, _MOST_OPERANDS, _MOST_AXES = 48, 24, 8
-
-
-@dataclass(frozen=True)
-class Group:
-    """The target of a node. It gives a tuple of tensors. `digest` is a hash of its ATen graph."""
-
-    __name__ = "group"
-
-    digest: str
-    text: str = field(compare=False)
-    graph: Graph = field(compare=False, repr=False)
-
-    @functools.cached_property
-    def function(self) -> Any:
-        return torch.fx.GraphModule(torch.nn.Module(), self.graph).forward
-
-    def __call__(self, *inputs: torch.Tensor) -> Any:
-        return self.function(*inputs)
 
 
 def takes_any_strides(node: Node) -> bool:
@@ -185,7 +164,6 @@ def _outputs(nodes: list[Node]) -> list[Node]:
 def _collapse(nodes: list[Node], known: dict[str, Group]) -> None:
     inputs, outputs, inner = _inputs(nodes), _outputs(nodes), Graph()
     copies = {source: inner.placeholder(f"x{place}") for place, source in enumerate(inputs)}
-    copies |= {size: inner.call_function(aten.sym_size.int, (copies[size], 0)) for size in filter(_is_size, inputs)}
     for node in nodes:
         # A group is traced on the CPU, and serves any GPU.
         keywords = {
@@ -195,22 +173,14 @@ def _collapse(nodes: list[Node], known: dict[str, Group]) -> None:
         copies[node] = inner.call_function(*arguments)
     inner.output(tuple(copies[node] for node in outputs))
     try:
-        digest = hashlib.sha256(json.dumps(graphs.to_data(inner, {})).encode()).hexdigest()[:16]
+        group = Group.of(inner, [copies[source] for source in inputs if _is_size(source)])
     except InputError:
         return
-    names = (packet(node).__name__.strip("_") for node in nodes if packet(node))
-    group = known.setdefault(digest, Group(digest, ",".join(dict.fromkeys(names))[:200], inner))
+    group = known.setdefault(group.digest, group)
     last = nodes[-1]
-    inputs = [_as_tensor(source, last, value(outputs[0])) if _is_size(source) else source for source in inputs]
     call = fake_tensors.inserted(last, group, *inputs, result=tuple(map(value, outputs)))
     for place, node in enumerate(outputs):
         result = fake_tensors.inserted(last, operator.getitem, call, place, result=value(node))
         node.replace_all_uses_with(result, delete_user_cb=lambda user: user not in nodes)
     for node in reversed(nodes):
         node.graph.erase_node(node)
-
-
-def _as_tensor(size: Node, before: Node, like: Any) -> Node:
-    with like.fake_mode:
-        result = torch.empty(value(size), dtype=torch.uint8, device="cpu")
-    return fake_tensors.inserted(before, fake_tensors.of_extent, result=result)

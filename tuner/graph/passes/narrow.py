@@ -16,7 +16,18 @@ from torch.fx import Graph, Node
 from tilewright import torch_compat
 from tilewright.graph import fake_tensors
 from tilewright.graph.facts import facts, set_facts, value
-from tilewright.graph.fake_tensors import aten, inserted, is_plain, is_view, packet, replace, same
+from tilewright.graph.fake_tensors import (
+    aten,
+    has_no_gaps,
+    inserted,
+    is_plain,
+    is_view,
+    keeps_elements,
+    packet,
+    repeated,
+    replace,
+    same,
+)
 from tilewright.graph.int8_operators import DEQUANTIZE, QUANTIZE
 from tilewright.ops.aten.tracing import memory_order
 
@@ -76,23 +87,6 @@ def _round_before_pooling(node: Node, pool: Node) -> None:
     codes = repeated(node, pool, x, *node.args[1:], like=x)
     pooled = repeated(pool, node, codes, *pool.args[1:], like=pool)
     replace(node, repeated(node.all_input_nodes[0], node, pooled, 0, like=pool))
-
-
-def repeated(node: Node, before: Node, *args: Any, like: Node) -> Node:
-    """Insert the node's call again, on other operands."""
-    new = inserted(before, node.target, *args, result=(), like=like)
-    new.kwargs = node.kwargs
-    new.meta["val"] = fake_tensors.evaluated(new)
-    return new
-
-
-def has_no_gaps(tensor: torch.Tensor) -> bool:
-    return is_plain(tensor) and fake_tensors.is_dense(tensor, memory_order(tensor))
-
-
-def keeps_elements(view: Node) -> bool:
-    kinds = (aten.permute, aten.transpose, aten.t, aten.unsqueeze, aten.squeeze, aten.alias, aten.detach)
-    return view.target in fake_tensors.RESHAPES or packet(view) in kinds
 
 
 def _is_pooled(node: Node) -> bool:

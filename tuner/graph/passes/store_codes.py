@@ -14,9 +14,9 @@ import torch
 from torch.fx import Graph, Node
 
 from tilewright.graph.facts import facts, set_facts, value
-from tilewright.graph.fake_tensors import inserted, packet, replace
+from tilewright.graph.fake_tensors import has_no_gaps, inserted, keeps_elements, packet, repeated, replace
 from tilewright.graph.int8_layers import Int8Step
-from tilewright.graph.passes.narrow import POOL, has_no_gaps, keeps_elements, repeated
+from tilewright.graph.passes.narrow import POOL
 from tilewright.ops.aten.codes import DECODE, ENCODE
 from tilewright.ops.aten.tracing import memory_order
 from tilewright.ops.codes import STORAGE_DTYPE

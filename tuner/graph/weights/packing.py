@@ -16,7 +16,7 @@ import torch
 
 from tilewright.graph import fake_tensors
 from tilewright.graph.layers import Arguments, Layer
-from tilewright.graph.lowering.assembly import Assembly
+from tilewright.graph.lowering.assembly import LoweredGraph
 from tilewright.graph.weights import eviction
 from tilewright.graph.weights.changes import Stamp
 from tilewright.ops.packing import memory
@@ -105,6 +105,6 @@ class Packer:
         return found
 
 
-def packer_of(assembly: Assembly, release: bool) -> Packer:
-    layers: Any = [(node.target, assembly.calls[node].kernel, fake_tensors.gpu_of(node)) for node in assembly.layers]
+def packer_of(lowered: LoweredGraph, release: bool) -> Packer:
+    layers: Any = [(node.target, lowered.calls[node].kernel, fake_tensors.gpu_of(node)) for node in lowered.layers]
     return Packer(layers, release)

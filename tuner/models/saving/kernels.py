@@ -13,9 +13,9 @@ from torch.fx import Node
 from tilewright.errors import NotTuned, TuningError
 from tilewright.graph.fake_tensors import Extent, expression, hint
 from tilewright.graph.layers import layer_of
-from tilewright.graph.lowering.assembly import KernelCall
 from tilewright.graph.lowering.catalog import Catalog, Settings, preference, with_one_layout
-from tilewright.models.tuning import profiling
+from tilewright.graph.lowering.choices import InTorch, KernelCall
+from tilewright.graph.lowering.operators import step_operator
 from tilewright.records.record import hardware_key
 from tilewright.runtime import cache, portable
 from tilewright.runtime.bundle import BundleEntry
@@ -54,17 +54,18 @@ class Kernels:
         found = [(*loaded, sizes) for op, sizes in options if _runs_at(op, sizes) and (loaded := self._tuned(op))]
         if found:
             return _joined(found, default=False)
-        key, make, sizes = profiling.identified(node)
-        if isinstance(make, str):
-            return make
+        step = step_operator(node)
+        if isinstance(step, InTorch):
+            return step.reason
+        sizes = step.sizes
         try:
             # All graphs share a default where they can, or each might pack the weights in its own way.
-            defaults = self._defaults.setdefault(key, [])
+            defaults = self._defaults.setdefault(step.key, [])
             default = next((each for each in defaults if _runs_at(each[0].op, sizes)), None)
             if default is None:
                 rows = self._generates and layer_of(node) and len(sizes) == 1
-                points = [(1,), (16,), (128,)] if rows else [tuple(max(hint(n), 2) for n in sizes)]
-                defaults.append(default := self._load_default(make(points)))
+                points = [(1,), (16,), (128,)] if rows else [step.traced_point]
+                defaults.append(default := self._load_default(step.at(points)))
             return _joined([(*default, sizes)], default=True)
         except TuningError as error:
             return str(error)

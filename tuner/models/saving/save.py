@@ -21,7 +21,6 @@ from tilewright.errors import Error, InputError
 from tilewright.graph.facts import value
 from tilewright.graph.int8_layers import Int8Step
 from tilewright.graph.low_bit_layers import QuantizedLayer
-from tilewright.graph.model_graph import is_step
 from tilewright.measure.pool import thread_count
 from tilewright.models.saving import checking
 from tilewright.models.saving import draft as writing
@@ -250,7 +249,7 @@ class Saver:
             with Store(db) as database:
                 for _, run in database.runs(EVERYTHING):
                     known.setdefault(hardware_key(run.hardware), _hardware(run.hardware) or here)
-        steps, found = list(filter(is_step, self.first.module.graph.nodes)), []
+        steps, found = self.first.module.steps, []
         for key, hardware in known.items():
             kernels = Kernels(db, threads, hardware, self._generates)
             if kernels.key != key or hardware.gpu or not any(map(kernels.catalog.options, steps)):
@@ -306,7 +305,7 @@ class Saver:
         except (Error, IndexError, RuntimeError) as error:
             return str(error)
         fault = checking.difference(expected, found, self._tolerance)
-        if not fault or not any(isinstance(node.target, Int8Step) for node in self.first.module.graph.nodes):
+        if not fault or not any(isinstance(node.target, Int8Step) for node in self.first.module.nodes):
             return fault
         # On inputs unlike its calibration, a code that rounds the other way can move a result far. Eager shows how far.
         with torch.autocast("cpu", enabled=not torch.is_autocast_enabled("cpu")):
@@ -330,7 +329,7 @@ class Saver:
                 torch.bfloat16,
             )
 
-        return checking.NARROW if any(map(is_narrow, self.first.module.graph.nodes)) else checking.FLOAT32
+        return checking.NARROW if any(map(is_narrow, self.first.module.nodes)) else checking.FLOAT32
 
     def _served(self, draft: writing.Draft, machine: Machine, graphs: Sequence[Captured]) -> SavedModel:
         model = self._manifest(draft, [machine], graphs, final=False)

@@ -13,12 +13,12 @@ from tilewright.capture.ahead_of_time import Captured
 from tilewright.capture.examples import Example
 from tilewright.errors import InputError
 from tilewright.graph.facts import facts, module_of, value
-from tilewright.graph.fake_tensors import Unsupported, is_extent
+from tilewright.graph.fake_tensors import Unsupported
+from tilewright.graph.groups import Group
 from tilewright.graph.layers import layer_of
-from tilewright.graph.lowering.assembly import Assembly
+from tilewright.graph.lowering.assembly import lower
 from tilewright.graph.lowering.sizes import SizeTable
 from tilewright.graph.model_graph import is_step
-from tilewright.graph.passes.fuse import Group
 from tilewright.graph.printing import description
 from tilewright.graph.weights.packing import packer_of
 from tilewright.models.saving.draft import Draft
@@ -52,16 +52,16 @@ class Machine:
             raise InputError(f"the model cannot be saved: {reason}") from None
 
     def _graph(self, captured: Captured, example: Example) -> dict[str, Any]:
-        graph, count = captured.module.graph, len(example.tensors)
+        graph, count = captured.module.fx, len(example.tensors)
         chosen = {node: self._kernels.for_step(node) for node in filter(is_step, graph.nodes)}
         kernels = {node: each for node, each in chosen.items() if isinstance(each, SavedKernel)}
         arguments = [*[None] * count, *(_counted(tensor) for tensor in captured.constants)]
         calls = {node: each.call for node, each in kernels.items()}
-        assembly = Assembly(captured.module, calls, range(count, len(arguments)))
-        operators = [_operator(node, chosen.get(node)) for node in assembly.operators]
-        self._packed = [packer_of(assembly, release=False).constants(arguments)]
+        lowered = lower(captured.module, calls, embed_weights=True)
+        operators = [_operator(node, chosen.get(node)) for node in lowered.operators]
+        self._packed = [packer_of(lowered, release=False).constants(arguments)]
         packed = self._packed[0].tensors
-        constants = self._draft.constants((*packed, *(arguments[place] for place in assembly.fixed)))  # type: ignore[arg-type]
+        constants = self._draft.constants((*packed, *(arguments[place] for place in lowered.embedded)))  # type: ignore[arg-type]
         by_code = {each.call.kernel.code: each for each in kernels.values()}
         self.data["flags"] = sorted(set(self.data["flags"]).union(*(each.flags for each in kernels.values())))
         self.untuned |= {description(node): None for node, each in kernels.items() if each.default and layer_of(node)}
@@ -80,8 +80,8 @@ class Machine:
         ]
         outputs: Any = graph.output_node().args[0]
         return {
-            "plan": assembly.plan.to_data(),
-            "kernels": [self._entry("kernels", self._variants(by_code[code])) for code in assembly.kernels],
+            "plan": lowered.plan.to_data(),
+            "kernels": [self._entry("kernels", self._variants(by_code[code])) for code in lowered.kernels],
             "constants": [self._entry("constants", constant) for constant in constants],
             "packed": len(packed),
             "operators": operators,
@@ -123,10 +123,6 @@ def _operator(node: Node, reason: Any) -> list[Any]:
     graph = Graph()
     if isinstance(node.target, Group):
         graph = node.target.graph
-    elif is_extent(node):
-        graph.output(
-            graph.call_function(torch.ops.aten.empty.memory_format, ([graph.placeholder("n")],), {"dtype": torch.uint8})
-        )
     elif not layer_of(node):
         inputs = {source: graph.placeholder(f"x{place}") for place, source in enumerate(node.all_input_nodes)}
         graph.output(graph.node_copy(node, inputs.__getitem__))
@@ -138,7 +134,7 @@ def _operator(node: Node, reason: Any) -> list[Any]:
 
 def _limits(captured: Captured, example: Example) -> dict[str, Any]:
     """The sizes that the graph is valid for: arithmetic, and the text of each rule with the place of its truth."""
-    table, rules = SizeTable(Graph()), dict[str, int]()
+    table, rules = SizeTable(), dict[str, int]()
     exact = {
         symbol: table.read(SizeRead(axis[0], "shape", axis[1]))
         for axis, symbol in captured.symbols.items()

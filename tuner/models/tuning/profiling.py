@@ -5,31 +5,29 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from tilewright import torch_compat
 from tilewright.dynamo.backend import Backend
 from tilewright.dynamo.served import Choose, ServedGraph
 from tilewright.dynamo.sparse.steps import SparseStep
-from tilewright.errors import InputError
-from tilewright.graph.facts import module_of, value
-from tilewright.graph.fake_tensors import NO_KERNEL, Extent, hint, target_of
-from tilewright.graph.layers import Layer
+from tilewright.graph.facts import module_of
+from tilewright.graph.fake_tensors import target_of
 from tilewright.graph.lowering.catalog import Settings
+from tilewright.graph.lowering.choices import NO_KERNEL, InTorch
+from tilewright.graph.lowering.operators import step_operator
+from tilewright.graph.lowering.signatures import SizePoint
 from tilewright.graph.lowering.sizes import SizeTable
-from tilewright.graph.lowering.templates import Point, Template
-from tilewright.graph.passes.fuse import Group
 from tilewright.graph.printing import description
 from tilewright.search_space.operators.base import Dynamic, Operator
 from tilewright.search_space.operators.sparse import SparseOperator
 
 _MOST_SIZES = 4
-_MOST_WORK = 10**9
 # Sizes nearer than this factor share one tuning.
 _SIZE_STEP = 2
 
@@ -38,18 +36,18 @@ _SIZE_STEP = 2
 class Site:
     """A distinct operator. `calls` counts each point of its run-time sizes."""
 
-    make: Callable[[Sequence[Point]], Operator] | str  # or why it cannot be tuned
+    make: Callable[[Sequence[SizePoint]], Operator] | str  # or why it cannot be tuned
     text: str
     target: str = "cpu"
     modules: dict[str, None] = field(default_factory=dict)
-    calls: Counter[Point] = field(default_factory=Counter)
+    calls: Counter[SizePoint] = field(default_factory=Counter)
     seconds: float = 0
 
-    def points(self) -> dict[Point, int]:
+    def points(self) -> dict[SizePoint, int]:
         """The points to tune at, each with the calls that it would serve."""
         ordered, step = sorted(self.calls, key=math.prod, reverse=True), float(_SIZE_STEP)
         while True:
-            chosen: dict[Point, int] = defaultdict(int)
+            chosen: dict[SizePoint, int] = defaultdict(int)
             last = ordered[0]
             for point in ordered:
                 last = point if math.prod(point) * step <= math.prod(last) else last
@@ -71,20 +69,22 @@ class Profiler(Backend):
         self.counting = 0
 
     def chooser(self) -> Choose:
-        return lambda _: "it is being profiled"
+        return lambda _: InTorch("it is being profiled")
 
-    def sparse_kernel(self, op: SparseOperator) -> str:
-        return "it is being profiled"
+    def sparse_kernel(self, op: SparseOperator) -> InTorch:
+        return InTorch("it is being profiled")
 
     def observe(self, step: SparseStep, seconds: float) -> None:
         if not self.counting:
             return
         op: Any = step.op
 
-        def make(points: Sequence[Point]) -> Any:
+        def make(points: Sequence[SizePoint]) -> Any:
             return dataclasses.replace(op, n=Dynamic(*(size for (size,) in points))) if op.dynamic else op
 
-        site = self.sites.setdefault(make([(1,)]) if op else step.text, Site(make if op else NO_KERNEL, step.text))
+        site = self.sites.setdefault(
+            make([(1,)]) if op else step.text, Site(make if op else NO_KERNEL.reason, step.text)
+        )
         site.modules[f"{step.__name__}_{self.sparse_steps.index(step)}"] = None
         site.seconds += seconds
         site.calls[op.sizes if op else ()] += 1
@@ -119,47 +119,16 @@ class Profiler(Backend):
         """A function from the graph's inputs to numbers, and for each step its site, its sizes among those, and its
         repeats."""
         assert graph.module
-        numbers, found = SizeTable(graph.module.graph), []
+        numbers, found = SizeTable(graph.module), []
         for node in (step.node for step in graph.steps()):
             with torch.inference_mode(False):
-                key, make, sizes = identified(node)
-            site = self.sites.setdefault((key, target_of(node)), Site(make, description(node), target_of(node)))
+                step = step_operator(node)
+            text, target = description(node), target_of(node)
+            if isinstance(step, InTorch):
+                site = self.sites.setdefault((text, step.reason, target), Site(step.reason, text, target))
+            else:
+                site = self.sites.setdefault((step.key, target), Site(step.at, text, target))
+            sizes = () if isinstance(step, InTorch) else step.sizes
             site.modules |= dict.fromkeys(paths := self._real_paths(module_of(node)))
             found.append((site, numbers.place(*sizes), len(sizes), len(paths)))
         return [numbers.sizes(), found]
-
-
-def identified(node: Node) -> tuple[Any, Any, Sequence[Extent]]:
-    """A key for the step's operator, what makes the operator from its points, and the step's run-time sizes."""
-    target = node.target
-    if isinstance(target, Layer):
-        return (target.op, target.size_fields), target.tuned_at, target.sizes(value(node.all_input_nodes[0]))
-    reason = NO_KERNEL
-    if isinstance(target, Group):
-        for template in _templates(node):
-            if (sizes := template.sizes_at(node)) is None:
-                continue
-            try:
-                op = template.operator(target, [tuple(max(hint(size), 2) for size in sizes)])
-                _refuse_quadratic(op)
-                if op.can_fail and target_of(node) != "cpu":
-                    raise InputError("it divides integers, which torch checks")
-            except InputError as error:
-                reason = str(error)
-                continue
-            return (target, template), lambda points, t=template: t.operator(target, points), sizes
-    return (description(node), reason), reason, []
-
-
-def _refuse_quadratic(op: Any) -> None:
-    """The kernels that sort or scatter compare every place with every other."""
-    (size,) = op.sizes
-    if any(word in op.text for word in ("sort", "topk", "scatter", "index_")) and op.flops(size) > max(
-        _MOST_WORK, 100 * op.bytes(size)
-    ):
-        raise InputError("at this size its kernel, whose work is quadratic, would be far slower than torch")
-
-
-def _templates(node: Node) -> Iterator[Template]:
-    """From the most general. A group may turn out to fix a size."""
-    return iter(dict.fromkeys(Template.of(node, *free) for free in ((True, True), (True, False), (False, False))))

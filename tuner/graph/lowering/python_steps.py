@@ -1,0 +1,76 @@
+"""The Python functions of a plan's operator steps: calls of torch, and launches of kernels on a GPU."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from tilewright.graph.facts import tensor_of
+from tilewright.graph.fake_tensors import call_with
+from tilewright.graph.layers import Layer
+from tilewright.runtime import dlpack, gpu
+from tilewright.runtime.kernel import Kernel
+
+StepFunction = Callable[..., Any]
+
+
+def in_torch(node: Node, module: GraphModule) -> StepFunction:
+    """Return the function that runs the node in torch. It takes the operands that `lower` gives the step."""
+    target = node.target
+    if isinstance(target, str):  # The node reads a literal tensor, which is an attribute of the module.
+        attribute = operator.attrgetter(target)
+        return lambda: attribute(module)
+    if isinstance(target, Layer):
+        return _layer_in_torch(target, tensor_of(node).ndim)
+    sources = node.all_input_nodes
+    if list(node.args) == sources and not node.kwargs:
+        return target
+
+    def call(*operands: object) -> object:
+        return call_with(node, dict(zip(sources, operands, strict=True)).__getitem__)
+
+    return call
+
+
+def _layer_in_torch(layer: Layer, rank: int) -> StepFunction:
+    """Return a function of the layer's weights, then the extents of its result, and then its operands."""
+    positions = [source.place for source in layer.sources]
+    count = len(positions)
+
+    def call(*operands: Any) -> torch.Tensor:
+        weights = dict(zip(positions, operands[:count], strict=True))
+        shape = operands[count : count + rank]
+        return layer(weights, *operands[count + rank :]).reshape(shape)
+
+    return call
+
+
+def launch(kernel: Kernel, constant_count: int) -> StepFunction:
+    """Return a function that launches a GPU's kernel. It takes the size, the packed constants and the tensors."""
+
+    def call(size: int, *tensors: torch.Tensor) -> None:
+        kernel.code.call(size, (*tensors[:constant_count], *map(_aligned, tensors[constant_count:])))
+
+    return call
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy a tensor to an aligned address if need be. The copy keeps the strides, which the kernel may rely on."""
+    if dlpack.aligned(tensor):
+        return tensor
+    return tensor.as_strided([dlpack.reach(tensor)], [1]).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def waiting_for_gpu(function: StepFunction) -> StepFunction:
+    """Make a step return only once the GPU has finished it, so that its time can be taken."""
+
+    def call(*operands: object) -> object:
+        result = function(*operands)
+        gpu.finish()
+        return result
+
+    return call
