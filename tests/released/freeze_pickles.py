@@ -63,6 +63,11 @@ def saved_models():
     }
 
 
+def without_owner(entry):
+    entry.uname = entry.gname = ""
+    return entry
+
+
 def main(folder):
     os.environ["TILEWRIGHT_ISA"] = "sse2"
     with tempfile.TemporaryDirectory() as scratch:
@@ -78,7 +83,7 @@ def main(folder):
                 Path(f"pickles/{name}.pickle").write_bytes(pickle.dumps(value))
         Path("pickles/answers.json").write_text(json.dumps({name: y.tolist() for name, y in answers.items()}))
         with tarfile.open(folder / "pickles.tar.xz", "w:xz") as archive:
-            archive.add("pickles", filter=lambda entry: entry.replace(uname="", gname=""))
+            archive.add("pickles", filter=without_owner)
 
 
 if __name__ == "__main__":

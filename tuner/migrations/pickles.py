@@ -14,6 +14,8 @@ from types import ModuleType
 
 # For each name in a stored pickle, where it is today. Both are relative to the package.
 _MOVED = {
+    "explaining.ExplainedStep": "explanation.ExplainedStep",
+    "explaining.Explanation": "explanation.Explanation",
     "frontend.compiled._given": "dynamo.compiled._given",
     "frontend.compiled._restored": "dynamo.compiled._restored",
     "frontend.execution.catalog.Settings": "graph.lowering.catalog.Settings",
@@ -21,8 +23,11 @@ _MOVED = {
     "frontend.int8.modules.Quantizer": "quantization.int8.modules.Quantizer",
     "frontend.quantized_embedding.QuantizedEmbedding": "quantization.quantized_embedding.QuantizedEmbedding",
     "frontend.quantized_linear.QuantizedLinear": "quantization.quantized_linear.QuantizedLinear",
+    "frontend.quantizing.Report": "quantization.flow.Report",
+    "frontend.tuning.models.ModelResult": "models.tuning.tune.ModelResult",
     "frontend.twins._blank": "dynamo.twins._blank",
     "saved.model.load_model": "runtime.saved_model.load_model",
+    "saved.inputs.Input": "runtime.saved.inputs.Input",
     "saved.structures.Named": "runtime.saved.structures.Named",
     "saved.structures._fields": "runtime.saved.structures._fields",
 }
