@@ -1,4 +1,4 @@
-"""A repeated block is traced once, and that changes neither the graph nor the results."""
+"""Each distinct call is traced once, and that changes neither the graph nor the results."""
 
 import copy
 
@@ -9,45 +9,59 @@ import transformers
 from torch import nn, randn
 from torch.testing import assert_close
 
-from tilewright.capture import fake_layouts, repeated_blocks
-from tilewright.dynamo import served
+from tilewright import torch_compat
+from tilewright.capture import ahead_of_time, requests
+from tilewright.capture.examples import Example
+from tilewright.capture.repeated_calls import RepeatedCalls
 from tilewright.graph.facts import module_of, value
+from tilewright.graph.model_graph import ModelGraph
 
 
 @pytest.fixture
-def captured(monkeypatch, in_torch):
-    """Run `use` on a compiled copy. Return its result, the ATen graphs' lines, and the count of pasted blocks."""
-    run_passes, pasted = served.run_passes, repeated_blocks._pasted
+def watched(monkeypatch):
+    """Run `use`. Return its result, the lines of the graphs that reached the passes, and the count of repeats."""
+    copy_graph, repeat = ModelGraph.copy, RepeatedCalls._repeat
 
-    def capture(model, use, once=True):
-        def note(graph):
-            lines.extend(described(graph.fx))
-            return run_passes(graph)
-
-        lines, blocks = [], []
+    def watch(use, once=True):
+        lines, repeats = [], []
         torch._dynamo.reset()
         with monkeypatch.context() as patch:
-            patch.setattr(served, "run_passes", note)
-            patch.setattr(repeated_blocks, "_pasted", lambda *args: blocks.append(args) or pasted(*args))
-            patch.setattr(repeated_blocks, "_FEWEST_SAVED_NODES", 1 if once else 10**9)
-            return use(in_torch(copy.deepcopy(model))), lines, len(blocks)
+            patch.setattr(ModelGraph, "copy", lambda graph: lines.extend(described(graph.fx)) or copy_graph(graph))
+            patch.setattr(RepeatedCalls, "_repeat", lambda *args: repeats.append(1) or repeat(*args))
+            if not once:
+                patch.setattr(torch_compat, "torch_function_name", lambda _: None)
+            return use(), lines, len(repeats)
 
-    return capture
+    return watch
+
+
+@pytest.fixture
+def captured(watched, in_torch):
+    """Like `watched`, for a function that uses a compiled copy of the model."""
+    return lambda model, use, once=True: watched(lambda: use(in_torch(copy.deepcopy(model))), once)
 
 
 def described(graph):
-    """Each node, with sizes by their values, since any node that computes one will do."""
+    """Yield each node, with sizes by their values, since any node that computes one will do."""
     nodes = [node for node in graph.nodes if not isinstance(value(node), torch.SymInt)]
-    names = {node: place for place, node in enumerate(nodes)}
+    names = {node: index for index, node in enumerate(nodes)}
     for node in nodes:
         arguments = torch.fx.node.map_arg((node.args, node.kwargs), lambda x: [names[x]] if x in names else value(x))
         target = node.target if node.op == "call_function" else node.op
-        yield str((target, arguments, fake_layouts.layout_of(value(node), grads=False), module_of(node)))
+        result = value(node)
+        layout = torch.is_tensor(result) and (result.dtype, result.shape, result.stride(), result.storage_offset())
+        yield str((target, arguments, layout, module_of(node)))
 
 
-def llama():
+def ahead_of_time_graph(model, x):
+    with requests.evaluating(model):
+        return ahead_of_time.capture(Example(model, x, None), [x], {(0, 0)})
+
+
+def llama(layers=3):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, num_hidden_layers=3, **sizes)).eval()
+    config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=layers, **sizes)
+    return transformers.LlamaForCausalLM(config).eval()
 
 
 def test_a_language_model_has_the_same_graphs(captured):
@@ -56,8 +70,8 @@ def test_a_language_model_has_the_same_graphs(captured):
         return model.generate(torch.arange(3, 8)[None], **options).logits
 
     model = llama()
-    (logits, lines, blocks), (_, plain, none) = captured(model, generate), captured(model, generate, once=False)
-    assert lines == plain and blocks >= 4 and not none
+    (logits, lines, repeats), (_, plain, none) = captured(model, generate), captured(model, generate, once=False)
+    assert lines == plain and repeats >= 200 and not none
     assert_close(logits, generate(model))
 
 
@@ -113,22 +127,65 @@ def with_attention(self, x):
         return F.scaled_dot_product_attention(*[plain(self, x)[None, None]] * 3)[0, 0]
 
 
-@pytest.mark.parametrize(
-    ("body", "is_pasted"),
-    [
-        *((body, True) for body in (plain, by_index, with_cache, with_constant, with_sizes)),
-        *((body, False) for body in (through_a_view, reshaped_in_place, under_autocast, with_attention)),
-    ],
-)
-def test_blocks_that_differ_or_have_effects(captured, body, is_pasted):
+def through_an_earlier_view(self, x):
+    y = self.layer(x)
+    left, right = y.t().chunk(2)
+    if self.index >= 2:  # by then the views are repeats
+        (y if self.index == 2 else left).mul_(3)
+    return torch.cat((left, right)).t() + y
+
+
+def by_identity(self, x):
+    y = x.sin()
+    z = y.contiguous()
+    z = z.clone() if z is y else z
+    return z.add_(1) * y
+
+
+def by_equal_operands(self, x):
+    y = x.sin()
+    return y * (y if self.index % 2 else x.cos()) + (0.0, -0.0, 1, True)[self.index]
+
+
+def with_hook(self, x):
+    with self.layer.register_forward_hook(lambda _, __, y: y.neg() if self.index == 2 else None):
+        return plain(self, x)
+
+
+PURE = (plain, by_index, with_constant, with_sizes, under_autocast, with_attention)
+PURE += (through_an_earlier_view, by_identity, by_equal_operands)
+
+
+@pytest.mark.parametrize("body", [*PURE, with_cache, through_a_view, reshaped_in_place])
+def test_blocks_that_differ_or_have_effects(captured, body):
     def use(model):
         inputs = [x.clone() for x in examples]
         return [model(x) for x in inputs], inputs, list(model.buffers())
 
     model, examples = nn.Sequential(*(Block(body, index) for index in range(4))), [randn(5, 8), randn(7, 8)]
-    (results, lines, blocks), (_, plain_lines, _) = captured(model, use), captured(model, use, once=False)
+    (results, lines, repeats), (_, plain_lines, _) = captured(model, use), captured(model, use, once=False)
     assert_close(results, use(model), atol=0.05 if body is under_autocast else 1e-5, rtol=1e-4)
-    assert lines == plain_lines and (blocks >= 2 or not is_pasted)
+    assert lines == plain_lines
+    assert repeats >= 3 or body is reshaped_in_place  # Dynamo breaks the graph there
+
+
+@pytest.mark.parametrize("body", [*PURE, with_hook])
+def test_blocks_that_differ_ahead_of_time(watched, body):
+    model, x = nn.Sequential(*(Block(body, index) for index in range(4))), randn(5, 8)
+    _, lines, repeats = watched(lambda: ahead_of_time_graph(model, x))
+    _, plain_lines, _ = watched(lambda: ahead_of_time_graph(model, x), once=False)
+    assert lines == plain_lines and lines and repeats >= 3
+
+
+def test_a_deeper_model_traces_no_more_calls(monkeypatch):
+    def traced_calls(layers):
+        calls.clear()
+        ahead_of_time_graph(llama(layers), torch.zeros(2, 5, dtype=torch.int64))
+        return len(calls)
+
+    calls, trace = [], RepeatedCalls._trace
+    monkeypatch.setattr(RepeatedCalls, "_trace", lambda *args: calls.append(1) or trace(*args))
+    assert traced_calls(2) == traced_calls(6)
 
 
 @pytest.mark.parametrize(
@@ -154,6 +211,6 @@ def test_each_copy_draws_its_own_random_numbers(captured):
         return model(torch.ones(5, 8))
 
     model = nn.Sequential(*(Block(lambda self, x: plain(self, x) + torch.rand_like(x), index) for index in range(3)))
-    result, _, blocks = captured(model, use)
-    assert blocks == 3
+    result, _, repeats = captured(model, use)
+    assert repeats >= 6
     assert_close(result, use(model))

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import logging
+import operator
 import re
 import subprocess
 import sys
@@ -270,67 +271,49 @@ def check_compile_apart():
     return (shared, len(graphs)) == (2, 4)
 
 
-def check_changes_inputs():
-    def compiler(graph, _):
-        seen.append(compat.changes_inputs())
-        return compat.make_boxed_func(graph.forward)
+def check_adding_to_a_trace():
+    def function(x):
+        fake = compat.fake_behind(x)
+        twin, node = compat.fake_like(fake), compat.traced_graph() and compat.node_of(fake)
+        compat.set_node(twin, compat.append_node(compat.traced_graph(), aten.neg.default, (node,), {}))
+        memories = [compat.fake_memory(compat.fake_behind(each)) for each in (x, x[1:], x + 1)]
+        seen.extend((compat.fake_behind(fake), twin is fake, memories.count(memories[0])))
+        return [compat.as_functional(twin) * 2]
 
     seen = []
-    for function in (lambda x: x.clone().add_(1), lambda x: x.add_(1) * 2):
-        torch.compile(function, backend=compat.aot_autograd(fw_compiler=compiler))(torch.ones(2))
-    return seen == [False, True]
+    with compat.FakeTensorMode(shape_env=compat.ShapeEnv()):
+        example = torch.empty(3)
+    module, _ = compat.trace_functionally(function, [example])
+    return seen == [None, False, 2] and module(torch.ones(3))[0].tolist() == [-2] * 3 and not compat.traced_graph()
 
 
-def check_unwrapped():
-    def look(x):
-        seen.append((type(x), type(compat.unwrapped(x))))
-        return x + 1
-
-    def backend(graph, inputs):
-        graph.graph.find_nodes(op="call_function", target=torch.neg)[0].target = look
-        return compat.aot_autograd(fw_compiler=lambda aten, _: compat.make_boxed_func(aten.forward))(graph, inputs)
-
-    seen = []
-    torch.compile(lambda x: torch.neg(x), backend=backend)(torch.ones(2))
-    return seen[0][0] is not seen[0][1] is compat.FakeTensor and compat.unwrapped(3) == 3
+def check_lazy_graph_module():
+    module = compat.lazy_graph_module(torch.nn.Module(), graph := torch.fx.symbolic_trace(lambda x: x + 1).graph)
+    graph.find_nodes(op="call_function", target=operator.add)[0].target = operator.sub
+    return module(1) == 0
 
 
 def check_fake_layout():
     with compat.FakeTensorMode():
         x, others = torch.empty(4, 6)[1:], (torch.tensor(1.0), torch.empty(2, dtype=torch.cfloat).conj())
-    found = compat.fake_layout(x) == (torch.float32, torch.device("cpu"), False, (3, 6, 6, 1, 6))
-    return found and not any(map(compat.fake_layout, (*others, torch.ones(2), 3)))
+        transposed = x.t()
+    found = compat.fake_layout(x, x) == (torch.float32, torch.device("cpu"), False, (3, 6, 6, 1, 6))
+    unknown = [compat.fake_layout(each, each) for each in (*others, torch.ones(2))]
+    return found and not any(unknown) and compat.fake_layout(x, transposed) is None
 
 
 def check_tracing_settings():
     attention = torch.nn.attention
     contexts = torch.no_grad(), torch.autocast("cpu"), attention.sdpa_kernel(attention.SDPBackend.MATH)
-    return len({compat.tracing_settings(), *(within(each, compat.tracing_settings) for each in contexts)}) == 4
+    contexts += (torch.device("meta"),)
+    return len({compat.tracing_settings(), *(within(each, compat.tracing_settings) for each in contexts)}) == 5
 
 
-def dynamo_nodes(function):
-    found = []
-    torch.compile(function, backend=lambda graph, _: found.extend(graph.graph.nodes) or graph)(torch.ones(2, 2))
-    return found[1:-1]
-
-
-def check_keeps_settings():
-    def known(x):
-        with torch.no_grad(), torch.autocast("cpu"):
-            x[0] = 1
-            return x @ x
-
-    def unknown(x):
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            return x @ x
-
-    return [all(map(compat.keeps_settings, dynamo_nodes(each))) for each in (known, unknown)] == [True, False]
-
-
-def check_is_torch_call():
-    own = torch.compiler.allow_in_graph(lambda x: x + 1)
-    nodes = dynamo_nodes(lambda x: own(aten.neg(F.gelu(F.softmax(torch.sin(x.T).cos() * 2, 0)))))
-    return list(map(compat.is_torch_call, nodes)) == [True] * 7 + [False]
+def check_torch_function_name():
+    functions = (aten.neg.default, F.gelu, F.softmax, torch.sin, torch.Tensor.cos, torch.Tensor.__pow__, operator.mul)
+    functions += (torch.Tensor.shape.__get__, check_fake_layout)
+    names = ["neg", "gelu", "softmax", "sin", "cos", "pow", "mul", "shape", None]
+    return list(map(compat.torch_function_name, functions)) == names
 
 
 def check_is_tracing_this_thread():
@@ -525,12 +508,13 @@ CHECKS = {
     "around_compilation": check_around_compilation,
     "is_tracing_this_thread": check_is_tracing_this_thread,
     "reorder_graphs_on_use": check_reorder_graphs_on_use,
-    "changes_inputs": check_changes_inputs,
-    **dict.fromkeys(("unwrapped", "FakeTensor"), check_unwrapped),
-    "fake_layout": check_fake_layout,
+    **dict.fromkeys(("fake_behind", "FunctionalTensor", "as_functional", "fake_memory"), check_adding_to_a_trace),
+    **dict.fromkeys(("fake_like", "fast_detach", "append_node"), check_adding_to_a_trace),
+    **dict.fromkeys(("node_of", "set_node", "ProxyTensor"), check_adding_to_a_trace),
+    **dict.fromkeys(("lazy_graph_module", "LazyGraphModule", "lazy_graph_modules"), check_lazy_graph_module),
+    **dict.fromkeys(("fake_layout", "FakeTensor"), check_fake_layout),
     "tracing_settings": check_tracing_settings,
-    "keeps_settings": check_keeps_settings,
-    "is_torch_call": check_is_torch_call,
+    "torch_function_name": check_torch_function_name,
     "compile_apart": check_compile_apart,
     "is_recording": check_is_recording,
     "is_compiling_not_exporting": check_is_compiling_not_exporting,

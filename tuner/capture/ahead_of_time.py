@@ -21,6 +21,7 @@ from tilewright.capture import tracing_lock
 from tilewright.capture.examples import Axis, Example
 from tilewright.capture.guards import ModelGuards, sizes_as_integers
 from tilewright.capture.model_call import ModelCall
+from tilewright.capture.repeated_calls import RepeatedCalls
 from tilewright.capture.sparse_weights import SparseWeights
 from tilewright.errors import Error, InputError
 from tilewright.graph.facts import facts, set_module, set_value, value
@@ -83,10 +84,10 @@ def _captured(example: Example, tensors: Sequence[torch.Tensor], free: Collectio
     def flat(*inputs: torch.Tensor) -> list[Any]:
         dense, leaves = iter(inputs[count:]), list[tuple[str, Any]]()
         own = [tensor if is_sparse(tensor) else next(dense) for tensor in call.tensors]
-        with guards, sparse, sizes_as_integers():
+        with RepeatedCalls() as calls, guards, sparse, sizes_as_integers():
             result = call.run(lambda: example.call(inputs[:count]), own, _is_state)
         found.append(structures.described(result, "the result", _is_computed, leaves))
-        return [leaf for _, leaf in leaves]
+        return [calls.traced(leaf) for _, leaf in leaves]
 
     with _tracing(), _noting_modules(model), quantized_linear.as_handles():
         module, updated = torch_compat.trace_functionally(flat, fakes)
@@ -151,9 +152,9 @@ def _noting_modules(model: torch.nn.Module | None) -> Iterator[None]:
 
     def note(module: torch.nn.Module, _: Any, *result: Any) -> None:
         if id(module) in names and threading.get_ident() == thread:
-            for node in itertools.takewhile(
-                lambda node: facts(node).module is None, reversed(torch_compat.traced_graph().nodes)
-            ):
+            graph = torch_compat.traced_graph()
+            assert graph
+            for node in itertools.takewhile(lambda node: facts(node).module is None, reversed(graph.nodes)):
                 set_module(node, stack[-1])
             stack[:] = stack[:-1] if result else [*stack, names[id(module)]]
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from tilewright import torch_compat
-from tilewright.capture import decompositions, repeated_blocks, tracing_lock
+from tilewright.capture import decompositions, dynamo_graphs, tracing_lock
 from tilewright.dynamo.served import Choose, ServedGraph
 from tilewright.dynamo.sparse.steps import SparseStep
 from tilewright.errors import InputError
@@ -58,7 +58,7 @@ class Backend:
         except Unsupported as reason:
             return self._in_eager(module, inputs, str(reason))
         with tracing_lock.lock:
-            compiled = repeated_blocks.lowered(module, inputs, self._served)
+            compiled = dynamo_graphs.lowered(module, inputs, self._served)
         if refusal_at is None:
             return compiled
 

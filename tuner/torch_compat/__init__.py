@@ -47,6 +47,11 @@ _INTERFACES = {
     # Tracing on fake tensors.
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
+    "fast_detach": "torch._subclasses.fake_impls:fast_detach",
+    "ProxyTensor": "torch.fx.experimental.proxy_tensor:_ProxyTensor",
+    "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
+    "lazy_graph_modules": "torch.fx._lazy_graph_module:_use_lazy_graph_module",
     "unset_fake_temporarily": "torch._subclasses.fake_tensor:unset_fake_temporarily",
     "detect_fake_mode": "torch._guards:detect_fake_mode",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
@@ -350,7 +355,7 @@ def trace_functionally(
         return [*results, *(tensors[place] for place in updated)]
 
     functional = dispatch_functionalize(with_updates, FunctionalTensorMode())
-    with _get("compile_session")(), _get("enable_python_dispatcher")():
+    with _get("compile_session")(), _get("enable_python_dispatcher")(), _get("lazy_graph_modules")(True):
         return trace_symbolically(lambda *tensors: functional(*tensors), {})(*inputs), updated
 
 
@@ -367,10 +372,15 @@ def watch_questions(environment: Any, listener: Callable[[Any, Any], None]) -> N
     environment.evaluate_sym_node = watched
 
 
-def traced_graph() -> torch.fx.Graph:
-    """The one that `make_fx` is now writing."""
-    graph: torch.fx.Graph = _get("dispatch_mode")(_get("DispatchModeKey").PROXY).tracer.graph
-    return graph
+def _tracer() -> Any:
+    mode = _get("dispatch_mode")(_get("DispatchModeKey").PROXY)
+    return mode and mode.tracer
+
+
+def traced_graph() -> torch.fx.Graph | None:
+    """Return the graph that `make_fx` is writing, if it is running."""
+    tracer = _tracer()
+    return None if tracer is None else tracer.graph
 
 
 @contextlib.contextmanager
@@ -426,64 +436,126 @@ def weight_places() -> set[int]:
     return set(_get("TracingContext").get().fw_metadata.static_input_indices)
 
 
-def changes_inputs() -> bool:
-    """Whether the graph that AOTAutograd is now compiling writes to an input, or reshapes one in place."""
-    inputs = _get("TracingContext").get().fw_metadata.input_info
-    return any(each.mutates_data or each.mutates_metadata or each.mutates_storage_metadata for each in inputs)
+def fake_behind(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the fake tensor that now holds the value of a tensor of a functional trace, or None for any other."""
+    return tensor.from_functional() if type(tensor) is _get("FunctionalTensor") else None  # type: ignore[attr-defined]
 
 
-def unwrapped(item: Any) -> Any:
-    """The fake tensor behind one that AOTAutograd passes to a graph. Anything else stays as it is."""
-    return importlib.import_module("torch._functorch._aot_autograd.functional_utils").from_fun(item)
-
-
-def fake_layout(item: Any) -> tuple[torch.dtype, torch.device, bool, tuple[Any, ...]] | None:
-    """A fake tensor's dtype, device and `requires_grad`, and its shape, strides and offset in one row. None for
-    anything that these do not describe in full."""
+def fake_like(fake: Any) -> torch.Tensor:
+    """Return another fake tensor with the same layout and memory, without tracing anything."""
     import torch
 
-    if type(item) is not _get("FakeTensor") or item.constant is not None:
-        return None
-    if torch._C._functorch.is_functorch_wrapped_tensor(item) or torch.autograd.forward_ad._current_level >= 0:
+    with torch._C.DisableTorchFunction():
+        copy: torch.Tensor = _get("fast_detach")(fake.fake_mode, fake)
+    return copy
+
+
+def fake_memory(fake: Any) -> int:
+    """Return a number that fake tensors share if they are views of the same memory."""
+    import torch
+
+    with torch._C.DisableTorchFunction():
+        return int(fake.untyped_storage()._cdata)
+
+
+def as_functional(fake: torch.Tensor) -> torch.Tensor:
+    """Return a new tensor of the running functional trace, with this fake tensor behind it."""
+    tensor: torch.Tensor = _get("FunctionalTensor").to_functional(fake)
+    return tensor
+
+
+def node_of(fake: object) -> torch.fx.Node | None:
+    """Return the node that computes a fake tensor in the graph that `make_fx` is writing, if it has one."""
+    slot = _tracer().tensor_tracker.get(fake)
+    return None if slot is None else slot.proxy.node
+
+
+def set_node(fake: object, node: torch.fx.Node) -> None:
+    """Tell `make_fx` that this node of its graph computes the fake tensor."""
+    import torch
+
+    tracer = _tracer()
+    tracer.tensor_tracker[fake] = _get("ProxyTensor")(torch.fx.Proxy(node, tracer), None)
+
+
+def append_node(graph: torch.fx.Graph, target: Any, args: Any, kwargs: Any) -> torch.fx.Node:
+    """Add a call to the graph that `make_fx` is writing. Under AOTAutograd, it gets the module of Dynamo's node."""
+    import torch
+
+    node = graph.create_node("call_function", target, args, kwargs, operator_name(target) or None)
+    if modules := torch.fx.traceback.get_current_meta().get("nn_module_stack"):
+        node.meta["nn_module_stack"] = modules
+    return node
+
+
+def lazy_graph_module(root: torch.nn.Module, graph: torch.fx.Graph) -> torch.fx.GraphModule:
+    """Return a `GraphModule` that writes its Python code only when it is first called, which most never are."""
+    module: torch.fx.GraphModule = _get("LazyGraphModule")(root, graph)
+    return module
+
+
+def fake_layout(fake: Any, tensor: torch.Tensor) -> tuple[torch.dtype, torch.device, bool, tuple[Any, ...]] | None:
+    """Describe a traced tensor and the fake one behind it: their dtype and device, whether the first requires
+    gradients, and the shape, strides and offset in one row. Return None if there is more to them, or if they differ."""
+    import torch
+
+    if (
+        type(fake) is not _get("FakeTensor")
+        or fake.constant is not None
+        or torch.autograd.forward_ad._current_level >= 0
+    ):
         return None
     with torch._C.DisableTorchFunction():  # a tracer's mode would be asked about each attribute
-        if item.layout != torch.strided or item.is_conj() or item.is_neg() or item.is_nested or item.is_quantized:
+        if fake.layout != torch.strided or fake.is_nested or fake.is_quantized:
             return None
-        return item.dtype, item.fake_device, item.requires_grad, (*item.shape, *item.stride(), item.storage_offset())
+        if any(each.is_conj() or each.is_neg() for each in (fake, tensor)):
+            return None
+        numbers, seen = ((*each.shape, *each.stride(), each.storage_offset()) for each in (fake, tensor))
+        requires_grad = tensor.requires_grad
+    expressions = ([n.node.expr if isinstance(n, torch.SymInt) else n for n in row] for row in (numbers, seen))
+    return (fake.dtype, fake.fake_device, requires_grad, numbers) if operator.eq(*expressions) else None
 
 
-def tracing_settings() -> tuple[Any, ...]:
-    """What decides, beside a call's arguments, which operators it comes to and what they return."""
+def tracing_settings() -> tuple[object, ...]:
+    """Return what decides, beside a call's arguments, which operators it comes to and what they return."""
     import torch
 
-    autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
-    cuda = torch.backends.cuda  # its flags for attention hold on the CPU too
-    attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
-    transforms = torch._C._functorch.get_dynamic_layer_stack_depth()
-    return torch.is_grad_enabled(), torch.get_default_dtype(), *autocast, *attention, transforms
+    state = torch._C
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        state._get_flash_sdp_enabled(),  # the flags for attention hold on the CPU too
+        state._get_mem_efficient_sdp_enabled(),
+        state._get_cudnn_sdp_enabled(),
+        state._get_math_sdp_enabled(),
+        state._get_mkldnn_enabled(),
+        state._get_cudnn_enabled(),
+        state._get_deterministic_algorithms(),
+        state._functorch.get_dynamic_layer_stack_depth(),
+        *map(state._get_function_stack_at, range(state._len_torch_function_stack())),  # such as `with torch.device(…)`
+        *map(state._get_dispatch_stack_at, range(state._len_torch_dispatch_stack())),
+    )
 
 
-def keeps_settings(node: torch.fx.Node) -> bool:
-    """Whether a node of Dynamo's graph leaves torch's state alone, but for what `tracing_settings` has."""
+_TORCH_MODULES = ("torch", "torch._tensor", "torch._C._nn", "torch.functional", "torch.nn.functional", "_operator")
+
+
+def torch_function_name(function: Any) -> str | None:
+    """Return the name of an operator, of a tensor's method or property, or of one of torch's functions, none of which
+    keeps state. Return None for any other function."""
     import torch
 
-    autocast = torch.amp.autocast_mode
-    known = operator.setitem, torch._C._set_grad_enabled, autocast._enter_autocast, autocast._exit_autocast
-    if node.op != "call_function" or node.target in (*known, torch._C._log_api_usage_once):
-        return True
-    return node.meta.get("example_value") is not None or bool(node.all_input_nodes and is_torch_call(node))
-
-
-def is_torch_call(node: torch.fx.Node) -> bool:
-    """Whether a node of Dynamo's graph calls a method, an operator or a function of torch's, which has no state."""
-    if node.op != "call_function":
-        return node.op == "call_method"
-    if isinstance(node.target, _get("OpOverload") | _get("OpOverloadPacket")):
-        return True
-    if node.target is getattr:
-        return node.args[1] in ("T", "mT")
-    home = getattr(node.target, "__module__", None)
-    return home in ("torch", "torch._C._nn", "torch.functional", "torch.nn.functional", "_operator")
+    if isinstance(function, _get("OpOverload") | _get("OpOverloadPacket")):
+        return str(getattr(function, "overloadpacket", function).__name__)
+    name: str | None = getattr(function, "__name__", None)
+    if name == "__get__":
+        function = function.__self__
+        name = getattr(function, "__name__", None)
+    is_method = getattr(function, "__objclass__", None) is torch._C.TensorBase
+    return name if is_method or getattr(function, "__module__", None) in _TORCH_MODULES else None
 
 
 def boxed(function: Function) -> Function:
