@@ -8,9 +8,9 @@ from tilewright.graph.lowering import catalog
 from tilewright.graph.lowering.choices import InTorch, KernelCall
 from tilewright.graph.lowering.operators import step_operator
 from tilewright.ops import registry
-from tilewright.quantization import quantized_linear
 from tilewright.search_space.hardware import detect
 from tilewright.search_space.space import Workload
+from tilewright.serving import low_bit_weight
 
 
 @pytest.fixture(autouse=True)
@@ -63,4 +63,4 @@ def either(request):
 
 @pytest.fixture
 def quick_kernels(monkeypatch, default_kernel):
-    monkeypatch.setattr(quantized_linear, "load", lambda op, **_: default_kernel(op))
+    monkeypatch.setattr(low_bit_weight, "load", lambda op, **_: default_kernel(op))

@@ -66,7 +66,7 @@ def test_a_layer_saved_under_one_tile_layout_loads_under_another(db, monkeypatch
     target.load_state_dict(state)
     with pytest.warns(UserWarning, match="default schedule"):
         torch.testing.assert_close(target(x), y, rtol=1e-5, atol=1e-4)
-    assert target._state.kernel.code.layouts != source._state.kernel.code.layouts
+    assert target.low_bit_weight.kernel.code.layouts != source.low_bit_weight.kernel.code.layouts
 
 
 def test_children_and_buffers_are_saved_and_loaded_too():

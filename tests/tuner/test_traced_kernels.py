@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilewright as tw
+from tilewright.graph.low_bit import operators as low_bit_operators
 from tilewright.quantization import quantized_linear
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(default schedule|deprecated|beta state)")
@@ -179,12 +180,12 @@ def test_a_saved_kernel_that_cannot_run_says_why(models, change, cause):
         torch.ops.tilewright.kernel([torch.randn(2, K), torch.randn(2, 70)], torch.tensor([0]), *arguments)
 
 
-def test_a_low_bit_layer_is_traced_as_its_handle_on_request(tmp_path):
+def test_a_low_bit_layer_is_traced_as_one_node_on_request(tmp_path):
     layer = low_bit(db=tmp_path / "none.db")
-    with quantized_linear.as_handles():
+    with low_bit_operators.as_nodes():
         module = make_fx(layer, tracing_mode="fake", _allow_non_fake_inputs=True)(torch.randn(3, K))
     (call,) = module.graph.find_nodes(op="call_function", target=torch.ops.tilewright.quantized_linear.default)
-    assert quantized_linear.owner_of(getattr(module, call.args[1].target)) is layer
+    assert low_bit_operators.carried_by(getattr(module, call.args[1].target)) is layer.low_bit_weight
 
 
 def test_an_uncompiled_layer_uses_an_offered_bundle_or_else_torch(tuned_once, operators, tmp_path):
@@ -196,4 +197,4 @@ def test_an_uncompiled_layer_uses_an_offered_bundle_or_else_torch(tuned_once, op
     tw.tune(other.op, tmp_path / "own.db", trials=1, progress=False)
     tw.export(other.op, bundle, tmp_path / "own.db")
     torch.testing.assert_close(other(x), in_torch, atol=1e-4, rtol=1e-4)
-    assert other._state.kernel.fallback is None
+    assert other.low_bit_weight.kernel.fallback is None

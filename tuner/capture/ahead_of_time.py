@@ -26,10 +26,10 @@ from tilewright.capture.sparse_weights import SparseWeights
 from tilewright.errors import Error, InputError
 from tilewright.graph.facts import facts, set_module, set_value, value
 from tilewright.graph.fake_tensors import Unsupported, dense_like, expression, is_cast, root
+from tilewright.graph.low_bit.operators import as_nodes
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.graph.pipeline import run_passes
 from tilewright.ops.sparse.reading import is_sparse
-from tilewright.quantization import quantized_linear
 from tilewright.runtime.saved import structures
 from tilewright.torch_compat import DimDynamic, StatelessSymbolicContext
 
@@ -89,7 +89,7 @@ def _captured(example: Example, tensors: Sequence[torch.Tensor], free: Collectio
         found.append(structures.described(result, "the result", _is_computed, leaves))
         return [calls.traced(leaf) for _, leaf in leaves]
 
-    with _tracing(), _noting_modules(model), quantized_linear.as_handles():
+    with _tracing(), _noting_modules(model), as_nodes():
         module, updated = torch_compat.trace_functionally(flat, fakes)
     if updated and updated[-1] >= count:
         name = next(name for own, name in call.slots if own[name] is constants[updated[-1] - count])

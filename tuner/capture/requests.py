@@ -15,9 +15,9 @@ import torch
 from tilewright.capture.model_state import State, parts_of
 from tilewright.dynamo.compiled import module_in
 from tilewright.errors import Error, InputError
-from tilewright.quantization.quantized_linear import rehearsal
 from tilewright.runtime import gpu
 from tilewright.search_space.operators.base import Dynamic, whole_number
+from tilewright.serving.low_bit_weight import rehearsal
 from tilewright.torch_compat import pytree
 
 # A request to a language model counts as a prefill and this many steps.

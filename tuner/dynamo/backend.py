@@ -16,9 +16,9 @@ from tilewright.dynamo.sparse.steps import SparseStep
 from tilewright.errors import InputError
 from tilewright.graph.fake_tensors import Unsupported
 from tilewright.graph.layers import layer_of
+from tilewright.graph.low_bit.operators import weights_among
 from tilewright.graph.lowering import mismatches
 from tilewright.graph.lowering.catalog import Catalog, Settings, chooser
-from tilewright.quantization import quantized_linear
 from tilewright.search_space.operators.sparse import SparseOperator
 
 _OPTIONS = ("db", "bundle", "threads", "release_weights")
@@ -49,7 +49,8 @@ class Backend:
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if self.settings.bundle:
-            quantized_linear.offer_bundle(quantized_linear.owners_in(module, inputs), self.settings.bundle)
+            for weight in weights_among(inputs):
+                weight.offer(self.settings.bundle)
         results = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
         if any(getattr(result, "requires_grad", False) for result in results):
             return self._with_gradients(module, inputs)

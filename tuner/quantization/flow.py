@@ -123,7 +123,9 @@ def quantize(
     for layer, new in {layer: model.get_submodule(name) for name, layer in swapped.items()}.items():
         if isinstance(new, QuantizedEmbedding) and not any(new.children()):  # its head counts for both
             continue
-        own = [each._unbind() for each in new.modules() if isinstance(each, QuantizedLinear)] or new.buffers(False)
+        own = [
+            each.low_bit_weight.unpack() for each in new.modules() if isinstance(each, QuantizedLinear)
+        ] or new.buffers(False)
         float_bytes += layer.get_parameter("weight").nbytes
         quantized_bytes += sum(each.nbytes for each in own)
         eviction.evict(layer.get_parameter("weight"))

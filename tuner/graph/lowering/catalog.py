@@ -20,7 +20,7 @@ from tilewright.graph.fake_tensors import Extent, expression, target_of
 from tilewright.graph.groups import Group
 from tilewright.graph.int8_layers import Int8Step
 from tilewright.graph.layers import Layer
-from tilewright.graph.low_bit_layers import QuantizedLayer
+from tilewright.graph.low_bit.layers import QuantizedLayer
 from tilewright.graph.lowering import mismatches, signatures
 from tilewright.graph.lowering.choices import NO_KERNEL, Cause, InTorch, KernelCall
 from tilewright.graph.lowering.mismatches import OperatorFields

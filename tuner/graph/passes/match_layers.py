@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from tilewright import ops, torch_compat
-from tilewright.graph import fake_tensors, int8_operators, low_bit_layers, sparse_layers
+from tilewright.graph import fake_tensors, int8_operators, sparse_layers
 from tilewright.graph.facts import facts, set_facts, value
 from tilewright.graph.fake_tensors import aten, dense_like, inserted, is_plain, replace
 from tilewright.graph.int8_layers import Codes, Int8Convolution, Int8Part, Int8Step
@@ -24,7 +24,8 @@ from tilewright.graph.layers import (
     WeightView,
     layer_of,
 )
-from tilewright.graph.low_bit_layers import QuantizedLayer
+from tilewright.graph.low_bit import layers as low_bit_layers
+from tilewright.graph.low_bit.layers import QuantizedLayer
 from tilewright.graph.passes.canonicalize import ATTENTION
 from tilewright.graph.sparse_layers import SparseLayer
 from tilewright.search_space.ir.expressions import CODES

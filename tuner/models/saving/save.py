@@ -20,7 +20,7 @@ from tilewright.dynamo import compiled, twins
 from tilewright.errors import Error, InputError
 from tilewright.graph.facts import value
 from tilewright.graph.int8_layers import Int8Step
-from tilewright.graph.low_bit_layers import QuantizedLayer
+from tilewright.graph.low_bit.layers import QuantizedLayer
 from tilewright.measure.pool import thread_count
 from tilewright.models.saving import checking
 from tilewright.models.saving import draft as writing

@@ -9,9 +9,13 @@ from collections.abc import Mapping
 
 import torch
 
+from tilewright import torch_compat
+
 _HUGE_PAGE = 2 << 20
 # From this size glibc always maps fresh pages, where it would reuse a smaller block.
 FRESH_BYTES = 32 << 20
+_memcmp = ctypes.CDLL(None).memcmp  # several times faster than torch.equal, and a NaN equals itself
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 def allocate(elements: int, dtype: torch.dtype) -> torch.Tensor:
@@ -48,6 +52,13 @@ def moved(tensor: torch.Tensor, device: torch.device | None) -> torch.Tensor:
 
 def all_moved(tensors: Mapping[str, torch.Tensor], device: torch.device | None) -> dict[str, torch.Tensor]:
     return {name: moved(tensor, device) for name, tensor in tensors.items()}
+
+
+def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Tell whether two contiguous CPU tensors are equal. Ask for no writable pointer, which would count as a write."""
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    return not (a.numel() and _memcmp(torch_compat.read_only_address(a), torch_compat.read_only_address(b), a.nbytes))
 
 
 def duplicate(tensor: torch.Tensor) -> torch.Tensor:

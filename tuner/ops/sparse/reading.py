@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +10,12 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
+from tilewright.ops.packing.memory import same_bytes
 from tilewright.ops.sparse.matrix import BLOCKED, BY_COLUMNS, Matrix, Pattern, Style, ravel
 from tilewright.search_space.operators.base import MAX_EXTENT
 from tilewright.search_space.operators.sparse import MOST_ELEMENTS
 
 _DENSE_LAYOUTS = (torch.strided, torch.jagged, torch_compat.mkldnn_layout)
-_compare = ctypes.CDLL(None).memcmp  # several times faster than torch.equal, and a NaN equals itself
-_compare.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 def is_sparse(value: Any) -> bool:
@@ -42,8 +40,8 @@ class Reader:
         tensor, last = _tensor(value, self._name), self._last
         *indices, values = (part.resolve_conj().resolve_neg().contiguous() for part in parts(tensor))
         form = tensor.layout, tensor.shape, values.shape
-        if last and last[0] == form and all(map(_same, last[1], indices)):
-            if _same(last[3], values):
+        if last and last[0] == form and all(map(same_bytes, last[1], indices)):
+            if same_bytes(last[3], values):
                 return last[4]
             indices, places, pattern, style = last[1], last[2], last[4].pattern, last[4].style
         else:
@@ -89,13 +87,6 @@ def parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     if tensor.layout in BY_COLUMNS:
         return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
     return tensor.crow_indices(), tensor.col_indices(), tensor.values()
-
-
-def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether two contiguous tensors hold the same bytes. It asks for no writable pointer, which counts as a write."""
-    if a.shape != b.shape or a.dtype != b.dtype:
-        return False
-    return not (a.numel() and _compare(torch_compat.read_only_address(a), torch_compat.read_only_address(b), a.nbytes))
 
 
 def _pattern(

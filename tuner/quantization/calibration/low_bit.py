@@ -127,7 +127,9 @@ def _adder(sums: dict[Module, Any], names: Mapping[Module, str], batch: Batch) -
 
 
 def _bytes(layer: Module) -> int:
-    return layer._unbind().nbytes if isinstance(layer, QuantizedLinear) else layer.get_parameter("weight").nbytes
+    if isinstance(layer, QuantizedLinear):
+        return layer.low_bit_weight.unpack().nbytes
+    return layer.get_parameter("weight").nbytes
 
 
 def _megabytes(count: float) -> str:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from tilewright.errors import InputError
+from tilewright.graph.low_bit.operators import traces_nodes
 from tilewright.quantization.checkpoints.files import Checkpoint
 from tilewright.quantization.plain_layers import swap
-from tilewright.quantization.quantized_linear import takes_handles
 
 Module = torch.nn.Module
 
@@ -40,7 +40,7 @@ class Experts(torch.nn.ModuleList):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """Each row of `chosen` and of `weights` has one token's experts."""
-        if takes_handles():  # a plan has no branches, so there every expert runs
+        if traces_nodes():  # a plan has no branches, so there every expert runs
             shares = (torch.where(chosen == number, weights, 0).sum(-1, keepdim=True) for number in range(len(self)))
             terms = (torch.where(share != 0, self._run(n, x) * share, 0) for n, share in enumerate(shares))
             return functools.reduce(torch.add, terms).to(x.dtype)
