@@ -81,8 +81,8 @@ def explain(model: Any) -> Explanation:
 
 
 def _saved_steps(model: SavedModel) -> Iterator[tuple[str, str | None, str, int, float]]:
-    steps = model.decoder.graphs if "decoder" in vars(model) else []
-    for graph in (graph for graph in (*model.graphs, *steps) if graph.executor.calls):
+    used = [entry_point for entry_point in model.entry_points.values() if entry_point.was_used]
+    for graph in (graph for entry_point in used for graph in entry_point.graphs if graph.executor.calls):
         for step, seconds in zip(graph.data["steps"], graph.executor.seconds, strict=True):
             name = step["operator"] + " (default schedule)" * step["default"]
             yield name, step["reason"], step["module"], graph.executor.calls, seconds

@@ -76,7 +76,7 @@ def test_a_second_turn_runs_only_its_new_tokens(llama):
     ids, mask = torch.cat([first.sequences, IDS], 1), torch.cat([MASK, torch.ones(3, 4).long(), MASK], 1)
     expected = assert_agree(llama.model, llama.served, ids, mask)
     spoiled = copy.deepcopy(first.past_key_values)
-    spoiled.stores[0][:, :12] = 1
+    spoiled.state.filled("cache_2x16")[:] = 1
     assert not torch.equal(llama.served.generate(ids, mask, max_new_tokens=12, past_key_values=spoiled), expected)
     assert torch.equal(llama.served.generate(ids, mask, max_new_tokens=12, cache=first.cache), expected)
     ids[0, 5] += 1  # the cache is now of another conversation
@@ -147,7 +147,7 @@ def test_a_cache_outlives_a_call_that_fails(llama, monkeypatch, fault):
             patch.setattr(numpy_arrays, "allocate", allocate_no_cache)
         failing = torch.cat([ids, torch.tensor([[300]])], 1) if fault == "token" else ids
         llama.served.generate(failing, cache=first.cache, streamer=streamer_of(interrupt))
-    assert first.cache.length >= 7
+    assert first.cache.get_seq_length() >= 7
     assert torch.equal(llama.served.generate(ids, cache=first.cache), llama.served.generate(ids))
 
 
@@ -261,7 +261,7 @@ def test_from_a_gguf_file_to_an_answer(cli, db, tmp_path):
     out = served.generate(ids, max_new_tokens=40, return_dict_in_generate=True, output_logits=True)
     expected = meant(out.sequences[:, :-1]).logits[:, ids.shape[1] - 1 :]
     assert (torch.stack(out.logits, 1) - expected).norm() < 0.1 * expected.norm()
-    assert out.cache.stores[0].dtype == np.float16
+    assert [array.dtype for array in out.cache.state.tensors.values()] == [np.float16]
     status, answer, err = cli("generate", folder, "Hi", "--max-new-tokens", 40)
     letters = [c for c in tokenizer.decode(out.sequences[0, ids.shape[1] :]) if c.isascii() and c.isprintable()]
     assert status == 0 and "answer: 40 tokens at" in err and letters and set(letters[:-1]) <= set(answer), err

@@ -366,5 +366,5 @@ def test_positions_that_are_resized_to_the_image_are_computed_once(save):
 
     served = save(model := Patches(), randn(1, 3, 16, 16))
     agrees(served, model, randn(3, 3, 16, 16))
-    assert served.inputs[0].shape == (None, 3, 16, 16) and len(served.graphs) == 1
+    assert served.inputs[0].shape == (None, 3, 16, 16) and len(served.entry_points["forward"].graphs) == 1
     assert not any("index" in entry.operator for entry in tw.explain(served).tuned)

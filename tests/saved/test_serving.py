@@ -233,7 +233,7 @@ def test_every_piece_of_large_weights_is_read_and_checked(save, mmap):
 def rewritten(bert, folder, **machine):
     shutil.copytree(bert.served.path, folder)
     model = folders.read(folder)
-    model["machines"][0].update(machine)
+    model["targets"][0].update(machine)
     (folder / SAVED_MODEL.manifest).write_bytes(manifests.encode(SAVED_MODEL, model, ()))
     return folder
 

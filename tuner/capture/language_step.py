@@ -1,5 +1,8 @@
-"""One step of a causal language model, as a function of tensors. It goes through transformers' interfaces for caches
-and for attention, so it knows no architecture."""
+"""One step of a causal language model, as an entry point over a cache of keys and values.
+
+The step goes through transformers' interfaces for caches and for attention, so it knows no architecture. Importing this
+module registers an attention there, which a model uses only while its configuration names it.
+"""
 
 from __future__ import annotations
 
@@ -7,101 +10,173 @@ import contextlib
 import inspect
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from transformers import masking_utils
 
+from tilewright.capture.entry_points import EntryPointDefinition
 from tilewright.graph.fake_tensors import Unsupported
 from tilewright.ops.aten import caches
 from tilewright.quantization.quantized_linear import QuantizedLinear
+from tilewright.runtime.saved.description import StateDeclaration
+from tilewright.runtime.saved.inputs import Input
+from tilewright.search_space.operators.base import dtype_of
 
 _ATTENTION = "tilewright"
-# What attention may be given and ignore. The mask holds a sliding window already.
+# Attention may be given these arguments and ignore them. The mask holds a sliding window already.
 _WITHOUT_EFFECT = ("sliding_window", "position_ids", "use_cache", "cache_position", "logits_to_keep")
+_SPARE_POSITIONS = 5
 
 
-class Step:
-    """It takes token ids and their positions, a mask of all tokens so far, and the caches, and gives the last token's
-    logits. A cache is (slots, capacity, batch, heads, depth), and there is one for each kind of slot.
+class _Slot(NamedTuple):
+    """Where one layer's keys, or its values, lie: the name of a state, and an index on its first axis."""
+
+    state: str
+    row: int
+
+
+class LanguageStep:
+    """Computes the last token's logits from new token ids, their positions, and a mask of all tokens so far.
+
+    Keys and values with the same number of heads and the same depth share one appended state, whose shape is
+    (slots, capacity, batch, heads, depth). A layer has a slot for its keys and a slot for its values.
+
+    Args:
+        cache_dtype: The dtype of the state. By default it is the model's own, but float16 in place of float32 for a
+            model with low-bit layers.
 
     Attributes:
-        fused: Whether attention is `cached_attention`, or else the model's own arithmetic.
-        kinds: The number of slots for each number of heads and depth. A layer has one for keys and one for values.
-        dtype: Of the caches.
+        state: The declarations of the state, by its names.
     """
 
-    def __init__(self, model: Any, dtype: torch.dtype | None) -> None:
-        self.model, self._parameters = model, inspect.signature(model.forward).parameters
-        self._keyword = next((name for name in ("cache", "past_key_values") if name in self._parameters), "")
-        if not self._keyword:
+    def __init__(self, model: transformers.PreTrainedModel, cache_dtype: torch.dtype | None) -> None:
+        self._model, self._parameters = model, inspect.signature(model.forward).parameters
+        self._cache_keyword = next((name for name in ("cache", "past_key_values") if name in self._parameters), "")
+        if not self._cache_keyword:
             raise Unsupported("it takes no cache of keys and values")
-        ids, recorded = torch.zeros(1, 2, dtype=torch.int64), transformers.DynamicCache()
-        model(input_ids=ids, use_cache=True, **{self._keyword: recorded})
-        self._slots: dict[int, list[tuple[tuple[int, int], int]]] = {}
-        self.kinds: Counter[tuple[int, int]] = Counter()
+        recorded = transformers.DynamicCache()
+        model(input_ids=torch.zeros(1, 2, dtype=torch.int64), use_cache=True, **{self._cache_keyword: recorded})
         layers = {number: layer for number, layer in enumerate(recorded.layers) if layer.get_seq_length()}
         if not layers:
             raise Unsupported("it keeps no keys and values")
+        self._slots: dict[int, list[_Slot]] = {number: [] for number in layers}
+        slot_counts: Counter[tuple[int, int]] = Counter()
         for number, layer in layers.items():
-            for kind in (tuple(x.shape[1::2]) for x in (layer.keys, layer.values)):
-                self._slots.setdefault(number, []).append((kind, self.kinds[kind]))
-                self.kinds[kind] += 1
-        self.dtype = own = next(iter(layers.values())).values.dtype
-        self.fused = model.is_backend_compatible()
+            for _, heads, _, depth in (layer.keys.shape, layer.values.shape):
+                self._slots[number].append(_Slot(_state_name(heads, depth), slot_counts[heads, depth]))
+                slot_counts[heads, depth] += 1
+
+        model_dtype = next(iter(layers.values())).values.dtype
+        self.state = _declarations(slot_counts, model_dtype)
+        # If the model cannot use `cached_attention`, its own arithmetic runs over the same cache.
+        self._uses_cached_attention = model.is_backend_compatible()
         try:
-            self(*self.inputs(1, 2, 2))
+            ids, positions, mask, *stores = self.dummy_tensors(1, 2, 2)
+            self(dict(zip(self.state, stores, strict=True)), ids, positions, mask)
         except Unsupported:
-            self.fused = False
-        low_bit = any(isinstance(module, QuantizedLinear) for module in model.modules())
-        self.dtype = dtype or (torch.float16 if low_bit and self.fused and own == torch.float32 else own)
+            self._uses_cached_attention = False
+        is_low_bit = any(isinstance(module, QuantizedLinear) for module in model.modules())
+        if cache_dtype is None and is_low_bit and self._uses_cached_attention and model_dtype == torch.float32:
+            cache_dtype = torch.float16
+        self.state = _declarations(slot_counts, cache_dtype or model_dtype)
 
-    def inputs(self, batch: int, tokens: int, keys: int) -> list[torch.Tensor]:
-        """Of no meaning."""
-        ids, positions = (torch.zeros(batch, tokens, dtype=torch.int64) for _ in range(2))
-        stores = (torch.zeros(n, keys + 5, batch, *kind, dtype=self.dtype) for kind, n in self.kinds.items())
-        return [ids, positions, torch.ones(batch, keys, dtype=torch.bool), *stores]
+    def definition(self, new_tokens: int | None) -> EntryPointDefinition:
+        """Return the entry point for this many new tokens in each row, or for any number."""
+        inputs = [
+            Input("input_ids", "int64", (None, new_tokens)),
+            Input("position_ids", "int64", (None, new_tokens)),
+            Input("attention_mask", "bool", (None, None)),
+        ]
+        return EntryPointDefinition(self, inputs, reads=list(self.state), new_positions=(0, 1), all_positions=(2, 1))
 
-    def __call__(self, ids: Any, positions: Any, mask: Any, *stores: torch.Tensor) -> torch.Tensor:
-        batches = (positions.shape[0], mask.shape[0], *(store.shape[2] for store in stores))
-        # Asking tells a tracer that these sizes are one.
-        if positions.shape[1] != ids.shape[1] or any(batch != ids.shape[0] for batch in batches):
+    def dummy_tensors(self, batch: int, new_tokens: int, all_tokens: int) -> list[torch.Tensor]:
+        """Return dummy inputs and state for tracing and timing."""
+        ids, positions = (torch.zeros(batch, new_tokens, dtype=torch.int64) for _ in range(2))
+        tensors = [ids, positions, torch.ones(batch, all_tokens, dtype=torch.bool)]
+        for declaration in self.state.values():
+            slots, _, _, heads, depth = (extent or 0 for extent in declaration["shape"])
+            dtype = getattr(torch, declaration["dtype"])
+            tensors.append(torch.zeros(slots, all_tokens + _SPARE_POSITIONS, batch, heads, depth, dtype=dtype))
+        return tensors
+
+    def __call__(
+        self,
+        state: Mapping[str, torch.Tensor],
+        input_ids: torch.Tensor,
+        position_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+    ) -> torch.Tensor:
+        batch, new_tokens = input_ids.shape
+        batches = (position_ids.shape[0], attention_mask.shape[0], *(store.shape[2] for store in state.values()))
+        # The comparisons tell a tracer that these sizes are equal.
+        if position_ids.shape[1] != new_tokens or any(other != batch for other in batches):
             raise Unsupported("the inputs of a step disagree")
-        by_kind, keys = dict(zip(self.kinds, stores, strict=True)), mask.shape[1]
+        all_tokens = attention_mask.shape[1]
 
         def windows(layer: int) -> list[torch.Tensor]:
-            return [by_kind[kind][slot].narrow(0, 0, keys).movedim(0, 2) for kind, slot in self._slots[layer]]
+            return [caches.window(state[slot.state][slot.row], all_tokens) for slot in self._slots[layer]]
 
-        optional = {"position_ids": positions, "logits_to_keep": 1}
-        given = {name: value for name, value in optional.items() if name in self._parameters}
-        given[self._keyword] = _Cache(windows, keys - ids.shape[1], keys, widens=not self.fused)
-        with _attending(self.model.config) if self.fused else contextlib.nullcontext():
-            result = self.model(input_ids=ids, attention_mask=mask, use_cache=True, return_dict=True, **given)
+        optional = {"position_ids": position_ids, "logits_to_keep": 1}
+        arguments = {name: value for name, value in optional.items() if name in self._parameters}
+        arguments[self._cache_keyword] = _StateAsCache(
+            windows, all_tokens - new_tokens, all_tokens, widens=not self._uses_cached_attention
+        )
+        with _using_cached_attention(self._model.config) if self._uses_cached_attention else contextlib.nullcontext():
+            result = self._model(
+                input_ids=input_ids, attention_mask=attention_mask, use_cache=True, return_dict=True, **arguments
+            )
         logits: torch.Tensor = result.logits[:, -1]
         return logits.float()
 
 
-class _Cache(transformers.DynamicCache):  # type: ignore[misc]
-    def __init__(self, windows: Any, before: Any, after: Any, widens: bool) -> None:
+def _state_name(heads: int, depth: int) -> str:
+    return f"cache_{heads}x{depth}"
+
+
+def _declarations(slot_counts: Mapping[tuple[int, int], int], dtype: torch.dtype) -> dict[str, StateDeclaration]:
+    return {
+        _state_name(heads, depth): StateDeclaration(
+            kind="appended", dtype=dtype_of(dtype), shape=[slots, None, None, heads, depth], batch_axis=2, length_axis=1
+        )
+        for (heads, depth), slots in slot_counts.items()
+    }
+
+
+class _StateAsCache(transformers.DynamicCache):  # type: ignore[misc]
+    """Presents appended state to a model as one of transformers' caches.
+
+    Args:
+        windows: A function from a layer's index to its keys and its values, with room for the new tokens at the end.
+        widens: Whether to return keys and values in the dtype that they came in, which a model's own attention needs.
+    """
+
+    def __init__(
+        self, windows: Callable[[int], list[torch.Tensor]], old_tokens: int, all_tokens: int, widens: bool
+    ) -> None:
         super().__init__()
-        self._windows, self._before, self._after, self._widens = windows, before, after, widens
+        self._windows, self._old_tokens, self._all_tokens, self._widens = windows, old_tokens, all_tokens, widens
 
-    def update(self, keys: Any, values: Any, layer_idx: int, *_: Any, **__: Any) -> Sequence[torch.Tensor]:
-        pairs = zip(self._windows(layer_idx), (keys, values), strict=True)
-        whole = [(caches.APPENDED(window, new.to(window.dtype)), new.dtype) for window, new in pairs]
-        return [each.to(dtype) if self._widens else each for each, dtype in whole]
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int, *_: object, **__: object
+    ) -> list[torch.Tensor]:
+        updated = []
+        for window, new in zip(self._windows(layer_idx), (keys, values), strict=True):
+            whole = caches.APPENDED(window, new.to(window.dtype))
+            updated.append(whole.to(new.dtype) if self._widens else whole)
+        return updated
 
-    def get_seq_length(self, layer_idx: int = 0) -> Any:
-        return self._before
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._old_tokens
 
-    def get_mask_sizes(self, *_: Any, **__: Any) -> tuple[Any, int]:
-        return self._after, 0
+    def get_mask_sizes(self, *_: object, **__: object) -> tuple[int, int]:
+        return self._all_tokens, 0
 
 
 @contextlib.contextmanager
-def _attending(config: Any) -> Iterator[None]:
+def _using_cached_attention(config: transformers.PretrainedConfig) -> Iterator[None]:
     before, config._attn_implementation = config._attn_implementation, _ATTENTION
     try:
         yield
@@ -109,20 +184,27 @@ def _attending(config: Any) -> Iterator[None]:
         config._attn_implementation = before
 
 
-def _bias(*, mask_function: Any, attention_mask: Any, **others: Any) -> torch.Tensor:
-    """What is added to the scores. Attention is causal by itself."""
-    if mask_function is masking_utils.causal_mask_function:
-        seen = attention_mask[:, None, None]
-    else:
+def _bias(*, mask_function: Callable[..., object], attention_mask: torch.Tensor, **others: Any) -> torch.Tensor:
+    """Return what is added to the attention scores. The attention is causal by itself."""
+    seen = attention_mask[:, None, None]
+    if mask_function is not masking_utils.causal_mask_function:
         # A kernel takes no size that may be 0, so the offset of the queries is a tensor.
         offset = torch.zeros(1, dtype=torch.int64) + others["kv_length"] - others["q_length"]
         others |= {"allow_is_causal_skip": False, "q_offset": offset}
-        seen = masking_utils.sdpa_mask(mask_function=mask_function, attention_mask=None, **others)
-        seen = seen & attention_mask[:, None, None]
+        seen = masking_utils.sdpa_mask(mask_function=mask_function, attention_mask=None, **others) & seen
     return torch.where(seen, 0.0, -math.inf)
 
 
-def _attention(module: Any, q: Any, k: Any, v: Any, bias: Any, scaling: Any = None, **others: Any) -> Any:
+def _attention(
+    module: torch.nn.Module,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    bias: torch.Tensor | None,
+    scaling: float | None = None,
+    **others: object,
+) -> tuple[torch.Tensor, None]:
+    """Compute attention with `cached_attention`, or refuse an argument that would change the result."""
     unknown = [name for name, value in others.items() if name not in _WITHOUT_EFFECT and not _is_off(name, value)]
     if unknown or bias is None:
         raise Unsupported(f"its attention takes {', '.join(unknown) or 'no mask'}")
@@ -130,9 +212,11 @@ def _attention(module: Any, q: Any, k: Any, v: Any, bias: Any, scaling: Any = No
     return caches.CACHED_ATTENTION(q, k, v, bias, scale).transpose(1, 2), None
 
 
-def _is_off(name: str, value: Any) -> bool:
-    plain = isinstance(value, bool | int | float)
-    return value is None or (plain and (bool(value) if name in ("is_causal", "return_dict") else not value))
+def _is_off(name: str, value: object) -> bool:
+    """Tell whether an argument of attention has the value that leaves plain causal attention."""
+    if not isinstance(value, bool | int | float):
+        return value is None
+    return bool(value) if name in ("is_causal", "return_dict") else not value
 
 
 transformers.AttentionInterface.register(_ATTENTION, _attention)

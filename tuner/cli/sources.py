@@ -17,6 +17,7 @@ from tilewright.errors import InputError
 if TYPE_CHECKING:
     from tilewright.models.sources.repository import Repository
     from tilewright.models.sources.sentence_models import TextTask
+    from tilewright.runtime.text.sentences import Task
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Loaded:
     preprocessor: Any = None
     report: Any = None
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
-    task: Mapping[str, Any] | None = None
+    task: Task | None = None
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ _MOVED = {
     "frontend.quantizing.Report": "quantization.flow.Report",
     "frontend.tuning.models.ModelResult": "models.tuning.tune.ModelResult",
     "frontend.twins._blank": "dynamo.twins._blank",
+    "saved.decoding.Cache": "runtime.generation.cache.Cache",
     "saved.model.load_model": "runtime.saved_model.load_model",
     "saved.inputs.Input": "runtime.saved.inputs.Input",
     "saved.structures.Named": "runtime.saved.structures.Named",

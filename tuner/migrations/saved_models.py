@@ -1,19 +1,45 @@
-"""Converts saved models of format 1 to today's, once, as they are read."""
+"""Converts the descriptions of saved models of formats 1 and 2 to the current format, once, as they are read."""
 
 from __future__ import annotations
 
 from typing import Any
 
 _BLOCK = 4096
+# The inputs of `generate`'s steps in formats 1 and 2. The caches followed them, with the batch on axis 2.
+_STEP_INPUTS = (("input_ids", "int64"), ("position_ids", "int64"), ("attention_mask", "bool"))
 
 
-def upgraded(model: dict[str, Any], version: int) -> dict[str, Any]:
-    """Return the model of a manifest of this version in today's format."""
-    return _from_format_1(model) if version == 1 else dict(model)
+def upgraded(model: dict[str, Any], version: int) -> Any:
+    """Return the JSON of a description of this version in the current format."""
+    if version < 2:
+        model = _from_format_1(model)
+    if version < 3:
+        model = _from_format_2(model)
+    return model
+
+
+def upgraded_cache(pickled: Any) -> Any:
+    """Return the pickled data of a language model's cache in the current form.
+
+    A release that saved format 1 pickled the cache's attributes. Its owner was the name of the weights and a dtype.
+    """
+    if "stores" not in pickled:
+        return pickled
+    stores, length = pickled["stores"], pickled["length"]
+    weights, dtype = pickled["owner"].split()
+    declarations = _caches([(len(store), *store.shape[3:]) for store in stores], dtype)
+    return {
+        "owner": (weights, None),
+        "declarations": declarations,
+        "tensors": dict(zip(declarations, stores, strict=True)),
+        "capacity": stores[0].shape[1],
+        "ids": pickled["ids"][:, :length],
+        "mask": pickled["mask"][:, :length],
+    }
 
 
 def _from_format_1(model: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 has a checksum in each constant, and lists no tokenizer's files: `files` becomes None."""
+    """Convert to format 2. Format 1 has a checksum in each constant, and lists no tokenizer's files."""
     constants = {tuple(constant) for machine in model["machines"] for constant in machine["constants"]}
     pieces = [[start, start + size + -size % _BLOCK, checksum] for start, size, _, _, checksum in sorted(constants)]
     machines = [
@@ -29,3 +55,78 @@ def _from_format_1(model: dict[str, Any]) -> dict[str, Any]:
         "labels": None,
         "task": None,
     }
+
+
+def _from_format_2(model: dict[str, Any]) -> dict[str, Any]:
+    """Convert to format 3, which has entry points and declared state.
+
+    Format 2 has the "graphs" of one call, and the "steps" of `generate`, which take their caches by position. Its
+    "generation" is either the settings or the reason why there are none.
+    """
+    old_generation, generation, omitted, state = model["generation"], None, {}, {}
+    entry_points = {"forward": _entry_point(model["inputs"], [], None, None)}
+    if isinstance(old_generation, str):
+        omitted["generate"] = old_generation
+    else:
+        generation = {"context": old_generation["context"], "defaults": old_generation["defaults"]}
+        state = _caches(old_generation["caches"], old_generation["dtype"])
+        for name, tokens in (("step", 1), ("prefill", None)):
+            shapes = [[None, tokens], [None, tokens], [None, None]]
+            inputs = [(*named, shape, False) for named, shape in zip(_STEP_INPUTS, shapes, strict=True)]
+            entry_points[name] = _entry_point(inputs, list(state), [0, 1], [2, 1])
+    unchanged = ("name", "source", "labels", "task", "launcher", "openmp", "weights", "checksums", "files")
+    return {
+        **{key: model[key] for key in unchanged},
+        "signature": {key: model[key] for key in ("parameters", "arguments", "optional")},
+        "entry_points": entry_points,
+        "state": state,
+        "generation": generation,
+        "omitted": omitted,
+        "targets": [_target(machine, len(state)) for machine in model["machines"]],
+    }
+
+
+def _entry_point(
+    inputs: list[Any], reads: list[str], new_positions: list[int] | None, all_positions: list[int] | None
+) -> dict[str, Any]:
+    return {
+        "inputs": [dict(zip(("name", "dtype", "shape", "updated"), fields, strict=True)) for fields in inputs],
+        "reads": reads,
+        "writes": [],
+        "new_positions": new_positions,
+        "all_positions": all_positions,
+    }
+
+
+def _caches(kinds: list[tuple[int, ...]], dtype: str) -> dict[str, Any]:
+    """Declare the caches, given the slots, the heads and the depth of each."""
+    return {
+        f"cache_{heads}x{depth}": {
+            "kind": "appended",
+            "dtype": dtype,
+            "shape": [slots, None, None, heads, depth],
+            "batch_axis": 2,
+            "length_axis": 1,
+        }
+        for slots, heads, depth in kinds
+    }
+
+
+def _target(machine: dict[str, Any], cache_count: int) -> dict[str, Any]:
+    graphs = {"forward": [_graph(graph, graph["ones"]) for graph in machine["graphs"]]}
+    for graph in machine["steps"]:
+        unit_axes = [_step_unit_axes(one_row, one_key, cache_count) for one_row, _, one_key in graph["ones"]]
+        graphs.setdefault("step" if graph["single"] else "prefill", []).append(_graph(graph, unit_axes))
+    return {key: machine[key] for key in ("hardware", "threads", "flags", "kernels", "constants")} | {"graphs": graphs}
+
+
+def _graph(graph: dict[str, Any], unit_axes: list[Any]) -> dict[str, Any]:
+    return {key: value for key, value in graph.items() if key not in ("ones", "single")} | {"unit_axes": unit_axes}
+
+
+def _step_unit_axes(one_row: bool, one_key: bool, cache_count: int) -> list[list[int]]:
+    """Spell out a step's case as axes. A single new token is no free axis, since it has an entry point of its own."""
+    axes = [[2, 1]] if one_key else []
+    if one_row:
+        axes += [[0, 0], [1, 0], [2, 0], *([len(_STEP_INPUTS) + cache, 2] for cache in range(cache_count))]
+    return sorted(axes)

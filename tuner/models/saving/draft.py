@@ -21,12 +21,13 @@ from tilewright.artifacts.transaction import Transaction
 from tilewright.runtime import dlpack
 from tilewright.runtime.plan.arena import HUGE_PAGE
 from tilewright.runtime.saved import weights
+from tilewright.runtime.saved.description import DataFiles, ModelDescription
 from tilewright.runtime.saved.weights import BLOCK, Checksums, Constant, Piece
 from tilewright.search_space.operators.base import dtype_of
 
 _WEIGHTS = "weights.bin"  # the file's name until it is whole, and has a digest
 # The description's entries for the files of a draft, which the checks against eager open while it still grows.
-UNFINISHED: Mapping[str, object] = {"weights": _WEIGHTS, "checksums": Checksums(kind="crc32", pieces=[]), "files": {}}
+UNFINISHED = DataFiles(weights=_WEIGHTS, checksums=Checksums(kind="crc32", pieces=[]), files={})
 _SAMPLED_BYTES = 4096
 
 
@@ -62,7 +63,7 @@ class Draft:
         self._writer.add(name, content)
         return name
 
-    def commit(self, description: Mapping[str, object], files: Mapping[str, bytes]) -> None:
+    def commit(self, description: ModelDescription, files: Mapping[str, bytes]) -> None:
         """Add the tokenizer's and the processor's `files`, and replace the model in the target folder by this one."""
         for name, content in files.items():
             self._writer.add_with_fixed_name(name, content)

@@ -17,7 +17,7 @@ from tilewright.capture import requests
 from tilewright.capture.ahead_of_time import Captured, capture
 from tilewright.capture.examples import Axis, Example, Extents
 from tilewright.dynamo import compiled, twins
-from tilewright.errors import Error, InputError
+from tilewright.errors import InputError
 from tilewright.graph.facts import value
 from tilewright.graph.int8_layers import Int8Step
 from tilewright.graph.low_bit.layers import QuantizedLayer
@@ -25,9 +25,12 @@ from tilewright.measure.pool import thread_count
 from tilewright.models.saving import checking
 from tilewright.models.saving import draft as writing
 from tilewright.models.saving.eager import Eager
+from tilewright.models.saving.forward import Forward
 from tilewright.models.saving.kernels import Kernels
-from tilewright.models.saving.probes import MOST_FREE_SIZES, probes
-from tilewright.models.saving.target_variant import Machine
+from tilewright.models.saving.probes import MOST_FREE_SIZES
+from tilewright.models.saving.stateful import StatefulGroup
+from tilewright.models.saving.target_variant import TargetVariant
+from tilewright.models.saving.writer import CheckFailed, ModelWriter
 from tilewright.models.sources import hugging_face
 from tilewright.models.tuning.profiling import Profiler, Site
 from tilewright.models.tuning.tune import at_threads
@@ -38,17 +41,15 @@ from tilewright.records.record import hardware_key
 from tilewright.records.store.connection import path_of
 from tilewright.records.store.store import Store
 from tilewright.runtime import openmp, toolchain
-from tilewright.runtime.saved.graph import Shapes
-from tilewright.runtime.saved.inputs import Input
-from tilewright.runtime.saved_model import SavedModel, axes_of_one
+from tilewright.runtime.saved.description import ModelDescription, graphs_of
+from tilewright.runtime.text.sentences import Task
 from tilewright.search_space.hardware import Hardware, detect
 from tilewright.search_space.operators.base import FLOATS, dtype_of, one_of
 
 if TYPE_CHECKING:
-    from tilewright.models.saving.generation import Steps
+    from tilewright.models.saving.generation import Generation
 
 _NAMES_SHOWN = 5
-_MOST_REDRAWS = 3
 
 
 def save_model(
@@ -99,14 +100,18 @@ class Saver:
         source: Any = None,
         cache_dtype: Any = None,
         files: Mapping[str, bytes] | None = None,
-        task: Mapping[str, Any] | None = None,
+        task: Task | None = None,
+        stateful: StatefulGroup | None = None,
     ) -> None:
-        self._files, self._task = files or {}, task
+        self._files, self._task, self._stateful = files or {}, task, stateful
+        self._omitted: dict[str, str] = {}
         model = twins.original_of(torch_compat.uncompiled(model))
         model = model.function if isinstance(model, compiled.Forward) else model
         if not callable(model) or isinstance(model, type):
             raise InputError(f"expected a torch module or a function, not a {type(model).__name__}")
         self._generates = hugging_face.generates(model)
+        if self._generates and stateful:
+            raise InputError("a causal language model has the state of generate, and cannot be given another")
         self._cache_dtype = cache_dtype and getattr(torch, one_of("cache_dtype", dtype_of(cache_dtype), FLOATS))
         if cache_dtype and not self._generates:
             raise InputError("cache_dtype is for a causal language model of transformers")
@@ -140,17 +145,23 @@ class Saver:
         return self._capture(self._base)
 
     @functools.cached_property
-    def steps(self) -> Steps | str:
-        """Those of `generate`, or why the model will lack it."""
+    def generation(self) -> Generation | None:
+        """The entry points of `generate`, or None if the model cannot have them. The reason is noted."""
         if not self._generates:
-            return "it is not a causal language model of transformers"
-        from tilewright.models.saving.generation import Steps  # it loads transformers
+            self._omitted["generate"] = "it is not a causal language model of transformers"
+            return None
+        from tilewright.models.saving.generation import Generation  # it loads transformers
 
         try:
             with requests.evaluating(self.example.model):
-                return Steps(self.example.model, self._cache_dtype)
+                return Generation(self.example.model, self._cache_dtype)
         except Exception as error:  # a model that keeps another kind of state fails in its own way
-            return str(error).partition("\n")[0][:300].removeprefix("the model cannot be saved: ")
+            self._omit_generate(error)
+            return None
+
+    def _omit_generate(self, error: Exception) -> None:
+        cause = error.cause if isinstance(error, CheckFailed) else str(error)
+        self._omitted["generate"] = cause.partition("\n")[0][:300].removeprefix("the model cannot be saved: ")
 
     @property
     def _base(self) -> Extents:
@@ -161,45 +172,45 @@ class Saver:
             self.example.allow_any_order(dictionary)
         with writing.draft(folder) as draft:
             writing.check(folder, self._files)
-            machines = [Machine(kernels, draft, self.example) for kernels in self._machines(db, threads)]
+            variants = [TargetVariant(kernels, draft) for kernels in self._machines(db, threads)]
             self._eager.refuse_state(self._tolerance)
-            graphs = self._cover(machines[0], draft)
-            for machine in machines[1:]:
-                for captured, graph in zip(graphs, machines[0].data["graphs"], strict=True):
-                    machine.add(captured, graph["ones"])
-            model = self._manifest(draft, machines, graphs)
-            model["generation"] = self._generation(draft, machines, model)
-            for machine in machines:
-                served = SavedModel(draft.folder, model, machine.data, None, mmap=True)
-                if fault := self._fault(served, None, {}, self._eager.at({})):
-                    raise _wrong(fault, self.example.tensors)
-            draft.commit(model, self._files)
-        if self._generates and isinstance(model["generation"], str):
-            warnings.warn(f"the saved model has no generate: {model['generation']}", stacklevel=3)
-        _warn(machines, db)
+            writer = ModelWriter(draft, self._description(draft, variants), variants)
+            writer.add(
+                Forward(
+                    self.example,
+                    self._eager,
+                    self.first,
+                    self._base,
+                    self.groups,
+                    self._capture,
+                    self._tolerance,
+                    self._explicit,
+                )
+            )
+            if self._stateful:
+                self._add_stateful(writer, self._stateful)
+            if self.generation:
+                try:
+                    self._add_stateful(writer, self.generation)
+                    writer.description["generation"] = self.generation.settings
+                except (CheckFailed, InputError) as error:
+                    self._omit_generate(error)
+            writer.description["omitted"] = self._omitted
+            draft.commit(writer.description, self._files)
+        if self._generates and "generate" in self._omitted:
+            warnings.warn(f"the saved model has no generate: {self._omitted['generate']}", stacklevel=3)
+        _warn(variants, db)
 
-    def _generation(self, draft: writing.Draft, machines: Sequence[Machine], model: dict[str, Any]) -> Any:
-        """Its part of the manifest, or why there is none."""
-        if isinstance(steps := self.steps, str):
-            return steps
-        model = {**model, "generation": steps.data}
-        tolerance = max(self._tolerance, checking.NARROW * (steps.data["dtype"] != "float32"))
-        try:
-            with requests.evaluating(self.example.model):
-                for machine in machines:
-                    served = functools.partial(SavedModel, draft.folder, model, machine.data, None, mmap=True)
-                    steps.add_to(machine, served, tolerance)
-        except InputError as error:
-            for machine in machines:
-                machine.data["steps"].clear()
-            return str(error).removeprefix("the model cannot be saved: ")
-        return steps.data
+    def _add_stateful(self, writer: ModelWriter, group: StatefulGroup) -> None:
+        group.tolerance = max(group.tolerance, self._tolerance)
+        with requests.evaluating(self.example.model):
+            writer.add(group)
 
     def sites(self, calls: Sequence[Sequence[torch.Tensor]], threads: int) -> list[Site]:
         """The operators of its first graph, as they run in torch on these inputs, and those of `generate`."""
         profiler, graphs = Profiler(), [(self.first, [(tensors, 1) for tensors in calls])]
-        if not isinstance(self.steps, str):
-            graphs += self.steps.typical_calls(sorted({len(tensors[0]) for tensors in calls}))
+        if self.generation:
+            graphs += self.generation.typical_calls(sorted({len(tensors[0]) for tensors in calls}))
         with at_threads(threads), requests.evaluating(self.example.model):
             for captured, weighted in graphs:
                 count = len(weighted[0][0])
@@ -261,66 +272,6 @@ class Saver:
                 found.append(kernels)
         return found or [Kernels(db, threads, here, self._generates)]
 
-    def _cover(self, machine: Machine, draft: writing.Draft) -> list[Captured]:
-        """Check the graphs against eager at each probe, and capture one more wherever none holds."""
-        graphs, served = [self.first], None
-        machine.add(self.first, [[]])
-        failed: list[tuple[int, Any]] = []  # graphs, with sets of axes at 1
-        done: set[tuple[Shapes, bool]] = set()
-        for extents, needed in probes(self._base, self.groups, graphs, self.example.image_axes):
-            shapes = self.example.shapes(extents)
-            if (shapes, needed) in done:
-                continue
-            done.add((shapes, needed))
-            served = served or self._served(draft, machine, graphs)
-            ones = axes_of_one(self._inputs(graphs, self.free), shapes)
-            fitting = [(n, g) for n, g in enumerate(served.graphs) if (n, ones) not in failed and g.numbers(shapes)]
-            if not (fitting or needed) or isinstance(expected := self._eager.at(extents), Exception):
-                continue
-            for number, graph in fitting:
-                if not (fault := self._fault(served, graph, extents, expected)):
-                    if ones not in graph.data["ones"]:
-                        graph.data["ones"].append(ones)
-                    break
-                if ones in graph.data["ones"][:1]:  # it was captured for these
-                    raise _wrong(fault, self.example.resized(extents))
-                failed.append((number, ones))
-                graph.data["ones"][:] = [each for each in graph.data["ones"] if each != ones]
-            else:
-                if needed:
-                    graphs.append(self._capture(extents))
-                    machine.add(graphs[-1], [ones])
-                    served = self._served(draft, machine, graphs)
-                    if not served.graphs[-1].numbers(shapes):
-                        raise _wrong("torch traced it for other sizes", self.example.resized(extents))
-                    if fault := self._fault(served, served.graphs[-1], extents, expected):
-                        raise _wrong(fault, self.example.resized(extents))
-        return graphs
-
-    def _fault(self, served: SavedModel, graph: Any, extents: Extents, expected: Any, start: int = 0) -> str | None:
-        """Return how the saved model differs from eager on the example, resized from the index `start` on."""
-        tensors = self.example.resized(extents, start)
-        try:
-            found = checking.flattened(served.run(tensors, graph), tensors, self.example.names)
-        except (Error, IndexError, RuntimeError) as error:
-            return str(error)
-        fault = checking.difference(expected, found, self._tolerance)
-        if not fault or not any(isinstance(node.target, Int8Step) for node in self.first.module.nodes):
-            return fault
-        # On inputs unlike its calibration, a code that rounds the other way can move a result far. Eager shows how far.
-        with torch.autocast("cpu", enabled=not torch.is_autocast_enabled("cpu")):
-            jostled = self._eager.at(extents, start)
-        if isinstance(jostled, Exception):
-            return fault
-        unsteadiness = checking.unsteadiness(expected, jostled)
-        fault = checking.difference(expected, found, max(self._tolerance, unsteadiness))
-        if fault and unsteadiness == checking.WIDEST and start < _MOST_REDRAWS:
-            # Eager does not agree with itself here, as where two logits are both near 0. Other values must decide.
-            other = self._eager.at(extents, start + 1)
-            if not isinstance(other, Exception):
-                return self._fault(served, graph, extents, other, start + 1)
-        return fault
-
     @functools.cached_property
     def _tolerance(self) -> float:
         def is_narrow(node: torch.fx.Node) -> bool:
@@ -331,46 +282,27 @@ class Saver:
 
         return checking.NARROW if any(map(is_narrow, self.first.module.nodes)) else checking.FLOAT32
 
-    def _served(self, draft: writing.Draft, machine: Machine, graphs: Sequence[Captured]) -> SavedModel:
-        model = self._manifest(draft, [machine], graphs, final=False)
-        return SavedModel(draft.folder, model, machine.data, None, mmap=True)
-
-    def _inputs(self, graphs: Sequence[Captured], free: Sequence[Axis]) -> list[Input]:
-        if any(graph.updated != graphs[0].updated for graph in graphs):
-            raise InputError("the model cannot be saved: which inputs it updates in place depends on their sizes")
-        return [
-            Input(
-                name,
-                str(x.dtype).removeprefix("torch."),
-                [None if (place, axis) in free else n for axis, n in enumerate(x.shape)],
-                place in graphs[0].updated,
-            )
-            for place, (name, x) in enumerate(zip(self.example.names, self.example.tensors, strict=True))
-        ]
-
-    def _manifest(
-        self, draft: writing.Draft, machines: Sequence[Machine], graphs: Sequence[Captured], final: bool = True
-    ) -> dict[str, Any]:
-        # An axis that every graph fixes at the example's extent is not free after all.
-        free = [a for a in self.free if not final or any(g.extents[a] != self.example.extent(a) for g in graphs)]
-        if self._explicit and (fixed := set(self.free) - set(free)):
-            raise InputError(
-                f"dynamic names {self.example.axis_name(min(fixed))}, but the model's graph is for one size of it"
-            )
+    def _description(self, draft: writing.Draft, variants: Sequence[TargetVariant]) -> ModelDescription:
+        """Describe the model before it has any entry point."""
+        example = self.example
         return {
             "name": self._source["model"] or self._source["class"],
             "source": self._source,
-            "parameters": self.example.parameters,
-            "arguments": list(self.example.arguments.items()),
-            "optional": self.example.optional,
-            "inputs": self._inputs(graphs, free),
-            "labels": _labels(self.example.model),
+            "signature": {
+                "parameters": example.parameters,
+                "arguments": list(example.arguments.items()),
+                "optional": example.optional,
+            },
+            "entry_points": {},
+            "state": {},
+            "generation": None,
+            "omitted": {},
+            "labels": _labels(example.model),
             "task": self._task,
-            "generation": "its graphs are not checked yet",
-            **writing.UNFINISHED,
+            "targets": [variant.data for variant in variants],
             "launcher": draft.library(toolchain.launcher()),
             "openmp": draft.library(Path(openmp.path()), "openmp"),
-            "machines": [machine.data for machine in machines],
+            **writing.UNFINISHED,
         }
 
 
@@ -391,27 +323,21 @@ def _hardware(fields: Mapping[str, Any]) -> Hardware | None:
         return None
 
 
-def _wrong(fault: str, tensors: Sequence[torch.Tensor]) -> Error:
-    shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors)
-    return Error(f"the model was not saved, since it fails its check on inputs of shape {shapes}: {fault}")
-
-
-def _warn(machines: Sequence[Machine], db: Path) -> None:
-    graphs = machines[0].data["graphs"] + machines[0].data["steps"]
-    steps, when = (
-        (step for graph in graphs for step in graph["steps"]),
-        " at some small sizes" * (not graphs[0]["operators"]),
-    )
-    if in_torch := {step["operator"]: step for step in steps if step["reason"]}:
-        lines = [
-            f"{name}{' in ' * bool(step['module'])}{step['module']} ({step['reason']})"
-            for name, step in in_torch.items()
-        ]
+def _warn(variants: Sequence[TargetVariant], db: Path) -> None:
+    """Warn of the steps that need torch, and of the layers that have default schedules."""
+    graphs = graphs_of(variants[0].data)
+    in_torch = {step["operator"]: step for graph in graphs for step in graph["steps"] if step["reason"]}
+    if in_torch:
+        lines = []
+        for name, step in in_torch.items():
+            where = f" in {step['module']}" if step["module"] else ""
+            lines.append(f"{name}{where} ({step['reason']})")
+        when = "" if graphs[0]["operators"] else " at some small sizes"
         warnings.warn(f"the saved model needs torch{when}, for {'; '.join(lines)}", stacklevel=4)
-    for machine in machines:
-        if names := list(machine.untuned):
-            shown = ", ".join(names[:_NAMES_SHOWN]) + ", …" * (len(names) > _NAMES_SHOWN)
-            lacks = f"{db} has no record for {machine.data['hardware']} of {text.count(len(names), 'layer')}"
+    for variant in variants:
+        if names := list(variant.untuned):
+            shown = ", ".join(names if len(names) <= _NAMES_SHOWN else [*names[:_NAMES_SHOWN], "…"])
+            lacks = f"{db} has no record for {variant.data['hardware']} of {text.count(len(names), 'layer')}"
             warnings.warn(
                 f"{lacks}, so the saved model has default schedules for {shown}; tune it first, or for longer",
                 stacklevel=4,

@@ -1,16 +1,16 @@
-"""One kind of CPU's part of a manifest: each captured graph as a plan, with its kernels and its packed constants."""
+"""Turns captured graphs into one kind of CPU's part of a saved model: plans, kernels and packed constants."""
 
 from __future__ import annotations
 
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import sympy
 import torch
 from torch.fx import Graph, Node
 
 from tilewright.capture.ahead_of_time import Captured
-from tilewright.capture.examples import Example
 from tilewright.errors import InputError
 from tilewright.graph.facts import facts, module_of, value
 from tilewright.graph.fake_tensors import Unsupported
@@ -25,34 +25,46 @@ from tilewright.models.saving.draft import Draft
 from tilewright.models.saving.kernels import Kernels, SavedKernel
 from tilewright.ops.aten import graphs
 from tilewright.runtime import cache
-from tilewright.runtime.plan.sizes import SizeRead
+from tilewright.runtime.plan.sizes import SizeProgramData, SizeRead
+from tilewright.runtime.saved.description import GraphData, StepReport, TargetData
 from tilewright.search_space.operators.base import dtype_of
 
+_Item = TypeVar("_Item")
 
-class Machine:
-    """`data` is what the manifest has for it. `untuned` lists the layers that have default schedules."""
 
-    def __init__(self, kernels: Kernels, draft: Draft, example: Example) -> None:
-        self._kernels, self._draft, self._example = kernels, draft, example
-        self.data: dict[str, Any] = {"hardware": kernels.key, "threads": kernels.threads}
-        self.data |= {"flags": sorted(kernels.hardware.vector.flags), "kernels": [], "constants": []}
-        self.data |= {"graphs": [], "steps": []}
+class TargetVariant:
+    """The graphs of all entry points for one kind of CPU. They share one table of kernels and one of constants.
+
+    Attributes:
+        data: The variant's part of the model's description.
+        untuned: Its keys describe the layers that have default schedules.
+    """
+
+    def __init__(self, kernels: Kernels, draft: Draft) -> None:
+        self._kernels, self._draft = kernels, draft
+        self.data = TargetData(
+            hardware=kernels.key,
+            threads=kernels.threads,
+            flags=sorted(kernels.hardware.vector.flags),
+            kernels=[],
+            constants=[],
+            graphs={},
+        )
         self._packed: list[Any] = []  # while these live, the next graph finds its weights packed
         self.untuned: dict[str, None] = {}
 
-    def add(self, captured: Captured, ones: list[Any]) -> None:
-        """`ones` lists the sets of free axes at which the graph may have extent 1."""
-        self.data["graphs"].append(self.graph(captured, self._example) | {"ones": ones})
-
-    def graph(self, captured: Captured, example: Example) -> dict[str, Any]:
+    def add(self, entry_point: str, captured: Captured, tensor_names: Sequence[str]) -> GraphData:
+        """Add a graph that takes these tensors. It serves no call until its `unit_axes` are filled in."""
         try:
             with torch.inference_mode(False), torch.no_grad():
-                return self._graph(captured, example)
+                graph = self._graph(captured, tensor_names)
         except Unsupported as reason:
             raise InputError(f"the model cannot be saved: {reason}") from None
+        self.data["graphs"].setdefault(entry_point, []).append(graph)
+        return graph
 
-    def _graph(self, captured: Captured, example: Example) -> dict[str, Any]:
-        graph, count = captured.module.fx, len(example.tensors)
+    def _graph(self, captured: Captured, tensor_names: Sequence[str]) -> GraphData:
+        graph, count = captured.module.fx, len(tensor_names)
         chosen = {node: self._kernels.for_step(node) for node in filter(is_step, graph.nodes)}
         kernels = {node: each for node, each in chosen.items() if isinstance(each, SavedKernel)}
         arguments = [*[None] * count, *(_counted(tensor) for tensor in captured.constants)]
@@ -66,39 +78,44 @@ class Machine:
         self.data["flags"] = sorted(set(self.data["flags"]).union(*(each.flags for each in kernels.values())))
         self.untuned |= {description(node): None for node, each in kernels.items() if each.default and layer_of(node)}
         sources = _sources(graph, count)
-        steps = [
+        steps: list[StepReport] = [
             {
                 "operator": description(node) if isinstance(each, str) else str(each.call.kernel.op),
                 "module": module_of(node),
                 "reason": each if isinstance(each, str) else None,
                 "default": not isinstance(each, str) and each.default,
-                "inputs": [example.names[n] for n in sorted(sources[node])]
+                "inputs": [tensor_names[n] for n in sorted(sources[node])]
                 if node in calls and calls[node].kernel.op.can_fail
                 else [],
             }
             for node, each in chosen.items()
         ]
         outputs: Any = graph.output_node().args[0]
+        limits, rules = _limits(captured, tensor_names)
         return {
             "plan": lowered.plan.to_data(),
-            "kernels": [self._entry("kernels", self._variants(by_code[code])) for code in lowered.kernels],
-            "constants": [self._entry("constants", constant) for constant in constants],
+            "kernels": [_index_in(self.data["kernels"], self._variants(by_code[code])) for code in lowered.kernels],
+            "constants": [_index_in(self.data["constants"], constant) for constant in constants],
             "packed": len(packed),
             "operators": operators,
             "steps": steps,
             "inputs": count,
             "result": captured.result,
             "dtypes": [dtype_of(getattr(value(node), "dtype", "")) for node in outputs],
-            **_limits(captured, example),
+            "limits": limits,
+            "rules": rules,
+            "unit_axes": [],
         }
 
     def _variants(self, kernel: SavedKernel) -> list[tuple[int, str]]:
         return [(size, self._draft.library(cache.directory() / name)) for size, name in kernel.libraries]
 
-    def _entry(self, table: str, item: Any) -> int:
-        if item not in self.data[table]:
-            self.data[table].append(item)
-        return int(self.data[table].index(item))
+
+def _index_in(table: list[_Item], item: _Item) -> int:
+    """Return the index of an item in a table, which gains the item if it is new."""
+    if item not in table:
+        table.append(item)
+    return table.index(item)
 
 
 def _counted(tensor: torch.Tensor) -> torch.Tensor:
@@ -132,7 +149,7 @@ def _operator(node: Node, reason: Any) -> list[Any]:
     return data
 
 
-def _limits(captured: Captured, example: Example) -> dict[str, Any]:
+def _limits(captured: Captured, tensor_names: Sequence[str]) -> tuple[SizeProgramData, list[tuple[str, int]]]:
     """The sizes that the graph is valid for: arithmetic, and the text of each rule with the place of its truth."""
     table, rules = SizeTable(), dict[str, int]()
     exact = {
@@ -140,10 +157,11 @@ def _limits(captured: Captured, example: Example) -> dict[str, Any]:
         for axis, symbol in captured.symbols.items()
         if not isinstance(symbol, int)
     }
-    names = {str(symbol): example.axis_name(axis) for axis, symbol in captured.symbols.items()}
+    axis_names = {(index, axis): f"{tensor_names[index]}.shape[{axis}]" for index, axis in captured.symbols}
+    names = {str(symbol): axis_names[axis] for axis, symbol in captured.symbols.items()}
     for axis, extent in captured.extents.items():
         if isinstance(captured.symbols[axis], int):
-            rules[f"{example.axis_name(axis)} = {extent}"] = table.place(
+            rules[f"{axis_names[axis]} = {extent}"] = table.place(
                 table.apply("eq", table.read(SizeRead(axis[0], "shape", axis[1])), extent)
             )
     settled = [sympy.Eq(captured.symbols[axis], extent) for axis, extent in captured.extents.items()]
@@ -151,7 +169,7 @@ def _limits(captured: Captured, example: Example) -> dict[str, Any]:
         if guard.free_symbols:
             text = re.sub(r"\bs\d+\b", lambda found: names[found[0]], _text(guard))
             rules[text] = table.place(table.symbolic(guard, exact))
-    return {"limits": table.sizes().to_data(), "rules": list(rules.items())}
+    return table.sizes().to_data(), list(rules.items())
 
 
 def _text(guard: Any) -> str:

@@ -17,6 +17,11 @@ from tilewright.search_space.ir.tensors import AFTER_CACHE
 TOKENS_FIRST = (2, 0, 1, 3)
 
 
+def window(store: torch.Tensor, tokens: int) -> torch.Tensor:
+    """Return the first tokens of a store of (capacity, batch, heads, depth), in the axis order of attention."""
+    return store.narrow(0, 0, tokens).movedim(0, 2)
+
+
 def write(window: torch.Tensor, new: torch.Tensor) -> None:
     window[:, :, window.shape[2] - new.shape[2] :] = new
 

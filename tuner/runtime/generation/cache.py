@@ -1,45 +1,69 @@
-"""The cache of keys and values that a saved language model's steps update in place."""
+"""The cache that a saved language model's `generate` returns, and takes back for a next turn."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 from collections.abc import Iterator
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from tilewright.errors import InputError
-from tilewright.runtime.saved import numpy_arrays
+from tilewright.migrations import saved_models
+from tilewright.runtime.saved.description import StateDeclaration
 from tilewright.runtime.saved.numpy_arrays import Array
+from tilewright.runtime.saved.state import State
 
-_State = tuple[str, list[Array], Array, Array]
+
+class CacheOwner(NamedTuple):
+    """Identifies the model that computed a cache.
+
+    Attributes:
+        weights: The name of the model's file of weights, which holds their digest.
+        graphs: A digest of the graphs, or None if the cache does not record it. Models with equal weights compute
+            other keys if they differ in a setting, such as a norm's epsilon.
+    """
+
+    weights: str
+    graphs: str | None
+
+
+class _PickledCache(TypedDict):
+    """A cache as plain data. The length of `ids` is that of the state."""
+
+    owner: tuple[str, str | None]
+    declarations: dict[str, StateDeclaration]
+    tensors: dict[str, Array]
+    capacity: int
+    ids: Array
+    mask: Array
 
 
 class Cache:
-    """The keys and values of the tokens so far. `generate` takes it back for a next turn.
+    """The model's state after some tokens, together with those tokens.
 
-    The first `length` tokens are always whole, so a call that fails or is interrupted leaves a cache that can be used.
-    Any copy, shallow or deep or pickled, has memory of its own.
+    A call that fails or is interrupted leaves a cache that can be used. Any copy, shallow or deep or pickled, continues
+    apart from the original.
 
     Attributes:
-        owner: Identifies the model that computed them.
-        stores: Each is (slots, capacity, batch, heads, depth).
-        ids, mask: It holds the keys of the first `length` of these tokens.
+        ids: The token ids of the last call. The state has taken in the first `state.length` of them.
+        mask: The attention mask of those tokens.
     """
 
-    def __init__(self, owner: str, stores: list[Array]) -> None:
-        self.owner, self.stores = owner, stores
-        self.ids = self.mask = np.empty((stores[0].shape[2], 0), np.int64)
-        self.length = 0
+    def __init__(self, owner: CacheOwner, state: State) -> None:
+        self.owner, self.state = owner, state
+        self.ids = self.mask = np.empty((state.batch, 0), np.int64)
         self._in_use = False
-        # It guards `_in_use` and is held while copying, so that many threads may fork one cache.
+        # The lock guards `_in_use` and is held while copying, so that many threads may fork one cache.
         self._lock = threading.Lock()
 
     def __repr__(self) -> str:
-        return f"<Cache of {self.ids.shape[0]}×{self.length} tokens>"
+        return f"<Cache of {self.state.batch}×{self.state.length} tokens>"
 
     def get_seq_length(self) -> int:
-        return self.length
+        """Return how many tokens the cache holds, as transformers' caches do."""
+        return self.state.length
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -56,37 +80,36 @@ class Cache:
 
     def keep_shared(self, ids: Array, mask: Array) -> None:
         """Forget all but the first tokens that a prompt has too. The prompt's last token must run, for its logits."""
-        most = min(self.length, ids.shape[1] - 1)
+        most = min(self.state.length, ids.shape[1] - 1)
         same = ((self.ids[:, :most] == ids[:, :most]) & (self.mask[:, :most] == mask[:, :most])).all(axis=0)
-        self.length = most if same.all() else int(same.argmin())
+        self.state.truncate(most if same.all() else int(same.argmin()))
 
-    def reserve(self, needed: int) -> None:
-        """Make room for more than this many tokens, since a graph is traced with room to spare."""
-        if needed >= self.stores[0].shape[1]:
-            self.stores = self._copied_stores(needed + max(needed // 8, 256))
-
-    def __getstate__(self) -> _State:
+    def __getstate__(self) -> _PickledCache:
         with self._lock:
             self._refuse_if_in_use()
-            ids, mask = self.ids[:, : self.length].copy(), self.mask[:, : self.length].copy()
-            return self.owner, self._copied_stores(self.length + 1), ids, mask
+            state = self.state.fork()
+            return _PickledCache(
+                owner=(self.owner.weights, self.owner.graphs),
+                declarations=dict(state.declarations),
+                tensors=state.tensors,
+                capacity=state.capacity,
+                ids=self.ids[:, : state.length].copy(),
+                mask=self.mask[:, : state.length].copy(),
+            )
 
-    def __setstate__(self, state: _State) -> None:
-        owner, stores, ids, mask = state
-        Cache.__init__(self, owner, stores)
-        self.ids, self.mask, self.length = ids, mask, ids.shape[1]
+    def __setstate__(self, stored: object) -> None:
+        pickled: _PickledCache = saved_models.upgraded_cache(stored)
+        batch, length = pickled["ids"].shape
+        state = State(pickled["declarations"], batch)
+        state.tensors, state.capacity, state.length = pickled["tensors"], pickled["capacity"], length
+        Cache.__init__(self, CacheOwner(*pickled["owner"]), state)
+        self.ids, self.mask = pickled["ids"], pickled["mask"]
 
     def __deepcopy__(self, memo: object) -> Cache:
-        """Fork the cache. The state is a copy already, which `copy.deepcopy` would copy again."""
+        """Fork the cache. `__getstate__` makes a copy already, which `copy.deepcopy` would copy again."""
         fork = Cache.__new__(Cache)
         fork.__setstate__(self.__getstate__())
         return fork
-
-    def _copied_stores(self, capacity: int) -> list[Array]:
-        copies = [numpy_arrays.allocate((len(store), capacity, *store.shape[2:]), store.dtype) for store in self.stores]
-        for copy, store in zip(copies, self.stores, strict=True):
-            copy[:, : self.length] = store[:, : self.length]
-        return copies
 
     def _refuse_if_in_use(self) -> None:
         if self._in_use:

@@ -82,7 +82,7 @@ def generate(decoder: Decoder, input_ids: Any, attention_mask: Any, given: dict[
 
 def _not_finite(decoder: Decoder) -> Error:
     message = "the model's logits are not finite"
-    if decoder.dtype == "float16":
+    if any(declaration["dtype"] == "float16" for declaration in decoder.declarations.values()):
         message += "; its keys may be too large for float16, so save it with cache_dtype float32"
     return Error(message)
 
@@ -138,10 +138,10 @@ def _end(decoder: Decoder, start: int, options: Options, given: Mapping[str, Any
 def _cache(decoder: Decoder, given: object, batch: int) -> Cache:
     if given is None:
         return decoder.cache_for(batch)
-    if not isinstance(given, Cache) or given.owner != decoder.owner:
+    if not isinstance(given, Cache) or not decoder.owns(given):
         raise InputError(
             "past_key_values must be the cache that this model's generate gave with return_dict_in_generate=True"
         )
-    if len(given.ids) != batch:
-        raise InputError(f"past_key_values has {len(given.ids)} rows, and input_ids {batch}")
+    if given.state.batch != batch:
+        raise InputError(f"past_key_values has {given.state.batch} rows, and input_ids {batch}")
     return given

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 from tilewright import digests
 from tilewright.artifacts import files as stored_files
@@ -15,6 +14,7 @@ from tilewright.artifacts.kinds import SAVED_MODEL
 from tilewright.artifacts.manifest import Manifest, Opened
 from tilewright.errors import InputError
 from tilewright.migrations import saved_models
+from tilewright.runtime.saved.description import ModelDescription
 from tilewright.runtime.text import tokenizer
 
 
@@ -29,12 +29,12 @@ def holds_model(folder: Path) -> bool:
     return (folder / SAVED_MODEL.manifest).exists()
 
 
-def read(folder: Path) -> dict[str, Any]:
+def read(folder: Path) -> ModelDescription:
     """Return the description of the folder's model, in this release's format."""
     return _description(manifest.read(SAVED_MODEL, folder))
 
 
-def load(folder: Path, open_model: Callable[[dict[str, Any]], Opened]) -> Opened:
+def load(folder: Path, open_model: Callable[[ModelDescription], Opened]) -> Opened:
     """Return `open_model(description)`. It is called again if the model was saved anew while it read the files."""
     return manifest.open_consistently(SAVED_MODEL, folder, lambda stored: open_model(_description(stored)))
 
@@ -62,5 +62,6 @@ def files(folder: Path, listed: Mapping[str, str] | None) -> dict[str, bytes]:
     return contents
 
 
-def _description(stored: Manifest) -> dict[str, Any]:
-    return saved_models.upgraded(stored.content, stored.version)
+def _description(stored: Manifest) -> ModelDescription:
+    description: ModelDescription = saved_models.upgraded(stored.content, stored.version)
+    return description

@@ -16,6 +16,7 @@ from tilewright.runtime.plan.executor import ConstantTable, Executor
 from tilewright.runtime.plan.plan import OperandStorage, Plan
 from tilewright.runtime.plan.sizes import SizeProgram, everywhere
 from tilewright.runtime.saved import numpy_arrays
+from tilewright.runtime.saved.description import GraphData
 from tilewright.runtime.saved.numpy_arrays import Array
 from tilewright.runtime.saved.weights import Constant
 
@@ -25,9 +26,7 @@ Shapes = tuple[Sequence[int], ...]
 class SavedGraph:
     """A plan, with the calls that it serves and all that it names."""
 
-    def __init__(
-        self, data: dict[str, Any], kernels: Any, replay: Any, weights: Any, constants: Sequence[Constant]
-    ) -> None:
+    def __init__(self, data: GraphData, kernels: Any, replay: Any, weights: Any, constants: Sequence[Constant]) -> None:
         self.data, plan = data, Plan.from_data(data["plan"])
         own = [constants[number] for number in data["constants"]]
         start = numpy_arrays.address(weights)
@@ -90,7 +89,7 @@ def _read(sizes: SizeProgram, shapes: Shapes) -> list[int]:
     return [shapes[n][axis] if field == "shape" else math.prod(shapes[n][axis + 1 :]) for n, field, axis in sizes.reads]
 
 
-def import_torch(graph: dict[str, Any]) -> None:
+def import_torch(graph: GraphData) -> None:
     try:
         import torch  # noqa: F401
     except ImportError:

@@ -1,19 +1,26 @@
-"""Checks a call of a saved model against what was saved, and lays its tensors out for the plan."""
+"""Checks the tensors of a call against what was saved, and lays them out for the plan."""
 
 from __future__ import annotations
 
-import itertools
-import operator
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
 from tilewright import torch_compat
 from tilewright.errors import Error, InputError
 from tilewright.runtime.saved import structures
+from tilewright.runtime.saved.numpy_arrays import Array
 from tilewright.runtime.saved.structures import Structure
+
+if TYPE_CHECKING:
+    import torch
+
+Tensor: TypeAlias = "Array | torch.Tensor"
+
+# Reading a dtype's name is slow, so the usual check compares the dtype itself.
+_NUMPY_DTYPES = {np.dtype(code).name: np.dtype(np.dtype(code).name) for code in "?bBhiqefd"}
 
 
 class Input(NamedTuple):
@@ -29,128 +36,171 @@ class Input(NamedTuple):
 
 
 class Signature:
-    """`parameters` names the arguments that may be given by place.
+    """Finds the tensors among the arguments of a Python call.
+
+    Args:
+        parameters: The names of the arguments that may be given by position.
+        arguments: The structure of each argument that the model was saved with.
+        optional: The names of the arguments that may be left out.
+        tensor_count: How many tensors the arguments hold.
 
     Attributes:
-        names: Those of the arguments, if each is one tensor.
-        by_place: How many of them are also the first parameters.
+        names: The names of the arguments if each is one tensor, or else nothing.
+        positional_count: How many of those names are also the first parameters, in the same order.
     """
 
     def __init__(
-        self,
-        parameters: Sequence[str],
-        arguments: Mapping[str, Structure],
-        optional: Sequence[str],
-        inputs: Sequence[Input],
+        self, parameters: Sequence[str], arguments: Mapping[str, Structure], optional: Sequence[str], tensor_count: int
     ) -> None:
-        self._optional = optional
-        self.inputs, self._parameters, self._arguments = inputs, parameters, arguments
-        self._dtypes = [None if each.dtype == "bfloat16" else np.dtype(each.dtype) for each in inputs]
-        plain = len(arguments) == len(inputs) and all(kind == "tensor" for kind, _ in arguments.values())
-        self.names = tuple(map(sys.intern, arguments)) if plain else ()
-        self.by_place = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, self.names, parameters)))
+        self._parameters, self._arguments, self._optional = parameters, arguments, optional
+        self._tensor_count = tensor_count
+        is_plain = len(arguments) == tensor_count and all(kind == "tensor" for kind, _ in arguments.values())
+        self.names = tuple(map(sys.intern, arguments)) if is_plain else ()
+        self.positional_count = 0
+        for name, parameter in zip(self.names, parameters, strict=False):
+            if name != parameter:
+                break
+            self.positional_count += 1
 
-    def tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    def tensors(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
+        """Return what the call has in the positions of the tensors, unchecked."""
         if len(args) > len(self._parameters):
             raise InputError(f"the model takes {len(self._parameters)} arguments by place, not {len(args)}")
-        given = dict(zip(self._parameters, args, strict=False))
-        if twice := given.keys() & kwargs:
+        by_name = dict(zip(self._parameters, args, strict=False))
+        if twice := by_name.keys() & kwargs:
             raise InputError(f"{twice.pop()} is given twice")
-        return self._collected(given | kwargs)
-
-    def _collected(self, given: Mapping[str, Any]) -> list[Any]:
-        leaves, saved = [None] * len(self.inputs), ", ".join(self._arguments)
-        for name, item in given.items():
+        by_name.update(kwargs)
+        leaves: list[object] = [None] * self._tensor_count
+        saved_names = ", ".join(self._arguments)
+        for name, argument in by_name.items():
             if name in self._arguments:
-                structures.collect(self._arguments[name], item, name, leaves)
-            elif item is not None:
-                raise InputError(f"the model was saved without {name}; it takes {saved}")
+                structures.collect(self._arguments[name], argument, name, leaves)
+            elif argument is not None:
+                raise InputError(f"the model was saved without {name}; it takes {saved_names}")
         for name in self._arguments:
-            if name not in given and name not in self._optional:
-                raise InputError(f"{name} is missing; the model was saved with {saved}")
+            if name not in by_name and name not in self._optional:
+                raise InputError(f"{name} is missing; the model was saved with {saved_names}")
         return leaves
 
-    def as_numpy(self, tensors: Sequence[Any]) -> list[Any] | None:
-        """Contiguous arrays, or None if any is a tensor of torch's."""
-        arrays = list(tensors)
-        for place, (array, dtype) in enumerate(zip(tensors, self._dtypes, strict=True)):
-            if type(array) is not np.ndarray or array.dtype is not dtype or not array.flags.carray:
-                if is_torch(array):
-                    return None
-                arrays[place] = self._array(array, self.inputs[place])
-        return arrays
 
-    def as_torch(self, tensors: Sequence[Any]) -> list[Any]:
-        import torch
-
-        if torch_compat.is_recording():  # it would record the results' allocation, and replay garbage
-            raise Error("a saved model cannot be traced or run on fake tensors; call it outside the traced code")
-
-        def converted(tensor: Any, wanted: Input) -> torch.Tensor:
-            if not isinstance(tensor, torch.Tensor):
-                return torch.from_numpy(np.require(self._array(tensor, wanted), requirements="W"))
-            if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
-                raise InputError(f"{wanted.name} must be a dense tensor on the CPU")
-            if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not _has_data(tensor):
-                raise InputError(f"{wanted.name} has no data of its own, as a fake tensor or one under vmap")
-            _check_dtype(str(tensor.dtype).removeprefix("torch."), wanted)
-            return (tensor.detach() if tensor.requires_grad else tensor).resolve_neg().contiguous()
-
-        return list(map(converted, tensors, self.inputs))
-
-    def check_updated(self, tensors: Sequence[Any]) -> None:
-        """That each which the model writes to has memory of its own."""
-        spans = list(map(_span, tensors))
-        for place, (start, end, reaches) in enumerate(spans):
-            if not (wanted := self.inputs[place]).updated:
-                continue
-            if 0 in reaches:
-                raise InputError(f"the model updates {wanted.name} in place, so it must not be an expanded view")
-            for other, (its_start, its_end, _) in zip(self.inputs, spans, strict=True):
-                if other is not wanted and start < its_end and its_start < end:
-                    raise InputError(
-                        f"the model updates {wanted.name} in place, so it must not share memory with {other.name}"
-                    )
-
-    def check_shapes(self, shapes: Sequence[Sequence[int]]) -> None:
-        for shape, wanted in zip(shapes, self.inputs, strict=True):
-            pairs = zip(shape, wanted.shape, strict=False)
-            if len(shape) != len(wanted.shape) or any(fixed not in (None, extent) for extent, fixed in pairs):
-                raise InputError(f"{wanted.name} has shape {tuple(shape)}, but the model was saved for {wanted}")
-            if any(extent == 0 and fixed is None for extent, fixed in zip(shape, wanted.shape, strict=True)):
-                raise InputError(f"{wanted.name} has shape {tuple(shape)}, and must not be empty")
-
-    def _array(self, array: Any, wanted: Input) -> Any:
-        if not isinstance(array, np.ndarray | np.generic) or isinstance(array, _masked_array()):
-            raise InputError(f"{wanted.name} must be a NumPy array or a torch tensor, not a {type(array).__name__}")
-        _check_dtype(array.dtype.name, wanted)
-        if wanted.updated and not array.flags.writeable:
-            raise InputError(f"the model updates {wanted.name} in place, so it must be writable")
-        return np.require(np.asarray(array, wanted.dtype), requirements=["C", "A"])
-
-
-def is_torch(item: Any) -> bool:
+def is_torch(item: object) -> TypeGuard[torch.Tensor]:
+    """Tell whether `item` is a torch tensor, without importing torch."""
     return isinstance(item, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _has_data(tensor: Any) -> bool:
+def is_tensor(item: object) -> TypeGuard[Tensor]:
+    """Tell whether `item` is a NumPy array or a torch tensor."""
+    return isinstance(item, np.ndarray) or is_torch(item)
+
+
+def as_numpy(inputs: Sequence[Input], arguments: Sequence[object]) -> list[Tensor] | None:
+    """Return the arguments as checked and contiguous arrays, or None if any of them is a torch tensor."""
+    arrays: list[Tensor] = []
+    for argument, wanted in zip(arguments, inputs, strict=True):
+        if type(argument) is np.ndarray and argument.dtype is _NUMPY_DTYPES.get(wanted.dtype) and argument.flags.carray:
+            arrays.append(argument)
+        elif is_torch(argument):
+            return None
+        else:
+            arrays.append(_checked_array(argument, wanted))
+    return arrays
+
+
+def as_torch(inputs: Sequence[Input], arguments: Sequence[object]) -> list[Tensor]:
+    """Return the arguments as checked and contiguous torch tensors."""
+    import torch
+
+    if torch_compat.is_recording():  # it would record the results' allocation, and replay garbage
+        raise Error("a saved model cannot be traced or run on fake tensors; call it outside the traced code")
+
+    def converted(tensor: object, wanted: Input) -> Tensor:
+        if not isinstance(tensor, torch.Tensor):
+            return torch.from_numpy(np.require(_checked_array(tensor, wanted), requirements="W"))
+        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
+            raise InputError(f"{wanted.name} must be a dense tensor on the CPU")
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not _has_data(tensor):
+            raise InputError(f"{wanted.name} has no data of its own, as a fake tensor or one under vmap")
+        _check_dtype(str(tensor.dtype).removeprefix("torch."), wanted)
+        return (tensor.detach() if tensor.requires_grad else tensor).resolve_neg().contiguous()
+
+    return list(map(converted, arguments, inputs))
+
+
+def viewed_in_torch(array: Array, dtype: str) -> torch.Tensor:
+    """Return a torch tensor of this dtype on an array's memory. The array holds bfloat16 as uint16."""
+    import torch
+
+    return torch.from_numpy(array).view(getattr(torch, dtype))
+
+
+def viewed_in_numpy(tensor: Tensor) -> Array:
+    """Return an array on a tensor's memory, with bfloat16 as uint16."""
+    if isinstance(tensor, np.ndarray):
+        return tensor
+    import torch
+
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def check_updated(inputs: Sequence[Input], tensors: Sequence[Tensor]) -> None:
+    """Refuse a call in which a tensor that the model writes to shares memory with another, or with itself."""
+    spans = list(map(_span, tensors))
+    for wanted, span in zip(inputs, spans, strict=True):
+        if not wanted.updated:
+            continue
+        if span.is_expanded:
+            raise InputError(f"the model updates {wanted.name} in place, so it must not be an expanded view")
+        for other, other_span in zip(inputs, spans, strict=True):
+            if other is not wanted and span.start < other_span.end and other_span.start < span.end:
+                raise InputError(
+                    f"the model updates {wanted.name} in place, so it must not share memory with {other.name}"
+                )
+
+
+def check_shapes(inputs: Sequence[Input], shapes: Sequence[Sequence[int]]) -> None:
+    """Refuse a shape that has another rank or another fixed extent than its input, or an empty free axis."""
+    for shape, wanted in zip(shapes, inputs, strict=True):
+        pairs = zip(shape, wanted.shape, strict=False)
+        if len(shape) != len(wanted.shape) or any(fixed not in (None, extent) for extent, fixed in pairs):
+            raise InputError(f"{wanted.name} has shape {tuple(shape)}, but the model was saved for {wanted}")
+        if any(extent == 0 and fixed is None for extent, fixed in zip(shape, wanted.shape, strict=True)):
+            raise InputError(f"{wanted.name} has shape {tuple(shape)}, and must not be empty")
+
+
+def _checked_array(array: object, wanted: Input) -> Array:
+    masked_array = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())  # importing it would slow the start
+    if not isinstance(array, np.ndarray | np.generic) or isinstance(array, masked_array):
+        raise InputError(f"{wanted.name} must be a NumPy array or a torch tensor, not a {type(array).__name__}")
+    _check_dtype(array.dtype.name, wanted)
+    if wanted.updated and not array.flags.writeable:
+        raise InputError(f"the model updates {wanted.name} in place, so it must be writable")
+    return np.require(np.asarray(array, wanted.dtype), requirements=["C", "A"])
+
+
+def _has_data(tensor: torch.Tensor) -> bool:
     try:
         return bool(tensor.data_ptr()) or not tensor.numel()
     except RuntimeError:
         return False
 
 
-def _span(tensor: Any) -> tuple[int, int, list[int]]:
-    """The addresses from its first byte to past its last, and the steps along its axes of more than one element."""
-    torch_like = is_torch(tensor)
-    start = tensor.data_ptr() if torch_like else tensor.__array_interface__["data"][0]
-    strides = [stride * tensor.itemsize for stride in tensor.stride()] if torch_like else tensor.strides
+class _Span(NamedTuple):
+    """The addresses from a tensor's first byte to past its last. An expanded tensor has several elements at one."""
+
+    start: int
+    end: int
+    is_expanded: bool
+
+
+def _span(tensor: Tensor) -> _Span:
+    if isinstance(tensor, np.ndarray | np.generic):
+        address, strides = tensor.__array_interface__["data"][0], tensor.strides
+    else:
+        address, strides = tensor.data_ptr(), tuple(stride * tensor.itemsize for stride in tensor.stride())
     reaches = [stride * (extent - 1) for stride, extent in zip(strides, tensor.shape, strict=True) if extent > 1]
-    return start + sum(min(n, 0) for n in reaches), start + sum(max(n, 0) for n in reaches) + tensor.itemsize, reaches
-
-
-def _masked_array() -> Any:
-    return getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())
+    start = address + sum(min(reach, 0) for reach in reaches)
+    end = address + sum(max(reach, 0) for reach in reaches) + tensor.itemsize
+    return _Span(start, end, 0 in reaches)
 
 
 def _check_dtype(dtype: str, wanted: Input) -> None:

@@ -32,7 +32,7 @@ class Shortcuts:
     ) -> None:
         self._launcher, self._threads, self._usable = launcher, threads or 0, bool(signature.names)
         self._known: dict[bytes, tuple[Any, ...]] = {}
-        state = general, self._known, signature.names, signature.by_place, np.ndarray
+        state = general, self._known, signature.names, signature.positional_count, np.ndarray
         self.call, self._key = launcher.make_model(state)
 
     def add(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,10 +82,10 @@ class Sentences:
         run: Callable[..., Any],
         inputs: Sequence[Input],
         files: Mapping[str, bytes],
-        task: Mapping[str, Any] | None,
+        task: Task | None,
     ) -> None:
         self._run, self._inputs, self._files = run, inputs, files
-        self._task = cast("Task | None", task)
+        self._task = task
 
     def encode(
         self,
