@@ -1,1 +1,1 @@
-"""From an operator and its knobs to TIR."""
+"""This package turns an operator and its knobs into TIR."""

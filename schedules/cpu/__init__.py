@@ -1,1 +1,1 @@
-"""Schedules and micro-kernels for CPUs."""
+"""This package has the schedules and micro-kernels for CPUs."""

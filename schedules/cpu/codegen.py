@@ -1,8 +1,8 @@
-"""From a PrimFunc to machine code, through TVM's LLVM back end."""
+"""This module compiles a PrimFunc to machine code, through TVM's LLVM back end."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import tvm
 import tvm_ffi
@@ -16,8 +16,8 @@ _LLVM_NAMES = {"asimd": "neon", "asimddp": "dotprod", "bmi1": "bmi"}
 _LLVM_NAMES |= {flag: flag.replace("_", "-") for flag in ("amx_tile", "amx_bf16", "amx_int8")}
 
 
-def compile_function(function: Any, isa: Isa, flags: frozenset[str]) -> Any:
-    """A TVM module, which can write an object file or show its assembly.
+def compile_function(function: tirx.PrimFunc, isa: Isa, flags: frozenset[str]) -> tvm.runtime.Module:
+    """Compile a kernel to a TVM module, which can write an object file or show its assembly.
 
     The kernels arrive flat and unrolled, so only the last few of TVM's passes have work to do. They call no intrinsic
     of TVM's and divide no negative number by //. So they skip the pass that lowers those, whose analysis aborts the
@@ -37,21 +37,23 @@ def compile_function(function: Any, isa: Isa, flags: frozenset[str]) -> Any:
     return tvm.get_global_func("target.build.llvm")(passes(tvm.IRModule({"main": function})), target)
 
 
-def compile_scheduled(text: str, isa: Isa, flags: frozenset[str], threads: int) -> Any:
-    """A user's scheduled function, from TVM's JSON, through all of TVM's passes. It gains the size
-    argument that every kernel has, and announces its parallel loops to the launcher."""
+def compile_scheduled(text: str, isa: Isa, flags: frozenset[str], threads: int) -> tvm.runtime.Module:
+    """Compile a user's scheduled function, given as TVM's JSON, through all of TVM's passes.
+
+    The function gains the size argument that every kernel has, and announces its parallel loops to the launcher.
+    """
     function = tvm.ir.load_json(text)
     plan = tirx.call_extern("int32", "tilewright_plan", tirx.const(threads, "int64"), tirx.const(threads, "int32"))
     body, params = tirx.SeqStmt([tirx.Evaluate(plan), function.body]), [tirx.Var("size", "int64"), *function.params]
     return tirx.build(tirx.PrimFunc(params, body, function.ret_type, function.attrs), _target(isa, flags, level=3))
 
 
-def script_of(tensors: Any) -> str:
-    """A TE definition as unscheduled TIR."""
+def script_of(tensors: Sequence[tvm.te.Tensor]) -> str:
+    """Return the text of a TE definition as unscheduled TIR."""
     return str(tvm.te.create_prim_func(tensors).script())
 
 
-def _target(isa: Isa, flags: frozenset[str], level: int) -> Any:
+def _target(isa: Isa, flags: frozenset[str], level: int) -> tvm.target.Target:
     triple, cpu = _BASES[isa.machine]
     attributes = [f"+{_LLVM_NAMES.get(flag, flag.replace('_', ''))}" for flag in sorted(flags)]
     return tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": cpu, "mattr": attributes, "opt-level": level})

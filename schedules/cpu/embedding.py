@@ -1,15 +1,17 @@
-"""Rows of a weight that is packed for a low-bit product. A row is one column of a panel, so it is read code by code."""
+"""The look-up of rows in a weight that is packed for a low-bit product.
+
+A row is one column of a panel, so it is read code by code.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from tvm import tirx
 
 from tilewright.schedules.cpu.emit import (
-    Expr,
     Memory,
+    TirExpr,
     bits_as,
     digits,
     function_of,
@@ -30,11 +32,12 @@ from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.space import Knobs
 
 
-def schedule(space: EmbeddingSpace, knobs: Knobs) -> Any:
+def schedule(space: EmbeddingSpace, knobs: Knobs) -> tirx.PrimFunc:
+    """Return the kernel. An id outside the weight sets the failure flag, and reads the nearest row."""
     op, panels = space.op, space.panels
     dtypes = {"weight": "uint8", "ids": "int64", "out": op.dtype, "failure": "int32"}
 
-    def body(size: Expr, tensors: Mapping[str, Expr]) -> None:
+    def body(size: TirExpr, tensors: Mapping[str, TirExpr]) -> None:
         weight, ids, out, failure = (Memory.of(tensors[name], dtype) for name, dtype in dtypes.items())
         failure.store(0, tirx.const(0, "int32"))
         levels = Memory.stack("float32", len(op.weight.codes.levels))
@@ -53,22 +56,25 @@ def schedule(space: EmbeddingSpace, knobs: Knobs) -> Any:
 
 
 class _Column:
-    def __init__(self, weight: Memory, panels: CodePanels, number: Expr) -> None:
+    """A reader of one column of the packed panels, which is one row of the embedding."""
+
+    def __init__(self, weight: Memory, panels: CodePanels, number: TirExpr) -> None:
         self._weight, self._panels, last = weight, panels, panels.strips[-1]
-        panel, self._place = digits(number, [0, panels.width])
+        panel, self._column = digits(number, [0, panels.width])
         self._first = opaque(panel * panels.width)
         self._width = opaque(tirx.Select(panel < last.first, index(panels.width), index(last.width)))
 
-    def value(self, levels: Memory, k: Expr) -> Expr:
+    def value(self, levels: Memory, k: TirExpr) -> TirExpr:
+        """Return the dequantised value of input `k`. `levels` has the value of each code."""
         panels, form = self._panels, self._panels.weight
         group = digits(k, [0, form.group_size or panels.k])[0]
         start = let((self._first * panels.groups + group * self._width) * panels.group_bytes + panels.scales_at)
 
-        def stored(dtype: str, before: Expr) -> Expr:
+        def stored(dtype: str, before: TirExpr) -> TirExpr:
             size = DTYPE_BYTES[dtype]
-            return self._weight.load(start + before * self._width + self._place * size, size)
+            return self._weight.load(start + before * self._width + self._column * size, size)
 
-        def real(dtype: str, before: int) -> Expr:
+        def real(dtype: str, before: int) -> TirExpr:
             return let(widen(stored(dtype, before), dtype, 1))
 
         scale = real(form.scale_dtype, 0) if panels.scale_bytes else tirx.const(1, "float32")
@@ -82,16 +88,19 @@ class _Column:
             return level * scale
         return level * scale - zero if form.zeros == "rescale" else (level - zero) * scale
 
-    def _code(self, k: Expr) -> Expr:
+    def _code(self, k: TirExpr) -> TirExpr:
+        """Return the code of input `k`. It may straddle two bytes of its cell."""
         panels = self._panels
         block, within = digits(k, [0, panels.block])
-        unit, place = digits(within, [0, panels.unit])
-        cell, field = digits(place, [0, panels.run])[::-1] if panels.by_field else digits(place, [0, panels.fields])
+        unit, position = digits(within, [0, panels.unit])
+        cell, field = (
+            digits(position, [0, panels.run])[::-1] if panels.by_field else digits(position, [0, panels.fields])
+        )
         plane, shift = digits(field * panels.bits, [0, 8])
         units = self._first * panels.units + (block * panels.block_units + unit) * self._width
-        start = let(units * panels.unit_bytes + self._place * panels.run + cell)
+        start = let(units * panels.unit_bytes + self._column * panels.run + cell)
         low, high = (
-            bits_as("uint8", self._weight.load(start + own * self._width * panels.run)).astype("int64")
-            for own in (plane, minimum(plane + 1, panels.planes - 1))
+            bits_as("uint8", self._weight.load(start + byte * self._width * panels.run)).astype("int64")
+            for byte in (plane, minimum(plane + 1, panels.planes - 1))
         )
         return opaque(((low | high << 8) >> shift) & index(2**panels.bits - 1))

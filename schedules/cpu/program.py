@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
@@ -13,10 +12,11 @@ from tvm.tirx.script import builder as T
 from tilewright.schedules.cpu import codes
 from tilewright.schedules.cpu.attention.along_depth import AlongDepth
 from tilewright.schedules.cpu.attention.along_queries import AlongQueries
-from tilewright.schedules.cpu.emit import Expr, Memory, extent_of, function_of, let, stride_of
+from tilewright.schedules.cpu.emit import Memory, TirExpr, extent_of, function_of, let, stride_of
 from tilewright.schedules.cpu.gemm.dense import DenseMicrokernel
 from tilewright.schedules.cpu.gemm.driver import emit_contraction
 from tilewright.schedules.cpu.gemm.low_bit import LowBitMicrokernel
+from tilewright.schedules.cpu.gemm.spills import CodesMicrokernel
 from tilewright.schedules.cpu.loops.arithmetic import TO_BFLOAT16, wrapping_functions
 from tilewright.schedules.cpu.loops.nest import emit_loops, emit_repair
 from tilewright.schedules.cpu.loops.values import Scope
@@ -37,32 +37,40 @@ from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Knobs
 
 
+def _emit_dense(scope: Scope, space: DenseSpace, knobs: Knobs) -> None:
+    kind = DenseMicrokernel if space.contraction.coded_run is None else CodesMicrokernel
+    emit_contraction(kind, scope, space, knobs)
+
+
 def _emit_attention(scope: Scope, space: AttentionSpace, knobs: Knobs) -> None:
-    (AlongQueries if knobs["vector"] == "query" else AlongDepth)(scope, space, knobs).emit(scope)
+    kernel = AlongQueries if knobs["vector"] == "query" else AlongDepth
+    kernel(scope, space, knobs).emit(scope)
 
 
-_EMITTERS: dict[type, Any] = {
+_EMITTERS: dict[type, Callable[..., None]] = {
     LoopSpace: emit_loops,
     RepairSpace: emit_repair,
-    DenseSpace: functools.partial(emit_contraction, DenseMicrokernel),
+    DenseSpace: _emit_dense,
     LowBitSpace: functools.partial(emit_contraction, LowBitMicrokernel),
     AttentionSpace: _emit_attention,
     SlidingSpace: emit_sliding,
 }
 
 
-def schedule(space: ProgramSpace, knobs: Knobs) -> Any:
-    """The candidate as a PrimFunc."""
+def schedule(space: ProgramSpace, knobs: Knobs) -> tirx.PrimFunc:
+    """Return the candidate as a PrimFunc."""
     op = space.op
     dtypes = {spec.name: COMPLEX.get(spec.dtype, spec.dtype) for spec in (*op.constants, *op.variables, *op.outputs)}
     dtypes |= {name: layout.dtype for name, layout in space.layouts(knobs).items()}
     dtypes |= {"failure": "int32"} if op.can_fail else {}
 
-    def body(size: Expr, tensors: Mapping[str, Expr]) -> None:
+    def body(size: TirExpr, tensors: Mapping[str, TirExpr]) -> None:
         numbers = dict.fromkeys(op.symbols, size)
-        for name, source in ((name, source) for name, source in op.symbols.items() if source):
-            entry = (extent_of if source.field == "shape" else stride_of)(tensors[source.operand], source.axis)
-            numbers[name] = let(tirx.truncdiv(entry - source.constant, source.factor))
+        for name, source in op.symbols.items():
+            if source:
+                read_entry = extent_of if source.field == "shape" else stride_of
+                entry = read_entry(tensors[source.operand], source.axis)
+                numbers[name] = let(tirx.truncdiv(entry - source.constant, source.factor))
         memories = {name: Memory.of(tensors[name], dtype) for name, dtype in dtypes.items()}
         memories |= _packed_tables(space, knobs, memories)
         native = "avx512_bf16" in space.flags(knobs)
@@ -72,13 +80,15 @@ def schedule(space: ProgramSpace, knobs: Knobs) -> Any:
         coded = _code_memories(scope, op, tensors)
         if op.can_fail:
             memories["failure"].store(0, tirx.const(0, "int32"))
-        imported = wrapping_functions(scope.lanes) + TO_BFLOAT16 * native
+        imported = wrapping_functions(scope.lanes)
+        if native:
+            imported += TO_BFLOAT16
         if coded:
             imported += codes.llvm_source(scope.lanes)
         with T.attr(0, "pragma_import_llvm", imported):
             T.evaluate(0)
-            for step, own in space.steps(knobs):
-                _EMITTERS[type(step)](scope.having(**scratch, **coded), step, own)
+            for step, step_knobs in space.steps(knobs):
+                _EMITTERS[type(step)](scope.having(**scratch, **coded), step, step_knobs)
 
     return function_of(list(dtypes), body)
 
@@ -95,11 +105,11 @@ def _packed_tables(space: ProgramSpace, knobs: Knobs, operands: Mapping[str, Mem
     return tables
 
 
-def _workspace(dtype: str, elements: Expr) -> Memory:
+def _workspace(dtype: str, elements: TirExpr) -> Memory:
     return codes.CodeMemory.workspace_for(elements) if dtype == CODES else Memory.workspace(dtype, elements)
 
 
-def _code_memories(scope: Scope, op: Operator, tensors: Mapping[str, Expr]) -> dict[str, Memory]:
+def _code_memories(scope: Scope, op: Operator, tensors: Mapping[str, TirExpr]) -> dict[str, Memory]:
     """Return the operands that are codes. The marks of those that the kernel writes are cleared."""
     memories: dict[str, Memory] = {}
     for spec in (spec for spec in (*op.variables, *op.outputs) if spec.dtype == STORAGE):

@@ -14,11 +14,13 @@ from fractions import Fraction
 
 from tvm import tirx
 
-from tilewright.schedules.cpu.emit import Expr, bits_as, lanes_in, let, like, opaque, vector_type
+from tilewright.schedules.cpu.emit import TirExpr, bits_as, lanes_in, let, like, opaque, vector_type
 
 
 @dataclass(frozen=True)
 class _Format:
+    """The constants of one floating-point format."""
+
     name: str
     integer: str
     fraction_bits: int
@@ -30,7 +32,7 @@ class _Format:
 
     @property
     def rounder(self) -> float:
-        """Adding it rounds to an integer, and leaves that integer in the low bits."""
+        """The number whose addition rounds a float to an integer, and leaves that integer in the low bits."""
         return 1.5 * 2.0**self.fraction_bits
 
     @property
@@ -76,47 +78,47 @@ _ERF_ONE = 3.92
 LARGEST_ANGLE = 1e6
 
 
-def _format(x: Expr) -> _Format:
+def _format(x: TirExpr) -> _Format:
     return _DOUBLE if x.ty.dtype.bits == 64 else _SINGLE
 
 
-def _cast(x: Expr, dtype: str) -> Expr:
+def _cast(x: TirExpr, dtype: str) -> TirExpr:
     return x.astype(vector_type(dtype, lanes_in(x)))
 
 
-def _rounded(x: Expr) -> tuple[Expr, Expr]:
-    """The nearest integer, as an integer and as a float."""
+def _rounded(x: TirExpr) -> tuple[TirExpr, TirExpr]:
+    """Return the nearest integer, as an integer and as a float."""
     form = _format(x)
     shifted = let(x + like(x, form.rounder))
     bits = bits_as(form.integer, shifted)
     return let(bits - like(bits, form.rounder_bits)), let(shifted - like(x, form.rounder))
 
 
-def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
-    """exp(x) = 2^exponent · (1 + rest)."""
+def _exp_parts(x: TirExpr) -> tuple[TirExpr, TirExpr]:
+    """Return (exponent, rest) with exp(x) = 2^exponent · (1 + rest)."""
     form = _format(x)
     exponent, whole = _rounded(x * like(x, 1 / math.log(2)))
     r = let(whole * like(x, -form.ln2_low) + (whole * like(x, -form.ln2_high) + x))
     return exponent, let(_horner(form.exp_series, r) * (r * r) + r)
 
 
-def exp(x: Expr) -> Expr:
+def exp(x: TirExpr) -> TirExpr:
     exponent, rest = _exp_parts(_clamp(let(x), *_format(x).exp_range))
     # Two factors, since 2^exponent itself may overflow or be subnormal.
     half = let(exponent >> like(exponent, 1))
     return let((rest + like(x, 1)) * _power_of_two(half, x) * _power_of_two(exponent - half, x))
 
 
-def exp_of_weight(x: Expr) -> Expr:
-    """For float32 up to 0. Results that would be subnormal, and slow to multiply, are 0."""
+def exp_of_weight(x: TirExpr) -> TirExpr:
+    """Return exp(x) for a float32 x ≤ 0, as in a softmax. Results that would be subnormal, and so slow, are 0."""
     x = let(x)
     exponent, rest = _exp_parts(x)
     scale = let(_power_of_two(exponent, x))
     return let(tirx.Select(x < like(x, -87), like(x, 0), rest * scale + scale))
 
 
-def exp_of_narrow_weight(x: Expr) -> Expr:
-    """The same to within 1.1e-4, for a weight that is then rounded to bfloat16."""
+def exp_of_narrow_weight(x: TirExpr) -> TirExpr:
+    """Return `exp_of_weight` to within 1.1e-4, for a weight that is then rounded to bfloat16."""
     x, per_unit = let(x), like(x, 1 / math.log(2))
     x = let(tirx.Select(x < like(x, -88), like(x, -88), x))
     # With the exponent's bias added, the low bits are those of the power of two, which is 0 at the clamp.
@@ -126,25 +128,28 @@ def exp_of_narrow_weight(x: Expr) -> Expr:
     return let(_horner(_EXP2_CUBIC, rest) * bits_as("float32", bits << like(bits, _SINGLE.fraction_bits)))
 
 
-def expm1(x: Expr) -> Expr:
+def expm1(x: TirExpr) -> TirExpr:
     x = let(x)
     return with_sign_of(x, let(tirx.Select(x > like(x, 40), exp(x), _moderate_expm1(_clamp(x, -40, 40)))))
 
 
-def _moderate_expm1(x: Expr) -> Expr:
+def _moderate_expm1(x: TirExpr) -> TirExpr:
     exponent, rest = _exp_parts(x)
     scale = let(_power_of_two(exponent, x))
     return let(rest * scale + (scale - like(x, 1)))
 
 
-def tanh(x: Expr) -> Expr:
+def tanh(x: TirExpr) -> TirExpr:
     x = let(x)
     grown = opaque(_moderate_expm1(opaque(_clamp(let(magnitude(x) * like(x, 2)), 0, 40))))
     return with_sign_of(x, grown / (grown + like(x, 2)))
 
 
-def log(x: Expr, base: int | None = None) -> Expr:
-    """Natural, or to the base 2 or 10. The exponent's term is exact, so a power of the base gives a whole number."""
+def log(x: TirExpr, base: int | None = None) -> TirExpr:
+    """Return the logarithm: natural, or to the base 2 or 10.
+
+    The exponent's term is exact, so a power of the base gives a whole number.
+    """
     x, form = let(x), _format(x)
     tiny = let(x < like(x, 2.0 ** (1 - form.bias)))
     bits = let(bits_as(form.integer, tirx.Select(tiny, x * like(x, 2.0**form.fraction_bits), x)))
@@ -169,7 +174,7 @@ def log(x: Expr, base: int | None = None) -> Expr:
     return let(tirx.Select(tirx.And(x > like(x, 0), x < like(x, math.inf)), value, special))
 
 
-def log1p(x: Expr) -> Expr:
+def log1p(x: TirExpr) -> TirExpr:
     x = let(x)
     rounded = let(x + like(x, 1))
     lost = (x - let(rounded - like(x, 1))) / rounded
@@ -177,16 +182,16 @@ def log1p(x: Expr) -> Expr:
     return let(tirx.Select(tirx.EQ(x, like(x, 0)), x, log(rounded) + tirx.Select(regular, lost, like(x, 0))))
 
 
-def erf(x: Expr) -> Expr:
-    """float32 alone."""
+def erf(x: TirExpr) -> TirExpr:
+    """Return the error function of a float32."""
     x = let(x)
     square = let(x * x)
     ratio = x * _horner(_ERF_P, square) / _horner(_ERF_Q, square)
     return let(tirx.Select(x > like(x, _ERF_ONE), like(x, 1), tirx.Select(x < like(x, -_ERF_ONE), like(x, -1), ratio)))
 
 
-def power(x: Expr, y: Expr, truncate: Callable[[Expr], Expr]) -> Expr:
-    """float32 alone: the logarithm is taken in float64, since y multiplies its error."""
+def power(x: TirExpr, y: TirExpr, truncate: Callable[[TirExpr], TirExpr]) -> TirExpr:
+    """Return x to the power y, in float32 only. The logarithm is taken in float64, since y multiplies its error."""
     size = let(magnitude(x))
     value = opaque(_cast(exp(opaque(_cast(y, "float64") * log(_cast(size, "float64")))), "float32"))
     integer, half = let(tirx.EQ(truncate(y), y)), let(y * like(y, 0.5))
@@ -196,8 +201,8 @@ def power(x: Expr, y: Expr, truncate: Callable[[Expr], Expr]) -> Expr:
     return let(tirx.Select(no_root, like(x, math.nan), value))
 
 
-def sine(x: Expr, quarter_turns: int) -> Expr:
-    """sin(x + quarter_turns · π/2), for sizes up to `LARGEST_ANGLE`."""
+def sine(x: TirExpr, quarter_turns: int) -> TirExpr:
+    """Return sin(x + quarter_turns · π/2), for magnitudes up to `LARGEST_ANGLE`."""
     form, r = _format(x), let(_cast(x, "float64"))
     count, whole = _rounded(r * like(r, 2 / math.pi))
     left = _HALF_PI
@@ -214,7 +219,7 @@ def sine(x: Expr, quarter_turns: int) -> Expr:
     return let(tirx.Select(tirx.EQ(count & like(count, 2), like(count, 0)), value, negated(value)))
 
 
-FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+FUNCTIONS: dict[str, Callable[[TirExpr], TirExpr]] = {
     "exp": exp,
     "expm1": expm1,
     "log": log,
@@ -226,38 +231,39 @@ FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
 }
 
 
-def _sign_bit(x: Expr) -> tuple[Expr, Expr]:
+def _sign_bit(x: TirExpr) -> tuple[TirExpr, TirExpr]:
     bits = bits_as(_format(x).integer, x)
     return bits, like(bits, -(1 << x.ty.dtype.bits - 1))
 
 
-def magnitude(x: Expr) -> Expr:
+def magnitude(x: TirExpr) -> TirExpr:
     bits, sign = _sign_bit(x)
     return bits_as(_format(x).name, bits & ~sign)
 
 
-def negated(x: Expr) -> Expr:
+def negated(x: TirExpr) -> TirExpr:
     bits, sign = _sign_bit(x)
     return bits_as(_format(x).name, bits ^ sign)
 
 
-def with_sign_of(x: Expr, size: Expr) -> Expr:
+def with_sign_of(x: TirExpr, size: TirExpr) -> TirExpr:
+    """Return `size`, with its sign bit set if that of `x` is."""
     bits, sign = _sign_bit(x)
     return let(bits_as(_format(x).name, (bits & sign) | _sign_bit(size)[0]))
 
 
-def _clamp(x: Expr, low: float, high: float) -> Expr:
+def _clamp(x: TirExpr, low: float, high: float) -> TirExpr:
     x = let(tirx.Select(x < like(x, low), like(x, low), x))
     return let(tirx.Select(x > like(x, high), like(x, high), x))
 
 
-def _horner(coefficients: Sequence[float], x: Expr) -> Expr:
+def _horner(coefficients: Sequence[float], x: TirExpr) -> TirExpr:
     value = like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         value = value * x + like(x, coefficient)
     return value
 
 
-def _power_of_two(exponent: Expr, x: Expr) -> Expr:
+def _power_of_two(exponent: TirExpr, x: TirExpr) -> TirExpr:
     form = _format(x)
     return bits_as(form.name, (exponent + like(exponent, form.bias)) << like(exponent, form.fraction_bits))

@@ -1,5 +1,7 @@
-"""The first kernel of a low-bit product, where x cannot be read as it is: it is gathered, padded, and split into
-bfloat16 terms or quantised. A warp takes one block of one row."""
+"""The first kernel of a low-bit product, for an x that cannot be read as it is.
+
+It gathers and pads x, and splits it into bfloat16 terms or quantises it. A warp takes one block of one row.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +11,7 @@ import math
 from tvm import tirx
 
 from tilewright.schedules.cuda.emit import (
-    Expr,
+    TirExpr,
     as_type,
     ceil_div,
     exchanged,
@@ -40,19 +42,20 @@ def scratch(tiles: CodeTiles, x: InputTerms) -> dict[str, Size]:
 
 
 def prepare(candidate: Launches, tiles: CodeTiles, x: InputTerms) -> None:
-    op, each = tiles.op, tiles.unit // WARP
+    """Add the kernel that writes x in the form that `x` describes."""
+    op, per_lane = tiles.op, tiles.unit // WARP
     with candidate.kernel("prepare", ceil_div(op.rows * tiles.blocks, _WARPS), _WARPS * WARP) as thread:
         item = let(minimum(long(thread.block) * _WARPS + thread.warp, thread.size(op.rows) * tiles.blocks - 1))
         row, block = let(item // tiles.blocks), let(item % tiles.blocks)
-        places = (thread.lane * each + i for i in range(each))
-        values = [_element(thread, tiles, row, block, let(_dealt(place, x)) if x.dealt else place) for place in places]
+        indices = (thread.lane * per_lane + i for i in range(per_lane))
+        values = [_element(thread, tiles, row, block, let(_dealt(i, x)) if x.dealt else i) for i in indices]
         if op.quantizes_x:
             values = _quantized(thread, item, values)
         for term in range(x.terms):
-            place = ((row * x.terms + term) * tiles.blocks + block) * tiles.unit + thread.lane * each
+            offset = ((row * x.terms + term) * tiles.blocks + block) * tiles.unit + thread.lane * per_lane
             stored = [_leading(value) for value in values] if term < x.terms - 1 else values
             thread.memories[PREPARED].write(
-                place, x.dtype, [as_type("int32", v) for v in stored] if tiles.integers else stored
+                offset, x.dtype, [as_type("int32", v) for v in stored] if tiles.integers else stored
             )
             if term < x.terms - 1:  # an infinity leaves no rest
                 values = [
@@ -61,15 +64,15 @@ def prepare(candidate: Launches, tiles: CodeTiles, x: InputTerms) -> None:
                 ]
 
 
-def _dealt(place: Expr, x: InputTerms) -> Expr:
-    """The position that belongs at this place. Each of four lanes has eight positions, and they take turns by words."""
-    each = 4 // x.itemsize
-    turn, lane = place % STEP // (4 * each), place // each % 4
-    return place // STEP * STEP + 8 * lane + turn * each + place % each
+def _dealt(index: TirExpr, x: InputTerms) -> TirExpr:
+    """Return the position that is stored at `index`. Each of four lanes has eight, and they take turns by words."""
+    per_word = 4 // x.itemsize
+    turn, lane = index % STEP // (4 * per_word), index // per_word % 4
+    return index // STEP * STEP + 8 * lane + turn * per_word + index % per_word
 
 
-def _element(thread: Thread, tiles: CodeTiles, row: Expr, block: Expr, within: Expr) -> Expr:
-    """As float32, which holds every input exactly. Padding is 0."""
+def _element(thread: Thread, tiles: CodeTiles, row: TirExpr, block: TirExpr, within: TirExpr) -> TirExpr:
+    """Return one input as float32, which holds every input exactly. Padding is 0."""
     op, x = tiles.op, thread.memories["x"]
     wanted = let(block * op.block + within)
     k = let(minimum(wanted, op.k - 1))
@@ -83,13 +86,16 @@ def _element(thread: Thread, tiles: CodeTiles, row: Expr, block: Expr, within: E
     return let(select(tirx.And(within < op.block, wanted < op.k), value.astype("float32"), as_type("float32", 0)))
 
 
-def _leading(value: Expr) -> Expr:
-    """The bfloat16 towards 0, so that the largest float32 does not become infinite."""
+def _leading(value: TirExpr) -> TirExpr:
+    """Round a value to bfloat16 towards 0, so that the largest float32 does not become infinite."""
     return values_of([words_of([value], "float32")[0] & word(0xFFFF0000)], "float32", 1)[0]
 
 
-def _quantized(thread: Thread, item: Expr, values: list[Expr]) -> list[Expr]:
-    """A NaN or an infinity makes the scale a NaN. Magnitudes order as their bits do, with NaNs on top."""
+def _quantized(thread: Thread, item: TirExpr, values: list[TirExpr]) -> list[TirExpr]:
+    """Store a block's scale, and return its values in units of that. A NaN or an infinity makes the scale a NaN.
+
+    Magnitudes order as their bits do, with NaNs on top.
+    """
     largest = functools.reduce(
         tirx.max, ((bits & word(0x7FFFFFFF)).astype("int32") for bits in words_of(values, "float32"))
     )

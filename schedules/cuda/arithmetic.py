@@ -1,10 +1,10 @@
-"""A program's operations on one thread's values, with torch's results. See `held_as` for their types."""
+"""A program's operations on one thread's values, with torch's results. See `register_dtype` for their types."""
 
 from __future__ import annotations
 
 from tvm import tirx
 
-from tilewright.schedules.cuda.emit import Expr, as_type, held_as, let, pure, select, values_of, words_of
+from tilewright.schedules.cuda.emit import TirExpr, as_type, let, pure, register_dtype, select, values_of, words_of
 from tilewright.search_space.ir.expressions import HALVES, REALS
 
 _PLAIN = {"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "div": tirx.Div}
@@ -13,30 +13,30 @@ _BITWISE = {"and": tirx.bitwise_and, "or": tirx.bitwise_or, "xor": tirx.bitwise_
 _IN_C = {"abs": "fabs", "round": "rint"}
 
 
-def is_set(value: Expr) -> Expr:
+def is_set(value: TirExpr) -> TirExpr:
     return tirx.NE(value, tirx.const(0, value.ty.dtype))
 
 
-def converted(x: Expr, dtype: str) -> Expr:
+def converted(x: TirExpr, dtype: str) -> TirExpr:
     if dtype == "bool":
         return is_set(x).astype("int32")
     if dtype in HALVES:
         return values_of(words_of([x.astype("float32")], dtype), dtype, 1)[0]
-    return x.astype(held_as(dtype)).astype(dtype).astype(held_as(dtype))
+    return x.astype(register_dtype(dtype)).astype(dtype).astype(register_dtype(dtype))
 
 
-def computed(op: str, dtype: str, *operands: Expr) -> Expr:
-    """`dtype` is that of the operands."""
+def computed(op: str, dtype: str, *operands: TirExpr) -> TirExpr:
+    """Apply one of the IR's operations. `dtype` is that of the operands."""
     if op in _COMPARISONS:
         return _COMPARISONS[op](*operands).astype("int32")
     if dtype in REALS:
         return _real(op, dtype, *operands)
     if op in _BITWISE:
         return _BITWISE[op](*operands)
-    return operands[0] ^ 1 if dtype == "bool" else converted(_integer(op, held_as(dtype), *operands), dtype)
+    return operands[0] ^ 1 if dtype == "bool" else converted(_integer(op, register_dtype(dtype), *operands), dtype)
 
 
-def _real(op: str, dtype: str, *operands: Expr) -> Expr:
+def _real(op: str, dtype: str, *operands: TirExpr) -> TirExpr:
     if op == "sub":  # fused, x·s − max(x·s) would not be 0 at the maximum, and its exp could overflow
         return pure(f"tw_subtract_{dtype}", dtype, *operands)
     if op in _PLAIN:
@@ -47,7 +47,7 @@ def _real(op: str, dtype: str, *operands: Expr) -> Expr:
     return pure("-" if op == "neg" else _IN_C.get(op, op), dtype, *operands)
 
 
-def _integer(op: str, held: str, a: Expr, b: Expr = None) -> Expr:
+def _integer(op: str, held: str, a: TirExpr, b: TirExpr = None) -> TirExpr:
     zero, one = as_type(held, 0), as_type(held, 1)
     if op in _PLAIN:  # only unsigned arithmetic may wrap
         return _PLAIN[op](*(let(x).astype(f"u{held}") for x in (a, b))).astype(held)

@@ -1,39 +1,47 @@
-"""From a candidate's kernels to one .cu file, through TVM's CUDA back end. It needs no header but CUDA's own."""
+"""This module prints a candidate's kernels as one .cu file, through TVM's CUDA back end.
+
+The file needs no header but CUDA's own.
+"""
 
 from __future__ import annotations
 
 import math
 import struct
 from pathlib import Path
-from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tilewright.schedules.cuda.emit import Expr, log2, pure, word
+from tilewright.schedules.cuda.emit import TirExpr, log2, pure, word
 from tilewright.schedules.cuda.launches import FAILURE, Launch, Launches
-from tilewright.search_space.ir.expressions import Size, terms_of
+from tilewright.search_space.ir.expressions import (
+    Expr,
+    Size,
+    terms_of,
+)
 
 _DEVICE_KERNEL = 2  # TVM's number for that calling convention
 _SCRATCH_ALIGNMENT = 256
 
 
 def source_of(candidate: Launches, arch: str) -> str:
-    def header(name: str) -> str:
-        return Path(__file__).with_name(name).read_text()
-
-    hopper = [header("hopper.cuh")] * any(launch.maps for launch in candidate.launches)
+    """Return the whole .cu file of a candidate: the headers, its kernels, and its entry point."""
+    names = ["device.cuh", "host.cuh"]
+    if any(launch.maps for launch in candidate.launches):
+        names.append("hopper.cuh")
+    headers = (Path(__file__).with_name(name).read_text() for name in names)
     kernels = (_kernel(candidate, launch, arch) for launch in candidate.launches)
-    return "\n".join([header("device.cuh"), header("host.cuh"), *hopper, *kernels, _entry_point(candidate, arch)])
+    return "\n".join([*headers, *kernels, _entry_point(candidate, arch)])
 
 
 def _starts_early(candidate: Launches, launch: Launch, arch: str) -> bool:
-    """From sm_90 on, a kernel can be launched while the one before it runs, and wait for it on the card."""
+    """Return whether a kernel is launched while the one before it runs, and waits for it on the card, as sm_90 can."""
     return arch != "sm_80" and launch is not candidate.launches[0]
 
 
 def _kernel(candidate: Launches, launch: Launch, arch: str) -> str:
+    """Return the source of one kernel."""
     text = printed(launch, {"kind": "cuda", "arch": arch})
     # TVM's preamble goes, and with it the names that two libraries in one process would share.
     head, body = text[text.rindex('extern "C" __global__') :].replace('extern "C"', "static", 1).split("\n", 1)
@@ -51,7 +59,10 @@ def _kernel(candidate: Launches, launch: Launch, arch: str) -> str:
 
 
 def printed(launch: Launch, target: dict[str, str]) -> str:
-    """The kernels arrive flat and unrolled, so none of TVM's passes has work to do. Nothing negative is divided."""
+    """Return one kernel as TVM prints it for a target.
+
+    The kernels arrive flat and unrolled, so none of TVM's passes has work to do. They divide nothing negative.
+    """
     rules = [
         (tirx.FloorDiv, lambda e: tirx.Div(e.a, e.b) if (bits := log2(e.b)) is None else e.a >> bits),
         (tirx.FloorMod, lambda e: tirx.Mod(e.a, e.b) if log2(e.b) is None else e.a & e.b - 1),
@@ -65,8 +76,8 @@ def printed(launch: Launch, target: dict[str, str]) -> str:
     return str(module.inspect_source())
 
 
-def _exactly(constant: Any) -> Expr:
-    """TVM prints some constants with six digits, and needs a header for those that are not finite."""
+def _exactly(constant: tirx.FloatImm) -> TirExpr:
+    """Spell a constant by its bits if TVM would round it to six digits, or need a header because it is not finite."""
     value = float(constant.value)
     if math.isfinite(value) and float(f"{value:e}") == value and str(value) != "-0.0":
         return constant
@@ -76,10 +87,11 @@ def _exactly(constant: Any) -> Expr:
 
 
 def _entry_point(candidate: Launches, arch: str) -> str:
+    """Return the host function that reads the sizes, lays out the scratch memory, and launches the kernels."""
     names, operands = candidate.names, candidate.operands
 
     def spelled(size: Size) -> str:
-        def atom(node: Any) -> str:
+        def atom(node: Expr) -> str:
             named = node.op == "sym"
             return names[f"${node.name}"] if named else f"tw_{node.op}({', '.join(map(spelled, node.args))})"
 
@@ -87,10 +99,10 @@ def _entry_point(candidate: Launches, arch: str) -> str:
         return " + ".join(terms) or "0"
 
     lines = ["tw_Call call(stream, arguments, count);", "int64_t scratch = 0;"]
-    for symbol, place in candidate.symbols.items():
+    for symbol, origin in candidate.symbols.items():
         value = "arguments[0].value"
-        if place:
-            operand, field, axis, factor, constant = place
+        if origin:
+            operand, field, axis, factor, constant = origin
             value = f"(call.tensor({operands.index(operand)}).{field}[{axis}] - ({constant})) / {factor}"
         lines.append(f"int64_t {names[f'${symbol}']} = {value};")
     lines += [f"uchar *{names[name]} = call.data({number});" for number, name in enumerate(operands)]
@@ -103,14 +115,16 @@ def _entry_point(candidate: Launches, arch: str) -> str:
     ]
     lines += [f"call.clear({names[FAILURE]});"] if FAILURE in operands else []
     for launch in candidate.launches:
-        manner = (launch.staying, _starts_early(candidate, launch, arch))
+        manner = (launch.persistent, _starts_early(candidate, launch, arch))
         shape = ", ".join([spelled(launch.blocks), *(str(int(n)) for n in (launch.threads, launch.shared, *manner))])
         maps = (
-            f"tw_map(call, {names[each.buffer]}, {each.itemsize}, "
-            f"{', '.join(map(spelled, (each.batch, each.rows, each.columns, each.box_rows)))})"
-            for each in launch.maps
+            f"tw_map(call, {names[tensor_map.buffer]}, {tensor_map.itemsize}, "
+            f"{', '.join(map(spelled, (tensor_map.batch, tensor_map.rows, tensor_map.columns, tensor_map.box_rows)))})"
+            for tensor_map in launch.maps
         )
-        values = [*[f"tw_Maps{{{', '.join(maps)}}}"] * bool(launch.maps), *names.values()]
+        values = list(names.values())
+        if launch.maps:
+            values.insert(0, f"tw_Maps{{{', '.join(maps)}}}")
         lines.append(f"call.launch<{launch.name}>({{{shape}}}, {', '.join(values)});")
     head = 'extern "C" int __tvm_ffi_main(void *stream, tw_Any *arguments, int32_t count, tw_Any *result) {'
     return "\n  ".join([head, *lines, "return call.answer(result, 0);"]) + "\n}\n"

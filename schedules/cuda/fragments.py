@@ -11,10 +11,10 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.schedules.cuda.emit import Expr, Registers, let, perform, unrolled, values_of, word
+from tilewright.schedules.cuda.emit import Registers, TirExpr, let, perform, unrolled, values_of, word
 from tilewright.schedules.cuda.launches import Thread
 from tilewright.schedules.cuda.results import Sums
-from tilewright.schedules.cuda.staging import Pipeline, place
+from tilewright.schedules.cuda.staging import Pipeline, byte_offset
 from tilewright.search_space.cuda.device import WARP
 from tilewright.search_space.cuda.gemm import Gemm, Tile
 
@@ -24,7 +24,7 @@ _DEPTH = 4  # CUDA cores take this many k at a time: one vector
 
 @dataclass(frozen=True)
 class SharedTile:
-    """Its tile lies `start` bytes into each buffer. `takers` share its extent, and each has `share` of it."""
+    """A side's tile, which lies `start` bytes into each buffer. `takers` warps or threads each have `share` of it."""
 
     tile: Tile
     start: int
@@ -36,13 +36,14 @@ class SharedTile:
 def on_tensor_cores(
     thread: Thread, gemm: Gemm, sides: Sequence[SharedTile], depth: int, pipeline: Pipeline, sums: Sums
 ) -> None:
+    """Emit the block's product by mma, and leave it in `sums`."""
     a, b = sides
     firsts = let(thread.warp // b.takers * a.share), let(thread.warp % b.takers * b.share)
     totals = Registers(gemm.result.sums, a.share * b.share // WARP, 0)
     held = [[[Registers("uint32", 4) for _ in range(0, side.share, _SQUARE)] for side in sides] for _ in range(2)]
     cells = [(i, j) for i in range(a.share // _SQUARE) for j in range(b.share // 8)]
 
-    def load(buffer: Expr, part: int) -> None:
+    def load(buffer: TirExpr, part: int) -> None:
         for side, first, squares in zip(sides, firsts, held[part % 2], strict=True):
             for number, words in enumerate(squares):
                 _load_square(thread, gemm.itemsize, side, buffer, first, number * _SQUARE, part, words, side is b)
@@ -53,55 +54,63 @@ def on_tensor_cores(
             perform(f"tw_mma_{gemm.dtype}", totals.at(4 * number), *rows[i], *list(columns[j // 2])[j % 2 * 2 :][:2])
 
     pipeline.run_overlapped(depth * gemm.itemsize // _PART_BYTES, load, multiply)
-    corner = let(sums.place(firsts[0] + thread.lane // 4, firsts[1] + thread.lane % 4 * 2))
+    corner = let(sums.offset(firsts[0] + thread.lane // 4, firsts[1] + thread.lane % 4 * 2))
     for number, (i, j) in enumerate(cells):
         for half in (0, 1):
             pair = [totals[4 * number + 2 * half + c] for c in (0, 1)]
-            thread.shared.write(corner + sums.place(i * _SQUARE + half * 8, j * 8), totals.dtype, pair)
+            thread.shared.write(corner + sums.offset(i * _SQUARE + half * 8, j * 8), totals.dtype, pair)
 
 
 def _load_square(
     thread: Thread,
     itemsize: int,
     side: SharedTile,
-    buffer: Expr,
-    first: Expr,
+    buffer: TirExpr,
+    first: TirExpr,
     further: int,
     part: int,
     words: Registers,
     right: bool,
 ) -> None:
-    """Each word is of the `upper` eight rows or not, and of the `later` k or not. mma takes the two sides' words in
-    different orders."""
+    """Load a square of 16 rows and 32 bytes into `words`.
+
+    Each word is of the `upper` eight rows or not, and of the `later` k or not. mma takes the two sides' words in
+    different orders.
+    """
     lane, tile, base = thread.lane, side.tile, buffer + side.start
 
-    def quarter(number: Expr) -> tuple[Expr, Expr]:
+    def quarter(number: TirExpr) -> tuple[TirExpr, TirExpr]:
         return (number // 2, number % 2) if right else (number % 2, number // 2)
 
     upper, later = quarter(lane // 8)
     if side.along_k:
-        at = place(tile, upper * 8 + lane % 8, later * 16 + part * _PART_BYTES, further) + first * tile.pitch
+        at = byte_offset(tile, upper * 8 + lane % 8, later * 16 + part * _PART_BYTES, further) + first * tile.pitch
         perform("tw_matrices", words.at(0), thread.shared.at(base + at))
     elif itemsize == 2:
-        at = place(tile, later * 8 + lane % 8, (first + further + upper * 8) * 2, part * 16)
+        at = byte_offset(tile, later * 8 + lane % 8, (first + further + upper * 8) * 2, part * 16)
         perform("tw_matrices_turned", words.at(0), thread.shared.at(base + at))
     else:  # no instruction transposes bytes
         for number, (upper, later) in enumerate(map(quarter, range(4))):
             column, depth = let(first + further + upper * 8 + lane // 4), part * _PART_BYTES + later * 16
-            found = (thread.shared.load(base + place(tile, lane % 4 * 4 + i, column, depth), 1)[0] for i in range(4))
-            words[number] = functools.reduce(operator.or_, (byte << word(8 * i) for i, byte in enumerate(found)))
+            loaded = (
+                thread.shared.load(base + byte_offset(tile, lane % 4 * 4 + i, column, depth), 1)[0] for i in range(4)
+            )
+            words[number] = functools.reduce(operator.or_, (byte << word(8 * i) for i, byte in enumerate(loaded)))
 
 
 def on_cuda_cores(
     thread: Thread, gemm: Gemm, sides: Sequence[SharedTile], depth: int, pipeline: Pipeline, sums: Sums
 ) -> None:
-    """Neighbouring threads take neighbouring vectors, so a warp's reads fall into different banks. A warp is four
-    threads high where it can be, which makes them fewest."""
+    """Emit the block's product by scalar multiply-adds, and leave it in `sums`.
+
+    Neighbouring threads take neighbouring vectors, so a warp's reads fall into different banks. A warp is four threads
+    high where it can be, which makes its reads fewest.
+    """
     a, b = sides
-    wide = min(b.takers, max(WARP // min(a.takers, 4), 8))
-    across = b.takers // wide
-    down = thread.warp // across * (WARP // wide) + thread.lane // wide
-    takers = let(down), let(thread.warp % across * wide + thread.lane % wide)
+    warp_width = min(b.takers, max(WARP // min(a.takers, 4), 8))
+    across = b.takers // warp_width
+    down = thread.warp // across * (WARP // warp_width) + thread.lane // warp_width
+    takers = let(down), let(thread.warp % across * warp_width + thread.lane % warp_width)
     totals = Registers("float32", a.share * b.share, 0)
     runs = [1 if side.along_k else min(side.share, 4) for side in sides]
     rows, columns = (
@@ -109,18 +118,18 @@ def on_cuda_cores(
         for side, taker, run in zip(sides, takers, runs, strict=True)
     )
 
-    def read(side: SharedTile, run: int, owned: Sequence[Expr], buffer: Expr, k: int) -> list[list[Expr]]:
-        """By k, and then by place."""
+    def read(side: SharedTile, run: int, owned: Sequence[TirExpr], buffer: TirExpr, k: int) -> list[list[TirExpr]]:
+        """Return the thread's elements of one side, by k and then by row or column."""
 
-        def vector(row: Expr, column: Expr, count: int) -> list[Expr]:
-            words = thread.shared.load(buffer + side.start + place(side.tile, row, column * 4), 4 * count)
+        def vector(row: TirExpr, column: TirExpr, count: int) -> list[TirExpr]:
+            words = thread.shared.load(buffer + side.start + byte_offset(side.tile, row, column * 4), 4 * count)
             return values_of(words, "float32", count)
 
         if side.along_k:
-            return [list(each) for each in zip(*(vector(at, k, _DEPTH) for at in owned), strict=True)]
+            return [list(at_k) for at_k in zip(*(vector(at, k, _DEPTH) for at in owned), strict=True)]
         return [[value for at in owned[::run] for value in vector(k + i, at, run)] for i in range(_DEPTH)]
 
-    def compute(_: Expr, buffer: Expr) -> None:
+    def compute(_: TirExpr, buffer: TirExpr) -> None:
         for k in range(0, depth, _DEPTH):
             for lefts, rights in zip(
                 read(a, runs[0], rows, buffer, k), read(b, runs[1], columns, buffer, k), strict=True
@@ -130,11 +139,11 @@ def on_cuda_cores(
     pipeline.run(compute)
     for i, row in enumerate(rows):
         for j in range(0, b.share, runs[1]):
-            thread.shared.write(sums.place(row, columns[j]), "float32", list(totals)[i * b.share + j :][: runs[1]])
+            thread.shared.write(sums.offset(row, columns[j]), "float32", list(totals)[i * b.share + j :][: runs[1]])
 
 
-def _add_outer_product(totals: Registers, lefts: Sequence[Expr], rights: Sequence[Expr]) -> None:
-    """As two unrolled loops, which keeps the source short."""
+def _add_outer_product(totals: Registers, lefts: Sequence[TirExpr], rights: Sequence[TirExpr]) -> None:
+    """Add an outer product to the totals, as two unrolled loops, which keeps the source short."""
     left, right = Registers.of(lefts), Registers.of(rights)
     with unrolled(left.count) as i, unrolled(right.count) as j:
         totals[i * right.count + j] += left[i] * right[j]

@@ -1,9 +1,9 @@
-"""`linear` and `batch_matmul` on a GPU."""
+"""The schedule of `linear` and `batch_matmul` on a GPU."""
 
 from __future__ import annotations
 
 from tilewright.schedules.cuda import fragments, staging, warpgroups
-from tilewright.schedules.cuda.emit import Expr, ceil_div, let, long, minimum, short
+from tilewright.schedules.cuda.emit import TirExpr, ceil_div, let, long, minimum, short
 from tilewright.schedules.cuda.launches import Launches, Thread
 from tilewright.schedules.cuda.results import Results, Sums
 from tilewright.schedules.cuda.tile_order import origin_of, tile_count
@@ -27,7 +27,7 @@ def schedule(space: GemmSpace, knobs: Knobs) -> Launches:
 
 
 def _launch(candidate: Launches, space: Warps, knobs: Knobs, results: Results) -> None:
-    """Where a pitch is known only at run time, one kernel takes whole vectors and another the rest."""
+    """Add the kernel. Where a pitch is known only at run time, add one for whole vectors and another for the rest."""
     gemm, result, shape = space.gemm, space.gemm.result, (space.threads(knobs), space.shared_bytes(knobs))
     blocks = tile_count(result.batch, result.m, result.n, knobs)
     unknown = {size for size in (gemm.a.pitch, gemm.b.pitch, result.n) if not isinstance(size, int)}
@@ -43,7 +43,7 @@ def _product(thread: Thread, space: Warps, knobs: Knobs, results: Results, align
     extents, k, itemsize = (knobs["block_m"], knobs["block_n"]), thread.size(gemm.k), gemm.itemsize
     origin = part, batch, *firsts = origin_of(thread.block, thread, gemm.result, knobs)
     steps = short(ceil_div(k, depth))
-    each = let(ceil_div(steps, knobs["split"]))
+    steps_per_part = let(ceil_div(steps, knobs["split"]))
     sides = [
         fragments.SharedTile(tile, start, side.along_k, share, extent // share)
         for side, tile, start, share, extent in zip(
@@ -51,22 +51,23 @@ def _product(thread: Thread, space: Warps, knobs: Knobs, results: Results, align
         )
     ]
 
-    def left(total: Expr, first: Expr, size: int) -> Expr:
+    def left(total: TirExpr, first: TirExpr, size: int) -> TirExpr:
         return size if isinstance(total, int) and total % size == 0 else short(minimum(total - first, size))
 
-    def fetch(step: Expr, buffer: Expr) -> None:
-        along = let(long(part * each + step) * depth)
+    def fetch(step: TirExpr, buffer: TirExpr) -> None:
+        along = let(long(part * steps_per_part + step) * depth)
         for side, staged, first, extent in zip((gemm.a, gemm.b), sides, firsts, extents, strict=True):
             pitch, rows = thread.size(side.pitch), thread.size(side.extent) if side.along_k else k
-            (row, high), (column, wide) = ((first, extent), (along, depth))[:: 1 if side.along_k else -1]
+            spans = [(first, extent), (along, depth)]
+            (row, height), (column, width) = spans if side.along_k else reversed(spans)
             known = isinstance(pitch, int) or not aligned
             piece = max(divisor(side.pitch * itemsize, knobs["vector"]), itemsize) if known else knobs["vector"]
             start = ((long(batch) * rows + row) * pitch + column) * itemsize
-            there = left(rows, row, high), left(pitch, column, wide) * itemsize
+            present = left(rows, row, height), left(pitch, column, width) * itemsize
             source = thread.memories[side.name]
-            staging.copy(thread, staged.tile, buffer + staged.start, source, start, pitch * itemsize, piece, there)
+            staging.copy(thread, staged.tile, buffer + staged.start, source, start, pitch * itemsize, piece, present)
 
-    count = minimum(steps - part * each, each)
+    count = minimum(steps - part * steps_per_part, steps_per_part)
     pipeline = staging.Pipeline(knobs["stages"], sum(tile.bytes for tile in tiles), count, fetch)
     multiply = fragments.on_tensor_cores if gemm.tensor_cores else fragments.on_cuda_cores
     sums = Sums(*extents, SUM_PADDING)

@@ -12,6 +12,6 @@ from tilewright.search_space.space import Knobs
 def schedule(space: CudaProgramSpace, knobs: Knobs) -> Launches:
     scratch = {name: elements * DTYPE_BYTES[dtype] for name, (dtype, elements) in space.plan.scratch.items()}
     candidate = Launches(space.workload.op, scratch)
-    for step, own in space.steps(knobs):
-        emit_loops(candidate, step, own)
+    for step, step_knobs in space.steps(knobs):
+        emit_loops(candidate, step, step_knobs)
     return candidate

@@ -1,4 +1,4 @@
-"""From a block's sums in shared memory to the output: the epilogue, and the merging of a split sum."""
+"""This module takes a block's sums from shared memory to the output: the epilogue, and the merging of a split sum."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.schedules.cuda.emit import (
-    Expr,
     Registers,
+    TirExpr,
     all_of,
     barrier,
     ceil_div,
@@ -32,22 +32,27 @@ _MERGE_THREADS = 128
 
 @dataclass(frozen=True)
 class Sums:
-    """`layers` of `rows` × `columns` in shared memory, which add up. Each row is `padding` longer, and
-    the first is `start` elements in."""
+    """A block's sums in shared memory: `layers` of `rows` × `columns`, which add up.
+
+    Each row is `padding` elements longer, and the first row begins at the element `start`.
+    """
 
     rows: int
     columns: int
     padding: int
     layers: int = 1
-    start: Expr = 0
+    start: TirExpr = 0
 
-    def place(self, row: Expr, column: Expr, layer: Expr = 0) -> Expr:
+    def offset(self, row: TirExpr, column: TirExpr, layer: TirExpr = 0) -> TirExpr:
         return (layer * self.rows + row) * (self.columns + self.padding) + column + self.start
 
 
 @dataclass(frozen=True)
 class Results:
-    """With a `split` sum, each part goes to scratch memory, and a second kernel adds them in a fixed order."""
+    """An emitter of a product's results.
+
+    With a `split` sum, each part goes to scratch memory, and a second kernel adds the parts in a fixed order.
+    """
 
     result: GemmOutput
     split: int
@@ -61,12 +66,17 @@ class Results:
         self,
         thread: Thread,
         sums: Sums,
-        origin: Sequence[Expr],
+        origin: Sequence[TirExpr],
         aligned: bool = False,
         meet: Callable[[], None] = barrier,
     ) -> None:
-        """`origin` is the block's part of the sum, batch, first row and first column. If `aligned`, a run-time n
-        is whole vectors. The `thread.count` threads that store must all `meet`."""
+        """Emit the epilogue of a block's sums, or the store of its part of a split sum.
+
+        Args:
+            origin: The block's part of the sum, its batch, its first row and its first column.
+            aligned: True if a run-time n is whole vectors.
+            meet: A function that emits a barrier for the `thread.count` threads that store.
+        """
         result, (part, batch, top, left) = self.result, map(long, origin)
         batches, m, n = map(thread.size, (result.batch, result.m, result.n))
         run, transposed = sums.rows if result.transposed else sums.columns, result.transposed
@@ -81,33 +91,38 @@ class Results:
             r, c = (inner, outer) if transposed else (outer, inner)
             row, column = let(top + r), let(left + c)
             with when(all_of(count % thread.count == 0 or number < count, self._inside(thread, row, column))):
-                places = [(r + i, c, 1) for i in range(width)] if transposed else [(r, c, width)]
+                runs = [(r + i, c, 1) for i in range(width)] if transposed else [(r, c, width)]
                 layers = [
-                    [v for i, j, each in places for v in thread.shared.read(sums.place(i, j, layer), result.sums, each)]
+                    [
+                        v
+                        for i, j, length in runs
+                        for v in thread.shared.read(sums.offset(i, j, layer), result.sums, length)
+                    ]
                     for layer in range(sums.layers)
                 ]
                 values = [functools.reduce(operator.add, terms) for terms in zip(*layers, strict=True)]
-                place = let(batch * m * n + (column * m + row if transposed else row * n + column))
+                offset = let(batch * m * n + (column * m + row if transposed else row * n + column))
                 if self.split > 1:
-                    thread.memories[_PARTIALS].write(part * batches * m * n + place, result.sums, values)
+                    thread.memories[_PARTIALS].write(part * batches * m * n + offset, result.sums, values)
                 else:
-                    self._finish(thread, place, column, values)
+                    self._finish(thread, offset, column, values)
 
     def merge(self, candidate: Launches) -> None:
+        """Add the kernel that sums the parts of a split sum, if there are any."""
         if self.split == 1:
             return
         result, width = self.result, min(self._width, 4)
         with candidate.kernel("merge", ceil_div(self._elements, width * _MERGE_THREADS), _MERGE_THREADS) as thread:
             batches, m, n = map(thread.size, (result.batch, result.m, result.n))
-            place = let((long(thread.block) * thread.count + thread.number) * width)
-            with when(place < batches * m * n):
+            offset = let((long(thread.block) * thread.count + thread.number) * width)
+            with when(offset < batches * m * n):
                 totals = Registers(result.sums, width, 0)
                 for part in range(self.split):
                     for i, value in enumerate(
-                        thread.memories[_PARTIALS].read(place + part * batches * m * n, result.sums, width)
+                        thread.memories[_PARTIALS].read(offset + part * batches * m * n, result.sums, width)
                     ):
                         totals[i] += value
-                self._finish(thread, place, let(place // m if result.transposed else place % n), list(totals))
+                self._finish(thread, offset, let(offset // m if result.transposed else offset % n), list(totals))
 
     @property
     def _elements(self) -> Size:
@@ -118,21 +133,21 @@ class Results:
         result = self.result
         return divisor(result.m if result.transposed else result.n, VECTOR_BYTES // DTYPE_BYTES[result.dtype])
 
-    def _inside(self, thread: Thread, row: Expr, column: Expr) -> Expr:
+    def _inside(self, thread: Thread, row: TirExpr, column: TirExpr) -> TirExpr:
         edges = zip((row, column), (self.result.m, self.result.n), self.tile, strict=True)
         return all_of(*(divisor(extent, tile) == tile or at < thread.size(extent) for at, extent, tile in edges))
 
-    def _finish(self, thread: Thread, place: Expr, column: Expr, values: Sequence[Expr]) -> None:
-        """`values` lie side by side in the output."""
+    def _finish(self, thread: Thread, offset: TirExpr, column: TirExpr, values: Sequence[TirExpr]) -> None:
+        """Apply the epilogue to sums that lie side by side in the output, from `offset` on, and write them."""
         width, effect = len(values), self.result.epilogue
         shared = self.result.transposed  # all have one column
         emitter = ThreadValues(thread, {}).at(
-            {"vector": place // width, "columns": column if shared else column // width}
+            {"vector": offset // width, "columns": column if shared else column // width}
         )
         effects = []
         for i, value in enumerate(values):
-            own = variable("columns") if shared else variable("columns") * width + i
-            at = {"place": variable("vector") * width + i, "column": own}
+            its_column = variable("columns") if shared else variable("columns") * width + i
+            at = {"place": variable("vector") * width + i, "column": its_column}
             sums = slot(0, self.result.sums), slot(i, self.result.sums)
             emitter.known[sums[1]] = let(value)
             effects.append(rewrite(substitute(effect, at), lambda node: node, dict([sums])))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tilewright.schedules.cuda.emit import DeviceMemory, Expr, Registers, all_of, barrier, let, loop, perform, when
+from tilewright.schedules.cuda.emit import DeviceMemory, Registers, TirExpr, all_of, barrier, let, loop, perform, when
 from tilewright.schedules.cuda.launches import Thread
 from tilewright.search_space.cuda.device import VECTOR_BYTES
 from tilewright.search_space.cuda.gemm import Tile
@@ -13,8 +13,11 @@ _BANKS_BYTES, _PERIOD = 128, 8
 _MOST_UNROLLED = 16
 
 
-def place(tile: Tile, row: Expr, column: Expr, further: int = 0) -> Expr:
-    """The byte of `row` + `further`. The swizzle repeats every eight rows, so those are added as a constant."""
+def byte_offset(tile: Tile, row: TirExpr, column: TirExpr, further: int = 0) -> TirExpr:
+    """Return the byte offset in a tile of a column of `row` + `further`.
+
+    The swizzle repeats every eight rows, so multiples of eight in `further` are added as a constant.
+    """
     row, further = row + further % _PERIOD, further - further % _PERIOD
     if tile.swizzled and tile.width > VECTOR_BYTES:
         turn = row // max(_BANKS_BYTES // tile.width, 1) % min(tile.width // VECTOR_BYTES, _PERIOD)
@@ -25,26 +28,28 @@ def place(tile: Tile, row: Expr, column: Expr, further: int = 0) -> Expr:
 def copy(
     thread: Thread,
     tile: Tile,
-    to: Expr,
+    to: TirExpr,
     source: DeviceMemory,
-    start: Expr,
-    pitch: Expr,
+    start: TirExpr,
+    pitch: TirExpr,
     piece: int,
-    there: tuple[Expr, Expr],
+    present: tuple[TirExpr, TirExpr],
 ) -> None:
-    """Begin to copy the bytes at `start`, whose rows are `pitch` apart. `there` is how many rows there are, and how
-    many bytes of each; the rest of the tile becomes zeros."""
+    """Begin to copy a tile from the bytes at `start`, whose rows are `pitch` apart, to the offset `to`.
+
+    `present` is how many rows exist, and how many bytes of each. The rest of the tile becomes zeros.
+    """
     piece, start = min(piece, tile.width), let(start)
-    across, (rows, width) = tile.width // piece, map(let, there)
+    across, (rows, width) = tile.width // piece, map(let, present)
     whole, rest = divmod(tile.rows * across, thread.count)
 
-    def one(row: Expr, column: Expr, further: int = 0) -> None:
+    def one(row: TirExpr, column: TirExpr, further: int = 0) -> None:
         edges = (row + further, rows, tile.rows), (column, width, tile.width)
         inside = all_of(*(at < limit for at, limit, full in edges if not (isinstance(limit, int) and limit >= full)))
         address = source.at(start + row.astype("int64") * pitch + column + further * pitch)
-        perform(f"tw_fetch{piece}", thread.shared.at(to + place(tile, row, column, further)), address, inside)
+        perform(f"tw_fetch{piece}", thread.shared.at(to + byte_offset(tile, row, column, further)), address, inside)
 
-    def numbered(turn: Expr) -> None:
+    def numbered(turn: TirExpr) -> None:
         if isinstance(turn, int) and thread.count % across == 0:
             one(thread.number // across, thread.number % across * piece, turn * thread.count // across)
         else:
@@ -63,16 +68,20 @@ def copy(
 
 
 class Pipeline:
-    """`count` steps through `stages` buffers of `size` bytes. `fetch` begins the copies of a step into a buffer."""
+    """A software pipeline of `count` steps through `stages` buffers of `size` bytes.
 
-    def __init__(self, stages: int, size: int, count: Expr, fetch: Callable[[Expr, Expr], None]) -> None:
+    `fetch(step, buffer)` begins the copies of a step into a buffer.
+    """
+
+    def __init__(self, stages: int, size: int, count: TirExpr, fetch: Callable[[TirExpr, TirExpr], None]) -> None:
         self._stages, self._size, self._count, self._fetch = stages, size, let(count), fetch
         self._buffers = Registers("int32", 2)  # the one being read, and the one before it
         self._buffers[0], self._buffers[1] = 0, (stages - 1) * size
         with loop(stages - 1) as step:
             self._begin(step, step * size)
 
-    def run(self, compute: Callable[[Expr, Expr], None]) -> None:
+    def run(self, compute: Callable[[TirExpr, TirExpr], None]) -> None:
+        """Emit the loop over the steps. `compute(step, buffer)` uses a buffer that has arrived."""
         with loop(self._count) as step:
             self._arrive()
             self._begin(step + (self._stages - 1), let(self._buffers[1]))
@@ -80,8 +89,8 @@ class Pipeline:
             self._turn()
         self._drain()
 
-    def run_overlapped(self, parts: int, load: Callable[[Expr, int], None], multiply: Callable[[int], None]) -> None:
-        """Each of a step's parts, an even number, is loaded into registers while the one before it is multiplied."""
+    def run_overlapped(self, parts: int, load: Callable[[TirExpr, int], None], multiply: Callable[[int], None]) -> None:
+        """Emit the loop with each step in an even number of `parts`, each loaded while the one before is multiplied."""
         self._arrive()
         load(let(self._buffers[0]), 0)
         with loop(self._count) as step:
@@ -95,7 +104,7 @@ class Pipeline:
                 multiply(part)
         self._drain()
 
-    def _begin(self, step: Expr, buffer: Expr) -> None:
+    def _begin(self, step: TirExpr, buffer: TirExpr) -> None:
         if (wanted := step < self._count) is not False:
             with when(wanted):
                 self._fetch(step, buffer)
@@ -110,6 +119,6 @@ class Pipeline:
         self._buffers[0] = (self._buffers[0] + self._size) % (self._stages * self._size)
 
     def _drain(self) -> None:
-        """The buffers are then free for the sums."""
+        """Wait for all copies, after which the buffers are free for the sums."""
         perform("tw_wait", 0)
         barrier()

@@ -1,19 +1,21 @@
-"""Which tile of a dense product has which number."""
+"""The order in which blocks take the tiles of a dense product."""
 
 from __future__ import annotations
 
-from tilewright.schedules.cuda.emit import Expr, ceil_div, let, long, minimum, short
+from tilewright.schedules.cuda.emit import TirExpr, ceil_div, let, long, minimum, short
 from tilewright.schedules.cuda.launches import Thread
 from tilewright.search_space.cuda.gemm import GemmOutput
 from tilewright.search_space.space import Knobs
 
 
-def tile_count(batch: Expr, m: Expr, n: Expr, knobs: Knobs) -> Expr:
+def tile_count(batch: TirExpr, m: TirExpr, n: TirExpr, knobs: Knobs) -> TirExpr:
     return batch * knobs["split"] * ceil_div(m, knobs["block_m"]) * ceil_div(n, knobs["block_n"])
 
 
-def origin_of(number: Expr, thread: Thread, result: GemmOutput, knobs: Knobs) -> tuple[Expr, Expr, Expr, Expr]:
-    """The tile's part of the sum, its batch, and its first row and column."""
+def origin_of(
+    number: TirExpr, thread: Thread, result: GemmOutput, knobs: Knobs
+) -> tuple[TirExpr, TirExpr, TirExpr, TirExpr]:
+    """Return a tile's part of the sum, its batch, its first row and its first column."""
     split, group = knobs["split"], knobs["group"]
     down, across = (
         short(ceil_div(thread.size(n), knobs[name])) for n, name in ((result.m, "block_m"), (result.n, "block_n"))

@@ -1,4 +1,7 @@
-"""Reads a user's TE or TIR as a program. Whatever they can say is used, known not to matter, or refused by name."""
+"""This package reads a user's TE or TIR as a program.
+
+Everything that they can say is used, known not to matter, or refused by name.
+"""
 
 from tilewright.schedules.reading.exact_floats import kept_exact
 from tilewright.schedules.reading.function import ReadFunction, read

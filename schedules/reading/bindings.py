@@ -1,4 +1,4 @@
-"""Checks that the loops around a block visit the axes that it declares, since only those axes are read."""
+"""This module checks that the loops around a block visit the axes that it declares, since only those are read."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ def _reduces_whole(loops: Mapping[Node, Node], context: Context) -> bool:
     reduced = [axis for axis in context.block.iter_vars if is_reduced(axis)]
     reducing = variables_in([context.bindings[axis.var] for axis in reduced])
     order = [variable for variable, span in loops.items() if not is_integer(span.extent, 1)]
-    outermost = next((place for place, variable in enumerate(order) if variable in reducing), len(order))
-    own = {variable: span for variable, span in loops.items() if variable in reducing}
-    return context.stepping.issuperset(order[outermost:]) and _visit_once(own, reduced, context)
+    outermost = next((depth for depth, variable in enumerate(order) if variable in reducing), len(order))
+    reducing_loops = {variable: span for variable, span in loops.items() if variable in reducing}
+    return context.stepping.issuperset(order[outermost:]) and _visit_once(reducing_loops, reduced, context)
 
 
 def _visit_once(loops: Mapping[Node, Node], axes: Sequence[Node], context: Context) -> bool:
@@ -56,10 +56,10 @@ def _visit_once(loops: Mapping[Node, Node], axes: Sequence[Node], context: Conte
 
     conditions = [part for whole in context.predicates for part in _conjuncts(whole) if variables_in(part) & set(loops)]
     predicate = tirx.all(*conditions) if conditions else tirx.const(True)
-    found = tvm.sym.detect_iter_map(values, dict(loops), predicate, "bijective").indices
-    if len(found) != len(axes):
+    walks = tvm.sym.detect_iter_map(values, dict(loops), predicate, "bijective").indices
+    if len(walks) != len(axes):
         return False
-    for axis, walk in zip(axes, found, strict=True):
+    for axis, walk in zip(axes, walks, strict=True):
         extent, step = (walk.args[0].extent, walk.args[0].scale) if len(walk.args) else (1, tirx.const(1))
         forwards = is_integer(step, 1) and same(walk.base, axis.dom.min)
         backwards = is_integer(step, -1) and same(walk.base, axis.dom.min + axis.dom.extent - 1)

@@ -1,7 +1,7 @@
-"""Hides from TVM's simplifier the few float expressions that it would change.
+"""This module hides from TVM's simplifier the few float expressions that it would change.
 
-It treats floats as real numbers in these cases: x == x is true, not (a < b) is b <= a, and (x + c) - c is x. The first
-two are how a program asks for a NaN, and the last is how it rounds.
+The simplifier treats floats as real numbers here: x == x is true, not (a < b) is b <= a, and (x + c) - c is x. The
+first two are how a program asks for a NaN, and the last is how it rounds.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ def _negation(node: Node) -> Node:
 
 
 def _alternatives(node: Node) -> Node:
-    """Keep a < b or b <= a, which is false for a NaN."""
+    """Hide a < b or b <= a, which TVM would simplify to true although it is false for a NaN."""
     a, b = node.a, node.b
     if _orders_floats(a) and _orders_floats(b) and any(is_same([a.a, a.b], pair) for pair in ([b.a, b.b], [b.b, b.a])):
         return tirx.Or(_hidden(a), b)

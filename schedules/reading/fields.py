@@ -1,4 +1,4 @@
-"""Every field of every node of TE and TIR that can be read, and what becomes of it.
+"""This module lists every field of every node of TE and TIR that can be read, and what becomes of it.
 
 A node or a field that is not listed is refused, so nothing that a later TVM adds is dropped in silence.
 """
@@ -19,6 +19,8 @@ from tilewright.schedules.reading.nodes import Node, field_names, is_integer, ki
 
 
 class Use(enum.Enum):
+    """The use that reading makes of a field that may have any value."""
+
     READ = "It is part of the program's meaning."
     IGNORED = "It cannot change a result."
 
@@ -37,7 +39,7 @@ def _is_row_major(layout: Node) -> bool:
     if kind_of(layout) != "TileLayout" or not layout.is_trivial():
         return False
     same, extents = tvm.sym.Analyzer().can_prove_equal, [part.extent for part in layout.shard]
-    return all(same(part.stride, math.prod(extents[place + 1 :])) for place, part in enumerate(layout.shard))
+    return all(same(part.stride, math.prod(extents[axis + 1 :])) for axis, part in enumerate(layout.shard))
 
 
 Rules = Mapping[str, Use | Only]
@@ -55,8 +57,8 @@ def _absent(name: str, advice: str) -> Rules:
     return {name: Only(lambda value: value is None or len(value) == 0, advice)}
 
 
-_PLACE = _ignored("span")  # in the source text
-_VALUE = {**_PLACE, **_read("ty")}
+_SPAN = _ignored("span")  # a node's position in the source text
+_VALUE = {**_SPAN, **_read("ty")}
 _OPERATION = _ignored("name", "tag", "attrs")  # labels and hints for schedules
 _BINARY = (
     *("Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod", "Min", "Max"),
@@ -81,12 +83,12 @@ FIELDS: dict[str, Rules] = {
         **_read("name"),
         **_ignored("span", "ty", "description", "arguments", "attrs_type_key", "num_inputs", "support_level"),
     },
-    "Range": {**_PLACE, **_read("min", "extent")},
-    "IterVar": {**_PLACE, **_read("dom", "var", "iter_type"), **_absent("thread_tag", "leave threads to the schedule")},
+    "Range": {**_SPAN, **_read("min", "extent")},
+    "IterVar": {**_SPAN, **_read("dom", "var", "iter_type"), **_absent("thread_tag", "leave threads to the schedule")},
     # Types.
-    "PrimType": {**_PLACE, "dtype": Only(lambda dtype: dtype.lanes == 1, "write scalars, and not vectors of lanes")},
+    "PrimType": {**_SPAN, "dtype": Only(lambda dtype: dtype.lanes == 1, "write scalars, and not vectors of lanes")},
     "BufferType": {
-        **_PLACE,
+        **_SPAN,
         **_read("dtype", "shape"),
         **_ignored("storage_scope", "data_alignment", "offset_factor"),
         **_absent("strides", "a buffer must be contiguous"),
@@ -99,22 +101,22 @@ FIELDS: dict[str, Rules] = {
     },
     # TIR. A function's attributes, like all annotations, say how to compile and not what to compute.
     "PrimFunc": {**_read("params", "body"), **_ignored("span", "ty", "attrs", "ret_type")},
-    "SeqStmt": {**_PLACE, **_read("seq")},
-    "Bind": {**_PLACE, **_read("var", "value")},
-    "BufferStore": {**_PLACE, **_read("buffer", "value", "indices")},
-    "AllocBuffer": {**_PLACE, **_read("buffer"), **_ignored("annotations")},
-    "Evaluate": {**_PLACE, "value": Only(lambda value: is_integer(value, 0), "only stores may have an effect")},
+    "SeqStmt": {**_SPAN, **_read("seq")},
+    "Bind": {**_SPAN, **_read("var", "value")},
+    "BufferStore": {**_SPAN, **_read("buffer", "value", "indices")},
+    "AllocBuffer": {**_SPAN, **_read("buffer"), **_ignored("annotations")},
+    "Evaluate": {**_SPAN, "value": Only(lambda value: is_integer(value, 0), "only stores may have an effect")},
     "For": {
-        **_PLACE,
+        **_SPAN,
         **_read("loop_var", "min", "extent", "body"),
         **_ignored("annotations"),
         "kind": Only(lambda kind: kind != tirx.ForKind.THREAD_BINDING, "bind no loop to threads"),
         "thread_binding": Only(lambda thread: thread is None, "bind no loop to threads"),
         "step": Only(lambda step: step is None or is_integer(step, 1), "multiply the loop's variable instead"),
     },
-    "SBlockRealize": {**_PLACE, **_read("iter_values", "predicate", "block")},
+    "SBlockRealize": {**_SPAN, **_read("iter_values", "predicate", "block")},
     "SBlock": {
-        **_PLACE,
+        **_SPAN,
         **_read("iter_vars", "alloc_buffers", "init", "body"),
         **_ignored("name_hint", "annotations", "reads", "writes"),  # the regions only repeat what the body does
         **_absent("match_buffers", "index the whole buffer instead"),
@@ -125,7 +127,7 @@ FIELDS: dict[str, Rules] = {
     "ComputeOp": {**_OPERATION, **_read("axis", "reduce_axis", "body")},
     "ExternOp": {**_OPERATION, **_read("inputs", "input_placeholders", "output_placeholders", "body")},
     "Reduce": {**_VALUE, **_read("combiner", "source", "init", "axis", "condition", "value_index")},
-    "CommReducer": {**_PLACE, **_read("lhs", "rhs", "result", "identity_element")},
+    "CommReducer": {**_SPAN, **_read("lhs", "rhs", "result", "identity_element")},
 }
 
 # What to tell the user of the nodes that are refused most often.

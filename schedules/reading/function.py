@@ -1,4 +1,4 @@
-"""A PrimFunc as a program. Each store must fill a whole buffer, pointwise or by a reduction."""
+"""This module reads a PrimFunc as a program. Each store must fill a whole buffer, pointwise or by a reduction."""
 
 from __future__ import annotations
 
@@ -22,7 +22,12 @@ from tilewright.search_space.operators.base import Dynamic, one_of
 
 @dataclass(frozen=True)
 class ReadFunction:
-    """`order` has the place among the function's parameters of each input, and then of each output."""
+    """A PrimFunc as it was read.
+
+    Attributes:
+        order: The position among the function's parameters of each input, and then of each output.
+        text: The names of the program's operations, for people to read.
+    """
 
     program: Program
     order: tuple[int, ...]
@@ -38,22 +43,25 @@ def read(function: Node, dynamic: Mapping[Node, Dynamic], constants: Sequence[in
 
 
 class _Reader:
+    """A reader of one PrimFunc. `contents` has the tensor that each buffer holds after the stores read so far."""
+
     def __init__(self, function: Node, dynamic: Mapping[Node, Dynamic]) -> None:
         self.function, self.dynamic = function, {getattr(key, "name", key): size for key, size in dynamic.items()}
         self.symbols, self.sizes = Symbols(), dict[Node, Size]()
         self.contents: dict[Node, Expr] = {}
 
     def read(self, constants: Sequence[int]) -> ReadFunction:
+        """Return the function as a program. `constants` are the positions of the inputs that `bind` fixes."""
         params, stores = list(self.function.params), stores_of(self.function)
         if scalars := [param.name for param in params if kind_of(param.ty) != "BufferType"]:
             raise InputError(f"the parameter {scalars[0]} is not a buffer; pass a number as a buffer with no axes")
         written = {store.buffer for store in stores}
-        order = sorted(range(len(params)), key=lambda place: params[place] in written)
+        order = sorted(range(len(params)), key=lambda position: params[position] in written)
         count = sum(param not in written for param in params)
-        if not isinstance(constants, list | tuple) or not all(place in range(count) for place in constants):
+        if not isinstance(constants, list | tuple) or not all(position in range(count) for position in constants):
             raise InputError(f"constants must list places among the {count} inputs, from 0; not {constants!r}")
         operands = []
-        for number, param in enumerate(params[place] for place in order):
+        for number, param in enumerate(params[position] for position in order):
             name = f"x{number}" if number < count else f"out{number - count}"
             operands.append(
                 ProgramOperand.dense(
@@ -70,7 +78,7 @@ class _Reader:
         for store in stores:
             self.contents[store.buffer] = self._stored(store)
         refuse_partial_blocks(stores, set(params))
-        results = tuple(self.contents[params[place]] for place in order[count:])
+        results = tuple(self.contents[params[position]] for position in order[count:])
         program = Program(tuple(operands[:count]), tuple(operands[count:]), results, tuple(self.symbols.values))
         steps = (n.kind if n.op == "reduce" else n.op for n in program.nodes if n.op in OPERATIONS or n.op == "reduce")
         return ReadFunction(program, tuple(order), ",".join(dict.fromkeys(steps)) or "copy")
@@ -94,21 +102,22 @@ class _Reader:
         return self.sizes[node] if kind_of(node) == "Var" else int(node.value)
 
     def _stored(self, store: Store) -> Expr:
+        """Return the tensor that a store leaves in its buffer."""
         buffer, value = store.buffer, store.statement.value
         shape, spans = self._shape(buffer), store.context.axes
         extents = {name: self._extent_of(span, store) for name, span in spans.items()}
         starts = {name: self._fixed(span.min, "start", store) for name, span in spans.items()}
-        places = [store.bound.get(index, index) for index in store.statement.indices]
-        own = [index for index in places if not is_integer(index, 0)]
-        whole = all((1 if is_integer(i, 0) else extents.get(i)) == n for i, n in zip(places, shape, strict=True))
-        if not whole or len(set(own)) < len(own) or any(starts[index] != 0 for index in own):
+        targets = [store.bound.get(index, index) for index in store.statement.indices]
+        spatial = [index for index in targets if not is_integer(index, 0)]
+        whole = all((1 if is_integer(i, 0) else extents.get(i)) == n for i, n in zip(targets, shape, strict=True))
+        if not whole or len(set(spatial)) < len(spatial) or any(starts[index] != 0 for index in spatial):
             raise InputError(
                 f"a store must cover {buffer.name}, with one loop variable an axis; scatters cannot be scheduled"
             )
-        inner = {name: extent for name, extent in extents.items() if name not in set(own) and extent != 1}
+        inner = {name: extent for name, extent in extents.items() if name not in set(spatial) and extent != 1}
 
         def evaluated(node: Node, indices: Sequence[Size], terms: Sequence[Size] = ()) -> Expr:
-            pairs = (*zip(places, indices, strict=True), *zip(inner, terms, strict=False))
+            pairs = (*zip(targets, indices, strict=True), *zip(inner, terms, strict=False))
             known = {**starts, **self.sizes, **{name: starts[name] + at for name, at in pairs if name in starts}}
             ranges = ranges_of(tensors.axes("i", shape) | tensors.axes("r", list(inner.values())))
             result = Values(self.contents, known, store.bound, ranges).value(node)
@@ -129,7 +138,7 @@ class _Reader:
             )
         if dtype_of(value) == "bool" and kind_of(value) == "Add":
             raise InputError(f"{buffer.name} is a sum of booleans; cast them to integers, or reduce them with Or")
-        kind, term = FOLDS[kind_of(value)], sides[sides[0].same_as(running[0])]
+        kind, term = FOLDS[kind_of(value)], sides[1] if sides[0].same_as(running[0]) else sides[0]
         start = tensors.compute(shape, lambda *i: evaluated(running[0], i))
         before = self.contents.pop(buffer)
         folded = tensors.reduce(kind, shape, list(inner.values()), lambda i, r: evaluated(term, i, r))
@@ -139,7 +148,7 @@ class _Reader:
         return tensors.compute(shape, lambda *i: cast(apply(op, folded[i], cast(start[i], folded.dtype)), before.dtype))
 
     def _extent_of(self, span: Node, store: Store) -> Size:
-        """A loop of negative extent runs as often as an empty one."""
+        """Return the extent of a loop. A loop of negative extent runs as often as an empty one."""
         extent = self._fixed(span.extent, "extent", store)
         return max(extent, 0) if isinstance(extent, int) else extent
 

@@ -1,14 +1,14 @@
-"""Small questions about TVM's nodes, and substitution in them."""
+"""Helpers that inspect TVM's nodes, and substitute variables in them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeAlias
 
 import tvm
 import tvm_ffi
 
-Node = Any  # an object of TVM's IR, which has no type stubs
+Node: TypeAlias = tvm_ffi.Object  # any node of TE or TIR
 
 
 def kind_of(node: Node) -> str:
@@ -53,9 +53,9 @@ def is_same(a: Node, b: Node) -> bool:
 
 def find(item: Node, kind: type) -> list[Node]:
     """Return every node of one class within `item`."""
-    found: list[Node] = []
-    tvm_ffi.structural_walk(item, (kind, found.append))
-    return found
+    matches: list[Node] = []
+    tvm_ffi.structural_walk(item, (kind, matches.append))
+    return matches
 
 
 def variables_in(item: Node) -> set[Node]:

@@ -15,16 +15,16 @@ from tilewright.schedules.reading.nodes import Node, find, is_integer, kind_of, 
 
 @dataclass(frozen=True)
 class Context:
-    """What surrounds a statement.
+    """The loops and blocks that surround a statement.
 
     Attributes:
-        axes: The range of each variable that it may use. A block's own axes hide the loops around it, however those
-            were tiled.
-        loops: The range of every loop around it, outermost first.
+        axes: The range of each variable that the statement may use. A block's own axes hide the loops around it,
+            however those were tiled.
+        loops: The range of every loop around the statement, outermost first.
         block: The innermost block that has axes, if any.
-        bindings: The axes of all blocks around it, as expressions of the loops.
+        bindings: The axes of all blocks around the statement, as expressions of the loops.
         predicates: The conditions of those blocks, likewise.
-        initialises: Whether it lies in a block's `init`.
+        initialises: True if the statement lies in a block's `init`.
     """
 
     axes: Mapping[Node, Node] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Store:
-    """`bound` has the expressions that the variables of `Bind` statements stand for."""
+    """A store with its context. `bound` has the expressions that the variables of `Bind` statements stand for."""
 
     statement: Node
     context: Context
@@ -58,8 +58,11 @@ class Store:
 
 
 def stores_of(function: Node) -> list[Store]:
-    """Return the stores. They are read one after the other, each over its whole buffer, and a function in which that
-    is not what they mean is refused."""
+    """Return a function's stores in order.
+
+    They are read one after the other, each over its whole buffer. A function in which that is not what they mean is
+    refused.
+    """
     stores = list(_walk(function.body, Context(), {}))
     _refuse_overwritten_operands(stores)
     _refuse_carried_values(stores)
@@ -71,7 +74,7 @@ def is_reduced(axis: Node) -> bool:
 
 
 def _walk(statement: Node, context: Context, bound: dict[Node, Node]) -> Iterator[Store]:
-    """The statements that are left out here, allocations and no-ops, compute nothing."""
+    """Yield the stores within a statement. The kinds that are skipped, allocations and no-ops, compute nothing."""
     kind = kind_of(statement)
     if kind == "BufferStore":
         yield Store(statement, context, dict(bound))
@@ -120,7 +123,7 @@ def _only_ends_a_tiling(predicate: Node, realize: Node) -> bool:
 
 
 def _refuse_overwritten_operands(stores: Sequence[Store]) -> None:
-    """A bound expression is read where its variable is used, so what it loads must not have changed by then."""
+    """Refuse a `Bind` whose loads change before its variable is used, since the expression is read at that use."""
     for writer, reader in itertools.combinations([store for store in stores if store.bound], 2):
         used = variables_in([reader.statement.value, reader.statement.indices])
         for variable, value in reversed(list(reader.bound.items())):
@@ -132,13 +135,13 @@ def _refuse_overwritten_operands(stores: Sequence[Store]) -> None:
 
 
 def _refuse_carried_values(stores: Sequence[Store]) -> None:
-    """In a loop that two stores share, each iteration must keep to its own elements."""
+    """Refuse a loop that two stores share, unless each iteration keeps to its own elements."""
     for reader in stores:
         for load, writer in itertools.product(reader.loads, stores):
             if writer is reader or not load.source.same_as(writer.buffer):
                 continue
-            own = {a for a, b in zip(load.indices, writer.statement.indices, strict=True) if a.same_as(b)}
-            shares_an_axis = (set(reader.context.axes) & set(writer.context.axes)) - own
+            same_element = {a for a, b in zip(load.indices, writer.statement.indices, strict=True) if a.same_as(b)}
+            shares_an_axis = (set(reader.context.axes) & set(writer.context.axes)) - same_element
             if shares_an_axis or _reduction_loops(writer.context) & reader.context.stepping:
                 raise InputError(
                     f"{load.source.name} is read in a loop that is still writing it, and a scan cannot be scheduled"

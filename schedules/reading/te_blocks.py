@@ -1,4 +1,4 @@
-"""From TE to the blocks of TIR that are read, and that a user's schedule transforms.
+"""This module turns TE into the blocks of TIR that are read, and that a user's schedule transforms.
 
 TVM's `create_prim_func` makes the blocks. It drops a reduction's `where` and `init`, and simplifies floats as if they
 were real numbers, so each stage that this would change is first written in a form that survives it.

@@ -1,4 +1,4 @@
-"""From TE to plain loops that do, step by step, what each stage says.
+"""This module turns TE into plain loops that do, step by step, what each stage says.
 
 TVM builds these, and a program is compared with the result. So they take nothing from `create_prim_func` or from the
 reader, and a meaning that either loses shows as a difference.
@@ -18,15 +18,15 @@ from tilewright.schedules.reading.te_blocks import stages_of
 
 def loops_of(arguments: Sequence[Node]) -> Node:
     """Return a PrimFunc that takes a buffer for each of these tensors."""
-    buffers: dict[Node, Node] = {}
+    buffers: dict[tuple[Node, int], Node] = {}
     statements = []
     for stage in stages_of(arguments):
         outputs = [stage.output(number) for number in range(stage.num_outputs)]
         for tensor in outputs:
             buffers[_key(tensor)] = tirx.decl_buffer(tensor.shape, tensor.dtype, tensor.name, layout=None)
         if kind_of(stage) == "ExternOp":
-            own = zip((*stage.input_placeholders, *stage.output_placeholders), (*stage.inputs, *outputs), strict=True)
-            statements.append(substituted(stage.body, {buffer: buffers[_key(tensor)] for buffer, tensor in own}))
+            pairs = zip((*stage.input_placeholders, *stage.output_placeholders), (*stage.inputs, *outputs), strict=True)
+            statements.append(substituted(stage.body, {buffer: buffers[_key(tensor)] for buffer, tensor in pairs}))
         elif kind_of(stage) == "ComputeOp":
             for tensor, value in zip(outputs, stage.body, strict=True):
                 element = _element(buffers[_key(tensor)], [axis.var for axis in stage.axis], value, buffers)
@@ -36,12 +36,12 @@ def loops_of(arguments: Sequence[Node]) -> Node:
     return tirx.PrimFunc(params, tirx.SeqStmt(body) if len(body) > 1 else body[0]).with_attr("s_tir", True)
 
 
-def _key(tensor: Node) -> Node:
-    """A tensor with no axes cannot be a key itself, since it refuses ==."""
+def _key(tensor: Node) -> tuple[Node, int]:
+    """Return a dictionary key for a tensor. A tensor with no axes cannot be a key itself, since it refuses ==."""
     return tensor.op, tensor.value_index
 
 
-def _element(buffer: Node, indices: Sequence[Node], value: Node, buffers: Mapping[Node, Node]) -> Node:
+def _element(buffer: Node, indices: Sequence[Node], value: Node, buffers: Mapping[tuple[Node, int], Node]) -> Node:
     """Return the statement that computes one element of a stage."""
 
     def store(stored: Node) -> Node:
@@ -57,7 +57,7 @@ def _element(buffer: Node, indices: Sequence[Node], value: Node, buffers: Mappin
     return tirx.SeqStmt([store(first), _in_loops(value.axis, update)])
 
 
-def _over_buffers(value: Node, buffers: Mapping[Node, Node]) -> Node:
+def _over_buffers(value: Node, buffers: Mapping[tuple[Node, int], Node]) -> Node:
     def loaded(call: Node) -> Node:
         if not is_call(call, "te.tensor_load"):
             return call
@@ -68,7 +68,7 @@ def _over_buffers(value: Node, buffers: Mapping[Node, Node]) -> Node:
 
 
 def _in_loops(axes: Sequence[Node], body: Node) -> Node:
-    """Each loop has a variable of its own, since stages may share an axis."""
+    """Wrap `body` in a loop for each axis. Each loop has a variable of its own, since stages may share an axis."""
     for axis in reversed(axes):
         step = tirx.Var(axis.var.name, dtype_of(axis.var))
         start, extent = (bound.astype(dtype_of(step)) for bound in (axis.dom.min, axis.dom.extent))

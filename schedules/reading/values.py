@@ -1,4 +1,4 @@
-"""TIR's expressions as the indices and the values of a program."""
+"""This module translates TIR's expressions into the indices and the values of a program."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ FOLDS = {"Add": "sum", "Mul": "prod", "Max": "max", "Min": "min", "Or": "max", "
 
 
 class Values:
-    """Translates the expressions of one store.
+    """A translator of the expressions of one store.
 
     Args:
         contents: The tensor that each buffer holds so far.
@@ -134,9 +134,9 @@ class Values:
         if (tensor := self.contents.get(node.source)) is None:
             raise InputError(f"{node.source.name} is read before it is written, or within its own reduction")
         indices = []
-        for each, extent in zip(node.indices, tensor.shape, strict=True):
-            if (index := self.index(each)) is None:
-                value = cast(self.value(each, guards), "int64")
+        for subscript, extent in zip(node.indices, tensor.shape, strict=True):
+            if (index := self.index(subscript)) is None:
+                value = cast(self.value(subscript, guards), "int64")
                 index = checked(apply("min", apply("max", value, 0), extent - 1) if guards else value, extent)
             ends = None if guards else bounds(index, self.ranges)
             plain = isinstance(index, int) or all(atom.op in ("var", "sym") for atom in nodes(index))

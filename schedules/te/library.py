@@ -6,8 +6,7 @@ python -m tilewright.schedules.te.library    # after a change to dense.py, write
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 from tvm import te, tirx
 
@@ -15,6 +14,7 @@ from tilewright.schedules import reading
 from tilewright.schedules.te import dense
 from tilewright.schedules.te.programs import converted
 from tilewright.search_space.ir import library
+from tilewright.search_space.ir.expressions import Size
 from tilewright.search_space.operators.base import Dynamic
 
 # The shape of each argument, with a letter for each extent. One in parentheses is a size, and not a tensor.
@@ -29,7 +29,9 @@ _SIGNATURES = {
 
 
 class TeLibrary(library.Library[te.Tensor]):
-    def call(self, name: str, *arguments: Any) -> Any:
+    """The library over TE's tensors. It calls the functions of dense.py directly."""
+
+    def call(self, name: str, *arguments: te.Tensor | tirx.Expr) -> te.Tensor:
         return getattr(dense, name)(*arguments)
 
     def attention(
@@ -45,17 +47,17 @@ class TeLibrary(library.Library[te.Tensor]):
     ) -> te.Tensor:
         return dense.attention(q, k, v, bias, causal, scale)
 
-    def compute(self, shape: Sequence[Any], element: Any) -> Any:
+    def compute(self, shape: Sequence[Size], element: Callable[..., tirx.Expr]) -> te.Tensor:
         return te.compute(tuple(shape), lambda *i: element(*i), "moved")
 
-    def convert(self, value: Any, dtype: str) -> Any:
+    def convert(self, value: tirx.Expr, dtype: str) -> tirx.Expr:
         return tirx.const(value, dtype) if isinstance(value, int | float) else converted(value, dtype)
 
-    def shape(self, x: Any) -> Sequence[Any]:
+    def shape(self, x: te.Tensor) -> Sequence[Size]:
         return [int(extent) if isinstance(extent, tirx.IntImm) else extent for extent in x.shape]
 
-    def placeholders(self, operands: Mapping[str, tuple[Sequence[Any], str]]) -> dict[str, Any]:
-        """From each operand's shape and dtype."""
+    def placeholders(self, operands: Mapping[str, tuple[Sequence[Size], str]]) -> dict[str, te.Tensor]:
+        """Return a placeholder for each operand, given its shape and dtype."""
         return {name: te.placeholder(list(shape), dtype, name) for name, (shape, dtype) in operands.items()}
 
 
@@ -63,13 +65,16 @@ TE = TeLibrary()
 
 
 def stored_form() -> str:
-    """Each function at symbolic sizes, through the reader that users' TE takes."""
+    """Return the text of library.json: each function at symbolic sizes, read as a user's TE would be."""
     lines = (f"{json.dumps(name)}: {json.dumps(_read(name), separators=(',', ':'))}" for name in _SIGNATURES)
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
-def _read(name: str) -> list[Any]:
-    """A size is passed as the extent of a tensor that nothing reads."""
+def _read(name: str) -> Sequence[object]:
+    """Return one function of dense.py as a program's data.
+
+    A size is passed as the extent of a tensor that nothing reads.
+    """
     words, dtype = _SIGNATURES[name].split(), "bool" if name == "mask_bias" else library.ANY_DTYPE
     sizes = {letter: te.var(letter, "int64") for letter in _SIGNATURES[name] if letter.isalpha()}
     inputs = [te.placeholder([sizes[letter] for letter in word.strip("()")], dtype) for word in words]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from tvm import te, tirx
 
@@ -12,9 +11,9 @@ from tilewright.search_space.operators.quantized_embedding import QuantizedEmbed
 from tilewright.search_space.operators.quantized_linear import LEAST_STEP, TINY_BLOCK, QuantizedLinear
 
 
-def define(op: QuantizedLinear) -> list[Any]:
-    """The weight's tensors come after the other inputs."""
-    m: Any = te.var("m", "int64") if op.dynamic else op.m
+def define(op: QuantizedLinear) -> list[te.Tensor]:
+    """Return the layer's placeholders and then its output. The weight's tensors come after the other inputs."""
+    m: tirx.Expr = te.var("m", "int64") if op.dynamic else op.m
     sums = "int32" if op.exact else "float32"
     operands = {spec.name: (spec.shape_at(m), spec.dtype) for spec in op.inputs if spec.name != "weight"}
     inputs = TE.placeholders(operands | op.weight.tensors(op.n, op.k))
@@ -24,22 +23,23 @@ def define(op: QuantizedLinear) -> list[Any]:
     return [*inputs.values(), op.define(TE, x, weight, inputs.get("bias"), inputs.get("residual"))]
 
 
-def embedding(op: QuantizedEmbedding) -> list[Any]:
-    m: Any = te.var("m", "int64") if op.dynamic else op.m
+def embedding(op: QuantizedEmbedding) -> list[te.Tensor]:
+    """Return the look-up's placeholders and then its output."""
+    m: tirx.Expr = te.var("m", "int64") if op.dynamic else op.m
     inputs = TE.placeholders({"ids": ((m,), "int64")} | op.weight.tensors(op.n, op.k))
     rows = te.compute((m, op.k), lambda i, k: _weight(op, inputs, inputs["ids"][i], k).astype(op.dtype), "rows")
     return [*inputs.values(), rows]
 
 
-def _input(op: QuantizedLinear, inputs: dict[str, Any], i: Any, k: Any) -> Any:
+def _input(op: QuantizedLinear, inputs: dict[str, te.Tensor], i: tirx.Expr, k: tirx.Expr) -> tirx.Expr:
     k = inputs["order"][k] if op.weight.act_order else k
     if op.dtype == "int4":
         return (inputs["x"][i, k // 2].astype("int32") << (28 - k.astype("int32") % 2 * 4)) >> 28
     return inputs["x"][i, k]
 
 
-def _rounded(op: QuantizedLinear, x: Any) -> Any:
-    """Each block of a row, rounded to the multiples of its largest magnitude over 127."""
+def _rounded(op: QuantizedLinear, x: te.Tensor) -> te.Tensor:
+    """Round each block of a row to the multiples of its largest magnitude over 127."""
     within = te.reduce_axis((0, op.block), "within")
     largest = te.compute(
         (x.shape[0], math.ceil(op.k / op.block)),
@@ -47,7 +47,7 @@ def _rounded(op: QuantizedLinear, x: Any) -> Any:
         "largest",
     )
 
-    def rounded(i: Any, k: Any) -> Any:
+    def rounded(i: tirx.Expr, k: tirx.Expr) -> tirx.Expr:
         magnitude = largest[i, k // op.block]
         step = magnitude / 127.0
         short = tirx.And(magnitude < TINY_BLOCK, step * 127.0 < magnitude)
@@ -57,7 +57,10 @@ def _rounded(op: QuantizedLinear, x: Any) -> Any:
     return te.compute(x.shape, rounded, "rounded")
 
 
-def _weight(op: QuantizedLinear | QuantizedEmbedding, inputs: dict[str, Any], j: Any, k: Any) -> Any:
+def _weight(
+    op: QuantizedLinear | QuantizedEmbedding, inputs: dict[str, te.Tensor], j: tirx.Expr, k: tirx.Expr
+) -> tirx.Expr:
+    """Decode the weight of output `j` and input `k`, as float32."""
     form, bits, codes = op.weight, op.weight.codes.bits, inputs["codes"]
     first, last = k * bits // 8, (k * bits + bits - 1) // 8
     two_bytes = codes[j, first].astype("int32") | codes[j, last].astype("int32") << 8
@@ -77,7 +80,8 @@ def _weight(op: QuantizedLinear | QuantizedEmbedding, inputs: dict[str, Any], j:
     return level * scale - zero if form.zeros == "rescale" else (level - zero) * scale
 
 
-def _pick(levels: tuple[float, ...], code: Any, first: int = 0) -> Any:
+def _pick(levels: tuple[float, ...], code: tirx.Expr, first: int = 0) -> tirx.Expr:
+    """Return `levels[code - first]`, as a tree of selects."""
     if (half := len(levels) // 2) == 0:
         return tirx.const(levels[0], "float32")
     return tirx.Select(code < first + half, _pick(levels[:half], code, first), _pick(levels[half:], code, first + half))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tvm import te
 
 from tilewright.schedules.te import programs
@@ -12,12 +10,12 @@ from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.named import NamedOperator
 
 
-def linear(op: Linear) -> list[Any]:
+def linear(op: Linear) -> list[te.Tensor]:
     inputs = TE.placeholders(op.operands(te.var("m", "int64") if op.dynamic else op.m, op.n, op.k))
     return [*inputs.values(), op.define(TE, **inputs)]
 
 
-def named(op: NamedOperator) -> list[Any]:
+def named(op: NamedOperator) -> list[te.Tensor]:
     known = programs.placeholders(op.program)
     inputs = {operand.name: known[operand.tensor] for operand in op.program.inputs}
     return [*inputs.values(), op.define(TE, **inputs)]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 from tvm import te, tirx
 
@@ -15,7 +15,10 @@ from tilewright.search_space.ir.program import Program
 from tilewright.search_space.ir.tensors import REDUCTIONS, axes, identity
 from tilewright.search_space.operators.programs import ProgramOperator
 
-_OPERATIONS: dict[str, Any] = {
+# The TE tensor for each tensor of the IR, and the TE variable for the name of each run-time size.
+_Known: TypeAlias = dict[Expr | str, te.Tensor | tirx.Var]
+
+_OPERATIONS: dict[str, Callable[..., tirx.Expr]] = {
     **{name: getattr(tirx, name.title()) for name in ("add", "sub", "mul", "div")},
     **{name: getattr(tirx, name.upper()) for name in ("lt", "le", "eq")},
     **{name: getattr(tirx, name) for name in ("floor", "ceil", "trunc", "sqrt", "exp", "log", "log1p", "erf", "tanh")},
@@ -42,22 +45,22 @@ _OPERATIONS: dict[str, Any] = {
 _LOGICAL = {"and": tirx.And, "min": tirx.And, "or": tirx.Or, "max": tirx.Or, "not": tirx.Not, "xor": tirx.NE}
 
 
-def placeholders(program: Program) -> dict[Any, Any]:
-    """A variable by the name of each run-time size, and a contiguous placeholder by the tensor of each input."""
-    known: dict[Any, Any] = {name: te.var(name, "int64") for name, _ in program.symbols}
+def placeholders(program: Program) -> _Known:
+    """Return a variable for each run-time size, by its name, and a contiguous placeholder for each input's tensor."""
+    known: _Known = {name: te.var(name, "int64") for name, _ in program.symbols}
     for operand in program.inputs:
         dtype = "float32" if operand.tensor.dtype == CODES else operand.tensor.dtype
         known[operand.tensor] = te.placeholder(_shape(operand.tensor.shape, known), dtype, operand.name)
     return known
 
 
-def converted(value: Any, dtype: str) -> Any:
+def converted(value: tirx.Expr, dtype: str) -> tirx.Expr:
     """Return a value in one of the IR's dtypes. In TE, codes are float32 that is rounded down."""
     return tirx.floor(value.astype("float32")) if dtype == CODES else value.astype(dtype)
 
 
-def define(op: ProgramOperator) -> list[Any]:
-    """Its placeholders and then its outputs. A read outside a tensor takes the nearest element."""
+def define(op: ProgramOperator) -> list[te.Tensor]:
+    """Return the program's placeholders and then its outputs. A read outside a tensor takes the nearest element."""
     program, known = op.program, placeholders(op.program)
     outputs = []
     for operand, result in zip(program.outputs, program.results, strict=True):
@@ -68,7 +71,7 @@ def define(op: ProgramOperator) -> list[Any]:
     return [*(known[operand.tensor] for operand in program.inputs), *outputs]
 
 
-def _element(tensor: Any, *indices: Any) -> Any:
+def _element(tensor: te.Tensor, *indices: tirx.Expr) -> tirx.Expr:
     return tensor(*indices)
 
 
@@ -76,29 +79,29 @@ def _names(tensor: Expr) -> list[str]:
     return list(axes("i", tensor.shape))
 
 
-def _shape(shape: tuple[Size, ...], known: dict[Any, Any]) -> list[Any]:
+def _shape(shape: tuple[Size, ...], known: _Known) -> list[tirx.Expr]:
     return [_value(extent, known, {}) for extent in shape]
 
 
-def _tensor(root: Expr, known: dict[Any, Any]) -> Any:
+def _tensor(root: Expr, known: _Known) -> te.Tensor:
     for node in nodes(root, into_tensors=True):
         if node.op in TENSORS and node not in known:
-            known[node] = (_attention if node.op == "attention" else _stage)(node, known)
+            known[node] = _attention(node, known) if node.op == "attention" else _stage(node, known)
     return known[root]
 
 
-def _attention(node: Expr, known: dict[Any, Any]) -> Any:
+def _attention(node: Expr, known: _Known) -> te.Tensor:
     q, k, v, bias = map(known.get, (node.q, node.k, node.v, node.bias))
     return dense.attention(q, k, v, bias, node.causal, float(node.scale.number))
 
 
-def _stage(node: Expr, known: dict[Any, Any]) -> Any:
+def _stage(node: Expr, known: _Known) -> te.Tensor:
     over = axes("r", node.over) if node.op == "reduce" else {}
     inner = {
         name: te.reduce_axis((tirx.const(0, "int64"), _value(extent, known, {})), name) for name, extent in over.items()
     }
 
-    def element(*indices: Any) -> Any:
+    def element(*indices: tirx.Expr) -> tirx.Expr:
         body = _value(
             node.body,
             known,
@@ -113,14 +116,15 @@ def _stage(node: Expr, known: dict[Any, Any]) -> Any:
     return te.compute(_shape(node.shape, known), element, f"t{len(known)}", varargs_names=_names(node))
 
 
-def _operation(op: str, dtype: str) -> Any:
+def _operation(op: str, dtype: str) -> Callable[..., tirx.Expr]:
     return _LOGICAL[op] if dtype == "bool" and op in _LOGICAL else _OPERATIONS[op]
 
 
-def _value(item: Any, known: dict[Any, Any], variables: Mapping[str, Any]) -> Any:
-    done: dict[Expr, Any] = {}
+def _value(item: Expr | Size, known: _Known, variables: Mapping[str, tirx.Expr]) -> tirx.Expr:
+    """Translate a value or a size into TE. `variables` has TE's variable for each of the IR's loop variables."""
+    done: dict[Expr, tirx.Expr] = {}
 
-    def made(part: Any) -> Any:
+    def translated(part: Expr | Size) -> tirx.Expr:
         if isinstance(part, Expr):
             return done[part]
         terms = (math.prod((done[atom] for atom in atoms), start=factor) for atoms, factor in terms_of(part).items())
@@ -135,9 +139,9 @@ def _value(item: Any, known: dict[Any, Any], variables: Mapping[str, Any]) -> An
         elif op == "load":
             source, zero = known[args[0]], tirx.const(0, "int64")
             done[node] = source(
-                *(_OPERATIONS["clamp"](made(i), zero, n - 1) for i, n in zip(args[1:], source.shape, strict=True))
+                *(_OPERATIONS["clamp"](translated(i), zero, n - 1) for i, n in zip(args[1:], source.shape, strict=True))
             )
         else:
-            operands = list(map(made, args))
+            operands = list(map(translated, args))
             done[node] = converted(operands[0], node.dtype) if op == "cast" else _operation(op, node.dtype)(*operands)
-    return made(item)
+    return translated(item)

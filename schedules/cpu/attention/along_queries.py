@@ -12,8 +12,8 @@ from tvm import tirx
 
 from tilewright.schedules.cpu.attention.softmax import Attention, filled, finite, larger, reciprocal
 from tilewright.schedules.cpu.emit import (
-    Expr,
     Memory,
+    TirExpr,
     bits_as,
     ceil_steps,
     constants,
@@ -43,9 +43,9 @@ _KEY = variable("key") - symbol("key.start")
 _QUERY = variable("query") - symbol("query.start")
 
 
-def _word(low: Expr, high: Expr, *, rounds: bool = False) -> Expr:
-    """Two floats as bfloat16, in the bits of one."""
-    a, b = (bits_as("uint32", x) + tirx.const(0x8000 * rounds, "uint32") for x in (low, high))
+def _word(low: TirExpr, high: TirExpr, *, rounds: bool = False) -> TirExpr:
+    """Pack two floats as bfloat16 into the bits of one float32."""
+    a, b = (bits_as("uint32", x) + tirx.const(0x8000 if rounds else 0, "uint32") for x in (low, high))
     return bits_as("float32", (a >> like(a, 16)) | (b & like(b, 0xFFFF0000)))
 
 
@@ -60,23 +60,26 @@ class _Words:
     lanes: int
     steps: int = 1
 
-    def __call__(self, first: Expr, count: int) -> Iterator[Sequence[Expr]]:
+    def __call__(self, first: TirExpr, count: int) -> Iterator[Sequence[TirExpr]]:
         at = let(first * self.stride + self.start)
         for step in range(0, count * self.stride, self.stride):
             yield [let(self.memory.load(at + (step + v * self.lanes), self.lanes)) for v in range(self.vectors)]
 
 
 class AlongQueries(Attention):
-    """For the scores, queries lie in the lanes: q is transposed, k is read in place, and softmax needs no sum across
-    lanes. For the results they are the rows of a tile, and a block of v is copied into its panel.
+    """The kernel for many queries.
+
+    For the scores, queries lie in the lanes: q is transposed, k is read in place, and softmax needs no sum across
+    lanes. For the results, queries are the rows of a tile, and a block of v is copied into its panel.
 
     In bfloat16, the buffers of q, of the weights and of v hold words, each with two steps of its sum.
     """
 
     def emit(self, scope: Scope) -> None:
+        """Emit the tasks, each of which takes one block of one head's queries."""
         lanes, vectors = self.lanes, self.knobs["vectors"]
         self.width, self.outs = vectors * lanes, round_up(self.out, lanes)
-        self.packing = self.unit.instruction.packing
+        self.packing = self.multiplier.instruction.packing
         self.score = _KEY * self.width + _QUERY
         # The blocks of queries differ by at most a vector, so that little of the last is idle.
         total = ceil_steps(self.queries, lanes)
@@ -86,10 +89,14 @@ class AlongQueries(Attention):
             first, stop = (opaque(end) for end in share(total, counts[-1], block))
             queries = let(first * lanes), let(minimum(stop * lanes, self.queries))
             self.whole = vectors == 1 or let(index(stop - first) >= vectors)
-            kv_head = opaque(head // self.a.group)
+            kv_head = opaque(head // self.step.group)
             self._task(scope.at(batch=batch, head=head, kv_head=kv_head, **{"query.start": queries[0]}), queries)
 
     def _task(self, scope: Scope, queries: Span) -> None:
+        """Emit one task.
+
+        For each block of keys it computes scores, turns them into weights, and adds the weighted values.
+        """
         lanes, width, block = self.lanes, self.width, self.knobs["block_k"]
         rows = round_up(width, self.space.result_tile[0])
         scope = scope.having(
@@ -116,14 +123,18 @@ class AlongQueries(Attention):
         result = read("results", _QUERY * self.outs + variable("out"), "float32") * read("total", _QUERY, "float32")
         sweep_rows(scope, self.axes, "query", queries, "out", (0, self.out), self.out, self.effects(result))
 
-    def _widths(self) -> list[tuple[int, Expr]]:
+    def _widths(self) -> list[tuple[int, TirExpr]]:
+        """Return each number of vectors that a task's queries may fill, with the condition under which they do."""
         vectors = self.knobs["vectors"]
         return [(1, True)] if vectors == 1 else [(vectors, self.whole), (vectors - 1, tirx.Not(self.whole))]
 
     def _stage_queries(self, scope: Scope, queries: Span) -> None:
-        """Scaled, unless that would round them."""
+        """Transpose the task's queries into scratch memory.
+
+        They are scaled on the way, unless that would round them.
+        """
         width, lanes, memory = self.width, self.lanes, scope.memories["queries"]
-        q = self.a.q * self.a.scale if self.packing == 1 else self.a.q
+        q = self.step.q * self.step.scale if self.packing == 1 else self.step.q
         copy = write("queries", variable("depth") * width + _QUERY, q)
         sweep_rows(scope, self.axes, "depth", (0, self.depth), "query", queries, width, [copy])
         if self.packing == 2:
@@ -132,9 +143,9 @@ class AlongQueries(Attention):
                     halves = (memory.load(pair * (2 * width) + (at + row), lanes) for row in (0, width))
                     memory.store(pair * width + at, _word(*halves), lanes)
 
-    def _keys(self, scope: Scope, keys: Span) -> tuple[Memory, Expr, Expr, Expr]:
-        """A block of k: its memory, its start, and its strides along the keys and the steps of a sum."""
-        k = narrowed(self.a.k) if self.packing == 2 else self.a.k
+    def _keys(self, scope: Scope, keys: Span) -> tuple[Memory, TirExpr, TirExpr, TirExpr]:
+        """Return a block of k: its memory, its start, and its strides along the keys and along the steps of a sum."""
+        k = narrowed(self.step.k) if self.packing == 2 else self.step.k
         steps = [stride(k.offset, name) for name in ("key", "depth")] if k.op == "read" else [None]
         if None not in steps:
             start, per_key, per_depth = map(scope.at(key=keys[0], depth=0).index, (k.offset, *steps))
@@ -147,12 +158,15 @@ class AlongQueries(Attention):
         return block, 0, depths, 1
 
     def _scores(self, scope: Scope, keys: Span, queries: Span, vectors: int) -> None:
+        """Store the scaled and biased products of a block of keys and the task's queries in `scores`, a row a key."""
         memory, start, per_key, per_step = self._keys(scope, keys)
         rows, count, scores = self.knobs["rows"], let(keys[1] - keys[0]), scope.memories["scores"]
-        by_key = None if self.a.bias is None or "query" in self.a.bias.variables else self.a.bias  # as padding is
+        by_key = (
+            None if self.step.bias is None or "query" in self.step.bias.variables else self.step.bias
+        )  # as padding is
         with loop(0, ceil_steps(count, rows)) as number:
             starts = [let(start + minimum(number * rows + r, count - 1) * per_key) for r in range(rows)]
-            tile = RegisterTile.of(self.unit, rows, vectors, unroll=2)
+            tile = RegisterTile.of(self.multiplier, rows, vectors, unroll=2)
             panel = _Words(scope.memories["queries"], 0, self.width, vectors, self.lanes)
             tile.add(LhsRows(memory, starts, per_step), panel, self.depth // self.packing)
             for r, sums in enumerate(tile.sums()):
@@ -160,14 +174,14 @@ class AlongQueries(Attention):
                     there = scope.at(key=minimum(number * rows + r, count - 1) + keys[0])
                     bias = let(splat(Values(there)(by_key), self.lanes))
                 for v, value in enumerate(sums):
-                    value = value if self.packing == 1 else value * like(value, float(self.a.scale.number))
+                    value = value if self.packing == 1 else value * like(value, float(self.step.scale.number))
                     value = value if by_key is None else value + bias
                     scores.store(number * (rows * self.width) + (r * self.width + v * self.lanes), value, self.lanes)
-        if self.a.bias is not None and by_key is None:
-            biased = write("scores", self.score, read("scores", self.score, "float32") + self.a.bias)
+        if self.step.bias is not None and by_key is None:
+            biased = write("scores", self.score, read("scores", self.score, "float32") + self.step.bias)
             sweep_rows(scope, self.axes, "key", keys, "query", queries, self.width, [biased])
 
-    def _weights(self, scope: Scope, keys: Span, first_query: Expr, vectors: int) -> None:
+    def _weights(self, scope: Scope, keys: Span, first_query: TirExpr, vectors: int) -> None:
         """Turn the scores into weights, and note in `factors` what the results so far must be multiplied by."""
         lanes, width, packing, count = self.lanes, self.width, self.packing, let(keys[1] - keys[0])
         scores, largest, total, factors = (scope.memories[name] for name in ("scores", "largest", "total", "factors"))
@@ -175,7 +189,7 @@ class AlongQueries(Attention):
         running = [Memory.stack("float32", lanes) for _ in columns]
         for at, cell in zip(columns, running, strict=True):
             cell.store(0, largest.load(at, lanes), lanes)
-        if self.a.causal:  # every query sees the keys up to the first one's
+        if self.step.causal:  # every query sees the keys up to the first query's own
             with loop(opaque(minimum(maximum(first_query + 1 - keys[0], 0), count)), count) as key:
                 ahead = let(splat(index(minimum(keys[0] + key - first_query, width)).astype("int32"), lanes))
                 for at in columns:
@@ -204,22 +218,23 @@ class AlongQueries(Attention):
             total.store(at, cell.load(0, lanes), lanes)
 
     def _stage_values(self, scope: Scope, keys: Span) -> None:
-        """A last word repeats the last key, whose second weight is 0."""
+        """Copy a block of v into its panel. A last word repeats the last key, whose second weight is 0."""
         memory, packing = scope.memories["values"], self.packing
         with loop(0, ceil_steps(keys[1] - keys[0], packing)) as step:
             rows = [let(minimum(keys[0] + step * packing + r, keys[1] - 1)) for r in range(packing)]
             for start in range(0, self.out, self.lanes):
-                parts = [self._load(scope, self.a.v, "out", start, key) for key in rows]
+                parts = [self._load(scope, self.step.v, "out", start, key) for key in rows]
                 memory.store(step * self.outs + start, parts[0] if packing == 1 else _word(*parts), self.lanes)
 
     def _add_values(self, scope: Scope, keys: Span, queries: Span) -> None:
+        """Rescale the results so far, and add the product of a block's weights and values."""
         (rows, most), lanes, memories = self.space.result_tile, self.lanes, scope.memories
         results, live = memories["results"], let(queries[1] - queries[0])
         for start in range(0, self.outs, most * lanes):
             vectors = min(most, (self.outs - start) // lanes)
             with loop(0, ceil_steps(live, rows)) as number:
                 first = let(number * rows)
-                tile = RegisterTile.of(self.unit, rows, vectors, unroll=2)
+                tile = RegisterTile.of(self.multiplier, rows, vectors, unroll=2)
                 # Rows past the last query repeat it.
                 weights = LhsRows(
                     memories["scores"], [let(minimum(first + r, live - 1)) for r in range(rows)], self.width

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tilewright.schedules.cpu.emit import (
-    Expr,
     Memory,
+    TirExpr,
     bits_as,
     fold_lanes,
     let,
@@ -22,7 +22,7 @@ from tilewright.schedules.cpu.emit import (
     zeros,
 )
 from tilewright.schedules.cpu.gemm import lookup
-from tilewright.schedules.cpu.gemm.decoders import Decoder, step_order
+from tilewright.schedules.cpu.gemm.decoders import WeightDecoder, step_order
 from tilewright.schedules.cpu.loops.values import Scope
 from tilewright.search_space.cpu.blocking import ceil_div, round_up
 from tilewright.search_space.cpu.gemm.low_bit import LowBitSpace
@@ -39,27 +39,27 @@ _INFINITY_BITS = 0x7F800000
 
 @dataclass(frozen=True)
 class BlockStatistics:
-    """The scale and the sums that integer arithmetic needs of one `part` of one block of a row, each in every lane."""
+    """The scale and the sums that integer arithmetic needs for one `part` of one block of a row, each in every lane."""
 
     words: Memory
-    at: Expr
+    at: TirExpr
     lanes: int
     part: int
 
     @property
-    def scale(self) -> Expr:
+    def scale(self) -> TirExpr:
         return self._load("float32", 0)
 
     @property
-    def start(self) -> Expr:
-        """Where the integer sums start, which takes the codes' offset away."""
+    def start(self) -> TirExpr:
+        """The value at which the integer sums start, which takes the codes' offset away."""
         return self._load("int32", 1 + 2 * self.part)
 
-    def sum(self, dtype: str) -> Expr:
-        """What a zero multiplies: the sum of the integers."""
+    def sum(self, dtype: str) -> TirExpr:
+        """Return the sum of the row's integers, which a zero multiplies."""
         return self._load(dtype, 2 + 2 * self.part)
 
-    def _load(self, dtype: str, number: int) -> Expr:
+    def _load(self, dtype: str, number: int) -> TirExpr:
         return splat(bits_as(dtype, self.words.load(self.at + number)), self.lanes)
 
 
@@ -67,11 +67,11 @@ class Activations:
     """The left side, as the tiles read it. `words` holds the rows, `stride` apart. A row ends in the
     `BlockStatistics` of its blocks."""
 
-    def __init__(self, space: LowBitSpace, decoder: Decoder, m: Expr, scope: Scope) -> None:
+    def __init__(self, space: LowBitSpace, decoder: WeightDecoder, m: TirExpr, scope: Scope) -> None:
         assert space.contraction.source
         self.space, self._decoder, self._scope, self._lhs = space, decoder, scope, space.contraction.lhs
         panels = self.panels = decoder.panels
-        self._instruction = decoder.unit.instruction
+        self._instruction = decoder.multiplier.instruction
         self._x, self._weight = scope.memories[self._lhs.buffer], scope.memories[space.contraction.source.buffer]
         self._tables = panels.run == 1
         self.unit_words = lookup.WORDS_PER_UNIT if self._tables else panels.unit // self._instruction.packing
@@ -82,26 +82,27 @@ class Activations:
         self.stride = (ceil_div(self._values + self._statistics * panels.blocks, _LINE_WORDS) | 1) * _LINE_WORDS
         self.words = Memory.workspace("uint32", m * self.stride)
 
-    def values_at(self, row: Expr, block: Expr) -> Expr:
+    def values_at(self, row: TirExpr, block: TirExpr) -> TirExpr:
         return let(row * self.stride + block * (self.panels.block_units * self.unit_words))
 
-    def statistics(self, row: Expr, block: Expr, part: int, count: int) -> list[BlockStatistics]:
-        """Those of `count` rows."""
+    def statistics(self, row: TirExpr, block: TirExpr, part: int, count: int) -> list[BlockStatistics]:
+        """Return the statistics of `count` rows from `row` on."""
         at = self._statistics_at(row, block)
         return [BlockStatistics(self.words, at + r * self.stride, self.panels.lanes, part) for r in range(count)]
 
-    def _statistics_at(self, row: Expr, block: Expr) -> Expr:
+    def _statistics_at(self, row: TirExpr, block: TirExpr) -> TirExpr:
         return let(row * self.stride + block * self._statistics + self._values)
 
-    def prepare(self, row: Expr) -> None:
+    def prepare(self, row: TirExpr) -> None:
+        """Convert one row of x, block by block."""
         panels = self.panels
-        whole = panels.blocks - (panels.last_block != panels.block)
+        whole = panels.blocks if panels.last_block == panels.block else panels.blocks - 1
         with loop(0, whole) as block:
             self._block(row, block, panels.block)
         if whole < panels.blocks:
             self._block(row, whole, panels.last_block)
 
-    def _block(self, row: Expr, block: Expr, length: int) -> None:
+    def _block(self, row: TirExpr, block: TirExpr, length: int) -> None:
         chunks = self._read(
             let(self._scope.at(m=row, k0=0).index(self._lhs.offset)), let(block * self.panels.block), length
         )
@@ -121,8 +122,8 @@ class Activations:
             ordered = tirx.Shuffle([let(chunk.astype(vector_type(self._instruction.operands, _CHUNK)))], order)
             self.words.store(target + number * words, bits_as("uint32", ordered), words)
 
-    def _read(self, row: Expr, first: Expr, length: int) -> list[Expr]:
-        """A block in float32, which holds every input exactly, padded with zeros. `row` is the offset of its row."""
+    def _read(self, row: TirExpr, first: TirExpr, length: int) -> list[TirExpr]:
+        """Return a block in float32, which holds every input exactly, padded with zeros. `row` is its row's offset."""
         space, padded = self.space, round_up(length, _CHUNK)
         one_by_one = space.weight.act_order or space.dtype == "int4"
         if length == padded and not one_by_one:
@@ -136,7 +137,7 @@ class Activations:
             staged.store(0, self._x.load(row + first, length), length)
         return [let(staged.load_float(at, _CHUNK)) for at in range(0, padded, _CHUNK)]
 
-    def _element(self, row: Expr, k: Expr) -> Expr:
+    def _element(self, row: TirExpr, k: TirExpr) -> TirExpr:
         if self.space.weight.act_order:
             k = let(bits_as("int32", self._weight.load(k * 4 + self.panels.order_at, 4)).astype("int64"))
         if self.space.dtype != "int4":
@@ -144,8 +145,8 @@ class Activations:
         pair = self._x.load((row + k) >> 1).astype("int32")
         return ((pair << (28 - (k & 1).astype("int32") * 4)) >> 28).astype("int8")
 
-    def _quantize(self, chunks: list[Expr]) -> tuple[list[Expr], Expr]:
-        """int32 chunks, and their scale. A NaN or an infinity makes the scale a NaN."""
+    def _quantize(self, chunks: list[TirExpr]) -> tuple[list[TirExpr], TirExpr]:
+        """Return a block as chunks of int32, and its scale. A NaN or an infinity makes the scale a NaN."""
         if not self.space.quantizes_x:
             return [let(chunk.astype(vector_type("int32", _CHUNK))) for chunk in chunks], tirx.const(1, "float32")
         # Magnitudes order as their bits do, with NaNs on top.
@@ -160,15 +161,15 @@ class Activations:
         scale = tirx.Select(largest < _INFINITY_BITS, step, tirx.const(math.nan, "float32"))
         return [let(bits_as("int32", chunk * boost * factor + _ROUND) - _ROUND_BITS) for chunk in chunks], opaque(scale)
 
-    def _write_statistics(self, at: Expr, chunks: list[Expr], scale: Expr) -> None:
+    def _write_statistics(self, at: TirExpr, chunks: list[TirExpr], scale: TirExpr) -> None:
         space, codes = self.space, self.space.weight.codes
 
         lanes = _CHUNK // self.panels.parts
 
-        def total(values: list[Expr], first: int) -> Expr:
+        def total(values: list[TirExpr], first: int) -> TirExpr:
             sums = functools.reduce(operator.add, values)
-            own = sums if lanes == _CHUNK else tirx.Shuffle([sums], list(range(first, first + lanes)))
-            return let(fold_lanes(own, lanes, operator.add))
+            part = sums if lanes == _CHUNK else tirx.Shuffle([sums], list(range(first, first + lanes)))
+            return let(fold_lanes(part, lanes, operator.add))
 
         statistics = [scale]
         for first in range(0, _CHUNK, lanes):

@@ -12,10 +12,9 @@ from collections.abc import Iterator
 
 from tvm.tirx.script import builder as T
 
-from tilewright.schedules.cpu.codes import optimistically
 from tilewright.schedules.cpu.emit import (
-    Expr,
     Memory,
+    TirExpr,
     ceil_steps,
     digits,
     lanes_in,
@@ -28,6 +27,7 @@ from tilewright.schedules.cpu.emit import (
 )
 from tilewright.schedules.cpu.gemm.microkernel import Cells, Microkernel, Position
 from tilewright.schedules.cpu.gemm.tiles import tile_scope
+from tilewright.schedules.cpu.loops.spill_branches import optimistically
 from tilewright.schedules.cpu.loops.sweeps import sweep_rows
 from tilewright.schedules.cpu.loops.values import Scope
 from tilewright.search_space.cpu.blocking import Task, ceil_div
@@ -47,8 +47,10 @@ def emit_contraction(kind: type[Microkernel], scope: Scope, space: ContractionSp
 
 
 class _Driver:
-    """Emits the loops around a micro-kernel. The buffer "sums" has a slot for each tile whose sums must wait: for
-    later blocks, or for the epilogue."""
+    """An emitter of the loops around a micro-kernel.
+
+    The buffer "sums" has a slot for each tile whose sums must wait, for later blocks of k or for the epilogue.
+    """
 
     def __init__(self, micro: Microkernel, scope: Scope, space: ContractionSpace, knobs: Knobs) -> None:
         self.micro, self.space, self.knobs, self.contraction = micro, space, knobs, space.contraction
@@ -71,6 +73,7 @@ class _Driver:
         self.kept_panels = grid.block_n if micro.order[0] == "k" and not self.one_block else 1
 
     def emit(self, scope: Scope) -> None:
+        """Emit the tasks, and if k is sliced, the loop that adds the slices."""
         grid, dtype = self.grid, self.contraction.sum_dtype
         self.micro.prepare(scope)
         if grid.slices > 1:
@@ -79,20 +82,23 @@ class _Driver:
             )
         counts = [*self.batch.values(), opaque(grid.count)]
         with tasks(let(functools.reduce(operator.mul, counts)), self.knobs["threads"]) as number:
-            *places, part = digits(number, counts)
-            own = self.micro.scratch(scope.at(**dict(zip(self.batch, places, strict=True))))
+            *batch_indices, part = digits(number, counts)
+            task_scope = self.micro.scratch(scope.at(**dict(zip(self.batch, batch_indices, strict=True))))
             if grid.slices == 1:
                 slots = self.kept_tiles * self.kept_panels
-                own = own.having(sums=(Memory.workspace if slots > 1 else Memory.stack)(dtype, slots * self.slot_size))
+                allocate = Memory.workspace if slots > 1 else Memory.stack
+                task_scope = task_scope.having(sums=allocate(dtype, slots * self.slot_size))
             task = grid.task(part)
             tiles, panels, chunks = ((opaque(a), opaque(b)) for a, b in (task.tiles, task.panels, task.chunks))
             with tile_scope(self.micro.instruction):
-                self._nest(Position(own, Task(tiles, panels, chunks, opaque(task.slice)), grid.task(part + 1)), 0)
+                self._nest(
+                    Position(task_scope, Task(tiles, panels, chunks, opaque(task.slice)), grid.task(part + 1)), 0
+                )
         if grid.slices > 1:
             self._add_slices(scope)
 
     def _nest(self, outer: Position, level: int) -> None:
-        """The loops from this level inwards."""
+        """Emit the loops of the micro-kernel's `order`, from this level inwards."""
         axis, fixed = self.micro.order[level], self.micro.order[: level + 1]
         for at in {"k": self._blocks, "n": self._panels, "m": self._tiles}[axis](outer):
             if axis == "k":
@@ -128,16 +134,19 @@ class _Driver:
             yield from self._kinds(dataclasses.replace(at, panel=let(panel)))
 
     def _kinds(self, at: Position) -> Iterator[Position]:
-        """There is code for each kind of panel, and one is picked at run time."""
+        """Yield the position once for each strip.
+
+        There is code for each kind of panel, and one is picked at run time.
+        """
         for strip in self.strips:
             with when(len(self.strips) == 1 or T.And(at.panel >= strip.first, at.panel < strip.first + strip.count)):
-                yield dataclasses.replace(at, strip=strip)
+                yield dataclasses.replace(at, panel_strip=strip)
 
     def _tiles(self, at: Position) -> Iterator[Position]:
         with loop(*at.task.tiles) as tile:
             yield self._at_tile(at, let(tile))
 
-    def _at_tile(self, at: Position, tile: Expr) -> Position:
+    def _at_tile(self, at: Position, tile: TirExpr) -> Position:
         m = self.micro.m
         even = isinstance(m, int) and (m % self.rows == 0 or m < self.rows)
         return dataclasses.replace(
@@ -145,49 +154,51 @@ class _Driver:
         )
 
     def _tile(self, at: Position) -> None:
-        place = self._slot(at)
+        sums_at = self._slot(at)
         for cells in self.micro.multiply(at):
-            self._keep(at, place, cells)
-        self.micro.complete(at, place)
+            self._keep(at, sums_at, cells)
+        self.micro.complete(at, sums_at)
         if self.grid.slices == 1 and not self.by_panel:
             with when(at.last):
-                self._finish(at, place, self.rows)
+                self._finish(at, sums_at, self.rows)
 
-    def _keep(self, at: Position, place: Expr, cells: Cells) -> None:
+    def _keep(self, at: Position, sums_at: TirExpr, cells: Cells) -> None:
+        """Store a tile's sums over its first block of k, and add those over later blocks."""
         sums = at.scope.memories["sums"]
         with when(at.first):
             for offset, value in cells:
-                sums.store(place + offset, value, lanes_in(value))
+                sums.store(sums_at + offset, value, lanes_in(value))
         if at.first is not True:
             with when(T.Not(at.first)):
                 for offset, value in cells:
-                    sums.store(place + offset, sums.load(place + offset, lanes_in(value)) + value, lanes_in(value))
+                    sums.store(sums_at + offset, sums.load(sums_at + offset, lanes_in(value)) + value, lanes_in(value))
 
-    def _slot(self, at: Position) -> Expr:
+    def _slot(self, at: Position) -> TirExpr:
+        """Return the offset of a tile's slot in "sums"."""
         if self.grid.slices > 1:
             return self._shared_slot(at, at.task.slice)
         across = at.panel - at.task.panels[0] if self.kept_panels > 1 else 0
-        return let((across * self.kept_tiles + (at.place if self.kept_tiles > 1 else 0)) * self.slot_size)
+        return let((across * self.kept_tiles + (at.index_in_task if self.kept_tiles > 1 else 0)) * self.slot_size)
 
-    def _shared_slot(self, at: Position, part: Expr) -> Expr:
+    def _shared_slot(self, at: Position, part: TirExpr) -> TirExpr:
         return let(((at.panel + part * self.grid.panels) * self.grid.tiles + at.tile) * self.slot_size)
 
-    def _finish(self, at: Position, place: Expr, most_rows: int) -> None:
-        """The epilogue, on the rows from the position's tile on. Their sums start at `place`."""
-        row, column, found = let(at.tile * self.rows), at.column, self.contraction
+    def _finish(self, at: Position, sums_at: TirExpr, most_rows: int) -> None:
+        """Emit the epilogue for the rows from the position's tile on. Their sums start at `sums_at`."""
+        row, column, product = let(at.tile * self.rows), at.column, self.contraction
         offset = (variable("m") - symbol("m.start")) * self.width + variable("n") - symbol("n.start") + symbol("slot")
-        sums = {slot(0, found.sum_dtype): read("sums", offset, found.sum_dtype)}
-        effects = rewrite(found.epilogue, lambda node: node, sums)
-        scope = at.scope.at(**{"m.start": row, "n.start": column, "slot": place})
+        sums = {slot(0, product.sum_dtype): read("sums", offset, product.sum_dtype)}
+        effects = rewrite(product.epilogue, lambda node: node, sums)
+        scope = at.scope.at(**{"m.start": row, "n.start": column, "slot": sums_at})
         rows, columns = (row, row + at.rows), self.micro.columns(at)
 
         def sweep(scope: Scope) -> None:
             if self.space.transposed:
                 # The rows start anywhere, which a sweep is told by not being given their extent.
-                axes = {name: extent for name, extent in found.axes.items() if name != "m"}
+                axes = {name: extent for name, extent in product.axes.items() if name != "m"}
                 sweep_rows(scope, axes, "n", columns, "m", rows, most_rows, effects)
             else:
-                sweep_rows(scope, found.axes, "m", rows, "n", columns, self.width, effects)
+                sweep_rows(scope, product.axes, "m", rows, "n", columns, self.width, effects)
 
         optimistically(scope, effects, sweep)
 
@@ -199,10 +210,10 @@ class _Driver:
             tile, panel = digits(number, [grid.tiles, grid.panels])
             whole = grid.task(0)
             for at in self._kinds(self._at_tile(Position(scope, whole, whole, panel=panel), tile)):
-                places = [self._shared_slot(at, part) for part in range(grid.slices)]
+                starts = [self._shared_slot(at, part) for part in range(grid.slices)]
                 count = 1 if at.strip.along_k else scope.lanes
                 with loop(0, at.rows) as r, loop(0, at.strip.width // count) as v:
                     cell = let(r * self.width + v * count)
-                    total = functools.reduce(operator.add, (sums.load(place + cell, count) for place in places))
-                    sums.store(places[0] + cell, total, count)
-                self._finish(at, places[0], self.rows)
+                    total = functools.reduce(operator.add, (sums.load(start + cell, count) for start in starts))
+                    sums.store(starts[0] + cell, total, count)
+                self._finish(at, starts[0], self.rows)

@@ -1,4 +1,4 @@
-"""The code of each row in search_space/instructions.py. Operands come as 32-bit words, of whatever type."""
+"""The code of each instruction in search_space/instructions.py. Operands come as 32-bit words, of whatever type."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from tilewright.schedules.cpu.emit import Expr, bits_as, intrinsic, let, splat, vector_type
+from tilewright.schedules.cpu.emit import TirExpr, bits_as, intrinsic, let, splat, vector_type
 from tilewright.search_space.hardware import Isa
 from tilewright.search_space.instructions import MADDUBS, Instruction
 
@@ -47,8 +46,8 @@ define {sums} @ordered_fma({sums} %sum, {sums} %x, {sums} %w) {{
 """
 
 
-def pinned(dtype: str, value: Expr) -> Expr:
-    """A running integer sum, hidden from LLVM. It would do all products first and then run out of registers."""
+def pinned(dtype: str, value: TirExpr) -> TirExpr:
+    """Hide a running integer sum from LLVM, which would do all the products first and then run out of registers."""
     words = bits_as("uint32", value)
     return bits_as(dtype, tirx.call_pure_extern(words.ty, "pinned", words))
 
@@ -58,8 +57,8 @@ class Multiplier:
     """An instruction on one instruction set. A run of steps adds into a partial sum, from `begin` to `end`.
 
     Attributes:
-        largest_code: The most that an unsigned right side holds.
-        ordered: Whether AVX2's multiply-adds stay in place and in the order written. In an unrolled tile that takes
+        largest_code: The greatest value in an unsigned right side.
+        ordered: True if AVX2's multiply-adds stay in place and in the order written. In an unrolled tile that takes
             every register, LLVM would load ahead and then keep a sum on the stack, which halves the speed.
     """
 
@@ -68,72 +67,77 @@ class Multiplier:
     largest_code: int = 255
     ordered: bool = False
 
-    def declare(self) -> AbstractContextManager[Any]:
-        """The scope in which its steps, and `pinned`, may be used."""
+    def declare(self) -> AbstractContextManager[object]:
+        """Return the scope in which the instruction's steps, and `pinned`, may be used."""
         name, lanes = self.instruction.name, self.isa.lanes
         types = {"sums": f"<{lanes} x float>", "words": f"<{lanes} x i32>", "halves": f"<{2 * lanes} x bfloat>"}
-        source = _BFLOAT_WRAPPER if name in _BFLOAT_INTRINSICS else _ORDERED_FMA if self.ordered else _PINNED
+        source = _ORDERED_FMA if self.ordered else _PINNED
+        if name in _BFLOAT_INTRINSICS:
+            source = _BFLOAT_WRAPPER
         register = "w" if self.isa.name == "neon" else "v"
         source = source.format(name=name, intrinsic=_BFLOAT_INTRINSICS.get(name), register=register, **types)
-        scope: AbstractContextManager[Any] = T.attr(0, "pragma_import_llvm", source)
+        scope: AbstractContextManager[object] = T.attr(0, "pragma_import_llvm", source)
         return scope
 
     @property
     def longest_run(self) -> int:
-        """`vpmaddubsw` adds two products in an int16, and a run of steps stays there. A step adds at most
-        2 · code · 128 in size. A power of two divides an unrolled loop evenly."""
+        """The most steps between `begin` and `end`.
+
+        `vpmaddubsw` adds two products in an int16, and a run of steps stays there. A step adds at most 2 · code · 128
+        in size. A power of two divides an unrolled loop evenly.
+        """
         if self.instruction is not MADDUBS:
             return sys.maxsize
         return 1 << (32767 // (2 * self.largest_code * 128)).bit_length() - 1
 
-    def begin(self, total: Expr) -> Expr:
+    def begin(self, total: TirExpr) -> TirExpr:
         return None if self.instruction is MADDUBS else total
 
-    def step(self, partial: Expr, x: Expr, weight: Expr) -> Expr:
+    def step(self, partial: TirExpr, x: TirExpr, weight: TirExpr) -> TirExpr:
         return _STEPS[self.instruction.name](self, partial, x, weight)
 
-    def end(self, total: Expr, partial: Expr) -> Expr:
+    def end(self, total: TirExpr, partial: TirExpr) -> TirExpr:
         if self.instruction is not MADDUBS:
             return partial
         return _portable(self, total, partial, splat(tirx.const(1, "int16"), 2 * self.isa.lanes))
 
 
-_Intrinsic = Callable[[Multiplier, Expr, Expr, Expr], Expr]
+_Intrinsic = Callable[[Multiplier, TirExpr, TirExpr, TirExpr], TirExpr]
 
 
-def _fma(unit: Multiplier, total: Expr, x: Expr, weight: Expr) -> Expr:
+def _fma(multiplier: Multiplier, total: TirExpr, x: TirExpr, weight: TirExpr) -> TirExpr:
     x, weight = bits_as("float32", x), bits_as("float32", weight)
-    return tirx.call_extern(total.ty, "ordered_fma", total, x, weight) if unit.ordered else x * weight + total
+    return tirx.call_extern(total.ty, "ordered_fma", total, x, weight) if multiplier.ordered else x * weight + total
 
 
-def _bfloat(unit: Multiplier, total: Expr, x: Expr, weight: Expr) -> Expr:
+def _bfloat(multiplier: Multiplier, total: TirExpr, x: TirExpr, weight: TirExpr) -> TirExpr:
     return tirx.call_pure_extern(
-        total.ty, unit.instruction.name, total, bits_as("uint32", x), bits_as("uint32", weight)
+        total.ty, multiplier.instruction.name, total, bits_as("uint32", x), bits_as("uint32", weight)
     )
 
 
-def _portable(unit: Multiplier, total: Expr, x: Expr, weight: Expr) -> Expr:
-    """Pairs of int16, which every instruction set can multiply and which never saturate."""
-    a, b, lanes = bits_as("int16", x), bits_as("int16", weight), unit.isa.lanes
-    if unit.isa.name in _PAIR_SUMS:
-        return pinned("int32", total + intrinsic(_PAIR_SUMS[unit.isa.name], "int32", lanes, a, b))
+def _portable(multiplier: Multiplier, total: TirExpr, x: TirExpr, weight: TirExpr) -> TirExpr:
+    """Multiply pairs of int16, which every instruction set can do and which never saturates."""
+    a, b, lanes = bits_as("int16", x), bits_as("int16", weight), multiplier.isa.lanes
+    if multiplier.isa.name in _PAIR_SUMS:
+        return pinned("int32", total + intrinsic(_PAIR_SUMS[multiplier.isa.name], "int32", lanes, a, b))
     terms = let(a.astype(vector_type("int32", 2 * lanes)) * b.astype(vector_type("int32", 2 * lanes)))
     even, odd = (tirx.Shuffle([terms], list(range(start, 2 * lanes, 2))) for start in (0, 1))
     return pinned("int32", total + let(even + odd))
 
 
-def _maddubs(unit: Multiplier, partial: Expr, x: Expr, codes: Expr) -> Expr:
-    name = "x86.avx2.pmadd.ub.sw" if unit.isa.name == "avx2" else "x86.avx512.pmaddubs.w.512"
-    pairs = intrinsic(name, "int16", 2 * unit.isa.lanes, bits_as("int8", codes), bits_as("int8", x))
+def _maddubs(multiplier: Multiplier, partial: TirExpr, x: TirExpr, codes: TirExpr) -> TirExpr:
+    name = "x86.avx2.pmadd.ub.sw" if multiplier.isa.name == "avx2" else "x86.avx512.pmaddubs.w.512"
+    pairs = intrinsic(name, "int16", 2 * multiplier.isa.lanes, bits_as("int8", codes), bits_as("int8", x))
     return pairs if partial is None else pinned("int16", partial + pairs)
 
 
 def _on_bytes(name: str) -> _Intrinsic:
-    def step(unit: Multiplier, total: Expr, x: Expr, weight: Expr) -> Expr:
+    def step(multiplier: Multiplier, total: TirExpr, x: TirExpr, weight: TirExpr) -> TirExpr:
         operands = [bits_as("int8", x), bits_as("int8", weight)]
-        if unit.instruction.unsigned:  # x86 takes the unsigned operand first
+        if multiplier.instruction.unsigned:  # x86 takes the unsigned operand first
             operands.reverse()
-        return intrinsic(name.format(bits=32 * unit.isa.lanes), "int32", unit.isa.lanes, total, *operands)
+        return intrinsic(name.format(bits=32 * multiplier.isa.lanes), "int32", multiplier.isa.lanes, total, *operands)
 
     return step
 

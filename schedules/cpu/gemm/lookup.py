@@ -12,8 +12,8 @@ from collections.abc import Callable
 from tvm import tirx
 
 from tilewright.schedules.cpu.emit import (
-    Expr,
     Memory,
+    TirExpr,
     bits_as,
     constants,
     let,
@@ -32,9 +32,11 @@ WORDS_PER_UNIT = 16
 _UNITS_PER_RUN = 4
 
 
-def write_tables(panels: CodePanels, x: Memory, units: int, tables: Memory, start: Expr) -> None:
-    """Tables for the int16 inputs in `x`. A negative input is lifted by the largest code times its size,
-    which keeps every entry from 0 to 768."""
+def write_tables(panels: CodePanels, x: Memory, units: int, tables: Memory, start: TirExpr) -> None:
+    """Write the look-up tables for the int16 inputs in `x`.
+
+    A negative input is lifted by the largest code times its size, which keeps every entry from 0 to 768.
+    """
     per_nibble, largest = 4 // panels.bits, 2**panels.bits - 1
     with loop(0, 2 * units) as nibble:
         entries = zeros("int16", 16)
@@ -52,9 +54,9 @@ def block_sums(
     tables: LhsRows,
     vectors: int,
     units: int,
-    codes: Callable[[Expr], Callable[[int, int], Expr]],
-) -> list[list[Expr]]:
-    """One block's int32 sums by row and vector.
+    codes: Callable[[TirExpr], Callable[[int, int], TirExpr]],
+) -> list[list[TirExpr]]:
+    """Return one block's int32 sums, by row and vector.
 
     `codes(first)` opens a run of units, and gives a register's bytes by unit and number.
     """
@@ -65,9 +67,9 @@ def block_sums(
         cell.store(0, zeros("uint16", 2 * lanes), 2 * lanes)
     nibbles = splat(tirx.const(0x0F0F0F0F, "uint32"), lanes)
 
-    def run(first: Expr, count: int) -> None:
+    def run(first: TirExpr, count: int) -> None:
         load, start = codes(first), let(first * WORDS_PER_UNIT)
-        partial: dict[tuple[int, int, int], Expr] = {}
+        partial: dict[tuple[int, int, int], TirExpr] = {}
         for unit in range(count):
             words = [load(unit, number) for number in range(registers)]
             for nibble in range(2):
@@ -76,10 +78,10 @@ def block_sums(
                     at = tables.starts[r] + (unit * WORDS_PER_UNIT + 8 * nibble + 4 * half)
                     table = let(tables.memory.load(start + at, 4))
                     for number, index in enumerate(indices):
-                        found = shuffle_bytes(multiplier.isa.name, lanes, table, index)
+                        looked_up = shuffle_bytes(multiplier.isa.name, lanes, table, index)
                         if (before := partial.get((r, number, half))) is not None:
-                            found = let(pinned("uint8", before + found))
-                        partial[r, number, half] = found
+                            looked_up = let(pinned("uint8", before + looked_up))
+                        partial[r, number, half] = looked_up
         for r, number in itertools.product(rows, range(registers)):
             low, high = (let(bits_as("uint16", partial[r, number, half])) for half in range(2))
             even, odd = sums[r][number]
@@ -96,7 +98,7 @@ def block_sums(
     return [[vector for even, odd in row for vector in _in_order(even, odd, lanes)] for row in sums]
 
 
-def _in_order(both: Memory, odd: Memory, lanes: int) -> list[Expr]:
+def _in_order(both: Memory, odd: Memory, lanes: int) -> list[TirExpr]:
     odds = let(odd.load(0, 2 * lanes))
     evens = let(both.load(0, 2 * lanes) - (odds << 8))
     order = [column // 2 + column % 2 * 2 * lanes for column in range(4 * lanes)]

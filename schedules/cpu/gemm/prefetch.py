@@ -1,4 +1,8 @@
-"""What a tile of the dense micro-kernel prefetches, for each choice of the knob."""
+"""The prefetches of the dense micro-kernel, for each choice of the knob.
+
+"near" and "far" stream the weight some way ahead. "panel" fetches the next panel, and "both" streams too. "out" adds
+the tile's results to "panel". "x" fetches later rows of x, and "next" whatever of both sides is used next.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import itertools
 
 from tvm import tirx
 
-from tilewright.schedules.cpu.emit import Expr, Memory, index, let, minimum, opaque, when
+from tilewright.schedules.cpu.emit import Memory, TirExpr, index, let, minimum, opaque, when
 from tilewright.schedules.cpu.gemm.microkernel import Microkernel, Position
 from tilewright.schedules.cpu.gemm.tiles import Prefetch
 from tilewright.search_space.cpu.blocking import ceil_div
@@ -20,7 +24,7 @@ _STREAMS = {"near": (4096, 2), "far": (16384, 2), "both": (512, 1)}
 
 
 class Prefetcher:
-    """Emits what the knob `prefetch` asks for."""
+    """An emitter of what the knob `prefetch` asks for."""
 
     def __init__(self, micro: Microkernel, space: DenseSpace) -> None:
         self.micro, self.space, self.knobs, self.rows = micro, space, micro.knobs, micro.rows
@@ -29,10 +33,10 @@ class Prefetcher:
         self.count = sum(strip.count for strip in self.strips)
         self.panels_per_task = max(min(micro.tuned.panels // micro.tuned.parts_n, self.count), 1)
         # The output and a residual, if they lie in rows.
-        found = accesses(space.contraction.epilogue)
-        self.results = [a for a in found if stride(a.offset, "n") == 1 and stride(a.offset, "m") not in (0, None)]
+        touched = accesses(space.contraction.epilogue)
+        self.results = [a for a in touched if stride(a.offset, "n") == 1 and stride(a.offset, "m") not in (0, None)]
 
-    def begin(self, at: Position, weight: Memory, start: Expr) -> Prefetch:
+    def begin(self, at: Position, weight: Memory, start: TirExpr) -> Prefetch:
         """Emit what comes before a tile's loop, and return what comes within it. Its panel's block is at `start`."""
         kind, per_step, parts = self.knobs["prefetch"], at.strip.width * self.panels.packing, []
         if kind in _STREAMS:
@@ -53,24 +57,30 @@ class Prefetcher:
                 self._results(at, at.tile + int(down), at.column + (0 if down else at.strip.columns))
             parts += self._next(at, weight)
 
-        def prefetch(step: Expr, count: int) -> None:
+        def prefetch(step: TirExpr, count: int) -> None:
             for part in parts:
                 part(step, count)
 
         return prefetch
 
-    def _x_at(self, at: Position, row: Expr, k: Expr) -> Expr:
+    def _x_at(self, at: Position, row: TirExpr, k: TirExpr) -> TirExpr:
         return opaque(at.scope.at(m=row, k0=k).index(self.lhs.offset))
 
-    def _share_of_panel(self, at: Position, weight: Memory, start: Expr) -> Prefetch:
-        """While a panel serves all of the task's tiles, each tile fetches its share of a later one. The weight then
-        arrives at an even rate, however far away it lies."""
+    def _share_of_panel(self, at: Position, weight: Memory, start: TirExpr) -> Prefetch:
+        """Return a prefetch of the tile's share of the panel at `start`.
+
+        While one panel serves all of the task's tiles, each tile fetches its share of a later one. The weight then
+        arrives at an even rate, however far away it lies.
+        """
         share = ceil_div(at.strip.width * self.panels.packing, self.micro.tiles_per_task)
         steps = ceil_div((at.stop - at.start) * self.space.inner, self.panels.packing)
-        return _run(weight, opaque(start + at.place * (steps * share)), share)
+        return _run(weight, opaque(start + at.index_in_task * (steps * share)), share)
 
-    def _results(self, at: Position, tile: Expr, column: Expr) -> None:
-        """A large output is far away too. Unannounced, its stores would wait in one burst."""
+    def _results(self, at: Position, tile: TirExpr, column: TirExpr) -> None:
+        """Prefetch one tile's results.
+
+        A large output is far away too, and its stores would otherwise wait in one burst.
+        """
         for access in self.results:
             corner = opaque(at.scope.at(m=tile * self.rows, n=column).index(access.offset))
             apart, line = let(at.scope.index(stride(access.offset, "m"))), CACHE_LINE // DTYPE_BYTES[access.dtype]
@@ -78,13 +88,14 @@ class Prefetcher:
                 at.scope.memories[access.buffer].prefetch(corner + (r * apart + c), 2, access.write)
 
     def _share_of_results(self, at: Position) -> Prefetch:
-        """The same for the tile's own results, spread over its steps."""
+        """Return a prefetch of the tile's own results, spread over its steps."""
         scope, top, left = at.scope, let(at.tile * self.rows), at.column
         across = ceil_div(4 * at.strip.columns, CACHE_LINE)
 
-        def prefetch(step: Expr, count: int) -> None:
+        def prefetch(step: TirExpr, count: int) -> None:
             lines, runs = self.rows * across, max(self.space.k // (count * self.panels.packing), 1)
-            for number in range(share := ceil_div(lines, runs)):
+            share = ceil_div(lines, runs)
+            for number in range(share):
                 line = let(minimum(step // count * share + number, lines - 1))
                 here = scope.at(m=top + line // across, n=left + line % across * (CACHE_LINE // 4))
                 for access in self.results:
@@ -93,7 +104,8 @@ class Prefetcher:
         return prefetch
 
     def _next(self, at: Position, weight: Memory) -> list[Prefetch]:
-        """Shares of the weight and of x that are first used next: in this block, the next block or the next task."""
+        """Return prefetches of the weight and of x that are first used next: in this block, the next, or the next
+        task."""
         task, other, tile, panel = at.task, at.next_task, at.tile, at.panel
         first_tile = _choose(at.last, other.tiles[0], task.tiles[0])
         first_panel = _choose(at.last, other.panels[0], task.panels[0])
@@ -102,7 +114,7 @@ class Prefetcher:
         if self.knobs["inner"] == "m":
             more = panel + 1 < minimum(task.panels[1], self.count)
             w_panel, w_start = _choose(more, panel + 1, first_panel), _choose(more, at.start, start)
-            x_tile, x_start = first_tile + at.place, start
+            x_tile, x_start = first_tile + at.index_in_task, start
         else:
             more = tile + 1 < task.tiles[1]
             x_tile, x_start = _choose(more, tile + 1, first_tile), _choose(more, at.start, start)
@@ -113,28 +125,28 @@ class Prefetcher:
         x_at = self._x_at(at, x_tile * self.rows + across * rows, x_start)
         return [self._share_of_panel(at, weight, w_at), self._rows_of_x(at.scope.memories[self.lhs.buffer], x_at, rows)]
 
-    def _rows_of_x(self, x: Memory, start: Expr, rows: int) -> Prefetch:
-        """The runs that together step over a cache line each fetch that line of some of the rows."""
+    def _rows_of_x(self, x: Memory, start: TirExpr, rows: int) -> Prefetch:
+        """Return a prefetch of some rows of x. The runs that together step over a cache line share that line's rows."""
         line, apart = CACHE_LINE // x.itemsize, self.space.row_stride or 0
 
-        def prefetch(step: Expr, count: int) -> None:
+        def prefetch(step: TirExpr, count: int) -> None:
             k, span = step * self.panels.packing, count * self.panels.packing
-            each = ceil_div(rows * span, line)
+            per_run = ceil_div(rows * span, line)
             turn = (k & (line - 1)) >> (span.bit_length() - 1)
-            at = let(start + (k & -line) + turn * (each * apart))
-            for row in range(each):
+            at = let(start + (k & -line) + turn * (per_run * apart))
+            for row in range(per_run):
                 x.prefetch(at + row * apart, 2)
 
         return prefetch
 
 
-def _run(memory: Memory, start: Expr, per_step: int, level: int = 2) -> Prefetch:
-    def prefetch(step: Expr, count: int) -> None:
+def _run(memory: Memory, start: TirExpr, per_step: int, level: int = 2) -> Prefetch:
+    def prefetch(step: TirExpr, count: int) -> None:
         for offset in range(0, count * per_step, CACHE_LINE // memory.itemsize):
             memory.prefetch(start + step * per_step + offset, level)
 
     return prefetch
 
 
-def _choose(condition: Expr, first: Expr, second: Expr) -> Expr:
+def _choose(condition: TirExpr, first: TirExpr, second: TirExpr) -> TirExpr:
     return opaque(first if condition is True else tirx.Select(condition, index(first), index(second)))

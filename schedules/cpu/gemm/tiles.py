@@ -15,8 +15,8 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tilewright.schedules.cpu.emit import (
-    Expr,
     Memory,
+    TirExpr,
     bits_as,
     constants,
     fold_lanes,
@@ -31,8 +31,8 @@ from tilewright.schedules.cpu.emit import (
 from tilewright.schedules.cpu.gemm.intrinsics import TILE_INTRINSICS, Multiplier
 from tilewright.search_space.instructions import Instruction
 
-# It is called before each run of the inner loop, with the run's first step and its number of steps.
-Prefetch = Callable[[Expr, int], None]
+# A function that is called before each run of the inner loop, with the run's first step and its number of steps.
+Prefetch = Callable[[TirExpr, int], None]
 
 # Two multiply-add units with a latency of four cycles need this many independent sums.
 _SUMS_IN_FLIGHT = 8
@@ -43,10 +43,10 @@ class LhsRows:
     """The left side: where each of a tile's rows starts, and the elements from one step to the next."""
 
     memory: Memory
-    starts: Sequence[Expr]
-    step: Expr
+    starts: Sequence[TirExpr]
+    step: TirExpr
 
-    def words(self, at: Expr, count: int = 1) -> Expr:
+    def words(self, at: TirExpr, count: int = 1) -> TirExpr:
         if self.memory.dtype == "float32":
             return self.memory.load(at)
         return bits_as("uint32", self.memory.load(at, 4 * count // self.memory.itemsize))
@@ -58,8 +58,8 @@ class Rhs(Protocol):
     @property
     def steps(self) -> int: ...
 
-    def __call__(self, first: Expr, count: int) -> Iterator[Sequence[Expr]]:
-        """The vectors of each step in a run of units. Each is made just before the step that uses it."""
+    def __call__(self, first: TirExpr, count: int) -> Iterator[Sequence[TirExpr]]:
+        """Yield the vectors of each step in a run of units. Each is made just before the step that uses it."""
 
 
 @dataclass(frozen=True)
@@ -67,20 +67,20 @@ class RhsPanel:
     """A right side in memory, with `stride` elements for each step. Narrower ones are widened as they are loaded."""
 
     memory: Memory
-    start: Expr
+    start: TirExpr
     stride: int
     vectors: int
     operands: str
     steps: int = 1
 
-    def __call__(self, first: Expr, count: int) -> Iterator[Sequence[Expr]]:
+    def __call__(self, first: TirExpr, count: int) -> Iterator[Sequence[TirExpr]]:
         at, length = let(self.start + first * (self.steps * self.stride)), self.stride // self.vectors
         for step in range(0, count * self.steps * self.stride, self.stride):
             offsets = range(step, step + self.stride, length)
             yield [let(widened(self.memory, at + offset, length, self.operands)) for offset in offsets]
 
 
-def widened(memory: Memory, at: Expr, count: int, dtype: str) -> Expr:
+def widened(memory: Memory, at: TirExpr, count: int, dtype: str) -> TirExpr:
     if dtype == memory.dtype:
         return memory.load(at, count)
     return (
@@ -89,47 +89,69 @@ def widened(memory: Memory, at: Expr, count: int, dtype: str) -> Expr:
 
 
 def chains_for(rows: int, vectors: int, unroll: int) -> int:
-    """Copies of a small tile's sums, which take turns so that no multiply-add waits for the last."""
+    """Return how many copies of a small tile's sums take turns, so that no multiply-add waits for the last."""
     return max(1, min(unroll, _SUMS_IN_FLIGHT // (rows * vectors)))
 
 
 class RegisterTile:
-    """For an instruction that takes one row. Each row's sums begin at its `starts`, a vector, or at zero."""
+    """A tile of sums for an instruction that takes one row.
+
+    A row's sums begin at its vector in `starts`, or at zero.
+    """
 
     def __init__(
-        self, unit: Multiplier, rows: int, vectors: int, unroll: int, chains: int = 1, starts: Sequence[Expr] = ()
+        self,
+        multiplier: Multiplier,
+        rows: int,
+        vectors: int,
+        unroll: int,
+        chains: int = 1,
+        starts: Sequence[TirExpr] = (),
     ) -> None:
-        self.unit, self.rows, self.vectors, self.unroll, self.lanes = unit, rows, vectors, unroll, unit.isa.lanes
-        self.dtype, self._starts = unit.instruction.accumulator, starts
+        self.multiplier, self.rows, self.vectors, self.unroll, self.lanes = (
+            multiplier,
+            rows,
+            vectors,
+            unroll,
+            multiplier.isa.lanes,
+        )
+        self.dtype, self._starts = multiplier.instruction.accumulator, starts
         self._begin(chains)
 
     @staticmethod
-    def of(unit: Multiplier, rows: int, vectors: int, unroll: int, starts: Sequence[Expr] = ()) -> RegisterTile:
-        """The tile for an instruction, over a right side in memory."""
-        instruction, isa = unit.instruction, unit.isa
+    def of(
+        multiplier: Multiplier, rows: int, vectors: int, unroll: int, starts: Sequence[TirExpr] = ()
+    ) -> RegisterTile:
+        """Return the kind of tile that suits an instruction, over a right side in memory."""
+        instruction, isa = multiplier.instruction, multiplier.isa
         if instruction.rows > 1:
-            return (MatrixTile if instruction.tile_registers else PairTile)(unit, rows, vectors, unroll, 1, starts)
+            kind = MatrixTile if instruction.tile_registers else PairTile
+            return kind(multiplier, rows, vectors, unroll, 1, starts)
         full = (instruction.name, isa.name) == ("fma", "avx2") and (rows + 1) * vectors + 1 >= isa.registers
-        unit = dataclasses.replace(unit, ordered=full)
-        return RegisterTile(unit, rows, vectors, unroll, chains_for(rows, vectors, unroll), starts)
+        multiplier = dataclasses.replace(multiplier, ordered=full)
+        return RegisterTile(multiplier, rows, vectors, unroll, chains_for(rows, vectors, unroll), starts)
 
-    def add(self, lhs: LhsRows, rhs: Rhs, units: Expr, prefetch: Prefetch | None = None, streams: int = 1) -> None:
-        """With several `streams`, the units are cut into that many ranges, which take turns."""
+    def add(self, lhs: LhsRows, rhs: Rhs, units: TirExpr, prefetch: Prefetch | None = None, streams: int = 1) -> None:
+        """Add the products over `units` of the right side.
+
+        With several `streams`, that many ranges of them take turns.
+        """
         unroll = self.unroll if streams == 1 else streams
         runs = let(units // unroll)
-        with self.unit.declare(), loop(0, runs) as number:
+        with self.multiplier.declare(), loop(0, runs) as number:
             if prefetch:
                 prefetch(number * (unroll * rhs.steps), unroll * rhs.steps)
             if streams == 1:
                 self._run(lhs, rhs, number * unroll, unroll)
-            for stream in range(streams if streams > 1 else 0):
-                self._run(lhs, rhs, runs * stream + number, 1, stream)
+            else:
+                for stream in range(streams):
+                    self._run(lhs, rhs, runs * stream + number, 1, stream)
         if unroll > 1 and not (isinstance(units, int) and units % unroll == 0):
             with loop(runs * unroll, units) as number:
                 self._run(lhs, rhs, number, 1)
 
-    def sums(self) -> list[list[Expr]]:
-        """By row and vector."""
+    def sums(self) -> list[list[TirExpr]]:
+        """Return the sums, by row and vector."""
         return [
             [
                 functools.reduce(operator.add, (cell.load(0, self.lanes) for cell in same))
@@ -144,36 +166,38 @@ class RegisterTile:
             [self._row(None if chain else start, self.vectors) for start in starts] for chain in range(chains)
         ]
 
-    def _row(self, start: Expr, count: int) -> list[Memory]:
+    def _row(self, start: TirExpr, count: int) -> list[Memory]:
         cells = [Memory.stack(self.dtype, self.lanes) for _ in range(count)]
         for cell in cells:
             cell.store(0, zeros(self.dtype, self.lanes) if start is None else start, self.lanes)
         return cells
 
-    def _run(self, lhs: LhsRows, rhs: Rhs, first: Expr, count: int, chain: int = 0) -> None:
-        unit, lanes = self.unit, self.lanes
+    def _run(self, lhs: LhsRows, rhs: Rhs, first: TirExpr, count: int, chain: int = 0) -> None:
+        multiplier, lanes = self.multiplier, self.lanes
         at, operands = let(first * (rhs.steps * lhs.step)), rhs(first, count)
-        for begin in range(0, count * rhs.steps, unit.longest_run):
-            partial: dict[Memory, Expr] = {}
-            for step, columns in enumerate(itertools.islice(operands, unit.longest_run), begin):
+        for begin in range(0, count * rhs.steps, multiplier.longest_run):
+            partial: dict[Memory, TirExpr] = {}
+            for step, columns in enumerate(itertools.islice(operands, multiplier.longest_run), begin):
                 for start, cells in zip(lhs.starts, self._cells[(chain + step) % len(self._cells)], strict=True):
                     x = let(splat(lhs.words(at + start + step * lhs.step), lanes))
                     for cell, column in zip(cells, columns, strict=True):
-                        before = partial[cell] if cell in partial else unit.begin(cell.load(0, lanes))
-                        partial[cell] = let(unit.step(before, x, column))
+                        before = partial[cell] if cell in partial else multiplier.begin(cell.load(0, lanes))
+                        partial[cell] = let(multiplier.step(before, x, column))
             for cell, value in partial.items():
-                cell.store(0, unit.end(cell.load(0, lanes), value), lanes)
+                cell.store(0, multiplier.end(cell.load(0, lanes), value), lanes)
 
-    def _from_starts(self, sums: Sequence[Sequence[Expr]]) -> list[list[Expr]]:
+    def _from_starts(self, sums: Sequence[Sequence[TirExpr]]) -> list[list[TirExpr]]:
         starts = self._starts or [None] * self.rows
         return [[x if start is None else x + start for x in row] for row, start in zip(sums, starts, strict=False)]
 
 
 class PairTile(RegisterTile):
-    """For Arm's matrix instructions, which multiply two rows by two columns over two steps. The columns' words are
-    zipped as they are loaded, so the layout is the one that a dot product reads."""
+    """A tile for Arm's matrix instructions, which multiply two rows by two columns over two steps.
 
-    def sums(self) -> list[list[Expr]]:
+    The columns' words are zipped as they are loaded, so the layout is the one that a dot product reads.
+    """
+
+    def sums(self) -> list[list[TirExpr]]:
         rows = [
             [
                 tirx.Shuffle([cell.load(0, 4) for cell in cells[v : v + 2]], [first, first + 1, first + 4, first + 5])
@@ -187,7 +211,7 @@ class PairTile(RegisterTile):
     def _begin(self, chains: int) -> None:
         self._cells = [[self._row(None, 2 * self.vectors) for _ in range(0, self.rows, 2)]]
 
-    def _run(self, lhs: LhsRows, rhs: Rhs, first: Expr, count: int, chain: int = 0) -> None:
+    def _run(self, lhs: LhsRows, rhs: Rhs, first: TirExpr, count: int, chain: int = 0) -> None:
         at, operands = let(first * (rhs.steps * lhs.step)), rhs(first, count)
         starts = [*lhs.starts, lhs.starts[-1]]  # an odd row is taken twice
         for step in range(0, count * rhs.steps, 2):
@@ -199,14 +223,16 @@ class PairTile(RegisterTile):
                 both = [lhs.words(at + start + step * lhs.step, 2) for start in starts[2 * row : 2 * row + 2]]
                 x = let(tirx.Shuffle(both, [0, 1, 2, 3]))
                 for cell, column in zip(cells, columns, strict=True):
-                    cell.store(0, self.unit.step(cell.load(0, 4), x, column), 4)
+                    cell.store(0, self.multiplier.step(cell.load(0, 4), x, column), 4)
 
 
 class MatrixTile(RegisterTile):
-    """For AMX, within `tile_scope`. Its first four registers hold sums, the next two rows of the left side, and the
-    last two a panel's steps. Rows come in sixteens, and lie evenly apart."""
+    """A tile for AMX, for use within `tile_scope`. Rows come in sixteens, and lie evenly apart.
 
-    def sums(self) -> list[list[Expr]]:
+    The first four tile registers hold sums, the next two rows of the left side, and the last two a panel's steps.
+    """
+
+    def sums(self) -> list[list[TirExpr]]:
         width = self.vectors * self.lanes
         memory = Memory.stack(self.dtype, self.rows * width)
         for register, (row, column) in enumerate(self._corners):
@@ -219,7 +245,7 @@ class MatrixTile(RegisterTile):
         for register in range(len(self._corners)):
             _amx("tilezero", register)
 
-    def _run(self, lhs: LhsRows, rhs: Rhs, first: Expr, count: int, chain: int = 0) -> None:
+    def _run(self, lhs: LhsRows, rhs: Rhs, first: TirExpr, count: int, chain: int = 0) -> None:
         assert isinstance(rhs, RhsPanel)
         apart = index((lhs.starts[1] - lhs.starts[0]) * lhs.memory.itemsize)
         for step in (first * rhs.steps + 16 * number for number in range(count * rhs.steps // 16)):
@@ -229,12 +255,20 @@ class MatrixTile(RegisterTile):
                 at = rhs.start + step * rhs.stride + v * (rhs.stride // self.vectors)
                 _amx("tileloadd64", 6 + v % 2, rhs.memory.address(at), index(64 * self.vectors))
                 for number in range(self.rows // 16):
-                    _amx(TILE_INTRINSICS[self.unit.instruction.name], number * self.vectors + v, 4 + number, 6 + v % 2)
+                    _amx(
+                        TILE_INTRINSICS[self.multiplier.instruction.name],
+                        number * self.vectors + v,
+                        4 + number,
+                        6 + v % 2,
+                    )
 
 
 @contextmanager
 def tile_scope(instruction: Instruction) -> Iterator[None]:
-    """Gives AMX's registers 16 rows of 64 bytes. They belong to a thread, which may run another library's code next."""
+    """Configure AMX's registers as 16 rows of 64 bytes, and release them afterwards.
+
+    They belong to the thread, which may run another library's code next.
+    """
     if instruction.tile_registers:
         config = Memory.stack("uint8", 64)
         config.store(0, constants("uint8", [1, *[0] * 15, *[64, 0] * 8, *[0] * 16, *[16] * 8, *[0] * 8]), 64)
@@ -244,31 +278,33 @@ def tile_scope(instruction: Instruction) -> Iterator[None]:
         _amx("tilerelease")
 
 
-def _amx(name: str, *operands: Expr) -> None:
-    """A Python number names a register."""
-    operands = tuple(tirx.const(each, "int8") if isinstance(each, int) else each for each in operands)
+def _amx(name: str, *operands: TirExpr) -> None:
+    """Emit an AMX intrinsic. A Python number among the operands names a register."""
+    operands = tuple(tirx.const(operand, "int8") if isinstance(operand, int) else operand for operand in operands)
     T.evaluate(tirx.call_llvm_intrin("void", f"llvm.x86.{name}", *operands))
 
 
 def dot_products(
-    unit: Multiplier, lhs: LhsRows, rhs: Memory, columns: Sequence[Expr], length: Expr, ragged: int
-) -> list[list[Expr]]:
-    """Each row times each of the columns that start at these places, are stored along k, and are padded with zeros.
-    `ragged` is what `length` leaves over after whole vectors, if it leaves any."""
-    lanes, dtype = unit.isa.lanes, unit.instruction.operands
-    step = lanes * unit.instruction.packing
+    multiplier: Multiplier, lhs: LhsRows, rhs: Memory, columns: Sequence[TirExpr], length: TirExpr, ragged: int
+) -> list[list[TirExpr]]:
+    """Return the dot product of each row with each column, for columns that are stored along k and padded with zeros.
+
+    `columns` are their offsets in `rhs`. `ragged` is what `length` leaves over after whole vectors, if it leaves any.
+    """
+    lanes, dtype = multiplier.isa.lanes, multiplier.instruction.operands
+    step = lanes * multiplier.instruction.packing
     sums = [[Memory.stack("float32", lanes) for _ in columns] for _ in lhs.starts]
     for register in itertools.chain(*sums):
         register.store(0, zeros("float32", lanes), lanes)
 
-    def run(at: Expr, read: Callable[[Expr], Expr]) -> None:
+    def run(at: TirExpr, read: Callable[[TirExpr], TirExpr]) -> None:
         loaded = [let(widened(rhs, start + at, step, dtype)) for start in columns]
         for start, row in zip(lhs.starts, sums, strict=True):
             value = let(read(start + at))
             for register, column in zip(row, loaded, strict=True):
-                register.store(0, unit.step(register.load(0, lanes), value, column), lanes)
+                register.store(0, multiplier.step(register.load(0, lanes), value, column), lanes)
 
-    def read_end(at: Expr) -> Expr:
+    def read_end(at: TirExpr) -> TirExpr:
         # What follows the row in memory may be a NaN, or not be mapped.
         end = Memory.stack(dtype, step)
         end.store(0, zeros(end.storage, step), step)
@@ -276,7 +312,7 @@ def dot_products(
         return end.load(0, step)
 
     whole = let(length // step)
-    with unit.declare(), loop(0, whole) as number:
+    with multiplier.declare(), loop(0, whole) as number:
         run(number * step, lambda at: lhs.memory.load(at, step))
     if ragged:
         with when(length % step != 0):
@@ -285,6 +321,6 @@ def dot_products(
 
 
 def rows_of_dots(rows: int, columns: int) -> int:
-    """How many of a tile's rows take their dot products together, so that no multiply-add waits for the last."""
+    """Return how many of a tile's rows take their dot products together, so that no multiply-add waits for the last."""
     most = -(-_SUMS_IN_FLIGHT // columns)
     return -(-rows // -(-rows // most))

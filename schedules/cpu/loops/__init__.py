@@ -1,1 +1,1 @@
-"""The IR as vector loops: plain nests, and the staging and the epilogues of other steps."""
+"""This package emits the IR as vector loops: plain nests, and the staging and the epilogues of other steps."""

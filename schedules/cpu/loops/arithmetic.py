@@ -8,8 +8,8 @@ import itertools
 from tvm import tirx
 
 from tilewright.schedules.cpu import vector_math
-from tilewright.schedules.cpu.emit import Expr, intrinsic, lanes_in, let, like, narrow, opaque, vector_type, widen
-from tilewright.search_space.ir.expressions import CODES, HALVES, REALS
+from tilewright.schedules.cpu.emit import TirExpr, intrinsic, lanes_in, let, like, narrow, opaque, vector_type, widen
+from tilewright.search_space.ir.expressions import CODES, HALVES, REALS, compute_dtype
 
 _PLAIN = {
     "add": tirx.Add,
@@ -35,7 +35,10 @@ define <16 x i16> @to_bfloat16(<16 x float> %value) {
 
 
 def wrapping_functions(lanes: int) -> str:
-    """LLVM source for `computed`. TVM's own wide integer arithmetic promises LLVM that it never wraps."""
+    """Return the LLVM source of the integer functions that `computed` calls.
+
+    TVM's own 32-bit and 64-bit arithmetic promises LLVM that it never wraps, and torch's does wrap.
+    """
     functions = []
     for op, bits, count in itertools.product(_WRAPPING, (32, 64), (1 << i for i in range(lanes.bit_length()))):
         kind = f"i{bits}" if count == 1 else f"<{count} x i{bits}>"
@@ -44,12 +47,9 @@ def wrapping_functions(lanes: int) -> str:
     return "\n".join(functions)
 
 
-def held_as(dtype: str) -> str:
-    return "float32" if dtype in (*HALVES, CODES) else dtype
-
-
-def converted(x: Expr, source: str, dtype: str) -> Expr:
-    lanes, held = lanes_in(x), held_as(dtype)
+def converted(x: TirExpr, source: str, dtype: str) -> TirExpr:
+    """Convert `x` from the IR's dtype `source` to `dtype`, as torch does."""
+    lanes, held = lanes_in(x), compute_dtype(dtype)
     if dtype == "bool":
         return tirx.Not(tirx.EQ(x, like(x, 0)))
     if source == "bool":
@@ -62,8 +62,8 @@ def converted(x: Expr, source: str, dtype: str) -> Expr:
     return widen(let(narrow(x, dtype)), dtype, lanes) if dtype in HALVES else x
 
 
-def computed(op: str, dtype: str, *operands: Expr) -> Expr:
-    """`dtype` is that of the operands."""
+def computed(op: str, dtype: str, *operands: TirExpr) -> TirExpr:
+    """Apply one of the IR's operations. `dtype` is that of the operands."""
     if dtype == "bool":
         return _logical(op, *operands)
     if op == "ne":
@@ -71,13 +71,17 @@ def computed(op: str, dtype: str, *operands: Expr) -> Expr:
     return _real(op, dtype, *operands) if dtype in REALS else _integer(op, dtype, *operands)
 
 
-def _logical(op: str, a: Expr, b: Expr = None) -> Expr:
-    if op in ("and", "min", "or", "max", "not"):
-        return tirx.Not(a) if op == "not" else (tirx.And if op in ("and", "min") else tirx.Or)(a, b)
+def _logical(op: str, a: TirExpr, b: TirExpr = None) -> TirExpr:
+    if op == "not":
+        return tirx.Not(a)
+    if op in ("and", "min"):
+        return tirx.And(a, b)
+    if op in ("or", "max"):
+        return tirx.Or(a, b)
     return computed("ne" if op == "xor" else op, "uint8", *(converted(x, "bool", "uint8") for x in (a, b)))
 
 
-def _real(op: str, dtype: str, a: Expr, b: Expr = None) -> Expr:
+def _real(op: str, dtype: str, a: TirExpr, b: TirExpr = None) -> TirExpr:
     if op in _PLAIN:
         return _PLAIN[op](a, b)
     if op in ("min", "max"):
@@ -91,7 +95,7 @@ def _real(op: str, dtype: str, a: Expr, b: Expr = None) -> Expr:
     return vector_math.FUNCTIONS[op](a)
 
 
-def _integer(op: str, dtype: str, a: Expr, b: Expr = None) -> Expr:
+def _integer(op: str, dtype: str, a: TirExpr, b: TirExpr = None) -> TirExpr:
     if op in _WRAPPING and dtype in ("int32", "int64"):
         return tirx.call_pure_extern(a.ty, f"{op}_{dtype}x{lanes_in(a)}", a, b)
     if op in ("neg", "abs"):
@@ -111,8 +115,8 @@ def _integer(op: str, dtype: str, a: Expr, b: Expr = None) -> Expr:
     return (bitwise | _PLAIN)[op](a, b)
 
 
-def _divided(op: str, dtype: str, a: Expr, b: Expr) -> Expr:
-    """The CPU traps on a divisor of 0, and on the least number over −1."""
+def _divided(op: str, dtype: str, a: TirExpr, b: TirExpr) -> TirExpr:
+    """Divide integers, avoiding the two cases on which the CPU traps: a divisor of 0, and the least number over −1."""
     if dtype == "uint8":
         return (tirx.Mod if op == "fmod" else tirx.Div)(a, tirx.Max(b, like(b, 1)))
     minus_one = let(tirx.EQ(b, like(b, -1)))

@@ -1,4 +1,4 @@
-"""A plain loop nest. Threads share items, which are tiles of the pointwise axes."""
+"""The kernel of a plain loop nest. Threads share items, which are tiles of the pointwise axes."""
 
 from __future__ import annotations
 
@@ -11,17 +11,23 @@ from collections.abc import Iterator, Mapping
 
 from tvm import tirx
 
-from tilewright.schedules.cpu.codes import by_marks
-from tilewright.schedules.cpu.emit import Expr, Memory, digits, fold_lanes, let, loop, minimum, opaque, tasks, when
+from tilewright.schedules.cpu.emit import Memory, TirExpr, digits, fold_lanes, let, loop, minimum, opaque, tasks, when
 from tilewright.schedules.cpu.loops.arithmetic import computed, converted
+from tilewright.schedules.cpu.loops.spill_branches import by_marks
 from tilewright.schedules.cpu.loops.sweeps import Effects, Span, sweep, sweep_rows
 from tilewright.schedules.cpu.loops.values import Scope, Values
 from tilewright.search_space.cpu.blocking import share
 from tilewright.search_space.cpu.loops import INNER, LoopSpace
 from tilewright.search_space.cpu.repair import RepairSpace
-from tilewright.search_space.ir import expressions as source
 from tilewright.search_space.ir.access import accesses
-from tilewright.search_space.ir.expressions import REALS, nodes, rewrite, symbol, variable
+from tilewright.search_space.ir.expressions import (
+    REALS,
+    Expr,
+    nodes,
+    rewrite,
+    symbol,
+    variable,
+)
 from tilewright.search_space.ir.nests import Axes, Pass, read, write
 from tilewright.search_space.ir.program import cost
 from tilewright.search_space.ir.simplify import flatten
@@ -37,17 +43,18 @@ def emit_loops(scope: Scope, space: LoopSpace, knobs: Knobs) -> None:
 
 
 def emit_repair(scope: Scope, space: RepairSpace, _: Knobs) -> None:
-    """The calling thread scans the flags, so that no other is woken unless one is set."""
-    repair, found = space.repair, Memory.stack("uint8", 1)
-    found.store(0, tirx.const(0, "uint8"))
+    """Emit a repair. The calling thread scans the flags, so that no other thread is woken unless one is set."""
+    repair, any_set = space.repair, Memory.stack("uint8", 1)
+    any_set.store(0, tirx.const(0, "uint8"))
     with loop(0, scope.index(repair.flag_count)) as number:
-        found.store(0, found.load(0) | scope.memories[repair.flags].load(number))
-    with when(tirx.NE(found.load(0), tirx.const(0, "uint8"))):
+        any_set.store(0, any_set.load(0) | scope.memories[repair.flags].load(number))
+    with when(tirx.NE(any_set.load(0), tirx.const(0, "uint8"))):
         _Nest(space.loops, space.schedule, repair.condition).emit(scope)
 
 
 @contextlib.contextmanager
 def nested(scope: Scope, axes: Axes) -> Iterator[Scope]:
+    """Open a loop for each axis, and yield the scope within them all."""
     with contextlib.ExitStack() as stack:
         for name, extent in axes.items():
             scope = scope.at(**{name: stack.enter_context(loop(0, scope.index(extent)))})
@@ -55,45 +62,51 @@ def nested(scope: Scope, axes: Axes) -> Iterator[Scope]:
 
 
 class _Nest:
-    def __init__(self, space: LoopSpace, knobs: Knobs, condition: source.Expr | None = None) -> None:
+    """An emitter of one nest. With a `condition`, only the rows at which it holds are computed."""
+
+    def __init__(self, space: LoopSpace, knobs: Knobs, condition: Expr | None = None) -> None:
         self.space, self.knobs, self.axes, self.condition = space, knobs, space.nest.axes, condition
         self.vector: str = knobs["vector"]
         # Slots are buffers: of one element, or of one tile.
-        self.place = 0 if self.vector == INNER else variable(self.vector) - symbol("tile.start")
+        self.slot_offset = 0 if self.vector == INNER else variable(self.vector) - symbol("tile.start")
         self.slots = {e.slot: e.dtype for e in space.nest.effects if e.op == "fold"}
         self.kept = space.shared if knobs["keep"] else []
-        self.passes = [self._with_buffers(number, each) for number, each in enumerate(space.nest.passes)]
+        self.passes = [self._with_buffers(number, nest_pass) for number, nest_pass in enumerate(space.nest.passes)]
 
-    def _with_buffers(self, number: int, each: Pass) -> Pass:
-        place = flatten(list(map(variable, each.axes)), list(each.axes.values()))
+    def _with_buffers(self, number: int, nest_pass: Pass) -> Pass:
+        """Return a pass in which slots and kept values are reads and writes of scratch buffers."""
+        offset = flatten(list(map(variable, nest_pass.axes)), list(nest_pass.axes.values()))
         passes = self.space.nest.passes
         kept = [
-            (f"kept{i}", node, first) for i, (node, first) in enumerate(self.kept) if passes[first].axes == each.axes
+            (f"kept{i}", node, first)
+            for i, (node, first) in enumerate(self.kept)
+            if passes[first].axes == nest_pass.axes
         ]
-        effects = (*each.effects, *(write(name, place, node) for name, node, first in kept if first == number))
-        known = {node: read(name, place, node.dtype) for name, node, first in kept if first < number}
+        effects = (*nest_pass.effects, *(write(name, offset, node) for name, node, first in kept if first == number))
+        known = {node: read(name, offset, node.dtype) for name, node, first in kept if first < number}
 
-        def rule(node: source.Expr) -> source.Expr:
+        def rule(node: Expr) -> Expr:
             if node.op == "fold" and node.kind == "set":
-                return write(f"slot{node.slot}", self.place, node.value)
-            return read(f"slot{node.slot}", self.place, node.dtype) if node.op == "slot" else node
+                return write(f"slot{node.slot}", self.slot_offset, node.value)
+            return read(f"slot{node.slot}", self.slot_offset, node.dtype) if node.op == "slot" else node
 
-        return Pass(each.axes, rewrite(effects, rule, known))
+        return Pass(nest_pass.axes, rewrite(effects, rule, known))
 
     def emit(self, scope: Scope) -> None:
+        """Emit the tasks, each of which takes a run of items."""
         items, threads = self.space.items(self.knobs), self.knobs["threads"]
         counts = [let(scope.index(count)) for _, count in items.values()]
         total = let(math.prod(counts))
         parts = let(minimum(total, threads * self.knobs["tasks"]))
         with tasks(parts, threads) as task:
             scope = scope.having(**self._scratch(scope))
-            for own in by_marks(scope, self.space.nest.effects):
+            for branch in by_marks(scope, self.space.nest.effects):
                 with loop(*map(opaque, share(total, parts, task))) as item:
                     spans = {}
                     for (name, (step, count)), number in zip(items.items(), digits(item, counts), strict=True):
-                        start, extent = let(number * step), own.index(self.axes[name])
+                        start, extent = let(number * step), branch.index(self.axes[name])
                         spans[name] = (0, extent) if count == 1 else (start, let(minimum(start + step, extent)))
-                    self._item(own.at(**{name: span[0] for name, span in spans.items()}), spans)
+                    self._item(branch.at(**{name: span[0] for name, span in spans.items()}), spans)
 
     def _scratch(self, scope: Scope) -> dict[str, Memory]:
         memories = {f"slot{n}": Memory.stack(dtype, max(self.knobs["tile"], 1)) for n, dtype in self.slots.items()}
@@ -114,25 +127,25 @@ class _Nest:
                 self._passes(scope, spans)
 
     def _passes(self, scope: Scope, spans: Mapping[str, Span]) -> None:
-        for each, original in zip(self.passes, self.space.nest.passes, strict=True):
+        for nest_pass, original in zip(self.passes, self.space.nest.passes, strict=True):
             if self.vector != INNER:
-                self._across(scope.at(**{"tile.start": spans[self.vector][0]}), each, spans[self.vector])
-            elif each.axes:
-                self._along(scope, each, self.space.inner_axis(original))
+                self._across(scope.at(**{"tile.start": spans[self.vector][0]}), nest_pass, spans[self.vector])
+            elif nest_pass.axes:
+                self._along(scope, nest_pass, self.space.inner_axis(original))
             else:
                 values = Values(scope)
-                for effect in each.effects:
+                for effect in nest_pass.effects:
                     values.write(effect)
 
-    def _along(self, scope: Scope, each: Pass, axis: str) -> None:
-        """Vectors run along one of the pass's axes, and a reduction ends by folding their lanes."""
+    def _along(self, scope: Scope, nest_pass: Pass, axis: str) -> None:
+        """Emit a pass with vectors along one of its own axes. A reduction then ends by folding their lanes."""
         lanes, unroll = scope.lanes, self.knobs["unroll"]
-        folds = {effect.slot: (effect.kind, effect.dtype) for effect in each.effects if effect.op == "fold"}
+        folds = {effect.slot: (effect.kind, effect.dtype) for effect in nest_pass.effects if effect.op == "fold"}
         # A vector of a 64-bit type is two registers, and each such sum fills the pipeline while another waits.
-        wide = [number for number, (_, dtype) in folds.items() if dtype.endswith("64")]
-        copies = {number: max(unroll // (2 * len(wide)), 1) if number in wide else unroll for number in folds}
+        doubles = [number for number, (_, dtype) in folds.items() if dtype.endswith("64")]
+        copies = {number: max(unroll // (2 * len(doubles)), 1) if number in doubles else unroll for number in folds}
         partial = {n: [_Register(dtype, lanes) for _ in range(copies[n])] for n, (_, dtype) in folds.items()}
-        scope = _with_invariants(scope, each)
+        scope = _with_invariants(scope, nest_pass)
         for number, registers in partial.items():
             for register in registers:
                 register.set(Values(scope, axis)(identity(*folds[number])))
@@ -148,58 +161,66 @@ class _Nest:
                 after = computed(REDUCTIONS[kind], term.dtype, before, value)
                 register.set(after if values.count is None else tirx.Select(values.mask, after, before))
 
-        with nested(scope, {name: extent for name, extent in each.axes.items() if name != axis}) as inner:
+        with nested(scope, {name: extent for name, extent in nest_pass.axes.items() if name != axis}) as inner:
             sweep(
-                inner, {**self.axes, **each.axes}, axis, (0, inner.index(each.axes[axis])), each.effects, unroll, visit
+                inner,
+                {**self.axes, **nest_pass.axes},
+                axis,
+                (0, inner.index(nest_pass.axes[axis])),
+                nest_pass.effects,
+                unroll,
+                visit,
             )
         for number, (kind, dtype) in folds.items():
 
-            def combine(a: Expr, b: Expr, op: str = REDUCTIONS[kind], dtype: str = dtype) -> Expr:
+            def combine(a: TirExpr, b: TirExpr, op: str = REDUCTIONS[kind], dtype: str = dtype) -> TirExpr:
                 return opaque(computed(op, dtype, let(a), let(b)))
 
             total = functools.reduce(combine, (register.get() for register in partial[number]))
             Values(scope).store(f"slot{number}", 0, fold_lanes(total, lanes, combine))
 
-    def _across(self, scope: Scope, each: Pass, span: Span) -> None:
-        """Vectors run along a pointwise axis, and each lane reduces its own terms, several at a visit."""
-        axes, unroll = {**self.axes, **each.axes}, self.knobs["unroll"]
-        if not each.axes:
-            sweep(scope, axes, self.vector, span, each.effects, unroll)
+    def _across(self, scope: Scope, nest_pass: Pass, span: Span) -> None:
+        """Emit a pass with vectors along a pointwise axis. Each lane reduces its own terms, several at a visit."""
+        axes, unroll = {**self.axes, **nest_pass.axes}, self.knobs["unroll"]
+        if not nest_pass.axes:
+            sweep(scope, axes, self.vector, span, nest_pass.effects, unroll)
             return
 
-        def visit_at(points: list[dict[str, Expr]], fresh: bool, where: Scope) -> None:
+        def visit_at(points: list[dict[str, TirExpr]], fresh: bool, where: Scope) -> None:
+            """Add the terms at these points to the slots. If they are `fresh`, the slots hold nothing yet."""
+
             def visit(values: Values, effects: Effects, _: int) -> None:
                 there = [Values(values.scope.at(**point), self.vector, values.count) for point in points]
                 for effect in effects:
                     if effect.op == "write":
-                        for each in there:
-                            each.write(effect)
+                        for at_point in there:
+                            at_point.write(effect)
                         continue
                     number, kind, term = effect.args
                     terms = [
-                        *([] if fresh else [values(read(f"slot{number}", self.place, term.dtype))]),
+                        *([] if fresh else [values(read(f"slot{number}", self.slot_offset, term.dtype))]),
                         *(at(term) for at in there),
                     ]
                     total = functools.reduce(lambda a, b: opaque(computed(REDUCTIONS[kind], term.dtype, a, b)), terms)
-                    values.store(f"slot{number}", self.place, total)
+                    values.store(f"slot{number}", self.slot_offset, total)
 
-            sweep(where, axes, self.vector, span, each.effects, 1, visit)
+            sweep(where, axes, self.vector, span, nest_pass.effects, 1, visit)
 
-        extents = list(each.axes.values())
-        per_term = sum(map(cost, each.effects)) + 2 * len(accesses(each.effects)) + 1
+        extents = list(nest_pass.axes.values())
+        per_term = sum(map(cost, nest_pass.effects)) + 2 * len(accesses(nest_pass.effects)) + 1
         if all(isinstance(extent, int) for extent in extents) and math.prod(extents) * per_term <= _WINDOW:
             visit_at(
-                [dict(zip(each.axes, point, strict=True)) for point in itertools.product(*map(range, extents))],
+                [dict(zip(nest_pass.axes, point, strict=True)) for point in itertools.product(*map(range, extents))],
                 True,
                 scope,
             )
             return
-        if folds := [effect for effect in each.effects if effect.op == "fold"]:
-            starts = [write(f"slot{e.slot}", self.place, identity(e.kind, e.dtype)) for e in folds]
+        if folds := [effect for effect in nest_pass.effects if effect.op == "fold"]:
+            starts = [write(f"slot{e.slot}", self.slot_offset, identity(e.kind, e.dtype)) for e in folds]
             sweep(scope, axes, self.vector, span, starts, 1)
-        *outer, last = each.axes
-        with nested(scope, {name: each.axes[name] for name in outer}) as inner:
-            extent = let(inner.index(each.axes[last]))
+        *outer, last = nest_pass.axes
+        with nested(scope, {name: nest_pass.axes[name] for name in outer}) as inner:
+            extent = let(inner.index(nest_pass.axes[last]))
             if isinstance(extent, int) and extent * per_term <= _WINDOW // 4:
                 unroll = extent  # a window's row
             rounds = let(extent // unroll)
@@ -210,11 +231,11 @@ class _Nest:
                     visit_at([{last: number}], False, inner)
 
 
-def _with_invariants(scope: Scope, each: Pass) -> Scope:
+def _with_invariants(scope: Scope, nest_pass: Pass) -> Scope:
     """Compute the floats that are the same throughout a pass. LLVM would not, where the pass also writes."""
-    values, inner = Values(scope), set(each.axes)
-    operands = (arg for node in nodes(each.effects) if node.variables & inner for arg in node.args)
-    fixed = (x for x in operands if isinstance(x, source.Expr) and x.dtype in REALS and not x.variables & inner)
+    values, inner = Values(scope), set(nest_pass.axes)
+    operands = (arg for node in nodes(nest_pass.effects) if node.variables & inner for arg in node.args)
+    fixed = (x for x in operands if isinstance(x, Expr) and x.dtype in REALS and not x.variables & inner)
     return dataclasses.replace(scope, known={node: values(node) for node in fixed if node.op != "const"})
 
 
@@ -224,9 +245,9 @@ class _Register:
     def __init__(self, dtype: str, lanes: int) -> None:
         self._memory, self._lanes = Memory.stack(dtype, lanes), lanes
 
-    def get(self) -> Expr:
+    def get(self) -> TirExpr:
         value = self._memory.load(0, self._lanes)
         return let(converted(value, "uint8", "bool") if self._memory.dtype == "bool" else value)
 
-    def set(self, value: Expr) -> None:
+    def set(self, value: TirExpr) -> None:
         self._memory.store(0, converted(value, "bool", "uint8") if self._memory.dtype == "bool" else value, self._lanes)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from tilewright.schedules.cpu.emit import (
-    Expr,
     Memory,
+    TirExpr,
     ceil_steps,
     distance,
     let,
@@ -21,20 +21,29 @@ from tilewright.schedules.cpu.emit import (
 from tilewright.schedules.cpu.loops.values import Scope, Values
 from tilewright.search_space.cpu.blocking import round_up
 from tilewright.search_space.cpu.loops import transposable
-from tilewright.search_space.ir import expressions as source
 from tilewright.search_space.ir.access import FIRST_LANE, Access, once_a_vector, stride
-from tilewright.search_space.ir.expressions import HALVES, Size, cast, nodes, rewrite, symbol, variable
+from tilewright.search_space.ir.expressions import (
+    HALVES,
+    Expr,
+    Size,
+    cast,
+    nodes,
+    rewrite,
+    symbol,
+    variable,
+)
 from tilewright.search_space.ir.nests import Axes, read
 from tilewright.search_space.ir.simplify import bounds, ranges_of, simplify
 
-Effects = Sequence[source.Expr]
-Span = tuple[Expr, Expr]  # start and stop
+Effects = Sequence[Expr]
+Span = tuple[TirExpr, TirExpr]  # start and stop
 Visit = Callable[[Values, Effects, int], None]  # the last argument numbers the unrolled copies
 
 _MOST_SEGMENTS = 12
 
 
 def write_all(values: Values, effects: Effects, _: int) -> None:
+    """Emit the writes of one vector. Two writes that interleave become contiguous stores."""
     pending = list(effects)
     while pending:
         effect = pending.pop(0)
@@ -44,33 +53,36 @@ def write_all(values: Values, effects: Effects, _: int) -> None:
             values.write(effect)
 
 
-def _side_by_side(even: source.Expr, odd: source.Expr, axis: str) -> bool:
+def _side_by_side(even: Expr, odd: Expr, axis: str) -> bool:
     return bool(even.buffer == odd.buffer and odd.offset - even.offset == 1 and stride(even.offset, axis) == 2)
 
 
-def _write_pairs(values: Values, even: source.Expr, odd: source.Expr) -> None:
+def _write_pairs(values: Values, even: Expr, odd: Expr) -> None:
     (buffer, offset, _), lanes = even.args, values.lanes
     both = [values(even.value), values(odd.value)]
     for half in (0, 1):
         pairs = tirx.Shuffle(both, [half * lanes // 2 + i // 2 + i % 2 * lanes for i in range(lanes)])
-        there = values.scope.at(place=values.index(offset) + half * lanes)
-        Values(there, "place").store(buffer, variable("place"), let(pairs))
+        there = values.scope.at(offset=values.index(offset) + half * lanes)
+        Values(there, "offset").store(buffer, variable("offset"), let(pairs))
 
 
 def sweep(
     scope: Scope, axes: Axes, axis: str, span: Span, effects: Effects, unroll: int, visit: Visit = write_all
 ) -> None:
-    """Visit the span a vector at a time. `axes` has the extents of all variables. If it has the axis's own,
-    the span must start at a multiple of the lanes, and end at one or at the axis's end."""
+    """Visit the span a vector at a time, `unroll` vectors in each turn of the loop.
+
+    `axes` has the extents of all variables. If it has that of `axis` too, the span must start at a multiple of the
+    lanes, and end at one or at the axis's end.
+    """
     lanes, segments = scope.lanes, _segments(axes, axis, tuple(effects))
     aligned = len(segments) == 1 and axis in axes
     whole = aligned and isinstance(axes[axis], int) and axes[axis] % lanes == 0
 
-    def at(place: Expr, count: Expr = None) -> Values:
-        return Values(scope.at(**{axis: place, FIRST_LANE: place}), axis, count)
+    def at(position: TirExpr, count: TirExpr = None) -> Values:
+        return Values(scope.at(**{axis: position, FIRST_LANE: position}), axis, count)
 
-    for low, high, own in segments:
-        own = once_a_vector(own, axis, lanes) if aligned else own
+    for low, high, simplified in segments:
+        simplified = once_a_vector(simplified, axis, lanes) if aligned else simplified
         start = let(maximum(span[0], low) if low else span[0])
         length = let(
             distance(*span) if len(segments) == 1 else (span[1] if high is None else minimum(span[1], high)) - start
@@ -81,18 +93,18 @@ def sweep(
         if not (isinstance(rounds, int) and rounds == 0):
             with loop(0, rounds) as number:
                 for copy in range(unroll):
-                    visit(at(number * (unroll * lanes) + start + copy * lanes), own, copy)
+                    visit(at(number * (unroll * lanes) + start + copy * lanes), simplified, copy)
         if unroll > 1 and not (isinstance(vectors, int) and vectors % unroll == 0):
             with loop(rounds * unroll, vectors) as number:
-                visit(at(number * lanes + start), own, 0)
+                visit(at(number * lanes + start), simplified, 0)
         rest = 0 if whole else let(length & (lanes - 1))
         if not (isinstance(rest, int) and rest == 0):
             with when(rest > 0):
-                visit(at(vectors * lanes + start, rest), own, 0)
+                visit(at(vectors * lanes + start, rest), simplified, 0)
 
 
-def _segments(axes: Axes, axis: str, effects: tuple[source.Expr, ...]) -> list[tuple[int, int | None, Effects]]:
-    """The axis cut where a padding or a joint begins, with what each piece simplifies to."""
+def _segments(axes: Axes, axis: str, effects: tuple[Expr, ...]) -> list[tuple[int, int | None, Effects]]:
+    """Cut the axis where a padding or a concatenation begins. Return each piece's bounds and simplified effects."""
     ranges, cuts = ranges_of(axes), set()
     for node in nodes(effects):
         step = stride(node.value, axis) if node.op in ("clamp", "negative") else None
@@ -122,8 +134,10 @@ def sweep_rows(
     effects: Effects,
     unroll: int = 1,
 ) -> None:
-    """Write a rectangle whose span is at most `longest`. Reads that are contiguous along `block` are
-    first transposed into scratch memory, a vector of rows at a time."""
+    """Write a rectangle of `rows` along `block` by `span` along `axis`, where the span is at most `longest`.
+
+    Reads that are contiguous along `block` are first transposed into scratch memory, a vector of rows at a time.
+    """
     lanes = scope.lanes
     reads = [
         n for n in nodes(tuple(effects)) if n.op == "read" and n.dtype in (*HALVES, "float32", "int32", "int8", "uint8")
@@ -135,9 +149,9 @@ def sweep_rows(
         return
 
     pitch = round_up(longest, lanes)
-    place = (variable(block) - symbol("transposed.row")) * pitch + variable(axis) - symbol("transposed.start")
+    offset = (variable(block) - symbol("transposed.row")) * pitch + variable(axis) - symbol("transposed.start")
     held = ["int32" if "int" in node.dtype else "float32" for node in reads]
-    staged = {node: cast(read(f"transposed{i}", place, held[i]), node.dtype) for i, node in enumerate(reads)}
+    staged = {node: cast(read(f"transposed{i}", offset, held[i]), node.dtype) for i, node in enumerate(reads)}
     effects = rewrite(tuple(effects), lambda node: node, staged)
     scope = scope.having(**{f"transposed{i}": Memory.stack(dtype, lanes * pitch) for i, dtype in enumerate(held)})
     with loop(0, ceil_steps(rows[1] - rows[0], lanes)) as number:

@@ -11,9 +11,9 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tilewright.schedules.cpu import emit
-from tilewright.schedules.cpu.emit import Expr, Memory, lanes_in, let
+from tilewright.schedules.cpu.emit import Memory, TirExpr, lanes_in, let
 
-Value = tuple[Expr, ...]  # one vector, or the real and the imaginary one
+Value = tuple[TirExpr, ...]  # one vector, or the real and the imaginary one
 
 _COMPONENTS = {"complex64": "float32", "complex128": "float64"}
 
@@ -21,35 +21,35 @@ _COMPONENTS = {"complex64": "float32", "complex128": "float64"}
 class Indices:
     """An array of integers, read as 64-bit indices."""
 
-    def __init__(self, tensor: Expr, dtype: str = "int32") -> None:
+    def __init__(self, tensor: TirExpr, dtype: str = "int32") -> None:
         self.memory = Memory.of(tensor, dtype)
 
-    def __getitem__(self, at: Expr) -> Expr:
+    def __getitem__(self, at: TirExpr) -> TirExpr:
         return let(self.memory.load(at).astype("int64"))
 
 
 class Cursor:
     """A mutable index."""
 
-    def __init__(self, start: Expr) -> None:
+    def __init__(self, start: TirExpr) -> None:
         self._cell = Memory.stack("int64", 1)
         self.set(start)
 
     @property
-    def now(self) -> Expr:
-        """Read where it is used, as a loop's condition must be."""
+    def now(self) -> TirExpr:
+        """The value, read where it is used and not here, as a loop's condition must be."""
         return self._cell.load(0)
 
-    def get(self) -> Expr:
+    def get(self) -> TirExpr:
         return let(self.now)
 
-    def set(self, value: Expr) -> None:
+    def set(self, value: TirExpr) -> None:
         self._cell.store(0, emit.index(value))
 
 
 @contextmanager
-def steps(position: Cursor, stop: Expr, length: int) -> Iterator[Expr]:
-    """Advance by `length` while that many are left."""
+def steps(position: Cursor, stop: TirExpr, length: int) -> Iterator[TirExpr]:
+    """Open a loop that advances `position` by `length` while that many are left, and yield its value."""
     with T.While(position.now + length <= stop):
         at = position.get()
         yield at
@@ -57,27 +57,33 @@ def steps(position: Cursor, stop: Expr, length: int) -> Iterator[Expr]:
 
 
 class Numbers:
-    """Values of `dtype` in memory, and `wide` ones in registers. Offsets and lanes count whole values."""
+    """The loads, stores and arithmetic of one dtype. Offsets and lanes count whole values, also complex ones.
+
+    Attributes:
+        halves: The real numbers in a value: 2 for a complex dtype, and else 1.
+        stored: The dtype of a real number in an operand.
+        computed: The dtype of a real number in registers and in scratch memory.
+    """
 
     def __init__(self, dtype: str) -> None:
         self.halves = 2 if dtype in _COMPONENTS else 1
         self.stored = _COMPONENTS.get(dtype, dtype)
-        self.wide = "float32" if "float16" in dtype else self.stored
+        self.computed = "float32" if "float16" in dtype else self.stored
 
-    def array(self, tensor: Expr) -> Memory:
+    def array(self, tensor: TirExpr) -> Memory:
         return Memory.of(tensor, self.stored)
 
-    def wide_array(self, tensor: Expr) -> Memory:
-        return Memory.of(tensor, self.wide)
+    def computed_array(self, tensor: TirExpr) -> Memory:
+        return Memory.of(tensor, self.computed)
 
-    def workspace(self, elements: Expr) -> Memory:
-        return Memory.workspace(self.wide, emit.maximum(elements, 1) * self.halves)
+    def workspace(self, elements: TirExpr) -> Memory:
+        return Memory.workspace(self.computed, emit.maximum(elements, 1) * self.halves)
 
     def stack(self, elements: int) -> Memory:
-        return Memory.stack(self.wide, elements * self.halves)
+        return Memory.stack(self.computed, elements * self.halves)
 
-    def load(self, memory: Memory, at: Expr, lanes: int = 1, count: Expr = None) -> Value:
-        """Lanes from `count` on are not read, and are zero."""
+    def load(self, memory: Memory, at: TirExpr, lanes: int = 1, count: TirExpr = None) -> Value:
+        """Load `lanes` values. Those from `count` on are not read, and are zero."""
         total, mask = lanes * self.halves, None
         if count is not None and total > 1 and not (isinstance(count, int) and count >= lanes):
             limit = emit.index(emit.minimum(count, lanes) * self.halves).astype("int32")
@@ -85,16 +91,16 @@ class Numbers:
         raw = memory.load(at * self.halves, total, mask)
         if mask is not None:
             raw = tirx.Select(mask, raw, emit.like(raw, 0))
-        raw = let(raw if memory.dtype == self.wide else emit.widen(raw, memory.dtype, total))
+        raw = let(raw if memory.dtype == self.computed else emit.widen(raw, memory.dtype, total))
         return (raw,) if self.halves == 1 else tuple(let(pick([raw], range(half, total, 2))) for half in (0, 1))
 
-    def store(self, memory: Memory, at: Expr, value: Value) -> None:
+    def store(self, memory: Memory, at: TirExpr, value: Value) -> None:
         lanes = lanes_in(value[0])
         raw = value[0] if self.halves == 1 else pick(value, [i + h * lanes for i in range(lanes) for h in (0, 1)])
         memory.store(at * self.halves, emit.narrow(raw, memory.dtype), lanes * self.halves)
 
     def zeros(self, lanes: int) -> Value:
-        return (emit.zeros(self.wide, lanes),) * self.halves
+        return (emit.zeros(self.computed, lanes),) * self.halves
 
     def multiply(self, a: Value, b: Value) -> Value:
         if self.halves == 1:
@@ -102,9 +108,9 @@ class Numbers:
         return let(a[0] * b[0] - a[1] * b[1]), let(a[0] * b[1] + a[1] * b[0])
 
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
-        if self.halves == 2 or "int" in self.wide:
+        if self.halves == 2 or "int" in self.computed:
             return add(self.multiply(a, b), c)
-        return (let(emit.intrinsic("fmuladd", self.wide, lanes_in(c[0]), a[0], b[0], c[0])),)
+        return (let(emit.intrinsic("fmuladd", self.computed, lanes_in(c[0]), a[0], b[0], c[0])),)
 
 
 class Sum:
@@ -112,7 +118,7 @@ class Sum:
 
     def __init__(self, numbers: Numbers, start: Value) -> None:
         self._numbers, self._lanes = numbers, lanes_in(start[0])
-        self._cells = [Memory.stack(numbers.wide, self._lanes) for _ in start]
+        self._cells = [Memory.stack(numbers.computed, self._lanes) for _ in start]
         self.set(start)
 
     def get(self) -> Value:
@@ -129,7 +135,7 @@ class Sum:
         self.set(self._numbers.multiply_add(a, b, self.get()))
 
 
-def pick(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
+def pick(vectors: Sequence[TirExpr], lanes: Sequence[int]) -> TirExpr:
     return tirx.Shuffle(list(vectors), list(lanes))
 
 
@@ -142,9 +148,9 @@ def splat(value: Value, lanes: int) -> Value:
 
 
 def totals(values: Sequence[Value]) -> Value:
-    """One vector with the sum of each value's lanes. Their count is a power of two, and at most their lanes."""
+    """Return one vector with the sum of each value's lanes. Their number is a power of two, and at most their lanes."""
 
-    def fold(vectors: list[Expr]) -> Expr:
+    def fold(vectors: list[TirExpr]) -> TirExpr:
         run = lanes = lanes_in(vectors[0])  # the lanes that still belong to one sum
         while run > 1:
             pairs = [vectors[i : i + 2] for i in range(0, len(vectors), 2)]

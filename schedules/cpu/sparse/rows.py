@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tilewright.schedules.cpu.emit import Expr, loop
+from tilewright.schedules.cpu.emit import TirExpr, loop
 from tilewright.schedules.cpu.sparse.numbers import Indices, Numbers
 from tilewright.search_space.layouts.base import Segments
 from tilewright.search_space.operators.sparse import SHORT_COLUMNS, SparseProduct
@@ -16,32 +16,34 @@ TENSORS = ("parts", "bands", "firsts", "starts", "rows", "columns", "values")
 
 @dataclass(frozen=True)
 class Band:
-    """Rows from `start` to `stop`, counted in blocks, and their segments."""
+    """A band: the rows from `start` to `stop`, counted in blocks, and the range of their segments."""
 
-    start: Expr
-    stop: Expr
-    segments: tuple[Expr, Expr]
+    start: TirExpr
+    stop: TirExpr
+    segments: tuple[TirExpr, TirExpr]
 
 
 @dataclass(frozen=True)
 class Segment:
-    """Stored blocks from `start` to `stop`, all in one row of blocks."""
+    """A segment: the stored blocks from `start` to `stop`, all in one row of blocks."""
 
-    number: Expr
-    row: Expr
-    start: Expr
-    stop: Expr
+    number: TirExpr
+    row: TirExpr
+    start: TirExpr
+    stop: TirExpr
 
 
 class Rows:
-    def __init__(self, op: SparseProduct, layout: Segments, tensors: Mapping[str, Expr]) -> None:
+    """The loops over a packed matrix's bands and segments, and its `columns` and `values`."""
+
+    def __init__(self, op: SparseProduct, layout: Segments, tensors: Mapping[str, TirExpr]) -> None:
         self._parts, self._bands, self._firsts, self._starts, self._rows = (Indices(tensors[n]) for n in TENSORS[:5])
         self._in_order = not (layout.sort or layout.block_k)
         self.columns = Indices(tensors["columns"], "uint16" if op.columns <= SHORT_COLUMNS else "int32")
-        self.values = Numbers(op.dtype).wide_array(tensors["values"])
+        self.values = Numbers(op.dtype).computed_array(tensors["values"])
 
     @contextmanager
-    def bands(self, part: Expr) -> Iterator[Band]:
+    def bands(self, part: TirExpr) -> Iterator[Band]:
         with loop(self._parts[part], self._parts[part + 1]) as band:
             yield Band(self._bands[band], self._bands[band + 1], (self._firsts[band], self._firsts[band + 1]))
 

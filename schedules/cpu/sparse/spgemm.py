@@ -8,12 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from tilewright.schedules.cpu.emit import Expr, Memory, function_of, index, intrinsic, let, loop, maximum, minimum, when
+from tilewright.schedules.cpu.emit import (
+    Memory,
+    TirExpr,
+    function_of,
+    index,
+    intrinsic,
+    let,
+    loop,
+    maximum,
+    minimum,
+    when,
+)
 from tilewright.schedules.cpu.sparse.entries import RESULT, Write, in_two_passes
 from tilewright.schedules.cpu.sparse.numbers import Cursor, Indices, Numbers, Value
 from tilewright.search_space.cpu.blocking import ceil_div
@@ -24,24 +34,25 @@ from tilewright.search_space.space import Knobs
 _TENSORS = ("cuts", "starts", "columns", "values", "other_starts", "other_columns", "other_values")
 
 
-def schedule(space: SpgemmSpace, knobs: Knobs) -> Any:
+def schedule(space: SpgemmSpace, knobs: Knobs) -> tirx.PrimFunc:
+    """Return the kernel, which counts the result's elements in one call and writes them in another."""
     op = space.workload.op
     assert isinstance(op, Spgemm)
     numbers, width = Numbers(op.dtype), max(op.other[-1], 1)
 
-    def body(size: Expr, tensors: Mapping[str, Expr]) -> None:
+    def body(size: TirExpr, tensors: Mapping[str, TirExpr]) -> None:
         cuts, starts, columns, other_starts, other_columns = (
             Indices(tensors[n]) for n in _TENSORS if "values" not in n
         )
         values, other_values = numbers.array(tensors["values"]), numbers.array(tensors["other_values"])
 
-        def part(number: Expr, write: Write, filling: bool) -> None:
+        def part(number: TirExpr, write: Write, filling: bool) -> None:
             marks, words = _zeros(ceil_div(width, 64)), _zeros(ceil_div(width, 64 * 64))
             sums = numbers.workspace(width if filling else 1)
             with loop(0, width if filling else 0) as column:
                 numbers.store(sums, column, numbers.zeros(1))
 
-            def taken(column: Expr) -> Value:
+            def taken(column: TirExpr) -> Value:
                 value = numbers.load(sums, column)
                 numbers.store(sums, column, numbers.zeros(1))
                 return value
@@ -49,15 +60,17 @@ def schedule(space: SpgemmSpace, knobs: Knobs) -> Any:
             with loop(cuts[number], cuts[number + 1]) as row:
                 lowest, highest = Cursor(width), Cursor(0)
                 with loop(starts[row], starts[row + 1]) as at:
-                    factor, first, stop = numbers.load(values, at), other_starts[k := columns[at]], other_starts[k + 1]
+                    factor, k = numbers.load(values, at), columns[at]
+                    first, stop = other_starts[k], other_starts[k + 1]
                     with when(first < stop):
                         lowest.set(minimum(lowest.get(), other_columns[first]))
                         highest.set(maximum(highest.get(), other_columns[stop - 1]))
-                    with loop(first, stop) as place:
-                        _mark(marks, column := other_columns[place])
+                    with loop(first, stop) as other_at:
+                        column = other_columns[other_at]
+                        _mark(marks, column)
                         _mark(words, let(column >> 6))
                         if filling:
-                            term = numbers.load(other_values, place)
+                            term = numbers.load(other_values, other_at)
                             numbers.store(sums, column, numbers.multiply_add(factor, term, numbers.load(sums, column)))
                 with (
                     loop(let(lowest.get() >> 12), (highest.get() >> 12) + 1) as group,
@@ -78,13 +91,17 @@ def _zeros(count: int) -> Memory:
     return memory
 
 
-def _mark(bits: Memory, number: Expr) -> None:
-    bits.store(word := let(number >> 6), bits.load(word) | (index(1) << (number & 63)))
+def _mark(bits: Memory, number: TirExpr) -> None:
+    word = let(number >> 6)
+    bits.store(word, bits.load(word) | (index(1) << (number & 63)))
 
 
 @contextmanager
-def _drain(bits: Memory, word: Expr) -> Iterator[Expr]:
-    """Each set bit of one word, ascending, as its number in the whole array. The word is left zero."""
+def _drain(bits: Memory, word: TirExpr) -> Iterator[TirExpr]:
+    """Loop over the set bits of one word, ascending, and yield each one's number in the array.
+
+    The word is left zero.
+    """
     left = Cursor(bits.load(word))
     bits.store(word, index(0))
     with T.While(left.now != 0):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
+from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tilewright.schedules.cpu.emit import (
-    Expr,
     Memory,
+    TirExpr,
     ceil_steps,
     extent_of,
     function_of,
@@ -35,19 +35,25 @@ _EXACT = ("exact_starts", "exact_columns", "exact_values")
 _SCAN = 1 << 14  # elements of x in one task
 
 
-def schedule(space: SpmmSpace, knobs: Knobs) -> Any:
+def schedule(space: SpmmSpace, knobs: Knobs) -> tirx.PrimFunc:
+    """Return the kernel. If its storage is padded with zeros, it first checks that x is finite."""
     op, dense = space.op, knobs["format"] == "dense"
     padded = dense or knobs["height"] > 1
-    names = [*(["weight"] if dense else rows.TENSORS), *_EXACT * padded, *["bias"] * op.bias]
+    names = ["weight"] if dense else list(rows.TENSORS)
+    if padded:
+        names += _EXACT
+    if op.bias:
+        names.append("bias")
 
-    def body(size: Expr, tensors: Mapping[str, Expr]) -> None:
+    def body(size: TirExpr, tensors: Mapping[str, TirExpr]) -> None:
         operands = Operands(space, size, tensors)
 
         def product() -> None:
             if dense:
                 return _dense(space, operands, Memory.of(tensors["weight"], op.dtype))
             matrix = rows.Rows(op, space.segments(knobs), tensors)
-            return (spmv.emit if space.single else Tiles.emit)(space, knobs, operands, matrix)
+            emit = spmv.emit if space.single else Tiles.emit
+            return emit(space, knobs, operands, matrix)
 
         if not padded:
             return product()
@@ -65,7 +71,8 @@ def schedule(space: SpmmSpace, knobs: Knobs) -> Any:
     return function_of([*names, *(spec.name for spec in (*op.variables, op.output))], body)
 
 
-def _find_non_finite(space: SpmmSpace, operands: Operands, found: Memory) -> None:
+def _find_non_finite(space: SpmmSpace, operands: Operands, flag: Memory) -> None:
+    """Set `flag` if x has an infinity or a NaN, which alone make its product with zeros a NaN."""
     numbers, total = operands.numbers, let(operands.n * space.op.columns)
     with tasks(let(ceil_steps(total, _SCAN)), space.workload.threads) as task:
         position, stop, products = Cursor(task * _SCAN), let(minimum(task * _SCAN + _SCAN, total)), []
@@ -75,23 +82,24 @@ def _find_non_finite(space: SpmmSpace, operands: Operands, found: Memory) -> Non
                 product.add_product(numbers.load(operands.x, at, lanes), numbers.zeros(lanes))
             products.append(totals([product.get()])[0])
         with when(T.Not(products[0] == products[1])):  # two zeros, unless one is NaN
-            found.store(0, T.int32(1))
+            flag.store(0, T.int32(1))
 
 
-def _exact(space: SpmmSpace, operands: Operands, tensors: Mapping[str, Expr]) -> None:
-    """Plain compressed rows, one number at a time."""
+def _exact(space: SpmmSpace, operands: Operands, tensors: Mapping[str, TirExpr]) -> None:
+    """Emit the product over plain compressed rows, one number at a time. It multiplies by no padding."""
     op, numbers, n = space.op, operands.numbers, operands.n
     starts, columns = Indices(tensors["exact_starts"]), Indices(tensors["exact_columns"])
-    values = numbers.wide_array(tensors["exact_values"])
+    values = numbers.computed_array(tensors["exact_values"])
     with tasks(op.rows, space.workload.threads) as row, loop(0, n) as j:
         total = Sum(numbers, numbers.zeros(1))
         with loop(starts[row], starts[row + 1]) as at:
-            place = j * op.columns + columns[at] if op.right else columns[at] * n + j
-            total.add_product(numbers.load(values, at), numbers.load(operands.x, place))
+            x_at = j * op.columns + columns[at] if op.right else columns[at] * n + j
+            total.add_product(numbers.load(values, at), numbers.load(operands.x, x_at))
         operands.finish(total.get(), *((j, row) if op.right else (row, j)))
 
 
 def _dense(space: SpmmSpace, operands: Operands, weight: Memory) -> None:
+    """Emit the product as a dense linear layer, after transposing x if it is on the right of the matrix."""
     op, n, x = space.op, operands.n, operands.x
     if not (op.right or space.single):
         x = operands.numbers.workspace(n * op.columns)

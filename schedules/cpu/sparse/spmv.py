@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tvm import tirx
 
-from tilewright.schedules.cpu.emit import Expr, Memory, bits_as, let, loop, minimum, tasks, vector_type, zeros
+from tilewright.schedules.cpu.emit import Memory, TirExpr, bits_as, let, loop, minimum, tasks, vector_type, zeros
 from tilewright.schedules.cpu.emit import splat as broadcast
 from tilewright.schedules.cpu.sparse.numbers import Cursor, Sum, Value, add, splat, steps, totals
 from tilewright.schedules.cpu.sparse.rows import Rows, Segment
@@ -35,7 +35,7 @@ def _sums(space: SpmmSpace, knobs: Knobs, operands: Operands, matrix: Rows, segm
                     columns = matrix.columns.memory.load(at + i * lanes, lanes).astype(vector_type("int32", lanes))
                     values = numbers.load(matrix.values, at + i * lanes, lanes)
                     sums[i].add_product(values, (_gathered(x, let(columns), lanes),))
-        results.append(totals([add(*(each.get() for each in sums))]))
+        results.append(totals([add(*(total.get() for total in sums))]))
     sums = [Sum(numbers, numbers.zeros(height)) for _ in range(unroll)]
     for length in sorted({unroll, 1}, reverse=True):
         with steps(position, segment.stop, length) as at:
@@ -44,11 +44,11 @@ def _sums(space: SpmmSpace, knobs: Knobs, operands: Operands, matrix: Rows, segm
                     x.prefetch(matrix.columns[at + (i + 4 * distance)] * numbers.halves, 1)
                 factor = splat(numbers.load(x, matrix.columns[at + i]), height)
                 sums[i].add_product(numbers.load(matrix.values, (at + i) * height, height), factor)
-    return add(*results, *(each.get() for each in sums))
+    return add(*results, *(total.get() for total in sums))
 
 
-def _gathered(x: Memory, columns: Expr, lanes: int) -> Expr:
-    """LLVM's portable gather takes a vector of pointers, which TIR cannot spell."""
+def _gathered(x: Memory, columns: TirExpr, lanes: int) -> TirExpr:
+    """Gather elements of x by x86's own intrinsic. LLVM's portable one takes a vector of pointers, which TIR lacks."""
     operands = zeros("float32", lanes), tirx.address_of(x.load(0)), columns
     if lanes == 16:
         name, rest = "avx512.mask.gather.dps.512", (broadcast(tirx.const(True, "bool"), lanes), tirx.const(4, "int32"))

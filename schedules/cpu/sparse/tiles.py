@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tilewright.schedules.cpu.emit import Expr, Memory, ceil_steps, digits, lanes_in, let, loop, minimum, tasks, when
+from tilewright.schedules.cpu.emit import Memory, TirExpr, ceil_steps, digits, lanes_in, let, loop, minimum, tasks, when
 from tilewright.schedules.cpu.loops.values import Scope, Values
 from tilewright.schedules.cpu.sparse.numbers import Cursor, Numbers, Sum, Value, add, splat, steps, transposed
 from tilewright.schedules.cpu.sparse.rows import Band, Rows, Segment
@@ -19,41 +19,44 @@ from tilewright.search_space.space import Knobs
 
 
 class Operands:
-    """The dense operands, and the way from sums to the output."""
+    """The dense operands of an SpMM, and the epilogue that takes sums to the output."""
 
-    def __init__(self, space: SpmmSpace, size: Expr, tensors: Mapping[str, Expr]) -> None:
+    def __init__(self, space: SpmmSpace, size: TirExpr, tensors: Mapping[str, TirExpr]) -> None:
         self.op = op = space.op
         self.numbers = Numbers(op.dtype)
         self.memories = {spec.name: self.numbers.array(tensors[spec.name]) for spec in (*op.inputs[1:], op.output)}
         self.x, self.n = self.memories["x"], size if op.dynamic else op.sizes[0]
         self.epilogue = op.epilogue_effect(op.dtype) if op.dtype in FLOATS else None
 
-    def finish(self, sums: Value, row: Expr, column: Expr) -> None:
-        """Write neighbours in one row of the output."""
-        place, lanes = row * (self.op.rows if self.op.right else self.n) + column, lanes_in(sums[0])
+    def finish(self, sums: Value, row: TirExpr, column: TirExpr) -> None:
+        """Apply the epilogue to the sums of neighbours in one row of the output, and write them."""
+        offset, lanes = row * (self.op.rows if self.op.right else self.n) + column, lanes_in(sums[0])
         if self.epilogue is None:
-            return self.numbers.store(self.memories["out"], place, sums)
-        self.numbers.store(cell := self.numbers.stack(lanes), 0, sums)
-        scope = Scope(lanes, {**self.memories, "sums": cell}, {"lane": 0}).at(first=place, left=column)
-        lane, own = variable("lane"), {slot(0, "float32"): read("sums", variable("lane"), "float32")}
+            return self.numbers.store(self.memories["out"], offset, sums)
+        cell = self.numbers.stack(lanes)
+        self.numbers.store(cell, 0, sums)
+        scope = Scope(lanes, {**self.memories, "sums": cell}, {"lane": 0}).at(first=offset, left=column)
+        lane, from_memory = variable("lane"), {slot(0, "float32"): read("sums", variable("lane"), "float32")}
         effect = substitute(self.epilogue, {"place": symbol("first") + lane, "column": symbol("left") + lane})
-        return Values(scope, "lane" if lanes > 1 else None).write(rewrite(effect, lambda node: node, own))
+        return Values(scope, "lane" if lanes > 1 else None).write(rewrite(effect, lambda node: node, from_memory))
 
 
 @dataclass(frozen=True)
 class _Tile:
-    """`columns` of x from `first`. Its rows lie in `source`, `stride` apart from `start`."""
+    """A tile of x: `columns` from `first` on. Its rows lie in `source`, `stride` apart from `start`."""
 
-    first: Expr
-    columns: Expr
+    first: TirExpr
+    columns: TirExpr
     vectors: int
     source: Memory
-    start: Expr
-    stride: Expr
+    start: TirExpr
+    stride: TirExpr
     padded: bool
 
 
 class Tiles:
+    """An emitter of SpMM's tasks, each of which takes one tile of x's columns and one part of the matrix."""
+
     def __init__(self, space: SpmmSpace, knobs: Knobs, operands: Operands, matrix: Rows) -> None:
         self.op, self.knobs, self.operands, self.matrix = space.op, knobs, operands, matrix
         self.numbers, self.lanes, self.height = operands.numbers, space.tile_lanes, knobs["height"]
@@ -73,7 +76,7 @@ class Tiles:
                 with when(first + self.width > n if not isinstance(n, int) or n > self.width else True):
                     self._task(first, n % self.width if isinstance(n, int) else let(n - first), part)
 
-    def _task(self, first: Expr, columns: Expr, part: Expr) -> None:
+    def _task(self, first: TirExpr, columns: TirExpr, part: TirExpr) -> None:
         vectors = ceil_div(columns, self.lanes) if isinstance(columns, int) else self.knobs["vectors"]
         tile = _Tile(first, columns, vectors, self.operands.x, first, self.operands.n, padded=False)
         if self.knobs["pack"]:
@@ -86,10 +89,10 @@ class Tiles:
                 with loop(0, (band.stop - band.start) * (self.height * vectors)) as at:
                     self.numbers.store(sums, at * self.lanes, self.numbers.zeros(self.lanes))
             with self.matrix.segments(band) as segment:
-                place = let((segment.row - band.start) * (self.height * stride))
+                row_at = let((segment.row - band.start) * (self.height * stride))
                 kept = sums or self.numbers.stack(self.height * stride)
                 for number, value in enumerate(self._sums(tile, segment)):
-                    at = number * self.lanes + (place if sums else 0)
+                    at = number * self.lanes + (row_at if sums else 0)
                     if self.knobs["block_k"]:
                         value = add(value, self.numbers.load(kept, at, self.lanes))
                     self.numbers.store(kept, at, value)
@@ -101,7 +104,7 @@ class Tiles:
                 self._finish_rows(tile, sums, band.start, band.stop, unrolled=False)
 
     def _sums(self, tile: _Tile, segment: Segment) -> list[Value]:
-        """Row by row, and vector by vector."""
+        """Return the sums over one segment, row by row and vector by vector."""
         numbers, count = self.numbers, self.height * tile.vectors
         sets = [[Sum(numbers, numbers.zeros(self.lanes)) for _ in range(count)] for _ in range(self.knobs["unroll"])]
         position = Cursor(segment.start)
@@ -109,9 +112,9 @@ class Tiles:
             with steps(position, segment.stop, length) as at:
                 for i in range(length):
                     self._step(tile, at + i, sets[i])
-        return [add(*(each.get() for each in same)) for same in zip(*sets, strict=True)]
+        return [add(*(total.get() for total in same)) for same in zip(*sets, strict=True)]
 
-    def _step(self, tile: _Tile, at: Expr, sums: Sequence[Sum]) -> None:
+    def _step(self, tile: _Tile, at: TirExpr, sums: Sequence[Sum]) -> None:
         numbers, lanes, columns = self.numbers, self.lanes, self.matrix.columns
         if distance := self.knobs["prefetch"]:
             ahead = let((columns[at + distance] * tile.stride + tile.start) * numbers.halves)
@@ -123,7 +126,7 @@ class Tiles:
             for v, vector in enumerate(x):
                 sums[r * tile.vectors + v].add_product(value, vector)
 
-    def _row_of(self, tile: _Tile, start: Expr) -> list[Value]:
+    def _row_of(self, tile: _Tile, start: TirExpr) -> list[Value]:
         offsets = range(0, tile.vectors * self.lanes, self.lanes)
         return [
             self.numbers.load(tile.source, start + offset, self.lanes, None if tile.padded else tile.columns - offset)
@@ -131,10 +134,11 @@ class Tiles:
         ]
 
     def _packed(self, tile: _Tile) -> _Tile:
+        """Copy a tile of x into a panel, transposing it if x is on the left of the matrix, and return the copy."""
         numbers, lanes, k, stride = self.numbers, self.lanes, self.op.columns, tile.vectors * self.lanes
         panel = numbers.workspace(round_up(k, lanes) * stride)
 
-        def square(v: Expr, column: Expr, count: int) -> None:
+        def square(v: TirExpr, column: TirExpr, count: int) -> None:
             # Past the end of x its last row is read again. Those sums are never written.
             sources = (let(minimum(tile.first + v * lanes + i, self.operands.n - 1)) for i in range(lanes))
             block = [numbers.load(tile.source, source * k + column, lanes, count) for source in sources]
@@ -153,11 +157,14 @@ class Tiles:
                     numbers.store(panel, row * stride + v * lanes, value)
         return _Tile(tile.first, tile.columns, tile.vectors, panel, 0, stride, padded=True)
 
-    def _finish_rows(self, tile: _Tile, sums: Memory, start: Expr, stop: Expr, unrolled: bool) -> None:
-        """`start` and `stop` count blocks. An unrolled block keeps its sums in registers."""
+    def _finish_rows(self, tile: _Tile, sums: Memory, start: TirExpr, stop: TirExpr, unrolled: bool) -> None:
+        """Write the results of the blocks of rows from `start` to `stop`.
+
+        An unrolled block keeps its sums in registers.
+        """
         lanes, columns, first = self.lanes, tile.columns, let(start * self.height)
 
-        def write(r: Expr, offset: Expr, count: int) -> None:
+        def write(r: TirExpr, offset: TirExpr, count: int) -> None:
             value = self.numbers.load(sums, r * (tile.vectors * lanes) + offset, count)
             self.operands.finish(value, let(first + r), let(tile.first + offset))
 
@@ -168,7 +175,8 @@ class Tiles:
                         write(r, offset, min(columns - offset, lanes))
             return
         with loop(0, minimum(stop * self.height, self.op.rows) - first) as r:
-            with loop(0, whole := let(columns // lanes)) as v:
+            whole = let(columns // lanes)
+            with loop(0, whole) as v:
                 write(r, v * lanes, lanes)
             if not isinstance(columns, int):
                 with loop(whole * lanes, columns) as offset:
@@ -185,7 +193,10 @@ class Tiles:
             block = [numbers.load(sums, (row + i) * stride + v * lanes, lanes) for i in range(lanes)]
             for i, value in enumerate(transposed(block)):
                 numbers.store(square, i * lanes, value)
-            for width, applies in [(lanes, row + lanes <= count), *[(rest, row + lanes > count)] * bool(rest)]:
+            widths = [(lanes, row + lanes <= count)]
+            if rest:
+                widths.append((rest, row + lanes > count))
+            for width, applies in widths:
                 with when(applies), loop(0, minimum(tile.columns - v * lanes, lanes)) as i:
                     value = numbers.load(square, i * lanes, width)
                     self.operands.finish(value, let(tile.first + v * lanes + i), let(first + row))
