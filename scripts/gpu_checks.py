@@ -21,7 +21,7 @@ from tilewright.packs import storage
 from tilewright.records import Database
 from tilewright.records.store.store import Store
 from tilewright.runtime import gpu
-from tilewright.search_space.operators.weight_formats import CODE_TYPES
+from tilewright.search_space.weight_formats import CODE_TYPES
 
 TRIALS = 3
 LAYER = linear(tw.Dynamic(8), 40, 2048, dtype="float16", bias=True)

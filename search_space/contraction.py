@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tilewright.search_space.ir.expressions import Expr, Size
 from tilewright.search_space.ir.nests import Axes, Table
-from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.search_space.weight_formats import WeightFormat
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilewright.search_space.hardware import Hardware
-from tilewright.search_space.operators.base import DTYPE_BYTES
+from tilewright.search_space.specs import DTYPE_BYTES
 
 
 @dataclass(frozen=True, eq=False)

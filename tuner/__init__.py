@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from tilewright.quantization.quantized_linear import QuantizedLinear
     from tilewright.runtime.saved_model import load_model
     from tilewright.search.tuning import tune
-    from tilewright.search_space.operators.base import Dynamic
-    from tilewright.search_space.operators.weight_formats import WeightFormat
+    from tilewright.search_space.specs import Dynamic
+    from tilewright.search_space.weight_formats import WeightFormat
     from tilewright.serving.exporting import export
     from tilewright.serving.inspection import check_records, kernel_source
     from tilewright.serving.loading import load
@@ -69,10 +69,10 @@ _pickles.install()
 
 # Loaded on first use, so that the command line starts at once.
 _MODULES = {
-    "Dynamic": "search_space.operators.base",
+    "Dynamic": "search_space.specs",
     "QuantizedLinear": "quantization.quantized_linear",
     "QuantizedWeight": "ops.quantized_weight",
-    "WeightFormat": "search_space.operators.weight_formats",
+    "WeightFormat": "search_space.weight_formats",
     "export": "serving.exporting",
     "check_records": "serving.inspection",
     "kernel_source": "serving.inspection",

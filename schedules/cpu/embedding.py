@@ -28,8 +28,8 @@ from tilewright.schedules.cpu.gemm.decoders import with_factors
 from tilewright.search_space.cpu.embedding import EmbeddingSpace
 from tilewright.search_space.ir.expressions import BAD_INDEX
 from tilewright.search_space.layouts.code_panels import CodePanels
-from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.space import Knobs
+from tilewright.search_space.specs import DTYPE_BYTES
 
 
 def schedule(space: EmbeddingSpace, knobs: Knobs) -> tirx.PrimFunc:

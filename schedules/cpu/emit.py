@@ -12,7 +12,7 @@ from tvm.ir import Call, PointerType, PrimType
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from tilewright.search_space.operators.base import DTYPE_BYTES
+from tilewright.search_space.specs import DTYPE_BYTES
 
 # A TIR expression. Where a value is known as the kernel is emitted, a Python number stands in for one.
 TirExpr: TypeAlias = tirx.Expr

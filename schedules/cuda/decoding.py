@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from tilewright.schedules.cuda.emit import DeviceMemory, TirExpr, let, pure, values_of, word
 from tilewright.search_space.cuda.code_tiles import CodeTiles
 from tilewright.search_space.cuda.device import WARP
-from tilewright.search_space.operators.base import DTYPE_BYTES
+from tilewright.search_space.specs import DTYPE_BYTES
 
 _BYTES, _HALVES = 0x01010101, 0x00010001
 _MANTISSA = {"float16": 10, "bfloat16": 7}

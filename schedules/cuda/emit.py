@@ -13,7 +13,7 @@ from tvm.tirx.script import builder as T
 
 from tilewright.search_space.cuda.device import VECTOR_BYTES
 from tilewright.search_space.ir.expressions import HALVES
-from tilewright.search_space.operators.base import DTYPE_BYTES
+from tilewright.search_space.specs import DTYPE_BYTES
 
 # A TIR expression. Where a value is known as the kernel is emitted, a Python number stands in for one.
 TirExpr: TypeAlias = tirx.Expr

@@ -5,8 +5,8 @@ from __future__ import annotations
 from tilewright.schedules.cuda.launches import Launches
 from tilewright.schedules.cuda.loops import emit_loops
 from tilewright.search_space.cuda.program import CudaProgramSpace
-from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.space import Knobs
+from tilewright.search_space.specs import DTYPE_BYTES
 
 
 def schedule(space: CudaProgramSpace, knobs: Knobs) -> Launches:

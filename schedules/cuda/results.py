@@ -24,7 +24,7 @@ from tilewright.search_space.cuda.device import VECTOR_BYTES
 from tilewright.search_space.cuda.gemm import GemmOutput, divisor
 from tilewright.search_space.ir.expressions import Size, rewrite, substitute, variable
 from tilewright.search_space.ir.nests import slot
-from tilewright.search_space.operators.base import DTYPE_BYTES
+from tilewright.search_space.specs import DTYPE_BYTES
 
 _PARTIALS = "partials"
 _MERGE_THREADS = 128

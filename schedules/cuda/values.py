@@ -25,7 +25,7 @@ from tilewright.search_space.ir.expressions import (
     nodes,
     terms_of,
 )
-from tilewright.search_space.operators.base import DTYPE_BYTES
+from tilewright.search_space.specs import DTYPE_BYTES
 
 
 def vectors(accesses: Iterable[Expr]) -> Iterator[list[Expr]]:

@@ -13,11 +13,12 @@ from tilewright.schedules.reading.fields import refuse_unread
 from tilewright.schedules.reading.nodes import Node, dtype_of, is_integer, kind_of
 from tilewright.schedules.reading.stores import Store, stores_of
 from tilewright.schedules.reading.values import FOLDS, INDEX_OPERATIONS, Values
+from tilewright.search_space.arguments import one_of
 from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.expressions import DTYPES, OPERATIONS, Expr, Size, apply, cast, nodes
-from tilewright.search_space.ir.program import Program, ProgramOperand, Symbols
+from tilewright.search_space.ir.program import Operand, Program, Symbols
 from tilewright.search_space.ir.simplify import ranges_of
-from tilewright.search_space.operators.base import Dynamic, one_of
+from tilewright.search_space.specs import Dynamic
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class _Reader:
         for number, param in enumerate(params[position] for position in order):
             name = f"x{number}" if number < count else f"out{number - count}"
             operands.append(
-                ProgramOperand.dense(
+                Operand.dense(
                     name, self._shape(param), one_of("a dtype", str(param.dtype), DTYPES), constant=number in constants
                 )
             )

@@ -17,9 +17,9 @@ from tilewright.schedules.reading.exact_floats import kept_exact
 from tilewright.schedules.reading.fields import refuse_unread
 from tilewright.schedules.reading.nodes import Node, dtype_of, is_integer, kind_of, substituted, variables_in
 from tilewright.schedules.reading.values import FOLDS
+from tilewright.search_space.arguments import one_of
 from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.expressions import DTYPES, REALS, compute_dtype
-from tilewright.search_space.operators.base import one_of
 
 
 def blocks_of(arguments: Sequence[Node]) -> Node:

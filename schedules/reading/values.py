@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from tilewright.errors import InputError
 from tilewright.schedules.reading.exact_floats import is_hidden
 from tilewright.schedules.reading.nodes import Node, dtype_of, kind_of
+from tilewright.search_space.arguments import one_of
 from tilewright.search_space.ir.expressions import (
     DTYPES,
     INTEGERS,
@@ -28,7 +29,6 @@ from tilewright.search_space.ir.expressions import (
     shifted,
 )
 from tilewright.search_space.ir.simplify import Ranges, bounds, never_negative
-from tilewright.search_space.operators.base import one_of
 
 INDEX_OPERATIONS: dict[str, Callable[..., Size]] = {
     "Add": lambda a, b: a + b,

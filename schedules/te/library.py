@@ -15,7 +15,7 @@ from tilewright.schedules.te import dense
 from tilewright.schedules.te.programs import converted
 from tilewright.search_space.ir import library
 from tilewright.search_space.ir.expressions import Size
-from tilewright.search_space.operators.base import Dynamic
+from tilewright.search_space.specs import Dynamic
 
 # The shape of each argument, with a letter for each extent. One in parentheses is a size, and not a tensor.
 _SIGNATURES = {

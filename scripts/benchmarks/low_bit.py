@@ -9,7 +9,7 @@ from benchmarks.runner import Benchmark
 from tilewright.measure.conditions import is_cold
 from tilewright.ops.packing.constants import pack
 from tilewright.records import text
-from tilewright.search_space.operators.weight_formats import CODE_TYPES
+from tilewright.search_space.weight_formats import CODE_TYPES
 
 TRIALS = 32
 ONE_ROW = {name: make() for name, make in from_file("lowbit.csv").items() if make().m == 1}

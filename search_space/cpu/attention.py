@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.search_space.cpu.blocking import ceil_div, distinct
+from tilewright.search_space.cpu.blocking import distinct
 from tilewright.search_space.cpu.costs import FAR_BYTES_PER_CYCLE, tile_features
 from tilewright.search_space.cpu.loops import access_lines, axes_text
 from tilewright.search_space.cpu.steps import Setting, StepSpace, span
 from tilewright.search_space.instructions import Instruction, instructions_for
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.ir.access import accesses, stride
 from tilewright.search_space.ir.nests import AttentionNest
 from tilewright.search_space.ir.ranges import narrowed

@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol, Self, TypeVar
+
+from tilewright.search_space.integers import ceil_div
 
 # Blocks and slices of K start on a multiple of this, which is whole vectors of any element type.
 K_CHUNK = 32
@@ -19,25 +20,6 @@ MAX_ROWS = 16
 CYCLES_PER_THREAD = 3000
 # Blockings that keep threads busy for less than this share of the best blocking's are left out.
 BALANCE = 0.85
-
-
-class _Divisible(Protocol):
-    """The arithmetic that `ceil_div` needs."""
-
-    def __add__(self, other: int, /) -> Self: ...
-
-    def __floordiv__(self, other: int, /) -> Self: ...
-
-
-_Total = TypeVar("_Total", bound=_Divisible)  # an int, a TIR expression, or a tensor of integers
-
-
-def ceil_div(total: _Total, part: int) -> _Total:
-    return (total + (part - 1)) // part
-
-
-def round_up(total: int, multiple: int) -> int:
-    return -(-total // multiple) * multiple
 
 
 def share(total: int, parts: int, index: int) -> tuple[int, int]:

@@ -6,9 +6,10 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 
-from tilewright.search_space.cpu.blocking import ceil_div, distinct, round_up
+from tilewright.search_space.cpu.blocking import distinct
 from tilewright.search_space.cpu.costs import FAR_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE
 from tilewright.search_space.cpu.steps import Setting, StepSpace, span
+from tilewright.search_space.integers import ceil_div, round_up
 from tilewright.search_space.ir import access
 from tilewright.search_space.ir.access import Access, accesses, stride
 from tilewright.search_space.ir.expressions import (

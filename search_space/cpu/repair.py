@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.search_space.cpu.blocking import round_up
 from tilewright.search_space.cpu.loops import LoopSpace, axes_text
 from tilewright.search_space.cpu.steps import Setting, StepSpace
+from tilewright.search_space.integers import round_up
 from tilewright.search_space.ir.nests import Repair
 from tilewright.search_space.space import Cost, Knob, Knobs
 

@@ -6,10 +6,11 @@ import functools
 import math
 from collections.abc import Sequence
 
-from tilewright.search_space.cpu.blocking import ceil_div, distinct, round_up
+from tilewright.search_space.cpu.blocking import distinct
 from tilewright.search_space.cpu.costs import FAR_BYTES_PER_CYCLE, FMA_LATENCY, FMA_PER_CYCLE, L2_BYTES_PER_CYCLE
 from tilewright.search_space.cpu.loops import access_lines, axes_text
 from tilewright.search_space.cpu.steps import Setting, StepSpace, span
+from tilewright.search_space.integers import ceil_div, round_up
 from tilewright.search_space.ir.access import accesses, stride
 from tilewright.search_space.ir.expressions import Expr, Size, const, nodes, rewrite, substitute, variables_of
 from tilewright.search_space.ir.program import cost

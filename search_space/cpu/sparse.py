@@ -7,9 +7,9 @@ from typing import ClassVar
 
 from tilewright.search_space.cpu.blocking import CYCLES_PER_THREAD, distinct
 from tilewright.search_space.layouts.base import Layouts, Parts
-from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.search_space.space import Cost, Knob, Knobs, Space, Workload
+from tilewright.search_space.specs import DTYPE_BYTES
 
 
 class SparseSpace(Space):

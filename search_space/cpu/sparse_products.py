@@ -6,15 +6,16 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from tilewright.search_space.cpu.blocking import ceil_div, distinct
+from tilewright.search_space.cpu.blocking import distinct
 from tilewright.search_space.cpu.program import ProgramSpace
 from tilewright.search_space.cpu.sparse import SparseSpace
 from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.layouts.base import Layouts, Segments
-from tilewright.search_space.operators.base import FLOATS, Dynamic
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.sparse import Sddmm, SparseProduct, Spmm
 from tilewright.search_space.space import Cost, Knob, Knobs, Value, Workload
+from tilewright.search_space.specs import FLOATS, Dynamic
 
 # The most stored values for each non-zero: in blocks of rows, and in the dense format.
 _MOST_PADDING, _MOST_DENSE = 3, 12

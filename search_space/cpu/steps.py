@@ -6,9 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.search_space.cpu.blocking import CYCLES_PER_THREAD, ceil_div, distinct, smallest_served
+from tilewright.search_space.cpu.blocking import CYCLES_PER_THREAD, distinct, smallest_served
 from tilewright.search_space.cpu.costs import LAUNCH_CYCLES, TASK_CYCLES
 from tilewright.search_space.hardware import Hardware
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.ir.expressions import Size, SizeEstimate, nodes, substitute
 from tilewright.search_space.space import Cost, Knob, Knobs
 

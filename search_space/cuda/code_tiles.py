@@ -12,10 +12,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cuda.device import VECTOR_BYTES, WARP
-from tilewright.search_space.operators.base import DTYPE_BYTES
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
+from tilewright.search_space.specs import DTYPE_BYTES
 
 CHANNELS, CHUNK, STEP = 16, 128, 32
 

@@ -12,8 +12,8 @@ from abc import abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tilewright.search_space.cpu.blocking import ceil_div, round_up
 from tilewright.search_space.hardware import KIB, LARGE_SHARED, SHARED_BYTES, SMALL_SHARED_BYTES, WGMMA, Hardware
+from tilewright.search_space.integers import ceil_div, round_up
 from tilewright.search_space.space import Cost, Knobs, Space, Workload
 
 WARP, WARPGROUP = 32, 128

@@ -8,15 +8,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.search_space.cpu.blocking import ceil_div, round_up
 from tilewright.search_space.cuda import device
 from tilewright.search_space.cuda.device import VECTOR_BYTES, Work
 from tilewright.search_space.hardware import Hardware
+from tilewright.search_space.integers import ceil_div, round_up
 from tilewright.search_space.ir.expressions import Expr, Size, terms_of
-from tilewright.search_space.operators.base import DTYPE_BYTES, Operator
+from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.named import BatchMatmul
 from tilewright.search_space.space import Knobs, Value
+from tilewright.search_space.specs import DTYPE_BYTES
 
 # The sums are staged in rows this much longer, which spreads a fragment over the banks.
 SUM_PADDING = 8

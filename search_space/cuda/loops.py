@@ -12,17 +12,17 @@ import functools
 import math
 from collections.abc import Sequence
 
-from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cuda import device
 from tilewright.search_space.cuda.device import MOST_THREADS, VECTOR_BYTES, WARP, Work, powers
 from tilewright.search_space.cuda.gemm import divisor
 from tilewright.search_space.hardware import Hardware
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.ir.access import Access, accesses, contiguous_axis, contiguous_bytes, moved_bytes
 from tilewright.search_space.ir.expressions import Size, SizeEstimate
 from tilewright.search_space.ir.nests import Nest, Pass
 from tilewright.search_space.ir.program import cost
-from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.space import Cost, Knob, Knobs
+from tilewright.search_space.specs import DTYPE_BYTES
 
 INNER = "inner"
 # With a second contiguous axis, threads lie in squares of this side.

@@ -14,17 +14,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.errors import InputError
-from tilewright.search_space.cpu.blocking import ceil_div, round_up
 from tilewright.search_space.cuda import device
 from tilewright.search_space.cuda.code_tiles import CHANNELS, CHUNK, STEP, CodeTiles, InputTerms
 from tilewright.search_space.cuda.device import WARP, WARPGROUP, WARPGROUPS, CudaSpace, Work, powers
 from tilewright.search_space.cuda.gemm import GemmOutput, Tile
 from tilewright.search_space.cuda.warpgroups import BARRIER_BYTES, MANY_REGISTERS
 from tilewright.search_space.hardware import WGMMA
+from tilewright.search_space.integers import ceil_div, round_up
 from tilewright.search_space.layouts.base import Fragments, Layouts
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
-from tilewright.search_space.operators.weight_formats import CODE_TYPES
 from tilewright.search_space.space import Knob, Knobs, Workload
+from tilewright.search_space.weight_formats import CODE_TYPES
 
 SUM_PADDING = 4
 _MOST_WARPS = 16

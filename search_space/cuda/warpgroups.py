@@ -10,11 +10,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cuda import device
 from tilewright.search_space.cuda.device import VECTOR_BYTES, WARP, WARPGROUP, WARPGROUPS, Work, powers
 from tilewright.search_space.cuda.gemm import SUM_PADDING, Engine
 from tilewright.search_space.hardware import LARGE_SHARED, WGMMA
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.ir.program import cost
 from tilewright.search_space.space import Knobs, Value
 

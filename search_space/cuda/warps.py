@@ -8,10 +8,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cuda import device
 from tilewright.search_space.cuda.device import VECTOR_BYTES, WARP, Work, powers
 from tilewright.search_space.cuda.gemm import SUM_PADDING, Engine, Tile, divisor, tile_of
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.space import Knobs, Value
 
 _MOST_THREADS, _MOST_SUMS = 512, 128

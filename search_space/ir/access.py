@@ -20,7 +20,7 @@ from tilewright.search_space.ir.expressions import (
     terms_of,
     variable,
 )
-from tilewright.search_space.operators.base import DTYPE_BYTES
+from tilewright.search_space.specs import DTYPE_BYTES
 
 # The name of the variable that holds the index of a vector's first lane.
 FIRST_LANE = "first_lane"

@@ -23,7 +23,7 @@ from tilewright.search_space.ir.expressions import (
     terms_of,
 )
 from tilewright.search_space.ir.simplify import dense_strides, evaluate
-from tilewright.search_space.operators.base import DTYPE_BYTES, Dynamic, TensorSpec
+from tilewright.search_space.specs import DTYPE_BYTES, Dynamic, TensorSpec
 
 COMPLEX = {"complex64": "float32", "complex128": "float64"}
 MAX_OPERANDS = 29
@@ -31,7 +31,7 @@ Point = tuple[tuple[str, int], ...]  # a value for each run-time size
 
 
 @dataclass(frozen=True)
-class ProgramOperand:
+class Operand:
     """An input or an output of a program.
 
     A stride that is a symbol of its own (a free stride) is read from the tensor at each call. The program sees a
@@ -47,7 +47,7 @@ class ProgramOperand:
     @classmethod
     def dense(
         cls, name: str, shape: Sequence[Size], dtype: str, order: Sequence[int] | None = None, constant: bool = False
-    ) -> ProgramOperand:
+    ) -> Operand:
         """Return an operand with no gaps. `order` lists its axes from the outermost in memory."""
         order = list(range(len(shape)) if order is None else order)
         steps = dense_strides([shape[axis] for axis in order])
@@ -90,7 +90,7 @@ class ProgramOperand:
 class ProgramSpec(TensorSpec):
     """A program's operand as a `TensorSpec`, for code that knows only an operator's size."""
 
-    operand: ProgramOperand
+    operand: Operand
     points: tuple[tuple[int, Point], ...]
 
     def shape_at(self, *batch: int) -> tuple[int, ...]:
@@ -119,8 +119,8 @@ class Program:
         conditions: What the run-time sizes must meet, such as the branch that a traced function took.
     """
 
-    inputs: tuple[ProgramOperand, ...]
-    outputs: tuple[ProgramOperand, ...]
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
     results: tuple[Expr, ...]
     symbols: tuple[tuple[str, tuple[int, ...]], ...] = ()
     conditions: tuple[Expr, ...] = ()
@@ -176,9 +176,9 @@ class Program:
         return Dynamic(*self.points) if self.symbols else 1
 
     @functools.cached_property
-    def sources(self) -> dict[str, tuple[ProgramOperand, int, int, int]]:
+    def sources(self) -> dict[str, tuple[Operand, int, int, int]]:
         """The input and axis that give each run-time size, and the factor and constant of that axis's extent."""
-        sources: dict[str, tuple[ProgramOperand, int, int, int]] = {}
+        sources: dict[str, tuple[Operand, int, int, int]] = {}
         for operand in (operand for operand in self.inputs if not operand.constant):
             for axis, extent in enumerate(operand.shape):
                 terms = dict(terms_of(extent))
@@ -226,7 +226,7 @@ class Program:
                     total += per_term * math.prod(node.shape)
         return max(int(evaluate(total, self.points[size])), 0)
 
-    def specs(self, operands: Sequence[ProgramOperand]) -> tuple[TensorSpec, ...]:
+    def specs(self, operands: Sequence[Operand]) -> tuple[TensorSpec, ...]:
         points = tuple((size, tuple(point.items())) for size, point in self.points.items())
         return tuple(
             ProgramSpec(operand.name, operand.shape, operand.dtype, operand.constant, operand=operand, points=points)
@@ -246,8 +246,8 @@ class Program:
         try:
             inputs, outputs, *rest = serial.from_data(data)
             return cls(
-                tuple(ProgramOperand(*operand) for operand in inputs),
-                tuple(ProgramOperand(*operand) for operand in outputs),
+                tuple(Operand(*operand) for operand in inputs),
+                tuple(Operand(*operand) for operand in outputs),
                 *rest,
             )
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:

@@ -10,13 +10,13 @@ import functools
 import math
 from dataclasses import dataclass
 
-from tilewright.search_space.cpu.blocking import ceil_div, round_up
 from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.integers import ceil_div, round_up
 from tilewright.search_space.ir.expressions import Expr
 from tilewright.search_space.layouts.base import Layout
 from tilewright.search_space.layouts.panels import Strip
-from tilewright.search_space.operators.base import DTYPE_BYTES
-from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.search_space.specs import DTYPE_BYTES
+from tilewright.search_space.weight_formats import WeightFormat
 
 
 @dataclass(frozen=True)

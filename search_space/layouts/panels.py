@@ -7,7 +7,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from tilewright.search_space.cpu.blocking import round_up
+from tilewright.search_space.integers import round_up
 from tilewright.search_space.ir.expressions import Expr
 from tilewright.search_space.layouts.base import Layout
 

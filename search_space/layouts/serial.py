@@ -11,7 +11,7 @@ from tilewright.search_space.ir.expressions import Expr
 from tilewright.search_space.layouts.base import Fragments, Layouts, Omitted, Parts, PitchedRows, Segments
 from tilewright.search_space.layouts.code_panels import CodePanels
 from tilewright.search_space.layouts.panels import Panels
-from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.search_space.weight_formats import WeightFormat
 
 _KINDS = {kind.tag: kind for kind in (Panels, CodePanels, Omitted, PitchedRows, Fragments, Parts, Segments)}
 

@@ -3,98 +3,16 @@
 from __future__ import annotations
 
 import json
-import math
-import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
-from tilewright.errors import InputError
-
-FLOATS = ("float32", "float16", "bfloat16")
-DTYPE_BYTES = {
-    "complex128": 16,
-    **dict.fromkeys(("float64", "int64", "complex64"), 8),
-    **dict.fromkeys(("float32", "int32"), 4),
-    **dict.fromkeys(("float16", "bfloat16", "int16"), 2),
-    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "int8", "uint8", "bool"), 1),
-    "codes": 1,  # what a kernel moves of one, unless it spills
-}
-MAX_EXTENT = 2**31 - 1
-
-
-def whole_number(name: str, value: object, lowest: int = 0, highest: int = MAX_EXTENT) -> int:
-    """Return `value` as an int within the limits, or raise an error that names the argument."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise InputError(f"{name} must be an integer, not {value!r}")
-    number = operator.index(value)
-    if not lowest <= number <= highest:
-        shown = number if abs(number) < 10**40 else "a number of over 40 digits"  # Python may refuse to print it
-        verdict = ", which is too large" if number > highest else ""
-        raise InputError(f"{name} must be from {lowest} to {highest}, not {shown}{verdict}")
-    return number
-
-
-def one_of(name: str, value: object, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-    return value
-
-
-def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise InputError(f"{name} must be True or False, not a {type(value).__name__}")
-    return value
+from tilewright.search_space.specs import Dynamic, TensorSpec
 
 
 def identifying(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Return an operator's fields without its `definition`, which a later release may spell otherwise."""
     return {name: value for name, value in fields.items() if name != "definition"}
-
-
-def dtype_of(value: object) -> str:
-    """Return the name of a torch dtype. A name stays as it is."""
-    return str(value).removeprefix("torch.")
-
-
-@dataclass(frozen=True, init=False)
-class Dynamic:
-    """An extent known only at run time. The operator is tuned at `sizes` and runs at any."""
-
-    sizes: tuple[int, ...]
-
-    def __init__(self, *sizes: int) -> None:
-        if not sizes:
-            raise InputError("Dynamic needs the sizes to tune at, as in Dynamic(1, 16, 128)")
-        checked = {whole_number("a Dynamic size", size, lowest=1) for size in sizes}
-        object.__setattr__(self, "sizes", tuple(sorted(checked)))
-
-    def __repr__(self) -> str:
-        return f"Dynamic({', '.join(map(str, self.sizes))})"
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    """The name, shape and dtype of an operand.
-
-    `None` in the shape stands for the operator's size, which a caller may spread over any number of batch axes.
-    """
-
-    name: str
-    shape: tuple[int | None, ...]
-    dtype: str
-    constant: bool = False  # fixed by `bind`
-
-    def shape_at(self, *batch: int) -> tuple[int, ...]:
-        return tuple(n for extent in self.shape for n in (batch if extent is None else (extent,)))
-
-    def strides_at(self, size: int) -> tuple[int, ...]:
-        shape = self.shape_at(size)
-        return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-    def bytes_at(self, size: int) -> int:
-        return math.prod(self.shape_at(size)) * DTYPE_BYTES[self.dtype]
 
 
 class SymbolSource(NamedTuple):

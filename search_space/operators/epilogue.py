@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.errors import InputError
+from tilewright.search_space.arguments import one_of
 from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.expressions import Expr, compute_dtype, rewrite, symbol, variable
 from tilewright.search_space.ir.library import IR, Library, Tensor
 from tilewright.search_space.ir.nests import read, slot, write
-from tilewright.search_space.operators.base import one_of
 from tilewright.search_space.passes.inlining import Inliner
 
 EPILOGUES = ("relu", "gelu", "gelu_tanh", "silu", "relu6", "hardswish", "residual")

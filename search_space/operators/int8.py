@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tilewright.errors import InputError
+from tilewright.search_space.arguments import one_of
 from tilewright.search_space.ir.codes import stored_as
 from tilewright.search_space.ir.expressions import CODES
 from tilewright.search_space.ir.library import Library, Tensor
-from tilewright.search_space.ir.program import ProgramOperand, Symbols
-from tilewright.search_space.operators.base import FLOATS, Dynamic, one_of
+from tilewright.search_space.ir.program import Operand, Symbols
 from tilewright.search_space.operators.epilogue import WithEpilogue, canonical_epilogue
 from tilewright.search_space.operators.named import Conv2d, NamedOperator
+from tilewright.search_space.specs import FLOATS, Dynamic
 
 # The dtypes of rounded activations. Codes are never clipped, and plain bytes saturate.
 ROUNDED = (CODES, "uint8")
@@ -87,7 +88,7 @@ class Int8Operator(WithEpilogue, NamedOperator):
             value = lib.call("at_most", value, ends["highest"])
         return lib.cast(value, self.dtype)
 
-    def _after_sums(self, out: ProgramOperand) -> list[ProgramOperand]:
+    def _after_sums(self, out: Operand) -> list[Operand]:
         """Return the operands that `_finished` takes: the per-channel vectors, and then any residual."""
         names = ["scale", "shift"]
         if self.folds:
@@ -99,7 +100,7 @@ class Int8Operator(WithEpilogue, NamedOperator):
                 names += ["residual_scale", "residual_shift"]
             if self.dtype in ROUNDED:
                 names += ["multiplier", "offset"]
-        vectors = [ProgramOperand.dense(name, out.shape[1:2], "float32", constant=True) for name in names]
+        vectors = [Operand.dense(name, out.shape[1:2], "float32", constant=True) for name in names]
         if self.residual_dtype:
             return [*vectors, dataclasses.replace(out, name="residual", dtype=stored_as(self.residual_dtype))]
         return vectors
@@ -127,13 +128,13 @@ class Int8Linear(Int8Operator):
     def define(self, lib: Library[Tensor], x: Tensor, weight: Tensor, **others: Tensor) -> Tensor:
         return self._finished(lib, lib.matmul(*self._factors(lib, x, lib.transposed(weight))), **others)
 
-    def _operands(self, symbols: Symbols) -> tuple[list[ProgramOperand], ProgramOperand]:
+    def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
         m = symbols.extent(self.m)
         x, out = (
-            ProgramOperand.dense("x", (m, self.k), self.x_dtype),
-            ProgramOperand.dense("out", (m, self.n), self.dtype),
+            Operand.dense("x", (m, self.k), self.x_dtype),
+            Operand.dense("out", (m, self.n), self.dtype),
         )
-        return [x, ProgramOperand.dense("weight", (self.n, self.k), "int8", constant=True), *self._after_sums(out)], out
+        return [x, Operand.dense("weight", (self.n, self.k), "int8", constant=True), *self._after_sums(out)], out
 
 
 @dataclass(frozen=True)
@@ -161,8 +162,8 @@ class Int8Conv2d(Int8Operator, Conv2d):
             x = lib.call("framed", x, *self._factors(lib, fill), *self.padding)
         return self._finished(lib, lib.conv2d(x, weight, self.groups, self.stride, (0, 0), self.dilation), **others)
 
-    def _operands(self, symbols: Symbols) -> tuple[list[ProgramOperand], ProgramOperand]:
+    def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
         (x, weight, *_), out = super()._operands(symbols)
-        zero = [ProgramOperand.dense("zero", (self.channels,), "uint8", constant=True)] if any(self.padding) else []
+        zero = [Operand.dense("zero", (self.channels,), "uint8", constant=True)] if any(self.padding) else []
         factors = dataclasses.replace(x, dtype=stored_as(self.x_dtype)), dataclasses.replace(weight, dtype="int8")
         return [*factors, *zero, *self._after_sums(out)], out

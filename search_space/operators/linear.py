@@ -9,20 +9,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
+from tilewright.search_space.arguments import dtype_of, flag, one_of, whole_number
 from tilewright.search_space.contraction import Contraction, Packed
 from tilewright.search_space.ir.expressions import Size
 from tilewright.search_space.ir.library import Library, Tensor
-from tilewright.search_space.operators.base import (
-    FLOATS,
-    Dynamic,
-    TensorSpec,
-    dtype_of,
-    flag,
-    one_of,
-    whole_number,
-)
 from tilewright.search_space.operators.epilogue import canonical_epilogue
 from tilewright.search_space.operators.planned import LinearOperator
+from tilewright.search_space.specs import FLOATS, Dynamic, TensorSpec
 
 WEIGHT_LAYOUTS = ("nk", "kn")
 

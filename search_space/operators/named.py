@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
+from tilewright.search_space.arguments import dtype_of, flag, one_of, whole_number
 from tilewright.search_space.ir.expressions import Size
 from tilewright.search_space.ir.library import IR, Library, Tensor
-from tilewright.search_space.ir.program import Program, ProgramOperand, Symbols
-from tilewright.search_space.operators.base import FLOATS, Dynamic, dtype_of, flag, one_of, whole_number
+from tilewright.search_space.ir.program import Operand, Program, Symbols
 from tilewright.search_space.operators.epilogue import WithEpilogue, canonical_epilogue
 from tilewright.search_space.operators.linear import float32_factor
 from tilewright.search_space.operators.programs import ProgramOperator
+from tilewright.search_space.specs import FLOATS, Dynamic
 
 LAYOUTS = {"nchw": (0, 1, 2, 3), "nhwc": (0, 2, 3, 1)}
 MASKS = ("bool", "float", "padding")
@@ -49,7 +50,7 @@ class NamedOperator(ProgramOperator):
         """Return the result, composed from the library's functions. Subclasses name their inputs."""
 
     @abstractmethod
-    def _operands(self, symbols: Symbols) -> tuple[list[ProgramOperand], ProgramOperand]:
+    def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
         """Return the inputs and the output."""
 
     @functools.cached_property
@@ -84,7 +85,7 @@ def _summed_in(dtype: str) -> str:
     return "int32" if dtype == "int8" else dtype
 
 
-def _residual(op: WithEpilogue, out: ProgramOperand) -> list[ProgramOperand]:
+def _residual(op: WithEpilogue, out: Operand) -> list[Operand]:
     return [dataclasses.replace(out, name="residual")] if "residual" in op.steps else []
 
 
@@ -113,11 +114,11 @@ class BatchMatmul(WithEpilogue, NamedOperator):
         sums = lib.matmul(lib.transposed(a) if self.transpose_a else a, lib.transposed(b) if self.transpose_b else b)
         return self.finish(lib, sums, _summed_in(self.dtype), None, residual)
 
-    def _operands(self, symbols: Symbols) -> tuple[list[ProgramOperand], ProgramOperand]:
+    def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
         batch, m, n, k = (symbols.extent(getattr(self, name)) for name in self.extents)
-        a = ProgramOperand.dense("a", (batch, k, m) if self.transpose_a else (batch, m, k), self.dtype)
-        b = ProgramOperand.dense("b", (batch, n, k) if self.transpose_b else (batch, k, n), self.dtype)
-        out = ProgramOperand.dense("out", (batch, m, n), _summed_in(self.dtype))
+        a = Operand.dense("a", (batch, k, m) if self.transpose_a else (batch, m, k), self.dtype)
+        b = Operand.dense("b", (batch, n, k) if self.transpose_b else (batch, k, n), self.dtype)
+        out = Operand.dense("out", (batch, m, n), _summed_in(self.dtype))
         return [a, b, *_residual(self, out)], out
 
 
@@ -169,14 +170,14 @@ class Conv2d(WithEpilogue, NamedOperator):
         sums = lib.conv2d(x, weight, self.groups, self.stride, self.padding, self.dilation)
         return self.finish(lib, sums, _summed_in(self.dtype), bias, residual, bias_axis=1)
 
-    def _operands(self, symbols: Symbols) -> tuple[list[ProgramOperand], ProgramOperand]:
+    def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
         batch, *image = (symbols.extent(getattr(self, name)) for name in self.extents)
         order, sums = LAYOUTS[self.layout], _summed_in(self.dtype)
-        x = ProgramOperand.dense("x", (batch, self.channels, *image), self.dtype, order)
+        x = Operand.dense("x", (batch, self.channels, *image), self.dtype, order)
         shape = (self.filters, self.channels // self.groups, *self.kernel)
-        weight = ProgramOperand.dense("weight", shape, self.dtype, (2, 3, 1, 0), constant=True)
-        bias = [ProgramOperand.dense("bias", (self.filters,), sums, constant=True)] if self.bias else []
-        out = ProgramOperand.dense("out", (batch, self.filters, *self._result_size(*image)), sums, order)
+        weight = Operand.dense("weight", shape, self.dtype, (2, 3, 1, 0), constant=True)
+        bias = [Operand.dense("bias", (self.filters,), sums, constant=True)] if self.bias else []
+        out = Operand.dense("out", (batch, self.filters, *self._result_size(*image)), sums, order)
         return [x, weight, *bias, *_residual(self, out)], out
 
     def _result_size(self, *image: Size) -> list[Size]:
@@ -218,23 +219,21 @@ class Attention(NamedOperator):
     def define(self, lib: Library[Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         return lib.cast(lib.scaled_dot_product(q, k, v, mask, self.causal, self.scale), self.dtype)
 
-    def _operands(self, symbols: Symbols) -> tuple[list[ProgramOperand], ProgramOperand]:
+    def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
         batch, queries, keys = (symbols.extent(getattr(self, name)) for name in self.extents)
         shapes = {
             "q": (batch, self.heads, queries, self.depth),
             **dict.fromkeys("kv", (batch, self.kv_heads, keys, self.depth)),
         }
-        inputs = [_at_any_strides(ProgramOperand.dense(name, shape, self.dtype)) for name, shape in shapes.items()]
+        inputs = [_at_any_strides(Operand.dense(name, shape, self.dtype)) for name, shape in shapes.items()]
         if self.mask:
             shape = (batch, 1, 1 if self.mask == "padding" else queries, keys)
-            inputs.append(
-                _at_any_strides(ProgramOperand.dense("mask", shape, self.dtype if self.mask == "float" else "bool"))
-            )
+            inputs.append(_at_any_strides(Operand.dense("mask", shape, self.dtype if self.mask == "float" else "bool")))
         # As in torch, the heads of one query lie side by side, ready for the next projection.
-        return inputs, ProgramOperand.dense("out", shapes["q"], self.dtype, (0, 2, 1, 3))
+        return inputs, Operand.dense("out", shapes["q"], self.dtype, (0, 2, 1, 3))
 
 
-def _at_any_strides(operand: ProgramOperand) -> ProgramOperand:
+def _at_any_strides(operand: Operand) -> Operand:
     """Make all strides but the last free, so that views of a projection and slices of a cache are read in place."""
     strides = (0 if extent == 1 else operand.stride_symbol(axis) for axis, extent in enumerate(operand.shape[:-1]))
     return dataclasses.replace(operand, strides=(*strides, operand.strides[-1]))

@@ -11,12 +11,13 @@ from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.expressions import Size, substitute, symbol
 from tilewright.search_space.ir.library import IR, Library, Tensor
 from tilewright.search_space.ir.simplify import dense_strides, evaluate
-from tilewright.search_space.operators.base import Dynamic, Operator
+from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.epilogue import WithEpilogue
 from tilewright.search_space.passes.fusion import Root, fuse
 from tilewright.search_space.passes.inlining import Inliner, Placement
 from tilewright.search_space.passes.matching import contraction_of
 from tilewright.search_space.passes.plan import DIRECT, ProgramPlan
+from tilewright.search_space.specs import Dynamic
 
 SIZE = symbol("size")  # an operator's one run-time extent
 

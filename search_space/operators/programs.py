@@ -11,11 +11,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
-from tilewright.search_space.ir.program import Program, ProgramOperand
-from tilewright.search_space.operators.base import Dynamic, SymbolSource, TensorSpec
+from tilewright.search_space.ir.program import Operand, Program
+from tilewright.search_space.operators.base import SymbolSource
 from tilewright.search_space.operators.planned import PlannedOperator
 from tilewright.search_space.passes.canonicalize import canonicalized
 from tilewright.search_space.passes.plan import ProgramPlan, plans
+from tilewright.search_space.specs import Dynamic, TensorSpec
 
 
 class ProgramOperator(PlannedOperator):
@@ -211,5 +212,5 @@ def _choices(name: object, values: object) -> tuple[int | str, ...]:
     raise InputError(f"the knob {name!r} must list texts, or integers from 0, not {values!r}")
 
 
-def _shown(operand: ProgramOperand) -> str:
+def _shown(operand: Operand) -> str:
     return f"{operand.dtype}[{','.join(str(extent).replace(' ', '') for extent in operand.shape)}]"

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
-from tilewright.search_space.operators.base import FLOATS, Dynamic, Operator, TensorSpec, one_of, whole_number
+from tilewright.search_space.arguments import one_of, whole_number
+from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.quantized_linear import WeightSpec, format_fields, with_format
-from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.search_space.specs import FLOATS, Dynamic, TensorSpec
+from tilewright.search_space.weight_formats import WeightFormat
 
 
 @dataclass(frozen=True)

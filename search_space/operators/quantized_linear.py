@@ -9,23 +9,15 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
+from tilewright.search_space.arguments import dtype_of, flag, one_of, whole_number
 from tilewright.search_space.contraction import Contraction, Decoded
 from tilewright.search_space.ir.expressions import Size
 from tilewright.search_space.ir.library import Library, Tensor
 from tilewright.search_space.ir.nests import read
-from tilewright.search_space.operators.base import (
-    DTYPE_BYTES,
-    FLOATS,
-    Dynamic,
-    TensorSpec,
-    dtype_of,
-    flag,
-    one_of,
-    whole_number,
-)
 from tilewright.search_space.operators.epilogue import canonical_epilogue
 from tilewright.search_space.operators.planned import LinearOperator
-from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.search_space.specs import DTYPE_BYTES, FLOATS, Dynamic, TensorSpec
+from tilewright.search_space.weight_formats import WeightFormat
 
 INTEGER_INPUTS = ("int8", "int4")
 INPUT_DTYPES = (*FLOATS, "float8_e4m3fn", "float8_e5m2", *INTEGER_INPUTS)

@@ -10,18 +10,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
-from tilewright.search_space.operators.base import (
-    DTYPE_BYTES,
-    FLOATS,
-    Dynamic,
-    Operator,
-    TensorSpec,
-    dtype_of,
-    flag,
-    one_of,
-    whole_number,
-)
+from tilewright.search_space.arguments import dtype_of, flag, one_of, whole_number
+from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.epilogue import WithEpilogue, canonical_epilogue
+from tilewright.search_space.specs import DTYPE_BYTES, FLOATS, Dynamic, TensorSpec
 
 INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
 DTYPES = (*FLOATS, "float64", *INTEGERS, "complex64", "complex128")

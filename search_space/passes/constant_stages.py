@@ -24,8 +24,8 @@ from tilewright.search_space.ir.expressions import (
 )
 from tilewright.search_space.ir.nests import Axes, Table
 from tilewright.search_space.ir.ranges import Interval, interval, narrowed, within, wraps
-from tilewright.search_space.operators.weight_formats import CODE_TYPES, WeightFormat
 from tilewright.search_space.passes.matching import is_in_memory, reads_constants
+from tilewright.search_space.weight_formats import CODE_TYPES, WeightFormat
 
 _CODE_TYPES = ("uint1", "uint2", "int2", "uint3", "uint4", "int4", "uint8", "int8")  # the narrowest first
 # A smaller group, or one that divides only into smaller blocks, would be padded to more than a dense weight takes.

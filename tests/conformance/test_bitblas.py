@@ -14,8 +14,8 @@ import tilewright as tw
 from tilewright.measure import bitblas
 from tilewright.ops import registry
 from tilewright.search_space.hardware import detect
-from tilewright.search_space.operators.weight_formats import CODE_TYPES, code_type_name
 from tilewright.search_space.space import Workload
+from tilewright.search_space.weight_formats import CODE_TYPES, code_type_name
 
 pytestmark = pytest.mark.skipif(not bitblas.installed(), reason="the bitblas extra is not installed")
 

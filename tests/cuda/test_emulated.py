@@ -14,7 +14,7 @@ import tilewright as tw
 from tilewright.measure.check import WrongResult
 from tilewright.ops.weights.bits import pack_bits
 from tilewright.schedules.cuda import hopper, staging
-from tilewright.search_space.operators.weight_formats import CODE_TYPES
+from tilewright.search_space.weight_formats import CODE_TYPES
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int8"])

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 import tilewright as tw
 from tilewright.ops import codes, registry
 from tilewright.ops.aten.codes import DECODE, ENCODE
-from tilewright.search_space.operators.base import Dynamic
 from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
+from tilewright.search_space.specs import Dynamic
 
 EDGES = [-3e38, -math.inf, -300.5, -1, -0.25, -0.0, 0, 0.5, 254, 254.75, 255, 255.5, 256, 3e9, 3e38, math.inf, math.nan]
 CHANNELS_LAST = (0, 2, 3, 1)

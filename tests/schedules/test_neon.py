@@ -17,9 +17,9 @@ from tilewright.ops.packing.constants import pack
 from tilewright.runtime import toolchain
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.instructions import INSTRUCTIONS
-from tilewright.search_space.operators.base import FLOATS
-from tilewright.search_space.operators.weight_formats import CODE_TYPES
 from tilewright.search_space.space import Workload
+from tilewright.search_space.specs import FLOATS
+from tilewright.search_space.weight_formats import CODE_TYPES
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64-static"
 pytestmark = pytest.mark.skipif(not all(map(shutil.which, (COMPILER, EMULATOR))), reason="no aarch64 emulator")

@@ -16,8 +16,8 @@ from tilewright.ops.weights.bits import pack_bits
 from tilewright.quantization.checkpoints.gguf.blocks import TYPES
 from tilewright.search_space.hardware import ISAS, Hardware, detect
 from tilewright.search_space.operators.quantized_embedding import QuantizedEmbedding
-from tilewright.search_space.operators.weight_formats import CPU_CODE_TYPES as CODE_TYPES
 from tilewright.search_space.space import Workload
+from tilewright.search_space.weight_formats import CPU_CODE_TYPES as CODE_TYPES
 
 # Each instruction set that runs here, bare and with the extensions that this CPU has.
 MACHINES = list(

@@ -6,7 +6,7 @@ import pytest
 from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.access import Access, common_split, contiguous_axis, contiguous_bytes, stride
 from tilewright.search_space.ir.expressions import index_atom, substitute, symbol, variable
-from tilewright.search_space.ir.program import Program, ProgramOperand
+from tilewright.search_space.ir.program import Operand, Program
 from tilewright.search_space.ir.simplify import bounds, ranges_of, simplify, without_remainders
 from tilewright.search_space.passes.plan import plan
 
@@ -37,11 +37,11 @@ def test_axes_are_scored_by_the_bytes_that_they_move_contiguously():
 
 def test_a_group_is_put_on_axes_that_all_its_nodes_accept():
     x, rows, columns = (
-        ProgramOperand.dense(name, shape, "float32") for name, shape in (("x", (72,)), ("a", (12,)), ("b", (6,)))
+        Operand.dense(name, shape, "float32") for name, shape in (("x", (72,)), ("a", (12,)), ("b", (6,)))
     )
     tall = tensors.compute((12, 6), lambda i, j: x.tensor[6 * i + j] + rows.tensor[i])
     wide = tensors.compute((6, 12), lambda i, j: x.tensor[12 * i + j] * columns.tensor[i])
-    outputs = ProgramOperand.dense("y", (12, 6), "float32"), ProgramOperand.dense("z", (6, 12), "float32")
+    outputs = Operand.dense("y", (12, 6), "float32"), Operand.dense("z", (6, 12), "float32")
     (nest,) = plan(Program((x, rows, columns), outputs, (tall, wide)), 1).steps
     assert tuple(nest.axes.values()) == (6, 2, 6)
 

@@ -1,9 +1,9 @@
 """Random low-bit operators."""
 
 import tilewright as tw
-from tilewright.search_space.operators.base import FLOATS
 from tilewright.search_space.operators.quantized_linear import INPUT_DTYPES, OUTPUT_DTYPES
-from tilewright.search_space.operators.weight_formats import CODE_TYPES
+from tilewright.search_space.specs import FLOATS
+from tilewright.search_space.weight_formats import CODE_TYPES
 
 
 def random_operator(rng):

@@ -15,7 +15,7 @@ from tilewright.ops.packing.constants import pack
 from tilewright.ops.sparse import reading
 from tilewright.ops.weights.bits import pack_bits
 from tilewright.search_space.operators.sparse import SparseOperator
-from tilewright.search_space.operators.weight_formats import CODE_TYPES
+from tilewright.search_space.weight_formats import CODE_TYPES
 
 
 def counts(*shape, below, salt=0):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.search_space.operators.weight_formats import CODE_TYPES
+from tilewright.search_space.weight_formats import CODE_TYPES
 
 Weight = tw.QuantizedWeight
 

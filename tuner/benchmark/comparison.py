@@ -22,8 +22,9 @@ from tilewright.ops.sparse.reading import is_sparse, read
 from tilewright.records import text
 from tilewright.records.record import describe
 from tilewright.runtime.kernel import Kernel
+from tilewright.search_space.arguments import one_of
 from tilewright.search_space.hardware import detect
-from tilewright.search_space.operators.base import Operator, identifying, one_of
+from tilewright.search_space.operators.base import Operator, identifying
 from tilewright.serving.loading import load
 from tilewright.torch_compat import pytree
 

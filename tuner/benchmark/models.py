@@ -27,7 +27,7 @@ from tilewright.models.saving.checking import relative_error
 from tilewright.models.tuning.tune import at_threads
 from tilewright.records import text
 from tilewright.runtime.saved_model import SavedModel, load_model
-from tilewright.search_space.operators.base import one_of
+from tilewright.search_space.arguments import one_of
 
 OURS = "tilewright"
 # The packages that each peer needs.

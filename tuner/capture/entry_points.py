@@ -13,7 +13,7 @@ from tilewright.capture.examples import Example
 from tilewright.errors import InputError
 from tilewright.runtime.saved.description import EntryPointData, InputData, StateDeclaration, TensorAxis
 from tilewright.runtime.saved.inputs import Input
-from tilewright.search_space.operators.base import dtype_of
+from tilewright.search_space.arguments import dtype_of
 
 
 @dataclass(frozen=True)

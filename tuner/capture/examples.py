@@ -15,8 +15,8 @@ from tilewright.capture import requests
 from tilewright.errors import InputError
 from tilewright.quantization.plain_layers import window_ranks
 from tilewright.runtime.saved import structures
+from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.ir.expressions import DTYPES
-from tilewright.search_space.operators.base import dtype_of
 from tilewright.torch_compat import pytree
 
 Axis = tuple[int, int]  # the place of a tensor, and one of its axes

@@ -23,7 +23,7 @@ from tilewright.ops.aten import caches
 from tilewright.quantization.quantized_linear import QuantizedLinear
 from tilewright.runtime.saved.description import StateDeclaration
 from tilewright.runtime.saved.inputs import Input
-from tilewright.search_space.operators.base import dtype_of
+from tilewright.search_space.arguments import dtype_of
 
 _ATTENTION = "tilewright"
 # Attention may be given these arguments and ignore them. The mask holds a sliding window already.

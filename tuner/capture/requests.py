@@ -16,7 +16,8 @@ from tilewright.capture.model_state import State, parts_of
 from tilewright.dynamo.compiled import module_in
 from tilewright.errors import Error, InputError
 from tilewright.runtime import gpu
-from tilewright.search_space.operators.base import Dynamic, whole_number
+from tilewright.search_space.arguments import whole_number
+from tilewright.search_space.specs import Dynamic
 from tilewright.serving.low_bit_weight import rehearsal
 from tilewright.torch_compat import pytree
 

@@ -244,7 +244,7 @@ def _source_of(folder: Path, source: Mapping[str, Any]) -> Source:
 
 def _load(source: Source, db: Path, lengths: Any, one_call: bool) -> tuple[Loaded, Any]:
     """With the lengths to tune at."""
-    from tilewright.search_space.operators.base import Dynamic
+    from tilewright.search_space.specs import Dynamic
 
     loaded = source.load(db, (lengths.sizes if lengths else _LENGTHS)[-1], one_call=one_call)
     made_up = "input_ids" in loaded.kwargs and hasattr(loaded.module, "config")
@@ -283,7 +283,7 @@ def _print_gain(
 
 
 def _sizes(option: str, text: str | None) -> Any:
-    from tilewright.search_space.operators.base import Dynamic
+    from tilewright.search_space.specs import Dynamic
 
     try:
         return None if text is None else Dynamic(*map(int, text.split(",")))

@@ -117,7 +117,8 @@ class Source:
 
     @property
     def _dtype_name(self) -> str | None:
-        from tilewright.search_space.operators.base import FLOATS, one_of
+        from tilewright.search_space.arguments import one_of
+        from tilewright.search_space.specs import FLOATS
         from tilewright.workloads.fields import dtype_name
 
         return one_of("--dtype", dtype_name(self.dtype), FLOATS) if self.dtype else None

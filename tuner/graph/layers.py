@@ -17,7 +17,8 @@ from tilewright.graph.facts import facts, position_of, value
 from tilewright.graph.fake_tensors import Extent
 from tilewright.ops.reference import epilogues
 from tilewright.runtime.kernel import Kernel
-from tilewright.search_space.operators.base import Dynamic, Operator
+from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.specs import Dynamic
 
 Arguments = Any  # the graph's inputs in one call, by their places
 

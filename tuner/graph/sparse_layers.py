@@ -17,7 +17,8 @@ from tilewright.graph.layers import Arguments, Layer, LayerPart, WeightView
 from tilewright.ops.sparse import packing as sparse_packing
 from tilewright.ops.sparse.matrix import Matrix, Pattern, Style
 from tilewright.runtime.kernel import Kernel
-from tilewright.search_space.operators.base import Dynamic, Operator
+from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.specs import Dynamic
 
 
 @dataclass(frozen=True)

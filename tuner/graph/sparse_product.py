@@ -17,8 +17,9 @@ import torch
 from tilewright import ops
 from tilewright.ops.sparse import baselines
 from tilewright.ops.sparse.matrix import Matrix
-from tilewright.search_space.operators.base import FLOATS, Dynamic, dtype_of
+from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.operators.sparse import Spmm
+from tilewright.search_space.specs import FLOATS, Dynamic
 
 _MATRICES: weakref.WeakValueDictionary[int, Matrix] = weakref.WeakValueDictionary()
 # By their descriptions. Only the originals have the patterns that kernels are timed on.

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from tilewright.search_space.operators.base import Operator, one_of
+from tilewright.search_space.arguments import one_of
+from tilewright.search_space.operators.base import Operator
 
 DISTRIBUTIONS = ("normal", "uniform", "integers", "zeros", "ones")
 WEIGHTS = ("auto", "cold", "warm")

@@ -15,11 +15,12 @@ from tilewright.ops import registry
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.ops.tensors.base import Constants, Tensors
 from tilewright.runtime import dlpack
-from tilewright.search_space.operators.base import Operator, TensorSpec
+from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.programs import ProgramOperator
 from tilewright.search_space.operators.quantized_linear import WeightSpec
 from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.search_space.space import Workload
+from tilewright.search_space.specs import TensorSpec
 
 _PLACES = ("cpu", "cuda")
 _FILLS: dict[str, Callable[[torch.Tensor, torch.Generator], torch.Tensor]] = {

@@ -17,8 +17,8 @@ from tilewright.measure.process import Failure, Process
 from tilewright.records import limits
 from tilewright.runtime import targets
 from tilewright.search_space import cpus
+from tilewright.search_space.arguments import whole_number
 from tilewright.search_space.hardware import Hardware, detect
-from tilewright.search_space.operators.base import whole_number
 
 _IDLE_SECONDS = 30
 _MAX_BUILDERS = 8

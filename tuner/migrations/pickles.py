@@ -28,6 +28,7 @@ _MOVED = {
     "frontend.twins._blank": "dynamo.twins._blank",
     "saved.decoding.Cache": "runtime.generation.cache.Cache",
     "saved.model.load_model": "runtime.saved_model.load_model",
+    "search_space.operators.weight_formats.WeightFormat": "search_space.weight_formats.WeightFormat",
     "saved.inputs.Input": "runtime.saved.inputs.Input",
     "saved.structures.Named": "runtime.saved.structures.Named",
     "saved.structures._fields": "runtime.saved.structures._fields",

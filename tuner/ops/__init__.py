@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilewright.ops.bitblas_config import from_bitblas
-from tilewright.search_space.operators.base import Dynamic
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 from tilewright.search_space.operators.sparse import Sddmm, SparseAdd, SparseMultiply, SparseSum, Spgemm, Spmm, Spmv
-from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.search_space.specs import Dynamic
+from tilewright.search_space.weight_formats import WeightFormat
 
 if TYPE_CHECKING:
     import torch

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilewright.errors import InputError
-from tilewright.search_space.operators.base import FLOATS, Dynamic, dtype_of, flag, one_of, whole_number
+from tilewright.search_space.arguments import dtype_of, flag, one_of, whole_number
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
-from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.search_space.specs import FLOATS, Dynamic
+from tilewright.search_space.weight_formats import WeightFormat
 
 _DEFAULTS: dict[str, Any] = {
     "M": (1, 16, 32, 64, 128, 256, 512, 1024),

@@ -14,8 +14,8 @@ from tilewright.errors import InputError, TuningError
 from tilewright.migrations.programs import upgraded
 from tilewright.schedules import reading
 from tilewright.search_space.ir.program import Program
-from tilewright.search_space.operators.base import Dynamic
 from tilewright.search_space.operators.programs import Described, Origin, Scheduled
+from tilewright.search_space.specs import Dynamic
 
 
 def from_te(tensors: Sequence[Any], *options: Any) -> Described:

@@ -11,8 +11,8 @@ from tilewright.errors import InputError
 from tilewright.ops.weights import foreign, rounding
 from tilewright.ops.weights.bits import unpack_bits
 from tilewright.ops.weights.validation import expect
-from tilewright.search_space.operators.base import dtype_of, one_of, whole_number
-from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.search_space.arguments import dtype_of, one_of, whole_number
+from tilewright.search_space.weight_formats import WeightFormat
 
 # Rows are dequantised this many weights at a time.
 _ROW_BLOCK = 1 << 22

@@ -30,9 +30,10 @@ from tilewright.search.loop import strategy_for, trials_of
 from tilewright.search.options import DEFAULT_TRIALS, Options
 from tilewright.search.session import TuningTask
 from tilewright.search.tuning import tasks_for
-from tilewright.search_space.cpu.blocking import ceil_div
+from tilewright.search_space.arguments import whole_number
 from tilewright.search_space.hardware import WGMMA, Hardware, typical
-from tilewright.search_space.operators.base import Operator, whole_number
+from tilewright.search_space.integers import ceil_div
+from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Knobs, Space, Workload, identity
 
 _BATCH, _DRAWS = 8, 1000

@@ -24,7 +24,7 @@ from tilewright.quantization.int8.modules import CONVOLUTIONS
 from tilewright.quantization.plain_layers import plain_layers, swap, weight_of
 from tilewright.quantization.quantized_embedding import QuantizedEmbedding
 from tilewright.quantization.quantized_linear import QuantizedLinear
-from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.search_space.weight_formats import WeightFormat
 
 Module = torch.nn.Module
 

@@ -18,8 +18,8 @@ from tilewright.ops.quantized_weight import QuantizedWeight, checked_weight
 from tilewright.ops.weights.validation import expect
 from tilewright.quantization import save_guard
 from tilewright.quantization.weight_copies import WEIGHT_TENSORS, WeightCopy
-from tilewright.search_space.operators.base import FLOATS, Dynamic
-from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.search_space.specs import FLOATS, Dynamic
+from tilewright.search_space.weight_formats import WeightFormat
 from tilewright.serving.low_bit_weight import LoadOptions, LowBitWeight, copy_of
 
 STATE_VERSION = 1

@@ -16,7 +16,7 @@ from tilewright import torch_compat
 from tilewright.errors import Error, InputError
 from tilewright.ops.packing import memory
 from tilewright.runtime import dlpack, portable, shapes
-from tilewright.search_space.operators.base import dtype_of
+from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.operators.sparse import SparseSpec
 
 if TYPE_CHECKING:

@@ -15,8 +15,9 @@ from tilewright.errors import Error, InputError
 from tilewright.ops.quantized_weight import checked_weight
 from tilewright.runtime import gpu
 from tilewright.search_space.cuda.device import VECTOR_BYTES
-from tilewright.search_space.operators.base import Operator, TensorSpec
+from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.quantized_linear import WeightSpec
+from tilewright.search_space.specs import TensorSpec
 
 
 class Tracing(Error):

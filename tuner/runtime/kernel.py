@@ -16,7 +16,7 @@ from tilewright.ops.packing import memory
 from tilewright.runtime import dlpack, gpu, portable
 from tilewright.runtime.bound import BoundKernel
 from tilewright.runtime.code import Code, Maker, maker
-from tilewright.search_space.operators.base import TensorSpec
+from tilewright.search_space.specs import TensorSpec
 
 Layer = Callable[..., Any]  # takes the inputs that are not constants, and `out=`
 

@@ -19,7 +19,8 @@ from tilewright.migrations.layouts import stored_layouts
 from tilewright.ops import registry
 from tilewright.runtime import bundle, loader, targets
 from tilewright.runtime.code import Code, Variant
-from tilewright.search_space.operators.base import Operator, dtype_of
+from tilewright.search_space.arguments import dtype_of
+from tilewright.search_space.operators.base import Operator
 
 if TYPE_CHECKING:
     from tilewright.runtime.kernel import Kernel

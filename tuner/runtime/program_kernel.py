@@ -20,10 +20,10 @@ from tilewright.runtime.code import Maker, for_results, maker
 from tilewright.runtime.kernel import Kernel, Layer
 from tilewright.runtime.shapes import natural_strides
 from tilewright.search_space.hardware import CACHE_LINE
-from tilewright.search_space.ir.program import COMPLEX, ProgramOperand
+from tilewright.search_space.ir.program import COMPLEX, Operand
 from tilewright.search_space.ir.simplify import evaluate
-from tilewright.search_space.operators.base import TensorSpec
 from tilewright.search_space.operators.programs import ProgramOperator
+from tilewright.search_space.specs import TensorSpec
 
 
 class ProgramKernel(Kernel):
@@ -108,7 +108,7 @@ class ProgramKernel(Kernel):
         places = [self.target] if spec.shape else [self.target, "cpu"]
         return dlpack.view(_scalar(value, getattr(torch, spec.dtype)), spec, places)
 
-    def _sizes(self, variables: Sequence[ProgramOperand], tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    def _sizes(self, variables: Sequence[Operand], tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
         ranks_agree = all(tensors[operand.name].ndim == len(operand.shape) for operand in variables)
         sizes = programs.sizes_of(self.op.program, tensors) if ranks_agree else {}
         for operand in variables:
@@ -121,7 +121,7 @@ class ProgramKernel(Kernel):
             )
         return sizes
 
-    def _fits(self, tensor: torch.Tensor, operand: ProgramOperand, sizes: Mapping[str, int]) -> bool:
+    def _fits(self, tensor: torch.Tensor, operand: Operand, sizes: Mapping[str, int]) -> bool:
         shape, strides = operand.layout_at(sizes)
         same = (
             n == 1 or axis in operand.free_axes or tensor.stride(axis) == strides[axis] for axis, n in enumerate(shape)
@@ -133,7 +133,7 @@ class ProgramKernel(Kernel):
         return dlpack.aligned(tensor)
 
     def _laid_out(
-        self, tensor: torch.Tensor, operand: ProgramOperand, sizes: Mapping[str, int], device: torch.device
+        self, tensor: torch.Tensor, operand: Operand, sizes: Mapping[str, int], device: torch.device
     ) -> torch.Tensor:
         if tensor.device != device:  # a number; unlike a copy, this can be captured in a CUDA graph
             return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
@@ -186,7 +186,7 @@ def _scalar(value: Any, dtype: torch.dtype) -> Any:
         raise InputError(f"{value!r} does not fit {str(dtype).removeprefix('torch.')}") from None
 
 
-def _maker(output: ProgramOperand, shape: tuple[int, ...], strides: tuple[int, ...], device: torch.device) -> Maker:
+def _maker(output: Operand, shape: tuple[int, ...], strides: tuple[int, ...], device: torch.device) -> Maker:
     one = torch.empty((), dtype=getattr(torch, output.dtype), device=device)
     if torch.empty_strided(shape, strides, device="meta").is_contiguous():
         return maker(one, shape)

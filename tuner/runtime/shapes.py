@@ -12,9 +12,10 @@ import torch
 
 from tilewright.errors import InputError
 from tilewright.runtime import dlpack
+from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.ir.expressions import Expr, Size, terms_of
-from tilewright.search_space.ir.program import ProgramOperand
-from tilewright.search_space.operators.base import Operator, dtype_of
+from tilewright.search_space.ir.program import Operand
+from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.programs import ProgramOperator
 
 _ATOMS: dict[str, Callable[..., Any]] = {
@@ -44,7 +45,7 @@ def empty_results(op: Operator, inputs: Sequence[torch.Tensor], device: torch.de
         for name, (operand, axis, factor, constant) in op.program.sources.items()
     }
 
-    def empty(output: ProgramOperand) -> torch.Tensor:
+    def empty(output: Operand) -> torch.Tensor:
         shape, strides = ([_value(item, sizes) for item in items] for items in (output.shape, output.strides))
         strides = natural_strides(shape, strides, [stride == 0 for stride in output.strides])
         return torch.empty_strided(shape, strides, dtype=getattr(torch, output.dtype), device=device)

@@ -20,9 +20,10 @@ from tilewright.ops.sparse.tensors import SparseTensors
 from tilewright.runtime import dlpack
 from tilewright.runtime.code import Code
 from tilewright.runtime.kernel import Kernel, Layer
+from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.layouts.base import Parts
-from tilewright.search_space.operators.base import TensorSpec, dtype_of
 from tilewright.search_space.operators.sparse import SparseOperator, SparseSpec, Spmm
+from tilewright.search_space.specs import TensorSpec
 
 _LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc, torch.strided)
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tilewright.errors import InputError
 from tilewright.search_space import hardware
+from tilewright.search_space.arguments import one_of
 from tilewright.search_space.hardware import ISAS, Hardware
-from tilewright.search_space.operators.base import one_of
 
 TARGETS = ("cpu", "cuda", *(f"cuda:{name}" for name, isa in ISAS.items() if isa.gpu))
 

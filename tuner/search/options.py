@@ -15,7 +15,8 @@ from tilewright.measure.conditions import DISTRIBUTIONS, WEIGHTS, Conditions, bu
 from tilewright.measure.ray_fleet import checked_address
 from tilewright.records import Record
 from tilewright.runtime import targets
-from tilewright.search_space.operators.base import Operator, one_of, whole_number
+from tilewright.search_space.arguments import one_of, whole_number
+from tilewright.search_space.operators.base import Operator
 
 DEFAULT_TRIALS = 64
 _LONGEST_TIMEOUT = 86400

@@ -21,7 +21,7 @@ from tilewright.records.record import DISTURBED, RUN_FIELDS
 from tilewright.records.store.maintenance import damage
 from tilewright.records.store.store import Store
 from tilewright.runtime import targets
-from tilewright.search_space.operators.base import one_of
+from tilewright.search_space.arguments import one_of
 from tilewright.serving.selection import Choice, choice_of
 
 

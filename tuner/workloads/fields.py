@@ -10,12 +10,14 @@ from typing import Any
 
 from tilewright.errors import InputError
 from tilewright.ops import registry
-from tilewright.search_space.operators.base import FLOATS, MAX_EXTENT, Dynamic, Operator, one_of, whole_number
+from tilewright.search_space.arguments import MAX_EXTENT, one_of, whole_number
+from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.epilogue import canonical_epilogue
 from tilewright.search_space.operators.linear import WEIGHT_LAYOUTS, float32_factor
 from tilewright.search_space.operators.quantized_linear import ACTIVATIONS, FORMAT_FIELDS, INPUT_DTYPES, OUTPUT_DTYPES
 from tilewright.search_space.operators.sparse import DTYPES as SPARSE_DTYPES
-from tilewright.search_space.operators.weight_formats import SCALES, ZEROS, code_type_name
+from tilewright.search_space.specs import FLOATS, Dynamic
+from tilewright.search_space.weight_formats import SCALES, ZEROS, code_type_name
 
 _DTYPES = {
     **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),

@@ -31,8 +31,9 @@ from tilewright.schedules.cpu.emit import (
 from tilewright.schedules.cpu.loops.sweeps import Span, sweep
 from tilewright.schedules.cpu.loops.values import Scope, Values
 from tilewright.schedules.cpu.vector_math import exp_of_weight
-from tilewright.search_space.cpu.blocking import round_up, share
+from tilewright.search_space.cpu.blocking import share
 from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.integers import round_up
 from tilewright.search_space.ir.expressions import symbol, variable
 from tilewright.search_space.ir.nests import read
 

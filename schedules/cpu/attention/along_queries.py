@@ -33,7 +33,8 @@ from tilewright.schedules.cpu.gemm.tiles import LhsRows, RegisterTile
 from tilewright.schedules.cpu.loops.sweeps import Span, sweep_rows
 from tilewright.schedules.cpu.loops.values import Scope, Values
 from tilewright.schedules.cpu.vector_math import exp_of_narrow_weight, exp_of_weight
-from tilewright.search_space.cpu.blocking import round_up, share
+from tilewright.search_space.cpu.blocking import share
+from tilewright.search_space.integers import round_up
 from tilewright.search_space.ir.access import stride
 from tilewright.search_space.ir.expressions import symbol, variable
 from tilewright.search_space.ir.nests import read, write

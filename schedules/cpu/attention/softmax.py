@@ -31,8 +31,8 @@ from tilewright.search_space.ir.expressions import (
     rewrite,
 )
 from tilewright.search_space.ir.nests import slot
-from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.space import Knobs
+from tilewright.search_space.specs import DTYPE_BYTES
 
 
 def larger(a: TirExpr, b: TirExpr) -> TirExpr:

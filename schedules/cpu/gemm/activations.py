@@ -24,9 +24,9 @@ from tilewright.schedules.cpu.emit import (
 from tilewright.schedules.cpu.gemm import lookup
 from tilewright.schedules.cpu.gemm.decoders import WeightDecoder, step_order
 from tilewright.schedules.cpu.loops.values import Scope
-from tilewright.search_space.cpu.blocking import ceil_div, round_up
 from tilewright.search_space.cpu.gemm.low_bit import LowBitSpace
 from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.integers import ceil_div, round_up
 from tilewright.search_space.operators.quantized_linear import LEAST_STEP, TINY_BLOCK, TINY_BOOST
 
 # Inputs are handled this many at a time, which is whole units of every format.

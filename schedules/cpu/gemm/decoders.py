@@ -28,7 +28,7 @@ from tilewright.schedules.cpu.emit import (
 )
 from tilewright.schedules.cpu.gemm.intrinsics import Multiplier
 from tilewright.search_space.layouts.code_panels import CodePanels
-from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.search_space.weight_formats import WeightFormat
 
 _SHUFFLES = {"avx2": "x86.avx2.pshuf.b", "avx512": "x86.avx512.pshuf.b.512", "neon": "aarch64.neon.tbl1"}
 _SPREADS = {4: 0x01010101, 2: 0x00010001, 1: 1}

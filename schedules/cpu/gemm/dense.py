@@ -36,9 +36,9 @@ from tilewright.schedules.cpu.gemm.tiles import LhsRows, RegisterTile, RhsPanel,
 from tilewright.schedules.cpu.loops.nest import nested
 from tilewright.schedules.cpu.loops.sweeps import Span, sweep, sweep_rows
 from tilewright.schedules.cpu.loops.values import Scope
-from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cpu.gemm.dense import DenseSpace
 from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.ir.access import stride
 from tilewright.search_space.ir.expressions import (
     Expr,
@@ -51,8 +51,8 @@ from tilewright.search_space.ir.expressions import (
 )
 from tilewright.search_space.ir.nests import write
 from tilewright.search_space.ir.simplify import flatten
-from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.space import Knobs
+from tilewright.search_space.specs import DTYPE_BYTES
 
 # Intel's prefetcher runs only so far ahead of one stream. Eight draw a fifth more from memory.
 _SIDE_BY_SIDE = 8

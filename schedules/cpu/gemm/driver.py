@@ -30,8 +30,9 @@ from tilewright.schedules.cpu.gemm.tiles import tile_scope
 from tilewright.schedules.cpu.loops.spill_branches import optimistically
 from tilewright.schedules.cpu.loops.sweeps import sweep_rows
 from tilewright.schedules.cpu.loops.values import Scope
-from tilewright.search_space.cpu.blocking import Task, ceil_div
+from tilewright.search_space.cpu.blocking import Task
 from tilewright.search_space.cpu.gemm.base import ContractionSpace
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.ir.expressions import rewrite, symbol, variable
 from tilewright.search_space.ir.nests import read, slot
 from tilewright.search_space.layouts.panels import Strip

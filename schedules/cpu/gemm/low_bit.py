@@ -32,12 +32,12 @@ from tilewright.schedules.cpu.gemm.decoders import WeightDecoder, with_factors
 from tilewright.schedules.cpu.gemm.microkernel import Cells, Microkernel, Position
 from tilewright.schedules.cpu.gemm.tiles import LhsRows, RegisterTile, Rhs, RhsPanel
 from tilewright.schedules.cpu.loops.values import Scope
-from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cpu.gemm.low_bit import LowBitSpace
 from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.instructions import LOOKUP, MADDUBS
-from tilewright.search_space.operators.base import DTYPE_BYTES
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.space import Knobs
+from tilewright.search_space.specs import DTYPE_BYTES
 
 # How far ahead of the loads a streaming prefetch runs, in bytes, and the cache level that it fills.
 _STREAMS = {"close": (2048, 1), "near": (4096, 2), "far": (16384, 2)}

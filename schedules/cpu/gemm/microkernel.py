@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from tilewright.schedules.cpu.emit import TirExpr, let, minimum, when
 from tilewright.schedules.cpu.gemm.intrinsics import Multiplier
 from tilewright.schedules.cpu.loops.values import Scope
-from tilewright.search_space.cpu.blocking import Task, round_up
+from tilewright.search_space.cpu.blocking import Task
 from tilewright.search_space.cpu.gemm.base import ContractionSpace
+from tilewright.search_space.integers import round_up
 from tilewright.search_space.ir.expressions import terms_of
 from tilewright.search_space.layouts.panels import Strip
 from tilewright.search_space.space import Knobs

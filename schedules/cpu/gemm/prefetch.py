@@ -13,11 +13,11 @@ from tvm import tirx
 from tilewright.schedules.cpu.emit import Memory, TirExpr, index, let, minimum, opaque, when
 from tilewright.schedules.cpu.gemm.microkernel import Microkernel, Position
 from tilewright.schedules.cpu.gemm.tiles import Prefetch
-from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cpu.gemm.dense import DenseSpace
 from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.ir.access import accesses, stride
-from tilewright.search_space.operators.base import DTYPE_BYTES
+from tilewright.search_space.specs import DTYPE_BYTES
 
 # How far ahead of the loads a streaming prefetch runs, in bytes, and the cache level that it fills.
 _STREAMS = {"near": (4096, 2), "far": (16384, 2), "both": (512, 1)}

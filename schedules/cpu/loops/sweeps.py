@@ -19,8 +19,8 @@ from tilewright.schedules.cpu.emit import (
     when,
 )
 from tilewright.schedules.cpu.loops.values import Scope, Values
-from tilewright.search_space.cpu.blocking import round_up
 from tilewright.search_space.cpu.loops import transposable
+from tilewright.search_space.integers import round_up
 from tilewright.search_space.ir.access import FIRST_LANE, Access, once_a_vector, stride
 from tilewright.search_space.ir.expressions import (
     HALVES,

@@ -11,8 +11,8 @@ from tilewright.schedules.cpu.sparse import rows
 from tilewright.schedules.cpu.sparse.numbers import Cursor, Indices, Numbers, Sum, Value, steps, totals
 from tilewright.search_space.cpu.sparse_products import SddmmSpace
 from tilewright.search_space.hardware import CACHE_LINE
-from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.space import Knobs
+from tilewright.search_space.specs import DTYPE_BYTES
 
 
 def schedule(space: SddmmSpace, knobs: Knobs) -> tirx.PrimFunc:

@@ -26,8 +26,8 @@ from tilewright.schedules.cpu.emit import (
 )
 from tilewright.schedules.cpu.sparse.entries import RESULT, Write, in_two_passes
 from tilewright.schedules.cpu.sparse.numbers import Cursor, Indices, Numbers, Value
-from tilewright.search_space.cpu.blocking import ceil_div
 from tilewright.search_space.cpu.sparse import SpgemmSpace
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.operators.sparse import Spgemm
 from tilewright.search_space.space import Knobs
 

@@ -9,13 +9,13 @@ from tilewright.schedules.cpu.emit import Memory, TirExpr, ceil_steps, digits, l
 from tilewright.schedules.cpu.loops.values import Scope, Values
 from tilewright.schedules.cpu.sparse.numbers import Cursor, Numbers, Sum, Value, add, splat, steps, transposed
 from tilewright.schedules.cpu.sparse.rows import Band, Rows, Segment
-from tilewright.search_space.cpu.blocking import ceil_div, round_up
 from tilewright.search_space.cpu.sparse_products import SpmmSpace
 from tilewright.search_space.hardware import CACHE_LINE
+from tilewright.search_space.integers import ceil_div, round_up
 from tilewright.search_space.ir.expressions import rewrite, substitute, symbol, variable
 from tilewright.search_space.ir.nests import read, slot
-from tilewright.search_space.operators.base import DTYPE_BYTES, FLOATS
 from tilewright.search_space.space import Knobs
+from tilewright.search_space.specs import DTYPE_BYTES, FLOATS
 
 
 class Operands:

@@ -7,11 +7,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 
 from tilewright.search_space.contraction import Contraction
-from tilewright.search_space.cpu.blocking import BALANCE, Grid, busy_share, ceil_div, distinct, unevenness
+from tilewright.search_space.cpu.blocking import BALANCE, Grid, busy_share, distinct, unevenness
 from tilewright.search_space.cpu.costs import FAR_BYTES_PER_CYCLE, LAUNCH_CYCLES
 from tilewright.search_space.cpu.loops import access_lines, axes_text
 from tilewright.search_space.cpu.steps import Setting, StepSpace
 from tilewright.search_space.instructions import INSTRUCTIONS, Instruction
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.ir.access import accesses, moved_bytes, stride
 from tilewright.search_space.ir.expressions import Size
 from tilewright.search_space.layouts.base import Layout, Layouts, Omitted

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright.search_space.contraction import Contraction
-from tilewright.search_space.cpu.blocking import K_CHUNK, MAX_ROWS, block_lengths, ceil_div, distinct
+from tilewright.search_space.cpu.blocking import K_CHUNK, MAX_ROWS, block_lengths, distinct
 from tilewright.search_space.cpu.costs import (
     FAR_BYTES_PER_CYCLE,
     FMA_LATENCY,
@@ -23,14 +23,15 @@ from tilewright.search_space.cpu.gemm.base import ContractionSpace
 from tilewright.search_space.cpu.loops import transposable
 from tilewright.search_space.cpu.steps import Setting, is_pixels, least_value
 from tilewright.search_space.instructions import Instruction, instructions_for
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.ir.access import accesses, stride
 from tilewright.search_space.ir.expressions import Expr, Size, apply, cast
 from tilewright.search_space.ir.program import cost
 from tilewright.search_space.layouts.panels import Panels
-from tilewright.search_space.operators.base import DTYPE_BYTES, FLOATS
 from tilewright.search_space.passes.constant_stages import stage_of, stage_of_table
 from tilewright.search_space.passes.matching import is_in_memory
 from tilewright.search_space.space import Cost, Knob, Knobs
+from tilewright.search_space.specs import DTYPE_BYTES, FLOATS
 
 # Where rows do not lie evenly apart, each has a pointer in a general register.
 _MOST_POINTERS = 9

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright.search_space.contraction import Contraction, Decoded
-from tilewright.search_space.cpu.blocking import MAX_ROWS, block_lengths, ceil_div, distinct
+from tilewright.search_space.cpu.blocking import MAX_ROWS, block_lengths, distinct
 from tilewright.search_space.cpu.costs import (
     FAR_BYTES_PER_CYCLE,
     FMA_LATENCY,
@@ -23,13 +23,14 @@ from tilewright.search_space.cpu.gemm.base import Blocking, ContractionSpace
 from tilewright.search_space.cpu.steps import Setting
 from tilewright.search_space.hardware import CACHE_LINE, Hardware
 from tilewright.search_space.instructions import LOOKUP, MADDUBS, Instruction, instructions_for
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.ir.expressions import substitute, variable
 from tilewright.search_space.layouts.code_panels import CodePanels
-from tilewright.search_space.operators.base import DTYPE_BYTES
 from tilewright.search_space.operators.quantized_linear import INTEGER_INPUTS
-from tilewright.search_space.operators.weight_formats import WeightFormat
 from tilewright.search_space.passes.constant_stages import stage_of
 from tilewright.search_space.space import Cost, Knob, Knobs
+from tilewright.search_space.specs import DTYPE_BYTES
+from tilewright.search_space.weight_formats import WeightFormat
 
 # Each row needs tables of its own, so past a few rows look-up loses to sharing the decoded codes.
 _LOOKUP_ROWS = 4

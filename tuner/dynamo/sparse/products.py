@@ -14,8 +14,9 @@ from tilewright.graph import sparse_product
 from tilewright.ops.reference import epilogues
 from tilewright.ops.sparse import baselines
 from tilewright.ops.sparse.matrix import Matrix
-from tilewright.search_space.operators.base import FLOATS, Dynamic, dtype_of
+from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.operators.sparse import DTYPES, Spmm
+from tilewright.search_space.specs import FLOATS, Dynamic
 
 
 def alike(*operands: Any) -> bool:

@@ -15,7 +15,7 @@ from tilewright.graph.fake_tensors import Extent, is_plain
 from tilewright.graph.layers import Arguments, Layer, LayerPart, WeightView
 from tilewright.graph.low_bit import operators
 from tilewright.ops.quantized_weight import QuantizedWeight
-from tilewright.search_space.operators.base import dtype_of
+from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.operators.quantized_embedding import QuantizedEmbedding
 from tilewright.serving.low_bit_weight import LowBitWeight
 

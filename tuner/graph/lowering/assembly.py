@@ -25,7 +25,7 @@ from tilewright.ops.aten import caches
 from tilewright.runtime.code import Code
 from tilewright.runtime.plan.executor import Executor
 from tilewright.runtime.plan.plan import UNTIMED, KernelStep, NewObject, OperandStorage, OperatorStep, Plan, StepOperand
-from tilewright.search_space.operators.base import dtype_of
+from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.operators.programs import ProgramOperator
 
 _TOKEN_AXIS = 2  # of a cache, whose shape is (batch, heads, tokens, depth)

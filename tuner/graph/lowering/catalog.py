@@ -35,8 +35,10 @@ from tilewright.runtime import bundle as bundles
 from tilewright.runtime import targets
 from tilewright.runtime.code import Code
 from tilewright.runtime.kernel import Kernel, kernel_for
-from tilewright.search_space.operators.base import Dynamic, Operator, flag
+from tilewright.search_space.arguments import flag
+from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.sparse import SparseOperator, Spmm
+from tilewright.search_space.specs import Dynamic
 from tilewright.serving import loading, selection
 
 # A CPU kernel was timed with a call from Python, which a plan spares it and which a step in torch must pay.

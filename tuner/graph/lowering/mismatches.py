@@ -10,7 +10,9 @@ from tilewright.graph.facts import tensor_of, value
 from tilewright.graph.fake_tensors import Extent, hint, is_dense, is_size, static
 from tilewright.graph.lowering.choices import Cause, InTorch
 from tilewright.graph.lowering.signatures import operand_dtype, operand_shape
-from tilewright.search_space.operators.base import FLOATS, Operator, dtype_of
+from tilewright.search_space.arguments import dtype_of
+from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.specs import FLOATS
 
 OperatorFields = Mapping[str, object]  # an operator as its `to_dict` gives it
 
@@ -114,7 +116,9 @@ def _mismatch(tuned: Iterable[str], called: str, cause: Cause = Cause.MISMATCH) 
 
 def _field_text(fields: OperatorFields, names: Sequence[str]) -> str:
     parts = [
-        str(fields.get(name)) if name == "dtype" else f"{_SPARSE_FIELD_NAMES.get(name, name)} {fields.get(name, 'unset')}"
+        str(fields.get(name))
+        if name == "dtype"
+        else f"{_SPARSE_FIELD_NAMES.get(name, name)} {fields.get(name, 'unset')}"
         for name in names
     ]
     return ", ".join(dict.fromkeys(parts))

@@ -17,11 +17,12 @@ from tilewright.graph.fake_tensors import Extent, expression, is_dense, is_size,
 from tilewright.graph.groups import Group
 from tilewright.ops.aten.functions import from_function
 from tilewright.ops.aten.tracing import memory_order
-from tilewright.search_space.ir.program import ProgramOperand
-from tilewright.search_space.operators.base import Dynamic, dtype_of
+from tilewright.search_space.arguments import dtype_of
+from tilewright.search_space.ir.program import Operand
 from tilewright.search_space.operators.group_signature import GroupSignature, OperandSignature, Spacing
 from tilewright.search_space.operators.programs import Grouped
 from tilewright.search_space.passes.canonicalize import rounded_once
+from tilewright.search_space.specs import Dynamic
 
 SizePoint = tuple[int, ...]  # a value for each of an operator's run-time sizes
 
@@ -103,7 +104,7 @@ def group_operator(group: Group, signature: GroupSignature, points: tuple[SizePo
     examples = list(map(_example, signature.inputs))
     traced = from_function(group.kernel_function, examples, dynamic, ())
     outputs = tuple(
-        ProgramOperand.dense(output.name, output.shape, output.dtype, order)
+        Operand.dense(output.name, output.shape, output.dtype, order)
         for output, order in zip(traced.program.outputs, signature.output_orders, strict=True)
     )
     if outputs != traced.program.outputs:

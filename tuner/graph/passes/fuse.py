@@ -23,8 +23,8 @@ from tilewright.ops.aten import caches, functions  # noqa: F401 (it registers th
 from tilewright.ops.aten.codes import DECODE, ENCODE
 from tilewright.ops.aten.registry import lowering_of
 from tilewright.ops.aten.tracing import decompositions
+from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.ir.expressions import DTYPES
-from tilewright.search_space.operators.base import dtype_of
 
 
 def _packets(names: str, *private: Any) -> set[Any]:

@@ -28,11 +28,12 @@ from tilewright.graph.low_bit import layers as low_bit_layers
 from tilewright.graph.low_bit.layers import QuantizedLayer
 from tilewright.graph.passes.canonicalize import ATTENTION
 from tilewright.graph.sparse_layers import SparseLayer
+from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.ir.expressions import CODES
-from tilewright.search_space.operators.base import FLOATS, dtype_of
 from tilewright.search_space.operators.epilogue import spelled
 from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
 from tilewright.search_space.operators.named import Conv2d
+from tilewright.search_space.specs import FLOATS
 
 _ACTIVATIONS = {getattr(aten, name).default: name for name in ("relu", "silu", "gelu", "hardswish")}
 _CLAMPS = (aten.hardtanh.default, aten.clamp.default)

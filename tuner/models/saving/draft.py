@@ -23,7 +23,7 @@ from tilewright.runtime.plan.arena import HUGE_PAGE
 from tilewright.runtime.saved import weights
 from tilewright.runtime.saved.description import DataFiles, ModelDescription
 from tilewright.runtime.saved.weights import BLOCK, Checksums, Constant, Piece
-from tilewright.search_space.operators.base import dtype_of
+from tilewright.search_space.arguments import dtype_of
 
 _WEIGHTS = "weights.bin"  # the file's name until it is whole, and has a digest
 # The description's entries for the files of a draft, which the checks against eager open while it still grows.

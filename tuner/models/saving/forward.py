@@ -20,7 +20,7 @@ from tilewright.runtime.saved.description import FORWARD, EntryPointData, StateD
 from tilewright.runtime.saved.entry_points import EntryPoint
 from tilewright.runtime.saved.graph import SavedGraph, Shapes
 from tilewright.runtime.saved.inputs import Input
-from tilewright.search_space.operators.base import dtype_of
+from tilewright.search_space.arguments import dtype_of
 
 _MOST_REDRAWS = 3
 

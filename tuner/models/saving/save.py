@@ -43,8 +43,9 @@ from tilewright.records.store.store import Store
 from tilewright.runtime import openmp, toolchain
 from tilewright.runtime.saved.description import ModelDescription, graphs_of
 from tilewright.runtime.text.sentences import Task
+from tilewright.search_space.arguments import dtype_of, one_of
 from tilewright.search_space.hardware import Hardware, detect
-from tilewright.search_space.operators.base import FLOATS, dtype_of, one_of
+from tilewright.search_space.specs import FLOATS
 
 if TYPE_CHECKING:
     from tilewright.models.saving.generation import Generation

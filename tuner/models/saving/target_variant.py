@@ -27,7 +27,7 @@ from tilewright.ops.aten import graphs
 from tilewright.runtime import cache
 from tilewright.runtime.plan.sizes import SizeProgramData, SizeRead
 from tilewright.runtime.saved.description import GraphData, StepReport, TargetData
-from tilewright.search_space.operators.base import dtype_of
+from tilewright.search_space.arguments import dtype_of
 
 _Item = TypeVar("_Item")
 

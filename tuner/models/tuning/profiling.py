@@ -24,8 +24,9 @@ from tilewright.graph.lowering.operators import step_operator
 from tilewright.graph.lowering.signatures import SizePoint
 from tilewright.graph.lowering.sizes import SizeTable
 from tilewright.graph.printing import description
-from tilewright.search_space.operators.base import Dynamic, Operator
+from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.sparse import SparseOperator
+from tilewright.search_space.specs import Dynamic
 
 _MOST_SIZES = 4
 # Sizes nearer than this factor share one tuning.

@@ -32,7 +32,8 @@ from tilewright.search import budget, display
 from tilewright.search.options import Options, Result
 from tilewright.search.session import TuningTask
 from tilewright.search.tuning import open_session, refuse_unsupported
-from tilewright.search_space.operators.base import Dynamic, Operator
+from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.specs import Dynamic
 
 # The share of a time limit that is left for tuning, however long tracing took.
 _LEAST_SHARE = 0.5

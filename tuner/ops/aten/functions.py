@@ -20,9 +20,9 @@ from tilewright.ops.aten.registry import Complex, OutputSpec, cast, compute, con
 from tilewright.ops.aten.resizing import blended
 from tilewright.ops.aten.ties import stable_ties
 from tilewright.ops.aten.tracing import DynamicAxes, Trace, memory_order, on_tensors, trace
+from tilewright.search_space.arguments import dtype_of, one_of
 from tilewright.search_space.ir.expressions import CODES, DTYPES, Expr, Index, apply, below
-from tilewright.search_space.ir.program import COMPLEX, Program, ProgramOperand
-from tilewright.search_space.operators.base import dtype_of, one_of
+from tilewright.search_space.ir.program import COMPLEX, Operand, Program
 from tilewright.search_space.operators.programs import Origin, Traced
 from tilewright.torch_compat import pytree
 
@@ -160,12 +160,12 @@ def _spelled_out(tensor: torch.Tensor) -> Any:
     return compute(tensor.shape, lambda *i: element(tensor.tolist(), *i))
 
 
-def _output(name: str, value: Any, example: Any) -> tuple[ProgramOperand, Expr]:
+def _output(name: str, value: Any, example: Any) -> tuple[Operand, Expr]:
     """It is laid out as eager's would be, but with no gaps."""
     if not isinstance(example, torch.Tensor):
         number = cast(value, _SCALARS[type(example)]) if isinstance(value, int | Index) else value
-        return ProgramOperand.dense(name, (), number.dtype), compute((), lambda: number)
-    operand = ProgramOperand.dense(name, value.shape, value.dtype, memory_order(example))
+        return Operand.dense(name, (), number.dtype), compute((), lambda: number)
+    operand = Operand.dense(name, value.shape, value.dtype, memory_order(example))
     if isinstance(value, Complex):
         return operand, compute(
             (*value.shape, 2), lambda *i: select(below(i[-1], 1), value.real[i[:-1]], value.imag[i[:-1]])

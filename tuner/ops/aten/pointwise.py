@@ -23,9 +23,9 @@ from tilewright.ops.aten.registry import (
     lowering,
     select,
 )
+from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.ir.expressions import HALVES, REALS, Expr, Index, apply, compute_dtype, shifted
 from tilewright.search_space.ir.library import IR
-from tilewright.search_space.operators.base import dtype_of
 
 
 def pointwise(*names: str, **options: Any) -> Callable[[Function], Function]:

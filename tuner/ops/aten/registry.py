@@ -11,11 +11,11 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
+from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.ir import expressions, tensors
 from tilewright.search_space.ir.expressions import TENSORS, Expr, Size
 from tilewright.search_space.ir.program import COMPLEX
 from tilewright.search_space.ir.simplify import evaluate
-from tilewright.search_space.operators.base import dtype_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 LOWERINGS: dict[Any, Callable[..., Any]] = {}

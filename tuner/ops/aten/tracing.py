@@ -16,10 +16,11 @@ from tilewright.ops.aten.refusals import Refusals
 from tilewright.ops.aten.registry import lowering_of
 from tilewright.ops.aten.resizing import Scales
 from tilewright.ops.aten.sizes import Guards, size_of
+from tilewright.search_space.arguments import dtype_of, one_of
 from tilewright.search_space.ir.codes import STORAGE
 from tilewright.search_space.ir.expressions import DTYPES, Expr, Size
-from tilewright.search_space.ir.program import COMPLEX, ProgramOperand, Symbols
-from tilewright.search_space.operators.base import Dynamic, dtype_of, one_of
+from tilewright.search_space.ir.program import COMPLEX, Operand, Symbols
+from tilewright.search_space.specs import Dynamic
 from tilewright.torch_compat import DimDynamic, FakeTensorMode, ShapeEnv, StatelessSymbolicContext, pytree
 
 DynamicAxes = Mapping[int, Mapping[int, Dynamic]]
@@ -31,7 +32,7 @@ _ALSO_DECOMPOSED = ("linalg_vector_norm", "hardtanh", "elu", "split", "unbind")
 class Trace:
     module: torch.fx.GraphModule
     named: torch.fx.GraphModule  # the same, before any correction; keys rest on it
-    inputs: tuple[ProgramOperand, ...]
+    inputs: tuple[Operand, ...]
     symbols: Symbols
     names: Mapping[Any, Size]  # ours for torch's symbols
     conditions: tuple[Expr, ...]
@@ -131,10 +132,10 @@ def _symbolic_extent(mode: FakeTensorMode, hint: int) -> Any:
     return mode.from_tensor(torch.empty(hint), symbolic_context=context).shape[0]
 
 
-def _operand(name: str, shape: Sequence[Size], example: torch.Tensor, constant: bool) -> ProgramOperand:
+def _operand(name: str, shape: Sequence[Size], example: torch.Tensor, constant: bool) -> Operand:
     """An example with gaps or repeats says that all strides but a unit one may be anything."""
     order = memory_order(example)
-    operand = ProgramOperand.dense(name, shape, dtype_of(example.dtype), order, constant)
+    operand = Operand.dense(name, shape, dtype_of(example.dtype), order, constant)
     if constant or example.permute(order).is_contiguous():
         return operand
     unit = max((axis for axis in order if example.stride(axis) == 1 and shape[axis] != 1), default=None)

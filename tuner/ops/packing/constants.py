@@ -13,7 +13,8 @@ from tilewright.search_space.cuda.code_tiles import CodeTiles
 from tilewright.search_space.layouts.base import Fragments, Layouts, Omitted, PitchedRows
 from tilewright.search_space.layouts.code_panels import CodePanels
 from tilewright.search_space.layouts.panels import Panels
-from tilewright.search_space.operators.base import Operator, TensorSpec
+from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.specs import TensorSpec
 
 
 def pack(op: Operator, constants: Mapping[str, Any], layouts: Layouts) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ from tilewright.errors import InputError
 from tilewright.ops.sparse.matrix import Matrix, swapped
 from tilewright.ops.sparse.reading import is_sparse, read
 from tilewright.ops.sparse.structure import Samples, summary
-from tilewright.search_space.operators.base import dtype_of, flag
+from tilewright.search_space.arguments import dtype_of, flag
 from tilewright.search_space.operators.sparse import Pointwise, SparseOperator, SparseSum, Spgemm, Spmm
 
 Made = TypeVar("Made", bound=SparseOperator)

@@ -10,7 +10,7 @@ import torch
 from tilewright.ops.packing import memory, panels
 from tilewright.ops.sparse.matrix import Matrix, Pattern, Style, ravel, starts_of
 from tilewright.ops.sparse.storage import balanced_cuts, plain_rows, storage, widened
-from tilewright.search_space.cpu.blocking import ceil_div
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.layouts.base import Parts, Segments
 from tilewright.search_space.layouts.panels import Panels
 from tilewright.search_space.operators.sparse import (

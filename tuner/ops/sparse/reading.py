@@ -12,7 +12,7 @@ from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.packing.memory import same_bytes
 from tilewright.ops.sparse.matrix import BLOCKED, BY_COLUMNS, Matrix, Pattern, Style, ravel
-from tilewright.search_space.operators.base import MAX_EXTENT
+from tilewright.search_space.arguments import MAX_EXTENT
 from tilewright.search_space.operators.sparse import MOST_ELEMENTS
 
 _DENSE_LAYOUTS = (torch.strided, torch.jagged, torch_compat.mkldnn_layout)

@@ -11,7 +11,6 @@ import torch
 
 from tilewright.ops.reference import epilogues
 from tilewright.ops.sparse.matrix import Matrix
-from tilewright.search_space.operators.base import FLOATS
 from tilewright.search_space.operators.epilogue import WithEpilogue
 from tilewright.search_space.operators.sparse import (
     INTEGERS,
@@ -23,6 +22,7 @@ from tilewright.search_space.operators.sparse import (
     Spgemm,
     Spmm,
 )
+from tilewright.search_space.specs import FLOATS
 
 Entries = tuple[torch.Tensor, torch.Tensor | None]  # values, and their keys if the result is sparse
 

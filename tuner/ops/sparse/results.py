@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tilewright.ops.sparse.matrix import BLOCKED, BY_COLUMNS, Matrix, Pattern, Style, starts_of, unravel
-from tilewright.search_space.operators.base import MAX_EXTENT
+from tilewright.search_space.arguments import MAX_EXTENT
 
 
 @dataclass(frozen=True)

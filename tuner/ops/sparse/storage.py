@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from tilewright.ops.sparse.matrix import Matrix, Pattern, starts_of
-from tilewright.search_space.cpu.blocking import ceil_div
+from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.layouts.base import Segments
 from tilewright.search_space.operators.sparse import SHORT_COLUMNS, SparseProduct
 

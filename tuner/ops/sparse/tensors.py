@@ -14,8 +14,8 @@ from tilewright.ops.sparse.matrix import Matrix, Pattern, Style
 from tilewright.ops.sparse.references import Entries, Expected
 from tilewright.ops.sparse.structure import Samples, random_pattern
 from tilewright.ops.tensors.base import Constants, Tensors, TensorSide
-from tilewright.search_space.operators.base import TensorSpec
 from tilewright.search_space.operators.sparse import INTEGERS, SparseOperator, SparseSpec, Spmm
+from tilewright.search_space.specs import TensorSpec
 
 _LONGEST_LINE = 3000
 

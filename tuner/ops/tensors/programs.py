@@ -20,7 +20,7 @@ from tilewright.ops.reference.interpreter import interpret
 from tilewright.ops.tensors import code_samples
 from tilewright.ops.tensors.base import Case, Constants, DenseSide, Tensors
 from tilewright.search_space.ir.expressions import HALVES, INTEGERS, REALS
-from tilewright.search_space.ir.program import COMPLEX, Program, ProgramOperand
+from tilewright.search_space.ir.program import COMPLEX, Operand, Program
 from tilewright.search_space.ir.simplify import evaluate
 from tilewright.search_space.operators.programs import ProgramOperator, Traced
 
@@ -34,7 +34,7 @@ _ODD_SIZES = (3, 19, 37, 5, 70)
 _OUTLIERS = ((1e8,), (math.nan, math.inf))
 
 
-def empty(operand: ProgramOperand, sizes: Sizes, device: torch.device | str = "cpu") -> torch.Tensor:
+def empty(operand: Operand, sizes: Sizes, device: torch.device | str = "cpu") -> torch.Tensor:
     return torch.empty_strided(*operand.layout_at(sizes), dtype=getattr(torch, operand.dtype), device=device)
 
 
@@ -46,7 +46,7 @@ def sizes_of(program: Program, tensors: Mapping[str, torch.Tensor]) -> dict[str,
     }
 
 
-def as_output(operand: ProgramOperand, sizes: Sizes, real: torch.Tensor) -> torch.Tensor:
+def as_output(operand: Operand, sizes: Sizes, real: torch.Tensor) -> torch.Tensor:
     result = empty(operand, sizes, real.device)
     if result.dtype == codes.STORAGE_DTYPE:
         return codes.encode(real, result)

@@ -14,9 +14,9 @@ from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.ops.reference import epilogues
 from tilewright.ops.tensors.base import Case, Constants, DenseSide, Tensors, sizes_to_check
 from tilewright.ops.weights.bits import pack_bits
-from tilewright.search_space.operators.base import FLOATS
 from tilewright.search_space.operators.quantized_embedding import QuantizedEmbedding
 from tilewright.search_space.operators.quantized_linear import INTEGER_INPUTS, LEAST_STEP, TINY_BLOCK, QuantizedLinear
+from tilewright.search_space.specs import FLOATS
 
 
 class QuantizedLinearTensors(DenseSide):

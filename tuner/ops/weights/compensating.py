@@ -9,7 +9,7 @@ import torch
 
 from tilewright.ops.weights import rounding
 from tilewright.ops.weights.bits import pack_bits
-from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.search_space.weight_formats import WeightFormat
 
 _DAMPING = 0.02  # of the mean variance. It keeps the inverse finite, and guards against too few samples.
 _BLOCK = 128

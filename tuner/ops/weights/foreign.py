@@ -10,9 +10,10 @@ import torch
 from tilewright.errors import InputError
 from tilewright.ops.weights.bits import bytes_of, pack_bits, unpack_bits
 from tilewright.ops.weights.validation import expect
-from tilewright.search_space.cpu.blocking import ceil_div, round_up
-from tilewright.search_space.operators.base import FLOATS, dtype_of, flag, one_of, whole_number
-from tilewright.search_space.operators.weight_formats import CODE_TYPES, WeightFormat, code_type_name
+from tilewright.search_space.arguments import dtype_of, flag, one_of, whole_number
+from tilewright.search_space.integers import ceil_div, round_up
+from tilewright.search_space.specs import FLOATS
+from tilewright.search_space.weight_formats import CODE_TYPES, WeightFormat, code_type_name
 
 _WORDS, _BYTES = ("int32", "uint32"), ("int8", "uint8")
 _PROPAGATED_TILE = 16  # BitBLAS permutes only weights that are made of whole tiles of this side

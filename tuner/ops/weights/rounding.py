@@ -11,8 +11,8 @@ import torch
 from tilewright.errors import InputError
 from tilewright.ops.weights.bits import pack_bits
 from tilewright.ops.weights.validation import expect
-from tilewright.search_space.operators.base import FLOATS
-from tilewright.search_space.operators.weight_formats import CodeType, WeightFormat
+from tilewright.search_space.specs import FLOATS
+from tilewright.search_space.weight_formats import CodeType, WeightFormat
 
 _SOURCES = (*FLOATS, "float64", "float8_e4m3fn", "float8_e5m2", "int8", "uint8", "int16", "int32", "int64")
 _SHARES = (1, 1.04, 0.97, 0.94, 0.91, 0.88, 0.84, 0.8)  # of a group's range, that a search tries

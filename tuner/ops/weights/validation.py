@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from tilewright.errors import InputError
-from tilewright.search_space.operators.base import dtype_of
+from tilewright.search_space.arguments import dtype_of
 
 
 def expect(name: str, value: object, dtypes: Sequence[str], shape: Sequence[int | str]) -> torch.Tensor:

@@ -17,7 +17,7 @@ from tilewright.quantization.calibration.budget import Budget
 from tilewright.quantization.plain_layers import swap, weight_of
 from tilewright.quantization.quantized_embedding import QuantizedEmbedding, scale_of
 from tilewright.quantization.quantized_linear import QuantizedLinear
-from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.search_space.weight_formats import WeightFormat
 
 Module = torch.nn.Module
 

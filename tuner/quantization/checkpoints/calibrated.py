@@ -10,7 +10,8 @@ import torch
 from tilewright.errors import InputError
 from tilewright.quantization.int8.modules import CONVOLUTIONS, Int8Layer, Quantizer, Unit, channel_shape
 from tilewright.quantization.plain_layers import weight_of
-from tilewright.search_space.operators.base import FLOATS, dtype_of, one_of
+from tilewright.search_space.arguments import dtype_of, one_of
+from tilewright.search_space.specs import FLOATS
 
 Module = torch.nn.Module
 

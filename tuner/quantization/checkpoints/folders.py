@@ -23,7 +23,8 @@ from tilewright.quantization.int8.calibration import install
 from tilewright.quantization.quantized_embedding import OWN_TABLE, QuantizedEmbedding, scale_of
 from tilewright.quantization.quantized_linear import QuantizedLinear
 from tilewright.records.store.connection import path_of
-from tilewright.search_space.operators.base import FLOATS, dtype_of, one_of
+from tilewright.search_space.arguments import dtype_of, one_of
+from tilewright.search_space.specs import FLOATS
 
 Module = torch.nn.Module
 

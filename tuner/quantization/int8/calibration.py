@@ -14,8 +14,9 @@ from tilewright.quantization.int8 import fitting, observing
 from tilewright.quantization.int8.modules import CONVOLUTIONS, Unit, padding_of
 from tilewright.quantization.int8.savings import LEAST_SAVING, savings
 from tilewright.quantization.plain_layers import swap, weight_of
-from tilewright.search_space.operators.base import FLOATS, dtype_of
+from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.operators.int8 import MOST_TERMS
+from tilewright.search_space.specs import FLOATS
 
 Module = torch.nn.Module
 

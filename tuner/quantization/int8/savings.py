@@ -16,15 +16,16 @@ from tilewright.ops import registry
 from tilewright.quantization.int8.modules import CONVOLUTIONS, padding_of
 from tilewright.quantization.int8.observing import Readers
 from tilewright.quantization.plain_layers import weight_of
+from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.cpu.costs import L2_BYTES_PER_CYCLE
 from tilewright.search_space.hardware import Hardware, detect
 from tilewright.search_space.ir.expressions import CODES
-from tilewright.search_space.operators.base import DTYPE_BYTES, dtype_of
 from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
 from tilewright.search_space.operators.linear import Linear
 from tilewright.search_space.operators.named import Conv2d
 from tilewright.search_space.operators.planned import PlannedOperator
 from tilewright.search_space.space import Workload
+from tilewright.search_space.specs import DTYPE_BYTES
 from tilewright.search_space.stepped import ALGORITHM
 
 # No measurement of a model would show a smaller share of its time.

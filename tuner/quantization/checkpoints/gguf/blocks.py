@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.ops.weights.bits import pack_bits
-from tilewright.search_space.operators.weight_formats import WeightFormat
+from tilewright.search_space.weight_formats import WeightFormat
 
 _WEIGHTS_AT_ONCE = 1 << 22
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.errors import InputError
-from tilewright.search_space.operators.base import FLOATS, dtype_of, flag, one_of, whole_number
+from tilewright.search_space.arguments import dtype_of, flag, one_of, whole_number
+from tilewright.search_space.specs import FLOATS
 
 SCALES = ("group", "channel", "tensor", "none")
 ZEROS = ("quantized", "original", "rescale", "none")
