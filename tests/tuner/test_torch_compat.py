@@ -517,6 +517,8 @@ CHECKS = {
     "torch_function_name": check_torch_function_name,
     "compile_apart": check_compile_apart,
     "is_recording": check_is_recording,
+    "tensor_record": lambda: compat.tensor_record(x := torch.ones(1)) != compat.tensor_record(x.detach()),
+    "storage_record": lambda: compat.storage_record(x := torch.ones(1)) == compat.storage_record(x.detach()),
     "is_compiling_not_exporting": check_is_compiling_not_exporting,
     "quiet_tracing": check_quiet_tracing,
     "watch_questions": check_watch_questions,
@@ -547,7 +549,7 @@ def test_every_interface_has_a_test():
 def test_sources_use_only_names_that_the_module_has():
     """Its tables hide a misspelt name from the type checker."""
     used = {name for path in SOURCES for name in re.findall(r"torch_compat\.(?!py\b)(\w+)", path.read_text())}
-    assert used <= defined_names()
+    assert used <= defined_names() | {"frames"}  # tests/models/test_shortcuts.py tests that module
 
 
 def test_a_missing_interface_is_named(monkeypatch):

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from tilewright import torch_compat
 from tilewright.capture import decompositions, dynamo_graphs, tracing_lock
+from tilewright.dynamo import shortcuts
 from tilewright.dynamo.served import Choose, ServedGraph
 from tilewright.dynamo.sparse.steps import SparseStep
 from tilewright.errors import InputError
@@ -20,6 +21,7 @@ from tilewright.graph.low_bit.operators import weights_among
 from tilewright.graph.lowering import mismatches
 from tilewright.graph.lowering.catalog import Catalog, Settings, chooser
 from tilewright.search_space.operators.sparse import SparseOperator
+from tilewright.torch_compat import frames
 
 _OPTIONS = ("db", "bundle", "threads", "release_weights")
 GRADIENTS = "its results need gradients; call it under torch.no_grad() or torch.inference_mode()"
@@ -121,7 +123,10 @@ class Backend:
         return module.forward
 
     def _served(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        return self.serve(module, torch_compat.weight_places())
+        graph = self.serve(module, torch_compat.weight_places())
+        if isinstance(graph, ServedGraph) and (trace := frames.current_trace()):
+            return shortcuts.reporting(graph, trace)
+        return graph
 
     def serve(self, module: GraphModule, weights: Collection[int]) -> Callable[..., Any]:
         """An ATen graph, whose inputs at the places `weights` are parameters or buffers. The result takes a list."""

@@ -19,6 +19,7 @@ from tilewright.capture.references import reachable
 from tilewright.dynamo import backend as backends
 from tilewright.dynamo import twins
 from tilewright.dynamo.backend import Backend
+from tilewright.dynamo.shortcuts import MISSED, CompiledFunction, Shortcuts
 from tilewright.dynamo.sparse import tracing
 from tilewright.dynamo.sparse.serving import SparseModel
 from tilewright.errors import InputError
@@ -98,9 +99,10 @@ class Forward:
         self.owner, self.function, self.backend = owner, function, backend
         self._attributes = {} if owner is None else vars(owner)
         self._seen_forward = self._attributes.get("forward")
-        self._compiled: dict[bool, Callable[..., Any]] = {}
+        self._compiled: dict[bool, CompiledFunction] = {}
         self._sparse: SparseModel | None = None
         self._always_sparse = False
+        self._shortcuts = Shortcuts()
         self.called = False
         if owner is not None and backend.settings.bundle:
             quantized_linear.offer_bundle(owner.modules(), backend.settings.bundle)
@@ -113,6 +115,8 @@ class Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch_compat.is_tracing_this_thread():
             return self.__wrapped__(*args, **kwargs)
+        if (result := self._shortcuts.call(args, kwargs)) is not MISSED:
+            return result
         start = time.perf_counter()
         result = sharing.compiled_call(tracing_lock.lock.call, self._run, args, kwargs)
         warned = self.backend.warn_of_mismatch(start)
@@ -143,10 +147,11 @@ class Forward:
         if images not in self._compiled:
             with tracing_lock.lock:
                 dynamic = True if plain_layers.window_ranks(self.owner) or not images else None
-                fast = torch_compat.compile_apart(self.__wrapped__, backend=self.backend, dynamic=dynamic)
-                self._compiled.setdefault(images, fast)
+                function = self.__wrapped__
+                fast = torch_compat.compile_apart(function, backend=self.backend, dynamic=dynamic)
+                self._compiled.setdefault(images, CompiledFunction(fast, (function, self.owner)))
         with self._cache_in_place(kwargs):
-            return self._compiled[images](*args, **kwargs)
+            return self._shortcuts.record(self._compiled[images], args, kwargs)
 
     def _cache_in_place(self, kwargs: Any) -> contextlib.AbstractContextManager[None]:
         """For a step of a language model, as `generate` makes it."""
@@ -164,7 +169,7 @@ class Forward:
         found = reachable([own], through_callables=True)
         calls_this = any(x is self or (isinstance(x, twins.Twin) and twins.original_of(x) is self.owner) for x in found)
         if not (calls_this or isinstance(own, Forward)):
-            self.function, self._compiled, self._sparse = own, {}, None
+            self.function, self._compiled, self._sparse, self._shortcuts = own, {}, None, Shortcuts()
 
     def for_copy(self, owner: torch.nn.Module) -> Forward:
         return _restored(owner, self.function, self.backend.settings)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import weakref
 from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch.fx import GraphModule, Node
 
 from tilewright import torch_compat
 from tilewright.capture import tracing_lock
+from tilewright.dynamo.literals import with_literals_as_inputs
 from tilewright.graph.fake_tensors import Unsupported
 from tilewright.graph.lowering import sizes
 from tilewright.graph.lowering.assembly import lower
@@ -21,10 +23,11 @@ from tilewright.graph.lowering.choices import InTorch, KernelCall
 from tilewright.graph.lowering.sizes import SizeTable
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.graph.pipeline import run_passes
-from tilewright.graph.weights.packing import Packer, packer_of
+from tilewright.graph.weights.packing import Constants, Packer, packer_of
 from tilewright.runtime import torch_arrays
 from tilewright.runtime.plan.executor import Executor, StepFailed
 from tilewright.runtime.plan.sizes import SizeProgram
+from tilewright.torch_compat import frames
 
 Choose = Callable[[Node], Candidates | KernelCall | InTorch]
 
@@ -52,6 +55,40 @@ class _Planned:
     choices: Sequence[KernelCall | InTorch]
     executor: Executor
     packer: Packer
+
+
+class PreparedCall:
+    """A plan with its packed weights, for calls that have the same sizes and the very same weights.
+
+    Attributes:
+        literals: The inputs that follow the graph's own.
+    """
+
+    def __init__(
+        self, planned: _Planned, numbers: array[int], arguments: list[object], literals: Sequence[torch.Tensor]
+    ) -> None:
+        self.literals = literals
+        self._executor, self._numbers = planned.executor, numbers
+        self._weights = planned.packer.weights(arguments)
+        self._constants = weakref.ref(planned.packer.constants(arguments))  # it must go once it is packed again
+        self._is_native = planned.executor.only_tape is not None
+
+    def run(self, inputs: list[object]) -> Sequence[object] | None:
+        """Return the graph's outputs, or None if a weight has changed or a step has failed."""
+        constants = self._constants()
+        if constants is None or not constants.stamp.is_current(self._weights):
+            return None
+        try:
+            if self._is_native:
+                return self._run(inputs, constants)
+            with frames.without_autocast():  # the graph has autocast's casts already
+                outputs: Sequence[object] = tracing_lock.lock.call(self._run, inputs, constants)
+            return outputs
+        except StepFailed:
+            return None
+
+    def _run(self, inputs: list[object], constants: Constants) -> Sequence[object]:
+        return self._executor.run(inputs, self._numbers, constants.table, constants.tensors, torch_arrays)
 
 
 @torch_compat.boxed
@@ -84,6 +121,7 @@ class ServedGraph:
         )
         self._first_weight = min(weights, default=None)
         self._nodes: list[Node] = []
+        self._literals: list[torch.Tensor] = []
         self._options: tuple[list[Any], SizeProgram] | None = None
         self._plans: dict[tuple[Any, ...], _Planned] = {}
         self._by_sizes: dict[tuple[int, ...], tuple[_Planned, array[int] | None]] = {}
@@ -106,13 +144,22 @@ class ServedGraph:
             if numbers is None:
                 raise Unsupported(_UNFIT)
             constants = planned.packer.constants(arguments)
-            return planned.executor.run(arguments, numbers, constants.table, constants.tensors, torch_arrays)
+            return planned.executor.run(
+                [*arguments, *self._literals], numbers, constants.table, constants.tensors, torch_arrays
+            )
         except Unsupported as reason:
             self.refusal = str(reason)
             self._report(self)
         except StepFailed:  # such as an index out of range, which torch now reports in its own way
             pass
         return self._eager(*arguments)
+
+    def prepared_call(self, arguments: list[object]) -> PreparedCall | None:
+        """Prepare calls with the sizes and the weights of one that has just run. Return None if it ran no kernel."""
+        planned, numbers = self._by_sizes.get(self.read(arguments), (None, None)) if self.module else (None, None)
+        if planned is None or numbers is None or not any(isinstance(choice, KernelCall) for choice in planned.choices):
+            return None
+        return PreparedCall(planned, numbers, arguments, self._literals)
 
     def steps(self) -> Iterator[ServedStep]:
         for planned in list(self._plans.values()):
@@ -157,6 +204,7 @@ class ServedGraph:
     def _find_options(self) -> tuple[list[Any], SizeProgram]:
         assert self.module
         if self._options is None:
+            self.module, self._literals = with_literals_as_inputs(self.module)
             choose, table = self._chooser(), SizeTable(self.module)
             self._nodes = self.module.steps
             found = map(choose, self._nodes)

@@ -160,6 +160,17 @@ def storage_holders(tensor: torch.Tensor) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1  # the Python object `storage` counts too
 
 
+def tensor_record(tensor: torch.Tensor) -> int:
+    """Return the address of a tensor's `TensorImpl`, the C++ object that holds its shape and points to its storage."""
+    return tensor._cdata
+
+
+def storage_record(tensor: torch.Tensor) -> int:
+    """Return the address of the `StorageImpl` that a tensor lies on."""
+    address: int = tensor.untyped_storage()._cdata
+    return address
+
+
 def thread_count_function() -> Any:
     """`at::get_num_threads` as a C function. It raises AttributeError if torch does not export it."""
     import torch

@@ -21,6 +21,7 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.graph.weights import marks, pages
+from tilewright.graph.weights.snapshots import TensorSnapshot
 
 # The words in a row of a fingerprint's matrix. It is odd, so that flipping the top bit of every word changes each sum.
 _ROW_WORDS = 1021
@@ -149,11 +150,10 @@ class Stamp:
             self._addresses, self._epoch = _addresses(tensors), _epoch
 
     def is_current(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether the same tensors still lie where they did, with the same content."""
-        if _addresses(tensors) != self._addresses:
+        """Tell whether the same tensors still lie where they did, with the same content."""
+        quiet = self._is_quiet(tensors)
+        if not quiet and _addresses(tensors) != self._addresses:
             return False
-        marked = all(map(torch_compat.is_copy_on_write, itertools.compress(tensors, self._marked)))
-        quiet = marked and self._epoch == _epoch and self._versions == self._versions_of(tensors)
         if quiet and not self._compared and not (self._paged and self._faults != pages.fault_count()):
             return True
         with _lock:
@@ -166,6 +166,13 @@ class Stamp:
                 return False
             self._versions, self._epoch = versions, _epoch
             return True
+
+    def _is_quiet(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Tell whether no watch has changed, and every tensor has kept its address, its mark and its version."""
+        if _addresses(tensors) != self._addresses:
+            return False
+        marked = all(map(torch_compat.is_copy_on_write, itertools.compress(tensors, self._marked)))
+        return marked and self._epoch == _epoch and self._versions == self._versions_of(tensors)
 
     def _versions_of(self, tensors: Sequence[torch.Tensor]) -> list[int]:
         return list(map(torch_compat.version, itertools.compress(tensors, self._counted)))
@@ -196,6 +203,26 @@ class Stamp:
         for place in self._compared:
             _updated_watch(tensors[place], memory)
         return self._epoch == _epoch
+
+
+class FixedStamp(Stamp):
+    """A stamp that is always asked about the very same tensor objects. It need not then ask each one for its state."""
+
+    _quiet_at: tuple[int, TensorSnapshot | None] = -1, None  # an epoch, and the tensors as they were when quiet in it
+
+    def _is_quiet(self, tensors: Sequence[torch.Tensor]) -> bool:
+        epoch, snapshot = self._quiet_at
+        if snapshot is not None and epoch == self._epoch == _epoch and snapshot.is_unchanged():
+            return True
+        if not super()._is_quiet(tensors):
+            return False
+        if snapshot is not None or epoch != _epoch:
+            epoch, snapshot = _epoch, TensorSnapshot.of(tensors, writes=True)
+            # A write may have come just before the snapshot.
+            if not super()._is_quiet(tensors):
+                return False
+            self._quiet_at = epoch, snapshot
+        return True
 
 
 def recheck(tensors: Iterable[torch.Tensor]) -> None:

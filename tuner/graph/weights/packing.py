@@ -18,7 +18,7 @@ from tilewright.graph import fake_tensors
 from tilewright.graph.layers import Arguments, Layer
 from tilewright.graph.lowering.assembly import LoweredGraph
 from tilewright.graph.weights import eviction
-from tilewright.graph.weights.changes import Stamp
+from tilewright.graph.weights.changes import FixedStamp, Stamp
 from tilewright.ops.packing import memory
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.plan.executor import ConstantTable
@@ -49,8 +49,12 @@ class Packer:
         self._places = sorted({source.place for layer, *_ in layers for source in layer.sources})
         self._known: dict[tuple[int, ...], Constants] = {}
 
+    def weights(self, arguments: Arguments) -> list[torch.Tensor]:
+        """List the inputs that the constants are made from."""
+        return list(map(arguments.__getitem__, self._places))
+
     def constants(self, arguments: Arguments) -> Constants:
-        tensors = list(map(arguments.__getitem__, self._places))
+        tensors = self.weights(arguments)
         found = self._known.get(identity := tuple(map(id, tensors)))
         if found is not None and found.stamp.is_current(tensors):
             return found
@@ -65,7 +69,7 @@ class Packer:
             # A weight is in memory twice while it is packed. The largest go first, while the rest are still on disk.
             by_size = sorted(self._layers, key=lambda each: -each[1].op.constants[0].bytes_at(0))
             kept += [self._weight(*each, arguments) for each in by_size]
-        stamp = Stamp(tensors)
+        stamp = FixedStamp(tensors)
         for layer, kernel, device in self._layers:
             kept.append(weight := self._weight(layer, kernel, device, arguments))
             packed += weight.packed
