@@ -14,7 +14,6 @@ from tiny_sources import WIDTH, bert, edit_weights, load, update_json
 
 import tilewright as tw
 from tilewright.cli import samples
-from tilewright.runtime.saved.inputs import Input
 from tilewright.runtime.text.sentences import Sentences, batches_by_length
 
 MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
@@ -43,7 +42,7 @@ def in_eager(folder):
     def run(**arrays):
         return loaded.module(**{name: torch.from_numpy(array) for name, array in arrays.items()})
 
-    return Sentences(run, [Input(name, "int64", (None, None)) for name in loaded.kwargs], loaded.files, loaded.task)
+    return Sentences(run, dict.fromkeys(loaded.kwargs, (None, None)), loaded.files, loaded.task)
 
 
 @pytest.fixture(scope="module")

@@ -199,7 +199,7 @@ def one(folder, pattern):
         (lambda f: one(f, "launcher-*").unlink(), "launcher-.*missing"),
         (lambda f: (f / SAVED_MODEL.manifest).write_text("{"), "json is damaged"),
         (lambda f: (f / SAVED_MODEL.manifest).unlink(), "is not a saved model"),
-        (lambda f: edit(f, lambda m: m["content"]["inputs"].reverse()), "it was altered"),
+        (lambda f: edit(f, lambda m: m["content"]["entry_points"]["forward"]["inputs"].reverse()), "it was altered"),
         (lambda f: edit(f, lambda m: m.update(version=4, content=None)), "format 4, which needs a newer Tilewright"),
     ],
 )

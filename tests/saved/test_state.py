@@ -88,7 +88,7 @@ def test_overwritten_state_outlives_a_failure_and_forks_and_restarts(cell):
     ids, state = tokens(3, 4), cell.served.new_state(3)
     feed(cell.step, state, ids[:, :2])
     fork = state.fork()
-    with pytest.raises(tw.InputError, match="out of range.*token"):
+    with pytest.raises(tw.InputError, match=r"out of range.*token"):
         cell.step([np.full((3, 1), VOCABULARY)], state)
     with pytest.raises(tw.InputError, match=r"token has shape \(2, 1\), hidden has shape \(3, 16\)"):
         cell.step([np.zeros((2, 1), np.int64)], state)
@@ -131,7 +131,7 @@ def test_a_graph_whose_new_state_is_wrong_is_not_saved(cell, tmp_path):
         return result
 
     definitions = cell_step(cell.model, function=differs_when_traced)
-    with pytest.raises(tw.Error, match="was not saved.*the state hidden differs from eager"):
+    with pytest.raises(tw.Error, match=r"was not saved.*the state hidden differs from eager"):
         saved(cell.model, tmp_path, {"hidden": HIDDEN}, definitions, CELL_SCENARIOS)
 
 
@@ -206,7 +206,7 @@ def test_calls_out_of_order_are_refused_and_change_nothing(translator):
         decoded(served, state := served.new_state(2), target)
     with pytest.raises(tw.InputError, match="state is for a batch of 2, and the call has one of 3"):
         encode([tokens(3, 4)], state)
-    with pytest.raises(tw.InputError, match="source has shape .2, 1., but the model"):  # no scenario has checked it
+    with pytest.raises(tw.InputError, match=r"source has shape \(2, 1\), but"):  # no scenario has checked it
         encode([tokens(2, 1)], state)
     encode([source], state)
     with pytest.raises(tw.InputError, match="memory is written once"):

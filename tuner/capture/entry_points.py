@@ -18,11 +18,11 @@ from tilewright.search_space.arguments import dtype_of
 
 @dataclass(frozen=True)
 class EntryPointDefinition:
-    """What one entry point computes. `EntryPointData` describes the fields that it shares with the manifest.
+    """An entry point as its author defines it. `EntryPointData` describes the fields other than `function`.
 
     Attributes:
-        function: It takes a dictionary of the state that it `reads`, and then the inputs as keywords, and returns the
-            result. It assigns what it `writes` in that dictionary, and appends with `ops.aten.caches.APPENDED`.
+        function: The computation, which takes a dictionary of the state that it `reads` and the inputs as keywords.
+            It assigns what it `writes` in that dictionary, and appends with `ops.aten.caches.APPENDED`.
     """
 
     function: Callable[..., object]

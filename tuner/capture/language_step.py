@@ -1,4 +1,4 @@
-"""One step of a causal language model, as an entry point over a cache of keys and values.
+"""Defines a step of a causal language model as an entry point over a cache of keys and values.
 
 The step goes through transformers' interfaces for caches and for attention, so it knows no architecture. Importing this
 module registers an attention there, which a model uses only while its configuration names it.
@@ -32,7 +32,7 @@ _SPARE_POSITIONS = 5
 
 
 class _Slot(NamedTuple):
-    """Where one layer's keys, or its values, lie: the name of a state, and an index on its first axis."""
+    """The storage of one layer's keys or values: the name of a state, and an index on its first axis."""
 
     state: str
     row: int
@@ -115,10 +115,9 @@ class LanguageStep:
         if position_ids.shape[1] != new_tokens or any(other != batch for other in batches):
             raise Unsupported("the inputs of a step disagree")
         all_tokens = attention_mask.shape[1]
-
-        def windows(layer: int) -> list[torch.Tensor]:
-            return [caches.window(state[slot.state][slot.row], all_tokens) for slot in self._slots[layer]]
-
+        # One call for all slots is traced much faster than one for each.
+        unbound = {name: caches.window(store, all_tokens).unbind() for name, store in state.items()}
+        windows = {layer: [unbound[slot.state][slot.row] for slot in slots] for layer, slots in self._slots.items()}
         optional = {"position_ids": position_ids, "logits_to_keep": 1}
         arguments = {name: value for name, value in optional.items() if name in self._parameters}
         arguments[self._cache_keyword] = _StateAsCache(
@@ -149,12 +148,12 @@ class _StateAsCache(transformers.DynamicCache):  # type: ignore[misc]
     """Presents appended state to a model as one of transformers' caches.
 
     Args:
-        windows: A function from a layer's index to its keys and its values, with room for the new tokens at the end.
+        windows: The keys and the values of each layer, by its index, with room for the new tokens at their ends.
         widens: Whether to return keys and values in the dtype that they came in, which a model's own attention needs.
     """
 
     def __init__(
-        self, windows: Callable[[int], list[torch.Tensor]], old_tokens: int, all_tokens: int, widens: bool
+        self, windows: Mapping[int, list[torch.Tensor]], old_tokens: int, all_tokens: int, widens: bool
     ) -> None:
         super().__init__()
         self._windows, self._old_tokens, self._all_tokens, self._widens = windows, old_tokens, all_tokens, widens
@@ -163,7 +162,7 @@ class _StateAsCache(transformers.DynamicCache):  # type: ignore[misc]
         self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int, *_: object, **__: object
     ) -> list[torch.Tensor]:
         updated = []
-        for window, new in zip(self._windows(layer_idx), (keys, values), strict=True):
+        for window, new in zip(self._windows[layer_idx], (keys, values), strict=True):
             whole = caches.APPENDED(window, new.to(window.dtype))
             updated.append(whole.to(new.dtype) if self._widens else whole)
         return updated

@@ -1,4 +1,4 @@
-"""`generate`: one answer from a saved language model."""
+"""The command `generate`, which prints one answer of a saved language model."""
 
 import re
 import sys
@@ -39,18 +39,19 @@ def generate(
 
     served = load_model(folder, threads)
     context, tokenizer = served.decoder.context, Tokenizer(served.files)
-    if not (ids := prompt_ids(tokenizer, prompt, system, chat)):
+    ids = prompt_ids(tokenizer, prompt, system, chat)
+    if not ids:
         raise InputError("the prompt is empty")
     sampling = {"temperature": temperature or None, "top_k": top_k, "top_p": top_p}
-    given: dict[str, float] = {name: value for name, value in sampling.items() if value is not None}
-    if given or temperature == 0:
-        given["do_sample"] = temperature != 0
+    options: dict[str, float] = {name: value for name, value in sampling.items() if value is not None}
+    if options or temperature == 0:
+        options["do_sample"] = temperature != 0
     if repetition_penalty is not None:
-        given["repetition_penalty"] = repetition_penalty
+        options["repetition_penalty"] = repetition_penalty
     room = _USUAL_TOKENS if context is None else min(max(context - len(ids), 1), _USUAL_TOKENS)
     printer = _Printer(tokenizer.stream(ids))
     served.generate(
-        [ids], [[1] * len(ids)], max_new_tokens=max_new_tokens or room, seed=seed, streamer=printer, **given
+        [ids], [[1] * len(ids)], max_new_tokens=max_new_tokens or room, seed=seed, streamer=printer, **options
     )
     start, first, *later = printer.times
     speeds = f"prompt: {text.count(len(ids), 'token')} at {len(ids) / (first - start):.1f} tokens/s"
@@ -60,7 +61,7 @@ def generate(
 
 
 class _Printer:
-    """A streamer that prints the answer. `times` says when the prompt came, and then each token."""
+    """A streamer that prints the answer. `times` has the arrival of the prompt, and then that of each token."""
 
     def __init__(self, decode: Callable[[int], str]) -> None:
         self._decode, self.times = decode, list[float]()

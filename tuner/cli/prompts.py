@@ -1,4 +1,4 @@
-"""Turns a user's message into a prompt's ids. One that spells a control token stays text, and cannot end its turn."""
+"""Turns a user's message into a prompt's ids. A control token that the message spells stays text."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def prompt_ids(tokenizer: Tokenizer, message: str, system: str | None = None, us
 
 
 def _chat_ids(tokenizer: Tokenizer, template: str, messages: Sequence[Message]) -> list[int]:
-    # Of two spellings that start at one place, the tokenizer takes the longer.
+    # Of two spellings that start at one position, the tokenizer takes the longer.
     spellings = sorted((token.content for token in tokenizer.control_tokens.values()), key=len, reverse=True)
     controls = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
     text = chat.render(template, messages, tokenizer.named_tokens)

@@ -181,7 +181,7 @@ class SavedModel:
 
     @functools.cached_property
     def _sentences(self) -> Sentences:
-        return Sentences(self, self.inputs, self.files, self.task)
+        return Sentences(self, {tensor.name: tensor.shape for tensor in self.inputs}, self.files, self.task)
 
     def encode(self, inputs: Any, **options: Any) -> Any:
         """Return the vectors of a text or of a list of texts, as `SentenceTransformer.encode` does."""

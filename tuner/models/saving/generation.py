@@ -24,7 +24,7 @@ WeightedCall = tuple[Sequence[torch.Tensor], int]
 
 
 class _Tokens(NamedTuple):
-    """How many tokens of each row a call adds, and how many the row then has."""
+    """The number of tokens that a call adds to each row, and the number that the row then has."""
 
     new: int
     total: int

@@ -23,7 +23,7 @@ _NARROW_DTYPES = ("float16", "bfloat16")
 
 
 class Call(NamedTuple):
-    """One call in a scenario.
+    """A call of an entry point in a scenario.
 
     Attributes:
         expected: The result by a reference that keeps no state. Without it, the reference is the entry point's own
@@ -63,7 +63,7 @@ class StatefulGroup:
         if FORWARD in definitions:
             raise InputError(f"{FORWARD} is the model's own call, and cannot name another entry point")
         self.state, self._scenarios = state, scenarios
-        self.functions = {name: StatefulEntryPoint(name, model, given, state) for name, given in definitions.items()}
+        self.functions = {name: StatefulEntryPoint(name, model, definitions[name], state) for name in definitions}
         self.entry_points = {
             name: CapturedEntryPoint(name, function.data, function.names) for name, function in self.functions.items()
         }
@@ -71,6 +71,7 @@ class StatefulGroup:
         self.tolerance = checking.NARROW if is_narrow else checking.FLOAT32
 
     def scenarios(self) -> Sequence[Scenario]:
+        """Return the calls that the entry points are checked on."""
         return self._scenarios
 
     def trials(self) -> Iterator[Trial]:

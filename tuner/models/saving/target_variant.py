@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import sympy
 import torch
@@ -18,9 +18,9 @@ from tilewright.graph.groups import Group
 from tilewright.graph.layers import layer_of
 from tilewright.graph.lowering.assembly import lower
 from tilewright.graph.lowering.sizes import SizeTable
-from tilewright.graph.model_graph import is_step
+from tilewright.graph.model_graph import ModelGraph
 from tilewright.graph.printing import description
-from tilewright.graph.weights.packing import packer_of
+from tilewright.graph.weights.packing import Constants, packer_of
 from tilewright.models.saving.draft import Draft
 from tilewright.models.saving.kernels import Kernels, SavedKernel
 from tilewright.ops.aten import graphs
@@ -37,7 +37,7 @@ class TargetVariant:
 
     Attributes:
         data: The variant's part of the model's description.
-        untuned: Its keys describe the layers that have default schedules.
+        untuned: The descriptions of the layers that have default schedules, as keys.
     """
 
     def __init__(self, kernels: Kernels, draft: Draft) -> None:
@@ -50,7 +50,7 @@ class TargetVariant:
             constants=[],
             graphs={},
         )
-        self._packed: list[Any] = []  # while these live, the next graph finds its weights packed
+        self._packed: Constants | None = None  # while these live, the next graph finds its weights packed
         self.untuned: dict[str, None] = {}
 
     def add(self, entry_point: str, captured: Captured, tensor_names: Sequence[str]) -> GraphData:
@@ -64,50 +64,42 @@ class TargetVariant:
         return graph
 
     def _graph(self, captured: Captured, tensor_names: Sequence[str]) -> GraphData:
-        graph, count = captured.module.fx, len(tensor_names)
-        chosen = {node: self._kernels.for_step(node) for node in filter(is_step, graph.nodes)}
-        kernels = {node: each for node, each in chosen.items() if isinstance(each, SavedKernel)}
-        arguments = [*[None] * count, *(_counted(tensor) for tensor in captured.constants)]
-        calls = {node: each.call for node, each in kernels.items()}
-        lowered = lower(captured.module, calls, embed_weights=True)
-        operators = [_operator(node, chosen.get(node)) for node in lowered.operators]
-        self._packed = [packer_of(lowered, release=False).constants(arguments)]
-        packed = self._packed[0].tensors
-        constants = self._draft.constants((*packed, *(arguments[place] for place in lowered.embedded)))  # type: ignore[arg-type]
-        by_code = {each.call.kernel.code: each for each in kernels.values()}
-        self.data["flags"] = sorted(set(self.data["flags"]).union(*(each.flags for each in kernels.values())))
-        self.untuned |= {description(node): None for node, each in kernels.items() if each.default and layer_of(node)}
-        sources = _sources(graph, count)
-        steps: list[StepReport] = [
-            {
-                "operator": description(node) if isinstance(each, str) else str(each.call.kernel.op),
-                "module": module_of(node),
-                "reason": each if isinstance(each, str) else None,
-                "default": not isinstance(each, str) and each.default,
-                "inputs": [tensor_names[n] for n in sorted(sources[node])]
-                if node in calls and calls[node].kernel.op.can_fail
-                else [],
-            }
-            for node, each in chosen.items()
-        ]
-        outputs: Any = graph.output_node().args[0]
+        graph = captured.module
+        choices = {node: self._kernels.for_step(node) for node in graph.steps}
+        kernels = {node: choice for node, choice in choices.items() if isinstance(choice, SavedKernel)}
+        reasons = {node: choice for node, choice in choices.items() if not isinstance(choice, SavedKernel)}
+        lowered = lower(graph, {node: kernel.call for node, kernel in kernels.items()}, embed_weights=True)
+        operators = [_operator_data(node, reasons.get(node)) for node in lowered.operators]
+
+        weights = [_outside_inference_mode(tensor) for tensor in captured.constants]
+        self._packed = packer_of(lowered, release=False).constants([*(None for _ in tensor_names), *weights])
+        embedded = (weights[position - len(tensor_names)] for position in lowered.embedded)
+        constants = self._draft.constants((*self._packed.tensors, *embedded))
+
+        for node, kernel in kernels.items():
+            if kernel.default and layer_of(node):
+                self.untuned[description(node)] = None
+        self.data["flags"] = sorted(set(self.data["flags"]).union(*(kernel.flags for kernel in kernels.values())))
+        by_code = {kernel.call.kernel.code: kernel for kernel in kernels.values()}
+        sources = _source_inputs(graph, tensor_names)
         limits, rules = _limits(captured, tensor_names)
-        return {
-            "plan": lowered.plan.to_data(),
-            "kernels": [_index_in(self.data["kernels"], self._variants(by_code[code])) for code in lowered.kernels],
-            "constants": [_index_in(self.data["constants"], constant) for constant in constants],
-            "packed": len(packed),
-            "operators": operators,
-            "steps": steps,
-            "inputs": count,
-            "result": captured.result,
-            "dtypes": [dtype_of(getattr(value(node), "dtype", "")) for node in outputs],
-            "limits": limits,
-            "rules": rules,
-            "unit_axes": [],
-        }
+        return GraphData(
+            plan=lowered.plan.to_data(),
+            kernels=[_index_in(self.data["kernels"], self._variants(by_code[code])) for code in lowered.kernels],
+            constants=[_index_in(self.data["constants"], constant) for constant in constants],
+            packed=len(self._packed.tensors),
+            operators=operators,
+            steps=[_report(node, kernels.get(node), reasons.get(node), sources[node]) for node in choices],
+            inputs=len(tensor_names),
+            result=captured.result,
+            dtypes=[_output_dtype(output) for output in graph.outputs],
+            limits=limits,
+            rules=rules,
+            unit_axes=[],
+        )
 
     def _variants(self, kernel: SavedKernel) -> list[tuple[int, str]]:
+        """Add the kernel's libraries to the draft, and return the name of each with the size that it was tuned at."""
         return [(size, self._draft.library(cache.directory() / name)) for size, name in kernel.libraries]
 
 
@@ -118,60 +110,77 @@ def _index_in(table: list[_Item], item: _Item) -> int:
     return table.index(item)
 
 
-def _counted(tensor: torch.Tensor) -> torch.Tensor:
-    """Packing takes no tensor from `inference_mode`."""
+def _outside_inference_mode(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor, or a copy if it was made under `inference_mode`. Packing needs a version counter."""
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor) if tensor.is_inference() else tensor
 
 
-def _sources(graph: Graph, count: int) -> dict[Node, set[int]]:
-    """The inputs whose values reach each node."""
-    found: dict[Node, set[int]] = {}
+def _output_dtype(output: object) -> str:
+    """Return the dtype of a graph's output, or "" if it is a number."""
+    result = value(output) if isinstance(output, Node) else output
+    return dtype_of(result.dtype) if isinstance(result, torch.Tensor) else ""
+
+
+def _report(node: Node, kernel: SavedKernel | None, reason: str | None, sources: Sequence[str]) -> StepReport:
+    """Describe a step that has a kernel, or else a reason why torch runs it."""
+    if kernel is None:
+        return StepReport(operator=description(node), module=module_of(node), reason=reason, default=False, inputs=[])
+    op = kernel.call.kernel.op
+    inputs = list(sources) if op.can_fail else []
+    return StepReport(operator=str(op), module=module_of(node), reason=None, default=kernel.default, inputs=inputs)
+
+
+def _source_inputs(graph: ModelGraph, tensor_names: Sequence[str]) -> dict[Node, list[str]]:
+    """Return the names of the call's tensors whose values reach each node."""
+    positions: dict[Node, set[int]] = {}
     for node in graph.nodes:
         position = facts(node).position
-        own = {position} if position is not None and position < count else set()
-        found[node] = (
-            set() if isinstance(value(node), torch.SymInt) else own.union(*map(found.__getitem__, node.all_input_nodes))
-        )
-    return found
+        if isinstance(value(node), torch.SymInt):
+            positions[node] = set()
+        elif position is not None and position < len(tensor_names):
+            positions[node] = {position}
+        else:
+            positions[node] = set().union(*(positions[source] for source in node.all_input_nodes))
+    return {node: [tensor_names[position] for position in sorted(positions[node])] for node in graph.steps}
 
 
-def _operator(node: Node, reason: Any) -> list[Any]:
-    """What torch runs for the node, as the data of an ATen graph."""
+def _operator_data(node: Node, reason: str | None) -> list[object]:
+    """Return the ATen graph that torch runs for a step with no kernel, as data."""
     graph = Graph()
     if isinstance(node.target, Group):
         graph = node.target.graph
     elif not layer_of(node):
-        inputs = {source: graph.placeholder(f"x{place}") for place, source in enumerate(node.all_input_nodes)}
+        inputs = {source: graph.placeholder(f"x{index}") for index, source in enumerate(node.all_input_nodes)}
         graph.output(graph.node_copy(node, inputs.__getitem__))
-    if graphs.replayed(data := graphs.to_data(graph, {}), torch.device("cpu")) is None:
+    data = graphs.to_data(graph, {})
+    if graphs.replayed(data, torch.device("cpu")) is None:
         advice = reason if layer_of(node) else "it is not one of torch's own; register a lowering for it"
         raise Unsupported(f"{description(node)} has no kernel: {advice}")
     return data
 
 
 def _limits(captured: Captured, tensor_names: Sequence[str]) -> tuple[SizeProgramData, list[tuple[str, int]]]:
-    """The sizes that the graph is valid for: arithmetic, and the text of each rule with the place of its truth."""
-    table, rules = SizeTable(), dict[str, int]()
-    exact = {
-        symbol: table.read(SizeRead(axis[0], "shape", axis[1]))
-        for axis, symbol in captured.symbols.items()
-        if not isinstance(symbol, int)
-    }
-    axis_names = {(index, axis): f"{tensor_names[index]}.shape[{axis}]" for index, axis in captured.symbols}
-    names = {str(symbol): axis_names[axis] for axis, symbol in captured.symbols.items()}
-    for axis, extent in captured.extents.items():
-        if isinstance(captured.symbols[axis], int):
-            rules[f"{axis_names[axis]} = {extent}"] = table.place(
-                table.apply("eq", table.read(SizeRead(axis[0], "shape", axis[1])), extent)
-            )
+    """Return the arithmetic that tells whether the graph holds at some sizes, and the rules that it evaluates.
+
+    A rule is its text, and the index of its truth value among the results of the arithmetic.
+    """
+    table = SizeTable()
+    rules: dict[str, int] = {}
+    terms, names = {}, {}  # of each symbol
+    for (index, axis), symbol in captured.symbols.items():
+        name, term = f"{tensor_names[index]}.shape[{axis}]", table.read(SizeRead(index, "shape", axis))
+        if isinstance(symbol, int):  # torch makes no symbol for an extent of 1
+            rules[f"{name} = {symbol}"] = table.place(table.apply("eq", term, symbol))
+        else:
+            terms[symbol], names[str(symbol)] = term, name
     settled = [sympy.Eq(captured.symbols[axis], extent) for axis, extent in captured.extents.items()]
     for guard in (*settled, *captured.guards):
         if guard.free_symbols:
-            text = re.sub(r"\bs\d+\b", lambda found: names[found[0]], _text(guard))
-            rules[text] = table.place(table.symbolic(guard, exact))
+            text = re.sub(r"\bs\d+\b", lambda match: names[match[0]], _guard_text(guard))
+            rules[text] = table.place(table.symbolic(guard, terms))
     return table.sizes().to_data(), list(rules.items())
 
 
-def _text(guard: Any) -> str:
+def _guard_text(guard: sympy.Basic) -> str:
     relation = getattr(guard, "rel_op", None)
     return f"{guard.lhs} {relation.replace('==', '=')} {guard.rhs}" if relation else str(guard)

@@ -17,11 +17,11 @@ from tilewright.runtime.saved_model import SavedModel
 
 
 class Mismatch(Exception):
-    """A graph's outcome differs from eager's. The message says how."""
+    """Raised when a graph's outcome differs from eager's. The message says how."""
 
 
 class CheckFailed(Error):
-    """No graph of an entry point agrees with eager on a trial.
+    """The error for a trial on which no graph of an entry point agrees with eager.
 
     Attributes:
         cause: The shapes of the trial's inputs, and the difference.
@@ -54,7 +54,7 @@ class CapturedEntryPoint:
 
 
 class Trial(Protocol):
-    """One call of an entry point, at which the saved model is compared with eager.
+    """A call of an entry point, at which the saved model is compared with eager.
 
     Attributes:
         shapes: The shapes of the inputs, and then those of the state that the call reads.

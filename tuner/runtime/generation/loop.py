@@ -1,11 +1,10 @@
-"""A saved language model's `generate`."""
+"""The loop of a saved language model's `generate`, with the checks of its arguments."""
 
 from __future__ import annotations
 
 import math
 import sys
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from tilewright.runtime.generation.decoder import Decoder
 from tilewright.runtime.generation.options import Options, checked
 from tilewright.runtime.generation.sampling import Sampler
 from tilewright.runtime.saved import numpy_arrays, structures
-from tilewright.runtime.saved.inputs import is_torch
+from tilewright.runtime.saved.inputs import Tensor, is_torch
 from tilewright.runtime.saved.numpy_arrays import Array
 
 _USUAL_NEW_TOKENS = 20
@@ -24,35 +23,50 @@ _MOST_TOKENS = 1 << 24
 
 
 class Generated(structures.Fields):
-    """The result with `return_dict_in_generate`. transformers has had two names for the cache."""
+    """The result of `generate` with `return_dict_in_generate`. Its cache has both names that transformers has used."""
 
     __slots__ = ()
     absent = ("scores", "logits", "attentions", "hidden_states")
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> Cache:
         if name != "past_key_values":
             raise KeyError(name)
-        return self["cache"]
+        return self.past_key_values
 
     @property
-    def past_key_values(self) -> Any:
-        return self["cache"]
+    def past_key_values(self) -> Cache:
+        cache: Cache = self["cache"]
+        return cache
 
 
-def generate(decoder: Decoder, input_ids: Any, attention_mask: Any, given: dict[str, Any]) -> Any:
-    """Return the prompt and its continuation, as torch tensors if the prompt is one, or else as NumPy arrays."""
-    input_ids = given.pop("inputs", None) if input_ids is None else input_ids
-    options, prompt = checked(given, decoder.defaults), _matrix("input_ids", input_ids).astype(np.int64)
-    start, end = prompt.shape[1], _end(decoder, prompt.shape[1], options, given)
-    ids, mask = _extended(prompt, end, 0), _extended(_mask(attention_mask, prompt, options), end, 1)
+def generate(
+    decoder: Decoder, input_ids: object, attention_mask: object, passed: dict[str, object]
+) -> Tensor | Generated:
+    """Return the prompt and its continuation, as torch tensors if the prompt is one, or else as NumPy arrays.
+
+    Args:
+        passed: The caller's other keyword arguments.
+    """
+    if input_ids is None:
+        input_ids = passed.pop("inputs", None)
+    options = checked(passed, decoder.defaults)
+    prompt = _matrix("input_ids", input_ids).astype(np.int64)
+    start = prompt.shape[1]
+    end = _greatest_length(decoder, start, options, passed)
+    ids = _extended(prompt, end, 0)
+    mask = _extended(_prompt_mask(attention_mask, prompt, options), end, 1)
     cache = _cache(decoder, options.cache, len(ids))
 
-    def returned(array: Array) -> Any:
-        return sys.modules["torch"].from_numpy(array.copy()) if is_torch(input_ids) else array.copy()
+    def returned(array: Array) -> Tensor:
+        """Return a copy of the array, of the prompt's type."""
+        copy: Tensor = sys.modules["torch"].from_numpy(array.copy()) if is_torch(input_ids) else array.copy()
+        return copy
 
-    sampler, streamer, all_logits = Sampler(options, mask, is_torch(input_ids)), options.streamer, []
+    sampler, streamer = Sampler(options, mask, is_torch(input_ids)), options.streamer
     padding = next(iter(options.eos_token_id), 0) if options.pad_token_id is None else options.pad_token_id
-    ended, rows = set[int](), range(len(ids))
+    rows = range(len(ids))
+    ended_rows: set[int] = set()
+    all_logits = []
     try:
         with cache.claimed():
             cache.keep_shared(prompt, mask)
@@ -65,11 +79,11 @@ def generate(decoder: Decoder, input_ids: Any, attention_mask: Any, given: dict[
                 if options.output_logits:
                     all_logits.append(returned(logits))
                 tokens = best if sampler.is_plain else sampler(logits, ids[:, :length], length - start).tolist()
-                ids[:, length] = [padding if row in ended else token for row, token in enumerate(tokens)]
-                ended.update(row for row, token in enumerate(tokens) if token in options.eos_token_id)
+                ids[:, length] = [padding if row in ended_rows else token for row, token in enumerate(tokens)]
+                ended_rows.update(row for row, token in enumerate(tokens) if token in options.eos_token_id)
                 if streamer is not None:
                     streamer.put(returned(ids[:, length]))
-                if len(ended) == len(ids):
+                if len(ended_rows) == len(ids):
                     break
     finally:  # another thread may be waiting for the end, and may then take the cache
         if streamer is not None:
@@ -77,7 +91,9 @@ def generate(decoder: Decoder, input_ids: Any, attention_mask: Any, given: dict[
     sequences = returned(ids[:, : length + 1])
     if not options.return_dict_in_generate:
         return sequences
-    return Generated(sequences=sequences, **{"logits": tuple(all_logits)} if all_logits else {}, cache=cache)
+    if options.output_logits:
+        return Generated(sequences=sequences, logits=tuple(all_logits), cache=cache)
+    return Generated(sequences=sequences, cache=cache)
 
 
 def _not_finite(decoder: Decoder) -> Error:
@@ -88,38 +104,43 @@ def _not_finite(decoder: Decoder) -> Error:
 
 
 def _extended(matrix: Array, length: int, filler: int) -> Array:
+    """Return a copy of the matrix whose rows are filled up to `length`."""
     extended = numpy_arrays.allocate((len(matrix), length), matrix.dtype)
     extended[:, : matrix.shape[1]] = matrix
     extended[:, matrix.shape[1] :] = filler
     return extended
 
 
-def _matrix(name: str, value: Any) -> Array:
+def _matrix(name: str, value: object) -> Array:
+    """Return the argument called `name` as an array of (batch, tokens)."""
     try:
         array = np.asarray(value)
     except (RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{name} cannot be read as an array: {error}") from None
     kinds = "iu" if name == "input_ids" else "iubf"
     if array.ndim != 2 or not array.size or array.dtype.kind not in kinds:
-        found = f"{array.dtype} of shape {array.shape}" if array.ndim else repr(value)[:60]
-        raise InputError(f"{name} must be integers of shape (batch, tokens), with at least one of each; not {found}")
+        actual = f"{array.dtype} of shape {array.shape}" if array.ndim else repr(value)[:60]
+        raise InputError(f"{name} must be integers of shape (batch, tokens), with at least one of each; not {actual}")
     return array
 
 
-def _mask(given: Any, prompt: Array, options: Options) -> Array:
-    if given is None:
+def _prompt_mask(attention_mask: object, prompt: Array, options: Options) -> Array:
+    """Return the caller's mask as booleans. Without one, padding is told by its token, as in transformers."""
+    if attention_mask is None:
         told_apart = options.pad_token_id is not None and options.pad_token_id not in options.eos_token_id
         mask = prompt != options.pad_token_id if told_apart else np.ones(prompt.shape, bool)
-    elif (mask := _matrix("attention_mask", given)).shape != prompt.shape or ((mask != 0) & (mask != 1)).any():
-        raise InputError(f"attention_mask must be zeros and ones of shape {prompt.shape}, as input_ids has")
+    else:
+        mask = _matrix("attention_mask", attention_mask)
+        if mask.shape != prompt.shape or ((mask != 0) & (mask != 1)).any():
+            raise InputError(f"attention_mask must be zeros and ones of shape {prompt.shape}, as input_ids has")
     if not mask[:, -1].all():
-        cause = "input_ids ends in pad_token_id" if given is None else "attention_mask ends in 0"
+        cause = "input_ids ends in pad_token_id" if attention_mask is None else "attention_mask ends in 0"
         raise InputError(f"a row of {cause}; pad on the left, as with the tokenizer's padding_side='left'")
     return np.asarray(mask, bool)
 
 
-def _end(decoder: Decoder, start: int, options: Options, given: Mapping[str, Any]) -> int:
-    """Return the most tokens of the result. The last one goes through no step, so it needs no place in the context."""
+def _greatest_length(decoder: Decoder, start: int, options: Options, passed: Mapping[str, object]) -> int:
+    """Return the most tokens of the result. The last one goes through no step, so it needs no room in the context."""
     context = decoder.context or _MOST_TOKENS
     if start > context:
         raise InputError(f"input_ids has {start} tokens, and the model's context is {context}")
@@ -130,18 +151,19 @@ def _end(decoder: Decoder, start: int, options: Options, given: Mapping[str, Any
         name, end = "max_length", options.max_length or min(start + _USUAL_NEW_TOKENS, context)
     if end <= start:
         raise InputError(f"input_ids has {start} tokens, and max_length is {end}; give max_new_tokens")
-    if end > context + 1 and given.get(name):
-        raise InputError(f"{name}={given[name]}, with a prompt of {start}, passes the model's context of {context}")
+    if end > context + 1 and passed.get(name):
+        raise InputError(f"{name}={passed[name]}, with a prompt of {start}, passes the model's context of {context}")
     return min(end, context + 1)
 
 
-def _cache(decoder: Decoder, given: object, batch: int) -> Cache:
-    if given is None:
+def _cache(decoder: Decoder, cache: object, batch: int) -> Cache:
+    """Return the caller's cache, once it is checked, or else a new one."""
+    if cache is None:
         return decoder.cache_for(batch)
-    if not isinstance(given, Cache) or not decoder.owns(given):
+    if not isinstance(cache, Cache) or not decoder.owns(cache):
         raise InputError(
             "past_key_values must be the cache that this model's generate gave with return_dict_in_generate=True"
         )
-    if given.state.batch != batch:
-        raise InputError(f"past_key_values has {given.state.batch} rows, and input_ids {batch}")
-    return given
+    if cache.state.batch != batch:
+        raise InputError(f"past_key_values has {cache.state.batch} rows, and input_ids {batch}")
+    return cache

@@ -83,22 +83,22 @@ class Options:
 _SUPPORTED = frozenset(field.name for field in dataclasses.fields(Options))
 
 
-def checked(given: Mapping[str, object], defaults: Mapping[str, object]) -> Options:
+def checked(passed: Mapping[str, object], defaults: Mapping[str, object]) -> Options:
     """Combine the caller's options with the model's own, and refuse any that would be ignored. None turns one off."""
-    given = {name.replace("past_key_values", "cache"): value for name, value in given.items()}
-    if given.get("max_length") is not None:
-        given.setdefault("max_new_tokens", None)
-    chosen = {**defaults, **given}
+    passed = {name.replace("past_key_values", "cache"): value for name, value in passed.items()}
+    if passed.get("max_length") is not None:
+        passed.setdefault("max_new_tokens", None)
+    chosen = {**defaults, **passed}
     if not chosen.get("do_sample"):
         # Nothing reads these then. The caller's own supported ones stay, so that a wrong value is still named.
         for name in _ONLY_FOR_SAMPLING:
-            if name not in given or name not in _SUPPORTED:
+            if name not in passed or name not in _SUPPORTED:
                 chosen.pop(name, None)
     if "top_k" in chosen and chosen["top_k"] is None:
         chosen["top_k"] = 0
     for name, value in chosen.items():
         if name not in _SUPPORTED and not _changes_nothing(name, value):
-            origin = "" if name in given else f", which the model's configuration sets; pass {name}=None"
+            origin = "" if name in passed else f", which the model's configuration sets; pass {name}=None"
             raise InputError(f"generate does not support {name}{origin}")
     values = {name: _value(name, value) for name, value in chosen.items() if name in _SUPPORTED and value is not None}
     options = Options(**values)  # type: ignore[arg-type]  # `_value` has checked each by its name

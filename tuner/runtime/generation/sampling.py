@@ -1,10 +1,9 @@
-"""From logits to the next token of each row, by transformers' rules."""
+"""Chooses the next token of each row from its logits, by transformers' rules."""
 
 from __future__ import annotations
 
 import functools
 import sys
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ class Sampler:
     For a caller `in_torch` who gives no seed, it draws as transformers does, so `torch.manual_seed` holds.
 
     Attributes:
-        is_plain: Whether it would only take the largest logit, which the caller has found already.
+        is_plain: Whether the sampler would only take the largest logit, which the caller has found already.
     """
 
     def __init__(self, options: Options, mask: Array, in_torch: bool) -> None:
@@ -29,18 +28,19 @@ class Sampler:
         self._options, self._in_torch = options, in_torch and options.seed is None
 
     @functools.cached_property
-    def _generator(self) -> Any:
+    def _generator(self) -> np.random.Generator:
         return np.random.default_rng(self._options.seed)
 
-    def __call__(self, logits: Array, ids: Array, made: int) -> Array:
-        """Return each row's token, and overwrite the logits. The last `made` of the ids are new."""
+    def __call__(self, logits: Array, ids: Array, new_tokens: int) -> Array:
+        """Return each row's token, and overwrite the logits. The last `new_tokens` of the ids are new."""
         options = self._options
         if options.repetition_penalty != 1:
-            places = np.nonzero(~self._padding[:, : ids.shape[1]] & (ids >= 0) & (ids < logits.shape[1]))
-            seen = logits[places := (places[0], ids[places])]
-            logits[places] = np.where(seen < 0, seen * options.repetition_penalty, seen / options.repetition_penalty)
+            row_indices, columns = np.nonzero(~self._padding[:, : ids.shape[1]] & (ids >= 0) & (ids < logits.shape[1]))
+            repeated = row_indices, ids[row_indices, columns]
+            seen = logits[repeated]
+            logits[repeated] = np.where(seen < 0, seen * options.repetition_penalty, seen / options.repetition_penalty)
         barred = options.suppress_tokens
-        if made < options.min_new_tokens:
+        if new_tokens < options.min_new_tokens:
             barred += options.eos_token_id
         if barred:
             logits[:, [token for token in barred if token < logits.shape[1]]] = -np.inf

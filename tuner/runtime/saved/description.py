@@ -6,7 +6,7 @@ These are dictionaries, so that loading is one `json.loads`. JSON reads each tup
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from tilewright.runtime.plan.plan import PlanData
 from tilewright.runtime.plan.sizes import SizeProgramData
@@ -50,7 +50,7 @@ class StateDeclaration(TypedDict):
 
 
 class EntryPointData(TypedDict):
-    """One way to call the model.
+    """The inputs of an entry point, and its use of the state.
 
     A graph of the entry point takes the inputs and then the state that it `reads`. It returns the tensors of the
     result, then the new values of the state that it `writes`, and then those of the updated inputs.
@@ -72,7 +72,7 @@ class EntryPointData(TypedDict):
 
 
 class StepReport(TypedDict):
-    """What `explain` and error messages say about one step of a plan.
+    """A step of a plan, as `explain` and error messages describe it.
 
     Attributes:
         module: The path of the model's module that the step comes from.
@@ -89,7 +89,7 @@ class StepReport(TypedDict):
 
 
 class GraphData(TypedDict):
-    """One captured graph of an entry point as a plan, with the calls that it may serve.
+    """A captured graph of an entry point as a plan, with the calls that it may serve.
 
     Attributes:
         kernels: The index of each of the plan's kernels in its target variant's table.
@@ -108,7 +108,7 @@ class GraphData(TypedDict):
     kernels: Sequence[int]
     constants: Sequence[int]
     packed: int
-    operators: Sequence[list[Any]]
+    operators: Sequence[list[object]]
     steps: Sequence[StepReport]
     inputs: int
     result: Structure
@@ -138,7 +138,7 @@ class TargetData(TypedDict):
 
 
 class SignatureData(TypedDict):
-    """How the arguments of a Python call map to the inputs of `forward`.
+    """The arguments of a Python call, which hold the inputs of `forward`.
 
     Attributes:
         parameters: The names of the arguments that may be given by position.

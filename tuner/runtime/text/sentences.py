@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import InputError
-from tilewright.runtime.saved.inputs import Input
 from tilewright.runtime.text.tokenizer import Tokenizer, require_unicode
 
 if TYPE_CHECKING:
@@ -63,6 +62,8 @@ class Task(TypedDict):
 
 
 class _Tokens(NamedTuple):
+    """A tokenised text or pair, before it is padded."""
+
     ids: list[int]
     type_ids: list[int]
 
@@ -72,20 +73,19 @@ class Sentences:
 
     Args:
         run: The saved model's call.
-        inputs: The tensors that it takes.
-        files: Its tokenizer's files.
+        input_shapes: The shape of each tensor that the model takes, by its name. None marks a free axis.
+        files: The tokenizer's files.
         task: The manifest's settings for texts, or None if the model has none.
     """
 
     def __init__(
         self,
-        run: Callable[..., Any],
-        inputs: Sequence[Input],
+        run: Callable[..., Mapping[str, Floats]],
+        input_shapes: Mapping[str, Sequence[int | None]],
         files: Mapping[str, bytes],
         task: Task | None,
     ) -> None:
-        self._run, self._inputs, self._files = run, inputs, files
-        self._task = task
+        self._run, self._input_shapes, self._files, self._task = run, input_shapes, files, task
 
     def encode(
         self,
@@ -178,7 +178,8 @@ class Sentences:
 
     def _outputs(self, texts: Sequence[tuple[str, str | None]], output: str, batch_size: int, unpooled: int) -> Floats:
         """Return one row of the named output for each text or pair, in their order."""
-        batch_size = min(batch_size, self._inputs[0].shape[0] or batch_size)
+        fixed_batch = next(iter(self._input_shapes.values()))[0]
+        batch_size = min(batch_size, fixed_batch or batch_size)
         results: Floats | None = None
         for start in range(0, len(texts), _SORTED_TEXTS):
             # One text at a time, since the library's batches would start a second pool of threads.
@@ -198,7 +199,7 @@ class Sentences:
         length = max(len(batch[0].ids), 1)
         pad_token = self._tokenizer.named_tokens.get("pad_token")
         pad_id = None if pad_token is None else self._backend.token_to_id(pad_token)
-        # Padding on the right moves no token's position. Only a classifier that reads the last place needs the left.
+        # Padding on the right moves no token's position. Only a classifier that reads the last position needs the left.
         on_left = self._task["method"] == "predict" and self._tokenizer.settings.get("padding_side") == "left"
         ids = np.full((len(batch), length), pad_id or 0, np.int64)
         mask, type_ids = np.zeros_like(ids), np.zeros_like(ids)
@@ -207,7 +208,7 @@ class Sentences:
             ids[row, filled], type_ids[row, filled], mask[row, filled] = text.ids, text.type_ids, 1
         mask[:, :unpooled] *= UNPOOLED
         arrays = {"input_ids": ids, "attention_mask": mask, "token_type_ids": type_ids}
-        return {wanted.name: arrays[wanted.name] for wanted in self._inputs}
+        return {name: arrays[name] for name in self._input_shapes}
 
 
 def batches_by_length(lengths: Sequence[int], batch_size: int) -> Iterator[list[int]]:
@@ -244,7 +245,7 @@ def _activated(logits: Floats, activation: Callable[[Any], Any]) -> Floats:
     return np.asarray(activation(logits), np.float32)
 
 
-def _listed(items: object, expectation: str) -> list[Any]:
+def _listed(items: object, expectation: str) -> list[object]:
     if isinstance(items, str | bytes | Mapping | set | frozenset) or not isinstance(items, Iterable):
         raise InputError(f"{expectation}, not a {type(items).__name__}")
     return list(items)

@@ -10,7 +10,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tilewright.errors import InputError
 
@@ -108,9 +108,11 @@ class Tokenizer:
             template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
         if isinstance(template, dict):
             template = template.get("default", template)
-        if template and not isinstance(template, str):
+        if not template:
+            return None
+        if not isinstance(template, str):
             raise InputError(f"{SETTINGS_FILE} has no chat template named default; --no-chat does without one")
-        return template or None
+        return template
 
     def _text(self, name: str) -> str:
         try:
@@ -118,7 +120,7 @@ class Tokenizer:
         except UnicodeError as error:
             raise InputError(f"{name} is not text in UTF-8: {error}") from None
 
-    def _json_object(self, name: str) -> dict[str, Any]:
+    def _json_object(self, name: str) -> dict[str, object]:
         if name not in self._files:
             return {}
         text = self._text(name)
