@@ -30,8 +30,8 @@ from tilewright.search_space.cpu.program import ProgramSpace
 from tilewright.search_space.cpu.repair import RepairSpace
 from tilewright.search_space.cpu.sliding import SlidingSpace
 from tilewright.search_space.ir.codes import STORAGE
-from tilewright.search_space.ir.expressions import CODES, Size
-from tilewright.search_space.ir.program import COMPLEX
+from tilewright.search_space.ir.expressions import CODES
+from tilewright.search_space.ir.program import COMPLEX, ProgramSpec
 from tilewright.search_space.layouts.panels import Panels
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Knobs
@@ -113,7 +113,8 @@ def _code_memories(scope: Scope, op: Operator, tensors: Mapping[str, TirExpr]) -
     """Return the operands that are codes. The marks of those that the kernel writes are cleared."""
     memories: dict[str, Memory] = {}
     for spec in (spec for spec in (*op.variables, *op.outputs) if spec.dtype == STORAGE):
-        shape: tuple[Size, ...] = spec.shape
+        assert isinstance(spec, ProgramSpec)
+        shape = spec.operand.shape
         memory = codes.CodeMemory.within(Memory.of(tensors[spec.name], "uint8"), scope.index(math.prod(shape)))
         if spec in op.outputs:
             memory.clear_marks()

@@ -139,7 +139,7 @@ class _InPlace(_Sliding):
         """Return the ranges of a tile's input columns that are read with no padding, one for each version of its code.
         The first has them all. The second leaves out half a window at each end, which suits a row's outermost tiles."""
         across, (_, conditions) = self.step.across, self.space.interior
-        width, margin = across.reach(self.knobs["pixels"]), across.reach(1) // 2
+        width, margin = across.reach(int(self.knobs["pixels"])), across.reach(1) // 2
         has_margins = any("x" in variables_of(size) for size in conditions) and 0 < 4 * margin <= width
         return [range(width), range(margin, width - margin)] if has_margins else [range(width)]
 

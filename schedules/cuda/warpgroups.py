@@ -27,6 +27,7 @@ from tilewright.schedules.cuda.tile_order import origin_of, tile_count
 from tilewright.search_space.cuda.device import WARP, WARPGROUP
 from tilewright.search_space.cuda.gemm import SUM_PADDING, Side
 from tilewright.search_space.cuda.warpgroups import BARRIER_BYTES, GROUP_ROWS, SLAB_BYTES, WARP_ROWS, Warpgroups
+from tilewright.search_space.ir.expressions import fixed
 from tilewright.search_space.space import Knobs
 
 _WARPS = WARPGROUP // WARP
@@ -36,7 +37,7 @@ def launch(candidate: Launches, engine: Warpgroups, knobs: Knobs, results: Resul
     """Add the kernel, with a tensor map for each side."""
     gemm, result = engine.gemm, engine.gemm.result
     maps = [
-        TensorMap(side.name, gemm.itemsize, result.batch, rows, side.pitch, box_rows)
+        TensorMap(side.name, gemm.itemsize, result.batch, rows, fixed(side.pitch), box_rows)
         for side, extent in ((gemm.a, knobs["block_m"]), (gemm.b, knobs["block_n"]))
         for rows, box_rows in [(side.extent, extent) if side.along_k else (gemm.k, engine.slab)]
     ]

@@ -11,7 +11,7 @@ from tilewright.search_space.operators.named import NamedOperator
 
 
 def linear(op: Linear) -> list[te.Tensor]:
-    inputs = TE.placeholders(op.operands(te.var("m", "int64") if op.dynamic else op.m, op.n, op.k))
+    inputs = TE.placeholders(op.operands(op.m if isinstance(op.m, int) else te.var("m", "int64"), op.n, op.k))
     return [*inputs.values(), op.define(TE, **inputs)]
 
 

@@ -71,7 +71,7 @@ def spmm(op: Spmm) -> list[te.Tensor]:
 
 def sddmm(op: Sddmm) -> list[te.Tensor]:
     s, sums = _Stored(op, "s", op.shape), compute_dtype(op.dtype)
-    a, b = TE.placeholders({spec.name: (spec.shape, spec.dtype) for spec in op.variables}).values()
+    a, b = TE.placeholders({spec.name: (spec.shape_at(), spec.dtype) for spec in op.variables}).values()
     dots = dense.matmul(TE.cast(a, sums), TE.cast(b, sums))
     result = _scattered(op.shape, [s.axis], lambda *i: (zip(s.indices, i, strict=True), s.value * dots[i]))
     return [*s.inputs, a, b, TE.cast(result, op.dtype)]

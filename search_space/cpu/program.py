@@ -15,9 +15,8 @@ from tilewright.search_space.cpu.repair import RepairSpace
 from tilewright.search_space.cpu.sliding import SlidingSpace
 from tilewright.search_space.cpu.steps import Setting, StepSpace
 from tilewright.search_space.instructions import LOOKUP, Instruction
-from tilewright.search_space.ir.expressions import SizeEstimate
 from tilewright.search_space.ir.nests import AttentionNest, Repair
-from tilewright.search_space.ir.simplify import evaluate
+from tilewright.search_space.ir.simplify import estimator
 from tilewright.search_space.layouts.base import Layouts
 from tilewright.search_space.operators.planned import PlannedOperator
 from tilewright.search_space.passes.plan import DIRECT, ProgramStep
@@ -86,11 +85,8 @@ class ProgramSpace(SteppedSpace[StepSpace]):
         ]
 
     def _spaces_at(self, workload: Workload, size: int) -> dict[str, list[StepSpace]]:
-        def estimator(at_size: int) -> SizeEstimate:
-            return functools.cache(functools.partial(evaluate, values=self.op.hints(at_size)))
-
-        points = [estimator(tuned) for tuned in self.op.sizes] if self.op.dynamic else []
-        setting = Setting(workload.hardware, workload.threads, estimator(size), points)
+        points = [estimator(self.op.hints(tuned)) for tuned in self.op.sizes] if self.op.dynamic else []
+        setting = Setting(workload.hardware, workload.threads, estimator(self.op.hints(size)), points)
         return {name: [_space_of(step, setting) for step in plan.steps] for name, plan in self.plans.items()}
 
 

@@ -57,7 +57,7 @@ class SlidingSpace(StepSpace):
 
     def patch_vectors(self, rows: int, columns: int) -> int:
         """Return the vectors of input that a block of these rows and columns reads, for one vector of filters."""
-        return int(self.step.down.reach(rows) * self.step.across.reach(columns) * self.step.group)
+        return self.step.down.reach(rows) * self.step.across.reach(columns) * self.step.group
 
     @functools.cached_property
     def interior(self) -> tuple[Expr, list[Size]]:
@@ -107,7 +107,7 @@ class SlidingSpace(StepSpace):
         blocks = self.batch * ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
         tiles = self.batch * self.rows * ceil_div(self.columns, pixels)
         patch = self.patch_vectors(rows, columns)
-        loads = step.across.reach(pixels) / self.held + 1 if self.held > 1 else pixels + 1
+        loads = step.across.reach(int(pixels)) / self.held + 1 if self.held > 1 else pixels + 1
         compute = tiles * (self.terms * max(pixels / FMA_PER_CYCLE, loads / 2, FMA_LATENCY) + 10)
         staging = blocks * (patch * (2 + cost(step.image) / 2 / step.group) + 2 * self.terms)
         finishing = self.batch * self.rows * self.columns * (3 + cost(step.epilogue) / 2)

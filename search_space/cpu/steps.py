@@ -10,7 +10,7 @@ from tilewright.search_space.cpu.blocking import CYCLES_PER_THREAD, distinct, sm
 from tilewright.search_space.cpu.costs import LAUNCH_CYCLES, TASK_CYCLES
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.integers import ceil_div
-from tilewright.search_space.ir.expressions import Size, SizeEstimate, nodes, substitute
+from tilewright.search_space.ir.expressions import Size, SizeEstimate, fixed, nodes, substitute
 from tilewright.search_space.space import Cost, Knob, Knobs
 
 
@@ -48,7 +48,7 @@ def is_pixels(size: Size) -> bool:
 
 def least_value(size: Size) -> int:
     """Return the value of a size where every run-time size is 1."""
-    return int(substitute(size, {node.name: 1 for node in nodes(size) if node.op == "sym"}))
+    return fixed(substitute(size, {node.name: 1 for node in nodes(size) if node.op == "sym"}))
 
 
 class StepSpace(ABC):

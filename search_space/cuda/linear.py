@@ -13,6 +13,7 @@ from tilewright.search_space.cuda.device import WARPGROUPS, CudaSpace, Work
 from tilewright.search_space.cuda.gemm import TILING, Engine, gemm_of
 from tilewright.search_space.cuda.warpgroups import Warpgroups
 from tilewright.search_space.cuda.warps import Warps
+from tilewright.search_space.ir.expressions import fixed
 from tilewright.search_space.ir.simplify import evaluate
 from tilewright.search_space.layouts.base import Layouts, PitchedRows
 from tilewright.search_space.operators.planned import PlannedOperator
@@ -43,7 +44,7 @@ class GemmSpace(CudaSpace):
 
     def layouts(self, knobs: Knobs) -> Layouts:
         side = self.gemm.b
-        return {side.name: PitchedRows(int(side.along_k), side.pitch)} if self.workload.op.constants else {}
+        return {side.name: PitchedRows(int(side.along_k), fixed(side.pitch))} if self.workload.op.constants else {}
 
     def works(self, knobs: Knobs) -> Sequence[Work]:
         return [self._engines[knobs["engine"]].work(knobs)]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 from tilewright.errors import InputError
 from tilewright.search_space.cuda.device import CudaSpace, Work
 from tilewright.search_space.cuda.loops import CudaLoopSpace
 from tilewright.search_space.ir.nests import Nest
-from tilewright.search_space.ir.simplify import evaluate
+from tilewright.search_space.ir.simplify import estimator
 from tilewright.search_space.operators.programs import ProgramOperator
 from tilewright.search_space.passes.plan import DIRECT, plan
 from tilewright.search_space.space import Knobs, Workload
@@ -31,7 +30,7 @@ class CudaProgramSpace(CudaSpace, SteppedSpace[CudaLoopSpace]):
         nests = [step for step in self.plan.steps if isinstance(step, Nest)]
         if len(nests) < len(self.plan.steps):
             raise InputError(f"{workload.op} has attention in it, which has no CUDA schedule")
-        value = functools.cache(functools.partial(evaluate, values={**self.program.hints(workload.size), "part": 0}))
+        value = estimator({**self.program.hints(workload.size), "part": 0})
         steps = [CudaLoopSpace(f"step{number}", nest, workload.hardware, value) for number, nest in enumerate(nests)]
         self.algorithms = {DIRECT: steps}
         super().__init__(workload)

@@ -55,7 +55,7 @@ def stride(offset: Size, axis: str) -> Size | None:
     return polynomial(terms)
 
 
-def tiling(offset: Size, axis: str) -> Size | None:
+def tiling(offset: Size | Expr, axis: str) -> Size | None:
     """Return the number of steps along `axis` after which a division in the offset changes, or None if none does.
 
     For example, (32·p) // 2048 changes once in 64 values of p.
@@ -63,8 +63,9 @@ def tiling(offset: Size, axis: str) -> Size | None:
     for node in nodes(offset):
         step = stride(node.left, axis) if node.op in ("quotient", "remainder") else None
         if step is not None and step != 0:
-            both_known = isinstance(step, int) and isinstance(node.right, int)
-            tile = exact_quotient(node.right, math.gcd(step, node.right) if both_known else step)
+            if isinstance(step, int) and isinstance(node.right, int):
+                step = math.gcd(step, node.right)
+            tile = exact_quotient(node.right, step)
             if tile is not None and tile != 1:
                 return tile
     return None

@@ -15,8 +15,8 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from tilewright.errors import InputError
 
-# An int or an `Index`. Most code handles both with the same arithmetic, and knows from the operator which it has.
-Size: TypeAlias = Any
+# An extent or an index. Most code handles both kinds with the same arithmetic.
+Size: TypeAlias = "int | Index"
 # A function that gives a typical value for a size, by which a pass chooses among plans.
 SizeEstimate = Callable[[Size], int]
 # What the passes walk and rewrite: an expression, a size, or nested tuples of them.
@@ -157,12 +157,12 @@ class Expr:
 
     def __getitem__(self, indices: Size | Sequence[Size]) -> Expr:
         """Return an element of a tensor. An index outside the tensor reads the nearest element."""
-        indices = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
-        if self.op not in TENSORS or len(indices) != len(self.shape):
-            raise InputError(f"{self!r} cannot be read at {len(indices)} indices")
-        if not all(isinstance(index, int | Index) for index in indices):
+        listed = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
+        if self.op not in TENSORS or len(listed) != len(self.shape):
+            raise InputError(f"{self!r} cannot be read at {len(listed)} indices")
+        if not all(isinstance(index, int | Index) for index in listed):
             raise InputError("an index must be an integer expression of the axes; make a value one with checked")
-        return Expr("load", self.dtype, self, *indices)
+        return Expr("load", self.dtype, self, *listed)
 
 
 Monomial = tuple[Expr, ...]
@@ -233,6 +233,13 @@ _ATOMS: dict[str, Callable[..., int]] = {
     "most": max,
     "clamp": lambda a, low, high: max(min(a, high), low),
 }
+
+
+def fixed(size: Size) -> int:
+    """Return a size that is known to depend on no variable or symbol, as an int."""
+    if isinstance(size, Index):
+        raise TypeError(f"the size {size} is not fixed")
+    return size
 
 
 def terms_of(size: Size) -> Mapping[Monomial, int]:

@@ -21,6 +21,7 @@ from tilewright.search_space.ir.expressions import (
     cast,
     compute_dtype,
     const,
+    fixed,
     nodes,
     rewrite,
     substitute,
@@ -137,7 +138,7 @@ class Library(ABC, Generic[Tensor]):
         if mask is not None:
             added = self.call("mask_bias", mask) if mask.dtype == "bool" else self.cast(mask, "float32")
             mask = self.compute((*q.shape[:3], k.shape[2]), bias)
-        factor = int(q.shape[3]) ** -0.5 if scale is None else scale
+        factor = fixed(self.shape(q)[3]) ** -0.5 if scale is None else scale
         q32, k32, v32 = (self.cast(operand, "float32") for operand in (q, k, v))
         return self.attention(q32, k32, v32, mask, causal, factor, narrow=q.dtype == "bfloat16")
 
@@ -148,13 +149,15 @@ class IrLibrary(Library[Expr]):
     def call(self, name: str, *arguments: Expr | Size) -> Expr:
         """Instantiate a stored function. Its first axis stands for all leading axes of the first argument."""
         stored, first = _stored(name), arguments[0]
+        assert isinstance(first, Expr)
         rank = len(first.shape) - len(stored.inputs[0].shape) + 1
         instances: dict[Expr, Expr] = {}  # for each tensor of the stored function, the one that stands for it here
         sizes: dict[str, Size] = {}
         for operand, argument in zip(stored.inputs, arguments, strict=True):
-            instances[operand.tensor] = argument
-            # An integer argument is stored as the extent of a one-axis tensor.
-            shape = argument.shape if isinstance(argument, Expr) else (argument,)
+            if isinstance(argument, Expr):
+                instances[operand.tensor], shape = argument, argument.shape
+            else:  # a size is stored as the extent of a tensor that nothing reads
+                shape = (argument,)
             for stored_extent, extent in zip(reversed(operand.shape), reversed(shape), strict=False):
                 sizes[str(stored_extent)] = extent
         batch = stored.inputs[0].shape[0]

@@ -17,6 +17,7 @@ from tilewright.search_space.ir.expressions import (
     SizeEstimate,
     Tree,
     exact_quotient,
+    fixed,
     nodes,
     substitute,
     variable,
@@ -101,7 +102,7 @@ class Table:
 
     @property
     def elements(self) -> int:
-        return int(math.prod(self.axes.values()))
+        return fixed(math.prod(self.axes.values()))
 
     def at(self, *indices: Size) -> Expr:
         """Return a read of one element."""
@@ -158,7 +159,7 @@ def split(axes: Axes, item: Tree, context: Axes) -> tuple[dict[str, Size], Tree]
         tiles = ((name, tiling(node, name)) for node in divisions for name in axes if name in node.variables)
         for name, tile in tiles:
             count = None if tile is None else exact_quotient(axes[name], tile)
-            if count is not None and count != 1:
+            if tile is not None and count is not None and count != 1:
                 parts = {f"{name}a": count, f"{name}b": tile}
                 unsplit, axes = axes, {}
                 for axis, extent in unsplit.items():

@@ -88,7 +88,10 @@ class Operand:
 
 @dataclass(frozen=True, kw_only=True)
 class ProgramSpec(TensorSpec):
-    """A program's operand as a `TensorSpec`, for code that knows only an operator's size."""
+    """A program's operand as a `TensorSpec`, for code that knows only an operator's size.
+
+    Its `shape` has a symbol for each run-time extent, where a plain spec's has None. `shape_at` gives the numbers.
+    """
 
     operand: Operand
     points: tuple[tuple[int, Point], ...]
@@ -212,7 +215,7 @@ class Program:
 
     def flops(self, size: int) -> int:
         """Count the arithmetic operations of one call at a tuned size."""
-        total = 0
+        total: Size = 0
         for node in self.nodes:
             if node.op == "attention":
                 q, k = node.q, node.k
@@ -224,14 +227,15 @@ class Program:
                     total += (per_term + 1) * math.prod(node.shape) * math.prod(node.over)
                 else:
                     total += per_term * math.prod(node.shape)
-        return max(int(evaluate(total, self.points[size])), 0)
+        return max(evaluate(total, self.points[size]), 0)
 
     def specs(self, operands: Sequence[Operand]) -> tuple[TensorSpec, ...]:
         points = tuple((size, tuple(point.items())) for size, point in self.points.items())
-        return tuple(
-            ProgramSpec(operand.name, operand.shape, operand.dtype, operand.constant, operand=operand, points=points)
-            for operand in operands
-        )
+        specs = []
+        for operand in operands:
+            name, shape, dtype, _, constant = operand.fields
+            specs.append(ProgramSpec(name, shape, dtype, constant, operand=operand, points=points))  # type: ignore[arg-type]
+        return tuple(specs)
 
     @property
     def _parts(self) -> tuple[object, ...]:

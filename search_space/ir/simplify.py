@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
+from typing import overload
 
 from tilewright.search_space.ir.expressions import (
     Expr,
     Index,
     Size,
+    SizeEstimate,
     Tree,
     const,
     exact_quotient,
@@ -78,9 +81,11 @@ def _atom_never_negative(atom: Expr) -> bool:
 
 def bounds(size: Size, ranges: Ranges) -> tuple[Size, Size] | None:
     """Return the least and the greatest value of a size over the variables' ranges, or None if they are unknown."""
-    low = high = 0
+    low: Size = 0
+    high: Size = 0
     for atoms, factor in terms_of(size).items():
-        least = most = 1
+        least: Size = 1
+        most: Size = 1
         for atom in atoms:
             ends = _atom_bounds(atom, ranges)
             if ends is None or (len(atoms) > 1 and not never_negative(ends[0])):
@@ -133,13 +138,16 @@ def simplify(item: Tree, ranges: Ranges) -> Tree:
         if node.op == "remainder":
             return _remainder(node.left, node.right, ranges)
         if node.op in ("least", "most"):
-            first_is_less = _negative(node.left - node.right - 1, ranges)
-            if first_is_less or _negative(node.right - node.left - 1, ranges):
-                return node.left if bool(first_is_less) == (node.op == "least") else node.right
+            left: Size = node.left
+            right: Size = node.right
+            first_is_less = _negative(left - right - 1, ranges)
+            if first_is_less or _negative(right - left - 1, ranges):
+                return left if bool(first_is_less) == (node.op == "least") else right
         if node.op == "negative" and (negative := _negative(node.value, ranges)) is not None:
             return const(negative, "bool")
         if node.op == "clamp" and (ends := bounds(node.value, ranges)):
-            value, low, high = node.args
+            operands: tuple[Size, ...] = node.args
+            value, low, high = operands
             if low == high or never_negative(low - ends[1]):
                 return low
             if never_negative(ends[0] - high):
@@ -175,14 +183,24 @@ def without_remainders(item: Tree) -> Tree:
 
     def rule(node: Expr) -> Expr | Size:
         if node.op == "remainder":
-            return node.left - node.right * quotient(*node.args)
+            size: Size = node.left
+            divisor: Size = node.right
+            return size - divisor * quotient(size, divisor)
         return quotient(*node.args) if node.op == "quotient" else node
 
     return rewrite(item, rule)
 
 
-def evaluate(item: Size | Sequence[Size], values: Mapping[str, int]) -> Size:
-    """Substitute values for the symbols in a size, or in each size of a sequence, which gives a tuple.
+@overload
+def evaluate(item: Size, values: Mapping[str, int]) -> int: ...
+
+
+@overload
+def evaluate(item: Sequence[Size], values: Mapping[str, int]) -> tuple[int, ...]: ...
+
+
+def evaluate(item: Size | Sequence[Size], values: Mapping[str, int]) -> Size | tuple[int, ...]:
+    """Return the value of a size, or a tuple with that of each size in a sequence. `values` has all their symbols.
 
     Plain polynomials take a short path, since a call with new shapes waits for this.
     """
@@ -193,9 +211,14 @@ def evaluate(item: Size | Sequence[Size], values: Mapping[str, int]) -> Size:
     return substitute(item, values)
 
 
+def estimator(values: Mapping[str, int]) -> SizeEstimate:
+    """Return a function that evaluates a size with these values for its symbols, and remembers its results."""
+    return functools.cache(lambda size: evaluate(size, values))
+
+
 def _divided(size: Size, divisor: Size) -> tuple[Size, Size]:
     """Return (whole, rest) with size = whole · divisor + rest, where `whole` has the terms that the divisor divides."""
-    whole = 0
+    whole: Size = 0
     for term in terms_of(size).items():
         part = polynomial([term])
         if (quotient := exact_quotient(part, divisor)) is not None:
@@ -205,15 +228,15 @@ def _divided(size: Size, divisor: Size) -> tuple[Size, Size]:
     return whole, size - whole * divisor
 
 
-def _coarser(size: Size, divisor: Size, ranges: Ranges) -> tuple[Size, Size, Size] | None:
-    """Return (g, upper, lower) with g a factor of the divisor, size = g·upper + lower and 0 ≤ lower < g, or None."""
+def _coarser(size: Size, divisor: Size, ranges: Ranges) -> tuple[Size, Size, Size, Size] | None:
+    """Return (g, h, upper, lower) with divisor = g·h, size = g·upper + lower and 0 ≤ lower < g, or None."""
     for atoms, factor in sorted(terms_of(size).items(), key=lambda term: -abs(term[1])):
         sizes = tuple(atom for atom in atoms if not atom.variables)
         for g in (polynomial([(sizes, abs(factor))]), math.gcd(factor, divisor) if isinstance(divisor, int) else 1):
-            if atoms and g != 1 and exact_quotient(divisor, g) is not None:
+            if atoms and g != 1 and (h := exact_quotient(divisor, g)) is not None:
                 upper, lower = _divided(size, g)
                 if within(lower, 0, g - 1, ranges):
-                    return g, upper, lower
+                    return g, h, upper, lower
     return None
 
 
@@ -230,8 +253,8 @@ def _quotient(size: Size, divisor: Size, ranges: Ranges) -> Size:
     ):
         return whole + ends[0] // divisor
     if coarse := _coarser(rest, divisor, ranges):
-        factor, upper, _ = coarse
-        return whole + _quotient(upper, exact_quotient(divisor, factor), ranges)
+        _, cofactor, upper, _ = coarse
+        return whole + _quotient(upper, cofactor, ranges)
     return whole + index_atom("quotient", rest, divisor)
 
 
@@ -240,6 +263,6 @@ def _remainder(size: Size, divisor: Size, ranges: Ranges) -> Size:
     if isinstance(quotient := _quotient(rest, divisor, ranges), int):
         return rest - quotient * divisor
     if coarse := _coarser(rest, divisor, ranges):
-        factor, upper, lower = coarse
-        return factor * _remainder(upper, exact_quotient(divisor, factor), ranges) + lower
+        factor, cofactor, upper, lower = coarse
+        return factor * _remainder(upper, cofactor, ranges) + lower
     return index_atom("remainder", rest, divisor)

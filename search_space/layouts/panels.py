@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from tilewright.search_space.integers import round_up
-from tilewright.search_space.ir.expressions import Expr
+from tilewright.search_space.ir.expressions import Expr, fixed
 from tilewright.search_space.layouts.base import Layout
 
 
@@ -99,5 +99,6 @@ class Panels(Layout):
     def ends(self) -> list[int]:
         """The offsets in elements at which the batch of matrices ends, and then each table."""
         assert self.source is not None
-        matrices = math.prod(self.source.shape[: self.batch]) * self.elements
-        return list(itertools.accumulate((math.prod(table.shape) for table in self.tables), initial=matrices))
+        matrices = fixed(math.prod(self.source.shape[: self.batch])) * self.elements
+        tables = [fixed(math.prod(table.shape)) for table in self.tables]
+        return list(itertools.accumulate(tables, initial=matrices))

@@ -14,7 +14,7 @@ from tilewright.search_space.contraction import Contraction, Packed
 from tilewright.search_space.ir.expressions import Size
 from tilewright.search_space.ir.library import Library, Tensor
 from tilewright.search_space.operators.epilogue import canonical_epilogue
-from tilewright.search_space.operators.planned import LinearOperator
+from tilewright.search_space.operators.planned import SIZE, LinearOperator
 from tilewright.search_space.specs import FLOATS, Dynamic, TensorSpec
 
 WEIGHT_LAYOUTS = ("nk", "kn")
@@ -89,8 +89,11 @@ class Linear(LinearOperator):
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        operands = self.operands(None, self.n, self.k).items()
-        return tuple(TensorSpec(name, shape, dtype, name in ("weight", "bias")) for name, (shape, dtype) in operands)
+        specs = []
+        for name, (shape, dtype) in self.operands(SIZE, self.n, self.k).items():
+            extents = tuple(extent if isinstance(extent, int) else None for extent in shape)
+            specs.append(TensorSpec(name, extents, dtype, name in ("weight", "bias")))
+        return tuple(specs)
 
     @property
     def output(self) -> TensorSpec:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 
 from tilewright.errors import InputError
 from tilewright.search_space.arguments import dtype_of, flag, one_of, whole_number
-from tilewright.search_space.ir.expressions import Size
+from tilewright.search_space.ir.expressions import Size, fixed
 from tilewright.search_space.ir.library import IR, Library, Tensor
 from tilewright.search_space.ir.program import Operand, Program, Symbols
 from tilewright.search_space.operators.epilogue import WithEpilogue, canonical_epilogue
@@ -156,7 +156,7 @@ class Conv2d(WithEpilogue, NamedOperator):
         if self.channels % self.groups or self.filters % self.groups:
             raise InputError(f"groups={self.groups} must divide channels={self.channels} and filters={self.filters}")
         least = (n.sizes[0] if isinstance(n, Dynamic) else n for n in (self.height, self.width))
-        if min(self._result_size(*least)) < 1:
+        if min(map(fixed, self._result_size(*least))) < 1:
             raise InputError(f"the kernel {self.kernel} does not fit the padded image of {self.height}×{self.width}")
 
     def define(

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from abc import abstractmethod
 
 from tilewright.search_space.contraction import Contraction
 from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.expressions import Size, substitute, symbol
 from tilewright.search_space.ir.library import IR, Library, Tensor
-from tilewright.search_space.ir.simplify import dense_strides, evaluate
+from tilewright.search_space.ir.simplify import dense_strides, estimator
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.epilogue import WithEpilogue
 from tilewright.search_space.passes.fusion import Root, fuse
@@ -80,7 +79,7 @@ class LinearOperator(WithEpilogue, PlannedOperator):
             name: tensors.placeholder(name, shape, dtype, dense_strides(shape))
             for name, (shape, dtype) in self.operands(*map(symbol, sizes)).items()
         }
-        result, estimate = self.define(IR, **inputs), functools.partial(evaluate, values=dict.fromkeys(sizes, 64))
+        result, estimate = self.define(IR, **inputs), estimator(dict.fromkeys(sizes, 64))
         nest = fuse([Root(result, Placement.dense("out", result), False)], Inliner({}, estimate), estimate)
         matched = nest and contraction_of(nest, ["weight"], estimate)
         assert matched

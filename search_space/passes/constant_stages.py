@@ -17,6 +17,7 @@ from tilewright.search_space.ir.expressions import (
     Expr,
     Size,
     cast,
+    fixed,
     nodes,
     rewrite,
     substitute,
@@ -99,7 +100,7 @@ class _Affine:
 
 def _decoded(contraction: Contraction, packed: Packed) -> Decoded | None:
     """Return the right side as low-bit codes in a `WeightFormat`, or None if it has no such form."""
-    lhs, k = contraction.lhs, contraction.depth["k0"]
+    lhs, k = contraction.lhs, fixed(contraction.depth["k0"])
     in_rows = is_in_memory(contraction) and len(contraction.depth) == 1 and stride(lhs.offset, "k0") == 1
     if contraction.batch or not in_rows or lhs.dtype not in (*HALVES, "float32", "int8"):
         return None

@@ -29,7 +29,7 @@ from tilewright.search_space.ir.expressions import (
 from tilewright.search_space.ir.nests import AttentionNest, Nest, Pass, fold, read, slot, write
 from tilewright.search_space.ir.program import Program
 from tilewright.search_space.ir.ranges import narrowed
-from tilewright.search_space.ir.simplify import evaluate, flatten
+from tilewright.search_space.ir.simplify import estimator, flatten
 from tilewright.search_space.passes import sliding, winograd
 from tilewright.search_space.passes.borders import with_borders_apart
 from tilewright.search_space.passes.canonicalize import with_simple_extents
@@ -99,7 +99,7 @@ class _Planner:
 
     def __init__(self, program: Program, threads: int, contractions: bool, tile: int) -> None:
         self.program, self.threads, self.contractions, self.tile = program, threads, contractions, tile
-        self.estimate = functools.cache(functools.partial(evaluate, values=program.hints(max(program.points))))
+        self.estimate = estimator(program.hints(max(program.points)))
         self.constants = {operand.name for operand in program.inputs if operand.constant}
         self.outputs = [
             (result, Placement(output.name, output.tensor.strides, result.dtype))

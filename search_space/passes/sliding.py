@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.access import accesses, stride
@@ -16,6 +16,7 @@ from tilewright.search_space.ir.expressions import (
     Expr,
     Size,
     cast,
+    fixed,
     nodes,
     rewrite,
     substitute,
@@ -41,6 +42,12 @@ class Slide(NamedTuple):
     taps: int = 1
     stride: int = 1
     dilation: int = 1
+
+    @overload
+    def reach(self, results: int) -> int: ...
+
+    @overload
+    def reach(self, results: Size) -> Size: ...
 
     def reach(self, results: Size) -> Size:
         """Return how many inputs this many results read."""
@@ -93,9 +100,8 @@ def depthwise_of(tensor: Expr) -> Depthwise | None:
     """Return the tensor as a sliding sum, or None if it is not one."""
     if tensor.op != "reduce" or (tensor.kind, tensor.body.op) != ("sum", "mul"):
         return None
-    fixed = all(isinstance(n, int) for n in tensor.over)
-    sides = tensor.body.args
-    if not fixed or math.prod(tensor.over) > _MOST_TERMS:
+    terms, sides = math.prod(tensor.over), tensor.body.args
+    if not isinstance(terms, int) or terms > _MOST_TERMS:
         return None
     if tensor.dtype != "float32" and not (tensor.dtype == "int32" and all(map(_holds_bytes, sides))):
         return None
@@ -160,7 +166,7 @@ def _matched(tensor: Expr, image: Expr, weight: Expr) -> Depthwise | None:
         return None
     batch = {name: extent for name, extent in result_axes.items() if name not in names and extent != 1}
     axes = {**batch, "row": axes["row"], "column": axes["column"], "n": count}
-    step = SlidingSum(axes, slides[-2], slides[-1], width, at_pixel, substitute(weight, names), ())
+    step = SlidingSum(axes, slides[-2], slides[-1], fixed(width), at_pixel, substitute(weight, names), ())
     at = substitute(tensors.indices("i", tensor.shape), names)
     return Depthwise(step, at, tuple(int(name[1:]) for name in filters), channel)
 

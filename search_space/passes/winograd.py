@@ -23,6 +23,7 @@ from tilewright.search_space.ir.expressions import (
     below,
     cast,
     const,
+    fixed,
     index_atom,
     nodes,
     rewrite,
@@ -128,7 +129,7 @@ class _Steps:
     def __init__(self, sums: Expr, window: Window, tile: int, name: str, inliner: Inliner) -> None:
         self.window, self.tile, self.side, self.inliner = window, tile, tile + 2, inliner
         self.extents = tensors.axes("i", sums.shape) | tensors.axes("r", sums.over)
-        self.channels, self.filters = self.extents[window.channel], self.extents[window.filter]
+        self.channels, self.filters = fixed(self.extents[window.channel]), fixed(self.extents[window.filter])
         self.inputs, self.products, self.flags = f"{name}.inputs", f"{name}.products", f"{name}.flags"
         outer_axes = [name for name in tensors.axes("i", sums.shape) if name != window.filter]
         counts = [
@@ -243,7 +244,7 @@ class _Steps:
         for column in range(self.tile):
             terms = (pixels[column + across] * self.taps.at(down, across, channel, lane) for across in range(3))
             folds.append(fold(column, "sum", functools.reduce(operator.add, terms)))
-        sums = {(row, column): slot(column, "float32") for column in range(self.tile)}
+        sums: dict[tuple[Size, Size], Expr] = {(row, column): slot(column, "float32") for column in range(self.tile)}
         passes = Pass(inner, tuple(folds)), self._finished(epilogue, sums, axes)
         condition = read(self.flags, self.number, "bool") & self._is_inside(row, 0)
         return Repair(axes, passes, simplify(condition, ranges_of(axes)), self.flags, self.count)

@@ -27,6 +27,7 @@ from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.ir.access import stride
 from tilewright.search_space.ir.expressions import (
     Expr,
+    fixed,
     nodes,
     rewrite,
 )
@@ -76,7 +77,7 @@ class Attention:
         return rewrite(self.step.effects, lambda node: node, {slot(0, "float32"): result})
 
     def _vector(self, scope: Scope, operand: Expr, axis: str, start: int) -> TirExpr:
-        left = self.axes[axis] - start
+        left = fixed(self.axes[axis]) - start
         values = Values(scope.at(**{axis: start}), axis, left if left < self.lanes else None)
         value = values(operand)
         return value if values.count is None else let(tirx.Select(values.mask, value, like(value, 0)))

@@ -83,7 +83,7 @@ class Prefetcher:
         """
         for access in self.results:
             corner = opaque(at.scope.at(m=tile * self.rows, n=column).index(access.offset))
-            apart, line = let(at.scope.index(stride(access.offset, "m"))), CACHE_LINE // DTYPE_BYTES[access.dtype]
+            apart, line = let(at.scope.index(stride(access.offset, "m") or 0)), CACHE_LINE // DTYPE_BYTES[access.dtype]
             for r, c in itertools.product(range(self.rows), range(0, at.strip.columns, line)):
                 at.scope.memories[access.buffer].prefetch(corner + (r * apart + c), 2, access.write)
 

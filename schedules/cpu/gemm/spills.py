@@ -44,8 +44,8 @@ class _Spills:
     def __init__(self, micro: DenseMicrokernel, at: Position, sums_at: TirExpr) -> None:
         self.micro, self.at, self.sums_at, self.lhs = micro, at, sums_at, micro.contraction.lhs
         codes = at.scope.memories[self.lhs.buffer]
-        assert isinstance(codes, CodeMemory)
-        self.codes = codes
+        assert isinstance(codes, CodeMemory) and micro.contraction.coded_run is not None
+        self.codes, self.run = codes, micro.contraction.coded_run
 
     def emit(self) -> None:
         micro, at = self.micro, self.at
@@ -53,7 +53,7 @@ class _Spills:
             top = let(at.tile * micro.rows)
             with rarely(self._tile_is_marked()), out_of_line(), loop(0, at.rows) as row:
                 for scope, (begin, end) in micro.runs(at):
-                    stop = scope.index(micro.contraction.coded_run) if micro.outer else end
+                    stop = scope.index(self.run) if micro.outer else end
                     self._scan(scope.at(m=top + row), row, begin, let(stop - begin))
 
     def _tile_is_marked(self) -> TirExpr:
@@ -62,7 +62,7 @@ class _Spills:
         Offsets rise along each axis of the sum, but not always from row to row: an image may lie by columns.
         """
         micro, at = self.micro, self.at
-        extents = {**micro.contraction.depth, micro.last: micro.contraction.coded_run}
+        extents = {**micro.contraction.depth, micro.last: self.run}
         first = dict.fromkeys(extents, 0) | {"k0": at.start}
         last = {name: at.scope.index(extent - 1) for name, extent in extents.items()} | {"k0": at.stop - 1}
         near, far = (at.scope.at(**corner).index(micro.term_offset) for corner in (first, last))

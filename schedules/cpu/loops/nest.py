@@ -206,9 +206,9 @@ class _Nest:
 
             sweep(where, axes, self.vector, span, nest_pass.effects, 1, visit)
 
-        extents = list(nest_pass.axes.values())
+        extents = [extent for extent in nest_pass.axes.values() if isinstance(extent, int)]
         per_term = sum(map(cost, nest_pass.effects)) + 2 * len(accesses(nest_pass.effects)) + 1
-        if all(isinstance(extent, int) for extent in extents) and math.prod(extents) * per_term <= _WINDOW:
+        if len(extents) == len(nest_pass.axes) and math.prod(extents) * per_term <= _WINDOW:
             visit_at(
                 [dict(zip(nest_pass.axes, point, strict=True)) for point in itertools.product(*map(range, extents))],
                 True,

@@ -15,7 +15,7 @@ from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten.registry import Complex, OutputSpec, at, cast, compute, converted, each_part, lowering
 from tilewright.search_space.ir import tensors
-from tilewright.search_space.ir.expressions import Expr, Size, apply, compute_dtype
+from tilewright.search_space.ir.expressions import Expr, Size, apply, compute_dtype, fixed
 from tilewright.search_space.ir.moments import Moments
 from tilewright.search_space.ir.tensors import placed
 
@@ -93,7 +93,7 @@ def _prod(out: OutputSpec, x: Any, dim: Any = None, keepdim: bool = False, **_: 
         return _reduction("prod", out, x, dim)
     if not isinstance(count, int) or count > _MOST_COMPLEX_FACTORS:
         raise InputError(f"a complex product may have up to {_MOST_COMPLEX_FACTORS} factors, not {count}")
-    places = list(itertools.product(*(range(x.shape[axis]) for axis in axes)))
+    places = list(itertools.product(*(range(fixed(x.shape[axis])) for axis in axes)))
 
     def element(*i: Size) -> Any:
         return (

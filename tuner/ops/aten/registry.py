@@ -32,7 +32,7 @@ class OutputSpec:
 
     def expected(self, size: Size) -> int:
         """A size's likely value, by which to choose among lowerings that are all correct."""
-        return int(evaluate(size, self.tuned))
+        return evaluate(size, self.tuned)
 
 
 def lowering(*operators: Any) -> Callable[[Function], Function]:

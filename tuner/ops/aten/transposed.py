@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.search_space.ir import tensors
-from tilewright.search_space.ir.expressions import Expr, Size, below, select
+from tilewright.search_space.ir.expressions import Expr, Size, below, fixed, select
 from tilewright.search_space.ir.library import IR
 
 # An output's terms are written out if there are at most this many, and are otherwise a reduction.
@@ -22,13 +22,13 @@ class _Axis:
     """One axis of the image. Tap t of pixel p lands on the output p · stride + t · dilation − padding."""
 
     pixels: Size
-    taps: int
+    taps: Size
     stride: int
     padding: int
     dilation: int
 
     @property
-    def terms(self) -> int:
+    def terms(self) -> Size:
         """The most taps that can land on one output. With a dilation, each tap is tried."""
         return -(-self.taps // self.stride) if self.dilation == 1 else self.taps
 
@@ -70,7 +70,7 @@ def transposed_convolution(
     def unrolled(*indices: Size) -> Expr:
         return functools.reduce(operator.add, (term(indices, t) for t in itertools.product(*map(range, counts))))
 
-    shape, counts = (x.shape[0], groups * filters, *extents), [axis.terms for axis in axes]
+    shape, counts = (x.shape[0], groups * filters, *extents), [fixed(axis.terms) for axis in axes]
     if math.prod(counts) <= _MOST_UNROLLED:
         return tensors.compute(shape, unrolled)
     return tensors.reduce("sum", shape, counts, term)

@@ -9,17 +9,19 @@ import torch
 
 from tilewright.ops.packing import memory
 from tilewright.ops.reference.interpreter import STAGE_ELEMENTS, computed
+from tilewright.search_space.ir.expressions import fixed
 from tilewright.search_space.layouts.panels import Panels
 
 
 def pack(flat: Mapping[str, torch.Tensor], panels: Panels) -> torch.Tensor:
     stage = panels.source
     assert stage is not None
-    batch, packing = math.prod(stage.shape[: panels.batch]), panels.packing
+    batch, packing = fixed(math.prod(stage.shape[: panels.batch])), panels.packing
     whole = memory.allocate(panels.ends[-1], getattr(torch, panels.dtype))
     packed, *tables = whole.tensor_split(panels.ends[:-1])
     for table, stored in zip(panels.tables, tables, strict=True):
-        stored.view(table.shape).copy_(computed(table, flat, 0, range(table.shape[0])))
+        shape = list(map(fixed, table.shape))
+        stored.view(shape).copy_(computed(table, flat, 0, range(shape[0])))
     for strip in panels.strips if packed.numel() else ():
         depth, step = panels.depth(strip), max(STAGE_ELEMENTS // (batch * strip.columns * panels.k), 1)
         places = packed.view(batch, -1)[:, strip.offset :][:, : strip.count * strip.width * depth]

@@ -22,6 +22,7 @@ from tilewright.search_space.ir.expressions import (
     Expr,
     Size,
     can_divide_by_zero,
+    fixed,
     nodes,
     terms_of,
     variables_of,
@@ -76,7 +77,7 @@ class _Stage:
         self.over: tuple[int, ...] = evaluate(tensor.over, sizes) if tensor.op == "reduce" else ()
         if min((*self.shape, *self.over), default=0) < 0:
             raise InputError(f"the inputs are too small: a tensor would have the shape {(*self.shape, *self.over)}")
-        self.ranges = {name: range(n) for name, n in (axes("i", self.shape) | axes("r", self.over)).items()}
+        self.ranges = {name: range(fixed(n)) for name, n in (axes("i", self.shape) | axes("r", self.over)).items()}
         self.inner = tuple(range(len(self.shape), len(self.ranges)))
 
     def result(self) -> Bounded:
