@@ -121,8 +121,10 @@ def out_of_line() -> Iterator[None]:
 
 
 def limited_bits(bits: TirExpr) -> TirExpr:
-    """Return the bits of float32 values, with those of 255 for each value that spills. Read as unsigned, the bits of a
-    negative number and of a NaN lie above those too, so one minimum finds all."""
+    """Return the bits of float32 values, with those of 255 for each value that spills.
+
+    Read as unsigned, the bits of a negative number and of a NaN lie above those too, so one minimum finds all.
+    """
     return let(tirx.Min(bits, like(bits, ESCAPE_BITS)))
 
 

@@ -246,8 +246,7 @@ class Memory:
 
     @classmethod
     def stack(cls, dtype: str, elements: int, volatile: bool = False) -> Memory:
-        """Allocate a small array, which LLVM keeps in registers if every index is a constant, unless it is
-        `volatile`."""
+        """Allocate a small array. LLVM keeps it in registers if every index is a constant, unless it is `volatile`."""
         notes = {"disable_lower_builtin": True, **({"tirx.volatile": True} if volatile else {})}
         return cls(T.alloc_buffer((elements,), _storage(dtype), layout=None, annotations=notes), dtype)
 

@@ -137,7 +137,9 @@ class _InPlace(_Sliding):
 
     def _inner_columns(self) -> list[range]:
         """Return the ranges of a tile's input columns that are read with no padding, one for each version of its code.
-        The first has them all. The second leaves out half a window at each end, which suits a row's outermost tiles."""
+
+        The first has them all. The second leaves out half a window at each end, which suits a row's outermost tiles.
+        """
         across, (_, conditions) = self.step.across, self.space.interior
         width, margin = across.reach(int(self.knobs["pixels"])), across.reach(1) // 2
         has_margins = any("x" in variables_of(size) for size in conditions) and 0 < 4 * margin <= width

@@ -58,8 +58,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Thread:
-    """The values that a kernel's code has at hand: its block, its `number` among `count` threads, memories and
-    symbols."""
+    """The values that a kernel's code has at hand. The thread is `number` among the `count` threads of its `block`."""
 
     block: TirExpr
     number: TirExpr

@@ -25,8 +25,7 @@ class ScheduledSpace(Space):
         return Knob(name, lambda _: self.choices[name])
 
     def costs(self, knobs: Knobs) -> Sequence[Cost]:
-        """Return a cost that grows with the values' positions in their lists, so that the first values are tried
-        first."""
+        """Return a cost that grows with each value's position in its list, so that first values are tried first."""
         positions = {name: values.index(knobs[name]) for name, values in self.choices.items()}
         features = {
             f"own_{name}": knobs[name] if isinstance(knobs[name], int) else position

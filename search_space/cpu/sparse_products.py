@@ -218,7 +218,7 @@ class SpmmSpace(_RowSpace):
     def _pack(self, knobs: Knobs) -> Sequence[int]:
         """Return the choices for whether a task first copies its columns of x together.
 
-        On the right that transposes them.
+        For x @ a, the copy transposes them.
         """
         if self.single or self.op.right:
             return [int(not self.single)]
@@ -241,8 +241,7 @@ class SpmmSpace(_RowSpace):
         return [fewest * factor for factor in (1, 2, 4) if factor == 1 or fewest * factor * tiles <= 8 * threads]
 
     def _unroll(self, knobs: Knobs) -> Sequence[int]:
-        """Return the numbers of independent sets of sums, with which a multiply-add need not wait for the one
-        before."""
+        """Return the numbers of independent sets of sums, which keep a multiply-add from waiting for the last."""
         sums = 1 if self.single else knobs["height"] * knobs["vectors"] * self.halves
         return [count for count in (1, 2, 4) if count == 1 or count * sums <= 8]
 

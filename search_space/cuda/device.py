@@ -97,8 +97,10 @@ def powers(least: int, most: int, cover: int | None = None) -> list[int]:
 
 
 def splits(blocks: int, steps: int, least: int = 2) -> list[int]:
-    """Return the numbers of parts into which a sum may be cut: while blocks are few, and each part keeps `least`
-    steps."""
+    """Return the numbers of parts into which a sum may be cut.
+
+    Blocks must stay few, and each part must keep `least` steps.
+    """
     many = (parts for parts in (2, 3, 4, 6, 8, 12, 16, 32) if blocks * parts <= 1200 and steps >= least * parts)
     return [1, *(parts for parts in many if ceil_div(steps, parts) * (parts - 1) < steps)]
 

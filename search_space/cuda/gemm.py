@@ -171,8 +171,10 @@ class Engine(ABC):
         return list(dict.fromkeys(tiling[TILING[len(earlier)]] for tiling in matching))
 
     def _groups(self, knobs: Knobs) -> list[int]:
-        """Return how many rows of tiles blocks may go down before they go across, so that concurrent blocks share
-        L2."""
+        """Return how many rows of tiles blocks may go down before they go across.
+
+        Blocks that run together then share L2.
+        """
         rows = ceil_div(self.m, knobs["block_m"])
         if rows >= 16:
             return [8, 1, 4, 16]

@@ -204,8 +204,10 @@ class CudaLowBitSpace(CudaSpace):
         return roomy and self.shared_bytes(knobs) <= self._room
 
     def _registers(self, knobs: Knobs) -> int:
-        """Estimate a thread's registers: the sums, one block's sums, the codes as loaded and as decoded, and
-        addresses."""
+        """Estimate a thread's registers.
+
+        They hold the sums, one block's sums, the codes as loaded and as decoded, and addresses.
+        """
         rows, tiles, bits = knobs["warp_m"], knobs["tiles"], self.op.weight.codes.bits
         sums = tiles * rows * 2 if knobs["engine"] == "gemv" else tiles * rows // 2
         loaded = tiles * (2 * bits + self.packed.note_words) * (1 if knobs["engine"] in _STAGED else knobs["ahead"])

@@ -92,8 +92,10 @@ class Repair(Nest):
 
 @dataclass(frozen=True)
 class Table:
-    """A dense float32 buffer that depends on constants alone. At each point of `axes` it holds the sum of `value`
-    over the axes `summed`, of which there may be none."""
+    """A dense float32 buffer that depends on constants alone.
+
+    At each point of `axes` it holds the sum of `value` over the axes `summed`, of which there may be none.
+    """
 
     buffer: str
     axes: Axes

@@ -30,8 +30,10 @@ _MOST_ENERGY = 256.0
 
 
 def energies(tile: int, pixels: Sequence[Expr], gain: Expr) -> list[Expr]:
-    """Return folds over the channels: the energy of each core, and then of the other pixels. `pixels` are one
-    channel's, row by row."""
+    """Return folds over the channels: the energy of each core, and then of the other pixels.
+
+    `pixels` are one channel's, row by row.
+    """
     side, halves = tile + 2, _CORES[tile]
     cores = [[row * side + column for row in rows for column in columns] for rows in halves for columns in halves]
     others = [pixel for pixel in range(side**2) if not any(pixel in core for core in cores)]
@@ -43,8 +45,10 @@ def energies(tile: int, pixels: Sequence[Expr], gain: Expr) -> list[Expr]:
 
 
 def is_uneven(tile: int, is_inside: Callable[[int, int], Expr]) -> Expr:
-    """Return whether a tile must be summed directly, from the slots that `energies` filled. `is_inside` says whether
-    the output at a row and a column of the tile lies within the image."""
+    """Return whether a tile must be summed directly, from the slots that `energies` filled.
+
+    `is_inside` says whether the output at a row and a column of the tile lies within the image.
+    """
     corners = list(itertools.product((0, tile // 2), repeat=2))
     # The tile has pixels outside the cores, with a slot of their own, unless the 2 × 2 cores cover it.
     groups = len(corners) + 1 if (tile + 2) ** 2 > 4 * len(corners) else len(corners)

@@ -250,8 +250,10 @@ class _Steps:
         return Repair(axes, passes, simplify(condition, ranges_of(axes)), self.flags, self.count)
 
     def _finished(self, epilogue: Expr, sums: Mapping[tuple[Size, Size], Expr], axes: Axes) -> Pass:
-        """Return the pass that applies the epilogue to `sums`, which are by row and column within a tile. A pixel
-        past the image's edge is written onto the last one, which is written after it."""
+        """Return the pass that applies the epilogue to `sums`, which are by row and column within a tile.
+
+        A pixel past the image's edge is written onto the last one, which is written after it.
+        """
         effects, ranges = [], ranges_of(axes)
         for point, value in sums.items():
             at = {name: clamped(index, self.extents[name], ranges) for name, index in self._pixel(*point).items()}

@@ -64,8 +64,10 @@ class BlockStatistics:
 
 
 class Activations:
-    """The left side, as the tiles read it. `words` holds the rows, `stride` apart. A row ends in the
-    `BlockStatistics` of its blocks."""
+    """The left side, as the tiles read it.
+
+    `words` holds the rows, `stride` apart. A row ends in the `BlockStatistics` of its blocks.
+    """
 
     def __init__(self, space: LowBitSpace, decoder: WeightDecoder, m: TirExpr, scope: Scope) -> None:
         assert space.contraction.source

@@ -246,8 +246,10 @@ class DenseMicrokernel(Microkernel):
                         yield [(r * self.width + c, dot) for c, dot in enumerate(dots)]
 
     def _sum_rows(self, at: Position, rows: TirExpr, apart: TirExpr, length: TirExpr) -> None:
-        """Store where each row's sums start: at −128 times the row's sum, since an unsigned right side is 128 too
-        large."""
+        """Store the value at which each row's sums start.
+
+        That is −128 times the sum of the row, since an unsigned right side is 128 too large.
+        """
         lanes, memory = self.lanes, at.scope.memories["lhs"]
         multiplier = Multiplier(self.space.instructions[0], self.multiplier.isa)
         offset = 128 if memory.dtype == "uint8" else -128  # the same bits

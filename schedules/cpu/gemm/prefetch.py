@@ -104,8 +104,10 @@ class Prefetcher:
         return prefetch
 
     def _next(self, at: Position, weight: Memory) -> list[Prefetch]:
-        """Return prefetches of the weight and of x that are first used next: in this block, the next, or the next
-        task."""
+        """Return prefetches of the weight and of x that are used next.
+
+        They may lie in this block, the next block or the next task.
+        """
         task, other, tile, panel = at.task, at.next_task, at.tile, at.panel
         first_tile = _choose(at.last, other.tiles[0], task.tiles[0])
         first_panel = _choose(at.last, other.panels[0], task.panels[0])

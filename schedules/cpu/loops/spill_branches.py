@@ -35,8 +35,11 @@ def optimistically(scope: Scope, expressions: Sequence[Expr], emit: Callable[[Sc
 
 
 def by_marks(scope: Scope, expressions: Sequence[Expr]) -> Iterator[Scope]:
-    """Yield the scope in which to compute the expressions. If they read codes, yield two, each in a branch of its own.
-    In the first no code has spilled, so all are loaded as plain bytes."""
+    """Yield the scope in which to compute the expressions.
+
+    If they read codes, yield two, each in a branch of its own. In the first no code has spilled, so all are loaded as
+    plain bytes.
+    """
     read = {node.buffer for node in nodes(tuple(expressions)) if (node.op, node.dtype) == ("read", CODES)}
     coded = {name: memory for name, memory in scope.memories.items() if name in read and isinstance(memory, CodeMemory)}
     if not coded:

@@ -87,8 +87,7 @@ class ContractionSpace(StepSpace):
         return Grid(tiles, panels, self._chunks(knobs), *blocks, knobs.get("outer", "m"), self.batch)
 
     def span(self, work: float, knobs: Knobs) -> tuple[float, float]:
-        """Return the cycles until the threads have done `work` between them, and the ratio of their time to the
-        work."""
+        """Return the cycles until the threads have done `work`, and the ratio of their total time to the work."""
         grid, threads = self.grid(knobs), knobs["threads"]
         task, width = work / grid.count, knobs["vectors"] * self.lanes
         largest = task * unevenness(self.m / knobs["rows"], grid.parts_m)

@@ -201,8 +201,10 @@ class DenseSpace(ContractionSpace):
         return ["m", "n"] if knobs["block_m"] > 1 and knobs["block_n"] > 1 and self.contraction.source else ["m"]
 
     def _pack_x(self, knobs: Knobs) -> Sequence[int]:
-        """Return the choices for whether each task copies its part of the left side, and so computes, converts and pads
-        it."""
+        """Return the choices for whether each task copies its part of the left side.
+
+        The copy also computes, converts and pads that side.
+        """
         dot, run = self.instruction(knobs), list(self.contraction.depth.values())[-1]
         in_words = dot.depth == 1 or (self.k_stride == 1 and isinstance(run, int) and run % dot.depth == 0)
         readable = self.k_stride is not None and self.contraction.lhs.dtype == dot.operands and in_words

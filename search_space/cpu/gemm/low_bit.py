@@ -57,7 +57,7 @@ class LowBitSpace(ContractionSpace):
     Its own knobs are:
         decode: "registers" if codes are decoded as they are multiplied, or "tile" if into a buffer that tiles share.
         unroll: The units of codes in one turn of the micro-kernel's loop.
-        prefetch: What the micro-kernel prefetches (see schedules/cpu/gemm/prefetch.py).
+        prefetch: How far ahead the codes are prefetched, or "next" for the next run of blocks.
 
     Attributes:
         weight: The format of the right side.
