@@ -139,4 +139,4 @@ def build(compiled, tmp_path_factory, private_cache):
 @pytest.fixture
 def every_layer_saves_time(monkeypatch):
     """Calibration then makes every layer int8, however small it is and whatever the CPU."""
-    monkeypatch.setattr("tilewright.quantization.int8.calibration.savings", lambda units: [1 / len(units)] * len(units))
+    monkeypatch.setattr("tilewright.quantization.int8.method.savings", lambda units: [1 / len(units)] * len(units))

@@ -118,8 +118,11 @@ def test_a_budget_that_nothing_meets_leaves_every_layer_wide():
 
 def test_what_saves_least_for_its_error_is_widened_first():
     errors, savings = [0.03, 0.03, 0.03, 0.001], [5, 1, 9, 1]
-    wide = budget.widened(savings, lambda units, _: math.hypot(*(errors[unit] for unit in units)), 0.045, str)
-    assert list(wide) == [1]
+
+    def error_of(units):
+        return math.hypot(*(errors[unit] for unit in units))
+
+    assert budget.choose_widening(savings, error_of, error_of, 0.045).errors == {1: 0.03}
 
 
 def test_the_held_out_batches_are_not_fitted():

@@ -8,7 +8,7 @@ from small_networks import change
 from torch import nn, randn
 
 import tilewright as tw
-from tilewright.quantization.calibration import low_bit
+from tilewright.quantization import low_bit
 
 pytestmark = pytest.mark.usefixtures("quick_kernels")
 

@@ -85,16 +85,18 @@ def test_a_quantised_model_saves_and_loads(tmp_path):
     assert tw.load_quantized(tmp_path).generate(IDS[:1]).shape[1] <= 9
 
 
-def test_transformers_does_not_save_what_it_would_load_with_weights_missing(tmp_path):
+def test_transformers_does_not_save_what_it_would_load_with_weights_missing(tmp_path, every_layer_saves_time):
     whole, body, by_hand, plain = llama(), llama(), llama(), llama()
     tw.quantize(whole, "int8")
     tw.quantize(body.model, "int8")
     by_hand.lm_head = tw.QuantizedLinear(tw.QuantizedWeight.from_float(by_hand.lm_head.weight, "int8"))
-    for model in (whole, whole.model, copy.deepcopy(whole), body, by_hand):
+    tw.quantize(calibrated := llama(), "int8", activations="int8", calibration=[IDS])
+    for model in (whole, whole.model, copy.deepcopy(whole), body, by_hand, calibrated):
         for options in ({}, {"state_dict": model.state_dict()}):
             with pytest.raises(tw.InputError, match=r"low-bit layer.*save_quantized"):
                 model.save_pretrained(tmp_path / "refused", **options)
-    assert not (tmp_path / "refused").exists()
+    assert {path.name for path in (tmp_path / "refused").iterdir()} <= {"config.json", "generation_config.json"}
+    assert transformers.PreTrainedModel.save_pretrained.__code__.co_filename.endswith("modeling_utils.py")
     plain.save_pretrained(tmp_path)
     assert torch.equal(type(plain).from_pretrained(tmp_path)(IDS).logits, plain(IDS).logits)
 

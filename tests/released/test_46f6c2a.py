@@ -10,7 +10,9 @@ import released_models as models
 import torch
 
 import tilewright as tw
+from tilewright.quantization.recipe import FIXED_STEPS, Recipe
 from tilewright.records import Database, import_records
+from tilewright.runtime.saved import folder as folders
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="its kernels are for x86-64")
 
@@ -98,3 +100,8 @@ def test_an_export_with_profiles_opens_whole(stored, db):
             assert all(model.parts for name in names for model in database.models(name))
             assert all(database.models(name) for name in names)
         assert not tw.check_records(path)  # their kernels are unchanged, so none is stale
+
+
+def test_a_saved_models_quantisation_is_read_as_a_recipe(stored):
+    assert Recipe.from_dict(folders.read(stored / "int8_encoder")["source"]["recipe"]) == FIXED_STEPS
+    assert "recipe" not in folders.read(stored / "encoder")["source"]

@@ -14,6 +14,7 @@ from tiny_sources import WIDTH, bert, edit_weights, load, update_json
 
 import tilewright as tw
 from tilewright.cli import samples
+from tilewright.quantization.recipe import Recipe
 from tilewright.runtime.text.sentences import Sentences, batches_by_length
 
 MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
@@ -267,7 +268,7 @@ def test_some_calibration_samples_are_padded(tmp_path):
 def test_the_error_of_calibration_is_that_of_the_vectors(tmp_path):
     (path := tmp_path / "lines.txt").write_text("the cat sat on the mat\n")
     folder = sentence_model(tmp_path)
-    narrow, wide = load(folder, quantize="int4", calibration=str(path)), load(folder)
+    narrow, wide = load(folder, recipe=Recipe.of("int4", calibrated=True), calibration=str(path)), load(folder)
     [batch] = samples.batches(path, wide.module, wide.preprocessor, wide.kwargs)
     with torch.no_grad():
         found, expected = (loaded.module(**batch).sentence_embedding for loaded in (narrow, wide))

@@ -13,8 +13,9 @@ from typer import Argument, Option
 
 from tilewright import temporary, torch_compat
 from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Ray, Threads, Where
-from tilewright.cli.sources import Loaded, Source, is_quantized
+from tilewright.cli.sources import Loaded, Source, is_quantized, recipe_of
 from tilewright.errors import Error, InputError
+from tilewright.quantization.recipe import Recipe
 from tilewright.records import output, text
 from tilewright.records.reports import columns
 from tilewright.workloads.fields import dtype_name
@@ -58,7 +59,7 @@ def tune_model(
 ) -> None:
     """Tune a whole model for tilewright.compile. A second run resumes the first."""
     batches, lengths = _sizes("--batch", batch), _sizes("--length", length)
-    source = Source(model, dtype, quantize, group_size, activations, head, image_size)
+    source = Source(model, dtype, recipe_of(quantize, group_size, activations), activations, head, image_size)
     from tilewright.search.options import Options
 
     options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray, target=where)
@@ -121,14 +122,11 @@ def build(
     """Tune a whole model, and save it for tilewright.load_model. A second run resumes the first."""
     batches, lengths = _sizes("--batch", batch), _sizes("--length", length)
     calibrated = calibration is not None
-    fixed = calibrated and (quantize, group_size, activations or "int8") == ("int8", None, "int8")
-    autocast = (
-        dtype is not None and dtype_name(dtype) == "bfloat16" and (fixed or not (quantize or is_quantized(model)))
-    )
-    activations = "int8" if fixed else activations
-    source = Source(
-        model, dtype, quantize, group_size, activations, head, image_size, calibration, max_error, autocast, embeddings
-    )
+    recipe = recipe_of(quantize, group_size, activations, calibration, max_error, embeddings)
+    in_bfloat16 = dtype is not None and dtype_name(dtype) == "bfloat16"
+    autocast = in_bfloat16 and (recipe.has_fixed_steps if recipe else not is_quantized(model))
+    activations = recipe.activations if recipe else activations
+    source = Source(model, dtype, recipe, activations, head, image_size, calibration, autocast)
     from tilewright.search.options import Options
 
     options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray)
@@ -153,7 +151,7 @@ def build(
             loaded.args,
             loaded.kwargs,
             dynamic=None,
-            source=source.fields(),
+            source=source.fields(loaded),
             cache_dtype=cache_dtype and dtype_name(cache_dtype),
             files=loaded.files,
             task=loaded.task,
@@ -227,7 +225,7 @@ def original(fields: str) -> Any:
 
 
 def _precision(source: Mapping[str, Any]) -> str:
-    if (source.get("quantize"), source.get("activations")) == ("int8", "int8"):
+    if source.get("recipe") and Recipe.from_dict(source["recipe"]).is_all_int8:
         return "int8"
     return dtype_name(source.get("dtype") or "float32")
 

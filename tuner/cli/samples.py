@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tilewright import transformers_compat
 from tilewright.errors import InputError
 from tilewright.models.sources import hugging_face
 
@@ -104,9 +105,11 @@ def _pixels(path: Path, processor: Any, like: Any) -> Any:
     import torch
 
     try:
-        with hugging_face.optional("PIL.Image").open(path) as file:
+        with transformers_compat.optional("PIL.Image").open(path) as file:
             image = (
-                hugging_face.optional("PIL.ImageOps").exif_transpose(file).convert("RGB" if like.shape[1] == 3 else "L")
+                transformers_compat.optional("PIL.ImageOps")
+                .exif_transpose(file)
+                .convert("RGB" if like.shape[1] == 3 else "L")
             )
     except InputError:
         raise

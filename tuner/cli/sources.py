@@ -1,4 +1,4 @@
-"""The model that a command names: from Hugging Face, from a folder, or from a .gguf or .pt2 file."""
+"""Loads the model that a command names: from Hugging Face, from a folder, or from a .gguf or .pt2 file."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import InputError
+from tilewright.quantization.recipe import Recipe
 
 if TYPE_CHECKING:
     from tilewright.models.sources.repository import Repository
     from tilewright.models.sources.sentence_models import TextTask
+    from tilewright.quantization.report import Report
     from tilewright.runtime.text.sentences import Task
 
 
@@ -26,7 +28,8 @@ class Loaded:
 
     Attributes:
         preprocessor: Its tokenizer, image processor or feature extractor, if it has one.
-        report: What quantising it did.
+        recipe: How it was quantised after it had loaded, if it was.
+        report: What that did.
         files: The tokenizer's, the chat template's and the processor's files, which a saved model keeps.
         task: The settings of `encode` or `predict`, as JSON data.
     """
@@ -35,39 +38,68 @@ class Loaded:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     preprocessor: Any = None
-    report: Any = None
+    recipe: Recipe | None = None
+    report: Report | None = None
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     task: Task | None = None
 
 
+def recipe_of(
+    quantize: str | None,
+    group_size: int | None,
+    activations: str | None,
+    calibration: str | None = None,
+    max_error: float | None = None,
+    embeddings: str | None = "float",
+) -> Recipe | None:
+    """Return the recipe that a command's options ask for, or None without --quantize."""
+    if group_size is not None and quantize is None:
+        raise InputError("--group-size needs --quantize")
+    if embeddings not in (None, "float") and quantize is None:
+        raise InputError("--embeddings needs --quantize")
+    if max_error is not None and calibration is None:
+        raise InputError("--max-error needs --calibration")
+    if calibration is not None and quantize is None:
+        raise InputError("--calibration needs --quantize")
+    if quantize is None:
+        return None
+    recipe = Recipe.of(
+        quantize,
+        group_size,
+        activations=activations,
+        embeddings=None if embeddings == "float" else embeddings or "int8",
+        calibrated=calibration is not None,
+        max_error=max_error,
+    )
+    # Calibrated int8 weights get int8 activations, unless the user asks for others.
+    in_int8 = dataclasses.replace(recipe, activations=activations or "int8")
+    return in_int8 if in_int8.has_fixed_steps else recipe
+
+
 @dataclass(frozen=True)
 class Source:
-    """A saved model keeps these fields, so that `bench-model` finds its original."""
+    """A source says which model a command takes, and how it is converted.
+
+    A saved model keeps these fields, so that `bench-model` finds its original.
+
+    Attributes:
+        recipe: How the model is quantised after it has loaded, if it is.
+        activations: The type that the low-bit layers of a model that is quantised already round their inputs to.
+        calibration: The path of the inputs that a calibrated recipe is fitted to.
+        autocast: The model stays in float32, and runs under autocast to `dtype`.
+    """
 
     model: str
     dtype: str | None = None
-    quantize: str | None = None
-    group_size: int | None = None
+    recipe: Recipe | None = None
     activations: str | None = None
     head: bool = True
     image_size: int | None = None
     calibration: str | None = None
-    max_error: float | None = None
-    autocast: bool = False  # for `dtype`, in place of casting the model
-    embeddings: str | None = "float"  # of a quantised language model. None: int8.
+    autocast: bool = False
 
-    def __post_init__(self) -> None:
-        if self.group_size is not None and self.quantize is None:
-            raise InputError("--group-size needs --quantize")
-        if self.embeddings not in (None, "float") and self.quantize is None:
-            raise InputError("--embeddings needs --quantize")
-        if self.max_error is not None and self.calibration is None:
-            raise InputError("--max-error needs --calibration")
-        if self.calibration is not None and self.quantize is None:
-            raise InputError("--calibration needs --quantize")
-
-    def precision(self) -> contextlib.AbstractContextManager[Any]:
-        """The context in which the model runs."""
+    def precision(self) -> contextlib.AbstractContextManager[object]:
+        """Return the context in which the model runs."""
         import torch
 
         return torch.autocast("cpu", torch.bfloat16, enabled=self.autocast)
@@ -78,13 +110,15 @@ class Source:
     @property
     def name(self) -> str:
         """The model's name in the records."""
-        variants = ", ".join(filter(None, [self.dtype, self.quantize, None if self.head else "no head"]))
+        weights = self.recipe.weights.dtype if self.recipe else None
+        variants = ", ".join(filter(None, [self.dtype, weights, None if self.head else "no head"]))
         return f"{self.model} ({variants})" if variants else self.model
 
-    def fields(self) -> dict[str, Any]:
+    def fields(self, loaded: Loaded) -> dict[str, object]:
+        """Return the fields as JSON data, with absolute paths and the recipe that the loaded model was given."""
         paths = {"model": self.model, "calibration": self.calibration}
-        found = {name: str(Path(path).absolute()) for name, path in paths.items() if path and Path(path).exists()}
-        return dataclasses.asdict(self) | found
+        absolute = {name: str(Path(path).absolute()) for name, path in paths.items() if path and Path(path).exists()}
+        return vars(self) | absolute | {"recipe": loaded.recipe.to_dict() if loaded.recipe else None}
 
     def load(self, db: Path, length: int, *, one_call: bool) -> Loaded:
         """Load the model, and make up inputs of at most `length` tokens for it.
@@ -98,7 +132,7 @@ class Source:
 
         path = Path(self.model)
         if _is_exported(path):
-            if self.dtype or self.quantize or self.activations or self.image_size or not self.head:
+            if self.dtype or self.recipe or self.activations or self.image_size or not self.head:
                 raise InputError(
                     "a .pt2 file is taken as it is, with no --dtype, --quantize or other option that changes the model"
                 )
@@ -113,7 +147,7 @@ class Source:
             image_size = preprocessors.image_size(prepare, getattr(module.config, "num_channels", 3))
         inputs = hugging_face.example_inputs(module, length, getattr(prepare, "model_input_names", None), image_size)
         loaded = Loaded(module, (), inputs, prepare, files=preprocessor.files, task=task)
-        return dataclasses.replace(loaded, report=self._quantize(loaded, db)) if self.quantize else loaded
+        return self._quantize(loaded, self.recipe, db) if self.recipe else loaded
 
     @property
     def _dtype_name(self) -> str | None:
@@ -159,50 +193,40 @@ class Source:
         import torch
 
         from tilewright.models.sources import whole_model
-        from tilewright.quantization.checkpoints import files, folders
+        from tilewright.quantization.checkpoints import files, folders, own_format
 
         whole_model.refuse_adapter(repository, subfolder)
         folder, dtype = repository.folder / subfolder, self._dtype_name
         if not files.is_quantized(folder):
-            if self.activations and not self.quantize:
+            if self.activations and not self.recipe:
                 raise InputError("--activations needs --quantize, or a quantised model")
             weight_dtype = getattr(torch, "float32" if self.autocast or dtype is None else dtype)
             return whole_model.load(repository, subfolder, weight_dtype, has_head)
-        if not (folder / files.OWN_FILE).exists():
+        if not (folder / own_format.FILE_NAME).exists():
             files.foreign_settings(folder)  # a format that cannot be read is refused before its weights are fetched
         repository.fetch(str(PurePosixPath(subfolder, "*.safetensors")))
         module = folders.load_quantized(folder, dtype=dtype, activations=self.activations, db=db)
         return module if has_head else module.base_model
 
-    def _quantize(self, loaded: Loaded, db: Path) -> Any:
-        """Quantise the loaded model in place, and return the report."""
+    def _quantize(self, loaded: Loaded, recipe: Recipe, db: Path) -> Loaded:
+        """Quantise the loaded model in place, and return it with the recipe that applied and the report."""
         from tilewright.cli import samples
         from tilewright.models.sources import hugging_face
         from tilewright.quantization import flow
 
-        assert self.quantize is not None
-        module, batches, embeddings = loaded.module, None, None
+        module, batches = loaded.module, None
         if self.calibration is not None:
             batches = samples.batches(Path(self.calibration), module, loaded.preprocessor, loaded.kwargs)
-        if hugging_face.generates(module) and self.embeddings != "float" and not is_quantized(self.model):
-            embeddings = self.embeddings or "int8"
+        if recipe.embeddings and (not hugging_face.generates(module) or is_quantized(self.model)):
+            recipe = dataclasses.replace(recipe, embeddings=None)
         with self.precision(), contextlib.ExitStack() as hooks:
             if (task := loaded.task) and task["method"] == "encode":  # the error that counts is that of its vectors
                 hooks.enter_context(module.register_forward_hook(lambda _, __, output: output[task["output"]]))
-            return flow.quantize(
-                module,
-                self.quantize,
-                self.group_size,
-                activations=self.activations,
-                db=db,
-                calibration=batches,
-                max_error=self.max_error,
-                embeddings=embeddings,
-            )
+            return dataclasses.replace(loaded, recipe=recipe, report=flow.apply_recipe(module, recipe, batches, db))
 
 
 def is_quantized(model: str) -> bool:
-    """Whether the weights of the model that a command names are quantised already."""
+    """Tell whether the weights of the model that a command names are quantised already."""
     from tilewright.models.sources.sentence_models import SentenceFolder
     from tilewright.quantization.checkpoints import files
 

@@ -23,7 +23,7 @@ _MOVED = {
     "frontend.int8.modules.Quantizer": "quantization.int8.modules.Quantizer",
     "frontend.quantized_embedding.QuantizedEmbedding": "quantization.quantized_embedding.QuantizedEmbedding",
     "frontend.quantized_linear.QuantizedLinear": "quantization.quantized_linear.QuantizedLinear",
-    "frontend.quantizing.Report": "quantization.flow.Report",
+    "frontend.quantizing.Report": "quantization.report.Report",
     "frontend.tuning.models.ModelResult": "models.tuning.tune.ModelResult",
     "frontend.twins._blank": "dynamo.twins._blank",
     "saved.decoding.Cache": "runtime.generation.cache.Cache",

@@ -74,9 +74,10 @@ def _from_format_2(model: dict[str, Any]) -> dict[str, Any]:
             shapes = [[None, tokens], [None, tokens], [None, None]]
             inputs = [(*named, shape, False) for named, shape in zip(_STEP_INPUTS, shapes, strict=True)]
             entry_points[name] = _entry_point(inputs, list(state), [0, 1], [2, 1])
-    unchanged = ("name", "source", "labels", "task", "launcher", "openmp", "weights", "checksums", "files")
+    unchanged = ("name", "labels", "task", "launcher", "openmp", "weights", "checksums", "files")
     return {
         **{key: model[key] for key in unchanged},
+        "source": _source(model["source"], generates=generation is not None),
         "signature": {key: model[key] for key in ("parameters", "arguments", "optional")},
         "entry_points": entry_points,
         "state": state,
@@ -84,6 +85,24 @@ def _from_format_2(model: dict[str, Any]) -> dict[str, Any]:
         "omitted": omitted,
         "targets": [_target(machine, len(state)) for machine in model["machines"]],
     }
+
+
+def _source(source: dict[str, Any], generates: bool) -> dict[str, Any]:
+    """Gather the options of quantisation, which format 2 kept under the names of `build`'s options, into a recipe."""
+    others = dict(source)
+    dtype, group_size, max_error = (others.pop(key, None) for key in ("quantize", "group_size", "max_error"))
+    embeddings = others.pop("embeddings", "float") or "int8"
+    if dtype is None:
+        return others
+    recipe = {
+        "weights": {"dtype": dtype, "group_size": group_size},
+        "activations": source.get("activations"),
+        "embeddings": {"dtype": embeddings, "group_size": group_size} if generates and embeddings != "float" else None,
+        # `save_model` recorded no path, and named a dtype only for a calibrated model.
+        "calibrated": "calibration" not in source or source["calibration"] is not None,
+        "max_error": max_error,
+    }
+    return others | {"recipe": recipe}
 
 
 def _entry_point(

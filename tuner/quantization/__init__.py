@@ -1,1 +1,5 @@
-"""Low-bit and int8 modules, the flow that swaps them into a model, and their checkpoints."""
+"""Quantised models: their modules, the flow that makes them from float models, and their checkpoints.
+
+A `Recipe` says how to quantise. `flow` follows it in four steps: observe what the layers read, fit new layers, swap
+them in, and widen some again until the error is within the budget. A `Method` does what differs between formats.
+"""

@@ -16,18 +16,18 @@ from tilewright.errors import InputError
 from tilewright.graph.low_bit import operators as graph_operators
 from tilewright.ops.quantized_weight import QuantizedWeight, checked_weight
 from tilewright.ops.weights.validation import expect
-from tilewright.quantization import save_guard
 from tilewright.quantization.weight_copies import WEIGHT_TENSORS, WeightCopy
 from tilewright.search_space.specs import FLOATS, Dynamic
 from tilewright.search_space.weight_formats import WeightFormat
 from tilewright.serving.low_bit_weight import LoadOptions, LowBitWeight, copy_of
+from tilewright.transformers_compat import RefusesSavePretrained
 
 STATE_VERSION = 1
 _STATE_KEYS = ("format", *WEIGHT_TENSORS, "bias")
 _SIZES = Dynamic(1, 16, 128)
 
 
-class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
+class QuantizedLinear(RefusesSavePretrained, torch_compat.OwnState, torch.nn.Module):
     """A layer that computes y = epilogue(x·Wᵀ + bias) with a low-bit W, for inference.
 
     Tune its `op` before the first call, which loads the kernel and packs the weight. From then on the layer holds the
@@ -75,7 +75,6 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
         weight = self._checked_weight(weight)
         self._bias = None if bias is None else self._checked_bias(bias)
         self._hold(weight, LoadOptions(db=db, bundle=bundle, threads=threads, fallback=fallback), None)
-        save_guard.refuse_saving(QuantizedLinear)
 
     @property
     def weight(self) -> QuantizedWeight:
@@ -123,7 +122,6 @@ class QuantizedLinear(torch_compat.OwnState, torch.nn.Module):
         weight, options, offered_bundle = state.pop("_state"), state.pop("_source"), state.pop("_offered", None)
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._hold(weight, options, offered_bundle)
-        save_guard.refuse_saving(QuantizedLinear)
 
     def _hold(self, weight: QuantizedWeight, options: LoadOptions, offered_bundle: Path | None) -> None:
         """Make a checked weight the layer's own. Compiled graphs notice that its carrier is another tensor."""

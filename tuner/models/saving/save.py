@@ -35,6 +35,7 @@ from tilewright.models.sources import hugging_face
 from tilewright.models.tuning.profiling import Profiler, Site
 from tilewright.models.tuning.tune import at_threads
 from tilewright.quantization.int8.modules import Int8Layer
+from tilewright.quantization.recipe import FIXED_STEPS
 from tilewright.records import text
 from tilewright.records.filters import EVERYTHING
 from tilewright.records.record import hardware_key
@@ -124,7 +125,7 @@ class Saver:
         autocast = torch.is_autocast_enabled("cpu")
         dtype = dtype_of(torch.get_autocast_dtype("cpu") if autocast else getattr(model, "dtype", "float32"))
         if isinstance(model, torch.nn.Module) and any(isinstance(each, Int8Layer) for each in model.modules()):
-            own |= {"quantize": "int8", "activations": "int8"}
+            own |= {"recipe": FIXED_STEPS.to_dict()}
         self._source = {**own, "class": kind, "dtype": dtype if own["model"] else None, **(source or {})}
         self.example = example = Example(model, args, kwargs)
         self._explicit, self._eager = dynamic is not None, Eager(example)

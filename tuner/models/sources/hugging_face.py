@@ -1,12 +1,10 @@
-"""The classes of transformers' models, and example inputs for them. No code that comes with a model is run."""
+"""Tells the kinds of transformers' models apart, and makes example inputs for them."""
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import sys
-import textwrap
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -14,62 +12,6 @@ import torch
 from tilewright.errors import InputError
 
 _AUDIO_SAMPLES = 80_000  # five seconds at 16 kHz
-_SUMMARY_CHARACTERS = 400
-
-
-def optional(name: str) -> Any:
-    """Import a package of the extra `models`."""
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise InputError(f"this needs the package {name}: install Tilewright with its extra 'models'") from None
-
-
-def skeleton(settings: Mapping[str, Any]) -> Any:
-    """Build the model for a configuration, with parameters that have no memory yet."""
-    refuse_own_code(settings)
-    transformers = optional("transformers")
-    # The name of an attention may be that of code to download.
-    kept = {k: v for k, v in settings.items() if k != "quantization_config" and "_implementation" not in k}
-
-    def without_memory(_: Any, __: str, parameter: Any) -> Any:
-        return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    try:
-        config = transformers.AutoConfig.for_model(**kept)
-        with torch.nn.modules.module.register_module_parameter_registration_hook(without_memory):
-            return declared_class(config)._from_config(config, dtype=torch.float32).eval()
-    except InputError:
-        raise
-    except Exception as error:  # it checks a configuration in many ways
-        raise InputError(f"transformers cannot build a model from the configuration: {summary(error)}") from None
-
-
-def refuse_own_code(settings: Mapping[str, Any]) -> None:
-    """Refuse a configuration that names code of its own. Such code may differ from a stock class of the same name."""
-    if classes := settings.get("auto_map"):
-        named = ", ".join(sorted(set(map(str, classes.values())))) if isinstance(classes, dict) else classes
-        raise InputError(
-            f"its auto_map names code of its own ({named}), which is never run; "
-            "if transformers' own class computes the same, remove auto_map from config.json in a copy"
-        )
-
-
-def declared_class(config: Any) -> Any:
-    """Return the class that a configuration's `architectures` names, or that of `AutoModel` if it names none."""
-    transformers = optional("transformers")
-    if not config.architectures:
-        if config.model_type == "timm_wrapper" and config.num_labels:  # timm declares a head by its number of classes
-            return transformers.TimmWrapperForImageClassification
-        return transformers.MODEL_MAPPING[type(config)]
-    name = config.architectures[0]
-    found = getattr(transformers, name, None)
-    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
-        raise InputError(
-            f"its architectures names {name}, a class that transformers {transformers.__version__} does not have; "
-            "correct that name, or make the model in Python"
-        )
-    return found
 
 
 def example_inputs(
@@ -120,8 +62,3 @@ def is_sentence_model(model: Any) -> bool:
     """Whether it is a `SentenceTransformer` or a `CrossEncoder`."""
     library = sys.modules.get("sentence_transformers")
     return library is not None and isinstance(model, library.SentenceTransformer | library.CrossEncoder)
-
-
-def summary(error: Exception) -> str:
-    """Return the start of another library's message on one line. Its advice often follows its first line."""
-    return textwrap.shorten(str(error), _SUMMARY_CHARACTERS, placeholder=" …") or type(error).__name__

@@ -14,9 +14,10 @@ from typing import Any
 
 from tilewright import temporary
 from tilewright.errors import InputError
-from tilewright.models.sources.hugging_face import optional, summary
-from tilewright.models.sources.repository import Repository, read_settings
+from tilewright.json_files import read_settings
+from tilewright.models.sources.repository import Repository
 from tilewright.runtime.text.tokenizer import DEFINITION_FILE, SETTINGS_FILE, Tokenizer
+from tilewright.transformers_compat import optional, summary
 
 _TOKENIZER_PATTERNS = (DEFINITION_FILE, SETTINGS_FILE, "vocab.*", "merges.txt", "*.model")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")

@@ -11,13 +11,15 @@ import torch
 
 from tilewright import temporary
 from tilewright.errors import InputError
+from tilewright.json_files import read_json, read_settings
 from tilewright.models.sources import preprocessors
-from tilewright.models.sources.hugging_face import example_inputs, optional, summary
+from tilewright.models.sources.hugging_face import example_inputs
 from tilewright.models.sources.preprocessors import Preprocessor
-from tilewright.models.sources.repository import Repository, read_json, read_settings
+from tilewright.models.sources.repository import Repository
 from tilewright.models.sources.sentence_modules import Dense, Normalize, PairScorer, Pooling, SentenceEncoder
 from tilewright.runtime.text.sentences import Task
 from tilewright.runtime.text.tokenizer import DEFINITION_FILE, TEMPLATE_FILE, Tokenizer
+from tilewright.transformers_compat import optional, summary
 
 Module = torch.nn.Module
 

@@ -14,8 +14,10 @@ from typing import Any
 import torch
 
 from tilewright.errors import InputError
-from tilewright.models.sources.hugging_face import declared_class, generates, optional, refuse_own_code, summary
-from tilewright.models.sources.repository import Repository, read_settings
+from tilewright.json_files import read_settings
+from tilewright.models.sources.hugging_face import generates
+from tilewright.models.sources.repository import Repository
+from tilewright.transformers_compat import declared_class, optional, refuse_own_code, summary
 
 _NAMES_SHOWN = 6
 # Checkpoints often keep the pooler and the heads of their pretraining, which the declared class never reads.

@@ -1,1 +1,1 @@
-"""What every quantisation from real inputs shares, and the rounding of low-bit weights from them."""
+"""Calibration inputs, and the budget of error that is measured on them."""

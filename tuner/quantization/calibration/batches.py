@@ -1,11 +1,11 @@
-"""Calibration inputs: checking them, and running a model on one."""
+"""Checks calibration inputs, and runs a model on them."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
@@ -18,15 +18,17 @@ MOST_BATCHES = 4096
 
 @dataclass(frozen=True)
 class Batch:
-    name: str  # for errors
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    """A batch holds the arguments of one call of a model. Error messages call it by `name`."""
+
+    name: str
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
 
     def run(self, model: torch.nn.Module) -> torch.Tensor:
-        """The first float output."""
+        """Call the model on a copy of the arguments, and return its first float output."""
         try:
             with requests.evaluating(model):
-                return first_float(model(*requests.copied(self.args), **requests.copied(self.kwargs)))
+                return _first_float(model(*requests.copied(self.args), **requests.copied(self.kwargs)))
         except InputError:
             raise
         except Exception as error:
@@ -34,35 +36,44 @@ class Batch:
             raise InputError(f"the model fails on {self.name} ({shapes}): {error!r}"[:2000]) from error
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        given = {**{f"argument {place}": each for place, each in enumerate(self.args)}, **self.kwargs}
-        leaves = pytree.tree_flatten_with_path(given)[0]
+        """Return the tensors among the arguments, by the names that error messages give them."""
+        arguments = {f"argument {index}": value for index, value in enumerate(self.args)} | self.kwargs
+        leaves = pytree.tree_flatten_with_path(arguments)[0]
         return {f"{path[0].key}{pytree.keystr(path[1:])}": leaf for path, leaf in leaves if torch.is_tensor(leaf)}
 
 
-def checked_batches(calibration: Any) -> list[Batch]:
+class Sample(NamedTuple):
+    """A batch with the first float output that the model gave for it before its layers were swapped."""
+
+    batch: Batch
+    output: torch.Tensor
+
+
+def checked_batches(calibration: object) -> list[Batch]:
+    """Copy the user's calibration inputs into batches, and refuse any that cannot be fitted to."""
     if isinstance(calibration, torch.Tensor | Mapping | str | bytes) or not isinstance(calibration, Iterable):
         raise InputError(
             f"calibration must be a list of batches, not a {type(calibration).__name__}; "
             "a batch is a tensor, a tuple of arguments or a dictionary of keywords"
         )
     # They are copied as they come, since a loader may use one buffer for all.
-    given = list(map(requests.copied, itertools.islice(calibration, MOST_BATCHES + 1)))
-    if not 0 < len(given) <= MOST_BATCHES:
-        raise InputError(f"calibration has over {MOST_BATCHES} batches" if given else "calibration is empty")
-    batches = [Batch(f"calibration[{n}]", *requests.example_call(each, None)) for n, each in enumerate(given)]
-    for batch, each in zip(batches, given, strict=True):
+    inputs = list(map(requests.copied, itertools.islice(calibration, MOST_BATCHES + 1)))
+    if not 0 < len(inputs) <= MOST_BATCHES:
+        raise InputError(f"calibration has over {MOST_BATCHES} batches" if inputs else "calibration is empty")
+    batches = [Batch(f"calibration[{index}]", *requests.example_call(item, None)) for index, item in enumerate(inputs)]
+    for batch, item in zip(batches, inputs, strict=True):
         if not (tensors := batch.tensors()):
-            raise InputError(f"{batch.name} is a {type(each).__name__} with no torch tensor in it")
+            raise InputError(f"{batch.name} is a {type(item).__name__} with no torch tensor in it")
         for name, tensor in tensors.items():
             if not tensor.numel():
                 raise InputError(f"{name} of {batch.name} is empty: its shape is {tuple(tensor.shape)}")
-            # An additive mask hides a place with −∞.
+            # An additive mask hides a position with −∞.
             if not (tensor.isfinite() | (tensor.isneginf() & ("mask" in name))).all():
                 raise InputError(f"{name} of {batch.name} is not finite")
     return batches
 
 
-def first_float(result: Any) -> torch.Tensor:
+def _first_float(result: object) -> torch.Tensor:
     leaves = pytree.tree_leaves(result)
     floats = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel()]
     if not floats:

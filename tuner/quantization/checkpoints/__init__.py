@@ -1,1 +1,1 @@
-"""Folders that hold a quantised model: Tilewright's own, GPTQ's and AWQ's."""
+"""Reads quantised models from GGUF, GPTQ, AWQ and compressed-tensors files, and writes Tilewright's own format."""

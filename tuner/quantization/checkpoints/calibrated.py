@@ -1,60 +1,72 @@
-"""The layers of a calibrated model in our own checkpoint. Their tensors are those of the state dict."""
+"""Stores and restores the int8 layers of a calibrated model. Their tensors are those of the state dict."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
+from torch.nn import Module
 
 from tilewright.errors import InputError
-from tilewright.quantization.int8.modules import CONVOLUTIONS, Int8Layer, Quantizer, Unit, channel_shape
+from tilewright.quantization.checkpoints.checkpoint import StoredUnit
+from tilewright.quantization.int8.modules import (
+    CONVOLUTIONS,
+    Int8Layer,
+    Quantizer,
+    channel_shape,
+    float_weight,
+    unit_of,
+)
 from tilewright.quantization.plain_layers import weight_of
+from tilewright.quantization.swapping import Unit
 from tilewright.search_space.arguments import dtype_of, one_of
 from tilewright.search_space.specs import FLOATS
 
-Module = torch.nn.Module
 
-
-def described(model: Module) -> list[dict[str, Any]]:
-    """For each quantizer, its host and the float dtype of each layer that shares it."""
+def stored_units(modules: Mapping[str, Module]) -> list[StoredUnit]:
+    """Describe the int8 layers among a model's named modules, grouped by the quantizer that they share."""
     units: dict[Quantizer, dict[str, str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
+    for name, module in modules.items():
         if name and isinstance(module, Int8Layer):
             units.setdefault(module.quantizer, {})[name] = dtype_of(module.float_dtype)
-    return [{"host": quantizer.host, "layers": layers} for quantizer, layers in units.items()]
+    return [StoredUnit(host=quantizer.host, layers=layers) for quantizer, layers in units.items()]
 
 
-def take_unit(entry: Mapping[str, Any], tensors: dict[str, torch.Tensor], model: Module, dtype: Any) -> Unit:
-    """Its tensors leave `tensors`. The model is left as it is."""
+def take_unit(stored: StoredUnit, tensors: dict[str, torch.Tensor], model: Module, dtype: torch.dtype | None) -> Unit:
+    """Make a unit's layers, and remove their tensors from `tensors`. The model is left as it is."""
 
     def take(key: str, shape: tuple[int, ...], wanted: torch.dtype = torch.float32) -> torch.Tensor:
-        if (found := tensors.pop(key, None)) is None:
+        if (tensor := tensors.pop(key, None)) is None:
             raise InputError(f"{key} is missing")
-        if (found.shape, found.dtype) != (shape, wanted):
-            raise InputError(f"{key} is {found.dtype} {tuple(found.shape)}, and the model needs {wanted} {shape}")
-        return found.clone()
+        if (tensor.shape, tensor.dtype) != (shape, wanted):
+            raise InputError(f"{key} is {tensor.dtype} {tuple(tensor.shape)}, and the model needs {wanted} {shape}")
+        return tensor.clone()
 
     quantizer, layers = None, {}
-    if entry["host"] is not None:
-        _module(model, entry["host"])
-    for name, own_dtype in entry["layers"].items():
+    if stored["host"] is not None:
+        _module(model, stored["host"])
+    for name, stored_dtype in stored["layers"].items():
         old = _module(model, name)
-        if (weight := old.weight if type(old) in CONVOLUTIONS else weight_of(old)) is None:
+        if type(old) not in CONVOLUTIONS and weight_of(old) is None:
             raise InputError(f"{name} is a {type(old).__name__} in the model, not a float linear layer or convolution")
-        counts = weight.shape[1] * getattr(old, "groups", 1), len(weight)
-        inputs, outputs = (tuple(count if n < 0 else n for n in channel_shape(weight)) for count in counts)
-        multiplier, offset = (take(f"{name}.quantizer.{key}", inputs) for key in ("multiplier", "offset"))
-        quantizer = quantizer or Quantizer(multiplier, offset, entry["host"])
-        vectors = (take(f"{name}.{key}", outputs) for key in ("scale", "shift"))
-        layers[name] = Int8Layer(old, quantizer, take(f"{name}.codes", tuple(weight.shape), torch.int8), *vectors)
-        layers[name].float_dtype = dtype or getattr(torch, one_of("dtype", own_dtype, FLOATS))
-    if quantizer is None:
+        weight = float_weight(old)
+        input_shape = _vector_shape(weight, weight.shape[1] * getattr(old, "groups", 1))
+        multiplier, offset = (take(f"{name}.quantizer.{key}", input_shape) for key in ("multiplier", "offset"))
+        quantizer = quantizer or Quantizer(multiplier, offset, stored["host"])
+        codes = take(f"{name}.codes", tuple(weight.shape), torch.int8)
+        scale, shift = (take(f"{name}.{key}", _vector_shape(weight, len(weight))) for key in ("scale", "shift"))
+        layers[name] = Int8Layer(old, quantizer, codes, scale, shift)
+        layers[name].float_dtype = dtype or getattr(torch, one_of("dtype", stored_dtype, FLOATS))
+    if not layers:
         raise InputError("it lists a quantizer with no layer")
-    return Unit(quantizer, layers)
+    return unit_of(layers)
 
 
-def _module(model: Module, name: str) -> Any:
+def _vector_shape(weight: torch.Tensor, channels: int) -> tuple[int, ...]:
+    return tuple(channels if extent < 0 else extent for extent in channel_shape(weight))
+
+
+def _module(model: Module, name: str) -> Module:
     try:
         return model.get_submodule(name)
     except AttributeError:

@@ -1,10 +1,10 @@
-"""Folders of the compressed-tensors library, as llm-compressor writes them. A layer's tensors show its format."""
+"""Reads folders of the compressed-tensors library, as llm-compressor writes them. A layer's tensors show its format."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,14 +22,24 @@ _KNOWN = {
 _UNUSED = ("input_scale", "input_zero_point", "output_scale", "output_zero_point", "q_scale", "k_scale", "v_scale")
 
 
+class Scheme(NamedTuple):
+    """A scheme has the bits of a weight's codes, and the inputs and the rows that share a scale."""
+
+    bits: int
+    group_size: int | None
+    block_rows: int
+
+
 @dataclass(frozen=True)
 class CompressedConfig:
-    """Attributes:
-    schemes: Each weight's bits, the inputs in its group, and the rows in its block, as far as it has those.
-    activations: "int8", if every scheme asks for that.
+    """These settings say how a compressed-tensors folder stores its layers.
+
+    Attributes:
+        schemes: The schemes that the folder's weights may have.
+        activations: "int8", if every scheme asks for that.
     """
 
-    schemes: tuple[tuple[int, int | None, int], ...]
+    schemes: tuple[Scheme, ...]
     activations: str | None
     marker = "weight_scale"
 
@@ -43,6 +53,7 @@ class CompressedConfig:
 
 
 def read_config(settings: Mapping[str, Any]) -> CompressedConfig:
+    """Read the `quantization_config` of config.json, and refuse what is not supported."""
     if unknown := [key for key, value in settings.items() if value and key not in _KNOWN]:
         raise InputError(f"config.json has a {unknown[0]}, which changes what the weights mean and is not supported")
     try:
@@ -53,17 +64,18 @@ def read_config(settings: Mapping[str, Any]) -> CompressedConfig:
             if form is not None and form not in _FORMATS:
                 raise InputError(f"it has the format {form!r}; {', '.join(_FORMATS[:-1])} can be read")
         schemes = []
-        for own in (group["weights"] for group in groups):
-            rows, inputs = own.get("block_structure") or (1, own.get("group_size"))
-            schemes.append((int(own["num_bits"]), int(inputs) if inputs and inputs > 0 else None, int(rows)))
-        inputs = [group.get("input_activations") or {} for group in groups]
-        narrow = all((own.get("type"), own.get("num_bits")) == ("int", 8) for own in inputs)
+        for weights in (group["weights"] for group in groups):
+            rows, inputs = weights.get("block_structure") or (1, weights.get("group_size"))
+            schemes.append(Scheme(int(weights["num_bits"]), int(inputs) if inputs and inputs > 0 else None, int(rows)))
+        roundings = [group.get("input_activations") or {} for group in groups]
+        int8_inputs = all((rounding.get("type"), rounding.get("num_bits")) == ("int", 8) for rounding in roundings)
     except InputError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"its config_groups are not those of compressed-tensors: {error!r}") from None
-    return CompressedConfig(tuple(schemes), "int8" if narrow else None)
+    return CompressedConfig(tuple(schemes), "int8" if int8_inputs else None)
 
 
 def without_unused(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Leave out the scales and zero points of activations and of the cache."""
     return {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[2] not in _UNUSED}

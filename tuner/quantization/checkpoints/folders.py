@@ -1,88 +1,40 @@
-"""Saving and loading a quantised model."""
+"""`save_quantized` and `load_quantized`."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn import Module
 
-from tilewright import temporary
+from tilewright import transformers_compat
 from tilewright.errors import InputError
-from tilewright.models.sources import hugging_face
 from tilewright.quantization import plain_layers
-from tilewright.quantization.calibration.low_bit import replacement
-from tilewright.quantization.checkpoints import adaptation, calibrated, files
-from tilewright.quantization.checkpoints.files import OWN_FILE, OWN_VERSION, Checkpoint
+from tilewright.quantization.checkpoints import adaptation, calibrated, files, own_format
+from tilewright.quantization.checkpoints.checkpoint import Checkpoint
 from tilewright.quantization.checkpoints.gguf import reading as gguf
-from tilewright.quantization.int8.calibration import install
+from tilewright.quantization.low_bit import DatabasePath, replacement
 from tilewright.quantization.quantized_embedding import OWN_TABLE, QuantizedEmbedding, scale_of
 from tilewright.quantization.quantized_linear import QuantizedLinear
+from tilewright.quantization.swapping import Unit, swap
 from tilewright.records.store.connection import path_of
 from tilewright.search_space.arguments import dtype_of, one_of
 from tilewright.search_space.specs import FLOATS
 
-Module = torch.nn.Module
-
-# Older checkpoints hold these, which models now compute.
+# Older checkpoints of transformers hold these tensors, which its models compute.
 _OBSOLETE = ("rotary_emb.inv_freq", "attn.bias", "attn.masked_bias", "position_ids")
 
 
 def save_quantized(model: Module, folder: str | os.PathLike[str]) -> Path:
     """Write the model's state, and its configuration if it is from transformers, as one file in `folder`."""
-    modules = dict(model.named_modules(remove_duplicate=False)) if isinstance(model, Module) else {}
-    layers = {name: module.op for name, module in modules.items() if name and isinstance(module, QuantizedLinear)}
-    if not (units := calibrated.described(model) if modules else []) and not layers:
-        raise InputError("expected a model with low-bit layers, as after tilewright.quantize")
-    if odd := [name for name, op in layers.items() if op.epilogue or op.out_dtype != op.dtype]:
-        raise InputError(f"{odd[0]} has an epilogue or an out_dtype of its own; save the model's state_dict instead")
-    tensors: dict[str, torch.Tensor] = {}
-    names: dict[Any, str] = {}
-    tied = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if (first := names.setdefault(tensor, name)) == name:
-            tensors[name] = tensor.detach().contiguous()
-        else:
-            tied[name] = first
-    config, generation = (_settings(model, name) for name in ("config", "generation_config"))
-    tables = {layer: name for name, layer in modules.items() if name in layers}
-    embeddings = {name: tables.get(own.table) for name, own in modules.items() if isinstance(own, QuantizedEmbedding)}
-    if stray := [name for name, table in embeddings.items() if table is None]:
-        raise InputError(f"{stray[0]} shares the weight of a head that is no part of the model; save the whole model")
-    described = {
-        "version": OWN_VERSION,
-        "layers": {name: {"activations": op.activations, "dtype": op.dtype} for name, op in layers.items()},
-        "tied": tied,
-        "config": config and {**config, "architectures": [_class_name(model)]},
-        "generation": generation,
-        **{name: own for name, own in (("calibrated", units), ("embeddings", embeddings)) if own},
-    }
-    path, safetensors = path_of("folder", folder) / OWN_FILE, hugging_face.optional("safetensors")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.replacing(path) as draft:
-            draft.touch()
-            mode = draft.stat().st_mode  # the umask's; safetensors makes a file that only its owner can read
-            hugging_face.optional("safetensors.torch").save_file(tensors, draft, {"tilewright": json.dumps(described)})
-            draft.chmod(mode)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"cannot write {path}: {error}") from None
+    path = path_of("folder", folder) / own_format.FILE_NAME
+    own_format.write(model, path)
     return path
-
-
-def _class_name(model: Module) -> str:
-    """Name a class that is not transformers' own with its module, so that no stock class is built in its place."""
-    kind = type(model)
-    return kind.__name__ if kind.__module__.startswith("transformers.") else f"{kind.__module__}.{kind.__name__}"
-
-
-def _settings(model: Module, name: str) -> Any:
-    settings: Any = getattr(model, name, None)
-    return json.loads(settings.to_json_string()) if hasattr(settings, "to_json_string") else None
 
 
 def load_quantized(
@@ -93,126 +45,162 @@ def load_quantized(
     activations: str | None = None,
     db: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """The model in a GGUF file, or in a folder from GPTQ, AWQ, auto-round, compressed-tensors or `save_quantized`.
+    """Load the model in a GGUF file, or in a folder from GPTQ, AWQ, auto-round, compressed-tensors or `save_quantized`.
 
     Its float weights are never made.
 
     Args:
-        model: One of the same structure, to load into. Default: built by transformers, from the folder.
-        dtype: Of the inputs and the other weights. Default: the given model's, or as we saved it, or float32.
-        activations, db: As for `tilewright.quantize`. Default: as the folder says, or float32.
+        model: A model of the same structure, to load into. Default: transformers builds one from the folder.
+        dtype: The dtype of the inputs and of the other weights. Default: that of `model`, or else the one that
+            `save_quantized` stored, or else float32.
+        activations, db: These are the options of `tilewright.quantize`. Default: as the folder says, or float32.
     """
     folder = path_of("folder", folder)
-    wanted = dtype and getattr(torch, one_of("dtype", dtype_of(dtype), FLOATS))
+    float_dtype = getattr(torch, one_of("dtype", dtype_of(dtype), FLOATS)) if dtype else None
     checkpoint = gguf.read(folder) if files.is_gguf(folder) else files.read(folder)
-    activations = activations or (checkpoint.settings.activations if checkpoint.settings else None)
+    activations = activations or (checkpoint.foreign.activations if checkpoint.foreign else None)
     try:
-        built = _built(checkpoint) if model is None else model
-        if not isinstance(built, Module):
+        target = _build(checkpoint) if model is None else model
+        if not isinstance(target, Module):
             raise InputError(f"model must be a torch module, not a {type(model).__name__}")
-        as_saved = checkpoint.settings is None and model is None
-        with contextlib.ExitStack() as undo:
-            adaptation.adapt(checkpoint, built, undo)
-            layers = {
-                name: _layer(checkpoint, built, name, wanted, as_saved, activations, db) for name in checkpoint.layers
-            }
-            units = [calibrated.take_unit(entry, checkpoint.tensors, built, wanted) for entry in checkpoint.calibrated]
-            new: dict[str, Module] = {name: layer for name, layer in layers.items() if not _owner(checkpoint, name)}
-            new |= {name: _embedding(built, name, table, layers) for name, table in checkpoint.embeddings.items()}
-            values = _values(checkpoint, built, {*layers, *new, *(name for unit in units for name in unit.layers)})
-            undo.pop_all()
+        keeps_dtypes = checkpoint.foreign is None and model is None
+        _Loader(checkpoint, target, float_dtype, keeps_dtypes, activations, db).load()
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
-    plain_layers.swap(built, new)
     if model is None:
-        vars(built)["name_or_path"] = str(folder)
-    install(built, units, contextlib.ExitStack())
-    for tensor, found in values.items():
-        own = found.dtype if as_saved else tensor.dtype
-        # A copy, so that the model does not depend on the file.
-        copy = found.to(wanted or own if found.is_floating_point() else own, copy=True)
-        if tensor.is_meta:
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
-            torch.utils.swap_tensors(tensor, torch.nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy)
-        else:
-            tensor.data = copy
-    return built
+        vars(target)["name_or_path"] = str(folder)
+    return target
 
 
-def _built(checkpoint: Checkpoint) -> Any:
+def _build(checkpoint: Checkpoint) -> Module:
+    """Have transformers build the checkpoint's model, with parameters that have no memory yet."""
     if checkpoint.config is None:
         raise InputError("it has no configuration to build a model from; pass model=")
-    model = hugging_face.skeleton(checkpoint.config)
+    model = transformers_compat.skeleton(checkpoint.config)
     if checkpoint.generation and model.can_generate():
         try:
             model.generation_config = type(model.generation_config).from_dict(dict(checkpoint.generation))
         except (TypeError, ValueError) as error:
             raise InputError(f"its generation settings are wrong: {error}") from None
+    assert isinstance(model, Module)
     return model
 
 
-def _part(model: Module, name: str) -> Any:
-    try:
-        return model.get_submodule(name)
-    except AttributeError:
-        raise InputError(f"the model has no layer {name}") from None
+@dataclass(frozen=True)
+class _Loader:
+    """A loader puts a checkpoint's layers and tensors into a model.
 
+    Attributes:
+        dtype: The float dtype that the user asked for, if any.
+        keeps_dtypes: Where the user asked for none, floats keep their stored dtype, and do not take the model's.
+    """
 
-def _owner(checkpoint: Checkpoint, layer: str) -> str | None:
-    """The embedding whose own table the layer is."""
-    return next((name for name in checkpoint.embeddings if layer == f"{name}.{OWN_TABLE}"), None)
+    checkpoint: Checkpoint
+    model: Module
+    dtype: torch.dtype | None
+    keeps_dtypes: bool
+    activations: str | None
+    db: DatabasePath
 
+    def load(self) -> None:
+        """Load the checkpoint. If it does not fit, the model is left as it was."""
+        checkpoint = self.checkpoint
+        with contextlib.ExitStack() as undo:
+            adaptation.adapt(checkpoint, self.model, undo)
+            layers = {name: self._layer(name) for name in checkpoint.layers}
+            units = [
+                calibrated.take_unit(stored, checkpoint.tensors, self.model, self.dtype)
+                for stored in checkpoint.calibrated
+            ]
+            linear_layers = {name: layer for name, layer in layers.items() if not self._embedding_with_table(name)}
+            embeddings = {name: self._embedding(name, table, layers) for name, table in checkpoint.embeddings.items()}
+            units += [Unit(linear_layers), Unit(embeddings)]
+            values = self._other_tensors({*layers, *(name for unit in units for name in unit.layers)})
+            undo.pop_all()
+        swap(self.model, units)
+        for tensor, value in values.items():
+            self._assign(tensor, value)
 
-def _embedding(model: Module, name: str, table: str, layers: Mapping[str, QuantizedLinear]) -> Module:
-    scale = scale_of(old := _part(model, name))
-    if table not in layers or (layers[table].op.n, layers[table].op.k) != (old.num_embeddings, old.embedding_dim):
-        raise InputError(f"{name} is to read {table}, which is no low-bit layer of its shape")
-    return QuantizedEmbedding(layers[table], scale, tied=table != f"{name}.{OWN_TABLE}")
+    def _submodule(self, name: str) -> Module:
+        try:
+            return self.model.get_submodule(name)
+        except AttributeError:
+            raise InputError(f"the model has no layer {name}") from None
 
+    def _embedding_with_table(self, layer: str) -> str | None:
+        """Return the name of the embedding whose private table this layer is, if it is one."""
+        return next((name for name in self.checkpoint.embeddings if layer == f"{name}.{OWN_TABLE}"), None)
 
-def _layer(
-    checkpoint: Checkpoint, model: Module, name: str, dtype: Any, as_saved: bool, activations: str | None, db: Any
-) -> QuantizedLinear:
-    old = _part(model, _owner(checkpoint, name) or name)
-    if isinstance(old, torch.nn.Embedding) and _owner(checkpoint, name):
-        old = torch.nn.Linear(old.embedding_dim, old.num_embeddings, False, "meta", old.weight.dtype).train(
-            old.training
-        )
-    if isinstance(old := getattr(old, OWN_TABLE, old), QuantizedLinear):
-        shape, own_dtype = (old.op.n, old.op.k), old.op.dtype
-    elif (float_weight := plain_layers.weight_of(old)) is not None:
-        shape, own_dtype = (len(float_weight), float_weight.shape[1]), dtype_of(float_weight.dtype)
-    else:
-        raise InputError(f"{name} is a {type(old).__name__} in the model, not a linear layer")
-    try:
-        weight = checkpoint.take_weight(name, shape[1])
-        if saved := checkpoint.arithmetic.get(name):
-            activations, own_dtype = activations or saved["activations"], saved["dtype"] if as_saved else own_dtype
-        if weight.shape != shape:
-            raise InputError(f"its weight has shape {weight.shape}, and the model's {shape}")
-        bias = checkpoint.tensors.pop(f"{name}.bias", None)
-        if old.bias is None:  # some writers give every layer one, of zeros
-            bias = bias if bias is not None and bias.any() else None
-        elif bias is None:
-            raise InputError("its bias is missing")
-        return replacement(old, weight, bias, dtype or own_dtype, activations, db)
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
+    def _embedding(self, name: str, table: str, layers: Mapping[str, QuantizedLinear]) -> QuantizedEmbedding:
+        old = self._submodule(name)
+        scale, shape = scale_of(old), (vars(old)["num_embeddings"], vars(old)["embedding_dim"])
+        if table not in layers or (layers[table].op.n, layers[table].op.k) != shape:
+            raise InputError(f"{name} is to read {table}, which is no low-bit layer of its shape")
+        return QuantizedEmbedding(layers[table], scale, tied=table != f"{name}.{OWN_TABLE}")
 
+    def _replaced_layer(self, name: str) -> Module:
+        """Return the model's layer that a low-bit layer replaces. An embedding is returned as a linear layer."""
+        embedding = self._embedding_with_table(name)
+        old = self._submodule(embedding or name)
+        if embedding and isinstance(old, torch.nn.Embedding):
+            as_linear = torch.nn.Linear(old.embedding_dim, old.num_embeddings, False, "meta", old.weight.dtype)
+            return as_linear.train(old.training)
+        return old.table if isinstance(old, QuantizedEmbedding) else old
 
-def _values(checkpoint: Checkpoint, model: Module, layers: Any) -> dict[torch.Tensor, torch.Tensor]:
-    """What each of the model's other tensors will hold. A tied one needs only one of its names."""
-    own = {name: t for name, t in model.state_dict(keep_vars=True).items() if name.rpartition(".")[0] not in layers}
-    values: dict[torch.Tensor, torch.Tensor] = {}
-    for name, found in checkpoint.tensors.items():
-        if name not in own:
-            if not name.endswith(_OBSOLETE):
+    def _layer(self, name: str) -> QuantizedLinear:
+        old = self._replaced_layer(name)
+        if isinstance(old, QuantizedLinear):
+            shape, dtype = (old.op.n, old.op.k), old.op.dtype
+        elif (float_weight := plain_layers.weight_of(old)) is not None:
+            shape, dtype = (len(float_weight), float_weight.shape[1]), dtype_of(float_weight.dtype)
+        else:
+            raise InputError(f"{name} is a {type(old).__name__} in the model, not a linear layer")
+        activations = self.activations
+        if arithmetic := self.checkpoint.arithmetic.get(name):
+            activations = activations or arithmetic["activations"]
+            dtype = arithmetic["dtype"] if self.keeps_dtypes else dtype
+        try:
+            weight = self.checkpoint.take_weight(name, shape[1])
+            if weight.shape != shape:
+                raise InputError(f"its weight has shape {weight.shape}, and the model's {shape}")
+            bias = self.checkpoint.tensors.pop(f"{name}.bias", None)
+            if old.bias is None:  # some writers give every layer a bias of zeros
+                bias = bias if bias is not None and bias.any() else None
+            elif bias is None:
+                raise InputError("its bias is missing")
+            return replacement(old, weight, bias, self.dtype or dtype, activations, self.db)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+
+    def _other_tensors(self, replaced: Collection[str]) -> dict[torch.Tensor, torch.Tensor]:
+        """Return the stored value of each tensor outside the replaced layers. A tied one needs only one name."""
+        state = self.model.state_dict(keep_vars=True)
+        tensors = {name: tensor for name, tensor in state.items() if name.rpartition(".")[0] not in replaced}
+        values: dict[torch.Tensor, torch.Tensor] = {}
+        for name, value in self.checkpoint.tensors.items():
+            if name not in tensors:
+                if name.endswith(_OBSOLETE):
+                    continue
                 raise InputError(f"the model has no place for {name}")
-        elif found.shape != own[name].shape:
-            raise InputError(f"{name} has shape {tuple(found.shape)}, and the model's {tuple(own[name].shape)}")
-        elif (first := values.setdefault(own[name], found)) is not found and not torch.equal(first, found):
-            raise InputError(f"the model ties {name} to another weight, and the checkpoint's differ")
-    if missing := [name for name, tensor in own.items() if tensor not in values]:
-        others = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise InputError(f"{missing[0]} is missing{others}")
-    return values
+            if value.shape != tensors[name].shape:
+                raise InputError(f"{name} has shape {tuple(value.shape)}, and the model's {tuple(tensors[name].shape)}")
+            first_value = values.setdefault(tensors[name], value)
+            if first_value is not value and not torch.equal(first_value, value):
+                raise InputError(f"the model ties {name} to another weight, and the checkpoint's differ")
+        if missing := [name for name, tensor in tensors.items() if tensor not in values]:
+            others = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
+            raise InputError(f"{missing[0]} is missing{others}")
+        return values
+
+    def _assign(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        """Give a tensor of the model a copy of its value, so that the model does not depend on the file."""
+        dtype = value.dtype if self.keeps_dtypes else tensor.dtype
+        if self.dtype and value.is_floating_point():
+            dtype = self.dtype
+        copy = value.to(dtype, copy=True)
+        if not tensor.is_meta:
+            tensor.data = copy
+        elif isinstance(tensor, torch.nn.Parameter):
+            torch.utils.swap_tensors(tensor, torch.nn.Parameter(copy, tensor.requires_grad))
+        else:
+            torch.utils.swap_tensors(tensor, copy)

@@ -1,1 +1,1 @@
-"""Calibrated 8-bit models: their modules, and how they are fitted and chosen."""
+"""Models whose activations are int8 with fixed steps: their modules, and how those are observed and fitted."""

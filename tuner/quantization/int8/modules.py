@@ -1,46 +1,59 @@
-"""The torch modules of a calibrated model. No buffer has one axis: a compiled model would compare it in every call."""
+"""The torch modules of a calibrated model.
+
+Every buffer has at least two axes, because a compiled model compares its vectors with their copies in every call.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from tilewright.errors import InputError
 from tilewright.graph.int8_operators import CONVOLUTION, DEQUANTIZE, LINEAR, QUANTIZE
-from tilewright.quantization import save_guard
+from tilewright.quantization.plain_layers import weight_of
+from tilewright.quantization.swapping import Unit
 from tilewright.search_space.ir.codes import ESCAPE
+from tilewright.transformers_compat import RefusesSavePretrained
 
-Module = torch.nn.Module
 CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d)
-_WINDOW = ("in_channels", "out_channels", "kernel_size", "stride", "dilation", "groups", "padding_mode")
+_CONVOLUTION_ATTRIBUTES = ("in_channels", "out_channels", "kernel_size", "stride", "dilation", "groups", "padding_mode")
 
 
 def channel_shape(weight: Tensor) -> tuple[int, ...]:
-    """That of a vector which is broadcast over a layer's input or result."""
+    """Return the shape of a vector of channels that broadcasts over the input or the result of a weight's layer."""
     return (1, -1) if weight.ndim == 2 else (-1, *[1] * (weight.ndim - 2))
 
 
-def padding_of(layer: Any) -> tuple[int, ...] | None:
-    """A convolution's, if it is as many zeros on both sides."""
+def float_weight(layer: Module) -> Tensor:
+    """Return the weight of a plain linear layer or convolution, with the output channels first."""
+    weight = weight_of(layer)
+    return layer.get_parameter("weight").detach() if weight is None else weight
+
+
+def padding_of(layer: torch.nn.Conv1d | torch.nn.Conv2d) -> tuple[int, ...] | None:
+    """Return a convolution's padding along each axis, or None unless it is as many zeros on both sides."""
     if layer.padding_mode != "zeros":
         return None
     if not isinstance(layer.padding, str):
         return tuple(layer.padding)
-    spans = zip(layer.kernel_size, layer.dilation, strict=True)
-    totals = [(taps - 1) * apart * (layer.padding == "same") for taps, apart in spans]
+    if layer.padding == "valid":
+        return (0,) * len(layer.kernel_size)
+    totals = [(taps - 1) * dilation for taps, dilation in zip(layer.kernel_size, layer.dilation, strict=True)]
     return None if any(total % 2 for total in totals) else tuple(total // 2 for total in totals)
 
 
 class Quantizer(Module):
-    """Rounds a tensor to codes, with a step and a zero point for each channel. Layers that read one tensor share it.
+    """A quantizer rounds a tensor to codes, with a step and a zero point for each channel.
 
-    Within the calibrated range a code fits in a byte. Outside it, the code is as large as it needs to be.
+    Layers that read the same tensor share one. Within the calibrated range a code fits in a byte. Outside it, the code
+    is as large as it needs to be, and is said to spill.
 
     Attributes:
+        multiplier: The inverse of each channel's step.
+        offset: Each channel's zero point plus 0.5, so that truncating rounds to the nearest code.
         host: The name of the module, if any, whose input it rounds: see `round_input`.
     """
 
@@ -54,18 +67,22 @@ class Quantizer(Module):
         self.register_buffer("offset", offset.clamp(max=ESCAPE - 0.5))
         self.host = host
 
-    def forward(self, x: Tensor) -> Any:
-        return QUANTIZE(x.detach(), self.multiplier, self.offset)
+    def forward(self, x: Tensor) -> Tensor:
+        codes: Tensor = QUANTIZE(x.detach(), self.multiplier, self.offset)
+        return codes
 
-    def round_input(self, _: Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """A hook for the block that hands its input to a convolution. Its residual connection then reads the same
-        codes, and no float tensor has to be stored beside them."""
+    def round_input(self, _: Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        """Round the input of the host, as its forward pre-hook.
+
+        The host is a block that hands its input to a convolution. Its residual connection then reads the same codes,
+        and no float tensor has to be stored beside them.
+        """
         if not args:
             return None
         return DEQUANTIZE(self(args[0]), self.multiplier, self.offset, args[0].dtype), *args[1:]
 
 
-class Int8Layer(Module):
+class Int8Layer(RefusesSavePretrained, Module):
     """A linear layer or a convolution: scale · Σ (x's codes − their zero points) · `codes` + shift.
 
     Args:
@@ -76,22 +93,21 @@ class Int8Layer(Module):
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, like: Any, quantizer: Quantizer, codes: Tensor, scale: Tensor, shift: Tensor) -> None:
+    def __init__(self, like: Module, quantizer: Quantizer, codes: Tensor, scale: Tensor, shift: Tensor) -> None:
         super().__init__()
-        self.quantizer, self.float_dtype = quantizer, like.weight.dtype
+        self.quantizer, self.float_dtype = quantizer, like.get_parameter("weight").dtype
         for name, tensor in (("codes", codes), ("scale", scale), ("shift", shift)):
             self.register_buffer(name, tensor)
-        if codes.ndim == 2:
+        if isinstance(like, CONVOLUTIONS):
+            vars(self).update({name: getattr(like, name) for name in _CONVOLUTION_ATTRIBUTES}, padding=padding_of(like))
+        else:
             self.out_features, self.in_features = codes.shape
             self._transposed = not isinstance(like, torch.nn.Linear)  # as GPT-2's Conv1D is
-        else:
-            vars(self).update({name: getattr(like, name) for name in _WINDOW}, padding=padding_of(like))
         self.train(like.training)
-        save_guard.refuse_saving(Int8Layer)
 
     @property
     def weight(self) -> Tensor:
-        """What its codes stand for, as a new tensor."""
+        """Return the float weight that the codes stand for, as a new tensor."""
         groups = getattr(self, "groups", 1)
         codes = self.codes.reshape(groups, -1, self.codes.shape[1], self.codes[0, 0].numel())
         values = codes * self.scale.view(groups, -1, 1, 1) * self.quantizer.multiplier.view(groups, 1, -1, 1)
@@ -102,35 +118,26 @@ class Int8Layer(Module):
     def bias(self) -> Tensor:
         return self.shift.flatten().to(self.float_dtype)
 
-    def forward(self, input: Tensor) -> Any:
-        if not (x := input).is_floating_point():
+    def forward(self, input: Tensor) -> Tensor:
+        x = input  # callers may pass it by torch's name for it
+        if not x.is_floating_point():
             raise InputError(f"an int8 layer takes floats, not {x.dtype}")
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
         constants = self.quantizer.offset, self.codes, self.scale, self.shift, dtype
         if self.codes.ndim == 2:
             codes = self.quantizer(x if x.ndim > 1 else x[None]).reshape(-1, x.shape[-1])
-            return LINEAR(codes, *constants).view(*x.shape[:-1], self.out_features)
+            rows: Tensor = LINEAR(codes, *constants)
+            return rows.view(*x.shape[:-1], self.out_features)
         batched = x.ndim == self.codes.ndim
         codes = self.quantizer(x if batched else x[None])
-        result = CONVOLUTION(codes, *constants, self.stride, self.padding, self.dilation, self.groups)
+        result: Tensor = CONVOLUTION(codes, *constants, self.stride, self.padding, self.dilation, self.groups)
         return result if batched else result[0]
 
     def extra_repr(self) -> str:
         return "×".join(map(str, self.codes.shape))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        save_guard.refuse_saving(Int8Layer)
 
-
-@dataclass(frozen=True)
-class Unit:
-    """Layers that read one tensor, and so become int8 together. A layer is listed under each of its names."""
-
-    quantizer: Quantizer
-    layers: Mapping[str, Int8Layer]
-
-    def hook(self, model: Module) -> Sequence[Any]:
-        """Returns the handles."""
-        host = self.quantizer.host
-        return [] if host is None else [model.get_submodule(host).register_forward_pre_hook(self.quantizer.round_input)]
+def unit_of(layers: Mapping[str, Int8Layer]) -> Unit:
+    """Return the unit of layers that share a quantizer, with the hook that the quantizer's host needs."""
+    quantizer = next(iter(layers.values())).quantizer
+    return Unit(layers, {} if quantizer.host is None else {quantizer.host: quantizer.round_input})

@@ -13,9 +13,8 @@ from typing import Any
 import torch
 
 from tilewright.ops import registry
-from tilewright.quantization.int8.modules import CONVOLUTIONS, padding_of
+from tilewright.quantization.int8.modules import CONVOLUTIONS, float_weight, padding_of
 from tilewright.quantization.int8.observing import Readers
-from tilewright.quantization.plain_layers import weight_of
 from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.cpu.costs import L2_BYTES_PER_CYCLE
 from tilewright.search_space.hardware import Hardware, detect
@@ -52,7 +51,7 @@ def _times(unit: Readers, hardware: Hardware) -> tuple[float, float]:
     if unit.follows_a_layer:
         if all(getattr(layer, "groups", 1) > 1 for layer in unit.layers):
             in_int8 = min(in_int8, in_floats)  # the model of a sliding sum counts the widening of codes, and no bytes
-        # In floats it would break a chain of int8 layers: wide tensors go in and out, and the result must be rounded.
+        # In floats it would break a chain of int8 layers: float tensors go in and out, and the result must be rounded.
         in_floats += 2 * math.prod(shape) * (DTYPE_BYTES[dtype] - 1) / L2_BYTES_PER_CYCLE + rounding
     else:
         in_int8 += rounding
@@ -67,12 +66,10 @@ def _cycles(op: PlannedOperator, hardware: Hardware) -> float:
     return min(space.estimate(space.nearest({ALGORITHM: name})) for name in op.plans(1))
 
 
-def _operators(layer: Any, shape: tuple[int, ...], dtype: str) -> tuple[PlannedOperator, PlannedOperator]:
+def _operators(layer: torch.nn.Module, shape: tuple[int, ...], dtype: str) -> tuple[PlannedOperator, PlannedOperator]:
     """Return the layer's operator in floats and in int8, for an input of this shape."""
     if not isinstance(layer, CONVOLUTIONS):
-        weight = weight_of(layer)
-        assert weight is not None
-        m, (n, k) = math.prod(shape[:-1]), weight.shape
+        m, (n, k) = math.prod(shape[:-1]), float_weight(layer).shape
         return Linear(m, n, k, dtype=dtype), Int8Linear(m, n, k, dtype, x_dtype=CODES)
     axes = len(layer.kernel_size)
     height, width = (1, *shape[-axes:])[-2:]

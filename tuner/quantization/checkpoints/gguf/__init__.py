@@ -1,1 +1,1 @@
-"""GGUF files, as llama.cpp reads them."""
+"""Reads GGUF files as llama.cpp does."""

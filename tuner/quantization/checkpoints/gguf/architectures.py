@@ -1,4 +1,4 @@
-"""What the metadata and the names of a GGUF file mean to transformers."""
+"""Translates a GGUF file's metadata and tensor names into a configuration and the names of transformers."""
 
 from __future__ import annotations
 
@@ -61,13 +61,15 @@ _USUAL_YARN = {
 
 @dataclass(frozen=True)
 class Architecture:
-    """How the files of one architecture map to a model of transformers.
+    """An architecture says how its GGUF files map to a model of transformers.
 
     Attributes:
-        settings: Makes the model's configuration from the keys under the architecture's name, and the tensors' shapes.
-        paired: Whether the rows of q and k have each rotary pair side by side, where transformers has two halves.
-        norm_offset: What the file has added to the weights of norms.
-        transposed: Whether the blocks' float weights are (k, n) in transformers.
+        model: The name of the class in transformers.
+        settings: The function that makes the model's configuration from the architecture's keys and the shapes.
+        names: The name in transformers of each part of a tensor's name.
+        paired: The rows of q and k have each rotary pair side by side, where transformers has two halves.
+        norm_offset: The number that the file has added to the weights of norms.
+        transposed: The blocks' float weights are (k, n) in transformers.
     """
 
     model: str
@@ -78,11 +80,12 @@ class Architecture:
     transposed: bool = False
 
     def name_of(self, tensor: str) -> str:
-        found = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", tensor)
-        if not found or found[2] not in self.names:
+        """Return the name that a tensor of the file has in transformers."""
+        match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", tensor)
+        if not match or match[2] not in self.names:
             raise InputError(f"it has the tensor {tensor[:100]}, which is not supported")
-        block = f"{self.names['blk']}.{found[1]}." if found[1] else ""
-        return f"{block}{self.names[found[2]]}.{found[3]}"
+        block = f"{self.names['blk']}.{match[1]}." if match[1] else ""
+        return f"{block}{self.names[match[2]]}.{match[3]}"
 
     def config(self, keys: Metadata, shapes: Shapes) -> dict[str, Any]:
         """Return the model's configuration, and refuse the features that it cannot express."""
@@ -280,12 +283,13 @@ ARCHITECTURES = {
 
 
 def with_rope_factors(config: Mapping[str, Any], factors: torch.Tensor) -> dict[str, Any]:
-    """The file has Llama 3's scaling of the rotary frequencies as a tensor, and transformers as a formula."""
-    own, low, high, length = config.get("rope_parameters", {}), 1.0, 4.0, 8192
-    if own.get("rope_type") == "default" and factors.shape == (config["head_dim"] // 2,):
-        frequencies = own["rope_theta"] ** -(torch.arange(len(factors), dtype=torch.float64) / len(factors))
+    """Add Llama 3's scaling of the rotary frequencies, which the file has as a tensor and transformers as a formula."""
+    rotary = config.get("rope_parameters", {})
+    low, high, length = 1.0, 4.0, 8192  # the constants of Llama 3's formula
+    if rotary.get("rope_type") == "default" and factors.shape == (config["head_dim"] // 2,):
+        frequencies = rotary["rope_theta"] ** -(torch.arange(len(factors), dtype=torch.float64) / len(factors))
         kept, factor = ((length * frequencies / math.tau - low) / (high - low)).clamp(0, 1), float(factors.max())
         if torch.allclose(1 / (kept + (1 - kept) / factor), factors.double(), rtol=1e-4):
             ends = {"low_freq_factor": low, "high_freq_factor": high, "original_max_position_embeddings": length}
-            return {**config, "rope_parameters": {**own, **ends, "rope_type": "llama3", "factor": factor}}
+            return {**config, "rope_parameters": {**rotary, **ends, "rope_type": "llama3", "factor": factor}}
     raise InputError(f"its {ROPE_FACTORS} is not Llama 3's scaling, which is the only one that is supported")

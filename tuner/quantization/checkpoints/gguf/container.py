@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tilewright.errors import InputError
-from tilewright.models.sources.hugging_face import optional
 from tilewright.quantization.checkpoints.gguf.metadata import Metadata
+from tilewright.transformers_compat import optional
 
 if TYPE_CHECKING:
     from gguf import ReaderTensor

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tilewright.errors import InputError
-from tilewright.models.sources.hugging_face import optional
 from tilewright.ops.quantized_weight import QuantizedWeight
-from tilewright.quantization.checkpoints.files import Checkpoint
+from tilewright.quantization.checkpoints.checkpoint import Checkpoint
 from tilewright.quantization.checkpoints.gguf import architectures, container
 from tilewright.quantization.checkpoints.gguf.architectures import ARCHITECTURES, EMBEDDING, ROPE_FACTORS, Architecture
 from tilewright.quantization.checkpoints.gguf.blocks import TYPES, BlockType
@@ -21,6 +20,7 @@ from tilewright.quantization.checkpoints.gguf.generation import generation_setti
 from tilewright.quantization.checkpoints.gguf.metadata import Metadata
 from tilewright.quantization.checkpoints.gguf.vocabulary import Vocabulary, read_vocabulary
 from tilewright.quantization.quantized_embedding import OWN_TABLE
+from tilewright.transformers_compat import optional
 
 if TYPE_CHECKING:
     from gguf import ReaderTensor
@@ -33,7 +33,7 @@ _DESCRIPTIVE_KEYS = ("general.*", "split.*", "quantize.*", "training.*", "mrader
 
 @dataclass(frozen=True)
 class Blocks:
-    """The type of each low-bit layer, whose tensor is the bytes of its rows."""
+    """This is GGUF's layout: a low-bit layer's tensor is the bytes of its rows, in blocks of the layer's type."""
 
     types: Mapping[str, BlockType]
     marker = "blocks"
@@ -82,7 +82,7 @@ def _checkpoint(metadata: Metadata, stored: Mapping[str, ReaderTensor]) -> Check
     generation = generation_settings(metadata, vocabulary)
     metadata.ignore(*_DESCRIPTIVE_KEYS, "tokenizer.*")  # `tokenizer_files` answers for the tokenizer's keys
     metadata.refuse_the_rest()
-    embedding, head = (architecture.name_of(each).removesuffix(".weight") for each in (EMBEDDING, _HEAD))
+    embedding, head = (architecture.name_of(key).removesuffix(".weight") for key in (EMBEDDING, _HEAD))
     tensors: dict[str, torch.Tensor] = {}
     types, embeddings = dict[str, BlockType](), dict[str, str]()
     for key, tensor in stored.items():
@@ -94,7 +94,7 @@ def _checkpoint(metadata: Metadata, stored: Mapping[str, ReaderTensor]) -> Check
                 layer = embeddings[embedding] = head if tied else f"{embedding}.{OWN_TABLE}"
             types[layer], part = TYPES[kind], Blocks.marker
         tensors[f"{layer}.{part}"] = _as_in_transformers(architecture, config, key, _tensor(tensor), kind in TYPES)
-    return Checkpoint(config, generation, tensors, settings=Blocks(types), embeddings=embeddings)
+    return Checkpoint(config, generation, tensors, foreign=Blocks(types), embeddings=embeddings)
 
 
 def _config(
@@ -123,9 +123,12 @@ def _tensor(stored: ReaderTensor) -> torch.Tensor:
     return data.view(_FLOATS.get(stored.tensor_type.name, torch.uint8))
 
 
-def _as_in_transformers(architecture: Architecture, config: Any, name: str, tensor: torch.Tensor, coded: bool) -> Any:
+def _as_in_transformers(
+    architecture: Architecture, config: Mapping[str, Any], name: str, tensor: torch.Tensor, coded: bool
+) -> torch.Tensor:
+    """Undo what llama.cpp's converter did to a tensor. A `coded` tensor holds blocks of bytes, and not floats."""
     if architecture.paired and (".attn_q." in name or ".attn_k." in name) and not len(tensor) % config["head_dim"]:
-        return tensor.unflatten(0, (-1, config["head_dim"] // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return torch.unflatten(tensor, 0, (-1, config["head_dim"] // 2, 2)).transpose(1, 2).flatten(0, 2)
     if architecture.norm_offset and name.endswith("norm.weight"):
         return tensor.float() - architecture.norm_offset
     as_columns = architecture.transposed and name.startswith("blk.") and tensor.ndim == 2 and not coded

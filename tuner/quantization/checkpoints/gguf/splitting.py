@@ -1,4 +1,4 @@
-"""How a byte-level BPE vocabulary cuts text into words, for each value of `tokenizer.ggml.pre`.
+"""The rules by which a byte-level BPE vocabulary cuts text into words, for each value of `tokenizer.ggml.pre`.
 
 The patterns are in the syntax of Oniguruma, which the `tokenizers` library uses. Where llama.cpp departs from a model's
 own pattern, they follow llama.cpp.

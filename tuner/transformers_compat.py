@@ -1,0 +1,100 @@
+"""Imports transformers and its companions when they are needed, and builds its models from their settings.
+
+No code that comes with a model is run, and nothing in transformers is patched.
+"""
+
+from __future__ import annotations
+
+import importlib
+import textwrap
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from tilewright.errors import InputError
+
+_SUMMARY_CHARACTERS = 400
+
+
+class _Refusal:
+    """This stands in for a module's table of tied weights, and raises an error when that is listed."""
+
+    def keys(self) -> NoReturn:
+        raise InputError(
+            "the model has a low-bit layer, which from_pretrained cannot load; "
+            "use tilewright.save_quantized and tilewright.load_quantized"
+        )
+
+
+class RefusesSavePretrained:
+    """A base for layers that `from_pretrained` would replace by float ones with random weights.
+
+    `save_pretrained` has no hook for refusing a model. But before it writes any weights, it asks every module for the
+    names of its tied weights, which nothing else asks of a layer. So the layer refuses there, whichever model holds it.
+    """
+
+    _tied_weights_keys = _Refusal()
+
+
+def optional(name: str) -> ModuleType:
+    """Import a package of the extra `models`."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise InputError(f"this needs the package {name}: install Tilewright with its extra 'models'") from None
+
+
+def skeleton(settings: Mapping[str, Any]) -> Any:
+    """Build the model for a configuration, with parameters that have no memory yet."""
+    refuse_own_code(settings)
+    transformers = optional("transformers")
+    # The name of an attention may be that of code to download.
+    kept = {
+        key: value for key, value in settings.items() if key != "quantization_config" and "_implementation" not in key
+    }
+
+    def without_memory(_: torch.nn.Module, __: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter | None:
+        return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    try:
+        config = transformers.AutoConfig.for_model(**kept)
+        with torch.nn.modules.module.register_module_parameter_registration_hook(without_memory):  # type: ignore[arg-type]
+            return declared_class(config)._from_config(config, dtype=torch.float32).eval()
+    except InputError:
+        raise
+    except Exception as error:  # it checks a configuration in many ways
+        raise InputError(f"transformers cannot build a model from the configuration: {summary(error)}") from None
+
+
+def refuse_own_code(settings: Mapping[str, Any]) -> None:
+    """Refuse a configuration that names code of its own. Such code may differ from a stock class of the same name."""
+    if classes := settings.get("auto_map"):
+        named = ", ".join(sorted(set(map(str, classes.values())))) if isinstance(classes, dict) else classes
+        raise InputError(
+            f"its auto_map names code of its own ({named}), which is never run; "
+            "if transformers' own class computes the same, remove auto_map from config.json in a copy"
+        )
+
+
+def declared_class(config: Any) -> Any:
+    """Return the class that a configuration's `architectures` names, or that of `AutoModel` if it names none."""
+    transformers = optional("transformers")
+    if not config.architectures:
+        if config.model_type == "timm_wrapper" and config.num_labels:  # timm declares a head by its number of classes
+            return transformers.TimmWrapperForImageClassification
+        return transformers.MODEL_MAPPING[type(config)]
+    name = config.architectures[0]
+    model_class = getattr(transformers, name, None)
+    if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
+        raise InputError(
+            f"its architectures names {name}, a class that transformers {transformers.__version__} does not have; "
+            "correct that name, or make the model in Python"
+        )
+    return model_class
+
+
+def summary(error: Exception) -> str:
+    """Return the start of another library's message on one line. Its advice often follows its first line."""
+    return textwrap.shorten(str(error), _SUMMARY_CHARACTERS, placeholder=" …") or type(error).__name__
