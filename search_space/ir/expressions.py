@@ -15,10 +15,6 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from tilewright.errors import InputError
 
-# An extent or an index. Most code handles both kinds with the same arithmetic.
-Size: TypeAlias = "int | Index"
-# A function that gives a typical value for a size, by which a pass chooses among plans.
-SizeEstimate = Callable[[Size], int]
 # What the passes walk and rewrite: an expression, a size, or nested tuples of them.
 Tree = TypeVar("Tree")
 _Type = TypeVar("_Type")
@@ -102,7 +98,7 @@ class Expr:
     __slots__ = ("args", "dtype", "key", "op", "variables")
 
     name, kind, buffer = (_Field[str]() for _ in range(3))
-    strides, over = (_Field[tuple[Size, ...]]() for _ in range(2))
+    strides, over = (_Field["tuple[Size, ...]"]() for _ in range(2))
     condition, if_true, if_false, body, tensor, q, k, v, scale = (_Field["Expr"]() for _ in range(9))
     # These hold a value or a size, by the kind of node.
     value, left, right, low, high, bound, offset, number, slot, bias, causal = (_Field[Any]() for _ in range(11))
@@ -225,6 +221,11 @@ class Index:
     def __rmod__(self, other: Size) -> Size:
         return index_atom("remainder", other, self)
 
+
+# An extent or an index. Most code handles both kinds with the same arithmetic.
+Size: TypeAlias = int | Index
+# A function that gives a typical value for a size, by which a pass chooses among plans.
+SizeEstimate = Callable[[Size], int]
 
 _ATOMS: dict[str, Callable[..., int]] = {
     "quotient": lambda a, b: a // b if b else 0,
