@@ -1,6 +1,10 @@
-"""Finds the packages, and carries XGBoost's CPU build for environments that have no XGBoost. See tuner/carried.py."""
+"""Finds the packages, builds the native driver, and carries XGBoost's CPU build for environments that have no XGBoost.
+
+See tuner/runtime/plan/build.py and tuner/carried.py.
+"""
 
 import importlib.metadata
+import runpy
 import shutil
 import sysconfig
 from pathlib import Path
@@ -51,6 +55,9 @@ def carry_licenses(xgboost: importlib.metadata.Distribution) -> None:
 if xgboost := next(iter(importlib.metadata.distributions(name="xgboost-cpu")), None):
     carry_code(xgboost)
     carry_licenses(xgboost)
+
+# The driver needs no Python headers and runs under any Python, so it is a plain library among the package's data.
+runpy.run_path(str(ROOT / "tuner" / "runtime" / "plan" / "build.py"), run_name="__main__")
 
 setup(
     packages=packages(),

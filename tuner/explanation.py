@@ -82,7 +82,7 @@ def explain(model: Any) -> Explanation:
 
 def _saved_steps(model: SavedModel) -> Iterator[tuple[str, str | None, str, int, float]]:
     used = [entry_point for entry_point in model.entry_points.values() if entry_point.was_used]
-    for graph in (graph for entry_point in used for graph in entry_point.graphs if graph.executor.calls):
-        for step, seconds in zip(graph.data["steps"], graph.executor.seconds, strict=True):
+    for graph in (graph for entry_point in used for graph in entry_point.graphs if graph.driver.calls):
+        for step, seconds in zip(graph.data["steps"], graph.driver.seconds, strict=True):
             name = step["operator"] + " (default schedule)" * step["default"]
-            yield name, step["reason"], step["module"], graph.executor.calls, seconds
+            yield name, step["reason"], step["module"], graph.driver.calls, seconds

@@ -12,6 +12,7 @@ PLACES = {
     "search_space": "tilewright/search_space",
 }
 CARRIED = "tilewright/site-packages"
+DRIVER = "tilewright/runtime/plan/libdriver.so"
 
 
 def source_files():
@@ -24,7 +25,7 @@ def source_files():
 
 
 with zipfile.ZipFile(sys.argv[1]) as wheel:
-    missing = {*source_files(), f"{CARRIED}/xgboost/lib/libxgboost.so"} - set(wheel.namelist())
+    missing = {*source_files(), DRIVER, f"{CARRIED}/xgboost/lib/libxgboost.so"} - set(wheel.namelist())
     assert not missing, f"the wheel lacks {sorted(missing)}"
     assert b"License: Apache-2.0" in wheel.read(f"{CARRIED}/licenses/METADATA"), "XGBoost has another licence"
     assert b"Apache License" in wheel.read(f"{CARRIED}/licenses/LICENSE")

@@ -147,7 +147,7 @@ def test_buffers_are_reused_but_never_one_that_was_returned(untuned):
     assert_close(results, [model(x) for x in inputs], atol=1e-4, rtol=1e-4)
     (graph, *_) = fast.forward.backend.graphs
     (planned,) = graph._plans.values()
-    operands = (operand for step in planned.executor.plan.steps for operand in step.operands)
+    operands = (operand for step in planned.driver.plan.steps for operand in step.operands)
     assert len({operand.index for operand in operands if operand.storage == "arena"}) == 2
 
 

@@ -268,3 +268,6 @@ def test_a_repeated_call_is_native_and_still_checked(bert, monkeypatch, convert)
         assert type(again) is type(first) and type(again[0]) is type(ids) and again.attentions is None
         np.testing.assert_array_equal(again.pooler_output, first.pooler_output)
         assert not np.shares_memory(again[0], first[0])
+    for sizes in [(3, 7), (1, 9), (2, 1)]:  # new shapes are native too
+        other = bert.inputs(*sizes)
+        np.testing.assert_allclose(served(*map(convert, other.values()))[0], bert.served(**other)[0], atol=1e-5)

@@ -163,7 +163,7 @@ def test_generate_limits_torch_between_compiled_calls_and_traces_once(monkeypatc
 
 def test_a_large_arena_goes_back_while_small_calls_go_on():
     block = arena.take(256 << 20)
-    alive = weakref.ref(block)
+    alive = weakref.ref(block.owner)
     arena.give_back(block)
     del block
 

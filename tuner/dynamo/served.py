@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import time
 import weakref
-from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,8 +24,8 @@ from tilewright.graph.model_graph import ModelGraph
 from tilewright.graph.pipeline import run_passes
 from tilewright.graph.weights.packing import Constants, Packer, packer_of
 from tilewright.runtime import torch_arrays
-from tilewright.runtime.plan.executor import Executor, StepFailed
-from tilewright.runtime.plan.sizes import SizeProgram
+from tilewright.runtime.plan.driver import BoundPlan, Driver, StepFailed, UnsupportedSizes
+from tilewright.runtime.plan.sizes import SizeEvaluator
 from tilewright.torch_compat import frames
 
 Choose = Callable[[Node], Candidates | KernelCall | InTorch]
@@ -53,8 +52,15 @@ class ServedStep:
 @dataclass(frozen=True)
 class _Planned:
     choices: Sequence[KernelCall | InTorch]
-    executor: Executor
+    driver: Driver
     packer: Packer
+    _bound_plans: weakref.WeakKeyDictionary[Constants, BoundPlan] = field(default_factory=weakref.WeakKeyDictionary)
+
+    def bound_to(self, constants: Constants) -> BoundPlan:
+        """Return the plan with these constants. It is kept for as long as they are."""
+        if (bound_plan := self._bound_plans.get(constants)) is None:
+            bound_plan = self._bound_plans[constants] = self.driver.bind(constants.table, torch_arrays)
+        return bound_plan
 
 
 class PreparedCall:
@@ -64,14 +70,12 @@ class PreparedCall:
         literals: The inputs that follow the graph's own.
     """
 
-    def __init__(
-        self, planned: _Planned, numbers: array[int], arguments: list[object], literals: Sequence[torch.Tensor]
-    ) -> None:
+    def __init__(self, planned: _Planned, arguments: list[object], literals: Sequence[torch.Tensor]) -> None:
         self.literals = literals
-        self._executor, self._numbers = planned.executor, numbers
+        self._planned = planned
         self._weights = planned.packer.weights(arguments)
         self._constants = weakref.ref(planned.packer.constants(arguments))  # it must go once it is packed again
-        self._is_native = planned.executor.only_tape is not None
+        self._is_native = not planned.driver.operators
 
     def run(self, inputs: list[object]) -> Sequence[object] | None:
         """Return the graph's outputs, or None if a weight has changed or a step has failed."""
@@ -84,11 +88,11 @@ class PreparedCall:
             with frames.without_autocast():  # the graph has autocast's casts already
                 outputs: Sequence[object] = tracing_lock.lock.call(self._run, inputs, constants)
             return outputs
-        except StepFailed:
+        except (StepFailed, UnsupportedSizes):
             return None
 
     def _run(self, inputs: list[object], constants: Constants) -> Sequence[object]:
-        return self._executor.run(inputs, self._numbers, constants.table, constants.tensors, torch_arrays)
+        return self._planned.bound_to(constants).run(inputs)
 
 
 @torch_compat.boxed
@@ -122,9 +126,9 @@ class ServedGraph:
         self._first_weight = min(weights, default=None)
         self._nodes: list[Node] = []
         self._literals: list[torch.Tensor] = []
-        self._options: tuple[list[Any], SizeProgram] | None = None
+        self._options: tuple[list[Any], SizeEvaluator] | None = None
         self._plans: dict[tuple[Any, ...], _Planned] = {}
-        self._by_sizes: dict[tuple[int, ...], tuple[_Planned, array[int] | None]] = {}
+        self._by_sizes: dict[tuple[int, ...], _Planned] = {}
         self.last_call, self.refusal = 0.0, None
         self.owners: set[int] = set()
         try:
@@ -140,15 +144,14 @@ class ServedGraph:
         try:
             if self.module is None:
                 raise Unsupported(self.refusal)
-            planned, numbers = self._by_sizes.get(given := self.read(arguments)) or self._at(given)
-            if numbers is None:
-                raise Unsupported(_UNFIT)
+            planned = self._by_sizes.get(given := self.read(arguments)) or self._at(given)
             constants = planned.packer.constants(arguments)
-            return planned.executor.run(
-                [*arguments, *self._literals], numbers, constants.table, constants.tensors, torch_arrays
-            )
+            return planned.bound_to(constants).run([*arguments, *self._literals])
         except Unsupported as reason:
             self.refusal = str(reason)
+            self._report(self)
+        except UnsupportedSizes:
+            self.refusal = _UNFIT
             self._report(self)
         except StepFailed:  # such as an index out of range, which torch now reports in its own way
             pass
@@ -156,28 +159,28 @@ class ServedGraph:
 
     def prepared_call(self, arguments: list[object]) -> PreparedCall | None:
         """Prepare calls with the sizes and the weights of one that has just run. Return None if it ran no kernel."""
-        planned, numbers = self._by_sizes.get(self.read(arguments), (None, None)) if self.module else (None, None)
-        if planned is None or numbers is None or not any(isinstance(choice, KernelCall) for choice in planned.choices):
+        planned = self._by_sizes.get(self.read(arguments)) if self.module else None
+        if planned is None or not any(isinstance(choice, KernelCall) for choice in planned.choices):
             return None
-        return PreparedCall(planned, numbers, arguments, self._literals)
+        return PreparedCall(planned, arguments, self._literals)
 
     def steps(self) -> Iterator[ServedStep]:
         for planned in list(self._plans.values()):
-            executor = planned.executor
-            for node, choice, seconds in zip(self._nodes, planned.choices, executor.seconds, strict=True):
+            driver = planned.driver
+            for node, choice, seconds in zip(self._nodes, planned.choices, driver.seconds, strict=True):
                 call, reason = (None, choice) if isinstance(choice, InTorch) else (choice, None)
-                yield ServedStep(node, call, reason, executor.calls, seconds)
+                yield ServedStep(node, call, reason, driver.calls, seconds)
 
     @property
     def calls(self) -> int:
         """How often its steps have run."""
-        return sum(planned.executor.calls for planned in list(self._plans.values()))
+        return sum(planned.driver.calls for planned in list(self._plans.values()))
 
     @property
     def tuned(self) -> bool:
         return any(step.call for step in self.steps())
 
-    def _at(self, given: tuple[int, ...]) -> tuple[_Planned, array[int] | None]:
+    def _at(self, given: tuple[int, ...]) -> _Planned:
         options, arithmetic = self._options or self._under_lock(self._find_options)
         if (numbers := arithmetic.evaluate(given)) is None:
             raise Unsupported(_UNFIT)
@@ -188,7 +191,7 @@ class ServedGraph:
             self._report(self)
         if len(self._by_sizes) >= _REMEMBERED_SIZES:
             self._by_sizes.clear()
-        found = self._by_sizes[given] = self._plans[key], self._plans[key].executor.numbers(given)
+        found = self._by_sizes[given] = self._plans[key]
         return found
 
     def _under_lock(self, function: Callable[[], Any]) -> Any:
@@ -201,7 +204,7 @@ class ServedGraph:
                 self.module, self.refusal = None, str(reason)
                 raise
 
-    def _find_options(self) -> tuple[list[Any], SizeProgram]:
+    def _find_options(self) -> tuple[list[Any], SizeEvaluator]:
         assert self.module
         if self._options is None:
             self.module, self._literals = with_literals_as_inputs(self.module)
@@ -209,7 +212,7 @@ class ServedGraph:
             self._nodes = self.module.steps
             found = map(choose, self._nodes)
             options = [_Varying(each, table) if isinstance(each, Candidates) else each for each in found]
-            self._options = options, table.sizes()
+            self._options = options, SizeEvaluator(table.sizes())
         return self._options
 
     def _plan(self, key: tuple[Any, ...], choices: Sequence[KernelCall | InTorch]) -> None:
@@ -218,7 +221,7 @@ class ServedGraph:
             pairs = zip(self._nodes, choices, strict=True)
             calls = {node: choice for node, choice in pairs if isinstance(choice, KernelCall)}
             lowered = lower(self.module, calls)
-            self._plans[key] = _Planned(choices, lowered.executor(self._waits), packer_of(lowered, self._release))
+            self._plans[key] = _Planned(choices, lowered.driver(self._waits), packer_of(lowered, self._release))
 
 
 class _Varying:

@@ -11,7 +11,7 @@ from tilewright.ops import codes
 from tilewright.ops.reference.error_bounds import gap
 from tilewright.ops.tensors.base import Case
 from tilewright.runtime import dlpack
-from tilewright.runtime.kernel import Layer
+from tilewright.runtime.code import Layer
 
 # An odd margin also moves every operand off its natural alignment. A GPU's kernel would get an aligned copy instead.
 _MARGIN, _GPU_MARGIN = 257, 272

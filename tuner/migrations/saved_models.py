@@ -140,7 +140,10 @@ def _target(machine: dict[str, Any], cache_count: int) -> dict[str, Any]:
 
 
 def _graph(graph: dict[str, Any], unit_axes: list[Any]) -> dict[str, Any]:
-    return {key: value for key, value in graph.items() if key not in ("ones", "single")} | {"unit_axes": unit_axes}
+    unchanged = {key: value for key, value in graph.items() if key not in ("ones", "single")}
+    # An operator step's fourth item listed tensors to allocate for it, and was empty in every saved model.
+    steps = [step if step[0] == "kernel" else [*step[:3], *step[4:]] for step in graph["plan"]["steps"]]
+    return unchanged | {"unit_axes": unit_axes, "plan": {**graph["plan"], "steps": steps}}
 
 
 def _step_unit_axes(one_row: bool, one_key: bool, cache_count: int) -> list[list[int]]:

@@ -1,1 +1,1 @@
-"""Running built kernels. Needs torch and apache-tvm-ffi, and no compiler."""
+"""Runs built kernels and saved models, with no compiler. Kernels need torch and apache-tvm-ffi, and models NumPy."""

@@ -1,5 +1,8 @@
-"""A kernel with its constants. In a traced graph it is the operator `tilewright::kernel`, whose arguments hold all of
-it, so the graph runs when the kernel is gone, and in another process."""
+"""A bound kernel is a kernel with its constants.
+
+In a traced graph it is the operator `tilewright::kernel`, whose arguments hold all of it. So the graph runs when the
+kernel is gone, and in another process.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import json
 import secrets
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -16,23 +19,21 @@ from tilewright import torch_compat
 from tilewright.errors import Error, InputError
 from tilewright.ops.packing import memory
 from tilewright.runtime import dlpack, portable, shapes
+from tilewright.runtime.portable import BindableKernel
 from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.operators.sparse import SparseSpec
 
-if TYPE_CHECKING:
-    from tilewright.runtime.kernel import Kernel
-
-# By their handles: those that live, and those that were rebuilt from a graph's arguments.
+# The bound kernels by their handles: those that users hold, and those that were rebuilt from a graph's arguments.
 _KNOWN: weakref.WeakValueDictionary[int, BoundKernel] = weakref.WeakValueDictionary()
 
 
 class BoundKernel:
-    """Made by `Kernel.bind`. It takes the inputs that are not constants, and `out=`.
+    """A kernel with its constants, as `Kernel.bind` returns it. It takes the inputs that are not constants, and `out=`.
 
     `state` is what the kernel's `layer_of` takes, and never changes.
     """
 
-    def __init__(self, kernel: Kernel, state: Sequence[torch.Tensor]) -> None:
+    def __init__(self, kernel: BindableKernel, state: Sequence[torch.Tensor]) -> None:
         self._kernel, self._state, self._layer = kernel, list(state), kernel.layer_of(state)
         self._plain = self._layer if kernel.returned is None else kernel.layer_of(state, plain=True)
         self._description: str | None = None
@@ -45,7 +46,7 @@ class BoundKernel:
         with torch.inference_mode(False):
             self._handle = torch.tensor([number], device="cpu")
         _KNOWN[number] = self
-        # Plain data, which Dynamo can follow.
+        # These are plain data, which Dynamo can follow.
         self._names = [spec.name for spec in kernel.op.variables]
         self._dtypes = [getattr(torch, spec.dtype) for spec in kernel.op.variables]
         self._aliases, self._returned = kernel.aliases, kernel.returned
@@ -53,7 +54,7 @@ class BoundKernel:
     def __repr__(self) -> str:
         return f"<bound {repr(self._kernel)[1:]}"
 
-    def __call__(self, *inputs: Any, **named: Any) -> Any:
+    def __call__(self, *inputs: object, **named: object) -> Any:
         if not is_dynamo_compiling():
             try:
                 return self._layer(*inputs, **named)
@@ -64,10 +65,12 @@ class BoundKernel:
             return torch.compiler.disable(self._layer)(*inputs, **named)
         return self._traced(inputs, named)
 
-    def _traced(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Any:
+    def _traced(self, inputs: Sequence[object], named: Mapping[str, Any]) -> object:
         keywords = {self._aliases.get(name, name): value for name, value in named.items() if name != "out"}
-        given = dlpack.by_name(self._names, inputs, keywords)
-        tensors = [_operand(name, given[name], dtype) for name, dtype in zip(self._names, self._dtypes, strict=True)]
+        arguments = dlpack.by_name(self._names, inputs, keywords)
+        tensors = [
+            _operand(name, arguments[name], dtype) for name, dtype in zip(self._names, self._dtypes, strict=True)
+        ]
         results = torch.ops.tilewright.kernel(tensors, self._handle, self._content, self._state, self._description)
         if (out := named.get("out")) is not None:
             results = _delivered(results, list(out) if isinstance(out, (tuple, list)) else [out])
@@ -81,11 +84,11 @@ class BoundKernel:
     def __deepcopy__(self, _: object) -> BoundKernel:
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _unpickled, (self._kernel, list(map(portable.pickled, self._state)))
 
 
-def _operand(name: str, value: Any, dtype: torch.dtype) -> torch.Tensor:
+def _operand(name: str, value: object, dtype: torch.dtype) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value.detach()
     if not isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat)):
@@ -105,39 +108,46 @@ def _delivered(results: Sequence[torch.Tensor], out: list[torch.Tensor]) -> list
     return out
 
 
-def _kinds(state: Sequence[torch.Tensor]) -> list[Any]:
+def _kinds(state: Sequence[torch.Tensor]) -> list[list[str | int]]:
+    """Return the dtype and the extents of each tensor."""
     return [[dtype_of(tensor.dtype), *tensor.shape] for tensor in state]
 
 
-def _rebound(kernel: Kernel, state: Sequence[torch.Tensor]) -> BoundKernel:
-    """The copies are aligned, as the code takes for granted."""
+def _rebound(kernel: BindableKernel, state: Sequence[torch.Tensor]) -> BoundKernel:
+    """Bind the kernel to copies of the state, which are aligned as its code needs."""
     return BoundKernel(kernel, [memory.duplicate(tensor) for tensor in state])
 
 
-def _unpickled(kernel: Kernel, state: Sequence[portable.Pickled]) -> BoundKernel:
-    return _rebound(kernel, [portable.unpickled(*each) for each in state])
+def _unpickled(kernel: BindableKernel, state: Sequence[portable.Pickled]) -> BoundKernel:
+    return _rebound(kernel, [portable.unpickled(*fields) for fields in state])
 
 
 def _run(
     inputs: list[torch.Tensor], handle: torch.Tensor, code: torch.Tensor, state: list[torch.Tensor], description: str
 ) -> list[torch.Tensor]:
-    if (bound := _KNOWN.get(number := int(handle))) is None or bound._description != description:
+    """Implement the operator. The bound kernel is rebuilt from the arguments if this process does not have it."""
+    number = int(handle)
+    bound = _KNOWN.get(number)
+    if bound is None or bound._description != description:
         op, fields = portable.parsed(description)
         if _kinds(state) != fields["state"] or code.dtype != torch.uint8:
             raise Error(f"the constants of the kernel for {op} were converted or replaced after it was traced")
         bound = _KNOWN[number] = _rebound(portable.restored(description, portable.bytes_of(code)), state)
         bound._description = description
-        # It lives for as long as the graph holds its tensors.
+        # The rebuilt kernel lives for as long as the graph holds its tensors.
         weakref.finalize((state[0] if state else code).untyped_storage(), _release, bound)
     results = bound._plain(*inputs)
     return list(results) if isinstance(results, tuple) else [results]
 
 
 def _release(_: BoundKernel) -> None:
-    """A finalizer holds its argument until it is called."""
+    """Do nothing. A finalizer that calls this keeps the bound kernel alive until then."""
 
 
-def _results(inputs: list[torch.Tensor], _: Any, __: Any, state: list[torch.Tensor], description: str) -> Any:
+def _results(
+    inputs: list[torch.Tensor], handle: torch.Tensor, code: torch.Tensor, state: list[torch.Tensor], description: str
+) -> list[torch.Tensor]:
+    """Return the operator's results as empty tensors, for tracing."""
     op, fields = portable.parsed(description)
     on_gpus = (tensor.device for tensor in (*state, *inputs) if tensor.is_cuda)
     return shapes.empty_results(op, inputs, "cpu" if fields["target"] == "cpu" else next(on_gpus, "cuda"))

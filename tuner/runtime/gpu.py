@@ -1,18 +1,20 @@
-"""The GPU, as torch sees it. All that needs a real one goes through here."""
+"""Reaches the GPU through torch. All that needs a real one goes through this module, which the tests replace."""
 
 from __future__ import annotations
 
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from tilewright import torch_compat
 from tilewright.errors import Error
+from tilewright.runtime.plan.arena import MemoryBlock
+from tilewright.runtime.plan.devices import DLPACK_CUDA, DeviceSettings
 from tilewright.search_space.hardware import LARGE_SHARED, SHARED_BYTES, WGMMA, Hardware
 
+_FLAG_BYTES = 4
 _LAUNCHES = 5
 # No GPU's clock is faster, so a pause of so many cycles a second lasts at least as long as asked.
 _CYCLES = 3e9
@@ -20,7 +22,7 @@ _LONGEST_PAUSE = 0.02
 
 
 def device() -> torch.device:
-    """torch's current one."""
+    """Return torch's current GPU, or raise an error if there is none."""
     if not torch.cuda.is_available():
         cause = "torch finds none" if torch.version.cuda else f"torch {torch.__version__} was built without CUDA"
         raise Error(f"this needs an NVIDIA GPU, and {cause}; to tune for a GPU elsewhere, write a pack")
@@ -28,37 +30,81 @@ def device() -> torch.device:
 
 
 def holds(tensor: object) -> bool:
+    """Tell whether this is a tensor on a GPU."""
     return bool(getattr(tensor, "is_cuda", False))
 
 
 def detect() -> Hardware:
-    """A later card runs the code of the last architecture before it."""
-    card: Any = torch.cuda.get_device_properties(device())
+    """Describe the current GPU. A later card runs the code of the last architecture before it."""
+    card = torch.cuda.get_device_properties(device())
     if card.major < 8:
         raise Error(f"the {card.name} is sm_{card.major}{card.minor}, and the kernels need sm_80 or later")
     isa, cache = "sm_80" if card.major == 8 else "sm_90", card.L2_cache_size
-    extensions = (LARGE_SHARED,) * (card.shared_memory_per_block_optin >= SHARED_BYTES[isa])
-    extensions += (WGMMA,) * (card.major == 9)
+    extensions: tuple[str, ...] = ()
+    if card.shared_memory_per_block_optin >= SHARED_BYTES[isa]:  # type: ignore[attr-defined]  # torch's stub lacks it
+        extensions += (LARGE_SHARED,)
+    if card.major == 9:
+        extensions += (WGMMA,)
     return Hardware(
         card.name, isa, extensions, card.shared_memory_per_multiprocessor, cache, cache, card.multi_processor_count
     )
 
 
 def finish() -> None:
-    """Wait for all that was launched. It raises if any of it faulted, and the process is then of no more use."""
+    """Wait for all that was launched. If any of it faulted, this raises, and the process is of no more use."""
     torch.cuda.synchronize()
 
 
+def current_stream(gpu: torch.device) -> int:
+    """Return the handle of the stream on which torch would launch the calling thread's work."""
+    return int(torch.cuda.current_stream(gpu).cuda_stream)
+
+
+class CudaDevice:
+    """The driver's device for one GPU. With `waits`, each kernel finishes before the next one is launched.
+
+    Its memory and its stream are torch's. torch's allocator hands freed memory only to later work on the same stream,
+    and keeps it for a CUDA graph that is being captured. So a block may be dropped while its kernels are still queued.
+    """
+
+    def __init__(self, gpu: torch.device, waits: bool = False) -> None:
+        self._gpu, self.settings = gpu, DeviceSettings(DLPACK_CUDA, gpu.index or 0, waits)
+        self.idle_blocks: list[MemoryBlock] = []  # it stays empty, since the next call may be on another stream
+
+    def take_memory(self, size: int) -> MemoryBlock:
+        tensor = torch.empty(size, dtype=torch.uint8, device=self._gpu)
+        return MemoryBlock(tensor.data_ptr(), size, tensor)
+
+    def give_back(self, block: MemoryBlock) -> None:
+        """Do nothing: the memory returns to torch with the block's last reference."""
+
+    def stream(self) -> int:
+        """Return the stream for a call's launches."""
+        return current_stream(self._gpu)
+
+    def wait(self) -> None:
+        """Wait for all that was launched."""
+        finish()
+
+    def read_flag(self, block: MemoryBlock, offset: int) -> int:
+        """Wait for the kernels, and return the failure flag at this offset in their arena."""
+        assert isinstance(block.owner, torch.Tensor)
+        return int(block.owner[offset : offset + _FLAG_BYTES].view(torch.int32))
+
+
 class Clock:
-    """Times calls by events on the current stream. If `cold`, each finds L2 full of other data."""
+    """Times calls by events on the current stream. If `cold`, each call finds L2 full of other data."""
 
     def __init__(self, cold: bool) -> None:
-        # It is read and not written, or the next kernel would pay for writing it back.
+        # This tensor is read and not written, or the next kernel would pay for writing it back.
         self._evictor = torch.zeros(detect().l2 // 2 if cold else 1, device=device())
         self._events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_LAUNCHES)]
 
     def __call__(self, call: Callable[[], object]) -> float:
-        """The median seconds of a few. The GPU pauses before each while it is queued, so Python's time is not in it."""
+        """Return the median seconds of a few calls.
+
+        The GPU pauses while each call is being queued, so that Python's time is not counted.
+        """
         begun = time.perf_counter()
         call()
         pause = min(2 * (time.perf_counter() - begun) + 1e-4, _LONGEST_PAUSE)

@@ -26,8 +26,8 @@ static Object *fail(Object *kind, const char *message) {
   return NULL;
 }
 
-/* Returns zero if it has run, or -1 with a Python error. A GPU kernel that has too little scratch memory does not
- * run, and returns the bytes that it wants as one more tensor. */
+/* Runs a kernel. Returns zero if that has run, or -1 with a Python error.
+ * A GPU kernel that has too little scratch memory does not run, and returns the bytes that it wants as one more tensor. */
 static long long run(Object *address, Object *size, Object *const *operands, ptrdiff_t count) {
   Tensor tensors[MAX_ARGUMENTS];
   Any values[MAX_ARGUMENTS + 1], result = {0};
@@ -51,15 +51,15 @@ static long long run(Object *address, Object *size, Object *const *operands, ptr
   return -1;
 }
 
-/* call(address, size, *tensors) */
+/* call(address, size, *tensors) runs a kernel, and returns the bytes of scratch memory that it lacks. */
 static Object *call(Object *self, Object *const *arguments, ptrdiff_t count) {
   if (count < 2 || count > MAX_ARGUMENTS) return fail(PyExc_RuntimeError, "wrong number of arguments");
   long long lacking = run(arguments[0], arguments[1], arguments + 2, count - 2);
   return lacking < 0 ? NULL : Py_BuildValue("L", lacking);
 }
 
-/* Whether calling `function` gives something false. `argument` may be NULL. */
-static int denies(Object *function, Object *argument) {
+/* Returns whether calling `function` gives something false. `argument` may be NULL. */
+static int answers_no(Object *function, Object *argument) {
   Object *answer = PyObject_CallFunctionObjArgs(function, argument, NULL);
   int no = answer && !PyObject_IsTrue(answer);
   Py_DecRef(answer);
@@ -70,19 +70,19 @@ static int lend_plain(Object *x, Tensor *tensor) {
   Object *type = PyObject_Type(x);
   Py_DecRef(type);
   return type == tensor_type && !exchange->lend(x, tensor) && tensor->data && tensor->rank <= MAX_RANK &&
-         denies(is_neg, x) && ((tensor->dtype & 0xFF) != COMPLEX || denies(is_conj, x));
+         answers_no(is_neg, x) && ((tensor->dtype & 0xFF) != COMPLEX || answers_no(is_conj, x));
 }
 
 int tilewright_lend(Object *x, Tensor *tensor) {
-  return lend_plain(x, tensor) && denies(tracing_state, NULL) && denies(dispatch_modes, NULL);
+  return lend_plain(x, tensor) && answers_no(tracing_state, NULL) && answers_no(dispatch_modes, NULL);
 }
 
-/* signature(inputs): bytes that are equal for tuples of plain tensors with the same devices, dtypes,
- * shapes, strides and alignment. It is None for other objects, and while torch is tracing. */
+/* signature(inputs) returns bytes that are equal for tuples of plain tensors with the same devices, dtypes,
+ * shapes, strides and alignment. It returns None for other objects, and while torch is tracing. */
 static Object *signature(Object *self, Object *inputs) {
   int64_t key[MAX_ARGUMENTS * (4 + 2 * MAX_RANK)], *end = key;
   ptrdiff_t count = PyTuple_Size(inputs);
-  int plain = count <= MAX_ARGUMENTS && denies(tracing_state, NULL) && denies(dispatch_modes, NULL);
+  int plain = count <= MAX_ARGUMENTS && answers_no(tracing_state, NULL) && answers_no(dispatch_modes, NULL);
   for (ptrdiff_t i = 0; plain && i < count; i++) {
     Tensor tensor;
     if (!(plain = lend_plain(PyTuple_GetItem(inputs, i), &tensor))) break;
@@ -95,9 +95,9 @@ static Object *signature(Object *self, Object *inputs) {
   return plain ? PyBytes_FromStringAndSize(key, (end - key) * sizeof *key) : Py_BuildValue("");
 }
 
-/* Allocates the outputs, runs, and returns the one output or a tuple of them. After a None among the makers
- * comes that of the scratch memory. */
-static Object *straight(Object *shortcut, Object *constants, Object *inputs) {
+/* Allocates the outputs, runs the kernel, and returns the one output or a tuple of them. If the shortcut ends in None
+ * and one more function, that function allocates the scratch memory. */
+static Object *run_shortcut(Object *shortcut, Object *constants, Object *inputs) {
   Object *operands[MAX_ARGUMENTS];
   ptrdiff_t count = 0, outputs = PyTuple_Size(shortcut) - 2;
   Object *scratch = NULL;
@@ -122,7 +122,7 @@ static Object *straight(Object *shortcut, Object *constants, Object *inputs) {
   return NULL;
 }
 
-/* A bound layer. `self` is (the general call, shortcuts, constants), where shortcuts maps the signatures
+/* Calls a bound layer. `self` is (the general call, shortcuts, constants), where shortcuts maps the signatures
  * that the general call has accepted to (address, size, a function that allocates each output). */
 static Object *layer(Object *self, Object *arguments, Object *keywords) {
   if (!keywords || !PyDict_Size(keywords)) {
@@ -130,7 +130,7 @@ static Object *layer(Object *self, Object *arguments, Object *keywords) {
     if (!key) return NULL;
     Object *shortcut = PyDict_GetItem(PyTuple_GetItem(self, 1), key); /* entries are never replaced or removed */
     Py_DecRef(key);
-    Object *result = shortcut ? straight(shortcut, PyTuple_GetItem(self, 2), arguments) : NULL;
+    Object *result = shortcut ? run_shortcut(shortcut, PyTuple_GetItem(self, 2), arguments) : NULL;
     if (result) return result;
     PyErr_Clear();
   }

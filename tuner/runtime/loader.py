@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import fcntl
-import functools
 import os
 import re
 import tempfile
 import threading
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from tilewright import digests, torch_compat
 from tilewright.errors import Error
 from tilewright.runtime import openmp, sharing
+from tilewright.runtime.plan.devices import DLPACK_CPU, CpuDevice, DeviceSettings
 from tilewright.search_space import hardware
 
 # TVM's code calls its runtime through these variables.
@@ -27,23 +27,36 @@ _HOOKS = {
 
 
 class Launcher:
-    """The native half of the runtime. invoke.c, tape.c and model.c describe its functions."""
+    """The library that gives kernels their threads and scratch memory, and calls them on torch's tensors.
+
+    Bundles and saved models carry their own, which may be an earlier release's. launcher.c and invoke.c describe its
+    functions.
+    """
 
     def __init__(self, path: Path) -> None:
         openmp.share()
         hardware.may_use_tiles()
         self._library = library = _open(path)
         sharing.connect(library)
-        # How many threads kernels would use in the calling thread. It follows the variable when `bind_torch` moves
-        # that.
+        # This returns how many threads kernels would use in the calling thread. It calls through the library's
+        # variable, so it follows `bind_torch`.
         self.thread_count = ctypes.PYFUNCTYPE(ctypes.c_int).in_dll(library, "tilewright_thread_count")
-        # Unlike the library's own functions, this one is called without the GIL.
-        self.replay = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)(("tilewright_replay", library))
 
-    @functools.cached_property
-    def replay_in_team(self) -> Any:
-        kind = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
-        return kind(("tilewright_replay_in_team", self._library))
+    def address_of(self, name: str) -> int:
+        """Return the address of one of the library's symbols, or 0 if this release of it has none of that name."""
+        return _address(getattr(self._library, name, None))
+
+    def cpu(self, threads: int | None = None) -> CpuDevice:
+        """Return the CPU as a device for the driver. `threads` limits its kernels, in place of the caller's count."""
+        settings = DeviceSettings(
+            DLPACK_CPU,
+            threads=threads or 0,
+            thread_count=ctypes.addressof(self.thread_count),
+            set_thread_count=_address(openmp.runtime().omp_set_num_threads),
+            lead=self.address_of("tilewright_lead"),
+            expect=self.address_of("tilewright_expect"),
+        )
+        return CpuDevice(settings)
 
     def bind_torch(self) -> None:
         """Follow torch's thread count, and make `call`, `signature` and `make_layer`."""
@@ -61,30 +74,27 @@ class Launcher:
         functions = self._library.tilewright_functions(*map(ctypes.py_object, self._borrowed))
         self.call, self.signature, self.make_layer = functions
 
-    def make_model(self, state: tuple[Any, ...]) -> Any:
-        """See model.c."""
-        self._library.tilewright_model.restype = ctypes.py_object
-        return self._library.tilewright_model(ctypes.py_object(state))
-
     def open_kernel(self, path: Path) -> int:
-        """The address of its entry point, which takes the size, the packed constants, the other inputs
-        and the output, all contiguous. It checks no shape."""
+        """Open a kernel's library, and return the address of its entry point.
+
+        The entry point takes the size, the packed constants, the other inputs and the outputs. It checks no shape.
+        """
         library = _open(path)
         for variable, service in _HOOKS.items():
             with contextlib.suppress(ValueError):  # a kernel has only the variables that it uses
                 _point(library, variable, self._library[service])
-        return ctypes.cast(library["__tvm_ffi_main"], ctypes.c_void_p).value or 0
+        return _address(library["__tvm_ffi_main"])
 
 
 _launchers: dict[str, Launcher] = {}
 _libraries: dict[str, ctypes.PyDLL] = {}
 _lock = threading.RLock()
-# A child must not inherit it from a thread that it does not have.
+# A forked child must not inherit the lock from a thread that it does not have.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def open_launcher(path: Path, *, for_torch: bool = True) -> Launcher:
-    """Kernels find their launcher by name, so there must be one of each, wherever its copies lie."""
+    """Return the launcher in this file. Kernels find theirs by name, so all copies of one share an instance."""
     name = path.stem.rpartition("-")[0]
     if for_torch:
         import torch  # noqa: F401 (it loads the OpenMP runtime)
@@ -98,7 +108,7 @@ def open_launcher(path: Path, *, for_torch: bool = True) -> Launcher:
 
 
 def open_openmp(path: Path) -> ctypes.CDLL:
-    """The process's OpenMP runtime, or else this copy of torch's. If torch is imported later, it uses the copy too."""
+    """Return the process's OpenMP runtime, or else load this copy of torch's, which a later torch then uses too."""
     with _lock:
         # Saving a model reads the runtime's library by its name.
         return openmp.loaded() or _open(path, os.RTLD_GLOBAL, keep_readable=True)
@@ -138,5 +148,10 @@ def _open_copy(copy: IO[bytes], content: bytes, mode: int, keep_readable: bool) 
         return ctypes.PyDLL(f"/proc/self/fd/{process}/fd{spelling}/{copy.fileno()}", mode)
 
 
-def _point(library: ctypes.CDLL, variable: str, function: Any) -> None:
-    ctypes.c_void_p.in_dll(library, variable).value = ctypes.cast(function, ctypes.c_void_p).value
+def _address(function: ctypes._CDataType | None) -> int:
+    return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _point(library: ctypes.CDLL, variable: str, function: ctypes._CDataType) -> None:
+    """Make one of a library's variables point at a function."""
+    ctypes.c_void_p.in_dll(library, variable).value = _address(function)

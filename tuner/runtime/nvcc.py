@@ -1,4 +1,4 @@
-"""NVIDIA's compiler, which turns a candidate's .cu file into a library. Serving a bundle never needs it."""
+"""Runs NVIDIA's compiler, which turns a candidate's .cu file into a library. Serving a bundle never needs it."""
 
 from __future__ import annotations
 
@@ -23,15 +23,17 @@ class Unfit(TuningError):
 
 
 def find() -> str | None:
-    homes = (f"{home}/bin/nvcc" for home in (os.environ.get("CUDA_HOME"), "/usr/local/cuda") if home)
-    names = [os.environ["NVCC"]] if os.environ.get("NVCC") else ["nvcc", *homes]
+    """Return the path of nvcc, which `NVCC` may name, or None if there is none."""
+    toolkits = (f"{root}/bin/nvcc" for root in (os.environ.get("CUDA_HOME"), "/usr/local/cuda") if root)
+    names = [os.environ["NVCC"]] if os.environ.get("NVCC") else ["nvcc", *toolkits]
     return next(filter(None, map(shutil.which, names)), None)
 
 
 def compiler() -> str:
-    if (found := find()) is None:
+    """Return the path of nvcc, or raise an error that says how to get it."""
+    if (path := find()) is None:
         raise TuningError("building GPU kernels needs nvcc, which was not found: install the CUDA toolkit or set NVCC")
-    return found
+    return path
 
 
 def build(source: Path, output: Path, arch: str) -> str:
@@ -55,8 +57,8 @@ def build(source: Path, output: Path, arch: str) -> str:
                 f"nvcc exited with status {done.returncode}: {(done.stdout + done.stderr).strip()[:3000]}"
             )
         shutil.copyfile(f"{folder}/kernel{output.suffix}", output)
-    found = _KERNEL.findall(done.stdout + done.stderr)
-    kernels = [(name[: int(length)], int(registers), int(spilled)) for length, name, spilled, registers in found]
+    entries = _KERNEL.findall(done.stdout + done.stderr)
+    kernels = [(name[: int(length)], int(registers), int(spilled)) for length, name, spilled, registers in entries]
     report = "\n".join(report_line(*kernel) for kernel in kernels[:100])
     if any(spilled > _MOST_SPILLED for _, _, spilled in kernels):
         raise Unfit(report)

@@ -1,4 +1,4 @@
-"""A loaded program. Its operands may have several run-time sizes and any strides, and it may have several outputs."""
+"""Serves programs, whose operands may have several run-time sizes and any strides, and which may have many outputs."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from tilewright.ops.reference.interpreter import FAILURES, interpret
 from tilewright.ops.tensors import programs
 from tilewright.runtime import dlpack
 from tilewright.runtime.bound import BoundKernel
-from tilewright.runtime.code import Maker, for_results, maker
-from tilewright.runtime.kernel import Kernel, Layer
+from tilewright.runtime.code import Code, Layer, Maker, for_results, maker
+from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.shapes import natural_strides
 from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.ir.program import COMPLEX, Operand
@@ -27,36 +27,38 @@ from tilewright.search_space.specs import TensorSpec
 
 
 class ProgramKernel(Kernel):
+    """The kernel of a torch function, a TE definition or a fused group."""
+
     op: ProgramOperator
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        origin, ours = self.op.origin, [spec.name for spec in self.op.inputs]
-        theirs = zip(origin.names if origin else (), ours, strict=False)
-        aliases = {name: own for name, own in theirs if name not in ours}
+    def __init__(self, code: Code, threads: int, fallback: str | None = None, target: str = "cpu") -> None:
+        super().__init__(code, threads, fallback, target)
+        origin, names = self.op.origin, [spec.name for spec in self.op.inputs]
+        users_names = origin.names if origin else ()
+        aliases = {alias: name for alias, name in zip(users_names, names, strict=False) if alias not in names}
         self.__setstate__({"aliases": aliases, "returned": origin.returned if origin else None})
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._unbound = None if self.op.constants else BoundKernel(self, ())
 
-    def __call__(self, *inputs: Any, **named: Any) -> Any:
+    def __call__(self, *inputs: object, **named: object) -> Any:
         return super().__call__(*inputs, **named) if self._unbound is None else self._unbound(*inputs, **named)
 
     def layer_of(self, state: Sequence[torch.Tensor], plain: bool = False) -> Layer:
         return self.bind_packed(state, plain)
 
-    def bind_packed(self, constants: Sequence[Any], plain: bool = False) -> Layer:
-        """The native call takes tensors and gives tensors. Whatever else is needed goes around it."""
+    def bind_packed(self, constants: Sequence[torch.Tensor], plain: bool = False) -> Layer:
+        """Return the native call, wrapped in Python if the program takes numbers, can fail, or packages its results."""
         layer, program = super().bind_packed(constants), self.op.program
         returned = None if plain else self.returned
         scalars = {i: getattr(torch, spec.dtype) for i, spec in enumerate(self._variables) if spec.shape == ()}
         if not (scalars or returned or program.can_fail):
             return layer
 
-        def call(*inputs: Any, **named: Any) -> Any:
-            given = (_scalar(x, scalars[i]) if i in scalars else x for i, x in enumerate(inputs))
-            results = layer(*given, **named)
+        def call(*inputs: object, **named: object) -> Any:
+            arguments = (_scalar(x, scalars[i]) if i in scalars else x for i, x in enumerate(inputs))
+            results = layer(*arguments, **named)
             results = results if isinstance(results, tuple) else (results,)
             if program.can_fail:
                 results, failure = results[:-1], results[-1].item()
@@ -68,11 +70,11 @@ class ProgramKernel(Kernel):
 
         return call
 
-    def _run(self, constants: Sequence[Any], given: Mapping[str, Any], out: Any) -> Any:
+    def _run(self, constants: Sequence[torch.Tensor], arguments: Mapping[str, object], out: object) -> object:
         dlpack.refuse_tracing()
         program = self.op.program
         variables = [operand for operand in program.inputs if not operand.constant]
-        tensors = {spec.name: self._viewed(given[spec.name], spec) for spec in self._variables}
+        tensors = {spec.name: self._viewed(arguments[spec.name], spec) for spec in self._variables}
         sizes = self._sizes(variables, tensors)
         device = self._gpu_of([*constants, *tensors.values(), *_listed(out)]) or torch.device("cpu")
         operands = [self._laid_out(tensors[operand.name], operand, sizes, device) for operand in variables]
@@ -93,28 +95,29 @@ class ProgramKernel(Kernel):
             size = math.prod(sizes.values())
             scratch = self.code.call(size, (*constants, *operands, *results, *flag))
             if all(map(operator.is_, operands, tensors.values())):
-                self._remember(operands, size, [*makers, *(maker(each, [1]) for each in flag)], scratch)
+                self._remember(operands, size, [*makers, *(maker(word, [1]) for word in flag)], scratch)
         elif any(result.numel() for result in results):
             self._without_elements(tensors, sizes, results)
 
         for target, result in zip(targets, results, strict=False):
             dlpack.deliver(result, target)
-        first = next((value for value in given.values() if hasattr(value, "__dlpack__")), None)
+        first = next((value for value in arguments.values() if hasattr(value, "__dlpack__")), None)
         outputs = [dlpack.like(first, result) for result in results] if out is None else _listed(out)
         return (*outputs, *flag) if len(outputs) + len(flag) > 1 else outputs[0]
 
-    def _viewed(self, value: Any, spec: TensorSpec) -> torch.Tensor:
-        """As in torch, a number may stay on the CPU."""
-        places = [self.target] if spec.shape else [self.target, "cpu"]
-        return dlpack.view(_scalar(value, getattr(torch, spec.dtype)), spec, places)
+    def _viewed(self, value: object, spec: TensorSpec) -> torch.Tensor:
+        """Return an argument as a torch tensor. As in torch, a number may stay on the CPU."""
+        allowed_targets = [self.target] if spec.shape else [self.target, "cpu"]
+        return dlpack.view(_scalar(value, getattr(torch, spec.dtype)), spec, allowed_targets)
 
     def _sizes(self, variables: Sequence[Operand], tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
+        """Return the program's run-time sizes, and check the tensors' shapes against them."""
         ranks_agree = all(tensors[operand.name].ndim == len(operand.shape) for operand in variables)
         sizes = programs.sizes_of(self.op.program, tensors) if ranks_agree else {}
         for operand in variables:
-            found, wanted = tuple(tensors[operand.name].shape), evaluate(operand.shape, sizes)
-            if found != wanted and (ranks_agree or len(found) != len(wanted)):
-                raise InputError(f"{operand.name} has shape {found}, but the kernel for {self.op} takes {wanted}")
+            actual, wanted = tuple(tensors[operand.name].shape), evaluate(operand.shape, sizes)
+            if actual != wanted and (ranks_agree or len(actual) != len(wanted)):
+                raise InputError(f"{operand.name} has shape {actual}, but the kernel for {self.op} takes {wanted}")
         if not self.op.program.allows(sizes):
             raise InputError(
                 f"{self.op} was traced on a path that it does not take at {sizes}: a branch or a slice differs"
@@ -122,6 +125,7 @@ class ProgramKernel(Kernel):
         return sizes
 
     def _fits(self, tensor: torch.Tensor, operand: Operand, sizes: Mapping[str, int]) -> bool:
+        """Tell whether the code can take the tensor as it is."""
         shape, strides = operand.layout_at(sizes)
         same = (
             n == 1 or axis in operand.free_axes or tensor.stride(axis) == strides[axis] for axis, n in enumerate(shape)
@@ -139,17 +143,18 @@ class ProgramKernel(Kernel):
             return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
         return tensor if self._fits(tensor, operand, sizes) else programs.empty(operand, sizes, device).copy_(tensor)
 
-    def _targets(self, out: Any, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
+    def _targets(self, out: object, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
         if out is None:
             return []
         if len(_listed(out)) != len(shapes):
             raise InputError(f"out must hold {len(shapes)} tensors, not {len(_listed(out))}")
-        return [dlpack.target(*each, self.target) for each in zip(_listed(out), self.op.outputs, shapes, strict=True)]
+        outputs = zip(_listed(out), self.op.outputs, shapes, strict=True)
+        return [dlpack.target(value, spec, shape, self.target) for value, spec, shape in outputs]
 
     def _without_elements(
         self, tensors: Mapping[str, torch.Tensor], sizes: Mapping[str, int], results: list[torch.Tensor]
     ) -> None:
-        """Kernels take it that no run-time extent is 0, so torch computes what is left then."""
+        """Compute the results in torch. Kernels assume that no run-time extent is 0."""
         program = self.op.program
         if self.op.constants:
             raise InputError(
@@ -164,17 +169,19 @@ class ProgramKernel(Kernel):
 
 
 class ScheduledKernel(ProgramKernel):
+    """The kernel of a program that came with the user's own schedule."""
+
     def _aligned(self, tensor: torch.Tensor) -> bool:
-        """TVM's own code generation takes it that buffers start on a cache line."""
+        """Tell whether the tensor starts on a cache line, as TVM's own code generation assumes."""
         return tensor.data_ptr() % CACHE_LINE == 0
 
 
-def _listed(out: Any) -> list[Any]:
+def _listed(out: object) -> list[object]:
     return list(out) if isinstance(out, tuple | list) else [out]
 
 
-def _scalar(value: Any, dtype: torch.dtype) -> Any:
-    """A number as a tensor, unless that would drop its fraction or its imaginary part."""
+def _scalar(value: object, dtype: torch.dtype) -> object:
+    """Convert a number to a tensor, unless that would drop its fraction or its imaginary part."""
     if not isinstance(value, numbers.Number):
         return value
     wanted = numbers.Complex if dtype.is_complex else numbers.Real if dtype.is_floating_point else numbers.Integral

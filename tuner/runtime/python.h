@@ -1,5 +1,5 @@
-/* The part of Python's stable ABI that the launcher uses, and DLPack's tensor. They are declared here, so that building
- * needs no headers and a bundle runs under any Python. */
+/* Declares DLPack's tensor, and the part of Python's stable ABI that the launcher uses. With these declarations,
+ * building needs no headers and a bundle runs under any Python. */
 #include <stddef.h>
 #include <stdint.h>
 
@@ -12,9 +12,6 @@ Object *PyBytes_FromStringAndSize(const void *, ptrdiff_t), *PyDict_GetItem(Obje
 Object *PyTuple_GetItem(Object *, ptrdiff_t), *PyObject_CallFunctionObjArgs(Object *, ...);
 Object *PyObject_Call(Object *, Object *, Object *);
 Object *PyTuple_New(ptrdiff_t);
-char *PyBytes_AsString(Object *);
-int PyDict_SetItem(Object *, Object *, Object *);
-void Py_IncRef(Object *);
 ptrdiff_t PyTuple_Size(Object *), PyDict_Size(Object *);
 long long PyLong_AsLongLong(Object *);
 int PyObject_IsTrue(Object *), PyTuple_SetItem(Object *, ptrdiff_t, Object *);
@@ -22,5 +19,5 @@ void *PyLong_AsVoidPtr(Object *), *PyCapsule_GetPointer(Object *, const char *),
 void PyEval_RestoreThread(void *), PyErr_SetString(Object *, const char *), PyErr_Clear(void), Py_DecRef(Object *);
 
 typedef struct { void *data; int32_t device, id, rank, dtype; int64_t *shape, *strides; uint64_t offset; } Tensor;
-/* Whether `x` is a plain tensor of torch's, which is then described, and torch is not tracing. */
+/* Describes `x`, and returns 1, if it is a plain tensor of torch's and torch is not tracing. Saved models carry this. */
 int tilewright_lend(Object *x, Tensor *tensor);

@@ -20,11 +20,11 @@ from tilewright.runtime.generation.decoder import Decoder
 from tilewright.runtime.saved import folder as folders
 from tilewright.runtime.saved import weights
 from tilewright.runtime.saved.description import FORWARD, GraphData, ModelDescription, TargetData, graphs_of
-from tilewright.runtime.saved.entry_points import EntryPoint, Threads
+from tilewright.runtime.saved.direct_call import DirectCall
+from tilewright.runtime.saved.entry_points import EntryPoint
 from tilewright.runtime.saved.graph import SavedGraph, import_torch
 from tilewright.runtime.saved.inputs import Signature, Tensor
 from tilewright.runtime.saved.numpy_arrays import Array
-from tilewright.runtime.saved.shortcuts import Shortcuts
 from tilewright.runtime.saved.state import State
 from tilewright.runtime.saved.weights import Constant
 from tilewright.runtime.text.sentences import Sentences
@@ -108,9 +108,7 @@ class SavedModel:
                 if graph["operators"]:
                     import_torch(graph)
         openmp = loader.open_openmp(folders.library(folder, description["openmp"]))
-        self._launcher = launcher = loader.open_launcher(
-            folders.library(folder, description["launcher"]), for_torch=False
-        )
+        launcher = loader.open_launcher(folders.library(folder, description["launcher"]), for_torch=False)
         if threads is None and "torch" not in sys.modules:
             threads = min(target["threads"], hardware.detect().cores, openmp.omp_get_max_threads())
         self.threads = threads
@@ -119,14 +117,13 @@ class SavedModel:
             for variants in target["kernels"]
         ]
         constants = [Constant(*fields) for fields in target["constants"]]
-        content = self._load_weights(constants)
+        content, cpu = self._load_weights(constants), launcher.cpu(threads)
 
         def open_graph(graph: GraphData) -> SavedGraph:
-            return SavedGraph(graph, kernels, launcher.replay, content, constants)
+            return SavedGraph(graph, kernels, cpu, content, constants)
 
-        limit = Threads(threads, launcher.thread_count, openmp.omp_set_num_threads)
         self.entry_points = {
-            name: EntryPoint(name, data, description["state"], target["graphs"].get(name, ()), open_graph, limit)
+            name: EntryPoint(name, data, description["state"], target["graphs"].get(name, ()), open_graph)
             for name, data in description["entry_points"].items()
         }
         self._forward = self.entry_points[FORWARD]
@@ -135,8 +132,8 @@ class SavedModel:
         self._signature = Signature(
             signature["parameters"], dict(signature["arguments"]), signature["optional"], len(self.inputs)
         )
-        self._forward.shortcuts = Shortcuts(launcher, self._signature, self._checked_call, threads)
-        self._call = self._forward.shortcuts.call
+        self._forward.direct_call = DirectCall(launcher, self._signature, self.inputs, self._checked_call)
+        self._call = self._forward.direct_call.call
 
     def _load_weights(self, constants: Sequence[Constant]) -> Array:
         path, checksums = self.path / self._description["weights"], self._description["checksums"]
@@ -163,13 +160,11 @@ class SavedModel:
         description = self._description
         if description["generation"] is None:
             raise InputError(f"{self.name} was saved without generate: {description['omitted']['generate']}")
-        replay, threads = self._launcher.replay_in_team, self.threads or 0
         return Decoder(
             description["generation"],
             CacheOwner(description["weights"], digests.of_json(self._target)),
             self.entry_points,
             description["state"],
-            lambda tape, numbers: replay(tape, numbers, threads),
         )
 
     def generate(self, input_ids: Any = None, attention_mask: Any = None, **options: Any) -> Any:
@@ -199,7 +194,7 @@ class SavedModel:
         """Pickle it as its folder. Unpickling raises an error if that holds another model by then."""
         return _unpickled, (self.path, self._asked_threads, self._mmap, self.identity)
 
-    # NumPy arrays in give NumPy arrays out, and torch tensors give torch tensors. It is native: see shortcuts.py.
+    # NumPy arrays in give NumPy arrays out, and torch tensors give torch tensors. It is native: see direct_call.py.
     __call__: Any = property(operator.attrgetter("_call"))
 
     def _checked_call(self, /, *args: object, **kwargs: object) -> Any:

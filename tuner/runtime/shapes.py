@@ -1,4 +1,4 @@
-"""An operator's results as empty tensors, for inputs whose sizes may be torch's symbols."""
+"""Makes an operator's results as empty tensors, for inputs whose sizes may be torch's symbols."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -18,7 +17,7 @@ from tilewright.search_space.ir.program import Operand
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.programs import ProgramOperator
 
-_ATOMS: dict[str, Callable[..., Any]] = {
+_ATOMS: dict[str, Callable[..., int]] = {
     "quotient": operator.floordiv,
     "remainder": operator.mod,
     "least": torch.sym_min,
@@ -28,7 +27,7 @@ _ATOMS: dict[str, Callable[..., Any]] = {
 
 
 def empty_results(op: Operator, inputs: Sequence[torch.Tensor], device: torch.device | str) -> list[torch.Tensor]:
-    """With the strides that the kernel's have. It checks only some of the inputs' extents, and a call checks all."""
+    """Return empty results with the kernel's strides. Unlike a call, this checks only some of the inputs' extents."""
     for tensor, spec in zip(inputs, op.variables, strict=True):
         if dtype_of(tensor.dtype) != spec.dtype:
             raise InputError(f"{spec.name} must be {spec.dtype}, not {dtype_of(tensor.dtype)}")
@@ -36,12 +35,12 @@ def empty_results(op: Operator, inputs: Sequence[torch.Tensor], device: torch.de
         batch = dlpack.batch_of(inputs[0], op.variables[0], op) if None in op.output.shape else ()
         return [torch.empty(op.output.shape_at(*batch), dtype=getattr(torch, op.output.dtype), device=device)]
 
-    given = {spec.name: tensor for spec, tensor in zip(op.variables, inputs, strict=True)}
+    by_name = {spec.name: tensor for spec, tensor in zip(op.variables, inputs, strict=True)}
     for spec in op.variables:
-        if given[spec.name].ndim != len(spec.shape):
-            raise InputError(f"{spec.name} has {given[spec.name].ndim} axes, but {op} takes {len(spec.shape)}")
+        if by_name[spec.name].ndim != len(spec.shape):
+            raise InputError(f"{spec.name} has {by_name[spec.name].ndim} axes, but {op} takes {len(spec.shape)}")
     sizes = {
-        name: (given[operand.name].shape[axis] - constant) // factor
+        name: (by_name[operand.name].shape[axis] - constant) // factor
         for name, (operand, axis, factor, constant) in op.program.sources.items()
     }
 
@@ -53,8 +52,8 @@ def empty_results(op: Operator, inputs: Sequence[torch.Tensor], device: torch.de
     return list(map(empty, op.program.outputs))
 
 
-def natural_strides(shape: Sequence[Any], strides: Sequence[Any], lacking: Sequence[bool]) -> list[Any]:
-    """torch would give an axis of extent 1, which is `lacking` a stride, the span of the axes after it."""
+def natural_strides(shape: Sequence[int], strides: Sequence[int], lacking: Sequence[bool]) -> list[int]:
+    """Return the strides as torch would: an axis of extent 1, which is `lacking` one, spans the axes after it."""
     spans = [stride * extent for stride, extent in zip(strides, shape, strict=True)]
     return [
         functools.reduce(torch.sym_max, spans[axis + 1 :], 1) if lacking[axis] else stride
@@ -62,8 +61,10 @@ def natural_strides(shape: Sequence[Any], strides: Sequence[Any], lacking: Seque
     ]
 
 
-def _value(size: Size, sizes: Mapping[str, Any]) -> Any:
-    def atom_value(atom: Expr) -> Any:
+def _value(size: Size, sizes: Mapping[str, int]) -> int:
+    """Compute a size of the IR. As in torch's own annotations, an `int` may be a `SymInt`."""
+
+    def atom_value(atom: Expr) -> int:
         return sizes[atom.name] if atom.op == "sym" else _ATOMS[atom.op](*(_value(arg, sizes) for arg in atom.args))
 
     return sum(math.prod(map(atom_value, atoms), start=factor) for atoms, factor in terms_of(size).items())

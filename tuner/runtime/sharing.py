@@ -1,5 +1,7 @@
-"""Shares the CPUs with other processes. sharing.c decides how many threads fit; this connects it to launchers and to
-torch."""
+"""Shares the CPUs with other processes.
+
+sharing.c decides how many threads fit. This module connects it to launchers and to torch.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +15,17 @@ from typing import TypeVar
 from tilewright.runtime import openmp
 from tilewright.search_space import cpus
 
-Result = TypeVar("Result")
+ReturnT = TypeVar("ReturnT")
 
 _adapts = True
 _team_size: Callable[[int], int] | None = None
 
 
 def keep_thread_counts() -> None:
-    """Run kernels on exactly the threads that were asked for, in a process that measures them. Call it before any
-    kernel is loaded."""
+    """Run kernels on exactly the threads that were asked for, in a process that measures them.
+
+    Call this before any kernel is loaded.
+    """
     global _adapts
     _adapts = False
 
@@ -61,6 +65,8 @@ class TorchLimit:
 
 
 class _Loop(threading.local):
+    """Holds the limit of the loop that this thread is in, if it is in one."""
+
     limit: TorchLimit | None = None
 
 
@@ -79,9 +85,11 @@ def around_compiled_calls(threads: int) -> Iterator[None]:
         _loop.limit = outer
 
 
-def compiled_call(function: Callable[..., Result], *arguments: object) -> Result:
-    """Make one compiled call, with the limit of a loop around it lifted and then chosen anew. Dynamo would trace the
-    model again for each thread count that it saw."""
+def compiled_call(function: Callable[..., ReturnT], *arguments: object) -> ReturnT:
+    """Make one compiled call, with the limit of a loop around it lifted and then chosen anew.
+
+    Dynamo would trace the model again for each thread count that it saw.
+    """
     if (limit := _loop.limit) is None:
         return function(*arguments)
     _loop.limit = None
@@ -96,6 +104,5 @@ def compiled_call(function: Callable[..., Result], *arguments: object) -> Result
 @functools.cache
 def _setters() -> tuple[Callable[[int], int], Callable[[int], int]]:
     """Return the functions that set this thread's count for OpenMP and for MKL. On Arm, torch has no MKL."""
-    library = openmp.loaded()
-    assert library
+    library = openmp.runtime()
     return library.omp_set_num_threads, getattr(library, "MKL_Set_Num_Threads_Local", lambda _: 0)

@@ -1,4 +1,4 @@
-"""A loaded kernel with sparse operands. Their indices are validated before any code sees them."""
+"""Serves kernels that have sparse operands. Their indices are validated before any code sees them."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from tilewright.ops.sparse.reading import Reader
 from tilewright.ops.sparse.results import to_torch
 from tilewright.ops.sparse.tensors import SparseTensors
 from tilewright.runtime import dlpack
-from tilewright.runtime.code import Code
-from tilewright.runtime.kernel import Kernel, Layer
+from tilewright.runtime.code import Code, Layer
+from tilewright.runtime.kernel import Kernel
 from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.layouts.base import Parts
 from tilewright.search_space.operators.sparse import SparseOperator, SparseSpec, Spmm
@@ -37,8 +37,8 @@ class SparseKernel(Kernel):
 
     op: SparseOperator
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, code: Code, threads: int, fallback: str | None = None, target: str = "cpu") -> None:
+        super().__init__(code, threads, fallback, target)
         self._side, self._inputs = cast(SparseTensors, registry.tensor_side(self.op)), self.op.inputs
         self._readers = {spec.name: Reader(spec.name) for spec in self._inputs}
         self._paired = any(isinstance(spec, SparseSpec) for spec in self._variables)
@@ -47,17 +47,17 @@ class SparseKernel(Kernel):
             torch.empty(shape, dtype=dtype, device="cpu")
         )
 
-    def _once(self, inputs: Sequence[Any], named: dict[str, Any]) -> Any:
-        """A sparse operand is compared with the last call's, and is packed again only if it differs."""
+    def _once(self, inputs: Sequence[object], named: dict[str, object]) -> Any:
+        """Run on all inputs. A sparse operand is packed again only if it differs from the last call's."""
         out = named.pop("out", None)
         return to_torch(self.apply(self._by_name(self._inputs, inputs, named), out), private=True)
 
-    def _state_of(self, given: Mapping[str, Any]) -> Sequence[torch.Tensor]:
-        """Validated copies of the constants."""
+    def _state_of(self, arguments: Mapping[str, object]) -> Sequence[torch.Tensor]:
+        """Return validated copies of the constants."""
         dlpack.refuse_tracing()
         first, *others = self.op.constants
-        bias = [dlpack.compact(dlpack.constant(given[spec.name], spec)).clone() for spec in others]
-        return *self._kept(self._matrix(given[first.name], first, Reader(first.name))), *bias
+        bias = [dlpack.compact(dlpack.constant(arguments[spec.name], spec)).clone() for spec in others]
+        return *self._kept(self._matrix(arguments[first.name], first, Reader(first.name))), *bias
 
     def _kept(self, matrix: Matrix) -> Sequence[torch.Tensor]:
         style = matrix.style
@@ -65,6 +65,7 @@ class SparseKernel(Kernel):
         return matrix.pattern.keys, matrix.values, torch.tensor(numbers, device="cpu")
 
     def layer_of(self, state: Sequence[torch.Tensor], plain: bool = False) -> Layer:
+        """Rebuild the matrix from a bound kernel's state, and return the function that applies it."""
         (keys, values, numbers, *bias), (first, *others) = state, self.op.constants
         layout, height, width, dense_axes, narrow = numbers.tolist()
         style = Style(_LAYOUTS[layout], (height, width), dense_axes, torch.int32 if narrow else torch.int64)
@@ -74,7 +75,7 @@ class SparseKernel(Kernel):
         if not self._paired:
             self._pack_ahead(matrix)
 
-        def layer(*inputs: Any, out: Any = None, **named: Any) -> Any:
+        def layer(*inputs: object, out: object = None, **named: object) -> Any:
             return to_torch(
                 self.apply(bound | self._by_name(self._variables, inputs, named), out, readers), private=True
             )
@@ -84,18 +85,20 @@ class SparseKernel(Kernel):
     def _pack_ahead(self, matrix: Matrix) -> None:
         self._packed(matrix)
 
-    def apply(self, given: Mapping[str, Any], out: Any = None, readers: Mapping[str, Reader] | None = None) -> Any:
-        """All inputs by name. A sparse one may be a `Matrix`, and a sparse result is."""
+    def apply(
+        self, arguments: Mapping[str, object], out: object = None, readers: Mapping[str, Reader] | None = None
+    ) -> Any:
+        """Run on all inputs, by name. A sparse input may be a `Matrix`, and a sparse result is one."""
         dlpack.refuse_tracing()
-        readers, specs = readers or self._readers, self._inputs[: 1 + self._paired]
+        readers, specs = readers or self._readers, self._inputs[:2] if self._paired else self._inputs[:1]
         if out is not None and isinstance(self._output, SparseSpec):
             raise InputError(f"the result of {self.op.family} is sparse, so there is no out")
-        matrices = [self._matrix(given[spec.name], spec, readers[spec.name]) for spec in specs]
-        return self._in_two_passes(*matrices) if self._paired else self._applied(matrices[0], given, out)
+        matrices = [self._matrix(arguments[spec.name], spec, readers[spec.name]) for spec in specs]
+        return self._in_two_passes(*matrices) if self._paired else self._applied(matrices[0], arguments, out)
 
-    def _applied(self, matrix: Matrix, given: Mapping[str, Any], out: Any) -> Any:
+    def _applied(self, matrix: Matrix, arguments: Mapping[str, object], out: object) -> Any:
         packed, by_columns = self._packed(matrix), self._side.by_columns
-        dense = ((spec.name, dlpack.constant(given[spec.name], spec)) for spec in self._variables)
+        dense = ((spec.name, dlpack.constant(arguments[spec.name], spec)) for spec in self._variables)
         tensors = (*packed.tensors, *(dlpack.compact(x.mT if name in by_columns else x) for name, x in dense))
         if packed.pattern is not None:
             self.code.call(1, (*tensors, values := self.allocate(len(packed.pattern.keys))))
@@ -104,14 +107,14 @@ class SparseKernel(Kernel):
         target = None if out is None else dlpack.target(out, self._output, tuple(result.shape))
         self.code.call(1, (*tensors, result))
         if target is None:
-            return dlpack.like(given.get("b"), result)
+            return dlpack.like(arguments.get("b"), result)
         dlpack.deliver(result, target)
         return out
 
     def _packed(self, matrix: Matrix) -> PackedMatrix:
         return matrix.derived((self.op, self._layout), lambda: self._side.pack(self.op, self._layout, matrix))
 
-    def _matrix(self, value: Any, spec: TensorSpec, reader: Reader) -> Matrix:
+    def _matrix(self, value: object, spec: TensorSpec, reader: Reader) -> Matrix:
         matrix = reader(value)
         if matrix.shape != spec.shape:
             raise InputError(f"{spec.name} must have shape {spec.shape}, not {matrix.shape}")
@@ -120,7 +123,7 @@ class SparseKernel(Kernel):
         return matrix
 
     def _in_two_passes(self, a: Matrix, b: Matrix) -> Matrix:
-        """The first counts the result's elements, and the second writes them."""
+        """Combine two matrices. The first pass counts the result's elements, and the second writes them."""
         assert isinstance(self._layout, Parts)
         with torch.device("cpu"):
             tensors = self._side.pack(self.op, self._layout, a, b).tensors
@@ -132,17 +135,17 @@ class SparseKernel(Kernel):
 
 
 class SpmmKernel(SparseKernel):
-    """Each tuned size has its own storage format."""
+    """A product of a sparse matrix and a dense one. Each tuned size has its own storage format."""
 
     op: Spmm
 
     @functools.cached_property
     def _parts(self) -> Mapping[int, SpmmKernel]:
-        """A kernel for each size alone, whose layers can take their shortcuts."""
+        """There is a kernel for each size alone, whose layers can take their shortcuts."""
         return {v.size: SpmmKernel(Code(self.op, self.code.launcher, [v]), self.threads) for v in self.code.variants}
 
     def _kept(self, matrix: Matrix) -> Sequence[torch.Tensor]:
-        """With one size, the packed matrix is all that a call needs."""
+        """Return what a bound kernel keeps of the matrix. With one size, the packed matrix is all that a call needs."""
         return self._packed(matrix).tensors if len(self._parts) == 1 else super()._kept(matrix)
 
     def layer_of(self, state: Sequence[torch.Tensor], plain: bool = False) -> Layer:
@@ -152,12 +155,12 @@ class SpmmKernel(SparseKernel):
         for part in self._parts.values():
             part._packed(matrix)
 
-    def _applied(self, matrix: Matrix, given: Mapping[str, Any], out: Any) -> Any:
+    def _applied(self, matrix: Matrix, arguments: Mapping[str, object], out: object) -> Any:
         op = self.op
-        x = given["x"] if type(given["x"]) is torch.Tensor else dlpack.view(given["x"], self._variables[0])
+        x = arguments["x"] if type(arguments["x"]) is torch.Tensor else dlpack.view(arguments["x"], self._variables[0])
         part = self._parts[
             self.code.variant(math.prod(x.shape[:-1] if op.right else x.shape[len(op.batch) + 1 :])).size
         ]
-        bias = [dlpack.compact(dlpack.constant(given["bias"], self._inputs[2]))] if op.bias else []
+        bias = [dlpack.compact(dlpack.constant(arguments["bias"], self._inputs[2]))] if op.bias else []
         layer = part.bind_packed((*part._packed(matrix).tensors, *bias))
-        return layer(*(given[spec.name] for spec in self._variables), **({} if out is None else {"out": out}))
+        return layer(*(arguments[spec.name] for spec in self._variables), **({} if out is None else {"out": out}))

@@ -1,4 +1,4 @@
-"""What kernels are tuned for or loaded onto: cpu or cuda, which may name its architecture."""
+"""A target is what kernels are tuned for or loaded onto: cpu, or cuda, which may name its architecture."""
 
 from __future__ import annotations
 
@@ -11,27 +11,30 @@ TARGETS = ("cpu", "cuda", *(f"cuda:{name}" for name, isa in ISAS.items() if isa.
 
 
 def checked(target: object) -> str:
+    """Return the target, or raise an error that lists the targets."""
     return one_of("target", target, TARGETS)
 
 
 def is_gpu(target: str) -> bool:
+    """Tell whether the target is a GPU."""
     return target.startswith("cuda")
 
 
-def of(machine: Hardware) -> str:
-    return "cuda" if machine.gpu else "cpu"
+def of(described: Hardware) -> str:
+    """Return the target that the hardware belongs to."""
+    return "cuda" if described.gpu else "cpu"
 
 
 def here(target: str) -> Hardware:
-    """This machine's CPU, or its current GPU."""
+    """Describe this machine's CPU, or its current GPU."""
     if is_gpu(checked(target)):
         from tilewright.runtime import gpu  # it loads torch
 
-        found = gpu.detect()
+        detected = gpu.detect()
     else:
-        found = hardware.detect()
-    if target.partition(":")[2] not in ("", found.isa):
+        detected = hardware.detect()
+    if target.partition(":")[2] not in ("", detected.isa):
         raise InputError(
-            f"the target is {target}, but the {found.model} here is {found.isa}; only a pack is for elsewhere"
+            f"the target is {target}, but the {detected.model} here is {detected.isa}; only a pack is for elsewhere"
         )
-    return found
+    return detected

@@ -1,4 +1,4 @@
-"""The C compiler, which builds the launcher and links kernels. Serving a bundle never needs it."""
+"""Runs the C compiler, which builds the launcher and links kernels. Serving a bundle never needs it."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from tilewright.runtime import cache, nvcc
 from tilewright.search_space.hardware import Hardware
 
 LAUNCHER_SOURCES = [
-    Path(__file__).with_name(name)
-    for name in ("launcher.c", "sharing.c", "invoke.c", "tape.c", "model.c", "python.h", "team.h")
+    Path(__file__).with_name(name) for name in ("launcher.c", "sharing.c", "invoke.c", "python.h", "team.h")
 ]
 
 
 def compiler() -> list[str]:
+    """Return the C compiler's command, which `CC` may name."""
     command = shlex.split(os.environ.get("CC", "")) or ["cc"]
     if not shutil.which(command[0]):
         raise TuningError(
@@ -31,14 +31,15 @@ def compiler() -> list[str]:
 
 
 def launcher() -> Path:
+    """Return the launcher's library, which is built if the cache does not have it."""
     return openmp_library(LAUNCHER_SOURCES)
 
 
 def openmp_library(sources: Sequence[Path], *options: str) -> Path:
-    """`sources` as a cached library that borrows torch's OpenMP runtime."""
+    """Return a cached library of these sources, which borrows torch's OpenMP runtime."""
     key = f"{sources[0].stem}-{digests.of_bytes(*(s.read_bytes() for s in sources), platform.machine(), *options)}"
-    if found := cache.find(key):
-        return found
+    if cached := cache.find(key):
+        return cached
     with cache.scratch() as folder:
         objects = {Path(folder, f"{source.stem}.o"): source for source in sources if source.suffix == ".c"}
         library = Path(folder, "library.so")
@@ -50,18 +51,19 @@ def openmp_library(sources: Sequence[Path], *options: str) -> Path:
 
 
 def require(gpu: bool) -> None:
-    """Fail now if building would."""
+    """Raise an error if a compiler that building needs is missing."""
     compiler()
     if gpu:
         nvcc.compiler()
 
 
 def code_suffix(hardware: Hardware) -> str:
+    """Return the suffix of the file that TVM generates for this hardware."""
     return ".cu" if hardware.gpu else ".o"
 
 
 def finish(code: Path, library: Path, hardware: Hardware) -> str:
-    """All of a build that needs no TVM. Returns the compiler's report."""
+    """Turn generated code into a library, which needs no TVM, and return the compiler's report."""
     if hardware.gpu:
         return nvcc.build(code, library, hardware.isa)
     link(code, library)
@@ -69,10 +71,12 @@ def finish(code: Path, library: Path, hardware: Hardware) -> str:
 
 
 def link(compiled: Path, library: Path) -> None:
+    """Link a CPU kernel's object file against the launcher."""
     run("-shared", "-nostdlib", compiled, launcher(), "-o", library)
 
 
 def run(*arguments: str | Path) -> None:
+    """Run the C compiler, and raise an error with its message if it fails."""
     command = compiler()
     done = subprocess.run([*command, *arguments], capture_output=True, text=True, check=False)
     if done.returncode:

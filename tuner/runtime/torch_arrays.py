@@ -1,28 +1,47 @@
-"""torch's tensors, as a plan's executor makes and views them."""
+"""This module is the driver's `TensorLibrary` for torch."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from tilewright import torch_compat
 from tilewright.errors import Error, OutOfMemory
 from tilewright.ops.packing import memory
-from tilewright.runtime import sharing
+from tilewright.runtime import openmp, sharing
 
+NUMPY_TYPE = None
 # Asking for a writable pointer would count as a write to a weight. Kernels write only to tensors made for them.
-address: Callable[[Any], int] = torch_compat.read_only_address
+address: Callable[[torch.Tensor], int] = torch_compat.read_only_address
 
 
 def sharing_cpus() -> contextlib.AbstractContextManager[None]:
+    """Return a context in which torch's operators use no more threads than have a CPU."""
     return sharing.TorchLimit(torch.get_num_threads())
 
 
+@contextlib.contextmanager
+def thread_limit(threads: int) -> Iterator[None]:
+    """Set the calling thread's count in OpenMP for a while. A count of 0 leaves it as it is."""
+    before = torch.get_num_threads()  # in a new thread, this first sets the count to torch's
+    openmp.runtime().omp_set_num_threads(threads or before)
+    try:
+        yield
+    finally:
+        openmp.runtime().omp_set_num_threads(before)
+
+
+def quick_allocator(dtype: str, device: str) -> Callable[..., torch.Tensor]:
+    """Return a native function that allocates a tensor from its shape and its strides."""
+    return functools.partial(torch.empty_strided, dtype=getattr(torch, dtype), device=torch.device(device))
+
+
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: str, device: str) -> torch.Tensor:
+    """Return an uninitialised tensor, which is on huge pages if it is large."""
     try:
         return memory.for_result(torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device))
     except RuntimeError:
@@ -32,14 +51,16 @@ def empty(shape: Sequence[int], strides: Sequence[int], dtype: str, device: str)
 
 
 def view(owner: torch.Tensor, offset: int, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    """Return a view that starts `offset` bytes after the first element of `owner`."""
     return owner.as_strided(shape, strides, owner.storage_offset() + offset // owner.itemsize)
 
 
 def laid_out(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], dtype: str) -> torch.Tensor:
-    """torch's operators only mostly keep to the strides of their fake tensors."""
+    """Return an operator's result with the traced strides, which torch's operators do not always keep to."""
     if list(tensor.shape) != shape or tensor.dtype != getattr(torch, dtype):
         raise Error(f"an operator gave {tensor.dtype} {list(tensor.shape)}, but was traced as {dtype} {shape}")
-    own = list(tensor.stride())
-    if own == strides or all(n == 1 or a == b for n, a, b in zip(shape, own, strides, strict=True)):
+    actual_strides = list(tensor.stride())
+    axes = zip(shape, actual_strides, strides, strict=True)
+    if actual_strides == strides or all(extent == 1 or actual == traced for extent, actual, traced in axes):
         return tensor
     return empty(shape, strides, dtype, str(tensor.device)).copy_(tensor)

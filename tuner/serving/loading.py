@@ -17,9 +17,9 @@ from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
 from tilewright.records.store.connection import path_of
 from tilewright.runtime import bundle as bundles
-from tilewright.runtime import cache, portable, targets
+from tilewright.runtime import cache, targets
 from tilewright.runtime.bundle import BundleEntry
-from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.kernel import Kernel, kernel_of_entry
 from tilewright.search_space import cpus
 from tilewright.search_space.operators.base import Operator, identifying
 from tilewright.serving import selection
@@ -52,7 +52,7 @@ def load(
         from tilewright.serving.building import entry_for  # a bundle's host lacks its dependencies
 
         chosen = selection.select(op, path_of("db", "tuning.db" if db is None else db), threads, fallback, target)
-        kernel = portable.opened(op, cache.directory(), entry_for(chosen), target)
+        kernel = kernel_of_entry(op, cache.directory(), entry_for(chosen), target)
     elif db is None:
         kernel = _from_bundle(op, path_of("bundle", bundle).absolute(), threads, target)
     else:
@@ -71,7 +71,7 @@ def default(op: Operator, target: str = "cpu") -> Kernel:
 
     threads = thread_count(None, target)
     choices = {size: selection.default(op, size, targets.here(target), threads) for size in op.sizes}
-    return portable.opened(
+    return kernel_of_entry(
         op, cache.directory(), entry_for(selection.Selection(choices, selection.host_key(target), threads)), target
     )
 
@@ -81,7 +81,7 @@ def _from_bundle(op: Operator, folder: Path, threads: int, target: str) -> Kerne
         entry = _best_entry(op, bundles.entries_of(stored), folder, threads, target)
         for name in entry.files:
             files.checked_path(BUNDLE, folder, name)
-        return portable.opened(op, folder, entry, target)
+        return kernel_of_entry(op, folder, entry, target)
 
     return manifest.open_consistently(BUNDLE, folder, open_kernel)
 

@@ -18,6 +18,7 @@ def install(change=setattr):
     change(gpu, "device", lambda: torch.device("cpu"))
     change(gpu, "holds", lambda tensor: isinstance(tensor, torch.Tensor))
     change(gpu, "detect", lambda: Hardware("Emulator", "sm_90", ("large_shared", "wgmma"), cores=4))
+    change(gpu, "current_stream", lambda device: 0)
     change(gpu, "finish", lambda: None)
     change(gpu, "Clock", lambda cold: clock)
 

@@ -1,18 +1,19 @@
-"""Gives the tensors that only CPU kernels see their slots in a plan's arena, and reuses the slots that fall free."""
+"""Gives the tensors that only kernels see their slots in a plan's arena, and reuses the slots that fall free."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch.fx import Node
 
 from tilewright.graph.facts import tensor_of
-from tilewright.graph.fake_tensors import hint, is_size, is_view, root
+from tilewright.graph.fake_tensors import expression, hint, is_size, is_view, root
 from tilewright.graph.lowering.choices import KernelCall
 from tilewright.graph.lowering.sizes import SizeTable, Term
 from tilewright.graph.model_graph import results_of
+from tilewright.search_space.cuda.device import VECTOR_BYTES
 
 _FLAG_BYTES = 4
 
@@ -41,7 +42,7 @@ class _Slot:
 
 
 def lay_out_arena(calls: Mapping[Node, KernelCall], table: SizeTable) -> ArenaLayout:
-    """Assign the slots for the CPU kernels' `calls`, which are in order. A slot is free after its last reader."""
+    """Assign the slots for the kernels' `calls`, which are in order. A slot is free after its last reader."""
     last_reader = {root(source): node for node in calls for source in node.all_input_nodes}
     slots: list[_Slot] = []
     free: list[_Slot] = []
@@ -73,9 +74,18 @@ def lay_out_arena(calls: Mapping[Node, KernelCall], table: SizeTable) -> ArenaLa
     return ArenaLayout({result: slot_starts[slot] for result, slot in slot_of.items()}, flags, size)
 
 
-def _only_kernels_read(node: Node, kernel_steps: Collection[Node]) -> bool:
-    """Tell whether only kernels read the tensor's elements, directly or through views."""
-    return all(
-        user in kernel_steps or is_size(user) or (is_view(user) and _only_kernels_read(user, kernel_steps))
-        for user in node.users
-    )
+def has_aligned_offset(node: Node) -> bool:
+    """Tell whether, in every call, the tensor starts on a whole vector of its storage, as a GPU's kernel needs."""
+    tensor = tensor_of(node)
+    return bool(expression(tensor.storage_offset()) * tensor.itemsize % VECTOR_BYTES == 0)
+
+
+def _only_kernels_read(node: Node, calls: Mapping[Node, KernelCall]) -> bool:
+    """Tell whether only kernels read the tensor's elements, directly or through views, and can do so in place."""
+
+    def reads_in_place(user: Node) -> bool:
+        if user in calls:
+            return calls[user].kernel.target == "cpu" or has_aligned_offset(node)
+        return is_size(user) or (is_view(user) and _only_kernels_read(user, calls))
+
+    return all(map(reads_in_place, node.users))

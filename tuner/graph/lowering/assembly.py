@@ -1,7 +1,4 @@
-"""Lowers a graph and the kernels of its steps to a plan. Compiling, saving and profiling all do so through `lower`.
-
-A GPU's kernels are launched one by one on torch's own tensors, since only torch knows when their memory is free again.
-"""
+"""Lowers a graph and the kernels of its steps to a plan. Compiling, saving and profiling all do so through `lower`."""
 
 from __future__ import annotations
 
@@ -14,16 +11,19 @@ from torch.fx import Node
 from torch.fx.node import Argument
 
 from tilewright.graph.facts import InputKind, facts, position_of, tensor_of, value
-from tilewright.graph.fake_tensors import gpu_of, is_plain, is_size, is_view, operands_of, root
+from tilewright.graph.fake_tensors import Unsupported, gpu_of, is_plain, is_size, is_view, operands_of, root
 from tilewright.graph.layers import layer_of
 from tilewright.graph.lowering import python_steps
-from tilewright.graph.lowering.arena_slots import lay_out_arena
+from tilewright.graph.lowering.arena_slots import has_aligned_offset, lay_out_arena
 from tilewright.graph.lowering.choices import KernelCall
 from tilewright.graph.lowering.sizes import SizeTable
 from tilewright.graph.model_graph import ModelGraph, results_of
 from tilewright.ops.aten import caches
 from tilewright.runtime.code import Code
-from tilewright.runtime.plan.executor import Executor
+from tilewright.runtime.gpu import CudaDevice
+from tilewright.runtime.plan.devices import Device
+from tilewright.runtime.plan.driver import Driver
+from tilewright.runtime.plan.encoding import KernelCode
 from tilewright.runtime.plan.plan import UNTIMED, KernelStep, NewObject, OperandStorage, OperatorStep, Plan, StepOperand
 from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.operators.programs import ProgramOperator
@@ -41,6 +41,7 @@ class LoweredGraph:
         plan: The plan.
         steps: The node that each of the plan's timers times.
         kernels: The code of each of the plan's kernels.
+        kernel_gpus: The GPU that each of those kernels runs on, or None for the CPU.
         operators: The node of each of the plan's operators.
         layers: The layers that have kernels. Their packed tensors are the plan's first constants, in this order.
         embedded: The positions of the weights that are the plan's remaining constants, in order.
@@ -51,22 +52,23 @@ class LoweredGraph:
     plan: Plan
     steps: Sequence[Node]
     kernels: Sequence[Code]
+    kernel_gpus: Sequence[torch.device | None]
     operators: Sequence[Node]
     layers: Sequence[Node]
     embedded: Sequence[int]
 
-    def executor(self, waits: bool) -> Executor:
+    def driver(self, waits: bool) -> Driver:
         """Return what runs the plan. Unless it `waits`, a step on a GPU counts only the time of its launch."""
-        variants = [[(variant.size, variant.address) for variant in code.variants] for code in self.kernels]
-        replay = self.kernels[0].launcher.replay if self.kernels else None
-        return Executor(self.plan, variants, [self._function(node, waits) for node in self.operators], replay)
+        devices: dict[torch.device | None, Device] = {}
+        kernels = []
+        for code, gpu in zip(self.kernels, self.kernel_gpus, strict=True):
+            if gpu not in devices:
+                devices[gpu] = code.launcher.cpu() if gpu is None else CudaDevice(gpu, waits)
+            kernels.append(KernelCode([(variant.size, variant.address) for variant in code.variants], devices[gpu]))
+        return Driver(self.plan, kernels, [self._function(node, waits) for node in self.operators])
 
     def _function(self, node: Node, waits: bool) -> python_steps.StepFunction:
-        if call := self.calls.get(node):
-            layer = layer_of(node)
-            function = python_steps.launch(call.kernel, layer.constant_count(call.kernel) if layer else 0)
-        else:
-            function = python_steps.in_torch(node, self.graph.module)
+        function = python_steps.in_torch(node, self.graph.module)
         return python_steps.waiting_for_gpu(function) if waits and gpu_of(node) else function
 
 
@@ -95,7 +97,8 @@ class _PlanWriter:
         self._timers = {node: timer for timer, node in enumerate(graph.steps)}
         self._calls = {node: calls[node] for node in self._timers if node in calls}
         self._cpu_calls = {node: call for node, call in self._calls.items() if call.kernel.target == "cpu"}
-        self._arena = lay_out_arena(self._cpu_calls, self._table)
+        self._kernel_results = {result for node in self._calls for result in results_of(node)}
+        self._arena = lay_out_arena(self._calls, self._table)
 
         self._packed: dict[Node, list[StepOperand]] = {}
         self._packed_count = 0
@@ -119,7 +122,7 @@ class _PlanWriter:
             if tokens.target is operator.getitem and tokens.args[0] in self._cpu_calls:
                 self._window_of[tokens] = window
 
-        self._kernels: dict[Code, int] = {}
+        self._kernels: dict[tuple[Code, torch.device | None], int] = {}
         self._operators: list[Node] = []
         self._steps: list[KernelStep | OperatorStep] = []
         # Kernel steps are held back until an operator needs one of their results, so that they form long native runs.
@@ -128,7 +131,7 @@ class _PlanWriter:
 
     def write(self) -> LoweredGraph:
         for node in self._graph.nodes:
-            if node in self._cpu_calls:
+            if node in self._calls:
                 self._add_kernel_step(node)
             elif node in self._timers or (node.target is caches.write and node.args[1] not in self._window_of):
                 self._add_operator_step(node)
@@ -141,7 +144,8 @@ class _PlanWriter:
             calls=self._calls,
             plan=plan,
             steps=list(self._timers),
-            kernels=list(self._kernels),
+            kernels=[code for code, _ in self._kernels],
+            kernel_gpus=[gpu for _, gpu in self._kernels],
             operators=self._operators,
             layers=list(self._packed),
             embedded=list(self._embedded),
@@ -159,8 +163,10 @@ class _PlanWriter:
         call, results = self._calls[node], results_of(node)
         allocated = [result for result in results if result not in self._arena.starts and result not in self._window_of]
         new = list(map(self._new_object, allocated))
-        operands = [*self._packed.get(node, ()), *map(self._view, (*operands_of(node), *results))]
-        kernel = self._kernels.setdefault(call.kernel.code, len(self._kernels))
+        gpu = None if node in self._cpu_calls else tensor_of(results[0]).device
+        inputs = [self._view(source) if gpu is None else self._gpu_operand(source, gpu) for source in operands_of(node)]
+        operands = [*self._packed.get(node, ()), *inputs, *map(self._view, results)]
+        kernel = self._kernels.setdefault((call.kernel.code, gpu), len(self._kernels))
         size = self._table.place(self._table.product(call.sizes))
         flag = self._arena.flags.get(node)
         self._held_steps.append(KernelStep(kernel, size, operands, new, flag, self._timers[node]))
@@ -170,23 +176,31 @@ class _PlanWriter:
         """Add a step that calls Python. Its operands are those that the functions of `python_steps` take."""
         if node.is_impure() or self._held_results.intersection(map(root, node.all_input_nodes)):
             self._release_held_steps()
-        call, layer = self._calls.get(node), layer_of(node)
-        operands = list(map(self._whole, operands_of(node) if call or layer else node.all_input_nodes))
-        new: list[NewObject] = []
-        if call:
-            size = StepOperand(OperandStorage.NUMBER, self._table.place(self._table.product(call.sizes)))
-            operands = [size, *self._packed.get(node, ()), *operands]
-            new = list(map(self._new_object, results_of(node)))
-            result = NewObject(self._next_object())
-        else:
-            if layer:
-                weights = [StepOperand(OperandStorage.WHOLE, source.place) for source in layer.sources]
-                extents = tensor_of(node).shape
-                shape = [StepOperand(OperandStorage.NUMBER, self._table.place(extent)) for extent in extents]
-                operands = [*weights, *shape, *operands]
-            result = self._new_object(node)
-        self._steps.append(OperatorStep(len(self._operators), operands, new, result, self._timers.get(node, UNTIMED)))
+        layer = layer_of(node)
+        operands = list(map(self._whole, operands_of(node) if layer else node.all_input_nodes))
+        if layer:
+            weights = [StepOperand(OperandStorage.WHOLE, source.place) for source in layer.sources]
+            shape = [StepOperand(OperandStorage.NUMBER, self._table.place(extent)) for extent in tensor_of(node).shape]
+            operands = [*weights, *shape, *operands]
+        result = self._new_object(node)
+        self._steps.append(OperatorStep(len(self._operators), operands, result, self._timers.get(node, UNTIMED)))
         self._operators.append(node)
+
+    def _gpu_operand(self, node: Node, gpu: torch.device) -> StepOperand:
+        """Describe an operand of a GPU's kernel. Unless it is known to be aligned, a step first makes sure of that."""
+        if is_size(node):
+            return self._view(node)
+        tensor = tensor_of(node)
+        if tensor.device != gpu:
+            raise Unsupported(f"a kernel on {gpu} would read a tensor on {tensor.device}")
+        if root(node) in self._kernel_results and has_aligned_offset(node):
+            return self._view(node)
+        if root(node) in self._held_results:
+            self._release_held_steps()
+        operands, aligned = [self._whole(node)], NewObject(self._next_object())
+        self._steps.append(OperatorStep(len(self._operators), operands, aligned, UNTIMED))
+        self._operators.append(Node(self._graph.fx, "aligned", "call_function", python_steps.aligned, (), {}))
+        return StepOperand(OperandStorage.OBJECT, aligned.object, self._table.layout(tensor, tensor), tensor.ndim)
 
     def _release_held_steps(self) -> None:
         self._steps += self._held_steps
@@ -250,5 +264,5 @@ class _PlanWriter:
             # A plain value, such as None, comes from an operator of its own. Its node stays out of the graph.
             return self._whole(Node(self._graph.fx, "literal", "call_function", lambda: returned, (), {}))
         if self._embed_weights and is_plain(value(returned)):
-            return self._view(returned)  # A saved model's objects may be flat arrays, so its outputs are all views.
+            return self._view(returned)  # A saved model's constants are flat, so its outputs are all views.
         return self._whole(returned)

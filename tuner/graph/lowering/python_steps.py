@@ -1,4 +1,4 @@
-"""The Python functions of a plan's operator steps: calls of torch, and launches of kernels on a GPU."""
+"""The Python functions of a plan's operator steps, which call torch."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from tilewright.graph.facts import tensor_of
 from tilewright.graph.fake_tensors import call_with
 from tilewright.graph.layers import Layer
 from tilewright.runtime import dlpack, gpu
-from tilewright.runtime.kernel import Kernel
 
 StepFunction = Callable[..., Any]
 
@@ -49,16 +48,7 @@ def _layer_in_torch(layer: Layer, rank: int) -> StepFunction:
     return call
 
 
-def launch(kernel: Kernel, constant_count: int) -> StepFunction:
-    """Return a function that launches a GPU's kernel. It takes the size, the packed constants and the tensors."""
-
-    def call(size: int, *tensors: torch.Tensor) -> None:
-        kernel.code.call(size, (*tensors[:constant_count], *map(_aligned, tensors[constant_count:])))
-
-    return call
-
-
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """Copy a tensor to an aligned address if need be. The copy keeps the strides, which the kernel may rely on."""
     if dlpack.aligned(tensor):
         return tensor

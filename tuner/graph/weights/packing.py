@@ -21,7 +21,7 @@ from tilewright.graph.weights import eviction
 from tilewright.graph.weights.changes import FixedStamp, Stamp
 from tilewright.ops.packing import memory
 from tilewright.runtime.kernel import Kernel
-from tilewright.runtime.plan.executor import ConstantTable
+from tilewright.runtime.plan.driver import ConstantExtent, ConstantTable
 
 
 @dataclass(eq=False)
@@ -76,7 +76,8 @@ class Packer:
             if layer.has_bias:
                 packed.append(memory.moved(layer.bias(arguments), device))
         kept += [tensor.untyped_storage() for tensor in tensors]  # no other tensor can then get their addresses
-        table = ConstantTable([tensor.data_ptr() for tensor in packed], [tensor.numel() for tensor in packed])
+        extents = [ConstantExtent(tensor.data_ptr(), tensor.nbytes, tensor.numel()) for tensor in packed]
+        table = ConstantTable(extents, packed.__getitem__)
         eviction.unmap(tensors)
         stamp.is_current(tensors)  # packing took pointers, and the next call should not pay for that
         return Constants(packed, table, stamp, kept)

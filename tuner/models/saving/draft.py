@@ -18,8 +18,8 @@ from tilewright import digests
 from tilewright.artifacts import transaction
 from tilewright.artifacts.kinds import SAVED_MODEL
 from tilewright.artifacts.transaction import Transaction
+from tilewright.huge_pages import HUGE_PAGE
 from tilewright.runtime import dlpack
-from tilewright.runtime.plan.arena import HUGE_PAGE
 from tilewright.runtime.saved import weights
 from tilewright.runtime.saved.description import DataFiles, ModelDescription
 from tilewright.runtime.saved.weights import BLOCK, Checksums, Constant, Piece

@@ -17,9 +17,9 @@ from tilewright.graph.lowering.catalog import Catalog, Settings, preference, wit
 from tilewright.graph.lowering.choices import InTorch, KernelCall
 from tilewright.graph.lowering.operators import step_operator
 from tilewright.records.record import hardware_key
-from tilewright.runtime import cache, portable
+from tilewright.runtime import cache
 from tilewright.runtime.bundle import BundleEntry
-from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.kernel import Kernel, kernel_of_entry
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.programs import Grouped
@@ -83,7 +83,7 @@ class Kernels:
 
 def _opened(op: Operator, chosen: selection.Selection) -> tuple[Kernel, BundleEntry]:
     entry = entry_for(chosen)
-    return portable.opened(op, cache.directory(), entry, "cpu"), entry
+    return kernel_of_entry(op, cache.directory(), entry, "cpu"), entry
 
 
 def _runs_at(op: Operator, sizes: Sequence[Extent]) -> bool:

@@ -150,7 +150,7 @@ class ModelWriter:
             candidates = [
                 (index, graph)
                 for index, graph in enumerate(served.graphs)
-                if (name, index, unit_axes) not in refuted and graph.numbers(trial.shapes)
+                if (name, index, unit_axes) not in refuted and graph.serves(trial.shapes)
             ]
             if not (candidates or trial.is_needed) or not trial.runs_in_eager():
                 continue
@@ -177,7 +177,7 @@ class ModelWriter:
         self._variants[0].add(captured.name, captured.graphs[-1], captured.tensor_names)["unit_axes"] = [unit_axes]
         self._served = None
         served = self._entry_point(captured.name)
-        if not served.graphs[-1].numbers(trial.shapes):
+        if not served.graphs[-1].serves(trial.shapes):
             raise CheckFailed(trial, "torch traced it for other sizes")
         _require(trial, served, served.graphs[-1])
 

@@ -24,6 +24,7 @@ from tilewright.graph.lowering.operators import step_operator
 from tilewright.graph.lowering.signatures import SizePoint
 from tilewright.graph.lowering.sizes import SizeTable
 from tilewright.graph.printing import description
+from tilewright.runtime.plan.sizes import SizeEvaluator
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.search_space.specs import Dynamic
@@ -132,4 +133,4 @@ class Profiler(Backend):
             sizes = () if isinstance(step, InTorch) else step.sizes
             site.modules |= dict.fromkeys(paths := self._real_paths(module_of(node)))
             found.append((site, numbers.place(*sizes), len(sizes), len(paths)))
-        return [numbers.sizes(), found]
+        return [SizeEvaluator(numbers.sizes()), found]

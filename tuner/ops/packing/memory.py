@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import mmap
 from collections.abc import Mapping
 
 import torch
 
-from tilewright import torch_compat
+from tilewright import huge_pages, torch_compat
 
-_HUGE_PAGE = 2 << 20
 # From this size glibc always maps fresh pages, where it would reuse a smaller block.
 FRESH_BYTES = 32 << 20
 _memcmp = ctypes.CDLL(None).memcmp  # several times faster than torch.equal, and a NaN equals itself
@@ -19,27 +16,17 @@ _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 def allocate(elements: int, dtype: torch.dtype) -> torch.Tensor:
-    """Zeros, on huge pages where they fill one. Weights are streamed whole, and small pages would stop
-    the hardware prefetcher and miss the TLB every 4 KiB."""
+    """Return a vector of zeros, on huge pages where it fills one."""
     size = elements * dtype.itemsize
-    if size < _HUGE_PAGE:
+    if size < huge_pages.HUGE_PAGE:
         return torch.zeros(elements, dtype=dtype, device="cpu")
-    # The slack for alignment is never touched, so it takes no memory.
-    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    start = -torch.frombuffer(pages, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
-    with contextlib.suppress(OSError):  # a kernel without transparent huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
-    # Its storage has no slack, which torch.export would save too.
-    return torch.frombuffer(pages, dtype=dtype, count=elements, offset=start)
+    return torch.frombuffer(huge_pages.allocate(size), dtype=dtype)
 
 
 def for_result(tensor: torch.Tensor) -> torch.Tensor:
-    """A new tensor, to be given huge pages if it has fresh ones. A fault for every 4 KiB can take longer than the
-    kernel that fills them."""
+    """Ask for huge pages for a new tensor that is large enough to have fresh ones, and return the tensor."""
     if tensor.nbytes >= FRESH_BYTES and tensor.is_cpu:
-        start = tensor.data_ptr() + -tensor.data_ptr() % _HUGE_PAGE
-        size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        huge_pages.request(tensor.data_ptr(), tensor.nbytes)
     return tensor
 
 

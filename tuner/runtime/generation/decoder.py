@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -12,12 +12,10 @@ from tilewright.runtime.saved.description import PREFILL, STEP, GenerationSettin
 from tilewright.runtime.saved.entry_points import EntryPoint
 from tilewright.runtime.saved.numpy_arrays import Array
 from tilewright.runtime.saved.state import State
-from tilewright.runtime.saved.stepping import Stepper
 
 # A prompt goes through in pieces of about this many rows, which bounds the memory between kernels.
 _PIECE_ROWS = 256
 _FEWEST_PIECE_TOKENS = 16
-_PREPARED_STEPS = 64
 
 
 class Decoder:
@@ -38,12 +36,10 @@ class Decoder:
         owner: CacheOwner,
         entry_points: Mapping[str, EntryPoint],
         declarations: Mapping[str, StateDeclaration],
-        replay: Callable[[int, int], int],
     ) -> None:
         self.context, self.defaults, self.declarations = settings["context"], settings["defaults"], declarations
         self._prefill, self._step = entry_points[PREFILL], entry_points[STEP]
-        self._owner, self._replay = owner, replay
-        self._steppers: dict[bool, Stepper | None] = {}
+        self._owner = owner
 
     def cache_for(self, batch: int) -> Cache:
         """Return an empty cache for this many rows."""
@@ -60,39 +56,23 @@ class Decoder:
         The caller puts each new token into `ids` before it asks for the next logits.
         """
         cache.ids, cache.mask = ids, mask
-        state, positions, stop = cache.state, positions_of(mask), first
-        while stop <= ids.shape[1]:
-            state.reserve(stop)
-            stops = range(stop, min(stop + _PREPARED_STEPS, ids.shape[1] + 1, state.capacity))
-            if state.length + 1 == stop > 1 and (stepper := self._stepper(state)):
-                arrays = [state.read(name) for name in self._step.data["reads"]]
-                for logits in stepper.run(ids, positions, mask, arrays, stops):
-                    state.length, stop = stop, stop + 1
-                    yield logits
-            if stop in stops:
-                logits = self._run_until(stop, ids, positions, mask, state)
-                stop += 1
-                yield logits
+        state, positions = cache.state, positions_of(mask)
+        if first > ids.shape[1]:
+            return
+        if state.length + 1 < first:
+            yield self._prefill_until(first, ids, positions, mask, state)
+        starts = range(state.length, ids.shape[1])
+        yield from self._step.run_steps((step_inputs(ids, positions, mask, start, 1) for start in starts), state)
 
-    def _run_until(self, stop: int, ids: Array, positions: Array, mask: Array, state: State) -> Array:
+    def _prefill_until(self, stop: int, ids: Array, positions: Array, mask: Array, state: State) -> Array:
         """Run the tokens before `stop` that the state lacks, in equal pieces, and return the last one's logits."""
+        state.reserve(stop)
         piece_tokens = max(_PIECE_ROWS // len(ids), _FEWEST_PIECE_TOKENS)
         for pieces_left in range(math.ceil((stop - state.length) / piece_tokens), 0, -1):
             tokens = math.ceil((stop - state.length) / pieces_left)
             entry_point = self._step if tokens == 1 else self._prefill
             logits: Array = entry_point.run(step_inputs(ids, positions, mask, state.length, tokens), state)
         return logits
-
-    def _stepper(self, state: State) -> Stepper | None:
-        """Return the fast way through the steps of this batch, if a graph of `step` is all kernels and only appends."""
-        is_one_row = state.batch == 1
-        if is_one_row not in self._steppers:
-            step, batch = self._step, state.batch
-            shapes = (batch, 1), (batch, 1), (batch, 2), *(state.read(name).shape for name in step.data["reads"])
-            checked = [graph for graph in step.graphs if step.unit_axes(shapes) in graph.data["unit_axes"]]
-            native = [graph for graph in checked if graph.executor.only_tape and not step.data["writes"]]
-            self._steppers[is_one_row] = Stepper(native[0], self._replay) if native else None
-        return self._steppers[is_one_row]
 
 
 def positions_of(mask: Array) -> Array:

@@ -1,1 +1,1 @@
-"""Plans, and the executor that runs them. Nothing here imports torch."""
+"""Plans, and the native driver that runs them. Nothing here imports torch."""

@@ -1,103 +1,105 @@
-"""The memory for what kernels pass to each other. Each running call has a block, which is kept for the next call of any
-model. Large blocks go back to the system soon after the last call that needed them."""
+"""The CPU's memory for the tensors that kernels pass to each other.
+
+Each running call has a block, which is kept for the next call of any model. Large blocks go back to the system soon
+after the last call that needed them.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import mmap
 import os
 import threading
 import time
+from typing import NamedTuple
 
-from tilewright.errors import OutOfMemory
+from tilewright import huge_pages
+from tilewright.huge_pages import HUGE_PAGE
 
-HUGE_PAGE = 2 << 20
 _LARGEST_SMALL_BLOCK = 32 << 20
 # Fresh pages take about 0.1 s for each GiB, so a large block is kept while large calls follow each other.
 _SECONDS_KEPT = 0.2
 
 
+class MemoryBlock(NamedTuple):
+    """A range of a device's memory, which is valid for as long as `owner` lives. devices.c reads its fields."""
+
+    address: int
+    size: int
+    owner: object
+
+
 def _capacity(size: int) -> int:
     """Return the size of a new block for a call that needs `size` bytes. Pages that are never touched cost nothing."""
-    return size + size // 4
+    with_spare = max(size + size // 4, 1)
+    return with_spare + -with_spare % HUGE_PAGE
 
 
-class Block:
-    """Anonymous memory that starts on a huge page. It is unmapped with its last reference."""
-
-    def __init__(self, size: int) -> None:
-        self.size = _capacity(size)
-        self.idle_since = 0.0
-        try:
-            self._pages = mmap.mmap(-1, self.size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        except (OSError, OverflowError):
-            raise OutOfMemory.wanting(size) from None
-        first = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
-        self.address = first + -first % HUGE_PAGE
-        with contextlib.suppress(OSError):  # a kernel without transparent huge pages
-            self._pages.madvise(mmap.MADV_HUGEPAGE)
+def _new_block(size: int) -> MemoryBlock:
+    memory = huge_pages.allocate(_capacity(size))
+    return MemoryBlock(huge_pages.address_of(memory), len(memory), memory)
 
 
 class _LargeBlocks:
-    """The idle large blocks. While there are any, a thread drops those that have been idle for too long."""
+    """Holds the idle large blocks. While there are any, a thread drops those that have been idle for too long."""
 
     def __init__(self) -> None:
         self._lock, self._sweeping = threading.Lock(), False
-        self._idle: list[Block] = []
+        self._idle: list[tuple[MemoryBlock, float]] = []  # each block, with the time at which it expires
 
-    def take(self, size: int) -> Block:
+    def take(self, size: int) -> MemoryBlock:
         with self._lock:
-            for block in self._idle:
+            for index, (block, _) in enumerate(self._idle):
                 # A call that needs little of a block must not keep it from going back.
                 if size <= block.size <= 4 * size:
-                    self._idle.remove(block)
+                    del self._idle[index]
                     return block
-            # Those that are too small would only add to the peak. The new block serves most of their calls.
-            self._idle = [block for block in self._idle if not size // 3 <= block.size < size]
-        return Block(size)
+            # Blocks that are too small would only add to the peak. The new block serves most of their calls.
+            self._idle = [(block, expiry) for block, expiry in self._idle if not size // 3 <= block.size < size]
+        return _new_block(size)
 
-    def give_back(self, block: Block) -> None:
-        block.idle_since = time.monotonic()
-        with self._lock, contextlib.suppress(RuntimeError):  # with no thread to be had, the block goes at once
+    def give_back(self, block: MemoryBlock) -> None:
+        with self._lock, contextlib.suppress(RuntimeError):  # if no thread can be started, the block goes at once
             if not self._sweeping:
                 threading.Thread(target=self._sweep, name="tilewright-arena", daemon=True).start()
                 self._sweeping = True
-            self._idle.append(block)
+            self._idle.append((block, time.monotonic() + _SECONDS_KEPT))
 
     def _sweep(self) -> None:
         while True:
             time.sleep(_SECONDS_KEPT / 4)
             with self._lock:
-                self._idle = [block for block in self._idle if time.monotonic() < block.idle_since + _SECONDS_KEPT]
+                self._idle = [(block, expiry) for block, expiry in self._idle if time.monotonic() < expiry]
                 if not self._idle:
                     self._sweeping = False
                     return
 
 
-_small: list[Block] = []
+# The native driver takes the last of these, and puts it back, without calling Python.
+idle_small_blocks: list[MemoryBlock] = []
 _large = _LargeBlocks()
 
 
-def take(size: int) -> Block:
+def take(size: int) -> MemoryBlock:
+    """Return a block of at least `size` bytes, which no other call has until it is given back."""
     if _capacity(size) > _LARGEST_SMALL_BLOCK:
         return _large.take(size)
     try:
-        block = _small.pop()
+        block = idle_small_blocks.pop()
     except IndexError:
-        return Block(size)
-    return block if size <= block.size else Block(size)
+        return _new_block(size)
+    return block if size <= block.size else _new_block(size)
 
 
-def give_back(block: Block) -> None:
+def give_back(block: MemoryBlock) -> None:
+    """Keep a block for a later call."""
     if block.size > _LARGEST_SMALL_BLOCK:
         _large.give_back(block)
     else:
-        _small.append(block)
+        idle_small_blocks.append(block)
 
 
 def _forget_large_blocks() -> None:
-    """A forked child has neither the sweeping thread nor, perhaps, the thread that held the lock."""
+    """Start afresh in a forked child, which has neither the sweeping thread nor any thread that held the lock."""
     global _large
     _large = _LargeBlocks()
 

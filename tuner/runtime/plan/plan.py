@@ -73,15 +73,13 @@ class OperatorStep(NamedTuple):
     """A call of a Python function, for an operator that has no kernel.
 
     Attributes:
-        operator: The function's index. The function is given the operands, and then the `new` tensors.
-        new: The tensors that must be allocated before the function runs.
+        operator: The function's index.
         result: The object that the function returns.
         timer: The index of the timer that counts the step's time, or `UNTIMED`.
     """
 
     operator: int
     operands: Sequence[StepOperand]
-    new: Sequence[NewObject]
     result: NewObject
     timer: int
 
@@ -114,6 +112,10 @@ class Plan(NamedTuple):
     objects: int
     timers: int
 
+    def allocations(self) -> list[NewObject]:
+        """List the tensors that are allocated for kernels to write."""
+        return [new for step in self.steps if isinstance(step, KernelStep) for new in step.new]
+
     def to_data(self) -> PlanData:
         """Return the plan as data for JSON, which writes a named tuple as a list."""
         return PlanData(
@@ -143,5 +145,5 @@ def _step(fields: Sequence[Any]) -> KernelStep | OperatorStep:
     if fields[0] == "kernel":
         _, kernel, size, operands, new, flag, timer = fields
         return KernelStep(kernel, size, _operands(operands), [NewObject(*row) for row in new], flag, timer)
-    _, operator, operands, new, result, timer = fields
-    return OperatorStep(operator, _operands(operands), [NewObject(*row) for row in new], NewObject(*result), timer)
+    _, operator, operands, result, timer = fields
+    return OperatorStep(operator, _operands(operands), NewObject(*result), timer)

@@ -1,26 +1,51 @@
-"""Size arithmetic: the integers that one call needs, such as shapes and offsets, from the sizes of its inputs."""
+"""A size program computes the integers that one call needs, such as shapes and offsets, from its inputs' sizes."""
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
+import struct
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypedDict
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "mul", "floordiv", "truediv", "mod", "pow", "abs")},
-    **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne", "and_", "or_", "not_")},
-    **{name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt")},
+from tilewright.runtime.plan import native
+from tilewright.runtime.plan.native import word_list, words
+
+# Each operation means what this function does. Python applies one only to fold literals while a plan is written.
+# sizes.c numbers the operations in this order.
+OPERATIONS: dict[str, Callable[..., float]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "truediv": operator.truediv,
+    "pow": operator.pow,
     "min": min,
     "max": max,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "and_": operator.and_,
+    "or_": operator.or_,
+    "not_": operator.not_,
+    "abs": abs,
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "trunc": math.trunc,
     "round": round,
+    "sqrt": math.sqrt,
     "float": float,
 }
+_CODES = {name: code for code, name in enumerate(OPERATIONS)}
+_REFUSE = len(_CODES)
+_COMPARISONS = ("lt", "le", "eq", "ne")
+_FIELDS = {"": 0, "shape": 1, "strides": 2}
 
 
 class SizeRead(NamedTuple):
-    """A size that a call gives: an input itself, or one entry of its "shape" or its "strides"."""
+    """A size that a call gives: an integer input itself, or else one entry of an input's "shape" or "strides"."""
 
     input: int
     field: str = ""
@@ -38,12 +63,15 @@ class SizeProgramData(TypedDict):
 
 
 class SizeProgram(NamedTuple):
-    """A straight-line program. Its registers are the reads, then the literals, then the result of each operation.
+    """A straight-line program. Its registers hold the reads, then the literals, then the result of each operation.
+
+    The arithmetic is Python's. The program refuses a call's sizes if a condition is false, if Python would raise an
+    exception, or if an integer does not fit in 64 bits.
 
     Attributes:
-        operations: Each is a name in `OPERATIONS` and the registers of its operands.
-        conditions: Registers that must be true.
-        numbers: The register for each place in the result.
+        operations: Each operation is a name in `OPERATIONS`, with the registers of its one or two operands.
+        conditions: The registers that must be true.
+        numbers: The registers whose values are the result, in order.
     """
 
     reads: Sequence[SizeRead]
@@ -53,6 +81,7 @@ class SizeProgram(NamedTuple):
     numbers: Sequence[int]
 
     def to_data(self) -> SizeProgramData:
+        """Return the program as data for JSON."""
         return SizeProgramData(
             reads=self.reads,
             literals=self.literals,
@@ -63,37 +92,48 @@ class SizeProgram(NamedTuple):
 
     @classmethod
     def from_data(cls, data: SizeProgramData) -> SizeProgram:
+        """Return the program that `to_data` described."""
         reads = [SizeRead(*fields) for fields in data["reads"]]
         return cls(reads, data["literals"], data["operations"], data["conditions"], data["numbers"])
 
-    def evaluate(self, given: Sequence[int]) -> list[int] | None:
-        """The numbers for these values of the reads, or None if they do not meet the conditions."""
-        registers: list[Any] = [*given, *self.literals]
-        read = registers.__getitem__
+    def encoded(self) -> bytes:
+        """Return the five lists that sizes.c reads."""
+        # A guard may compare a size with 2**63. Such a literal is encoded as an infinity, which compares alike.
+        oversized = {len(self.reads) + index for index, literal in enumerate(self.literals) if _is_oversized(literal)}
+        operations: list[int] = []
+        for name, operands in self.operations:
+            is_exact = oversized.isdisjoint(operands) or (name in _COMPARISONS and not oversized.issuperset(operands))
+            operations += _CODES[name] if is_exact else _REFUSE, operands[0], operands[-1]
+        reads = [word for read in self.reads for word in (read.input, _FIELDS[read.field], read.axis)]
+        literals = b"".join(map(_encoded_literal, self.literals))
+        lists = words(reads), literals, words(operations), words(self.conditions), words(self.numbers)
+        return b"".join(map(word_list, lists))
+
+
+class SizeEvaluator:
+    """Evaluates a size program with the native driver, for a caller that runs no plan."""
+
+    def __init__(self, program: SizeProgram) -> None:
+        self.program = program
+        self._encoded, self._evaluate = program.encoded(), native.functions().evaluate
+
+    def evaluate(self, values: Sequence[int]) -> Sequence[int] | None:
+        """Return the program's numbers for these values of its reads, or None if it refuses them."""
+        if len(values) != len(self.program.reads):
+            raise ValueError(f"the program reads {len(self.program.reads)} sizes, not {len(values)}")
         try:
-            for name, operands in self.operations:
-                registers.append(OPERATIONS[name](*map(read, operands)))
-        except (ArithmeticError, ValueError):
+            numbers = self._evaluate(self._encoded, words(values))
+        except OverflowError:
             return None
-        return list(map(read, self.numbers)) if all(map(read, self.conditions)) else None
-
-    def sweep(self, given: Sequence[int | list[int]]) -> list[Any] | None:
-        """The same for several calls at once. A read that varies is a list, and so is each number that follows it."""
-        registers: list[Any] = [*given, *self.literals]
-        try:
-            for name, operands in self.operations:
-                values = [registers[place] for place in operands]
-                if list in map(type, values):
-                    columns = (each if type(each) is list else itertools.repeat(each) for each in values)
-                    registers.append(list(map(OPERATIONS[name], *columns)))
-                else:
-                    registers.append(OPERATIONS[name](*values))
-        except (ArithmeticError, ValueError):
-            return None
-        held = all(map(everywhere, map(registers.__getitem__, self.conditions)))
-        return list(map(registers.__getitem__, self.numbers)) if held else None
+        return None if numbers is None else array("q", numbers)
 
 
-def everywhere(truth: Any) -> bool:
-    """Of a result of `sweep`."""
-    return all(truth) if type(truth) is list else bool(truth)
+def _is_oversized(literal: float) -> bool:
+    return isinstance(literal, int) and not -(1 << 63) <= literal < 1 << 63
+
+
+def _encoded_literal(literal: float) -> bytes:
+    """Return a `Value` of sizes.c: a word that is 1 for a float, and then the number."""
+    if _is_oversized(literal):
+        literal = math.inf if literal > 0 else -math.inf
+    return struct.pack("qd", 1, literal) if isinstance(literal, float) else struct.pack("qq", 0, literal)

@@ -3,34 +3,23 @@
 from __future__ import annotations
 
 import functools
-import importlib
-import operator
 import sys
-from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewright.errors import InputError
-from tilewright.runtime.plan.executor import StepFailed
+from tilewright.runtime.plan.driver import StepFailed, UnsupportedSizes
 from tilewright.runtime.saved import inputs, numpy_arrays, structures
 from tilewright.runtime.saved.description import EntryPointData, GraphData, StateDeclaration, UnitAxes
+from tilewright.runtime.saved.direct_call import DirectCall
 from tilewright.runtime.saved.graph import SavedGraph, Shapes, import_torch
 from tilewright.runtime.saved.inputs import Input, Tensor, is_torch
 from tilewright.runtime.saved.numpy_arrays import Array
-from tilewright.runtime.saved.shortcuts import Shortcuts
 from tilewright.runtime.saved.state import State
 
 _REMEMBERED_SHAPES = 1024
-_FAILURES = {1: "an index is out of range", 2: "an integer is divided by zero"}
-
-
-class Threads:
-    """The limit on a call's threads, with the functions that read and set the calling thread's count in OpenMP."""
-
-    def __init__(self, limit: int | None, count: Callable[[], int], set_count: Callable[[int | None], object]) -> None:
-        self.limit, self.count, self.set_count = limit, count, set_count
 
 
 class EntryPoint:
@@ -39,7 +28,7 @@ class EntryPoint:
     Attributes:
         inputs: The tensors that the caller passes.
         data: The entry point's part of the manifest.
-        shortcuts: Where calls that have passed the checks are filed, so that later ones like them stay native.
+        direct_call: The model's native call, if this is the entry point that it runs. The first call prepares it.
     """
 
     def __init__(
@@ -49,20 +38,18 @@ class EntryPoint:
         declarations: Mapping[str, StateDeclaration],
         graphs: Sequence[GraphData],
         open_graph: Callable[[GraphData], SavedGraph],
-        threads: Threads,
     ) -> None:
         self.name, self.data = name, data
         self.inputs = [Input(x["name"], x["dtype"], tuple(x["shape"]), x["updated"]) for x in data["inputs"]]
-        self.shortcuts: Shortcuts | None = None
+        self.direct_call: DirectCall | None = None
         self._declarations, self._graph_data, self._open_graph = declarations, graphs, open_graph
-        self._threads = threads
         # The graphs take these: the inputs, and then the state.
         self._tensors = self.inputs + [
             Input(state, declarations[state]["dtype"], tuple(declarations[state]["shape"])) for state in data["reads"]
         ]
         self._updated = [index for index, tensor in enumerate(self.inputs) if tensor.updated]
         self._has_state = bool(data["reads"] or data["writes"])
-        self._selected: dict[Shapes, tuple[SavedGraph, array[int]]] = {}
+        self._selected: dict[Shapes, SavedGraph] = {}
 
     @functools.cached_property
     def graphs(self) -> list[SavedGraph]:
@@ -82,18 +69,18 @@ class EntryPoint:
             if fixed is None and shape[axis] == 1
         ]
 
-    def select(self, shapes: Shapes) -> tuple[SavedGraph, array[int]]:
-        """Return the first graph that was checked for such shapes, with the numbers of its plan."""
+    def select(self, shapes: Shapes) -> SavedGraph:
+        """Return the first graph that was checked for such shapes."""
         if selected := self._selected.get(shapes):
             return selected
         inputs.check_shapes(self._tensors, shapes)
         unit_axes = self.unit_axes(shapes)
         for graph in self.graphs:
-            if unit_axes in graph.data["unit_axes"] and (numbers := graph.numbers(shapes)) is not None:
+            if unit_axes in graph.data["unit_axes"] and graph.serves(shapes):
                 if len(self._selected) >= _REMEMBERED_SHAPES:
                     self._selected.clear()
-                self._selected[shapes] = graph, numbers
-                return graph, numbers
+                self._selected[shapes] = graph
+                return graph
         free_shapes = [
             f"{tensor.name} has shape {tuple(shape)}"
             for tensor, shape in zip(self._tensors, shapes, strict=True)
@@ -103,13 +90,20 @@ class EntryPoint:
         cause = f"was saved for {broken[0]}" if broken else "does not run at these sizes"
         raise InputError(f"{', '.join(free_shapes)}, but the model {cause}")
 
-    def run(self, arguments: Sequence[Tensor], state: State | None = None, graph: SavedGraph | None = None) -> Any:
+    def run(
+        self,
+        arguments: Sequence[Tensor],
+        state: State | None = None,
+        graph: SavedGraph | None = None,
+        keep_team: bool = False,
+    ) -> Any:
         """Run on tensors in the order of `inputs`, and return the result in the model's own structure.
 
         The state and the updated inputs change only after every step has succeeded.
 
         Args:
             graph: The graph to run in place of the selected one, even at unit axes that it was not checked at.
+            keep_team: Keep the threads awake from one kernel to the next, which pays if the kernels are short.
         """
         tensors = inputs.as_numpy(self.inputs, arguments) or inputs.as_torch(self.inputs, arguments)
         shapes = tuple([tensor.shape for tensor in tensors])
@@ -120,8 +114,7 @@ class EntryPoint:
             new_positions = self._make_room(state, shapes)
             state_arrays = [state.read(name) for name in self.data["reads"]]
             shapes += tuple([tensor.shape for tensor in state_arrays])
-        graph, numbers = (graph, graph.numbers(shapes)) if graph else self.select(shapes)
-        assert numbers is not None
+        graph = graph or self.select(shapes)
         if graph.data["operators"] and not is_torch(tensors[0]):
             import_torch(graph.data)
             tensors = inputs.as_torch(self.inputs, arguments)
@@ -133,12 +126,10 @@ class EntryPoint:
             tensors += map(inputs.viewed_in_torch, state_arrays, dtypes)
         else:
             tensors += state_arrays
-        outputs = self._execute(graph, tensors, numbers)
+        outputs = graph.run(tensors, keep_team)
 
-        is_widened = graph.halves and not in_torch
-        is_plain = not (self._updated or is_widened) and all(map(operator.is_, tensors, arguments))
-        if self.shortcuts and is_plain and shapes in self._selected:
-            self.shortcuts.add(graph.executor, numbers, graph.table, graph.data["result"], tensors, outputs)
+        if self.direct_call and not self._has_state:
+            self.direct_call.prepare(self.graphs, in_torch)
         for index in graph.borrowed:
             outputs[index] = outputs[index].clone() if in_torch else outputs[index].copy()
         first_input = len(outputs) - len(self._updated)
@@ -160,11 +151,7 @@ class EntryPoint:
     def _make_room(self, state: State, shapes: Shapes) -> int:
         """Grow the state for a call with inputs of these shapes, and return how many positions the call adds."""
         inputs.check_shapes(self.inputs, shapes)
-        if self.data["new_positions"] is None:
-            new_positions = 0
-        else:
-            index, axis = self.data["new_positions"]
-            new_positions = shapes[index][axis]
+        new_positions = self._new_positions(shapes)
         if self.data["all_positions"] is not None:
             index, axis = self.data["all_positions"]
             if shapes[index][axis] != state.length + new_positions:
@@ -175,21 +162,51 @@ class EntryPoint:
             state.reserve(state.length + new_positions)
         return new_positions
 
-    def _execute(self, graph: SavedGraph, tensors: Sequence[Tensor], numbers: array[int]) -> list[Any]:
-        in_torch, threads = is_torch(tensors[0]), self._threads
-        arrays: Any = importlib.import_module("tilewright.runtime.torch_arrays") if in_torch else numpy_arrays
-        before = threads.limit and threads.count()
-        try:
-            if before != threads.limit:  # OpenMP keeps a count for each calling thread
-                threads.set_count(threads.limit)
-            return graph.executor.run(tensors, numbers, graph.table, graph.constants[in_torch], arrays)
-        except StepFailed as failure:
-            step = graph.data["steps"][failure.step.timer]
-            where = f"{_FAILURES.get(failure.kind)} in {step['module'] or step['operator']}"
-            raise InputError(f"{where}: check the values of {' and '.join(step['inputs']) or 'the inputs'}") from None
-        finally:
-            if before != threads.limit:
-                threads.set_count(before)
+    def run_steps(self, calls: Iterable[Sequence[Array]], state: State) -> Iterator[Any]:
+        """Yield what `run` returns for each of a sequence of short calls, such as the steps of decoding.
+
+        The calls take contiguous NumPy arrays, whose shapes change only as the positions so far grow. The weights
+        evict the interpreter from the caches, so checking each call would take a tenth of a small model's time. Most
+        calls therefore go straight to the driver, which still checks the graph's limits.
+        """
+        remaining = iter(calls)
+        arguments = next(remaining, None)
+        while arguments is not None:
+            result = self.run(arguments, state, keep_team=True)
+            state_tensors, state_arrays = state.tensors, [state.read(name) for name in self.data["reads"]]
+            shapes = tuple([tensor.shape for tensor in (*arguments, *state_arrays)])
+            graph = self._graph_for_next_steps(shapes)
+            yield result
+            arguments = next(remaining, None)
+            if graph is None:
+                continue
+            bound_plan, structure = graph.bound_plan(in_torch=False, keep_team=True), graph.data["result"]
+            added = self._new_positions(shapes)
+            while arguments is not None and state.tensors is state_tensors and state.length + added < state.capacity:
+                try:
+                    outputs = bound_plan.run([*arguments, *state_arrays])
+                except (UnsupportedSizes, StepFailed):  # `run` picks another graph, or says what is wrong
+                    break
+                state.length += added
+                yield structures.rebuilt(structure, outputs)
+                arguments = next(remaining, None)
+
+    def _graph_for_next_steps(self, shapes: Shapes) -> SavedGraph | None:
+        """Return the graph of a call if the next ones have the same unit axes, and need nothing but the driver."""
+        if self.data["all_positions"] is not None:
+            index, axis = self.data["all_positions"]
+            if shapes[index][axis] == 1:
+                return None
+        if self._updated or self.data["writes"]:
+            return None
+        graph = self.select(shapes)
+        return None if graph.needs_python(in_torch=False) else graph
+
+    def _new_positions(self, shapes: Shapes) -> int:
+        if self.data["new_positions"] is None:
+            return 0
+        index, axis = self.data["new_positions"]
+        return shapes[index][axis]
 
 
 def _as_state(output: Tensor, results: Sequence[object]) -> Array:

@@ -1,95 +1,141 @@
-"""One of a saved model's graphs, ready to run."""
+"""Opens one of a saved model's graphs, and runs it with the native driver."""
 
 from __future__ import annotations
 
 import functools
 import math
 import sys
-from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from tilewright.errors import Error
-from tilewright.runtime.plan.executor import ConstantTable, Executor
+from tilewright.errors import Error, InputError
+from tilewright.runtime.plan.devices import CpuDevice
+from tilewright.runtime.plan.driver import BoundPlan, ConstantExtent, ConstantTable, Driver, StepFailed
+from tilewright.runtime.plan.encoding import KernelCode
 from tilewright.runtime.plan.plan import OperandStorage, Plan
-from tilewright.runtime.plan.sizes import SizeProgram, everywhere
+from tilewright.runtime.plan.sizes import SizeEvaluator, SizeProgram
 from tilewright.runtime.saved import numpy_arrays
 from tilewright.runtime.saved.description import GraphData
+from tilewright.runtime.saved.inputs import Tensor, is_torch
 from tilewright.runtime.saved.numpy_arrays import Array
 from tilewright.runtime.saved.weights import Constant
 
 Shapes = tuple[Sequence[int], ...]
 
+_FAILURES = {1: "an index is out of range", 2: "an integer is divided by zero"}
+
 
 class SavedGraph:
-    """A plan, with the calls that it serves and all that it names."""
+    """A plan with its kernels and constants, and with the limits on the sizes that it serves.
 
-    def __init__(self, data: GraphData, kernels: Any, replay: Any, weights: Any, constants: Sequence[Constant]) -> None:
-        self.data, plan = data, Plan.from_data(data["plan"])
-        own = [constants[number] for number in data["constants"]]
-        start = numpy_arrays.address(weights)
-        self.table = ConstantTable([start + each.offset for each in own], [each.length for each in own])
-        operators = [_Operator(each) for each in data["operators"]]
-        self.executor = Executor(plan, [kernels[number] for number in data["kernels"]], operators, replay)
-        self.constants = _Constants(weights, own, in_torch=False), _Constants(weights, own, in_torch=True)
-        self.weights = [(start + each.offset, each.bytes) for each in own]
-        self.limits = SizeProgram.from_data(data["limits"])
-        # An output on an input's or a constant's memory is copied.
-        inputs = data["inputs"]
+    Args:
+        kernels: The variants of each of the model's kernels, as pairs of a size and an address.
+        weights: The bytes of the model's file of weights.
+        constants: The model's constants, which lie in `weights`.
+
+    Attributes:
+        borrowed: The indices of the outputs that lie on an input's or a constant's memory, and so must be copied.
+        halves: The indices of the outputs in bfloat16, which NumPy lacks.
+    """
+
+    def __init__(
+        self,
+        data: GraphData,
+        kernels: Sequence[Sequence[tuple[int, int]]],
+        cpu: CpuDevice,
+        weights: Array,
+        constants: Sequence[Constant],
+    ) -> None:
+        self.data, self._weights, self._threads = data, weights, cpu.settings.threads
+        self._constants = [constants[index] for index in data["constants"]]
+        plan, self._limits = Plan.from_data(data["plan"]), SizeProgram.from_data(data["limits"])
+        rules = [self._limits.numbers[index] for _, index in data["rules"]]
+        self._guard = self._limits._replace(conditions=[*self._limits.conditions, *rules], numbers=[])
+        code = [KernelCode(kernels[index], cpu) for index in data["kernels"]]
+        self.driver = Driver(plan, code, list(map(_Operator, data["operators"])), self._guard, contiguous_inputs=True)
         self.borrowed = [
-            n
-            for n, (home, index, *_) in enumerate(plan.outputs)
-            if home == OperandStorage.CONSTANT or (home != OperandStorage.NUMBER and index < inputs)
+            position
+            for position, (storage, index, *_) in enumerate(plan.outputs)
+            if storage == OperandStorage.CONSTANT or (storage != OperandStorage.NUMBER and index < data["inputs"])
         ]
-        self.halves = [place for place, dtype in enumerate(data["dtypes"]) if dtype == "bfloat16"]
+        self.halves = [position for position, dtype in enumerate(data["dtypes"]) if dtype == "bfloat16"]
+        self._bound_plans: dict[tuple[bool, bool], BoundPlan] = {}
+
+    def serves(self, shapes: Shapes) -> bool:
+        """Tell whether inputs of these shapes meet the graph's limits and its plan's conditions."""
+        return all(_evaluate(evaluator, shapes) is not None for evaluator in self._evaluators)
 
     def broken_limits(self, shapes: Shapes) -> list[str]:
-        held = self.limits.evaluate(_read(self.limits, shapes)) or [0] * len(self.limits.numbers)
-        return [text for text, place in self.data["rules"] if not held[place]]
+        """Return the text of each limit that inputs of these shapes break."""
+        truths = _evaluate(SizeEvaluator(self._limits), shapes)
+        return [text for text, index in self.data["rules"] if truths is None or not truths[index]]
 
-    def numbers(self, shapes: Shapes) -> array[int] | None:
-        return None if self.broken_limits(shapes) else self.executor.numbers(_read(self.executor.plan.sizes, shapes))
+    def needs_python(self, in_torch: bool) -> bool:
+        """Tell whether a call has work besides the driver's: operators to run, or outputs to copy or to convert."""
+        return bool(self.driver.operators or self.borrowed or (self.halves and not in_torch))
 
-    def numbers_for_each(self, calls: Sequence[Shapes]) -> Array | None:
-        """A row for each call, which ends in the layouts of the constants. None unless it serves them all."""
+    def run(self, tensors: Sequence[Tensor], keep_team: bool = False) -> list[Any]:
+        """Run on contiguous tensors of one library, and return the outputs. `Driver.bind` explains `keep_team`.
 
-        def swept(sizes: SizeProgram) -> list[Any] | None:
-            columns = zip(*(_read(sizes, shapes) for shapes in calls), strict=True)
-            return sizes.sweep([list(column) if len(set(column)) > 1 else column[0] for column in columns])
+        Raises:
+            UnsupportedSizes: The graph does not serve these shapes.
+        """
+        # Between the operators of a plan, its runs of kernels are too short to gather a team for.
+        bound_plan = self.bound_plan(is_torch(tensors[0]), keep_team and not self.driver.operators)
+        try:
+            if not self.driver.operators:
+                return bound_plan.run(tensors)
+            from tilewright.runtime import torch_arrays  # operators run in torch
 
-        held, numbers = swept(self.limits), swept(self.executor.plan.sizes)
-        if held is None or numbers is None or not all(everywhere(held[place]) for _, place in self.data["rules"]):
-            return None
-        first = [each[0] if type(each) is list else each for each in numbers]
-        rows = np.tile(np.concatenate([np.array(first, np.int64), self.table.layouts]), (len(calls), 1))
-        if varying := {place: each for place, each in enumerate(numbers) if type(each) is list}:
-            rows.T[list(varying)] = list(varying.values())
-        return rows
+            with torch_arrays.thread_limit(self._threads):  # the driver limits only the kernels
+                return bound_plan.run(tensors)
+        except StepFailed as failure:
+            step = self.data["steps"][failure.step.timer]
+            where = f"{_FAILURES.get(failure.kind)} in {step['module'] or step['operator']}"
+            raise InputError(f"{where}: check the values of {' and '.join(step['inputs']) or 'the inputs'}") from None
+
+    def bound_plan(self, in_torch: bool, keep_team: bool = False) -> BoundPlan:
+        """Return the plan with its constants, for torch's tensors or for NumPy's."""
+        if (in_torch, keep_team) not in self._bound_plans:
+            self._bound_plans[in_torch, keep_team] = self._bind(in_torch, keep_team)
+        return self._bound_plans[in_torch, keep_team]
+
+    def _bind(self, in_torch: bool, keep_team: bool) -> BoundPlan:
+        start = numpy_arrays.address(self._weights)
+        extents = [ConstantExtent(start + offset, size, length) for offset, size, length, _ in self._constants]
+        table = ConstantTable(extents, functools.partial(_constant, self._weights, self._constants, in_torch))
+        if not in_torch:
+            return self.driver.bind(table, numpy_arrays, keep_team)
+        from tilewright.runtime import torch_arrays  # it loads torch
+
+        return self.driver.bind(table, torch_arrays, keep_team)
+
+    @functools.cached_property
+    def _evaluators(self) -> list[SizeEvaluator]:
+        return [SizeEvaluator(self._guard), SizeEvaluator(self.driver.plan.sizes._replace(numbers=[]))]
 
 
-class _Constants:
-    """A graph's constants as flat tensors, made when they are read."""
-
-    def __init__(self, weights: Any, constants: Sequence[Constant], in_torch: bool) -> None:
-        self._weights, self._constants, self._in_torch = weights, constants, in_torch
-
-    def __getitem__(self, place: int) -> Any:
-        constant = self._constants[place]
-        content = self._weights[constant.offset : constant.offset + constant.bytes]
-        if not self._in_torch:
-            return content.view(numpy_arrays.dtype_of(constant.dtype))
-        torch = sys.modules["torch"]
-        return torch.from_numpy(content).view(getattr(torch, constant.dtype))
+def _constant(weights: Array, constants: Sequence[Constant], in_torch: bool, index: int) -> object:
+    """Return a constant as a flat tensor on the memory of the weights."""
+    constant = constants[index]
+    content = weights[constant.offset : constant.offset + constant.bytes]
+    if not in_torch:
+        return content.view(numpy_arrays.dtype_of(constant.dtype))
+    torch = sys.modules["torch"]
+    return torch.from_numpy(content).view(getattr(torch, constant.dtype))
 
 
-def _read(sizes: SizeProgram, shapes: Shapes) -> list[int]:
-    """Inputs are contiguous."""
-    return [shapes[n][axis] if field == "shape" else math.prod(shapes[n][axis + 1 :]) for n, field, axis in sizes.reads]
+def _evaluate(evaluator: SizeEvaluator, shapes: Shapes) -> Sequence[int] | None:
+    """Evaluate a size program for contiguous inputs of these shapes."""
+    values = [
+        shapes[index][axis] if field == "shape" else math.prod(shapes[index][axis + 1 :])
+        for index, field, axis in evaluator.program.reads
+    ]
+    return evaluator.evaluate(values)
 
 
 def import_torch(graph: GraphData) -> None:
+    """Import torch for a graph that has operator steps, or raise an error that names them."""
     try:
         import torch  # noqa: F401
     except ImportError:
@@ -98,16 +144,19 @@ def import_torch(graph: GraphData) -> None:
 
 
 class _Operator:
-    """An ATen graph, which is read in its first call."""
+    """An operator step's function. Its ATen graph is read in the first call."""
 
     def __init__(self, data: list[Any]) -> None:
         self._data = data
 
     @functools.cached_property
-    def _function(self) -> Any:
-        from tilewright.ops.aten import graphs
+    def _function(self) -> Callable[..., object]:
+        from tilewright.ops.aten import graphs  # it loads torch
 
-        return graphs.replayed(self._data, sys.modules["torch"].device("cpu"))
+        function: Callable[..., object] | None = graphs.replayed(self._data, sys.modules["torch"].device("cpu"))
+        if function is None:
+            raise Error("the model was saved with an operator that this release of torch does not have")
+        return function
 
-    def __call__(self, *operands: Any) -> Any:
+    def __call__(self, *operands: object) -> object:
         return self._function(*operands)

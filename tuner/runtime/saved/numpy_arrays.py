@@ -1,38 +1,48 @@
-"""NumPy's arrays, as a plan's executor makes and views them. bfloat16, which NumPy lacks, is held as uint16."""
+"""This module is the driver's `TensorLibrary` for NumPy. bfloat16, which NumPy lacks, is held as uint16."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewright.errors import OutOfMemory
 
-Array = np.ndarray[Any, Any]
+Array = np.ndarray[Any, Any]  # of any shape and dtype
+NUMPY_TYPE = np.ndarray
 
 
-def dtype_of(name: str) -> np.dtype[Any]:
+def dtype_of(name: str) -> np.dtype[np.generic]:
+    """Return the NumPy dtype that holds elements of this type."""
     return np.dtype("uint16" if name == "bfloat16" else name)
 
 
 def address(array: Array) -> int:
+    """Return the address of the array's first element."""
     return int(array.ctypes.data)
 
 
 def sharing_cpus() -> contextlib.AbstractContextManager[None]:
+    """Return a context that does nothing, since a plan runs no operator of NumPy's."""
     return contextlib.nullcontext()
 
 
+def quick_allocator(dtype: str, device: str) -> Callable[..., Array]:
+    """Return a native function that allocates a contiguous array of a shape."""
+    return functools.partial(np.empty, dtype=dtype_of(dtype))
+
+
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: str, device: str) -> Array:
-    """Flat, since kernels and `view` go by a plan's layouts."""
+    """Return an uninitialised array with these strides, as a view of a flat one."""
     last = sum(stride * (extent - 1) for extent, stride in zip(shape, strides, strict=True))
-    return allocate([last + 1 if math.prod(shape) else 0], dtype_of(dtype))
+    return view(allocate([last + 1 if math.prod(shape) else 0], dtype_of(dtype)), 0, shape, strides)
 
 
-def allocate(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+def allocate(shape: Sequence[int], dtype: np.dtype[np.generic]) -> Array:
     """Return `np.empty`, or raise our own error for a size that does not fit."""
     try:
         return np.empty(shape, dtype)
@@ -41,14 +51,16 @@ def allocate(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
 
 
 def view(owner: Array, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Array:
-    size = owner.itemsize
-    return np.ndarray(shape, owner.dtype, owner, offset, [stride * size for stride in strides])
+    """Return a view that starts `offset` bytes into a contiguous array, or into one that `empty` made."""
+    memory = owner.base if isinstance(owner.base, np.ndarray) and not owner.flags.c_contiguous else owner
+    return np.ndarray(shape, owner.dtype, memory, offset, [stride * owner.itemsize for stride in strides])
 
 
 def laid_out(tensor: Array, shape: Sequence[int], strides: Sequence[int], dtype: str) -> Array:
+    """Raise an error, since only an operator's result needs this."""
     raise TypeError("a plan with an operator runs on torch's tensors")
 
 
 def widened(halves: Array) -> Array:
-    """bfloat16 as float32, which holds it exactly."""
+    """Convert bfloat16 to float32, which holds it exactly."""
     return (halves.astype(np.uint32) << 16).view(np.float32)

@@ -13,10 +13,9 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
+from tilewright import huge_pages
 from tilewright.artifacts.kinds import SAVED_MODEL
 from tilewright.errors import OutOfMemory
-from tilewright.runtime.plan.arena import HUGE_PAGE
-from tilewright.runtime.saved import numpy_arrays
 from tilewright.runtime.saved.numpy_arrays import Array
 
 BLOCK = 4096  # each constant starts at a multiple of this many bytes, and is padded to one
@@ -68,14 +67,9 @@ def read(path: Path, checksums: Checksums, constants: Collection[Constant], thre
     size = max((piece.end for piece in pieces), default=BLOCK)
     with _opened(path, size) as file:
         try:
-            pages = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        except OSError as error:
-            raise OutOfMemory(f"there is no memory for the {size >> 20} MiB of {path}: {error.strerror}") from None
-        memory = np.frombuffer(pages, np.uint8)
-        first = -numpy_arrays.address(memory) % HUGE_PAGE
-        content = memory[first : first + size]
-        # A last huge page that is not full would make each small model take 2 MiB.
-        _advise(pages, mmap.MADV_HUGEPAGE, first, first + size - size % HUGE_PAGE)
+            content = np.frombuffer(huge_pages.allocate(size), np.uint8)
+        except OutOfMemory:
+            raise OutOfMemory(f"there is no memory for the {size >> 20} MiB of {path}") from None
 
         def load(piece: Piece) -> None:
             position = piece.start
@@ -104,7 +98,7 @@ def mapped(
     _advise(pages, mmap.MADV_HUGEPAGE, 0, len(content))
 
     def check(piece: Piece) -> None:
-        seldom_read = piece not in always_read and piece.end - piece.start >= HUGE_PAGE
+        seldom_read = piece not in always_read and piece.end - piece.start >= huge_pages.HUGE_PAGE
         if seldom_read:
             _advise(pages, mmap.MADV_NOHUGEPAGE, piece.start, piece.end)
         _check(path, content, piece, checksums["kind"])
