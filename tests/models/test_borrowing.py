@@ -9,8 +9,9 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.capture import requests
-from tilewright.models.tuning import tune
+from tilewright.capture.model_state import ModelState
+from tilewright.models.tuning.requests import usage_of
+from tilewright.models.tuning.sites import find_sites
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*default schedules")
 
@@ -43,7 +44,7 @@ FUNCTIONS = {
 
 
 def profile(model, *args):
-    return tune.profiled(model, list(requests.requests(model, args, None, None, None, False)), 1)
+    return find_sites(model, usage_of(model, args, generate=False), 1)
 
 
 @pytest.fixture
@@ -116,7 +117,7 @@ def test_a_large_parameter_that_the_model_changes_is_put_back(kind, tmp_path):
 
 def test_a_large_parameter_that_is_only_read_is_not_copied():
     model, x = Learner(lambda table: None), randn(2, 512)
-    (request,) = requests.requests(model, x, None, None, None, False)
-    with torch.profiler.profile(profile_memory=True) as profiler, tune.State(model).watching():
+    (request,) = usage_of(model, x, generate=False).requests
+    with torch.profiler.profile(profile_memory=True) as profiler, ModelState(model).watching():
         request(model)
     assert 0 < max(event.cpu_memory_usage for event in profiler.events()) < model.table.nbytes

@@ -9,13 +9,13 @@ from language_models import tiny
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.capture import requests
 from tilewright.graph.lowering.catalog import Catalog, Settings
 from tilewright.graph.lowering.choices import NO_KERNEL
 from tilewright.graph.lowering.signatures import sizes_at
 from tilewright.graph.printing import description
 from tilewright.migrations.group_keys import stored_group
-from tilewright.models.tuning import tune
+from tilewright.models.tuning.requests import usage_of
+from tilewright.models.tuning.sites import compiled_sites
 
 IDS = torch.arange(12).view(2, 6) * 5 + 1
 MASK = (torch.arange(6) >= torch.tensor([[0], [2]])).long()
@@ -50,9 +50,8 @@ def test_a_step_copies_no_cache_and_leaves_the_copies_of_one_alone(untuned):
 
 def test_records_of_one_row_serve_the_steps_of_any_batch(db, monkeypatch):
     model = tiny(num_hidden_layers=1)
-    todo = list(requests.requests(model, (), {"input_ids": IDS[:1]}, None, None, True))
-    sites = tune.profiled(model, todo, 1)
-    recorded = [site.make(list(site.points())).to_dict() for site in sites]
+    sites = compiled_sites(model, usage_of(model, (), {"input_ids": IDS[:1]}, generate=True).requests)
+    recorded = [site.operator().to_dict() for site in sites]
     monkeypatch.setattr(Settings, "operators", lambda *_: recorded)
 
     signatures = [stored_group(each).signature for each in recorded if "attention" in each.get("text", "")]

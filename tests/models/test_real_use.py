@@ -10,15 +10,16 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.capture import requests
 from tilewright.graph.lowering import catalog
-from tilewright.models.tuning import shortening, tune
+from tilewright.models.tuning import tune
+from tilewright.models.tuning.requests import usage_of
+from tilewright.models.tuning.sites import find_sites
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
 
 
 def profiled(model, args=(), kwargs=None, batch=None, length=None, run=None):
-    return tune.profiled(model, list(requests.requests(model, args, kwargs, batch, length, None, run)), 2, run is None)
+    return find_sites(model, usage_of(model, args, kwargs, batch, length, None, run), 2)
 
 
 def rows(sites):
@@ -175,46 +176,3 @@ def test_tuning_gets_its_share_of_a_limit_that_tracing_took(db, monkeypatch):
     first, second = (str(each.message) for each in caught if "time_limit=600" in str(each.message))
     assert left == [pytest.approx(300, abs=5)] and "tracing the model took 3" in first
     assert "left 1 of 2 operators without a kernel; tracing took 3" in second
-
-
-def operators(sites):
-    return {(site.text, frozenset(site.modules), frozenset(site.calls.items())) for site in sites}
-
-
-def test_a_deep_model_is_traced_with_three_blocks_and_counted_with_all():
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=60, num_hidden_layers=8, **sizes)).eval()
-    todo = list(requests.requests(model, torch.ones(1, 5, dtype=torch.int64), None, None, None, False))
-    assert len(shortening.shortened(model, todo).model.model.layers) == 3 and len(model.model.layers) == 8
-    assert operators(tune.profiled(model, todo, 2)) == operators(tune.profiled(model, todo, 2, shorten=False))
-
-
-class Stack(nn.Module):
-    def __init__(self, function, block=lambda _: nn.Linear(4, 4)):
-        super().__init__()
-        self.function, self.blocks = function, nn.ModuleList(map(block, range(9)))
-
-    def forward(self, x):
-        return self.function(self.blocks, x)
-
-
-def chained(blocks, x):
-    for block in blocks:
-        x = block(x)
-    return x
-
-
-@pytest.mark.parametrize(
-    ("model", "kept"),
-    [
-        (Stack(chained), 3),
-        (Stack(chained, lambda n: nn.Linear(4, 4, bias=n < 8)), 4),
-        (Stack(chained, lambda n: nn.LeakyReLU(n / 10)), None),
-        (Stack(lambda blocks, x: sum(block(x) for block in blocks)), None),
-        (Stack(lambda blocks, x: torch.stack([x := block(x) for block in blocks])), None),
-        (Stack(lambda blocks, x: blocks[8](chained(blocks, x))), None),
-    ],
-)
-def test_blocks_stay_if_they_differ_or_their_number_matters(model, kept):
-    short = shortening.shortened(model, list(requests.requests(model, randn(2, 4), None, None, None, False)))
-    assert (short and len(short.model.blocks)) == kept

@@ -10,9 +10,10 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 from tilewright import torch_compat
-from tilewright.capture import ahead_of_time, requests
+from tilewright.capture import ahead_of_time
 from tilewright.capture.examples import Example
 from tilewright.capture.repeated_calls import RepeatedCalls
+from tilewright.eager.calls import evaluating
 from tilewright.graph.facts import module_of, value
 from tilewright.graph.model_graph import ModelGraph
 
@@ -54,7 +55,7 @@ def described(graph):
 
 
 def ahead_of_time_graph(model, x):
-    with requests.evaluating(model):
+    with evaluating(model):
         return ahead_of_time.capture(Example(model, x, None), [x], {(0, 0)})
 
 

@@ -18,7 +18,8 @@ from torch import nn
 import tilewright as tw
 from tilewright import digests
 from tilewright.artifacts.kinds import SAVED_MODEL
-from tilewright.models.saving.save import Saver
+from tilewright.models.saving import save as saving
+from tilewright.models.saving.captured_model import CapturedModel
 from tilewright.runtime.saved import folder as folders
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(default schedules|was tuned for)")
@@ -34,11 +35,11 @@ def models(tmp_path_factory):
     torch.manual_seed(0)
     made = {}
     for name, files in (("chat", CHAT), ("base", BASE), ("bare", {})):
-        saver = Saver(nn.Linear(4, 3), torch.from_numpy(X), None, {}, files=files)
+        captured = CapturedModel(nn.Linear(4, 3), torch.from_numpy(X), None, {})
         folder = tmp_path_factory.mktemp(name) / "model"
 
-        def save(path, saver=saver):
-            saver.save(path, path.parent / "none.db", 1)
+        def save(path, captured=captured, files=files):
+            saving.save(captured, path, path.parent / "none.db", 1, files=files)
 
         save(folder)
         made[name] = types.SimpleNamespace(save=save, folder=folder, files=files, answer=tw.load_model(folder)(X))

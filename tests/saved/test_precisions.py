@@ -12,7 +12,7 @@ from small_networks import NETWORKS, change
 
 import tilewright as tw
 from tilewright.cli import samples
-from tilewright.models.saving.eager import Eager
+from tilewright.models.saving.reference import EagerReference
 
 pytestmark = pytest.mark.usefixtures("every_layer_saves_time")
 
@@ -109,7 +109,7 @@ def test_a_bad_calibration_file_is_named_before_the_model_loads(cli, tmp_path, c
 @pytest.mark.parametrize("unsteady_draws", [1, 100])
 def test_where_eager_is_mere_noise_the_check_takes_other_values(save, monkeypatch, unsteady_draws):
     """That happens where a classifier's logits are all near 0. If no values agree, nothing is saved."""
-    at = Eager.at
+    at = EagerReference.at
 
     def noisy_for_one_row(self, extents, start=0):
         if isinstance(outcome := at(self, extents, start), Exception):
@@ -120,7 +120,7 @@ def test_where_eager_is_mere_noise_the_check_takes_other_values(save, monkeypatc
 
     model, x = torch.nn.Sequential(torch.nn.Linear(32, 32)), torch.randn(4, 32)
     tw.quantize(model, "int8", activations="int8", calibration=[torch.randn(64, 32)])
-    monkeypatch.setattr(Eager, "at", noisy_for_one_row)
+    monkeypatch.setattr(EagerReference, "at", noisy_for_one_row)
     if unsteady_draws == 1:
         torch.testing.assert_close(save(model, x)(x[:1]), model(x[:1]), atol=1e-3, rtol=0)
     else:

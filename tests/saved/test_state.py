@@ -13,7 +13,8 @@ from torch.testing import assert_close
 
 import tilewright as tw
 from tilewright.capture.entry_points import EntryPointDefinition
-from tilewright.models.saving.save import Saver
+from tilewright.models.saving.captured_model import CapturedModel
+from tilewright.models.saving.save import save
 from tilewright.models.saving.stateful import Call, Scenario, StatefulGroup
 from tilewright.ops.aten import caches
 from tilewright.runtime.saved import numpy_arrays
@@ -35,7 +36,7 @@ def saved(model, folder, state, definitions, scenarios):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*default schedules")
         warnings.filterwarnings("error", ".*needs torch")
-        Saver(model, (tokens(2, 1),), None, {}, stateful=group).save(folder / "model", folder / "none.db", 2)
+        save(CapturedModel(model, (tokens(2, 1),), None, {}), folder / "model", folder / "none.db", 2, stateful=group)
     return tw.load_model(folder / "model")
 
 

@@ -19,12 +19,11 @@ import numpy as np
 import torch
 
 from tilewright.benchmark import exports, runtimes
-from tilewright.capture import requests
 from tilewright.capture.examples import Example
+from tilewright.eager.calls import at_threads, evaluating
 from tilewright.errors import InputError
 from tilewright.measure import timing
 from tilewright.models.saving.checking import relative_error
-from tilewright.models.tuning.tune import at_threads
 from tilewright.records import text
 from tilewright.runtime.saved_model import SavedModel, load_model
 from tilewright.search_space.arguments import one_of
@@ -117,7 +116,7 @@ def compare(
     torch.save(example.filled(example.tensors), scratch / "inputs.pt")
     np.savez(scratch / "inputs.npz", **inputs)  # type: ignore[arg-type]
     notes: dict[str, str] = {}
-    with at_threads(threads), requests.evaluating(original.module):
+    with at_threads(threads), evaluating(original.module):
         entered = {OURS: _ours(served, inputs, precision.name, threads)}
         entered["eager"] = _Contestant(_in_torch(example.model, example), "float32", starter)
         for peer in peers:

@@ -1,4 +1,4 @@
-"""The example call of a model that is saved, and calls like it at other sizes."""
+"""The example call of a model that is captured, and calls like it at other sizes."""
 
 from __future__ import annotations
 
@@ -6,88 +6,90 @@ import copy
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from tilewright.capture import requests
+from tilewright.eager.calls import Arguments, example_call, resized
 from tilewright.errors import InputError
 from tilewright.quantization.plain_layers import window_ranks
 from tilewright.runtime.saved import structures
+from tilewright.runtime.saved.structures import Structure
 from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.ir.expressions import DTYPES
 from tilewright.torch_compat import pytree
 
-Axis = tuple[int, int]  # the place of a tensor, and one of its axes
+Axis = tuple[int, int]  # the index of a tensor among a call's tensors, and one of its axes
 Extents = Mapping[Axis, int]
-_BY_PLACE = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 class Example:
-    """Attributes:
-    parameters: The names of the arguments that may be given by place.
-    arguments: The structure of each that was given.
-    optional: Those of them that had their defaults.
-    names, tensors: Those within them.
+    """A model with the arguments of one call, taken apart into a flat list of tensors and the structure around them.
+
+    Attributes:
+        parameters: The names of the model's parameters that may be passed by position.
+        arguments: The structure of each argument, by its name.
+        optional: The names of the arguments that have their default values, and so may be left out.
+        names: The name of each tensor within the arguments.
+        tensors: The tensors within the arguments.
     """
 
-    def __init__(self, model: Any, args: Any, kwargs: Any) -> None:
-        self.model, (args, kwargs) = model, requests.example_call(args, kwargs)
-        args, kwargs = pytree.tree_map(_as_tensor, (args, kwargs))
-        try:
-            parameters = inspect.signature(getattr(model, "forward", model)).parameters
-        except ValueError:  # a built-in function
-            parameters = {}  # type: ignore[assignment]
-        self.parameters = [name for name, each in parameters.items() if each.kind in _BY_PLACE]
-        self.parameters += [f"args[{place}]" for place in range(len(self.parameters), len(args))]
-        self._count, given = len(args), {**dict(zip(self.parameters, args, strict=False)), **kwargs}
+    def __init__(self, model: Callable[..., Any], args: object, kwargs: object) -> None:
+        self.model = model
+        positional, keywords = pytree.tree_map(_as_tensor, tuple(example_call(args, kwargs)))
+        declared = _parameters(model)
+        self.parameters = [name for name, parameter in declared.items() if parameter.kind in _POSITIONAL]
+        self.parameters += [f"args[{index}]" for index in range(len(self.parameters), len(positional))]
+        self._positional_count = len(positional)
+        self._values = {**dict(zip(self.parameters, positional, strict=False)), **keywords}
         # A cache is an object of transformers', which no plan can hold.
-        self._added = {"use_cache": False} if "use_cache" in parameters.keys() - given else {}
-        leaves: list[tuple[str, Any]] = []
+        self._added = {"use_cache": False} if "use_cache" in declared.keys() - self._values else {}
+        leaves: list[tuple[str, torch.Tensor]] = []
         self.arguments = {
-            name: structures.described(item, name, torch.is_tensor, leaves) for name, item in given.items()
+            name: structures.described(item, name, torch.is_tensor, leaves) for name, item in self._values.items()
         }
-        for name, tensor in leaves:
-            if (
-                tensor.layout != torch.strided
-                or not tensor.is_cpu
-                or tensor.is_nested
-                or dtype_of(tensor.dtype) not in DTYPES
-            ):
-                raise InputError(f"{name} must be a dense tensor on the CPU, of one of {', '.join(DTYPES)}")
         if not leaves:
             raise InputError("the example call has no tensor; give args or kwargs")
-        self.names, self.tensors = [name for name, _ in leaves], [tensor.detach() for _, tensor in leaves]
-        self._originals = given
-        plain = (name for name, (kind, _) in self.arguments.items() if kind == "value" and name in parameters)
-        self.optional = [name for name in plain if repr(parameters[name].default) == repr(given[name])]
+        for name, tensor in leaves:
+            is_dense = tensor.layout == torch.strided and not tensor.is_nested
+            if not (is_dense and tensor.is_cpu and dtype_of(tensor.dtype) in DTYPES):
+                raise InputError(f"{name} must be a dense tensor on the CPU, of one of {', '.join(DTYPES)}")
+        self.names = [name for name, _ in leaves]
+        self.tensors = [tensor.detach() for _, tensor in leaves]
+        plain = (name for name, (kind, _) in self.arguments.items() if kind == "value" and name in declared)
+        self.optional = [name for name in plain if repr(declared[name].default) == repr(self._values[name])]
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """Call the model with these tensors in place of the example's."""
         args, kwargs = self.filled(tensors)
         return self.model(*args, **kwargs)
 
-    def filled(self, tensors: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
-        """The args and kwargs that hold these tensors."""
-        given = {name: _like(self._originals[name], structure, tensors) for name, structure in self.arguments.items()}
-        return [given.pop(name) for name in self.parameters[: self._count]], given | self._added
+    def filled(self, tensors: Sequence[torch.Tensor]) -> Arguments:
+        """Return the example's arguments with these tensors in place of its own."""
+        values = {name: _rebuilt(self._values[name], structure, tensors) for name, structure in self.arguments.items()}
+        positional = tuple(values.pop(name) for name in self.parameters[: self._positional_count])
+        return Arguments(positional, values | self._added)
 
     def extent(self, axis: Axis) -> int:
         return int(self.tensors[axis[0]].shape[axis[1]])
 
+    def axis_name(self, axis: Axis) -> str:
+        return f"{self.names[axis[0]]}.shape[{axis[1]}]"
+
     def resized(self, extents: Extents, start: int = 0) -> list[torch.Tensor]:
-        """Return copies that are cut or repeated to these extents, from the index `start` on."""
+        """Return copies of the tensors that are cut or repeated to these extents, from the index `start` on."""
         tensors = [tensor.clone(memory_format=torch.contiguous_format) for tensor in self.tensors]
-        for (place, axis), extent in extents.items():
-            indices = torch.arange(start, start + extent) % self.extent((place, axis))
-            tensors[place] = tensors[place].index_select(axis, indices)
+        for (index, axis), extent in extents.items():
+            tensors[index] = resized(tensors[index], axis, extent, start)
         return tensors
 
     def shapes(self, extents: Extents) -> tuple[tuple[int, ...], ...]:
         """Return the shapes that `resized` would give."""
         return tuple(
-            tuple(extents.get((place, axis), extent) for axis, extent in enumerate(tensor.shape))
-            for place, tensor in enumerate(self.tensors)
+            tuple(extents.get((index, axis), extent) for axis, extent in enumerate(tensor.shape))
+            for index, tensor in enumerate(self.tensors)
         )
 
     def dictionaries(self) -> list[list[Any]]:
@@ -96,8 +98,10 @@ class Example:
         return [part for part in parts if isinstance(part, list) and part[0] == "dict" and len(part[1]) > 1]
 
     def reordered(self, dictionary: list[Any]) -> Iterator[Example]:
-        """Yield the example with that dictionary's first two keys swapped, and with its first key last. Every other
-        order is made of these two steps."""
+        """Yield the example with that dictionary's first two keys swapped, and with its first key last.
+
+        Every other order is made of these two steps.
+        """
         first, second, *rest = dictionary[1]
         for pairs in ([second, first, *rest], [second, *rest, first]):
             changed = copy.copy(self)
@@ -105,64 +109,77 @@ class Example:
             yield changed
 
     def allow_any_order(self, dictionary: list[Any]) -> None:
+        """Mark one of `dictionaries()` as taking its keys in any order."""
         dictionary[0] = "unordered"
 
     def distinct_tensors(self) -> list[torch.Tensor] | None:
         """Return tensors like the example's of which no two are equal, as an example's zeros may be, or else None."""
         generator, tensors = torch.Generator().manual_seed(0), self.resized({})
-        for place, tensor in enumerate(tensors):
+        for index, tensor in enumerate(tensors):
             noise = torch.rand(tensor.shape, generator=generator)
             if tensor.is_floating_point():
                 tensor += noise.to(tensor.dtype) / 8
-            elif any(torch.equal(tensor, other) for other in tensors[:place]):
+            elif any(torch.equal(tensor, other) for other in tensors[:index]):
                 tensor.copy_(torch.where(noise < 0.5, tensor, tensor == 0))  # 0 and 1 are valid as ids and in masks
         return None if any(torch.equal(*pair) for pair in itertools.combinations(tensors, 2)) else tensors
 
     @functools.cached_property
     def image_axes(self) -> list[Axis]:
+        """List the axes that the model's convolutions may slide along."""
         ranks = window_ranks(self.model)
-        images = ((place, x) for place, x in enumerate(self.tensors) if x.ndim in ranks and x.numel())
-        return [(place, axis) for place, x in images for axis in range(2, x.ndim)]
+        images = ((index, x) for index, x in enumerate(self.tensors) if x.ndim in ranks and x.numel())
+        return [(index, axis) for index, x in images for axis in range(2, x.ndim)]
 
-    def axes(self, dynamic: Any) -> list[Axis]:
-        """Those that `dynamic` names. By default, the first of each tensor, and the second unless it is an image.
-        A model with convolutions also gets the axes that they slide along."""
+    def axes(self, dynamic: object) -> list[Axis]:
+        """Return the axes that the user's `dynamic` names, or the default ones for None."""
         if dynamic is None:
-            counts = (min(x.ndim, 2 - (x.ndim > 3)) if x.numel() else 0 for x in self.tensors)
-            return sorted([*((place, axis) for place, n in enumerate(counts) for axis in range(n)), *self.image_axes])
+            return self._default_axes()
         if not isinstance(dynamic, Mapping):
             raise InputError(f"dynamic must map names of inputs to their free axes, not be a {type(dynamic).__name__}")
-        found: list[Axis] = []
+        named: set[Axis] = set()
         for name, axes in dynamic.items():
             if name not in self.names:
                 raise InputError(f"dynamic names {name!r}, but the inputs are {', '.join(self.names)}")
-            tensor = self.tensors[place := self.names.index(name)]
+            index = self.names.index(name)
+            tensor = self.tensors[index]
             listed = list(axes) if isinstance(axes, list | tuple | set | range | Mapping) else [axes]
-            if not tensor.numel() or not all(
-                type(axis) is int and -tensor.ndim <= axis < tensor.ndim for axis in listed
-            ):
+            are_axes = all(type(axis) is int and -tensor.ndim <= axis < tensor.ndim for axis in listed)
+            if not (are_axes and tensor.numel()):
                 raise InputError(
                     f"dynamic must list axes of {name}, whose shape is {tuple(tensor.shape)}, not {axes!r}"
                 )
-            found += [(place, axis % tensor.ndim) for axis in listed]
-        return sorted(set(found))
+            named |= {(index, axis % tensor.ndim) for axis in listed}
+        return sorted(named)
 
-    def axis_name(self, axis: Axis) -> str:
-        return f"{self.names[axis[0]]}.shape[{axis[1]}]"
+    def _default_axes(self) -> list[Axis]:
+        """Return each tensor's first axis, its second unless it is an image, and the axes of `image_axes`."""
+        axes = list(self.image_axes)
+        for index, tensor in enumerate(self.tensors):
+            if tensor.numel():
+                count = 1 if tensor.ndim > 3 else min(tensor.ndim, 2)
+                axes += [(index, axis) for axis in range(count)]
+        return sorted(axes)
 
 
-def _as_tensor(item: Any) -> Any:
+def _parameters(model: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(getattr(model, "forward", model)).parameters
+    except ValueError:  # a built-in function has no signature
+        return {}
+
+
+def _as_tensor(item: object) -> object:
     return torch.tensor(item) if hasattr(item, "__array_interface__") else item
 
 
-def _like(original: Any, structure: structures.Structure, tensors: Sequence[torch.Tensor]) -> Any:
-    """A named tuple or a dataclass keeps its own class."""
+def _rebuilt(original: Any, structure: Structure, tensors: Sequence[torch.Tensor]) -> object:
+    """Rebuild an argument around other tensors. A named tuple or a dataclass keeps the class of the `original`."""
     kind, content = structure
     if kind in ("named", "fields"):
-        return type(original)(**{key: _like(getattr(original, key), part, tensors) for key, part in content})
+        return type(original)(**{key: _rebuilt(getattr(original, key), part, tensors) for key, part in content})
     if kind in ("dict", "unordered"):
-        return {key: _like(original[key], part, tensors) for key, part in content}
+        return {key: _rebuilt(original[key], part, tensors) for key, part in content}
     if kind in ("list", "tuple"):
-        parts = [_like(own, part, tensors) for own, part in zip(original, content, strict=True)]
+        parts = [_rebuilt(item, part, tensors) for item, part in zip(original, content, strict=True)]
         return parts if kind == "list" else tuple(parts)
     return structures.rebuilt(structure, tensors)

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from tilewright import torch_compat
-from tilewright.capture.references import reachable
+from tilewright.capture.model_state import Container, Contents
+from tilewright.eager.references import reachable
 from tilewright.graph.fake_tensors import Unsupported
 from tilewright.torch_compat import pytree
 
+# Values of these types are compared by equality.
 PLAIN = frozenset({bool, int, float, complex, str, type(None), torch.dtype, torch.device})
-# What every module has. Parameters, buffers, children and hooks are looked at apart.
+# Every module has these attributes. Its parameters, buffers, children and hooks are looked at apart.
 _BUILT_IN = vars(torch.nn.Module()).keys() - {"training"}
-# How far an attribute is looked into for changes, as for `self.config.scales[0]`. Every call pays for it.
+# These limit how far an attribute is searched for changes, as in `self.config.scales[0]`. Every call pays for it.
 _DEEPEST, _MOST_ITEMS = 3, 256
 
-Container = dict[Any, Any] | list[Any]
-Slot = tuple[Any, Any]  # a container, and a name or a place in it
+Result = TypeVar("Result")
+
+
+class Slot(NamedTuple):
+    """The place where a model holds a tensor: a dictionary and a key, or a list and an index."""
+
+    container: Any
+    key: Hashable
 
 
 class _Identity:
-    """It is equal only for one object, and keeps that alive so that no other gets its id."""
+    """A value that is equal only for one object. It keeps that alive, so that no other object gets its id."""
 
-    def __init__(self, item: Any) -> None:
+    def __init__(self, item: object) -> None:
         self._item = item
 
     def __eq__(self, other: object) -> bool:
@@ -36,140 +43,115 @@ class _Identity:
         return id(self._item)
 
 
-class Contents:
-    """What some dictionaries and lists hold now."""
-
-    def __init__(self, containers: Sequence[Container]) -> None:
-        self._saved = [(own, own.copy()) for own in containers]
-
-    def changed(self, counts: Callable[[Any], bool] = lambda _: True) -> str | None:
-        """The name of an entry that has been set since, to a value that `counts`."""
-        for own, saved in self._saved:
-            if _holds_the_same(own, saved):
-                continue
-            now, then = (each if isinstance(each, dict) else dict(enumerate(each)) for each in (own, saved))
-            for name in {**now, **then}:
-                if now.get(name, self) is not then.get(name, self) and counts(now.get(name)):
-                    return f"its attribute {name}" if isinstance(own, dict) else "an item of a list"
-        return None
-
-    def restore(self) -> None:
-        for own, saved in self._saved:
-            if isinstance(own, list):
-                own[:] = saved
-                continue
-            own.update(saved)
-            for name in own.keys() - saved:
-                del own[name]
-
-
-def _holds_the_same(own: Container, saved: Container) -> bool:
-    """Compare by identity, with no loop in Python: every call of a model pays for it."""
-    if len(own) != len(saved) or not all(map(operator.is_, own, saved)):
-        return False
-    return not (isinstance(own, dict) and isinstance(saved, dict)) or all(
-        map(operator.is_, own.values(), saved.values())
-    )
-
-
 class ModelCall:
-    """Attributes:
-    tensors: The distinct ones, the model's first. The first `weights` are parameters or buffers.
-    containers: The dictionaries and lists that hold the model's state.
-    signature: All that a trace depends on.
+    """A model with the arguments of one call, which can be made on other tensors.
+
+    Attributes:
+        slots: Where the model holds its tensors: its parameters and buffers, and then its other attributes.
+        tensors: The distinct tensors of the slots, and then those of the arguments.
+        weights: How many of the first tensors are parameters or buffers.
+        containers: The dictionaries and lists that hold the model's state.
+        signature: All that a trace of the call depends on.
     """
 
-    def __init__(self, model: torch.nn.Module | None, args: Any, kwargs: Any) -> None:
+    def __init__(self, model: torch.nn.Module | None, args: object, kwargs: object) -> None:
         self.slots: list[Slot] = []
-        self._attributes: list[Slot] = []
-        self._plain: list[Any] = []
         self.containers: list[Container] = []
+        self._attribute_slots: list[Slot] = []
+        self._settings: list[object] = []  # the part of the signature that is no tensor
         self._seen: set[int] = set()
         if model is not None:
             self._visit(model)
-        self.weights = len({id(own[name]) for own, name in self.slots})
-        self.slots += self._attributes
-        self._model, (self._leaves, self._tree) = model, pytree.tree_flatten((args, kwargs))
-        places: dict[int, int] = {}
+        self.weights = len({id(container[key]) for container, key in self.slots})
+        self.slots += self._attribute_slots
+        self._leaves, self._tree = pytree.tree_flatten((args, kwargs))
         self.tensors: list[torch.Tensor] = []
-        self._places = []
-        for x in (*(own[name] for own, name in self.slots), *self._leaves):
-            if isinstance(x, torch.Tensor):
-                if id(x) not in places:
-                    places[id(x)] = len(self.tensors)
-                    self.tensors.append(x)
-                self._places.append(places[id(x)])
-            elif type(x) in PLAIN:
-                self._plain += type(x), x
+        self._indices: list[int] = []  # the index in `tensors` of each slot's tensor, and then of each argument's
+        indices: dict[int, int] = {}
+        for item in (*(container[key] for container, key in self.slots), *self._leaves):
+            if isinstance(item, torch.Tensor):
+                if id(item) not in indices:
+                    indices[id(item)] = len(self.tensors)
+                    self.tensors.append(item)
+                self._indices.append(indices[id(item)])
+            elif type(item) in PLAIN:
+                self._settings += type(item), item
             else:
-                raise Unsupported(f"torch.export takes no {type(x).__name__} as an argument")
-        forms = ((x.shape, x.dtype, x.layout, x.layout == torch.strided and x.stride()) for x in self.tensors)
-        self.signature = self._tree, self.weights, *self._places, *self._plain, *forms
+                raise Unsupported(f"torch.export takes no {type(item).__name__} as an argument")
+        layouts = ((x.shape, x.dtype, x.layout, x.layout == torch.strided and x.stride()) for x in self.tensors)
+        self.signature = self._tree, self.weights, *self._indices, *self._settings, *layouts
 
-    def _visit(self, module: torch.nn.Module) -> None:
-        own = vars(module)
-        self.containers += own, own[torch_compat.PARAMETERS], own[torch_compat.BUFFERS]
-        self._plain += (
-            id(module),
-            type(module),
-            *own[torch_compat.FORWARD_HOOKS],
-            None,
-            *own[torch_compat.FORWARD_PRE_HOOKS],
-        )
-        for held in (own[torch_compat.PARAMETERS], own[torch_compat.BUFFERS]):
-            self.slots += [(held, name) for name, x in held.items() if x is not None]
-        for name in [name for name in own if name not in _BUILT_IN]:
-            self._note(own, name, _DEEPEST, True)
-        for child in own[torch_compat.CHILDREN].values():
-            if child is not None:
-                self._visit(child)
-
-    def _note(self, own: Any, name: Any, depth: int, replaceable: bool) -> None:
-        """A tensor becomes an input of the graph if its place can take another. All else goes into the signature."""
-        x = own[name]
-        if type(x) in PLAIN:
-            self._plain += name, type(x), x
-            return
-        if isinstance(x, torch.Tensor) and replaceable:
-            self._plain.append(name)
-            self._attributes.append((own, name))
-            return
-        holds = type(x) in (list, tuple, dict)
-        inner = x if holds else None if isinstance(x, torch.Tensor) or callable(x) else getattr(x, "__dict__", None)
-        readable = type(inner) in (list, tuple, dict) and depth and len(inner) <= _MOST_ITEMS  # type: ignore[arg-type]
-        if not readable or id(inner) in self._seen:
-            self._plain += name, _Identity(x), holds and len(x)
-            return
-        self._plain += name, type(x) if holds else _Identity(x), len(inner)  # type: ignore[arg-type]
-        self._seen.add(id(inner))
-        if replaceable := type(x) in (list, dict):
-            self.containers.append(x)
-        for key in list(inner) if isinstance(inner, dict) else range(len(inner)):  # type: ignore[arg-type]
-            self._note(inner, key, depth - 1, replaceable)
+    def name_of(self, tensor: torch.Tensor) -> Hashable:
+        """Return the name under which a module of the model holds this tensor."""
+        return next(key for container, key in self.slots if container[key] is tensor)
 
     def run(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., Result],
         tensors: Sequence[torch.Tensor],
-        is_state: Callable[[Any], bool] = lambda _: True,
-    ) -> Any:
-        """The call on other tensors. The model is left as it was, and must keep no new value that `is_state`."""
-        others, before = (tensors[place] for place in self._places), Contents(self.containers)
+        is_state: Callable[[object], bool] = lambda _: True,
+    ) -> Result:
+        """Call `function` on the arguments, with these tensors in place of `self.tensors`.
+
+        The model is left as it was. If the call gives an attribute a value that `is_state`, it is refused.
+        """
+        replacements, before = (tensors[index] for index in self._indices), Contents(self.containers)
         try:
-            for own, name in self.slots:
-                own[name] = next(others)
-            leaves = [next(others) if isinstance(x, torch.Tensor) else x for x in self._leaves]
+            for container, key in self.slots:
+                container[key] = next(replacements)
+            leaves = [next(replacements) if isinstance(leaf, torch.Tensor) else leaf for leaf in self._leaves]
             args, kwargs = pytree.tree_unflatten(leaves, self._tree)
-            installed, given = Contents(self.containers), Contents(_containers((args, kwargs)))
+            passed = reachable([(args, kwargs)], through_callables=False)
+            attributes = Contents(self.containers)
+            arguments = Contents(item for item in passed if isinstance(item, list | dict))
             result = function(*args, **kwargs)
-            if changed := installed.changed(is_state):
+            if changed := attributes.changed(is_state):
                 raise Unsupported(f"it sets {changed}, which a graph would not do again")
-            if given.changed():
+            if arguments.changed():
                 raise Unsupported("it changes a list or a dict that it is given, which a graph would not do again")
             return result
         finally:
             before.restore()
 
+    def _visit(self, module: torch.nn.Module) -> None:
+        attributes = vars(module)
+        parameters, buffers = attributes[torch_compat.PARAMETERS], attributes[torch_compat.BUFFERS]
+        hooks, pre_hooks = attributes[torch_compat.FORWARD_HOOKS], attributes[torch_compat.FORWARD_PRE_HOOKS]
+        self.containers += attributes, parameters, buffers
+        self._settings += id(module), type(module), *hooks, None, *pre_hooks
+        for held in (parameters, buffers):
+            self.slots += [Slot(held, name) for name, tensor in held.items() if tensor is not None]
+        for name in [name for name in attributes if name not in _BUILT_IN]:
+            self._note(attributes, name, _DEEPEST, is_replaceable=True)
+        for child in attributes[torch_compat.CHILDREN].values():
+            if child is not None:
+                self._visit(child)
 
-def _containers(arguments: Any) -> list[Container]:
-    return [x for x in reachable([arguments], through_callables=False) if isinstance(x, list | dict)]
+    def _note(self, container: Any, key: Hashable, depth: int, is_replaceable: bool) -> None:
+        """Make a tensor an input of the graph, if its container can take another. Put all else into the signature."""
+        item = container[key]
+        if type(item) in PLAIN:
+            self._settings += key, type(item), item
+            return
+        if isinstance(item, torch.Tensor) and is_replaceable:
+            self._settings.append(key)
+            self._attribute_slots.append(Slot(container, key))
+            return
+        is_container = type(item) in (list, tuple, dict)
+        if is_container:
+            parts = item
+        elif isinstance(item, torch.Tensor) or callable(item):
+            parts = None
+        else:
+            parts = getattr(item, "__dict__", None)
+        is_searched = type(parts) in (list, tuple, dict) and depth > 0 and len(parts) <= _MOST_ITEMS
+        if not is_searched or id(parts) in self._seen:
+            self._settings += key, _Identity(item), len(item) if is_container else None
+            return
+        self._settings += key, type(item) if is_container else _Identity(item), len(parts)
+        self._seen.add(id(parts))
+        is_mutable = type(item) in (list, dict)
+        if is_mutable:
+            self.containers.append(item)
+        for part in list(parts) if isinstance(parts, dict) else range(len(parts)):
+            self._note(parts, part, depth - 1, is_mutable)

@@ -12,18 +12,19 @@ import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 from tilewright import torch_compat
 
 # A call may itself be waiting for the thread that waits for it, as when a model runs its parts in a pool.
 _PATIENCE_SECONDS = 10.0
-# Most of what a trace allocates lives until its end, so frequent collections find little.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
+Result = TypeVar("Result")
 
 
 class TracingLock:
-    """`with lock:` traces alone, and may be nested. `lock.call(...)` runs beside other calls.
+    """A readers-writer lock. `with lock:` traces alone, and may be nested. `lock.call(...)` runs beside other calls.
 
     A call that has traced keeps new ones waiting until it ends. They would otherwise reach its later graphs together
     with it, and Dynamo would trace those once for each.
@@ -35,31 +36,32 @@ class TracingLock:
     def _reset(self) -> None:
         self._changed = threading.Condition(threading.Lock())
         self._running: set[int] = set()  # threads in a call, but for those that trace or wait to
-        self._cold: list[int] = []  # threads whose calls have asked to trace, in that order
+        self._waiting: list[int] = []  # threads whose calls have asked to trace, in that order
         self._tracer: int | None = None
         self._depth = 0
-        self._in_call = False  # whether the tracer is
+        self._in_call = False  # whether the tracing thread is within `call`
         self._settings = contextlib.ExitStack()
 
     def after_fork(self) -> None:
-        """The other threads do not exist in the child."""
+        """Forget the other threads, which do not exist in the child."""
         if self._tracer != threading.get_ident():
             self._reset()
 
-    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+    def call(self, function: Callable[..., Result], *args: object) -> Result:
+        """Call the function beside other calls, once no thread is tracing or waiting to."""
         thread = threading.get_ident()
         if thread in self._running or thread == self._tracer:
             return function(*args)
         try:
             with self._changed:
-                if self._cold:
-                    self._wait(lambda: not self._cold)
+                if self._waiting:
+                    self._wait(lambda: not self._waiting)
                 self._running.add(thread)
             return function(*args)
         finally:
             with self._changed:
                 self._running.discard(thread)
-                if self._cold:
+                if self._waiting:
                     self._leave(thread)
 
     def __enter__(self) -> None:
@@ -67,17 +69,17 @@ class TracingLock:
             with self._changed:
                 in_call = thread in self._running
                 self._running.discard(thread)
-                if thread not in self._cold:
-                    self._cold.append(thread)
+                if thread not in self._waiting:
+                    self._waiting.append(thread)
                 self._changed.notify_all()
                 try:
-                    self._wait(lambda: self._cold[0] == thread and not self._running)
+                    self._wait(lambda: self._waiting[0] == thread and not self._running)
                 except BaseException:  # an interrupt
                     self._leave(thread)
                     raise
                 self._tracer, self._in_call = thread, in_call
             if in_call:  # the traces of other back ends keep their options
-                self._settings.enter_context(_own_settings())
+                self._settings.enter_context(_dynamo_settings())
         self._depth += 1
 
     def __exit__(self, *_: object) -> None:
@@ -94,25 +96,36 @@ class TracingLock:
                 self._leave(thread)
 
     def _wait(self, is_turn: Callable[[], bool]) -> None:
-        """A trace is waited for however long it takes, and a mere call is not."""
+        """Wait for this thread's turn: for as long as a trace takes, but only for a while for a mere call."""
         while not self._changed.wait_for(lambda: self._tracer is None and is_turn(), _PATIENCE_SECONDS):
             if self._tracer is None:
                 return
 
     def _leave(self, thread: int) -> None:
-        if thread in self._cold:
-            self._cold.remove(thread)
+        if thread in self._waiting:
+            self._waiting.remove(thread)
         self._changed.notify_all()
 
 
 @contextlib.contextmanager
-def _own_settings() -> Iterator[None]:
-    options, (young, *older) = torch_compat.swap_tracing_options(), gc.get_threshold()
-    gc.set_threshold(young and max(young, _OBJECTS_BETWEEN_COLLECTIONS), *older)
+def rare_collections() -> Iterator[None]:
+    """Have Python collect garbage rarely. It would find little, as most objects of a trace live until its end."""
+    young, *older = gc.get_threshold()
+    if young:  # at 0, the program has turned collection off
+        gc.set_threshold(max(young, _OBJECTS_BETWEEN_COLLECTIONS), *older)
     try:
         yield
     finally:
         gc.set_threshold(young, *older)
+
+
+@contextlib.contextmanager
+def _dynamo_settings() -> Iterator[None]:
+    options = torch_compat.swap_tracing_options()
+    try:
+        with rare_collections():
+            yield
+    finally:
         torch_compat.swap_tracing_options(options)
 
 

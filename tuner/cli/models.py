@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tilewright import temporary, torch_compat
+from tilewright import temporary
 from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Ray, Threads, Where
 from tilewright.cli.sources import Loaded, Source, is_quantized, recipe_of
 from tilewright.errors import Error, InputError
@@ -63,26 +63,25 @@ def tune_model(
     from tilewright.search.options import Options
 
     options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray, target=where)
-    import torch
-
-    from tilewright.capture import requests
     from tilewright.dynamo import compiled
+    from tilewright.eager.calls import map_tensors
     from tilewright.models.tuning import tune
+    from tilewright.models.tuning.requests import usage_of
     from tilewright.runtime import gpu, targets
 
     device = gpu.device() if targets.is_gpu(where) else None
     loaded, lengths = _load(source, db, lengths, one_call=False)
     module, call = loaded.module, (loaded.args, loaded.kwargs)
     if device:
-        module, call = module.to(device), torch_compat.pytree.tree_map_only(torch.Tensor, lambda x: x.to(device), call)
-    todo = list(requests.requests(module, *call, batches, lengths, None))
+        module, call = module.to(device), map_tensors(lambda tensor: tensor.to(device), call)
+    usage = usage_of(module, *call, batches, lengths)
     with _resumable(db):
-        result, profile = tune.tuned(module, source.name, functools.partial(tune.profiled, module, todo), db, options)
+        result, profile = tune.tune(module, usage, db, options, name=source.name)
     tune.print_summary(result, stderr=False)
 
-    def run(each: Any) -> None:
-        for request in todo:
-            request(each)
+    def run(model: object) -> None:
+        for request in usage.requests:
+            request(model)
         if device:
             gpu.finish()
 
@@ -133,8 +132,10 @@ def build(
     from tilewright.capture.examples import Example
     from tilewright.measure.pool import thread_count
     from tilewright.models.saving import draft
-    from tilewright.models.saving.save import Saver
+    from tilewright.models.saving.captured_model import CapturedModel
+    from tilewright.models.saving.save import save
     from tilewright.models.tuning import tune
+    from tilewright.models.tuning.requests import usage_of
     from tilewright.runtime.saved_model import load_model
     from tilewright.search import display
 
@@ -146,28 +147,28 @@ def build(
         for line in f"quantised {loaded.report}".splitlines():
             columns.print_paragraph(line)
     with _resumable(db), source.precision():
-        saver = Saver(
-            loaded.module,
-            loaded.args,
-            loaded.kwargs,
-            dynamic=None,
+        captured = CapturedModel(
+            loaded.module, loaded.args, loaded.kwargs, None, cache_dtype and dtype_name(cache_dtype)
+        )
+        usage = usage_of(loaded.module, loaded.args, loaded.kwargs, batches, lengths)
+        result, profile = tune.tune(loaded.module, usage, db, options, name=source.name, saved=captured)
+        save(
+            captured,
+            folder,
+            db,
+            thread_count(threads),
             source=source.fields(loaded),
-            cache_dtype=cache_dtype and dtype_name(cache_dtype),
             files=loaded.files,
             task=loaded.task,
         )
-        calls = functools.cache(lambda: saver.calls([each and each.sizes for each in (batches, lengths)]))
-        result, profile = tune.tuned(
-            loaded.module, source.name, lambda count: saver.sites(calls(), count), db, options, may_be_empty=True
-        )
-        saver.save(folder, db, thread_count(threads))
     display.print_summary(result.results, stderr=False)  # saving has named what it left untuned, or to torch
     served = load_model(folder)
     columns.print_paragraph(f"saved in {folder}: {', '.join(f'{x.name} {x.dtype} {x}' for x in served.inputs)}")
-    example = saver.example
+    example = captured.example
+    calls = [Example(loaded.module, *call).tensors for call in usage.calls]
     if calibrated or autocast:  # the gain is over the model that the user has
         example = Example(source.in_float32().load(db, 1, one_call=True).module, loaded.args, loaded.kwargs)
-    eager, ours = (lambda run=run: list(map(run, calls())) for run in (example.call, served.run))
+    eager, ours = (lambda run=run: list(map(run, calls)) for run in (example.call, served.run))
     _print_gain(example.model, eager, ours, db, profile, threads)
 
 
@@ -192,7 +193,8 @@ def bench_model(
     from tilewright.benchmark import models
     from tilewright.cli import samples
     from tilewright.measure.pool import thread_count
-    from tilewright.models.saving.save import Saver
+    from tilewright.models.saving.captured_model import CapturedModel
+    from tilewright.models.saving.save import save
     from tilewright.runtime.saved import folder as folders
 
     names, count, folder = models.checked_peers(peers), thread_count(threads), Path(model)
@@ -208,7 +210,8 @@ def bench_model(
     precision = models.Precision(_precision(fields), reader(calibration), reader(inputs or calibration))
     with temporary.folder() as scratch:
         if not saved:
-            Saver(loaded.module, loaded.args, loaded.kwargs, None).save(folder := scratch / "model", db, count)
+            folder = scratch / "model"
+            save(CapturedModel(loaded.module, loaded.args, loaded.kwargs), folder, db, count)
         starter = ["tilewright.cli.models", json.dumps(dataclasses.asdict(source))]
         rows = models.compare(folder, loaded, (batch, length), names, precision, count, seconds, scratch, starter)
     if output_format is Format.table:
@@ -263,12 +266,12 @@ def _print_gain(
     module: Any, eager: Callable[[], Any], ours: Callable[[], Any], db: Path, profile: Any, threads: int | None
 ) -> None:
     """Each function runs all that was tuned."""
-    from tilewright.capture import requests
+    from tilewright.eager.calls import at_threads, evaluating
     from tilewright.measure import timing
     from tilewright.measure.pool import thread_count
-    from tilewright.models.tuning import profiles, tune
+    from tilewright.models.tuning import profiles
 
-    with tune.at_threads(thread_count(threads)), requests.evaluating(module):
+    with at_threads(thread_count(threads)), evaluating(module):
         ours()
         samples = timing.interleave([eager, ours], _GAIN_SECONDS, _GAIN_ROUNDS)
     before, after = map(statistics.median, samples)

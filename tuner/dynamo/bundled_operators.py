@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from tilewright.capture.requests import target_of
 from tilewright.dynamo.backend import Backend
+from tilewright.eager.calls import target_of
 from tilewright.errors import InputError, NotTuned
 from tilewright.measure.pool import thread_count
 from tilewright.quantization.quantized_linear import QuantizedLinear
@@ -24,7 +24,7 @@ def operators_of(
     target."""
     kernels = [step.call.kernel for graph in backend.graphs for step in graph.steps() if step.call]
     kernels += [step.kernel for step in backend.sparse_steps if step.kernel]
-    target = target or ("cuda" if any(kernel.target == "cuda" for kernel in kernels) else target_of(model, (), None))
+    target = target or ("cuda" if any(kernel.target == "cuda" for kernel in kernels) else target_of(model))
     db, threads = backend.settings.db, thread_count(backend.settings.threads, target)
     if db is None:
         raise InputError(f"the model runs from the bundle {backend.settings.bundle}; copy that folder")

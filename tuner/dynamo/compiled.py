@@ -15,13 +15,13 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.capture import tracing_lock
-from tilewright.capture.references import reachable
 from tilewright.dynamo import backend as backends
 from tilewright.dynamo import twins
 from tilewright.dynamo.backend import Backend
 from tilewright.dynamo.shortcuts import MISSED, CompiledFunction, Shortcuts
 from tilewright.dynamo.sparse import tracing
 from tilewright.dynamo.sparse.serving import SparseModel
+from tilewright.eager.references import module_in, reachable
 from tilewright.errors import InputError
 from tilewright.graph.lowering.catalog import Settings
 from tilewright.graph.weights import changes
@@ -67,12 +67,6 @@ def twin(model: Any, backend: Backend) -> Any:
     if two_parts and (encoder := model.get_encoder()) is not model:  # type: ignore[operator]
         methods["get_encoder"] = functools.partial(_given, twin(encoder, backend))
     return twins.twin_of(model, methods)
-
-
-def module_in(model: Any) -> Any:
-    """The model of a transformers pipeline. Anything else stays as it is."""
-    pipelines = sys.modules.get("transformers.pipelines.base")
-    return model.model if pipelines and isinstance(model, pipelines.Pipeline) else model
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch.nn import Module
 
-from tilewright.capture import requests
+from tilewright.eager.calls import example_call
 from tilewright.errors import InputError
 from tilewright.graph.weights import eviction
 from tilewright.quantization import report
@@ -68,7 +68,7 @@ def quantize(
     )
     sample_batch = None
     if args is not None or kwargs is not None:
-        sample_batch = Batch("the sample inputs", *requests.example_call(() if args is None else args, kwargs))
+        sample_batch = Batch("the sample inputs", *example_call(() if args is None else args, kwargs))
     return apply_recipe(model, recipe, calibration, db, sample_batch)
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from tilewright import torch_compat
-from tilewright.capture.model_call import Contents, ModelCall
-from tilewright.capture.references import named_values, reachable
+from tilewright.capture.model_call import ModelCall
+from tilewright.capture.model_state import Contents
+from tilewright.eager.references import named_values, reachable
 from tilewright.errors import InputError
 from tilewright.ops.sparse.reading import is_sparse
 from tilewright.torch_compat import pytree

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 import torch
 
 from tilewright import torch_compat
-from tilewright.capture.model_call import PLAIN, Container, Contents
+from tilewright.capture.model_call import PLAIN
+from tilewright.capture.model_state import Container, Contents
 
 # Their own variables are no settings of a model.
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "scipy", "tilewright", "torch"}

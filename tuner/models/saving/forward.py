@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
 from tilewright.capture.ahead_of_time import Captured
 from tilewright.capture.entry_points import input_data
-from tilewright.capture.examples import Axis, Example, Extents
+from tilewright.capture.examples import Axis, Extents
 from tilewright.errors import Error, InputError
 from tilewright.graph.int8_layers import Int8Step
 from tilewright.models.saving import checking
-from tilewright.models.saving.eager import Eager, Outcome
+from tilewright.models.saving.captured_model import CapturedModel
 from tilewright.models.saving.probes import probes
+from tilewright.models.saving.reference import Outcome
 from tilewright.models.saving.writer import CapturedEntryPoint, Mismatch, Trial
 from tilewright.runtime.saved.description import FORWARD, EntryPointData, StateDeclaration
 from tilewright.runtime.saved.entry_points import EntryPoint
@@ -26,38 +27,21 @@ _MOST_REDRAWS = 3
 
 
 class Forward:
-    """The group that has `forward` alone.
+    """The group that has `forward` alone."""
 
-    Args:
-        first: The graph at the extents `base`.
-        groups: The free axes. Those of a group are resized together.
-        capture: A function that captures the model at other extents.
-        axes_are_named: Whether the user named the free axes, so that each must turn out to be free.
-    """
-
-    def __init__(
-        self,
-        example: Example,
-        eager: Eager,
-        first: Captured,
-        base: Extents,
-        groups: Sequence[list[Axis]],
-        capture: Callable[[Extents], Captured],
-        tolerance: float,
-        axes_are_named: bool,
-    ) -> None:
-        self.example, self.eager, self.capture, self.tolerance = example, eager, capture, tolerance
-        self.is_calibrated = any(isinstance(node.target, Int8Step) for node in first.module.nodes)
-        self._first, self._base, self._groups, self._axes_are_named = first, base, groups, axes_are_named
-        self._free = [axis for group in groups for axis in group]
-        self._captured = CapturedEntryPoint(FORWARD, self._data(self._free), example.names)
-        self._captured.add(first, [])
+    def __init__(self, model: CapturedModel) -> None:
+        self.example, self.reference, self.tolerance = model.example, model.reference, model.tolerance
+        self.is_calibrated = any(isinstance(node.target, Int8Step) for node in model.first.graph.nodes)
+        self._model, self._first, self._free = model, model.first, model.free
+        self._captured = CapturedEntryPoint(FORWARD, self._data(self._free), self.example.names)
+        self._captured.add(self._first, [])
         self.entry_points = {FORWARD: self._captured}
         self.state: Mapping[str, StateDeclaration] = {}
 
     def trials(self) -> Iterator[Trial]:
         tried: set[tuple[Shapes, bool]] = set()
-        for extents, is_needed in probes(self._base, self._groups, self._captured.graphs, self.example.image_axes):
+        model = self._model
+        for extents, is_needed in probes(model.base, model.groups, self._captured.graphs, self.example.image_axes):
             trial = _ResizedExample(self, extents, is_needed)
             if (trial.shapes, is_needed) not in tried:
                 tried.add((trial.shapes, is_needed))
@@ -67,7 +51,7 @@ class Forward:
         """Fix each axis that every graph fixes at the example's extent."""
         graphs, example = self._captured.graphs, self.example
         free = [axis for axis in self._free if any(graph.extents[axis] != example.extent(axis) for graph in graphs)]
-        if self._axes_are_named and (fixed := set(self._free) - set(free)):
+        if self._model.axes_are_named and (fixed := set(self._free) - set(free)):
             raise InputError(
                 f"dynamic names {example.axis_name(min(fixed))}, but the model's graph is for one size of it"
             )
@@ -78,7 +62,7 @@ class Forward:
 
     def capture_like_first(self, extents: Extents) -> Captured:
         """Capture the model at other extents, where it must update the same inputs."""
-        captured = self.capture(extents)
+        captured = self._model.graph_at(extents)
         if captured.updated != self._first.updated:
             raise InputError("the model cannot be saved: which inputs it updates in place depends on their sizes")
         return captured
@@ -101,7 +85,7 @@ class _ResizedExample:
 
     @functools.cached_property
     def _expected(self) -> Outcome:
-        return self._forward.eager.at(self._extents)
+        return self._forward.reference.at(self._extents)
 
     def runs_in_eager(self) -> bool:
         return not isinstance(self._expected, Exception)
@@ -126,14 +110,14 @@ class _ResizedExample:
             # On inputs unlike its calibration, a code that rounds the other way can move a result far. Eager in
             # another precision shows how far.
             with torch.autocast("cpu", enabled=not torch.is_autocast_enabled("cpu")):
-                jostled = forward.eager.at(self._extents, start)
+                jostled = forward.reference.at(self._extents, start)
             if isinstance(jostled, Exception):
                 raise Mismatch(difference)
             unsteadiness = checking.unsteadiness(expected, jostled)
             difference = checking.difference(expected, outcome, max(forward.tolerance, unsteadiness))
             if difference and unsteadiness == checking.WIDEST and start < _MOST_REDRAWS:
                 # Eager does not agree with itself here, as where two logits are both near 0. Other values must decide.
-                redrawn = forward.eager.at(self._extents, start + 1)
+                redrawn = forward.reference.at(self._extents, start + 1)
                 if not isinstance(redrawn, Exception):
                     return self._compare(entry_point, graph, redrawn, start + 1)
         if difference:

@@ -43,7 +43,7 @@ class Scenario(NamedTuple):
 
 
 class StatefulGroup:
-    """Entry points of a module over declared state. All of its methods must run under `requests.evaluating`.
+    """Entry points of a module over declared state. All of its methods must run under `evaluating`.
 
     The saved model serves only the sets of unit axes that the scenarios have. The first call of an entry point that has
     no graph yet is captured, so it should have no free size of 1.

@@ -64,10 +64,10 @@ class TargetVariant:
         return graph
 
     def _graph(self, captured: Captured, tensor_names: Sequence[str]) -> GraphData:
-        graph = captured.module
+        graph = captured.graph
         choices = {node: self._kernels.for_step(node) for node in graph.steps}
         kernels = {node: choice for node, choice in choices.items() if isinstance(choice, SavedKernel)}
-        reasons = {node: choice for node, choice in choices.items() if not isinstance(choice, SavedKernel)}
+        reasons = {node: choice.reason for node, choice in choices.items() if not isinstance(choice, SavedKernel)}
         lowered = lower(graph, {node: kernel.call for node, kernel in kernels.items()}, embed_weights=True)
         operators = [_operator_data(node, reasons.get(node)) for node in lowered.operators]
 

@@ -7,7 +7,6 @@ import json
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from tilewright.models.tuning.profiling import Site
 from tilewright.records import limits
@@ -18,8 +17,9 @@ from tilewright.search.session import Session, TuningTask
 from tilewright.search_space.operators.base import Operator
 
 
-def name_of(model: Any, given: str | None = None) -> str:
-    return _storable(given or getattr(model, "name_or_path", None) or type(model).__name__)
+def name_of(model: object, name: str | None = None) -> str:
+    """Return the model's name in the records, which is `name` if there is one."""
+    return _storable(name or getattr(model, "name_or_path", None) or type(model).__name__)
 
 
 def remember(
@@ -30,28 +30,33 @@ def remember(
     calls: Mapping[TuningTask, int],
     skipped: Mapping[str, str],
 ) -> Profile | None:
-    """Store a profile for each kind of machine in the session, and return that of its own. It needs no record, so
-    it can come before the search, and then an interrupted run has it too."""
+    """Store a profile for each kind of machine in the session, and return the one for the session's own hardware.
+
+    A profile needs no record, so it can be stored before the search, and then an interrupted run has it too.
+    """
     steps = (*_operators(ops, calls), *_left_to_torch(ops, sites, skipped))
-    own = hardware_key(session.hardware.to_dict())
-    profile = _within_limit(Profile(name=name, hardware=own, threads=session.threads, created=now(), steps=steps))
+    here = hardware_key(session.hardware.to_dict())
+    profile = _within_limit(Profile(name=name, hardware=here, threads=session.threads, created=now(), steps=steps))
     if profile is None:
         warnings.warn(f"{name} has too many distinct steps ({len(steps)}) for the records to remember it", stacklevel=2)
         return None
-    machines = {(own, session.threads)} | {(hardware_key(n.hardware.to_dict()), n.threads) for n in session.fleet.nodes}
+    machines = {(hardware_key(node.hardware.to_dict()), node.threads) for node in session.fleet.nodes}
+    machines.add((here, session.threads))
     session.database.add(dataclasses.replace(profile, hardware=key, threads=count) for key, count in sorted(machines))
     return profile
 
 
 def add_timings(db: Path, profile: Profile, eager_seconds: float, tuned_seconds: float) -> None:
     """Store the profile again, with the measured times of one pass over all the model's examples."""
-    timings = {"eager_seconds": float(eager_seconds), "tuned_seconds": float(tuned_seconds)}
+    timed = dataclasses.replace(
+        profile, created=now(), eager_seconds=float(eager_seconds), tuned_seconds=float(tuned_seconds)
+    )
     with Store(db, write=True) as database:
-        database.add([dataclasses.replace(profile, created=now(), **timings)])  # type: ignore[arg-type]
+        database.add([timed])
 
 
 def _operators(ops: Mapping[Operator, Site], calls: Mapping[TuningTask, int]) -> Iterator[Step]:
-    """torch was timed on all sizes of an operator together, so its time is divided by their work."""
+    """Yield a step for each size of each operator. torch's time for all sizes is divided by their work."""
     for op, site in ops.items():
         counts = {task.size: count for task, count in calls.items() if task.op == op}
         work = sum(size * count for size, count in counts.items())
@@ -63,7 +68,7 @@ def _operators(ops: Mapping[Operator, Site], calls: Mapping[TuningTask, int]) ->
 def _left_to_torch(ops: Mapping[Operator, Site], sites: Sequence[Site], skipped: Mapping[str, str]) -> Iterator[Step]:
     tuned = set(map(id, ops.values()))
     for site in sites:
-        reason = site.make if isinstance(site.make, str) else skipped.get(site.text)
+        reason = site.reason or skipped.get(site.text)
         if reason and id(site) not in tuned:
             yield Step(
                 operator=_storable(site.text),
@@ -75,10 +80,14 @@ def _left_to_torch(ops: Mapping[Operator, Site], sites: Sequence[Site], skipped:
 
 
 def _within_limit(profile: Profile) -> Profile | None:
-    """Lists of modules are what grows with a model, so the longest are halved. Some room is kept for the timings and
-    for other machines' names."""
+    """Shrink the profile to the size that the records allow, or return None if it cannot be.
+
+    The lists of modules are what grows with a model, so the longest are halved. Some room is kept for the timings and
+    for other machines' names.
+    """
     while len(profile.json) > limits.PROFILE_BYTES * 0.95:
-        if not (most := max(len(step.modules) for step in profile.steps) // 2):
+        most = max(len(step.modules) for step in profile.steps) // 2
+        if most == 0:
             return None
         steps = tuple(dataclasses.replace(step, modules=step.modules[:most]) for step in profile.steps)
         profile = dataclasses.replace(profile, steps=steps)
@@ -90,5 +99,5 @@ def _modules(site: Site) -> tuple[str, ...]:
 
 
 def _storable(value: object) -> str:
-    """A path may hold bytes that are not UTF-8."""
+    """Return the value as text that the records can hold. A path may have bytes that are not UTF-8."""
     return str(value).encode(errors="backslashreplace").decode()[: limits.NAME_CHARACTERS]

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from tilewright import torch_compat
+from tilewright.capture.ahead_of_time import Captured
 from tilewright.dynamo.backend import Backend
 from tilewright.dynamo.served import Choose, ServedGraph
 from tilewright.dynamo.sparse.steps import SparseStep
-from tilewright.graph.facts import module_of
-from tilewright.graph.fake_tensors import target_of
-from tilewright.graph.lowering.catalog import Settings
+from tilewright.errors import InputError
+from tilewright.graph.facts import InputKind, module_of
+from tilewright.graph.fake_tensors import Extent, hint, target_of
+from tilewright.graph.lowering.catalog import Catalog, Settings
 from tilewright.graph.lowering.choices import NO_KERNEL, InTorch
+from tilewright.graph.lowering.mismatches import OperatorFields
 from tilewright.graph.lowering.operators import step_operator
 from tilewright.graph.lowering.signatures import SizePoint
 from tilewright.graph.lowering.sizes import SizeTable
 from tilewright.graph.printing import description
+from tilewright.models.saving.kernels import usable_options
 from tilewright.runtime.plan.sizes import SizeEvaluator
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.sparse import SparseOperator
@@ -32,61 +37,129 @@ from tilewright.search_space.specs import Dynamic
 _MOST_SIZES = 4
 # Sizes nearer than this factor share one tuning.
 _SIZE_STEP = 2
+_PROFILED = InTorch("it is being profiled")
 
 
 @dataclass
 class Site:
-    """A distinct operator. `calls` counts each point of its run-time sizes."""
+    """A distinct operator of a model, with all the steps that it stands for.
 
-    make: Callable[[Sequence[SizePoint]], Operator] | str  # or why it cannot be tuned
+    Attributes:
+        text: The operator in words, at the sizes that were traced.
+        at: Makes the operator that is tuned at some values of its run-time sizes. It is None if there is no kernel.
+        reason: Why the operator has no kernel, or None if it has one.
+        modules: The paths of the modules that its steps are in, in order, as the keys.
+        calls: How often it ran at each value of its run-time sizes.
+        seconds: The time that torch took for all those calls.
+    """
+
     text: str
+    at: Callable[[Sequence[SizePoint]], Operator] | None
+    reason: str | None = None
     target: str = "cpu"
     modules: dict[str, None] = field(default_factory=dict)
     calls: Counter[SizePoint] = field(default_factory=Counter)
     seconds: float = 0
 
+    def operator(self) -> Operator:
+        """Return the operator at the sizes to tune. Raise an InputError if it cannot be tuned."""
+        if self.at is None:
+            raise InputError(self.reason)
+        return self.at(list(self.points()))
+
     def points(self) -> dict[SizePoint, int]:
-        """The points to tune at, each with the calls that it would serve."""
-        ordered, step = sorted(self.calls, key=math.prod, reverse=True), float(_SIZE_STEP)
+        """Return the sizes to tune at, the smallest first, each with the number of calls that it would serve."""
+        largest_first, factor = sorted(self.calls, key=math.prod, reverse=True), float(_SIZE_STEP)
         while True:
-            chosen: dict[SizePoint, int] = defaultdict(int)
-            last = ordered[0]
-            for point in ordered:
-                last = point if math.prod(point) * step <= math.prod(last) else last
-                chosen[last] += self.calls[point]
-            if len(chosen) <= _MOST_SIZES:
-                return dict(reversed(chosen.items()))
-            step *= 1.5
+            served: dict[SizePoint, int] = defaultdict(int)
+            tuned = largest_first[0]
+            for point in largest_first:
+                if math.prod(point) * factor <= math.prod(tuned):
+                    tuned = point
+                served[tuned] += self.calls[point]
+            if len(served) <= _MOST_SIZES:
+                return dict(reversed(served.items()))
+            factor *= 1.5
+
+
+@dataclass(frozen=True)
+class _PlannedOperators(Settings):
+    """Settings whose catalog lists operators that are yet to be tuned."""
+
+    planned: Sequence[OperatorFields] = ()
+
+    def operators(self, target: str = "cpu", hardware: str | None = None) -> list[OperatorFields]:
+        return list(self.planned)
+
+
+class _CountedStep(NamedTuple):
+    """A step's site, and where its run-time sizes lie among the numbers of the graph's `SizeEvaluator`."""
+
+    site: Site
+    sizes: slice
+
+
+class _CountedGraph(NamedTuple):
+    """The steps of a graph, with None for each that is not counted, and what computes their sizes."""
+
+    steps: Sequence[_CountedStep | None]
+    sizes: SizeEvaluator
 
 
 class Profiler(Backend):
-    """Each call counts `counting` times, and a step of it once for each of the `real_paths` of its module."""
+    """A back end that runs every step in torch, and adds its time and its sizes to its site.
+
+    Args:
+        known: Sites that will be tuned anyway. A step that one of them can serve is not counted.
+
+    Attributes:
+        weight: How many calls each call counts as. At 0 it only warms up.
+    """
 
     waits = True
 
-    def __init__(self, real_paths: Callable[[str], list[str]] = lambda path: [path]) -> None:
+    def __init__(self, known: Iterable[Site] = ()) -> None:
         super().__init__(Settings(None, None, None, False), warns=False)
-        self._real_paths = real_paths
-        self.sites: dict[Any, Site] = {}
-        self.counting = 0
+        self.sites: dict[Hashable, Site] = {}
+        self.weight = 0
+        self._known = _catalog_of(known)
+        self._captured: dict[int, Callable[[list[Any]], object]] = {}  # by the id of each `Captured`
+
+    def time(self, captured: Captured, tensors: Sequence[torch.Tensor], weight: int = 1) -> None:
+        """Run a graph that was captured ahead of time on these inputs, and count that as `weight` calls."""
+        if id(captured) not in self._captured:
+            traced = captured.traced
+            self._captured[id(captured)] = self.serve(traced.module, traced.positions(InputKind.WEIGHT))
+        for self.weight in (0, weight):
+            self._captured[id(captured)]([*tensors, *captured.constants])
+
+    def add_untimed(self, graphs: Iterable[Captured], known: Iterable[Site]) -> None:
+        """Add a site for each step of these graphs that no site serves yet, with one call at its traced sizes."""
+        known = list(known)
+        for captured in graphs:
+            self._known = _catalog_of([*known, *self.sites.values()])
+            before = set(map(id, self.sites.values()))
+            for node in captured.graph.steps:
+                site, sizes = self._site_of(node)
+                if site is not None and id(site) not in before:
+                    site.calls[tuple(max(hint(size), 2) for size in sizes)] += 1
 
     def chooser(self) -> Choose:
-        return lambda _: InTorch("it is being profiled")
+        return lambda _: _PROFILED
 
     def sparse_kernel(self, op: SparseOperator) -> InTorch:
-        return InTorch("it is being profiled")
+        return _PROFILED
 
     def observe(self, step: SparseStep, seconds: float) -> None:
-        if not self.counting:
+        if not self.weight:
             return
         op: Any = step.op
 
-        def make(points: Sequence[SizePoint]) -> Any:
+        def at(points: Sequence[SizePoint]) -> Any:
             return dataclasses.replace(op, n=Dynamic(*(size for (size,) in points))) if op.dynamic else op
 
-        site = self.sites.setdefault(
-            make([(1,)]) if op else step.text, Site(make if op else NO_KERNEL.reason, step.text)
-        )
+        new = Site(step.text, at) if op else Site(step.text, None, NO_KERNEL.reason)
+        site = self.sites.setdefault(at([(1,)]) if op else step.text, new)
         site.modules[f"{step.__name__}_{self.sparse_steps.index(step)}"] = None
         site.seconds += seconds
         site.calls[op.sizes if op else ()] += 1
@@ -94,43 +167,56 @@ class Profiler(Backend):
     def why_untuned(self) -> None:
         return None
 
-    def dearest_first(self) -> list[Site]:
-        return sorted(self.sites.values(), key=lambda site: -site.seconds)
-
     def serve(self, module: GraphModule, weights: Collection[int]) -> Callable[..., Any]:
         graph: Any = super().serve(module, weights)
-        noted: list[Any] = []
+        counted: _CountedGraph | None = None
 
-        def run(arguments: list[Any]) -> Any:
+        def run(arguments: list[Any]) -> object:
+            nonlocal counted
             before = [step.seconds for step in graph.steps()]
             results = graph(arguments)
-            before = before or [0.0 for _ in graph.steps()]  # it has steps only from its first call on
-            if self.counting and before and graph.module:
-                noted[:] = noted or self._sites_of(graph)
-                numbers = noted[0].evaluate(graph.read(arguments))
-                for step, earlier, (site, place, count, repeats) in zip(graph.steps(), before, noted[1], strict=True):
-                    site.seconds += (step.seconds - earlier) * repeats * self.counting
-                    site.calls[tuple(max(size, 1) for size in numbers[place : place + count])] += (
-                        repeats * self.counting
-                    )
+            after = [step.seconds for step in graph.steps()]
+            if self.weight and after and graph.module:
+                counted = counted or self._counted(graph)
+                numbers = counted.sizes.evaluate(graph.read(arguments))
+                assert numbers is not None
+                # A graph has steps only from its first call on.
+                for step, start, end in zip(counted.steps, before or [0.0] * len(after), after, strict=True):
+                    if step is not None:
+                        step.site.seconds += (end - start) * self.weight
+                        step.site.calls[tuple(max(size, 1) for size in numbers[step.sizes])] += self.weight
             return results
 
         return torch_compat.boxed(run)
 
-    def _sites_of(self, graph: ServedGraph) -> list[Any]:
-        """A function from the graph's inputs to numbers, and for each step its site, its sizes among those, and its
-        repeats."""
+    def _counted(self, graph: ServedGraph) -> _CountedGraph:
         assert graph.module
-        numbers, found = SizeTable(graph.module), []
-        for node in (step.node for step in graph.steps()):
-            with torch.inference_mode(False):
-                step = step_operator(node)
-            text, target = description(node), target_of(node)
-            if isinstance(step, InTorch):
-                site = self.sites.setdefault((text, step.reason, target), Site(step.reason, text, target))
-            else:
-                site = self.sites.setdefault((step.key, target), Site(step.at, text, target))
-            sizes = () if isinstance(step, InTorch) else step.sizes
-            site.modules |= dict.fromkeys(paths := self._real_paths(module_of(node)))
-            found.append((site, numbers.place(*sizes), len(sizes), len(paths)))
-        return [SizeEvaluator(numbers.sizes()), found]
+        table, steps = SizeTable(graph.module), list[_CountedStep | None]()
+        for step in graph.steps():
+            site, sizes = self._site_of(step.node)
+            start = table.place(*sizes)
+            steps.append(None if site is None else _CountedStep(site, slice(start, start + len(sizes))))
+        return _CountedGraph(steps, SizeEvaluator(table.sizes()))
+
+    def _site_of(self, node: Node) -> tuple[Site | None, Sequence[Extent]]:
+        """Return the step's site and its run-time sizes. It has no site if a known one serves it."""
+        with torch.inference_mode(False):
+            if usable_options(self._known, node):
+                return None, ()
+            step = step_operator(node)
+        text, target = description(node), target_of(node)
+        if isinstance(step, InTorch):
+            site = self.sites.setdefault((text, step.reason, target), Site(text, None, step.reason, target))
+        else:
+            site = self.sites.setdefault((step.key, target), Site(text, step.at, None, target))
+        site.modules[module_of(node)] = None
+        return site, () if isinstance(step, InTorch) else step.sizes
+
+
+def _catalog_of(sites: Iterable[Site]) -> Catalog:
+    """Return the catalog that a database would have once these sites are tuned."""
+    operators = []
+    for site in sites:
+        with contextlib.suppress(InputError), torch.inference_mode(False):
+            operators.append(site.operator().to_dict())
+    return Catalog(_PlannedOperators(None, None, None, False, operators))

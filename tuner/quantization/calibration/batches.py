@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.capture import requests
+from tilewright.eager.calls import copied, evaluating, example_call
 from tilewright.errors import InputError
 from tilewright.torch_compat import pytree
 
@@ -27,8 +27,8 @@ class Batch:
     def run(self, model: torch.nn.Module) -> torch.Tensor:
         """Call the model on a copy of the arguments, and return its first float output."""
         try:
-            with requests.evaluating(model):
-                return _first_float(model(*requests.copied(self.args), **requests.copied(self.kwargs)))
+            with evaluating(model):
+                return _first_float(model(*copied(self.args), **copied(self.kwargs)))
         except InputError:
             raise
         except Exception as error:
@@ -57,10 +57,10 @@ def checked_batches(calibration: object) -> list[Batch]:
             "a batch is a tensor, a tuple of arguments or a dictionary of keywords"
         )
     # They are copied as they come, since a loader may use one buffer for all.
-    inputs = list(map(requests.copied, itertools.islice(calibration, MOST_BATCHES + 1)))
+    inputs = list(map(copied, itertools.islice(calibration, MOST_BATCHES + 1)))
     if not 0 < len(inputs) <= MOST_BATCHES:
         raise InputError(f"calibration has over {MOST_BATCHES} batches" if inputs else "calibration is empty")
-    batches = [Batch(f"calibration[{index}]", *requests.example_call(item, None)) for index, item in enumerate(inputs)]
+    batches = [Batch(f"calibration[{index}]", *example_call(item, None)) for index, item in enumerate(inputs)]
     for batch, item in zip(batches, inputs, strict=True):
         if not (tensors := batch.tensors()):
             raise InputError(f"{batch.name} is a {type(item).__name__} with no torch tensor in it")
