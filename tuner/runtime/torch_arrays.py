@@ -13,6 +13,7 @@ from tilewright import torch_compat
 from tilewright.errors import Error, OutOfMemory
 from tilewright.ops.packing import memory
 from tilewright.runtime import openmp, sharing
+from tilewright.runtime.plan.driver import QuickAllocator
 
 NUMPY_TYPE = None
 # Asking for a writable pointer would count as a write to a weight. Kernels write only to tensors made for them.
@@ -35,9 +36,10 @@ def thread_limit(threads: int) -> Iterator[None]:
         openmp.runtime().omp_set_num_threads(before)
 
 
-def quick_allocator(dtype: str, device: str) -> Callable[..., torch.Tensor]:
+def quick_allocator(dtype: str, device: str) -> QuickAllocator:
     """Return a native function that allocates a tensor from its shape and its strides."""
-    return functools.partial(torch.empty_strided, dtype=getattr(torch, dtype), device=torch.device(device))
+    allocate = functools.partial(torch.empty_strided, dtype=getattr(torch, dtype), device=torch.device(device))
+    return QuickAllocator(allocate)
 
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: str, device: str) -> torch.Tensor:

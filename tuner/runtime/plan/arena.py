@@ -74,8 +74,10 @@ class _LargeBlocks:
                     return
 
 
-# The native driver takes the last of these, and puts it back, without calling Python.
-idle_small_blocks: list[MemoryBlock] = []
+# The native driver takes this one small block, and puts it back, without calling Python. The others serve calls that
+# run at the same time. Two threads that race for the slot can only drop a block.
+spare_block: list[MemoryBlock | None] = [None]
+_small: list[MemoryBlock] = []
 _large = _LargeBlocks()
 
 
@@ -84,7 +86,7 @@ def take(size: int) -> MemoryBlock:
     if _capacity(size) > _LARGEST_SMALL_BLOCK:
         return _large.take(size)
     try:
-        block = idle_small_blocks.pop()
+        block = _small.pop()
     except IndexError:
         return _new_block(size)
     return block if size <= block.size else _new_block(size)
@@ -94,8 +96,10 @@ def give_back(block: MemoryBlock) -> None:
     """Keep a block for a later call."""
     if block.size > _LARGEST_SMALL_BLOCK:
         _large.give_back(block)
+    elif (spare := spare_block[0]) is None or spare.size < block.size:
+        spare_block[0] = block
     else:
-        idle_small_blocks.append(block)
+        _small.append(block)
 
 
 def _forget_large_blocks() -> None:

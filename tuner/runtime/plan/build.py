@@ -18,7 +18,7 @@ LIBRARY = FOLDER / "libdriver.so"
 _SOURCES = [FOLDER / name for name in ("driver.c", "devices.c", "direct_call.c", "sizes.c")]
 _HEADERS = [FOLDER / "driver.h", FOLDER.parent / "python.h", FOLDER.parent / "team.h"]
 # Contracting a product and a sum would round differently from Python.
-_OPTIONS = ["-shared", "-fPIC", "-O2", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"]
+_OPTIONS = ["-shared", "-fPIC", "-O2", "-fno-plt", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"]
 
 
 def source_digest() -> str:

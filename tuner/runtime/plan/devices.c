@@ -2,7 +2,7 @@
 #include "driver.h"
 
 enum { DLPACK_CPU = 1, DLPACK_BYTE = 0x10801 };
-enum { SETTINGS, IDLE_BLOCKS, DEVICE_OBJECT }; /* the fields of an `EncodedDevice` */
+enum { SETTINGS, SPARE_BLOCK, DEVICE_OBJECT }; /* the fields of an `EncodedDevice` */
 enum { BLOCK_ADDRESS, BLOCK_SIZE };            /* the first fields of a `MemoryBlock` */
 
 /* Releases the result of a Python call, and returns it as an integer, or -1 with an exception set. */
@@ -80,22 +80,21 @@ static int64_t read_cuda_flag(Device *device, int64_t offset) {
 static const DeviceFunctions cpu_functions = {enter_cpu, launch_on_cpu, read_cpu_flag};
 static const DeviceFunctions cuda_functions = {enter_cuda, launch_on_cuda, read_cuda_flag};
 
-/* Takes the last of the device's idle blocks if that is large enough, so that the usual call runs no Python. */
-static Object *take_idle_block(Object *idle_blocks, int64_t bytes) {
-  ptrdiff_t count = PyList_Size(idle_blocks);
-  Object *block = count ? PyList_GetItem(idle_blocks, count - 1) : NULL;
-  if (!block || block_field(block, BLOCK_SIZE) < bytes) return NULL;
+/* Takes the device's spare block if that is large enough, so that the usual call runs no Python. */
+static Object *take_spare_block(Object *spare_block, int64_t bytes) {
+  Object *block = PyList_GetItem(spare_block, 0);
+  if (block == NONE || block_field(block, BLOCK_SIZE) < bytes) return NULL;
   Py_IncRef(block);
-  PyList_SetSlice(idle_blocks, count - 1, count, NULL);
+  PyList_SetItem(spare_block, 0, retained(NONE));
   return block;
 }
 
 int open_device(Device *device, Object *encoded, int64_t arena_bytes) {
   const DeviceSettings *settings = bytes_at(encoded, SETTINGS);
   *device = (Device){settings->type == DLPACK_CPU ? &cpu_functions : &cuda_functions, settings,
-                     PyTuple_GetItem(encoded, DEVICE_OBJECT), PyTuple_GetItem(encoded, IDLE_BLOCKS)};
-  device->block = take_idle_block(device->idle_blocks, arena_bytes);
-  device->block_was_idle = device->block != NULL;
+                     PyTuple_GetItem(encoded, DEVICE_OBJECT), PyTuple_GetItem(encoded, SPARE_BLOCK)};
+  device->block = take_spare_block(device->spare_block, arena_bytes);
+  device->block_was_spare = device->block != NULL;
   if (!device->block) device->block = PyObject_CallMethod(device->object, "take_memory", "L", (long long)arena_bytes);
   if (device->block) device->arena = (char *)block_field(device->block, BLOCK_ADDRESS);
   return !device->block;
@@ -103,10 +102,13 @@ int open_device(Device *device, Object *encoded, int64_t arena_bytes) {
 
 void close_device(Device *device) {
   if (!device->block) return;
+  if (device->block_was_spare && PyList_GetItem(device->spare_block, 0) == NONE) {
+    PyList_SetItem(device->spare_block, 0, device->block);
+    return;
+  }
   Object *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
-  if (device->block_was_idle) PyList_Append(device->idle_blocks, device->block);
-  else Py_DecRef(PyObject_CallMethod(device->object, "give_back", "(O)", device->block));
+  Py_DecRef(PyObject_CallMethod(device->object, "give_back", "(O)", device->block));
   Py_DecRef(device->block);
   if (type) PyErr_Restore(type, value, traceback);
 }

@@ -42,11 +42,11 @@ class Device(Protocol):
     """A device, as the driver sees it. A GPU also has the methods `stream`, `wait` and `read_flag`.
 
     Attributes:
-        idle_blocks: Blocks that the driver may take from the end of this list, and must then put back itself.
+        spare_block: A slot that holds None or a block, which the driver may take without asking and then puts back.
     """
 
     settings: DeviceSettings
-    idle_blocks: list[MemoryBlock]
+    spare_block: list[MemoryBlock | None]
 
     def take_memory(self, size: int) -> MemoryBlock:
         """Return a block of at least `size` bytes."""
@@ -59,7 +59,7 @@ class CpuDevice:
     """The CPU, with the threads of one launcher. `Launcher.cpu` makes it."""
 
     def __init__(self, settings: DeviceSettings) -> None:
-        self.settings, self.idle_blocks = settings, arena.idle_small_blocks
+        self.settings, self.spare_block = settings, arena.spare_block
 
     def take_memory(self, size: int) -> MemoryBlock:
         return arena.take(size)

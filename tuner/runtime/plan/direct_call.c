@@ -20,12 +20,13 @@ static Object *ordered_inputs(Object *state, Object *arguments, Object *keywords
   ptrdiff_t count = PyTuple_Size(names), positional = PyTuple_Size(arguments);
   if (!count || positional + (keywords ? PyDict_Size(keywords) : 0) != count) return NULL;
   if (positional > PyLong_AsLongLong(PyTuple_GetItem(state, POSITIONAL_COUNT))) return NULL;
-  if (positional == count) return Py_IncRef(arguments), arguments;
+  if (positional == count) return retained(arguments);
   Object *inputs = PyTuple_New(count);
   for (ptrdiff_t i = 0; inputs && i < count; i++) {
-    Object *input = i < positional ? PyTuple_GetItem(arguments, i) : PyDict_GetItem(keywords, PyTuple_GetItem(names, i));
+    Object *name = PyTuple_GetItem(names, i);
+    Object *input = i < positional ? PyTuple_GetItem(arguments, i) : PyDict_GetItem(keywords, name);
     if (!input) return Py_DecRef(inputs), NULL;
-    Py_IncRef(input), PyTuple_SetItem(inputs, i, input);
+    PyTuple_SetItem(inputs, i, retained(input));
   }
   return inputs;
 }
@@ -51,11 +52,12 @@ static int describe_torch(const Signature *signature, Object *input, int64_t dty
 static int describe(Object *state, Object *inputs, int is_numpy, Tensor *tensors, int64_t *unit_axes) {
   const Signature *signature = bytes_at(state, SIGNATURE);
   const int64_t *dtype = signature->inputs;
+  Object *numpy_dtypes = PyTuple_GetItem(state, NUMPY_DTYPES);
   for (ptrdiff_t i = 0; i < PyTuple_Size(inputs); i++) {
     Object *input = PyTuple_GetItem(inputs, i);
     const List *extents = (const List *)(dtype + 1);
     if (has_type(input, PyTuple_GetItem(state, NUMPY_TYPE)) != is_numpy) return 0;
-    int usable = is_numpy ? describe_numpy(input, PyTuple_GetItem(PyTuple_GetItem(state, NUMPY_DTYPES), i), tensors + i)
+    int usable = is_numpy ? describe_numpy(input, PyTuple_GetItem(numpy_dtypes, i), tensors + i)
                           : describe_torch(signature, input, *dtype, tensors + i);
     if (!usable || tensors[i].rank != extents->length) return 0;
     for (int axis = 0; axis < extents->length; axis++) {
@@ -86,14 +88,15 @@ static int serves_unit_axes(Object *route, int64_t unit_axes) {
 /* Runs the first graph that serves the inputs. Returns NULL, perhaps with an exception set, if there is no result. */
 static Object *run_first_route(Object *state, Object *inputs) {
   int is_numpy = has_type(PyTuple_GetItem(inputs, 0), PyTuple_GetItem(state, NUMPY_TYPE));
-  Object *routes = PyTuple_GetItem(state, is_numpy ? NUMPY_ROUTES : TORCH_ROUTES); /* it is filled once, and then kept */
+  Object *routes = PyTuple_GetItem(state, is_numpy ? NUMPY_ROUTES : TORCH_ROUTES); /* no route is ever removed */
   Tensor tensors[PyTuple_Size(inputs)];
   int64_t unit_axes = 0;
   if (!PyList_Size(routes) || !describe(state, inputs, is_numpy, tensors, &unit_axes)) return NULL;
   for (ptrdiff_t i = 0; i < PyList_Size(routes); i++) {
     Object *route = PyList_GetItem(routes, i), *bound_plan = PyTuple_GetItem(route, BOUND_PLAN), *outputs;
     if (!serves_unit_axes(route, unit_axes)) continue;
-    Outcome outcome = bound_plan == NONE ? RAISED : run_plan(bound_plan, inputs, tensors, &outputs);
+    if (bound_plan == NONE) return NULL;
+    Outcome outcome = run_plan(bound_plan, inputs, tensors, &outputs);
     if (outcome == REFUSED) continue;
     if (outcome == RAISED) return NULL;
     Object *result = make_result(route, outputs);

@@ -2,7 +2,6 @@
  *
  * A model's weights evict everything else from the caches, so the few microseconds that Python would need around a
  * plan become hundreds. Python is therefore called only for operator steps, views, unusual allocations and failures. */
-#include <stdlib.h>
 #include <time.h>
 
 #include "driver.h"
@@ -10,12 +9,14 @@
 /* Larger results are allocated in Python, which gives them huge pages. */
 #define MOST_QUICK_ELEMENTS (1 << 20)
 
-/* These are the fields of a `BoundPlan`, and the members of `_Failure`, in driver.py. */
+/* These are the fields of a `BoundPlan` and of a `QuickAllocator`, and the members of `_Failure`, in driver.py. */
 enum { PLAN, CONSTANTS, DEVICES, CALLBACKS, NUMPY_TYPE, ADDRESS_OF, ALLOCATORS, KEEP_TEAM };
+enum { ALLOCATOR_FUNCTION, ALLOCATOR_DTYPE };
 enum { UNSUPPORTED_SIZES, LAUNCH_FAILED, FLAG_RAISED };
 
-/* encoding.py writes these structs. A `number` or a `layout` is an index among the call's numbers. The header is
- * followed by the size programs of the limits and of the plan, each in a list, and by lists of stages and outputs. */
+/* driver.py and encoding.py write these structs.
+ * A `number` or a `layout` is an index among the call's numbers. Four lists follow the header: the size program of the
+ * limits, which has no numbers, then the plan's size program, its stages and its outputs. */
 typedef struct { int64_t object_count, arena_number, contiguous_inputs; double *seconds; int64_t *calls; } Header;
 /* A stage is a run of kernels on one device, or else one operator step. Five lists follow it: its allocations, the
  * objects that its kernels use, its kernel steps, their failure flags, and the objects that are then released. */
@@ -30,6 +31,7 @@ typedef struct { Bytes bytes; int64_t layout[3]; } Constant;
 enum { IN_OBJECT, IN_CONSTANT, IN_PACKED, IN_ARENA };
 enum { OPERATOR_STAGE = -1, COMPUTED_OUTPUT = -1 };
 
+/* This is the state of one call. */
 typedef struct {
   Object *bound_plan, *objects, *numbers_object;
   const Header *header;
@@ -40,11 +42,16 @@ typedef struct {
   const List *steps;
 } Call;
 
-static Object *callbacks(const Call *call) { return PyTuple_GetItem(call->bound_plan, CALLBACKS); }
+/* Calls a method of `_Callbacks` with an index, the objects and the numbers. */
+static Object *call_back(const Call *call, const char *method, long long index) {
+  Object *callbacks = PyTuple_GetItem(call->bound_plan, CALLBACKS);
+  return PyObject_CallMethod(callbacks, method, "LOO", index, call->objects, call->numbers_object);
+}
 
-/* Has Python raise the exception for a failure. */
+/* Has Python raise the exception for a failure, unless one is set already. */
 static Outcome fail(Object *bound_plan, int failure, long long step, long long flag, const char *cause) {
-  if (!PyErr_Occurred()) PyObject_CallMethod(PyTuple_GetItem(bound_plan, CALLBACKS), "fail", "iLLz", failure, step, flag, cause);
+  Object *callbacks = PyTuple_GetItem(bound_plan, CALLBACKS);
+  if (!PyErr_Occurred()) PyObject_CallMethod(callbacks, "fail", "iLLz", failure, step, flag, cause);
   return RAISED;
 }
 
@@ -79,16 +86,16 @@ static int64_t read_size(const SizeRead *read, Object *inputs, const Tensor *des
   return size;
 }
 
-/* Evaluates a size program at the sizes of the inputs. The result is that of `evaluate_sizes`. */
-static Object *numbers_for(const List *program, Object *inputs, const Tensor *described, int contiguous) {
+/* Evaluates a size program at the sizes of the inputs. */
+static Outcome evaluate_for(const List *program, Object *inputs, const Tensor *described, int contiguous,
+                            int64_t *numbers) {
   int64_t values[read_count(program) + 1], *value = values;
   FOR_EACH(SizeRead, read, program) {
     *value++ = read_size(read, inputs, described, contiguous);
     if (described || !PyErr_Occurred()) continue;
-    if (PyErr_ExceptionMatches(PyExc_OverflowError)) PyErr_Clear();
-    return NULL;
+    return PyErr_ExceptionMatches(PyExc_OverflowError) ? PyErr_Clear(), REFUSED : RAISED;
   }
-  return evaluate_sizes(program, values);
+  return evaluate_sizes(program, values, numbers);
 }
 
 /* Objects */
@@ -103,34 +110,38 @@ static Object *tuple_of(const int64_t *integers, int64_t count) {
   return tuple;
 }
 
-/* Allocates a small tensor with the library's own function. NumPy's takes no strides, so it serves only contiguous
- * ones. Returns NULL if the tensor is left to Python. */
+/* Allocates a small tensor with its `QuickAllocator`. Returns NULL if the tensor is left to Python. */
 static Object *allocate_quickly(const Call *call, const Allocation *allocation) {
   const int64_t *shape = call->numbers + allocation->layout + 1, *strides = shape + allocation->rank;
-  int is_numpy = PyTuple_GetItem(call->bound_plan, NUMPY_TYPE) != NONE;
+  Object *allocator = PyTuple_GetItem(PyTuple_GetItem(call->bound_plan, ALLOCATORS), allocation->object);
+  Object *dtype = PyTuple_GetItem(allocator, ALLOCATOR_DTYPE), *tensor = NULL;
+  int takes_strides = dtype == NONE;
   int64_t elements = 1;
   for (int64_t axis = allocation->rank - 1; axis >= 0; axis--) {
-    if (is_numpy && shape[axis] != 1 && strides[axis] != elements) return NULL;
+    if (!takes_strides && shape[axis] != 1 && strides[axis] != elements) return NULL;
     if (__builtin_mul_overflow(elements, shape[axis], &elements) || elements > MOST_QUICK_ELEMENTS) return NULL;
   }
-  Object *allocator = PyTuple_GetItem(PyTuple_GetItem(call->bound_plan, ALLOCATORS), allocation->object);
-  Object *shape_tuple = tuple_of(shape, allocation->rank), *stride_tuple = is_numpy ? NULL : tuple_of(strides, allocation->rank);
-  Object *tensor = PyErr_Occurred() ? NULL : PyObject_CallFunctionObjArgs(allocator, shape_tuple, stride_tuple, NULL);
-  Py_DecRef(shape_tuple), Py_DecRef(stride_tuple);
+  Object *first = tuple_of(shape, allocation->rank);
+  Object *second = takes_strides ? tuple_of(strides, allocation->rank) : retained(dtype);
+  if (first && second)
+    tensor = PyObject_CallFunctionObjArgs(PyTuple_GetItem(allocator, ALLOCATOR_FUNCTION), first, second, NULL);
+  Py_DecRef(first), Py_DecRef(second);
   if (!tensor && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear(); /* Python tries again, and names the cause */
   return tensor;
 }
 
 static Outcome allocate(Call *call, const Allocation *allocation) {
   Object *tensor = allocate_quickly(call, allocation);
-  if (!tensor && !PyErr_Occurred())
-    tensor = PyObject_CallMethod(callbacks(call), "allocate", "LO", (long long)allocation->object, call->numbers_object);
+  if (!tensor && !PyErr_Occurred()) tensor = call_back(call, "allocate", allocation->object);
   return !tensor || PyList_SetItem(call->objects, allocation->object, tensor) ? RAISED : DONE;
 }
 
 static Outcome find_address(Call *call, int64_t index) {
   Object *tensor = PyList_GetItem(call->objects, index);
-  if (has_type(tensor, PyTuple_GetItem(call->bound_plan, NUMPY_TYPE))) return call->addresses[index] = ((NumpyArray *)tensor)->data, DONE;
+  if (has_type(tensor, PyTuple_GetItem(call->bound_plan, NUMPY_TYPE))) {
+    call->addresses[index] = ((NumpyArray *)tensor)->data;
+    return DONE;
+  }
   Object *address = PyObject_CallFunctionObjArgs(PyTuple_GetItem(call->bound_plan, ADDRESS_OF), tensor, NULL);
   if (address) call->addresses[index] = PyLong_AsVoidPtr(address);
   Py_DecRef(address);
@@ -142,7 +153,7 @@ static Object *first_objects(Object *inputs, int64_t count) {
   ptrdiff_t input_count = PySequence_Size(inputs);
   Object *objects = input_count < 0 ? NULL : PyList_New(count);
   for (ptrdiff_t i = 0; objects && i < count; i++) {
-    Object *object = i < input_count ? PySequence_GetItem(inputs, i) : (Py_IncRef(NONE), NONE);
+    Object *object = i < input_count ? PySequence_GetItem(inputs, i) : retained(NONE);
     if (!object) return Py_DecRef(objects), NULL;
     PyList_SetItem(objects, i, object);
   }
@@ -157,19 +168,28 @@ static double seconds_now(void) {
   return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
+/* Describes an operand as the kernel takes it. */
 static Tensor tensor_for(const Call *call, const Operand *operand) {
-  const int64_t *layout = operand->storage == IN_PACKED ? call->constants[operand->index].layout : call->numbers + operand->layout;
-  char *start = operand->storage == IN_ARENA    ? call->device->arena + call->numbers[operand->index]
-                : operand->storage == IN_OBJECT ? call->addresses[operand->index]
-                                                : (char *)call->constants[operand->index].bytes.start;
+  const int64_t *layout = call->numbers + operand->layout;
+  int32_t rank = operand->rank;
+  char *start;
+  if (operand->storage == IN_ARENA) {
+    start = call->device->arena + call->numbers[operand->index];
+  } else if (operand->storage == IN_OBJECT) {
+    start = call->addresses[operand->index];
+  } else {
+    start = (char *)call->constants[operand->index].bytes.start;
+    if (operand->storage == IN_PACKED) layout = call->constants[operand->index].layout, rank = 1;
+  }
   int64_t *shape = (int64_t *)layout + 1;
   const DeviceSettings *device = call->device->settings;
-  return (Tensor){start + layout[0], device->type, device->id, operand->rank, 0, shape, shape + operand->rank, 0};
+  return (Tensor){start + layout[0], device->type, device->id, rank, 0, shape, shape + rank, 0};
 }
 
 /* Launches the current stage's kernels, and returns zero on success. It may not have the GIL. */
 static int replay(void *argument) {
   const Call *call = argument;
+  Device *device = call->device;
   const KernelStep *step = (const KernelStep *)call->steps->words, *end = (const KernelStep *)list_after(call->steps);
   for (double started = seconds_now(); step < end;) {
     const Variant *variant = (const Variant *)(step + 1), *largest = variant + step->variant_count - 1;
@@ -185,7 +205,7 @@ static int replay(void *argument) {
       arguments[i + 1] = (Argument){ARGUMENT_TENSOR, 0, (intptr_t)&tensors[i]};
     }
     const Bytes *next_weight = step->next_weight < 0 ? NULL : &call->constants[step->next_weight].bytes;
-    if (call->device->functions->launch(call->device, variant->entry, arguments, step->operand_count + 1, next_weight)) return 1;
+    if (device->functions->launch(device, variant->entry, arguments, step->operand_count + 1, next_weight)) return 1;
 
     double finished = seconds_now();
     call->header->seconds[step->timer] += finished - started;
@@ -212,7 +232,7 @@ static Outcome run_kernels(Call *call, const Stage *stage, const List *used_obje
 /* The whole plan */
 
 static Outcome run_operator(Call *call, const Stage *stage) {
-  Object *result = PyObject_CallMethod(callbacks(call), "run_operator", "LOO", (long long)stage->first_step, call->objects, call->numbers_object);
+  Object *result = call_back(call, "run_operator", stage->first_step);
   Py_DecRef(result);
   return result ? DONE : RAISED;
 }
@@ -224,7 +244,7 @@ static Outcome run_stages(Call *call, const List *stages, Device *devices) {
     FOR_EACH(Allocation, allocation, allocations) if (allocate(call, allocation)) return RAISED;
     call->device = stage->device == OPERATOR_STAGE ? NULL : devices + stage->device;
     if (call->device ? run_kernels(call, stage, used_objects) : run_operator(call, stage)) return RAISED;
-    FOR_EACH(int64_t, index, released) Py_IncRef(NONE), PyList_SetItem(call->objects, *index, NONE);
+    FOR_EACH(int64_t, index, released) PyList_SetItem(call->objects, *index, retained(NONE));
     stage = (const Stage *)list_after(released);
   }
   return DONE;
@@ -233,43 +253,52 @@ static Outcome run_stages(Call *call, const List *stages, Device *devices) {
 /* Each of `outputs` is the index of an object that is returned as it is, or COMPUTED_OUTPUT. */
 static Object *collect_outputs(const Call *call, const List *outputs) {
   Object *results = PyList_New(outputs->length);
-  for (long long i = 0; results && i < outputs->length; i++) {
-    Object *output = outputs->words[i] == COMPUTED_OUTPUT
-                         ? PyObject_CallMethod(callbacks(call), "output", "LOO", i, call->objects, call->numbers_object)
-                         : PySequence_GetItem(call->objects, outputs->words[i]);
+  for (int64_t i = 0; results && i < outputs->length; i++) {
+    Object *output = outputs->words[i] == COMPUTED_OUTPUT ? call_back(call, "output", i)
+                                                          : retained(PyList_GetItem(call->objects, outputs->words[i]));
     if (!output) return Py_DecRef(results), NULL;
     PyList_SetItem(results, i, output);
   }
   return results;
 }
 
+/* Runs the stages, once the numbers are known. Returns the list of outputs, or NULL with an exception set. */
+static Object *run_with_numbers(Call *call, const List *stages, Object *inputs, const Tensor *described) {
+  if (!(call->objects = first_objects(inputs, call->header->object_count))) return NULL;
+  char *addresses[call->header->object_count + 1];
+  ptrdiff_t described_count = described ? PyTuple_Size(inputs) : 0;
+  for (ptrdiff_t i = 0; i < call->header->object_count; i++)
+    addresses[i] = i < described_count ? (char *)described[i].data + described[i].offset : NULL;
+  call->addresses = addresses;
+
+  ptrdiff_t device_count = PyTuple_Size(PyTuple_GetItem(call->bound_plan, DEVICES));
+  Device devices[device_count + 1];
+  for (ptrdiff_t i = 0; i < device_count; i++) devices[i].block = NULL; /* a device is opened by its first stage */
+  Object *outputs = run_stages(call, stages, devices) == DONE ? collect_outputs(call, list_after(stages)) : NULL;
+  for (ptrdiff_t i = 0; i < device_count; i++) close_device(devices + i);
+  Py_DecRef(call->objects);
+  return PyErr_Occurred() ? Py_DecRef(outputs), NULL : outputs;
+}
+
 Outcome run_plan(Object *bound_plan, Object *inputs, const Tensor *described, Object **outputs) {
   const Header *header = bytes_at(bound_plan, PLAN);
-  const List *limits = (const List *)(header + 1), *sizes = list_after(limits), *stages = list_after(sizes);
-  Call call = {bound_plan, .header = header, .constants = bytes_at(bound_plan, CONSTANTS)};
-  if (limits->length) {
-    Object *within_limits = numbers_for((const List *)limits->words, inputs, described, header->contiguous_inputs);
-    if (!within_limits) return PyErr_Occurred() ? RAISED : REFUSED;
-    Py_DecRef(within_limits);
-  }
-  if (!(call.numbers_object = numbers_for((const List *)sizes->words, inputs, described, header->contiguous_inputs)))
-    return PyErr_Occurred() ? RAISED : REFUSED;
-  call.numbers = (const int64_t *)PyBytes_AsString(call.numbers_object);
+  const List *limits_list = (const List *)(header + 1), *sizes_list = list_after(limits_list);
+  const List *limits = (const List *)limits_list->words, *sizes = (const List *)sizes_list->words;
+  Outcome outcome = evaluate_for(limits, inputs, described, header->contiguous_inputs, NULL);
+  if (outcome != DONE) return outcome;
 
-  ptrdiff_t device_count = PyTuple_Size(PyTuple_GetItem(bound_plan, DEVICES));
-  Device devices[device_count + 1];
-  for (ptrdiff_t i = 0; i < device_count; i++) devices[i].block = NULL;
-  *outputs = NULL;
-  if (!(call.addresses = calloc(header->object_count + 1, sizeof(char *)))) PyErr_NoMemory();
-  if (call.addresses && (call.objects = first_objects(inputs, header->object_count))) {
-    for (ptrdiff_t i = 0; described && i < PyTuple_Size(inputs); i++) call.addresses[i] = (char *)described[i].data + described[i].offset;
-    if (run_stages(&call, stages, devices) == DONE) *outputs = collect_outputs(&call, list_after(stages));
+  Object *numbers_object = PyBytes_FromStringAndSize(NULL, number_count(sizes) * sizeof(int64_t));
+  if (!numbers_object) return RAISED;
+  int64_t *numbers = (int64_t *)PyBytes_AsString(numbers_object);
+  outcome = evaluate_for(sizes, inputs, described, header->contiguous_inputs, numbers);
+  if (outcome == DONE) {
+    Call call = {bound_plan, NULL, numbers_object, header, bytes_at(bound_plan, CONSTANTS), numbers};
+    *outputs = run_with_numbers(&call, list_after(sizes_list), inputs, described);
+    if (*outputs) *header->calls += 1;
+    else outcome = RAISED;
   }
-  for (ptrdiff_t i = 0; i < device_count; i++) close_device(devices + i);
-  free(call.addresses), Py_DecRef(call.objects), Py_DecRef(call.numbers_object);
-  if (PyErr_Occurred()) return Py_DecRef(*outputs), RAISED;
-  *header->calls += 1;
-  return DONE;
+  Py_DecRef(numbers_object);
+  return outcome;
 }
 
 /* The functions that Python calls */
@@ -285,8 +314,13 @@ static Object *run(Object *module, Object *const *arguments, ptrdiff_t count) {
 
 /* evaluate(program, values) takes two bytes objects, and returns the bytes of the numbers, or None. */
 static Object *evaluate(Object *module, Object *const *arguments, ptrdiff_t count) {
-  Object *numbers = evaluate_sizes((const List *)PyBytes_AsString(arguments[0]), (const int64_t *)PyBytes_AsString(arguments[1]));
-  return numbers || PyErr_Occurred() ? numbers : Py_BuildValue("");
+  const List *program = (const List *)PyBytes_AsString(arguments[0]);
+  const int64_t *values = (const int64_t *)PyBytes_AsString(arguments[1]);
+  Object *numbers = PyBytes_FromStringAndSize(NULL, number_count(program) * sizeof(int64_t));
+  Outcome outcome = numbers ? evaluate_sizes(program, values, (int64_t *)PyBytes_AsString(numbers)) : RAISED;
+  if (outcome == DONE) return numbers;
+  Py_DecRef(numbers);
+  return outcome == REFUSED ? retained(NONE) : NULL;
 }
 
 /* Returns the digest of the sources that this library was built from, and its three functions. */

@@ -13,8 +13,8 @@ Object *PySequence_GetItem(Object *, ptrdiff_t), *PyObject_GetAttrString(Object 
 Object *PyObject_CallMethod(Object *, const char *, const char *, ...), *PyLong_FromLongLong(long long);
 Object *PyErr_Occurred(void), *PyErr_NoMemory(void);
 ptrdiff_t PyList_Size(Object *), PySequence_Size(Object *);
-int PyList_SetItem(Object *, ptrdiff_t, Object *), PyList_Append(Object *, Object *);
-int PyList_SetSlice(Object *, ptrdiff_t, ptrdiff_t, Object *), PyDict_SetItem(Object *, Object *, Object *);
+int PyList_SetItem(Object *, ptrdiff_t, Object *);
+int PyDict_SetItem(Object *, Object *, Object *);
 int PyObject_RichCompareBool(Object *, Object *, int), PyErr_ExceptionMatches(Object *);
 void PyErr_Fetch(Object **, Object **, Object **), PyErr_Restore(Object *, Object *, Object *), Py_IncRef(Object *);
 char *PyBytes_AsString(Object *);
@@ -24,7 +24,8 @@ typedef struct { int64_t length, words[]; } List;
 
 static inline const List *list_after(const List *list) { return (const List *)(list->words + list->length); }
 
-/* Loops over a list whose items are structs of words. */
+/* These count, and loop over, the items of a list whose items are structs of words. */
+#define ITEM_COUNT(Type, list) ((list)->length / (int64_t)(sizeof(Type) / sizeof(int64_t)))
 #define FOR_EACH(Type, item, list) \
   for (const Type *item = (const Type *)(list)->words; item < (const Type *)list_after(list); item++)
 
@@ -47,6 +48,9 @@ static inline int has_type(Object *object, Object *type) {
   return actual == type;
 }
 
+/* Returns a new reference to an object. */
+static inline Object *retained(Object *object) { return Py_IncRef(object), object; }
+
 /* RAISED means that a Python exception is set. REFUSED means that the sizes do not fit, and that nothing has run. */
 typedef enum { DONE, REFUSED, RAISED } Outcome;
 
@@ -54,8 +58,9 @@ typedef enum { DONE, REFUSED, RAISED } Outcome;
 typedef struct { int64_t input, field, axis; } SizeRead;
 enum { READ_VALUE, READ_SHAPE, READ_STRIDES };
 int64_t read_count(const List *program);
-/* Returns a bytes object with the numbers, or NULL: with no exception set if the program refuses these values. */
-Object *evaluate_sizes(const List *program, const int64_t *values);
+int64_t number_count(const List *program);
+/* Computes the program's numbers from the values of its reads. */
+Outcome evaluate_sizes(const List *program, const int64_t *values, int64_t *numbers);
 
 /* devices.c: A device supplies memory, a stream and launches. */
 typedef struct { int32_t type, padding; int64_t value; } Argument; /* the calling convention is TVM's */
@@ -85,8 +90,8 @@ typedef struct {
 struct Device {
   const DeviceFunctions *functions;
   const DeviceSettings *settings;
-  Object *object, *idle_blocks, *block;
-  int block_was_idle, in_team, has_stream;
+  Object *object, *spare_block, *block;
+  int block_was_spare, in_team, has_stream;
   char *arena;
   void *stream;
   const char *failure; /* a failed launch may give its cause here */
@@ -94,7 +99,7 @@ struct Device {
 
 /* Opens the device that an `EncodedDevice` describes, with an arena of this size. Returns zero on success. */
 int open_device(Device *device, Object *encoded, int64_t arena_bytes);
-/* Gives the arena back. The device may be all zeros, and an exception may be set. */
+/* Gives the arena back. The device's `block` may be NULL, and an exception may be set. */
 void close_device(Device *device);
 
 /* driver.c: Runs a `BoundPlan` on a sequence of inputs, and sets `outputs` to a list if that is DONE. `described` may be

@@ -25,6 +25,8 @@ from tilewright.runtime.plan.sizes import SizeProgram
 
 TensorT = TypeVar("TensorT")
 
+_NO_LIMITS = SizeProgram((), (), (), (), ())
+
 
 class UnsupportedSizes(Error):
     """The sizes of a call's inputs do not meet the plan's conditions. Nothing has run."""
@@ -36,6 +38,16 @@ class StepFailed(Error):
     def __init__(self, step: KernelStep, kind: int) -> None:
         super().__init__(f"step {step.timer} failed with {kind}")
         self.step, self.kind = step, kind
+
+
+class QuickAllocator(NamedTuple):
+    """A native function that allocates a tensor. It takes the shape, and then `dtype` or, if that is None, the strides.
+
+    A function that takes no strides serves only contiguous tensors.
+    """
+
+    function: Callable[..., object]
+    dtype: object = None
 
 
 class TensorLibrary(Protocol[TensorT]):
@@ -51,8 +63,8 @@ class TensorLibrary(Protocol[TensorT]):
     def sharing_cpus(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the library's own operators use no more threads than have a CPU."""
 
-    def quick_allocator(self, dtype: str, device: str) -> Callable[..., TensorT]:
-        """Return a native function that allocates a small tensor from its shape and, except in NumPy, its strides."""
+    def quick_allocator(self, dtype: str, device: str) -> QuickAllocator:
+        """Return what the driver allocates a small tensor with."""
 
     def empty(self, shape: Sequence[int], strides: Sequence[int], dtype: str, device: str) -> TensorT:
         """Allocate a tensor of any size and strides."""
@@ -90,7 +102,7 @@ class EncodedDevice(NamedTuple):
     """A device as devices.c reads it."""
 
     settings: bytes
-    idle_blocks: list[MemoryBlock]
+    spare_block: list[MemoryBlock | None]
     device: Device
 
 
@@ -103,7 +115,7 @@ class BoundPlan(NamedTuple):
     callbacks: object
     numpy_type: type | None
     address_of: Callable[..., int]
-    allocators: tuple[Callable[..., object] | None, ...]  # by the index of the object
+    allocators: tuple[QuickAllocator | None, ...]  # by the index of the object
     keep_team: bool
     sharing_cpus: Callable[[], contextlib.AbstractContextManager[None]] | None  # None if there is no operator step
 
@@ -139,19 +151,19 @@ class Driver:
         plan: Plan,
         kernels: Sequence[KernelCode],
         operators: Sequence[Callable[..., object]],
-        limits: SizeProgram | None = None,
+        limits: SizeProgram = _NO_LIMITS,
         contiguous_inputs: bool = False,
     ) -> None:
         self.plan, self.operators = plan, operators
         self.seconds, self._calls = array("d", [0] * plan.timers), array("q", [0])
         self.allocations = {new.object: new for new in plan.allocations()}
         native.functions()  # a missing build is reported before the first call
-        self._allocators: dict[object, tuple[Callable[..., object] | None, ...]] = {}
+        self._allocators: dict[object, tuple[QuickAllocator | None, ...]] = {}
         devices = list(dict.fromkeys(kernel.device for kernel in kernels))
-        self._devices = tuple(EncodedDevice(words(device.settings), device.idle_blocks, device) for device in devices)
+        self._devices = tuple(EncodedDevice(words(device.settings), device.spare_block, device) for device in devices)
         counters = self.seconds.buffer_info()[0], self._calls.buffer_info()[0]
         header = words([plan.objects, plan.arena, contiguous_inputs, *counters])
-        programs = word_list(limits.encoded() if limits else b"") + word_list(plan.sizes.encoded())
+        programs = word_list(limits._replace(numbers=[]).encoded()) + word_list(plan.sizes.encoded())
         self._encoded = header + programs + encoding.encoded_steps(plan, kernels, devices)
 
     @property
@@ -192,13 +204,13 @@ class _Failure(enum.IntEnum):
 
 
 class _Callbacks(Generic[TensorT]):
-    """Has the methods that driver.c calls by name. Each is given the call's numbers as bytes."""
+    """Has the methods that driver.c calls by name. The call's numbers are passed to them as bytes."""
 
     def __init__(self, driver: Driver, constants: ConstantTable, library: TensorLibrary[TensorT]) -> None:
         self._driver, self._library = driver, library
         self._constant_at = cast("Callable[[int], TensorT]", constants.tensor_at)
 
-    def allocate(self, index: int, numbers: bytes) -> TensorT:
+    def allocate(self, index: int, objects: list[TensorT], numbers: bytes) -> TensorT:
         """Allocate the object at this index."""
         new = self._driver.allocations[index]
         _, shape, strides = _layout(memoryview(numbers).cast("q"), new.layout, new.rank)

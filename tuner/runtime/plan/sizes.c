@@ -16,6 +16,7 @@ enum {
   NOT, ABS, FLOOR, CEIL, TRUNC, ROUND, SQRT, FLOAT, REFUSE
 };
 
+#define MOST_ON_STACK 512
 #define LARGEST_EXACT_INTEGER (1LL << 53) /* a double holds every integer up to this one */
 
 /* Every function that computes a result returns 1, or 0 to refuse. */
@@ -27,7 +28,7 @@ static int set_rounded(Value *result, double whole) {
 
 static double as_real(Value value) { return value.is_float ? value.real : (double)value.integer; }
 /* A long double holds both kinds exactly, on x86-64 and on Arm, so comparisons do not round. */
-static long double exactly(Value value) { return value.is_float ? (long double)value.real : (long double)value.integer; }
+static long double exactly(Value value) { return value.is_float ? (long double)value.real : value.integer; }
 static int is_true(Value value) { return value.is_float ? value.real != 0 : value.integer != 0; }
 
 static int integer_power(int64_t base, int64_t exponent, Value *result) {
@@ -62,7 +63,7 @@ static int divide_reals(int64_t code, double a, double b, Value *result) {
   return set_real(result, code == MOD ? remainder : quotient - whole > 0.5 ? whole + 1 : whole);
 }
 
-static int is_exact_as_real(int64_t integer) { return -LARGEST_EXACT_INTEGER <= integer && integer <= LARGEST_EXACT_INTEGER; }
+static int is_exact_as_real(int64_t a) { return -LARGEST_EXACT_INTEGER <= a && a <= LARGEST_EXACT_INTEGER; }
 
 static int apply_to_integers(int64_t code, int64_t a, int64_t b, Value *result) {
   int64_t exact;
@@ -117,7 +118,7 @@ static int apply_to_reals(int64_t code, Value left, Value right, Value *result) 
   }
 }
 
-int64_t read_count(const List *program) { return program->length / (sizeof(SizeRead) / sizeof(int64_t)); }
+int64_t read_count(const List *program) { return ITEM_COUNT(SizeRead, program); }
 
 /* Fills the registers, and returns whether every operation has a result and every condition holds. */
 static int compute(const List *program, const int64_t *values, Value *registers) {
@@ -127,27 +128,33 @@ static int compute(const List *program, const int64_t *values, Value *registers)
   FOR_EACH(Value, literal, literals) *next++ = *literal;
   FOR_EACH(Operation, operation, operations) { /* an operation of one operand has it on both sides */
     Value left = registers[operation->left], right = registers[operation->right];
-    int computed = left.is_float | right.is_float ? apply_to_reals(operation->code, left, right, next++)
-                                                  : apply_to_integers(operation->code, left.integer, right.integer, next++);
+    int computed = left.is_float | right.is_float
+                       ? apply_to_reals(operation->code, left, right, next++)
+                       : apply_to_integers(operation->code, left.integer, right.integer, next++);
     if (!computed) return 0;
   }
   FOR_EACH(int64_t, condition, conditions) if (!is_true(registers[*condition])) return 0;
   return 1;
 }
 
-Object *evaluate_sizes(const List *program, const int64_t *values) {
+static const List *number_registers(const List *program) {
+  return list_after(list_after(list_after(list_after(program))));
+}
+
+int64_t number_count(const List *program) { return number_registers(program)->length; }
+
+Outcome evaluate_sizes(const List *program, const int64_t *values, int64_t *numbers) {
   const List *literals = list_after(program), *operations = list_after(literals);
-  const List *wanted = list_after(list_after(operations));
-  size_t count = read_count(program) + literals->length * sizeof(int64_t) / sizeof(Value) +
-                 operations->length * sizeof(int64_t) / sizeof(Operation);
-  Value *registers = malloc((count + 1) * sizeof(Value));
-  if (!registers) return PyErr_NoMemory();
-  Object *result = NULL;
-  if (compute(program, values, registers) && (result = PyBytes_FromStringAndSize(NULL, wanted->length * sizeof(int64_t)))) {
-    int64_t *number = (int64_t *)PyBytes_AsString(result), any_float = 0;
-    FOR_EACH(int64_t, index, wanted) *number++ = registers[*index].integer, any_float |= registers[*index].is_float;
-    if (any_float) Py_DecRef(result), result = NULL;
+  size_t count = read_count(program) + ITEM_COUNT(Value, literals) + ITEM_COUNT(Operation, operations);
+  Value on_stack[MOST_ON_STACK], *registers = count <= MOST_ON_STACK ? on_stack : malloc(count * sizeof(Value));
+  if (!registers) return PyErr_NoMemory(), RAISED;
+  int64_t refused = !compute(program, values, registers);
+  if (!refused) {
+    FOR_EACH(int64_t, index, number_registers(program)) {
+      *numbers++ = registers[*index].integer;
+      refused |= registers[*index].is_float; /* a size or an offset must be an integer */
+    }
   }
-  free(registers);
-  return result;
+  if (registers != on_stack) free(registers);
+  return refused ? REFUSED : DONE;
 }

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewright.errors import OutOfMemory
+from tilewright.runtime.plan.driver import QuickAllocator
 
 Array = np.ndarray[Any, Any]  # of any shape and dtype
 NUMPY_TYPE = np.ndarray
@@ -31,9 +31,9 @@ def sharing_cpus() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
-def quick_allocator(dtype: str, device: str) -> Callable[..., Array]:
+def quick_allocator(dtype: str, device: str) -> QuickAllocator:
     """Return a native function that allocates a contiguous array of a shape."""
-    return functools.partial(np.empty, dtype=dtype_of(dtype))
+    return QuickAllocator(np.empty, dtype_of(dtype))
 
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: str, device: str) -> Array:
