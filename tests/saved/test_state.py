@@ -116,6 +116,7 @@ def test_state_may_be_overwritten_in_place(cell, tmp_path):
         ({}, {}, "uses the state hidden, which is not declared"),
         ({"hidden": HIDDEN}, {"writes": []}, "assigns the state hidden, and does not declare"),
         ({"hidden": HIDDEN}, {"new_positions": None}, "needs new_positions"),
+        ({"hidden": HIDDEN, "past": PAST}, {}, "must append to past"),
         ({"hidden": HIDDEN}, {"function": lambda state, token: state.update(hidden=token)}, "declared as float32"),
         ({"hidden": HIDDEN}, {"writes": [], "function": lambda state, token: state["hidden"].add_(1)}, "declares so"),
     ],

@@ -114,3 +114,6 @@ def _check_definition(name: str, definition: EntryPointDefinition, state: Mappin
         raise InputError(f"{name} reads appended state, so it needs all_positions")
     if "overwritten" in written_kinds and definition.new_positions is None:
         raise InputError(f"{name} overwrites state, so it needs new_positions")
+    appended = [declared for declared, declaration in state.items() if declaration["kind"] == "appended"]
+    if definition.new_positions is not None and (unread := [used for used in appended if used not in definition.reads]):
+        raise InputError(f"{name} advances the state, so it must append to {unread[0]}")
