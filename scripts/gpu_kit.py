@@ -71,7 +71,7 @@ def write_wheels(folder, python):
     host = [f"--python-version={python}", "--platform=manylinux_2_28_x86_64", "--platform=manylinux2014_x86_64"]
     with tempfile.TemporaryDirectory() as fresh:
         pip("download", "--only-binary=:all:", *host, "--dest", fresh, *(r for r in listed if r.startswith(NEEDED)))
-        # The wheel's only native code is XGBoost, which that host never loads.
+        # The wheel's native code is XGBoost, which that host never loads, and the driver, which `run` builds anew.
         anywhere = "--config-settings=--build-option=--plat-name=any"
         pip("wheel", "--no-deps", anywhere, "--wheel-dir", fresh, SCRIPTS.parent)
         shutil.rmtree(folder, ignore_errors=True)  # two releases of a package would stop the install

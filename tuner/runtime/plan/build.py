@@ -1,7 +1,7 @@
 """Builds the native driver beside its sources. setup.py runs this file, so it imports only the standard library.
 
 A host that serves saved models has no compiler, so the driver is built with the package. After a change to its
-sources in a checkout, run this file again.
+sources in a checkout, run this file again: `python -I tuner/runtime/plan/build.py`.
 """
 
 from __future__ import annotations

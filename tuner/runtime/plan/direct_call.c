@@ -70,11 +70,13 @@ static int describe(Object *state, Object *inputs, int is_numpy, Tensor *tensors
   return 1;
 }
 
-/* If the route has keys, its function makes an empty dictionary for the outputs. Otherwise that takes their list. */
+/* Returns the outputs in the model's own structure, as `_Route` describes. */
 static Object *make_result(Object *route, Object *outputs) {
+  Object *make = PyTuple_GetItem(route, MAKE_RESULT);
+  if (make == NONE) return retained(PyList_GetItem(outputs, 0));
   Object *keys = PyTuple_GetItem(route, RESULT_KEYS);
   ptrdiff_t count = PyTuple_Size(keys);
-  Object *result = PyObject_CallFunctionObjArgs(PyTuple_GetItem(route, MAKE_RESULT), count ? NULL : outputs, NULL);
+  Object *result = PyObject_CallFunctionObjArgs(make, count ? NULL : outputs, NULL);
   for (ptrdiff_t i = 0; result && i < count; i++)
     if (PyDict_SetItem(result, PyTuple_GetItem(keys, i), PyList_GetItem(outputs, i))) return Py_DecRef(result), NULL;
   return result;

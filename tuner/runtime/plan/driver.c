@@ -33,17 +33,22 @@ enum { OPERATOR_STAGE = -1, COMPUTED_OUTPUT = -1 };
 
 /* This is the state of one call. */
 typedef struct {
-  Object *bound_plan, *objects, *numbers_object;
+  Object *bound_plan, *objects;
+  Object *numbers_object; /* a copy of the numbers, which is made when Python first needs them */
   const Header *header;
   const Constant *constants;
   const int64_t *numbers;
+  int64_t number_count;
   char **addresses; /* of the objects, as far as they are known */
   Device *device;   /* of the current stage */
   const List *steps;
 } Call;
 
 /* Calls a method of `_Callbacks` with an index, the objects and the numbers. */
-static Object *call_back(const Call *call, const char *method, long long index) {
+static Object *call_back(Call *call, const char *method, long long index) {
+  if (!call->numbers_object)
+    call->numbers_object = PyBytes_FromStringAndSize(call->numbers, call->number_count * sizeof(int64_t));
+  if (!call->numbers_object) return NULL;
   Object *callbacks = PyTuple_GetItem(call->bound_plan, CALLBACKS);
   return PyObject_CallMethod(callbacks, method, "LOO", index, call->objects, call->numbers_object);
 }
@@ -251,7 +256,7 @@ static Outcome run_stages(Call *call, const List *stages, Device *devices) {
 }
 
 /* Each of `outputs` is the index of an object that is returned as it is, or COMPUTED_OUTPUT. */
-static Object *collect_outputs(const Call *call, const List *outputs) {
+static Object *collect_outputs(Call *call, const List *outputs) {
   Object *results = PyList_New(outputs->length);
   for (int64_t i = 0; results && i < outputs->length; i++) {
     Object *output = outputs->words[i] == COMPUTED_OUTPUT ? call_back(call, "output", i)
@@ -284,21 +289,17 @@ Outcome run_plan(Object *bound_plan, Object *inputs, const Tensor *described, Ob
   const Header *header = bytes_at(bound_plan, PLAN);
   const List *limits_list = (const List *)(header + 1), *sizes_list = list_after(limits_list);
   const List *limits = (const List *)limits_list->words, *sizes = (const List *)sizes_list->words;
+  int64_t numbers[number_count(sizes) + 1];
   Outcome outcome = evaluate_for(limits, inputs, described, header->contiguous_inputs, NULL);
+  if (outcome == DONE) outcome = evaluate_for(sizes, inputs, described, header->contiguous_inputs, numbers);
   if (outcome != DONE) return outcome;
 
-  Object *numbers_object = PyBytes_FromStringAndSize(NULL, number_count(sizes) * sizeof(int64_t));
-  if (!numbers_object) return RAISED;
-  int64_t *numbers = (int64_t *)PyBytes_AsString(numbers_object);
-  outcome = evaluate_for(sizes, inputs, described, header->contiguous_inputs, numbers);
-  if (outcome == DONE) {
-    Call call = {bound_plan, NULL, numbers_object, header, bytes_at(bound_plan, CONSTANTS), numbers};
-    *outputs = run_with_numbers(&call, list_after(sizes_list), inputs, described);
-    if (*outputs) *header->calls += 1;
-    else outcome = RAISED;
-  }
-  Py_DecRef(numbers_object);
-  return outcome;
+  Call call = {bound_plan, NULL, NULL, header, bytes_at(bound_plan, CONSTANTS), numbers, number_count(sizes)};
+  *outputs = run_with_numbers(&call, list_after(sizes_list), inputs, described);
+  Py_DecRef(call.numbers_object);
+  if (!*outputs) return RAISED;
+  *header->calls += 1;
+  return DONE;
 }
 
 /* The functions that Python calls */

@@ -102,8 +102,8 @@ int open_device(Device *device, Object *encoded, int64_t arena_bytes);
 /* Gives the arena back. The device's `block` may be NULL, and an exception may be set. */
 void close_device(Device *device);
 
-/* driver.c: Runs a `BoundPlan` on a sequence of inputs, and sets `outputs` to a list if that is DONE. `described` may be
- * NULL, or else has the address and the shape of each input, which is contiguous. */
+/* driver.c: Runs a `BoundPlan` on a sequence of inputs, and sets `outputs` to a list if that is DONE. `described` may
+ * be NULL, or else has the address and the shape of each input, which is contiguous. */
 Outcome run_plan(Object *bound_plan, Object *inputs, const Tensor *described, Object **outputs);
 
 /* direct_call.c: Returns the native call of a saved model. */

@@ -23,7 +23,7 @@ class NativeFunctions(NamedTuple):
 @functools.cache
 def functions() -> NativeFunctions:
     """Load the library, which must have been built from the sources that lie beside it."""
-    advice = f"install Tilewright again, or in a checkout run: python {build.FOLDER / 'build.py'}"
+    advice = f"install Tilewright again, or in a checkout run: python -I {build.FOLDER / 'build.py'}"
     if not build.LIBRARY.exists():
         raise Error(f"Tilewright's native driver {build.LIBRARY} has not been built; {advice}")
     try:

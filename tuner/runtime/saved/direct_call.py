@@ -6,7 +6,6 @@ plan/direct_call.c checks the arguments against the signature, picks the graph, 
 from __future__ import annotations
 
 import functools
-import operator
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -35,12 +34,13 @@ class _Route(NamedTuple):
         bound_plan: The graph's plan with its constants, or None if its calls need Python.
         result_keys: The key of each output, if the result is a dictionary of them.
         make_result: Returns an empty dictionary if there are keys, and otherwise the result for a list of outputs.
+            It is None if the result is the first output itself.
     """
 
     unit_axes: bytes
     bound_plan: BoundPlan | None
     result_keys: tuple[object, ...]
-    make_result: Callable[..., object]
+    make_result: Callable[..., object] | None
 
 
 class _State(NamedTuple):
@@ -119,11 +119,11 @@ def _dlpack_dtype(name: str) -> int:
     return _DLPACK_TYPE_CODES[match[1]] | int(match[2] or 8) << 8 | 1 << 16
 
 
-def _result_maker(structure: Structure) -> tuple[tuple[object, ...], Callable[..., object]]:
+def _result_maker(structure: Structure) -> tuple[tuple[object, ...], Callable[..., object] | None]:
     """Return a route's last two fields. The usual structures are made by native functions."""
     kind, content = structure
-    if kind == "tensor":
-        return (), operator.itemgetter(0)
+    if kind == "tensor" and content == 0:
+        return (), None
     if kind == "tuple" and all(part[0] == "tensor" for part in content):
         return (), tuple
     if kind in ("fields", "dict"):
