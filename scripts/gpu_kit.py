@@ -39,16 +39,18 @@ def write(folder, tasks, target, db, python):
 def write_pack(folder, tasks, target, db):
     """It is saved after each task. A pack that was begun from the same tasks, code and records is continued."""
     note, origin = folder / "origin.txt", origin_of(tasks, target, db)
-    with writing.drafting(db, Options(None, None, None, 0, "normal", "auto", None, False, target=target)) as draft:
+    with writing.pack_builder(
+        db, Options(None, None, None, 0, "normal", "auto", None, False, target=target)
+    ) as builder:
         if note.exists() and note.read_text() == origin:
-            draft.take_over(folder)
+            builder.take_over(folder)
         else:
             note.unlink(missing_ok=True)
-        for task, trials in tasks[len(draft) :]:
-            draft.add(task, trials, one_of_each_engine if task.name is None else lambda _: [])
-            draft.write(folder)
+        for task, trials in tasks[len(builder) :]:
+            builder.add(task, trials, one_of_each_engine if task.name is None else lambda _: [])
+            builder.write(folder)
             temporary.write_atomically(note, origin.encode())
-            print(f"packed {len(draft)} of {len(tasks)}: {task.name or task.op.family}", file=sys.stderr)
+            print(f"packed {len(builder)} of {len(tasks)}: {task.name or task.op.family}", file=sys.stderr)
 
 
 def one_of_each_engine(space):

@@ -78,11 +78,11 @@ def main():
     parser.add_argument("numbers", nargs=2, type=int)
     arguments = parser.parse_args()
     options = Options(None, None, None, 0, "normal", "auto", None, False, target="cuda:sm_90")
-    with tempfile.TemporaryDirectory() as empty, writing.drafting(Path(empty, "none.db"), options) as draft:
+    with tempfile.TemporaryDirectory() as empty, writing.pack_builder(Path(empty, "none.db"), options) as builder:
         for op in map(drawn, range(*arguments.numbers)):
             task = TuningTask(op, op.sizes[-1], None, "auto")
-            draft.add(task, RANKED + SAMPLED, lambda space: promising(space, SAMPLED, random.Random(0)))
-        draft.write(arguments.pack)
+            builder.add(task, RANKED + SAMPLED, lambda space: promising(space, SAMPLED, random.Random(0)))
+        builder.write(arguments.pack)
 
 
 if __name__ == "__main__":

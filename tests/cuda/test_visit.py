@@ -85,15 +85,15 @@ def test_a_visit_that_is_cut_short_goes_on_at_a_fresh_host(emulated, small, tmp_
 def test_prepare_saves_as_it_goes_and_resumes(emulated, small, tmp_path, db, record, monkeypatch):
     monkeypatch.setattr(small.gpu_checks, "operators", list)
     monkeypatch.setattr(small, "TRIALS", 1)
-    add, added, kit = writing.Draft.add, [], tmp_path / "kit"
+    add, added, kit = writing.PackBuilder.add, [], tmp_path / "kit"
 
-    def stopping_once(draft, job, *others):
+    def stopping_once(builder, job, *others):
         added.append(job.name)
         if len(added) == 2:
             raise KeyboardInterrupt
-        add(draft, job, *others)
+        add(builder, job, *others)
 
-    monkeypatch.setattr(writing.Draft, "add", stopping_once)
+    monkeypatch.setattr(writing.PackBuilder, "add", stopping_once)
     with pytest.raises(KeyboardInterrupt):
         small.prepare(kit, "cuda:sm_90", db)
     assert [entry.name for entry in storage.read(kit).entries] == ["doubled"] and not (kit / "run").exists()

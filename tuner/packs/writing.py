@@ -1,4 +1,4 @@
-"""`write_pack`: the best-ranked candidates that a database has not yet measured, as code."""
+"""`write_pack` generates the code of the best-ranked candidates that a database has not yet measured."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.cost_model.neighbourhood import Neighbourhood
 from tilewright.errors import InputError, TuningError
@@ -36,8 +36,9 @@ from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Knobs, Space, Workload, identity
 
-_BATCH, _DRAWS = 8, 1000
-# It gives up on filling the pack once this many times its trials have been ruled out.
+_BATCH = 8  # candidates are generated this many at a time
+_PORTABLE_DRAWS = 1000
+# A builder stops filling an entry once this many times its trials have been ruled out.
 _PATIENCE = 3
 
 
@@ -57,140 +58,166 @@ def write_pack(
     """Write candidates into the folder `path`, for `measure_pack`. Nothing is measured, and `db` is only read.
 
     Args:
-        target: cuda:sm_80 or cuda:sm_90; or cpu or cuda, for machines like this one.
-        trials: The candidates for each operator and size. The best that `db` has is among them.
-        threads, seed, inputs, weights, timeout: As for `tune`.
+        target: The target is cuda:sm_80 or cuda:sm_90; or cpu or cuda, for machines like this one.
+        trials: The number of candidates for each operator and size. The best that `db` has is among them.
+        threads, seed, inputs, weights, timeout: These are the options of `tune`.
     """
     options = Options(trials, None, threads, seed, inputs, weights, timeout, progress=False, target=target)
-    write_named(registry.named_operators(ops), folder := path_of("path", path), path_of("db", db), options)
+    folder = path_of("path", path)
+    write_named(registry.named_operators(ops), folder, path_of("db", db), options)
     return folder
 
 
 def write_named(ops: list[tuple[str | None, Operator]], folder: Path, db: Path, options: Options) -> storage.Pack:
+    """Write a pack of operators that come with their names, and return it."""
     trials = whole_number("a pack's trials", DEFAULT_TRIALS if options.trials is None else options.trials, lowest=1)
     storage.check_writable(folder)
-    with drafting(db, options) as draft, tasks_for(ops, options) as tasks:
+    with pack_builder(db, options) as builder, tasks_for(ops, options) as tasks:
         for task in tasks:
-            draft.add(task, trials)
-    return draft.write(folder)
+            builder.add(task, trials)
+    return builder.write(folder)
 
 
 @contextlib.contextmanager
-def drafting(db: Path, options: Options) -> Iterator[Draft]:
-    with cache.scratch() as name, pool.processes() as processes:
-        known = db.exists()
-        with Store(db if known else Path(name, "empty.db"), write=not known) as database:
-            yield Draft(processes, database, options, Path(name))
+def pack_builder(db: Path, options: Options) -> Iterator[PackBuilder]:
+    """Yield an empty builder that ranks candidates by the records in `db`, which need not exist."""
+    with cache.scratch() as scratch, pool.processes() as processes:
+        exists = db.exists()
+        with Store(db if exists else scratch / "empty.db", write=not exists) as database:
+            yield PackBuilder(processes, database, options, scratch)
 
 
-class Draft:
+class _Generated(NamedTuple):
+    """The name of a candidate's file, which is None if the candidate is ruled out, and the compiler's report."""
+
+    file: str | None
+    log: str
+
+
+class PackBuilder:
+    """A builder collects a pack in memory, one tuning task at a time."""
+
     def __init__(self, processes: pool.ProcessPool, database: Store, options: Options, scratch: Path) -> None:
         self._processes, self._database, self._options, self._scratch = processes, database, options, scratch
-        self._neighbourhood, self._hardware = Neighbourhood(database), _hardware(options.target, database)
+        self._neighbourhood, self._hardware = Neighbourhood(database), _target_hardware(options.target, database)
         self._entries: list[PackEntry] = []
         self._contents: dict[str, bytes] = {}
 
     def __len__(self) -> int:
-        """The tasks that it has."""
+        """Return the number of tasks that were added."""
         return len(self._entries)
 
     def take_over(self, folder: Path) -> None:
-        """Go on from what an earlier draft wrote."""
+        """Add the entries of the pack in `folder`, to go on from there."""
         pack, contents = storage.read_with_files(folder)
         self._entries += pack.entries
         self._contents |= contents
 
-    def add(self, task: TuningTask, trials: int, given: Callable[[Space], list[Knobs]] = lambda _: []) -> None:
-        """The `given` candidates are among its trials, whatever their rank."""
+    def add(self, task: TuningTask, trials: int, required: Callable[[Space], list[Knobs]] = lambda _: []) -> None:
+        """Generate `trials` candidates for a task. They include those that `required` returns, of any rank."""
         options = self._options
         workload = Workload(task.op, task.size, self._hardware, pool.thread_count(options.threads, options.target))
-        space, conditions = (
-            registry.space_of(workload),
-            options.conditions(task.op, task.size, task.weights, task.given),
-        )
+        space = registry.space_of(workload)
+        conditions = options.conditions(task.op, task.size, task.weights, task.given)
         confirm(workload)
         parcel = Parcel.of(Job(space, conditions, "", task.name, options.timeout))
-        operator = {name: value for name, value in parcel.operator.items() if name != "samples"}
-        files = {name: self._kept(content, ".pt") for name, content in parcel.files.items()}
-        timed_on = dataclasses.asdict(dataclasses.replace(conditions, file=None))
-        candidates = self._candidates(space, conditions.cold, trials, [*given(space), *self._portable(space, trials)])
-        self._entries.append(
-            PackEntry(
-                operator,
-                task.size,
-                workload.threads,
-                task.name,
-                timed_on,
-                options.timeout,
-                space.version,
-                files,
-                candidates,
-            )
+        first_choices = [*required(space), *self._portable_candidates(space, trials)]
+        entry = PackEntry(
+            operator={name: value for name, value in parcel.operator.items() if name != "samples"},
+            size=task.size,
+            threads=workload.threads,
+            name=task.name,
+            conditions=dataclasses.asdict(dataclasses.replace(conditions, file=None)),
+            timeout=options.timeout,
+            knobs_version=space.version,
+            files={role: self._add_file(content, ".pt") for role, content in parcel.files.items()},
+            candidates=self._candidates(space, conditions.cold, trials, first_choices),
         )
+        self._entries.append(entry)
 
     def write(self, folder: Path) -> storage.Pack:
+        """Replace the pack in `folder` by the one collected so far, and return that."""
         if not self._entries:
             raise InputError("there is no operator to pack")
         versions = {name: binaries.versions()[name] for name in ("apache-tvm", "xgboost", "generator")}
-        storage.write(folder, pack := storage.Pack(self._hardware.isa, versions, self._entries), self._contents)
+        pack = storage.Pack(self._hardware.isa, versions, self._entries)
+        storage.write(folder, pack, self._contents)
         return pack
 
-    def _portable(self, space: Space, trials: int) -> list[Knobs]:
-        """While the card is a guess, a quarter of the trials do without wgmma, which cards after Hopper lack."""
+    def _portable_candidates(self, space: Space, trials: int) -> list[Knobs]:
+        """Return a quarter of the trials without wgmma, which cards after Hopper lack, if the card is only a guess."""
         hardware, rng = self._hardware, random.Random(0)
         if not (hardware.gpu and hardware == typical(hardware.isa) and WGMMA in space.flags(space.analytic_best)):
             return []
-        drawn = {identity(knobs): knobs for knobs in (space.sample(rng) for _ in range(_DRAWS))}.values()
+        drawn = _distinct(space.sample(rng) for _ in range(_PORTABLE_DRAWS))
         portable = (knobs for knobs in drawn if WGMMA not in space.flags(knobs))
         return sorted(portable, key=space.estimate)[: ceil_div(trials, 4)]
 
-    def _candidates(self, space: Space, cold: bool, trials: int, given: list[Knobs]) -> list[Candidate]:
+    def _candidates(self, space: Space, cold: bool, trials: int, first_choices: list[Knobs]) -> list[Candidate]:
+        """Generate the database's best candidate, the `first_choices`, and then those that the search ranks highest."""
         comparable = [record for record in history.current(self._database, space) if record.cold == cold]
         strategy = strategy_for(space, cold, int(self._options.seed), self._neighbourhood)
         strategy.review([record for record in trials_of(comparable) if record.knobs in space])
-        # The reigning best goes first, so that the others are timed beside it.
-        batch = [knobs for _, knobs in itertools.islice(history.claims(self._database, space), 1)]
-        batch = list({identity(knobs): knobs for knobs in (*batch, *given)}.values())[:trials]
+        # The best so far goes first, so that the others are timed beside it.
+        best = [knobs for _, knobs in itertools.islice(history.claims(self._database, space), 1)]
+        batch = _distinct([*best, *first_choices])[:trials]
         strategy.exclude(batch)
-        found, failures = list[Candidate](), list[str]()
-        while len(found) < trials and len(failures) < _PATIENCE * trials:
-            batch += [each.knobs for each in strategy.propose(max(min(trials - len(found), _BATCH) - len(batch), 0))]
+        candidates: list[Candidate] = []
+        failures: list[str] = []
+        while len(candidates) < trials and len(failures) < _PATIENCE * trials:
+            room = min(trials - len(candidates), _BATCH) - len(batch)
+            batch += [proposal.knobs for proposal in strategy.propose(max(room, 0))]
             if not batch:
                 break
-            made = self._processes.on_builders(functools.partial(self._generate, space), batch)
-            strategy.pool.note((knobs, log) for knobs, (_, log) in zip(batch, made, strict=True))
-            found += [Candidate(knobs, file) for knobs, (file, _) in zip(batch, made, strict=True) if file]
-            failures += [log for file, log in made if not file]
+            results = self._processes.on_builders(functools.partial(self._generate, space), batch)
+            strategy.pool.note((knobs, result.log) for knobs, result in zip(batch, results, strict=True))
+            for knobs, result in zip(batch, results, strict=True):
+                if result.file:
+                    candidates.append(Candidate(knobs, result.file))
+                else:
+                    failures.append(result.log)
             batch = []
-        if not found:
-            raise TuningError(
-                f"no candidate of {space.workload.op} can be packed: {(failures or ['all have failed'])[-1]}"
-            )
-        return found
+        if not candidates:
+            cause = failures[-1] if failures else "all have failed"
+            raise TuningError(f"no candidate of {space.workload.op} can be packed: {cause}")
+        return candidates
 
-    def _generate(self, space: Space, builder: Process, knobs: Knobs) -> tuple[str | None, str]:
-        """Its file, unless it is ruled out, and the compiler's report. nvcc is asked if it is here."""
+    def _generate(self, space: Space, builder: Process, knobs: Knobs) -> _Generated:
+        """Generate a candidate's code. If nvcc is here, CUDA is also compiled, to rule out what it refuses."""
         workload = space.workload
         code = self._scratch / f"{id(builder)}{toolchain.code_suffix(workload.hardware)}"
-        if isinstance(scheduled := scheduled_source(workload.op, knobs), Rejected):
-            return None, scheduled.log
-        arguments: dict[str, Any] = {"workload": registry.workload_to(workload), "knobs": knobs, "scheduled": scheduled}
+        scheduled = scheduled_source(workload.op, knobs)
+        if isinstance(scheduled, Rejected):
+            return _Generated(None, scheduled.log)
         try:
-            builder.call("emit", timeout=BUILD_SECONDS, path=str(code), **arguments)
-            asked = workload.hardware.gpu and nvcc.find()
-            report = nvcc.build(code, code.with_suffix(".cubin"), workload.hardware.isa) if asked else ""
+            builder.call(
+                "emit",
+                timeout=BUILD_SECONDS,
+                path=str(code),
+                workload=registry.workload_to(workload),
+                knobs=knobs,
+                scheduled=scheduled,
+            )
+            can_compile = workload.hardware.gpu and nvcc.find()
+            report = nvcc.build(code, code.with_suffix(".cubin"), workload.hardware.isa) if can_compile else ""
         except (Failure, TuningError) as error:
-            return None, str(error)
-        return self._kept(code.read_bytes(), code.suffix), report
+            return _Generated(None, str(error))
+        return _Generated(self._add_file(code.read_bytes(), code.suffix), report)
 
-    def _kept(self, content: bytes, suffix: str) -> str:
-        self._contents[name := storage.file_name(content, suffix)] = content
+    def _add_file(self, content: bytes, suffix: str) -> str:
+        """Keep a file for the pack, and return its name. Several threads call this at once."""
+        name = storage.file_name(content, suffix)
+        self._contents[name] = content
         storage.refuse_oversized(sum(map(len, list(self._contents.values()))))
         return name
 
 
-def _hardware(target: str, database: Store) -> Hardware:
-    """For an architecture, the card that the database has heard of last."""
+def _distinct(candidates: Iterable[Knobs]) -> list[Knobs]:
+    return list({identity(knobs): knobs for knobs in candidates}.values())
+
+
+def _target_hardware(target: str, database: Store) -> Hardware:
+    """Return this machine, or for a target such as cuda:sm_90 the last such card in the database or a typical one."""
     if not (isa := target.partition(":")[2]):
         return targets.here(target)
     cards = [run.hardware for _, run in database.runs(Filter()) if run.hardware["isa"] == isa]

@@ -38,7 +38,7 @@ class LayerMoments(NamedTuple):
 
 
 class LowBitMethod:
-    """This method rounds each linear layer's weight by itself, so a unit is one layer.
+    """The low-bit method rounds each linear layer's weight by itself, so a unit is one layer.
 
     With calibration inputs, the weights are rounded so that their errors cancel on such inputs.
     """
@@ -156,7 +156,7 @@ def _round(
 
 
 def _alternative(label: str, wider: Unit | None, saved_bytes: int) -> Alternative:
-    """A decoding step takes as long as its weights take to read, so bytes stand for time."""
+    """Return an alternative whose saving is in bytes, since a decoding step lasts as long as reading its weights."""
     saving = max(saved_bytes, 1)
     return Alternative(wider, saving, f"{saving / 1e6:.3g} MB", label)
 

@@ -1,4 +1,4 @@
-"""What the flow of quantisation asks of a format."""
+"""The interface between the flow of quantisation and the code for one kind of quantised layer."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Method(Protocol[Observation]):
 
     @property
     def fallbacks(self) -> Sequence[Callable[[Unit], Alternative]]:
-        """For each wider format, narrowest first, the function that gives a unit's alternative in it."""
+        """The functions that give a unit's alternative in each wider format, the narrowest format first."""
 
     def observe(self, batches: Sequence[Batch]) -> Iterable[Observation]:
         """Run the model on the batches, which may be none, and return what `fit` needs to know of each unit."""

@@ -72,12 +72,12 @@ class Recipe:
 
     @property
     def is_all_int8(self) -> bool:
-        """True if both the weights and the activations are int8, with fixed steps or not."""
+        """The weights and the activations are both int8, with fixed steps or not."""
         return self.weights.dtype == self.activations == "int8"
 
     @property
     def has_fixed_steps(self) -> bool:
-        """True if calibration fixes the activations' steps, and convolutions are quantised too.
+        """Calibration fixes the activations' steps, and convolutions are quantised too.
 
         Under any other recipe, only linear layers are quantised, and int8 activations are scaled anew in each call.
         """

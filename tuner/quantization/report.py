@@ -51,7 +51,7 @@ class Report:
 
 
 class OutputChange(NamedTuple):
-    """These are the fields of a `Report` that compare outputs. They are None if there was no sample."""
+    """An output change has the fields of a `Report` that compare outputs. They are None with no sample."""
 
     error: float | None = None
     largest_error: float | None = None

@@ -1,1 +1,1 @@
-"""From records to loaded kernels and bundles."""
+"""Turns records into loaded kernels and bundles."""

@@ -1,4 +1,4 @@
-"""Libraries for a selection: from the cache, or built and checked once."""
+"""Finds the libraries of a selection in the kernel cache, and builds and checks those that are missing."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tilewright.serving.selection import Choice, Selection
 
 
 def entry_for(selection: Selection) -> bundle.BundleEntry:
-    """The selection as a bundle's entry, with its files in the cache."""
+    """Return the selection as a bundle's entry, with its files in the cache."""
     choices = selection.choices
     first = next(iter(choices.values()))
     return bundle.BundleEntry(
@@ -39,15 +39,15 @@ def _binary(size: int, choice: Choice) -> bundle.Binary:
 
 def _library(choice: Choice) -> Path:
     key = binaries.key(choice.space, choice.knobs)
-    if found := cache.find(key):
-        return found
+    if cached := cache.find(key):
+        return cached
     with (
         pool.processes() as processes,
         open_bench(processes, choice.space, Conditions()) as bench,
         FileLock(cache.directory() / f"{key}.lock"),
     ):
-        if found := cache.find(key):  # another process was building it
-            return found
+        if cached := cache.find(key):  # another process was building it
+            return cached
         processes.start(builders=1)
         try:
             bench.check(choice.knobs)

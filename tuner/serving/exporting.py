@@ -1,11 +1,10 @@
-"""`export`: tuned kernels as a bundle."""
+"""`export` writes tuned kernels into a bundle."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from tilewright.errors import InputError
 from tilewright.measure.pool import thread_count
@@ -18,7 +17,7 @@ from tilewright.serving.building import entry_for
 
 
 def export(
-    ops: Operator | Iterable[Operator] | Mapping[str, Operator] | Callable[..., Any],
+    ops: Operator | Iterable[Operator] | Mapping[str, Operator] | Callable[..., object],
     path: str | os.PathLike[str],
     db: str | os.PathLike[str] | None = None,
     *,
@@ -31,11 +30,11 @@ def export(
 
     Args:
         ops: Operators, or a model from `tilewright.compile`.
-        db, threads, target: Default: the model's own; else tuning.db, torch's current count, and cpu.
+        db, threads, target: These are the options of `load`. For a compiled model, they default to the model's.
     """
-    if of_model := getattr(getattr(ops, "forward", ops), "tuned_operators", None):
-        ops, own_db, own_threads, target = of_model(target and targets.checked(target))
-        db, threads = own_db if db is None else db, own_threads if threads is None else threads
+    if tuned_operators := getattr(getattr(ops, "forward", ops), "tuned_operators", None):
+        ops, model_db, model_threads, target = tuned_operators(target and targets.checked(target))
+        db, threads = model_db if db is None else db, model_threads if threads is None else threads
     elif callable(ops):
         raise InputError("only a model from tilewright.compile can be exported")
     db = "tuning.db" if db is None else db
@@ -44,6 +43,6 @@ def export(
     distinct = dict.fromkeys(op for _, op in registry.named_operators(ops))
     if not distinct:
         raise InputError("there is no operator to export")
-    chosen = [selection.select(op, path_of("db", db), threads, False, target) for op in distinct]
-    bundle.add(folder, [entry_for(each) for each in chosen], cache.directory())
+    selections = [selection.select(op, path_of("db", db), threads, False, target) for op in distinct]
+    bundle.add(folder, [entry_for(selected) for selected in selections], cache.directory())
     return folder

@@ -1,8 +1,9 @@
-"""What records mean to this release: whether they are stale, their code, and whether they still fail."""
+"""Inspects records with this release's spaces: finds stale ones, prints their code, and runs them again."""
 
 from __future__ import annotations
 
 import itertools
+import operator
 import os
 import statistics
 from dataclasses import dataclass
@@ -27,8 +28,13 @@ from tilewright.serving.selection import Choice, choice_of
 
 @dataclass(frozen=True)
 class Finding:
-    """`kind` is damaged, stale (loads, but its times are of older code) or unusable (never loaded).
-    `record` is the first of `count` records of one search that it applies to."""
+    """A finding is something wrong with a database or with some of its records.
+
+    Attributes:
+        kind: "damaged"; "stale" for records that load, but were timed on older code; or "unusable" for records that
+            are never loaded.
+        record: The first of the `count` records of one search that the finding applies to.
+    """
 
     kind: str
     reason: str
@@ -43,15 +49,16 @@ def check_records(db: str | os.PathLike[str], where: Filter = EVERYTHING) -> lis
         try:
             for reason in damage(database):
                 findings.append(Finding("damaged", reason))
-            for _, search in itertools.groupby(database.records(), lambda r: [getattr(r, f) for f in RUN_FIELDS]):
+            for _, search in itertools.groupby(database.records(), operator.attrgetter(*RUN_FIELDS)):
                 if matching := list(filter(where.matches, search)):
-                    findings += _judge(matching)
+                    findings += _check_search(matching)
         except InputError as error:
             findings.append(Finding("damaged", str(error)))
     return findings
 
 
-def _judge(records: list[Record]) -> list[Finding]:
+def _check_search(records: list[Record]) -> list[Finding]:
+    """Return what is wrong with the records of one search."""
     first = records[0]
     try:
         space = registry.space_of_record(first)
@@ -68,8 +75,11 @@ def _judge(records: list[Record]) -> list[Finding]:
 
 
 def kernel_source(record: Record, form: str = "tir") -> str:
-    """The TIR or, with "asm", the assembly or CUDA source that this release makes from a record's knobs. With
-    "definition", the operator's TE definition, unscheduled."""
+    """Return the code that this release makes from a record's knobs.
+
+    Args:
+        form: "tir"; "asm" for the assembly or the CUDA source; or "definition" for the operator's unscheduled TE.
+    """
     one_of("form", form, ("tir", "asm", "definition"))
     choice = _buildable(record)
     workload = registry.workload_to(choice.space.workload)
@@ -85,9 +95,11 @@ def kernel_source(record: Record, form: str = "tir") -> str:
 
 
 def analysis(record: Record) -> str | None:
-    """What this release's space finds in the record's operator, if it analyses it."""
+    """Return the space's description of the record's operator and knobs, or None if the space gives none."""
     choice = choice_of(record)
-    return "\n".join(choice.space.describe(choice.knobs)) or None if choice else None
+    if choice is None:
+        return None
+    return "\n".join(choice.space.describe(choice.knobs)) or None
 
 
 def reproduce(record: Record) -> str:

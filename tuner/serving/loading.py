@@ -1,4 +1,4 @@
-"""`load`: a kernel from a record database or from a bundle. It never tunes."""
+"""`load` serves a kernel from a record database or from a bundle. It never tunes."""
 
 from __future__ import annotations
 
@@ -34,15 +34,15 @@ def load(
     fallback: bool = False,
     target: str = "cpu",
 ) -> Kernel:
-    """The best kernel for `op` on this machine.
+    """Return the best kernel for `op` on this machine.
 
     Args:
         db: A record database; tuning.db by default. A kernel that is not in the cache is built and
             checked, once.
         bundle: A folder written by `export`, in place of `db`. It needs no compiler.
-        threads: Default: torch's current count. The nearest tuned count is served.
+        threads: The number of threads; torch's current count by default. The nearest tuned count is served.
         fallback: With `db`, accept another machine's record or the default schedule, with a warning.
-        target: cpu, or cuda for torch's current GPU.
+        target: The target is cpu, or cuda for torch's current GPU.
 
     Raises:
         NotTuned: There is no kernel for this operator and machine.
@@ -66,7 +66,7 @@ def load(
 
 
 def default(op: Operator, target: str = "cpu") -> Kernel:
-    """The default schedule, whatever was tuned."""
+    """Return the kernel of the default schedule, whatever was tuned."""
     from tilewright.serving.building import entry_for
 
     threads = thread_count(None, target)

@@ -1,4 +1,4 @@
-"""Which candidates serve an operator on this machine."""
+"""Selects the candidates that serve an operator on this machine."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,20 +23,27 @@ from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.space import Knobs, Space, Workload
 
-_WINNERS = 3
+_WINNERS = 3  # a default schedule is guessed from the winners of this many similar shapes
 _FEWEST_SAMPLES = 3  # fewer have no spread to speak of
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A choice is one candidate of a space. `timing` has its record's seconds and torch's, if those can be trusted."""
+
     space: Space
     knobs: Knobs
-    timing: tuple[float, ...] = ()  # the record's seconds, and torch's
+    timing: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
 class Selection:
-    """A candidate for each size, all with one weight layout if the operator shares one."""
+    """A selection has a candidate for each size of an operator. They have one weight layout if the operator shares one.
+
+    Attributes:
+        hardware, threads: What the candidates were tuned for.
+        fallback: Why these are not this machine's tuned candidates, or None if they are.
+    """
 
     choices: Mapping[int, Choice]
     hardware: str
@@ -45,31 +52,39 @@ class Selection:
 
 
 def host_key(target: str = "cpu") -> str:
+    """Return the name that records give this machine."""
     return hardware_key(targets.here(target).to_dict())
 
 
 def thread_distance(tuned: int, wanted: int) -> tuple[float, int]:
-    """Of two equally near counts the larger wins: its kernel can still use every thread."""
+    """Return a key that sorts thread counts by nearness. A tie goes to the larger, which can use every thread."""
     return round(abs(math.log(tuned / wanted)), 9), -tuned
 
 
 def select(
     op: Operator, db: Path, threads: int, fallback: bool, target: str = "cpu", machine: Hardware | None = None
 ) -> Selection:
-    """For this machine, or else for `machine`."""
+    """Return the best candidates that `db` has for this machine, or for `machine` if that is given.
+
+    Raises:
+        NotTuned: A size has no record for the machine, and `fallback` is false.
+    """
     here = machine or targets.here(target)
     host = hardware_key(here.to_dict())
     op = op.nearest(functools.partial(_operators, db, host), math.inf if fallback else 1)
-    found, unusable = _candidates(op, db, here) if db.exists() else ([], 0)
-    found.sort(key=lambda s: (-len(s.choices), s.hardware != host, thread_distance(s.threads, threads)))
-    best = found[0] if found else Selection({}, host, threads)
+    selections, unusable = _recorded_selections(op, db, here) if db.exists() else ([], 0)
+
+    def rank(selection: Selection) -> tuple[int, bool, tuple[float, int]]:
+        return -len(selection.choices), selection.hardware != host, thread_distance(selection.threads, threads)
+
+    best = min(selections, key=rank, default=Selection({}, host, threads))
     missing = [size for size in op.sizes if size not in best.choices]
     if not missing and best.hardware == host:
         return best
 
     if not db.exists():
         reason = f"there is no database at {db}"
-    elif not found:
+    elif not selections:
         reason = f"{db} has no working record of {op} for {host}"
         if unusable:
             reason += f" ({unusable} were passed over: for other instructions, or with knobs outside the space)"
@@ -88,7 +103,7 @@ def select(
 
 
 def default(op: Operator, size: int, hardware: Hardware, threads: int, db: Path | None = None) -> Choice:
-    """It is picked with no measurement: by the prior, and by the winners of the nearest shapes in `db`."""
+    """Guess a candidate with no measurement, from the analytic model and the winners of similar shapes in `db`."""
     from tilewright.cost_model.candidates import guess
     from tilewright.cost_model.neighbourhood import Neighbourhood
 
@@ -100,7 +115,7 @@ def default(op: Operator, size: int, hardware: Hardware, threads: int, db: Path 
 
 
 def tuned_here(db: Path, target: str = "cpu") -> list[tuple[str | None, Operator]]:
-    """Each operator that has a working record for this machine, with its name."""
+    """Return each operator that has a working record for this machine, with its name."""
     host = host_key(target)
     with Store(db) as database:
         best = [record for record in database.best() if record.key.hardware == host]
@@ -115,9 +130,9 @@ def _operators(db: Path, hardware: str) -> list[dict[str, Any]]:
         return database.operators(hardware)
 
 
-def _candidates(op: Operator, db: Path, here: Hardware) -> tuple[list[Selection], int]:
-    """For each machine, thread count and layout, the best records that can run here."""
-    groups: dict[tuple[str, int, Any], dict[int, Choice]] = defaultdict(dict)
+def _recorded_selections(op: Operator, db: Path, here: Hardware) -> tuple[list[Selection], int]:
+    """Return the best records that can run here for each machine, thread count and layout, and how many cannot."""
+    groups: dict[tuple[str, int, Hashable], dict[int, Choice]] = defaultdict(dict)
     unusable, spaces = 0, functools.cache(registry.space_of)
     with Store(db) as database:
         for key in database.keys_of(op.key):
@@ -132,7 +147,7 @@ def _candidates(op: Operator, db: Path, here: Hardware) -> tuple[list[Selection]
 
 
 def choice_of(record: Record, op: Operator | None = None, spaces: registry.Spaces = registry.space_of) -> Choice | None:
-    """What a record means to this release, or None if it names no candidate."""
+    """Return the candidate that a record's knobs stand for in this release, or None if there is none."""
     try:
         space = registry.space_of_record(record, op, spaces)
     except InputError:
@@ -142,9 +157,12 @@ def choice_of(record: Record, op: Operator | None = None, spaces: registry.Space
 
 
 def _timing(record: Record) -> tuple[float, ...]:
-    """Its seconds and torch's, by which a model leaves a step to torch. Empty if noise could explain a loss."""
+    """Return the record's seconds and torch's, or nothing if noise could explain a loss.
+
+    A model uses them to leave a step to torch where torch is faster.
+    """
     ours, baseline = record.seconds, record.baseline_seconds
     if record.disturbed or not (ours and baseline):
         return ()
-    sure = len(record.samples) >= _FEWEST_SAMPLES and ours * (1 - (record.spread or 0)) > baseline
-    return (ours, baseline) if ours <= baseline or sure else ()
+    surely_slower = len(record.samples) >= _FEWEST_SAMPLES and ours * (1 - (record.spread or 0)) > baseline
+    return (ours, baseline) if ours <= baseline or surely_slower else ()

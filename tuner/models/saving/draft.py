@@ -28,7 +28,8 @@ from tilewright.search_space.arguments import dtype_of
 _WEIGHTS = "weights.bin"  # the file's name until it is whole, and has a digest
 # The description's entries for the files of a draft, which the checks against eager open while it still grows.
 UNFINISHED = DataFiles(weights=_WEIGHTS, checksums=Checksums(kind="crc32", pieces=[]), files={})
-_SAMPLED_BYTES = 4096
+_SAMPLED_BYTES = 1024
+_COMPARED_BYTES = 1 << 16  # at a time, so that both copies stay in the CPU's cache
 
 
 @contextlib.contextmanager
@@ -93,7 +94,7 @@ class _WeightsFile:
         """Return where the tensor's memory lies in the file. It is appended unless the file has an equal constant."""
         flat = tensor.detach().resolve_conj().resolve_neg().as_strided([dlpack.reach(tensor)], [1])
         content, dtype = flat.view(torch.uint8).numpy(), dtype_of(tensor.dtype)
-        # Hashing every byte takes several times as long as comparing, so a sample picks the constants to compare with.
+        # Hashing every byte takes longer than comparing, so a sample picks the constants to compare with.
         # Its stride is odd, so that it does not always meet the same byte of a number.
         stride = len(content) // _SAMPLED_BYTES | 1
         candidates = self._by_sample[digests.of_bytes(dtype, str(len(content)), content[::stride].tobytes())]
@@ -119,10 +120,9 @@ class _WeightsFile:
         """Tell whether a constant of the same length has exactly this content."""
         if constant.offset + constant.bytes > self._file.tell():
             self.write_pending()
-        for start in range(0, len(content), HUGE_PAGE):
-            expected = content[start : start + HUGE_PAGE]
-            stored = os.pread(self._file.fileno(), len(expected), constant.offset + start)
-            if not np.array_equal(np.frombuffer(stored, np.uint8), expected):
+        for start in range(0, len(content), _COMPARED_BYTES):
+            expected = content[start : start + _COMPARED_BYTES].tobytes()
+            if os.pread(self._file.fileno(), len(expected), constant.offset + start) != expected:
                 return False
         return True
 

@@ -32,7 +32,7 @@ class Scheme(NamedTuple):
 
 @dataclass(frozen=True)
 class CompressedConfig:
-    """These settings say how a compressed-tensors folder stores its layers.
+    """The configuration says how a compressed-tensors folder stores its layers.
 
     Attributes:
         schemes: The schemes that the folder's weights may have.

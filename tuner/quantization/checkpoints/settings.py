@@ -66,7 +66,7 @@ _IRRELEVANT = {
 
 @dataclass(frozen=True)
 class QuantizationConfig:
-    """These settings say how a GPTQ or AWQ folder stores its layers.
+    """The configuration says how a GPTQ or AWQ folder stores its layers.
 
     Attributes:
         bits, group_size: The values in the folder's settings, unchecked. Reading a layer checks them.
@@ -86,6 +86,7 @@ class QuantizationConfig:
     activations = None
 
     def take_weight(self, tensors: dict[str, torch.Tensor], layer: str, k: int) -> QuantizedWeight:
+        """Remove the tensors of a layer with `k` inputs from `tensors`, and return its weight."""
         taken: Any = {key: tensors.pop(f"{layer}.{key}", None) for key in ("qweight", "qzeros", "scales")}
         bits, group_size, g_idx = self.bits, self.group_size, tensors.pop(f"{layer}.g_idx", None)
         if self.method == "awq":

@@ -20,7 +20,7 @@ from tilewright.search_space.specs import FLOATS
 
 
 class FixedStepMethod:
-    """This method gives each activation a fixed step for each channel. A unit is the layers that read one tensor."""
+    """The fixed-step method calibrates a step for each channel of a tensor. A unit is the layers that read it."""
 
     def __init__(self, model: Module, layers: Mapping[str, Module]) -> None:
         self._model, self._layers = model, layers

@@ -62,7 +62,7 @@ class Channels:
 
 @dataclass(frozen=True)
 class Readers:
-    """These layers always read the same tensor.
+    """Readers are layers that always read the same tensor.
 
     Attributes:
         channels: The statistics of that tensor.
@@ -125,6 +125,7 @@ class _Observer:
         self._last_result_shape: tuple[int, ...] | None = None
 
     def enter(self, module: Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        """Note the module's input, and if the module is one of the layers, add that to its statistics."""
         self._call_stack.append(module)
         if module is self._model:
             self._last_result_shape = None
