@@ -10,7 +10,7 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.quantization.calibration import budget
+from tilewright.quantization import budget
 from tilewright.quantization.int8.modules import Int8Layer
 
 pytestmark = pytest.mark.usefixtures("every_layer_saves_time")

@@ -13,8 +13,8 @@ from tilewright.eager.calls import example_call
 from tilewright.errors import InputError
 from tilewright.graph.weights import eviction
 from tilewright.quantization import report
-from tilewright.quantization.calibration.batches import Batch, Sample, checked_batches
-from tilewright.quantization.calibration.budget import ErrorBudget
+from tilewright.quantization.batches import Batch, Sample, checked_batches
+from tilewright.quantization.budget import ErrorBudget
 from tilewright.quantization.int8.method import FixedStepMethod
 from tilewright.quantization.int8.modules import CONVOLUTIONS
 from tilewright.quantization.low_bit import DatabasePath, LowBitMethod, embedding_unit

@@ -15,7 +15,7 @@ from torch.nn import Module
 from tilewright.errors import InputError
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.ops.weights import compensating, rounding
-from tilewright.quantization.calibration.batches import Batch
+from tilewright.quantization.batches import Batch
 from tilewright.quantization.method import Alternative
 from tilewright.quantization.plain_layers import weight_of
 from tilewright.quantization.quantized_embedding import QuantizedEmbedding, scale_of

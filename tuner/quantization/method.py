@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from tilewright.quantization.calibration.batches import Batch
+from tilewright.quantization.batches import Batch
 from tilewright.quantization.swapping import Unit
 
 Observation = TypeVar("Observation")

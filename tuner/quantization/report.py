@@ -10,8 +10,8 @@ import torch
 from torch.nn import Module
 
 from tilewright.ops.reference.error_bounds import gap
-from tilewright.quantization.calibration.batches import Sample
-from tilewright.quantization.calibration.budget import relative_change
+from tilewright.quantization.batches import Sample
+from tilewright.quantization.budget import relative_change
 from tilewright.quantization.quantized_embedding import QuantizedEmbedding
 from tilewright.quantization.quantized_linear import QuantizedLinear
 

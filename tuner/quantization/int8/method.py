@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from torch.nn import Module
 
 from tilewright.errors import InputError
-from tilewright.quantization.calibration.batches import Batch
+from tilewright.quantization.batches import Batch
 from tilewright.quantization.int8 import fitting, observing
 from tilewright.quantization.int8.modules import CONVOLUTIONS, float_weight, padding_of, unit_of
 from tilewright.quantization.int8.observing import Readers

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
-from tilewright.quantization.calibration.batches import Batch
+from tilewright.quantization.batches import Batch
 from tilewright.quantization.int8.modules import CONVOLUTIONS
 
 # It identifies a tensor's values: a number for the tensor, and its version, which each write in place changes.

@@ -13,7 +13,7 @@ import torch
 
 from tilewright.errors import InputError
 from tilewright.ops.reference.error_bounds import gap
-from tilewright.quantization.calibration.batches import Batch, Sample
+from tilewright.quantization.batches import Batch, Sample
 from tilewright.quantization.method import Alternative
 from tilewright.quantization.swapping import Unit, swap
 

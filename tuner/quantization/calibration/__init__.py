@@ -1,1 +1,0 @@
-"""Calibration inputs, and the budget of error that is measured on them."""
