@@ -19,6 +19,8 @@ aten = torch.ops.aten
 
 Extent = int | torch.SymInt
 
+ATTENTION = torch_compat.aten_scaled_dot_product_flash_attention_for_cpu.default
+MAX_POOL = aten.max_pool2d_with_indices
 RESHAPES = (aten.view.default, torch_compat.aten_unsafe_view.default)
 _OTHER_VIEWS = {
     getattr(aten, name)
@@ -261,3 +263,18 @@ def copied(source: Node, before: Node, result: torch.Tensor) -> Node:
 def replace(old: Node, new: Node) -> None:
     """Make the users of `old` read `new` instead, except for `new` itself."""
     old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
+
+
+def is_unused(node: Node) -> bool:
+    """Tell whether the node can be erased: nothing reads it, and it is neither an input nor called for its effect."""
+    return not node.users and not node.is_impure()
+
+
+def erase_unused(node: Node) -> None:
+    """Erase the node if it is unused, and then whatever only it has read."""
+    pending = [node] if is_unused(node) else []
+    while pending:
+        unused = pending.pop()
+        sources = unused.all_input_nodes
+        unused.graph.erase_node(unused)
+        pending += filter(is_unused, sources)

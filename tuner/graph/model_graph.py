@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Argument
 
 from tilewright.graph.facts import GraphInput, InputKind, facts, module_of, set_facts, set_module, value
-from tilewright.graph.fake_tensors import expression, is_view
+from tilewright.graph.fake_tensors import expression, is_unused, is_view
 from tilewright.ops.aten import caches
 from tilewright.runtime.plan.sizes import SizeRead
 
@@ -101,6 +101,12 @@ class ModelGraph:
     def calls_of(self, target: object) -> list[Node]:
         """List the nodes that call this operator."""
         return list(self.fx.find_nodes(op="call_function", target=target))  # type: ignore[arg-type]
+
+    def remove_unused(self) -> None:
+        """Erase every node that no output and no effect depends on."""
+        for node in reversed(self.nodes):
+            if is_unused(node):
+                self.fx.erase_node(node)
 
     def positions(self, kind: InputKind) -> list[int]:
         """List the positions of the inputs of one kind."""

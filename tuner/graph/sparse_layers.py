@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from torch.fx import Node
@@ -18,6 +18,7 @@ from tilewright.ops.sparse import packing as sparse_packing
 from tilewright.ops.sparse.matrix import Matrix, Pattern, Style
 from tilewright.runtime.kernel import Kernel
 from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.operators.sparse import Spmm
 from tilewright.search_space.specs import Dynamic
 
 
@@ -25,16 +26,24 @@ from tilewright.search_space.specs import Dynamic
 class SparseLayer(Layer):
     """Its one part's weight is the handle of a matrix. Each tuned size has its own format, so its kernel has one."""
 
+    takes_rows: ClassVar[bool] = False
+    takes_residual: ClassVar[bool] = False
+
+    op: Spmm
+
+    def with_bias(self, bias: WeightView) -> Self | None:
+        return self._biased(bias)
+
     @property
     def size_fields(self) -> tuple[str, ...]:
         return ("n",)
 
     @property
     def width(self) -> int:
-        return int(self.op.rows if self.op.right else self.op.n)
+        return self.op.rows if self.op.right else self.op.sizes[0]
 
     def sizes(self, x: torch.Tensor) -> list[Extent]:
-        return super().sizes(x) if self.op.right else [self.op.n]
+        return super().sizes(x) if self.op.right else [self.width]
 
     def at(self, *sizes: int | Dynamic) -> Operator:
         (n,) = sizes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch.fx import Node
@@ -17,12 +18,22 @@ from tilewright.graph.low_bit import operators
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.operators.quantized_embedding import QuantizedEmbedding
+from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 from tilewright.serving.low_bit_weight import LowBitWeight
 
 
 @dataclass(frozen=True)
 class QuantizedLayer(Layer):
     """A low-bit linear layer. The weight of each of its parts is an input that carries a `LowBitWeight`."""
+
+    has_float_weight: ClassVar[bool] = False
+
+    op: QuantizedLinear | QuantizedEmbedding
+
+    @property
+    def can_merge(self) -> bool:
+        """Refuse weights that cannot be stacked: those with their own order of columns, or with a single scale."""
+        return self.takes_rows and not self.op.weight.act_order and self.op.weight.scales != "tensor"
 
     @property
     def variant(self) -> None:
@@ -34,10 +45,13 @@ class QuantizedLayer(Layer):
         return QuantizedWeight(self.op.weight, (self.op.n, self.op.k), **tensors)
 
     def bias(self, arguments: Arguments) -> torch.Tensor:
+        assert isinstance(self.op, QuantizedLinear)
+        dtype = getattr(torch, self.op.out_dtype)
+
         def bias_of(part: LayerPart) -> torch.Tensor:
             if part.bias:
                 return part.bias.read(arguments)
-            return torch.zeros(_weight_of(part, arguments).op.n, dtype=getattr(torch, self.op.out_dtype))
+            return torch.zeros(_weight_of(part, arguments).op.n, dtype=dtype)
 
         return torch.cat([bias_of(part) for part in self.parts])
 
@@ -51,6 +65,9 @@ class QuantizedLayer(Layer):
 @dataclass(frozen=True)
 class QuantizedRows(QuantizedLayer):
     """A low-bit embedding. Its operand holds the numbers of the rows to look up."""
+
+    takes_rows: ClassVar[bool] = False
+    takes_epilogue: ClassVar[bool] = False
 
     @property
     def has_bias(self) -> bool:

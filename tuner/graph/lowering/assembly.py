@@ -179,7 +179,7 @@ class _PlanWriter:
         layer = layer_of(node)
         operands = list(map(self._whole, operands_of(node) if layer else node.all_input_nodes))
         if layer:
-            weights = [StepOperand(OperandStorage.WHOLE, source.place) for source in layer.sources]
+            weights = [StepOperand(OperandStorage.WHOLE, source.position) for source in layer.sources]
             shape = [StepOperand(OperandStorage.NUMBER, self._table.place(extent)) for extent in tensor_of(node).shape]
             operands = [*weights, *shape, *operands]
         result = self._new_object(node)

@@ -18,9 +18,7 @@ from tilewright.errors import Error, InputError, NotTuned, TuningError
 from tilewright.graph.facts import tensor_of
 from tilewright.graph.fake_tensors import Extent, expression, target_of
 from tilewright.graph.groups import Group
-from tilewright.graph.int8_layers import Int8Step
 from tilewright.graph.layers import Layer
-from tilewright.graph.low_bit.layers import QuantizedLayer
 from tilewright.graph.lowering import mismatches, signatures
 from tilewright.graph.lowering.choices import NO_KERNEL, Cause, InTorch, KernelCall
 from tilewright.graph.lowering.mismatches import OperatorFields
@@ -155,8 +153,8 @@ class Catalog:
         if not options:
             return self._mismatch(node) or self._nothing_tuned()
         margin = 1.0
-        if isinstance(node.target, QuantizedLayer | Int8Step):
-            margin = math.inf  # The layer has no float weight for torch to be faster on.
+        if isinstance(node.target, Layer) and not node.target.has_float_weight:
+            margin = math.inf
         elif isinstance(node.target, Layer) and self._settings.release_weights and self._target == "cpu":
             margin = _RELEASED_MARGIN
         return Candidates(options, self._load_once, margin)

@@ -37,7 +37,7 @@ def in_torch(node: Node, module: GraphModule) -> StepFunction:
 
 def _layer_in_torch(layer: Layer, rank: int) -> StepFunction:
     """Return a function of the layer's weights, then the extents of its result, and then its operands."""
-    positions = [source.place for source in layer.sources]
+    positions = [source.position for source in layer.sources]
     count = len(positions)
 
     def call(*operands: Any) -> torch.Tensor:

@@ -1,1 +1,1 @@
-"""Passes over a model's ATen graph: canonicalisation, pattern matching, layout propagation and fusion."""
+"""The passes that rewrite a `ModelGraph` in place. `pipeline.py` lists them in order."""

@@ -2,71 +2,85 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from tilewright.graph import fake_tensors
-from tilewright.graph.facts import facts, value
-from tilewright.graph.fake_tensors import copied, dense_like, evaluated, is_view, replace
-from tilewright.graph.layers import layer_of
-from tilewright.graph.passes import fuse
+from tilewright.graph.facts import facts, set_value, tensor_of, value
+from tilewright.graph.fake_tensors import copied, dense_like, evaluated, is_dense, is_size, is_view, operand, replace
+from tilewright.graph.layers import Layer, layer_of
+from tilewright.graph.model_graph import ModelGraph
+from tilewright.graph.passes.fuse_groups import takes_any_strides
+from tilewright.search_space.graph_knobs import GraphKnobs
 
 
-def propagate_layouts(graph: Graph) -> None:
-    """What the caller gets, and what an unknown operator reads, keeps the strides that it has in eager."""
+def propagate_layouts(graph: ModelGraph, knobs: GraphKnobs) -> None:
+    """Lay out each layer's operands and result as its kernel does, and work out the strides of all that follows.
+
+    What the caller gets, and what an operator reads that may depend on strides, keeps the strides that it has in eager.
+    A copy restores them where need be.
+    """
     pinned = {
         _owner(source)
         for node in graph.nodes
-        if not (is_view(node) or layer_of(node) or fuse.takes_any_strides(node))
-        and not isinstance(value(node), torch.SymInt)
+        if not (is_view(node) or is_size(node) or layer_of(node) or takes_any_strides(node))
         for source in node.all_input_nodes
     }
     changed: set[Node] = set()
-    known: dict[str, Any] = {}  # repeated layers ask the same, and symbolic answers are slow
-    for node in list(graph.nodes):
-        before = value(node)
+    results: dict[str, object] = {}  # Repeated blocks make the same calls, and a call on symbolic sizes is slow.
+    for node in graph.nodes:
+        in_eager, is_merged_slice = value(node), facts(node).is_merged_slice
         if layer := layer_of(node):
-            order = layer.order(before.ndim)
-            for operand in node.all_input_nodes:
-                own = layer.order(value(operand).ndim)
-                if not fake_tensors.is_dense(value(operand), own):
-                    node.replace_input_with(operand, copied(operand, node, dense_like(value(operand), own)))
-            if not fake_tensors.is_dense(before, order):
-                node.meta["val"] = dense_like(before, order)
-        elif node.op == "call_function" and (facts(node).is_merged_slice or changed.intersection(node.all_input_nodes)):
-            _run_again(node, known)
-        if value(node) is before:
+            _lay_out_layer(node, layer)
+        elif node.op == "call_function" and (is_merged_slice or changed.intersection(node.all_input_nodes)):
+            _evaluate_again(node, results)
+        if value(node) is in_eager:
             continue
-        if node in pinned and isinstance(before, torch.Tensor):
-            if facts(node).is_merged_slice or not fake_tensors.same_strides(value(node), before):
-                replace(node, copied(node, node.next, before))
-        else:
+        if node not in pinned or not isinstance(in_eager, torch.Tensor):
             changed.add(node)
-
-
-def _layout(item: Any) -> Any:
-    if isinstance(item, torch.Tensor):
-        return item.dtype, item.device, item.shape, item.stride(), item.storage_offset()
-    return list(map(_layout, item)) if isinstance(item, list | tuple) else item
+        elif is_merged_slice or not fake_tensors.same_strides(tensor_of(node), in_eager):
+            replace(node, copied(node, node.next, in_eager))
 
 
 def _owner(node: Node) -> Node:
+    """Return the node whose memory this one views in eager, where a merged slice is still a tensor of its own."""
     while is_view(node) and not facts(node).is_merged_slice:
-        node = node.all_input_nodes[0]
+        node = operand(node)
     return node
 
 
-def _run_again(node: Node, known: dict[str, Any]) -> None:
-    if isinstance(value(node), torch.SymInt):  # the program's own numbers stay those of eager
+def _lay_out_layer(node: Node, layer: Layer) -> None:
+    for source in node.all_input_nodes:
+        tensor = tensor_of(source)
+        order = layer.order(tensor.ndim)
+        if not is_dense(tensor, order):
+            node.replace_input_with(source, copied(source, node, dense_like(tensor, order)))
+    result = tensor_of(node)
+    order = layer.order(result.ndim)
+    if not is_dense(result, order):
+        set_value(node, dense_like(result, order))
+
+
+def _evaluate_again(node: Node, results: dict[str, object]) -> None:
+    """Update the node's fake result after its operands' strides have changed. `results` remembers earlier calls."""
+    if is_size(node):  # A number that the model computes, even from a stride, stays what it is in eager.
         return
-    question = repr((node.target, torch.fx.node.map_arg((node.args, node.kwargs), lambda each: _layout(value(each)))))
+    call = repr((node.target, torch.fx.node.map_arg((node.args, node.kwargs), lambda source: _layout(value(source)))))
     try:
-        node.meta["val"] = known[question] = known[question] if question in known else evaluated(node)
+        if call not in results:
+            results[call] = evaluated(node)
+        set_value(node, results[call])
     except (RuntimeError, ValueError):
         if node.target not in fake_tensors.RESHAPES:
             raise
-        source = node.all_input_nodes[0]
-        node.update_arg(0, copied(source, node, dense_like(value(source), range(value(source).ndim))))
-        node.meta["val"] = evaluated(node)
+        # The new strides do not allow this reshape as a view, so it is given a contiguous copy.
+        source = operand(node)
+        node.update_arg(0, copied(source, node, dense_like(tensor_of(source), range(tensor_of(source).ndim))))
+        set_value(node, evaluated(node))
+
+
+def _layout(item: object) -> str:
+    """Describe all that an operator's fake result can depend on in one of its operands."""
+    if isinstance(item, torch.Tensor):
+        return repr((item.dtype, item.device, item.shape, item.stride(), item.storage_offset()))
+    return repr(list(map(_layout, item)) if isinstance(item, list | tuple) else item)

@@ -3,35 +3,40 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterable
 
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from tilewright.graph import fake_tensors
-from tilewright.graph.facts import facts, set_facts, value
-from tilewright.graph.fake_tensors import copied, dense_like, evaluated, is_dense, is_plain
+from tilewright.graph.facts import facts, set_facts, set_value, value
+from tilewright.graph.fake_tensors import copied, dense_like, evaluated, is_dense, is_plain, is_view, operands_of
+from tilewright.graph.model_graph import ModelGraph
 from tilewright.ops.aten import caches
+from tilewright.search_space.graph_knobs import GraphKnobs
 
 
-def write_caches(graph: Graph) -> None:
-    """Readers then read the cache itself, and only their place in the graph keeps them after the write."""
-    for node in graph.find_nodes(op="call_function", target=caches.APPENDED):
-        arguments: Any = node.args
-        window, new = arguments
-        if is_plain(value(new)) and is_plain(value(window)) and is_dense(value(window), caches.TOKENS_FIRST):
-            laid_out = copied(new, node, dense_like(value(new), caches.TOKENS_FIRST))
-            with graph.inserting_before(node):
-                graph.call_function(caches.write, (window, laid_out))
-            set_facts(
-                window, dataclasses.replace(facts(window), memory_order=caches.TOKENS_FIRST)
-            )  # with one row, its strides do not tell
-            readers = list(node.users)
-            node.replace_all_uses_with(window)
-            graph.erase_node(node)
-            _view_again(readers)
+def write_caches(graph: ModelGraph, knobs: GraphKnobs) -> None:
+    """Replace each `appended` with a write of the new tokens, which are first given the cache's layout.
+
+    Its users then read the cache itself. Only their position in the graph keeps them after the write, and nothing reads
+    the write, so later passes must neither reorder nodes nor remove unused ones.
+    """
+    for node in graph.calls_of(caches.APPENDED):
+        window, tokens = operands_of(node)
+        cache, new = value(window), value(tokens)
+        if not (is_plain(new) and is_plain(cache) and is_dense(cache, caches.TOKENS_FIRST)):
+            continue
+        laid_out = copied(tokens, node, dense_like(new, caches.TOKENS_FIRST))
+        with graph.fx.inserting_before(node):
+            graph.fx.call_function(caches.write, (window, laid_out))
+        set_facts(window, dataclasses.replace(facts(window), memory_order=caches.TOKENS_FIRST))
+        readers = list(node.users)
+        node.replace_all_uses_with(window)
+        graph.fx.erase_node(node)
+        _evaluate_views_again(readers)
 
 
-def _view_again(nodes: list[Node]) -> None:
-    for node in filter(fake_tensors.is_view, nodes):
-        node.meta["val"] = evaluated(node)
-        _view_again(list(node.users))
+def _evaluate_views_again(nodes: Iterable[Node]) -> None:
+    """Update the views among the nodes, and their own views, whose offsets now count from the cache's start."""
+    for node in filter(is_view, nodes):
+        set_value(node, evaluated(node))
+        _evaluate_views_again(node.users)

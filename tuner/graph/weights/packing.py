@@ -46,7 +46,7 @@ _lock = threading.RLock()
 class Packer:
     def __init__(self, layers: Sequence[tuple[Layer, Kernel, torch.device | None]], release: bool) -> None:
         self._layers, self._release = layers, release
-        self._places = sorted({source.place for layer, *_ in layers for source in layer.sources})
+        self._places = sorted({source.position for layer, *_ in layers for source in layer.sources})
         self._known: dict[tuple[int, ...], Constants] = {}
 
     def weights(self, arguments: Arguments) -> list[torch.Tensor]:
@@ -84,7 +84,7 @@ class Packer:
 
     def _weight(self, layer: Layer, kernel: Kernel, device: torch.device | None, arguments: Arguments) -> _Weight:
         """Tied layers, and the graphs of one model, share it."""
-        tensors = [arguments[source.place] for source in layer.weight_sources]
+        tensors = [arguments[source.position] for source in layer.weight_sources]
 
         def key() -> Any:
             views = tuple(

@@ -16,7 +16,7 @@ from tilewright.dynamo import compiled, twins
 from tilewright.eager.calls import evaluating
 from tilewright.errors import InputError
 from tilewright.graph.facts import value
-from tilewright.graph.int8_layers import Int8Step
+from tilewright.graph.int8_layers import CalibratedLayer
 from tilewright.graph.low_bit.layers import QuantizedLayer
 from tilewright.models.saving import checking
 from tilewright.models.saving.probes import MOST_FREE_SIZES
@@ -112,7 +112,7 @@ class CapturedModel:
     def tolerance(self) -> float:
         """Return the relative distance from eager that the model's own precision explains."""
         for node in self.first.graph.nodes:
-            is_quantized = isinstance(node.target, QuantizedLayer | Int8Step)
+            is_quantized = isinstance(node.target, QuantizedLayer | CalibratedLayer)
             if is_quantized or getattr(value(node), "dtype", None) in (torch.float16, torch.bfloat16):
                 return checking.NARROW
         return checking.FLOAT32

@@ -11,7 +11,7 @@ from tilewright.capture.ahead_of_time import Captured
 from tilewright.capture.entry_points import input_data
 from tilewright.capture.examples import Axis, Extents
 from tilewright.errors import Error, InputError
-from tilewright.graph.int8_layers import Int8Step
+from tilewright.graph.int8_layers import CalibratedLayer
 from tilewright.models.saving import checking
 from tilewright.models.saving.captured_model import CapturedModel
 from tilewright.models.saving.probes import probes
@@ -31,7 +31,7 @@ class Forward:
 
     def __init__(self, model: CapturedModel) -> None:
         self.example, self.reference, self.tolerance = model.example, model.reference, model.tolerance
-        self.is_calibrated = any(isinstance(node.target, Int8Step) for node in model.first.graph.nodes)
+        self.is_calibrated = any(isinstance(node.target, CalibratedLayer) for node in model.first.graph.nodes)
         self._model, self._first, self._free = model, model.first, model.free
         self._captured = CapturedEntryPoint(FORWARD, self._data(self._free), self.example.names)
         self._captured.add(self._first, [])
