@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import torch
 
 from tilewright.capture.ahead_of_time import Captured, capture
-from tilewright.capture.examples import Example
 from tilewright.errors import InputError
 from tilewright.runtime.saved.description import EntryPointData, InputData, StateDeclaration, TensorAxis
 from tilewright.runtime.saved.inputs import Input
@@ -33,7 +32,7 @@ class EntryPointDefinition:
     all_positions: TensorAxis | None = None
 
 
-class StatefulEntryPoint(Example):
+class StatefulEntryPoint:
     """An entry point of a module, bound to the declarations of its state.
 
     Attributes:
@@ -79,7 +78,8 @@ class StatefulEntryPoint(Example):
         captured = capture(self, tensors, free)
         if differing := set(captured.updated) ^ {index for index, tensor in enumerate(inputs) if tensor.updated}:
             raise InputError(f"{self.name} must write to {self.names[min(differing)]} only if it declares so")
-        _, (result, _) = captured.result  # the new values of the state are no part of the result
+        assert captured.result["kind"] == "tuple"
+        result, _ = captured.result["parts"]  # the new values of the state are no part of the result
         return dataclasses.replace(captured, result=result)
 
     def _check_new_value(self, name: str, tensor: torch.Tensor | None) -> None:

@@ -15,7 +15,7 @@ from tilewright.eager.calls import Arguments, example_call, resized
 from tilewright.errors import InputError
 from tilewright.quantization.plain_layers import window_ranks
 from tilewright.runtime.saved import structures
-from tilewright.runtime.saved.structures import Structure
+from tilewright.runtime.saved.structures import KeyedStructure, Structure
 from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.ir.expressions import DTYPES
 from tilewright.torch_compat import pytree
@@ -58,7 +58,7 @@ class Example:
                 raise InputError(f"{name} must be a dense tensor on the CPU, of one of {', '.join(DTYPES)}")
         self.names = [name for name, _ in leaves]
         self.tensors = [tensor.detach() for _, tensor in leaves]
-        plain = (name for name, (kind, _) in self.arguments.items() if kind == "value" and name in declared)
+        plain = (name for name, part in self.arguments.items() if part["kind"] == "value" and name in declared)
         self.optional = [name for name in plain if repr(declared[name].default) == repr(self._values[name])]
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
@@ -92,25 +92,27 @@ class Example:
             for index, tensor in enumerate(self.tensors)
         )
 
-    def dictionaries(self) -> list[list[Any]]:
+    def dictionaries(self) -> list[KeyedStructure]:
         """Return the structures of the dictionaries among the arguments that have several keys."""
-        parts = (part for structure in self.arguments.values() for part in structures.parts(structure))
-        return [part for part in parts if isinstance(part, list) and part[0] == "dict" and len(part[1]) > 1]
+        parts = (part for structure in self.arguments.values() for part in structures.walk(structure))
+        return [part for part in parts if part["kind"] == "dict" and len(part["keys"]) > 1]
 
-    def reordered(self, dictionary: list[Any]) -> Iterator[Example]:
+    def reordered(self, dictionary: KeyedStructure) -> Iterator[Example]:
         """Yield the example with that dictionary's first two keys swapped, and with its first key last.
 
         Every other order is made of these two steps.
         """
-        first, second, *rest = dictionary[1]
-        for pairs in ([second, first, *rest], [second, *rest, first]):
+        keys, parts = dictionary["keys"], dictionary["parts"]
+        first, second, *rest = range(len(keys))
+        for order in ([second, first, *rest], [second, *rest, first]):
+            other = KeyedStructure(kind="dict", keys=[keys[i] for i in order], parts=[parts[i] for i in order])
             changed = copy.copy(self)
-            changed.arguments = copy.deepcopy(self.arguments, {id(dictionary): ["dict", pairs]})
+            changed.arguments = copy.deepcopy(self.arguments, {id(dictionary): other})
             yield changed
 
-    def allow_any_order(self, dictionary: list[Any]) -> None:
+    def allow_any_order(self, dictionary: KeyedStructure) -> None:
         """Mark one of `dictionaries()` as taking its keys in any order."""
-        dictionary[0] = "unordered"
+        dictionary["kind"] = "unordered"
 
     def distinct_tensors(self) -> list[torch.Tensor] | None:
         """Return tensors like the example's of which no two are equal, as an example's zeros may be, or else None."""
@@ -174,12 +176,12 @@ def _as_tensor(item: object) -> object:
 
 def _rebuilt(original: Any, structure: Structure, tensors: Sequence[torch.Tensor]) -> object:
     """Rebuild an argument around other tensors. A named tuple or a dataclass keeps the class of the `original`."""
-    kind, content = structure
-    if kind in ("named", "fields"):
-        return type(original)(**{key: _rebuilt(getattr(original, key), part, tensors) for key, part in content})
-    if kind in ("dict", "unordered"):
-        return {key: _rebuilt(original[key], part, tensors) for key, part in content}
-    if kind in ("list", "tuple"):
-        parts = [_rebuilt(item, part, tensors) for item, part in zip(original, content, strict=True)]
-        return parts if kind == "list" else tuple(parts)
-    return structures.rebuilt(structure, tensors)
+    if structure["kind"] == "tensor" or structure["kind"] == "value":
+        return structures.rebuilt(structure, tensors)
+    if not structures.is_keyed(structure):
+        parts = [_rebuilt(item, part, tensors) for item, part in zip(original, structure["parts"], strict=True)]
+        return parts if structure["kind"] == "list" else tuple(parts)
+    pairs = zip(structure["keys"], structure["parts"], strict=True)
+    if structure["kind"] in ("dict", "unordered"):
+        return {key: _rebuilt(original[key], part, tensors) for key, part in pairs}
+    return type(original)(**{str(key): _rebuilt(getattr(original, str(key)), part, tensors) for key, part in pairs})

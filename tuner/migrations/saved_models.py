@@ -78,7 +78,11 @@ def _from_format_2(model: dict[str, Any]) -> dict[str, Any]:
     return {
         **{key: model[key] for key in unchanged},
         "source": _source(model["source"], generates=generation is not None),
-        "signature": {key: model[key] for key in ("parameters", "arguments", "optional")},
+        "signature": {
+            "parameters": model["parameters"],
+            "arguments": [[name, _structure(argument)] for name, argument in model["arguments"]],
+            "optional": model["optional"],
+        },
         "entry_points": entry_points,
         "state": state,
         "generation": generation,
@@ -143,7 +147,20 @@ def _graph(graph: dict[str, Any], unit_axes: list[Any]) -> dict[str, Any]:
     unchanged = {key: value for key, value in graph.items() if key not in ("ones", "single")}
     # An operator step's fourth item listed tensors to allocate for it, and was empty in every saved model.
     steps = [step if step[0] == "kernel" else [*step[:3], *step[4:]] for step in graph["plan"]["steps"]]
-    return unchanged | {"unit_axes": unit_axes, "plan": {**graph["plan"], "steps": steps}}
+    plan = {**graph["plan"], "steps": steps}
+    return unchanged | {"unit_axes": unit_axes, "plan": plan, "result": _structure(graph["result"])}
+
+
+def _structure(pair: list[Any]) -> dict[str, Any]:
+    """Convert the structure of an argument or a result, which was a pair of its kind and its content."""
+    kind, content = pair
+    if kind == "tensor":
+        return {"kind": kind, "index": content}
+    if kind == "value":
+        return {"kind": kind, "value": content}
+    if kind in ("tuple", "list"):
+        return {"kind": kind, "parts": [_structure(part) for part in content]}
+    return {"kind": kind, "keys": [key for key, _ in content], "parts": [_structure(part) for _, part in content]}
 
 
 def _step_unit_axes(one_row: bool, one_key: bool, cache_count: int) -> list[list[int]]:

@@ -7,7 +7,7 @@ import operator
 import os
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from tilewright.runtime.saved.inputs import Signature, Tensor
 from tilewright.runtime.saved.numpy_arrays import Array
 from tilewright.runtime.saved.state import State
 from tilewright.runtime.saved.weights import Constant
-from tilewright.runtime.text.sentences import Sentences
+from tilewright.runtime.text.sentences import Floats, Sentences
 from tilewright.search_space import hardware
 
 _MOST_THREADS = 4096
@@ -37,8 +37,8 @@ def load_model(path: str | os.PathLike[str], threads: int | None = None, mmap: b
     """Open a folder that `save_model` wrote. It needs NumPy alone, and never traces, compiles or tunes.
 
     Args:
-        threads: The most for each call. Default: torch's count if torch is imported, or else the count that the model
-            was tuned for, as far as the process has CPUs.
+        threads: The most threads for each call. Default: torch's count if torch is imported, or else the count that
+            the model was tuned for, as far as the process has CPUs.
         mmap: Map the weights, so that processes share their memory. Their file must then be left alone. By default
             they are read, and the model keeps its answers whatever happens to its files.
     """
@@ -56,12 +56,14 @@ def load_model(path: str | os.PathLike[str], threads: int | None = None, mmap: b
 
     served = folders.load(folder, open_model)
     here = hardware.detect()
-    if served.hardware != (host := f"{here.model}, {here.isa}"):
+    host = f"{here.model}, {here.isa}"
+    if served.hardware != host:
         warnings.warn(f"{folder} was tuned for {served.hardware}, not for {host}", stacklevel=2)
     return served
 
 
 def _unpickled(folder: Path, threads: int | None, mmap: bool, identity: str) -> SavedModel:
+    """Load a pickled model from its folder, which must still hold the same model."""
     served = load_model(folder, threads, mmap)
     if served.identity != identity:
         raise InputError(f"{folder} no longer holds the model that was pickled; load the new one with load_model")
@@ -156,7 +158,7 @@ class SavedModel:
 
     @functools.cached_property
     def decoder(self) -> Decoder:
-        """What `generate` runs the model with. Reading it raises an error if the model has no `generate`."""
+        """The decoder behind `generate`. Reading this raises an error if the model has no `generate`."""
         description = self._description
         if description["generation"] is None:
             raise InputError(f"{self.name} was saved without generate: {description['omitted']['generate']}")
@@ -167,22 +169,24 @@ class SavedModel:
             description["state"],
         )
 
-    def generate(self, input_ids: Any = None, attention_mask: Any = None, **options: Any) -> Any:
-        """The prompt and its continuation, as from transformers' `generate`, whose options of these names it takes:
-        max_new_tokens, max_length, min_new_tokens, do_sample, temperature, top_k, top_p, min_p, repetition_penalty,
-        suppress_tokens, eos_token_id, pad_token_id, streamer, return_dict_in_generate, output_logits, and
-        past_key_values or cache. `seed` fixes what is sampled."""
+    def generate(self, input_ids: object = None, attention_mask: object = None, **options: object) -> Any:
+        """Return the prompt and its continuation, as transformers' `generate` does.
+
+        It takes transformers' options max_new_tokens, max_length, min_new_tokens, do_sample, temperature, top_k, top_p,
+        min_p, repetition_penalty, suppress_tokens, eos_token_id, pad_token_id, streamer, return_dict_in_generate,
+        output_logits, and past_key_values or cache. `seed` fixes what is sampled.
+        """
         return loop.generate(self.decoder, input_ids, attention_mask, options)
 
     @functools.cached_property
     def _sentences(self) -> Sentences:
         return Sentences(self, {tensor.name: tensor.shape for tensor in self.inputs}, self.files, self.task)
 
-    def encode(self, inputs: Any, **options: Any) -> Any:
+    def encode(self, inputs: str | Iterable[str], **options: Any) -> Floats:
         """Return the vectors of a text or of a list of texts, as `SentenceTransformer.encode` does."""
         return self._sentences.encode(inputs, **options)
 
-    def predict(self, inputs: Any, **options: Any) -> Any:
+    def predict(self, inputs: Sequence[str] | Iterable[Sequence[str]], **options: Any) -> Floats:
         """Return the scores of a pair of texts or of a list of pairs, as `CrossEncoder.predict` does."""
         return self._sentences.predict(inputs, **options)
 
@@ -190,11 +194,11 @@ class SavedModel:
         inputs = ", ".join(f"{tensor.name}: {tensor.dtype}{tensor}" for tensor in self.inputs)
         return f"<SavedModel {self.name}: {inputs}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle it as its folder. Unpickling raises an error if that holds another model by then."""
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle the model as its path. Unpickling raises an error if that folder holds another model by then."""
         return _unpickled, (self.path, self._asked_threads, self._mmap, self.identity)
 
-    # NumPy arrays in give NumPy arrays out, and torch tensors give torch tensors. It is native: see direct_call.py.
+    # NumPy arrays in give NumPy arrays out, and torch tensors give torch tensors. direct_call.py makes this function.
     __call__: Any = property(operator.attrgetter("_call"))
 
     def _checked_call(self, /, *args: object, **kwargs: object) -> Any:

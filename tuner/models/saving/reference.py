@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -14,6 +13,7 @@ from tilewright.eager.calls import evaluating
 from tilewright.errors import InputError
 from tilewright.models.saving import checking
 from tilewright.ops.aten.ties import stable_ties
+from tilewright.runtime.saved.structures import KeyedStructure
 
 # All that a call leaves behind, as `checking.flattened` lists it, or the call's error.
 Outcome = list[checking.NamedValue] | Exception
@@ -61,7 +61,7 @@ class EagerReference:
                 f"(in a second call, {difference})"
             )
 
-    def unordered_dictionaries(self) -> list[list[Any]]:
+    def unordered_dictionaries(self) -> list[KeyedStructure]:
         """Return the example's dictionaries whose keys may come in any order, with the same result."""
         dictionaries = self._example.dictionaries()
         tensors = self._example.distinct_tensors() if dictionaries else None

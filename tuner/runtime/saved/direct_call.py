@@ -121,14 +121,16 @@ def _dlpack_dtype(name: str) -> int:
 
 def _result_maker(structure: Structure) -> tuple[tuple[object, ...], Callable[..., object] | None]:
     """Return a route's last two fields. The usual structures are made by native functions."""
-    kind, content = structure
-    if kind == "tensor" and content == 0:
+    if structure["kind"] == "tensor" and structure["index"] == 0:
         return (), None
-    if kind == "tuple" and all(part[0] == "tensor" for part in content):
+    if structure["kind"] == "tuple" and all(part["kind"] == "tensor" for part in structure["parts"]):
         return (), tuple
-    if kind in ("fields", "dict"):
-        keys = tuple(key for key, part in content if part[0] == "tensor")
-        absent = tuple(key for key, part in content if kind == "fields" and part == ["value", None])
-        if keys and len(keys) + len(absent) == len(content):
-            return keys, structures.fields_without(absent) if kind == "fields" else dict
+    if structure["kind"] == "fields" or structure["kind"] == "dict":
+        pairs = list(zip(structure["keys"], structure["parts"], strict=True))
+        keys = tuple(key for key, part in pairs if part["kind"] == "tensor")
+        absent = tuple(str(key) for key, part in pairs if part["kind"] == "value" and part["value"] is None)
+        if keys and structure["kind"] == "dict" and len(keys) == len(pairs):
+            return keys, dict
+        if keys and structure["kind"] == "fields" and len(keys) + len(absent) == len(pairs):
+            return keys, structures.fields_without(absent)
     return (), functools.partial(structures.rebuilt, structure)

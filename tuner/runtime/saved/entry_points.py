@@ -23,7 +23,7 @@ _REMEMBERED_SHAPES = 1024
 
 
 class EntryPoint:
-    """One named way to call a saved model. Any number of threads may call it, each with a state of its own.
+    """A named way to call a saved model. Any number of threads may call it, each with a state of its own.
 
     Attributes:
         inputs: The tensors that the caller passes.

@@ -54,7 +54,7 @@ class Signature:
     ) -> None:
         self._parameters, self._arguments, self._optional = parameters, arguments, optional
         self._tensor_count = tensor_count
-        is_plain = len(arguments) == tensor_count and all(kind == "tensor" for kind, _ in arguments.values())
+        is_plain = len(arguments) == tensor_count and all(part["kind"] == "tensor" for part in arguments.values())
         self.names = tuple(map(sys.intern, arguments)) if is_plain else ()
         self.positional_count = 0
         for name, parameter in zip(self.names, parameters, strict=False):

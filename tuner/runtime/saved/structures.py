@@ -1,26 +1,63 @@
-"""The structure of a call's arguments and results, as data.
-
-A structure is ["tensor", its place], ["value", a plain value], ["tuple" or "list", parts], or ["dict", "fields" or
-"named", pairs of a name and a part]. An argument's "dict" becomes "unordered" if the order of its keys does not bear on
-the model's result.
-"""
+"""Describes the containers and plain values around the tensors of a call's arguments and results, as data."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, TypedDict, TypeGuard
 
 from tilewright.errors import InputError
 
-Structure = Sequence[Any]
-_PLAIN = (bool, int, float, str, type(None))
+PlainValue = bool | int | float | str | None
+_PLAIN_TYPES = (bool, int, float, str, type(None))
+
+
+class TensorStructure(TypedDict):
+    """A tensor, which is kept apart in a flat list. In a result, it may also be a size that the call computes."""
+
+    kind: Literal["tensor"]
+    index: int
+
+
+class ValueStructure(TypedDict):
+    """A plain value, which is the same in every call."""
+
+    kind: Literal["value"]
+    value: PlainValue
+
+
+class SequenceStructure(TypedDict):
+    """A tuple or a list."""
+
+    kind: Literal["tuple", "list"]
+    parts: list[Structure]
+
+
+class KeyedStructure(TypedDict):
+    """A container whose parts have keys.
+
+    Attributes:
+        kind: "fields" is a dataclass, and "named" a named tuple. An argument's "dict" becomes "unordered" if the order
+            of its keys does not bear on the model's result.
+    """
+
+    kind: Literal["dict", "unordered", "fields", "named"]
+    keys: list[str | int]
+    parts: list[Structure]
+
+
+Structure = TensorStructure | ValueStructure | SequenceStructure | KeyedStructure
 
 
 class Fields(dict[str, Any]):
-    """An output of transformers, or another dataclass. It is read by name, by attribute or by place, and only an
-    attribute shows a field that is None."""
+    """Stands in for an output of transformers, or for another dataclass.
+
+    A field is read by its name, as an attribute or by its position. Only an attribute shows a field that is None.
+
+    Attributes:
+        absent: The names of the fields that are None.
+    """
 
     __slots__ = ()
     absent: tuple[str, ...] = ()
@@ -30,96 +67,108 @@ class Fields(dict[str, Any]):
             raise AttributeError(f"the output has no {name}; it has {', '.join(self)}")
         return self.get(name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _fields, ([*self.items(), *dict.fromkeys(self.absent).items()],)
 
     def __getitem__(self, key: str | int | slice) -> Any:
         return super().__getitem__(key) if isinstance(key, str) else self.to_tuple()[key]
 
     def to_tuple(self) -> tuple[Any, ...]:
+        """Return the fields that are not None."""
         return tuple(self.values())
 
 
 @functools.cache
 def fields_without(absent: tuple[str, ...]) -> type[Fields]:
+    """Return the class of the outputs in which these fields are None."""
     return type("Fields", (Fields,), {"__slots__": (), "absent": absent})
 
 
-def _fields(pairs: Sequence[tuple[str, Any]]) -> Fields:
+def _fields(pairs: Sequence[tuple[str, object]]) -> Fields:
     absent = tuple(name for name, part in pairs if part is None)
-    return fields_without(absent)(pair for pair in pairs if pair[1] is not None)
+    return fields_without(absent)((name, part) for name, part in pairs if part is not None)
 
 
-class Named(tuple[Any, ...]):
-    """A named tuple."""
+class Named(tuple[object, ...]):
+    """Stands in for a named tuple, whose class the serving process may lack. Its fields are also attributes."""
 
 
-def described(item: Any, name: str, is_leaf: Callable[[Any], bool], leaves: list[tuple[str, Any]]) -> Structure:
-    """The structure of `item`. Its tensors are added to `leaves`, with their names."""
+def described(item: object, name: str, is_leaf: Callable[[object], bool], leaves: list[tuple[str, Any]]) -> Structure:
+    """Return the structure of `item`, and append its tensors to `leaves`, each with a name that starts with `name`."""
+
+    def keyed(kind: Literal["dict", "fields", "named"], by_key: Mapping[Any, object]) -> KeyedStructure:
+        parts = [described(part, f"{name}[{key!r}]", is_leaf, leaves) for key, part in by_key.items()]
+        return KeyedStructure(kind=kind, keys=list(by_key), parts=parts)
+
     if is_leaf(item):
         leaves.append((name, item))
-        return ["tensor", len(leaves) - 1]
-    if type(item) in _PLAIN:
-        return ["value", item]
-    pairs: list[tuple[Any, Any]]
+        return TensorStructure(kind="tensor", index=len(leaves) - 1)
+    if isinstance(item, PlainValue) and type(item) in _PLAIN_TYPES:  # JSON would lose a subclass
+        return ValueStructure(kind="value", value=item)
     if dataclasses.is_dataclass(item):
-        kind, pairs = "fields", [(field.name, getattr(item, field.name)) for field in dataclasses.fields(item)]
-    elif isinstance(item, Mapping) and all(type(key) in (str, int) for key in item):
-        kind, pairs = "dict", list(item.items())
-    elif isinstance(item, tuple) and (names := getattr(item, "__match_args__", None)):
-        kind, pairs = "named", list(zip(names, item, strict=False))
-    elif isinstance(item, list | tuple):
-        parts = [described(part, f"{name}[{place}]", is_leaf, leaves) for place, part in enumerate(item)]
-        return ["list" if isinstance(item, list) else "tuple", parts]
-    else:
-        raise InputError(
-            f"{name} is a {type(item).__name__}; a saved model has tensors, plain values and containers of them"
-        )
-    return [kind, [[key, described(part, f"{name}[{key!r}]", is_leaf, leaves)] for key, part in pairs]]
+        return keyed("fields", {field.name: getattr(item, field.name) for field in dataclasses.fields(item)})
+    if isinstance(item, Mapping) and all(type(key) in (str, int) for key in item):
+        return keyed("dict", item)
+    if isinstance(item, tuple) and getattr(item, "__match_args__", None):
+        return keyed("named", dict(zip(getattr(item, "__match_args__", ()), item, strict=False)))
+    if isinstance(item, list | tuple):
+        parts = [described(part, f"{name}[{index}]", is_leaf, leaves) for index, part in enumerate(item)]
+        return SequenceStructure(kind="list" if isinstance(item, list) else "tuple", parts=parts)
+    raise InputError(
+        f"{name} is a {type(item).__name__}; a saved model has tensors, plain values and containers of them"
+    )
 
 
-def parts(structure: Structure) -> Iterator[Structure]:
-    """Yield the structure and all those within it."""
+def is_keyed(structure: Structure) -> TypeGuard[KeyedStructure]:
+    """Tell whether the structure is a container whose parts have keys."""
+    return "keys" in structure
+
+
+def walk(structure: Structure) -> Iterator[Structure]:
+    """Yield the structure and all structures within it."""
     yield structure
-    kind, content = structure
-    if kind not in ("tensor", "value"):
-        for part in content:
-            yield from parts(part if kind in ("tuple", "list") else part[1])
+    if structure["kind"] != "tensor" and structure["kind"] != "value":
+        for part in structure["parts"]:
+            yield from walk(part)
 
 
-def rebuilt(structure: Structure, leaves: Sequence[Any]) -> Any:
-    kind, content = structure
-    if kind in ("tensor", "value"):
-        return leaves[content] if kind == "tensor" else content
-    if kind in ("tuple", "list"):
-        parts = [rebuilt(part, leaves) for part in content]
-        return parts if kind == "list" else tuple(parts)
-    pairs = [(key, rebuilt(part, leaves)) for key, part in content]
-    if kind != "named":
-        return _fields(pairs) if kind == "fields" else dict(pairs)
-    vars(result := Named(part for _, part in pairs)).update(pairs)
-    return result
+def rebuilt(structure: Structure, leaves: Sequence[object]) -> object:
+    """Return the value that has this structure around these tensors."""
+    if structure["kind"] == "tensor":
+        return leaves[structure["index"]]
+    if structure["kind"] == "value":
+        return structure["value"]
+    parts = [rebuilt(part, leaves) for part in structure["parts"]]
+    if not is_keyed(structure):
+        return parts if structure["kind"] == "list" else tuple(parts)
+    if structure["kind"] in ("dict", "unordered"):
+        return dict(zip(structure["keys"], parts, strict=True))
+    pairs = list(zip(map(str, structure["keys"]), parts, strict=True))
+    if structure["kind"] == "fields":
+        return _fields(pairs)
+    named = Named(parts)
+    vars(named).update(pairs)
+    return named
 
 
-def collect(structure: Structure, item: Any, name: str, leaves: list[Any]) -> None:
-    """Put the tensors of `item`, which must have this structure, at their places in `leaves`."""
-    kind, content = structure
-    if kind == "tensor":
-        leaves[content] = item
-    elif kind == "value":
-        if type(item) not in _PLAIN or item != content:
-            shown = repr(item) if type(item) in _PLAIN else f"a {type(item).__name__}"
-            raise InputError(f"{name} is {shown}, but the model was saved for {content!r}")
-    elif kind in ("dict", "unordered", "fields"):
-        given, keys = vars(item) if dataclasses.is_dataclass(item) else item, [key for key, _ in content]
-        if not isinstance(given, Mapping) or set(given) != set(keys):
+def collect(structure: Structure, item: object, name: str, leaves: list[object]) -> None:
+    """Put the tensors of the argument `item` at their indices in `leaves`, or refuse it if it has another structure."""
+    if structure["kind"] == "tensor":
+        leaves[structure["index"]] = item
+    elif structure["kind"] == "value":
+        if type(item) not in _PLAIN_TYPES or item != structure["value"]:
+            shown = repr(item) if type(item) in _PLAIN_TYPES else f"a {type(item).__name__}"
+            raise InputError(f"{name} is {shown}, but the model was saved for {structure['value']!r}")
+    elif is_keyed(structure) and structure["kind"] != "named":
+        by_key, keys = vars(item) if dataclasses.is_dataclass(item) else item, structure["keys"]
+        if not isinstance(by_key, Mapping) or set(by_key) != set(keys):
             raise InputError(f"{name} must be a dictionary of {', '.join(map(str, keys))}")
-        if kind == "dict" and list(given) != keys:
+        if structure["kind"] == "dict" and list(by_key) != keys:
             raise InputError(f"{name} must have its keys in the order {', '.join(map(str, keys))}, as it was saved")
-        for key, part in content:
-            collect(part, given[key], f"{name}[{key!r}]", leaves)
+        for key, part in zip(keys, structure["parts"], strict=True):
+            collect(part, by_key[key], f"{name}[{key!r}]", leaves)
     else:
-        if not isinstance(item, list | tuple) or len(item) != len(content):
-            raise InputError(f"{name} must be a list or a tuple of {len(content)} items")
-        for place, part in enumerate(content):
-            collect(part[1] if kind == "named" else part, item[place], f"{name}[{place}]", leaves)
+        if not isinstance(item, list | tuple) or len(item) != len(structure["parts"]):
+            raise InputError(f"{name} must be a list or a tuple of {len(structure['parts'])} items")
+        for index, part in enumerate(structure["parts"]):
+            collect(part, item[index], f"{name}[{index}]", leaves)
