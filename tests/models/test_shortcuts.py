@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import tilewright as tw
 from tilewright.dynamo.shortcuts import Shortcuts
-from tilewright.graph.weights.snapshots import TensorSnapshot
+from tilewright.graph.weights.snapshots import Snapshot, layout_addresses, write_addresses
 
 FACTOR = 2.0
 UNRELATED = 0
@@ -240,7 +240,7 @@ def test_a_shortcut_keeps_no_argument_and_no_replaced_weight(untuned, through_dy
 def test_a_snapshot_sees_each_change_to_a_tensor(mode, change):
     with mode():
         torch._lazy_clone(tensor := torch.ones(2, 3))
-        snapshot = TensorSnapshot.of([tensor], writes=True)
+        snapshot = Snapshot(layout_addresses([tensor]) + write_addresses([tensor]))
         assert (tensor + 1).sum() == 12
         assert snapshot.is_unchanged()
         change(tensor)
@@ -248,6 +248,6 @@ def test_a_snapshot_sees_each_change_to_a_tensor(mode, change):
 
 
 def test_a_snapshot_sees_a_counted_write():
-    snapshot = TensorSnapshot.of([tensor := torch.ones(2)], writes=True)
+    snapshot = Snapshot(write_addresses([tensor := torch.ones(2)]))
     tensor.add_(1)
     assert not snapshot.is_unchanged()

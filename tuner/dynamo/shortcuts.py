@@ -211,9 +211,12 @@ def _key_and_tensors(args: tuple[object, ...], kwargs: Mapping[str, object]) -> 
     key: list[object] = [len(args), *kwargs]
     tensors = []
     for argument in (*args, *kwargs.values()):
-        if type(argument) is torch.Tensor and argument.layout is torch.strided and not argument.is_nested:
+        if type(argument) is torch.Tensor:
             tensors.append(argument)
-            key += argument.shape, argument.storage_offset()
+            try:
+                key += argument.shape, argument.storage_offset()
+            except RuntimeError:  # a nested tensor has no shape
+                return None, []
         elif type(argument) in CONSTANT_TYPES:
             key += type(argument), repr(argument)  # 0.0 equals -0.0
         else:

@@ -30,7 +30,8 @@ class _OwnAttribute:
     def __get__(self, twin: Any, kind: Any) -> Any:
         if twin is None:
             return getattr(kind.__bases__[-1], self._name)
-        return twin._twin_methods[self._name]
+        replaced, given = twin._twin_methods.maps  # the `ChainMap`'s own lookup is slow, and every call comes here
+        return (replaced if self._name in replaced else given)[self._name]
 
     def __set__(self, twin: Any, value: Any) -> None:
         twin._twin_methods[self._name] = value

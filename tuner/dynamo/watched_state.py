@@ -16,7 +16,6 @@ import gc
 import inspect
 import itertools
 import operator
-import threading
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -25,7 +24,7 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.graph.weights import snapshots
-from tilewright.graph.weights.snapshots import WORD_BYTES, Snapshot, TensorSnapshot
+from tilewright.graph.weights.snapshots import WORD_BYTES, Snapshot
 from tilewright.torch_compat import frames
 from tilewright.torch_compat.frames import FrameTrace, FrameVariables, Guard, GuardKind, Lookup, LookupKind
 
@@ -81,32 +80,26 @@ class WatchedState:
         for origin in origins:
             collector.watch_entry(origin)
         collector.follow(trace)
-        tensors = TensorSnapshot.of(collector.tensors, writes=False)
-        if tensors is None:
+        if (layouts := snapshots.layout_addresses(collector.tensors)) is None:
             raise Unwatchable("a tensor is of a kind that no snapshot covers")
-        self.tensor_ids = frozenset(map(id, collector.tensors))
-        self._tensors, self._kept, self._polled = tensors, collector.kept, collector.polled
-        self._words, self._dictionaries = Snapshot(collector.words), list(collector.words.values())
-        contents = (expected.items for expected in (*self._dictionaries, *self._polled) if expected is not None)
+        words = collector.words | dict.fromkeys(layouts)
+        self._snapshot, self._contents_by_word = Snapshot(words), list(words.values())
+        self._kept, self._polled = collector.kept, collector.polled
+        contents = (expected.items for expected in (*words.values(), *self._polled) if expected is not None)
         held = itertools.chain(self._kept, *contents)
         self.held_ids = frozenset(id(item) for item in held if issubclass(type(item), torch.Tensor))
-        self._lock = threading.Lock()
+        self.tensor_ids = frozenset(map(id, collector.tensors))
 
     def is_unchanged(self) -> bool:
         """Tell whether the guards would find what they found before."""
-        if not (self._words.is_unchanged() or self._has_same_contents()):
+        if not (self._snapshot.is_unchanged() or self._snapshot.catch_up(self._has_same_contents)):
             return False
-        return self._tensors.is_unchanged() and all(map(_Expected.holds, self._polled))
+        return all(map(_Expected.holds, self._polled))
 
-    def _has_same_contents(self) -> bool:
-        """Look into the dictionaries that were written to. A value may have been put back, or may not matter."""
-        with self._lock:
-            words = self._words.read()
-            written = (self._dictionaries[position] for position in self._words.differences(words))
-            if not all(dictionary is not None and dictionary.holds() for dictionary in written):
-                return False
-            self._words.accept(words)
-            return True
+    def _has_same_contents(self, word: int) -> bool:
+        """Look into a dictionary that was written to. The old value may have been put back, or may not matter."""
+        expected = self._contents_by_word[word]
+        return expected is not None and expected.holds()
 
 
 class _Collector:

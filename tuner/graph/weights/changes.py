@@ -20,8 +20,7 @@ from pathlib import Path
 import torch
 
 from tilewright import torch_compat
-from tilewright.graph.weights import marks, pages
-from tilewright.graph.weights.snapshots import TensorSnapshot
+from tilewright.graph.weights import marks, pages, snapshots
 
 # The words in a row of a fingerprint's matrix. It is odd, so that flipping the top bit of every word changes each sum.
 _ROW_WORDS = 1021
@@ -208,7 +207,7 @@ class Stamp:
 class FixedStamp(Stamp):
     """A stamp that is always asked about the very same tensor objects. It need not then ask each one for its state."""
 
-    _quiet_at: tuple[int, TensorSnapshot | None] = -1, None  # an epoch, and the tensors as they were when quiet in it
+    _quiet_at: tuple[int, snapshots.Snapshot | None] = -1, None  # an epoch, and the tensors when quiet in it
 
     def _is_quiet(self, tensors: Sequence[torch.Tensor]) -> bool:
         epoch, snapshot = self._quiet_at
@@ -217,7 +216,8 @@ class FixedStamp(Stamp):
         if not super()._is_quiet(tensors):
             return False
         if snapshot is not None or epoch != _epoch:
-            epoch, snapshot = _epoch, TensorSnapshot.of(tensors, writes=True)
+            epoch, addresses = _epoch, snapshots.write_addresses(tensors)
+            snapshot = None if addresses is None else snapshots.Snapshot(addresses)
             # A write may have come just before the snapshot.
             if not super()._is_quiet(tensors):
                 return False

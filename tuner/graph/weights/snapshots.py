@@ -12,84 +12,75 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import types
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-import numpy.typing as npt
 import torch
 
 from tilewright import torch_compat
+from tilewright.runtime.plan import native
 
 WORD_BYTES = 8
 # torch's C++ objects start with a pointer to their methods and a count of references, and Python's with a count of
 # references and a pointer to their type. Counts change all the time.
 _HEAD_BYTES = 2 * WORD_BYTES
 
-# The address space as an array, whose item n is the word at the address 8 * (n + 1). NumPy refuses the address 0.
-_ADDRESS_SPACE = {"data": (WORD_BYTES, True), "shape": (1 << 56,), "typestr": "=u8", "version": 3}
-_memory: npt.NDArray[np.uint64] = np.asarray(types.SimpleNamespace(__array_interface__=_ADDRESS_SPACE))
 _allocated_bytes = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)(("malloc_usable_size", ctypes.CDLL(None)))
 
 
 class Snapshot:
-    """The words at some addresses, as they were at one moment. The caller keeps that memory allocated."""
+    """The words at some addresses, as they were at one moment.
+
+    Words are compared in order, up to the first that has changed. So each address must lie in an object that the caller
+    keeps alive, or in one that an earlier word points to.
+    """
 
     def __init__(self, addresses: Iterable[int]) -> None:
-        self._indices = np.fromiter(addresses, np.intp) // WORD_BYTES - 1
-        self._words = self.read()
-
-    def read(self) -> bytes:
-        """Return the words as they are now."""
-        return _memory.take(self._indices, mode="clip").tobytes()
+        self._encoded = bytearray(array("Q", [word for address in addresses for word in (address, word_at(address))]))
+        self._first_changed = native.functions().first_changed_word
 
     def is_unchanged(self) -> bool:
         """Tell whether every word still has its value."""
-        return _memory.take(self._indices, mode="clip").tobytes() == self._words
+        return self._first_changed(self._encoded, 0) < 0
 
-    def differences(self, words: bytes) -> list[int]:
-        """List the positions at which a result of `read` differs from the snapshot."""
-        return np.flatnonzero(np.frombuffer(words, np.uint64) != np.frombuffer(self._words, np.uint64)).tolist()
+    def catch_up(self, is_harmless: Callable[[int], bool]) -> bool:
+        """Take each changed word's new value if `is_harmless` says so of its index. Stop and return False if not."""
+        words, index = memoryview(self._encoded).cast("Q"), -1
+        while (index := self._first_changed(self._encoded, index + 1)) >= 0:
+            new_value = word_at(words[2 * index])  # it is read first, so that a change during the question shows later
+            if not is_harmless(index):
+                return False
+            words[2 * index + 1] = new_value
+        return True
 
-    def accept(self, words: bytes) -> None:
-        """Make a result of `read` the snapshot."""
-        self._words = words
 
-
-class TensorSnapshot:
-    """What torch records about some tensors, without their elements. The caller keeps the tensors alive.
-
-    It covers each tensor's type, dtype, device, shape, strides, storage and `requires_grad`. With `writes`, it also
-    covers the version counter, and the storage's address, size and copy-on-write mark.
-    """
-
-    def __init__(self, tensors: Sequence[torch.Tensor], fields: _TensorFields, writes: bool) -> None:
-        objects: list[int] = []
-        records: list[int] = []
-        details: list[int] = []
-        for tensor in tensors:
-            record = torch_compat.tensor_record(tensor)
-            objects += (id(tensor) + WORD_BYTES, id(tensor) + fields.record)
-            records += _body(record)
-            details += fields.requires_grad.addresses(record)
-            if writes:
-                details += fields.version.addresses(record)
-                details += (torch_compat.storage_record(tensor) + offset for offset in fields.storage)
-        # Each of these holds the pointers to the memory of the next, which may be read only while they are unchanged.
-        self._objects, self._records, self._details = Snapshot(objects), Snapshot(records), Snapshot(details)
-
-    @classmethod
-    def of(cls, tensors: Sequence[torch.Tensor], writes: bool) -> TensorSnapshot | None:
-        """Take a snapshot, or return None if some of the tensors' state is not where a snapshot looks."""
-        fields = _tensor_fields()
-        if fields is None or not all(map(_has_inline_shape, tensors)):
+def layout_addresses(tensors: Iterable[torch.Tensor]) -> list[int] | None:
+    """List the words that hold the tensors' types, dtypes, devices, shapes, strides and `requires_grad`."""
+    if (fields := _tensor_fields()) is None:
+        return None
+    addresses: list[int] = []
+    for tensor in tensors:
+        # A tensor's record holds its shape and strides only for up to five dense axes.
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.ndim > 5:
             return None
-        return cls(tensors, fields, writes)
+        record = torch_compat.tensor_record(tensor)
+        addresses += (id(tensor) + WORD_BYTES, id(tensor) + fields.record, *_body(record))
+        addresses += fields.requires_grad.addresses(record)
+    return addresses
 
-    def is_unchanged(self) -> bool:
-        """Tell whether all that the snapshot covers is as it was."""
-        return self._objects.is_unchanged() and self._records.is_unchanged() and self._details.is_unchanged()
+
+def write_addresses(tensors: Iterable[torch.Tensor]) -> list[int] | None:
+    """List the words that hold the tensors' addresses, version counters and copy-on-write marks."""
+    if (fields := _tensor_fields()) is None:
+        return None
+    addresses: list[int] = []
+    for tensor in tensors:
+        record, storage = torch_compat.tensor_record(tensor), torch_compat.storage_record(tensor)
+        addresses += (id(tensor) + fields.record, record + fields.version.pointer, *fields.version.addresses(record))
+        addresses += (record + offset for offset in fields.position)
+        addresses += (storage + offset for offset in fields.storage)
+    return addresses
 
 
 def word_at(address: int) -> int:
@@ -104,9 +95,9 @@ def pointers_to(target: object, addresses: Iterable[int]) -> list[int]:
 
 def changed_by(change: Callable[[], object], addresses: Sequence[int]) -> list[int]:
     """Call `change`, and list the addresses whose words it has altered."""
-    before = Snapshot(addresses)
+    before = list(map(word_at, addresses))
     change()
-    return [addresses[position] for position in before.differences(before.read())]
+    return [address for address, word in zip(addresses, before, strict=True) if word_at(address) != word]
 
 
 class _IndirectField(NamedTuple):
@@ -126,12 +117,14 @@ class _TensorFields(NamedTuple):
 
     Attributes:
         record: The offset, in a Python tensor, of the pointer to its C++ record.
+        position: The offsets, in that record, of the pointer to the storage and of the tensor's offset in it.
         storage: The offsets, in a storage's record, of the words that give its address, its size and its mark.
     """
 
     record: int
     requires_grad: _IndirectField
     version: _IndirectField
+    position: list[int]
     storage: list[int]
 
 
@@ -139,7 +132,9 @@ class _TensorFields(NamedTuple):
 def _tensor_fields() -> _TensorFields | None:
     with torch_compat.untraced(), torch.inference_mode(False), torch.no_grad():
         try:
-            return _TensorFields(_record_offset(), _requires_grad_field(), _version_field(), _storage_offsets())
+            return _TensorFields(
+                _record_offset(), _requires_grad_field(), _version_field(), _position_offsets(), _storage_offsets()
+            )
         except ValueError:  # an experiment did not single out one word
             return None
 
@@ -172,6 +167,13 @@ def _version_field() -> _IndirectField:
     return _IndirectField(pointer, count - counter)
 
 
+def _position_offsets() -> list[int]:
+    tensor, other = _probe(), torch.zeros(2, dtype=torch.float32, device="cpu")[1:]
+    record = torch_compat.tensor_record(tensor)
+    storage, offset = changed_by(lambda: tensor.set_(other), _body(record))
+    return [storage - record, offset - record]
+
+
 def _storage_offsets() -> list[int]:
     tensor = _probe()
     record = torch_compat.storage_record(tensor)
@@ -189,9 +191,3 @@ def _probe() -> torch.Tensor:
 def _body(record: int) -> range:
     """Return the addresses of the words of a C++ object of torch's, after its head."""
     return range(record + _HEAD_BYTES, record + _allocated_bytes(record) // WORD_BYTES * WORD_BYTES, WORD_BYTES)
-
-
-def _has_inline_shape(tensor: torch.Tensor) -> bool:
-    """Tell whether the tensor's record holds its shape and strides, which it does for up to five dense axes."""
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return plain and tensor.ndim <= 5 and not tensor.is_nested

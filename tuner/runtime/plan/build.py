@@ -15,7 +15,7 @@ from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent  # an editable install is a tree of links to the checkout
 LIBRARY = FOLDER / "libdriver.so"
-_SOURCES = [FOLDER / name for name in ("driver.c", "devices.c", "direct_call.c", "sizes.c")]
+_SOURCES = [FOLDER / name for name in ("driver.c", "devices.c", "direct_call.c", "sizes.c", "snapshots.c")]
 _HEADERS = [FOLDER / "driver.h", FOLDER.parent / "python.h", FOLDER.parent / "team.h"]
 # Contracting a product and a sum would round differently from Python.
 _OPTIONS = ["-shared", "-fPIC", "-O2", "-fno-plt", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"]

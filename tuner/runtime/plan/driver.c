@@ -324,10 +324,12 @@ static Object *evaluate(Object *module, Object *const *arguments, ptrdiff_t coun
   return outcome == REFUSED ? retained(NONE) : NULL;
 }
 
-/* Returns the digest of the sources that this library was built from, and its three functions. */
+/* Returns the digest of the sources that this library was built from, and its four functions. */
 __attribute__((visibility("default"))) Object *tilewright_driver(void) {
   static Method methods[] = {
-      {"run", run, FASTCALL}, {"evaluate", evaluate, FASTCALL}, {"make_direct_call", make_direct_call, ONE_ARGUMENT}};
-  return Py_BuildValue("sNNN", SOURCE_DIGEST, PyCFunction_NewEx(&methods[0], NULL, NULL),
-                       PyCFunction_NewEx(&methods[1], NULL, NULL), PyCFunction_NewEx(&methods[2], NULL, NULL));
+      {"run", run, FASTCALL}, {"evaluate", evaluate, FASTCALL}, {"make_direct_call", make_direct_call, ONE_ARGUMENT},
+      {"first_changed_word", first_changed_word, FASTCALL}};
+  return Py_BuildValue("sNNNN", SOURCE_DIGEST, PyCFunction_NewEx(&methods[0], NULL, NULL),
+                       PyCFunction_NewEx(&methods[1], NULL, NULL), PyCFunction_NewEx(&methods[2], NULL, NULL),
+                       PyCFunction_NewEx(&methods[3], NULL, NULL));
 }

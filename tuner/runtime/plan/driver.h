@@ -108,3 +108,6 @@ Outcome run_plan(Object *bound_plan, Object *inputs, const Tensor *described, Ob
 
 /* direct_call.c: Returns the native call of a saved model. */
 Object *make_direct_call(Object *module, Object *state);
+
+/* snapshots.c: Finds a word of memory that has changed. */
+Object *first_changed_word(Object *module, Object *const *arguments, ptrdiff_t argument_count);

@@ -13,11 +13,12 @@ from tilewright.runtime.plan import build
 
 
 class NativeFunctions(NamedTuple):
-    """The functions of the library. driver.c and direct_call.c describe their arguments."""
+    """The functions of the library. driver.c, direct_call.c and snapshots.c describe their arguments."""
 
     run: Callable[..., list[object]]
     evaluate: Callable[[bytes, bytes], bytes | None]
     make_direct_call: Callable[[tuple[object, ...]], Callable[..., object]]
+    first_changed_word: Callable[[bytearray, int], int]
 
 
 @functools.cache
