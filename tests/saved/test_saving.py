@@ -255,6 +255,20 @@ def test_sparse_weights(save):
     assert [step.operator.partition("(")[0] for step in tw.explain(served).tuned] == ["spmm"]
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_work_on_sparse_weights_alone_is_done_once_and_other_sparse_work_is_refused(save):
+    dense, table = randn(16, 24) * (torch.rand(16, 24) < 0.2), randn(24, 24)
+    weight = dense.to_sparse()
+
+    def model(x, weight=weight):
+        return x @ (weight.t() * 2) + (weight @ table).sum(1) + weight.to_dense()[:, 0]
+
+    served = save(model, randn(4, 24))
+    agrees(served, lambda x: model(x, dense), randn(7, 24), atol=1e-4)
+    with pytest.raises(tw.InputError, match="passes a sparse tensor to mul"):
+        save(lambda x: (weight * x[0]).to_dense(), randn(4, 24))
+
+
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()

@@ -115,6 +115,58 @@ def test_what_eager_refuses_means_what_it_does_on_dense_tensors(compile_, thinne
     assert families(fast)
 
 
+def accumulating(a, x):
+    x += a @ x
+    return x
+
+
+def masking_a_dense_tensor(a, _):
+    y = torch.ones(12, 12)
+    y *= a
+    return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, x: (a @ x)[x[:, 0] > 0].sum(0),
+        lambda a, x: a @ (x * x.max().item()),
+        lambda a, x: torch.sparse_coo_tensor((x > 0).nonzero().T, x[x > 0], x.shape).t() @ x,
+        lambda a, x: a.t() @ x if a.t().is_sparse and not a.sum().is_sparse else x,
+        lambda a, x: torch.addmm(x, a, x, beta=2, alpha=3),
+        lambda a, x: torch.sparse.sum(a, 1).to_dense() + torch.sparse.sum(a),
+        lambda a, x: torch.sparse.sampled_addmm(a.to_sparse_csr(), x, x.T, beta=0.5),
+        lambda a, x: torch.sparse.mm(a.to_sparse_csr(), x, "amax"),
+        lambda a, x: (x @ x.T).sparse_mask(a),
+        lambda a, x: torch.stack([a, a]) * (x.expand(2, 12, 6) @ x.T),
+        lambda a, x: a.clone().mul_(2),
+        lambda a, x: a.unbind(0)[2],
+        lambda a, x: (a, x, 3, None),
+        accumulating,
+        masking_a_dense_tensor,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:no tuned kernel ran")
+def test_other_spellings_get_a_graph_and_match_eager(db, thinned, function):
+    fast = tw.compile(function, db)
+    for _ in range(2):
+        a, x = thinned(12, 12).to_sparse(), randn(12, 6)
+        assert_close((fast(a, own := x.clone()), own), (function(a, x), x))
+    families(fast)
+
+
+def test_a_changing_matrix_keeps_its_kernel_until_its_pattern_changes_in_every_call(compile_, thinned, request):
+    fast, a, x = compile_(model := Gcn().eval()), thinned(12, 12).to_sparse(), randn(12, 6)
+    for scale in range(1, 7):
+        assert_close(fast(a * scale, x), model(a * scale, x), atol=1e-3, rtol=1e-4)
+    assert not any("pattern changes" in step.reason for step in tw.explain(fast).fallback)
+    for _ in range(5):
+        a = thinned(12, 12).to_sparse()
+        assert_close(fast(a, x), model(a, x), atol=1e-4, rtol=1e-4)
+    if request.node.callspec.params["compile_"] == "kernels":
+        assert any("pattern changes" in step.reason for step in tw.explain(fast).fallback)
+
+
 def test_a_sampled_product_is_never_dense(compile_):
     side = 300_000  # the dense product would take 360 GB
     s, x = torch.sparse_coo_tensor([[5, side - 1], [7, 0]], [2.0, 3.0], (side, side)), randn(side, 2)
@@ -165,7 +217,8 @@ class Counting(nn.Module):
     ("make", "reason"),
     [
         (lambda: lambda a: a.to_dense() / a._nnz(), "_nnz"),
-        (lambda: lambda a: a.clone().mul_(2), "in place"),
+        (lambda: lambda a: a.mul_(1), "in place"),
+        (lambda: lambda a: a * (2 if a.to_sparse_csr().t().is_sparse_csr else 3), "asks for is_sparse_csr"),
         (Counting, "sets its attribute calls"),
     ],
 )
@@ -302,13 +355,17 @@ def test_a_call_that_starts_over_has_its_effects_once(db):
 @pytest.mark.parametrize(
     "change", [clipped, lambda a: a.diagonal().fill_(1), lambda a: a[:1].zero_(), lambda a: a[0].__setitem__(1, 9)]
 )
-def test_a_change_that_a_dense_copy_would_lose_is_refused(db, change, layout, mode):
+@pytest.mark.filterwarnings("ignore:no tuned kernel ran")
+def test_a_change_in_place_takes_effect_in_a_graph_and_is_refused_where_eager_would_lose_it(db, change, layout, mode):
     def function(a):
         change(own := a.clone())
         return own @ torch.eye(2)
 
-    with mode(), pytest.raises(tw.InputError, match="in place"):
-        tw.compile(function, db)(LAYOUTS[layout](torch.tensor([[1.0, 2], [3, 4]])))
+    with mode():
+        a = torch.tensor([[1.0, 2], [3, 4]])
+        assert_close(tw.compile(function, db)(LAYOUTS[layout](a)), function(a))
+        with pytest.raises(tw.InputError, match="in place"):  # counting the elements leaves the call to eager
+            tw.compile(lambda a: a._nnz() * function(a), db)(LAYOUTS[layout](a))
 
 
 @pytest.mark.filterwarnings("ignore:no tuned kernel ran")

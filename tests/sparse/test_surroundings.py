@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.dynamo.sparse import tracing
+from tilewright.dynamo.sparse import serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:no tuned kernel ran")
 
@@ -51,8 +51,8 @@ def inputs():
 
 @pytest.fixture
 def traces(monkeypatch):
-    made, traced = [], tracing.traced
-    monkeypatch.setattr(tracing, "traced", lambda *arguments: made.append(None) or traced(*arguments))
+    made, capture = [], serving.capture_sparse_call
+    monkeypatch.setattr(serving, "capture_sparse_call", lambda *arguments: made.append(None) or capture(*arguments))
     return made
 
 

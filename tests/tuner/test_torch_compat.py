@@ -44,8 +44,6 @@ SIGNATURES = {
     "aten_safe_softmax": "self dim dtype",
     "aten_scaled_dot_product_flash_attention_for_cpu": "query key value dropout_p is_causal attn_mask scale",
     "aten_softmax": "self dim half_to_float",
-    "aten_sparse_addmm": "self mat1 mat2 beta alpha",
-    "aten_sparse_mm": "sparse dense",
     "aten_sparse_sum": "self",
     "aten_to_copy": "self dtype layout device pin_memory non_blocking memory_format",
     "aten_unsafe_index": "self indices",

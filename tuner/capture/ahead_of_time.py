@@ -22,18 +22,22 @@ from tilewright.capture.folding import fold_constants
 from tilewright.capture.guards import ModelGuards, sizes_as_integers
 from tilewright.capture.model_call import ModelCall
 from tilewright.capture.repeated_calls import RepeatedCalls
-from tilewright.capture.sparse_weights import SparseWeights
+from tilewright.capture.sparse_tracing import SparseTracer
 from tilewright.errors import Error, InputError
 from tilewright.graph.facts import GraphInput, InputKind, facts, set_module, set_value, value
-from tilewright.graph.fake_tensors import Unsupported, dense_like, expression
+from tilewright.graph.fake_tensors import Unsupported, dense_like, depends_on_data, expression
 from tilewright.graph.low_bit.operators import as_nodes
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.graph.pipeline import run_passes
-from tilewright.ops.sparse.reading import is_sparse
+from tilewright.graph.sparse.inference import is_sparse_node
+from tilewright.graph.sparse.steps import SparseStep
+from tilewright.ops.sparse.matrix import Matrix
+from tilewright.ops.sparse.reading import is_sparse, read
 from tilewright.runtime.saved import structures
 from tilewright.torch_compat import DimDynamic, StatelessSymbolicContext
 
 _LONGEST_REASON = 300
+_DATA_DEPENDENT = "a branch or a shape depends on a tensor's values"
 
 
 class Traceable(Protocol):
@@ -67,18 +71,16 @@ class Captured:
         symbols: The symbol of each axis that was left free. An axis that was traced at extent 1 has that number.
         extents: What tracing made of each symbol: another expression, or a number if the model fixes the axis.
         guards: The relations that must hold between the symbols.
-        kept: The objects that the graph names by handles.
     """
 
     traced: ModelGraph
     graph: ModelGraph
-    constants: list[torch.Tensor]
+    constants: list[torch.Tensor | Matrix]
     result: structures.Structure
     updated: list[int]
     symbols: Mapping[Axis, sympy.Symbol | int]
     extents: Mapping[Axis, sympy.Expr | int]
     guards: Sequence[sympy.Basic]
-    kept: object
 
     def holds_at(self, shapes: Sequence[Sequence[int]]) -> bool:
         """Tell whether the graph's limits allow inputs of these shapes. Only the free axes are looked at."""
@@ -97,7 +99,8 @@ def capture(call: Traceable, tensors: Sequence[torch.Tensor], free: Collection[A
         with tracing_lock.lock, tracing_lock.rare_collections(), torch.inference_mode(False), torch.no_grad():
             return _captured(call, tensors, free)
     except Unsupported as reason:
-        raise InputError(f"the model cannot be saved: {reason}") from None
+        advice = "; tilewright.compile can run such a model" if str(reason) == _DATA_DEPENDENT else ""
+        raise InputError(f"the model cannot be saved: {reason}{advice}") from None
 
 
 def trace(
@@ -127,7 +130,7 @@ def _captured(call: Traceable, tensors: Sequence[torch.Tensor], free: Collection
     for tensor in weights.tensors:
         if not tensor.is_cpu:
             raise Unsupported(f"it has a tensor on {tensor.device}, and saved models run on the CPU")
-    constants = [tensor for tensor in weights.tensors if not is_sparse(tensor)]
+    dense_weights = [tensor for tensor in weights.tensors if not is_sparse(tensor)]
     environment = torch_compat.ShapeEnv(duck_shape=False)
     mode = torch_compat.FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
     fakes = []
@@ -135,10 +138,10 @@ def _captured(call: Traceable, tensors: Sequence[torch.Tensor], free: Collection
         kinds = [DimDynamic.DYNAMIC if (index, axis) in free else DimDynamic.STATIC for axis in range(tensor.ndim)]
         fakes.append(mode.from_tensor(tensor, symbolic_context=StatelessSymbolicContext(dynamic_sizes=kinds)))
     guards = ModelGuards(environment, [size for fake in fakes for size in fake.shape])
-    fakes += [mode.from_tensor(tensor.detach(), static_shapes=True) for tensor in constants]
+    fakes += [mode.from_tensor(tensor.detach(), static_shapes=True) for tensor in dense_weights]
     symbols = {(index, axis): expression(fakes[index].shape[axis]) for index, axis in free}
     results: list[structures.Structure] = []
-    sparse = SparseWeights()
+    sparse = SparseTracer(frozen=True)
 
     def flat_call(*inputs: torch.Tensor) -> list[object]:
         dense = iter(inputs[count:])
@@ -151,23 +154,35 @@ def _captured(call: Traceable, tensors: Sequence[torch.Tensor], free: Collection
 
     module, updated = trace(flat_call, fakes, model)
     if updated and updated[-1] >= count:
-        name = weights.name_of(constants[updated[-1] - count])
+        name = weights.name_of(dense_weights[updated[-1] - count])
         raise Unsupported(
             f"it changes its own tensor {name}; pass such state as an input, which it may update in place"
         )
-    constants += fold_constants(module, constants)
+    matrices = [read(tensor, "a sparse weight") for tensor in sparse.inputs]
+    sparse.finish(module, [*tensors, *dense_weights], matrices, steady=[True] * len(matrices))
+    constants: list[torch.Tensor | Matrix] = [*dense_weights, *matrices]
+    constants += (folded := fold_constants(module, constants))
     binding, before_passes = guards.rules(), len(environment.guards)
-    traced = ModelGraph(module, _graph_inputs(call.names, model, constants))
+    traced = ModelGraph(module, _graph_inputs(call.names, model, [*dense_weights, *sparse.inputs, *folded]))
     graph = run_passes(traced)
+    _refuse_sparse_steps(graph)
     # The passes ask about strides, which changes no result, and fix the sizes that a kernel is made for.
     binding += [guard.expr for guard in environment.guards[before_passes:] if isinstance(guard.expr, sympy.Eq)]
     extents = {(index, axis): expression(fakes[index].shape[axis]) for index, axis in free}
-    return Captured(traced, graph, constants, results[0], updated, symbols, extents, binding, sparse)
+    return Captured(traced, graph, constants, results[0], updated, symbols, extents, binding)
 
 
-def _graph_inputs(
-    names: Sequence[str], model: torch.nn.Module | None, constants: Sequence[torch.Tensor]
-) -> list[GraphInput]:
+def _refuse_sparse_steps(graph: ModelGraph) -> None:
+    """Refuse all sparse work that is no layer, since a saved model has no sparse tensors at run time."""
+    limit = "only products of sparse weights with dense tensors are saved"
+    for node in graph.steps:
+        if isinstance(node.target, SparseStep):
+            raise Unsupported(f"it passes a sparse tensor to {node.target.name}, and {limit}")
+    if any(map(is_sparse_node, graph.outputs)):
+        raise Unsupported(f"it returns a sparse tensor, and {limit}")
+
+
+def _graph_inputs(names: Sequence[str], model: torch.nn.Module | None, constants: Sequence[object]) -> list[GraphInput]:
     """Name the call's tensors and then the constants. A parameter or a buffer gets its path in the model."""
     named = () if model is None else itertools.chain(model.named_parameters(), model.named_buffers())
     paths = {id(tensor): path for path, tensor in named}
@@ -204,7 +219,7 @@ def _failing_as_unsupported() -> Iterator[None]:
     except Exception as error:  # tracing fails in many ways
         reason = str(error).strip().partition("\n")[0][:_LONGEST_REASON] or type(error).__name__
         if "DataDependent" in type(error).__name__ or "data-dependent" in reason:
-            reason = "a branch or a shape depends on a tensor's values; tilewright.compile can run such a model"
+            reason = _DATA_DEPENDENT
         raise Unsupported(reason if isinstance(error, Error) else f"tracing it failed: {reason}") from error
 
 
@@ -241,6 +256,7 @@ def _detach_sizes(graph: Graph) -> None:
     user, and could not be fused with the real one.
     """
     sizes = [node for node in graph.nodes if node.op == "call_function" and isinstance(value(node), torch.SymInt)]
+    sizes = [node for node in sizes if not depends_on_data(value(node))]
     numbers = {node: expression(value(node)) for node in sizes}
     fixed = {node: number for node, number in numbers.items() if isinstance(number, int)}
     for node in sizes:

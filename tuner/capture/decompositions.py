@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,6 +132,25 @@ def keep_eager_meaning(module: GraphModule) -> Callable[[Sequence[Any]], str | N
         return None
 
     return lambda arguments: refusal_at(*(arguments[place] for place in symbols))
+
+
+def require_eager_meaning(calls: Iterable[tuple[Callable[..., Any], Sequence[object], Mapping[str, object]]]) -> None:
+    """Raise Unsupported if tracing changes what one of these calls computes. Each is a function, args and kwargs."""
+    graph, checked = torch.fx.Graph(), set()
+
+    def placeholder(example: object) -> Node:
+        node = graph.placeholder("operand")
+        node.meta["example_value"] = example
+        return node
+
+    for function, args, kwargs in calls:
+        arguments = pytree.tree_map_only((torch.Tensor, *_SYMBOLIC), placeholder, (tuple(args), dict(kwargs)))
+        call = _Call(graph.call_function(function, *arguments))
+        if (key := (call.form, operands := call.operands())) not in checked:
+            checked.add(key)
+            is_sound, _ = _verdict(call, operands)
+            if not is_sound:
+                raise Unsupported(f"torch's decomposition of {call.name} differs from eager")
 
 
 def _is_checkable(node: Node) -> bool:

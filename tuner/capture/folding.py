@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +13,10 @@ from torch.fx import GraphModule, Node, map_arg
 from tilewright import torch_compat
 from tilewright.graph.facts import set_value, value
 from tilewright.graph.fake_tensors import Unsupported, is_cast, root
+from tilewright.ops.sparse.matrix import Matrix
 
 
-def fold_constants(module: GraphModule, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def fold_constants(module: GraphModule, weights: Sequence[torch.Tensor | Matrix]) -> list[torch.Tensor | Matrix]:
     """Compute each node that no input of the call bears on, and make it an input if the rest of the graph reads it.
 
     Return the values of those new inputs.
@@ -30,18 +32,20 @@ def fold_constants(module: GraphModule, weights: Sequence[torch.Tensor]) -> list
     known = _known_values(module, dict(zip(inputs[len(inputs) - len(weights) :], weights, strict=True)))
     # A view stays in the graph, so that the memory behind it is stored once.
     read = dict.fromkeys(root(node) for node in known if any(user not in known for user in node.users))
-    folded = []
+    folded: list[torch.Tensor | Matrix] = []
     for node in read:
         if node.op == "placeholder":
             continue
         fake, tensor = value(node), known[node]
-        if not (isinstance(fake, torch.Tensor) and isinstance(tensor, torch.Tensor)):
+        if isinstance(tensor, Matrix):
+            fake = dataclasses.replace(fake, is_steady=True)
+        elif not (isinstance(fake, torch.Tensor) and isinstance(tensor, torch.Tensor)):
             raise Unsupported(f"it reads a number out of a weight, by {node.target}")
+        elif tensor.stride() != fake.stride():
+            tensor = tensor.new_empty_strided(fake.shape, fake.stride()).copy_(tensor)
         with graph.inserting_after(inputs[-1]):
             inputs.append(graph.placeholder(f"folded_{len(inputs)}"))
         set_value(inputs[-1], fake)
-        if tensor.stride() != fake.stride():
-            tensor = tensor.new_empty_strided(fake.shape, fake.stride()).copy_(tensor)
         folded.append(tensor)
         node.replace_all_uses_with(inputs[-1])
     for node in reversed(known):

@@ -13,14 +13,12 @@ from tilewright import torch_compat
 from tilewright.capture import decompositions, dynamo_graphs, tracing_lock
 from tilewright.dynamo import shortcuts
 from tilewright.dynamo.served import Choose, ServedGraph
-from tilewright.dynamo.sparse.steps import SparseStep
 from tilewright.errors import InputError
 from tilewright.graph.fake_tensors import Unsupported
 from tilewright.graph.layers import layer_of
 from tilewright.graph.low_bit.operators import weights_among
 from tilewright.graph.lowering import mismatches
-from tilewright.graph.lowering.catalog import Catalog, Settings, chooser
-from tilewright.search_space.operators.sparse import SparseOperator
+from tilewright.graph.lowering.catalog import Settings, chooser
 from tilewright.torch_compat import frames
 
 _OPTIONS = ("db", "bundle", "threads", "release_weights")
@@ -35,7 +33,6 @@ class Backend:
     """Attributes:
     graphs: All that it has compiled.
     refusals: Why graphs were left to torch before that, each with the ids of its inputs.
-    sparse_steps: All those of models with sparse tensors.
     """
 
     __name__ = "tilewright"
@@ -45,7 +42,6 @@ class Backend:
         self.settings, self._warns = settings, warns
         self.graphs: list[ServedGraph] = []
         self.refusals: list[tuple[str, set[int]]] = []
-        self.sparse_steps: list[SparseStep] = []
         self._chose = False  # whether steps have been given kernels since the last look at mismatches
         self._warned: set[str] = set()
 
@@ -74,22 +70,15 @@ class Backend:
     def chooser(self) -> Choose:
         return chooser(self.settings)
 
-    def sparse_kernel(self, op: SparseOperator) -> Any:
-        self._chose = True
-        return Catalog(self.settings).sparse_kernel(op)
-
-    def observe(self, step: SparseStep, seconds: float) -> None:
-        """Called after each sparse step."""
-
     def refuse(self, reason: str) -> None:
         if (reason, set()) not in self.refusals:
             self.refusals.append((reason, set()))
 
     def why_untuned(self) -> str | None:
         """Why no kernel has run so far, if none has."""
-        if any(graph.tuned and graph.calls for graph in self.graphs) or any(s.kernel for s in self.sparse_steps):
+        if any(graph.tuned and graph.calls for graph in self.graphs):
             return None
-        steps: list[Any] = [*(step for graph in self.graphs for step in graph.steps()), *self.sparse_steps]
+        steps = [step for graph in self.graphs for step in graph.steps()]
         steps.sort(key=lambda step: -step.seconds)
         reasons = [*(why for why, _ in self.refusals), *(g.refusal for g in self.graphs), *(s.reason for s in steps)]
         return next(filter(None, reasons), "torch.compile captured no graph")
@@ -100,7 +89,6 @@ class Backend:
             return False
         self._chose = False
         reasons = [step.in_torch for graph in self.graphs if graph.last_call >= since for step in graph.steps()]
-        reasons += [step.refusal for step in self.sparse_steps if step.last_call >= since]
         if message := mismatches.summary(reasons):
             self._warn_once(message)
         return message is not None

@@ -23,7 +23,6 @@ def operators_of(
     """Those that it has run and those that it may yet, such as a decoding step's. Then its database, threads and
     target."""
     kernels = [step.call.kernel for graph in backend.graphs for step in graph.steps() if step.call]
-    kernels += [step.kernel for step in backend.sparse_steps if step.kernel]
     target = target or ("cuda" if any(kernel.target == "cuda" for kernel in kernels) else target_of(model))
     db, threads = backend.settings.db, thread_count(backend.settings.threads, target)
     if db is None:

@@ -19,8 +19,7 @@ from tilewright.dynamo import backend as backends
 from tilewright.dynamo import twins
 from tilewright.dynamo.backend import Backend
 from tilewright.dynamo.shortcuts import MISSED, CompiledFunction, Shortcuts
-from tilewright.dynamo.sparse import tracing
-from tilewright.dynamo.sparse.serving import SparseModel
+from tilewright.dynamo.sparse.serving import SparseModel, has_sparse, holds_or_makes_sparse
 from tilewright.eager.references import module_in, reachable
 from tilewright.errors import InputError
 from tilewright.graph.lowering.catalog import Settings
@@ -124,14 +123,14 @@ class Forward:
         if self._sparse is None or self._attributes.get("forward") is not self._seen_forward:
             with tracing_lock.lock:  # which also keeps other threads out until this first call has ended
                 self._prepare()
-        sparse = self._always_sparse or tracing.has_sparse((*args, *kwargs.values()))
+        sparse = self._always_sparse or has_sparse((*args, *kwargs.values()))
         return (self._sparse if sparse and self._sparse else self._dense)(args, kwargs)
 
     def _prepare(self) -> None:
         if self._attributes.get("forward") is not self._seen_forward:
             self._follow_forward()
         if self._sparse is None:
-            self._always_sparse = tracing.holds_or_makes_sparse(self.owner, self.function)
+            self._always_sparse = holds_or_makes_sparse(self.owner, self.function)
             self._sparse = SparseModel(self.owner, self.__wrapped__, self.backend, self._dense)
 
     def _dense(self, args: Any, kwargs: Any) -> Any:

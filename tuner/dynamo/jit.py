@@ -16,7 +16,6 @@ from tilewright.graph.fake_tensors import target_of
 from tilewright.graph.lowering.catalog import Settings
 from tilewright.graph.lowering.choices import InTorch, KernelCall
 from tilewright.graph.lowering.operators import step_operator
-from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.serving import loading
 
 
@@ -42,6 +41,3 @@ class Defaults(Backend):
             return KernelCall(self._default(step.at([step.traced_point]), target_of(node)), step.sizes)
 
         return choose
-
-    def sparse_kernel(self, op: SparseOperator) -> Any:
-        return self._default(op)

@@ -18,10 +18,11 @@ from tilewright.graph.fake_tensors import Unsupported
 from tilewright.graph.lowering import sizes
 from tilewright.graph.lowering.assembly import lower
 from tilewright.graph.lowering.catalog import Candidates, Settings
-from tilewright.graph.lowering.choices import InTorch, KernelCall
+from tilewright.graph.lowering.choices import VOLATILE_PATTERN, InTorch, KernelCall
 from tilewright.graph.lowering.sizes import SizeTable
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.graph.pipeline import run_passes
+from tilewright.graph.sparse.steps import SparseStep
 from tilewright.graph.weights.packing import Constants, Packer, packer_of
 from tilewright.runtime import torch_arrays
 from tilewright.runtime.plan.driver import BoundPlan, Driver, StepFailed, UnsupportedSizes
@@ -169,6 +170,8 @@ class ServedGraph:
             driver = planned.driver
             for node, choice, seconds in zip(self._nodes, planned.choices, driver.seconds, strict=True):
                 call, reason = (None, choice) if isinstance(choice, InTorch) else (choice, None)
+                if isinstance(node.target, SparseStep) and node.target.history.is_volatile:
+                    reason = VOLATILE_PATTERN
                 yield ServedStep(node, call, reason, driver.calls, seconds)
 
     @property

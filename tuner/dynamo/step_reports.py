@@ -21,10 +21,6 @@ def steps(model: Any) -> Iterator[tuple[str, str | None, str, int, float]]:
     for step in (step for graph in _graphs_of(model)[0] for step in graph.steps() if step.calls):
         name = str(step.call.kernel.op) if step.call else description(step.node)
         yield name, step.reason, module_of(step.node), step.calls, step.seconds
-    forward = getattr(model, "forward", model)
-    for own in forward.backend.sparse_steps if isinstance(forward, Forward) else ():
-        if own.calls:
-            yield own.text, own.reason, "", own.calls, own.seconds
 
 
 def refusals(model: Any) -> list[str]:

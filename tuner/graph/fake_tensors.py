@@ -133,6 +133,14 @@ def static(extents: Iterable[Extent]) -> bool:
     return all(isinstance(expression(extent), int) for extent in extents)
 
 
+def depends_on_data(result: object) -> bool:
+    """Tell whether a node's fake result is a number that only the data decides, or has such a size."""
+    if isinstance(result, list | tuple):
+        return any(map(depends_on_data, result))
+    is_symbolic = isinstance(result, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+    return is_symbolic and bool(torch_compat.free_unbacked_symbols(result))
+
+
 def same(a: Extent, b: Extent) -> bool:
     """Tell whether two extents are known to be equal in every call."""
     if hint(a) != hint(b):

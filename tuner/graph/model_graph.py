@@ -117,6 +117,12 @@ class ModelGraph:
         return self._positions[name]
 
 
+def append_placeholder(graph: Graph, name: str) -> Node:
+    """Add an input after all others to a graph that is being captured, and return its node."""
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        return graph.placeholder(f"{name}_{len(graph.find_nodes(op='placeholder'))}")
+
+
 def is_step(node: Node) -> bool:
     """Tell whether the node does work on tensors. Views and arithmetic on sizes cost nothing in a plan."""
     if node.op != "call_function" or node.target in (operator.getitem, caches.write):

@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 import torch
 
-from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.graph.facts import value
-from tilewright.graph.fake_tensors import Unsupported
+from tilewright.graph.fake_tensors import Unsupported, depends_on_data
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.graph.passes.canonicalize import canonicalize
 from tilewright.graph.passes.fold_weights import fold_batch_norms, fold_biases, fold_gains
 from tilewright.graph.passes.fuse_epilogues import fuse_epilogues
 from tilewright.graph.passes.fuse_groups import fuse_groups
+from tilewright.graph.passes.fuse_sparse_epilogues import fuse_sparse_epilogues
 from tilewright.graph.passes.match_layers import match_layers
 from tilewright.graph.passes.merge_projections import merge_projections
 from tilewright.graph.passes.name_activations import name_activations
@@ -44,6 +44,7 @@ PASSES: dict[str, GraphPass] = {
         narrow_attention,
         merge_projections,
         fuse_epilogues,
+        fuse_sparse_epilogues,
         narrow_shortcuts,
         spell_out_roundings,
         propagate_layouts,
@@ -91,5 +92,5 @@ def _refuse_data_dependent_shapes(graph: ModelGraph) -> None:
     # Repeated blocks share their fake tensors, so each is looked at once.
     results = {id(result): result for result in map(value, graph.nodes)}
     for result in results.values():
-        if isinstance(result, torch.Tensor | torch.SymInt) and torch_compat.free_unbacked_symbols(result):
+        if isinstance(result, torch.Tensor | torch.SymInt) and depends_on_data(result):
             raise Unsupported("one of its shapes depends on the data")

@@ -13,9 +13,11 @@ from tilewright.graph.fake_tensors import expression, hint, is_dense, is_plain, 
 from tilewright.graph.groups import Group
 from tilewright.graph.layers import ImageLayer, Layer
 from tilewright.graph.model_graph import ModelGraph
+from tilewright.graph.sparse.steps import SparseStep
 from tilewright.ops.aten.tracing import memory_order
 from tilewright.ops.codes import STORAGE_DTYPE
 from tilewright.search_space.arguments import dtype_of
+from tilewright.search_space.operators.sparse import Spmm
 
 
 def description(node: Node) -> str:
@@ -23,6 +25,8 @@ def description(node: Node) -> str:
     target = node.target
     if isinstance(target, Layer):
         return str(target.at(*map(hint, target.sizes(tensor_of(operand(node))))))
+    if isinstance(target, SparseStep):
+        return str(target.op or f"sparse {target.name}")
     if isinstance(target, Group):
         return f"group({target.text})"
     return str(target) if isinstance(target, torch_compat.OperatorBase) else getattr(target, "__name__", str(target))
@@ -74,6 +78,8 @@ class _GraphPrinter:
         if isinstance(target, Layer):
             weights = " | ".join(self._graph.inputs[part.weight.position].name for part in target.parts)
             return f"{_layer_name(target)}({', '.join(arguments)}, weight={weights})"
+        if isinstance(target, SparseStep):
+            return f"{_sparse_name(target)}({', '.join(arguments)})"
         name = f"group[{target.text}]" if isinstance(target, Group) else description(node).removesuffix(".default")
         return f"{name}({', '.join(arguments)})"
 
@@ -102,6 +108,14 @@ class _GraphPrinter:
     def _size(self, extent: int | torch.SymInt) -> str:
         formula = expression(extent)
         return str(formula if isinstance(formula, int) else formula.xreplace(self._short_symbols))
+
+
+def _sparse_name(step: SparseStep) -> str:
+    """Name a sparse step's family and what was fused into it, as in "spmm[bias,relu]", or else its function."""
+    if step.op is None:
+        return f"sparse.{step.name}"
+    fused = [*(["bias"] if step.op.bias else []), *step.op.steps] if isinstance(step.op, Spmm) else []
+    return f"{step.op.family}[{','.join(fused)}]" if fused else step.op.family
 
 
 def _layer_name(layer: Layer) -> str:

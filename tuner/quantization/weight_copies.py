@@ -62,14 +62,15 @@ class _ReadOnlyTensor(torch.Tensor):
         cls, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         # The base class calls a function with this hook turned off.
-        call = torch.Tensor.__torch_function__
+        call: Callable[..., Any] = torch.Tensor.__torch_function__
         return call(_call_without_writing, (), (function, args, kwargs or {}))
 
     def __deepcopy__(self, memo: object) -> torch.Tensor:
         return self.clone()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return self.as_subclass(torch.Tensor).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        plain: object = self.as_subclass(torch.Tensor)
+        return plain.__reduce_ex__(protocol)
 
 
 def _call_without_writing(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

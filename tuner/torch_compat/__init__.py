@@ -112,8 +112,6 @@ _ATEN_OPERATORS = (
     "_safe_softmax",
     "_scaled_dot_product_flash_attention_for_cpu",
     "_softmax",
-    "_sparse_addmm",
-    "_sparse_mm",
     "_sparse_sum",
     "_to_copy",
     "_unsafe_index",

@@ -1,4 +1,4 @@
-"""The variables outside a model that its code can read. `torch.export` makes constants of them, and has no guards."""
+"""Watches the variables outside a model that its code can read. A trace makes constants of them, and has no guards."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from tilewright import torch_compat
 from tilewright.capture.model_call import PLAIN
 from tilewright.capture.model_state import Container, Contents
 
-# Their own variables are no settings of a model.
+# The variables of these packages are not settings of a model.
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "scipy", "tilewright", "torch"}
-# Attributes that Python and torch read for code that does not name them.
+# Python and torch read these attributes for code that does not name them.
 _IMPLICIT_ATTRIBUTES = {
     *("__call__", "__getattr__", "__getitem__", "__iter__", "forward", "training"),
     *(torch_compat.PARAMETERS, torch_compat.BUFFERS, torch_compat.CHILDREN),
@@ -36,6 +36,7 @@ class _Variable:
     write: Callable[[object], None]
 
     def changed(self) -> bool:
+        """Tell whether the variable holds another object, unless that is an equal plain value."""
         now = self.read()
         if now is self.value:
             return False
@@ -93,7 +94,7 @@ class Surroundings:
                 (inside if in_model else outside).extend(self._held_by(item, watch=not in_model))
 
     def _read_by(self, function: types.FunctionType) -> Iterator[object]:
-        """Watch and yield what a function takes from around it. A library's may be a decorator around the user's."""
+        """Watch and yield what a function takes from around it. A library's function may wrap one of the user's."""
         is_users = not _is_library(function.__globals__.get("__name__"))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it is not assigned yet
@@ -119,6 +120,7 @@ class Surroundings:
                 yield read()
 
     def _held_by(self, item: object, watch: bool) -> Iterator[object]:
+        """Yield what an object holds, and watch those places unless a `ModelCall` does."""
         if isinstance(item, dict | list | tuple):
             if watch and not isinstance(item, tuple):
                 self._containers.append(item)
@@ -131,9 +133,9 @@ class Surroundings:
             yield item.fget
         elif isinstance(item, functools.partial):
             yield from (item.func, item.args, item.keywords)
-        elif isinstance(own := getattr(item, "__dict__", None), dict):
-            for name in self._attributes & own.keys():
-                yield self._watch_entry(own, name) if watch else own[name]
+        elif isinstance(namespace := getattr(item, "__dict__", None), dict):
+            for name in self._attributes & namespace.keys():
+                yield self._watch_entry(namespace, name) if watch else namespace[name]
 
     def _watch_entry(self, namespace: dict[str, object], name: str) -> object:
         read, write = functools.partial(namespace.get, name), functools.partial(namespace.__setitem__, name)

@@ -18,6 +18,7 @@ from tilewright.graph.lowering.arena_slots import has_aligned_offset, lay_out_ar
 from tilewright.graph.lowering.choices import KernelCall
 from tilewright.graph.lowering.sizes import SizeTable
 from tilewright.graph.model_graph import ModelGraph, results_of
+from tilewright.graph.sparse.steps import SparseStep
 from tilewright.ops.aten import caches
 from tilewright.runtime.code import Code
 from tilewright.runtime.gpu import CudaDevice
@@ -68,6 +69,8 @@ class LoweredGraph:
         return Driver(self.plan, kernels, [self._function(node, waits) for node in self.operators])
 
     def _function(self, node: Node, waits: bool) -> python_steps.StepFunction:
+        if call := self.calls.get(node):
+            return python_steps.sparse_launch(node, call.kernel)
         function = python_steps.in_torch(node, self.graph.module)
         return python_steps.waiting_for_gpu(function) if waits and gpu_of(node) else function
 
@@ -95,7 +98,9 @@ class _PlanWriter:
         self._embed_weights = embed_weights
         self._table = SizeTable(graph)
         self._timers = {node: timer for timer, node in enumerate(graph.steps)}
-        self._calls = {node: calls[node] for node in self._timers if node in calls}
+        self._all_calls = {node: calls[node] for node in self._timers if node in calls}
+        # The driver launches these. A sparse step's kernel is launched from Python, as an operator step.
+        self._calls = {node: call for node, call in self._all_calls.items() if not isinstance(node.target, SparseStep)}
         self._cpu_calls = {node: call for node, call in self._calls.items() if call.kernel.target == "cpu"}
         self._kernel_results = {result for node in self._calls for result in results_of(node)}
         self._arena = lay_out_arena(self._calls, self._table)
@@ -141,7 +146,7 @@ class _PlanWriter:
         plan = Plan(self._table.sizes(), self._steps, outputs, self._arena.size, self._object_count, len(self._timers))
         return LoweredGraph(
             graph=self._graph,
-            calls=self._calls,
+            calls=self._all_calls,
             plan=plan,
             steps=list(self._timers),
             kernels=[code for code, _ in self._kernels],

@@ -22,7 +22,8 @@ from tilewright.graph.layers import Layer
 from tilewright.graph.lowering import mismatches, signatures
 from tilewright.graph.lowering.choices import NO_KERNEL, Cause, InTorch, KernelCall
 from tilewright.graph.lowering.mismatches import OperatorFields
-from tilewright.graph.sparse_layers import SparseLayer
+from tilewright.graph.sparse.layers import SparseLayer
+from tilewright.graph.sparse.steps import SparseStep, sparse_operator_of
 from tilewright.measure.pool import thread_count
 from tilewright.migrations.group_keys import StoredGroup, stored_group
 from tilewright.ops import registry
@@ -147,7 +148,7 @@ class Catalog:
 
     def call_for(self, node: Node) -> Candidates | InTorch:
         """Return what can serve the step, or the reason why torch runs it."""
-        if not isinstance(node.target, Layer | Group):
+        if not isinstance(node.target, Layer | Group) and sparse_operator_of(node) is None:
             return NO_KERNEL
         options = self.options(node)
         if not options:
@@ -164,6 +165,8 @@ class Catalog:
         target = node.target
         if isinstance(target, Group):
             return self._group_options(node, target)
+        if sparse_op := sparse_operator_of(node):
+            return [TunedOption(op, sparse_op.sizes) for op in self._sparse_operators(sparse_op)]
         if not isinstance(target, Layer):
             return []
         sizes = target.sizes(tensor_of(node.all_input_nodes[0]))
@@ -176,17 +179,6 @@ class Catalog:
                 free_sizes = [size for tuned, size in pairs if isinstance(tuned, Dynamic)]
                 options.append(TunedOption(op, free_sizes or op.sizes))
         return options
-
-    def sparse_kernel(self, op: SparseOperator) -> Kernel | InTorch:
-        """Return the kernel of the tuned sparse operator that is nearest to `op`, or the reason why torch runs it."""
-        similar = self._sparse_operators(op)
-        if not similar:
-            return self._sparse_mismatch(op) or self._nothing_tuned()
-        size = op.sizes[0]
-        kernel = self._load(min(similar, key=lambda tuned: preference(tuned, (), size)))
-        if isinstance(kernel, InTorch):
-            return kernel
-        return _if_torch_wins(kernel, size) or kernel
 
     def _sparse_operators(self, op: SparseOperator) -> list[SparseOperator]:
         """List the operators that were tuned on a similar matrix, at any sizes if `op` leaves its size to run time."""
@@ -224,7 +216,7 @@ class Catalog:
     def _mismatch(self, node: Node) -> InTorch | None:
         """Say how a layer or a group with no options differs from what was tuned, if anything similar was."""
         target = node.target
-        if isinstance(target, SparseLayer):
+        if isinstance(target, SparseLayer | SparseStep) and target.op:
             return self._sparse_mismatch(target.op)
         if isinstance(target, Layer):
             # An operator that was tuned outside a model may be for fixed sizes.

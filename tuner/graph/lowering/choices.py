@@ -36,3 +36,4 @@ class InTorch:
 
 
 NO_KERNEL = InTorch("Tilewright has no kernel for this operator here")
+VOLATILE_PATTERN = InTorch("its pattern changes with every call, and packing it would cost more than the kernel saves")

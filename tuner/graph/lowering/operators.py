@@ -15,6 +15,7 @@ from tilewright.graph.layers import Layer
 from tilewright.graph.lowering import signatures
 from tilewright.graph.lowering.choices import NO_KERNEL, InTorch
 from tilewright.graph.lowering.signatures import SizePoint
+from tilewright.graph.sparse.steps import sparse_operator_of, with_sizes
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.group_signature import GroupSignature
 from tilewright.search_space.operators.programs import Grouped
@@ -51,6 +52,9 @@ def step_operator(node: Node) -> StepOperator | InTorch:
     if isinstance(target, Layer):
         sizes = target.sizes(tensor_of(node.all_input_nodes[0]))
         return StepOperator((target.op, target.size_fields), sizes, target.tuned_at)
+    if op := sparse_operator_of(node):
+        key = with_sizes(op, 1), ("n",)  # A product is the same operator as its layer would be.
+        return StepOperator(key, op.sizes, lambda points: with_sizes(op, *sorted({size for (size,) in points})))
     if not isinstance(target, Group):
         return NO_KERNEL
     refusal = NO_KERNEL

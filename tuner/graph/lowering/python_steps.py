@@ -7,12 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from tilewright.graph.facts import tensor_of
 from tilewright.graph.fake_tensors import call_with
 from tilewright.graph.layers import Layer
+from tilewright.graph.sparse.steps import Runner, SparseStep
 from tilewright.runtime import dlpack, gpu
+from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.sparse_kernel import SparseKernel
 
 StepFunction = Callable[..., Any]
 
@@ -31,6 +34,18 @@ def in_torch(node: Node, module: GraphModule) -> StepFunction:
 
     def call(*operands: object) -> object:
         return call_with(node, dict(zip(sources, operands, strict=True)).__getitem__)
+
+    return call
+
+
+def sparse_launch(node: Node, kernel: Kernel) -> StepFunction:
+    """Return the function that runs a sparse step on its kernel. It takes the same operands as `in_torch`'s."""
+    assert isinstance(node.target, SparseStep) and isinstance(kernel, SparseKernel)
+    runner, sources = Runner(node.target, kernel), node.all_input_nodes
+
+    def call(*operands: Any) -> object:
+        value_of = dict(zip(sources, operands, strict=True)).__getitem__
+        return runner(*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))
 
     return call
 

@@ -40,13 +40,14 @@ def fuse_epilogues(graph: ModelGraph, knobs: GraphKnobs) -> None:
 
 
 def _with_activation(layer: Layer, result: Node, user: Node) -> Absorbed | None:
-    step = _activation_name(user)
+    step = activation_name(user)
     if step is None or not _can_append(layer, step):
         return None
     return Absorbed(_with_step(layer, step))
 
 
-def _activation_name(node: Node) -> str | None:
+def activation_name(node: Node) -> str | None:
+    """Return the step of an epilogue that computes the same as the node, if it is such an activation."""
     if node.target in _CLAMPS and node.args[1:] == (0, 6):
         return "relu6"
     if node.target is aten.gelu.default and node.kwargs.get("approximate") == "tanh":

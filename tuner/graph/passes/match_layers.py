@@ -12,13 +12,14 @@ import torch
 from torch.fx import Node
 
 from tilewright import ops
-from tilewright.graph import fake_tensors, int8_operators, sparse_layers
+from tilewright.graph import fake_tensors, int8_operators
 from tilewright.graph.facts import tensor_of, value
 from tilewright.graph.fake_tensors import aten, erase_unused, inserted, is_plain, operand, operands_of, replace, same
 from tilewright.graph.int8_layers import CalibratedConvolution, CalibratedLinear, CalibratedPart
 from tilewright.graph.layers import Convolution, Layer, LayerPart, LinearLayer, WeightView
 from tilewright.graph.low_bit import layers as low_bit_layers
 from tilewright.graph.model_graph import ModelGraph
+from tilewright.graph.sparse import layers as sparse_layers
 from tilewright.search_space.arguments import dtype_of
 from tilewright.search_space.graph_knobs import GraphKnobs
 from tilewright.search_space.ir.expressions import CODES

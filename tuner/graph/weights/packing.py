@@ -20,6 +20,7 @@ from tilewright.graph.lowering.assembly import LoweredGraph
 from tilewright.graph.weights import eviction
 from tilewright.graph.weights.changes import FixedStamp, Stamp
 from tilewright.ops.packing import memory
+from tilewright.ops.sparse.matrix import Matrix
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.plan.driver import ConstantExtent, ConstantTable
 
@@ -50,12 +51,12 @@ class Packer:
         self._known: dict[tuple[int, ...], Constants] = {}
 
     def weights(self, arguments: Arguments) -> list[torch.Tensor]:
-        """List the inputs that the constants are made from."""
-        return list(map(arguments.__getitem__, self._places))
+        """List the tensors that the constants are made from. A sparse `Matrix` never changes, and needs no stamp."""
+        return [weight for weight in map(arguments.__getitem__, self._places) if isinstance(weight, torch.Tensor)]
 
     def constants(self, arguments: Arguments) -> Constants:
         tensors = self.weights(arguments)
-        found = self._known.get(identity := tuple(map(id, tensors)))
+        found = self._known.get(identity := tuple(map(id, map(arguments.__getitem__, self._places))))
         if found is not None and found.stamp.is_current(tensors):
             return found
         with _lock, torch.no_grad(), torch.device("cpu"):
@@ -64,7 +65,7 @@ class Packer:
 
     def _packed(self, arguments: Arguments, tensors: list[torch.Tensor], identity: tuple[int, ...]) -> Constants:
         known, packed = self._known, list[torch.Tensor]()
-        kept: list[Any] = [weakref.ref(tensor, lambda _: known.pop(identity, None)) for tensor in tensors]
+        kept: list[Any] = [weakref.ref(arguments[place], lambda _: known.pop(identity, None)) for place in self._places]
         if self._release:
             # A weight is in memory twice while it is packed. The largest go first, while the rest are still on disk.
             by_size = sorted(self._layers, key=lambda each: -each[1].op.constants[0].bytes_at(0))
@@ -87,6 +88,8 @@ class Packer:
         tensors = [arguments[source.position] for source in layer.weight_sources]
 
         def key() -> Any:
+            if isinstance(tensors[0], Matrix):
+                return tuple(kernel.code.layouts.items()), layer.variant, weakref.ref(tensors[0])
             views = tuple(
                 source.view or (tensor.shape, tensor.stride())
                 for source, tensor in zip(layer.weight_sources, tensors, strict=True)
@@ -94,7 +97,6 @@ class Packer:
             return (
                 device and (device, layer.op.arithmetic),
                 tuple(kernel.code.layouts.items()),
-                getattr(layer.op, "flipped", None),
                 views,
                 layer.variant,
                 *map(id, tensors),

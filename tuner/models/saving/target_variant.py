@@ -24,6 +24,7 @@ from tilewright.graph.weights.packing import Constants, packer_of
 from tilewright.models.saving.draft import Draft
 from tilewright.models.saving.kernels import Kernels, SavedKernel
 from tilewright.ops.aten import graphs
+from tilewright.ops.sparse.matrix import Matrix
 from tilewright.runtime import cache
 from tilewright.runtime.plan.sizes import SizeProgramData, SizeRead
 from tilewright.runtime.saved.description import GraphData, StepReport, TargetData
@@ -73,8 +74,10 @@ class TargetVariant:
 
         weights = [_outside_inference_mode(tensor) for tensor in captured.constants]
         self._packed = packer_of(lowered, release=False).constants([*(None for _ in tensor_names), *weights])
-        embedded = (weights[position - len(tensor_names)] for position in lowered.embedded)
-        constants = self._draft.constants((*self._packed.tensors, *embedded))
+        embedded = [weights[position - len(tensor_names)] for position in lowered.embedded]
+        constants = self._draft.constants(
+            (*self._packed.tensors, *(x for x in embedded if isinstance(x, torch.Tensor)))
+        )
 
         for node, kernel in kernels.items():
             if kernel.default and layer_of(node):
@@ -110,9 +113,11 @@ def _index_in(table: list[_Item], item: _Item) -> int:
     return table.index(item)
 
 
-def _outside_inference_mode(tensor: torch.Tensor) -> torch.Tensor:
+def _outside_inference_mode(tensor: torch.Tensor | Matrix) -> torch.Tensor | Matrix:
     """Return the tensor, or a copy if it was made under `inference_mode`. Packing needs a version counter."""
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor) if tensor.is_inference() else tensor
+    if isinstance(tensor, Matrix) or not tensor.is_inference():
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def _output_dtype(output: object) -> str:

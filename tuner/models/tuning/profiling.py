@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -17,12 +16,11 @@ from tilewright import torch_compat
 from tilewright.capture.ahead_of_time import Captured
 from tilewright.dynamo.backend import Backend
 from tilewright.dynamo.served import Choose, ServedGraph
-from tilewright.dynamo.sparse.steps import SparseStep
 from tilewright.errors import InputError
 from tilewright.graph.facts import InputKind, module_of
 from tilewright.graph.fake_tensors import Extent, hint, target_of
 from tilewright.graph.lowering.catalog import Catalog, Settings
-from tilewright.graph.lowering.choices import NO_KERNEL, InTorch
+from tilewright.graph.lowering.choices import InTorch
 from tilewright.graph.lowering.mismatches import OperatorFields
 from tilewright.graph.lowering.operators import step_operator
 from tilewright.graph.lowering.signatures import SizePoint
@@ -31,8 +29,6 @@ from tilewright.graph.printing import description
 from tilewright.models.saving.kernels import usable_options
 from tilewright.runtime.plan.sizes import SizeEvaluator
 from tilewright.search_space.operators.base import Operator
-from tilewright.search_space.operators.sparse import SparseOperator
-from tilewright.search_space.specs import Dynamic
 
 _MOST_SIZES = 4
 # Sizes nearer than this factor share one tuning.
@@ -146,23 +142,6 @@ class Profiler(Backend):
 
     def chooser(self) -> Choose:
         return lambda _: _PROFILED
-
-    def sparse_kernel(self, op: SparseOperator) -> InTorch:
-        return _PROFILED
-
-    def observe(self, step: SparseStep, seconds: float) -> None:
-        if not self.weight:
-            return
-        op: Any = step.op
-
-        def at(points: Sequence[SizePoint]) -> Any:
-            return dataclasses.replace(op, n=Dynamic(*(size for (size,) in points))) if op.dynamic else op
-
-        new = Site(step.text, at) if op else Site(step.text, None, NO_KERNEL.reason)
-        site = self.sites.setdefault(at([(1,)]) if op else step.text, new)
-        site.modules[f"{step.__name__}_{self.sparse_steps.index(step)}"] = None
-        site.seconds += seconds
-        site.calls[op.sizes if op else ()] += 1
 
     def why_untuned(self) -> None:
         return None
