@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from tilewright.cli import generating, models, packs, records
+from tilewright.cli import generating, graph, models, packs, records
 from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Ray, Target, Threads, Weights, Where, grouped
 from tilewright.errors import Error, InputError
 from tilewright.records import output, text
@@ -59,6 +59,7 @@ def tune(
 
 app.command("tune-model")(models.tune_model)
 app.command()(models.build)
+app.command()(graph.graph)
 app.command("bench-model")(models.bench_model)
 app.command()(generating.generate)
 app.command()(packs.measure)

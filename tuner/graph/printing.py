@@ -17,7 +17,10 @@ from tilewright.graph.sparse.steps import SparseStep
 from tilewright.ops.aten.tracing import memory_order
 from tilewright.ops.codes import STORAGE_DTYPE
 from tilewright.search_space.arguments import dtype_of
-from tilewright.search_space.operators.sparse import Spmm
+from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.operators.epilogue import WithEpilogue
+
+_LONGEST_TUPLE = 3  # A longer tuple of equal types is spelled by their count.
 
 
 def description(node: Node) -> str:
@@ -30,6 +33,29 @@ def description(node: Node) -> str:
     if isinstance(target, Group):
         return f"group({target.text})"
     return str(target) if isinstance(target, torch_compat.OperatorBase) else getattr(target, "__name__", str(target))
+
+
+def operator_name(node: Node) -> str:
+    """Name a node's operator and what was fused into it, as in "conv2d[bias,batch_norm,relu]" or "group[mul,add]"."""
+    target = node.target
+    if isinstance(target, Group):
+        return f"group[{target.text}]"
+    if isinstance(target, SparseStep):
+        if target.op is None:
+            return f"sparse.{target.name}"
+        op: Operator = target.op
+    elif isinstance(target, Layer):
+        op = target.op
+    else:
+        return description(node).removesuffix(".default")
+    fused = []
+    if isinstance(op, WithEpilogue):
+        if op.bias:
+            fused.append("bias")
+        if isinstance(target, ImageLayer) and target.norm:
+            fused.append("batch_norm")
+        fused += op.steps
+    return f"{op.family}[{','.join(fused)}]" if fused else op.family
 
 
 def graph_lines(graph: ModelGraph) -> list[str]:
@@ -77,11 +103,8 @@ class _GraphPrinter:
         arguments += [f"{name}={self._argument(argument)}" for name, argument in node.kwargs.items()]
         if isinstance(target, Layer):
             weights = " | ".join(self._graph.inputs[part.weight.position].name for part in target.parts)
-            return f"{_layer_name(target)}({', '.join(arguments)}, weight={weights})"
-        if isinstance(target, SparseStep):
-            return f"{_sparse_name(target)}({', '.join(arguments)})"
-        name = f"group[{target.text}]" if isinstance(target, Group) else description(node).removesuffix(".default")
-        return f"{name}({', '.join(arguments)})"
+            arguments.append(f"weight={weights}")
+        return f"{operator_name(node)}({', '.join(arguments)})"
 
     def _argument(self, argument: object) -> str:
         if isinstance(argument, Node):
@@ -95,7 +118,10 @@ class _GraphPrinter:
     def _type(self, result: object) -> str:
         """Spell a dtype and a shape. A tensor that is not row-major also gets the order of its axes, or "strided"."""
         if isinstance(result, list | tuple):
-            return f"({', '.join(map(self._type, result))})"
+            items = list(map(self._type, result))
+            if len(items) > _LONGEST_TUPLE and len(set(items)) == 1:
+                return f"({len(items)} of {items[0]})"
+            return f"({', '.join(items)})"
         if not isinstance(result, torch.Tensor):
             return str(result)
         dtype = "codes" if result.dtype == STORAGE_DTYPE else dtype_of(result.dtype)
@@ -108,20 +134,3 @@ class _GraphPrinter:
     def _size(self, extent: int | torch.SymInt) -> str:
         formula = expression(extent)
         return str(formula if isinstance(formula, int) else formula.xreplace(self._short_symbols))
-
-
-def _sparse_name(step: SparseStep) -> str:
-    """Name a sparse step's family and what was fused into it, as in "spmm[bias,relu]", or else its function."""
-    if step.op is None:
-        return f"sparse.{step.name}"
-    fused = [*(["bias"] if step.op.bias else []), *step.op.steps] if isinstance(step.op, Spmm) else []
-    return f"{step.op.family}[{','.join(fused)}]" if fused else step.op.family
-
-
-def _layer_name(layer: Layer) -> str:
-    """Name a layer's family and what was fused into it, as in "conv2d[bias,batch_norm,relu]"."""
-    fused = ["bias"] if layer.has_bias else []
-    if isinstance(layer, ImageLayer) and layer.norm:
-        fused.append("batch_norm")
-    fused += layer.epilogue
-    return f"{layer.op.family}[{','.join(fused)}]" if fused else layer.op.family

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import torch
 from torch.fx import Node
 
@@ -27,7 +29,7 @@ def propagate_layouts(graph: ModelGraph, knobs: GraphKnobs) -> None:
         for source in node.all_input_nodes
     }
     changed: set[Node] = set()
-    results: dict[str, object] = {}  # Repeated blocks make the same calls, and a call on symbolic sizes is slow.
+    results: dict[Hashable, object] = {}  # Repeated blocks make the same calls, and a call on symbolic sizes is slow.
     for node in graph.nodes:
         in_eager, is_merged_slice = value(node), facts(node).is_merged_slice
         if layer := layer_of(node):
@@ -61,11 +63,13 @@ def _lay_out_layer(node: Node, layer: Layer) -> None:
         set_value(node, dense_like(result, order))
 
 
-def _evaluate_again(node: Node, results: dict[str, object]) -> None:
+def _evaluate_again(node: Node, results: dict[Hashable, object]) -> None:
     """Update the node's fake result after its operands' strides have changed. `results` remembers earlier calls."""
     if is_size(node):  # A number that the model computes, even from a stride, stays what it is in eager.
         return
-    call = repr((node.target, torch.fx.node.map_arg((node.args, node.kwargs), lambda source: _layout(value(source)))))
+    sources = node.all_input_nodes
+    arguments = repr(torch.fx.node.map_arg((node.args, node.kwargs), lambda source: f"operand {sources.index(source)}"))
+    call = node.target, arguments, *(_layout(value(source)) for source in sources)
     try:
         if call not in results:
             results[call] = evaluated(node)
@@ -79,8 +83,11 @@ def _evaluate_again(node: Node, results: dict[str, object]) -> None:
         set_value(node, evaluated(node))
 
 
-def _layout(item: object) -> str:
-    """Describe all that an operator's fake result can depend on in one of its operands."""
+def _layout(item: object) -> Hashable:
+    """Return all that an operator's fake result can depend on in one of its operands."""
     if isinstance(item, torch.Tensor):
-        return repr((item.dtype, item.device, item.shape, item.stride(), item.storage_offset()))
-    return repr(list(map(_layout, item)) if isinstance(item, list | tuple) else item)
+        extents = (*item.shape, *item.stride(), item.storage_offset())
+        return item.dtype, item.device, *map(fake_tensors.expression, extents)
+    if isinstance(item, list | tuple):
+        return tuple(map(_layout, item))
+    return fake_tensors.expression(item) if isinstance(item, torch.SymInt) else repr(item)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
-from tilewright.graph.facts import facts, set_facts, set_value, value
+from tilewright.graph.facts import facts, module_of, set_facts, set_module, set_value, value
 from tilewright.graph.fake_tensors import copied, dense_like, evaluated, is_dense, is_plain, is_view, operands_of
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.ops.aten import caches
@@ -27,7 +27,7 @@ def write_caches(graph: ModelGraph, knobs: GraphKnobs) -> None:
             continue
         laid_out = copied(tokens, node, dense_like(new, caches.TOKENS_FIRST))
         with graph.fx.inserting_before(node):
-            graph.fx.call_function(caches.write, (window, laid_out))
+            set_module(graph.fx.call_function(caches.write, (window, laid_out)), module_of(node))
         set_facts(window, dataclasses.replace(facts(window), memory_order=caches.TOKENS_FIRST))
         readers = list(node.users)
         node.replace_all_uses_with(window)
