@@ -24,3 +24,14 @@ KERNEL(look_up) {
   }
   return 0;
 }
+
+/* Follows a GPU kernel's convention: it asks for its scratch memory, and gives the cause of a failure. Its result is
+ * the input plus the stream's handle. */
+KERNEL(add_stream) {
+  if (arguments[0].value > 100) return *result = (Argument){8, 0, (intptr_t) "too many blocks"}, -1;
+  int64_t scratch_bytes = 4 * arguments[0].value;
+  if (count < 4 || TENSOR(2)->shape[0] < scratch_bytes) return *result = (Argument){1, 0, scratch_bytes}, 0;
+  EACH_ELEMENT TENSOR(2)->data[i] = AT(0) + (intptr_t)stream;
+  EACH_ELEMENT AT(1) = TENSOR(2)->data[i];
+  return *result = (Argument){1, 0, 0}, 0;
+}

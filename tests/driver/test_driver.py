@@ -118,6 +118,19 @@ def test_a_raised_flag_names_its_step_and_spoils_no_later_call(launcher, address
     assert bound.run([np.array([3, 48], np.int32)])[0].tolist() == [104, 149] and driver.calls == 1
 
 
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_gpu_supplies_its_stream_and_scratch_memory(address, monkeypatch, waits):
+    streams, finished = iter([7, 20, 0]), []
+    monkeypatch.setattr(gpu, "current_stream", lambda _: next(streams))
+    monkeypatch.setattr(gpu, "finish", lambda: finished.append(True))
+    kernel = KernelCode([(1, address("add_stream"))], gpu.CudaDevice(torch.device("cpu"), waits))
+    bound, x = Driver(two_steps(), [kernel, kernel], []).bind(CONSTANTS, torch_arrays), torch.arange(3).int()
+    assert [bound.run([x])[0].tolist() for _ in range(2)] == [[14, 15, 16], [40, 41, 42]]
+    assert len(finished) == (4 if waits else 0)
+    with pytest.raises(tw.Error, match="could not be launched: too many blocks"):
+        bound.run([torch.arange(101).int()])
+
+
 def test_a_lack_of_memory_is_our_error_and_the_arena_comes_back(launcher, address, adding):
     adding.bind(CONSTANTS, numpy_arrays).run([np.zeros(3, np.int32)])
     spare = arena.spare_block[0]
