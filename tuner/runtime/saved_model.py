@@ -19,7 +19,7 @@ from tilewright.runtime.generation.cache import CacheOwner
 from tilewright.runtime.generation.decoder import Decoder
 from tilewright.runtime.saved import folder as folders
 from tilewright.runtime.saved import weights
-from tilewright.runtime.saved.description import FORWARD, GraphData, ModelDescription, TargetData, graphs_of
+from tilewright.runtime.saved.description import FORWARD, STEP, GraphData, ModelDescription, TargetData, graphs_of
 from tilewright.runtime.saved.direct_call import DirectCall
 from tilewright.runtime.saved.entry_points import EntryPoint
 from tilewright.runtime.saved.graph import SavedGraph, import_torch
@@ -162,12 +162,11 @@ class SavedModel:
         description = self._description
         if description["generation"] is None:
             raise InputError(f"{self.name} was saved without generate: {description['omitted']['generate']}")
-        return Decoder(
-            description["generation"],
-            CacheOwner(description["weights"], digests.of_json(self._target)),
-            self.entry_points,
-            description["state"],
-        )
+        # One graph of `step` shows all that the model computes, and all graphs would take several milliseconds.
+        target = self._target
+        computation = digests.of_json([target["kernels"], target["constants"], target["graphs"][STEP][0]])
+        owner = CacheOwner(description["weights"], computation)
+        return Decoder(description["generation"], owner, self.entry_points, description["state"])
 
     def generate(self, input_ids: object = None, attention_mask: object = None, **options: object) -> Any:
         """Return the prompt and its continuation, as transformers' `generate` does.

@@ -21,12 +21,12 @@ class CacheOwner(NamedTuple):
 
     Attributes:
         weights: The name of the model's file of weights, which holds their digest.
-        graphs: A digest of the graphs, or None if the cache does not record it. Models with equal weights compute
-            other keys if they differ in a setting, such as a norm's epsilon.
+        computation: A digest of a step's kernels and plan, or None if the cache does not record it. Models with equal
+            weights compute other keys if they differ in a setting, such as a norm's epsilon.
     """
 
     weights: str
-    graphs: str | None
+    computation: str | None
 
 
 class _PickledCache(TypedDict):
@@ -89,7 +89,7 @@ class Cache:
             self._refuse_if_in_use()
             state = self.state.fork()
             return _PickledCache(
-                owner=(self.owner.weights, self.owner.graphs),
+                owner=(self.owner.weights, self.owner.computation),
                 declarations=dict(state.declarations),
                 tensors=state.tensors,
                 capacity=state.capacity,

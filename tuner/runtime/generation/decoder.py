@@ -47,7 +47,7 @@ class Decoder:
 
     def owns(self, cache: Cache) -> bool:
         """Tell whether this model computed the cache."""
-        is_ours = cache.owner in (self._owner, self._owner._replace(graphs=None))
+        is_ours = cache.owner in (self._owner, self._owner._replace(computation=None))
         return is_ours and cache.state.declarations == self.declarations
 
     def logits(self, ids: Array, mask: Array, cache: Cache, first: int) -> Iterator[Array]:

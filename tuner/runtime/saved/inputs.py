@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
-from tilewright import torch_compat
 from tilewright.errors import Error, InputError
 from tilewright.runtime.saved import structures
 from tilewright.runtime.saved.numpy_arrays import Array
@@ -109,6 +108,8 @@ def as_numpy(inputs: Sequence[Input], arguments: Sequence[object]) -> list[Tenso
 def as_torch(inputs: Sequence[Input], arguments: Sequence[object]) -> list[Tensor]:
     """Return the arguments as checked and contiguous torch tensors."""
     import torch
+
+    from tilewright import torch_compat  # serving NumPy arrays starts sooner without it
 
     if torch_compat.is_recording():  # it would record the results' allocation, and replay garbage
         raise Error("a saved model cannot be traced or run on fake tensors; call it outside the traced code")
