@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 
 class Spacing(enum.Enum):
-    """Which strides a kernel accepts for an operand. The value is the mark that stands for it in a record's key."""
+    """Says which strides a kernel accepts for an operand. The value is the spacing's mark in a record's key."""
 
     DENSE = ""  # the operand has no gaps
     STRIDED = "+"  # the innermost stride is 1, and the others are free
@@ -17,7 +17,7 @@ class Spacing(enum.Enum):
 
 @dataclass(frozen=True)
 class OperandSignature:
-    """One input of a group's kernel.
+    """Describes one input of a group's kernel.
 
     Attributes:
         dtype: The name of the operand's dtype.

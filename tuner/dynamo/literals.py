@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from tilewright import torch_compat
 from tilewright.graph import fake_tensors
+from tilewright.graph.editing import call_with
 from tilewright.graph.facts import GraphInput, InputKind, set_value, tensor_of, value
 from tilewright.graph.groups import Group
 from tilewright.graph.model_graph import ModelGraph
@@ -58,7 +59,7 @@ def _computed(graph: ModelGraph) -> dict[Node, object]:
     known: dict[Node, object] = {}
     for node in graph.nodes:
         if node not in must_be_new and all(source in known for source in node.all_input_nodes) and _can_keep(node):
-            known[node] = fake_tensors.call_with(node, known.__getitem__)
+            known[node] = call_with(node, known.__getitem__)
     return known
 
 

@@ -232,7 +232,7 @@ class _Varying:
 
     def __init__(self, candidates: Candidates, table: SizeTable) -> None:
         self._candidates = candidates
-        self._places = [table.place(table.product(sizes)) for _, sizes in candidates.options]
+        self._places = [table.index_of(table.product(sizes)) for _, sizes in candidates.options]
 
     def at(self, numbers: Sequence[int]) -> KernelCall | InTorch:
         return self._candidates.at([numbers[place] for place in self._places])

@@ -1,4 +1,4 @@
-"""What is known about a graph's node beside its operator and its arguments. Only this file reads `node.meta`."""
+"""Holds what is known about a node beside its operator and its arguments. Only this file reads its `node.meta`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LOCAL_MODULE = re.compile(r"L\['\w+'\](?:\[\d+\])?(?P<path>.*)")
 
 
 class InputKind(enum.Enum):
-    """Where an input of a graph comes from."""
+    """Says where an input of a graph comes from."""
 
     CALL = "call"  # the caller passes it
     WEIGHT = "weight"  # the model holds it, and a kernel may pack it
@@ -38,7 +38,7 @@ class GraphInput:
 
 @dataclass(frozen=True)
 class NodeFacts:
-    """What capture and the passes record on a node. It is frozen, so copies of a node can share it.
+    """Holds what capture and the passes record on a node. It is frozen, so copies of the node can share it.
 
     Attributes:
         module: The path of the innermost module that the node came from, such as "encoder.layer.0". It is empty for

@@ -32,7 +32,7 @@ class CodeScaling:
 
 @dataclass(frozen=True, kw_only=True)
 class CalibratedPart(LayerPart):
-    """One int8 layer of the model. Each channel of its result is (sum · scale + bias) · gains.
+    """Holds the weights of an int8 layer of the model. Each channel of its result is (sum · scale + bias) · gains.
 
     Attributes:
         scale: The vector that turns the integer sums into values.

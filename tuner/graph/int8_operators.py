@@ -1,5 +1,7 @@
-"""The torch operators that a calibrated model is made of. Graph passes turn them into kernels, and here they run in
-float32."""
+"""Defines the four torch operators that a calibrated model is made of.
+
+The graph's passes turn them into kernels. The implementations here serve eager mode, and compute in float32.
+"""
 
 from __future__ import annotations
 
@@ -15,35 +17,41 @@ from tilewright.errors import InputError
 @torch.library.custom_op("tilewright::quantize", mutates_args=())
 def _quantize(x: Tensor, multiplier: Tensor, offset: Tensor) -> Tensor:
     """Return the codes of x: whole numbers, which lie from 0 to 255 within the calibrated range and are never clipped.
-    The offset is a zero point plus ½, so that rounding down gives the nearest code."""
-    _check(multiplier)
+
+    The offset is a zero point plus ½, so that rounding down gives the nearest code.
+    """
+    _require_float32(multiplier)
     return torch.empty_like(x, dtype=torch.float32).copy_(torch.addcmul(offset, x, multiplier).floor_())
 
 
 @_quantize.register_fake
-def _codes(x: Tensor, multiplier: Tensor, offset: Tensor) -> Tensor:
+def _quantize_fake(x: Tensor, multiplier: Tensor, offset: Tensor) -> Tensor:
     return torch.empty_like(x, dtype=torch.float32)
 
 
 @torch.library.custom_op("tilewright::dequantize", mutates_args=())
 def _dequantize(codes: Tensor, multiplier: Tensor, offset: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the values that the codes stand for."""
     return torch.empty_like(codes, dtype=dtype).copy_((codes - offset.floor()) / multiplier)
 
 
 @_dequantize.register_fake
-def _values(codes: Tensor, multiplier: Tensor, offset: Tensor, dtype: torch.dtype) -> Tensor:
+def _dequantize_fake(codes: Tensor, multiplier: Tensor, offset: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(codes, dtype=dtype)
 
 
 @torch.library.custom_op("tilewright::int8_linear", mutates_args=())
 def _linear(codes: Tensor, offset: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, dtype: torch.dtype) -> Tensor:
+    """Multiply the centred codes by an int8 weight, and scale and shift each column of the sums."""
     with torch.autocast("cpu", enabled=False):
         return torch.addcmul(shift, F.linear(codes - offset.floor(), weight.float()), scale).to(dtype)
 
 
 @_linear.register_fake
-def _rows(codes: Tensor, offset: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, dtype: torch.dtype) -> Tensor:
-    _check(scale)
+def _linear_fake(
+    codes: Tensor, offset: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, dtype: torch.dtype
+) -> Tensor:
+    _require_float32(scale)
     return codes.new_empty((codes.shape[0], weight.shape[0]), dtype=dtype)
 
 
@@ -60,6 +68,7 @@ def _convolution(
     dilation: Sequence[int],
     groups: int,
 ) -> Tensor:
+    """Convolve the centred codes with int8 filters, and scale and shift each channel of the sums."""
     convolve = F.conv2d if weight.ndim == 4 else F.conv1d
     with torch.autocast("cpu", enabled=False):
         sums = convolve(codes - offset.floor(), weight.float(), None, stride, padding, dilation, groups)
@@ -67,7 +76,7 @@ def _convolution(
 
 
 @_convolution.register_fake
-def _images(
+def _convolution_fake(
     codes: Tensor,
     offset: Tensor,
     weight: Tensor,
@@ -79,13 +88,15 @@ def _images(
     dilation: Sequence[int],
     groups: int,
 ) -> Tensor:
-    _check(scale)
+    _require_float32(scale)
     axes = zip(codes.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
-    size = [(n + 2 * border - apart * (taps - 1) - 1) // step + 1 for n, taps, step, border, apart in axes]
+    size = [
+        (extent + 2 * border - spacing * (taps - 1) - 1) // step + 1 for extent, taps, step, border, spacing in axes
+    ]
     return codes.new_empty((codes.shape[0], weight.shape[0], *size), dtype=dtype)
 
 
-def _check(scales: Tensor) -> None:
+def _require_float32(scales: Tensor) -> None:
     if scales.dtype != torch.float32:
         raise InputError(f"the model was cast to {scales.dtype} after it was quantised; cast it first, or use autocast")
 

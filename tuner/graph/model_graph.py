@@ -12,14 +12,16 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Argument
 
+from tilewright import torch_compat
+from tilewright.graph.editing import is_unused
 from tilewright.graph.facts import GraphInput, InputKind, facts, module_of, set_facts, set_module, value
-from tilewright.graph.fake_tensors import expression, is_unused, is_view
+from tilewright.graph.fake_tensors import expression, is_view
 from tilewright.ops.aten import caches
 from tilewright.runtime.plan.sizes import SizeRead
 
 
 class ModelGraph:
-    """One call of a model as a functional graph of ATen operators, whose weights are inputs.
+    """Describes one call of a model as a functional graph of ATen operators, whose weights are inputs.
 
     FX holds the nodes. Each has a fake result, whose sizes may be symbolic, and its `NodeFacts`. The passes add two
     further kinds of operator: a `Layer`, whose kernel takes packed weights, and a `Group` of fused operators.
@@ -54,7 +56,7 @@ class ModelGraph:
         """Return a graph with nodes of its own, which shares the fake tensors and the literals."""
         copied = Graph()
         copied.output(copied.graph_copy(self.fx, {}))
-        return type(self)(GraphModule(self.module, copied), self.inputs)
+        return type(self)(torch_compat.lazy_graph_module(self.module, copied), self.inputs)
 
     @property
     def fx(self) -> Graph:

@@ -20,10 +20,10 @@ _FLAG_BYTES = 4
 
 @dataclass(frozen=True)
 class ArenaLayout:
-    """Where things lie in the arena. Each value is the index of a number of bytes among the plan's numbers.
+    """Says where tensors and flags lie in the arena. Each value is an index among the plan's numbers.
 
     Attributes:
-        starts: The offset of each result that only kernels read.
+        starts: The offset in bytes of each result that only kernels read.
         flags: The offset of the failure flag of each step that can fail.
         size: The size of the arena.
     """

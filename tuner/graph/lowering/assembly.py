@@ -135,6 +135,7 @@ class _PlanWriter:
         self._held_results: set[Node] = set()
 
     def write(self) -> LoweredGraph:
+        """Write every step in the order of the graph, and return the finished plan."""
         for node in self._graph.nodes:
             if node in self._calls:
                 self._add_kernel_step(node)
@@ -172,7 +173,7 @@ class _PlanWriter:
         inputs = [self._view(source) if gpu is None else self._gpu_operand(source, gpu) for source in operands_of(node)]
         operands = [*self._packed.get(node, ()), *inputs, *map(self._view, results)]
         kernel = self._kernels.setdefault((call.kernel.code, gpu), len(self._kernels))
-        size = self._table.place(self._table.product(call.sizes))
+        size = self._table.index_of(self._table.product(call.sizes))
         flag = self._arena.flags.get(node)
         self._held_steps.append(KernelStep(kernel, size, operands, new, flag, self._timers[node]))
         self._held_results.update(root(self._window_of.get(result, result)) for result in results)
@@ -185,7 +186,9 @@ class _PlanWriter:
         operands = list(map(self._whole, operands_of(node) if layer else node.all_input_nodes))
         if layer:
             weights = [StepOperand(OperandStorage.WHOLE, source.position) for source in layer.sources]
-            shape = [StepOperand(OperandStorage.NUMBER, self._table.place(extent)) for extent in tensor_of(node).shape]
+            shape = [
+                StepOperand(OperandStorage.NUMBER, self._table.index_of(extent)) for extent in tensor_of(node).shape
+            ]
             operands = [*weights, *shape, *operands]
         result = self._new_object(node)
         self._steps.append(OperatorStep(len(self._operators), operands, result, self._timers.get(node, UNTIMED)))
@@ -238,7 +241,7 @@ class _PlanWriter:
         """Describe the node as a kernel takes it: as a view of the memory that holds it."""
         if is_size(node):
             # A kernel takes a size as the length of a vector of bytes. It never reads them, so any address will do.
-            return StepOperand(OperandStorage.ARENA, 0, self._table.place(0, value(node), 1), 1)
+            return StepOperand(OperandStorage.ARENA, 0, self._table.index_of(0, value(node), 1), 1)
         tensor = tensor_of(node)
         if window := self._window_of.get(node):
             owner, whole = root(window), tensor_of(window)
@@ -259,7 +262,7 @@ class _PlanWriter:
     def _whole(self, node: Node) -> StepOperand:
         """Describe the node as a Python function or the caller takes it: as a number, a view, or an object."""
         if is_size(node):
-            return StepOperand(OperandStorage.NUMBER, self._table.place(value(node)))
+            return StepOperand(OperandStorage.NUMBER, self._table.index_of(value(node)))
         if isinstance(value(node), torch.Tensor) and (is_view(node) or self._is_embedded(node)):
             return self._view(node)
         return StepOperand(OperandStorage.WHOLE, self._object(node))

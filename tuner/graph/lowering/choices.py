@@ -1,4 +1,4 @@
-"""What runs a step of a graph: a kernel, or torch for a reason."""
+"""Defines the two choices for a step of a graph: a kernel runs it, or torch does for a stated reason."""
 
 from __future__ import annotations
 

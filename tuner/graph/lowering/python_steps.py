@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from tilewright.graph.editing import call_with
 from tilewright.graph.facts import tensor_of
-from tilewright.graph.fake_tensors import call_with
 from tilewright.graph.layers import Layer
 from tilewright.graph.sparse.steps import Runner, SparseStep
 from tilewright.runtime import dlpack, gpu

@@ -68,7 +68,7 @@ class SizeTable:
         self._conditions: dict[Term, None] = {}
         self._numbers: list[Term] = []
         self._indices: dict[tuple[Term, ...], int] = {}
-        self.place(0)
+        self.index_of(0)
 
     def term(self, extent: Extent | Term) -> Term:
         """Return the register that holds a size of the graph."""
@@ -125,8 +125,8 @@ class SizeTable:
             for condition in program.conditions:
                 self.require(self._from_ir(condition, at_least_two))
 
-    def place(self, *items: Extent | Term) -> int:
-        """Put these side by side among the numbers, and return the index of the first."""
+    def index_of(self, *items: Extent | Term) -> int:
+        """Return the index at which these lie side by side among the numbers. They are added if need be."""
         terms = tuple(map(self.term, items))
         if terms not in self._indices:
             self._indices[terms] = len(self._numbers)
@@ -142,7 +142,7 @@ class SizeTable:
             start: The view's storage offset, if it is not the one that `tensor` has.
         """
         offset = expression(tensor.storage_offset() if start is None else start) - expression(owner.storage_offset())
-        return self.place(self.symbolic(offset * tensor.itemsize, self._terms), *tensor.shape, *tensor.stride())
+        return self.index_of(self.symbolic(offset * tensor.itemsize, self._terms), *tensor.shape, *tensor.stride())
 
     def stack(self, slots: Sequence[Sequence[Term]]) -> list[int]:
         """Lay slots end to end, each rounded up to whole cache lines from the longest of its sizes in bytes.
@@ -155,7 +155,7 @@ class SizeTable:
             # Flooring the quotient by a negative number rounds up.
             negative_lines = self.apply("floordiv", self.apply("max", 0, *dict.fromkeys(sizes)), -CACHE_LINE)
             starts.append(self.apply("add", starts[-1], self.apply("mul", negative_lines, -CACHE_LINE)))
-        return list(map(self.place, starts))
+        return list(map(self.index_of, starts))
 
     def sizes(self) -> SizeProgram:
         """Return the program that computes every number that has been handed out."""

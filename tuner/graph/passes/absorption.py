@@ -9,8 +9,9 @@ import torch
 from torch.fx import Node
 
 from tilewright.graph import fake_tensors
+from tilewright.graph.editing import erase_unused, inserted, replace
 from tilewright.graph.facts import tensor_of, value
-from tilewright.graph.fake_tensors import aten, erase_unused, inserted, replace
+from tilewright.graph.fake_tensors import aten
 from tilewright.graph.layers import Layer, layer_of
 from tilewright.graph.model_graph import ModelGraph
 

@@ -7,8 +7,9 @@ from torch.fx import Node
 
 from tilewright import torch_compat
 from tilewright.graph import fake_tensors
+from tilewright.graph.editing import inserted, replace
 from tilewright.graph.facts import tensor_of, value
-from tilewright.graph.fake_tensors import ATTENTION, aten, hint, inserted, is_plain, operand, replace, same
+from tilewright.graph.fake_tensors import ATTENTION, aten, hint, is_plain, operand, same
 from tilewright.graph.int8_operators import QUANTIZE
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.search_space.graph_knobs import GraphKnobs
@@ -37,9 +38,9 @@ def canonicalize(graph: ModelGraph, knobs: GraphKnobs) -> None:
     graph.remove_unused()
 
 
-def _identity(node: Node) -> Node | str:
+def _identity(node: Node) -> object:
     """Identify an operand. Two nodes that compute the same size count as one."""
-    return str(fake_tensors.expression(value(node))) if fake_tensors.is_size(node) else node
+    return fake_tensors.expression(value(node)) if fake_tensors.is_size(node) else node
 
 
 def _copies_nothing(clone: Node) -> bool:

@@ -16,8 +16,9 @@ from torch.fx import Graph, Node
 from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.graph import fake_tensors
+from tilewright.graph.editing import inserted
 from tilewright.graph.facts import facts, tensor_of, value
-from tilewright.graph.fake_tensors import ATTENTION, aten, inserted, is_plain, is_size, operand, packet
+from tilewright.graph.fake_tensors import ATTENTION, aten, is_plain, is_size, operand, packet
 from tilewright.graph.groups import Group
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.ops.aten import caches, functions  # noqa: F401 (importing functions registers the lowerings)

@@ -6,8 +6,9 @@ import dataclasses
 
 from torch.fx import Node
 
+from tilewright.graph.editing import erase_unused, inserted, replace
 from tilewright.graph.facts import tensor_of, value
-from tilewright.graph.fake_tensors import erase_unused, inserted, replace, same
+from tilewright.graph.fake_tensors import same
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.graph.passes.absorption import have_one_dtype, summand
 from tilewright.graph.passes.fuse_epilogues import activation_name

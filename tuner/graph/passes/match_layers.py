@@ -13,8 +13,9 @@ from torch.fx import Node
 
 from tilewright import ops
 from tilewright.graph import fake_tensors, int8_operators
+from tilewright.graph.editing import erase_unused, inserted, replace
 from tilewright.graph.facts import tensor_of, value
-from tilewright.graph.fake_tensors import aten, erase_unused, inserted, is_plain, operand, operands_of, replace, same
+from tilewright.graph.fake_tensors import aten, is_plain, operand, operands_of, same
 from tilewright.graph.int8_layers import CalibratedConvolution, CalibratedLinear, CalibratedPart
 from tilewright.graph.layers import Convolution, Layer, LayerPart, LinearLayer, WeightView
 from tilewright.graph.low_bit import layers as low_bit_layers

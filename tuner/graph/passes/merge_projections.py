@@ -8,8 +8,9 @@ from collections.abc import Hashable
 
 from torch.fx import Node
 
+from tilewright.graph.editing import inserted, replace
 from tilewright.graph.facts import facts, set_facts, tensor_of, value
-from tilewright.graph.fake_tensors import aten, dense_like, expression, inserted, is_dense, operand, replace
+from tilewright.graph.fake_tensors import aten, dense_like, expression, is_dense, operand
 from tilewright.graph.layers import Layer, layer_of
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.search_space.graph_knobs import GraphKnobs

@@ -8,8 +8,9 @@ import torch
 from torch.fx import Node
 
 from tilewright import torch_compat
+from tilewright.graph.editing import call_with, inserted, replace
 from tilewright.graph.facts import tensor_of, value
-from tilewright.graph.fake_tensors import aten, call_with, inserted, is_plain, packet, replace
+from tilewright.graph.fake_tensors import aten, is_plain, packet
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.search_space.graph_knobs import GraphKnobs
 

@@ -13,8 +13,9 @@ import torch
 from torch.fx import Node
 
 from tilewright.graph import fake_tensors
+from tilewright.graph.editing import inserted, repeated, replace
 from tilewright.graph.facts import tensor_of, value
-from tilewright.graph.fake_tensors import MAX_POOL, aten, inserted, is_view, operand, packet, repeated, replace, same
+from tilewright.graph.fake_tensors import MAX_POOL, aten, is_view, operand, packet, same
 from tilewright.graph.int8_operators import QUANTIZE
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.ops.aten.tracing import memory_order

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from tilewright.graph import fake_tensors
+from tilewright.graph.editing import evaluated
 from tilewright.graph.facts import set_value, tensor_of, value
 from tilewright.graph.fake_tensors import ATTENTION, operand, operands_of, same, with_dtype
 from tilewright.graph.int8_layers import CalibratedLayer, CalibratedLinear
@@ -67,7 +68,7 @@ def _narrow_attention(attention: Node) -> None:
         owner.target = layer.with_op(dtype="bfloat16")
         _give_bfloat16(owner)
     for view in views:
-        set_value(view, fake_tensors.evaluated(view))
+        set_value(view, evaluated(view))
     result, *statistics = value(attention)
     set_value(attention, (with_dtype(result, torch.bfloat16), *statistics))
     for item in attention.users:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable
 
 import torch
 from torch.fx import Node
 
 from tilewright.graph import fake_tensors
+from tilewright.graph.editing import copied, evaluated, replace
 from tilewright.graph.facts import facts, set_value, tensor_of, value
-from tilewright.graph.fake_tensors import copied, dense_like, evaluated, is_dense, is_size, is_view, operand, replace
+from tilewright.graph.fake_tensors import dense_like, is_dense, is_size, is_view, operand
 from tilewright.graph.layers import Layer, layer_of
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.graph.passes.fuse_groups import takes_any_strides
@@ -69,7 +71,9 @@ def _evaluate_again(node: Node, results: dict[Hashable, object]) -> None:
         return
     sources = node.all_input_nodes
     arguments = repr(torch.fx.node.map_arg((node.args, node.kwargs), lambda source: f"operand {sources.index(source)}"))
-    call = node.target, arguments, *(_layout(value(source)) for source in sources)
+    # Only a view's result depends on where its source starts, and each layer's cache starts somewhere else.
+    with_offsets = node.target is operator.getitem or not takes_any_strides(node)
+    call = node.target, arguments, *(_layout(value(source), with_offsets) for source in sources)
     try:
         if call not in results:
             results[call] = evaluated(node)
@@ -83,11 +87,11 @@ def _evaluate_again(node: Node, results: dict[Hashable, object]) -> None:
         set_value(node, evaluated(node))
 
 
-def _layout(item: object) -> Hashable:
+def _layout(item: object, with_offset: bool) -> Hashable:
     """Return all that an operator's fake result can depend on in one of its operands."""
     if isinstance(item, torch.Tensor):
-        extents = (*item.shape, *item.stride(), item.storage_offset())
+        extents = (*item.shape, *item.stride(), item.storage_offset() if with_offset else 0)
         return item.dtype, item.device, *map(fake_tensors.expression, extents)
     if isinstance(item, list | tuple):
-        return tuple(map(_layout, item))
+        return tuple(_layout(part, with_offset) for part in item)
     return fake_tensors.expression(item) if isinstance(item, torch.SymInt) else repr(item)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 
 from tilewright import torch_compat
+from tilewright.graph.editing import erase_unused, inserted, replace
 from tilewright.graph.facts import facts, set_facts, tensor_of, value
-from tilewright.graph.fake_tensors import aten, erase_unused, inserted, operand, packet, replace
+from tilewright.graph.fake_tensors import aten, operand, packet
 from tilewright.graph.int8_operators import DEQUANTIZE, QUANTIZE
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.search_space.graph_knobs import GraphKnobs

@@ -13,8 +13,9 @@ import operator
 from torch.fx import Node
 
 from tilewright.graph import fake_tensors
+from tilewright.graph.editing import inserted, repeated, replace
 from tilewright.graph.facts import facts, set_facts, set_value, tensor_of
-from tilewright.graph.fake_tensors import MAX_POOL, inserted, operand, packet, replace
+from tilewright.graph.fake_tensors import MAX_POOL, operand, packet
 from tilewright.graph.int8_layers import CalibratedLayer
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.ops.aten.codes import DECODE, ENCODE
@@ -40,7 +41,7 @@ def store_codes(graph: ModelGraph, knobs: GraphKnobs) -> None:
         if node.target is DECODE:
             return operand(node)
         if fake_tensors.keeps_elements(node) and fake_tensors.has_no_gaps(tensor_of(operand(node))):
-            return fake_tensors.repeated(node, node.next, encoded(operand(node)), *node.args[1:], like=node)
+            return repeated(node, node.next, encoded(operand(node)), *node.args[1:], like=node)
         return inserted(node.next, ENCODE, node, memory_order(tensor_of(node)), like=node)
 
     for node, layer in layers.items():

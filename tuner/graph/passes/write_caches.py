@@ -7,8 +7,9 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
+from tilewright.graph.editing import copied, evaluated
 from tilewright.graph.facts import facts, module_of, set_facts, set_module, set_value, value
-from tilewright.graph.fake_tensors import copied, dense_like, evaluated, is_dense, is_plain, is_view, operands_of
+from tilewright.graph.fake_tensors import dense_like, is_dense, is_plain, is_view, operands_of
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.ops.aten import caches
 from tilewright.search_space.graph_knobs import GraphKnobs

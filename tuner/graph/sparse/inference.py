@@ -17,19 +17,9 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from tilewright import ops, torch_compat
+from tilewright.graph.editing import call_with, inserted
 from tilewright.graph.facts import set_value, tensor_of, value
-from tilewright.graph.fake_tensors import (
-    RESHAPES,
-    aten,
-    call_with,
-    depends_on_data,
-    hint,
-    inserted,
-    is_size,
-    operand,
-    operands_of,
-    same,
-)
+from tilewright.graph.fake_tensors import RESHAPES, aten, depends_on_data, hint, is_size, operand, operands_of, same
 from tilewright.graph.sparse import products
 from tilewright.graph.sparse.rules import PRODUCTS, rule_for
 from tilewright.graph.sparse.steps import Declined, Operand, Runner, SparseStep, SparseValue

@@ -175,14 +175,14 @@ def _limits(captured: Captured, tensor_names: Sequence[str]) -> tuple[SizeProgra
     for (index, axis), symbol in captured.symbols.items():
         name, term = f"{tensor_names[index]}.shape[{axis}]", table.read(SizeRead(index, "shape", axis))
         if isinstance(symbol, int):  # torch makes no symbol for an extent of 1
-            rules[f"{name} = {symbol}"] = table.place(table.apply("eq", term, symbol))
+            rules[f"{name} = {symbol}"] = table.index_of(table.apply("eq", term, symbol))
         else:
             terms[symbol], names[str(symbol)] = term, name
     settled = [sympy.Eq(captured.symbols[axis], extent) for axis, extent in captured.extents.items()]
     for guard in (*settled, *captured.guards):
         if guard.free_symbols:
             text = re.sub(r"\bs\d+\b", lambda match: names[match[0]], _guard_text(guard))
-            rules[text] = table.place(table.symbolic(guard, terms))
+            rules[text] = table.index_of(table.symbolic(guard, terms))
     return table.sizes().to_data(), list(rules.items())
 
 

@@ -173,7 +173,7 @@ class Profiler(Backend):
         table, steps = SizeTable(graph.module), list[_CountedStep | None]()
         for step in graph.steps():
             site, sizes = self._site_of(step.node)
-            start = table.place(*sizes)
+            start = table.index_of(*sizes)
             steps.append(None if site is None else _CountedStep(site, slice(start, start + len(sizes))))
         return _CountedGraph(steps, SizeEvaluator(table.sizes()))
 
