@@ -133,13 +133,13 @@ def test_a_gpu_supplies_its_stream_and_scratch_memory(address, monkeypatch, wait
 
 def test_a_lack_of_memory_is_our_error_and_the_arena_comes_back(launcher, address, adding):
     adding.bind(CONSTANTS, numpy_arrays).run([np.zeros(3, np.int32)])
-    spare = arena.spare_block[0]
+    idle_before = {block.address for block in arena.idle_slots if block}
     lacking = Driver(two_steps(), [KernelCode([(1, address("lack_memory"))], launcher.cpu())] * 2, [])
     with pytest.raises(OutOfMemory, match="scratch memory"):
         lacking.bind(CONSTANTS, numpy_arrays).run([np.zeros(3, np.int32)])
     with pytest.raises(OutOfMemory, match="GiB at once"):
         adding.bind(CONSTANTS, numpy_arrays).run([np.broadcast_to(np.int32(0), 1 << 50)])
-    assert spare is not None and arena.spare_block[0] is spare
+    assert idle_before and {block.address for block in arena.idle_slots if block} == idle_before
 
 
 def test_operators_run_between_kernels_and_objects_go_after_their_last_use(launcher, address):
@@ -169,7 +169,7 @@ def test_operators_run_between_kernels_and_objects_go_after_their_last_use(launc
 def test_calls_leak_no_references(launcher, address):
     bound, good, bad = looking_up(address, launcher.cpu()).bind(CONSTANTS, numpy_arrays), TABLE - 101, TABLE.copy()
     bound.run([good])
-    watched = good, bad, arena.spare_block[0], bound.callbacks
+    watched = good, bad, *filter(None, arena.idle_slots), bound.callbacks
     before = list(map(sys.getrefcount, watched))
     for _ in range(3):
         result = weakref.ref(bound.run([good])[0])

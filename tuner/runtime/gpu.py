@@ -69,7 +69,7 @@ class CudaDevice:
 
     def __init__(self, gpu: torch.device, waits: bool = False) -> None:
         self._gpu, self.settings = gpu, DeviceSettings(DLPACK_CUDA, gpu.index or 0, waits)
-        self.spare_block: list[MemoryBlock | None] = [None]  # none is kept: the next call may be on another stream
+        self.idle_slots: list[MemoryBlock | None] = []  # no block is kept: the next call may be on another stream
 
     def take_memory(self, size: int) -> MemoryBlock:
         tensor = torch.empty(size, dtype=torch.uint8, device=self._gpu)

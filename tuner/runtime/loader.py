@@ -7,12 +7,11 @@ import ctypes
 import fcntl
 import os
 import re
-import tempfile
 import threading
 from pathlib import Path
 from typing import IO
 
-from tilewright import digests, torch_compat
+from tilewright import digests
 from tilewright.errors import Error
 from tilewright.runtime import openmp, sharing
 from tilewright.runtime.plan.devices import DLPACK_CPU, CpuDevice, DeviceSettings
@@ -61,6 +60,8 @@ class Launcher:
     def bind_torch(self) -> None:
         """Follow torch's thread count, and make `call`, `signature` and `make_layer`."""
         import torch
+
+        from tilewright import torch_compat  # a saved model that needs no torch starts sooner without it
 
         if hasattr(self, "make_layer"):
             return
@@ -127,6 +128,8 @@ def _open(path: Path, mode: int = os.RTLD_LOCAL, keep_readable: bool = False) ->
                     in_memory = os.fdopen(os.memfd_create(path.name[:200]), "wb")
                     _libraries[key] = _open_copy(in_memory, content, mode, keep_readable)
                 except (AttributeError, OSError):  # the system does not let memory files be executed
+                    import tempfile  # importing it takes milliseconds
+
                     _libraries[key] = _open_copy(tempfile.TemporaryFile(), content, mode, keep_readable)  # noqa: SIM115
             return _libraries[key]
     except OSError as error:

@@ -74,32 +74,32 @@ class _LargeBlocks:
                     return
 
 
-# The native driver takes this one small block, and puts it back, without calling Python. The others serve calls that
-# run at the same time. Two threads that race for the slot can only drop a block.
-spare_block: list[MemoryBlock | None] = [None]
-_small: list[MemoryBlock] = []
+# The idle small blocks. The native driver takes one that is large enough and leaves None in its slot, and later puts it
+# back into an empty slot, all without calling Python. Python never hands these out, so a race can only drop a block.
+idle_slots: list[MemoryBlock | None] = []
 _large = _LargeBlocks()
 
 
 def take(size: int) -> MemoryBlock:
-    """Return a block of at least `size` bytes, which no other call has until it is given back."""
+    """Return a block of at least `size` bytes, for a call that found no idle small block which is large enough."""
     if _capacity(size) > _LARGEST_SMALL_BLOCK:
         return _large.take(size)
-    try:
-        block = _small.pop()
-    except IndexError:
-        return _new_block(size)
-    return block if size <= block.size else _new_block(size)
+    for index, block in enumerate(idle_slots):
+        if block is not None:  # the new block replaces this one
+            idle_slots[index] = None
+            break
+    return _new_block(size)
 
 
 def give_back(block: MemoryBlock) -> None:
     """Keep a block for a later call."""
     if block.size > _LARGEST_SMALL_BLOCK:
         _large.give_back(block)
-    elif (spare := spare_block[0]) is None or spare.size < block.size:
-        spare_block[0] = block
-    else:
-        _small.append(block)
+        return
+    try:
+        idle_slots[idle_slots.index(None)] = block
+    except ValueError:
+        idle_slots.append(block)
 
 
 def _forget_large_blocks() -> None:

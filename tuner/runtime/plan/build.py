@@ -7,8 +7,6 @@ sources in a checkout, run this file again: `python -I tuner/runtime/plan/build.
 from __future__ import annotations
 
 import os
-import shlex
-import subprocess
 import sys
 import zlib
 from pathlib import Path
@@ -33,6 +31,10 @@ def is_current() -> bool:
 
 def build() -> None:
     """Compile the library. A process may have the old one mapped, so that is replaced and never written over."""
+    # Every process that runs a plan imports this module, and these two would add milliseconds to its start.
+    import shlex
+    import subprocess
+
     compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
     draft = LIBRARY.with_suffix(f".{os.getpid()}.tmp")
     command = [*compiler, *_OPTIONS, f'-DSOURCE_DIGEST="{source_digest()}"', *map(str, _SOURCES), "-lm"]

@@ -2,7 +2,7 @@
 #include "driver.h"
 
 enum { DLPACK_CPU = 1, DLPACK_BYTE = 0x10801 };
-enum { SETTINGS, SPARE_BLOCK, DEVICE_OBJECT }; /* the fields of an `EncodedDevice` */
+enum { SETTINGS, IDLE_SLOTS, DEVICE_OBJECT }; /* the fields of an `EncodedDevice` */
 enum { BLOCK_ADDRESS, BLOCK_SIZE };            /* the first fields of a `MemoryBlock` */
 
 /* Releases the result of a Python call, and returns it as an integer, or -1 with an exception set. */
@@ -80,21 +80,31 @@ static int64_t read_cuda_flag(Device *device, int64_t offset) {
 static const DeviceFunctions cpu_functions = {enter_cpu, launch_on_cpu, read_cpu_flag};
 static const DeviceFunctions cuda_functions = {enter_cuda, launch_on_cuda, read_cuda_flag};
 
-/* Takes the device's spare block if that is large enough, so that the usual call runs no Python. */
-static Object *take_spare_block(Object *spare_block, int64_t bytes) {
-  Object *block = PyList_GetItem(spare_block, 0);
-  if (block == NONE || block_field(block, BLOCK_SIZE) < bytes) return NULL;
-  Py_IncRef(block);
-  PyList_SetItem(spare_block, 0, retained(NONE));
-  return block;
+/* Takes an idle block that is large enough out of its slot, so that the usual call runs no Python. */
+static Object *take_idle_block(Object *slots, int64_t bytes) {
+  for (ptrdiff_t i = 0; i < PyList_Size(slots); i++) {
+    Object *block = PyList_GetItem(slots, i);
+    if (block == NONE || block_field(block, BLOCK_SIZE) < bytes) continue;
+    Py_IncRef(block);
+    PyList_SetItem(slots, i, retained(NONE));
+    return block;
+  }
+  return NULL;
+}
+
+/* Hands the reference to a block over to an empty slot, and returns whether there was one. */
+static int put_into_slot(Object *slots, Object *block) {
+  for (ptrdiff_t i = 0; i < PyList_Size(slots); i++)
+    if (PyList_GetItem(slots, i) == NONE) return !PyList_SetItem(slots, i, block);
+  return 0;
 }
 
 int open_device(Device *device, Object *encoded, int64_t arena_bytes) {
   const DeviceSettings *settings = bytes_at(encoded, SETTINGS);
   *device = (Device){settings->type == DLPACK_CPU ? &cpu_functions : &cuda_functions, settings,
-                     PyTuple_GetItem(encoded, DEVICE_OBJECT), PyTuple_GetItem(encoded, SPARE_BLOCK)};
-  device->block = take_spare_block(device->spare_block, arena_bytes);
-  device->block_was_spare = device->block != NULL;
+                     PyTuple_GetItem(encoded, DEVICE_OBJECT), PyTuple_GetItem(encoded, IDLE_SLOTS)};
+  device->block = take_idle_block(device->idle_slots, arena_bytes);
+  device->block_was_idle = device->block != NULL;
   if (!device->block) device->block = PyObject_CallMethod(device->object, "take_memory", "L", (long long)arena_bytes);
   if (device->block) device->arena = (char *)block_field(device->block, BLOCK_ADDRESS);
   return !device->block;
@@ -102,10 +112,7 @@ int open_device(Device *device, Object *encoded, int64_t arena_bytes) {
 
 void close_device(Device *device) {
   if (!device->block) return;
-  if (device->block_was_spare && PyList_GetItem(device->spare_block, 0) == NONE) {
-    PyList_SetItem(device->spare_block, 0, device->block);
-    return;
-  }
+  if (device->block_was_idle && put_into_slot(device->idle_slots, device->block)) return;
   Object *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
   Py_DecRef(PyObject_CallMethod(device->object, "give_back", "(O)", device->block));

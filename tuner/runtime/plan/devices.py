@@ -15,7 +15,7 @@ DLPACK_CPU, DLPACK_CUDA = 1, 2
 
 
 class DeviceSettings(NamedTuple):
-    """What the native half of a device reads. An address is 0 if the device has no such function.
+    """The settings that the native half of a device reads. An address is 0 if the device has no such function.
 
     Attributes:
         type: DLPack's number for the kind of device.
@@ -42,11 +42,11 @@ class Device(Protocol):
     """A device, as the driver sees it. A GPU also has the methods `stream`, `wait` and `read_flag`.
 
     Attributes:
-        spare_block: A slot that holds None or a block, which the driver may take without asking and then puts back.
+        idle_slots: Each slot holds None or a block, which the driver may take without asking and then puts back.
     """
 
     settings: DeviceSettings
-    spare_block: list[MemoryBlock | None]
+    idle_slots: list[MemoryBlock | None]
 
     def take_memory(self, size: int) -> MemoryBlock:
         """Return a block of at least `size` bytes."""
@@ -59,7 +59,7 @@ class CpuDevice:
     """The CPU, with the threads of one launcher. `Launcher.cpu` makes it."""
 
     def __init__(self, settings: DeviceSettings) -> None:
-        self.settings, self.spare_block = settings, arena.spare_block
+        self.settings, self.idle_slots = settings, arena.idle_slots
 
     def take_memory(self, size: int) -> MemoryBlock:
         return arena.take(size)

@@ -90,8 +90,8 @@ typedef struct {
 struct Device {
   const DeviceFunctions *functions;
   const DeviceSettings *settings;
-  Object *object, *spare_block, *block;
-  int block_was_spare, in_team, has_stream;
+  Object *object, *idle_slots, *block;
+  int block_was_idle, in_team, has_stream;
   char *arena;
   void *stream;
   const char *failure; /* a failed launch may give its cause here */

@@ -102,7 +102,7 @@ class EncodedDevice(NamedTuple):
     """A device as devices.c reads it."""
 
     settings: bytes
-    spare_block: list[MemoryBlock | None]
+    idle_slots: list[MemoryBlock | None]
     device: Device
 
 
@@ -160,7 +160,7 @@ class Driver:
         native.functions()  # a missing build is reported before the first call
         self._allocators: dict[object, tuple[QuickAllocator | None, ...]] = {}
         devices = list(dict.fromkeys(kernel.device for kernel in kernels))
-        self._devices = tuple(EncodedDevice(words(device.settings), device.spare_block, device) for device in devices)
+        self._devices = tuple(EncodedDevice(words(device.settings), device.idle_slots, device) for device in devices)
         counters = self.seconds.buffer_info()[0], self._calls.buffer_info()[0]
         header = words([plan.objects, plan.arena, contiguous_inputs, *counters])
         programs = word_list(limits._replace(numbers=[]).encoded()) + word_list(plan.sizes.encoded())

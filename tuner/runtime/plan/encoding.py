@@ -21,7 +21,7 @@ _OPERATOR_STAGE = _COMPUTED_OUTPUT = _NO_WEIGHT = -1
 
 
 class KernelCode(NamedTuple):
-    """One of a plan's kernels, loaded for a device.
+    """A kernel of a plan, loaded for a device.
 
     Attributes:
         variants: Each size that the kernel was tuned for, ascending, with the address of its code.

@@ -27,7 +27,7 @@ _DLPACK_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5
 
 
 class _Route(NamedTuple):
-    """One graph, as direct_call.c reads it.
+    """A graph, as direct_call.c reads it.
 
     Attributes:
         unit_axes: A list of the sets of free axes at which the graph may have extent 1, each as a mask of bits.
@@ -99,9 +99,9 @@ class DirectCall:
         routes = self._state.torch_routes if in_torch else self._state.numpy_routes
         if routes or not self._state.names:
             return
-        if in_torch:
-            self._launcher.bind_torch()
         prepared = [self._route(graph, in_torch) for graph in graphs]
+        if in_torch and any(route.bound_plan for route in prepared):
+            self._launcher.bind_torch()
         routes += prepared  # only ever added to, since running calls borrow the routes
 
     def _route(self, graph: SavedGraph, in_torch: bool) -> _Route:
