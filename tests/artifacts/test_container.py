@@ -243,8 +243,10 @@ def test_a_manifest_that_is_not_ours_is_kept(artifacts, folder, change, message)
 def test_an_altered_manifest_is_refused(artifacts, folder, part):
     path = folder / artifacts.kind.manifest
     envelope = json.loads(path.read_text())
+    path.write_text(json.dumps(envelope, indent=2))
+    assert artifacts.read(folder) == b"old"  # reformatting alters nothing
     envelope[part]["notes.txt"] = ""
-    path.write_text(json.dumps(envelope))
+    path.write_text(json.dumps(envelope, separators=(",", ":")))
     with pytest.raises(tw.InputError, match="it was altered"):
         artifacts.read(folder)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from tilewright import digests, temporary
 from tilewright.artifacts import files, manifest
 from tilewright.artifacts.files import File
-from tilewright.artifacts.kinds import KINDS, Damaged, Kind
+from tilewright.artifacts.kinds import KINDS, ArtifactKind, Damaged
 from tilewright.artifacts.manifest import Manifest
 from tilewright.errors import Error, InputError
 from tilewright.migrations import manifests as migrations
@@ -29,7 +29,7 @@ class Destination:
         previous: The manifest of the artifact that the folder holds, if it holds one.
     """
 
-    def __init__(self, kind: Kind, folder: Path) -> None:
+    def __init__(self, kind: ArtifactKind, folder: Path) -> None:
         self._kind, self._folder = kind, folder
         self.previous = self._read_previous()
         self._guessed_files = self._guess_unlisted_files()

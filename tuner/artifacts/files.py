@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilewright import digests
-from tilewright.artifacts.kinds import Kind
+from tilewright.artifacts.kinds import ArtifactKind
 from tilewright.errors import InputError
 
 
@@ -28,13 +28,13 @@ class File(NamedTuple):
         return f"{self.name}.{self.digest}" if self.digest else self.name
 
 
-def checked_path(kind: Kind, folder: Path, name: str) -> Path:
+def checked_path(kind: ArtifactKind, folder: Path, name: str) -> Path:
     """Return the path of a file that is named by its digest, after checking its content."""
     read(kind, folder, File(name))
     return folder / name
 
 
-def read(kind: Kind, folder: Path, file: File) -> bytes:
+def read(kind: ArtifactKind, folder: Path, file: File) -> bytes:
     """Return a file's content, after checking it against its digest."""
     expected = file.digest or digests.in_name(Path(file.name))
     # A commit may move the file in either direction between two reads, hence the third.
@@ -55,7 +55,7 @@ def read_if_present(path: Path) -> bytes | None:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def in_journal(kind: Kind, folder: Path) -> set[File]:
+def in_journal(kind: ArtifactKind, folder: Path) -> set[File]:
     """Return the files that an unfinished commit has listed."""
     try:
         return {File(name, digest) for name, digest in json.loads(read_if_present(folder / kind.journal) or "[]")}

@@ -13,7 +13,7 @@ class Damaged(InputError):
 
 
 @dataclass(frozen=True)
-class Kind:
+class ArtifactKind:
     """A kind of artifact.
 
     Attributes:
@@ -43,9 +43,9 @@ class Kind:
         return Damaged(f"{path} is damaged ({cause[:200]}); {self.remedy}")
 
 
-BUNDLE = Kind("bundle", "tilewright-bundle", 3, "manifest.json", "copy or export the bundle again")
-PACK = Kind("pack", "tilewright-pack", 2, "manifest.json", "copy or write the pack again")
-SAVED_MODEL = Kind(
+BUNDLE = ArtifactKind("bundle", "tilewright-bundle", 3, "manifest.json", "copy or export the bundle again")
+PACK = ArtifactKind("pack", "tilewright-pack", 2, "manifest.json", "copy or write the pack again")
+SAVED_MODEL = ArtifactKind(
     "saved model", "tilewright-model", 3, "tilewright-model.json", "copy or save the model again", replaces_damaged=True
 )
 KINDS = (BUNDLE, PACK, SAVED_MODEL)

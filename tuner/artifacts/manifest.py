@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from tilewright import digests
 from tilewright.artifacts.files import File
-from tilewright.artifacts.kinds import Kind
+from tilewright.artifacts.kinds import ArtifactKind
 from tilewright.errors import Error, InputError
 from tilewright.migrations import manifests as migrations
 
@@ -32,15 +32,14 @@ class Manifest:
     files: frozenset[File]
 
 
-def encode(kind: Kind, content: Mapping[str, object], files: Collection[File]) -> bytes:
+def encode(kind: ArtifactKind, content: Mapping[str, object], files: Collection[File]) -> bytes:
     """Return the bytes of a manifest in this release's format."""
-    # The checksum must be that of the data as it is read back, where every key is a string.
-    body = json.loads(json.dumps({"content": content, "files": dict(sorted(files))}))
-    envelope = {"format": kind.format, "version": kind.version, "checksum": digests.of_json(body), **body}
-    return json.dumps(envelope, separators=(",", ":")).encode()
+    body = _encode_body(content, dict(sorted(files)))
+    header = {"format": kind.format, "version": kind.version, "checksum": digests.of_bytes(body)}
+    return _compact(header).removesuffix(b"}") + b"," + body
 
 
-def read(kind: Kind, folder: Path) -> Manifest:
+def read(kind: ArtifactKind, folder: Path) -> Manifest:
     """Read and check the folder's manifest.
 
     Raises:
@@ -50,7 +49,7 @@ def read(kind: Kind, folder: Path) -> Manifest:
     return _decode(kind, folder, _read_bytes(kind, folder))
 
 
-def open_consistently(kind: Kind, folder: Path, open_files: Callable[[Manifest], Opened]) -> Opened:
+def open_consistently(kind: ArtifactKind, folder: Path, open_files: Callable[[Manifest], Opened]) -> Opened:
     """Return `open_files(manifest)`, and call it again if a commit replaced the artifact in the meantime.
 
     Readers take no lock. This is how they get the old artifact or the new one, and never a mixture or a missing file.
@@ -67,20 +66,20 @@ def open_consistently(kind: Kind, folder: Path, open_files: Callable[[Manifest],
                 return opened
 
 
-def _read_bytes(kind: Kind, folder: Path) -> bytes:
+def _read_bytes(kind: ArtifactKind, folder: Path) -> bytes:
     try:
         return (folder / kind.manifest).read_bytes()
     except OSError as error:
         raise InputError(f"{folder} is not a {kind.noun}: cannot read {kind.manifest} ({error.strerror})") from None
 
 
-def _decode(kind: Kind, folder: Path, stored: bytes) -> Manifest:
+def _decode(kind: ArtifactKind, folder: Path, stored: bytes) -> Manifest:
     path = folder / kind.manifest
     try:
         envelope = json.loads(stored)
         is_ours = envelope["format"] == kind.format
         if is_ours and envelope["version"] <= kind.version:
-            return _checked(envelope)
+            return _checked(envelope, stored)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise kind.damaged(path, str(error) if isinstance(error, ValueError) else repr(error)) from None
     if not is_ours:
@@ -88,12 +87,23 @@ def _decode(kind: Kind, folder: Path, stored: bytes) -> Manifest:
     raise InputError(f"{folder} is a {kind.noun} of format {envelope['version']}, which needs a newer Tilewright")
 
 
-def _checked(envelope: dict[str, Any]) -> Manifest:
+def _checked(envelope: dict[str, Any], stored: bytes) -> Manifest:
     """Check the checksum. Kernels trust their manifest: with another shape or layout they would read out of bounds."""
     if migrations.has_old_envelope(envelope):
         content, files = migrations.unwrap(envelope)
     else:
-        content, files = envelope["content"], envelope["files"]
-        if envelope["checksum"] != digests.of_json({"content": content, "files": files}):
+        content, files, checksum = envelope["content"], envelope["files"], envelope["checksum"]
+        # Encoding a model's content again takes milliseconds, so that is done only if a tool reformatted the file.
+        stored_body = stored[stored.find(b'"content":') :]
+        if checksum != digests.of_bytes(stored_body) and checksum != digests.of_bytes(_encode_body(content, files)):
             raise ValueError("it was altered")
     return Manifest(envelope["version"], content, frozenset(File(*entry) for entry in files.items()))
+
+
+def _encode_body(content: Mapping[str, object], files: Mapping[str, str]) -> bytes:
+    """Return the end of a manifest, from its key "content" on. The checksum is the digest of these bytes."""
+    return _compact({"content": content, "files": files}).removeprefix(b"{")
+
+
+def _compact(data: object) -> bytes:
+    return json.dumps(data, separators=(",", ":")).encode()

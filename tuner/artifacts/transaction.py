@@ -10,7 +10,7 @@ from tilewright import digests, temporary
 from tilewright.artifacts import files, manifest
 from tilewright.artifacts.commit import Destination
 from tilewright.artifacts.files import File
-from tilewright.artifacts.kinds import Damaged, Kind
+from tilewright.artifacts.kinds import ArtifactKind, Damaged
 from tilewright.artifacts.manifest import Manifest
 from tilewright.errors import InputError
 
@@ -19,7 +19,7 @@ Merge = Callable[[Manifest | None], tuple[Mapping[str, object], Collection[str]]
 
 
 @contextlib.contextmanager
-def begin(kind: Kind, folder: Path) -> Iterator[Transaction]:
+def begin(kind: ArtifactKind, folder: Path) -> Iterator[Transaction]:
     """Yield a transaction that writes an artifact into `folder`. The folder is left as it is unless that commits."""
     try:
         check(kind, folder)
@@ -31,7 +31,7 @@ def begin(kind: Kind, folder: Path) -> Iterator[Transaction]:
         raise InputError(f"cannot write the {kind.noun} {folder}: {error}") from None
 
 
-def check(kind: Kind, folder: Path, fixed_names: Collection[str] = ()) -> None:
+def check(kind: ArtifactKind, folder: Path, fixed_names: Collection[str] = ()) -> None:
     """Raise the error that would stop a commit of files with these fixed names, so that it comes before long work."""
     if folder.is_dir():
         with temporary.locked(folder):
@@ -43,7 +43,7 @@ def check(kind: Kind, folder: Path, fixed_names: Collection[str] = ()) -> None:
 class Transaction:
     """The files of a new artifact, which lie in the temporary folder `staging` until they are committed."""
 
-    def __init__(self, kind: Kind, folder: Path, staging: Path) -> None:
+    def __init__(self, kind: ArtifactKind, folder: Path, staging: Path) -> None:
         self._kind, self.folder, self.staging = kind, folder, staging
         self._staged: set[File] = set()
         self._verifiers: dict[File, Callable[[], object]] = {}

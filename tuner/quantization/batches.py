@@ -17,7 +17,7 @@ MOST_BATCHES = 4096
 
 
 @dataclass(frozen=True)
-class Batch:
+class InputBatch:
     """A batch holds the arguments of one call of a model. Error messages call it by `name`."""
 
     name: str
@@ -45,11 +45,11 @@ class Batch:
 class Sample(NamedTuple):
     """A batch with the first float output that the model gave for it before its layers were swapped."""
 
-    batch: Batch
+    batch: InputBatch
     output: torch.Tensor
 
 
-def checked_batches(calibration: object) -> list[Batch]:
+def checked_batches(calibration: object) -> list[InputBatch]:
     """Copy the user's calibration inputs into batches, and refuse any that cannot be fitted to."""
     if isinstance(calibration, torch.Tensor | Mapping | str | bytes) or not isinstance(calibration, Iterable):
         raise InputError(
@@ -60,7 +60,7 @@ def checked_batches(calibration: object) -> list[Batch]:
     inputs = list(map(copied, itertools.islice(calibration, MOST_BATCHES + 1)))
     if not 0 < len(inputs) <= MOST_BATCHES:
         raise InputError(f"calibration has over {MOST_BATCHES} batches" if inputs else "calibration is empty")
-    batches = [Batch(f"calibration[{index}]", *example_call(item, None)) for index, item in enumerate(inputs)]
+    batches = [InputBatch(f"calibration[{index}]", *example_call(item, None)) for index, item in enumerate(inputs)]
     for batch, item in zip(batches, inputs, strict=True):
         if not (tensors := batch.tensors()):
             raise InputError(f"{batch.name} is a {type(item).__name__} with no torch tensor in it")

@@ -13,7 +13,7 @@ import torch
 
 from tilewright.errors import InputError
 from tilewright.ops.reference.error_bounds import gap
-from tilewright.quantization.batches import Batch, Sample
+from tilewright.quantization.batches import InputBatch, Sample
 from tilewright.quantization.method import Alternative
 from tilewright.quantization.swapping import Unit, swap
 
@@ -49,7 +49,7 @@ class ErrorBudget:
         checks: The batches to measure the error on, with the float model's outputs. With a limit, they are held out.
     """
 
-    def __init__(self, model: torch.nn.Module, batches: Sequence[Batch], max_error: float | None) -> None:
+    def __init__(self, model: torch.nn.Module, batches: Sequence[InputBatch], max_error: float | None) -> None:
         if max_error is not None and len(batches) < 2:
             raise InputError("max_error needs at least 2 calibration batches, since some are held out to check it")
         self._model, self.max_error = model, max_error
@@ -87,7 +87,7 @@ class ErrorBudget:
         batches = self.fitting_batches[:_SENSITIVITY_BATCHES]
         return self._samples(batches, lambda output: math.prod(output.shape[:-1]), _SENSITIVITY_ROWS)
 
-    def _samples(self, batches: Sequence[Batch], size: Callable[[torch.Tensor], int], enough: int) -> list[Sample]:
+    def _samples(self, batches: Sequence[InputBatch], size: Callable[[torch.Tensor], int], enough: int) -> list[Sample]:
         """Run the model on the first batches, until the sizes of its outputs add up to `enough`."""
         samples: list[Sample] = []
         for batch in batches:

@@ -13,12 +13,12 @@ from tilewright.eager.calls import example_call
 from tilewright.errors import InputError
 from tilewright.graph.weights import eviction
 from tilewright.quantization import report
-from tilewright.quantization.batches import Batch, Sample, checked_batches
+from tilewright.quantization.batches import InputBatch, Sample, checked_batches
 from tilewright.quantization.budget import ErrorBudget
 from tilewright.quantization.int8.method import FixedStepMethod
 from tilewright.quantization.int8.modules import CONVOLUTIONS
 from tilewright.quantization.low_bit import DatabasePath, LowBitMethod, embedding_unit
-from tilewright.quantization.method import Method, Observation
+from tilewright.quantization.method import Observation, QuantizationMethod
 from tilewright.quantization.plain_layers import plain_layers, weight_of
 from tilewright.quantization.recipe import Recipe
 from tilewright.quantization.report import Report
@@ -68,7 +68,7 @@ def quantize(
     )
     sample_batch = None
     if args is not None or kwargs is not None:
-        sample_batch = Batch("the sample inputs", *example_call(() if args is None else args, kwargs))
+        sample_batch = InputBatch("the sample inputs", *example_call(() if args is None else args, kwargs))
     return apply_recipe(model, recipe, calibration, db, sample_batch)
 
 
@@ -77,7 +77,7 @@ def apply_recipe(
     recipe: Recipe,
     calibration: Iterable[object] | None,
     db: DatabasePath,
-    sample_batch: Batch | None = None,
+    sample_batch: InputBatch | None = None,
 ) -> Report:
     """Quantise the model in place. If that fails, nothing changes.
 
@@ -112,7 +112,7 @@ def apply_recipe(
     return Report(tuple(swapped), *sizes, *change, wide={name: reasons[name] for name in layers if name in reasons})
 
 
-def _make_units(method: Method[Observation], budget: ErrorBudget) -> tuple[list[Unit], dict[str, str]]:
+def _make_units(method: QuantizationMethod[Observation], budget: ErrorBudget) -> tuple[list[Unit], dict[str, str]]:
     """Return the units to swap in, and the reason for each layer that does not get the recipe's format."""
     units = [method.fit(observation) for observation in method.observe(budget.fitting_batches)]
     reasons = dict(method.left_out)

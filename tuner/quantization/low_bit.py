@@ -15,7 +15,7 @@ from torch.nn import Module
 from tilewright.errors import InputError
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.ops.weights import compensating, rounding
-from tilewright.quantization.batches import Batch
+from tilewright.quantization.batches import InputBatch
 from tilewright.quantization.method import Alternative
 from tilewright.quantization.plain_layers import weight_of
 from tilewright.quantization.quantized_embedding import QuantizedEmbedding, scale_of
@@ -51,7 +51,7 @@ class LowBitMethod:
         self.left_out: Mapping[str, str] = {}
         self.fallbacks = [self._in_int8, self._in_floats] if recipe.weights.codes.bits < 8 else [self._in_floats]
 
-    def observe(self, batches: Sequence[Batch]) -> Iterator[LayerMoments]:
+    def observe(self, batches: Sequence[InputBatch]) -> Iterator[LayerMoments]:
         """Yield each layer with its moments. Only those of a few layers are held at a time."""
         if not batches:
             yield from (LayerMoments(layer, None) for layer in self._names)
@@ -79,7 +79,7 @@ class LowBitMethod:
     def _add_input(
         self,
         sums: dict[Module, Tensor | None],
-        batch: Batch,
+        batch: InputBatch,
         layer: Module,
         args: tuple[Tensor, ...],
         kwargs: dict[str, Tensor],

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from tilewright.quantization.batches import Batch
+from tilewright.quantization.batches import InputBatch
 from tilewright.quantization.swapping import Unit
 
 Observation = TypeVar("Observation")
@@ -29,7 +29,7 @@ class Alternative:
     label: str | None = None
 
 
-class Method(Protocol[Observation]):
+class QuantizationMethod(Protocol[Observation]):
     """A method makes the quantised layers of one kind for a model. It never changes the model."""
 
     @property
@@ -40,7 +40,7 @@ class Method(Protocol[Observation]):
     def fallbacks(self) -> Sequence[Callable[[Unit], Alternative]]:
         """The functions that give a unit's alternative in each wider format, the narrowest format first."""
 
-    def observe(self, batches: Sequence[Batch]) -> Iterable[Observation]:
+    def observe(self, batches: Sequence[InputBatch]) -> Iterable[Observation]:
         """Run the model on the batches, which may be none, and return what `fit` needs to know of each unit."""
 
     def fit(self, observation: Observation) -> Unit:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from torch.nn import Module
 
 from tilewright.errors import InputError
-from tilewright.quantization.batches import Batch
+from tilewright.quantization.batches import InputBatch
 from tilewright.quantization.int8 import fitting, observing
 from tilewright.quantization.int8.modules import CONVOLUTIONS, float_weight, padding_of, unit_of
 from tilewright.quantization.int8.observing import Readers
@@ -28,7 +28,7 @@ class FixedStepMethod:
         self.left_out = {name: reason for name, layer in layers.items() if (reason := _obstacle(layer))}
         self.fallbacks = [self._in_floats]
 
-    def observe(self, batches: Sequence[Batch]) -> list[tuple[Readers, float]]:
+    def observe(self, batches: Sequence[InputBatch]) -> list[tuple[Readers, float]]:
         """Return the layers that would be faster in int8, with the share of the time that each group saves."""
         names = {layer: name for name, layer in self._layers.items() if name not in self.left_out}
         observed = observing.observe(self._model, names, batches)

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
-from tilewright.quantization.batches import Batch
+from tilewright.quantization.batches import InputBatch
 from tilewright.quantization.int8.modules import CONVOLUTIONS
 
 # It identifies a tensor's values: a number for the tensor, and its version, which each write in place changes.
@@ -77,7 +77,7 @@ class Readers:
     follows_a_layer: bool
 
 
-def observe(model: Module, layers: Mapping[Module, str], batches: Sequence[Batch]) -> list[Readers]:
+def observe(model: Module, layers: Mapping[Module, str], batches: Sequence[InputBatch]) -> list[Readers]:
     """Run the model, and group the layers by the tensor that they read. Layers that were never called are left out."""
     observer = _Observer(model, layers)
     with_weights = (module for module in model.modules() if next(module.parameters(), None) is not None)
