@@ -1,21 +1,15 @@
-"""Where results go: rows on standard output as a table, JSON or CSV, and whole files."""
+"""Writes rows to standard output as a table, as JSON or as CSV."""
 
 from __future__ import annotations
 
-import contextlib
 import csv
 import itertools
 import json
-import os
-import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
-from tilewright import temporary
-from tilewright.errors import Error, InputError
 from tilewright.records import text
-from tilewright.records.store.connection import is_sqlite, path_of
 
 Row = Mapping[str, Any]
 
@@ -52,28 +46,6 @@ def write_one(row: Row, form: str) -> None:
         print(json.dumps(row, indent=1))
     else:
         write([row], form)
-
-
-@contextlib.contextmanager
-def replacing(output: str | os.PathLike[str]) -> Iterator[IO[str]]:
-    """A stream whose content replaces the file only once it is whole. It never replaces a database."""
-    path = path_of("output", output)
-    if path.is_dir() or not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "its folder is missing"))
-    try:
-        if (path.exists() and not path.is_file()) or str(path).startswith(("/dev/std", "/dev/fd/")):
-            with path.open("a", encoding="utf-8") as stream:  # a pipe, a device, or what the shell has opened
-                yield stream
-            return
-        if path.exists() and is_sqlite(path):
-            raise InputError(f"{path} is a database; it was left as it is")
-        with temporary.replacing(path.resolve()) as draft:
-            with draft.open("w", encoding="utf-8") as stream:
-                yield stream
-            if path.exists():
-                shutil.copymode(path, draft)
-    except OSError as error:
-        raise Error(f"cannot write {path} ({error.strerror})") from None
 
 
 def _cell(value: Any) -> Any:

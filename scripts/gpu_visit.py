@@ -27,7 +27,7 @@ from tilewright.benchmark import comparison
 from tilewright.ops import batch_matmul, from_function, linear, quantized_linear, registry
 from tilewright.packs import measuring, storage
 from tilewright.records import import_records, text
-from tilewright.records.output import replacing
+from tilewright.records.store.output_file import replacing
 from tilewright.runtime import gpu
 
 TRIALS = 24

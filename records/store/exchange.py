@@ -17,11 +17,11 @@ from tilewright import temporary
 from tilewright.errors import InputError
 from tilewright.records import limits
 from tilewright.records.filters import EVERYTHING, Filter
-from tilewright.records.output import replacing
 from tilewright.records.profile import Profile
 from tilewright.records.record import FORMAT_VERSION, RUN_FIELDS, Key, Record
 from tilewright.records.store import validation
 from tilewright.records.store.connection import path_of
+from tilewright.records.store.output_file import replacing
 from tilewright.records.store.store import Store
 
 Place = str | os.PathLike[str]

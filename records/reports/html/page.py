@@ -11,11 +11,11 @@ from typing import Any
 
 from tilewright.records import text
 from tilewright.records.filters import EVERYTHING, Filter
-from tilewright.records.output import replacing
 from tilewright.records.record import Key, Record
 from tilewright.records.reports import model_views, naming, views
 from tilewright.records.reports.breakdown import breakdowns
 from tilewright.records.reports.html import analysis, picture, plots
+from tilewright.records.store.output_file import replacing
 from tilewright.records.store.store import Store
 
 # A section takes about 15 kB.
