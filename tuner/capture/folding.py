@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from tilewright import torch_compat
 from tilewright.graph.facts import set_value, value
@@ -28,6 +28,7 @@ def fold_constants(module: GraphModule, weights: Sequence[torch.Tensor | Matrix]
     for node in graph.find_nodes(op="call_function", target=torch_compat.aten_assert_tensor_metadata.default):
         graph.erase_node(node)
     graph.eliminate_dead_code()
+    _merge_equal_scalars(graph)
     inputs = list(graph.find_nodes(op="placeholder"))
     known = _known_values(module, dict(zip(inputs[len(inputs) - len(weights) :], weights, strict=True)))
     # A view stays in the graph, so that the memory behind it is stored once.
@@ -52,6 +53,16 @@ def fold_constants(module: GraphModule, weights: Sequence[torch.Tensor | Matrix]
         if node.op != "placeholder" and not node.users:
             graph.erase_node(node)
     return folded
+
+
+def _merge_equal_scalars(graph: Graph) -> None:
+    """Keep one node for each scalar. As separate inputs, equal ones would hide that their users repeat each other."""
+    first: dict[str, Node] = {}
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.scalar_tensor.default):
+        kept = first.setdefault(repr((node.args, node.kwargs)), node)
+        if kept is not node and all(user.op != "output" for user in node.users):
+            node.replace_all_uses_with(kept)
+            graph.erase_node(node)
 
 
 def _known_values(module: GraphModule, weights: dict[Node, object]) -> dict[Node, object]:

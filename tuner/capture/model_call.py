@@ -77,7 +77,7 @@ class ModelCall:
             elif type(item) in PLAIN:
                 self._settings += type(item), item
             else:
-                raise Unsupported(f"torch.export takes no {type(item).__name__} as an argument")
+                raise Unsupported(f"a graph takes no {type(item).__name__} as an argument")
         layouts = ((x.shape, x.dtype, x.layout, x.layout == torch.strided and x.stride()) for x in self.tensors)
         self.signature = self._tree, self.weights, *self._indices, *self._settings, *layouts
 

@@ -1,4 +1,4 @@
-"""`tune-model`, `build` and `bench-model`."""
+"""The commands for whole models: `tune-model`, `build` and `bench-model`."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,9 @@ from tilewright.cli.sources import Loaded, Source, is_quantized, recipe_of
 from tilewright.errors import Error, InputError
 from tilewright.quantization.recipe import Recipe
 from tilewright.records import output, text
+from tilewright.records.profile import Profile
 from tilewright.records.reports import columns
+from tilewright.search_space.specs import Dynamic
 from tilewright.workloads.fields import dtype_name
 
 _LENGTHS = (16, 128)
@@ -28,15 +30,17 @@ TimeLimit = Annotated[float, Option(help="Seconds for tracing and tuning, after 
 Batches = Annotated[str | None, Option(help="Batch sizes to tune at, such as 1,8. Default: 1, or the file's.")]
 Lengths = Annotated[str | None, Option(help="Lengths to tune at. Default: 16,128, or the file's.")]
 Dtype = Annotated[str | None, Option(help="float32 (the default), float16 or bfloat16.")]
-Quantize = Annotated[str | None, Option(help="As after tilewright.quantize, with this dtype.")]
+Quantize = Annotated[str | None, Option(help="Quantise the weights to this dtype first, as tilewright.quantize does.")]
 GroupSize = Annotated[int | None, Option(help="Inputs that share a scale. Default: all.")]
-Activations = Annotated[str | None, Option(help="Of low-bit layers: float32 or int8. Default: int8 for GGUF.")]
+Activations = Annotated[
+    str | None, Option(help="The dtype of low-bit layers' inputs: float32 or int8. Default: int8 for GGUF.")
+]
 Calibration = Annotated[
     str | None, Option(help="Images in a folder, or texts in a file (a tab makes a pair), to fit the quantisation to.")
 ]
 Head = Annotated[bool, Option(help="Keep the head for its task. Without it, the model gives hidden states.")]
 ImageSize = Annotated[int | None, Option(min=1, max=16384, help="The side of its images. Default: its processor's.")]
-Trials = Annotated[int | None, Option(help="The most for each operator. Default: 64.")]
+Trials = Annotated[int | None, Option(help="The most candidates for each operator. Default: 64.")]
 
 
 def tune_model(
@@ -57,7 +61,7 @@ def tune_model(
     ray: Ray = None,
     where: Where = "cpu",
 ) -> None:
-    """Tune a whole model for tilewright.compile. A second run resumes the first."""
+    """Tune a whole model for tilewright.compile and save_model. A second run resumes the first."""
     batches, lengths = _sizes("--batch", batch), _sizes("--length", length)
     source = Source(model, dtype, recipe_of(quantize, group_size, activations), activations, head, image_size)
     from tilewright.search.options import Options
@@ -103,13 +107,15 @@ def build(
     activations: Activations = None,
     calibration: Calibration = None,
     max_error: Annotated[
-        float | None, Option(help="Keep layers wide until the output changes by no more, as in 0.02.")
+        float | None, Option(help="Leave layers unquantised until the output changes by no more, as in 0.02.")
     ] = None,
     embeddings: Annotated[
-        str | None, Option(help="With --quantize, the dtype of a language model's: int8 (the default), or float.")
+        str | None,
+        Option(help="With --quantize, the dtype of a language model's embeddings: int8 (the default), or float."),
     ] = None,
     cache_dtype: Annotated[
-        str | None, Option(help="Of a language model's keys and values. Default: float16 with low-bit weights.")
+        str | None,
+        Option(help="The dtype of a language model's keys and values. Default: float16 with low-bit weights."),
     ] = None,
     head: Head = True,
     image_size: ImageSize = None,
@@ -147,20 +153,12 @@ def build(
         for line in f"quantised {loaded.report}".splitlines():
             columns.print_paragraph(line)
     with _resumable(db), source.precision():
-        captured = CapturedModel(
-            loaded.module, loaded.args, loaded.kwargs, None, cache_dtype and dtype_name(cache_dtype)
-        )
+        cache_dtype = dtype_name(cache_dtype) if cache_dtype else None
+        captured = CapturedModel(loaded.module, loaded.args, loaded.kwargs, cache_dtype=cache_dtype)
         usage = usage_of(loaded.module, loaded.args, loaded.kwargs, batches, lengths)
         result, profile = tune.tune(loaded.module, usage, db, options, name=source.name, saved=captured)
-        save(
-            captured,
-            folder,
-            db,
-            thread_count(threads),
-            source=source.fields(loaded),
-            files=loaded.files,
-            task=loaded.task,
-        )
+        origin = source.fields(loaded)
+        save(captured, folder, db, thread_count(threads), source=origin, files=loaded.files, task=loaded.task)
     display.print_summary(result.results, stderr=False)  # saving has named what it left untuned, or to torch
     served = load_model(folder)
     columns.print_paragraph(f"saved in {folder}: {', '.join(f'{x.name} {x.dtype} {x}' for x in served.inputs)}")
@@ -168,8 +166,11 @@ def build(
     calls = [Example(loaded.module, *call).tensors for call in usage.calls]
     if calibrated or autocast:  # the gain is over the model that the user has
         example = Example(source.in_float32().load(db, 1, one_call=True).module, loaded.args, loaded.kwargs)
-    eager, ours = (lambda run=run: list(map(run, calls)) for run in (example.call, served.run))
-    _print_gain(example.model, eager, ours, db, profile, threads)
+
+    def eager() -> list[object]:
+        return [example.call(tensors) for tensors in calls]
+
+    _print_gain(example.model, eager, lambda: [served.run(tensors) for tensors in calls], db, profile, threads)
 
 
 def bench_model(
@@ -179,14 +180,14 @@ def bench_model(
     length: Annotated[int | None, Option(min=1, help="Default: 128, or the file's.")] = None,
     head: Head = True,
     calibration: Annotated[
-        Path | None, Option(help="For the peers of an int8 model. Default: the model's own.")
+        Path | None, Option(help="Calibration data for the peers of an int8 model. Default: the model's own.")
     ] = None,
     inputs: Annotated[
         Path | None, Option(help="A text file or a folder of images to measure times and errors on.")
     ] = None,
     threads: Threads = None,
-    peers: Annotated[str, Option(help="Those that are not installed are left out.")] = "inductor,onnxruntime,openvino",
-    seconds: Annotated[float, Option(min=0, max=3600, help="Of timing.")] = 20,
+    peers: Annotated[str, Option(help="Runtimes to compare with, if installed.")] = "inductor,onnxruntime,openvino",
+    seconds: Annotated[float, Option(min=0, max=3600, help="Seconds of timing.")] = 20,
     output_format: OutputFormat = Format.table,
 ) -> None:
     """Time a whole model beside eager and other runtimes, with errors, start-up times and peak memory."""
@@ -223,18 +224,19 @@ def bench_model(
 
 
 def original(fields: str) -> Any:
-    """The torch module of a source, for the processes whose start `bench-model` times."""
+    """Load the torch module of a source, for the processes whose start `bench-model` times."""
     return Source(**json.loads(fields)).load(DEFAULT_DB, _LENGTHS[-1], one_call=True).module
 
 
 def _precision(source: Mapping[str, Any]) -> str:
+    """Return the precision that the peers of a saved model must run in."""
     if source.get("recipe") and Recipe.from_dict(source["recipe"]).is_all_int8:
         return "int8"
     return dtype_name(source.get("dtype") or "float32")
 
 
 def _source_of(folder: Path, source: Mapping[str, Any]) -> Source:
-    """Peers start from the model in float32."""
+    """Return the saved model's original in float32, which the peers start from."""
     fields = {name: value for name, value in source.items() if name in ("model", "head", "image_size")}
     if not fields["model"]:
         raise InputError(
@@ -243,10 +245,8 @@ def _source_of(folder: Path, source: Mapping[str, Any]) -> Source:
     return Source(**fields)
 
 
-def _load(source: Source, db: Path, lengths: Any, one_call: bool) -> tuple[Loaded, Any]:
-    """With the lengths to tune at."""
-    from tilewright.search_space.specs import Dynamic
-
+def _load(source: Source, db: Path, lengths: Dynamic | None, one_call: bool) -> tuple[Loaded, Dynamic | None]:
+    """Load the model. Return it with the lengths to tune at, which by default are `_LENGTHS` for a text model."""
     loaded = source.load(db, (lengths.sizes if lengths else _LENGTHS)[-1], one_call=one_call)
     made_up = "input_ids" in loaded.kwargs and hasattr(loaded.module, "config")
     if lengths is None and made_up and loaded.kwargs["input_ids"].shape[1] >= _LENGTHS[-1]:
@@ -256,6 +256,7 @@ def _load(source: Source, db: Path, lengths: Any, one_call: bool) -> tuple[Loade
 
 @contextlib.contextmanager
 def _resumable(db: Path) -> Iterator[None]:
+    """Turn an interrupt into an error that says how to resume."""
     try:
         yield
     except KeyboardInterrupt:
@@ -263,9 +264,14 @@ def _resumable(db: Path) -> Iterator[None]:
 
 
 def _print_gain(
-    module: Any, eager: Callable[[], Any], ours: Callable[[], Any], db: Path, profile: Any, threads: int | None
+    module: object,
+    eager: Callable[[], object],
+    ours: Callable[[], object],
+    db: Path,
+    profile: Profile | None,
+    threads: int | None,
 ) -> None:
-    """Each function runs all that was tuned."""
+    """Time the model in eager and on its kernels, and print and record that. Each function makes all tuned calls."""
     from tilewright.eager.calls import at_threads, evaluating
     from tilewright.measure import timing
     from tilewright.measure.pool import thread_count
@@ -283,9 +289,8 @@ def _print_gain(
     )
 
 
-def _sizes(option: str, text: str | None) -> Any:
-    from tilewright.search_space.specs import Dynamic
-
+def _sizes(option: str, text: str | None) -> Dynamic | None:
+    """Parse the value of an option that lists sizes."""
     try:
         return None if text is None else Dynamic(*map(int, text.split(",")))
     except InputError as error:

@@ -104,14 +104,14 @@ def select(
 
 def default(op: Operator, size: int, hardware: Hardware, threads: int, db: Path | None = None) -> Choice:
     """Guess a candidate with no measurement, from the analytic model and the winners of similar shapes in `db`."""
-    from tilewright.cost_model.candidates import guess
     from tilewright.cost_model.neighbourhood import Neighbourhood
+    from tilewright.serving.guesses import remembered_guess
 
     space, winners = registry.space_of(Workload(op, size, hardware, threads)), []
     if db and db.exists():
         with Store(db) as database:
             winners = list(itertools.islice(Neighbourhood(database).winners(space), _WINNERS))
-    return Choice(space, guess(space, is_cold(op, size, "auto", hardware.gpu), winners))
+    return Choice(space, remembered_guess(space, is_cold(op, size, "auto", hardware.gpu), winners))
 
 
 def tuned_here(db: Path, target: str = "cpu") -> list[tuple[str | None, Operator]]:

@@ -364,7 +364,16 @@ def trace_functionally(
         return [*results, *(tensors[place] for place in updated)]
 
     functional = dispatch_functionalize(with_updates, FunctionalTensorMode())
-    with _get("compile_session")(), _get("enable_python_dispatcher")(), _get("lazy_graph_modules")(True):
+    with (
+        _get("compile_session")(),
+        _get("enable_python_dispatcher")(),
+        _get("lazy_graph_modules")(True),
+        contextlib.ExitStack() as stack,
+    ):
+        # Repeated calls never reach the fake mode, so its cache of results would cost more than it saves.
+        if mode := _get("detect_fake_mode")(inputs):
+            stack.callback(setattr, mode, "cache_enabled", mode.cache_enabled)
+            mode.cache_enabled = False
         return trace_symbolically(lambda *tensors: functional(*tensors), {})(*inputs), updated
 
 

@@ -107,7 +107,7 @@ def _further_sites(model: object, usage: Usage, known: Sequence[Site]) -> list[S
             else:
                 return []
             return [site for site in _saved_sites(saved, usage, known) if site.reason is None]
-    except Error:
+    except Exception:  # `save_model` would report it, and `tilewright.compile` can serve the model anyway
         return []
 
 
