@@ -57,7 +57,7 @@ class Traceable(Protocol):
 
 @dataclass(frozen=True)
 class Captured:
-    """One call of a model as a graph, with the sizes that it holds for.
+    """The graph of one call of a model, with the sizes that it holds for.
 
     The graph takes the call's tensors and then the constants. It returns the result's tensors, and then the new values
     of the updated inputs.

@@ -109,7 +109,7 @@ class _InputIndex:
 
 
 class _Verdict(NamedTuple):
-    """What comparing a call with its decomposition has shown at one set of sizes.
+    """The outcome of comparing a call with its decomposition at one set of sizes.
 
     Attributes:
         is_sound: Tracing keeps the call's meaning.

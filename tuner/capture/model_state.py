@@ -36,7 +36,7 @@ class _SavedContainer(NamedTuple):
 
 
 class Contents:
-    """What some containers hold at one moment. Items are compared by identity."""
+    """A snapshot of the items in some containers. Items are compared by identity."""
 
     def __init__(self, containers: Iterable[Container] = ()) -> None:
         self._saved: list[_SavedContainer] = []

@@ -64,7 +64,7 @@ class _RecordedNode(NamedTuple):
 
 @dataclass(frozen=True)
 class _Recording:
-    """What tracing made of one call.
+    """The nodes and the results of one call that was traced.
 
     Attributes:
         inputs: The node of each distinct tensor among the arguments.
@@ -83,7 +83,7 @@ class _Recording:
 
 @dataclass
 class _StandIn:
-    """What is known of a repeat's result.
+    """The layout, the node and the origin of a repeat's result.
 
     Attributes:
         view_of: The call that gave it and its index among the results, if that call returns views.

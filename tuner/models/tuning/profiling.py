@@ -147,6 +147,7 @@ class Profiler(Backend):
         return None
 
     def serve(self, module: GraphModule, weights: Collection[int]) -> Callable[..., Any]:
+        """Serve the graph in torch, and add each call's times and sizes to the sites of its steps."""
         graph: Any = super().serve(module, weights)
         counted: _CountedGraph | None = None
 

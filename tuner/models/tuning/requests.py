@@ -28,7 +28,7 @@ Request = Callable[[Any], object]  # a function that takes the model and uses it
 
 @dataclass(frozen=True)
 class Usage:
-    """How a model will be used.
+    """The calls that a model is tuned for.
 
     Attributes:
         requests: Each use, as a function of the model.

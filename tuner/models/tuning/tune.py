@@ -41,7 +41,7 @@ _LEAST_SHARE = 0.5
 
 @dataclass(frozen=True)
 class ModelResult:
-    """What `tune_model` achieved.
+    """The outcome of `tune_model`.
 
     Attributes:
         results: The result of each operator that has a kernel, the slowest in torch first.
