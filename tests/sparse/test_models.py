@@ -167,10 +167,37 @@ def test_a_changing_matrix_keeps_its_kernel_until_its_pattern_changes_in_every_c
         assert any("pattern changes" in step.reason for step in tw.explain(fast).fallback)
 
 
+@pytest.mark.filterwarnings("ignore:no tuned kernel ran", "ignore:(?s).*default schedule")
+def test_a_sparse_model_updates_its_statistics_and_runs_its_low_bit_layers(db, thinned):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            weight = tw.QuantizedWeight.from_float(randn(8, 32), "uint4", 32)
+            self.norm, self.last = nn.BatchNorm1d(32), tw.QuantizedLinear(weight, randn(8), m=12, db=db, fallback=True)
+
+        def forward(self, a, x):
+            return self.last(self.norm(a @ x))
+
+    model, a = Mixed(), thinned(12, 12).to_sparse()
+    fast = tw.compile(copy.deepcopy(model), db)
+    for x in randn(3, 12, 32):
+        assert_close((fast(a, x), fast.state_dict()), (model(a, x), model.state_dict()), atol=1e-4, rtol=1e-4)
+    assert {"spmm", "quantized_linear"} <= families(fast)
+
+
+def test_a_call_that_torch_decomposes_wrongly_is_left_to_eager(db):
+    def function(a, x):
+        return F.interpolate((a @ x)[None, None], scale_factor=(1.2, 1.5))
+
+    a, x = torch.eye(4).to_sparse(), randn(4, 6)
+    with pytest.warns(UserWarning, match="decomposition of interpolate"):
+        assert_close(tw.compile(function, db)(a, x), function(a, x))
+
+
 def test_a_sampled_product_is_never_dense(compile_):
     side = 300_000  # the dense product would take 360 GB
     s, x = torch.sparse_coo_tensor([[5, side - 1], [7, 0]], [2.0, 3.0], (side, side)), randn(side, 2)
-    result = compile_(lambda s, x: (x @ x.T) * s)(s, x)
+    result = compile_(lambda s, x: (x @ x.T) * F.dropout(s, training=False))(s, x)
     assert_close(result.values(), torch.stack([2 * x[5] @ x[7], 3 * x[-1] @ x[0]]))
 
 
@@ -426,3 +453,10 @@ def test_attributes_of_any_type_are_followed(compile_, thinned):
         change()
         assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
     assert "spmm" in families(fast)
+
+
+@pytest.mark.filterwarnings("ignore:no tuned kernel ran")
+def test_an_index_out_of_range_is_reported_by_torch(thinned):
+    a, table = thinned(12, 12).to_sparse(), nn.Embedding(5, 6)
+    with pytest.raises(IndexError):
+        tw.jit(lambda a, ids: a.abs() @ table(ids), a, torch.arange(12))

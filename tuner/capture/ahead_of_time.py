@@ -183,9 +183,13 @@ def _refuse_sparse_steps(graph: ModelGraph) -> None:
 
 
 def _graph_inputs(names: Sequence[str], model: torch.nn.Module | None, constants: Sequence[object]) -> list[GraphInput]:
-    """Name the call's tensors and then the constants. A parameter or a buffer gets its path in the model."""
+    """Name the call's tensors and then the constants. A tensor that a module holds gets its path in the model."""
     named = () if model is None else itertools.chain(model.named_parameters(), model.named_buffers())
     paths = {id(tensor): path for path, tensor in named}
+    for prefix, module in () if model is None else model.named_modules():
+        for name, item in vars(module).items():
+            if isinstance(item, torch.Tensor):
+                paths.setdefault(id(item), f"{prefix}.{name}".lstrip("."))
     wanted = [(name, InputKind.CALL) for name in names]
     wanted += [(paths.get(id(tensor), "constant"), InputKind.WEIGHT) for tensor in constants]
     inputs: dict[str, GraphInput] = {}

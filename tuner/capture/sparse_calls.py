@@ -27,6 +27,9 @@ from tilewright.ops.sparse.matrix import Matrix
 from tilewright.ops.sparse.reading import is_sparse
 from tilewright.torch_compat import pytree
 
+# Checking a call may run it on dense tensors, and a sparse tensor's stand-in can be larger than any memory.
+_MOST_CHECKED_ELEMENTS = 1 << 26
+
 
 @dataclass(frozen=True)
 class SparseCall:
@@ -106,7 +109,7 @@ def capture_sparse_call(
 
 
 class _CallLog(torch.overrides.TorchFunctionMode):
-    """The mode that lists the calls of torch which compute a tensor from tensors."""
+    """The mode that lists the calls of torch which compute a tensor from tensors, to be checked against eager."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -115,13 +118,18 @@ class _CallLog(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         computes = isinstance(result, torch.Tensor | tuple) and not isinstance(result, torch.Size)
-        if computes and args and isinstance(args[0], torch.Tensor):
+        if computes and args and isinstance(args[0], torch.Tensor) and not any(map(_is_huge, (*args, result))):
             self.calls.append((function, args, kwargs or {}))
         return result
 
 
+def _is_huge(item: object) -> bool:
+    elements = item.numel() if isinstance(item, torch.Tensor) else 0
+    return isinstance(elements, int) and elements > _MOST_CHECKED_ELEMENTS
+
+
 class _Result:
-    """What a call returns, but for its tensors."""
+    """The structure and the plain values of a call's result, which are the same in every call of a graph."""
 
     def take_apart(self, returned: object) -> list[torch.Tensor]:
         """Remember the structure and the plain values of a result, and return its tensors."""

@@ -1,4 +1,4 @@
-"""What `QuantizedLinear.weight` returns: a copy that refuses writes, since they could not reach the layer."""
+"""The copy that `QuantizedLinear.weight` returns. It refuses writes, since they could not reach the layer."""
 
 from __future__ import annotations
 

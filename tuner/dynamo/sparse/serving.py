@@ -36,9 +36,12 @@ def has_sparse(values: Iterable[object]) -> bool:
     """Tell whether there is a sparse tensor among the values, or in a list, a tuple or a dict among them."""
     for item in values:
         if type(item) is dict:
-            if has_sparse(item.values()):
-                return True
-        elif has_sparse(item) if type(item) is list or type(item) is tuple else is_sparse(item):
+            is_or_holds_sparse = has_sparse(item.values())
+        elif type(item) is list or type(item) is tuple:
+            is_or_holds_sparse = has_sparse(item)
+        else:
+            is_or_holds_sparse = is_sparse(item)
+        if is_or_holds_sparse:
             return True
     return False
 
@@ -202,7 +205,7 @@ class _Graph:
 
 
 class _Trace(NamedTuple):
-    """What came of tracing a call: a graph with the variables that it relies on, or else a refusal."""
+    """The outcome of tracing a call: a graph with the variables that it relies on, or else a refusal."""
 
     graph: _Graph | None
     surroundings: Surroundings | None

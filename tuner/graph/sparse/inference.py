@@ -69,6 +69,7 @@ class _Inference:
         set_value(node, sparse_type)
 
     def visit(self, node: Node) -> None:
+        """Infer the type of a call whose operands have theirs, and make it a step if anything about it is sparse."""
         if node.target is operator.getitem:
             if isinstance(operand(node).target, SparseStep):
                 self._type_result(node)
@@ -97,7 +98,8 @@ class _Inference:
         try:
             result = runner.without_dense_copies(*args, **kwargs)
         except Declined:
-            if runner.op is None and not isinstance(node.target, SparseStep) and step.rule is not products.sddmm:
+            # An ATen operator that no kernel can serve joins the dense work. Any other step makes its own copies.
+            if runner.op is None and step.function is node.target:
                 self._read_dense_copies(node)
                 return
             result = runner(*args, **kwargs)
