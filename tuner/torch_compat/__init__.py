@@ -1,4 +1,4 @@
-"""Every private or experimental interface of torch that Tilewright uses. No other source file may name one.
+"""Holds every private or experimental interface of torch that Tilewright uses. No source outside it may name one.
 
 Names in the tables are looked up on first use, so importing this module loads neither torch nor Dynamo, and a
 release of torch that drops one breaks only the feature that needs it. Later uses cost a module attribute.
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Our name, and "module:attribute".
+# Each entry maps our name to "module:attribute".
 _INTERFACES = {
     # Operators and containers.
     "OperatorBase": "torch._ops:OperatorBase",
@@ -96,7 +96,7 @@ _INTERFACES = {
     "onednn_convolution": "torch:ops.mkldnn._convolution_pointwise",
 }
 
-# The private ATen operators that graphs hold. `aten_softmax` is `torch.ops.aten._softmax`.
+# These private ATen operators occur in graphs. `aten_softmax` is `torch.ops.aten._softmax`.
 _ATEN_OPERATORS = (
     "_int_mm",
     "_adaptive_avg_pool2d",
@@ -127,31 +127,32 @@ def __getattr__(name: str) -> Any:
     module, _, attribute = PATHS[name].partition(":")
     release = importlib.import_module("torch").__version__
     try:
-        found: Any = importlib.import_module(module)
-        found = operator.attrgetter(attribute)(found) if attribute else found
+        holder = importlib.import_module(module)
+        interface = operator.attrgetter(attribute)(holder) if attribute else holder
     except (AttributeError, ImportError) as error:
         path = f"{module}.{attribute}".rstrip(".")
         raise Error(f"this needs {path}, which torch {release} does not have") from error
-    globals()[name] = found
-    return found
+    globals()[name] = interface
+    return interface
 
 
 def _get(name: str) -> Any:
-    """A name from the tables. A module's own globals do not go through its `__getattr__`."""
+    """Return an interface from the tables. A module's own globals do not go through its `__getattr__`."""
     return globals().get(name) or __getattr__(name)
 
 
 # Tensors
 
-# How often torch has seen a tensor change in place. It raises RuntimeError for one from `inference_mode`.
+# This function tells how often torch has seen a tensor change in place.
+# It raises RuntimeError for one from `inference_mode`.
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
-# The methods that read what a sparse tensor stores, beside the public ones.
+# These methods read what a sparse tensor stores, beside the public ones.
 SPARSE_READERS = ("_nnz", "_values", "_indices")
 
 
 def storage_holders(tensor: torch.Tensor) -> int:
-    """How many tensors lie on a tensor's storage, itself included. A NumPy view holds one."""
+    """Count the tensors that lie on a tensor's storage, itself included. A NumPy view holds one."""
     import torch
 
     storage = tensor.untyped_storage()
@@ -169,8 +170,8 @@ def storage_record(tensor: torch.Tensor) -> int:
     return address
 
 
-def thread_count_function() -> Any:
-    """`at::get_num_threads` as a C function. It raises AttributeError if torch does not export it."""
+def thread_count_function() -> ctypes._NamedFuncPointer:
+    """Return `at::get_num_threads` as a C function. Raise AttributeError if torch does not export it."""
     import torch
 
     return ctypes.CDLL(torch._C.__file__)["_ZN2at15get_num_threadsEv"]
@@ -182,44 +183,48 @@ def thread_count_function() -> Any:
 SYM_SQRT_NAME = "torch._sym_sqrt"
 
 
-def operator_name(target: Any) -> str:
-    """Such as "add" for `aten.add.Tensor`, and "" for what is no operator."""
+def operator_name(target: object) -> str:
+    """Return an operator's name, such as "add" for `aten.add.Tensor`. Return "" for what is no operator."""
     return getattr(target, "_opname", "")
 
 
-def overload_name(target: Any) -> str:
-    name: str = target._overloadname
-    return name
+def overload_name(target: object) -> str:
+    """Return the name of an operator's overload, such as "Tensor" for `aten.add.Tensor`."""
+    return str(operator.attrgetter("_overloadname")(target))
 
 
-def mutates(target: Any) -> bool:
-    """Whether it is an operator that writes to an argument."""
+def mutates(target: object) -> bool:
+    """Tell whether the target is an operator that writes to an argument."""
     return isinstance(target, _get("OpOverload")) and bool(target._schema.is_mutable)
 
 
 def overload_of(function: Any) -> Any:
-    """The operator behind a `torch.library.custom_op`. Anything else stays as it is."""
+    """Return the operator behind a `torch.library.custom_op`. Anything else is returned as it is."""
     return getattr(function, "_opoverload", function)
 
 
 # Modules
 
-# Where a module's `vars` keep its tensors, its children, its hooks and the result of its `compile()`.
+# Under these keys, a module's `vars` keep its tensors, its children, its hooks and the result of its `compile()`.
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 COMPILED_CALL = "_compiled_call_impl"
 
 
 class OwnState:
-    """A base, listed before `torch.nn.Module`, for a module with state that is in no parameter or buffer."""
+    """A base class for a module with state that is in no parameter or buffer. List it before `torch.nn.Module`."""
 
     def _saved_state(self) -> dict[str, torch.Tensor]:
+        """Return the tensors that `state_dict` gets, by their names in this module."""
         raise NotImplementedError
 
     def _load_state(
         self, state: dict[str, Any], prefix: str, missing_keys: list[str], unexpected: list[str], errors: list[str]
     ) -> None:
-        """Add to the lists. `unexpected` starts with the keys under `prefix` that torch had no place for."""
+        """Load this module's state, and note any problem in the lists.
+
+        `unexpected` starts with the keys under `prefix` that match no parameter or buffer.
+        """
         raise NotImplementedError
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -244,33 +249,36 @@ class OwnState:
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Tell whether the module itself has a hook that runs before or after its `forward`."""
     return bool(vars(module)[FORWARD_HOOKS] or vars(module)[FORWARD_PRE_HOOKS])
 
 
 def uncompiled(model: Any) -> Any:
-    """The module inside a result of `torch.compile`. Anything else stays as it is."""
+    """Return the module inside a result of `torch.compile`. Anything else is returned as it is."""
     return model._orig_mod if isinstance(model, _get("OptimizedModule")) else model
 
 
-def is_compiled(function: Any) -> bool:
-    """Whether it is a result of `torch.compile`, or the `forward` of one."""
+def is_compiled(function: object) -> bool:
+    """Tell whether the function is a result of `torch.compile`, or the `forward` of one."""
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
 # Tracing
 
-_OWN_REGION = 1 << 30  # Dynamo numbers the others from 0
+_OWN_REGION = 1 << 30  # Dynamo numbers its other regions from 0
 
 
 def is_recording() -> bool:
-    """Whether a tracer other than Dynamo is running, or tensors are fake."""
+    """Tell whether a tracer other than Dynamo is running, or tensors are fake."""
     keys, mode = _get("DispatchModeKey"), _get("dispatch_mode")
     return bool(_get("is_jit_tracing")() or mode(keys.FAKE) or mode(keys.PROXY))
 
 
 def is_tracing_this_thread() -> bool:
-    """Whether this call is being compiled or exported. `torch.compiler.is_compiling` is true in every thread while one
-    is. Dynamo traces this function too."""
+    """Tell whether this very call is being compiled or exported. Dynamo traces this function too.
+
+    `torch.compiler.is_compiling` will not do, since it is true in every thread while one of them compiles.
+    """
     import torch
 
     if torch.compiler.is_dynamo_compiling():
@@ -279,54 +287,54 @@ def is_tracing_this_thread() -> bool:
 
 
 @functools.cache
-def around_compilation(outer: contextlib.AbstractContextManager[Any]) -> None:
+def around_compilation(outer: contextlib.AbstractContextManager[object]) -> None:
     """From now on, have Dynamo enter `outer` whenever it finds no graph for a frame, before it takes its own lock."""
-    frames = importlib.import_module("torch._dynamo.convert_frame")
-    own = frames.compile_lock
+    convert_frame = importlib.import_module("torch._dynamo.convert_frame")
+    dynamo_lock = convert_frame.compile_lock
 
-    class Both:
+    class BothLocks:
         def __enter__(self) -> None:
             with contextlib.ExitStack() as on_failure:
                 on_failure.enter_context(outer)
-                own.acquire()
+                dynamo_lock.acquire()
                 on_failure.pop_all()
 
         def __exit__(self, *error: Any) -> None:
-            own.release()
+            dynamo_lock.release()
             outer.__exit__(*error)
 
-    frames.compile_lock = Both()  # type: ignore[attr-defined]
+    convert_frame.compile_lock = BothLocks()  # type: ignore[attr-defined]
 
 
 def compile_apart(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`torch.compile` whose graphs do not count towards the limit of others' calls of it. Hold the tracing lock.
+    """Call `torch.compile` so that the graphs do not count towards other callers' limit. Hold the tracing lock.
 
     Dynamo keeps the region whose graphs it looks up in one variable for all threads. With a region for each model, or
     with the variable put back when a call ends, a call in another thread would miss its graphs and trace them again.
     """
     import torch
 
-    frames: Any = importlib.import_module("torch._dynamo.eval_frame")
-    if not hasattr(
-        frames, "set_eval_frame_isolate_recompiles_id"
-    ):  # a host that measures packs may have an older torch
+    eval_frame: Any = importlib.import_module("torch._dynamo.eval_frame")
+    # A host that measures packs may have an older torch.
+    if not hasattr(eval_frame, "set_eval_frame_isolate_recompiles_id"):
         return torch.compile(function, **options)
-    regions, frames._next_isolate_recompiles_id = frames._next_isolate_recompiles_id, itertools.repeat(_OWN_REGION)
+    regions = eval_frame._next_isolate_recompiles_id
+    eval_frame._next_isolate_recompiles_id = itertools.repeat(_OWN_REGION)
     try:
         options |= {"isolate_recompiles": True, "recompile_limit": _get("dynamo_config").accumulated_recompile_limit}
         compiled = torch.compile(function, **options)
     finally:
-        frames._next_isolate_recompiles_id = regions
+        eval_frame._next_isolate_recompiles_id = regions
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        frames.set_eval_frame_isolate_recompiles_id(_OWN_REGION)
+    def call(*args: object, **kwargs: object) -> object:
+        eval_frame.set_eval_frame_isolate_recompiles_id(_OWN_REGION)
         return compiled(*args, **kwargs)
 
     return call
 
 
 def is_compiling_not_exporting() -> bool:
-    """Whether Dynamo is tracing this call for `torch.compile`. Dynamo traces this function too."""
+    """Tell whether Dynamo is tracing this call for `torch.compile`. Dynamo traces this function too."""
     import torch
 
     if not torch.compiler.is_dynamo_compiling():
@@ -338,7 +346,7 @@ def is_compiling_not_exporting() -> bool:
 
 
 def trace_symbolically(function: Callable[..., Any], decompositions: Any) -> Callable[..., torch.fx.GraphModule]:
-    """`make_fx` on fake tensors, for a function that may also hold real ones."""
+    """Return `make_fx` on fake tensors, for a function that may also hold real ones."""
     tracer: Callable[..., torch.fx.GraphModule] = _get("make_fx")(
         function, decompositions, tracing_mode="symbolic", _allow_non_fake_inputs=True
     )
@@ -348,9 +356,11 @@ def trace_symbolically(function: Callable[..., Any], decompositions: Any) -> Cal
 def trace_functionally(
     function: Callable[..., Any], inputs: list[torch.Tensor]
 ) -> tuple[torch.fx.GraphModule, list[int]]:
-    """The graph that AOTAutograd would give for a function from fake tensors to a list, in one pass where that takes
-    two. The graph also returns the new value of each input that the function writes to, and their places come with
-    it."""
+    """Trace a function from fake tensors to a list as AOTAutograd would, but in one pass where that takes two.
+
+    Return the graph, and the positions of the inputs that the function writes to. The graph returns their new values
+    after the function's results.
+    """
     import torch
     from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 
@@ -361,7 +371,7 @@ def trace_functionally(
         if any(torch._functionalize_has_metadata_mutation(tensor.elem) for tensor in tensors):
             raise Error("it changes the shape or the strides of an input in place")
         updated[:] = [n for n, x in enumerate(tensors) if torch._functionalize_has_data_mutation(x.elem)]  # type: ignore[attr-defined]
-        return [*results, *(tensors[place] for place in updated)]
+        return [*results, *(tensors[position] for position in updated)]
 
     functional = dispatch_functionalize(with_updates, FunctionalTensorMode())
     with (
@@ -411,7 +421,7 @@ def untraced() -> Iterator[None]:
 
 
 def trace_on_values(function: Callable[..., Any]) -> Callable[..., torch.fx.GraphModule]:
-    """`make_fx` on real tensors. What the function reads out of them becomes a constant."""
+    """Return `make_fx` on real tensors. What the function reads out of them becomes a constant."""
     tracer: Callable[..., torch.fx.GraphModule] = _get("make_fx")(function, _error_on_data_dependent_ops=False)
     return tracer
 
@@ -450,7 +460,7 @@ def swap_tracing_options(values: tuple[bool, ...] = (True, False, False)) -> tup
 
 
 def weight_places() -> set[int]:
-    """Which inputs of the graph that AOTAutograd is now compiling are parameters or buffers."""
+    """Return the positions of the parameters and buffers among the inputs of the graph that AOTAutograd compiles."""
     return set(_get("TracingContext").get().fw_metadata.static_input_indices)
 
 
@@ -468,7 +478,7 @@ def fake_like(fake: Any) -> torch.Tensor:
     return copy
 
 
-def fake_memory(fake: Any) -> int:
+def fake_memory(fake: torch.Tensor) -> int:
     """Return a number that fake tensors share if they are views of the same memory."""
     import torch
 
@@ -526,9 +536,9 @@ def fake_layout(fake: Any, tensor: torch.Tensor) -> tuple[torch.dtype, torch.dev
     with torch._C.DisableTorchFunction():  # a tracer's mode would be asked about each attribute
         if fake.layout != torch.strided or fake.is_nested or fake.is_quantized:
             return None
-        if any(each.is_conj() or each.is_neg() for each in (fake, tensor)):
+        if any(x.is_conj() or x.is_neg() for x in (fake, tensor)):
             return None
-        numbers, seen = ((*each.shape, *each.stride(), each.storage_offset()) for each in (fake, tensor))
+        numbers, seen = ((*x.shape, *x.stride(), x.storage_offset()) for x in (fake, tensor))
         requires_grad = tensor.requires_grad
     expressions = ([n.node.expr if isinstance(n, torch.SymInt) else n for n in row] for row in (numbers, seen))
     return (fake.dtype, fake.fake_device, requires_grad, numbers) if operator.eq(*expressions) else None

@@ -32,7 +32,7 @@ _PAUSE_GROWTH = 8
 
 
 class Method(enum.Enum):
-    """How a storage is watched."""
+    """The ways in which a storage can be watched."""
 
     # torch owns the memory, and has lent none of it to NumPy. The storage is marked copy-on-write with no other copy,
     # and torch removes that mark, at no cost, whenever anything asks it for a writable pointer.
@@ -47,10 +47,10 @@ class _Watch:
     """The state of one storage. It holds no reference to the storage, so each method takes a tensor that lies on it.
 
     Attributes:
-        revision: A number that no other content has had.
+        revision: A number for the storage's content, which no other content has had.
         mapping: The file that the storage maps privately, if any.
-        is_private: Whether the memory can be reached only through this storage.
-        is_settled: Whether the last comparison found that nothing is writing to the storage. Only then may it be marked
+        is_private: The memory can be reached only through this storage.
+        is_settled: The last comparison found that nothing is writing to the storage. Only then may it be marked
             or moved: torch does neither safely while another thread starts to write.
     """
 
@@ -72,7 +72,7 @@ class _Watch:
                 self.method, self._marked_at = Method.MARK, time.monotonic()
 
     def is_quiet(self, tensor: torch.Tensor, memory: pages.AddressSpace) -> bool:
-        """Whether the content is sure to be unchanged, without reading it."""
+        """Tell whether the content is sure to be unchanged, without reading it."""
         if self.method is Method.MARK:
             return bool(torch_compat.is_copy_on_write(tensor))
         return self.method is Method.PAGES and memory.is_unwritten(*self.extent)
@@ -113,7 +113,7 @@ class _Watch:
         self.is_settled = unchanged and now >= self._busy_until
 
     def _is_lent(self, tensor: torch.Tensor) -> bool:
-        """Whether a NumPy array may view the storage. `numpy()` fixes the storage's size, and its result holds it."""
+        """Tell whether a NumPy array may view the storage. `numpy()` fixes the storage's size, and holds it."""
         return not tensor.untyped_storage().resizable() and torch_compat.storage_holders(tensor) > self._holders
 
 
@@ -186,10 +186,10 @@ class Stamp:
             if (storage := tensor.untyped_storage()) not in by_storage:
                 by_storage[storage] = _updated_watch(tensor, memory, self._holders)
             watches.append(by_storage[storage])
-        places = {watch: place for place, watch in enumerate(watches)}
+        indices = {watch: index for index, watch in enumerate(watches)}
         self._marked = [watch.method is Method.MARK for watch in watches]
-        self._compared = [place for watch, place in places.items() if watch.method is Method.CONTENT]
-        self._paged = _merged(watch.extent for watch in places if watch.method is Method.PAGES)
+        self._compared = [index for watch, index in indices.items() if watch.method is Method.CONTENT]
+        self._paged = _merged(watch.extent for watch in indices if watch.method is Method.PAGES)
         self._faults = faults
         return [watch.revision for watch in watches]
 
@@ -199,8 +199,8 @@ class Stamp:
         if faults != self._faults and not all(memory.is_unwritten(*extent) for extent in self._paged):
             return False
         self._faults = faults
-        for place in self._compared:
-            _updated_watch(tensors[place], memory)
+        for index in self._compared:
+            _updated_watch(tensors[index], memory)
         return self._epoch == _epoch
 
 
@@ -239,13 +239,13 @@ def recheck(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def is_on_disk(tensor: torch.Tensor) -> bool:
-    """Whether a file has all of the tensor's present content."""
+    """Tell whether a file has all of the tensor's present content."""
     with _lock:
         return _updated_watch(tensor, pages.AddressSpace()).method is Method.PAGES
 
 
 def can_move(tensor: torch.Tensor) -> bool:
-    """Whether nothing else reaches the tensor's memory, so that giving it other memory cuts no view off from it."""
+    """Tell whether nothing else reaches the tensor's memory, so that giving it other memory cuts off no view."""
     with _lock:
         watch = _updated_watch(tensor, pages.AddressSpace())
         return watch.is_private and torch_compat.storage_holders(tensor) == 1
@@ -304,8 +304,11 @@ def _merged(extents: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _is_checkpoint(path: Path) -> bool:
-    """Whether the file is safetensors or torch's own archive. Their loaders give each storage bytes of its own, whereas
-    another file may have been mapped by NumPy, whose array then shares the memory."""
+    """Tell whether the file is safetensors or torch's own archive.
+
+    Their loaders give each storage bytes of its own. Another file may have been mapped by NumPy, whose array then
+    shares the memory.
+    """
     try:
         with path.open("rb") as file:
             start = file.read(9)

@@ -25,7 +25,7 @@ _libc = ctypes.CDLL(None)
 
 
 def release(tensors: Iterable[torch.Tensor]) -> None:
-    """Take weights out of memory. One whose memory others share stays, since their writes must still reach it."""
+    """Take weights out of memory. A weight whose memory others share stays, since their writes must still reach it."""
     for tensor in tensors:
         if tensor.numel() and not changes.is_on_disk(tensor) and changes.can_move(tensor):
             tensor.data = _in_a_file(tensor)
@@ -48,6 +48,7 @@ def unmap(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def _in_a_file(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a copy of the tensor that lies in a private mapping of a nameless file."""
     elements = dlpack.reach(tensor)
     # Unlike /tmp, /var/tmp is seldom in memory.
     folder = os.environ.get("TMPDIR") or ("/var/tmp" if os.access("/var/tmp", os.W_OK) else None)
@@ -64,7 +65,7 @@ def _in_a_file(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def evict(tensor: torch.Tensor) -> None:
-    """Drop its pages if a file has them. This loses nothing, and other memory stays as it is."""
+    """Drop the tensor's pages if a file has them. This loses nothing, and other memory stays as it is."""
     first = torch_compat.read_only_address(tensor)
     start = first - first % mmap.PAGESIZE
     length = first + dlpack.reach(tensor) * tensor.itemsize - start

@@ -35,11 +35,12 @@ def fault_count() -> int:
 
 
 class AddressSpace:
-    """One look at the process's memory. It reads the list of mappings once, when that is first needed."""
+    """A single look at the process's memory. It reads the list of mappings once, when that is first needed."""
 
     def mapping_of(self, address: int, length: int) -> FileMapping | None:
         """Return the private mapping of a file that holds all of these bytes, if there is one."""
-        return next((each for each in self._mappings if each.start <= address and address + length <= each.end), None)
+        holding = (mapping for mapping in self._mappings if mapping.start <= address <= mapping.end - length)
+        return next(holding, None)
 
     @functools.cached_property
     def _mappings(self) -> list[FileMapping]:
@@ -52,7 +53,7 @@ class AddressSpace:
         return mappings
 
     def is_unwritten(self, address: int, length: int) -> bool:
-        """Whether these bytes of a private mapping are sure to be its file's. Some sandboxes do not tell."""
+        """Tell whether these bytes of a private mapping are sure to be its file's. Some sandboxes hide that."""
         first, last = address // mmap.PAGESIZE, (address + length - 1) // mmap.PAGESIZE
         wanted = (last - first + 1) * _ENTRY_BYTES
         if self._page_map is None:
