@@ -222,6 +222,33 @@ def test_a_transformer_runs_natively_and_reports_a_bad_index(untuned, through_dy
     assert len(fast(**inputs).hidden_states) == 2
 
 
+class ResizedTable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.linear = nn.Parameter(torch.randn(600, 512)), nn.Linear(8, 8)
+
+    def forward(self, x):
+        rows = self.table.softmax(0)[: x.shape[0], :8].cumsum(0)
+        return self.linear(self.linear(x) + rows * (3 / x.shape[0]))
+
+
+def test_what_depends_only_on_weights_and_sizes_is_computed_once(untuned, through_dynamo):
+    def softmax_calls():
+        return sum(step.calls for step in tw.explain(fast).tuned if "softmax" in step.operator)
+
+    fast = untuned(model := ResizedTable())
+    for rows in (4, 6, 4):
+        x = torch.randn(rows, 8)
+        settle(fast, through_dynamo, x)
+        before = softmax_calls()
+        assert_close(fast(x + 1), model(x + 1))
+        assert softmax_calls() == before > 0
+    for _ in range(10):
+        model.table.data[:4].add_(1)
+        for _ in range(2):
+            assert_close(fast(x), model(x))
+
+
 def test_a_shortcut_keeps_no_argument_and_no_replaced_weight(untuned, through_dynamo):
     model, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(4, 8)
     settle(fast := untuned(model), through_dynamo, x)

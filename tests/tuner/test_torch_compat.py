@@ -108,11 +108,11 @@ def check_boxed():
     return result.tolist() == [7, 7]
 
 
-def check_weight_places():
+def check_weight_positions():
     shapes = []
 
     def compiler(graph, inputs):
-        shapes.extend(tuple(inputs[place].shape) for place in compat.weight_places())
+        shapes.extend(tuple(inputs[n].shape) for n in compat.weight_positions())
         return compat.make_boxed_func(graph.forward)
 
     through_aot(torch.nn.Sequential(torch.nn.Linear(2, 3)), compiler, torch.ones(4, 2))
@@ -459,7 +459,7 @@ CHECKS = {
         within(compat.compile_session(), torch.compiler.is_compiling) and not torch.compiler.is_compiling()
     ),
     "TracingContext": lambda: compat.TracingContext.try_get() is None,
-    "weight_places": check_weight_places,
+    "weight_positions": check_weight_positions,
     "OptimizedModule": lambda: isinstance(torch.compile(torch.nn.Identity(), backend="eager"), compat.OptimizedModule),
     "uncompiled": lambda: compat.uncompiled(torch.compile(model := torch.nn.Identity(), backend="eager")) is model,
     "is_compiled": lambda: (

@@ -1,238 +1,226 @@
-"""One of a model's graphs, from torch's ATen form to calls."""
+"""Serves one ATen graph of a compiled model: it chooses kernels for each call's sizes, and runs their plan."""
 
 from __future__ import annotations
 
+import contextlib
 import time
-import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
 
 from tilewright import torch_compat
 from tilewright.capture import tracing_lock
-from tilewright.dynamo.literals import with_literals_as_inputs
+from tilewright.dynamo import invariants
+from tilewright.dynamo.plans import Choices, GraphPlan, Precomputed, PreparedCall, ServedStep
 from tilewright.graph.fake_tensors import Unsupported
 from tilewright.graph.lowering import sizes
-from tilewright.graph.lowering.assembly import lower
-from tilewright.graph.lowering.catalog import Candidates, Settings
-from tilewright.graph.lowering.choices import VOLATILE_PATTERN, InTorch, KernelCall
+from tilewright.graph.lowering.catalog import Candidates
+from tilewright.graph.lowering.choices import InTorch, KernelCall
 from tilewright.graph.lowering.sizes import SizeTable
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.graph.pipeline import run_passes
-from tilewright.graph.sparse.steps import SparseStep
-from tilewright.graph.weights.packing import Constants, Packer, packer_of
-from tilewright.runtime import torch_arrays
-from tilewright.runtime.plan.driver import BoundPlan, Driver, StepFailed, UnsupportedSizes
+from tilewright.runtime.plan.driver import StepFailed, UnsupportedSizes
 from tilewright.runtime.plan.sizes import SizeEvaluator
-from tilewright.torch_compat import frames
 
+# A `Choose` tells what can run a step. A `Chooser` makes one for each graph, from the records that exist at the time.
 Choose = Callable[[Node], Candidates | KernelCall | InTorch]
+Chooser = Callable[[], Choose]
 
 _REMEMBERED_SIZES = 1024
+# These two bound the memory that a graph's precomputed tensors take, and the time lost if its weights keep changing.
+_MOST_PRECOMPUTATIONS = 8
+_MOST_PRECOMPUTED_BYTES = 8 << 20
 _UNFIT = "a tensor was empty, or of a size that its kernel was not traced for"
 
 
-@dataclass(frozen=True)
-class ServedStep:
-    """A step in one plan. `in_torch` is why it runs in torch, or None if `call` has its kernel."""
+class PlanOptions(NamedTuple):
+    """How a graph's plans are made. `GraphPlan` describes the last two members."""
 
-    node: Node
-    call: KernelCall | None
-    in_torch: InTorch | None
-    calls: int
-    seconds: float
-
-    @property
-    def reason(self) -> str | None:
-        return self.in_torch.reason if self.in_torch else None
-
-
-@dataclass(frozen=True)
-class _Planned:
-    choices: Sequence[KernelCall | InTorch]
-    driver: Driver
-    packer: Packer
-    _bound_plans: weakref.WeakKeyDictionary[Constants, BoundPlan] = field(default_factory=weakref.WeakKeyDictionary)
-
-    def bound_to(self, constants: Constants) -> BoundPlan:
-        """Return the plan with these constants. It is kept for as long as they are."""
-        if (bound_plan := self._bound_plans.get(constants)) is None:
-            bound_plan = self._bound_plans[constants] = self.driver.bind(constants.table, torch_arrays)
-        return bound_plan
-
-
-class PreparedCall:
-    """A plan with its packed weights, for calls that have the same sizes and the very same weights.
-
-    Attributes:
-        literals: The inputs that follow the graph's own.
-    """
-
-    def __init__(self, planned: _Planned, arguments: list[object], literals: Sequence[torch.Tensor]) -> None:
-        self.literals = literals
-        self._planned = planned
-        self._weights = planned.packer.weights(arguments)
-        self._constants = weakref.ref(planned.packer.constants(arguments))  # it must go once it is packed again
-        self._is_native = not planned.driver.operators
-
-    def run(self, inputs: list[object]) -> Sequence[object] | None:
-        """Return the graph's outputs, or None if a weight has changed or a step has failed."""
-        constants = self._constants()
-        if constants is None or not constants.stamp.is_current(self._weights):
-            return None
-        try:
-            if self._is_native:
-                return self._run(inputs, constants)
-            with frames.without_autocast():  # the graph has autocast's casts already
-                outputs: Sequence[object] = tracing_lock.lock.call(self._run, inputs, constants)
-            return outputs
-        except (StepFailed, UnsupportedSizes):
-            return None
-
-    def _run(self, inputs: list[object], constants: Constants) -> Sequence[object]:
-        return self._planned.bound_to(constants).run(inputs)
+    chooser: Chooser
+    release_weights: bool
+    waits: bool
 
 
 @torch_compat.boxed
 class ServedGraph:
-    """It has a plan for each way in which its calls' sizes divide the steps between kernels and torch. A plan is made
-    in the first call that needs it, since tracing cannot be nested in torch's own.
+    """A graph with a plan for each way in which the sizes of its calls divide the steps between kernels and torch.
+
+    A plan is made in the first call that needs it, since that traces, and a trace cannot be nested in torch's own.
+
+    Args:
+        weights: The positions of the inputs that are parameters or buffers.
+        report: Is called whenever the graph has made a plan, or has run in torch as a whole.
 
     Attributes:
-        last_call: When it was last called, by `time.perf_counter`.
-        refusal: Why the whole graph last ran in torch, if it did.
-        owners: The ids of a weight of each instance that it has served.
-        read: Takes a call's inputs, and gives the values of the graph's run-time sizes.
+        rewritten: The graph after the passes, or None if it runs in torch at every size.
+        refusal: Why the whole graph last ran in torch, if it ever did.
+        last_call: When Dynamo last called the graph, by `time.perf_counter`.
+        owners: The id of one weight of each instance of the model that the graph has served.
+        read_sizes: Takes a call's inputs, and returns the values of the graph's run-time sizes.
     """
 
     def __init__(
-        self,
-        module: GraphModule,
-        weights: Collection[int],
-        chooser: Callable[[], Choose],
-        settings: Settings,
-        report: Callable[[ServedGraph], None],
-        waits: bool,
+        self, module: GraphModule, weights: Collection[int], options: PlanOptions, report: Callable[[ServedGraph], None]
     ) -> None:
-        self._waits = waits
-        self._eager, self._chooser, self._release, self._report = (
-            module.forward,
-            chooser,
-            settings.release_weights,
-            report,
-        )
+        self._eager: Callable[..., Sequence[object]] = module.forward
+        self._options, self._report = options, report
         self._first_weight = min(weights, default=None)
-        self._nodes: list[Node] = []
         self._literals: list[torch.Tensor] = []
-        self._options: tuple[list[Any], SizeEvaluator] | None = None
-        self._plans: dict[tuple[Any, ...], _Planned] = {}
-        self._by_sizes: dict[tuple[int, ...], _Planned] = {}
-        self.last_call, self.refusal = 0.0, None
+        self._candidates: _StepCandidates | None = None
+        self._plans: dict[Hashable, GraphPlan] = {}
+        self._plans_by_sizes: dict[tuple[int, ...], GraphPlan] = {}
+        self._split_plans: dict[GraphPlan, _SplitPlan | None] = {}
+        self._precomputations_left = _MOST_PRECOMPUTATIONS
+        self.rewritten: ModelGraph | None = None
+        self.refusal: str | None = None
+        self.last_call = 0.0
         self.owners: set[int] = set()
         try:
-            self.module: ModelGraph | None = run_passes(ModelGraph.with_weights(module, weights))
-            self.read = sizes.reader(SizeTable(self.module).reads)
-        except Unsupported as reason:
-            self.module, self.refusal = None, str(reason)
-
-    def __call__(self, arguments: list[Any]) -> Any:
-        self.last_call = time.perf_counter()
-        if self._first_weight is not None:
-            self.owners.add(id(arguments[self._first_weight]))
-        try:
-            if self.module is None:
-                raise Unsupported(self.refusal)
-            planned = self._by_sizes.get(given := self.read(arguments)) or self._at(given)
-            constants = planned.packer.constants(arguments)
-            return planned.bound_to(constants).run([*arguments, *self._literals])
+            rewritten = run_passes(ModelGraph.with_weights(module, weights))
+            self.rewritten, self.read_sizes = rewritten, sizes.reader(SizeTable(rewritten).reads)
         except Unsupported as reason:
             self.refusal = str(reason)
-            self._report(self)
-        except UnsupportedSizes:
-            self.refusal = _UNFIT
-            self._report(self)
-        except StepFailed:  # such as an index out of range, which torch now reports in its own way
-            pass
-        return self._eager(*arguments)
 
-    def prepared_call(self, arguments: list[object]) -> PreparedCall | None:
+    def __call__(self, inputs: list[object]) -> Sequence[object]:
+        self.last_call = time.perf_counter()
+        if self._first_weight is not None:
+            self.owners.add(id(inputs[self._first_weight]))
+        try:
+            if self.rewritten is None:
+                raise Unsupported(self.refusal)
+            call_sizes = self.read_sizes(inputs)
+            plan = self._plans_by_sizes.get(call_sizes) or self._plan_at(call_sizes)
+            return plan.run([*inputs, *self._literals])
+        except (Unsupported, UnsupportedSizes) as reason:
+            self.refusal = str(reason) if isinstance(reason, Unsupported) else _UNFIT
+            self._report(self)
+        except StepFailed:  # torch reports the cause, such as an index out of range, in its own way
+            pass
+        return self._eager(*inputs)
+
+    def prepared_call(self, inputs: Sequence[object]) -> PreparedCall | None:
         """Prepare calls with the sizes and the weights of one that has just run. Return None if it ran no kernel."""
-        planned = self._by_sizes.get(self.read(arguments)) if self.module else None
-        if planned is None or not any(isinstance(choice, KernelCall) for choice in planned.choices):
+        plan = self._plans_by_sizes.get(self.read_sizes(inputs)) if self.rewritten else None
+        if plan is None or not plan.has_kernels:
             return None
-        return PreparedCall(planned, arguments, self._literals)
+        if self._precomputations_left > 0 and (split := self._split_plan(plan)):
+            self._precomputations_left -= 1
+            with contextlib.suppress(StepFailed, UnsupportedSizes):
+                precomputed = Precomputed(split.prologue, [*inputs, *self._literals])
+                if sum(tensor.nbytes for tensor in precomputed.tensors) <= _MOST_PRECOMPUTED_BYTES:
+                    return PreparedCall(split.rest, inputs, [*self._literals, *precomputed.tensors], precomputed)
+        return PreparedCall(plan, inputs, self._literals)
 
     def steps(self) -> Iterator[ServedStep]:
-        for planned in list(self._plans.values()):
-            driver = planned.driver
-            for node, choice, seconds in zip(self._nodes, planned.choices, driver.seconds, strict=True):
-                call, reason = (None, choice) if isinstance(choice, InTorch) else (choice, None)
-                if isinstance(node.target, SparseStep) and node.target.history.is_volatile:
-                    reason = VOLATILE_PATTERN
-                yield ServedStep(node, call, reason, driver.calls, seconds)
+        """Yield the steps of all plans."""
+        parts = (part for split in list(self._split_plans.values()) for part in split or ())
+        for plan in (*self._plans.values(), *parts):
+            yield from plan.steps()
 
     @property
     def calls(self) -> int:
-        """How often its steps have run."""
-        return sum(planned.driver.calls for planned in list(self._plans.values()))
+        """Count the calls that a plan has served."""
+        rests = (split.rest for split in list(self._split_plans.values()) if split)
+        return sum(plan.driver.calls for plan in (*self._plans.values(), *rests))
 
     @property
-    def tuned(self) -> bool:
-        return any(step.call for step in self.steps())
+    def has_kernels(self) -> bool:
+        """Tell whether any step of any plan has a kernel."""
+        return any(plan.has_kernels for plan in list(self._plans.values()))
 
-    def _at(self, given: tuple[int, ...]) -> _Planned:
-        options, arithmetic = self._options or self._under_lock(self._find_options)
-        if (numbers := arithmetic.evaluate(given)) is None:
+    def _plan_at(self, call_sizes: tuple[int, ...]) -> GraphPlan:
+        candidates = self._candidates or self._find_candidates()
+        if (numbers := candidates.evaluator.evaluate(call_sizes)) is None:
             raise Unsupported(_UNFIT)
-        choices = [each.at(numbers) if isinstance(each, _Varying) else each for each in options]
-        key = tuple(choice if isinstance(choice, InTorch) else choice.kernel for choice in choices)
+        key = candidates.plan_key(numbers)
         if key not in self._plans:
-            self._under_lock(lambda: self._plan(key, choices))
+            with self._tracing() as graph:
+                if key not in self._plans:
+                    self._plans[key] = self._new_plan(graph, candidates.choices(numbers))
             self._report(self)
-        if len(self._by_sizes) >= _REMEMBERED_SIZES:
-            self._by_sizes.clear()
-        found = self._by_sizes[given] = self._plans[key]
-        return found
+        if len(self._plans_by_sizes) >= _REMEMBERED_SIZES:
+            self._plans_by_sizes.clear()
+        plan = self._plans_by_sizes[call_sizes] = self._plans[key]
+        return plan
 
-    def _under_lock(self, function: Callable[[], Any]) -> Any:
+    def _find_candidates(self) -> _StepCandidates:
+        with self._tracing() as graph:
+            if self._candidates is None:
+                self.rewritten, self._literals = invariants.without_literals(graph)
+                self._candidates = _StepCandidates(self.rewritten, self._options.chooser())
+            return self._candidates
+
+    def _split_plan(self, plan: GraphPlan) -> _SplitPlan | None:
+        """Return the plan in two parts, if it spends much of each call on what depends only on weights and sizes."""
+        if plan not in self._split_plans:
+            with self._tracing(), contextlib.suppress(Unsupported):
+                if self._split_plans.setdefault(plan) is None and (split := invariants.split_at_invariants(plan.graph)):
+                    self._split_plans[plan] = _SplitPlan(*(self._new_plan(part, plan.choices) for part in split))
+        return self._split_plans[plan]
+
+    def _new_plan(self, graph: ModelGraph, choices: Choices) -> GraphPlan:
+        return GraphPlan(graph, choices, self._options.release_weights, self._options.waits)
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[ModelGraph]:
+        """Yield the graph under the tracing lock. If the block finds it unsupported, torch runs it from then on."""
         with tracing_lock.lock, torch.inference_mode(False), torch.no_grad():
             try:
-                if self.module is None:
+                if self.rewritten is None:
                     raise Unsupported(self.refusal)
-                return function()
+                yield self.rewritten
             except Unsupported as reason:
-                self.module, self.refusal = None, str(reason)
+                self.rewritten, self.refusal = None, str(reason)
                 raise
 
-    def _find_options(self) -> tuple[list[Any], SizeEvaluator]:
-        assert self.module
-        if self._options is None:
-            self.module, self._literals = with_literals_as_inputs(self.module)
-            choose, table = self._chooser(), SizeTable(self.module)
-            self._nodes = self.module.steps
-            found = map(choose, self._nodes)
-            options = [_Varying(each, table) if isinstance(each, Candidates) else each for each in found]
-            self._options = options, SizeEvaluator(table.sizes())
-        return self._options
 
-    def _plan(self, key: tuple[Any, ...], choices: Sequence[KernelCall | InTorch]) -> None:
-        assert self.module
-        if key not in self._plans:
-            pairs = zip(self._nodes, choices, strict=True)
-            calls = {node: choice for node, choice in pairs if isinstance(choice, KernelCall)}
-            lowered = lower(self.module, calls)
-            self._plans[key] = _Planned(choices, lowered.driver(self._waits), packer_of(lowered, self._release))
+class _SplitPlan(NamedTuple):
+    """The plans of the two parts of an `invariants.Split`."""
+
+    prologue: GraphPlan
+    rest: GraphPlan
 
 
-class _Varying:
-    """A step's candidates, with the places of their sizes."""
+class _SizedCandidates(NamedTuple):
+    """A step's candidates, and for each of them the index of its size among the numbers of a call."""
 
-    def __init__(self, candidates: Candidates, table: SizeTable) -> None:
-        self._candidates = candidates
-        self._places = [table.index_of(table.product(sizes)) for _, sizes in candidates.options]
+    candidates: Candidates
+    size_indices: tuple[int, ...]
 
-    def at(self, numbers: Sequence[int]) -> KernelCall | InTorch:
-        return self._candidates.at([numbers[place] for place in self._places])
+    def choice(self, numbers: Sequence[int]) -> KernelCall | InTorch:
+        return self.candidates.at([numbers[index] for index in self.size_indices])
+
+
+class _StepCandidates:
+    """What can run each step of a graph.
+
+    Attributes:
+        evaluator: Computes, from the sizes of a call, the numbers that the choices depend on.
+    """
+
+    def __init__(self, graph: ModelGraph, choose: Choose) -> None:
+        table = SizeTable(graph)
+        self._fixed: dict[str, KernelCall | InTorch] = {}
+        self._sized: dict[str, _SizedCandidates] = {}
+        # Steps with the same candidates at the same sizes choose alike. `generate` meets new sizes at every token.
+        distinct: dict[Hashable, _SizedCandidates] = {}
+        for node in graph.steps:
+            if isinstance(offer := choose(node), Candidates):
+                indices = tuple(table.index_of(table.product(option.sizes)) for option in offer.options)
+                sized = self._sized[node.name] = _SizedCandidates(offer, indices)
+                distinct.setdefault((indices, *(option.op for option in offer.options)), sized)
+            else:
+                self._fixed[node.name] = offer
+        self._distinct = list(distinct.values())
+        self.evaluator = SizeEvaluator(table.sizes())
+
+    def plan_key(self, numbers: Sequence[int]) -> Hashable:
+        """Return a value that is equal for two calls if they make the same choices."""
+        choices = (sized.choice(numbers) for sized in self._distinct)
+        return tuple(choice if isinstance(choice, InTorch) else choice.kernel for choice in choices)
+
+    def choices(self, numbers: Sequence[int]) -> Choices:
+        """Return what runs each step in a call."""
+        return self._fixed | {name: sized.choice(numbers) for name, sized in self._sized.items()}

@@ -21,8 +21,9 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.dynamo import results
+from tilewright.dynamo.plans import PreparedCall
 from tilewright.dynamo.results import CONSTANT_TYPES, Builder
-from tilewright.dynamo.served import PreparedCall, ServedGraph
+from tilewright.dynamo.served import ServedGraph
 from tilewright.dynamo.watched_state import Unwatchable, WatchedState
 from tilewright.torch_compat import frames
 from tilewright.torch_compat.frames import FrameTrace
@@ -109,7 +110,7 @@ class Shortcuts:
         self._by_key: dict[Hashable, _Shortcut] = {}
         self._watches: dict[FrameTrace, _Watch] = {}
 
-    def call(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> object:
+    def call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """Return the result of the call, or `MISSED` if it has no shortcut that is still valid."""
         key, tensors = _key_and_tensors(args, kwargs)
         if (shortcut := self._by_key.get(key)) is None:
@@ -125,7 +126,7 @@ class Shortcuts:
         outputs = plan.run(inputs)
         return MISSED if outputs is None else build_result(outputs)
 
-    def record(self, compiled: CompiledFunction, args: tuple[object, ...], kwargs: Mapping[str, object]) -> object:
+    def record(self, compiled: CompiledFunction, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """Make the call through Dynamo and return its result. If possible, leave a shortcut for calls like it."""
         key, tensors = _key_and_tensors(args, kwargs)
         if key is None or torch.is_grad_enabled() or _is_intercepted():
@@ -198,14 +199,14 @@ class Shortcuts:
             return
         for position, _ in positions:
             inputs[position] = None
-        inputs += plan.literals
+        inputs += plan.further_inputs
         if len(self._by_key) >= _MOST_SHORTCUTS:
             self._by_key.clear()
         checks = frames.settings_check(), frames.tensors_check(tensors)
         self._by_key[key] = _Shortcut(*checks, state, plan, inputs, positions, build_result)
 
 
-def _key_and_tensors(args: tuple[object, ...], kwargs: Mapping[str, object]) -> tuple[Hashable, list[torch.Tensor]]:
+def _key_and_tensors(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Hashable, list[torch.Tensor]]:
     """Return what a call's shortcut is filed under, and its tensors. The key is None if an argument is neither a plain
     tensor nor a constant."""
     key: list[object] = [len(args), *kwargs]

@@ -16,7 +16,7 @@ from types import ModuleType
 _MOVED = {
     "explaining.ExplainedStep": "explanation.ExplainedStep",
     "explaining.Explanation": "explanation.Explanation",
-    "frontend.compiled._given": "dynamo.compiled._given",
+    "frontend.compiled._given": "dynamo.compiled._identity",
     "frontend.compiled._restored": "dynamo.compiled._restored",
     "frontend.execution.catalog.Settings": "graph.lowering.catalog.Settings",
     "frontend.int8.modules.Int8Layer": "quantization.int8.modules.Int8Layer",

@@ -459,7 +459,7 @@ def swap_tracing_options(values: tuple[bool, ...] = (True, False, False)) -> tup
     return before
 
 
-def weight_places() -> set[int]:
+def weight_positions() -> set[int]:
     """Return the positions of the parameters and buffers among the inputs of the graph that AOTAutograd compiles."""
     return set(_get("TracingContext").get().fw_metadata.static_input_indices)
 
@@ -478,7 +478,7 @@ def fake_like(fake: Any) -> torch.Tensor:
     return copy
 
 
-def fake_memory(fake: torch.Tensor) -> int:
+def fake_memory(fake: Any) -> int:
     """Return a number that fake tensors share if they are views of the same memory."""
     import torch
 

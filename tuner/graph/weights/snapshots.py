@@ -168,9 +168,9 @@ def _version_field() -> _IndirectField:
 
 
 def _position_offsets() -> list[int]:
-    tensor, other = _probe(), torch.zeros(2, dtype=torch.float32, device="cpu")[1:]
+    tensor, other = _probe(), torch.zeros(2, dtype=torch.float32, device="cpu")
     record = torch_compat.tensor_record(tensor)
-    storage, offset = changed_by(lambda: tensor.set_(other), _body(record))
+    storage, offset = changed_by(lambda: tensor.set_(other.untyped_storage(), 1, [1], [1]), _body(record))
     return [storage - record, offset - record]
 
 

@@ -20,7 +20,7 @@ from tilewright.graph.lowering.assembly import lower
 from tilewright.graph.lowering.sizes import SizeTable
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.graph.printing import description
-from tilewright.graph.weights.packing import Constants, packer_of
+from tilewright.graph.weights.packing import Constants, Packer
 from tilewright.models.saving.draft import Draft
 from tilewright.models.saving.kernels import Kernels, SavedKernel
 from tilewright.ops.aten import graphs
@@ -73,7 +73,7 @@ class TargetVariant:
         operators = [_operator_data(node, reasons.get(node)) for node in lowered.operators]
 
         weights = [_outside_inference_mode(tensor) for tensor in captured.constants]
-        self._packed = packer_of(lowered, release=False).constants([*(None for _ in tensor_names), *weights])
+        self._packed = Packer(lowered, release=False).constants([*(None for _ in tensor_names), *weights])
         embedded = [weights[position - len(tensor_names)] for position in lowered.embedded]
         constants = self._draft.constants(
             (*self._packed.tensors, *(x for x in embedded if isinstance(x, torch.Tensor)))

@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from tilewright import torch_compat
 from tilewright.capture.ahead_of_time import Captured
-from tilewright.dynamo.backend import Backend
-from tilewright.dynamo.served import Choose, ServedGraph
+from tilewright.dynamo.backend import Backend, GraphFunction
+from tilewright.dynamo.served import ServedGraph
 from tilewright.errors import InputError
 from tilewright.graph.facts import InputKind, module_of
 from tilewright.graph.fake_tensors import Extent, hint, target_of
@@ -102,30 +102,30 @@ class _CountedGraph(NamedTuple):
     sizes: SizeEvaluator
 
 
-class Profiler(Backend):
-    """A back end that runs every step in torch, and adds its time and its sizes to its site.
+class Profiler:
+    """Has a back end run every step in torch, and adds its time and its sizes to its site.
 
     Args:
         known: Sites that will be tuned anyway. A step that one of them can serve is not counted.
 
     Attributes:
+        backend: The back end to compile the model with.
         weight: How many calls each call counts as. At 0 it only warms up.
     """
 
-    waits = True
-
     def __init__(self, known: Iterable[Site] = ()) -> None:
-        super().__init__(Settings(None, None, None, False), warns=False)
+        settings = Settings(None, None, None, False)
+        self.backend = Backend(settings, chooser=lambda: lambda _: _PROFILED, profiler=self._timed)
         self.sites: dict[Hashable, Site] = {}
         self.weight = 0
         self._known = _catalog_of(known)
-        self._captured: dict[int, Callable[[list[Any]], object]] = {}  # by the id of each `Captured`
+        self._captured: dict[int, GraphFunction] = {}  # by the id of each `Captured`
 
     def time(self, captured: Captured, tensors: Sequence[torch.Tensor], weight: int = 1) -> None:
         """Run a graph that was captured ahead of time on these inputs, and count that as `weight` calls."""
         if id(captured) not in self._captured:
             traced = captured.traced
-            self._captured[id(captured)] = self.serve(traced.module, traced.positions(InputKind.WEIGHT))
+            self._captured[id(captured)] = self.backend.serve(traced.module, traced.positions(InputKind.WEIGHT))
         for self.weight in (0, weight):
             self._captured[id(captured)]([*tensors, *captured.constants])
 
@@ -140,25 +140,18 @@ class Profiler(Backend):
                 if site is not None and id(site) not in before:
                     site.calls[tuple(max(hint(size), 2) for size in sizes)] += 1
 
-    def chooser(self) -> Choose:
-        return lambda _: _PROFILED
-
-    def why_untuned(self) -> None:
-        return None
-
-    def serve(self, module: GraphModule, weights: Collection[int]) -> Callable[..., Any]:
-        """Serve the graph in torch, and add each call's times and sizes to the sites of its steps."""
-        graph: Any = super().serve(module, weights)
+    def _timed(self, graph: ServedGraph) -> GraphFunction:
+        """Return a function that runs the graph, and adds each step's time to the step's site."""
         counted: _CountedGraph | None = None
 
-        def run(arguments: list[Any]) -> object:
+        def run(arguments: list[object]) -> Sequence[object]:
             nonlocal counted
             before = [step.seconds for step in graph.steps()]
             results = graph(arguments)
             after = [step.seconds for step in graph.steps()]
-            if self.weight and after and graph.module:
+            if self.weight and after and graph.rewritten:
                 counted = counted or self._counted(graph)
-                numbers = counted.sizes.evaluate(graph.read(arguments))
+                numbers = counted.sizes.evaluate(graph.read_sizes(arguments))
                 assert numbers is not None
                 # A graph has steps only from its first call on.
                 for step, start, end in zip(counted.steps, before or [0.0] * len(after), after, strict=True):
@@ -170,8 +163,8 @@ class Profiler(Backend):
         return torch_compat.boxed(run)
 
     def _counted(self, graph: ServedGraph) -> _CountedGraph:
-        assert graph.module
-        table, steps = SizeTable(graph.module), list[_CountedStep | None]()
+        assert graph.rewritten
+        table, steps = SizeTable(graph.rewritten), list[_CountedStep | None]()
         for step in graph.steps():
             site, sizes = self._site_of(step.node)
             start = table.index_of(*sizes)

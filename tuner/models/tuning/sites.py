@@ -56,7 +56,7 @@ def compiled_sites(model: Any, requests: Sequence[Request]) -> list[Site]:
                 _make(request, original)
         with evaluating(module, state.modules), contextlib.ExitStack() as stack:
             stack.callback(state.restore)
-            twin = stack.enter_context(compiled.redirected(model, profiler))
+            twin = stack.enter_context(compiled.redirected(model, profiler.backend))
             redirected = ModelState(module_in(model))
             for request in requests:
                 for weight in (0, 1):  # the first run traces, and warms torch up
@@ -83,10 +83,11 @@ def _why_no_site(profiler: Profiler, twin: Any) -> str:
             "run never called it, or only in the first of its three runs; "
             "if run calls only a submodule, tune and compile that one"
         )
-    for refusal in (*(graph.refusal for graph in profiler.graphs), *(reason for reason, _ in profiler.refusals)):
+    backend = profiler.backend
+    for refusal in (*(graph.refusal for graph in backend.graphs), *(refusal.reason for refusal in backend.refusals)):
         if refusal:
             return refusal
-    if any(step for graph in profiler.graphs for step in graph.steps()):
+    if any(step for graph in backend.graphs for step in graph.steps()):
         return "it is run three times, and computed nothing the last time"
     return "torch.compile captured no graph"
 
