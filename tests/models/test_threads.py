@@ -96,7 +96,7 @@ def test_a_first_call_that_fails_lets_the_others_in(in_torch, monkeypatch):
     fast = in_torch(model := Halves())
     with pytest.raises(RuntimeError):
         fast(randn(3, 5))
-    assert not (tracing_lock.lock._cold or tracing_lock.lock._running)
+    assert not (tracing_lock.lock._waiting or tracing_lock.lock._running)
     assert_close(in_threads(fast, [x := randn(3, 32)]), [model(x)])
 
 
