@@ -13,7 +13,7 @@ from tilewright.runtime.saved_model import SavedModel
 
 @dataclass(frozen=True)
 class ExplainedStep:
-    """One operator, summed over all the steps in which the model runs it.
+    """An operator, summed over all the steps in which the model runs it.
 
     Attributes:
         modules: The paths of the modules that those steps are in.

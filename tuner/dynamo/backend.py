@@ -33,7 +33,7 @@ tracing_lock.install()
 
 
 class Refusal(NamedTuple):
-    """Why a graph was left to torch before it was lowered. The ids of its inputs tell which model it is from."""
+    """The reason why a graph was never lowered. The ids of the graph's inputs tell which model it is from."""
 
     reason: str
     input_ids: frozenset[int] = frozenset()

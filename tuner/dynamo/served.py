@@ -36,7 +36,7 @@ _UNFIT = "a tensor was empty, or of a size that its kernel was not traced for"
 
 
 class PlanOptions(NamedTuple):
-    """How a graph's plans are made. `GraphPlan` describes the last two members."""
+    """The options by which a graph's plans are made. `GraphPlan` describes the last two members."""
 
     chooser: Chooser
     release_weights: bool
@@ -194,7 +194,7 @@ class _SizedCandidates(NamedTuple):
 
 
 class _StepCandidates:
-    """What can run each step of a graph.
+    """The kernels that can run each step of a graph.
 
     Attributes:
         evaluator: Computes, from the sizes of a call, the numbers that the choices depend on.

@@ -47,8 +47,8 @@ class _Shortcut(NamedTuple):
     """The way from the arguments of one kind of call to its result.
 
     Attributes:
-        inputs: The graph's inputs, with None in the place of each of the call's tensors.
-        positions: For each such place, its index and the index of the tensor among the call's.
+        inputs: The plan's inputs, with None for each of the call's tensors.
+        positions: The index of each such None, with the index of its tensor among the call's.
     """
 
     has_same_settings: Callable[[], bool]
@@ -69,12 +69,13 @@ class _Watch:
     patience: int = 1
 
     def give_up(self) -> None:
+        """Drop the state, and wait longer than the last time before watching again."""
         self.state, self.calls_to_wait = None, self.patience - 1
         self.patience *= _PATIENCE_GROWTH
 
 
 class _GraphRun(NamedTuple):
-    """One run of the graph of a whole frame."""
+    """A run of the graph of a whole frame, with its inputs and its outputs."""
 
     graph: ServedGraph
     trace: FrameTrace
@@ -180,6 +181,7 @@ class Shortcuts:
     def _add(
         self, key: Hashable, run: _GraphRun, state: WatchedState, tensors: Sequence[torch.Tensor], result: object
     ) -> None:
+        """Add the shortcut for a call that left the state unchanged, unless its inputs or its result rule that out."""
         indices = {id(tensor): index for index, tensor in enumerate(tensors)}
         # A call that stores an argument changes nothing if it stored the same one before, but the next call would.
         if len(indices) < len(tensors) or not state.held_ids.isdisjoint(indices):

@@ -121,7 +121,7 @@ def _generate_on_shared_cpus(base: Any) -> Callable[..., object]:
 
 @contextlib.contextmanager
 def lending(twin: object, other: object) -> Iterator[None]:
-    """For the block, lend a twin's methods to its original, and to `other` if that is a twin too."""
+    """Lend a twin's methods to its original during the block, and to `other` if that is a twin too."""
     if not isinstance(twin, Twin):
         yield
         return

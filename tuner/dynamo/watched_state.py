@@ -40,6 +40,7 @@ _PLAIN_DESCRIPTORS = (
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
 )
 _HEAP_TYPE = 1 << 9  # the flag of a class that a `class` statement may have made
+_WARM_UP_CALLS = 200
 _ABSENT = object()
 
 Contents = Callable[[], Sequence[object]]
@@ -355,13 +356,22 @@ def _get_dictionary_pointer() -> Callable[[object], int]:
 
 @functools.cache
 def _version_offset() -> int:
-    """Find the word of a dictionary that every write changes (PEP 509). Python 3.14 has none."""
-    probe = {"key": 0}
-    body = range(id(probe) + object.__basicsize__, id(probe) + dict.__basicsize__, WORD_BYTES)
-    changed = snapshots.changed_by(lambda: probe.update(key=1), body)
-    if len(changed) != 1:
+    """Find the word of a dictionary that every write changes (PEP 509). Later releases of Python do without it."""
+
+    class Probe:
+        attribute = 0
+
+        def count(self) -> None:
+            self.attribute += 1
+
+    (probe := Probe()).count()
+    attributes = vars(probe)
+    body = range(id(attributes) + object.__basicsize__, id(attributes) + dict.__basicsize__, WORD_BYTES)
+    changed = snapshots.changed_by(lambda: attributes.update(attribute=0), body)
+    # An assignment to an attribute takes other ways, and yet others once the interpreter has specialised its code.
+    if len(changed) != 1 or not all(snapshots.changed_by(probe.count, changed) for _ in range(_WARM_UP_CALLS)):
         raise Unwatchable("this Python's dictionaries do not count their writes")
-    return changed[0] - id(probe)
+    return changed[0] - id(attributes)
 
 
 @functools.cache

@@ -227,7 +227,7 @@ class OwnState:
         """
         raise NotImplementedError
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(self, destination: dict[str, object], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[misc]
         destination.update({prefix + name: tensor for name, tensor in self._saved_state().items()})
 
@@ -235,7 +235,7 @@ class OwnState:
         self,
         state_dict: dict[str, Any],
         prefix: str,
-        local_metadata: dict[str, Any],
+        local_metadata: dict[str, object],
         strict: bool,
         missing_keys: list[str],
         unexpected_keys: list[str],
@@ -288,11 +288,13 @@ def is_tracing_this_thread() -> bool:
 
 @functools.cache
 def around_compilation(outer: contextlib.AbstractContextManager[object]) -> None:
-    """From now on, have Dynamo enter `outer` whenever it finds no graph for a frame, before it takes its own lock."""
+    """Make Dynamo enter `outer` whenever it finds no graph for a frame, before it takes its own lock. This lasts."""
     convert_frame = importlib.import_module("torch._dynamo.convert_frame")
     dynamo_lock = convert_frame.compile_lock
 
     class BothLocks:
+        """Stands in for Dynamo's lock."""
+
         def __enter__(self) -> None:
             with contextlib.ExitStack() as on_failure:
                 on_failure.enter_context(outer)
@@ -345,7 +347,7 @@ def is_compiling_not_exporting() -> bool:
     return not torch.compiler.is_exporting()
 
 
-def trace_symbolically(function: Callable[..., Any], decompositions: Any) -> Callable[..., torch.fx.GraphModule]:
+def trace_symbolically(function: Callable[..., Any], decompositions: object) -> Callable[..., torch.fx.GraphModule]:
     """Return `make_fx` on fake tensors, for a function that may also hold real ones."""
     tracer: Callable[..., torch.fx.GraphModule] = _get("make_fx")(
         function, decompositions, tracing_mode="symbolic", _allow_non_fake_inputs=True
@@ -392,7 +394,7 @@ def watch_questions(environment: Any, listener: Callable[[Any, Any], None]) -> N
     guard for one that it has met before, or that follows from others or from no size being 1."""
     evaluate = environment.evaluate_sym_node
 
-    def watched(node: Any, *args: Any, **kwargs: Any) -> Any:
+    def watched(node: Any, *args: object, **kwargs: object) -> object:
         question, answer = node.expr, evaluate(node, *args, **kwargs)
         listener(question, answer)
         return answer
@@ -435,7 +437,9 @@ def observing(observe: Callable[[Any, Any, Any], None], decomposed: bool) -> Ite
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
 
     class Observer(_get("TorchDispatchMode")):  # type: ignore[misc]
-        def __torch_dispatch__(self, target: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Reports each operator, and then runs it."""
+
+        def __torch_dispatch__(self, target: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
             if decomposed and composite in target.py_kernels:
                 with self:
                     if (result := target.py_kernels[composite](*args, **kwargs or {})) is not NotImplemented:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class LookupKind(enum.Enum):
-    """How a lookup gets its value."""
+    """The ways in which a lookup gets its value."""
 
     LOCAL = enum.auto()  # it is a variable of the frame
     GLOBAL = enum.auto()  # it is a global of the frame's module
@@ -36,7 +36,7 @@ class LookupKind(enum.Enum):
 
 
 class GuardKind(enum.Enum):
-    """What a guard asks of a value."""
+    """The things that a guard can ask of a value."""
 
     TYPE = enum.auto()
     TENSOR = enum.auto()  # its dtype, device, layout and `requires_grad`
@@ -47,7 +47,7 @@ class GuardKind(enum.Enum):
 
 
 class Lookup(NamedTuple):
-    """One step on the path to a guarded value.
+    """A step on the path to a guarded value.
 
     Attributes:
         base: The index of the lookup that this one starts from, or None for a variable.

@@ -113,7 +113,7 @@ class _IndirectField(NamedTuple):
 
 
 class _TensorFields(NamedTuple):
-    """Where torch keeps a tensor's state.
+    """The offsets at which torch keeps a tensor's state.
 
     Attributes:
         record: The offset, in a Python tensor, of the pointer to its C++ record.
