@@ -5,10 +5,12 @@ No code that comes with a model is run, and nothing in transformers is patched.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import sys
 import textwrap
 from collections.abc import Mapping
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -18,14 +20,12 @@ from tilewright.errors import InputError
 _SUMMARY_CHARACTERS = 400
 
 
-class _Refusal:
-    """This stands in for a module's table of tied weights, and raises an error when that is listed."""
-
-    def keys(self) -> NoReturn:
-        raise InputError(
-            "the model has a low-bit layer, which from_pretrained cannot load; "
-            "use tilewright.save_quantized and tilewright.load_quantized"
-        )
+def _refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:
+    """Raise the error for `save_pretrained`. Pickled models name this function."""
+    raise InputError(
+        "the model has a low-bit layer, which from_pretrained cannot load; "
+        "use tilewright.save_quantized and tilewright.load_quantized"
+    )
 
 
 class RefusesSavePretrained:
@@ -35,7 +35,21 @@ class RefusesSavePretrained:
     names of its tied weights, which nothing else asks of a layer. So the layer refuses there, whichever model holds it.
     """
 
-    _tied_weights_keys = _Refusal()
+    _tied_weights_keys = SimpleNamespace(keys=_refuse_save_pretrained)
+
+
+def guard_save_pretrained(model: torch.nn.Module, undo: contextlib.ExitStack) -> None:
+    """Make each transformers model in `model` that holds such a layer refuse before it writes anything.
+
+    By the time that a layer refuses, config.json has been replaced. In the folder of a quantised checkpoint, the new
+    one would lack the `quantization_config` without which the weights cannot be read.
+    """
+    model_class = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    for module in model.modules():
+        is_unguarded = isinstance(module, model_class) and "save_pretrained" not in vars(module)
+        if is_unguarded and any(isinstance(layer, RefusesSavePretrained) for layer in module.modules()):
+            vars(module)["save_pretrained"] = _refuse_save_pretrained
+            undo.callback(delattr, module, "save_pretrained")
 
 
 def optional(name: str) -> ModuleType:

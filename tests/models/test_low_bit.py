@@ -3,6 +3,7 @@
 import copy
 import gc
 import json
+import pickle
 import weakref
 
 import pytest
@@ -99,6 +100,26 @@ def test_transformers_does_not_save_what_it_would_load_with_weights_missing(tmp_
     assert transformers.PreTrainedModel.save_pretrained.__code__.co_filename.endswith("modeling_utils.py")
     plain.save_pretrained(tmp_path)
     assert torch.equal(type(plain).from_pretrained(tmp_path)(IDS).logits, plain(IDS).logits)
+
+
+def test_a_refused_save_pretrained_leaves_the_models_own_folder_as_it_was(tmp_path):
+    write_checkpoint(tmp_path, "gptq")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    loaded, quantised = tw.load_quantized(tmp_path), llama()
+    tw.quantize(quantised, "int8")
+    for model in (loaded, loaded.model, copy.deepcopy(loaded), pickle.loads(pickle.dumps(quantised))):
+        with pytest.raises(tw.InputError, match="save_quantized"):
+            model.save_pretrained(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_model_whose_quantisation_failed_can_be_saved_by_transformers(tmp_path):
+    model = llama()
+    model.model.layers[0].mlp.up_proj.weight[0, 0] = torch.nan  # the embeddings are swapped before this is met
+    with pytest.raises(tw.InputError, match="up_proj"):
+        tw.quantize(model, "int8", embeddings="int8")
+    model.save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq"])

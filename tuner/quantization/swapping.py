@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 import torch
 from torch.nn import Module
 
+from tilewright import transformers_compat
+
 # These modules have a fast path that reads their layers' weights instead of calling them. Each setting turns it off.
 _FAST_PATH_SETTINGS = {
     torch.nn.TransformerEncoderLayer: ("activation_relu_or_gelu", 0),
@@ -49,3 +51,4 @@ def swap(model: Module, units: Collection[Unit], undo: contextlib.ExitStack | No
         for kind, setting in _FAST_PATH_SETTINGS.items():
             if isinstance(module, kind):
                 assign(module, *setting)
+    transformers_compat.guard_save_pretrained(model, undo)
