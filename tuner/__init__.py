@@ -63,11 +63,11 @@ __all__ = [
     "write_pack",
 ]
 
-# Now, since a child may be the first to load a kernel.
+# Register this at import, since a forked child may be the first process to load a kernel.
 os.register_at_fork(before=_openmp.end_idle_threads)
 _pickles.install()
 
-# Loaded on first use, so that the command line starts at once.
+# Each public name is imported from its module on first use, so that the command line starts at once.
 _MODULES = {
     "Dynamic": "search_space.specs",
     "QuantizedLinear": "quantization.quantized_linear",

@@ -1,6 +1,6 @@
-"""XGBoost: the environment's own, or else the copy that setup.py puts inside this package.
+"""This module finds XGBoost: the environment's own, or else the copy that setup.py puts inside this package.
 
-It cannot be a dependency. `xgboost` and `xgboost-cpu` install the same files, so asking for either overwrites the
+XGBoost cannot be a dependency. `xgboost` and `xgboost-cpu` install the same files, so asking for either overwrites the
 other, and `xgboost` also brings CUDA libraries.
 """
 
@@ -19,7 +19,7 @@ FOLDER = str(Path(__file__).with_name("site-packages"))
 
 @contextlib.contextmanager
 def importable() -> Iterator[None]:
-    """Imports find the copy, after all else."""
+    """Let imports in this context fall back on the package's copy. A failed import becomes a `TuningError`."""
     sys.path.append(FOLDER)
     try:
         yield
@@ -30,8 +30,10 @@ def importable() -> Iterator[None]:
 
 
 def xgboost_version() -> str:
-    """That of the one that would be imported."""
-    found = PathFinder.find_spec("xgboost", [*sys.path, FOLDER])
-    if found and found.origin and (file := Path(found.origin).with_name("VERSION")).exists():
-        return file.read_text().strip()
+    """Return the version of the XGBoost that would be imported, without importing it."""
+    spec = PathFinder.find_spec("xgboost", [*sys.path, FOLDER])
+    if spec and spec.origin:
+        version_file = Path(spec.origin).with_name("VERSION")
+        if version_file.exists():
+            return version_file.read_text().strip()
     return "not installed"

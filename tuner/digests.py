@@ -1,4 +1,4 @@
-"""The hash that names files and checks their content."""
+"""This module computes the digests that name files and check their content."""
 
 from __future__ import annotations
 

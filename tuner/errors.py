@@ -1,16 +1,16 @@
-"""Every error that Tilewright raises on purpose."""
+"""This module defines every error that Tilewright raises on purpose."""
 
 
 class Error(Exception):
-    """The base of all Tilewright errors."""
+    """This is the base class of all Tilewright's errors."""
 
 
 class InputError(Error, ValueError):
-    """An argument, a tensor or a file that cannot be used."""
+    """An argument, a tensor or a file cannot be used."""
 
 
 class DatabaseError(Error):
-    """A record database that cannot be read or written."""
+    """A record database cannot be read or written."""
 
 
 class NotTuned(Error, LookupError):
@@ -22,8 +22,9 @@ class TuningError(Error):
 
 
 class OutOfMemory(Error, MemoryError):
-    """A call that needs more memory than the system gives."""
+    """A call needs more memory than the system gives."""
 
     @classmethod
     def wanting(cls, size: int) -> "OutOfMemory":
+        """Return the error for a failed allocation of `size` bytes."""
         return cls(f"the call needs {size / 2**30:,.1f} GiB at once, which is more than there is: give smaller inputs")

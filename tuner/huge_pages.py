@@ -1,4 +1,4 @@
-"""Maps memory on transparent huge pages.
+"""This module maps memory on transparent huge pages.
 
 Weights and activations are streamed whole. Small pages would stop the hardware prefetcher and miss the TLB every 4 KiB,
 and a fault for each fresh one can take longer than the kernel that fills it.
@@ -34,7 +34,7 @@ def address_of(memory: memoryview) -> int:
 
 
 def request(address: int, size: int) -> None:
-    """Ask for huge pages wherever this memory fills one. A kernel that has none ignores the request.
+    """Ask for huge pages wherever this memory fills one. A system that has none ignores the request.
 
     A last huge page that is not full is left out, since it would make each small model take 2 MiB.
     """

@@ -1,4 +1,4 @@
-"""Reads the JSON files that come with a model, within limits on their size and their depth."""
+"""This module reads the JSON files that come with a model, within limits on their size and their depth."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Temporary folders that do not outlive a killed process for long, and files that replace others only once whole.
+"""This module makes temporary folders that are cleaned up even after a kill, and replaces files atomically.
 
-Each folder is locked by its owner, and the system drops a lock when its holder dies. Making a folder first removes
-those beside it that nobody holds.
+Each folder is locked by its owner, and the system drops a lock when its holder dies. Making a folder first removes the
+folders beside it that nobody holds.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def folder(parent: Path | None = None) -> Iterator[Path]:
         (root / "files").mkdir()
         yield root / "files"
     finally:
-        if os.getpid() == owner:  # and not a forked child
+        if os.getpid() == owner:  # a forked child leaves the folder to its parent
             _remove(root, lock)
 
 

@@ -1,4 +1,4 @@
-"""Imports transformers and its companions when they are needed, and builds its models from their settings.
+"""This module imports transformers and its companions on demand, and builds its models from their settings.
 
 No code that comes with a model is run, and nothing in transformers is patched.
 """
@@ -11,11 +11,14 @@ import sys
 import textwrap
 from collections.abc import Mapping
 from types import ModuleType, SimpleNamespace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
 from tilewright.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
 
 _SUMMARY_CHARACTERS = 400
 
@@ -29,7 +32,7 @@ def _refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:
 
 
 class RefusesSavePretrained:
-    """A base for layers that `from_pretrained` would replace by float ones with random weights.
+    """This is a base class for layers that `from_pretrained` would replace by float ones with random weights.
 
     `save_pretrained` has no hook for refusing a model. But before it writes any weights, it asks every module for the
     names of its tied weights, which nothing else asks of a layer. So the layer refuses there, whichever model holds it.
@@ -53,19 +56,19 @@ def guard_save_pretrained(model: torch.nn.Module, undo: contextlib.ExitStack) ->
 
 
 def optional(name: str) -> ModuleType:
-    """Import a package of the extra `models`."""
+    """Import a package that comes with the extra `models`, or raise an error that says how to install it."""
     try:
         return importlib.import_module(name)
     except ImportError:
         raise InputError(f"this needs the package {name}: install Tilewright with its extra 'models'") from None
 
 
-def skeleton(settings: Mapping[str, Any]) -> Any:
+def skeleton(settings: Mapping[str, Any]) -> PreTrainedModel:
     """Build the model for a configuration, with parameters that have no memory yet."""
     refuse_own_code(settings)
     transformers = optional("transformers")
-    # The name of an attention may be that of code to download.
-    kept = {
+    # Settings such as attn_implementation are dropped, since they may name code to download.
+    kept_settings = {
         key: value for key, value in settings.items() if key != "quantization_config" and "_implementation" not in key
     }
 
@@ -73,12 +76,12 @@ def skeleton(settings: Mapping[str, Any]) -> Any:
         return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     try:
-        config = transformers.AutoConfig.for_model(**kept)
+        config = transformers.AutoConfig.for_model(**kept_settings)
         with torch.nn.modules.module.register_module_parameter_registration_hook(without_memory):  # type: ignore[arg-type]
             return declared_class(config)._from_config(config, dtype=torch.float32).eval()
     except InputError:
         raise
-    except Exception as error:  # it checks a configuration in many ways
+    except Exception as error:  # transformers checks a configuration in many ways
         raise InputError(f"transformers cannot build a model from the configuration: {summary(error)}") from None
 
 
@@ -92,13 +95,18 @@ def refuse_own_code(settings: Mapping[str, Any]) -> None:
         )
 
 
-def declared_class(config: Any) -> Any:
+def declared_class(config: PretrainedConfig) -> type[PreTrainedModel]:
     """Return the class that a configuration's `architectures` names, or that of `AutoModel` if it names none."""
     transformers = optional("transformers")
     if not config.architectures:
-        if config.model_type == "timm_wrapper" and config.num_labels:  # timm declares a head by its number of classes
-            return transformers.TimmWrapperForImageClassification
-        return transformers.MODEL_MAPPING[type(config)]
+        # timm declares a head by its number of classes.
+        has_timm_head = config.model_type == "timm_wrapper" and config.num_labels
+        default_class: type[PreTrainedModel] = (
+            transformers.TimmWrapperForImageClassification
+            if has_timm_head
+            else transformers.MODEL_MAPPING[type(config)]
+        )
+        return default_class
     name = config.architectures[0]
     model_class = getattr(transformers, name, None)
     if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):

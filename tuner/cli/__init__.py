@@ -1,1 +1,1 @@
-"""The `tilewright` command."""
+"""This package is the `tilewright` command. `main.py` lists its subcommands."""

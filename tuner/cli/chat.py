@@ -1,4 +1,4 @@
-"""Renders a chat template to the text that transformers' `apply_chat_template` gives."""
+"""This module renders a chat template to the same text as transformers' `apply_chat_template`."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ def render(template: str, messages: Sequence[Message], named_tokens: Mapping[str
         return environment.from_string(template).render(
             messages=messages, tools=None, documents=None, add_generation_prompt=True, **named_tokens
         )
-    except Exception as error:  # a template is a program
+    except Exception as error:  # a template is a program, so it can raise anything
         raise InputError(f"the chat template fails: {error}; --no-chat does without it") from None
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks an answer's tokens for training, and changes no text."""
+    """This Jinja extension accepts `{% generation %}`, which marks an answer for training and changes no text."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
 

@@ -1,4 +1,4 @@
-"""`tilewright doctor`: each step of the path in turn, so the first that fails names the cause."""
+"""The `doctor` command takes each step from detection to a running kernel, so the first failure names its cause."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from tilewright.search_space.space import Workload
 
 
 def run(target: str) -> None:
+    """Print the versions, hardware and compilers that were detected, then build and check one kernel for `target`."""
     targets.checked(target)
     _show("python", platform.python_version())
     for name, version in binaries.versions().items():
@@ -44,7 +45,8 @@ def run(target: str) -> None:
             except Rejected as rejected:
                 raise TuningError(f"the test kernel failed with {rejected.status}: {rejected.log}") from None
             if limits := bench.limits():
-                _show("measured limits", f"{limits[0] / 1e9:.0f} GFLOP/s in float32, {limits[1] / 1e9:.0f} GB/s read")
+                flops, bandwidth = limits[0] / 1e9, limits[1] / 1e9
+                _show("measured limits", f"{flops:.0f} GFLOP/s in float32, {bandwidth:.0f} GB/s read")
             elif not hardware.gpu:
                 _show("measured limits", "none, since the machine is too busy to time anything")
 

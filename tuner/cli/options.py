@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""This module declares the options that several commands share."""
 
 import dataclasses
 import enum
@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class Format(enum.StrEnum):
+    """A format says how a command prints its rows: as a table for people, or as JSON or CSV for programs."""
+
     table = "table"
     json = "json"
     csv = "csv"
@@ -26,114 +28,182 @@ class Format(enum.StrEnum):
 
 Db = Annotated[Path, Option("--db", help="The record database.", readable=False)]
 DEFAULT_DB = Path("tuning.db")
-Threads = Annotated[int | None, Option(help="Default: torch's thread count.")]
-Weights = Annotated[str, Option(help="Time on cold or warm weights; auto is cold where fetching them decides.")]
+Threads = Annotated[int | None, Option(help="The number of threads that kernels run on. Default: torch's count.")]
+Seed = Annotated[int, Option(help="The seed of the random inputs and of the search.")]
+Weights = Annotated[
+    str,
+    Option(
+        help="Time kernels with their weights in the caches (warm) or out of them (cold). "
+        "auto is cold where fetching the weights takes most of the time."
+    ),
+]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Build and measure on this Ray cluster.")]
-Where = Annotated[str, Option("--target", help="cpu, or cuda for a GPU. A pack also takes cuda:sm_80 or cuda:sm_90.")]
-OutputFormat = Annotated[Format, Option("--format")]
+Where = Annotated[
+    str, Option("--target", help="The device: cpu, or cuda for a GPU. A pack also takes cuda:sm_80 or cuda:sm_90.")
+]
+OutputFormat = Annotated[Format, Option("--format", help="The format of the output.")]
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Let a command take a dataclass, whose fields Typer then sees as options."""
+    """Decorate a command so that it can take a dataclass, whose fields Typer then sees as separate options."""
     parameters = inspect.signature(command).parameters
-    groups: dict[str, Any] = {
-        name: p.annotation for name, p in parameters.items() if dataclasses.is_dataclass(p.annotation)
-    }
-    flat = [
-        member.replace(kind=member.KEYWORD_ONLY)
+    groups = {
+        name: parameter.annotation
         for name, parameter in parameters.items()
-        for member in (inspect.signature(groups[name]).parameters.values() if name in groups else [parameter])
-    ]
+        if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(parameter.annotation)
+    }
+    flattened: list[inspect.Parameter] = []
+    for name, parameter in parameters.items():
+        members = inspect.signature(groups[name]).parameters.values() if name in groups else [parameter]
+        flattened += [member.replace(kind=member.KEYWORD_ONLY) for member in members]
 
     @functools.wraps(command)
-    def run(**values: Any) -> None:
+    def run(**values: object) -> None:
         for name, group in groups.items():
             values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
         command(**values)
 
-    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    run.__signature__ = inspect.Signature(flattened)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flattened}
     return run
 
 
-@dataclass(frozen=True)
-class Target:
-    """The operators that a command works on."""
+# An operator's fields arrive as text, and are parsed by the code that reads them from workload files.
+_Text = str | None
 
-    target: Annotated[str | None, Argument(help="An operator, such as linear, or a .csv, .toml or .json file.")] = None
-    m: Annotated[str | None, Option("--m", help="Rows of x. A list such as 1,16,128 leaves it to run time.")] = None
-    n: Annotated[str | None, Option("--n", help="Output features.")] = None
-    k: Annotated[str | None, Option("--k", help="Input features.")] = None
-    dtype: Annotated[str | None, Option(help="float32 (the default), float16, bfloat16; see the manual for more.")] = (
-        None
-    )
+
+@dataclass(frozen=True)
+class OperatorSelection:
+    """These options choose the operators that a command works on: one operator by its fields, or a workload file."""
+
+    target: Annotated[
+        _Text, Argument(help="An operator, such as linear or conv2d, or a .csv, .toml or .json file of operators.")
+    ] = None
+
+    # These fields describe matrix products. Other operators share the dtype, the bias and the epilogue.
+    m: Annotated[
+        _Text, Option("--m", help="The rows of the input x. A list such as 1,16,128 leaves it to run time.")
+    ] = None
+    n: Annotated[_Text, Option("--n", help="The output features, which are the columns of the product.")] = None
+    k: Annotated[_Text, Option("--k", help="The input features, which the product sums over.")] = None
+    dtype: Annotated[
+        _Text, Option(help="The operands' dtype: float32 (the default), float16 or bfloat16. Some operators take more.")
+    ] = None
     bias: Annotated[bool, Option("--bias", help="Add a bias.")] = False
     epilogue: Annotated[
-        str | None, Option(help="relu, gelu, gelu_tanh, silu, relu6, hardswish, residual; join them with +.")
+        _Text,
+        Option(
+            help="Steps fused onto the result, joined by +: relu, gelu, gelu_tanh, silu, relu6, hardswish, residual."
+        ),
     ] = None
-    alpha: Annotated[str | None, Option(help="Factor of the product.")] = None
-    beta: Annotated[str | None, Option(help="Factor of the bias.")] = None
-    weight_layout: Annotated[str | None, Option(help="nk (the default) or kn.")] = None
-    transpose_output: Annotated[bool, Option("--transpose-output", help="Write (n, m).")] = False
-    weight: Annotated[str | None, Option(help="Of quantized_linear: uint4 (the default), int8, nf4 and others.")] = None
-    group_size: Annotated[str | None, Option(help="Inputs that share a scale. Default: all.")] = None
-    scales: Annotated[str | None, Option(help="group, channel, tensor or none.")] = None
-    zeros: Annotated[str | None, Option(help="quantized, original, rescale or none.")] = None
-    scale_dtype: Annotated[str | None, Option(help="float32 (the default), float16 or bfloat16.")] = None
-    act_order: Annotated[bool, Option("--act-order", help="The groups are over permuted inputs.")] = False
-    subgroup_size: Annotated[str | None, Option(help="16 or 32, as in GGUF's K-quants.")] = None
-    activations: Annotated[str | None, Option(help="float32 (the default), or int8 to round x in the call.")] = None
-    out_dtype: Annotated[str | None, Option(help="float32, float16, bfloat16 or int32.")] = None
-    batch: Annotated[str | None, Option(help="Of batch_matmul, conv2d and attention.")] = None
-    transpose_a: Annotated[bool, Option("--transpose-a", help="a is (batch, k, m).")] = False
-    transpose_b: Annotated[bool, Option("--transpose-b", help="b is (batch, n, k).")] = False
-    channels: Annotated[str | None, Option(help="Of conv2d's input.")] = None
-    height: str | None = None
-    width: str | None = None
-    filters: Annotated[str | None, Option(help="Output channels.")] = None
-    kernel: Annotated[str | None, Option(help="One number, or two as in 3x1; so are the next three.")] = None
-    stride: str | None = None
-    padding: str | None = None
-    dilation: str | None = None
-    groups: str | None = None
-    layout: Annotated[str | None, Option(help="nchw (the default) or nhwc.")] = None
-    heads: Annotated[str | None, Option(help="Of attention's queries.")] = None
-    kv_heads: str | None = None
-    queries: Annotated[str | None, Option(help="A length, or a list of them to leave it to run time.")] = None
-    keys: str | None = None
-    depth: Annotated[str | None, Option(help="Features of a head.")] = None
-    causal: Annotated[bool, Option("--causal", help="Query i sees keys 0 to i.")] = False
-    mask: Annotated[str | None, Option(help="bool, float or padding.")] = None
-    scale: Annotated[str | None, Option(help="Factor of the scores.")] = None
-    matrix: Annotated[str | None, Option(help="Of spmm, spmv and sddmm: a Matrix Market or SciPy .npz file.")] = None
-    side: Annotated[str | None, Option(help="Of spmm's matrix: left (the default) or right.")] = None
-    transpose: Annotated[bool, Option("--transpose", help="Multiply by the matrix's transpose.")] = False
-    name: Annotated[str | None, Option(help="A name for the records.")] = None
+    alpha: Annotated[_Text, Option(help="The factor of linear's product. Default: 1.")] = None
+    beta: Annotated[_Text, Option(help="The factor of linear's bias. Default: 1.")] = None
+    weight_layout: Annotated[
+        _Text, Option(help="The order of the axes of linear's weight: nk (the default) or kn.")
+    ] = None
+    transpose_output: Annotated[bool, Option("--transpose-output", help="Write linear's result as (n, m).")] = False
+
+    # These fields describe quantized_linear.
+    weight: Annotated[
+        _Text, Option(help="The dtype of quantized_linear's weight: uint4 (the default), int8, nf4 and others.")
+    ] = None
+    group_size: Annotated[_Text, Option(help="The number of input features that share a scale. Default: all.")] = None
+    scales: Annotated[
+        _Text, Option(help="What each scale covers: group, channel or tensor; or none for no scales.")
+    ] = None
+    zeros: Annotated[_Text, Option(help="The kind of zero points: quantized, original, rescale or none.")] = None
+    scale_dtype: Annotated[_Text, Option(help="The scales' dtype: float32 (the default), float16 or bfloat16.")] = None
+    act_order: Annotated[bool, Option("--act-order", help="Form the groups over permuted input features.")] = False
+    subgroup_size: Annotated[
+        _Text, Option(help="The size of subgroups with integer scales, as in GGUF's K-quants: 16 or 32.")
+    ] = None
+    activations: Annotated[
+        _Text, Option(help="The dtype that x is multiplied in: float32 (the default), or int8 to round x in the call.")
+    ] = None
+    out_dtype: Annotated[
+        _Text, Option(help="The dtype of quantized_linear's result: float32, float16, bfloat16 or int32.")
+    ] = None
+
+    # These fields describe batch_matmul.
+    batch: Annotated[_Text, Option(help="The batch size of batch_matmul, conv2d or attention.")] = None
+    transpose_a: Annotated[bool, Option("--transpose-a", help="Take batch_matmul's a as (batch, k, m).")] = False
+    transpose_b: Annotated[bool, Option("--transpose-b", help="Take batch_matmul's b as (batch, n, k).")] = False
+
+    # These fields describe conv2d.
+    channels: Annotated[_Text, Option(help="The number of conv2d's input channels.")] = None
+    height: Annotated[_Text, Option(help="The height of conv2d's input.")] = None
+    width: Annotated[_Text, Option(help="The width of conv2d's input.")] = None
+    filters: Annotated[_Text, Option(help="The number of conv2d's output channels.")] = None
+    kernel: Annotated[_Text, Option(help="The size of conv2d's window: one number, or height and width as in 3x1.")] = (
+        None
+    )
+    stride: Annotated[_Text, Option(help="conv2d's stride: one number, or two as in 2x1. Default: 1.")] = None
+    padding: Annotated[_Text, Option(help="conv2d's zero padding: one number, or two as in 1x0. Default: 0.")] = None
+    dilation: Annotated[_Text, Option(help="conv2d's dilation: one number, or two as in 2x1. Default: 1.")] = None
+    groups: Annotated[_Text, Option(help="The number of groups that conv2d splits its channels into. Default: 1.")] = (
+        None
+    )
+    layout: Annotated[_Text, Option(help="The memory layout of conv2d's images: nchw (the default) or nhwc.")] = None
+
+    # These fields describe attention.
+    heads: Annotated[_Text, Option(help="The number of attention's query heads.")] = None
+    kv_heads: Annotated[_Text, Option(help="The number of key and value heads. Default: as many as --heads.")] = None
+    queries: Annotated[_Text, Option(help="The number of queries. A list such as 16,128 leaves it to run time.")] = None
+    keys: Annotated[_Text, Option(help="The number of keys. A list such as 16,128 leaves it to run time.")] = None
+    depth: Annotated[_Text, Option(help="The number of features in each attention head.")] = None
+    causal: Annotated[bool, Option("--causal", help="Let query i see only keys 0 to i.")] = False
+    mask: Annotated[_Text, Option(help="The kind of attention's mask: bool, float or padding. Default: no mask.")] = (
+        None
+    )
+    scale: Annotated[_Text, Option(help="The factor of attention's scores. Default: 1 / sqrt(depth).")] = None
+
+    # These fields describe sparse operators.
+    matrix: Annotated[
+        _Text, Option(help="The sparse matrix of spmm, spmv or sddmm, as a Matrix Market or SciPy .npz file.")
+    ] = None
+    side: Annotated[
+        _Text, Option(help="The side of spmm that the sparse matrix is on: left (the default) or right.")
+    ] = None
+    transpose: Annotated[bool, Option("--transpose", help="Multiply by the sparse matrix's transpose.")] = False
+
+    name: Annotated[_Text, Option(help="A name for the operator in the records.")] = None
 
     def operators(self, db: Path | None = None, where: str = "cpu") -> "list[tuple[str | None, Operator]]":
-        """With no target, every operator that `db` has tuned for this machine."""
+        """Return the chosen operators, each with its name if it has one.
+
+        If no operator or file was named, return every operator that `db` has tuned for this machine's device `where`.
+        """
         from tilewright.workloads import fields, files
 
-        given = {name: value for name, value in vars(self).items() if name != "target" and value not in (None, False)}
+        values = {name: value for name, value in vars(self).items() if name != "target" and value not in (None, False)}
         if self.target in fields.NAMED_FAMILIES:
-            for name in ("m", "batch", "queries", "keys", *["n"] * (self.target == "spmm")):
-                if re.fullmatch(r"\d+(, ?[1-9]\d*)+", given.get(name, "")):
-                    given[name] = f"[{given[name]}]"
+            # For an extent that may be left to run time, "1,16,128" is a list of sizes. The parser wants it bracketed.
+            dynamic_extents = ["m", "batch", "queries", "keys"]
+            if self.target == "spmm":
+                dynamic_extents.append("n")
+            for name in dynamic_extents:
+                if re.fullmatch(r"\d+(, ?[1-9]\d*)+", values.get(name, "")):
+                    values[name] = f"[{values[name]}]"
             try:
-                return [fields.named_operator({"op": self.target, **given})]
+                return [fields.named_operator({"op": self.target, **values})]
             except fields.FieldError as error:
-                raise InputError(f"--{error.field.replace('_', '-')}: {error}") from None
+                raise InputError(f"{_option_name(error.field)}: {error}") from None
         if self.target is not None and not Path(self.target).suffix:
-            known = ", ".join(fields.NAMED_FAMILIES)
-            raise InputError(f"{self.target!r} is neither an operator ({known}) nor a workload file")
-        if given:
-            raise InputError(f"--{next(iter(given)).replace('_', '-')} needs an operator before it, such as linear")
+            families = ", ".join(fields.NAMED_FAMILIES)
+            raise InputError(f"{self.target!r} is neither an operator ({families}) nor a workload file")
+        if values:
+            raise InputError(f"{_option_name(next(iter(values)))} needs an operator before it, such as linear")
         if self.target is not None:
             return files.read(Path(self.target))
         if db is None:
             raise InputError("name an operator, as in: tune linear --m 128 --n 1536 --k 384, or a workload file")
         from tilewright.serving.selection import tuned_here
 
-        if not (found := tuned_here(db, where)):
+        tuned = tuned_here(db, where)
+        if not tuned:
             raise NotTuned(f"{db} has nothing tuned for this machine")
-        return found
+        return tuned
+
+
+def _option_name(field: str) -> str:
+    return "--" + field.replace("_", "-")

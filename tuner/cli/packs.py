@@ -1,15 +1,20 @@
-"""`tune --pack` and `measure`."""
+"""`tune --pack` writes candidates into a folder, a pack, and `measure` times them on another machine."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from tilewright.errors import Error, InputError
 from tilewright.records import text
 
+if TYPE_CHECKING:
+    from tilewright.search.options import Options
+    from tilewright.search_space.operators.base import Operator
 
-def write(ops: Any, folder: Path, db: Path, options: Any) -> None:
+
+def write(ops: "list[tuple[str | None, Operator]]", folder: Path, db: Path, options: "Options") -> None:
+    """Write a pack of candidates for the named operators, and tell the user what to do with it."""
     if options.ray is not None or options.time_limit is not None:
         raise InputError("--pack measures nothing, so it takes no --ray and no --time-limit")
     from tilewright.packs.writing import write_named
@@ -20,8 +25,10 @@ def write(ops: Any, folder: Path, db: Path, options: Any) -> None:
 
 
 def measure(
-    folder: Annotated[Path, Argument(help="What tune --pack wrote.")],
-    time_limit: Annotated[float | None, Option(help="Seconds after which less promising ones are left out.")] = None,
+    folder: Annotated[Path, Argument(help="The folder that tune --pack wrote.")],
+    time_limit: Annotated[
+        float | None, Option(help="The seconds after which the less promising candidates are left out.")
+    ] = None,
 ) -> None:
     """Compile, check and time a pack's candidates. It needs no TVM. A second run resumes the first."""
     from tilewright.packs import measuring

@@ -1,4 +1,4 @@
-"""Turns a user's message into a prompt's ids. A control token that the message spells stays text."""
+"""This module turns a user's message into token ids. A control token that the message spells out stays text."""
 
 from __future__ import annotations
 
@@ -31,15 +31,16 @@ def prompt_ids(tokenizer: Tokenizer, message: str, system: str | None = None, us
 
 
 def _chat_ids(tokenizer: Tokenizer, template: str, messages: Sequence[Message]) -> list[int]:
-    # Of two spellings that start at one position, the tokenizer takes the longer.
+    """Render the messages by the chat template and encode them. Only the template's text can hold control tokens."""
+    # Where two spellings start at the same position, the tokenizer takes the longer one.
     spellings = sorted((token.content for token in tokenizer.control_tokens.values()), key=len, reverse=True)
-    controls = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+    controls = re.compile("|".join(map(re.escape, spellings)) or "(?!)")  # (?!) never matches
     text = chat.render(template, messages, tokenizer.named_tokens)
-    start, bos = [], ""
+    first_ids, bos = [], ""
     if tokenizer.settings.get(CHAT_BOS_SETTING):
-        start, bos = tokenizer.encode("")[:1], tokenizer.named_tokens.get("bos_token", "")
+        first_ids, bos = tokenizer.encode("")[:1], tokenizer.named_tokens.get("bos_token", "")
     if not any(controls.search(turn["content"]) for turn in messages):
-        return start + tokenizer.encode(text.removeprefix(bos), add_special_tokens=False)
+        return first_ids + tokenizer.encode(text.removeprefix(bos), add_special_tokens=False)
 
     # Render it again with a mark on both sides of each spelling, to tell the messages' from the template's own.
     mark = next((character for character in _NONCHARACTERS if character not in text), _NONCHARACTERS[0])
@@ -48,14 +49,14 @@ def _chat_ids(tokenizer: Tokenizer, template: str, messages: Sequence[Message]) 
     pieces = marked_text.removeprefix(bos).split(mark)
     if marked_text.replace(mark, "") != text or len(pieces) % 2 == 0:
         raise InputError("the prompt spells a control token, and the chat template does not leave that as text")
-    return start + _encode_whole(tokenizer, pieces, controls, mark)
+    return first_ids + _encode_whole(tokenizer, pieces, controls, mark)
 
 
 def _encode_whole(tokenizer: Tokenizer, pieces: Sequence[str], controls: re.Pattern[str], mark: str) -> list[int]:
-    """Encode the pieces as one text, in which only the first, the third and so on hold control tokens.
+    """Encode the pieces as one text, in which only the pieces at even indices can hold control tokens.
 
     Encoding each piece alone would cut words apart, and give each a leading space in some vocabularies. So a private
-    tokenizer takes all control tokens as text, and learns a stand-in for each one that is meant.
+    tokenizer takes all control tokens as text, and learns a stand-in for each one that the template wrote.
     """
     from tokenizers import AddedToken
 
@@ -64,12 +65,12 @@ def _encode_whole(tokenizer: Tokenizer, pieces: Sequence[str], controls: re.Patt
         piece if index % 2 else controls.sub(lambda match: stand_ins[match[0]], piece)
         for index, piece in enumerate(pieces)
     )
-    backend, originals = tokenizer.new_backend(), {}
+    backend, control_ids = tokenizer.new_backend(), {}
     backend.encode_special_tokens = True
     for token, added in tokenizer.control_tokens.items():
         if (stand_in := stand_ins[added.content]) in text:
             backend.add_tokens(
                 [AddedToken(stand_in, lstrip=added.lstrip, rstrip=added.rstrip, normalized=added.normalized)]
             )
-            originals[backend.token_to_id(stand_in)] = token
-    return [originals.get(token, token) for token in backend.encode(text, add_special_tokens=False).ids]
+            control_ids[backend.token_to_id(stand_in)] = token
+    return [control_ids.get(token, token) for token in backend.encode(text, add_special_tokens=False).ids]

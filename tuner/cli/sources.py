@@ -1,4 +1,4 @@
-"""Loads the model that a command names: from Hugging Face, from a folder, or from a .gguf or .pt2 file."""
+"""This module loads the model that a command names: from Hugging Face, a folder, or a .gguf or .pt2 file."""
 
 from __future__ import annotations
 
@@ -16,6 +16,10 @@ from tilewright.errors import InputError
 from tilewright.quantization.recipe import Recipe
 
 if TYPE_CHECKING:
+    from torch.nn import Module
+    from transformers import PreTrainedModel
+
+    from tilewright.models.sources.preprocessors import Processor
     from tilewright.models.sources.repository import Repository
     from tilewright.models.sources.sentence_models import TextTask
     from tilewright.quantization.report import Report
@@ -24,20 +28,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Loaded:
-    """A model with an example call.
+    """This class holds a model that has been loaded, with an example call.
 
     Attributes:
-        preprocessor: Its tokenizer, image processor or feature extractor, if it has one.
-        recipe: How it was quantised after it had loaded, if it was.
-        report: What that did.
+        module: The model. It may be a model of transformers, a sentence model or an exported program's module.
+        args: The example call's positional arguments.
+        kwargs: The example call's keyword arguments.
+        preprocessor: The model's tokenizer, image processor or feature extractor, if it has one.
+        recipe: The recipe by which the model was quantised after it had loaded, if it was.
+        report: The report on that quantisation.
         files: The tokenizer's, the chat template's and the processor's files, which a saved model keeps.
         task: The settings of `encode` or `predict`, as JSON data.
     """
 
-    module: Any
-    args: tuple[Any, ...]
+    module: PreTrainedModel | Module
+    args: tuple[object, ...]
     kwargs: dict[str, Any]
-    preprocessor: Any = None
+    preprocessor: Processor | None = None
     recipe: Recipe | None = None
     report: Report | None = None
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
@@ -72,8 +79,8 @@ def recipe_of(
         max_error=max_error,
     )
     # Calibrated int8 weights get int8 activations, unless the user asks for others.
-    in_int8 = dataclasses.replace(recipe, activations=activations or "int8")
-    return in_int8 if in_int8.has_fixed_steps else recipe
+    with_int8_activations = dataclasses.replace(recipe, activations=activations or "int8")
+    return with_int8_activations if with_int8_activations.has_fixed_steps else recipe
 
 
 @dataclass(frozen=True)
@@ -83,10 +90,14 @@ class Source:
     A saved model keeps these fields, so that `bench-model` finds its original.
 
     Attributes:
-        recipe: How the model is quantised after it has loaded, if it is.
-        activations: The type that the low-bit layers of a model that is quantised already round their inputs to.
+        model: A name on the Hub, or the path of a folder or a file.
+        dtype: The float dtype that the user asked for, in the user's spelling.
+        recipe: The recipe by which the model is quantised after it has loaded, if it is.
+        activations: The dtype that an already quantised model's low-bit layers round their inputs to.
+        head: True to keep the head for the model's task, and False to take the model under it.
+        image_size: The side of an image model's example input. By default, its processor decides.
         calibration: The path of the inputs that a calibrated recipe is fitted to.
-        autocast: The model stays in float32, and runs under autocast to `dtype`.
+        autocast: True if the weights stay in float32, and the model runs under autocast to bfloat16.
     """
 
     model: str
@@ -105,6 +116,7 @@ class Source:
         return torch.autocast("cpu", torch.bfloat16, enabled=self.autocast)
 
     def in_float32(self) -> Source:
+        """Return the source of the same model in float32, with no quantisation."""
         return Source(self.model, head=self.head, image_size=self.image_size)
 
     @property
@@ -124,8 +136,9 @@ class Source:
         """Load the model, and make up inputs of at most `length` tokens for it.
 
         Args:
-            one_call: The model is to be saved. It then gets its sentence-transformers modules, and one that generates
-                from an encoder's results gives that encoder.
+            db: The records that low-bit layers take their kernels from.
+            one_call: True if the model is to be saved as a single call. It then gets its sentence-transformers modules,
+                and an encoder-decoder model is reduced to its encoder.
         """
         from tilewright.cli import samples
         from tilewright.models.sources import hugging_face, preprocessors
@@ -136,21 +149,22 @@ class Source:
                 raise InputError(
                     "a .pt2 file is taken as it is, with no --dtype, --quantize or other option that changes the model"
                 )
-            return Loaded(*_exported(path))
+            return _load_exported(path)
         if self.calibration is not None:  # a file that cannot be read is named before the model loads
             samples.read(Path(self.calibration))
-        read = self._from_gguf if _is_gguf(path) else self._from_repository
-        module, preprocessor, task = read(db, one_call)
-        prepare = preprocessor.prepare
+        load_module = self._from_gguf if _is_gguf(path) else self._from_repository
+        module, preprocessor, task = load_module(db, one_call)
+        processor = preprocessor.processor
         image_size: int | tuple[int, ...] | None = self.image_size
-        if image_size is None and prepare is not None and module.main_input_name == "pixel_values":
-            image_size = preprocessors.image_size(prepare, getattr(module.config, "num_channels", 3))
-        inputs = hugging_face.example_inputs(module, length, getattr(prepare, "model_input_names", None), image_size)
-        loaded = Loaded(module, (), inputs, prepare, files=preprocessor.files, task=task)
+        if image_size is None and processor is not None and module.main_input_name == "pixel_values":
+            image_size = preprocessors.image_size(processor, getattr(module.config, "num_channels", 3))
+        inputs = hugging_face.example_inputs(module, length, getattr(processor, "model_input_names", None), image_size)
+        loaded = Loaded(module, (), inputs, processor, files=preprocessor.files, task=task)
         return self._quantize(loaded, self.recipe, db) if self.recipe else loaded
 
     @property
     def _dtype_name(self) -> str | None:
+        """The canonical name of `dtype`. Reading it raises an error if that is not a float dtype."""
         from tilewright.search_space.arguments import one_of
         from tilewright.search_space.specs import FLOATS
         from tilewright.workloads.fields import dtype_name
@@ -158,6 +172,7 @@ class Source:
         return one_of("--dtype", dtype_name(self.dtype), FLOATS) if self.dtype else None
 
     def _from_gguf(self, db: Path, one_call: bool) -> TextTask:
+        """Load a GGUF file, whose weights stay quantised."""
         from tilewright.models.sources import preprocessors
         from tilewright.models.sources.sentence_models import TextTask
         from tilewright.quantization.checkpoints import folders
@@ -165,17 +180,19 @@ class Source:
 
         # Tuning alone reads no text, so it also takes a file whose tokenizer cannot be reproduced.
         preprocessor = preprocessors.from_tokenizer_files(reading.tokenizer_files(Path(self.model)) if one_call else {})
-        # llama.cpp rounds the inputs of these layers too.
+        # The default is int8, since llama.cpp rounds the inputs of these layers too.
         module = folders.load_quantized(
             self.model, dtype=self._dtype_name, activations=self.activations or "int8", db=db
         )
         return TextTask(module if self.head else module.base_model, preprocessor, None)
 
     def _from_repository(self, db: Path, one_call: bool) -> TextTask:
+        """Load a model and its preprocessor from a folder or from the Hub."""
         from tilewright.models.sources import hugging_face, preprocessors
         from tilewright.models.sources.sentence_models import SentenceFolder, TextTask
 
-        sentences = SentenceFolder.read(repository := _repository(self.model))
+        repository = _repository(self.model)
+        sentences = SentenceFolder.read(repository)
         has_head = self.head and not sentences.embeds
         module = self._transformer(repository, sentences.subfolder, has_head, db)
         preprocessor = preprocessors.load(repository, sentences.subfolder, module)
@@ -188,8 +205,8 @@ class Source:
             module = module.get_encoder()
         return TextTask(module, preprocessor, None)
 
-    def _transformer(self, repository: Repository, subfolder: str, has_head: bool, db: Path) -> Any:
-        """Load the model of transformers, through our own readers if it is quantised."""
+    def _transformer(self, repository: Repository, subfolder: str, has_head: bool, db: Path) -> PreTrainedModel:
+        """Load the transformers model itself. A quantised checkpoint goes through Tilewright's own readers."""
         import torch
 
         from tilewright.models.sources import whole_model
@@ -220,7 +237,8 @@ class Source:
         if recipe.embeddings and (not hugging_face.generates(module) or is_quantized(self.model)):
             recipe = dataclasses.replace(recipe, embeddings=None)
         with self.precision(), contextlib.ExitStack() as hooks:
-            if (task := loaded.task) and task["method"] == "encode":  # the error that counts is that of its vectors
+            task = loaded.task
+            if task and task["method"] == "encode":  # an embedding model's error is measured on its vectors alone
                 hooks.enter_context(module.register_forward_hook(lambda _, __, output: output[task["output"]]))
             return dataclasses.replace(loaded, recipe=recipe, report=flow.apply_recipe(module, recipe, batches, db))
 
@@ -230,8 +248,11 @@ def is_quantized(model: str) -> bool:
     from tilewright.models.sources.sentence_models import SentenceFolder
     from tilewright.quantization.checkpoints import files
 
-    if _is_gguf(path := Path(model)) or _is_exported(path):
-        return _is_gguf(path)
+    path = Path(model)
+    if _is_gguf(path):
+        return True
+    if _is_exported(path):
+        return False
     repository = _repository(model)
     return files.is_quantized(repository.folder / SentenceFolder.read(repository).subfolder)
 
@@ -251,10 +272,12 @@ def _is_gguf(path: Path) -> bool:
 
 
 def _is_exported(path: Path) -> bool:
+    """Tell whether to read the path as an exported program. Every file that is not GGUF is tried as one."""
     return path.suffix.lower() == ".pt2" or (path.is_file() and not _is_gguf(path))
 
 
-def _exported(path: Path) -> tuple[Any, ...]:
+def _load_exported(path: Path) -> Loaded:
+    """Load a .pt2 file, with the example inputs that it was exported with."""
     import torch
 
     if not path.is_file():
@@ -265,7 +288,8 @@ def _exported(path: Path) -> tuple[Any, ...]:
         with path.open("rb") as file:
             program = torch.export.load(file)
     except Exception as error:  # torch's reader fails in many ways
-        raise InputError(f"cannot load {path}: {str(error).strip().partition(chr(10))[0]}") from None
+        first_line = str(error).strip().partition("\n")[0]
+        raise InputError(f"cannot load {path}: {first_line}") from None
     if program.example_inputs is None:
         raise InputError(f"{path} has no example inputs; give some to tilewright.tune_model")
-    return program.module(), *program.example_inputs
+    return Loaded(program.module(), *program.example_inputs)

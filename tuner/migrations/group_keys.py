@@ -1,4 +1,4 @@
-"""Reads the keys of fused groups in records and bundles.
+"""This module reads the keys of fused groups in records and bundles.
 
 Every release has stored a group's operands as two texts, such as "float32[s0,64] float32[64]" and "(01)+ (0) > (01)".
 They are part of the key, so their spelling cannot change. This is the one place that turns them back into data.
@@ -18,7 +18,7 @@ _LAYOUT = re.compile(r"\((?P<order>[0-9]*)\)(?P<spacing>[+*]?)")
 
 @dataclass(frozen=True)
 class StoredGroup:
-    """A group that was tuned.
+    """A stored group is a fused group as its records describe it.
 
     Attributes:
         digest: The hash of the group's ATen graph.
@@ -45,6 +45,7 @@ def stored_group(fields: Mapping[str, object]) -> StoredGroup | None:
 
 
 def _signature(operands: str, layouts: str) -> GroupSignature:
+    """Parse the two texts of a key. In `layouts`, the inputs' layouts come before the ">", and the outputs' after."""
     input_layouts, output_layouts = layouts.split(">")
     inputs = []
     for operand, layout in zip(_OPERAND.finditer(operands), input_layouts.split(), strict=True):
@@ -57,6 +58,7 @@ def _signature(operands: str, layouts: str) -> GroupSignature:
 
 
 def _layout(text: str) -> tuple[tuple[int, ...], Spacing]:
+    """Parse a layout such as "(01)+" into its order of axes and its spacing."""
     parts = _LAYOUT.fullmatch(text)
     if parts is None:
         raise ValueError(f"{text} is not a layout")

@@ -1,4 +1,4 @@
-"""Opens the manifests of bundles, packs and saved models from before they shared one envelope."""
+"""This module opens the older manifests of bundles, packs and saved models, which each had their own envelope."""
 
 from __future__ import annotations
 
@@ -10,20 +10,22 @@ from tilewright import digests
 
 _BUNDLE, _PACK, _MODEL = "tilewright-bundle", "tilewright-pack", "tilewright-model"
 _LAST_OLD_VERSIONS = {_BUNDLE: 2, _PACK: 1, _MODEL: 2}
-# What transformers' `save_pretrained` writes for a tokenizer or a processor.
+# transformers' `save_pretrained` writes these files for a tokenizer or a processor.
 _PREPROCESSOR_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
     *("vocab.txt", "vocab.json", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
     *("spm.model", "normalizer.json", "preprocessor_config.json", "processor_config.json"),
 )
+# A file counts as written with a manifest if their times are closer than this.
 _SECONDS_TO_COMMIT = 600
 
-# An artifact's content, and its files. A file with a fixed name maps to its digest, and any other to "".
+# This pairs an artifact's content with its files. A file with a fixed name maps to its digest, and any other to "".
 _Unwrapped = tuple[dict[str, Any], dict[str, str]]
 
 
 def has_old_envelope(manifest: Mapping[str, Any]) -> bool:
+    """Tell whether a manifest's version is from before the shared envelope."""
     return bool(manifest["version"] <= _LAST_OLD_VERSIONS[manifest["format"]])
 
 
@@ -36,9 +38,9 @@ def unwrap(manifest: Mapping[str, Any]) -> _Unwrapped:
 def unlisted_files(manifest_path: Path, format_tag: str, version: int, content: Mapping[str, Any]) -> list[Path]:
     """Return the tokenizer's and the processor's files that `build` wrote beside a saved model's manifest of format 1.
 
-    It wrote them right after the manifest. Later ones are the user's. So are all beside an exported program, and beside
-    a model that `save_model` wrote, whose source lacks the options of `build`. Copying a folder resets its times, so
-    the result may still hold a file of the user's.
+    `build` wrote them right after the manifest, so files with a later time are the user's. So are all files beside an
+    exported program, and beside a model that `save_model` wrote, whose source lacks the options of `build`. Copying a
+    folder resets its times, so the result may still hold a file of the user's.
     """
     if (format_tag, version) != (_MODEL, 1):
         return []
@@ -50,7 +52,7 @@ def unlisted_files(manifest_path: Path, format_tag: str, version: int, content: 
 
 
 def _unwrap_bundle(manifest: Mapping[str, Any]) -> _Unwrapped:
-    """A bundle had a checksum in each entry."""
+    """Unwrap a bundle's manifest, which had a checksum in each entry."""
     entries, names = [], []
     for stored in manifest["kernels"]:
         entry = {key: value for key, value in stored.items() if key != "checksum"}

@@ -1,7 +1,7 @@
-"""Lets pickles from earlier releases load, although the classes and functions that they name have moved.
+"""This module lets pickles from earlier releases load, although the classes and functions that they name have moved.
 
-A pickle names each class by its module, and `pickle` and `torch.load` simply import that module. So this answers the
-import of a module that no longer exists with a stand-in, which has the stored names and nothing else.
+A pickle names each class by its module, and `pickle` and `torch.load` simply import that module. So the import of a
+module that has gone is answered with a stand-in, which has the stored names and nothing else.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-# For each name in a stored pickle, where it is today. Both are relative to the package.
+# This maps each name in a stored pickle to its current name. Both are relative to the package.
 _MOVED = {
     "explaining.ExplainedStep": "explanation.ExplainedStep",
     "explaining.Explanation": "explanation.Explanation",
@@ -37,7 +37,7 @@ _PACKAGE = "tilewright."
 
 
 class _MovedModules:
-    """An import finder and loader for the modules in `_MOVED`, and for the packages that held them."""
+    """This import hook finds and loads stand-ins for the modules in `_MOVED`, and for the packages that held them."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if any(f"{_PACKAGE}{stored}".startswith(f"{name}.") for stored in _MOVED):

@@ -1,17 +1,19 @@
-"""Replaces inexact formulas in a program that has its key already.
+"""This module replaces inexact formulas in a stored program, without changing the program's key.
 
 Records hold programs as earlier releases lowered them, and a TE program's key is a hash of how it is read. Both may
-spell a logarithm as a multiple of the natural one, and records a variance as float32 sums around a rounded mean.
+spell a logarithm as a multiple of the natural one. Records may also spell a variance as float32 sums around a rounded
+mean.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
 
 from tilewright.search_space.ir.expressions import TENSORS, Expr, apply, cast, const, rewrite
-from tilewright.search_space.ir.moments import Moments
+from tilewright.search_space.ir.moments import Indices, Moments
 from tilewright.search_space.ir.program import Program
 from tilewright.search_space.ir.tensors import compute
 from tilewright.search_space.operators.base import Operator
@@ -20,7 +22,9 @@ from tilewright.search_space.operators.programs import Described, Traced
 AnyOperator = TypeVar("AnyOperator", bound=Operator)
 
 _LOGARITHMS = {const(1 / math.log(n), dtype): f"log{n}" for n in (2, 10) for dtype in ("float32", "float64")}
-# Patterns: an operation and its operands, in which a text binds a name. "name[]" is an element of a tensor.
+# A pattern is a tuple of an operation and the patterns of its operands, or a name. A name matches any expression. With
+# "[]" after it, it matches an element of a tensor, and is bound to that tensor.
+_Pattern: TypeAlias = "str | tuple[_Pattern, ...]"
 _DEVIATION = ("sub", "x[]", "centre[]")
 _SQUARE = ("mul", _DEVIATION, _DEVIATION)
 _VARIANCE = ("div", "squares[]", ("max", "degrees", "zero"))
@@ -37,72 +41,94 @@ def upgraded(op: AnyOperator) -> AnyOperator:
 
 
 def _upgraded(program: Program, traced: bool) -> Program:
-    """Only in a `traced` program is it sure that such sums are a variance: there a user's own arithmetic has one
-    operation in each tensor."""
-    if not any(node in _LOGARITHMS or (traced and _matched(_VARIANCE, node)) for node in program.nodes):
+    """Return the program with exact logarithms and, if it was `traced` from torch, with exact variances.
+
+    Only in a traced program is it certain that such sums are a variance, because there the user's own arithmetic has
+    one operation in each tensor.
+    """
+    if not any(node in _LOGARITHMS or (traced and _match(_VARIANCE, node)) for node in program.nodes):
         return program
-    upgrade = _Upgrade(traced)
+    upgrader = _Upgrader(traced)
     for tensor in (node for node in program.nodes if node.op in TENSORS):
-        upgrade.add(tensor)
-    return dataclasses.replace(program, results=tuple(upgrade.tensors[result] for result in program.results))
+        upgrader.add(tensor)
+    return dataclasses.replace(program, results=tuple(upgrader.tensors[result] for result in program.results))
 
 
-class _Upgrade:
+class _Upgrader:
+    """An upgrader rebuilds a program's tensors one by one, with exact formulas.
+
+    Attributes:
+        tensors: The new tensor for each old one that has been added.
+    """
+
     def __init__(self, traced: bool) -> None:
         self._traced = traced
         self.tensors: dict[Expr, Expr] = {}
-        self._variances: dict[Expr, tuple[Moments, float]] = {}  # with the correction
-        self._scales: dict[Expr, tuple[Moments, Expr]] = {}  # with eps
+        self._variances: dict[Expr, tuple[Moments, float]] = {}  # Each variance has its moments and its correction.
+        self._scales: dict[Expr, tuple[Moments, Expr]] = {}  # Each 1 / √(variance + eps) has its moments and its eps.
 
     def add(self, tensor: Expr) -> None:
-        """After the tensors that it reads."""
-        element = self._statistic(tensor) if self._traced and tensor.op == "compute" else None
+        """Rebuild a tensor. The tensors that it reads must have been added before."""
+        element = self._exact_statistic(tensor) if self._traced and tensor.op == "compute" else None
         if element:
             self.tensors[tensor] = compute(tensor.shape, lambda *i: cast(element(i), tensor.dtype))
         else:
-            self.tensors[tensor] = Expr(tensor.op, tensor.dtype, *self._renewed(rewrite(tensor.args, self._value)))
+            args = self._with_new_tensors(rewrite(tensor.args, self._upgraded_node))
+            self.tensors[tensor] = Expr(tensor.op, tensor.dtype, *args)
 
-    def _renewed(self, args: tuple[Any, ...]) -> list[Any]:
+    def _with_new_tensors(self, args: tuple[object, ...]) -> list[object]:
         return [self.tensors.get(arg, arg) if isinstance(arg, Expr) else arg for arg in args]
 
-    def _value(self, node: Expr) -> Expr:
+    def _upgraded_node(self, node: Expr) -> Expr:
+        """Turn a scaled natural logarithm into log2 or log10, and make a load read the new tensor."""
         if node.op == "mul" and node.left.op == "log" and node.right in _LOGARITHMS:
             return apply(_LOGARITHMS[node.right], node.left.value)
-        return Expr("load", node.dtype, *self._renewed(node.args)) if node.op == "load" else node
+        return Expr("load", node.dtype, *self._with_new_tensors(node.args)) if node.op == "load" else node
 
-    def _statistic(self, tensor: Expr) -> Any:
-        """The element of a variance or of what follows from one, as a function of its indices."""
+    def _exact_statistic(self, tensor: Expr) -> Callable[[Indices], Expr] | None:
+        """Return the exact formula of a tensor's element, if the tensor is a variance or follows from one."""
         body = tensor.body
-        if (found := _matched(_VARIANCE, body)) and (moments := self._moments(found["squares"], found["degrees"])):
-            correction = float(found["degrees"].right.number)
+        match = _match(_VARIANCE, body)
+        if match and (recognised := self._moments(match["squares"], match["degrees"])):
+            moments, correction = recognised, float(match["degrees"].right.number)
             self._variances[tensor] = moments, correction
             return lambda i: moments.variance(i, correction)
-        if (found := _matched(_ROOT, body)) and found["variance"] in self._variances:
-            moments, correction = self._variances[found["variance"]]
+        match = _match(_ROOT, body)
+        if match and match["variance"] in self._variances:
+            moments, correction = self._variances[match["variance"]]
             return lambda i: apply("sqrt", moments.variance(i, correction))
-        if (found := _matched(_SCALE, body)) and found["variance"] in self._variances:
-            moments, eps = self._variances[found["variance"]][0], cast(found["eps"], "float64")
+        match = _match(_SCALE, body)
+        if match and match["variance"] in self._variances:
+            moments, eps = self._variances[match["variance"]][0], cast(match["eps"], "float64")
             self._scales[tensor] = moments, eps
             return lambda i: moments.scale(i, eps)
-        if (found := _matched(_NORMALISED, body)) and found["scale"] in self._scales:
-            moments, eps = self._scales[found["scale"]]
+        match = _match(_NORMALISED, body)
+        if match and match["scale"] in self._scales:
+            moments, eps = self._scales[match["scale"]]
             return lambda i: moments.normalised(i, eps)
         return None
 
     def _moments(self, squares: Expr, degrees: Expr) -> Moments | None:
-        found = _matched(_SQUARE, squares.body) if squares.op == "reduce" else None
-        if not found or degrees.op != "sub" or degrees.right.op != "const":
+        """Return the moments of x, if `squares` sums its squared deviations and `degrees` is a count minus a
+        constant."""
+        match = _match(_SQUARE, squares.body) if squares.op == "reduce" else None
+        if not match or degrees.op != "sub" or degrees.right.op != "const":
             return None
-        x = found["x"]
-        return Moments(self.tensors[x], [axis for axis, n in enumerate(x.shape) if n != squares.shape[axis]])
+        x = match["x"]
+        return Moments(self.tensors[x], [axis for axis, extent in enumerate(x.shape) if extent != squares.shape[axis]])
 
 
-def _matched(pattern: Any, node: Expr) -> dict[str, Expr] | None:
+def _match(pattern: _Pattern, node: Expr) -> dict[str, Expr] | None:
+    """Return the expression that each name in the pattern is bound to, or None if the node does not match."""
     if isinstance(pattern, str):
         if not pattern.endswith("[]"):
             return {pattern: node}
         return {pattern.removesuffix("[]"): node.tensor} if node.op == "load" else None
     if node.op != pattern[0]:
         return None
-    parts = list(map(_matched, pattern[1:], node.args))
-    return {name: value for part in parts if part for name, value in part.items()} if all(parts) else None
+    bindings: dict[str, Expr] = {}
+    for operand_match in map(_match, pattern[1:], node.args):
+        if not operand_match:
+            return None
+        bindings |= operand_match
+    return bindings

@@ -1,16 +1,17 @@
-"""Converts the descriptions of saved models of formats 1 and 2 to the current format, once, as they are read."""
+"""This module converts the descriptions of saved models of formats 1 and 2 to the current format, as they are read."""
 
 from __future__ import annotations
 
 from typing import Any
 
+# Format 1 padded each constant in the file of weights to a multiple of this many bytes.
 _BLOCK = 4096
-# The inputs of `generate`'s steps in formats 1 and 2. The caches followed them, with the batch on axis 2.
+# These were the inputs of `generate`'s steps in formats 1 and 2. The caches followed them, with the batch on axis 2.
 _STEP_INPUTS = (("input_ids", "int64"), ("position_ids", "int64"), ("attention_mask", "bool"))
 
 
 def upgraded(model: dict[str, Any], version: int) -> Any:
-    """Return the JSON of a description of this version in the current format."""
+    """Convert a saved model's description, as JSON data, from format `version` to the current format."""
     if version < 2:
         model = _from_format_1(model)
     if version < 3:
@@ -93,11 +94,11 @@ def _from_format_2(model: dict[str, Any]) -> dict[str, Any]:
 
 def _source(source: dict[str, Any], generates: bool) -> dict[str, Any]:
     """Gather the options of quantisation, which format 2 kept under the names of `build`'s options, into a recipe."""
-    others = dict(source)
-    dtype, group_size, max_error = (others.pop(key, None) for key in ("quantize", "group_size", "max_error"))
-    embeddings = others.pop("embeddings", "float") or "int8"
+    other_fields = dict(source)
+    dtype, group_size, max_error = (other_fields.pop(key, None) for key in ("quantize", "group_size", "max_error"))
+    embeddings = other_fields.pop("embeddings", "float") or "int8"
     if dtype is None:
-        return others
+        return other_fields
     recipe = {
         "weights": {"dtype": dtype, "group_size": group_size},
         "activations": source.get("activations"),
@@ -106,12 +107,13 @@ def _source(source: dict[str, Any], generates: bool) -> dict[str, Any]:
         "calibrated": "calibration" not in source or source["calibration"] is not None,
         "max_error": max_error,
     }
-    return others | {"recipe": recipe}
+    return other_fields | {"recipe": recipe}
 
 
 def _entry_point(
     inputs: list[Any], reads: list[str], new_positions: list[int] | None, all_positions: list[int] | None
 ) -> dict[str, Any]:
+    """Describe an entry point whose inputs are given as lists of a name, a dtype, a shape and an `updated` flag."""
     return {
         "inputs": [dict(zip(("name", "dtype", "shape", "updated"), fields, strict=True)) for fields in inputs],
         "reads": reads,
@@ -136,6 +138,7 @@ def _caches(kinds: list[tuple[int, ...]], dtype: str) -> dict[str, Any]:
 
 
 def _target(machine: dict[str, Any], cache_count: int) -> dict[str, Any]:
+    """Convert what format 2 kept for one kind of machine, with its graphs grouped by entry point."""
     graphs = {"forward": [_graph(graph, graph["ones"]) for graph in machine["graphs"]]}
     for graph in machine["steps"]:
         unit_axes = [_step_unit_axes(one_row, one_key, cache_count) for one_row, _, one_key in graph["ones"]]
@@ -144,6 +147,7 @@ def _target(machine: dict[str, Any], cache_count: int) -> dict[str, Any]:
 
 
 def _graph(graph: dict[str, Any], unit_axes: list[Any]) -> dict[str, Any]:
+    """Convert one graph. `unit_axes` lists, for each case that the graph serves, the input axes whose size is 1."""
     unchanged = {key: value for key, value in graph.items() if key not in ("ones", "single")}
     # An operator step's fourth item listed tensors to allocate for it, and was empty in every saved model.
     steps = [step if step[0] == "kernel" else [*step[:3], *step[4:]] for step in graph["plan"]["steps"]]
@@ -164,7 +168,10 @@ def _structure(pair: list[Any]) -> dict[str, Any]:
 
 
 def _step_unit_axes(one_row: bool, one_key: bool, cache_count: int) -> list[list[int]]:
-    """Spell out a step's case as axes. A single new token is no free axis, since it has an entry point of its own."""
+    """Return the (input, axis) pairs of size 1 in a step's case, which format 2 kept as flags.
+
+    The axis of new tokens is never listed, since a single new token has an entry point of its own.
+    """
     axes = [[2, 1]] if one_key else []
     if one_row:
         axes += [[0, 0], [1, 0], [2, 0], *([len(_STEP_INPUTS) + cache, 2] for cache in range(cache_count))]

@@ -1,1 +1,1 @@
-"""Operators as people write them: on the command line, and in CSV, TOML and JSON files."""
+"""This package reads operators as people write them: on the command line, and in CSV, TOML and JSON files."""

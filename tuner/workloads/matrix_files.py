@@ -1,4 +1,4 @@
-"""Sparse matrices from Matrix Market's and SciPy's files."""
+"""This module reads sparse matrices from Matrix Market files and from SciPy's .npz files."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import re
 import zipfile
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -20,74 +20,95 @@ from tilewright.search_space.arguments import one_of, whole_number
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.sparse import DTYPES
 
+if TYPE_CHECKING:
+    from numpy import ndarray
+    from scipy.sparse import spmatrix
+
 _BANNER = re.compile(
     rb"\s*%%?matrixmarket\s+matrix\s+(coordinate|array)\s+(real|double|(?:unsigned-)?integer|complex|pattern)\s+(\S+)"
 )
 _NUMBER = rb"-?(?:(?:\d++\.?\d*+|\.\d++)(?:e[+-]?\d++)?|inf(?:inity)?|nan)"
-_VALUES = {
+# For each field of a banner, this has the pattern of an entry's value, and its description for messages.
+_VALUE_FORMATS = {
     b"real": (_NUMBER, "one number, such as -1.5e3"),
     b"complex": (_NUMBER + rb"[ \t]++" + _NUMBER, "two numbers, such as -1.5e3"),
     b"pattern": (rb".*", "nothing else"),
 }
 
 
-def operator(family: str, matrix: str, dtype: str | None = None, **fields: Any) -> Operator:
-    """Only the pattern is used, so the values are ones of `dtype`."""
-    listed = read(Path(matrix))
-    dtype = one_of("dtype", dtype or ("complex64" if listed.is_complex() else "float32"), DTYPES)
-    ones = torch.ones(torch_compat.stored_count(listed), dtype=getattr(torch, dtype))
-    made: Operator = getattr(ops, family)(
-        torch.sparse_coo_tensor(torch_compat.coo_indices(listed), ones, listed.shape, check_invariants=False), **fields
-    )
-    return made
+def operator(family: str, matrix: str, dtype: str | None = None, **fields: object) -> Operator:
+    """Build a sparse operator for the matrix in a file. Only its pattern is used, so every value becomes 1."""
+    stored = read(Path(matrix))
+    dtype = one_of("dtype", dtype or ("complex64" if stored.is_complex() else "float32"), DTYPES)
+    values = torch.ones(torch_compat.stored_count(stored), dtype=getattr(torch, dtype))
+    pattern = torch.sparse_coo_tensor(torch_compat.coo_indices(stored), values, stored.shape, check_invariants=False)
+    op: Operator = getattr(ops, family)(pattern, **fields)
+    return op
 
 
 def read(path: Path) -> torch.Tensor:
+    """Return the matrix in a Matrix Market or .npz file as a sparse tensor."""
     from scipy import sparse
 
     if not path.is_file():
         raise InputError(f"there is no file {path}")
     try:
-        matrix = sparse.load_npz(path) if zipfile.is_zipfile(path) else _matrix_market(path)
+        matrix = sparse.load_npz(path) if zipfile.is_zipfile(path) else _read_matrix_market(path)
     except Exception as error:  # SciPy's readers fail in many ways
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(f"cannot read {path} as Matrix Market or as SciPy's .npz: {reason}") from None
     return from_scipy(matrix if sparse.issparse(matrix) else sparse.coo_array(matrix), str(path))
 
 
-def _matrix_market(path: Path) -> Any:
-    """SciPy's parser crashes the process on an unfinished last line and on much that is refused here, and it reads
-    what begins as a number, such as 1,5 or 1D3, as that beginning. So it gets only plain, checked lines."""
+def _read_matrix_market(path: Path) -> spmatrix | ndarray:
+    """Read a Matrix Market file, which may be compressed. Raise ValueError if it is malformed.
+
+    SciPy's parser crashes the process on an unfinished last line, and on much else that is refused here. It also reads
+    only the start of a value such as 1,5 or 1D3. So it is given only plain lines that have been checked.
+    """
     from scipy import io
 
-    unpack: Any = {".gz": gzip.decompress, ".bz2": bz2.decompress}.get(path.suffix.lower(), bytes)
-    content = unpack(path.read_bytes()).removeprefix(codecs.BOM_UTF8) + b"\n"
+    content = path.read_bytes()
+    if path.suffix.lower() == ".gz":
+        content = gzip.decompress(content)
+    elif path.suffix.lower() == ".bz2":
+        content = bz2.decompress(content)
+    content = content.removeprefix(codecs.BOM_UTF8) + b"\n"
     if b"\0" in content:
         raise ValueError("it is not plain text")
-    first, _, body = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n").lower().partition(b"\n")
-    if not (banner := _BANNER.match(first)):
+    first_line, _, body = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n").lower().partition(b"\n")
+    if not (banner := _BANNER.match(first_line)):
         raise ValueError("its first line is not like %%MatrixMarket matrix coordinate real general")
-    form, field, symmetry = banner.groups()
-    field = field if field in _VALUES else b"real"
-    # Remarks and plus signs go, and Fortran's exponents become C's. Every line keeps its number.
-    body = re.sub(rb"\+(?<=\s\+)(?=[\w.])", b"", re.sub(rb"%.*", b"", b"\n" + body)).replace(b"d", b"e")
-    _check_lines(body, form == b"array", field, symmetry.decode(errors="replace"))
-    return io.mmread(BytesIO(b" ".join((b"%%MatrixMarket matrix", form, field, symmetry)) + body))
+    storage, field, symmetry = banner.groups()
+    field = field if field in _VALUE_FORMATS else b"real"
+    # These changes keep the number of every line, for messages.
+    body = re.sub(rb"%.*", b"", b"\n" + body)  # Remove comments.
+    body = re.sub(rb"\+(?<=\s\+)(?=[\w.])", b"", body)  # Remove the plus signs before numbers.
+    body = body.replace(b"d", b"e")  # Turn Fortran's exponents into C's.
+    _check_lines(body, storage == b"array", field, symmetry.decode(errors="replace"))
+    return io.mmread(BytesIO(b" ".join((b"%%MatrixMarket matrix", storage, field, symmetry)) + body))
 
 
 def _check_lines(body: bytes, dense: bool, field: bytes, symmetry: str) -> None:
-    if not (sizes := re.match(rb"\s*(\d+)[ \t]+(\d+)" + (b"" if dense else rb"[ \t]+(\d+)") + rb"[ \t]*(?=\n)", body)):
+    """Check the line of sizes and the lines of entries that follow a banner. Raise ValueError at the first fault."""
+    entry_count_pattern = b"" if dense else rb"[ \t]+(\d+)"
+    sizes = re.match(rb"\s*(\d+)[ \t]+(\d+)" + entry_count_pattern + rb"[ \t]*(?=\n)", body)
+    if not sizes:
         raise ValueError(f"it does not begin with the numbers of rows and columns{'' if dense else ' and entries'}")
     names = ("the number of rows", "the number of columns", "the number of entries")
     rows, columns, *entries = (whole_number(name, int(size)) for name, size in zip(names, sizes.groups(), strict=False))
     if symmetry != "general" and rows != columns:
         raise ValueError(f"it is {symmetry}, but has {rows} rows and {columns} columns")
-    if dense and not rows * columns:
+    if dense and rows * columns == 0:
         raise ValueError("the array is empty")
-    if (entries[0] if entries else rows * (columns - 1) // 2) > body.count(b"\n"):
+    # A dense array states no count, but lists at least its lower triangle.
+    fewest_entries = entries[0] if entries else rows * (columns - 1) // 2
+    if fewest_entries > body.count(b"\n"):
         raise ValueError("it has fewer lines than entries")
-    values, described = _VALUES[field]
-    entry = values if dense else rb"\d++[ \t]++\d++(?![^ \t\n])[ \t]*+" + values
-    if wrong := re.compile(rb"\n(?![ \t]*+(?:" + entry + rb")?[ \t]*+(?:\n|\Z))").search(body, sizes.end()):
-        line = body.count(b"\n", 0, wrong.end()) + 1
+    value_pattern, described = _VALUE_FORMATS[field]
+    entry_pattern = value_pattern if dense else rb"\d++[ \t]++\d++(?![^ \t\n])[ \t]*+" + value_pattern
+    # This finds a line break that is followed by neither an entry nor a blank line.
+    bad_line = re.compile(rb"\n(?![ \t]*+(?:" + entry_pattern + rb")?[ \t]*+(?:\n|\Z))").search(body, sizes.end())
+    if bad_line:
+        line = body.count(b"\n", 0, bad_line.end()) + 1
         raise ValueError(f"line {line} must hold {'' if dense else 'a row, a column and '}{described}")

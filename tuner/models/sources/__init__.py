@@ -1,1 +1,1 @@
-"""What comes with a Hugging Face model besides its weights: its files, its tokenizer and its sentence modules."""
+"""This package reads a Hugging Face model: its files, its float weights, its tokenizer and its sentence modules."""

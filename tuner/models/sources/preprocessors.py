@@ -1,4 +1,4 @@
-"""A model's tokenizer, image processor or feature extractor, and the files of it that a saved model keeps.
+"""This module loads a model's tokenizer, image processor or feature extractor, with the files that define it.
 
 transformers rebuilds a tokenizer from its class's recipe, which can change the ids. So a model's own `tokenizer.json`
 stays the definition, and transformers only supplies the settings around it.
@@ -10,7 +10,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilewright import temporary
 from tilewright.errors import InputError
@@ -19,34 +19,39 @@ from tilewright.models.sources.repository import Repository
 from tilewright.runtime.text.tokenizer import DEFINITION_FILE, SETTINGS_FILE, Tokenizer
 from tilewright.transformers_compat import optional, summary
 
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor, FeatureExtractionMixin, PreTrainedModel, PreTrainedTokenizerBase
+
+Processor: TypeAlias = "PreTrainedTokenizerBase | BaseImageProcessor | FeatureExtractionMixin"
+
 _TOKENIZER_PATTERNS = (DEFINITION_FILE, SETTINGS_FILE, "vocab.*", "merges.txt", "*.model")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # This class of transformers takes tokenizer.json as it is.
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
 # With these settings, even that class would replace a part of the definition.
 _OVERRIDING_SETTINGS = ("add_bos_token", "add_eos_token", "add_prefix_space", "fix_mistral_regex")
-# The settings of BERT's tokenizers that repeat a field of the definition's normalizer.
+# These settings of BERT's tokenizers each repeat a field of the normalizer in tokenizer.json.
 _NORMALIZER_FIELDS = {"do_lower_case": "lowercase", "tokenize_chinese_chars": "handle_chinese_chars"}
-_PROBE = "The quick brown fox is 12 years old."
+_TEST_SENTENCE = "The quick brown fox is 12 years old."
 
 
 @dataclass(frozen=True)
 class Preprocessor:
-    """What turns a model's raw inputs into tensors.
+    """A preprocessor turns a model's raw inputs into tensors.
 
     Attributes:
-        prepare: A tokenizer, an image processor or a feature extractor of transformers. None if the model has none.
-        files: The contents of its files, by their names.
+        processor: The tokenizer, image processor or feature extractor of transformers, or None if the model has none.
+        files: The contents of the processor's files, by their names.
     """
 
-    prepare: Any = None
+    processor: Processor | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)
 
 
-def load(repository: Repository, subfolder: str, model: Any) -> Preprocessor:
+def load(repository: Repository, subfolder: str, model: PreTrainedModel) -> Preprocessor:
     """Load the preprocessor for a model's main input. It is an error if its files are there and do not load."""
     if model.main_input_name == "input_ids":
-        return _tokenizer(repository, subfolder)
+        return _load_tokenizer(repository, subfolder)
     folder = repository.folder / subfolder
     is_image = model.main_input_name == "pixel_values"
     if model.config.model_type == "timm_wrapper":  # its processor has no file of its own
@@ -62,10 +67,10 @@ def from_tokenizer_files(files: Mapping[str, bytes]) -> Preprocessor:
     if not files:
         return Preprocessor()
     tokenizer = Tokenizer(files)
-    names = ("model_input_names", "model_max_length", "truncation_side", "padding_side")
-    settings = {name: tokenizer.settings[name] for name in names if name in tokenizer.settings}
+    kept_names = ("model_input_names", "model_max_length", "truncation_side", "padding_side")
+    settings = {name: tokenizer.settings[name] for name in kept_names if name in tokenizer.settings}
     backend, pad_token = tokenizer.new_backend(), tokenizer.named_tokens.get("pad_token")
-    # transformers would add any other token, and then split texts at it.
+    # If the pad token were not an added token already, transformers would add it, and then split texts at it.
     if pad_token in {token.content for token in backend.get_added_tokens_decoder().values()}:
         settings["pad_token"] = pad_token
     plain_class = getattr(optional("transformers"), _PLAIN_CLASS)
@@ -75,7 +80,7 @@ def from_tokenizer_files(files: Mapping[str, bytes]) -> Preprocessor:
 def with_text_rules(files: Mapping[str, bytes], max_length: int, lower_case: bool) -> Preprocessor:
     """Write a sentence model's length limit and lower-casing into its tokenizer's files.
 
-    Many a `tokenizer.json` cuts and pads at the length that the model happened to be trained at.
+    This replaces the cutting and padding in `tokenizer.json`, which often keeps the length used in training.
     """
     tokenizer = Tokenizer(files)
     backend = tokenizer.new_backend()
@@ -95,7 +100,7 @@ def with_text_rules(files: Mapping[str, bytes], max_length: int, lower_case: boo
     return from_tokenizer_files({**files, **changed})
 
 
-def image_size(processor: Any, channels: int) -> tuple[int, ...] | None:
+def image_size(processor: BaseImageProcessor, channels: int) -> tuple[int, ...] | None:
     """Return the height and width that a processor gives every image, or None if they depend on the image."""
     new_image = optional("PIL.Image").new
     mode = "L" if channels == 1 else "RGB"
@@ -109,7 +114,8 @@ def image_size(processor: Any, channels: int) -> tuple[int, ...] | None:
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def _tokenizer(repository: Repository, subfolder: str) -> Preprocessor:
+def _load_tokenizer(repository: Repository, subfolder: str) -> Preprocessor:
+    """Load a model's tokenizer. If it has a `tokenizer.json`, that file decides the ids."""
     folder = repository.folder / subfolder
     if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_PATTERNS):
         return Preprocessor()
@@ -129,7 +135,7 @@ def _tokenizer(repository: Repository, subfolder: str) -> Preprocessor:
     if rebuilt.get_vocab().keys() <= {*rebuilt.all_special_tokens, *rebuilt.get_added_vocab()}:
         raise InputError(f"the tokenizer of {repository.name} is damaged: it has no vocabulary")
     files = _saved_files(rebuilt)
-    if DEFINITION_FILE not in files:  # it is written in Python, and only transformers can run it
+    if DEFINITION_FILE not in files:  # this tokenizer is written in Python, so only transformers can run it
         return Preprocessor(rebuilt, files)
 
     settings = {
@@ -141,15 +147,15 @@ def _tokenizer(repository: Repository, subfolder: str) -> Preprocessor:
     files[SETTINGS_FILE] = _as_json(settings)
     try:
         if (folder / DEFINITION_FILE).exists():
-            files[DEFINITION_FILE] = _own_definition(folder / DEFINITION_FILE, source_settings, rebuilt)
-        elif Tokenizer(files).encode(_PROBE) != rebuilt(_PROBE)["input_ids"]:
+            files[DEFINITION_FILE] = _source_definition(folder / DEFINITION_FILE, source_settings, rebuilt)
+        elif Tokenizer(files).encode(_TEST_SENTENCE) != rebuilt(_TEST_SENTENCE)["input_ids"]:
             raise InputError(f"its conversion to {DEFINITION_FILE} gives other ids")
         return from_tokenizer_files(files)
     except InputError as error:
         raise InputError(f"cannot use the tokenizer of {repository.name}: {error}") from None
 
 
-def _own_definition(path: Path, settings: Mapping[str, Any], rebuilt: Any) -> bytes:
+def _source_definition(path: Path, settings: Mapping[str, Any], rebuilt: PreTrainedTokenizerBase) -> bytes:
     """Return the source's `tokenizer.json`, with any added tokens that only its other files list."""
     content = path.read_bytes()
     backend = Tokenizer({DEFINITION_FILE: content}).new_backend()
@@ -163,19 +169,20 @@ def _own_definition(path: Path, settings: Mapping[str, Any], rebuilt: Any) -> by
                 )
     listed_ids = {*map(int, settings.get("added_tokens_decoder", ()))}
     listed_ids.update(read_settings(path.with_name("added_tokens.json")).values())
-    lacking = {
+    missing_tokens = {
         token_id: token
         for token_id, token in sorted(rebuilt.added_tokens_decoder.items())
         if token_id in listed_ids and backend.token_to_id(token.content) is None
     }
-    for token_id, token in lacking.items():
+    for token_id, token in missing_tokens.items():
         backend.add_tokens([token])
         if backend.token_to_id(token.content) != token_id:
             raise InputError(f"its settings give {token.content!r} the id {token_id}, and {DEFINITION_FILE} cannot")
-    return backend.to_str().encode() if lacking else content
+    return backend.to_str().encode() if missing_tokens else content
 
 
-def _auto_load(class_name: str, repository: Repository, subfolder: str) -> Any:
+def _auto_load(class_name: str, repository: Repository, subfolder: str) -> Processor:
+    """Load a tokenizer or a processor through one of transformers' Auto classes, without running the model's code."""
     try:
         auto_class = getattr(optional("transformers"), class_name)
         return auto_class.from_pretrained(repository.name, subfolder=subfolder, trust_remote_code=False)
@@ -184,12 +191,13 @@ def _auto_load(class_name: str, repository: Repository, subfolder: str) -> Any:
         raise InputError(f"cannot load the {kind} of {repository.name}: {summary(error)}") from None
 
 
-def _saved_files(preprocessor: Any) -> dict[str, bytes]:
+def _saved_files(processor: Processor) -> dict[str, bytes]:
+    """Return the contents of the files that the processor's `save_pretrained` writes, by their names."""
     with temporary.folder() as scratch:
-        preprocessor.save_pretrained(scratch)
+        processor.save_pretrained(scratch)
         paths = sorted(path for path in scratch.rglob("*") if path.is_file())
         return {str(path.relative_to(scratch)): path.read_bytes() for path in paths}
 
 
-def _as_json(settings: Mapping[str, Any]) -> bytes:
+def _as_json(settings: Mapping[str, object]) -> bytes:
     return json.dumps(settings, indent=2, sort_keys=True).encode()

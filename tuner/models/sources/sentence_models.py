@@ -1,11 +1,14 @@
-"""Reads a sentence-transformers folder. Each module and setting is used, known not to matter, or refused."""
+"""This module reads a sentence-transformers folder.
+
+Each module and setting in the folder is used, known not to matter, or refused.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -21,13 +24,17 @@ from tilewright.runtime.text.sentences import Task
 from tilewright.runtime.text.tokenizer import DEFINITION_FILE, TEMPLATE_FILE, Tokenizer
 from tilewright.transformers_compat import optional, summary
 
+if TYPE_CHECKING:
+    from sentence_transformers import CrossEncoder, SentenceTransformer
+    from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
 Module = torch.nn.Module
 
 _MODEL_FILE = "config_sentence_transformers.json"
 _MODEL_SETTINGS = ("model_type", "prompts", "default_prompt_name", "truncate_dim", "activation_fn")
 # These say where a model came from, how to compare its vectors, and what to spare when casting it.
 _IRRELEVANT_MODEL_SETTINGS = ("__version__", "similarity_fn_name", "keep_in_fp32_modules")
-# Each pooling mode under its older spelling, in the order in which their results are joined.
+# This maps the flags of older releases to pooling modes, in the order in which the modes' results are joined.
 _POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -36,28 +43,35 @@ _POOLING_FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-_ON_SENTENCES = {"module_input_name": "sentence_embedding", "module_output_name": "sentence_embedding"}
+# A module after the pooling must read and write the sentence's vector, and not the tokens' vectors.
+_SENTENCE_VECTOR_SETTINGS = {"module_input_name": "sentence_embedding", "module_output_name": "sentence_embedding"}
 # transformers gives a tokenizer with no limit a length of 1e30.
 _NO_LIMIT = 1 << 31
 _EXAMPLE_LENGTH = 128
 
 
 class TextTask(NamedTuple):
-    """A model that is ready to be saved, with what its `encode` or `predict` needs."""
+    """A text task is a model that is ready to be saved, with what its `encode` or `predict` needs.
 
-    module: Any
+    Attributes:
+        module: The transformer, wrapped in its sentence modules if it has any.
+        preprocessor: The tokenizer, or the processor of a model that takes no text.
+        task: The settings of `encode` or `predict`, or None if the model has neither.
+    """
+
+    module: PreTrainedModel | Module
     preprocessor: Preprocessor
     task: Task | None
 
     def example_inputs(self) -> dict[str, torch.Tensor]:
-        """Make up a text's tokens."""
-        tokenizer = self.preprocessor.prepare
+        """Make random tokens for one text, with the inputs that the tokenizer gives."""
+        tokenizer: PreTrainedTokenizerBase = self.preprocessor.processor
         length = min(_EXAMPLE_LENGTH, tokenizer.model_max_length)
         return example_inputs(self.module, length, tokenizer.model_input_names)
 
 
-class _Entry(NamedTuple):
-    """A module in `modules.json`: the name of its class, and its subfolder."""
+class _ModuleEntry(NamedTuple):
+    """An entry describes one module in `modules.json`: the name of its class, and the subfolder of its files."""
 
     kind: str
     subfolder: str
@@ -65,18 +79,20 @@ class _Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class SentenceFolder:
-    """What `modules.json` says of a model. One that has no such file has no `entries`."""
+    """A sentence folder lists a model's modules as its `modules.json` does. Without that file, it has no `entries`."""
 
     repository: Repository
-    entries: tuple[_Entry, ...]
+    entries: tuple[_ModuleEntry, ...]
 
     @classmethod
     def read(cls, repository: Repository) -> SentenceFolder:
+        """Read and check the repository's `modules.json`."""
         path = repository.folder / "modules.json"
-        if (listed := read_json(path)) is None:
+        listed = read_json(path)
+        if listed is None:
             return cls(repository, ())
         try:
-            entries = tuple(_Entry(_class_name(entry["type"]), _subfolder(entry["path"])) for entry in listed)
+            entries = tuple(_ModuleEntry(_class_name(entry["type"]), _subfolder(entry["path"])) for entry in listed)
         except (AttributeError, KeyError, TypeError):
             entries = ()
         if not entries:
@@ -87,24 +103,27 @@ class SentenceFolder:
 
     @property
     def subfolder(self) -> str:
-        """Where the transformer's files are."""
+        """The subfolder that holds the transformer's files."""
         return self.entries[0].subfolder if self.entries else ""
 
     @property
     def embeds(self) -> bool:
-        """Whether the model makes vectors of texts, so that its transformer is used without a head."""
+        """True if the model turns texts into vectors, so that its transformer is used without a head."""
         kind = self._settings.get("model_type", "SentenceTransformer")
         if kind not in ("SentenceTransformer", "CrossEncoder"):
             raise self._refusal(f"is a {kind}")
         return bool(self.entries) and kind == "SentenceTransformer"
 
-    def complete(self, transformer: Any, preprocessor: Preprocessor) -> TextTask:
-        """Add the folder's other modules to its transformer. Any classifier of texts can serve as a cross-encoder."""
+    def complete(self, transformer: PreTrainedModel, preprocessor: Preprocessor) -> TextTask:
+        """Add the folder's other modules to its transformer, and return the result with its task.
+
+        A classifier of texts serves as a cross-encoder even if its folder lists no modules.
+        """
         if not self.entries and not _scores_pairs(transformer, preprocessor):
             return TextTask(transformer, preprocessor, None)
         if DEFINITION_FILE not in preprocessor.files:
             raise self._refusal(f"has no tokenizer that can be written as {DEFINITION_FILE}")
-        self._check(_MODEL_FILE, self._settings, (*_MODEL_SETTINGS, *_IRRELEVANT_MODEL_SETTINGS), {})
+        self._check_settings(_MODEL_FILE, self._settings, (*_MODEL_SETTINGS, *_IRRELEVANT_MODEL_SETTINGS), {})
         max_length, lower_case = self._text_rules(transformer, preprocessor)
         if self.entries:
             preprocessor = preprocessors.with_text_rules(preprocessor.files, max_length, lower_case)
@@ -116,7 +135,7 @@ class SentenceFolder:
             prompts=prompts,
             default_prompt=default_prompt,
             include_prompt=True,
-            truncate_dim=self._count(_MODEL_FILE, self._settings, "truncate_dim"),
+            truncate_dim=self._optional_size(_MODEL_FILE, self._settings, "truncate_dim"),
         )
         if self.embeds:
             module = self._encoder(transformer, default_prompt)
@@ -132,38 +151,41 @@ class SentenceFolder:
 
     @property
     def _settings(self) -> dict[str, Any]:
+        """The model-wide settings, in `config_sentence_transformers.json`."""
         return read_settings(self.repository.folder / _MODEL_FILE) if self.entries else {}
 
-    def _text_rules(self, transformer: Any, preprocessor: Preprocessor) -> tuple[int, bool]:
+    def _text_rules(self, transformer: PreTrainedModel, preprocessor: Preprocessor) -> tuple[int, bool]:
         """Return the most tokens that a text keeps, and whether it is put in lower case."""
         paths = sorted((self.repository.folder / self.subfolder).glob("sentence_*_config.json")) if self.entries else []
-        name, settings = (paths[0].name, read_settings(paths[0])) if paths else ("", {})
+        file, settings = (paths[0].name, read_settings(paths[0])) if paths else ("", {})
         output = "last_hidden_state" if self.embeds else "logits"
         expected = {
             "transformer_task": "feature-extraction" if self.embeds else "sequence-classification",
             "module_output_name": "token_embeddings" if self.embeds else "scores",
             "modality_config": {"text": {"method": "forward", "method_output_name": output}},
         }
-        self._check(name, settings, ("max_seq_length", "do_lower_case", "unpad_inputs"), expected)
-        max_length = self._count(name, settings, "max_seq_length")
+        self._check_settings(file, settings, ("max_seq_length", "do_lower_case", "unpad_inputs"), expected)
+        max_length = self._optional_size(file, settings, "max_seq_length")
         if max_length is None:
             positions = getattr(transformer.config, "max_position_embeddings", None) or -1
-            max_length = min(preprocessor.prepare.model_max_length, positions if positions > 0 else _NO_LIMIT)
+            tokenizer: PreTrainedTokenizerBase = preprocessor.processor
+            max_length = min(tokenizer.model_max_length, positions if positions > 0 else _NO_LIMIT)
         return int(max_length), bool(settings.get("do_lower_case"))
 
     def _prompts(self) -> tuple[dict[str, str], str]:
         """Return the prompts by their names, and the text of the default one."""
-        given = self._settings.get("prompts") or {}
-        if not isinstance(given, dict) or not all(isinstance(text, str | None) for text in given.values()):
+        stored = self._settings.get("prompts") or {}
+        if not isinstance(stored, dict) or not all(isinstance(text, str | None) for text in stored.values()):
             raise InputError(f"the prompts in {_MODEL_FILE} of {self.repository.name} must map names to texts")
         prompts = {"query": "", "document": ""} if self.embeds else {}
-        prompts |= {name: text or "" for name, text in given.items()}
+        prompts |= {name: text or "" for name, text in stored.items()}
         default_name = self._settings.get("default_prompt_name")
         if default_name is not None and default_name not in list(prompts):
             raise InputError(f"the default_prompt_name of {self.repository.name}, {default_name!r}, names no prompt")
         return prompts, "" if default_name is None else prompts[default_name]
 
-    def _encoder(self, transformer: Any, default_prompt: str) -> SentenceEncoder:
+    def _encoder(self, transformer: PreTrainedModel, default_prompt: str) -> SentenceEncoder:
+        """Make the embedding model: the transformer, its pooling, and the layers after the pooling."""
         if transformer.config.is_encoder_decoder:
             if type(transformer.config) not in optional("transformers").MODEL_FOR_TEXT_ENCODING_MAPPING:
                 raise self._refusal(f"pools the results of {type(transformer).__name__}, which has a decoder")
@@ -175,39 +197,42 @@ class SentenceFolder:
         layers = [self._layer(entry) for entry in entries[1:]]
         return SentenceEncoder(transformer, self._pooling(entries[0]), layers, default_prompt)
 
-    def _pooling(self, entry: _Entry) -> Pooling:
-        name, settings = self._module_settings(entry)
+    def _pooling(self, entry: _ModuleEntry) -> Pooling:
+        """Make the pooling module from its settings, in their current spelling or in the flags of older releases."""
+        file, settings = self._module_settings(entry)
         if not settings:
-            raise InputError(f"{self.repository.name} lacks {name}, the settings of its pooling")
-        widths = ("embedding_dimension", "word_embedding_dimension")
-        self._check(name, settings, ("pooling_mode", "include_prompt", *_POOLING_FLAGS, *widths), {})
+            raise InputError(f"{self.repository.name} lacks {file}, the settings of its pooling")
+        width_settings = ("embedding_dimension", "word_embedding_dimension")
+        self._check_settings(file, settings, ("pooling_mode", "include_prompt", *_POOLING_FLAGS, *width_settings), {})
         modes = settings.get("pooling_mode") or [mode for flag, mode in _POOLING_FLAGS.items() if settings.get(flag)]
-        modes = (modes or ["mean"]) if isinstance(modes, list) else [modes]
+        if not isinstance(modes, list):
+            modes = [modes]
+        elif not modes:
+            modes = ["mean"]
         for mode in modes:
             if mode not in _POOLING_FLAGS.values():
                 raise self._refusal(f"has the pooling mode {mode!r}")
         return Pooling(modes, bool(settings.get("include_prompt", True)))
 
-    def _layer(self, entry: _Entry) -> Module:
+    def _layer(self, entry: _ModuleEntry) -> Module:
         """Make a module that follows the pooling, with its weights."""
-        name, settings = self._module_settings(entry)
+        file, settings = self._module_settings(entry)
         layer: Module
         if entry.kind == "Normalize":
-            self._check(name, settings, (), _ON_SENTENCES)
+            self._check_settings(file, settings, (), _SENTENCE_VECTOR_SETTINGS)
             return Normalize()
         if entry.kind == "Dense":
             known = ("in_features", "out_features", "bias", "activation_function", "use_residual")
-            self._check(name, settings, known, _ON_SENTENCES)
-            inputs, outputs = (self._size(name, settings, key) for key in ("in_features", "out_features"))
+            self._check_settings(file, settings, known, _SENTENCE_VECTOR_SETTINGS)
+            inputs, outputs = (self._size(file, settings, key) for key in ("in_features", "out_features"))
             activation = self._activation(settings.get("activation_function", "torch.nn.Tanh"))
+            bias, use_residual = settings.get("bias", True), settings.get("use_residual", False)
             with torch.device("meta"):
-                layer = Dense(
-                    inputs, outputs, settings.get("bias", True), activation, settings.get("use_residual", False)
-                )
+                layer = Dense(inputs, outputs, bias, activation, use_residual)
         elif entry.kind == "LayerNorm":
-            self._check(name, settings, ("dimension",), {})
+            self._check_settings(file, settings, ("dimension",), {})
             layer = torch.nn.Sequential()
-            layer.add_module("norm", torch.nn.LayerNorm(self._size(name, settings, "dimension"), device="meta"))
+            layer.add_module("norm", torch.nn.LayerNorm(self._size(file, settings, "dimension"), device="meta"))
         else:
             raise self._refusal(f"has the module {entry.kind} after its pooling")
         try:
@@ -216,15 +241,16 @@ class SentenceFolder:
             raise InputError(f"cannot load {entry.subfolder} of {self.repository.name}: {summary(error)}") from None
         return layer.float()
 
-    def _weights(self, entry: _Entry) -> dict[str, torch.Tensor]:
+    def _weights(self, entry: _ModuleEntry) -> dict[str, torch.Tensor]:
+        """Fetch and read the weights of one module."""
         for file in ("model.safetensors", "pytorch_model.bin"):
             name = str(PurePosixPath(entry.subfolder, file))
             self.repository.fetch(name)
             if (path := self.repository.folder / name).is_file():
-                return dict(_tensors(path))
+                return _read_tensors(path)
         raise InputError("it has no model.safetensors")
 
-    def _score_activation(self, config: Any) -> Module:
+    def _score_activation(self, config: PretrainedConfig) -> Module:
         """Return a cross-encoder's activation. Releases of the library have kept its name in three places."""
         path = (
             self._settings.get("activation_fn")
@@ -238,43 +264,50 @@ class SentenceFolder:
     def _activation(self, path: object) -> Module:
         """Make the activation that a dotted path names. Only torch's own are known, and nothing is imported."""
         package, _, name = str(path).rpartition(".")
-        known = (*torch.nn.modules.activation.__all__, "Identity")
-        if (
-            not f"{package}.".startswith("torch.nn.")
-            or name not in known
-            or name in ("MultiheadAttention", "Threshold")
-        ):
+        is_from_torch = f"{package}.".startswith("torch.nn.")
+        is_activation = name in (*torch.nn.modules.activation.__all__, "Identity")
+        needs_arguments = name in ("MultiheadAttention", "Threshold")
+        if not is_from_torch or not is_activation or needs_arguments:
             raise self._refusal(f"has the activation {path!r}")
         activation: Module = getattr(torch.nn, name)()
         return activation
 
-    def _module_settings(self, entry: _Entry) -> tuple[str, dict[str, Any]]:
+    def _module_settings(self, entry: _ModuleEntry) -> tuple[str, dict[str, Any]]:
+        """Return the path of a module's settings within the repository, and the settings."""
         name = str(PurePosixPath(entry.subfolder, "config.json"))
         return name, read_settings(self.repository.folder / name)
 
-    def _check(self, file: str, settings: Mapping[str, Any], known: Collection[str], fixed: Mapping[str, Any]) -> None:
+    def _check_settings(
+        self, file: str, settings: Mapping[str, object], known: Collection[str], fixed: Mapping[str, object]
+    ) -> None:
         """Refuse a setting unless it is empty, is `known`, or has its value in `fixed`."""
         for key, value in settings.items():
             if key not in known and value not in (None, {}, [], fixed.get(key)):
                 raise self._refusal(f"has {key}={value!r} in {file}")
 
-    def _count(self, file: str, settings: Mapping[str, Any], key: str) -> int | None:
+    def _optional_size(self, file: str, settings: Mapping[str, object], key: str) -> int | None:
+        """Return a setting that is a positive integer, or None if it is not set."""
         return None if settings.get(key) is None else self._size(file, settings, key)
 
-    def _size(self, file: str, settings: Mapping[str, Any], key: str) -> int:
+    def _size(self, file: str, settings: Mapping[str, object], key: str) -> int:
+        """Return a setting that must be a positive integer."""
         value = settings.get(key)
         if type(value) is not int or not 0 < value <= _NO_LIMIT:
             raise InputError(f"{key} in {file} of {self.repository.name} must be a positive integer, not {value!r}")
         return value
 
     def _refusal(self, finding: str) -> InputError:
+        """Return the error for an unsupported feature. `finding` continues a sentence that starts with the model."""
         return InputError(
             f"{self.repository.name} {finding}, which is not supported; --no-head saves its transformer alone"
         )
 
 
-def from_library(model: Any) -> TextTask:
-    """Take a `SentenceTransformer` or a `CrossEncoder` by the folder that it writes, but around its own transformer."""
+def from_library(model: SentenceTransformer | CrossEncoder) -> TextTask:
+    """Convert a `SentenceTransformer` or a `CrossEncoder` that is in memory.
+
+    Its settings are read from a folder that it saves. Its transformer is used as it is, and is not loaded again.
+    """
     with temporary.folder() as scratch:
         try:
             model.save(str(scratch), create_model_card=False)
@@ -288,26 +321,33 @@ def from_library(model: Any) -> TextTask:
             raise InputError(str(error).replace(str(scratch), f"the {type(model).__name__}")) from None
 
 
-def _scores_pairs(model: Any, preprocessor: Preprocessor) -> bool:
-    """Whether `CrossEncoder` would give this model plain pairs. It renders them by a chat template if there is one."""
+def _scores_pairs(model: PreTrainedModel, preprocessor: Preprocessor) -> bool:
+    """Tell whether the model is a classifier that `CrossEncoder` would give plain pairs of texts.
+
+    If the tokenizer has a chat template, `CrossEncoder` renders the pairs with it, so they are not plain.
+    """
     if not type(model).__name__.endswith("ForSequenceClassification") or DEFINITION_FILE not in preprocessor.files:
         return False
     return TEMPLATE_FILE not in preprocessor.files and not Tokenizer(preprocessor.files).settings.get("chat_template")
 
 
 def _class_name(path: str) -> str:
-    """Shorten the dotted path of one of the library's own modules, which its releases keep in different packages."""
+    """Return the class name of a module of sentence-transformers, whose releases keep it in different packages.
+
+    Any other dotted path is returned whole and in quotes, so that it matches no known module.
+    """
     return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else repr(path)
 
 
 def _subfolder(path: str) -> str:
+    """Normalise a module's path. Raise KeyError if it leads out of the model's folder."""
     relative = PurePosixPath(path)
     if relative.is_absolute() or ".." in relative.parts:
         raise KeyError(path)
     return "/".join(relative.parts)
 
 
-def _tensors(path: Path) -> Any:
+def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
     if path.suffix == ".safetensors":
-        return optional("safetensors.torch").load(path.read_bytes())
-    return torch.load(path, map_location="cpu", weights_only=True)
+        return dict(optional("safetensors.torch").load(path.read_bytes()))
+    return dict(torch.load(path, map_location="cpu", weights_only=True))

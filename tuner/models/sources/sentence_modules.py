@@ -1,16 +1,20 @@
-"""The arithmetic that sentence-transformers adds to a transformer, as torch modules that trace into one graph."""
+"""These torch modules do what sentence-transformers adds to a transformer, so that it all traces as one graph."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions, SequenceClassifierOutput
 
 from tilewright.runtime.text.sentences import UNPOOLED
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers.utils import ModelOutput
 
 Module = torch.nn.Module
 Tensor = torch.Tensor
@@ -18,20 +22,23 @@ Tensor = torch.Tensor
 
 @dataclasses.dataclass
 class SentenceOutput(BaseModelOutputWithPoolingAndCrossAttentions):  # type: ignore[misc]
-    """The transformer's outputs in their usual places, followed by one vector for each text."""
+    """This output has the transformer's outputs at their usual positions, followed by one vector for each text."""
 
     sentence_embedding: Tensor | None = None
 
 
 @dataclasses.dataclass
 class ScoredOutput(SequenceClassifierOutput):  # type: ignore[misc]
-    """A classifier's outputs in their usual places, followed by its logits after the activation."""
+    """This output has a classifier's outputs at their usual positions, followed by its logits after the activation."""
 
     scores: Tensor | None = None
 
 
 class Pooling(Module):
-    """Reduces each text's token vectors to one vector for each mode, and joins those. Padding may be on either side."""
+    """Pooling reduces a text's token vectors to one vector for each mode, and concatenates those.
+
+    Padding may be on either side. Unless `include_prompt` is set, tokens whose mask is `UNPOOLED` are left out.
+    """
 
     def __init__(self, modes: Sequence[str], include_prompt: bool) -> None:
         super().__init__()
@@ -56,9 +63,8 @@ class Pooling(Module):
 
         # Every other mode is a weighted sum of the tokens.
         if mode == "cls":  # a text with no pooled token gets its first one
-            weights = positions == torch.where(
-                first_position(pooled) < length, first_position(pooled), first_position(attended)
-            )
+            first_pooled = first_position(pooled)
+            weights = positions == torch.where(first_pooled < length, first_pooled, first_position(attended))
         elif mode == "lasttoken":
             weights = positions == torch.where(pooled, positions, -1).amax(dim=1, keepdim=True)
         elif mode == "weightedmean":
@@ -74,7 +80,7 @@ class Pooling(Module):
 
 
 class Dense(Module):
-    """A linear layer and an activation. Its weights have the names that they have in the library's files."""
+    """A dense module is a linear layer and an activation. Its weights are named as in sentence-transformers' files."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool, activation: Module, use_residual: bool) -> None:
         super().__init__()
@@ -90,7 +96,7 @@ class Dense(Module):
 
 
 class Normalize(Module):
-    """Scales each vector to a length of 1."""
+    """This module scales each vector to a length of 1."""
 
     def forward(self, vectors: Tensor) -> Tensor:
         vectors = vectors.float()
@@ -98,36 +104,42 @@ class Normalize(Module):
 
 
 class TextModel(Module):
-    """A transformer with more steps after it. It shows the attributes by which inputs are made for a transformer.
+    """A text model is a transformer with more steps after it.
+
+    It repeats the transformer's `main_input_name`, `config` and `dtype`, from which example inputs are made.
 
     Attributes:
-        default_prompt: What is put before each text unless the caller chooses otherwise.
+        default_prompt: The text that is put before each input, unless the caller chooses another.
     """
 
     main_input_name = "input_ids"
 
-    def __init__(self, transformer: Any, default_prompt: str) -> None:
+    def __init__(self, transformer: PreTrainedModel, default_prompt: str) -> None:
         super().__init__()
         self.transformer, self.default_prompt = transformer, default_prompt
         self.config, self.dtype = transformer.config, transformer.dtype
         keeps_cache = "use_cache" in inspect.signature(transformer.forward).parameters
         self._options = {"use_cache": False} if keeps_cache else {}
 
-    def _transform(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None) -> Any:
-        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        return self.transformer(input_ids=input_ids, attention_mask=attention_mask, **types, **self._options)
+    def _transform(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None) -> ModelOutput:
+        token_types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        return self.transformer(input_ids=input_ids, attention_mask=attention_mask, **token_types, **self._options)
 
 
 class SentenceEncoder(TextModel):
-    """A transformer, its pooling, and the layers that follow the pooling, which are all in float32."""
+    """A sentence encoder runs a transformer, and then its pooling and the layers after the pooling in float32."""
 
     pools_single_texts = True  # so the two texts of a calibration pair are two samples
 
-    def __init__(self, transformer: Any, pooling: Pooling, layers: Sequence[Module], default_prompt: str) -> None:
+    def __init__(
+        self, transformer: PreTrainedModel, pooling: Pooling, layers: Sequence[Module], default_prompt: str
+    ) -> None:
         super().__init__(transformer, default_prompt)
         self.pooling, self.layers = pooling, torch.nn.Sequential(*layers)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Any:
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> SentenceOutput:
         attended = attention_mask if self.pooling.include_prompt else attention_mask.clamp(max=1)
         output = self._transform(input_ids, attended, token_type_ids)
         vectors = self.layers(self.pooling(output["last_hidden_state"].float(), attention_mask))
@@ -135,13 +147,13 @@ class SentenceEncoder(TextModel):
 
 
 class PairScorer(TextModel):
-    """A classifier whose logits go through an activation."""
+    """A pair scorer is a classifier whose logits go through an activation."""
 
-    def __init__(self, transformer: Any, activation: Module, default_prompt: str) -> None:
+    def __init__(self, transformer: PreTrainedModel, activation: Module, default_prompt: str) -> None:
         super().__init__(transformer, default_prompt)
         self.activation = activation
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Any:
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> ScoredOutput:
         output = self._transform(input_ids, attention_mask, token_type_ids)
         kept = {name: output.get(name) for name in ("logits", "hidden_states", "attentions")}
         return ScoredOutput(**kept, scores=self.activation(output["logits"].float()))

@@ -1,6 +1,6 @@
-"""Loads a float model of transformers whole, or not at all.
+"""This module loads a float model of transformers whole, or not at all.
 
-transformers fills a missing tensor with random numbers and skips one that it has no place for, with only a log line.
+On its own, transformers fills a missing tensor with random numbers and skips an unexpected one, and only logs that.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import contextlib
 import inspect
 import re
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -19,6 +19,9 @@ from tilewright.models.sources.hugging_face import generates
 from tilewright.models.sources.repository import Repository
 from tilewright.transformers_compat import declared_class, optional, refuse_own_code, summary
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _NAMES_SHOWN = 6
 # Checkpoints often keep the pooler and the heads of their pretraining, which the declared class never reads.
 _PRETRAINING_LEFTOVERS = re.compile(
@@ -26,7 +29,7 @@ _PRETRAINING_LEFTOVERS = re.compile(
 )
 # Only training reads these: the vector that masks a speech model's inputs, and a batch norm's counter.
 _TRAINING_ONLY = ("masked_spec_embed", "num_batches_tracked")
-# The class of peft that loads an adapter with its base model, by the adapter's task_type.
+# This maps an adapter's task_type to the class of peft that loads the adapter with its base model.
 _ADAPTER_CLASSES = {
     "CAUSAL_LM": "AutoPeftModelForCausalLM",
     "FEATURE_EXTRACTION": "AutoPeftModelForFeatureExtraction",
@@ -37,8 +40,8 @@ _ADAPTER_CLASSES = {
 }
 
 
-def load(repository: Repository, subfolder: str, dtype: torch.dtype, head: bool) -> Any:
-    """Load the class that the configuration declares, or without its `head` the one that `AutoModel` loads."""
+def load(repository: Repository, subfolder: str, dtype: torch.dtype, head: bool) -> PreTrainedModel:
+    """Load the class that the configuration declares. If `head` is False, load the class that `AutoModel` would."""
     transformers, name = optional("transformers"), repository.name
     transformers.logging.disable_progress_bar()
     folder, options = repository.folder / subfolder, {"subfolder": subfolder, "trust_remote_code": False}
@@ -56,7 +59,7 @@ def load(repository: Repository, subfolder: str, dtype: torch.dtype, head: bool)
             )
         _refuse_partial(model, report, head)
         if generates(model) and (generation := read_settings(folder / "generation_config.json")):
-            # transformers passes over this file if it cannot parse it, and the model then has other end tokens.
+            # transformers ignores this file if it cannot parse it, and the model would then have other end tokens.
             model.generation_config = transformers.GenerationConfig.from_dict(generation)
     except InputError as error:
         raise InputError(f"cannot load the model {name!r}: {error}") from None
@@ -79,35 +82,39 @@ def refuse_adapter(repository: Repository, subfolder: str) -> None:
     )
 
 
-def _refuse_partial(model: Any, report: dict[str, Any], head: bool) -> None:
-    """Refuse a model unless each of its tensors came from the checkpoint, and each that matters there was used."""
+def _refuse_partial(model: PreTrainedModel, report: dict[str, Any], head: bool) -> None:
+    """Refuse a model unless all its tensors came from the checkpoint, and it used all that matter in the checkpoint.
+
+    Args:
+        report: The loading information that `from_pretrained` returned.
+    """
     missing = {name for name in report["missing_keys"] if not name.endswith(_TRAINING_ONLY)}
-    stray = {
+    unexpected = {
         name
         for name in report["unexpected_keys"]
         if not name.endswith(_TRAINING_ONLY) and not _PRETRAINING_LEFTOVERS.match(name)
     }
     mismatched = {
-        name: f"{name} {tuple(found)} for {tuple(needed)}" for name, found, needed in report["mismatched_keys"]
+        name: f"{name} {tuple(stored)} for {tuple(needed)}" for name, stored, needed in report["mismatched_keys"]
     }
     missing -= _remove_untrained_pooler(model, missing)
     if not head:
-        stray = {name for name in stray if _is_in_body(name, model)}
+        unexpected = {name for name in unexpected if _is_in_body(name, model)}
 
-    faults = []
+    problems = []
     if missing:
-        faults.append(f"its checkpoint lacks {_listed(missing)}")
+        problems.append(f"its checkpoint lacks {_listed(missing)}")
     if mismatched:
-        faults.append(f"its checkpoint has other shapes than its configuration: {_listed(mismatched.values())}")
-    if stray:
-        faults.append(f"{type(model).__name__} has no place for {_listed(stray)}")
-    if faults and not any(_is_in_body(name, model) for name in (*missing, *mismatched, *stray)):
-        faults.append("--no-head takes the model without its head")
-    if faults:
-        raise InputError("; ".join(faults))
+        problems.append(f"its checkpoint has other shapes than its configuration: {_listed(mismatched.values())}")
+    if unexpected:
+        problems.append(f"{type(model).__name__} has no place for {_listed(unexpected)}")
+    if problems and not any(_is_in_body(name, model) for name in (*missing, *mismatched, *unexpected)):
+        problems.append("--no-head takes the model without its head")
+    if problems:
+        raise InputError("; ".join(problems))
 
 
-def _remove_untrained_pooler(model: Any, missing: set[str]) -> set[str]:
+def _remove_untrained_pooler(model: PreTrainedModel, missing: set[str]) -> set[str]:
     """Remove an optional pooler that the checkpoint lacks and that no head reads. Return the names of its tensors."""
     has_encoder = model.config.is_encoder_decoder and hasattr(model, "encoder")
     owner, prefix = (model.encoder, "encoder.pooler.") if has_encoder else (model, "pooler.")
@@ -118,17 +125,18 @@ def _remove_untrained_pooler(model: Any, missing: set[str]) -> set[str]:
     return names
 
 
-def _is_in_body(tensor_name: str, model: Any) -> bool:
-    """Whether a tensor belongs to the model under the head, whose prefix a checkpoint may or may not have."""
+def _is_in_body(tensor_name: str, model: PreTrainedModel) -> bool:
+    """Tell whether a tensor belongs to the base model under the head. Its name may lack the base model's prefix."""
     if model.config.model_type == "timm_wrapper":  # its head is within the wrapped model
         heads = model.config.pretrained_cfg.get("classifier") or []
         heads = [heads] if isinstance(heads, str) else heads
         return not any(tensor_name.startswith(f"timm_model.{name}.") for name in heads)
-    parts = {name.partition(".")[0] for name in model.base_model.state_dict()}
-    return tensor_name.partition(".")[0] in {model.base_model_prefix, *parts}
+    submodule_names = {name.partition(".")[0] for name in model.base_model.state_dict()}
+    return tensor_name.partition(".")[0] in {model.base_model_prefix, *submodule_names}
 
 
 def _listed(names: Collection[str]) -> str:
+    """Join the first few names for a message, and count the rest."""
     shown = ", ".join(sorted(names)[:_NAMES_SHOWN])
     return f"{shown} and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else shown
 
