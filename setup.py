@@ -1,6 +1,6 @@
 """Finds the packages, builds the native driver, and carries XGBoost's CPU build for environments that have no XGBoost.
 
-See tuner/runtime/plan/build.py and tuner/carried.py.
+See tuner/runtime/plan/build.py and tuner/vendored_xgboost.py.
 """
 
 import importlib.metadata

@@ -25,6 +25,6 @@ class OutOfMemory(Error, MemoryError):
     """A call needs more memory than the system gives."""
 
     @classmethod
-    def wanting(cls, size: int) -> "OutOfMemory":
+    def for_size(cls, size: int) -> "OutOfMemory":
         """Return the error for a failed allocation of `size` bytes."""
         return cls(f"the call needs {size / 2**30:,.1f} GiB at once, which is more than there is: give smaller inputs")

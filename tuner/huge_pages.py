@@ -21,7 +21,7 @@ def allocate(size: int) -> memoryview:
         # The slack for alignment is never touched, so it takes no memory.
         pages = memoryview(mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
     except (OSError, OverflowError):
-        raise OutOfMemory.wanting(size) from None
+        raise OutOfMemory.for_size(size) from None
     address = address_of(pages)
     start = -address % HUGE_PAGE
     request(address + start, size)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import tilewright as tw
-from tilewright import carried
+from tilewright import vendored_xgboost
 
 LEARN = """
 from tilewright.cost_model import boosting
@@ -23,14 +23,14 @@ def test_the_carried_xgboost_serves_where_there_is_none(python):
     hidden = """
 import sys
 from importlib.machinery import PathFinder
-from tilewright import carried
+from tilewright import vendored_xgboost
 find = PathFinder.find_spec
 PathFinder.find_spec = lambda name, path=None, *rest: find(
-    name, [each for each in path or sys.path if each == carried.FOLDER] if name == "xgboost" else path, *rest
+    name, [each for each in path or sys.path if each == vendored_xgboost.FOLDER] if name == "xgboost" else path, *rest
 )
 """
-    file, version = python(hidden + LEARN + "assert carried.FOLDER not in sys.path").split()
-    assert (Path(file).parents[1], version) == (Path(carried.FOLDER), "3.2.0")
+    file, version = python(hidden + LEARN + "assert vendored_xgboost.FOLDER not in sys.path").split()
+    assert (Path(file).parents[1], version) == (Path(vendored_xgboost.FOLDER), "3.2.0")
 
 
 def test_the_users_xgboost_comes_first(python, tmp_path):
@@ -41,5 +41,5 @@ def test_the_users_xgboost_comes_first(python, tmp_path):
 
 
 def test_with_no_xgboost_the_error_says_what_to_install():
-    with pytest.raises(tw.Error, match="install xgboost-cpu"), carried.importable():
+    with pytest.raises(tw.Error, match="install xgboost-cpu"), vendored_xgboost.importable():
         importlib.import_module("a_missing_xgboost")

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright import carried
+from tilewright import vendored_xgboost
 from tilewright.cost_model.features import FeatureTable, Floats
 from tilewright.cost_model.training_sets import TrainingSet
 
-with carried.importable():
+with vendored_xgboost.importable():
     import xgboost
 
 # A candidate this much slower than the best, as a log, counts half.

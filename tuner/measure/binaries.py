@@ -8,7 +8,7 @@ import importlib.util
 import json
 from pathlib import Path
 
-from tilewright import carried, digests
+from tilewright import digests, vendored_xgboost
 from tilewright.runtime import nvcc, toolchain
 from tilewright.search_space.space import Knobs, Space
 
@@ -37,7 +37,7 @@ def generator() -> str:
 @functools.cache
 def versions() -> dict[str, str]:
     tools = {name: _version(name) for name in ("tilewright", "apache-tvm", "apache-tvm-ffi", "torch")}
-    return {**tools, "xgboost": carried.xgboost_version(), "generator": generator()[:12]}
+    return {**tools, "xgboost": vendored_xgboost.xgboost_version(), "generator": generator()[:12]}
 
 
 def _version(distribution: str) -> str:

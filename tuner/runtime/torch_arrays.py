@@ -49,7 +49,7 @@ def empty(shape: Sequence[int], strides: Sequence[int], dtype: str, device: str)
     except RuntimeError:
         if device != "cpu":  # callers of a GPU catch torch's own error, and retry with less
             raise
-        raise OutOfMemory.wanting(math.prod(shape) * getattr(torch, dtype).itemsize) from None
+        raise OutOfMemory.for_size(math.prod(shape) * getattr(torch, dtype).itemsize) from None
 
 
 def view(owner: torch.Tensor, offset: int, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:

@@ -47,7 +47,7 @@ def allocate(shape: Sequence[int], dtype: np.dtype[np.generic]) -> Array:
     try:
         return np.empty(shape, dtype)
     except (MemoryError, ValueError):  # NumPy raises the latter past the address space
-        raise OutOfMemory.wanting(math.prod(shape) * dtype.itemsize) from None
+        raise OutOfMemory.for_size(math.prod(shape) * dtype.itemsize) from None
 
 
 def view(owner: Array, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Array:
