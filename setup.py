@@ -59,6 +59,10 @@ if xgboost := next(iter(importlib.metadata.distributions(name="xgboost-cpu")), N
 # The driver needs no Python headers and runs under any Python, so it is a plain library among the package's data.
 runpy.run_path(str(ROOT / "tuner" / "runtime" / "plan" / "build.py"), run_name="__main__")
 
+# setuptools would ship all that an earlier build left there. Modules that have moved since would then hide the
+# stand-ins through which old pickles load.
+shutil.rmtree(ROOT / "build" / "lib", ignore_errors=True)
+
 setup(
     packages=packages(),
     package_dir=PACKAGE_FOLDERS,

@@ -1,6 +1,9 @@
-"""Which XGBoost an installation uses, and that it claims none."""
+"""What an installation holds, which XGBoost it uses, and that it claims none."""
 
 import importlib.metadata
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +11,7 @@ import pytest
 import tilewright as tw
 from tilewright import vendored_xgboost
 
+ROOT = Path(__file__).parents[2]
 LEARN = """
 from tilewright.cost_model import boosting
 from tilewright.measure import binaries
@@ -43,3 +47,15 @@ def test_the_users_xgboost_comes_first(python, tmp_path):
 def test_with_no_xgboost_the_error_says_what_to_install():
     with pytest.raises(tw.Error, match="install xgboost-cpu"), vendored_xgboost.importable():
         importlib.import_module("a_missing_xgboost")
+
+
+def test_a_build_in_an_updated_checkout_leaves_out_the_modules_of_an_earlier_one(tmp_path):
+    for name in ("LICENSE", "MANIFEST.in", "NOTICE", "README.md", "pyproject.toml", "setup.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    for name in ("records", "schedules", "search_space", "tuner"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__", "site-packages"))
+    built = tmp_path / "build" / "lib" / "tilewright"
+    built.mkdir(parents=True)
+    (built / "moved.py").touch()
+    subprocess.run([sys.executable, "setup.py", "--quiet", "build_py"], cwd=tmp_path, check=True)
+    assert (built / "runtime" / "plan" / "libdriver.so").exists() and not (built / "moved.py").exists()
