@@ -1,4 +1,4 @@
-"""Tuning records and their database. Needs neither TVM nor torch."""
+"""Tuning records and their database. This package needs neither TVM nor torch."""
 
 from tilewright.records.database import Database
 from tilewright.records.filters import Filter

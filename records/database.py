@@ -28,18 +28,20 @@ class Database:
         self._store.close()
 
     def records(self, where: Filter = EVERYTHING) -> Iterator[Record]:
-        """The matching records, search by search. They are read as they are needed."""
+        """Yield the matching records, grouped by search. They are read from the file lazily."""
         return self._store.records(where)
 
     def best(self, where: Filter = EVERYTHING) -> Iterator[Record]:
-        """The best record of each matching operator, size, machine and thread count."""
+        """Yield the best record of each matching operator, size, machine and thread count."""
         return self._store.best(where)
 
     def models(self, model: str | None = None, where: Filter = EVERYTHING) -> list[Breakdown]:
-        """Where a tuned model's time goes, on each matching machine and thread count. `model` is its name, or a part
-        that no other name has. Default: every model."""
+        """Return where a tuned model's time goes, on each matching machine and thread count.
+
+        `model` is the model's name, or a part of it that no other name contains. By default all models are returned.
+        """
         return breakdowns(self._store, model, where)
 
     def get(self, id: str) -> Record:
-        """The record whose id starts with `id`."""
+        """Return the record whose id starts with `id`."""
         return self._store.get(id)

@@ -1,10 +1,9 @@
-"""Which records a query is about."""
+"""The filter that selects records in queries, reports and exports."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.errors import InputError
 from tilewright.records.record import STAGES, STATUSES, Record, Run, hardware_key
@@ -12,15 +11,15 @@ from tilewright.records.record import STAGES, STATUSES, Record, Run, hardware_ke
 
 @dataclass(frozen=True, kw_only=True)
 class Filter:
-    """A record must meet every condition that is given.
+    """A set of conditions on records. A record matches if it meets every condition that is not None.
 
     Attributes:
-        operator: A family, such as "linear".
-        shape: Extents by name, such as {"m": 1, "k": 768}. A run-time extent has the record's size.
-        hardware: Part of the CPU's model or instruction set, in any letter case.
-        status: A status, or "failed" for all but "ok".
+        operator: An operator family, such as "linear".
+        shape: Extents by name, such as {"m": 1, "k": 768}. A dynamic extent is compared with the record's size.
+        hardware: A part of the CPU's model name or instruction set, in any letter case.
+        status: A status, or "failed" for every status but "ok".
         run: The start of a run's id.
-        name: Part of the name, in any letter case.
+        name: A part of the record's name, in any letter case.
     """
 
     operator: str | None = None
@@ -44,19 +43,23 @@ class Filter:
 
     @property
     def statuses(self) -> tuple[str, ...]:
-        return tuple(s for s in STATUSES if self.status in (None, s) or (self.status == "failed" and s != "ok"))
+        """The statuses that a matching record may have."""
+        if self.status == "failed":
+            return tuple(status for status in STATUSES if status != "ok")
+        return STATUSES if self.status is None else (self.status,)
 
     @property
     def stages(self) -> tuple[str, ...]:
+        """The stages that a matching record may have."""
         return STAGES if self.stage is None else (self.stage,)
 
     def matches(self, record: Record) -> bool:
         return record.status in self.statuses and record.stage in self.stages and self.admits(record)
 
     def admits(self, run: Run) -> bool:
-        """Whether a run meets the conditions other than status and stage."""
+        """Return whether a run meets every condition other than status and stage."""
 
-        def extent(name: str) -> Any:
+        def extent(name: str) -> object:
             value = run.operator.get(name)
             return run.size if isinstance(value, list) else value
 
@@ -70,6 +73,7 @@ class Filter:
         )
 
     def admits_machine(self, hardware: str, threads: int) -> bool:
+        """Return whether a hardware key and a thread count meet the conditions on them."""
         return self.threads in (None, threads) and (self.hardware or "").casefold() in hardware.casefold()
 
 

@@ -1,4 +1,4 @@
-"""What a file may ask of this process. Each limit is far above real use; past one, it is refused."""
+"""Limits on what a file may contain. Each is far above real use, and a file that exceeds one is refused."""
 
 from __future__ import annotations
 
@@ -19,11 +19,14 @@ _STRINGS_AND_BRACKETS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[\[\]{}]')
 
 
 def refuse_deep(text: str) -> None:
-    """Parsers recurse, so the depth is measured before one starts."""
+    """Raise if JSON text is nested too deeply. The parser recurses, so this must run before it."""
     if text.count("[") + text.count("{") <= NESTING:
         return
     depth = 0
     for token in _STRINGS_AND_BRACKETS.finditer(text):
-        depth += (token[0] in "[{") - (token[0] in "]}")
+        if token[0] in ("[", "{"):
+            depth += 1
+        elif token[0] in ("]", "}"):
+            depth -= 1
         if depth > NESTING:
             raise InputError(f"it is nested more than {NESTING} levels deep")

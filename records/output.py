@@ -11,6 +11,7 @@ from typing import Any
 
 from tilewright.records import text
 
+# A row is a JSON object, whose fields depend on the command.
 Row = Mapping[str, Any]
 
 # A table is aligned in blocks of this many rows, each under its own header.
@@ -18,7 +19,7 @@ _BLOCK = 5000
 
 
 def write(rows: Iterable[Row], form: str, for_people: Callable[[Row], Row] = dict) -> None:
-    """`for_people` turns a row of exact values into the table's shorter one."""
+    """Print rows as "json", "csv" or a table. `for_people` turns a row of exact values into a shorter table row."""
     rows = iter(rows)
     if form == "json":
         separator = "["
@@ -42,17 +43,19 @@ def write(rows: Iterable[Row], form: str, for_people: Callable[[Row], Row] = dic
 
 
 def write_one(row: Row, form: str) -> None:
+    """Print a single row. In JSON it is an object, not a list of one."""
     if form == "json":
         print(json.dumps(row, indent=1))
     else:
         write([row], form)
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
+    """Return the value as it is written in a CSV file."""
     if isinstance(value, Mapping | list | tuple):
         return json.dumps(value)
     if not isinstance(value, str):
         return value
-    # A spreadsheet would run these as formulas. The apostrophe is its own mark for text.
+    # A spreadsheet would run these as formulas. A leading apostrophe tells it that the cell is text.
     value = text.printable(value)
     return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value

@@ -12,36 +12,41 @@ from typing import Any
 
 FORMAT_VERSION = 1
 STAGES = ("trial", "final")
-# The one field of an operator that is no part of its key.
+# This is the only field of an operator that is not part of its key.
 DEFINITION = "definition"
 STATUSES = ("ok", "build_error", "wrong", "crash", "timeout")
-# How the log of a disturbed timing begins.
+# The log of a timing that was taken on a busy machine starts with this.
 DISTURBED = "disturbed: "
 
 canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 
 
 def now() -> str:
+    """Return the current time in the form of a record's `created` field."""
     return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
-def hardware_key(hardware: Mapping[str, Any]) -> str:
-    """Machines with one key share their records."""
+def hardware_key(hardware: Mapping[str, object]) -> str:
+    """Return the text that identifies a kind of machine. Machines with the same key share their records."""
     return f"{hardware['model']}, {hardware['isa']}"
 
 
 def describe(operator: Mapping[str, Any], size: int) -> str:
-    """An operator at one of its sizes, on one line."""
+    """Return the exact fields of an operator at one of its sizes, on one line."""
+    # Single letters come first, with k last among them, so that a matrix product reads m, n, k.
     order = sorted(operator.keys() - {"family", DEFINITION}, key=lambda name: (len(name) > 1, name == "k", name))
     values = {name: operator[name] for name in order}
-    if lists := {name: str(value).replace(", ", ",") for name, value in values.items() if isinstance(value, list)}:
-        values |= {**lists, "size": size} if len(lists) > 1 else {name: f"{size} of {v}" for name, v in lists.items()}
+    dynamic = {name: str(value).replace(", ", ",") for name, value in values.items() if isinstance(value, list)}
+    if len(dynamic) > 1:
+        values |= {**dynamic, "size": size}
+    else:
+        values |= {name: f"{size} of {extents}" for name, extents in dynamic.items()}
     return " ".join([operator["family"], *(f"{name}={value}" for name, value in values.items())])
 
 
 @dataclass(frozen=True)
 class Key:
-    """What a record competes for: records of one key are alternatives to each other."""
+    """The identity of a workload. Records with the same key are alternatives to each other, and one is the best."""
 
     operator: str  # canonical JSON
     size: int
@@ -51,7 +56,7 @@ class Key:
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """What all records of one search have in common. docs/records.md describes each field."""
+    """The fields that all records of one search share. docs/records.md describes each field."""
 
     run: str
     name: str | None
@@ -76,6 +81,8 @@ class Run:
 
 @dataclass(frozen=True, kw_only=True)
 class Record(Run):
+    """One measurement of one candidate kernel. docs/records.md describes each field."""
+
     created: str
     stage: str
     status: str
@@ -94,17 +101,17 @@ class Record(Run):
 
     @property
     def gain(self) -> float | None:
-        """How many times faster than torch the kernel was in its own run."""
+        """The kernel's speed-up over torch, whose time was measured in the same run."""
         return self.baseline_seconds / self.seconds if self.seconds and self.baseline_seconds else None
 
     @property
     def disturbed(self) -> bool:
-        """Whether it was timed on a busy machine, so that its times may be far off. `log` has the cause."""
+        """True if the kernel was timed on a busy machine, so that its times may be far off. `log` has the cause."""
         return self.status == "ok" and self.log.startswith(DISTURBED)
 
     @property
     def trusted_gain(self) -> float | None:
-        """The gain, unless the timing was disturbed."""
+        """The gain, or None if the timing was disturbed."""
         return None if self.disturbed else self.gain
 
     @property
@@ -117,15 +124,18 @@ class Record(Run):
 
     @property
     def roofline(self) -> float | None:
-        """The least time that the machine's measured limits allow, as a share of the kernel's. Memory
-        bandwidth is a limit only where the weights were cold."""
+        """The least time that the machine's measured limits allow, as a share of the kernel's time.
+
+        Memory bandwidth counts as a limit only if the weights were cold, that is, not in a cache.
+        """
         if not (self.seconds and self.peak_flops and self.bandwidth):
             return None
-        return max(self.flops / self.peak_flops, self.cold * self.bytes / self.bandwidth) / self.seconds
+        memory_seconds = self.bytes / self.bandwidth if self.cold else 0
+        return max(self.flops / self.peak_flops, memory_seconds) / self.seconds
 
     @property
     def candidate(self) -> tuple[int, str]:
-        """Equal for records that time the same kernel."""
+        """A value that is equal for records of the same knobs, and so of the same kernel."""
         return self.knobs_version, canonical_json(self.knobs)
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Where a model's time goes: its profile, priced with the best records."""
+"""Shows where a model's time goes, by combining its profile with the best records."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tilewright.errors import InputError
 from tilewright.records import text
 from tilewright.records.filters import Filter
-from tilewright.records.profile import Profile, Step, full_name
+from tilewright.records.profile import Profile, ProfileStep, full_name
 from tilewright.records.record import Key, Record
 from tilewright.records.reports import naming
 from tilewright.records.store.store import Store
@@ -17,17 +17,20 @@ from tilewright.records.store.store import Store
 
 @dataclass(frozen=True, kw_only=True)
 class Part:
-    """One operator at one size, or a step that stays in torch. Calls and seconds are those of a request.
+    """A part of a model: one operator at one size, or a step that stays in torch.
+
+    Calls and seconds are counted per request.
 
     Attributes:
         description: The operator in words.
-        key: None for a step that stays in torch.
-        record: The best one, if it was tuned.
-        reason: Why it runs in torch, if it does.
-        torch_seconds: Its time in torch.
-        seconds: Its time now: the kernel's or torch's, whichever is less. With a disturbed record it is torch's.
-        left_to_win: How far `seconds` lies above the machine's limit; all of it, if no limit is known.
-        share: `seconds` as a share of the whole model's.
+        key: The key of the part's records, or None for a step that stays in torch.
+        record: The best record, if the part was tuned.
+        reason: The reason that the part runs in torch, if it does.
+        torch_seconds: The part's time in torch.
+        seconds: The lesser of the kernel's time and torch's time. If the record is disturbed, it is torch's time.
+        left_to_win: The amount by which `seconds` exceeds the machine's limit, or all of `seconds` if no limit is
+            known.
+        share: The part's share of the whole model's `seconds`.
     """
 
     description: str
@@ -52,12 +55,12 @@ class Part:
 
 @dataclass(frozen=True, kw_only=True)
 class Breakdown:
-    """A model on one machine and thread count.
+    """The time of each part of a model, on one machine and thread count.
 
     Attributes:
-        parts: Those that the filter admits, the one with the most left to win first.
-        torch_seconds, seconds: The sums over all its parts, admitted or not.
-        eager_seconds, tuned_seconds: A whole request as it was measured after tuning, if it was.
+        parts: The parts that match the filter, in descending order of `left_to_win`.
+        torch_seconds, seconds: The sums over all the model's parts, whether they match or not.
+        eager_seconds, tuned_seconds: The time of a whole request before and after tuning, if it was measured.
     """
 
     name: str
@@ -75,26 +78,29 @@ class Breakdown:
 
 
 def breakdowns(database: Store, model: str | None, where: Filter) -> list[Breakdown]:
-    """Those of one model, or with None of all."""
-    profiles = chosen(database.profiles(), model, where, str(database.path))
+    """Return the breakdowns of one model, or of all models if `model` is None."""
+    profiles = matching_profiles(database.profiles(), model, where, str(database.path))
     return [breakdown(database, profile, where) for profile in profiles]
 
 
-def chosen(profiles: list[Profile], model: str | None, where: Filter, place: str) -> list[Profile]:
+def matching_profiles(profiles: list[Profile], model: str | None, where: Filter, source: str) -> list[Profile]:
+    """Return the profiles of the named model on the matching machines. `source` names the database in errors."""
     if model is not None:
-        name = full_name(model, profiles, place)
+        name = full_name(model, profiles, source)
         profiles = [profile for profile in profiles if profile.name == name]
-    found = [profile for profile in profiles if where.admits_machine(profile.hardware, profile.threads)]
-    if model is not None and not found:
-        machines = "; ".join(dict.fromkeys(text.machine(each.hardware, each.threads) for each in profiles))
-        raise InputError(text.printable(f"no machine matches the filter: {place} has {name} only for {machines}"))
-    return found
+    matching = [profile for profile in profiles if where.admits_machine(profile.hardware, profile.threads)]
+    if model is not None and not matching:
+        machines = "; ".join(dict.fromkeys(text.machine(profile.hardware, profile.threads) for profile in profiles))
+        raise InputError(text.printable(f"no machine matches the filter: {source} has {name} only for {machines}"))
+    return matching
 
 
 def breakdown(database: Store, profile: Profile, where: Filter) -> Breakdown:
+    """Return the breakdown of one profile, with the times of the best records in the database."""
     parts = [_part(database, step, profile.key_of(step), where.run) for step in profile.steps]
     total = sum(part.seconds for part in parts)
-    shown = (dataclasses.replace(p, share=p.seconds / (total or 1)) for p in _admitted(database, parts, where))
+    matching = _matching_parts(database, parts, where)
+    shown = (dataclasses.replace(part, share=part.seconds / (total or 1)) for part in matching)
     return Breakdown(
         name=profile.name,
         hardware=profile.hardware,
@@ -102,13 +108,13 @@ def breakdown(database: Store, profile: Profile, where: Filter) -> Breakdown:
         parts=tuple(sorted(shown, key=lambda part: (-part.left_to_win, -part.seconds))),
         torch_seconds=sum(part.torch_seconds for part in parts),
         seconds=total,
-        # They were measured with the best kernels of all runs.
+        # These times were measured with the best kernels of all runs, so they say nothing about a single run.
         eager_seconds=None if where.run else profile.eager_seconds,
         tuned_seconds=None if where.run else profile.tuned_seconds,
     )
 
 
-def _part(database: Store, step: Step, key: Key | None, run: str | None) -> Part:
+def _part(database: Store, step: ProfileStep, key: Key | None, run: str | None) -> Part:
     record = next(iter(database.standings(key, run)), None) if key else None
     torch_seconds, seconds, limit = step.seconds, step.seconds, 0.0
     reason = "it is not tuned yet" if key else step.reason
@@ -118,11 +124,12 @@ def _part(database: Store, step: Step, key: Key | None, run: str | None) -> Part
         torch_seconds, kernel_seconds = step.calls * record.baseline_seconds, step.calls * record.seconds
         seconds, limit = min(torch_seconds, kernel_seconds), kernel_seconds * (record.roofline or 0)
         reason = "torch is faster" if torch_seconds < kernel_seconds else None
-    operator = step.operator
+    if isinstance(step.operator, str):
+        description = naming.step_in_words(step.operator)
+    else:
+        description = naming.in_words(step.operator, step.size)
     return Part(
-        description=naming.step_in_words(operator)
-        if isinstance(operator, str)
-        else naming.in_words(operator, step.size),
+        description=description,
         modules=step.modules,
         calls=step.calls,
         key=key,
@@ -134,8 +141,11 @@ def _part(database: Store, step: Step, key: Key | None, run: str | None) -> Part
     )
 
 
-def _admitted(database: Store, parts: Iterable[Part], where: Filter) -> Iterable[Part]:
-    """The other conditions are about records, so a part with none meets none of them."""
+def _matching_parts(database: Store, parts: Iterable[Part], where: Filter) -> Iterable[Part]:
+    """Return the parts that match the filter.
+
+    All conditions but hardware and threads are about records, so a part with no record meets none of them.
+    """
     if where == Filter(hardware=where.hardware, threads=where.threads):
         return parts
     keys = set(database.keys(where)) if "ok" in where.statuses else set()

@@ -8,23 +8,22 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.records import text
 
 _GAP = 2
-# Optional columns go before a column of text gets narrower than this.
+# Optional columns are dropped before a column of text is made narrower than this.
 _COMFORTABLE = 24
 _NARROWEST = 6
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
-    """How a table gives way. Other columns keep their width.
+class TableLayout:
+    """The ways in which a table may shrink to fit the terminal. Columns that are not named keep their width.
 
     Attributes:
-        wrapped: Columns whose text goes on in further lines.
-        clipped: Columns of paths, which lose their start.
+        wrapped: Columns whose text may continue on further lines.
+        clipped: Columns of paths, whose start may be cut off.
         optional: Columns that may be left out, the least needed first.
     """
 
@@ -34,7 +33,7 @@ class Layout:
 
 
 def terminal_width() -> int | None:
-    """None in a log, where a row stays on one line so that it can be searched."""
+    """Return the terminal's width, or None in a log, where a row stays on one line so that it can be searched for."""
     with contextlib.suppress(KeyError, ValueError):
         if (columns := int(os.environ["COLUMNS"])) > 0:
             return columns
@@ -44,7 +43,7 @@ def terminal_width() -> int | None:
     return None
 
 
-def print_table(rows: Sequence[Mapping[str, Any]], layout: Layout, *, stderr: bool = False) -> None:
+def print_table(rows: Sequence[Mapping[str, object]], layout: TableLayout, *, stderr: bool = False) -> None:
     width = terminal_width()
     text.print_table(list(_fitted(rows, layout, width)) if rows and width else rows, stderr=stderr)
 
@@ -54,18 +53,25 @@ def print_paragraph(words: str) -> None:
     print("\n".join(_wrapped(shown, width)) if width else shown)
 
 
-def _fitted(rows: Sequence[Mapping[str, Any]], layout: Layout, width: int) -> Iterator[dict[str, str]]:
+def _fitted(rows: Sequence[Mapping[str, object]], layout: TableLayout, width: int) -> Iterator[dict[str, str]]:
+    """Yield the lines of the table as rows, with the columns dropped, wrapped and clipped to fit the width."""
     cells = text.cells(rows)
     widths = {name: max(text.width(name), *(text.width(row[name]) for row in cells)) for name in cells[0]}
     flexible = (*layout.wrapped, *layout.clipped)
-    for name in layout.optional:
-        if sum(min(w, _COMFORTABLE) + _GAP if n in flexible else w + _GAP for n, w in widths.items()) - _GAP > width:
-            widths.pop(name, None)
-    for _ in range(sum(widths.values()) + _GAP * (len(widths) - 1) - width):
-        if roomy := [name for name in flexible if widths.get(name, 0) > max(_NARROWEST, len(name))]:
-            widths[max(reversed(roomy), key=widths.__getitem__)] -= 1
+    for optional in layout.optional:
+        needed = [min(full, _COMFORTABLE) if name in flexible else full for name, full in widths.items()]
+        if sum(needed) + _GAP * (len(needed) - 1) > width:
+            widths.pop(optional, None)
+    excess = sum(widths.values()) + _GAP * (len(widths) - 1) - width
+    for _ in range(excess):  # Take one character at a time from the widest flexible column.
+        shrinkable = [name for name in flexible if widths.get(name, 0) > max(_NARROWEST, len(name))]
+        if shrinkable:
+            widths[max(reversed(shrinkable), key=widths.__getitem__)] -= 1
     for row in cells:
-        columns = [(_clipped if name in layout.clipped else _wrapped)(row[name], most) for name, most in widths.items()]
+        columns = [
+            _clipped(row[name], limit) if name in layout.clipped else _wrapped(row[name], limit)
+            for name, limit in widths.items()
+        ]
         yield from (dict(zip(widths, line, strict=True)) for line in itertools.zip_longest(*columns, fillvalue=""))
 
 
@@ -76,7 +82,7 @@ def _wrapped(cell: str, width: int) -> list[str]:
     for word in cell.split():
         if lines[-1] and text.width(f"{lines[-1]} {word}") > width:
             lines.append("")
-        for character in " " * bool(lines[-1]) + word:
+        for character in f" {word}" if lines[-1] else word:
             if text.width(lines[-1] + character) > width:
                 lines.append("")
             lines[-1] += character

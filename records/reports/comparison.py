@@ -1,4 +1,4 @@
-"""The best records of two databases or runs, side by side."""
+"""Compares the best records of two databases or runs."""
 
 from __future__ import annotations
 
@@ -11,21 +11,21 @@ from tilewright.errors import InputError
 from tilewright.records.filters import EVERYTHING, Filter
 from tilewright.records.profile import Profile
 from tilewright.records.record import Key, Record
-from tilewright.records.reports.breakdown import Breakdown, Part, breakdown, chosen
+from tilewright.records.reports.breakdown import Breakdown, Part, breakdown, matching_profiles
 from tilewright.records.store.store import Store
 
 
 @dataclass(frozen=True)
 class Difference:
-    """One operator, size, machine and thread count.
+    """The change in the best record of one operator, size, machine and thread count.
 
     Attributes:
-        verdict: slower, faster, noise, broken (no candidate works any more), added, removed, or
-            incomparable (one side was disturbed, or timed on cold weights and the other on warm).
-        ratio: The new time over the old.
-        relative: The same, with each time taken relative to torch's in its own run.
-        margin: The change that both must exceed to count.
-        part: Its place in the model, if one was named: on the new side, or else on the old.
+        verdict: The verdict is slower, faster, noise, broken (no candidate works any more), added, removed, or
+            incomparable (one side was disturbed, or one was timed on cold weights and the other on warm).
+        ratio: The new time divided by the old time.
+        relative: The same ratio, with each time first divided by torch's time in its own run.
+        margin: The relative change that both ratios must exceed to count as more than noise.
+        part: The operator's part in the model, if a model was named. It comes from the new side, or else from the old.
     """
 
     key: Key
@@ -52,8 +52,11 @@ def diff(
     threshold: float = 0.05,
     model: str | None = None,
 ) -> list[Difference]:
-    """Compare two databases, or runs within them. Changes under `threshold` are always noise. With the name of
-    a `model`, only its operators are compared, and the one with the most left to win comes first."""
+    """Compare the best records of two databases, or of runs within them.
+
+    Changes under `threshold` always count as noise. If a `model` is named, only its operators are compared, in
+    descending order of the time that is left to win.
+    """
     if not 0 <= threshold < math.inf:
         raise InputError(f"threshold must be a share such as 0.05, not {threshold!r}")
     if where.status or where.stage:
@@ -61,21 +64,22 @@ def diff(
     before, after = _side(old, where, old_run), _side(new, where, new_run)
     differences = []
     for key in before | after:
-        a, b = before.get(key), after.get(key)
-        if a and b:
-            differences.append(_compare(key, a, b, threshold))
-        elif a or b:
-            differences.append(Difference(key, a, b, "added" if b else "broken" if key in after else "removed"))
+        old_best, new_best = before.get(key), after.get(key)
+        if old_best and new_best:
+            differences.append(_compare(key, old_best, new_best, threshold))
+        elif new_best:
+            differences.append(Difference(key, None, new_best, "added"))
+        elif old_best:
+            differences.append(Difference(key, old_best, None, "broken" if key in after else "removed"))
     if model is None:
         return differences
-    by_key, placed = {difference.key: difference for difference in differences}, []
+    by_key = {difference.key: difference for difference in differences}
+    in_model: list[Difference] = []
     for sides in model_sides(old, new, where, old_run, new_run, model):
         parts = {part.key: part for side in sides for part in side.parts if part.key and part.record}
-        for key in sorted(
-            parts.keys() & by_key.keys(), key=lambda key: (-parts[key].left_to_win, key.operator, key.size)
-        ):
-            placed.append(dataclasses.replace(by_key[key], part=parts[key]))
-    return placed
+        keys = sorted(parts.keys() & by_key.keys(), key=lambda key: (-parts[key].left_to_win, key.operator, key.size))
+        in_model += [dataclasses.replace(by_key[key], part=parts[key]) for key in keys]
+    return in_model
 
 
 def model_sides(
@@ -86,31 +90,41 @@ def model_sides(
     new_run: str | None,
     model: str,
 ) -> list[tuple[Breakdown, Breakdown]]:
-    """A model before and after, on each machine. A side that does not remember it borrows the other's profile."""
+    """Return a model's old and new breakdown on each machine.
+
+    If only one database has the model's profile, that profile is used for both sides.
+    """
     with Store(old) as before, Store(new) as after:
-        stored = before.profiles(), after.profiles()
-        place = " or ".join(dict.fromkeys(str(database.path) for database in (before, after)))
+        old_profiles, new_profiles = before.profiles(), after.profiles()
+        source = " or ".join(dict.fromkeys(str(database.path) for database in (before, after)))
+        matching = matching_profiles([*old_profiles, *new_profiles], model, where, source)
         pairs = []
-        for profile in {_slot(each): each for each in chosen([*stored[0], *stored[1]], model, where, place)}.values():
-            borrowed = dataclasses.replace(profile, eager_seconds=None, tuned_seconds=None)
-            first, second = (next((p for p in own if _slot(p) == _slot(profile)), borrowed) for own in stored)
-            pairs.append(
-                (
-                    breakdown(before, first, dataclasses.replace(where, run=old_run or where.run)),
-                    breakdown(after, second, dataclasses.replace(where, run=new_run or where.run)),
-                )
-            )
+        for profile in {_identity(profile): profile for profile in matching}.values():
+            old_where = dataclasses.replace(where, run=old_run or where.run)
+            new_where = dataclasses.replace(where, run=new_run or where.run)
+            old_side = breakdown(before, _counterpart(profile, old_profiles), old_where)
+            new_side = breakdown(after, _counterpart(profile, new_profiles), new_where)
+            pairs.append((old_side, new_side))
         return pairs
 
 
-def _slot(profile: Profile) -> tuple[str, str, int]:
+def _identity(profile: Profile) -> tuple[str, str, int]:
     return profile.name, profile.hardware, profile.threads
 
 
+def _counterpart(profile: Profile, stored: list[Profile]) -> Profile:
+    """Return the stored profile of the same model and machine, or else `profile` without its end-to-end times."""
+    for candidate in stored:
+        if _identity(candidate) == _identity(profile):
+            return candidate
+    return dataclasses.replace(profile, eager_seconds=None, tuned_seconds=None)
+
+
 def _side(db: str | os.PathLike[str], where: Filter, run: str | None) -> dict[Key, Record | None]:
+    """Return the best record of each matching key in one database, or None for a key with no working candidate."""
     with Store(db) as database:
         if run is not None:
-            runs = {found.run for _, found in database.runs(Filter(run=run))}
+            runs = {stored_run.run for _, stored_run in database.runs(Filter(run=run))}
             if len(runs) != 1:
                 raise InputError(f"{database.path} has {'several runs' if runs else 'no run'} with the id {run!r}")
             where = dataclasses.replace(where, run=run)
@@ -118,15 +132,23 @@ def _side(db: str | os.PathLike[str], where: Filter, run: str | None) -> dict[Ke
 
 
 def _compare(key: Key, old: Record, new: Record, threshold: float) -> Difference:
-    """A busy machine slows torch too and spares some samples, and a new torch changes the baseline
-    alone. So a change counts only if it shows in the median, relative to torch, and in the fastest
-    sample. The margin is about a 99% interval for the ratio of two medians."""
+    """Decide whether the new record is slower than the old one, faster, or within the noise.
+
+    A busy machine slows torch too and spares some samples, and a new torch changes the baseline alone. So a change
+    counts only if it shows in the median, relative to torch, and in the fastest sample. The margin is about a 99%
+    interval for the ratio of two medians.
+    """
     assert old.seconds and new.seconds and old.gain and new.gain
     if old.cold != new.cold or old.disturbed or new.disturbed:
         return Difference(key, old, new, "incomparable")
     ratio, relative = new.seconds / old.seconds, old.gain / new.gain
-    margin = max(threshold, math.hypot(*(2.4 * (r.spread or 0) / math.sqrt(len(r.samples)) for r in (old, new))))
+    uncertainties = (2.4 * (record.spread or 0) / math.sqrt(len(record.samples)) for record in (old, new))
+    margin = max(threshold, math.hypot(*uncertainties))
     fastest = min(new.samples) / min(old.samples)
-    slower = min(ratio, relative) > 1 + margin and fastest > 1 + threshold
-    faster = max(ratio, relative) < 1 / (1 + margin) and fastest < 1 / (1 + threshold)
-    return Difference(key, old, new, "slower" if slower else "faster" if faster else "noise", ratio, relative, margin)
+    if min(ratio, relative) > 1 + margin and fastest > 1 + threshold:
+        verdict = "slower"
+    elif max(ratio, relative) < 1 / (1 + margin) and fastest < 1 / (1 + threshold):
+        verdict = "faster"
+    else:
+        verdict = "noise"
+    return Difference(key, old, new, verdict, ratio, relative, margin)

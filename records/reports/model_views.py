@@ -1,19 +1,18 @@
-"""A model's breakdown as rows and sentences: exact rows for JSON and CSV, and short ones for tables."""
+"""Turns a model's breakdown into sentences and rows: exact rows for JSON and CSV, and short ones for tables."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from typing import Any
 
 from tilewright.records import text
 from tilewright.records.output import Row
 from tilewright.records.reports import naming, views
 from tilewright.records.reports.breakdown import Breakdown, Part
-from tilewright.records.reports.columns import Layout
+from tilewright.records.reports.columns import TableLayout
 from tilewright.records.reports.comparison import Difference
 
-LAYOUT = Layout(
+LAYOUT = TableLayout(
     wrapped=("operator",),
     clipped=("modules",),
     optional=("id", "modules", "time"),
@@ -21,7 +20,7 @@ LAYOUT = Layout(
 
 
 def summary(model: Breakdown) -> list[str]:
-    """A heading, and what the model gained."""
+    """Return a heading, and lines that say how much time the model gained."""
     return [
         f"{model.name} on {text.machine(model.hardware, model.threads)}",
         f"Sum of its operators: {_gained(model.torch_seconds, model.seconds)}",
@@ -30,6 +29,7 @@ def summary(model: Breakdown) -> list[str]:
 
 
 def summary_of_change(old: Breakdown, new: Breakdown) -> list[str]:
+    """Return a heading, and lines that say how much time the model gained on each side of a comparison."""
     return [
         summary(new)[0],
         f"Old, sum of its operators: {_gained(old.torch_seconds, old.seconds)}",
@@ -50,12 +50,13 @@ def _gained(before: float, after: float) -> str:
     return f"{text.duration(before)} in torch, {text.duration(after)} tuned{gain}"
 
 
-def _figures(part: Part) -> dict[str, Any]:
+def _figures(part: Part) -> dict[str, object]:
     names = ("description", "modules", "calls", "torch_seconds", "seconds", "share", "gain", "roofline", "left_to_win")
     return {name: getattr(part, name) for name in (*names, "reason")}
 
 
-def part_row(model: Breakdown, part: Part) -> dict[str, Any]:
+def part_row(model: Breakdown, part: Part) -> dict[str, object]:
+    """Return the exact row for one part of a model."""
     return {
         "model": model.name,
         "hardware": model.hardware,
@@ -70,14 +71,15 @@ def part_row(model: Breakdown, part: Part) -> dict[str, Any]:
     }
 
 
-def short_part(row: Row) -> dict[str, Any]:
-    marks = ["in torch"] * bool(row["reason"]) + [mark for mark in ("disturbed", "stale", "newer") if row.get(mark)]
+def short_part(row: Row) -> dict[str, object]:
+    """Shorten a row of `part_row` for a table."""
+    marks = (["in torch"] if row["reason"] else []) + views.marks(row)
     note = f" ({', '.join(marks)})" if marks else ""
     return {"id": row["id"] and row["id"][: views.SHORT_ID], **_short_figures(row, note)}
 
 
 def reasons(rows: Iterable[Row]) -> list[str]:
-    """A sentence for each reason that something runs in torch."""
+    """Return a sentence for each reason that a part runs in torch."""
     steps: dict[str, list[str]] = {}
     for row in rows:
         if row["reason"]:
@@ -85,7 +87,7 @@ def reasons(rows: Iterable[Row]) -> list[str]:
     return [f"In torch ({reason}): {'; '.join(names)}" for reason, names in steps.items()]
 
 
-def _short_figures(row: Row, note: str = "") -> dict[str, Any]:
+def _short_figures(row: Row, note: str = "") -> dict[str, object]:
     return {
         "operator": row["description"] + note,
         "modules": naming.modules_in_words(row["modules"]),
@@ -98,11 +100,13 @@ def _short_figures(row: Row, note: str = "") -> dict[str, Any]:
     }
 
 
-def difference_row(difference: Difference) -> dict[str, Any]:
+def difference_row(difference: Difference) -> dict[str, object]:
+    """Return the exact row for the change in one part of a model."""
     assert difference.part
     return {**views.difference_row(difference), **_figures(difference.part)}
 
 
-def short_difference(row: Row) -> dict[str, Any]:
+def short_difference(row: Row) -> dict[str, object]:
+    """Shorten a row of `difference_row` for a table."""
     change = views.short_difference(row)
     return {**_short_figures(row), "change": change["change"], "verdict": row["verdict"]}

@@ -1,10 +1,9 @@
-"""Records as rows: exact ones for JSON and CSV, and short ones for tables."""
+"""Turns records into rows: exact rows for JSON and CSV, and short ones for tables."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from tilewright.records import text
 from tilewright.records.output import Row
@@ -14,16 +13,24 @@ from tilewright.records.reports.comparison import Difference
 SHORT_ID = 10
 
 
-def record_row(record: Record) -> dict[str, Any]:
+def record_row(record: Record) -> dict[str, object]:
+    """Return the exact row for a record: its fields, and the figures that are derived from them."""
     derived = {"spread": record.spread, "gain": record.trusted_gain, "roofline": record.roofline}
     return {"id": record.id, **record.to_dict(), **derived, "disturbed": record.disturbed}
 
 
-def key_row(key: Key) -> dict[str, Any]:
+def key_row(key: Key) -> dict[str, object]:
+    """Return the exact row for a key."""
     return {**vars(key), "operator": json.loads(key.operator)}
 
 
-def short_key(row: Row) -> dict[str, Any]:
+def marks(row: Row) -> list[str]:
+    """Return the warnings that apply to a row's record."""
+    return [mark for mark in ("disturbed", "stale", "newer") if row.get(mark)]
+
+
+def short_key(row: Row) -> dict[str, object]:
+    """Return the table columns that name the workload of a row."""
     hardware = row["hardware"]
     return {
         "name": row.get("name"),
@@ -33,13 +40,14 @@ def short_key(row: Row) -> dict[str, Any]:
     }
 
 
-def short_record(row: Row) -> dict[str, Any]:
+def short_record(row: Row) -> dict[str, object]:
+    """Shorten a row of `record_row` for a table."""
     return {
         "id": row["id"][:SHORT_ID],
         "run": row["run"],
         **short_key(row),
         "stage": row["stage"],
-        "status": row["status"] + "".join(f" ({mark})" for mark in ("disturbed", "stale", "newer") if row.get(mark)),
+        "status": row["status"] + "".join(f" ({mark})" for mark in marks(row)),
         "time": text.duration(row["seconds"]),
         "spread": text.share(row["spread"]),
         "gain": text.times(row["gain"]),
@@ -47,7 +55,8 @@ def short_record(row: Row) -> dict[str, Any]:
     }
 
 
-def difference_row(difference: Difference) -> dict[str, Any]:
+def difference_row(difference: Difference) -> dict[str, object]:
+    """Return the exact row for one difference between two databases or runs."""
     old, new = difference.old, difference.new
     return {
         "name": (new and new.name) or (old and old.name),
@@ -60,7 +69,8 @@ def difference_row(difference: Difference) -> dict[str, Any]:
     }
 
 
-def short_difference(row: Row) -> dict[str, Any]:
+def short_difference(row: Row) -> dict[str, object]:
+    """Shorten a row of `difference_row` for a table."""
     return {
         **short_key(row),
         "old": text.duration(row["old_seconds"]),
@@ -73,7 +83,7 @@ def short_difference(row: Row) -> dict[str, Any]:
 
 
 def details(record: Record) -> dict[str, str | None]:
-    """Everything about one record, in words."""
+    """Return everything about one record as labelled lines of text. A line that does not apply is None."""
     seconds, gain, limits = record.seconds, record.trusted_gain, None
     if record.peak_flops and record.bandwidth:
         limits = f"{record.peak_flops / 1e9:.0f} GFLOP/s, {record.bandwidth / 1e9:.0f} GB/s"
@@ -83,7 +93,7 @@ def details(record: Record) -> dict[str, str | None]:
         "operator": describe(record.operator, record.size),
         "hardware": text.machine(hardware_key(record.hardware), record.threads),
         "run": f"{record.run}, {record.stage} at {record.created[:19].replace('T', ' ')} UTC",
-        "status": record.status + " (disturbed)" * record.disturbed,
+        "status": f"{record.status} (disturbed)" if record.disturbed else record.status,
         "knobs": f"{pairs(record.knobs)} (version {record.knobs_version})",
         "timed on": f"{record.inputs} inputs, {'cold' if record.cold else 'warm'} weights" if seconds else None,
         "time": f"{text.duration(seconds)}, {record.flops / seconds / 1e9:.1f} GFLOP/s" if seconds else None,
@@ -97,12 +107,12 @@ def details(record: Record) -> dict[str, str | None]:
     }
 
 
-def pairs(values: Mapping[str, Any]) -> str:
+def pairs(values: Mapping[str, object]) -> str:
     return " ".join(f"{name}={value}" for name, value in values.items())
 
 
-def rival_row(rival: Record, record: Record) -> dict[str, Any]:
-    """A contestant of `record`'s final round, and how it differs."""
+def rival_row(rival: Record, record: Record) -> dict[str, object]:
+    """Return the table row for another candidate in the final round of `record`, with the knobs that differ."""
     changed = {name: value for name, value in rival.knobs.items() if record.knobs.get(name) != value}
     return {
         "id": rival.id[:SHORT_ID],

@@ -1,4 +1,4 @@
-"""The SQLite file: its schema, and how it is opened without harm to anything that is not ours."""
+"""The schema of the SQLite file, and a way to open it that does no harm if it belongs to another program."""
 
 from __future__ import annotations
 
@@ -32,18 +32,20 @@ _SCHEMA = (
     "CREATE INDEX by_run ON records (run)",
     "CREATE INDEX unsafe ON records (workload, version, knobs) WHERE status IN ('wrong', 'crash')",
 )
-# A database gains it with its first model.
+# This table is created when the first model is stored.
 _PROFILES = """CREATE TABLE model_profiles (name TEXT NOT NULL, hardware TEXT NOT NULL, threads INTEGER NOT NULL,
     created TEXT NOT NULL, hash TEXT NOT NULL, data TEXT NOT NULL, PRIMARY KEY (name, hardware, threads))"""
 
 
 def path_of(name: str, value: str | os.PathLike[str]) -> Path:
+    """Return an argument as a `Path`, or raise an error that calls the argument `name`."""
     if not isinstance(value, str | os.PathLike) or "\0" in str(value) or not str(value):
         raise InputError(f"{name} must be a path, not {value!r}")
     return Path(value)
 
 
 def connect(path: Path, *, write: bool) -> sqlite3.Connection:
+    """Open a record database and check its format. With `write`, create it if it is missing."""
     if path.is_dir():
         raise InputError(f"{path} is a folder, not a record database")
     if not path.exists() and not write:
@@ -66,7 +68,8 @@ def connect(path: Path, *, write: bool) -> sqlite3.Connection:
                 _initialise(connection)
             if _is_empty(connection):  # created, but killed before its first commit
                 connection.close()
-                _initialise(connection := _open("file::memory:"))
+                connection = _open("file::memory:")
+                _initialise(connection)
             _check(connection, path)
             if write:
                 # Writing into a damaged file could spread the damage.
@@ -82,7 +85,7 @@ def connect(path: Path, *, write: bool) -> sqlite3.Connection:
 
 @contextlib.contextmanager
 def reporting(path: Path) -> Iterator[None]:
-    """Turn SQLite's errors into ours, with the file's name."""
+    """Turn SQLite's errors into Tilewright's errors, which name the file."""
     try:
         yield
     except sqlite3.Error as error:
@@ -96,6 +99,7 @@ def reporting(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def transaction(connection: sqlite3.Connection) -> Iterator[None]:
+    """Hold the write lock for the block. Commit if the block ends normally, and roll back otherwise."""
     connection.execute("BEGIN IMMEDIATE")
     try:
         yield
@@ -106,15 +110,16 @@ def transaction(connection: sqlite3.Connection) -> Iterator[None]:
 
 
 def has_profiles(connection: sqlite3.Connection, path: Path) -> bool:
+    """Return whether the database has the table of model profiles."""
     with reporting(path):
-        found = connection.execute("SELECT sql FROM sqlite_master WHERE name = 'model_profiles'").fetchone()
-    if found and _words(found) != _words((_PROFILES,)):
+        row = connection.execute("SELECT sql FROM sqlite_master WHERE name = 'model_profiles'").fetchone()
+    if row and _without_spaces(row) != _without_spaces((_PROFILES,)):
         raise corrupt(path, "its table model_profiles was altered")
-    return bool(found)
+    return bool(row)
 
 
 def create_profiles(connection: sqlite3.Connection, path: Path) -> None:
-    """Call it within a transaction."""
+    """Create the table of model profiles if it is missing. The caller must have begun a transaction."""
     if not has_profiles(connection, path):
         connection.execute(_PROFILES)
 
@@ -143,20 +148,26 @@ def _initialise(connection: sqlite3.Connection) -> None:
 
 
 def _refuse_foreign(path: Path, uri: str) -> None:
-    """Look before opening: a real connection would replay another program's journal or log."""
+    """Raise if the file is not a record database, without changing it.
+
+    An ordinary connection would replay another program's journal or log, so the file is opened as immutable.
+    """
     if path.stat().st_size == 1:  # SQLite takes this for an empty file, and would overwrite it
         raise _not_ours(path)
     # A file in the middle of a write can look damaged from here, so errors are left to the real open.
-    with contextlib.suppress(sqlite3.Error), contextlib.closing(_open(f"{uri}?immutable=1")) as glance:
-        if not _is_empty(glance):
-            _check_header(glance, path)
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(_open(f"{uri}?immutable=1")) as immutable:
+        if not _is_empty(immutable):
+            _check_header(immutable, path)
 
 
 def is_sqlite(path: Path) -> bool:
-    """Asked through SQLite, since closing the file any other way would drop this process's locks on it."""
+    """Return whether the file is an SQLite database that is not empty.
+
+    SQLite itself reads the file, because closing it in any other way would drop this process's locks on it.
+    """
     try:
-        with contextlib.closing(_open(f"{path.absolute().as_uri()}?immutable=1")) as glance:
-            return not _is_empty(glance)
+        with contextlib.closing(_open(f"{path.absolute().as_uri()}?immutable=1")) as immutable:
+            return not _is_empty(immutable)
     except sqlite3.Error as error:
         return getattr(error, "sqlite_errorname", "") == "SQLITE_CORRUPT"
 
@@ -171,18 +182,21 @@ def _check_header(connection: sqlite3.Connection, path: Path) -> None:
 
 
 def _check(connection: sqlite3.Connection, path: Path) -> None:
+    """Raise unless the header and the schema are those of a record database."""
     _check_header(connection, path)
     # Users may add indexes and views of their own. A trigger would run someone's SQL on our writes.
-    found = connection.execute("SELECT type, sql FROM sqlite_master WHERE sql IS NOT NULL").fetchall()
-    if not _words(_SCHEMA) <= _words(tuple(sql for _, sql in found)) or any(kind == "trigger" for kind, _ in found):
+    entries = connection.execute("SELECT type, sql FROM sqlite_master WHERE sql IS NOT NULL").fetchall()
+    has_schema = _without_spaces(_SCHEMA) <= _without_spaces(tuple(sql for _, sql in entries))
+    if not has_schema or any(kind == "trigger" for kind, _ in entries):
         raise corrupt(path, "its schema was altered")
 
 
-def _words(statements: tuple[str, ...]) -> set[str]:
+def _without_spaces(statements: tuple[str, ...]) -> set[str]:
     return {"".join(statement.split()) for statement in statements}
 
 
 def corrupt(path: Path, reason: str) -> InputError:
+    """Return the error to raise for a damaged database."""
     return InputError(f"{path} is corrupt ({reason[:300]}); it was left as it is")
 
 

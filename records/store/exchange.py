@@ -1,4 +1,4 @@
-"""Records between databases: JSON Lines out and in, and merging. All of it streams."""
+"""Moves records between databases by export, import and merge. Records are streamed, never all held in memory."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from tilewright import temporary
 from tilewright.errors import InputError
@@ -24,44 +24,53 @@ from tilewright.records.store.connection import path_of
 from tilewright.records.store.output_file import replacing
 from tilewright.records.store.store import Store
 
-Place = str | os.PathLike[str]
+FilePath = str | os.PathLike[str]
 
 
-def export_records(db: Place, output: Place | IO[str], where: Filter = EVERYTHING) -> int:
-    """Write a record a line to a file or a stream, and return how many."""
+def export_records(db: FilePath, output: FilePath | IO[str], where: Filter = EVERYTHING) -> int:
+    """Write the matching records to a file or a stream as JSON Lines, and return their number."""
     count = 0
     with Store(db) as database, contextlib.ExitStack() as stack:
         database.refuse_orphans()
         stream = stack.enter_context(replacing(output)) if isinstance(output, str | os.PathLike) else output
         for record, profile in _with_profiles(database.records(where), database.profiles()):
             line = {"format": FORMAT_VERSION, "id": record.id, **record.to_dict()}
-            line |= {"model": {"id": profile.id, **profile.to_dict()}} if profile else {}
+            if profile:
+                line["model"] = {"id": profile.id, **profile.to_dict()}
             stream.write(json.dumps(line, separators=(",", ":")) + "\n")
             count += 1
     return count
 
 
 def _with_profiles(records: Iterable[Record], profiles: list[Profile]) -> Iterator[tuple[Record, Profile | None]]:
-    """Every line of an export is a record, so a profile rides on the first free record of one of its operators.
-    If other profiles have taken them all, one is repeated."""
+    """Pair each record with the model profile to write on its line, if any.
+
+    Every line of an export is a record, so a profile is attached to the first record of one of its operators that has
+    no profile yet. If other profiles have taken all such records, one of them is repeated at the end.
+    """
+    # This maps the index of each unwritten profile to the latest record that could have carried it.
     waiting: dict[int, Record | None] = dict.fromkeys(range(len(profiles)))
     for record in records:
         key = record.key if waiting else None
-        riders = [place for place in waiting if key in profiles[place].keys]
-        waiting.update(dict.fromkeys(riders, record))
-        if riders:
-            del waiting[riders[0]]
-        yield record, profiles[riders[0]] if riders else None
-    yield from ((record, profiles[place]) for place, record in waiting.items() if record)
+        eligible = [index for index in waiting if key in profiles[index].keys]
+        waiting.update(dict.fromkeys(eligible, record))
+        if eligible:
+            del waiting[eligible[0]]
+            yield record, profiles[eligible[0]]
+        else:
+            yield record, None
+    yield from ((record, profiles[index]) for index, record in waiting.items() if record)
 
 
-def import_records(sources: Place | Iterable[Place], db: Place, where: Filter = EVERYTHING) -> int:
-    """Add the records of exported files, "-" being standard input, and return how many were new.
-    If any line is bad, nothing changes."""
+def import_records(sources: FilePath | Iterable[FilePath], db: FilePath, where: Filter = EVERYTHING) -> int:
+    """Add the records of exported files to a database, and return how many were new.
+
+    The source "-" is standard input. If any line is bad, nothing changes.
+    """
     return _add(db, _matching((entry for path in _paths(sources) for entry in _read(path)), where))
 
 
-def merge(sources: Place | Iterable[Place], db: Place, where: Filter = EVERYTHING) -> int:
+def merge(sources: FilePath | Iterable[FilePath], db: FilePath, where: Filter = EVERYTHING) -> int:
     """Add the records of other databases, all or none, and return how many were new."""
     target = path_of("db", db)
 
@@ -77,7 +86,7 @@ def merge(sources: Place | Iterable[Place], db: Place, where: Filter = EVERYTHIN
 
 
 def _matching(entries: Iterable[Record | Profile], where: Filter) -> Iterator[Record | Profile]:
-    """The matching records, then the profiles of the models that any of them belongs to."""
+    """Yield the matching records, and then the profiles of the models that any of those records belongs to."""
     if where == EVERYTHING:
         yield from entries
         return
@@ -92,12 +101,17 @@ def _matching(entries: Iterable[Record | Profile], where: Filter) -> Iterator[Re
     yield from (profile for profile in profiles if profile.keys & keys)
 
 
-def _paths(sources: Place | Iterable[Place]) -> list[Path]:
-    return [path_of("a source", s) for s in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+def _paths(sources: FilePath | Iterable[FilePath]) -> list[Path]:
+    if isinstance(sources, str | os.PathLike):
+        sources = [sources]
+    return [path_of("a source", source) for source in sources]
 
 
-def _add(db: Place, records: Iterable[Record | Profile]) -> int:
-    """A new database is filled under another name, so that a failure leaves no file behind."""
+def _add(db: FilePath, records: Iterable[Record | Profile]) -> int:
+    """Add records and profiles to a database, and return how many records were new.
+
+    A new database is filled under another name, so that a failure leaves no file behind.
+    """
     target = path_of("db", db)
     if target.exists() or not os.access(target.parent, os.W_OK):
         with Store(target, write=True) as database:
@@ -116,8 +130,10 @@ def _add(db: Place, records: Iterable[Record | Profile]) -> int:
 
 
 def _read(path: Path) -> Iterator[Record | Profile]:
+    """Yield the checked records and profiles of an exported file."""
     standard_input = str(path) == "-"
-    name, number, run = "standard input" if standard_input else path, 0, None
+    name = "standard input" if standard_input else path
+    number, checked_run = 0, None
     try:
         with io.BufferedReader(io.FileIO(0 if standard_input else path, closefd=not standard_input)) as raw:
             start = raw.peek(16)
@@ -131,11 +147,13 @@ def _read(path: Path) -> Iterator[Record | Profile]:
                 if len(line) > limits.LINE_BYTES:
                     raise InputError(f"it is longer than {limits.LINE_BYTES >> 20} MiB")
                 if line := line.lstrip("\ufeff").strip():
-                    record, claimed, model = _parse(line)
-                    if run != (run := repr([getattr(record, field) for field in RUN_FIELDS])):
+                    record, claimed_id, model = _parse(line)
+                    run = repr([getattr(record, field) for field in RUN_FIELDS])
+                    if run != checked_run:
                         validation.check_run(record)
+                        checked_run = run
                     validation.check_measurement(record)
-                    if claimed not in (None, record.id):
+                    if claimed_id not in (None, record.id):
                         raise InputError("its content does not match its id; if you edited it, remove the id")
                     yield record
                     if model is not None:
@@ -146,23 +164,25 @@ def _read(path: Path) -> Iterator[Record | Profile]:
         raise InputError(f"{name}, line {max(number, 1)}: {error}; nothing was imported") from None
 
 
-def _profile(data: Any) -> Profile:
-    claimed = data.pop("id", None) if isinstance(data, dict) else None
+def _profile(data: object) -> Profile:
+    claimed_id = data.pop("id", None) if isinstance(data, dict) else None
     profile = validation.profile_from_json(data)
-    if claimed not in (None, profile.id):
+    if claimed_id not in (None, profile.id):
         raise InputError("its model does not match the model's id; if you edited it, remove that id")
     return profile
 
 
-def _parse(line: str) -> tuple[Record, Any, Any]:
+def _parse(line: str) -> tuple[Record, object, object]:
+    """Return a line's record, which is not yet checked, and the values of its `id` and `model` fields."""
     limits.refuse_deep(line)
     try:
         data = json.loads(line)
     except json.JSONDecodeError as error:
         raise InputError(f"it is not JSON ({error.msg} at character {error.pos + 1})") from None
-    if not isinstance(data, dict) or type(version := data.pop("format", None)) is not int or version < 1:
+    version = data.pop("format", None) if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
         raise InputError("it is not a Tilewright record")
     if version > FORMAT_VERSION:
         raise InputError(f"it has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade Tilewright")
-    claimed, model = data.pop("id", None), data.pop("model", None)
-    return validation.from_json(data), claimed, model
+    claimed_id, model = data.pop("id", None), data.pop("model", None)
+    return validation.from_json(data), claimed_id, model

@@ -1,4 +1,4 @@
-"""Keeping a database small and sound."""
+"""Prunes a database, and checks it for damage."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ DEFAULT_KEEP = 8
 
 @dataclass(frozen=True)
 class Pruned:
+    """The numbers of records that `prune` dropped and kept for one workload."""
+
     key: Key
     dropped: int
     kept: int
@@ -33,8 +35,10 @@ def prune(
     older_than: float = 0,
     dry_run: bool = False,
 ) -> list[Pruned]:
-    """Drop the matching records that are more than `older_than` days old, but for each key's `keep`
-    fastest trials. No best record is dropped, and none changes."""
+    """Drop the matching records that are more than `older_than` days old, except each key's `keep` fastest trials.
+
+    No best record is dropped, and pruning never changes which record is the best.
+    """
     if type(keep) is not int or keep < 0:
         raise InputError(f"keep must be an integer from 0, not {keep!r}")
     if not 0 <= older_than < 365_000:
@@ -46,11 +50,13 @@ def prune(
         with contextlib.nullcontext() if dry_run else database.transaction():
             for key in database.keys(where):
                 history = database.history(key)
-                matching = {r.id for r in history if where.matches(r) and r.created < cutoff}
-                dropped = matching - _needed(history, database.standings(key), matching, keep)
-                results += [Pruned(key, len(dropped), len(history) - len(dropped))] if dropped else []
-                for record in () if dry_run else dropped:
-                    database.query("DELETE FROM records WHERE hash = ?", record)
+                matching = {record.id for record in history if where.matches(record) and record.created < cutoff}
+                dropped = matching - _ids_to_keep(history, database.standings(key), matching, keep)
+                if dropped:
+                    results.append(Pruned(key, len(dropped), len(history) - len(dropped)))
+                if not dry_run:
+                    for record_id in dropped:
+                        database.query("DELETE FROM records WHERE hash = ?", record_id)
             if results and not dry_run:
                 database.query("DELETE FROM runs WHERE id NOT IN (SELECT run FROM records)")
                 database.query("DELETE FROM workloads WHERE id NOT IN (SELECT workload FROM records)")
@@ -60,36 +66,43 @@ def prune(
     return results
 
 
-def _needed(history: Sequence[Record], standings: Sequence[Record], matching: set[str], keep: int) -> set[str]:
-    """The ids that must stay, for the best to remain the best and to show why it won."""
+def _ids_to_keep(history: Sequence[Record], standings: Sequence[Record], matching: set[str], keep: int) -> set[str]:
+    """Return the ids of the records that must stay, so that the best remains the best and it is clear why it won."""
     timed = [record for record in history if record.status == "ok"]
-    trials = sorted((r for r in timed if r.stage == "trial"), key=lambda r: (-r.knobs_version, -(r.trusted_gain or 0)))
-    rounds = {(record.run, record.knobs_version) for record in standings if record.stage == "final"}
+    trials = [record for record in timed if record.stage == "trial"]
+    trials.sort(key=lambda record: (-record.knobs_version, -(record.trusted_gain or 0)))
+    kept: list[Record] = []
+    for _, same_version in itertools.groupby(trials, lambda record: record.knobs_version):
+        kept += list(same_version)[:keep]
+    best_by_version = {record.knobs_version: record for record in reversed(standings)}
+    kept += best_by_version.values()
+
+    winning_rounds = {(record.run, record.knobs_version) for record in standings if record.stage == "final"}
     finals = [record for record in timed if record.stage == "final"]
-    beaten = [record for record in finals if (record.run, record.knobs_version) not in rounds]
-    needed = [
-        *(r for _, same in itertools.groupby(trials, lambda r: r.knobs_version) for r in list(same)[:keep]),
-        *{record.knobs_version: record for record in reversed(standings)}.values(),
-        *(record for record in finals if (record.run, record.knobs_version) in rounds),
-        # Old rounds go together or not at all: a part of them could bring back a beaten winner.
-        *(beaten if any(record.id not in matching for record in beaten) else ()),
-    ]
-    # So could forgetting that a candidate which was once timed has also been wrong.
+    kept += [record for record in finals if (record.run, record.knobs_version) in winning_rounds]
+    # Superseded rounds are dropped together or not at all: keeping only some could bring back a beaten winner.
+    superseded = [record for record in finals if (record.run, record.knobs_version) not in winning_rounds]
+    if any(record.id not in matching for record in superseded):
+        kept += superseded
+    # A winner could also come back if the failure of a candidate that was once timed were forgotten.
     once_good = {record.candidate for record in timed}
-    return {r.id for r in (*needed, *(r for r in history if r.status != "ok" and r.candidate in once_good))}
+    kept += [record for record in history if record.status != "ok" and record.candidate in once_good]
+    return {record.id for record in kept}
 
 
 def damage(database: Store) -> Iterator[str]:
-    """What is wrong with the file's structure. Reading a record checks its content."""
+    """Yield a sentence for each fault in the file's structure. A record's content is checked whenever it is read."""
     yield from (line for (line,) in database.query("PRAGMA integrity_check") if line != "ok")
     orphans = Counter(parent for _, _, parent, _ in database.query("PRAGMA foreign_key_check"))
     yield from (f"{count} records point to missing {parent}" for parent, count in orphans.items())
-    filed = (
+    workloads_of_run = (
         "SELECT DISTINCT version, operator, size, hardware, threads FROM records "
         "JOIN workloads ON workloads.id = workload WHERE run = ?"
     )
-    for number, run in database.runs(EVERYTHING):
-        if any((row[0], Key(*row[1:])) != (run.knobs_version, run.key) for row in database.query(filed, number)):
+    for row_id, run in database.runs(EVERYTHING):
+        if any(
+            (row[0], Key(*row[1:])) != (run.knobs_version, run.key) for row in database.query(workloads_of_run, row_id)
+        ):
             yield f"records of run {run.run} are filed under another operator"
     try:
         database.profiles()

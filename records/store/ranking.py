@@ -9,7 +9,7 @@ from tilewright.records.record import Record
 
 
 class Finalist(NamedTuple):
-    """As much of a record as a final round needs."""
+    """The few fields of a record that decide a final round."""
 
     id: str
     run: str
@@ -21,10 +21,10 @@ Timed = TypeVar("Timed", Record, Finalist)
 
 
 def winners(finals: Iterable[Timed]) -> list[Timed]:
-    """Those who still stand after the final rounds of one key, given oldest first.
+    """Return the winners that are still unbeaten after the final rounds of one key. `finals` has the oldest first.
 
-    Times from different runs are not comparable, so only a run's final round names a winner, and the
-    winner stands until a later round times it again. A model's run has two rounds, and the later time counts.
+    Times from different runs are not comparable, so only a run's final round names a winner, and the winner stands
+    until a later round times it again. A model's run has two rounds, and the later time counts.
     """
     rounds: dict[str, dict[tuple[int, str], Timed]] = {}
     for record in finals:
@@ -38,6 +38,9 @@ def winners(finals: Iterable[Timed]) -> list[Timed]:
     return list(standing.values())
 
 
-def strongest_first(claims: Iterable[Record]) -> list[Record]:
-    """Winners that never met, as after a merge, are ranked by their gain over their own run's baseline."""
-    return sorted(claims, key=lambda record: (-(record.gain or 0), record.id))
+def strongest_first(records: Iterable[Record]) -> list[Record]:
+    """Sort records by their gain over the baseline of their own run, highest first.
+
+    This ranks winners that were never timed side by side, as happens after a merge.
+    """
+    return sorted(records, key=lambda record: (-(record.gain or 0), record.id))

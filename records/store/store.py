@@ -20,16 +20,18 @@ from tilewright.records.store import connection, ranking, validation
 _COLUMNS = "created, stage, status, knobs, seconds, samples, baseline_seconds, error, predicted, log"
 _INSERT = f"INSERT OR IGNORE INTO records (hash, workload, run, version, {_COLUMNS}) VALUES (?{', ?' * 13})"
 _SELECT = f"SELECT records.id, hash, data, {_COLUMNS} FROM records CROSS JOIN runs ON runs.id = run WHERE "
-# Good records of one workload, version and stage (?1 to ?3), within the runs whose ids start with ?4.
-# They are the disturbed ones or the others (?5).
-_CLAIM = f"""workload = ?1 AND version = ?2 AND stage = ?3 AND status = 'ok' AND (instr(log, '{DISTURBED}') = 1) = ?5
+# This condition selects the records that may be the best: good records of one workload, version and stage (?1 to ?3)
+# whose knobs were never wrong and never crashed. Only runs whose ids start with ?4 count. ?5 chooses between the
+# disturbed records and the undisturbed ones.
+_CONTENDER = f"""workload = ?1 AND version = ?2 AND stage = ?3 AND status = 'ok'
+    AND (instr(log, '{DISTURBED}') = 1) = ?5
     AND (?4 = '' OR instr(json_extract(data, '$.run'), ?4) = 1)
     AND NOT EXISTS (
         SELECT 1 FROM records AS bad INDEXED BY unsafe JOIN runs AS its ON its.id = bad.run
         WHERE bad.workload = ?1 AND bad.version = ?2 AND bad.knobs = records.knobs
         AND bad.status IN ('wrong', 'crash') AND (?4 = '' OR instr(json_extract(its.data, '$.run'), ?4) = 1))"""
 _FINALISTS = f"""SELECT hash, json_extract(data, '$.run'), knobs, CAST(ifnull(seconds, 0) AS REAL)
-    FROM records CROSS JOIN runs ON runs.id = run WHERE {_CLAIM} ORDER BY created, hash"""
+    FROM records CROSS JOIN runs ON runs.id = run WHERE {_CONTENDER} ORDER BY created, hash"""
 # The hash breaks ties, so that merging in any order gives the same.
 _INSERT_PROFILE = """INSERT INTO model_profiles VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (name, hardware, threads)
     DO UPDATE SET created = excluded.created, hash = excluded.hash, data = excluded.data
@@ -39,7 +41,7 @@ _PAGE = 2000
 
 
 class Store:
-    """An open database. It is only read unless `write` is set, which also creates it."""
+    """An open record database. It is read-only unless `write` is set, which also creates a missing file."""
 
     def __init__(self, path: str | os.PathLike[str], *, write: bool = False) -> None:
         self.path = connection.path_of("db", path)
@@ -55,9 +57,11 @@ class Store:
         self.close()
 
     def add(self, records: Iterable[Record | Profile]) -> int:
-        """Commit all or none, and return how many records were not there yet. A profile replaces an older one of its
-        name, hardware and thread count."""
-        added, seen, parents = 0, None, (0, 0)
+        """Add records and profiles in one transaction, and return how many records were new.
+
+        A profile replaces an older one with the same name, hardware and thread count.
+        """
+        added, previous_run, parents = 0, None, (0, 0)
         with self.transaction():
             for record in records:
                 if isinstance(record, Profile):
@@ -65,9 +69,12 @@ class Store:
                     continue
                 validation.check_measurement(record)
                 run = {name: getattr(record, name) for name in RUN_FIELDS}
-                if seen != (seen := repr(run)):  # by ==, 2.0 would pass for 2
+                run_text = repr(run)  # Comparing with == would let 2.0 pass for 2.
+                if run_text != previous_run:
+                    previous_run = run_text
                     validation.check_run(record)
-                    parents = self._row("workloads", vars(record.key)), self._row("runs", {"data": canonical_json(run)})
+                    workload_id = self._find_or_insert("workloads", vars(record.key))
+                    parents = workload_id, self._find_or_insert("runs", {"data": canonical_json(run)})
                 values = (
                     *(record.id, *parents, record.knobs_version, record.created, record.stage, record.status),
                     *(canonical_json(record.knobs), record.seconds, canonical_json(record.samples)),
@@ -82,36 +89,36 @@ class Store:
         self.query(_INSERT_PROFILE, *_profile_columns(profile), profile.json)
 
     def profiles(self) -> list[Profile]:
+        """Return the profiles of all stored models."""
         if not connection.has_profiles(self._connection, self.path):
             return []
-        found = []
+        profiles = []
         for *columns, data in self.query("SELECT * FROM model_profiles ORDER BY name, hardware, threads"):
             with self._decoding(f"the model {columns[0]!r}"):
-                found.append(validation.profile_from_json(json.loads(data)))
-                if columns != _profile_columns(found[-1]):
+                profiles.append(validation.profile_from_json(json.loads(data)))
+                if columns != _profile_columns(profiles[-1]):
                     raise ValueError("its content does not match its hash")
-        return found
+        return profiles
 
     def records(self, where: Filter = EVERYTHING) -> Iterator[Record]:
-        """The matching records, search by search in the order of arrival. They are read as needed."""
+        """Yield the matching records, grouped by search and in the order they were added. They are read lazily."""
         statuses, stages = (", ".join("?" * len(values)) for values in (where.statuses, where.stages))
         condition = f"run = ? AND status IN ({statuses}) AND stage IN ({stages}) AND records.id > ? ORDER BY records.id"
-        for number, _ in self.runs(where):
-            yield from map(self._record, self._pages(_SELECT + condition, number, *where.statuses, *where.stages))
+        for row_id, _ in self.runs(where):
+            yield from map(self._record, self._pages(_SELECT + condition, row_id, *where.statuses, *where.stages))
 
     def best(self, where: Filter = EVERYTHING) -> Iterator[Record]:
-        """The best record of each operator, size, machine and thread count that has a matching run.
-        Where the filter names a run, the best within that run."""
+        """Yield the best record of each operator, size, machine and thread count that has a matching run.
+
+        If the filter names a run, yield the best records within that run.
+        """
         for key in self.keys(where):
-            if (
-                "ok" in where.statuses
-                and (claims := self.standings(key, where.run))
-                and claims[0].stage in where.stages
-            ):
-                yield claims[0]
+            standings = self.standings(key, where.run) if "ok" in where.statuses else []
+            if standings and standings[0].stage in where.stages:
+                yield standings[0]
 
     def get(self, id: str) -> Record:
-        """The record whose id starts with `id`."""
+        """Return the record whose id starts with `id`."""
         rows = []
         if re.fullmatch("[0-9a-f]+", prefix := id.lower()):
             rows = self.query(_SELECT + "hash >= ? AND hash < ? LIMIT 2", prefix, prefix + "g")
@@ -120,73 +127,86 @@ class Store:
         return self._record(rows[0])
 
     def final_round(self, record: Record) -> list[Record]:
-        """The finalists that `record` was timed beside, itself included, fastest first."""
+        """Return the records of the final round that `record` was in, fastest first. A trial was in none."""
         workload = self._find("workloads", vars(record.key))
         finals = self._select("workload = ? AND version = ? AND stage = 'final'", workload, record.knobs_version)
         rivals = (rival for rival in finals if rival.run == record.run and record.stage == "final")
         return sorted(rivals, key=lambda rival: rival.seconds or math.inf)
 
     def keys(self, where: Filter) -> list[Key]:
+        """Return the key of every workload that has a matching run."""
         keys = list(dict.fromkeys(run.key for _, run in self.runs(where)))
         if not all(self._find("workloads", vars(key)) for key in keys):
             raise connection.corrupt(self.path, "a run's operator is missing from the workloads")
         return keys
 
     def operators(self, hardware: str) -> list[dict[str, Any]]:
-        """The identifying fields of each operator that was measured on this hardware."""
+        """Return the identifying fields of each operator that was measured on this hardware."""
         rows = self.query("SELECT DISTINCT operator FROM workloads WHERE hardware = ? ORDER BY operator", hardware)
         with self._decoding("an operator"):
             return [dict(json.loads(operator)) for (operator,) in rows]
 
     def keys_of(self, operator: str) -> list[Key]:
+        """Return the keys of one operator, given as canonical JSON, at all sizes and on all machines."""
         rows = self.query("SELECT operator, size, hardware, threads FROM workloads WHERE operator = ?", operator)
         return [Key(*row) for row in rows]
 
     def keys_on(self, isa: str) -> list[Key]:
-        """Those of every machine with this instruction set."""
+        """Return the keys of all workloads on machines with this instruction set."""
         rows = self.query("SELECT operator, size, hardware, threads FROM workloads ORDER BY id")
         with self._decoding("a workload"):
-            return [Key(str(o), int(size), h, int(threads)) for o, size, h, threads in rows if h.endswith(f", {isa}")]
+            return [
+                Key(str(operator), int(size), hardware, int(threads))
+                for operator, size, hardware, threads in rows
+                if hardware.endswith(f", {isa}")
+            ]
 
     def count(self, key: Key) -> int:
-        """How many trials it has."""
+        """Return the number of trials that are stored for a key."""
         statement = "SELECT count(*) FROM records WHERE workload = ? AND stage = 'trial'"
         return int(self.query(statement, self._find("workloads", vars(key)))[0][0])
 
     def history(self, key: Key) -> list[Record]:
-        """All records of one key, oldest first. Those of one search share its fields, since parsing a program's
-        definition takes longer than the rest of a record."""
+        """Return all records of one key, oldest first.
+
+        The records of one search share the objects in their run's fields, because parsing a program's definition takes
+        longer than the rest of a record.
+        """
         rows = self.query(_SELECT + "workload = ? ORDER BY created, hash", self._find("workloads", vars(key)))
-        shared = functools.cache(_run)
-        return [self._record(row, shared) for row in rows]
+        parse_run_once = functools.cache(_parse_run)
+        return [self._record(row, parse_run_once) for row in rows]
 
     def standings(self, key: Key, run: str | None = None) -> list[Record]:
-        """The records with a claim to be the best, strongest first. Each version of the knobs has its
-        own, the newest first: the winners of final rounds or, if no run finished, the fastest trials.
-        A candidate that was ever wrong or crashed has no claim. Disturbed timings have one only in a version
-        with no others, and come after all that are not."""
-        workload = self._find("workloads", vars(key))
-        versions = [
-            self._claims(workload, version, run or "", False) or self._claims(workload, version, run or "", True)
-            for version in self._versions(workload)
-        ]
-        return sorted((record for claims in versions for record in claims), key=lambda record: record.disturbed)
+        """Return the records that are contenders to be the best for a key, with the best first.
 
-    def _claims(self, workload: int | None, version: int, run: str, disturbed: bool) -> list[Record]:
-        # Only the winners are decoded and checked, which is what takes the time.
+        Each version of the knobs has its own contenders, and the newest version comes first. They are the winners of
+        final rounds or, if no run finished, the fastest trials. A candidate that was ever wrong or crashed is excluded.
+        Disturbed records count only in a version that has no others, and come after all undisturbed ones.
+        """
+        workload = self._find("workloads", vars(key))
+        contenders: list[Record] = []
+        for version in self._versions(workload):
+            undisturbed = self._contenders(workload, version, run or "", disturbed=False)
+            contenders += undisturbed or self._contenders(workload, version, run or "", disturbed=True)
+        return sorted(contenders, key=lambda record: record.disturbed)
+
+    def _contenders(self, workload: int | None, version: int, run: str, *, disturbed: bool) -> list[Record]:
+        """Return the unbeaten winners of one version of the knobs or, if it has none, its fastest trials."""
+        # Decoding and checking a record is slow, so it is done only for the winners.
         rows = self.query(_FINALISTS, workload, version, "final", run, disturbed)
         finals = (ranking.Finalist(id, name, (version, knobs), seconds) for id, name, knobs, seconds in rows)
-        found = [record for winner in ranking.winners(finals) for record in self._select("hash = ?", winner.id)]
-        fastest = f"{_CLAIM} ORDER BY seconds / baseline_seconds LIMIT 16"
-        return ranking.strongest_first(found or self._select(fastest, workload, version, "trial", run, disturbed))
+        winners = [record for winner in ranking.winners(finals) for record in self._select("hash = ?", winner.id)]
+        fastest = f"{_CONTENDER} ORDER BY seconds / baseline_seconds LIMIT 16"
+        return ranking.strongest_first(winners or self._select(fastest, workload, version, "trial", run, disturbed))
 
     def _versions(self, workload: int | None) -> Iterator[int]:
+        """Yield each version of the knobs that a workload has records of, newest first."""
         newest, version = "SELECT max(version) FROM records WHERE workload = ? AND version < ?", math.inf
         while (version := self.query(newest, workload, version)[0][0]) is not None:
             yield int(version)
 
     def refuse_orphans(self) -> None:
-        """Before copying records out: one whose run is lost would be skipped without a word."""
+        """Raise if a record's run or workload is missing. An export or a merge would silently skip such a record."""
         if orphans := self.query("SELECT parent FROM pragma_foreign_key_check('records') LIMIT 1"):
             raise connection.corrupt(self.path, f"records point to missing {orphans[0][0]}")
 
@@ -196,14 +216,15 @@ class Store:
             yield
 
     def runs(self, where: Filter) -> Iterator[tuple[int, Run]]:
-        for number, data in self._pages("SELECT id, data FROM runs WHERE id > ? ORDER BY id"):
-            with self._decoding(f"run {number}"):
-                run = _run(data)
+        """Yield each matching run with the id of its row."""
+        for row_id, data in self._pages("SELECT id, data FROM runs WHERE id > ? ORDER BY id"):
+            with self._decoding(f"run {row_id}"):
+                run = _parse_run(data)
             if where.admits(run):
-                yield number, run
+                yield row_id, run
 
-    def _pages(self, statement: str, *parameters: Any) -> Iterator[Any]:
-        """The rows of a statement whose last parameter is the id after which to go on."""
+    def _pages(self, statement: str, *parameters: object) -> Iterator[tuple[Any, ...]]:
+        """Yield a statement's rows a page at a time. Its last placeholder takes the id of the last row read so far."""
         last = 0
         while True:
             yield from (page := self.query(f"{statement} LIMIT {_PAGE}", *parameters, last))
@@ -211,27 +232,30 @@ class Store:
                 return
             last = page[-1][0]
 
-    def _find(self, table: str, values: dict[str, Any]) -> int | None:
+    def _find(self, table: str, values: dict[str, object]) -> int | None:
+        """Return the id of the row that has these values in its columns, or None."""
         condition = " AND ".join(f"{column} = ?" for column in values)
         rows = self.query(f"SELECT id FROM {table} WHERE {condition}", *values.values())
         return rows[0][0] if rows else None
 
-    def _row(self, table: str, values: dict[str, Any]) -> int:
+    def _find_or_insert(self, table: str, values: dict[str, object]) -> int:
         insert = f"INSERT INTO {table} ({', '.join(values)}) VALUES ({', '.join('?' * len(values))})"
         return self._find(table, values) or self._connection.execute(insert, tuple(values.values())).lastrowid or 0
 
-    def query(self, statement: str, *parameters: Any) -> list[Any]:
+    def query(self, statement: str, *parameters: object) -> list[tuple[Any, ...]]:
+        """Execute an SQL statement and return all its rows."""
         with connection.reporting(self.path):
             return self._connection.execute(statement, parameters).fetchall()
 
-    def _select(self, condition: str, *parameters: Any) -> list[Record]:
+    def _select(self, condition: str, *parameters: object) -> list[Record]:
         return [self._record(row) for row in self.query(_SELECT + condition, *parameters)]
 
-    def _record(self, row: Sequence[Any], run_of: Callable[[str], Run] | None = None) -> Record:
-        own = dict(zip(_COLUMNS.split(", "), row[3:], strict=True))
+    def _record(self, row: Sequence[Any], parse_run: Callable[[str], Run] | None = None) -> Record:
+        """Decode and check a row that `_SELECT` returned."""
+        fields = dict(zip(_COLUMNS.split(", "), row[3:], strict=True))
         with self._decoding(f"record {str(row[1])[:24]}"):
-            own.update(knobs=json.loads(own["knobs"]), samples=tuple(json.loads(own["samples"])))
-            record = Record(**vars((run_of or _run)(row[2])), **own)
+            fields.update(knobs=json.loads(fields["knobs"]), samples=tuple(json.loads(fields["samples"])))
+            record = Record(**vars((parse_run or _parse_run)(row[2])), **fields)
             validation.check_measurement(record)
             if record.id != row[1]:
                 raise ValueError("its content does not match its id")
@@ -239,17 +263,18 @@ class Store:
 
     @contextlib.contextmanager
     def _decoding(self, what: str) -> Iterator[None]:
+        """Report a failure to decode `what` as damage to the database."""
         try:
             yield
         except (AttributeError, RecursionError, TypeError, ValueError) as error:
             raise connection.corrupt(self.path, f"{what}: {error}") from None
 
 
-def _profile_columns(profile: Profile) -> list[Any]:
+def _profile_columns(profile: Profile) -> list[object]:
     return [profile.name, profile.hardware, profile.threads, profile.created, profile.id]
 
 
-def _run(data: str) -> Run:
+def _parse_run(data: str) -> Run:
     _check_run(data)
     return Run(**json.loads(data))  # parsed afresh, so that no two records share a dictionary
 

@@ -7,7 +7,7 @@ from torch import nn
 import tilewright as tw
 from tilewright.models.tuning import profiles
 from tilewright.records import Database, limits
-from tilewright.records.profile import Profile, Step
+from tilewright.records.profile import Profile, ProfileStep
 from tilewright.records.record import now
 from tilewright.records.store.store import Store
 
@@ -47,7 +47,7 @@ def test_a_models_name():
 
 
 def test_a_huge_model_keeps_its_calls_and_loses_some_module_names():
-    step = Step(operator="sort", calls=10**5, seconds=1.0, modules=tuple(f"experts.{n}" for n in range(10**5)))
+    step = ProfileStep(operator="sort", calls=10**5, seconds=1.0, modules=tuple(f"experts.{n}" for n in range(10**5)))
     kept = profiles._within_limit(Profile(name="m", hardware="h", threads=1, created=now(), steps=(step,)))
     assert len(kept.json) < limits.PROFILE_BYTES
     assert (kept.steps[0].calls, kept.steps[0].modules[0]) == (10**5, "experts.0")

@@ -12,7 +12,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.records import Database, Filter, diff, export_records, import_records, merge, prune, report
-from tilewright.records.profile import Profile, Step
+from tilewright.records.profile import Profile, ProfileStep
 from tilewright.records.record import now
 from tilewright.records.store.store import Store
 
@@ -32,11 +32,13 @@ HOSTILE = '</title></svg><script>document.title = "run"</script>" onmouseover="x
 
 def profile(name="org/Small-Encoder", **fields):
     steps = (
-        Step(operator=UP, size=8, calls=10, seconds=1.0, modules=("layers.0.up", "layers.1.up")),
-        Step(operator=DOWN, size=8, calls=4, seconds=1.0, modules=("encoder.layers.0.feed_forward.down",)),
-        Step(operator=NORM, size=8, calls=1, seconds=1.0),
-        Step(operator={**UP, "n": 7}, size=8, calls=1, seconds=0.5e-3),
-        Step(operator="aten.embedding.default", calls=1, seconds=3.5e-3, reason="there is no kernel for it here"),
+        ProfileStep(operator=UP, size=8, calls=10, seconds=1.0, modules=("layers.0.up", "layers.1.up")),
+        ProfileStep(operator=DOWN, size=8, calls=4, seconds=1.0, modules=("encoder.layers.0.feed_forward.down",)),
+        ProfileStep(operator=NORM, size=8, calls=1, seconds=1.0),
+        ProfileStep(operator={**UP, "n": 7}, size=8, calls=1, seconds=0.5e-3),
+        ProfileStep(
+            operator="aten.embedding.default", calls=1, seconds=3.5e-3, reason="there is no kernel for it here"
+        ),
     )
     defaults = {"name": name, "hardware": "Test CPU, avx2", "threads": 2, "created": now(), "steps": steps}
     return Profile(**{**defaults, **fields})

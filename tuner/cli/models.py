@@ -217,7 +217,7 @@ def bench_model(
         rows = models.compare(folder, loaded, (batch, length), names, precision, count, seconds, scratch, starter)
     if output_format is Format.table:
         columns.print_table(
-            list(map(models.for_people, rows)), columns.Layout(wrapped=("note",), optional=("quartiles",))
+            list(map(models.for_people, rows)), columns.TableLayout(wrapped=("note",), optional=("quartiles",))
         )
     else:
         output.write(rows, output_format)

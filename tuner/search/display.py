@@ -15,12 +15,12 @@ from tilewright.records.record import DISTURBED, Key
 from tilewright.records.reports import columns, naming
 from tilewright.search.options import Result
 
-_RESULTS = columns.Layout(
+_RESULTS = columns.TableLayout(
     wrapped=("operator", "hardware"),
     clipped=("name",),
     optional=("GFLOP/s", "weights", "new trials", "torch", "failed", "name"),
 )
-_SKIPPED = columns.Layout(wrapped=("left to torch", "why"))
+_SKIPPED = columns.TableLayout(wrapped=("left to torch", "why"))
 
 
 class Progress:

@@ -1,13 +1,13 @@
-"""One self-contained page about a database."""
+"""Writes one self-contained HTML page about a database."""
 
 from __future__ import annotations
 
 import base64
 import hashlib
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from tilewright.records import text
 from tilewright.records.filters import EVERYTHING, Filter
@@ -25,8 +25,11 @@ MAX_SECTIONS = 500
 def report(
     db: str | os.PathLike[str], output: str | os.PathLike[str], where: Filter = EVERYTHING, *, model: str | None = None
 ) -> None:
-    """Write an HTML page that works offline: where each tuned model's time goes, an overview, and a section for each
-    operator. With the name of a `model`, or a part of it, the page is about that one alone."""
+    """Write an HTML page that works offline.
+
+    The page shows where each tuned model's time goes, an overview, and a section for each operator. If `model` is a
+    model's name or a part of it, the page covers that model alone.
+    """
     import jinja2
 
     folder = Path(__file__).parent
@@ -45,13 +48,13 @@ def report(
     with Store(db) as database, replacing(output) as stream:
         models = breakdowns(database, model, where)
         matching = dict.fromkeys(database.keys(where))
-        in_models = [part.key for each in models for part in each.parts if part.key and part.key in matching]
+        in_models = [part.key for breakdown in models for part in breakdown.parts if part.key and part.key in matching]
         keys = list(dict.fromkeys([*in_models, *(matching if model is None else ())]))
-        operators = [_operator(database, key, where, place < MAX_SECTIONS) for place, key in enumerate(keys)]
+        operators = [_operator(database, key, where, index < MAX_SECTIONS) for index, key in enumerate(keys)]
         page = environment.get_template("report.html").generate(
             title=text.printable(database.path.name),
             models=models,
-            one_model=len({each.name for each in models}) == 1,
+            one_model=len({breakdown.name for breakdown in models}) == 1,
             overview=operators,
             anchors={key: f"s{number}" for number, key in enumerate(keys[:MAX_SECTIONS], 1)},
             max_sections=MAX_SECTIONS,
@@ -61,12 +64,13 @@ def report(
         stream.writelines(page)
 
 
-def _operator(database: Store, key: Key, where: Filter, with_section: bool) -> dict[str, Any]:
+def _operator(database: Store, key: Key, where: Filter, with_section: bool) -> dict[str, object]:
+    """Return the values that the template shows about one workload."""
     history = [record for record in database.history(key) if where.matches(record)]
     best = next(iter(database.standings(key, where.run)), None)
     return {
         "name": next((record.name for record in reversed(history) if record.name), ""),
-        "operator": naming.in_words(views.key_row(key)["operator"], key.size),
+        "operator": naming.in_words(json.loads(key.operator), key.size),
         "key": key,
         "best": best,
         "trials": sum(record.stage == "trial" for record in history),
@@ -75,11 +79,14 @@ def _operator(database: Store, key: Key, where: Filter, with_section: bool) -> d
     }
 
 
-def _section(history: Sequence[Record], best: Record | None) -> dict[str, Any]:
-    # Only trials of the best's own knobs and conditions can be set beside it.
-    alike = (best.knobs_version, best.cold) if best else None
-    trials = [r for r in history if r.stage == "trial" and (r.knobs_version, r.cold) == alike]
-    trials = [r for r in trials if not r.disturbed or (best and best.disturbed)]
+def _section(history: Sequence[Record], best: Record | None) -> dict[str, object]:
+    """Return the values that the template shows in a workload's own section."""
+    # A trial can be compared with the best record only if it has the same version of the knobs and the same conditions.
+    comparable = (best.knobs_version, best.cold) if best else None
+    trials = [record for record in history if record.stage == "trial"]
+    trials = [trial for trial in trials if (trial.knobs_version, trial.cold) == comparable]
+    if not (best and best.disturbed):
+        trials = [trial for trial in trials if not trial.disturbed]
     details = views.details(best) if best else {}
     return {
         "details": {name: details[name] for name in ("id", "status", "time", "gain", "knobs") if name in details},

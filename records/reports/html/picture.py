@@ -28,7 +28,7 @@ _COLORS = {
 
 @dataclass(frozen=True)
 class Block:
-    """`start` and `width` are shares of the longest bar."""
+    """The stretch of a bar that stands for one part of the model. `start` and `width` are shares of the longest bar."""
 
     part: Part
     seconds: float
@@ -41,20 +41,23 @@ def color_of(part: Part) -> str:
 
 
 def bars(model: Breakdown) -> dict[str, list[Block]]:
-    """Both have the parts in one order: kind by kind, the costliest first."""
+    """Return the blocks of the torch bar and of the tuned bar.
+
+    Both bars have the parts in the same order: grouped by kind, and the slowest first within a kind.
+    """
     order = [kind for kind, _, _ in legend(model)]
     parts = sorted(model.parts, key=lambda part: (order.index(_kind(part)), -part.seconds))
     longest = sum(part.torch_seconds for part in parts) or 1
-    found: dict[str, list[Block]] = {"torch": [], "tuned": []}
+    blocks_by_bar: dict[str, list[Block]] = {"torch": [], "tuned": []}
     for part in parts:
-        for blocks, seconds in zip(found.values(), (part.torch_seconds, part.seconds), strict=True):
+        for blocks, seconds in zip(blocks_by_bar.values(), (part.torch_seconds, part.seconds), strict=True):
             start = blocks[-1].start + blocks[-1].width if blocks else 0
             blocks.append(Block(part, seconds, start, seconds / longest))
-    return found
+    return blocks_by_bar
 
 
 def legend(model: Breakdown) -> list[tuple[str, str, float]]:
-    """Each kind of operator with its colour and its share of the tuned model's time, the largest first."""
+    """Return each kind of operator with its colour and its share of the tuned model's time, the largest first."""
     shares: dict[str, float] = {}
     for part in model.parts:
         shares[_kind(part)] = shares.get(_kind(part), 0) + part.share

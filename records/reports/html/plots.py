@@ -1,4 +1,4 @@
-"""The three plots of one operator. They hold numbers and our own labels, and no text from a record."""
+"""Draws the three plots of one operator. They hold only numbers and fixed labels, never text from a record."""
 
 from __future__ import annotations
 
@@ -14,22 +14,31 @@ _MAX_POINTS = 1000
 
 
 def draw(trials: Sequence[Record], best: Record) -> str:
-    """An SVG image as a data URL. Every trial's time is rescaled, through torch's time beside it, to the
-    machine's speed in the best record's round."""
+    """Return the plots as the data URL of an SVG image.
+
+    The machine's speed drifts, so each trial's time is computed from its gain and from torch's time in the best
+    record's round.
+    """
     assert best.seconds and best.baseline_seconds
     scale, unit = (1e3, "ms") if best.seconds >= 1e-3 else (1e6, "µs")
-    timed = [(number, r, best.baseline_seconds / r.gain * scale) for number, r in enumerate(trials, 1) if r.gain]
+    timed = [
+        (number, trial, best.baseline_seconds / trial.gain * scale)
+        for number, trial in enumerate(trials, 1)
+        if trial.gain
+    ]
     stride = len(timed) // _MAX_POINTS + 1
-    guesses = [(time, time * r.predicted / r.seconds) for _, r, time in timed if r.predicted and r.seconds]
+    predictions = [
+        (time, time * trial.predicted / trial.seconds) for _, trial, time in timed if trial.predicted and trial.seconds
+    ]
     charts = [
         _progress([(number, time) for number, _, time in timed], stride, unit),
         _roofline(best, [best.flops / time * scale for _, _, time in timed[::stride]]),
-        _prediction(guesses[::stride], unit),
+        _prediction(predictions[::stride], unit),
     ]
     image = (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH * len(charts)} {HEIGHT}" '
         'font-family="system-ui, sans-serif" font-size="12" text-anchor="middle">'
-        + "".join(f'<g transform="translate({WIDTH * place})">{each}</g>' for place, each in enumerate(charts))
+        + "".join(f'<g transform="translate({WIDTH * index})">{elements}</g>' for index, elements in enumerate(charts))
         + "</svg>"
     )
     return f"data:image/svg+xml;base64,{base64.b64encode(image.encode()).decode()}"
@@ -41,8 +50,8 @@ def _progress(points: Sequence[Point], stride: int, unit: str) -> str:
         return empty(title, labels, "the trials were pruned")
     stairs = [points[0]]
     for number, time in points:
-        if time < (least := stairs[-1][1]):
-            stairs += [(number, least), (number, time)]
+        if time < (best_so_far := stairs[-1][1]):
+            stairs += [(number, best_so_far), (number, time)]
     stairs.append((points[-1][0], stairs[-1][1]))
     series = [Series(points[::stride], "dot", _TRIAL, "trial"), Series(stairs, "line", _BEST, "best so far")]
     return chart(title, labels, series)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tilewright.models.tuning.profiling import Site
 from tilewright.records import limits
-from tilewright.records.profile import Profile, Step
+from tilewright.records.profile import Profile, ProfileStep
 from tilewright.records.record import hardware_key, now
 from tilewright.records.store.store import Store
 from tilewright.search.session import Session, TuningTask
@@ -55,22 +55,26 @@ def add_timings(db: Path, profile: Profile, eager_seconds: float, tuned_seconds:
         database.add([timed])
 
 
-def _operators(ops: Mapping[Operator, Site], calls: Mapping[TuningTask, int]) -> Iterator[Step]:
+def _operators(ops: Mapping[Operator, Site], calls: Mapping[TuningTask, int]) -> Iterator[ProfileStep]:
     """Yield a step for each size of each operator. torch's time for all sizes is divided by their work."""
     for op, site in ops.items():
         counts = {task.size: count for task, count in calls.items() if task.op == op}
         work = sum(size * count for size, count in counts.items())
         for size, count in counts.items():
             seconds = site.seconds * size * count / work
-            yield Step(operator=json.loads(op.key), size=size, calls=count, seconds=seconds, modules=_modules(site))
+            yield ProfileStep(
+                operator=json.loads(op.key), size=size, calls=count, seconds=seconds, modules=_modules(site)
+            )
 
 
-def _left_to_torch(ops: Mapping[Operator, Site], sites: Sequence[Site], skipped: Mapping[str, str]) -> Iterator[Step]:
+def _left_to_torch(
+    ops: Mapping[Operator, Site], sites: Sequence[Site], skipped: Mapping[str, str]
+) -> Iterator[ProfileStep]:
     tuned = set(map(id, ops.values()))
     for site in sites:
         reason = site.reason or skipped.get(site.text)
         if reason and id(site) not in tuned:
-            yield Step(
+            yield ProfileStep(
                 operator=_storable(site.text),
                 calls=site.calls.total(),
                 seconds=float(site.seconds),
