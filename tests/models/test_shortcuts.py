@@ -61,9 +61,17 @@ class Knobs(nn.Module):
         self.steps = nn.Sequential(collections.OrderedDict(relu=nn.ReLU(), sigmoid=nn.Sigmoid()))
         self.numbers, self.table, self.flags = [1.0, [2.0]], {"a": 1.0}, {"on"}
         self.ordered = collections.OrderedDict(a=1.0, b=2.0)
-        self.options, self.slotted, self.local = types.SimpleNamespace(scale=1.0), Slotted(), threading.local()
+        self.options, self.slotted, self.local = (
+            types.SimpleNamespace(scale=1.0, optional=1),
+            Slotted(),
+            threading.local(),
+        )
         self.slotted.value = self.local.value = cell = 1.0
         self.closure = lambda x: x * cell
+
+    @property
+    def optional(self):
+        return self.options.optional
 
     def forward(self, x, extra=1.0):
         y = self.steps(self.norm(self.linear(x)))
@@ -71,6 +79,7 @@ class Knobs(nn.Module):
             y = y * 2 + value
         y = scaled(self.closure(y)) * FACTOR * self.shared * self.options.scale * self.slotted.value * self.local.value
         y = y * self.numbers[0] * self.numbers[1][0] * self.table["a"] * extra + getattr(self, "late", 0.0)
+        y = y + 8 * hasattr(self, "optional")
         return y + ("on" in self.flags) + 2 * self.training + 4 * self.linear.weight.requires_grad
 
 
@@ -91,6 +100,7 @@ CHANGES = {
     "order": lambda m, patch: m.ordered.update(a=m.ordered.pop("a")),
     "set": lambda m, patch: m.flags.clear(),
     "namespace": lambda m, patch: setattr(m.options, "scale", 3.0),
+    "property": lambda m, patch: delattr(m.options, "optional"),
     "slot": lambda m, patch: setattr(m.slotted, "value", 3.0),
     "thread-local": lambda m, patch: setattr(m.local, "value", 3.0),
     "hook": lambda m, patch: m.linear.register_forward_hook(lambda _, __, y: y.flip(-1)),

@@ -270,10 +270,17 @@ class _Collector:
         elif guard.kind is GuardKind.EQUALITY:
             self._watch_deeply(value)
         elif guard.kind is GuardKind.ATTRIBUTE:
-            if not self._is_stored(value, guard.attribute, getattr(value, guard.attribute, _ABSENT)):
-                self._poll(lambda: [hasattr(value, guard.attribute)])
+            self._watch_presence(value, guard.attribute)
         elif guard.kind is GuardKind.CONTENTS and not _is_transparent(type(value)):
             raise Unwatchable(f"a guard or a side effect concerns the contents of a {type(value).__name__}")
+
+    def _watch_presence(self, owner: object, name: str) -> None:
+        """Watch whether an object has an attribute."""
+        descriptor = inspect.getattr_static(type(owner), name, None)
+        # Dynamo has traced a property whose getter it guards, so what that reads has guards of its own.
+        is_traced = isinstance(descriptor, property) and id(descriptor.fget) in self._watched
+        if not (is_traced or self._is_stored(owner, name, getattr(owner, name, _ABSENT))):
+            self._poll(lambda: [hasattr(owner, name)])
 
     def _watch_deeply(self, value: object) -> None:
         """Watch all that bears on whether a constant equals its earlier self."""
