@@ -160,6 +160,12 @@ def test_a_group_ends_where_something_outside_it_reads_from_it():
     assert traced_like_eager(model, randn(4, 8)).steps() == ["group[sin]", "linear[bias]", "group[mul]"]
 
 
+def test_a_group_with_two_results_runs_before_the_copies_that_restore_their_layouts():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.MaxPool2d(2, return_indices=True))
+    steps = traced_like_eager(model, randn(2, 3, 8, 8)).steps()
+    assert steps[2:] == ["group[max_pool2d_with_indices]", "group[clone]", "group[clone]"]
+
+
 def test_a_size_is_an_operand_of_its_group():
     traced = traced_like_eager(lambda x: x + torch.arange(x.shape[1]), randn(2, 5), free=[(0, 1)])
     graph = traced.graph()

@@ -78,6 +78,7 @@ class _GraphPrinter:
         self._short_symbols = {symbol: type(symbol)(f"s{number}") for number, symbol in enumerate(self._symbols)}
 
     def lines(self) -> list[str]:
+        """Return the lines of the sizes, the inputs, the calls and the outputs."""
         lines = []
         for symbol, read in self._symbols.items():
             name = self._graph.inputs[read.input].name

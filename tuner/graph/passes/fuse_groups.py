@@ -69,7 +69,7 @@ class _Cluster:
 def fuse_groups(graph: ModelGraph, knobs: GraphKnobs) -> None:
     """Replace the operators that a kernel can compute with groups, each as large as the knobs allow.
 
-    A group runs where its last node stood. So it can grow only until something outside it reads from it.
+    A group runs where its last operator stood. So it can grow only until something outside it reads from it.
     """
     cluster_of: dict[Node, _Cluster] = {}
     for node in graph.nodes:
@@ -200,7 +200,9 @@ def _collapse(nodes: Sequence[Node], groups: dict[str, Group]) -> None:
         group = _group_of(nodes, inputs, outputs)
     except InputError:  # An argument cannot be stored in a record, so torch runs these operators.
         return
-    last, members = nodes[-1], set(nodes)
+    # The items of a tuple do not count as last: a reader of one item may stand before the next item.
+    last = next(node for node in reversed(nodes) if node.target is not operator.getitem)
+    members = set(nodes)
     call = inserted(last, groups.setdefault(group.digest, group), *inputs, result=tuple(map(value, outputs)))
     for index, node in enumerate(outputs):
         item = inserted(last, operator.getitem, call, index, result=value(node))
