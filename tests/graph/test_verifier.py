@@ -99,3 +99,11 @@ def test_the_pass_that_made_the_fault_is_named(traced, monkeypatch, name):
     monkeypatch.setitem(pipeline.PASSES, name, lambda graph, knobs: drop_the_output(graph, None, None))
     with pytest.raises(tw.Error, match=f"the pass {name} broke"):
         traced.graph()
+
+
+def test_a_compiled_model_runs_a_broken_graph_in_torch_and_says_why(db, monkeypatch):
+    monkeypatch.setitem(pipeline.PASSES, "faulty", lambda graph, knobs: drop_the_output(graph, None, None))
+    torch.compiler.reset()
+    model, x = nn.Linear(8, 8), randn(4, 8)
+    with pytest.warns(UserWarning, match="the pass faulty broke the graph"):
+        torch.testing.assert_close(tw.compile(model, db)(x), model(x))

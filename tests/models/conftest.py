@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from tilewright.graph import verifier
 from tilewright.graph.lowering import catalog
 from tilewright.graph.lowering.choices import InTorch, KernelCall
 from tilewright.graph.lowering.operators import step_operator
@@ -19,6 +20,12 @@ def inference():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True)
+def sound_graphs(monkeypatch):
+    """Fail when a pass breaks a graph. A compiled model would run it in torch, and so still give the right result."""
+    monkeypatch.setattr(verifier, "BrokenGraph", pytest.fail.Exception)
 
 
 @pytest.fixture(scope="session")

@@ -14,14 +14,14 @@ from torch.fx import Node
 
 from tilewright.errors import Error
 from tilewright.graph.facts import facts, value
-from tilewright.graph.fake_tensors import RESHAPES, hint, operands_of
+from tilewright.graph.fake_tensors import RESHAPES, Unsupported, hint, operands_of
 from tilewright.graph.groups import Group
 from tilewright.graph.layers import Layer
 from tilewright.graph.model_graph import ModelGraph
 
 
-class BrokenGraph(Error):
-    """A pass has broken a graph. That is a bug in the pass, and not in the model."""
+class BrokenGraph(Error, Unsupported):
+    """A pass has broken a graph. That is no fault of the model's, so a compiled model runs the graph in torch."""
 
 
 class _Fault(Exception):

@@ -198,11 +198,14 @@ def reader(reads: Sequence[SizeRead]) -> Callable[[Sequence[Any]], tuple[int, ..
     """Return the function from a graph's inputs to the values of its reads."""
 
     def read(inputs: Sequence[Any]) -> tuple[int, ...]:
-        return tuple(
-            [
-                inputs[place].size(axis) if field == "shape" else inputs[place].stride(axis) if field else inputs[place]
-                for place, field, axis in reads
-            ]
-        )
+        sizes = []
+        for position, field, axis in reads:
+            if field == "shape":
+                sizes.append(inputs[position].size(axis))
+            elif field == "strides":
+                sizes.append(inputs[position].stride(axis))
+            else:
+                sizes.append(inputs[position])
+        return tuple(sizes)
 
     return read
