@@ -254,7 +254,7 @@ def test_an_altered_manifest_is_refused(artifacts, folder, part):
 @pytest.mark.parametrize("artifacts", [Bundles(), Packs()], ids=["bundle", "pack"])
 def test_a_users_own_manifest_json_is_kept(artifacts, tmp_path):
     (tmp_path / "manifest.json").write_text('{"name": "my web app"}')
-    with pytest.raises(tw.InputError, match=r"manifest\.json"):
+    with pytest.raises(tw.InputError, match=r"manifest\.json is not a \w+'s manifest"):
         artifacts.write(tmp_path, b"new")
     assert contents(tmp_path) == {"manifest.json": b'{"name": "my web app"}'}
 

@@ -77,7 +77,9 @@ def _decode(kind: ArtifactKind, folder: Path, stored: bytes) -> Manifest:
     path = folder / kind.manifest
     try:
         envelope = json.loads(stored)
-        is_ours = envelope["format"] == kind.format
+        # Under a name that other programs use too, JSON with no format is theirs.
+        is_tagged = kind.replaces_damaged or (isinstance(envelope, dict) and "format" in envelope)
+        is_ours = is_tagged and envelope["format"] == kind.format
         if is_ours and envelope["version"] <= kind.version:
             return _checked(envelope, stored)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
