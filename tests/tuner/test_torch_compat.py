@@ -285,6 +285,15 @@ def check_adding_to_a_trace():
     return seen == [None, False, 2] and module(torch.ones(3))[0].tolist() == [-2] * 3 and not compat.traced_graph()
 
 
+def check_lazy_size_nodes():
+    def function(x):
+        with compat.lazy_size_nodes():
+            _ = x.shape[0] * 3
+        return x + 1
+
+    return len(compat.make_fx(function, tracing_mode="symbolic")(torch.ones(4)).graph.nodes) == 3
+
+
 def check_lazy_graph_module():
     module = compat.lazy_graph_module(torch.nn.Module(), graph := torch.fx.symbolic_trace(lambda x: x + 1).graph)
     graph.find_nodes(op="call_function", target=operator.add)[0].target = operator.sub
@@ -512,6 +521,7 @@ CHECKS = {
     **dict.fromkeys(("lazy_graph_module", "LazyGraphModule", "lazy_graph_modules"), check_lazy_graph_module),
     **dict.fromkeys(("fake_layout", "FakeTensor"), check_fake_layout),
     "tracing_settings": check_tracing_settings,
+    "lazy_size_nodes": check_lazy_size_nodes,
     "torch_function_name": check_torch_function_name,
     "compile_apart": check_compile_apart,
     "is_recording": check_is_recording,

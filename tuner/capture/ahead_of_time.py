@@ -133,6 +133,7 @@ def _captured(call: Traceable, tensors: Sequence[torch.Tensor], free: Collection
     dense_weights = [tensor for tensor in weights.tensors if not is_sparse(tensor)]
     environment = torch_compat.ShapeEnv(duck_shape=False)
     mode = torch_compat.FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
+    mode.cache_enabled = False  # repeated calls never reach it, so its cache would cost more than it saves
     fakes = []
     for index, tensor in enumerate(tensors):
         kinds = [DimDynamic.DYNAMIC if (index, axis) in free else DimDynamic.STATIC for axis in range(tensor.ndim)]

@@ -44,11 +44,23 @@ class _Call(NamedTuple):
     kwargs: Mapping[str, object]
 
 
+class _Layout(NamedTuple):
+    """All that a trace can learn from a tensor.
+
+    Attributes:
+        form: Its dtype, device, `requires_grad`, shape and strides.
+        offset: Where it starts in its memory.
+    """
+
+    form: Hashable
+    offset: Hashable
+
+
 class _Operand(NamedTuple):
     """A tensor in a call, with its layout and its node. The node is None while no graph is being written."""
 
     tensor: torch.Tensor
-    layout: Hashable
+    layout: _Layout
     node: Node | None
 
 
@@ -90,7 +102,7 @@ class _StandIn:
         traced: The traced tensor that it has been exchanged for.
     """
 
-    layout: Hashable
+    layout: _Layout
     node: Node | None
     view_of: tuple[_Call, int] | None
     traced: torch.Tensor | None = None
@@ -125,9 +137,14 @@ class RepeatedCalls(torch.overrides.TorchFunctionMode):
             return self._trace(call)
         operands: list[_Operand] = []
         try:
-            key = function, torch_compat.tracing_settings(), self._key((args, *kwargs.items()), operands)
+            arguments = self._key((args, *kwargs.items()), operands)
         except _Unrepeatable:
             return self._trace(call)
+        # Each of our own operators is one node with new results, wherever its operands start. Each layer's keys and
+        # values start somewhere else in the cache.
+        is_ours = getattr(function, "namespace", None) == "tilewright"
+        offsets = None if is_ours else tuple(operand.layout.offset for operand in operands)
+        key = function, torch_compat.tracing_settings(), arguments, offsets
         recording = self._recordings.get(key)
         if recording is not None:
             return self._repeat(recording, call, operands)
@@ -138,7 +155,7 @@ class RepeatedCalls(torch.overrides.TorchFunctionMode):
         return pytree.tree_map_only(torch.Tensor, self._traced_tensor, tree)
 
     def _key(self, item: object, operands: list[_Operand]) -> Hashable:
-        """Describe all that a trace can learn from an argument, and append its new tensors to `operands`."""
+        """Describe an argument, but for its tensors' offsets, and append its new tensors to `operands`."""
         kind = type(item)
         if kind in _CONSTANTS:
             return kind, item  # 1 is not True
@@ -147,7 +164,7 @@ class RepeatedCalls(torch.overrides.TorchFunctionMode):
                 if operand.tensor is item:
                     return index
             operands.append(self._operand(item))
-            return operands[-1].layout
+            return operands[-1].layout.form
         if kind is float:
             return repr(item)  # 0.0 is not -0.0
         if isinstance(item, _SYMBOLIC):
@@ -171,7 +188,8 @@ class RepeatedCalls(torch.overrides.TorchFunctionMode):
         node = None if self._graph is None else torch_compat.node_of(fake)
         if (requires_grad and torch.is_grad_enabled()) or (node is None and self._graph is not None):
             raise _Unrepeatable
-        return _Operand(tensor, (dtype, device, requires_grad, *map(_expression, numbers)), node)
+        *shape_and_strides, offset = map(_expression, numbers)
+        return _Operand(tensor, _Layout((dtype, device, requires_grad, *shape_and_strides), offset), node)
 
     def _trace(self, call: _Call, key: Hashable = None, operands: Sequence[_Operand] = ()) -> Any:
         """Let torch trace the call. With a `key`, record it for its repeats if that is sound."""
@@ -184,7 +202,8 @@ class RepeatedCalls(torch.overrides.TorchFunctionMode):
             args, kwargs = self.traced((args, kwargs))
         fakes = [torch_compat.fake_behind(_exchanged(operand.tensor)) for operand in operands]
         last = self._last_node()
-        result = call.function(*args, **kwargs)
+        with torch_compat.lazy_size_nodes():  # most sizes that torch computes within a call are never used
+            result = call.function(*args, **kwargs)
         if key is not None:
             with contextlib.suppress(_Unrepeatable):
                 self._recordings[key] = self._recording(result, operands, fakes, last)

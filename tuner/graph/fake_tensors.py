@@ -58,7 +58,7 @@ def is_plain(item: object) -> TypeGuard[torch.Tensor]:
     """Tell whether the item is a tensor that a kernel could take."""
     return (
         isinstance(item, torch.Tensor)
-        and (item.is_cpu or gpu.holds(item))
+        and (item.device.type == "cpu" or gpu.holds(item))  # a fake tensor takes far longer over `is_cpu`
         and item.layout == torch.strided
         and not (item.is_neg() or item.is_complex() or item.is_nested)
         and not any(same(extent, 0) for extent in item.shape)

@@ -10,6 +10,8 @@ from pathlib import Path
 from tilewright import digests, temporary
 from tilewright.errors import Error
 
+_listing: list[str] = []  # the names in the cache when it was last listed
+
 
 def directory() -> Path:
     """Return the cache's folder, which need not exist yet."""
@@ -20,10 +22,20 @@ def directory() -> Path:
 
 def find(key: str) -> Path | None:
     """Return the library stored under `key`. Its name holds a hash of its bytes, so a damaged one is a miss."""
-    for path in sorted(directory().glob(f"{key}-*.so")):
-        if digests.matches_name(path):
-            return path
-    return None
+    folder, prefix = directory(), f"{key}-"
+
+    def among(names: list[str]) -> Path | None:
+        paths = (folder / name for name in names if name.startswith(prefix) and name.endswith(".so"))
+        return next(filter(digests.matches_name, paths), None)
+
+    # A model looks up many kernels, and listing a large cache takes milliseconds, so the last listing is tried first.
+    if path := among(_listing):
+        return path
+    try:
+        _listing[:] = sorted(os.listdir(folder))
+    except OSError:
+        return None
+    return among(_listing)
 
 
 def store(key: str, library: Path) -> Path:

@@ -49,6 +49,7 @@ _INTERFACES = {
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
     "fast_detach": "torch._subclasses.fake_impls:fast_detach",
+    "lazy_size_nodes": "torch.fx.experimental.proxy_tensor:maybe_enable_thunkify",
     "ProxyTensor": "torch.fx.experimental.proxy_tensor:_ProxyTensor",
     "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
     "lazy_graph_modules": "torch.fx._lazy_graph_module:_use_lazy_graph_module",
@@ -376,16 +377,7 @@ def trace_functionally(
         return [*results, *(tensors[position] for position in updated)]
 
     functional = dispatch_functionalize(with_updates, FunctionalTensorMode())
-    with (
-        _get("compile_session")(),
-        _get("enable_python_dispatcher")(),
-        _get("lazy_graph_modules")(True),
-        contextlib.ExitStack() as stack,
-    ):
-        # Repeated calls never reach the fake mode, so its cache of results would cost more than it saves.
-        if mode := _get("detect_fake_mode")(inputs):
-            stack.callback(setattr, mode, "cache_enabled", mode.cache_enabled)
-            mode.cache_enabled = False
+    with _get("compile_session")(), _get("enable_python_dispatcher")(), _get("lazy_graph_modules")(True):
         return trace_symbolically(lambda *tensors: functional(*tensors), {})(*inputs), updated
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -46,8 +46,12 @@ class StepOperator:
         return _traced_point(self.sizes)
 
 
-def step_operator(node: Node) -> StepOperator | InTorch:
-    """Return the most general operator that can serve the step, or the reason why there is none."""
+def step_operator(node: Node, checked: Container[Hashable] = ()) -> StepOperator | InTorch:
+    """Return the most general operator that can serve the step, or the reason why there is none.
+
+    Args:
+        checked: The keys of operators that are known to have kernels. Their groups are not traced again.
+    """
     target = node.target
     if isinstance(target, Layer):
         sizes = target.sizes(tensor_of(node.all_input_nodes[0]))
@@ -68,6 +72,8 @@ def step_operator(node: Node) -> StepOperator | InTorch:
         group_sizes = signatures.sizes_at(signature, node)
         if group_sizes is None:
             continue
+        if (target, signature) in checked:
+            return _group_step(target, signature, group_sizes)
         try:
             _check(signatures.group_operator(target, signature, (_traced_point(group_sizes),)), target_of(node))
         except InputError as error:

@@ -35,6 +35,7 @@ class Forward:
         self._model, self._first, self._free = model, model.first, model.free
         self._captured = CapturedEntryPoint(FORWARD, self._data(self._free), self.example.names)
         self._captured.add(self._first, [])
+        self._on_example = _ResizedExample(self, {}, is_needed=True)  # it is made again on each target variant
         self.entry_points = {FORWARD: self._captured}
         self.state: Mapping[str, StateDeclaration] = {}
 
@@ -42,7 +43,8 @@ class Forward:
         tried: set[tuple[Shapes, bool]] = set()
         model = self._model
         for extents, is_needed in probes(model.base, model.groups, self._captured.graphs, self.example.image_axes):
-            trial = _ResizedExample(self, extents, is_needed)
+            is_example = is_needed and self.example.shapes(extents) == self._on_example.shapes
+            trial = self._on_example if is_example else _ResizedExample(self, extents, is_needed)
             if (trial.shapes, is_needed) not in tried:
                 tried.add((trial.shapes, is_needed))
                 yield trial
@@ -58,7 +60,7 @@ class Forward:
         self._captured.data = self._data(free)
 
     def final_trials(self) -> Iterator[Trial]:
-        yield _ResizedExample(self, {}, is_needed=True)
+        yield self._on_example
 
     def capture_like_first(self, extents: Extents) -> Captured:
         """Capture the model at other extents, where it must update the same inputs."""

@@ -17,7 +17,7 @@ from tilewright.graph.fake_tensors import Extent, expression, hint
 from tilewright.graph.layers import layer_of
 from tilewright.graph.lowering.catalog import Catalog, Settings, TunedOption, preference, with_one_layout
 from tilewright.graph.lowering.choices import InTorch, KernelCall
-from tilewright.graph.lowering.operators import step_operator
+from tilewright.graph.lowering.operators import StepOperator, step_operator
 from tilewright.records.filters import EVERYTHING
 from tilewright.records.record import hardware_key
 from tilewright.records.store.store import Store
@@ -85,19 +85,25 @@ class Kernels:
             return InTorch(str(error))
 
     def _default(self, node: Node) -> SavedKernel | InTorch:
-        step = step_operator(node)
+        # All graphs share a default where they can, or each might pack the weights in its own way.
+        step = step_operator(node, checked=self._defaults)
+        if isinstance(step, StepOperator) and self._shared_default(step) is None:
+            step = step_operator(node)  # at these sizes, the group may need a less general operator
         if isinstance(step, InTorch):
             return step
-        # All graphs share a default where they can, or each might pack the weights in its own way.
-        defaults = self._defaults.setdefault(step.key, [])
-        built = next((built for built in defaults if _runs_at(built.kernel.op, step.sizes)), None)
+        built = self._shared_default(step)
         if built is None:
             has_rows = self._generates and layer_of(node) and len(step.sizes) == 1
             op = step.at(_GENERATION_ROWS if has_rows else [step.traced_point])
             choices = {size: selection.default(op, size, self.hardware, self.threads, self._db) for size in op.sizes}
             built = _built(op, selection.Selection(choices, self.key, self.threads))
-            defaults.append(built)
+            self._defaults.setdefault(step.key, []).append(built)
         return _joined([(built, step.sizes)], default=True)
+
+    def _shared_default(self, step: StepOperator) -> _Built | None:
+        """Return an earlier step's default kernel that can serve this one too."""
+        defaults = self._defaults.get(step.key, ())
+        return next((built for built in defaults if _runs_at(built.kernel.op, step.sizes)), None)
 
     def _build_tuned(self, op: Operator) -> _Built | None:
         try:

@@ -61,7 +61,9 @@ def save_model(
 
         texts = from_library(model)
         model, kwargs, files, task = texts.module, texts.example_inputs(), texts.preprocessor.files, texts.task
-    save(CapturedModel(model, args, kwargs, dynamic, cache_dtype), folder, db, threads, files=files, task=task)
+    with rare_collections():
+        captured = CapturedModel(model, args, kwargs, dynamic, cache_dtype)
+    save(captured, folder, db, threads, files=files, task=task)
     return folder
 
 

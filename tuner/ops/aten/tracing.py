@@ -56,6 +56,7 @@ def trace(
             )
     environment, symbols, extents, names = ShapeEnv(duck_shape=False), Symbols(), {}, {}
     mode, fakes, inputs = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), [], []
+    mode.cache_enabled = False  # few calls repeat, so the cache would cost more than it saves
     for place, tensor in enumerate(tensors):
         shape: list[Any] = [(extent, extent) for extent in tensor.shape]
         for axis, size in sorted(_checked(dynamic.get(place, {}), tensor, place).items()):
