@@ -1,4 +1,4 @@
-"""The tests that need a GPU, for gpu_visit.py. They use only kernels from its pack, so they need no TVM.
+"""These tests need a GPU, and gpu_visit.py runs them. They use only kernels from its pack, so they need no TVM.
 
 Measuring that pack is itself the test of the kernels' numbers: each candidate is checked against its reference.
 """
@@ -33,9 +33,9 @@ SAMPLED = [
     linear(130, 72, 16384, dtype="float16", transpose_output=True, weight_layout="kn"),
     linear(tw.Dynamic(33), 100, 75, dtype="bfloat16", epilogue="silu"),
     *(
-        batch_matmul(3, tw.Dynamic(72), 136, 200, dtype=dtype, transpose_a=turned, transpose_b=turned)
+        batch_matmul(3, tw.Dynamic(72), 136, 200, dtype=dtype, transpose_a=transposed, transpose_b=transposed)
         for dtype in ("float32", "float16", "int8")
-        for turned in (False, True)
+        for transposed in (False, True)
     ),
     linear(tw.Dynamic(150), 203, 328, dtype="bfloat16", bias=True, epilogue="gelu+residual"),
     batch_matmul(tw.Dynamic(3), 72, tw.Dynamic(77), 208, dtype="int8", transpose_b=True),
@@ -53,6 +53,7 @@ SAMPLED = [
 
 
 def network():
+    """Return a small seeded model with a float layer, a norm and a 4-bit layer."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 96), nn.GELU(), nn.LayerNorm(96), nn.Linear(96, 32)).eval()
     model[3] = tw.QuantizedLinear(tw.QuantizedWeight.from_float(model[3].weight.detach(), "uint4", 32), fallback=True)
@@ -60,11 +61,12 @@ def network():
 
 
 def operators():
+    """Return every operator whose kernels the tests need in the pack."""
     return [LAYER, *tune.operators_of(network(), randn(8, 64)), *SAMPLED]
 
 
 def bound_layer(folder):
-    """It, an input, and what it should give for any."""
+    """Return `LAYER` bound to random weights, an input for it, and a function that gives the expected result."""
     weight, bias, x = (t.half().to(gpu.device()) for t in (randn(40, 2048) / 45, randn(40), randn(8, 2048)))
     layer = tw.load(LAYER, folder / "tuning.db", target="cuda").bind(weight, bias)
     return layer, x, lambda x: F.linear(x.float(), weight.float(), bias.float()).half()
@@ -79,8 +81,8 @@ def every_candidate_gave_the_right_numbers(folder):
 def views_and_out_work(folder):
     layer, x, expected = bound_layer(folder)
     shifted, out = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x), x.new_empty(8, 43)[:, 3:]
-    for given in (x, x, shifted, x[:, None], x[:0], x.T.contiguous().T):
-        assert_close(layer(given), expected(given), atol=2e-3, rtol=2e-3)
+    for view in (x, x, shifted, x[:, None], x[:0], x.T.contiguous().T):
+        assert_close(layer(view), expected(view), atol=2e-3, rtol=2e-3)
     assert_close(layer(x, out=out), expected(x), atol=2e-3, rtol=2e-3)
 
 
@@ -125,9 +127,12 @@ def a_new_thread_and_a_cuda_graph_run_a_large_layer(folder):
 
 @contextlib.contextmanager
 def compiled(folder):
-    """From a copy of the records in which torch always lost, or it would keep the steps at which it is faster."""
-    with tempfile.TemporaryDirectory() as own:
-        with Store(folder / "tuning.db") as measured, Store(db := Path(own, "tuning.db"), write=True) as copy:
+    """Yield the compiled network, from a copy of the records in which torch is always the slower.
+
+    With the real records, `tw.compile` would leave to torch the steps at which torch is faster.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        with Store(folder / "tuning.db") as measured, Store(db := Path(scratch, "tuning.db"), write=True) as copy:
             copy.add(dataclasses.replace(record, baseline_seconds=1.0) for record in measured.records() if record.gain)
         yield tw.compile(network().to(gpu.device()), db=db)
 
@@ -149,9 +154,9 @@ def a_fault_costs_one_candidate(folder):
     contents = {good.file: source, (name := storage.file_name(faulty, ".cu")): faulty}
     other = {**good.knobs, "stages": 3 if good.knobs["stages"] == 4 else 4}
     entry = dataclasses.replace(entry, candidates=[storage.Candidate(other, name), good])
-    with tempfile.TemporaryDirectory() as own:
-        storage.write(Path(own), dataclasses.replace(pack, entries=[entry]), contents)
-        (result,) = tw.measure_pack(own, progress=False)
+    with tempfile.TemporaryDirectory() as scratch:
+        storage.write(Path(scratch), dataclasses.replace(pack, entries=[entry]), contents)
+        (result,) = tw.measure_pack(scratch, progress=False)
     assert [record.status for record in result.records] == ["crash", "ok", "ok"], result.records
 
 

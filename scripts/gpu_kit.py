@@ -1,4 +1,4 @@
-"""The folder that gpu_visit.py takes to a GPU's host: a pack, wheels, these scripts, and `run`, which starts them."""
+"""This module writes the kit that gpu_visit.py takes to a GPU's host: a pack, wheels, scripts, and `run`."""
 
 import json
 import shutil
@@ -17,12 +17,15 @@ from tilewright.search.options import Options
 
 SCRIPTS = Path(__file__).resolve().parent
 MOST_BYTES = 56 << 20  # with the clone, that is under 64 MiB
-# The host has torch and NumPy, and so filelock.
+# The host has torch and NumPy, and through torch filelock. These dependencies have to be brought along.
 NEEDED = ("apache-tvm-ffi", "platformdirs", "rich")
 
 
 def write(folder, tasks, target, db, python):
-    """`tasks` come with their trials. `run` is written last, so a folder that has it is whole."""
+    """Write the kit. `tasks` pairs each tuning task with its number of trials.
+
+    `run` is written last, so a folder that has it is complete.
+    """
     (folder / "run").unlink(missing_ok=True)
     write_pack(folder, tasks, target, db)
     write_wheels(folder / "wheels", python)
@@ -37,7 +40,7 @@ def write(folder, tasks, target, db, python):
 
 
 def write_pack(folder, tasks, target, db):
-    """It is saved after each task. A pack that was begun from the same tasks, code and records is continued."""
+    """Write the pack, saving it after each task. A pack begun from the same tasks, code and records is continued."""
     note, origin = folder / "origin.txt", origin_of(tasks, target, db)
     with writing.pack_builder(
         db, Options(None, None, None, 0, "normal", "auto", None, False, target=target)
@@ -54,12 +57,16 @@ def write_pack(folder, tasks, target, db):
 
 
 def one_of_each_engine(space):
-    """For an operator that is only checked. The ranking would seldom give a small one the engines of large ones."""
+    """Return one candidate for each matrix engine, for an operator that is only checked and not timed.
+
+    The ranking would seldom give a small operator the engines that large ones use.
+    """
     engines = [engine for knob in space.knobs if knob.name == "engine" for engine in knob.choices({})]
     return [space.nearest({**space.analytic_best, "engine": engine}) for engine in engines]
 
 
 def origin_of(tasks, target, db):
+    """Return a digest of all that decides a pack's candidates: the code generator, the tasks and the records."""
     parts = [binaries.generator(), target, json.dumps([(task.op.key, task.size, task.name, n) for task, n in tasks])]
     if db.exists():
         with Database(db) as database:
@@ -68,7 +75,7 @@ def origin_of(tasks, target, db):
 
 
 def write_wheels(folder, python):
-    """For an x86-64 host with that version of Python, whatever this machine is."""
+    """Download and build the wheels for an x86-64 host with that version of Python, whatever this machine is."""
     listed = tomllib.loads((SCRIPTS.parent / "pyproject.toml").read_text())["project"]["dependencies"]
     host = [f"--python-version={python}", "--platform=manylinux_2_28_x86_64", "--platform=manylinux2014_x86_64"]
     with tempfile.TemporaryDirectory() as fresh:

@@ -1,4 +1,4 @@
-"""Checks and times the CUDA back end in visits of ten minutes to a GPU.
+"""Check and time the CUDA back end in visits of ten minutes to a GPU.
 
     python scripts/gpu_visit.py prepare DIR [--target cuda:sm_80] [--db FILE]    # in the clone; it needs no GPU
     bash DIR/run [OUTPUT]                                                        # on the GPU; it needs no network
@@ -45,7 +45,8 @@ def function(call, *shapes):
     return lambda: from_function(call, [torch.empty(shape, dtype=torch.float16) for shape in shapes])
 
 
-# Each with the speed-up that it should reach, if any: over Inductor for a function, and else over cuBLAS.
+# Each row has the operator's constructor and the speed-up that it should reach, if any. That is over Inductor for a
+# function, and over cuBLAS for any other operator.
 TIMED = {
     "float16 4096³": (lambda: linear(4096, 4096, 4096, dtype="float16"), 0.8),
     **{f"float16 m={m}": (lambda m=m: linear(m, 4096, 4096, dtype="float16"), 1.0) for m in (1, 16, 64)},
@@ -68,7 +69,8 @@ TIMED = {
 
 
 def prepare(folder, target, db, python="3.12"):
-    import gpu_kit  # it needs XGBoost, and does not travel
+    """Write the kit for a visit, with the operators that are tested and those that are timed."""
+    import gpu_kit  # imported late: it needs XGBoost, and is not part of the kit
 
     from tilewright.search.session import TuningTask
 
@@ -79,7 +81,7 @@ def prepare(folder, target, db, python="3.12"):
 
 
 def attempt(name, step):
-    """A failure must not waste the rest of the visit."""
+    """Run a step and tell whether it passed. A failure is only printed, so that the visit goes on."""
     start = time.monotonic()
     try:
         step()
@@ -91,6 +93,7 @@ def attempt(name, step):
 
 
 def row_of(figures):
+    """Return the printed table's row for one operator's figures."""
     floor = TIMED[figures["name"]][1]
     reached = figures["over_inductor" if figures["operator"]["family"] == "function" else "over_torch"]
     return {
@@ -105,7 +108,10 @@ def row_of(figures):
 
 
 class Figures:
-    """A row for each timed operator and card. One from an earlier visit stands while the same kernel is the best."""
+    """This class keeps the timings, as a row for each operator and card.
+
+    A row from an earlier visit is kept as long as the same kernel is the best.
+    """
 
     def __init__(self, folder, output):
         self.db, self.path, self.card = folder / measuring.DATABASE, output / FIGURES, gpu.detect().model
@@ -114,6 +120,7 @@ class Figures:
         self.save()
 
     def measure(self, name, op, peers):
+        """Time an operator beside the peers, unless its row is up to date."""
         knobs, row = list(tw.load(op, self.db, target="cuda").knobs.values()), self.rows.get((name, self.card))
         if not (row and row["knobs"] == knobs and set(peers) <= set(row["peers"])):
             (row,) = comparison.bench([(name, op)], self.db, None, peers, "cold", 30, "cuda")
@@ -131,7 +138,10 @@ class Figures:
 
 
 def steps(folder, output, figures):
-    """Each with its name. Inductor compiles for long, so every row is first taken without it."""
+    """Yield the name and the function of each step.
+
+    Inductor compiles slowly, so all rows are first timed without it.
+    """
 
     def measure():
         if (folder / measuring.RECORDS).exists():
@@ -150,7 +160,7 @@ def steps(folder, output, figures):
 
 
 def visit(folder, output=None):
-    """Whether all that it checks is in order. It stops wherever it is when the time is up."""
+    """Take all the steps, and tell whether they passed. When the time is up, stop at once."""
     print(gpu.detect(), f"torch {torch.__version__}", flush=True)
     (output := output or folder).mkdir(parents=True, exist_ok=True)
     figures = Figures(folder, output)

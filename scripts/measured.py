@@ -1,4 +1,4 @@
-"""The surveyed records in scripts/measured*.jsonl.xz, as the priors' training and the replays read them.
+"""Read and extend the surveyed records in scripts/measured*.jsonl.xz, which train the priors and feed the replays.
 
 python scripts/measured.py DB    # add a survey's database to its file; it replaces the same workloads
 """
@@ -25,7 +25,7 @@ PATH, GPU_PATH = (Path(__file__).with_name(f"measured{kind}.jsonl.xz") for kind 
 
 @dataclasses.dataclass(eq=False)
 class Survey:
-    """The records of one operator. Those with a name are the large samples."""
+    """A survey holds the records of one operator. Only the large surveys, which are replayed, have a name."""
 
     recorded: list
 
@@ -47,16 +47,17 @@ class Survey:
 
 
 def read(path=PATH):
-    found = {}
+    """Return the surveys in a file. The records of one run make one survey."""
+    records_by_run = {}
     with lzma.open(path, "rt") as lines:
         for line in lines:
             fields = {name: value for name, value in json.loads(line).items() if name not in ("format", "id")}
-            found.setdefault(fields["run"], []).append(validation.from_json(fields))
-    return list(map(Survey, found.values()))
+            records_by_run.setdefault(fields["run"], []).append(validation.from_json(fields))
+    return list(map(Survey, records_by_run.values()))
 
 
 def train(surveys):
-    """The prior as JSON. A large sample counts as a few operators, not as many."""
+    """Train a prior, and return it as JSON. A large survey is weighted like a few operators, not like many."""
     training_sets = [training_set for survey in surveys for training_set in survey.training_sets]
     weighted = [
         dataclasses.replace(training_set, weight=min((48 / len(training_set.times)) ** 0.5, 2))
@@ -66,6 +67,7 @@ def train(surveys):
 
 
 def prior_without(surveys, left_out):
+    """Return a prior that is trained on all the surveys but those in `left_out`."""
     return Prior(train([survey for survey in surveys if survey not in left_out]))
 
 
@@ -74,7 +76,10 @@ def _workload(line):
 
 
 def write(db):
-    """An export without the ids, which are hashes and would not compress."""
+    """Add a database's trials to the file, in place of older records of the same workloads.
+
+    The ids are left out, since they are hashes and would not compress.
+    """
     export_records(db, text := io.StringIO())
     new = [{name: x for name, x in json.loads(line).items() if name != "id"} for line in text.getvalue().splitlines()]
     new = [line for line in new if line["stage"] == "trial"]

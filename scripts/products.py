@@ -1,4 +1,4 @@
-"""Products as users write them, in TE and in torch, each with the built-in operator that computes the same."""
+"""This module writes products as users would, in TE and in torch, and pairs each with the equal built-in operator."""
 
 import dataclasses
 import itertools
@@ -15,19 +15,19 @@ GROUP = 64
 
 @dataclasses.dataclass
 class Pair:
-    """Two operators, and the inputs on which they agree."""
+    """A pair holds a product that a user wrote and the built-in operator, each with inputs on which they agree."""
 
-    own: object
+    written: object
     inputs: list
     built_in: object
     built_in_inputs: list
 
 
 def bound(kernel, inputs):
-    """The call, with its constants packed."""
-    given = list(zip(kernel.op.inputs, inputs, strict=True))
-    layer = kernel.bind(*(x for spec, x in given if spec.constant))
-    variables = [x for spec, x in given if not spec.constant]
+    """Pack the kernel's constant inputs, and return a function that calls it on the other inputs."""
+    operands = list(zip(kernel.op.inputs, inputs, strict=True))
+    layer = kernel.bind(*(x for spec, x in operands if spec.constant))
+    variables = [x for spec, x in operands if not spec.constant]
     return lambda: layer(*variables)
 
 
@@ -37,66 +37,79 @@ def random(dtype, *shape):
     return torch.randn(shape).to(getattr(torch, dtype))
 
 
-def wide(x):
-    """A tensor or an element, in the dtype that its products are summed in."""
+def widened(x):
+    """Convert a tensor or a TE element to the dtype that its products are summed in."""
     if isinstance(x, torch.Tensor):
         return x.int() if x.dtype == torch.int8 else x
     return x.astype("int32" if "int" in str(x.dtype if isinstance(x, te.TensorSlice) else x.ty.dtype) else "float32")
 
 
 def from_te(inputs, shape, extents, term, constants=()):
-    """The sum of `term(*placeholders, *indices, *axes)` over axes of these extents."""
-    places = [te.placeholder(tuple(x.shape), str(x.dtype).removeprefix("torch.")) for x in inputs]
+    """Return the operator that sums `term(*placeholders, *indices, *axes)` over axes of these extents."""
+    placeholders = [te.placeholder(tuple(x.shape), str(x.dtype).removeprefix("torch.")) for x in inputs]
     axes = [te.reduce_axis((0, extent), f"r{number}") for number, extent in enumerate(extents)]
-    sums = te.compute(shape, lambda *i: te.sum(term(*places, *i, *axes), axes), "sums")
+    sums = te.compute(shape, lambda *i: te.sum(term(*placeholders, *i, *axes), axes), "sums")
     if inputs[0].dtype == torch.bfloat16:
-        return tw.ops.from_te([*places, te.compute(shape, lambda *i: sums[i].astype("bfloat16"))], constants=constants)
-    return tw.ops.from_te([*places, sums], constants=constants)
+        return tw.ops.from_te(
+            [*placeholders, te.compute(shape, lambda *i: sums[i].astype("bfloat16"))], constants=constants
+        )
+    return tw.ops.from_te([*placeholders, sums], constants=constants)
 
 
 def linear(language, dtype, m, n, k, transposed=False):
+    """Return the pair for a linear layer. If `transposed`, the user's weight has the shape (k, n)."""
     x, weight = random(dtype, m, k), random(dtype, n, k)
     inputs = [x, weight.T.contiguous() if transposed else weight]
 
     def term(x, w, i, j, r):
-        return wide(x[i, r]) * wide(w[r, j] if transposed else w[j, r])
+        return widened(x[i, r]) * widened(w[r, j] if transposed else w[j, r])
 
     if language == "te":
-        own = from_te(inputs, (m, n), [k], term, [1])
+        written = from_te(inputs, (m, n), [k], term, [1])
     else:
-        own = tw.ops.from_function(lambda x, w: wide(x) @ wide(w if transposed else w.T), inputs, constants=[1])
+        written = tw.ops.from_function(
+            lambda x, w: widened(x) @ widened(w if transposed else w.T), inputs, constants=[1]
+        )
     if dtype != "int8":
-        return Pair(own, inputs, tw.ops.linear(m, n, k, dtype=dtype), [x, weight])
+        return Pair(written, inputs, tw.ops.linear(m, n, k, dtype=dtype), [x, weight])
     codes = tw.QuantizedWeight.from_float(weight.float(), "int8", scales="none")
-    return Pair(own, inputs, tw.ops.quantized_linear(m, n, k, codes.format, dtype="int8"), [x, codes])
+    return Pair(written, inputs, tw.ops.quantized_linear(m, n, k, codes.format, dtype="int8"), [x, codes])
 
 
 def batched(language, dtype, batch, m, n, k):
     inputs = [random(dtype, batch, m, k), random(dtype, batch, n, k)]
     if language == "te":
-        own = from_te(inputs, (batch, m, n), [k], lambda a, b, h, i, j, r: wide(a[h, i, r]) * wide(b[h, j, r]))
+        written = from_te(
+            inputs, (batch, m, n), [k], lambda a, b, h, i, j, r: widened(a[h, i, r]) * widened(b[h, j, r])
+        )
     else:
-        own = tw.ops.from_function(lambda a, b: torch.einsum("hik,hjk->hij", wide(a), wide(b)), inputs)
-    return Pair(own, inputs, tw.ops.batch_matmul(batch, m, n, k, dtype=dtype, transpose_b=True), inputs)
+        written = tw.ops.from_function(lambda a, b: torch.einsum("hik,hjk->hij", widened(a), widened(b)), inputs)
+    return Pair(written, inputs, tw.ops.batch_matmul(batch, m, n, k, dtype=dtype, transpose_b=True), inputs)
 
 
 def convolution(language, dtype, channels, side, filters):
+    """Return the pair for a 3×3 convolution with a padding of 1."""
     inputs = [random(dtype, 1, channels, side, side), random(dtype, filters, channels, 3, 3)]
 
     def term(x, w, n, f, row, column, c, down, across):
         row, column = row + down - 1, column + across - 1
         inside = tirx.all(row >= 0, row < side, column >= 0, column < side)
-        return wide(tirx.if_then_else(inside, x[n, c, row, column], tirx.const(0, dtype))) * wide(w[f, c, down, across])
+        return widened(tirx.if_then_else(inside, x[n, c, row, column], tirx.const(0, dtype))) * widened(
+            w[f, c, down, across]
+        )
 
     if language == "te":
-        own = from_te(inputs, (1, filters, side, side), [channels, 3, 3], term, [1])
+        written = from_te(inputs, (1, filters, side, side), [channels, 3, 3], term, [1])
     else:
-        own = tw.ops.from_function(lambda x, w: F.conv2d(wide(x), wide(w), padding=1), inputs, constants=[1])
-    return Pair(own, inputs, tw.ops.conv2d(1, channels, side, side, filters, 3, padding=1, dtype=dtype), inputs)
+        written = tw.ops.from_function(lambda x, w: F.conv2d(widened(x), widened(w), padding=1), inputs, constants=[1])
+    return Pair(written, inputs, tw.ops.conv2d(1, channels, side, side, filters, 3, padding=1, dtype=dtype), inputs)
 
 
 def four_bit(language, dtype, m, n, k):
-    """Two codes to a byte, the low one first, with a scale and a zero for each group."""
+    """Return the pair for a 4-bit layer.
+
+    Its weight has two codes to a byte, the low one first, and a scale and a zero for each group.
+    """
     weight, x = tw.QuantizedWeight.from_float(torch.randn(n, k), "uint4", GROUP), random(dtype, m, k)
     inputs = [x, *(weight.tensors[name] for name in ("codes", "scales", "zeros"))]
 
@@ -111,15 +124,17 @@ def four_bit(language, dtype, m, n, k):
         return F.linear(x, decoded.to(x.dtype))
 
     if language == "te":
-        own = from_te(inputs, (m, n), [k], term, [1, 2, 3])
+        written = from_te(inputs, (m, n), [k], term, [1, 2, 3])
     else:
-        own = tw.ops.from_function(function, inputs, constants=[1, 2, 3])
-    return Pair(own, inputs, tw.ops.quantized_linear(m, n, k, weight.format, dtype=dtype), [x, weight])
+        written = tw.ops.from_function(function, inputs, constants=[1, 2, 3])
+    return Pair(written, inputs, tw.ops.quantized_linear(m, n, k, weight.format, dtype=dtype), [x, weight])
 
 
 def cases(product, batch, image):
-    """By name, what makes a `Pair`. The arguments are the shapes: (m, n, k), (batch, m, n, k), and (channels, side,
-    filters)."""
+    """Return a function that makes a `Pair` for each case, by the case's name.
+
+    The arguments are shapes: (m, n, k), (batch, m, n, k), and (channels, side, filters).
+    """
     kinds = {
         "plain": (linear, *product),
         "transposed": (linear, *product, True),
@@ -129,6 +144,6 @@ def cases(product, batch, image):
         "4-bit, one row": (four_bit, 1, *product[1:]),
     }
     return {
-        f"{kind}, {language}, {dtype}": lambda make=make, own=(language, dtype, *shape): make(*own)
+        f"{kind}, {language}, {dtype}": lambda make=make, arguments=(language, dtype, *shape): make(*arguments)
         for (kind, (make, *shape)), language, dtype in itertools.product(kinds.items(), ("te", "torch"), DTYPES)
     }

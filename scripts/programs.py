@@ -1,4 +1,4 @@
-"""The fused programs that the benchmarks time, each with its example inputs."""
+"""This module lists the fused programs that the benchmarks time, each with its example inputs."""
 
 import torch
 import torch.nn.functional as F
@@ -56,7 +56,7 @@ MORE = {
     "max_pool": (lambda x: F.max_pool2d(x, 3, 2, 1), [randn(1, 64, 112, 112)]),
     "mean_pool": (mean_pool, [randn(16, 128, 384), torch.rand(16, 128).round()]),
     "embedding_norm": (
-        lambda table, ids, places: F.layer_norm(F.embedding(ids, table) + places, (384,)),
+        lambda table, ids, positions: F.layer_norm(F.embedding(ids, table) + positions, (384,)),
         [randn(30522, 384), torch.randint(30522, (4, 128)), randn(128, 384)],
     ),
     "column_variance": (lambda x: x.var(0), [randn(4096, 256)]),

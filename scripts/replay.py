@@ -1,4 +1,4 @@
-"""Replays search strategies on the surveyed records. It takes no measurement.
+"""Replay search strategies on the surveyed records. It takes no measurement.
 
     python scripts/replay.py [--plot FILE]
 
@@ -28,7 +28,11 @@ SHOWN = (1, 2, 4, 8, 16, 32, 64)
 
 
 class Replay:
-    """A strategy gives the order in which it would try the survey's candidates, as their times over the best."""
+    """A replay runs search strategies on one survey's recorded times.
+
+    Each strategy returns the slowdowns of the candidates, in the order in which it would try them. A slowdown is a
+    candidate's time divided by the best time.
+    """
 
     def __init__(self, survey, prior):
         self.survey, self.prior = survey, prior
@@ -41,6 +45,7 @@ class Replay:
         return CandidatePool(self.survey.space, self.survey.cold, models, among=self.candidates)
 
     def analytic(self):
+        """Order the candidates by the analytic estimate alone."""
         return self.slowdowns[np.argsort(self.pool([]).table.totals, kind="stable")]
 
     @functools.cached_property
@@ -48,10 +53,11 @@ class Replay:
         return self.pool([self.prior])
 
     def ranked(self):
+        """Order the candidates by the prior, which learns nothing from the trials."""
         return self.slowdowns[np.argsort(self._rated.table.totals, kind="stable")]
 
     def searched(self, seed, trials=SHOWN[-1]):
-        """The search sees each time with as much noise again as a trial has, and goes on until it is near the best."""
+        """Run the real search until it has taken `trials` and is near the best. It sees each time with 1% of noise."""
         strategy, noise, order = Strategy(self._rated, seed), random.Random(seed), []
         while len(order) < trials or min(order) > NEAR:
             batch = [proposal.knobs for proposal in strategy.propose(BATCH)]
@@ -64,7 +70,7 @@ class Replay:
         return np.array(order)
 
     def random_trials(self):
-        """The mean number that it takes to draw one near the best."""
+        """Return the mean number of random draws that it takes to find a candidate near the best."""
         return (len(self.slowdowns) + 1) / (np.sum(self.slowdowns <= NEAR) + 1)
 
     def random_curve(self):
@@ -73,34 +79,37 @@ class Replay:
 
 
 def curve(order):
-    """The best time over the best so far, after each trial."""
+    """Return the best time divided by the best time so far, after each trial."""
     scores = 1 / np.minimum.accumulate(order)[: SHOWN[-1]]
     return np.pad(scores, (0, SHOWN[-1] - len(scores)), "edge")
 
 
 def trials_needed(order):
+    """Return the number of the first trial that is near the best."""
     return int(np.argmax(order <= NEAR)) + 1
 
 
 def held_out(surveys):
-    """A replay of each survey, with a prior that has not seen it."""
+    """Return a replay of each survey, with a prior that was not trained on it."""
     folds = [surveys[first::FOLDS] for first in range(FOLDS)]
     priors = [measured.prior_without(surveys, fold) for fold in folds]
     return [Replay(survey, priors[number % FOLDS]) for number, survey in enumerate(surveys)]
 
 
 def top(replays, order):
+    """Format the mean top-1 and top-5 scores of the strategy `order`."""
     scores = np.array([curve(order(replay))[[0, 4]] for replay in replays])
     return "{:.3f} {:.3f}".format(*scores.mean(axis=0))
 
 
 def report(replays):
+    """Print the tables that compare the strategies, and return each strategy's mean curve."""
     rows, curves, needed = [], {"search": [], "prior alone": [], "analytic order": [], "random": []}, []
     for replay in replays:
         searches = [replay.searched(seed) for seed in range(SEEDS)]
-        own = np.mean(list(map(curve, searches)), axis=0), curve(replay.ranked()), curve(replay.analytic())
-        for listed, each in zip(curves.values(), (*own, replay.random_curve()), strict=True):
-            listed.append(each)
+        ordered_curves = np.mean(list(map(curve, searches)), axis=0), curve(replay.ranked()), curve(replay.analytic())
+        for strategy_curves, scores in zip(curves.values(), (*ordered_curves, replay.random_curve()), strict=True):
+            strategy_curves.append(scores)
         ours = statistics.mean(map(trials_needed, searches))
         needed.append((ours, trials_needed(replay.analytic()), replay.random_trials()))
         rows.append(
@@ -116,7 +125,7 @@ def report(replays):
     print(f"mean top-1 and top-5: {top(replays, Replay.ranked)}; analytic order: {top(replays, Replay.analytic)}")
     print("mean trials to 3%: search {:.1f}, analytic order {:.1f}, random {:.1f}".format(*np.mean(needed, axis=0)))
     print(f"geometric mean of search over random: {statistics.geometric_mean(n[0] / n[2] for n in needed):.2f}")
-    means = {name: np.mean(each, axis=0) for name, each in curves.items()}
+    means = {name: np.mean(scores, axis=0) for name, scores in curves.items()}
     text.print_table([{"after": name, **{str(n): f"{c[n - 1]:.3f}" for n in SHOWN}} for name, c in means.items()])
     return means
 

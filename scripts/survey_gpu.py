@@ -1,4 +1,4 @@
-"""Writes a pack that samples the GPU's search spaces, for the GPU's prior. It needs no GPU.
+"""Write a pack that samples the GPU's search spaces, for the GPU's prior. It needs no GPU.
 
     python scripts/survey_gpu.py PACK FIRST STOP    # random operators, by their numbers; 20 fit into a pack
 
@@ -26,6 +26,7 @@ RANKED, SAMPLED = 14, 16
 
 
 def product(rng, most_flops, rows):
+    """Draw the extents m, n and k of a product of limited size, with m among `rows`."""
     while True:
         m, (n, k) = rng.choice(rows), (extent(rng, 512, 12_000, rng.choice([8, 128, 256, 1024])) for _ in range(2))
         if 2 * m * n * k < most_flops and 2e6 < n * k < 5e7 and m * n < 6e6:
@@ -36,14 +37,14 @@ def dense(rng):
     rows = [extent(rng, 1, 48), extent(rng, 48, 256, 8), extent(rng, 256, 6000, 8), extent(rng, 512, 4096, 256)]
     dtype = rng.choice(["float16", "float16", "bfloat16", "bfloat16", "float32"])
     m, n, k = product(rng, 2e10 if dtype == "float32" else 8e10, rows)
-    ends = {"bias": rng.random() < 0.5, "epilogue": rng.choice([None, None, "gelu", "residual"])}
-    return linear(Dynamic(m) if rng.random() < 0.2 else m, n, k, dtype=dtype, **ends)
+    epilogue_options = {"bias": rng.random() < 0.5, "epilogue": rng.choice([None, None, "gelu", "residual"])}
+    return linear(Dynamic(m) if rng.random() < 0.2 else m, n, k, dtype=dtype, **epilogue_options)
 
 
 def batched(rng):
     dtype, extents = rng.choice(["float16", "bfloat16", "int8"]), [extent(rng, 64, 1000, 16) for _ in range(3)]
-    turned = {"transpose_a": dtype != "int8" and rng.random() < 0.3, "transpose_b": rng.random() < 0.6}
-    return batch_matmul(extent(rng, 2, 12), *extents, dtype=dtype, **turned)
+    transposes = {"transpose_a": dtype != "int8" and rng.random() < 0.3, "transpose_b": rng.random() < 0.6}
+    return batch_matmul(extent(rng, 2, 12), *extents, dtype=dtype, **transposes)
 
 
 def low_bit(rng, rows):
@@ -67,6 +68,7 @@ def function(rng):
 
 
 def drawn(number):
+    """Return the random operator with this number. The kinds of operator take turns."""
     kinds = [dense, decoding, function, dense, prefill, function, decoding, dense, batched, function]
     torch.manual_seed(number)
     return kinds[number % len(kinds)](random.Random(number))

@@ -1,4 +1,4 @@
-"""Measures samples of search spaces, for the prior and for replays. Run nothing else meanwhile.
+"""Measure samples of search spaces, for the prior and for replays. Run nothing else meanwhile.
 
     python scripts/survey_spaces.py DB large            # the operators that are replayed
     python scripts/survey_spaces.py DB drawn FIRST STOP # random shapes, by their numbers
@@ -32,7 +32,7 @@ SAMPLES_KEPT = 5
 
 
 def uniform(space, count, rng):
-    """The analytic best, and a uniform sample of the others; or all of a small space."""
+    """Choose the analytic best and a uniform sample of the other candidates, or all of a small space."""
     everything = list(itertools.islice(space, LISTED))
     if len(everything) == LISTED:  # it is too large to list, and its start is not typical
         everything = list({identity(knobs): knobs for knobs in (space.sample(rng) for _ in range(2 * count))}.values())
@@ -41,7 +41,10 @@ def uniform(space, count, rng):
 
 
 def promising(space, count, rng):
-    """The prior matters most among good candidates, so half come from the better analytic quarter."""
+    """Choose half the candidates from the best quarter by the analytic estimate, and the rest at random.
+
+    The prior matters most among good candidates.
+    """
     sampled = list({identity(knobs): knobs for knobs in (space.sample(rng) for _ in range(600))}.values())
     good = sorted(sampled, key=space.estimate)[: max(len(sampled) // 4, count // 2)]
     chosen = [space.analytic_best, *rng.sample(good, min(count // 2, len(good))), *sampled]
@@ -49,8 +52,11 @@ def promising(space, count, rng):
 
 
 def levelled(rounds, count):
-    """Each candidate's time in a typical round. `rounds` are (candidates, their log times); a median polish
-    takes out how fast the machine was in each."""
+    """Return each candidate's time in a typical round, and all samples corrected to such a round.
+
+    Each of the `rounds` holds the indices of its candidates and the logarithms of their times. A median polish takes
+    out how fast the machine was in each round.
+    """
     table = np.full((len(rounds), count), np.nan)
     for row, (members, logs) in zip(table, rounds, strict=True):
         row[members] = logs
@@ -69,7 +75,10 @@ def samples_of(bench, candidates, seconds, most):
 
 
 def timed(bench, good, rng):
-    """All are timed twice, in shuffled groups beside the first, and then the fastest quarter twice more."""
+    """Time the working candidates, and return what `levelled` does.
+
+    All are timed twice, in shuffled groups beside the first candidate. Then the fastest quarter is timed twice more.
+    """
     rounds, members = [], list(range(1, len(good)))
     for stage, count in enumerate((12, 12, 24, 24)):
         if stage == 2:
@@ -84,6 +93,7 @@ def timed(bench, good, rng):
 
 
 def survey(processes, database, name, op, threads, choose, count):
+    """Build, check and time the candidates that `choose` picks, and record them. Skip an operator that has records."""
     space, rng = registry.space_of(Workload(op, op.sizes[0], detect(), threads)), random.Random(0)
     if database.history(registry.key_of(space.workload)):
         return
@@ -115,7 +125,7 @@ def main():
     parser.add_argument("db")
     parser.add_argument("which", choices=["large", "drawn"])
     parser.add_argument("numbers", nargs="*", type=int)
-    parser.add_argument("--candidates", type=int, default=SMALL, help="of each drawn operator")
+    parser.add_argument("--candidates", type=int, default=SMALL, help="the candidates of each drawn operator")
     arguments = parser.parse_args()
     with pool.processes() as processes, Store(arguments.db, write=True) as database:
         if arguments.which == "large":

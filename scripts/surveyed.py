@@ -1,4 +1,4 @@
-"""The operators that survey_spaces.py measures. None is in a benchmark's list."""
+"""This module defines the operators that survey_spaces.py measures. None of them is in a benchmark's list."""
 
 import math
 import random
@@ -41,12 +41,13 @@ LARGE = {
 
 
 def extent(rng, low, high, multiple=1):
+    """Draw an extent log-uniformly between the bounds, and round it to a multiple."""
     value = math.exp(rng.uniform(math.log(low), math.log(high)))
     return max(round(value / multiple), 1) * multiple
 
 
 def product(rng, most_flops, multiple):
-    """A third have a row or a few, as in decoding."""
+    """Draw the extents m, n and k of a product. Many have only one row or a few, as in decoding."""
     while True:
         m = rng.choice([1, extent(rng, 2, 32), *(extent(rng, 24, 3000) for _ in range(3))])
         n, k = (extent(rng, 64, 8000, rng.choice([multiple, 64, 128])) for _ in range(2))
@@ -61,7 +62,7 @@ def dense(rng):
 
 
 def skewed(rng):
-    """Tall, narrow or with a short reduction, so that x or the output is what is large."""
+    """Draw a layer that is tall, narrow or has a short reduction, so that its input or its output is the large part."""
     while True:
         m, n, k = extent(rng, 24, 12_000), extent(rng, 16, 6000), extent(rng, 24, 6000)
         if 2e7 < 2 * m * n * k < 1.5e9 and m * max(n, k) < 7e6 and max(m, n, k) > 20 * min(m, n, k):
@@ -76,6 +77,7 @@ def low_bit(rng):
 
 
 def contraction(rng):
+    """Draw a convolution or, less often, a batched product."""
     while True:
         side, size, stride = extent(rng, 7, 80), rng.choice([1, 3, 3]), rng.choice([1, 1, 2])
         channels, filters, layout = extent(rng, 32, 800, 16), extent(rng, 32, 800, 16), rng.choice(["nhwc", "nchw"])
@@ -88,12 +90,14 @@ def contraction(rng):
 
 
 def heads(rng):
+    """Draw an attention, for decoding or for a whole sequence."""
     keys, decoding = extent(rng, 64, 600), rng.random() < 0.3
     causal, depth = not decoding and rng.random() < 0.5, rng.choice([32, 64, 128])
     return attention(1, 8, 1 if decoding else keys, keys, depth, kv_heads=rng.choice([2, 8]), causal=causal)
 
 
 def function(rng, elements=(30_000, 3_000_000), dtype=torch.float32):
+    """Draw a fused function, such as a norm or a softmax, on a tensor whose size is within `elements`."""
     width = extent(rng, 128, 4000, 16)
     x = randn(extent(rng, *elements) // width, width).to(dtype)
     row, half = x[0], x[:, ::2].contiguous()
@@ -113,6 +117,7 @@ def function(rng, elements=(30_000, 3_000_000), dtype=torch.float32):
 
 
 def sparse(rng):
+    """Draw a sparse operator on a pruned weight, a graph or a stencil."""
     makers = [
         *[lambda: pruned(extent(rng, 400, 2000, 32), extent(rng, 400, 2000, 32), rng.uniform(0.7, 0.97))] * 2,
         lambda: pruned(extent(rng, 400, 2000, 32), extent(rng, 400, 2000, 32), 0.88, rng.choice([4, 16])),
@@ -126,17 +131,18 @@ def sparse(rng):
 
 
 def over_images(rng, channels, filters, side, size, stride, groups, dtypes):
-    """As a model has it: for any batch and size."""
+    """Return a convolution as a model has it, with the batch and the image's size left to run time."""
     shape, dtype = (Dynamic(1), channels, Dynamic(side), Dynamic(side), filters, size), rng.choice(dtypes)
     options = {"stride": stride, "padding": size // 2, "groups": groups, "layout": "nhwc", "dtype": dtype}
     if dtype != "codes":
         return conv2d(*shape, bias=True, epilogue="relu", **options)
     residual = size == 1 and filters > channels and rng.random() < 0.5
-    ends = {"epilogue": "residual+relu", "residual_dtype": dtype} if residual else {"epilogue": "relu"}
-    return Int8Conv2d(*shape, **options, **ends, x_dtype="codes")
+    epilogue_options = {"epilogue": "residual+relu", "residual_dtype": dtype} if residual else {"epilogue": "relu"}
+    return Int8Conv2d(*shape, **options, **epilogue_options, x_dtype="codes")
 
 
 def narrow_filters(rng):
+    """Draw a convolution in int8 or bfloat16."""
     while True:
         shape = extent(rng, 24, 900, 8), extent(rng, 24, 900, 8), extent(rng, 7, 100), rng.choice([1, 1, 3])
         op = over_images(rng, *shape, rng.choice([1, 1, 1, 2]), 1, ["codes", "codes", "bfloat16"])
@@ -145,9 +151,10 @@ def narrow_filters(rng):
 
 
 def narrow_layer(rng):
+    """Draw a linear layer in int8."""
     m, n, k = extent(rng, 48, 600), extent(rng, 200, 2500, 64), extent(rng, 200, 2500, 64)
-    ends = rng.choice([("codes", "gelu"), ("float32", "residual", "float32"), ("bfloat16",)])
-    return Int8Linear(Dynamic(m), n, k, *ends, x_dtype="codes")
+    result_options = rng.choice([("codes", "gelu"), ("float32", "residual", "float32"), ("bfloat16",)])
+    return Int8Linear(Dynamic(m), n, k, *result_options, x_dtype="codes")
 
 
 def depthwise(rng):
@@ -162,8 +169,11 @@ def narrow_heads(rng):
 
 
 def drawn(number):
-    """An operator of a random shape, and its thread count. The families take turns. From number 180 the shapes are
-    skewed, and from 220 they are the layers of narrow models."""
+    """Return the random operator with this number, and its thread count.
+
+    The families take turns. From number 180 the shapes are skewed, and from 220 they are the layers of models in int8
+    and bfloat16.
+    """
     kinds = [dense, low_bit, contraction, dense, function, sparse, dense, heads, low_bit, contraction, function, dense]
     rng = random.Random(number)
     torch.manual_seed(number)

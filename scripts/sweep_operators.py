@@ -42,11 +42,14 @@ _PATIENCE = 3
 
 
 class Builder:
+    """A builder compiles kernels into a folder."""
+
     def __init__(self, folder):
         self.paths = (Path(folder) / f"{number}.o" for number in itertools.count())
         self.launcher, self.hardware = loader.open_launcher(toolchain.launcher()), detect()
 
     def kernel(self, op, rng):
+        """Build the operator with random knobs, for a random instruction set that this machine has."""
         isa = rng.choice([name for name, isa in ISAS.items() if isa.flags <= self.hardware.flags])
         space = registry.space_of(Workload(op, 1, dataclasses.replace(self.hardware, isa=isa, extensions=()), 1))
         knobs, code = space.sample(rng), next(self.paths)
@@ -64,7 +67,10 @@ def interpreted(program, *inputs):
 
 
 def run_case(info, case, build):
-    """Its outcome, and the reason or the faults. `build` makes the kernel, or is None."""
+    """Return the outcome of a case, and a list of its faults or of the reason why it was refused.
+
+    `build` makes the operator's kernel. If it is None, only the interpreter runs.
+    """
     if not sweep_cases.works(case.function, *case.inputs[0]):
         return "skipped", []
     try:
@@ -76,9 +82,9 @@ def run_case(info, case, build):
         runs |= {"kernel": build(op)} if build else {}
         faults = {}
         for (name, run), (number, (inputs, wanted)) in itertools.product(runs.items(), enumerate(expected)):
-            for place, (ours, reference) in enumerate(zip(run(*inputs), wanted, strict=True)):
-                if found := mismatch(info, case, inputs, ours, reference):
-                    faults.setdefault(place, f"{name}, inputs {number}, output {place}: {found}")
+            for output_index, (ours, reference) in enumerate(zip(run(*inputs), wanted, strict=True)):
+                if problem := mismatch(info, case, inputs, ours, reference):
+                    faults.setdefault(output_index, f"{name}, inputs {number}, output {output_index}: {problem}")
     except tw.Error as error:
         return "refused", [str(error)]
     except Exception as error:
@@ -100,6 +106,8 @@ def was_compared(counts):
 
 
 def run_unit(kind, info, dtype, options, builder):
+    """Run the cases of one operator in one dtype, and return the counts of their outcomes, the faults and the
+    refusals."""
     rng = random.Random(f"{options.seed} {kind} {info.full_name} {dtype}")
     cases = sweep_cases.samples(info, dtype)
     # Some operators with no lowering never return from special values.
@@ -121,18 +129,18 @@ def run_unit(kind, info, dtype, options, builder):
 
 
 def units(options):
-    """In a seeded order, so that any part of a sweep is a fair share of it."""
+    """Return this shard's units. Their order is random but seeded, so that any part of a sweep is a fair sample."""
     chosen = [info for name, info in sweep_cases.operators().items() if re.fullmatch(options.only, name)]
-    found = [
+    selected = [
         (kind, info, dtype)
         for kind, info, dtype in itertools.product(options.kinds, chosen, options.dtypes)
         if dtype in sweep_cases.dtypes_of(info) and (kind == "samples" or sweep_cases.is_pointwise(info))
     ]
-    random.Random(options.seed).shuffle(found)
+    random.Random(options.seed).shuffle(selected)
     if options.once:
-        found = one_dtype_each(found)
+        selected = one_dtype_each(selected)
     shard, shards = map(int, options.shard.split("/"))
-    return found[shard::shards]
+    return selected[shard::shards]
 
 
 def one_dtype_each(shuffled):
@@ -149,12 +157,16 @@ def is_settled(entry):
 
 
 def read(log):
-    """A unit is logged as a fault when it starts, so one that kills the process is reported and not run again."""
+    """Return the last entry of each unit in the log.
+
+    A unit is logged as a fault when it starts, so one that kills the process is reported and not run again.
+    """
     lines = log.read_text().splitlines() if log.exists() else []
     return {entry["unit"]: entry for entry in map(json.loads, lines)}
 
 
 def report(entries):
+    """Print the faults and a summary, and tell whether there was any fault."""
     counts = sum((collections.Counter(entry["counts"]) for entry in entries), collections.Counter())
     lowered = {entry["unit"].split()[1] for entry in entries if was_compared(entry["counts"])}
     faults = [f"{entry['unit']} {fault}" for entry in entries for fault in entry["faults"]]

@@ -1,4 +1,4 @@
-"""Whether a result agrees with eager's, for sweep_operators.py."""
+"""This module decides whether a result agrees with eager's, for sweep_operators.py."""
 
 import functools
 import operator
@@ -22,13 +22,16 @@ _MODULI = {"fmod", "remainder", "__rmod__"}
 _FUSED = {"addcmul", "addcdiv", "lerp"}
 # Their terms cancel, so the error is relative to the input.
 _CANCELLING = {"nn.functional.gelu", "nn.functional.tanhshrink", "special.ndtr"}
-# Eager's mean of a row with an infinity is that infinity or a NaN, by its place in the row.
+# Eager's mean of a row with an infinity is that infinity or a NaN, depending on its position in the row.
 _WITH_MEANS = {"var_mean", "std_mean", "native_layer_norm", "native_group_norm", "native_batch_norm"}
 _WITH_MEANS |= {"_native_batch_norm_legit"}
 
 
 def references(function, inputs, operators):
-    """Eager's results; those of its scalar loops, which strided tensors take; and those in float64, if it has any."""
+    """Return three references for each output: eager's, that of its scalar loops, and that in float64.
+
+    Strided tensors make eager take its scalar loops. Where one of the last two fails, eager's result stands in for it.
+    """
 
     def attempt(change):
         try:
@@ -49,10 +52,12 @@ def references(function, inputs, operators):
 
 
 def mismatch(op, case, inputs, ours, reference):
-    """A description of where `ours` is wrong, or None.
+    """Describe where `ours` is wrong, or return None if it agrees with the references.
 
-    A float may be as far from eager's value as a few roundings, or as near to the value in float64. In a pointwise
-    operator the roundings are relative to the element itself, and a whole number that both give must be met exactly."""
+    A float may be as far from eager's value as a few roundings, or as near as eager to the value in float64. In a
+    pointwise operator, the roundings are relative to the element itself, and a whole number that both references give
+    must be met exactly.
+    """
     eager = reference[0]
     if (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
         return f"{ours.dtype} {tuple(ours.shape)} for {eager.dtype} {tuple(eager.shape)}"
@@ -65,65 +70,72 @@ def mismatch(op, case, inputs, ours, reference):
         right = (ours == eager) | (ours == reference[1])
     if right.all():
         return None
-    places = [tuple(place.tolist()) for place in (~right).nonzero()]
+    wrong_indices = [tuple(index.tolist()) for index in (~right).nonzero()]
     shown = [
         f"{[x[at].item() if x.ndim else x.item() for x in inputs] if case.pointwise else at} gives {ours[at].item()}, "
         f"not {eager[at].item()}"
-        for at in places[:: -(-len(places) // 3)]
+        for at in wrong_indices[:: -(-len(wrong_indices) // 3)]
     ]
-    return f"{len(places)} of {ours.numel()}: {'; '.join(shown)}"
+    return f"{len(wrong_indices)} of {ours.numel()}: {'; '.join(shown)}"
 
 
 def _close(op, case, inputs, ours, eager, scalar, precise):
-    limits, whole = torch.finfo(eager.dtype), eager.is_complex()
-    if whole:
+    """Return a mask of the elements of a float or complex result that agree with the references."""
+    limits, is_complex = torch.finfo(eager.dtype), eager.is_complex()
+    if is_complex:
         ours, eager, scalar, precise = (
             torch.view_as_real(y.to(torch.complex128).resolve_conj()) for y in (ours, eager, scalar, precise)
         )
-    precise, sizes = precise.double(), eager.double().abs().nan_to_num(0, 0)
-    sizes = sizes.amax(-1, keepdim=True) if whole else sizes
+    precise, magnitudes = precise.double(), eager.double().abs().nan_to_num(0, 0)
+    magnitudes = magnitudes.amax(-1, keepdim=True) if is_complex else magnitudes
     if case.pointwise:
-        tolerance = (2 if limits.bits == 16 else 8) * limits.eps * (sizes + limits.tiny)
+        tolerance = (2 if limits.bits == 16 else 8) * limits.eps * (magnitudes + limits.tiny)
     else:
         floats = (x for x in inputs if (x.is_floating_point() or x.is_complex()) and x.numel())
-        given = [x.abs().nan_to_num(0, 0).double().mean() for x in floats]
-        tolerance = (4 if limits.bits == 16 else 64) * limits.eps * (sizes + sizes.mean() + max(given, default=0))
+        input_magnitudes = [x.abs().nan_to_num(0, 0).double().mean() for x in floats]
+        tolerance = (
+            (4 if limits.bits == 16 else 64)
+            * limits.eps
+            * (magnitudes + magnitudes.mean() + max(input_magnitudes, default=0))
+        )
     fused = case.pointwise and (op.name in _FUSED or "alpha" in case.label)
     if fused or op.name in _CANCELLING:
         terms = sum(x.to(torch.complex128).abs().nan_to_num(0, 0) for x in inputs)
-        tolerance = tolerance + 8 * limits.eps * (terms[..., None] if whole else terms)
+        tolerance = tolerance + 8 * limits.eps * (terms[..., None] if is_complex else terms)
     real = not any(x.is_complex() for x in inputs)
     exact = (
         case.pointwise
-        and not whole
+        and not is_complex
         and real
         and bool({op.name, op.full_name} & _EXACT)
         and "decimals" not in op.full_name
     )
-    pinned = (eager == precise) & (precise == precise.round()) & (sizes < 2**11) & (case.pointwise and not whole)
+    pinned = (
+        (eager == precise) & (precise == precise.round()) & (magnitudes < 2**11) & (case.pointwise and not is_complex)
+    )
     pinned &= not fused and op.name not in _CANCELLING
     if limits.bits == 64:  # nothing is more precise, so a 1 may be eager's rounding of its neighbour
-        pinned &= sizes != 1
+        pinned &= magnitudes != 1
     tolerance = tolerance * ~(pinned | exact)
 
     right = (gap(ours, eager) <= tolerance) | (gap(ours, scalar) <= tolerance)
     if not exact:
-        own = gap(eager, precise).nan_to_num(0, 0)
+        eager_error = gap(eager, precise).nan_to_num(0, 0)
         right |= precise.isfinite() & (
-            gap(ours, precise) <= tolerance + 2 * own + 2 * limits.eps * precise.abs() * ~pinned
+            gap(ours, precise) <= tolerance + 2 * eager_error + 2 * limits.eps * precise.abs() * ~pinned
         )
-    if case.pointwise and not (whole or fused) and op.name not in _ANY_ZERO:
+    if case.pointwise and not (is_complex or fused) and op.name not in _ANY_ZERO:
         signs = (ours.signbit() == y.signbit() for y in (eager, scalar, precise))
         right &= (ours != 0) | (eager != 0) | (scalar != 0) | functools.reduce(operator.or_, signs)
-    if op.name == "log1p" and not whole:  # eager's vector loop loses the least subnormal
+    if op.name == "log1p" and not is_complex:  # eager's vector loop loses the least subnormal
         right |= (ours == inputs[0]) & (ours.abs() < limits.tiny)
     if op.name in _MODULI:
         right |= eager.isnan() & (ours == precise.to(ours.dtype))
     if "conv_transpose" in op.name:  # oneDNN's makes NaNs of the infinities among halves
         right |= eager.isnan() & (ours == precise)
-    if fused and not whole:
+    if fused and not is_complex:
         right |= terms > limits.max**0.5
     if op.name in _WITH_MEANS:
         right |= ~ours.isfinite() & ~eager.isfinite()
     # Eager multiplies a complex addend by 1, so where one part is not finite, it makes the other a NaN.
-    return right.all(-1) | (~eager.isfinite().all(-1) & ~ours.isfinite().all(-1)) if whole else right
+    return right.all(-1) | (~eager.isfinite().all(-1) & ~ours.isfinite().all(-1)) if is_complex else right

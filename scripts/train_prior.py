@@ -1,4 +1,4 @@
-"""Rebuilds a shipped prior from the surveyed records. It takes no measurement.
+"""Rebuild a shipped prior from the surveyed records. It takes no measurement.
 
 python scripts/train_prior.py [--gpu]
 """

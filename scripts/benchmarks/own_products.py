@@ -11,7 +11,7 @@ CASES = products.cases(product=(128, 1536, 1024), batch=(12, 256, 256, 64), imag
 
 def beside_built_in(make_pair, settings):
     pair = make_pair()
-    users = products.bound(tuned(pair.own, settings, weights="warm"), pair.inputs)
+    users = products.bound(tuned(pair.written, settings, weights="warm"), pair.inputs)
     built_in = products.bound(tuned(pair.built_in, settings, weights="warm"), pair.built_in_inputs)
     speed, seconds = speed_over(users, built_in, seconds=2, most=200)
     yield {"time": text.duration(seconds), "over the built-in": speed}

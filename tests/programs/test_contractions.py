@@ -35,7 +35,7 @@ def assert_correct(kernel):
 def test_a_users_product_gets_the_space_and_the_result_of_the_built_in_one(space_of, kernel_of, name):
     torch.manual_seed(0)
     pair = CASES[name]()
-    own, built_in = (last_contraction(space_of(op)) for op in (pair.own, pair.built_in))
+    own, built_in = (last_contraction(space_of(op)) for op in (pair.written, pair.built_in))
     assert (type(own), own.m, own.n, own.k, own.batch) == (
         type(built_in),
         built_in.m,
@@ -45,7 +45,7 @@ def test_a_users_product_gets_the_space_and_the_result_of_the_built_in_one(space
     )
     assert own.knobs()[1].choices({}) == built_in.knobs()[1].choices({})
     assert type(own.contraction.source) is type(built_in.contraction.source)
-    actual = PRODUCTS["bound"](kernel_of(pair.own), pair.inputs)()
+    actual = PRODUCTS["bound"](kernel_of(pair.written), pair.inputs)()
     expected = PRODUCTS["bound"](kernel_of(pair.built_in), pair.built_in_inputs)()
     scale = {torch.int32: 0, torch.float32: 1e-5, torch.bfloat16: 1e-2}[expected.dtype] * expected.abs().max().item()
     torch.testing.assert_close(actual, expected, rtol=0, atol=scale)
@@ -59,7 +59,7 @@ def test_random_candidates_of_users_products_pass_their_check(build, seed):
         "batch": [rng.randint(2, most) for most in (4, 50, 70, 200)],
         "image": [rng.randint(2, most) for most in (40, 12, 70)],
     }
-    op = rng.choice(list(PRODUCTS["cases"](**sizes).values()))().own
+    op = rng.choice(list(PRODUCTS["cases"](**sizes).values()))().written
     hardware = dataclasses.replace(detect(), l1=4 << 10, l2=32 << 10)
     space = registry.space_of(Workload(op, op.sizes[0], hardware, rng.choice([1, 3])))
     assert_correct(build(space, space.sample(rng)))
