@@ -22,9 +22,9 @@ from tilewright.cli.options import (
     OutputFormat,
     Ray,
     Seed,
+    TargetDevice,
     Threads,
     Weights,
-    Where,
     grouped,
 )
 from tilewright.errors import Error, InputError
@@ -61,7 +61,7 @@ def tune(
         Option(help="The seconds after which a candidate counts as hung. Default: 10, more for large work."),
     ] = None,
     ray: Ray = None,
-    where: Where = "cpu",
+    target_device: TargetDevice = "cpu",
     pack: Annotated[
         Path | None,
         Option(
@@ -73,7 +73,9 @@ def tune(
     from tilewright.search import display, tuning
     from tilewright.search.options import Options
 
-    options = Options(trials, time_limit, threads, seed, inputs, weights, timeout, progress=True, ray=ray, target=where)
+    options = Options(
+        trials, time_limit, threads, seed, inputs, weights, timeout, progress=True, ray=ray, target=target_device
+    )
     if pack is not None:
         return packs.write(selection.operators(), pack, db, options)
     try:
@@ -105,16 +107,18 @@ def bench(
     ] = 30,
     weights: Weights = "auto",
     output_format: OutputFormat = Format.table,
-    where: Where = "cpu",
+    target_device: TargetDevice = "cpu",
 ) -> None:
     """Time tuned kernels beside other libraries.
 
     If no operator or file is named, every operator that the database has for this machine is timed.
     """
-    operators = selection.operators(db, where)
+    operators = selection.operators(db, target_device)
     from tilewright.benchmark import comparison
 
-    rows = comparison.bench(operators, db, threads, [peer.strip() for peer in peers.split(",")], weights, rounds, where)
+    rows = comparison.bench(
+        operators, db, threads, [peer.strip() for peer in peers.split(",")], weights, rounds, target_device
+    )
     output.write(rows, output_format, comparison.for_people)
 
 
@@ -125,7 +129,7 @@ def export(
     folder: Annotated[Path, Option("--output", "-o", help="The folder to write the bundle to.")] = Path("kernels"),
     db: Db = DEFAULT_DB,
     threads: Threads = None,
-    where: Where = "cpu",
+    target_device: TargetDevice = "cpu",
 ) -> None:
     """Write a bundle of kernels for hosts that have no compiler.
 
@@ -133,17 +137,17 @@ def export(
     """
     from tilewright.serving import exporting
 
-    distinct_ops = list(dict.fromkeys(op for _, op in selection.operators(db, where)))
-    exporting.export(distinct_ops, folder, db, threads=threads, target=where)
+    distinct_ops = list(dict.fromkeys(op for _, op in selection.operators(db, target_device)))
+    exporting.export(distinct_ops, folder, db, threads=threads, target=target_device)
     print(f"{text.printable(folder)}: {text.count(len(distinct_ops), 'operator')} exported")
 
 
 @app.command()
-def doctor(where: Where = "cpu") -> None:
+def doctor(target_device: TargetDevice = "cpu") -> None:
     """Show the hardware and compilers that were detected, and build and check one kernel."""
     from tilewright.cli import diagnosis
 
-    diagnosis.run(where)
+    diagnosis.run(target_device)
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tilewright import temporary
-from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Ray, Threads, Where
+from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Ray, TargetDevice, Threads
 from tilewright.cli.sources import Loaded, Source, is_quantized, recipe_of
 from tilewright.errors import Error, InputError
 from tilewright.quantization.recipe import Recipe
@@ -59,21 +59,23 @@ def tune_model(
     threads: Threads = None,
     seed: int = 0,
     ray: Ray = None,
-    where: Where = "cpu",
+    target_device: TargetDevice = "cpu",
 ) -> None:
     """Tune a whole model for tilewright.compile and save_model. A second run resumes the first."""
     batches, lengths = _sizes("--batch", batch), _sizes("--length", length)
     source = Source(model, dtype, recipe_of(quantize, group_size, activations), activations, head, image_size)
     from tilewright.search.options import Options
 
-    options = Options(trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray, target=where)
+    options = Options(
+        trials, time_limit, threads, seed, "normal", "auto", None, progress=True, ray=ray, target=target_device
+    )
     from tilewright.dynamo import compiled
     from tilewright.eager.calls import map_tensors
     from tilewright.models.tuning import tune
     from tilewright.models.tuning.requests import usage_of
     from tilewright.runtime import gpu, targets
 
-    device = gpu.device() if targets.is_gpu(where) else None
+    device = gpu.device() if targets.is_gpu(target_device) else None
     loaded, lengths = _load(source, db, lengths, one_call=False)
     module, call = loaded.module, (loaded.args, loaded.kwargs)
     if device:

@@ -38,7 +38,7 @@ Weights = Annotated[
     ),
 ]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Build and measure on this Ray cluster.")]
-Where = Annotated[
+TargetDevice = Annotated[
     str, Option("--target", help="The device: cpu, or cuda for a GPU. A pack also takes cuda:sm_80 or cuda:sm_90.")
 ]
 OutputFormat = Annotated[Format, Option("--format", help="The format of the output.")]
@@ -168,10 +168,10 @@ class OperatorSelection:
 
     name: Annotated[_Text, Option(help="A name for the operator in the records.")] = None
 
-    def operators(self, db: Path | None = None, where: str = "cpu") -> "list[tuple[str | None, Operator]]":
+    def operators(self, db: Path | None = None, target_device: str = "cpu") -> "list[tuple[str | None, Operator]]":
         """Return the chosen operators, each with its name if it has one.
 
-        If no operator or file was named, return every operator that `db` has tuned for this machine's device `where`.
+        If no operator or file was named, return every operator that `db` has tuned for this machine's `target_device`.
         """
         from tilewright.workloads import fields, files
 
@@ -199,7 +199,7 @@ class OperatorSelection:
             raise InputError("name an operator, as in: tune linear --m 128 --n 1536 --k 384, or a workload file")
         from tilewright.serving.selection import tuned_here
 
-        tuned = tuned_here(db, where)
+        tuned = tuned_here(db, target_device)
         if not tuned:
             raise NotTuned(f"{db} has nothing tuned for this machine")
         return tuned
