@@ -54,7 +54,10 @@ def test_a_write_to_the_bias_takes_effect(untuned, quick_kernels, is_compiled):
         lambda: layer.bias.data.mul_(2),
         lambda: layer.bias.numpy().fill(3),
         lambda: setattr(layer.bias, "data", torch.randn(16)),
+        lambda: setattr(layer.bias, "data", torch.randn(32)[::2]),
+        lambda: layer.bias.add_(1),
         lambda: layer.load_state_dict(low_bit_layer().state_dict()),
+        bias.share_memory_,
         bias.zero_,
     ):
         write()

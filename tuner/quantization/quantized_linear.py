@@ -181,7 +181,7 @@ class QuantizedLinear(RefusesSavePretrained, torch_compat.OwnState, torch.nn.Mod
         weight = self._checked_weight(weight)
         op = dataclasses.replace(self.op, weight=weight.format)  # it refuses a format that the inputs do not go with
         if self._bias is not None:
-            self._bias.copy_(self._checked_bias(bias))
+            self._bias.data = self._checked_bias(bias)  # An exported program keeps the old memory with the old weight.
         previous = self.low_bit_weight
         self._hold(weight, previous.options, previous.offered_bundle)
         if previous.kernel is not None and previous.kernel.op == op:

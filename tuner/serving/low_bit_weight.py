@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import dataclasses
+import functools
 import os
 import threading
 import warnings
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TypedDict
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from tilewright import torch_compat
 from tilewright.errors import Error, NotTuned
@@ -26,6 +27,7 @@ from tilewright.records.store.connection import path_of
 from tilewright.runtime import dlpack, gpu, targets
 from tilewright.runtime.bound import BoundKernel
 from tilewright.runtime.kernel import Kernel
+from tilewright.search_space.hardware import CACHE_LINE
 from tilewright.search_space.layouts.code_panels import CodePanels
 from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 from tilewright.serving.loading import load
@@ -49,19 +51,23 @@ class _Binding:
     """A kernel with the weight as it packs it.
 
     Attributes:
-        bias: A copy, on the CPU, of the bias that `call` adds.
+        bias_address: The address of the layer's bias, if the kernel reads it there and so sees every write to it.
+        bias_copy: Otherwise, the values that the bias had when the kernel was given a copy of it.
         is_provisional: The kernel has a default schedule and was loaded in a `rehearsal`.
     """
 
     kernel: Kernel
     packed: torch.Tensor
-    bias: torch.Tensor | None
+    bias_address: int | None
+    bias_copy: torch.Tensor | None
     call: BoundKernel
     is_provisional: bool
 
-    def adds(self, bias: torch.Tensor | None) -> bool:
-        """Tell whether the layer's bias is still the one that was bound. Users may write to it."""
-        return bias is None or self.bias is None or memory.same_bytes(self.bias, bias.contiguous())
+    def adds(self, bias: torch.Tensor) -> bool:
+        """Tell whether `call` adds the present values of the layer's bias, which users may write to."""
+        if self.bias_copy is None:
+            return bool(torch_compat.read_only_address(bias) == self.bias_address)
+        return memory.same_bytes(self.bias_copy, bias.contiguous())
 
     def unpacked(self, rows: torch.Tensor | None = None) -> QuantizedWeight:
         """Return the weight of a CPU kernel, or some of its rows, in the portable layout."""
@@ -131,15 +137,13 @@ class LowBitWeight:
         """Return epilogue(x·Wᵀ + bias), computed on the device of x."""
         device = x.device if gpu.holds(x) else None
         binding = self._binding_on(device)
-        # Dynamo traces this function for torch.export, after the layer has called `bind`, and cannot compare bytes.
-        if (
-            binding is None
-            or binding.is_provisional
-            or not (torch.compiler.is_dynamo_compiling() or binding.adds(bias))
-        ):
+        if binding is not None and bias is not None:
+            # For torch.export, Dynamo traces this function just after the layer has called `bind`.
+            binding = binding if is_dynamo_compiling() or binding.adds(bias) else None
+        if binding is None or binding.is_provisional:
             binding = self.bind(device, bias)
-        inputs = (x,) if residual is None else (x, residual)
-        result: torch.Tensor = self._in_torch(bias, *inputs) if binding is None else binding.call(*inputs)
+        call = functools.partial(self._in_torch, bias) if binding is None else binding.call
+        result: torch.Tensor = call(x) if residual is None else call(x, residual)
         return result
 
     def _binding_on(self, device: torch.device | None) -> _Binding | None:
@@ -160,8 +164,7 @@ class LowBitWeight:
                     return None
                 binding = _packed(kernel, self.unpack() if device is None else self.portable_copy(), bias, device)
             elif bias is not None and not binding.adds(bias):
-                call = BoundKernel(binding.kernel, [binding.packed, memory.moved(memory.duplicate(bias), device)])
-                binding = dataclasses.replace(binding, bias=memory.duplicate(bias), call=call)
+                binding = _bound(binding.kernel, binding.packed, bias, device, binding.is_provisional)
             if device is None:
                 self._on_cpu = binding
             else:
@@ -219,10 +222,28 @@ def copy_of(weight: QuantizedWeight) -> QuantizedWeight:
 def _packed(
     kernel: Kernel, weight: QuantizedWeight, bias: torch.Tensor | None, device: torch.device | None
 ) -> _Binding:
-    bias = None if bias is None else memory.duplicate(bias)
     constants = kernel.code.pack({"weight": weight} if bias is None else {"weight": weight, "bias": bias}, device)
     is_provisional = device is None and bool(kernel.fallback) and _REHEARSING.get()
-    return _Binding(kernel, constants[0], bias, BoundKernel(kernel, constants), is_provisional)
+    return _bound(kernel, constants[0], bias, device, is_provisional)
+
+
+def _bound(
+    kernel: Kernel, packed: torch.Tensor, bias: torch.Tensor | None, device: torch.device | None, is_provisional: bool
+) -> _Binding:
+    """Give the kernel its packed weight, and the layer's bias itself if it can read that. Else give it a copy."""
+    constants, address, copy = [packed], None, None
+    if bias is not None and device is None and bias.is_contiguous() and _is_aligned(bias):
+        constants.append(bias.detach())
+        address = torch_compat.read_only_address(bias)
+    elif bias is not None:
+        copy = memory.duplicate(bias)
+        constants.append(memory.moved(copy, device))
+    return _Binding(kernel, packed, address, copy, BoundKernel(kernel, constants), is_provisional)
+
+
+def _is_aligned(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor starts on a cache line, as kernels take for granted of their constants."""
+    return not torch_compat.read_only_address(tensor) % CACHE_LINE
 
 
 def _shared_kernel(op: QuantizedLinear, options: LoadOptions, target: str) -> Kernel:
