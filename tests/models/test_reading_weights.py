@@ -96,5 +96,6 @@ def test_a_compiled_graph_keeps_no_weight_that_its_layer_has_given_up(untuned, q
     fast, weight = untuned(layer), weakref.ref(layer.low_bit_weight)
     fast(torch.randn(2, 32))
     layer.load_state_dict(low_bit_layer().state_dict())
+    fast(torch.randn(2, 32))  # a call's shortcut holds the model's tensors until a call finds that they have changed
     gc.collect()
     assert weight() is None
