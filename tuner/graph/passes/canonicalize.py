@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -38,7 +39,7 @@ def canonicalize(graph: ModelGraph, knobs: GraphKnobs) -> None:
     graph.remove_unused()
 
 
-def _identity(node: Node) -> object:
+def _identity(node: Node) -> Node | int | sympy.Expr:
     """Identify an operand. Two nodes that compute the same size count as one."""
     return fake_tensors.expression(value(node)) if fake_tensors.is_size(node) else node
 
