@@ -13,7 +13,7 @@ from tilewright.graph.lowering.operators import step_operator
 from tilewright.graph.model_graph import ModelGraph
 from tilewright.graph.pipeline import run_passes
 from tilewright.graph.printing import graph_lines, operator_name
-from tilewright.ops.sparse.reading import read
+from tilewright.ops.sparse.reader import read
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 

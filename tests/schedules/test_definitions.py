@@ -7,7 +7,7 @@ import tvm
 
 import tilewright as tw
 from tilewright.ops import codes, registry
-from tilewright.ops.sparse.reading import is_sparse
+from tilewright.ops.sparse.reader import is_sparse
 from tilewright.quantization.checkpoints.gguf.blocks import TYPES
 from tilewright.schedules.te import library
 from tilewright.search_space.ir.library import STORED

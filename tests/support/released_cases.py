@@ -12,7 +12,7 @@ import tilewright as tw
 from tilewright.migrations.layouts import stored_layouts
 from tilewright.ops import registry
 from tilewright.ops.packing.constants import pack
-from tilewright.ops.sparse import reading
+from tilewright.ops.sparse import reader
 from tilewright.ops.weights.bits import pack_bits
 from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.search_space.weight_formats import CODE_TYPES
@@ -174,14 +174,14 @@ def layouts(cases):
         yield f"{form.dtype} {number}", op, {"weight": quantized(form, 91, 200)}, listed
     for name, (op, inputs, _) in cases.items():
         given = zip(op.inputs, inputs, strict=True)
-        if packed := {spec.name: value for spec, value in given if spec.constant or reading.is_sparse(value)}:
+        if packed := {spec.name: value for spec, value in given if spec.constant or reader.is_sparse(value)}:
             yield name, op, packed, []
 
 
 def packed_digest(op, constants, data):
     layouts = stored_layouts(data, op)
     if isinstance(op, SparseOperator):
-        matrices = [reading.read(value, "a") for value in constants.values() if reading.is_sparse(value)]
+        matrices = [reader.read(value, "a") for value in constants.values() if reader.is_sparse(value)]
         tensors = registry.tensor_side(op).pack(op, *layouts.values(), *matrices).tensors
     else:
         tensors = pack(op, constants, layouts)

@@ -18,7 +18,7 @@ from tilewright.measure.conditions import WEIGHTS, constant_bytes, is_cold
 from tilewright.measure.pool import thread_count
 from tilewright.ops import registry
 from tilewright.ops.reference.error_bounds import gap
-from tilewright.ops.sparse.reading import is_sparse, read
+from tilewright.ops.sparse.reader import is_sparse, read
 from tilewright.records import text
 from tilewright.records.record import describe
 from tilewright.runtime.kernel import Kernel

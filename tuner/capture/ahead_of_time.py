@@ -32,7 +32,7 @@ from tilewright.graph.pipeline import run_passes
 from tilewright.graph.sparse.inference import is_sparse_node
 from tilewright.graph.sparse.steps import SparseStep
 from tilewright.ops.sparse.matrix import Matrix
-from tilewright.ops.sparse.reading import is_sparse, read
+from tilewright.ops.sparse.reader import is_sparse, read
 from tilewright.runtime.saved import structures
 from tilewright.torch_compat import DimDynamic, StatelessSymbolicContext
 

@@ -24,7 +24,7 @@ from tilewright.graph.facts import set_value
 from tilewright.graph.fake_tensors import Unsupported
 from tilewright.graph.model_graph import append_placeholder
 from tilewright.ops.sparse.matrix import Matrix
-from tilewright.ops.sparse.reading import is_sparse
+from tilewright.ops.sparse.reader import is_sparse
 from tilewright.torch_compat import pytree
 
 # Checking a call may run it on dense tensors, and a sparse tensor's stand-in can be larger than any memory.

@@ -20,7 +20,7 @@ from tilewright.graph.model_graph import append_placeholder
 from tilewright.graph.sparse.inference import infer_sparsity
 from tilewright.graph.sparse.steps import Operand, SparseStep
 from tilewright.ops.sparse.matrix import Matrix
-from tilewright.ops.sparse.reading import is_sparse
+from tilewright.ops.sparse.reader import is_sparse
 from tilewright.torch_compat import pytree
 
 # The functions that make a sparse tensor, each with its layout. Those of the first kind convert a tensor, and those

@@ -23,7 +23,7 @@ from tilewright.eager.references import module_in, reachable
 from tilewright.errors import InputError
 from tilewright.graph.lowering.catalog import Settings
 from tilewright.graph.weights import changes
-from tilewright.ops.sparse import reading
+from tilewright.ops.sparse import reader
 from tilewright.quantization import plain_layers, quantized_linear
 from tilewright.runtime import sharing
 
@@ -201,7 +201,7 @@ def refresh(model: torch.nn.Module) -> None:
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"expected a torch module, not a {type(model).__name__}")
     for tensor in (*model.parameters(), *model.buffers()):
-        if reading.is_sparse(tensor):
-            changes.recheck(reading.parts(tensor))
+        if reader.is_sparse(tensor):
+            changes.recheck(reader.parts(tensor))
         elif tensor.layout == torch.strided:
             changes.recheck([tensor])

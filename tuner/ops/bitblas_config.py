@@ -1,4 +1,4 @@
-"""An operator from the fields of a BitBLAS `MatmulConfig`. BitBLAS itself is not imported."""
+"""This module makes an operator from the fields of a BitBLAS `MatmulConfig`, without importing BitBLAS."""
 
 from __future__ import annotations
 
@@ -23,40 +23,48 @@ _DEFAULTS: dict[str, Any] = {
 }
 # These say how a GPU kernel works, and not what it computes.
 _IGNORED = ("accum_dtype", "storage_dtype", "fast_decoding", "propagate_a", "propagate_b", "optimize_stratety")
-_INPUTS = {"e4m3_float8": "float8_e4m3fn", "e5m2_float8": "float8_e5m2"}
+_INPUT_DTYPES = {"e4m3_float8": "float8_e4m3fn", "e5m2_float8": "float8_e5m2"}
 
 
 def from_bitblas(
-    config: object = None, /, *, activations: str | None = None, **fields: Any
+    config: object = None, /, *, activations: str | None = None, **fields: object
 ) -> QuantizedLinear | Linear:
-    """The operator that a BitBLAS `MatmulConfig` describes, with BitBLAS's defaults.
+    """Describe the operator of a BitBLAS `MatmulConfig`. Fields that are left out have BitBLAS's defaults.
+
+    A float16, bfloat16 or float32 weight gives a dense `linear`, and any other a `quantized_linear`.
 
     Args:
-        config: A mapping of its fields, or an object that has them. Keywords add to it.
-        activations: As for `quantized_linear`.
-
-    A float16, bfloat16 or float32 weight gives a dense `linear`.
+        config: A mapping of the config's fields, or an object that has them as attributes.
+        activations: The arithmetic, as in `quantized_linear`.
+        fields: Further fields, which override those of `config`.
     """
     if config is not None and not isinstance(config, Mapping):
         config = {name: getattr(config, name) for name in _DEFAULTS if hasattr(config, name)}
-    given = {**(config or {}), **fields}
-    if unknown := [name for name in given if name not in _DEFAULTS and name not in _IGNORED]:
+    specified = {**(config or {}), **fields}
+    if unknown := [name for name in specified if name not in _DEFAULTS and name not in _IGNORED]:
         raise InputError(f"{unknown[0]!r} is not a field of a MatmulConfig; it has {', '.join(_DEFAULTS)}")
-    c = _DEFAULTS | {name: value for name, value in given.items() if value is not None}
-    c |= {name: dtype_of(c[name]) for name in ("A_dtype", "W_dtype", "out_dtype")}
-    m = Dynamic(*c["M"]) if isinstance(c["M"], list | tuple) else c["M"]
-    n, k = (whole_number(name, c[name]) for name in "NK")
-    scales, zeros, bias = (flag(name, c[name]) for name in ("with_scaling", "with_zeros", "with_bias"))
+    settings = _DEFAULTS | {name: value for name, value in specified.items() if value is not None}
+    settings |= {name: dtype_of(settings[name]) for name in ("A_dtype", "W_dtype", "out_dtype")}
+    m = Dynamic(*settings["M"]) if isinstance(settings["M"], list | tuple) else settings["M"]
+    n, k = (whole_number(name, settings[name]) for name in "NK")
+    scales, zeros, bias = (flag(name, settings[name]) for name in ("with_scaling", "with_zeros", "with_bias"))
 
-    if c["W_dtype"] in FLOATS:
-        if {c["A_dtype"], c["out_dtype"]} != {c["W_dtype"]} or scales or zeros or activations == "int8":
+    if settings["W_dtype"] in FLOATS:
+        if (
+            {settings["A_dtype"], settings["out_dtype"]} != {settings["W_dtype"]}
+            or scales
+            or zeros
+            or activations == "int8"
+        ):
             raise InputError(
-                f"a {c['W_dtype']} weight needs inputs and an output of that dtype, and no scales or zeros"
+                f"a {settings['W_dtype']} weight needs inputs and an output of that dtype, and no scales or zeros"
             )
-        layout = {"nt": "nk", "nn": "kn"}[one_of("layout", c["layout"], ("nt", "nn"))]
-        return Linear(m, n, k, c["W_dtype"], bias, weight_layout=layout)
-    one_of("the layout of a quantised weight", c["layout"], ["nt"])
-    dtype = _INPUTS.get(c["A_dtype"], c["A_dtype"])
+        layout = {"nt": "nk", "nn": "kn"}[one_of("layout", settings["layout"], ("nt", "nn"))]
+        return Linear(m, n, k, settings["W_dtype"], bias, weight_layout=layout)
+    one_of("the layout of a quantised weight", settings["layout"], ["nt"])
+    dtype = _INPUT_DTYPES.get(settings["A_dtype"], settings["A_dtype"])
     scale_dtype = dtype if dtype in FLOATS else "float32"
-    form = WeightFormat.like_bitblas(c["W_dtype"], c["group_size"], scales, zeros, c["zeros_mode"], scale_dtype)
-    return QuantizedLinear(m, n, k, form, activations or "", dtype, c["out_dtype"], bias)
+    form = WeightFormat.like_bitblas(
+        settings["W_dtype"], settings["group_size"], scales, zeros, settings["zeros_mode"], scale_dtype
+    )
+    return QuantizedLinear(m, n, k, form, activations or "", dtype, settings["out_dtype"], bias)

@@ -1,4 +1,4 @@
-"""Converts between float tensors and the format of search_space/ir/codes.py."""
+"""This module converts between float tensors and activation codes, whose format is in search_space/ir/codes.py."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def empty_codes(like: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def encode(values: Tensor, out: Tensor) -> Tensor:
-    """Round `values` down, store them in the codes `out`, and return those."""
+    """Round `values` down, store them in the codes `out`, and return `out`."""
     low_bytes, marks, floats = _planes(out)
     floats.as_strided(out.shape, out.stride()).copy_(values.floor())
     fits = (floats >= 0) & (floats < ESCAPE)

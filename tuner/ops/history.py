@@ -1,4 +1,4 @@
-"""Reads a workload's records from a database, and migrates those of earlier versions on the way."""
+"""This module reads a workload's records from a database, and migrates those of earlier versions on the way."""
 
 from __future__ import annotations
 
@@ -34,14 +34,14 @@ def claims(database: Store, space: Space) -> Iterator[tuple[Record, Knobs]]:
 
 
 def is_newer(record: Record) -> bool:
-    """Whether a later release wrote the record, so that its knobs mean nothing to this one."""
-    kind = registry.space_type(record)
-    return kind is None or record.knobs_version > kind.version
+    """Return whether a later release wrote the record, so that its knobs mean nothing to this one."""
+    space_type = registry.space_type(record)
+    return space_type is None or record.knobs_version > space_type.version
 
 
 def is_stale(record: Record) -> bool:
-    """Whether the record times a kernel of an earlier version whose schedule has since changed."""
-    kind = registry.space_type(record)
-    if kind is None or record.knobs_version >= kind.version:
+    """Return whether the record times a kernel of an earlier version whose schedule has since changed."""
+    space_type = registry.space_type(record)
+    if space_type is None or record.knobs_version >= space_type.version:
         return False
-    return not migrations.migrated(kind, record.knobs, record.knobs_version).same_kernel
+    return not migrations.migrated(space_type, record.knobs, record.knobs_version).same_kernel

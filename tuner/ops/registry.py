@@ -1,4 +1,4 @@
-"""The one list of operator families."""
+"""The registry lists the operator families, and finds each one's search space, schedule, reference and kernel."""
 
 from __future__ import annotations
 
@@ -26,19 +26,24 @@ class Codegen:
     """A family's search space on one kind of hardware, and the function that makes a candidate's TIR."""
 
     space: str
-    schedule: str | None  # None: the user brings it
+    schedule: str | None  # None if the user supplies the schedule
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """Its parts are named, not imported: commands on records start at once, only a builder loads TVM, and it loads no
-    torch. Each name starts within the package.
+    """An operator family names the classes and functions that implement one kind of operator.
+
+    The parts are named as "module:attribute" within the package, and imported on first use. So commands on records
+    start at once, only a builder loads TVM, and a builder loads no torch.
 
     Attributes:
-        definition: The function that gives the operator in TE.
-        tensors: Its `TensorSide`: test cases, their references, and torch's baseline.
+        operator: The family's `Operator` class.
+        definition: The function that returns the operator in TE.
+        cpu: The search space and the schedule for CPUs.
+        cuda: The search space and the schedule for NVIDIA GPUs, if the family has them.
+        tensors: The family's `TensorSide`, which has its test cases, their references, and torch's baseline.
         kernel: The class of a loaded kernel.
-        problem: The class with which the runner checks and times one.
+        problem: The class with which the runner checks and times a kernel.
     """
 
     operator: str
@@ -50,11 +55,11 @@ class Family:
     problem: str = "measure.dense_problem:DenseProblem"
 
 
-_PLANS = Codegen(space="search_space.cpu.program:ProgramSpace", schedule="schedules.cpu.program:schedule")
+_CPU_PROGRAM = Codegen(space="search_space.cpu.program:ProgramSpace", schedule="schedules.cpu.program:schedule")
 _CUDA_GEMM = Codegen(space="search_space.cuda.linear:GemmSpace", schedule="schedules.cuda.linear:schedule")
-_ENTRIES = Codegen(space="search_space.cpu.sparse:EntrySpace", schedule="schedules.cpu.sparse.entries:schedule")
+_SPARSE_ENTRIES = Codegen(space="search_space.cpu.sparse:EntrySpace", schedule="schedules.cpu.sparse.entries:schedule")
 _named = functools.partial(
-    Family, definition="schedules.te.operators:named", cpu=_PLANS, kernel="runtime.program_kernel:ProgramKernel"
+    Family, definition="schedules.te.operators:named", cpu=_CPU_PROGRAM, kernel="runtime.program_kernel:ProgramKernel"
 )
 _program = functools.partial(
     _named,
@@ -78,7 +83,7 @@ FAMILIES = {
     "linear": Family(
         operator="search_space.operators.linear:Linear",
         definition="schedules.te.operators:linear",
-        cpu=_PLANS,
+        cpu=_CPU_PROGRAM,
         cuda=_CUDA_GEMM,
         tensors="ops.tensors.linear:LinearTensors",
         kernel="runtime.kernel:Kernel",
@@ -86,7 +91,7 @@ FAMILIES = {
     "quantized_linear": Family(
         operator="search_space.operators.quantized_linear:QuantizedLinear",
         definition="schedules.te.low_bit:define",
-        cpu=_PLANS,
+        cpu=_CPU_PROGRAM,
         cuda=Codegen(
             space="search_space.cuda.quantized_linear:CudaLowBitSpace",
             schedule="schedules.cuda.quantized_linear:schedule",
@@ -140,19 +145,19 @@ FAMILIES = {
     "sparse_add": _sparse(
         operator="search_space.operators.sparse:SparseAdd",
         definition="schedules.te.sparse:add",
-        cpu=_ENTRIES,
+        cpu=_SPARSE_ENTRIES,
         tensors="ops.sparse.tensors:AddTensors",
     ),
     "sparse_multiply": _sparse(
         operator="search_space.operators.sparse:SparseMultiply",
         definition="schedules.te.sparse:multiply",
-        cpu=_ENTRIES,
+        cpu=_SPARSE_ENTRIES,
         tensors="ops.sparse.tensors:MultiplyTensors",
     ),
     "sparse_sum": _sparse(
         operator="search_space.operators.sparse:SparseSum",
         definition="schedules.te.sparse:summed",
-        cpu=_ENTRIES,
+        cpu=_SPARSE_ENTRIES,
         tensors="ops.sparse.tensors:SumTensors",
     ),
 }
@@ -160,12 +165,12 @@ FAMILIES = {
 
 @functools.cache
 def part(name: str) -> Any:
-    """The class or function that a family names."""
+    """Import the class or function that a family names."""
     return pkgutil.resolve_name(f"tilewright.{name}")
 
 
 def operator_from(data: Mapping[str, Any]) -> Operator:
-    """The inverse of `Operator.to_dict`."""
+    """Rebuild an operator from the result of `Operator.to_dict`, and upgrade it if an earlier release wrote it."""
     fields = dict(data)
     family = fields.pop("family", None)
     if not isinstance(family, str) or family not in FAMILIES:
@@ -187,24 +192,30 @@ def space_type(record: Record) -> type[Space] | None:
 
 
 def checked_operator(op: object) -> Operator:
+    """Return a caller's argument if it is an operator, and raise `InputError` if not."""
     if not isinstance(op, Operator):
         raise InputError(f"expected an operator such as tilewright.ops.linear(...), not a {type(op).__name__}")
     return op
 
 
 def named_operators(ops: object) -> list[tuple[str | None, Operator]]:
-    """One operator, a list of them or a dictionary of them by name, as pairs."""
+    """Turn an operator, a list of operators or a dictionary of them into (name, operator) pairs.
+
+    Only a dictionary gives names. Otherwise the name is None.
+    """
     if isinstance(ops, Mapping):
         return [(str(name), checked_operator(op)) for name, op in ops.items()]
-    several = isinstance(ops, Iterable) and not isinstance(ops, str)
-    return [(None, checked_operator(op)) for op in (ops if several else [ops])]  # type: ignore[attr-defined]
+    operators = ops if isinstance(ops, Iterable) and not isinstance(ops, str) else [ops]
+    return [(None, checked_operator(op)) for op in operators]
 
 
 def key_of(workload: Workload) -> Key:
+    """Return the key under which a workload's records are stored."""
     return Key(workload.op.key, workload.size, hardware_key(workload.hardware.to_dict()), workload.threads)
 
 
 def workload_to(workload: Workload) -> dict[str, Any]:
+    """Turn a workload into JSON data, to send to a worker process."""
     return {
         "operator": workload.op.for_workers(),
         "size": workload.size,
@@ -214,6 +225,7 @@ def workload_to(workload: Workload) -> dict[str, Any]:
 
 
 def workload_from(data: Mapping[str, Any]) -> Workload:
+    """Rebuild a workload from the result of `workload_to`."""
     return Workload(
         operator_from(data["operator"]), data["size"], Hardware.from_dict(data["hardware"]), data["threads"]
     )
@@ -227,6 +239,7 @@ def _codegen(workload: Workload) -> Codegen:
 
 
 def space_of(workload: Workload) -> Space:
+    """Return the search space of a workload."""
     return cast(Space, part(_codegen(workload).space)(workload))
 
 
@@ -234,7 +247,10 @@ Spaces = Callable[[Workload], Space]
 
 
 def space_of_record(record: Record, op: Operator | None = None, spaces: Spaces = space_of) -> Space:
-    """`op` replaces the record's own operator, whose program an older release may have lowered."""
+    """Return the search space that a record was measured in.
+
+    `op` replaces the record's own operator, whose program an older release may have lowered.
+    """
     op = op or operator_from(record.operator)
     if record.size not in op.sizes:
         raise InputError(f"{op} has no size {record.size}")
@@ -245,7 +261,7 @@ def space_of_record(record: Record, op: Operator | None = None, spaces: Spaces =
 
 
 def schedule(space: Space, knobs: Knobs) -> Any:
-    """The candidate as a TIR function, or for a GPU as `Launches` of several."""
+    """Schedule a candidate. The result is a TIR function for a CPU, and the `Launches` of several for a GPU."""
     if (name := _codegen(space.workload).schedule) is None:
         raise InputError(
             f"{space.workload.op} has a user's own schedule, so only the program that made it can build it"
@@ -254,16 +270,17 @@ def schedule(space: Space, knobs: Knobs) -> Any:
 
 
 def definition(op: Operator) -> list[Any]:
-    """The operator in TE: its placeholders, then its outputs."""
+    """Return the operator in TE: its placeholders, and then its outputs."""
     return list(part(FAMILIES[op.family].definition)(op))
 
 
 def tensor_side(op: Operator, gpu: torch.device | None = None) -> TensorSide:
+    """Return the operator's test cases and baseline. `gpu` is the device that the kernel runs on, if not the CPU."""
     side: TensorSide = part(FAMILIES[op.family].tensors)(op)
     side.gpu = gpu
     return side
 
 
 def dense_side(op: Operator, gpu: torch.device | None = None) -> DenseSide:
-    """Of an operator that has no sparse operand."""
+    """Return the `tensor_side` of an operator that has no sparse operand."""
     return cast("DenseSide", tensor_side(op, gpu))

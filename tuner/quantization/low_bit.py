@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from tilewright.errors import InputError
 from tilewright.ops.quantized_weight import QuantizedWeight
-from tilewright.ops.weights import compensating, rounding
+from tilewright.ops.weights import gptq, rounding
 from tilewright.quantization.batches import InputBatch
 from tilewright.quantization.method import Alternative
 from tilewright.quantization.plain_layers import weight_of
@@ -145,7 +145,7 @@ def _round(
     weight = _linear_weight(layer)
     try:
         if moments is not None:
-            fields = compensating.quantize(weight.cpu(), form, moments)
+            fields = gptq.quantize(weight.cpu(), form, moments)
         else:
             # Equal importances ask for a search of the best clipping, which gains nothing at 8 bits.
             fields = rounding.quantize(weight, form, torch.ones(weight.shape[1]) if form.codes.bits < 8 else None)

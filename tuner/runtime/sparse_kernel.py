@@ -14,7 +14,7 @@ from tilewright.ops import registry
 from tilewright.ops.packing import memory
 from tilewright.ops.sparse.matrix import Matrix, Pattern, Style
 from tilewright.ops.sparse.packing import PackedMatrix
-from tilewright.ops.sparse.reading import Reader
+from tilewright.ops.sparse.reader import Reader
 from tilewright.ops.sparse.results import to_torch
 from tilewright.ops.sparse.tensors import SparseTensors
 from tilewright.runtime import dlpack

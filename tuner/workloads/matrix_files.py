@@ -15,7 +15,7 @@ import torch
 
 from tilewright import ops, torch_compat
 from tilewright.errors import InputError
-from tilewright.ops.sparse.reading import from_scipy
+from tilewright.ops.sparse.reader import from_scipy
 from tilewright.search_space.arguments import one_of, whole_number
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.sparse import DTYPES

@@ -12,7 +12,7 @@ from tilewright.capture.model_call import ModelCall
 from tilewright.capture.model_state import Contents
 from tilewright.eager.references import named_values, reachable
 from tilewright.errors import InputError
-from tilewright.ops.sparse.reading import is_sparse
+from tilewright.ops.sparse.reader import is_sparse
 from tilewright.torch_compat import pytree
 
 

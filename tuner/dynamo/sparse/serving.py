@@ -21,7 +21,7 @@ from tilewright.errors import InputError
 from tilewright.graph.fake_tensors import Unsupported
 from tilewright.graph.weights.changes import Stamp
 from tilewright.ops.sparse.matrix import Matrix
-from tilewright.ops.sparse.reading import Reader, is_sparse, parts
+from tilewright.ops.sparse.reader import Reader, is_sparse, parts
 from tilewright.ops.sparse.results import to_torch
 
 _MOST_TRACES = 64

@@ -14,9 +14,9 @@ import torch
 from torch.fx import Node
 
 from tilewright.errors import InputError
-from tilewright.ops.sparse.baselines import as_listed
+from tilewright.ops.sparse.baselines import as_coo
 from tilewright.ops.sparse.matrix import Matrix, Pattern
-from tilewright.ops.sparse.reading import Reader, is_sparse, read
+from tilewright.ops.sparse.reader import Reader, is_sparse, read
 from tilewright.ops.sparse.results import to_torch
 from tilewright.runtime.sparse_kernel import SparseKernel
 from tilewright.search_space.arguments import dtype_of
@@ -134,7 +134,7 @@ class Runner:
         if self._step.rule is not None:
             with contextlib.suppress(Declined):
                 return self._step.rule(self, *args, **kwargs)
-        for convert in (to_torch, as_listed):
+        for convert in (to_torch, as_coo):
             with contextlib.suppress(RuntimeError):  # NotImplementedError is one too
                 return self._in_torch(functools.partial(_converted_once, convert), args, kwargs)
         raise Declined

@@ -1,1 +1,1 @@
-"""Copies constants into the layouts that kernels read."""
+"""This package copies constants into the layouts that kernels read."""

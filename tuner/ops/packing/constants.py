@@ -1,9 +1,9 @@
-"""A dense operator's constants, as its kernel takes them."""
+"""This module packs a dense operator's constants into the layouts that its kernel reads."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,57 +14,54 @@ from tilewright.search_space.layouts.base import Fragments, Layouts, Omitted, Pi
 from tilewright.search_space.layouts.code_panels import CodePanels
 from tilewright.search_space.layouts.panels import Panels
 from tilewright.search_space.operators.base import Operator
+from tilewright.search_space.operators.linear import Linear
+from tilewright.search_space.operators.quantized_linear import QuantizedLinear
 from tilewright.search_space.specs import TensorSpec
 
 
 def pack(op: Operator, constants: Mapping[str, Any], layouts: Layouts) -> list[torch.Tensor]:
-    """Private copies, in the order of the operator's constants."""
-    packer = _Packer(op, constants)
-    return [
-        _METHODS[type(layouts[spec.name])](packer, layouts[spec.name], constants[spec.name])
-        if spec.name in layouts
-        else memory.duplicate(_flat(spec, constants[spec.name]))
-        for spec in op.constants
-    ]
+    """Return a packed, private copy of each constant, in the order of `op.constants`.
 
+    A constant is a tensor or a `QuantizedWeight`. A constant that `layouts` does not list is copied as it is.
+    """
 
-class _Packer:
-    def __init__(self, op: Any, constants: Mapping[str, Any]) -> None:
-        self.op, self.constants = op, constants
-
-    @functools.cached_property
-    def flat(self) -> dict[str, torch.Tensor]:
-        """What a constant stage reads."""
-        tensors = {spec.name: _flat(spec, self.constants[spec.name]) for spec in self.op.constants}
+    @functools.cache
+    def stage_inputs() -> dict[str, torch.Tensor]:
+        """Return all constants as flat real tensors, which is how a constant stage reads them."""
+        tensors = {spec.name: _flat(spec, constants[spec.name]) for spec in op.constants}
         return {name: torch.view_as_real(t).flatten() if t.is_complex() else t for name, t in tensors.items()}
 
-    def panels(self, layout: Panels, _: Any) -> torch.Tensor:
-        return panels.pack(self.flat, layout)
+    def pack_one(spec: TensorSpec) -> torch.Tensor:
+        layout, value = layouts.get(spec.name), constants[spec.name]
+        if layout is None:
+            return memory.duplicate(_flat(spec, value))
+        if isinstance(layout, Panels):
+            return panels.pack(stage_inputs(), layout)
+        if isinstance(layout, CodePanels):
+            tensors = code_panels.portable_tensors(stage_inputs(), layout) if layout.sources else value.tensors
+            return code_panels.pack(tensors, layout)
+        if isinstance(layout, Fragments):
+            assert isinstance(op, QuantizedLinear)
+            return code_tiles.pack(value, CodeTiles(op))
+        if isinstance(layout, PitchedRows):
+            assert isinstance(op, Linear)
+            return _pitched_rows(op, layout, value)
+        assert isinstance(layout, Omitted)
+        return torch.zeros(1, dtype=torch.uint8, device="cpu")
 
-    def code_panels(self, layout: CodePanels, weight: Any) -> torch.Tensor:
-        return code_panels.pack(code_panels.staged(self.flat, layout) if layout.sources else weight.tensors, layout)
-
-    def fragments(self, _: Fragments, weight: Any) -> torch.Tensor:
-        return code_tiles.pack(weight, CodeTiles(self.op))
-
-    def pitched_rows(self, layout: PitchedRows, weight: torch.Tensor) -> torch.Tensor:
-        rows = weight if layout.along_k == (self.op.weight_layout == "nk") else weight.T
-        packed = rows.new_zeros(len(rows), layout.pitch)
-        packed[:, : rows.shape[1]] = rows
-        return packed.flatten()
+    return [pack_one(spec) for spec in op.constants]
 
 
-_METHODS: dict[type, Callable[..., torch.Tensor]] = {
-    Panels: _Packer.panels,
-    CodePanels: _Packer.code_panels,
-    Fragments: _Packer.fragments,
-    PitchedRows: _Packer.pitched_rows,
-    Omitted: lambda *_: torch.zeros(1, dtype=torch.uint8, device="cpu"),
-}
+def _pitched_rows(op: Linear, layout: PitchedRows, weight: torch.Tensor) -> torch.Tensor:
+    """Copy a weight into rows that are padded with zeros to the layout's pitch."""
+    rows = weight if layout.along_k == (op.weight_layout == "nk") else weight.T
+    packed = rows.new_zeros(len(rows), layout.pitch)
+    packed[:, : rows.shape[1]] = rows
+    return packed.flatten()
 
 
 def _flat(spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:
-    """Its elements in the order in which the operator has them in memory."""
+    """Return a tensor's elements as a vector, in the order in which the operator has them in memory."""
     strides = spec.strides_at(1)
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     return tensor.permute(sorted(range(tensor.ndim), key=lambda axis: -strides[axis])).contiguous().view(-1)

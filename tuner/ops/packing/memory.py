@@ -1,4 +1,4 @@
-"""Storage for packed constants and for results."""
+"""This module allocates, copies and compares the memory of packed constants and results."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def for_result(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def moved(tensor: torch.Tensor, device: torch.device | None) -> torch.Tensor:
-    """On `device` with the same strides, or with None as it is."""
+    """Return the tensor on `device`, with the same strides. If `device` is None, the tensor stays where it is."""
     if device is None or tensor.device == device:
         return tensor
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device).copy_(tensor)
@@ -42,13 +42,17 @@ def all_moved(tensors: Mapping[str, torch.Tensor], device: torch.device | None) 
 
 
 def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Tell whether two contiguous CPU tensors are equal. Ask for no writable pointer, which would count as a write."""
+    """Return whether two contiguous CPU tensors have the same bytes.
+
+    This asks for no writable pointer, which would count as a write.
+    """
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
     return not (a.numel() and _memcmp(torch_compat.read_only_address(a), torch_compat.read_only_address(b), a.nbytes))
 
 
 def duplicate(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a private copy of a tensor. On the CPU it is contiguous, and on huge pages if it is large."""
     if not tensor.is_cpu:
         return tensor.clone()
     return allocate(tensor.numel(), tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -1,1 +1,1 @@
-"""Computes in torch the results that kernels are checked against, with bounds on their errors."""
+"""This package computes, in torch, the results that kernels are checked against, with bounds on their errors."""

@@ -1,4 +1,4 @@
-"""A program's operations in torch, each with a bound on how far a correct kernel may be from it.
+"""This module has a program's operations in torch, each with a bound on how far a correct kernel may be from it.
 
 Floats are held in float64 and rounded to their dtype after each step. An error of None means exact.
 Where an operation jumps, as a comparison or a rounding does, the bound covers both sides of the jump.
@@ -17,7 +17,7 @@ from tilewright.search_space.ir.expressions import COMPARISONS, HALVES, REALS
 
 
 def _fmod(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """torch's vector loop gives a NaN where the quotient overflows."""
+    """Compute fmod with NumPy for floats, since torch's vector loop gives a NaN where the quotient overflows."""
     if a.dtype not in (torch.float32, torch.float64):
         return torch.fmod(a, b)
     import numpy as np  # a host that only serves bundles does not need it
@@ -38,7 +38,7 @@ FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "floordiv": functools.partial(torch.div, rounding_mode="floor"),
     "truncdiv": functools.partial(torch.div, rounding_mode="trunc"),
 }
-# What an operation's own rounding may add, in units of the dtype's epsilon. It includes the reference's.
+# The error that an operation's own rounding may add, in units of the dtype's epsilon. It includes the reference's.
 _ROUNDINGS = {
     **dict.fromkeys(("add", "sub", "mul", "div", "sqrt"), 1),
     **dict.fromkeys(("exp", "expm1", "log", "log2", "log10", "log1p", "tanh", "sin", "cos", "pow"), 5),
@@ -47,29 +47,40 @@ _ROUNDINGS = {
 
 
 class Bounded(NamedTuple):
+    """A tensor, with a bound on the absolute error of each element. The error is None if the values are exact."""
+
     value: torch.Tensor
     error: torch.Tensor | None = None
 
     @property
     def slack(self) -> torch.Tensor:
+        """The error as a tensor, which is zero for exact values."""
         return torch.zeros((), dtype=torch.float64) if self.error is None else self.error
 
 
 def gap(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """0 between equal infinities and between NaNs, and infinite between a NaN and a number."""
+    """Return the absolute differences in float64.
+
+    Equal infinities differ by 0, and so do two NaNs. A NaN and a number differ by infinity.
+    """
     same = (a == b) | (a.isnan() & b.isnan())
     return (a.double() - b.double()).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
 
 
 def rounded(value: torch.Tensor, error: torch.Tensor | None, dtype: str, roundings: float) -> Bounded:
+    """Round a float result to its dtype, and add the error of this many roundings to its bound."""
     if dtype not in REALS or not roundings:
         return Bounded(value, error)
     limits = torch.finfo(getattr(torch, dtype))
-    own = value.abs().nan_to_num_(0, 0).add_(limits.tiny).mul_(roundings * limits.eps)
-    return Bounded(value.to(getattr(torch, dtype)).double(), own if error is None else own + error)
+    rounding_error = value.abs().nan_to_num_(0, 0).add_(limits.tiny).mul_(roundings * limits.eps)
+    return Bounded(
+        value.to(getattr(torch, dtype)).double(), rounding_error if error is None else rounding_error + error
+    )
 
 
 def converted(x: Bounded, dtype: str) -> Bounded:
+    """Cast to another dtype, and carry the error bound over."""
+
     def convert(value: torch.Tensor) -> torch.Tensor:
         result = (value.float() if dtype in HALVES else value).to(getattr(torch, dtype))
         return result.double() if dtype in REALS else result
@@ -77,16 +88,17 @@ def converted(x: Bounded, dtype: str) -> Bounded:
     if x.error is not None and dtype == "bool":
         return Bounded(convert(x.value), ((x.value.double().abs() <= x.error) & (x.error > 0)).double())
     if x.error is not None and not x.value.is_floating_point():
-        return Bounded(convert(x.value), x.error if dtype in REALS else _anything(x.error > 0))
-    return _at_the_ends(convert, x)
+        return Bounded(convert(x.value), x.error if dtype in REALS else _unbounded_where(x.error > 0))
+    return _monotonic(convert, x)
 
 
 def floored(x: Bounded, dtype: torch.dtype) -> Bounded:
     """Return the values rounded down, as a cast to codes does, and held in `dtype`."""
-    return _at_the_ends(lambda value: value.to(dtype).floor(), x)
+    return _monotonic(lambda value: value.to(dtype).floor(), x)
 
 
 def selected(condition: Bounded, a: Bounded, b: Bounded) -> Bounded:
+    """Choose between `a` and `b`. Where the condition is uncertain, the bound covers both."""
     value = torch.where(condition.value, a.value, b.value)
     if all(x.error is None for x in (condition, a, b)):
         return Bounded(value)
@@ -97,49 +109,57 @@ def selected(condition: Bounded, a: Bounded, b: Bounded) -> Bounded:
 
 
 def computed(op: str, dtype: str, *operands: Bounded) -> Bounded:
-    """`dtype` is that of the operands."""
+    """Apply an operation to operands of this dtype, and bound the result's error."""
     value, error = FUNCTIONS[op](*(x.value for x in operands)), None
     if any(x.error is not None for x in operands):
-        error = _carried(op, dtype, value, *operands)
+        error = _propagated_error(op, dtype, value, *operands)
     return rounded(value, error, dtype, _ROUNDINGS.get(op, 0))
 
 
-def _carried(op: str, dtype: str, value: torch.Tensor, a: Bounded, b: Bounded | None = None) -> torch.Tensor:
+def _propagated_error(op: str, dtype: str, value: torch.Tensor, a: Bounded, b: Bounded | None = None) -> torch.Tensor:
+    """Return the error that the operands' errors cause in `value`, before the operation's own rounding."""
     if b is None:
-        return a.slack if op in ("neg", "abs", "not", "sin", "cos") else _at_the_ends(FUNCTIONS[op], a).slack
+        return a.slack if op in ("neg", "abs", "not", "sin", "cos") else _monotonic(FUNCTIONS[op], a).slack
     both = a.slack + b.slack
     if op in COMPARISONS:
         return ((gap(a.value, b.value) <= both) & (both > 0)).double()
     if op in ("min", "max") or dtype == "bool":
         return torch.maximum(a.slack, b.slack)
     if dtype not in REALS:
-        return _anything(both > 0)
+        return _unbounded_where(both > 0)
     if op in ("add", "sub"):
         return both
     if op == "mul":
-        return sum(
-            (x * y).nan_to_num_(0, math.inf) for x, y in ((a.value.abs(), b.slack), (b.value.abs() + b.slack, a.slack))
-        )  # type: ignore[return-value]
+        from_b = (a.value.abs() * b.slack).nan_to_num_(0, math.inf)
+        from_a = ((b.value.abs() + b.slack) * a.slack).nan_to_num_(0, math.inf)
+        return from_b + from_a
     corners = (FUNCTIONS[op](a.value + i * a.slack, b.value + j * b.slack) for i in (-1, 1) for j in (-1, 1))
     error = functools.reduce(torch.maximum, (gap(corner, value) for corner in corners))
-    pole = (a if op == "pow" else b).value.abs() < (a if op == "pow" else b).slack
-    return error.masked_fill(pole, math.inf)
+    singular = a if op == "pow" else b  # the result has a pole where this operand is 0
+    return error.masked_fill(singular.value.abs() < singular.slack, math.inf)
 
 
-def _at_the_ends(function: Callable[[torch.Tensor], torch.Tensor], x: Bounded) -> Bounded:
-    """For a function that only rises."""
+def _monotonic(function: Callable[[torch.Tensor], torch.Tensor], x: Bounded) -> Bounded:
+    """Apply a function that only rises, whose error is therefore largest at an end of the operand's interval."""
     value = function(x.value)
     if x.error is None:
         return Bounded(value)
     return Bounded(value, torch.maximum(*(gap(function(x.value + sign * x.error), value) for sign in (-1, 1))))
 
 
-def _anything(unsure: torch.Tensor) -> torch.Tensor:
+def _unbounded_where(unsure: torch.Tensor) -> torch.Tensor:
     return torch.where(unsure, math.inf, 0).double()
 
 
-def summed(total: torch.Tensor, sizes: torch.Tensor, error: torch.Tensor | None, terms: int, dtype: str) -> Bounded:
-    """`sizes` is the sum of the terms' magnitudes. Roundings add in quadrature, and a partial sum is
-    about as large as the total or, where terms cancel, as `sizes` over the root of their number."""
-    own = (sizes * 2 + total.abs() * math.sqrt(terms)).nan_to_num_(0, 0) * torch.finfo(getattr(torch, dtype)).eps
-    return rounded(total, own if error is None else own + error, dtype, 1)
+def summed(
+    total: torch.Tensor, magnitudes: torch.Tensor, error: torch.Tensor | None, terms: int, dtype: str
+) -> Bounded:
+    """Bound the error of a sum of `terms` numbers, whose absolute values add up to `magnitudes`.
+
+    Roundings add in quadrature. A partial sum is about as large as the total or, where terms cancel, as `magnitudes`
+    over the root of their number.
+    """
+    rounding_error = (magnitudes * 2 + total.abs() * math.sqrt(terms)).nan_to_num_(0, 0) * torch.finfo(
+        getattr(torch, dtype)
+    ).eps
+    return rounded(total, rounding_error if error is None else rounding_error + error, dtype, 1)

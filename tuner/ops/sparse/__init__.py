@@ -1,1 +1,1 @@
-"""Sparse tensors on the torch side: reading and validating them, packing them, and making results."""
+"""This package handles sparse tensors in torch: it reads and validates them, packs them, and makes results."""

@@ -1,4 +1,4 @@
-"""What a torch user would write for each sparse operator, on the layout that torch is fastest on."""
+"""These baselines are what a torch user would write for each sparse operator, in torch's fastest layout."""
 
 from __future__ import annotations
 
@@ -22,35 +22,40 @@ from tilewright.search_space.operators.sparse import (
     Spmm,
 )
 
-# torch multiplies compressed matrices of no others.
-_COMPRESSED = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+# torch multiplies compressed matrices of these dtypes only.
+_CSR_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 def operand(op: SparseOperator, matrix: Matrix) -> torch.Tensor:
-    """A product's batch lies along the diagonal of one matrix."""
+    """Convert a sparse operand to the layout that its baseline takes.
+
+    A product's batch lies along the diagonal of one matrix.
+    """
     if not isinstance(op, SparseProduct):
-        return as_listed(matrix)
+        return as_coo(matrix)
     matrix = matrix.transposed() if op.flipped else matrix
     batch = math.prod(op.batch)
     shape = batch * matrix.shape[-2], batch * matrix.shape[-1]
     parts = *plain_rows(matrix.pattern), matrix.values.clone()
     rows = torch.sparse_csr_tensor(*parts, shape, check_invariants=False)
-    return rows if matrix.dtype in _COMPRESSED else rows.to_sparse_coo()
+    return rows if matrix.dtype in _CSR_DTYPES else rows.to_sparse_coo()
 
 
-def as_listed(matrix: Matrix) -> torch.Tensor:
-    listed: torch.Tensor = to_torch(Matrix(matrix.pattern, matrix.values, Style()))
-    return listed
+def as_coo(matrix: Matrix) -> torch.Tensor:
+    """Return a matrix as a coalesced COO tensor."""
+    return to_torch(Matrix(matrix.pattern, matrix.values, Style()))
 
 
-def _multiplied(a: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+def _product(a: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return torch.mv(a, x[:, 0]).unsqueeze(1) if x.shape[1] == 1 and not a.is_sparse else a @ x
 
 
-def spmm(op: Spmm, multiply: Callable[[Any, torch.Tensor], torch.Tensor] = _multiplied) -> Callable[..., torch.Tensor]:
-    """`multiply` has the sparse matrix on its left."""
+def spmm(op: Spmm, multiply: Callable[[Any, torch.Tensor], torch.Tensor] = _product) -> Callable[..., torch.Tensor]:
+    """Return the baseline of `Spmm`. `multiply` computes a product with the sparse matrix on its left."""
 
-    def run(a: Any, x: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None) -> Any:
+    def run(
+        a: Any, x: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
         value = multiply(a, x.T if op.right else x.flatten(0, -2))
         value = value.T if op.right else value.view(op.output.shape_at(x.shape[-1]))
         return epilogues.finish(op.steps, value if bias is None else value.add_(bias), residual)
@@ -71,18 +76,18 @@ def sddmm(op: Sddmm) -> Callable[..., torch.Tensor]:
     return run
 
 
-def spgemm(_: Spgemm) -> Callable[..., Any]:
-    return lambda a, b: torch.sparse.mm(a, b) if a.dtype in _COMPRESSED else torch.sparse.mm(a.float(), b.float())
+def spgemm(_: Spgemm) -> Callable[..., torch.Tensor]:
+    return lambda a, b: torch.sparse.mm(a, b) if a.dtype in _CSR_DTYPES else torch.sparse.mm(a.float(), b.float())
 
 
-def add(op: Pointwise) -> Callable[..., Any]:
-    """torch adds no two sparse tensors of float16."""
+def add(op: Pointwise) -> Callable[..., torch.Tensor]:
+    """Return the baseline of `SparseAdd`. It widens halves, since torch cannot add two sparse tensors of float16."""
     return lambda a, b: widened(b) + widened(a) if b.is_sparse else b.expand(op.shape) + a
 
 
-def multiply(_: Pointwise) -> Callable[..., Any]:
+def multiply(_: Pointwise) -> Callable[..., torch.Tensor]:
     return lambda a, b: a * b
 
 
-def summed(op: SparseSum) -> Callable[..., Any]:
+def summed(op: SparseSum) -> Callable[..., torch.Tensor]:
     return lambda a: a.sum(op.axes, keepdim=op.keepdim) if len(op.axes) < a.ndim else a.values().sum()

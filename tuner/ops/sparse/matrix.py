@@ -1,4 +1,4 @@
-"""The one form in which every sparse layout is held."""
+"""`Matrix` is the one form in which sparse tensors of every layout are held."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from tilewright.search_space.operators.sparse import Shape
 
-Made = TypeVar("Made")
+_Value = TypeVar("_Value")
 BY_COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
 BLOCKED = (torch.sparse_bsr, torch.sparse_bsc)
 _TRANSPOSED = {torch.sparse_csr: torch.sparse_csc, torch.sparse_bsr: torch.sparse_bsc}
@@ -22,7 +22,14 @@ _TRANSPOSED |= {by_columns: by_rows for by_rows, by_columns in _TRANSPOSED.items
 
 @dataclass(frozen=True)
 class Style:
-    """How torch held a tensor, which is how results that come from it are returned."""
+    """A style says how torch held a sparse tensor. Results that come from the tensor are returned in the same way.
+
+    Attributes:
+        layout: The tensor's layout in torch.
+        block: The shape of a block in a blocked layout.
+        dense_axes: The number of trailing axes that are stored densely.
+        index: The dtype of the indices.
+    """
 
     layout: torch.layout = torch.sparse_coo
     block: tuple[int, int] = (1, 1)
@@ -30,40 +37,47 @@ class Style:
     index: torch.dtype = torch.int64
 
 
-class _Memory:
-    """Keeps what was derived from an object that never changes."""
+class _Memoizing:
+    """An object that never changes, and so can keep whatever is derived from it."""
 
     def __init__(self) -> None:
         self._derived: dict[Hashable, Any] = {}
 
-    def derived(self, key: Hashable, make: Callable[[], Made]) -> Made:
+    def derived(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+        """Return the value that is kept under `key`. The first time, `make` computes it, on the CPU."""
         if key not in self._derived:
             with torch.device("cpu"):
                 self._derived[key] = make()
-        found: Made = self._derived[key]
-        return found
+        value: _Value = self._derived[key]
+        return value
 
 
-class Pattern(_Memory):
-    """`keys` are the flat positions of the stored elements: valid, distinct and ascending. A block or a dense axis
-    counts element by element."""
+class Pattern(_Memoizing):
+    """The positions at which a sparse tensor stores elements.
+
+    Attributes:
+        shape: The shape of the tensor.
+        keys: The row-major offsets of the stored elements, which are in range, distinct and ascending. A block or a
+            dense axis counts element by element.
+    """
 
     def __init__(self, shape: Sequence[int], keys: torch.Tensor) -> None:
         super().__init__()
         self.shape, self.keys = tuple(shape), keys
 
     def coordinates(self) -> list[torch.Tensor]:
+        """Return the stored elements' indices along each axis."""
         return unravel(self.keys, self.shape)
 
     def rows_and_columns(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """In the matrix that has a batch along its diagonal."""
+        """Return the stored elements' rows and columns, in the matrix that has the batch along its diagonal."""
         height, width = (max(extent, 1) for extent in (1, 1, *self.shape)[-2:])
         rows = self.keys // width
         columns = self.keys - rows * width
         return rows, columns + rows // height * width if len(self.shape) > 2 else columns
 
     def permuted(self, axes: Shape) -> tuple[Pattern, torch.Tensor]:
-        """Also where each of its elements was."""
+        """Return the pattern with its axes permuted, and the former position of each of its elements."""
 
         def make() -> tuple[Pattern, torch.Tensor]:
             coordinates, shape = self.coordinates(), [self.shape[axis] for axis in axes]
@@ -73,8 +87,8 @@ class Pattern(_Memory):
         return self.derived(("permuted", axes), make)
 
 
-class Matrix(_Memory):
-    """A sparse tensor of any rank. Its values are private, and never change."""
+class Matrix(_Memoizing):
+    """A sparse tensor of any rank, with one value for each key of its pattern. The values never change."""
 
     def __init__(self, pattern: Pattern, values: torch.Tensor, style: Style) -> None:
         super().__init__()
@@ -85,12 +99,17 @@ class Matrix(_Memory):
         return Matrix(self.pattern, values, self.style)
 
     def permuted(self, axes: Shape) -> Matrix:
+        """Return the tensor with its axes permuted, in the style that torch would give the result."""
+
         def make() -> Matrix:
             pattern, order = self.pattern.permuted(axes)
-            own, first = self.style, self.ndim - self.style.dense_axes - 2
-            style = Style(dense_axes=own.dense_axes if sorted(axes[: first + 2]) == [*range(first + 2)] else 0)
-            if own.layout in _TRANSPOSED and axes == swapped(self.ndim, first, first + 1):
-                style = dataclasses.replace(own, layout=_TRANSPOSED[own.layout], block=own.block[::-1])
+            sparse_axes = self.ndim - self.style.dense_axes
+            keeps_dense_axes = sorted(axes[:sparse_axes]) == list(range(sparse_axes))
+            style = Style(dense_axes=self.style.dense_axes if keeps_dense_axes else 0)
+            if self.style.layout in _TRANSPOSED and axes == swapped(self.ndim, sparse_axes - 2, sparse_axes - 1):
+                style = dataclasses.replace(
+                    self.style, layout=_TRANSPOSED[self.style.layout], block=self.style.block[::-1]
+                )
             return Matrix(pattern, self.values.index_select(0, order), style)
 
         return self if axes == tuple(range(self.ndim)) else self.derived(("permuted", axes), make)
@@ -104,13 +123,25 @@ class Matrix(_Memory):
         )
 
 
+class SciPyMatrix(Protocol):
+    """A sparse matrix or array of SciPy, which is recognised by this method so that SciPy need not be imported."""
+
+    def tocoo(self) -> object: ...
+
+
+# What a caller may pass as a sparse operand.
+SparseInput = torch.Tensor | SciPyMatrix | Matrix
+
+
 def swapped(rank: int, first: int, second: int) -> Shape:
+    """Return the permutation of `rank` axes that swaps two of them."""
     axes = list(range(rank))
     axes[first], axes[second] = axes[second], axes[first]
     return tuple(axes)
 
 
 def unravel(keys: torch.Tensor, shape: Sequence[int]) -> list[torch.Tensor]:
+    """Turn row-major offsets into an index tensor for each axis."""
     coordinates = []
     for extent in reversed(shape[1:]):
         outer = keys // max(extent, 1)
@@ -120,11 +151,11 @@ def unravel(keys: torch.Tensor, shape: Sequence[int]) -> list[torch.Tensor]:
 
 
 def ravel(coordinates: Sequence[torch.Tensor], shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
-    """`like` has the keys' shape, for when there is no coordinate."""
+    """Turn an index tensor for each axis into row-major offsets. `like` gives their shape if there is no axis."""
     pairs = zip(coordinates, shape, strict=True)
     return functools.reduce(lambda keys, pair: keys * pair[1] + pair[0], pairs, torch.zeros_like(like))
 
 
 def starts_of(counts: torch.Tensor) -> torch.Tensor:
-    """Where consecutive runs of these lengths start, and where the last one ends."""
+    """Return the offsets at which consecutive runs of these lengths start, followed by the end of the last."""
     return torch.nn.functional.pad(counts.cumsum(-1), (1, 0))

@@ -1,4 +1,4 @@
-"""The tensors that each family's kernel takes for its sparse operands. The schedules name them in this order."""
+"""This module packs sparse operands into the tensors that each family's kernel takes, in the schedule's order."""
 
 from __future__ import annotations
 
@@ -24,12 +24,19 @@ from tilewright.search_space.operators.sparse import (
 
 Tensors = tuple[torch.Tensor, ...]
 
-_PIECE = 2048  # values of a sum
+# A long sum is split into pieces of this many values, which threads can share out.
+_PIECE = 2048
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    """`pattern` and `style` are the result's, if it is sparse and the operand decides it."""
+    """The packed sparse operands of one kernel.
+
+    Attributes:
+        tensors: The arguments that the kernel takes for them.
+        pattern: The result's pattern, if the result is sparse and the operands decide it.
+        style: The style in which such a result is returned.
+    """
 
     tensors: Tensors
     pattern: Pattern | None = None
@@ -37,29 +44,37 @@ class PackedMatrix:
 
 
 def spmm(op: Spmm, layout: Panels | Segments, matrix: Matrix) -> PackedMatrix:
+    """Pack a matrix into dense panels or into segments.
+
+    Panels and blocks are padded with zeros, which would turn an infinity in x into a NaN. So they are followed by the
+    matrix in CSR form, on which the kernel can fall back.
+    """
     matrix = matrix.transposed() if op.flipped else matrix
     if isinstance(layout, Panels):
         weight = torch.zeros(op.rows, op.columns).index_put_(matrix.pattern.rows_and_columns(), matrix.values)
         tensors: Tensors = (panels.pack({"weight": weight.flatten()}, layout),)
         stored = weight.numel()
     else:
-        own = storage(op, matrix.pattern, layout)
-        tensors, stored = (*own.indices, memory.duplicate(values := own.values(matrix))), len(values)
+        packed = storage(op, matrix.pattern, layout)
+        values = packed.values(matrix)
+        tensors, stored = (*packed.indices, memory.duplicate(values)), len(values)
         if layout.height == 1:
             return PackedMatrix(tensors)
     if stored == len(matrix.values):  # no padding, so nothing to fall back on
         return PackedMatrix((*tensors, *[torch.zeros(0)] * 3))
-    # An empty array of values would say just that, hence the spare one.
+    # An empty array of values would mean that there is no fallback, so one spare value is added.
     exact = torch.nn.functional.pad(widened(matrix.values), (0, 1))
     return PackedMatrix((*tensors, *matrix.pattern.derived(plain_rows, lambda: plain_rows(matrix.pattern)), exact))
 
 
 def sddmm(op: Sddmm, layout: Segments, matrix: Matrix) -> PackedMatrix:
-    own = storage(op, matrix.pattern, layout)
-    return PackedMatrix((*own.indices, own.values(matrix), own.places), matrix.pattern, matrix.style)
+    """Pack the sampling matrix into segments, with the offset at which each one's results are written."""
+    packed = storage(op, matrix.pattern, layout)
+    return PackedMatrix((*packed.indices, packed.values(matrix), packed.pattern_offsets), matrix.pattern, matrix.style)
 
 
 def spgemm(op: Spgemm, layout: Parts, a: Matrix, b: Matrix) -> PackedMatrix:
+    """Pack both matrices in CSR form, and split a's rows into parts with equally many multiplications."""
     starts, columns = a.pattern.derived(plain_rows, lambda: plain_rows(a.pattern))
     other_starts, other_columns = b.pattern.derived(
         Spgemm, lambda: plain_rows(Pattern((op.columns, b.shape[-1]), b.pattern.keys))
@@ -71,23 +86,29 @@ def spgemm(op: Spgemm, layout: Parts, a: Matrix, b: Matrix) -> PackedMatrix:
 
 
 def add(op: Pointwise, layout: Parts, a: Matrix, b: Matrix | None = None) -> PackedMatrix:
+    """Pack the operands of a sum. If `b` is None, the other operand is dense, and each part gets equally many rows."""
+
     def make() -> Tensors:
         share = ceil_div(math.prod(op.shape[:-1]), layout.parts) * math.prod(op.shape[-1:])
         cuts = torch.searchsorted(a.pattern.keys, torch.arange(layout.parts + 1) * share)
         return cuts, torch.nn.functional.pad(a.pattern.keys, (0, 1), value=math.prod(op.shape))
 
-    return (
-        PackedMatrix((*a.pattern.derived((op, layout), make), a.values))
-        if b is None
-        else _paired(op, layout.parts, a, b)
-    )
+    if b is not None:
+        return _paired(op, layout.parts, a, b)
+    return PackedMatrix((*a.pattern.derived((op, layout), make), a.values))
 
 
 def multiply(op: Pointwise, layout: Parts, a: Matrix, b: Matrix | None = None) -> PackedMatrix:
+    """Pack the operands of an elementwise product.
+
+    If `b` is None, the other operand is dense, and each element of `a` gets the offset at which it reads that.
+    """
+
     def make() -> Tensors:
         coordinates = zip(a.pattern.coordinates()[len(op.shape) - len(op.other) :], op.other, strict=True)
-        places = ravel([c * (extent > 1) for c, extent in coordinates], op.other, a.pattern.keys)
-        return torch.arange(layout.parts + 1) * len(places) // layout.parts, places
+        indices = [index if extent > 1 else torch.zeros_like(index) for index, extent in coordinates]
+        offsets = ravel(indices, op.other, a.pattern.keys)
+        return torch.arange(layout.parts + 1) * len(offsets) // layout.parts, offsets
 
     if b is not None:
         return _paired(op, layout.parts, a, b)
@@ -95,16 +116,19 @@ def multiply(op: Pointwise, layout: Parts, a: Matrix, b: Matrix | None = None) -
 
 
 def _paired(op: Pointwise, parts: int, a: Matrix, b: Matrix) -> PackedMatrix:
+    """Pack two sparse operands, and cut both at the same keys, so that each part can merge its share alone."""
     longer = max(a.pattern.keys, b.pattern.keys, key=len)
     bounds = longer.new_zeros(parts + 1)
     bounds[:-1] = longer[torch.arange(parts, device="cpu") * len(longer) // parts] if len(longer) else 0
     bounds[0], bounds[-1] = 0, math.prod(op.shape)
-    return PackedMatrix(
-        tuple(t for m in (a, b) for t in (torch.searchsorted(m.pattern.keys, bounds), m.pattern.keys, m.values))
-    )
+    tensors: list[torch.Tensor] = []
+    for matrix in (a, b):
+        tensors += [torch.searchsorted(matrix.pattern.keys, bounds), matrix.pattern.keys, matrix.values]
+    return PackedMatrix(tuple(tensors))
 
 
 def summed(op: SparseSum, layout: Parts, matrix: Matrix) -> PackedMatrix:
+    """Order the values so that the terms of each result are adjacent, and split long sums into pieces."""
     sparse, kept = isinstance(op.output, SparseSpec), [axis for axis in range(matrix.ndim) if axis not in op.axes]
     ordered = matrix.permuted((*kept, *op.axes))
 
@@ -120,7 +144,9 @@ def summed(op: SparseSum, layout: Parts, matrix: Matrix) -> PackedMatrix:
         return (balanced_cuts(starts, layout.parts), starts, firsts), Pattern(op.output.shape_at(), keys)
 
     indices, pattern = matrix.pattern.derived((op, layout), make)
-    own, values = matrix.style, ordered.values.to(getattr(torch, op.output.dtype))
-    dense_axes = own.dense_axes if op.keepdim else sum(axis >= matrix.ndim - own.dense_axes for axis in kept)
-    style = own if op.keepdim and own.block == (1, 1) else Style(dense_axes=dense_axes)
+    source_style, values = matrix.style, ordered.values.to(getattr(torch, op.output.dtype))
+    dense_axes = (
+        source_style.dense_axes if op.keepdim else sum(axis >= matrix.ndim - source_style.dense_axes for axis in kept)
+    )
+    style = source_style if op.keepdim and source_style.block == (1, 1) else Style(dense_axes=dense_axes)
     return PackedMatrix((*indices, values), pattern if sparse else None, style)

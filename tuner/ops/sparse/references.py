@@ -1,4 +1,4 @@
-"""Exact results of the sparse operators, from lists of coordinates. They share no code with the packing."""
+"""This module computes the sparse operators' exact results from coordinates. It shares no code with the packing."""
 
 from __future__ import annotations
 
@@ -31,7 +31,13 @@ _CHUNK = 1 << 22  # numbers that are gathered at a time
 
 @dataclass(frozen=True)
 class Expected:
-    """Complex numbers come as pairs. A sparse result has its `keys`, and then only the values there."""
+    """The expected result of a sparse operator.
+
+    Attributes:
+        values: The result's elements, or its stored ones if it is sparse. Complex numbers come as pairs.
+        tolerance: The largest error allowed in each value.
+        keys: The keys of a sparse result, or None for a dense one.
+    """
 
     values: torch.Tensor
     tolerance: torch.Tensor
@@ -39,29 +45,41 @@ class Expected:
 
 
 def expected(op: SparseOperator, formula: Callable[..., Entries], inputs: Mapping[str, Any]) -> Expected:
-    """The same formula on the inputs' magnitudes gives the size of what is summed."""
-    dtype = getattr(torch, op.output.dtype)
-    wide = torch.int64 if op.dtype in INTEGERS else torch.complex128 if dtype.is_complex else torch.float64
+    """Evaluate an operator's formula in the widest dtype, and work out the tolerance.
 
-    def computed(convert: Any) -> Entries:
+    The tolerance comes from the same formula on the inputs' absolute values, which gives the size of what is summed.
+    """
+    dtype = getattr(torch, op.output.dtype)
+    if op.dtype in INTEGERS:
+        exact_dtype = torch.int64
+    elif dtype.is_complex:
+        exact_dtype = torch.complex128
+    else:
+        exact_dtype = torch.float64
+
+    def evaluate(convert: Callable[[torch.Tensor], torch.Tensor]) -> Entries:
         operands = {
-            n: x.with_values(convert(x.values)) if isinstance(x, Matrix) else convert(x) for n, x in inputs.items()
+            name: x.with_values(convert(x.values)) if isinstance(x, Matrix) else convert(x)
+            for name, x in inputs.items()
         }
         return formula(op, **operands)
 
-    value, keys = computed(lambda tensor: tensor.to(wide))
+    value, keys = evaluate(lambda tensor: tensor.to(exact_dtype))
     keys = keys if isinstance(op.output, SparseSpec) else None
-    if wide == torch.int64:
+    if exact_dtype == torch.int64:
         return Expected(value.to(dtype), torch.zeros(()).expand(value.shape), keys)
-    size = computed(lambda tensor: tensor.to(wide).abs())[0]
+    magnitude = evaluate(lambda tensor: tensor.to(exact_dtype).abs())[0]
     if isinstance(op, WithEpilogue) and op.steps:
         residual = inputs.get("residual")
-        value, size = epilogues.finish(op.steps, value, residual), size if residual is None else size + residual.abs()
+        value, magnitude = (
+            epilogues.finish(op.steps, value, residual),
+            magnitude if residual is None else magnitude + residual.abs(),
+        )
     if dtype.is_complex:
-        value, size = torch.view_as_real(value), torch.stack([size, size], -1)
+        value, magnitude = torch.view_as_real(value), torch.stack([magnitude, magnitude], -1)
     if op.dtype in FLOATS:
-        return Expected(value, epilogues.tolerance(size, value, op.dtype), keys)
-    return Expected(value, size.mul_(12 * torch.finfo(dtype).eps), keys)
+        return Expected(value, epilogues.tolerance(magnitude, value, op.dtype), keys)
+    return Expected(value, magnitude.mul_(12 * torch.finfo(dtype).eps), keys)
 
 
 def add(op: Pointwise, a: Matrix, b: Matrix | torch.Tensor) -> Entries:
@@ -73,16 +91,17 @@ def add(op: Pointwise, a: Matrix, b: Matrix | torch.Tensor) -> Entries:
 def multiply(op: Pointwise, a: Matrix, b: Matrix | torch.Tensor) -> Entries:
     keys = a.pattern.keys
     if isinstance(b, Matrix):
-        own, theirs = torch.isin(keys, b.pattern.keys), torch.isin(b.pattern.keys, keys)
-        return a.values[own] * b.values[theirs], keys[own]
+        shared_in_a, shared_in_b = torch.isin(keys, b.pattern.keys), torch.isin(b.pattern.keys, keys)
+        return a.values[shared_in_a] * b.values[shared_in_b], keys[shared_in_a]
     return a.values * b.expand(op.shape)[_coordinates(a)], keys
 
 
 def summed(op: SparseSum, a: Matrix) -> Entries:
-    places = torch.zeros_like(a.pattern.keys)
+    keys = torch.zeros_like(a.pattern.keys)
     for axis, coordinate in enumerate(_coordinates(a)):
-        places = places if axis in op.axes else places * op.shape[axis] + coordinate
-    return _merged(places, a.values) if isinstance(op.output, SparseSpec) else (a.values.sum(), None)
+        if axis not in op.axes:
+            keys = keys * op.shape[axis] + coordinate
+    return _merged(keys, a.values) if isinstance(op.output, SparseSpec) else (a.values.sum(), None)
 
 
 def _coordinates(matrix: Matrix, shape: tuple[int, ...] | None = None) -> tuple[torch.Tensor, ...]:
@@ -90,42 +109,47 @@ def _coordinates(matrix: Matrix, shape: tuple[int, ...] | None = None) -> tuple[
 
 
 def _triples(matrix: Matrix) -> tuple[torch.Tensor, ...]:
+    """Return each stored element's matrix within the batch, its row and its column."""
     return _coordinates(matrix, (math.prod(matrix.shape[:-2]), *matrix.shape[-2:]))
 
 
 def _merged(keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    distinct, places = keys.unique(return_inverse=True)
-    return values.new_zeros(len(distinct)).index_add_(0, places, values), distinct
+    """Add up the values that have equal keys, and return the sums with their keys."""
+    distinct, positions = keys.unique(return_inverse=True)
+    return values.new_zeros(len(distinct)).index_add_(0, positions, values), distinct
 
 
-def spmm(op: Spmm, a: Matrix, x: torch.Tensor, bias: torch.Tensor | None = None, **_: Any) -> Entries:
-    number, *sides = _triples(a)
+def spmm(op: Spmm, a: Matrix, x: torch.Tensor, bias: torch.Tensor | None = None, **_: object) -> Entries:
+    batch, *sides = _triples(a)
     row, column = sides[::-1] if op.flipped else sides
     x = x.T.contiguous() if op.right else x.flatten(0, -2)
-    indices = torch.stack([number * op.sides[0] + row, number * op.sides[1] + column])
+    indices = torch.stack([batch * op.sides[0] + row, batch * op.sides[1] + column])
     value = torch.sparse_coo_tensor(indices, a.values, (op.rows, op.columns), check_invariants=True) @ x
     value = value.T if op.right else value.view(op.output.shape_at(x.shape[1]))
     return value if bias is None else value + bias, None
 
 
 def sddmm(op: Sddmm, s: Matrix, a: torch.Tensor, b: torch.Tensor) -> Entries:
-    number, row, column = _triples(s)
+    batch, row, column = _triples(s)
     a, b = a.reshape(op.rows, op.k), b.mT.reshape(op.columns, op.k).contiguous()
-    pairs = torch.stack([number * op.sides[0] + row, number * op.sides[1] + column])
+    pairs = torch.stack([batch * op.sides[0] + row, batch * op.sides[1] + column])
     dots = [(a[i] * b[j]).sum(1) for i, j in pairs.split(max(_CHUNK // max(op.k, 1), 1), 1)]
     return torch.cat(dots) * s.values, s.pattern.keys
 
 
 def spgemm(op: Spgemm, a: Matrix, b: Matrix) -> Entries:
-    (number, row, inner), (other_number, other_inner, column) = _triples(a), _triples(b)
-    theirs, own = other_number * op.sides[1] + other_inner, number * op.sides[1] + inner
-    first, stop = (torch.searchsorted(theirs, own, right=side) for side in (False, True))
+    """Multiply each element of `a` by the row of `b` that its column names, a chunk at a time, and merge the terms."""
+    (batch, row, inner), (other_batch, other_inner, column) = _triples(a), _triples(b)
+    b_rows, a_columns = other_batch * op.sides[1] + other_inner, batch * op.sides[1] + inner
+    first, stop = (torch.searchsorted(b_rows, a_columns, right=side) for side in (False, True))
     results = []
-    for chunk in torch.arange(len(own)).split(max(_CHUNK * len(own) // max(int((stop - first).sum()), 1), 1)):
+    for chunk in torch.arange(len(a_columns)).split(
+        max(_CHUNK * len(a_columns) // max(int((stop - first).sum()), 1), 1)
+    ):
         counts = (stop - first)[chunk]
         i = chunk.repeat_interleave(counts)
         j = first[i] + torch.arange(len(i)) - (counts.cumsum(0) - counts).repeat_interleave(counts)
-        keys = (number[i] * op.sides[0] + row[i]) * op.other[-1] + column[j]
+        keys = (batch[i] * op.sides[0] + row[i]) * op.other[-1] + column[j]
         results.append(_merged(keys, a.values[i] * b.values[j]))
     values, keys = map(torch.cat, zip(*results, strict=True))
     return _merged(keys, values)

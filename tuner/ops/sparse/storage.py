@@ -1,4 +1,4 @@
-"""Packs a matrix for the products' kernels.
+"""This module lays out a sparse matrix in segments, for the kernels of the products.
 
 Rows are grouped into blocks, blocks into bands, and bands into parts with equally many non-zeros. A band is a list
 of segments, each the stored columns of one block within one range of columns.
@@ -24,17 +24,21 @@ _ROW_COST = 3
 
 @dataclass(frozen=True)
 class Storage:
-    """Attributes:
-    indices: The kernel's first tensors: parts, bands, firsts, starts, rows and columns.
-    sources: For each stored value its place in the pattern, or the pattern's length for a zero. None if in order.
-    places: Where in the pattern each segment starts, if blocks are single rows.
+    """The index tensors of a pattern in the `Segments` layout.
+
+    Attributes:
+        indices: The kernel's first tensors: parts, bands, firsts, starts, rows and columns.
+        sources: The position in the pattern of each stored value, or the pattern's length for a zero of padding. It is
+            None if the values are in the pattern's order.
+        pattern_offsets: The position in the pattern at which each segment starts, if blocks are single rows.
     """
 
     indices: tuple[torch.Tensor, ...]
     sources: torch.Tensor | None
-    places: torch.Tensor
+    pattern_offsets: torch.Tensor
 
     def values(self, matrix: Matrix) -> torch.Tensor:
+        """Return a matrix's values in the order in which the kernel reads them."""
         values = widened(matrix.values)
         if self.sources is None:
             return values
@@ -43,21 +47,26 @@ class Storage:
 
 
 def widened(values: torch.Tensor) -> torch.Tensor:
+    """Convert halves to float32, and leave other dtypes as they are."""
     return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
 
 
 def storage(op: SparseProduct, pattern: Pattern, layout: Segments) -> Storage:
+    """Return a pattern's storage in this layout, which is computed only once."""
     return pattern.derived((Storage, layout), lambda: _storage(op, pattern, **vars(layout)))
 
 
 def plain_rows(pattern: Pattern) -> tuple[torch.Tensor, torch.Tensor]:
-    """Compressed rows: where each starts, and the columns."""
+    """Return a pattern in CSR form: the offset at which each row starts, and the column of each element."""
     rows, columns = pattern.rows_and_columns()
     return starts_of(rows.bincount(minlength=math.prod(pattern.shape[:-1]))).int(), columns.int()
 
 
 def balanced_cuts(work: torch.Tensor, parts: int) -> torch.Tensor:
-    """`work` has the total before each item, and then that of all. Returns each part's first item, and the end."""
+    """Split items into parts with equal work, and return each part's first item, followed by the end.
+
+    `work` has the total work before each item, followed by the total of all.
+    """
     cuts = torch.searchsorted(work, torch.arange(parts + 1) * work[-1] // parts)
     cuts[-1] = len(work) - 1
     return cuts
@@ -66,7 +75,9 @@ def balanced_cuts(work: torch.Tensor, parts: int) -> torch.Tensor:
 def _storage(
     op: SparseProduct, pattern: Pattern, parts: int, height: int, block_k: int, sort: int, band: int, granule: int
 ) -> Storage:
-    (rows, columns), count, sources = pattern.rows_and_columns(), ceil_div(op.rows, height), None
+    rows, columns = pattern.rows_and_columns()
+    count, sources = ceil_div(op.rows, height), None
+    # From here on, a row is a block of rows, which stores each column that any of its rows has.
     if height > 1:
         blocks, numbers = (rows // height * op.columns + columns).unique(return_inverse=True)
         sources = torch.full((len(blocks), height), len(rows))
@@ -77,26 +88,26 @@ def _storage(
     cuts[:-1] = ((cuts[:-1] + granule // 2) // granule * granule).clamp_(max=count)
     bands = torch.cat([cuts, torch.arange(0, count, band)]).unique()
 
-    ranges, lines, ranges_of = 1, torch.arange(count), torch.zeros(())
+    ranges, lines, range_of = 1, torch.arange(count), torch.zeros(())
     if block_k:
         ranges = max(ceil_div(op.columns, block_k), 1)
         segments, lengths = (rows * ranges + columns // block_k).unique_consecutive(return_counts=True)
-        lines, ranges_of = segments // ranges, segments % ranges
+        lines, range_of = segments // ranges, segments % ranges
     del rows
-    places, band_of = starts_of(lengths), torch.searchsorted(bands, lines, right=True) - 1
-    starts = places
+    pattern_offsets, band_of = starts_of(lengths), torch.searchsorted(bands, lines, right=True) - 1
+    starts = pattern_offsets
     if sort or block_k:
-        # The ends of loops are foreseen when equally long segments follow each other.
+        # The CPU predicts where loops end when equally long segments follow each other.
         order = lengths.argsort(stable=True) if sort else torch.arange(len(lines))
-        order = order[(band_of * ranges + ranges_of.long())[order].argsort(stable=True)]
-        lines, lengths, places = lines[order], lengths[order], places[order]
+        order = order[(band_of * ranges + range_of.long())[order].argsort(stable=True)]
+        lines, lengths, pattern_offsets = lines[order], lengths[order], pattern_offsets[order]
         starts = starts_of(lengths)
-        moved = (places - starts[:-1]).repeat_interleave(lengths).add_(torch.arange(len(columns)))
-        columns, sources = columns[moved], moved if sources is None else sources[moved]
+        old_positions = (pattern_offsets - starts[:-1]).repeat_interleave(lengths).add_(torch.arange(len(columns)))
+        columns, sources = columns[old_positions], old_positions if sources is None else sources[old_positions]
 
     firsts = starts_of(band_of.bincount(minlength=len(bands) - 1))
     columns = torch.nn.functional.pad(
         columns.to(torch.int16 if op.columns <= SHORT_COLUMNS else torch.int32), (0, _READ_AHEAD)
     )
-    indices = *(each.int() for each in (torch.searchsorted(bands, cuts), bands, firsts, starts, lines)), columns
-    return Storage(indices, None if sources is None else sources.flatten().int(), places.int())
+    indices = *(index.int() for index in (torch.searchsorted(bands, cuts), bands, firsts, starts, lines)), columns
+    return Storage(indices, None if sources is None else sources.flatten().int(), pattern_offsets.int())

@@ -1,4 +1,4 @@
-"""From a pattern to the summary that records are keyed on, and back to a random pattern that fits a summary."""
+"""This module summarises a pattern for the keys of records, and draws random patterns that fit a summary."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from tilewright import temporary
 from tilewright.ops.sparse.matrix import Pattern
 from tilewright.search_space.operators.sparse import Shape, Structure
 
-_SAMPLE = 4096
-_BLOCKS = (16, 8, 6, 4, 3, 2)
+_SAMPLE = 4096  # the number of elements from which the block height and the band are estimated
+_BLOCKS = (16, 8, 6, 4, 3, 2)  # the block heights that are tried
 _FULL = 0.9  # the share of a block that must be stored
 
 
 def summary(pattern: Pattern) -> Structure:
+    """Return the structure of a pattern, which is computed only once."""
     return pattern.derived(Structure, lambda: _summary(pattern))
 
 
@@ -35,9 +36,9 @@ def _summary(pattern: Pattern) -> Structure:
     row, column = keys[picks] // width, keys[picks] % width
 
     def is_full(block: int) -> bool:
-        wanted = ((row - row % block).unsqueeze(1) + torch.arange(block)) * width + column.unsqueeze(1)
-        found = keys[torch.searchsorted(keys, wanted).clamp_(max=count - 1)] == wanted
-        return float(found.double().mean()) >= _FULL
+        block_keys = ((row - row % block).unsqueeze(1) + torch.arange(block)) * width + column.unsqueeze(1)
+        is_stored = keys[torch.searchsorted(keys, block_keys).clamp_(max=count - 1)] == block_keys
+        return float(is_stored.double().mean()) >= _FULL
 
     reach = float((column - (row % height).double() * width / height).abs().quantile(0.9))
     return Structure(
@@ -49,7 +50,7 @@ def _summary(pattern: Pattern) -> Structure:
 
 
 def random_pattern(shape: Shape, structure: Structure, generator: torch.Generator) -> Pattern:
-    """It stands in where a record is all that is left of a matrix."""
+    """Draw a pattern with this structure. It stands in where a record is all that is left of a matrix."""
     total, block = math.prod(shape), structure.block
     if not total or not structure.nnz:
         return Pattern(shape, torch.zeros(0, dtype=torch.int64))
@@ -76,8 +77,11 @@ class Samples:
         return {"keys": self.keys, "_file": None}
 
     def file(self) -> str:
+        """Return the path of a temporary file that holds the keys, and lasts as long as this object."""
         if self._file is None:
-            weakref.finalize(self, (stack := contextlib.ExitStack()).close)
-            torch.save(self.keys, path := stack.enter_context(temporary.folder()) / "keys.pt")
+            cleanup = contextlib.ExitStack()
+            weakref.finalize(self, cleanup.close)
+            path = cleanup.enter_context(temporary.folder()) / "keys.pt"
+            torch.save(self.keys, path)
             self._file = path
         return str(self._file)

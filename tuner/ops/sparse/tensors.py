@@ -1,4 +1,4 @@
-"""The tensor side of the sparse families: what their kernels are checked and timed on."""
+"""This module has the tensor side of the sparse families: the inputs that their kernels are checked and timed on."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ _LONGEST_LINE = 3000
 
 
 class SparseTensors(TensorSide):
-    """Inputs are dictionaries by name, in which a sparse operand is a `Matrix`."""
+    """The base class of the sparse tensor sides. Inputs are dictionaries, in which a sparse operand is a `Matrix`."""
 
     op: SparseOperator
     # Each family's functions of references.py, baselines.py and packing.py.
     formula: Callable[..., Entries]
-    in_torch: Callable[..., Callable[..., Any]]
+    in_torch: Callable[..., Callable[..., torch.Tensor]]
     pack: Callable[..., packing.PackedMatrix]
     by_columns: tuple[str, ...] = ()  # the dense inputs that its kernel reads transposed
 
@@ -34,34 +34,43 @@ class SparseTensors(TensorSide):
         return references.expected(self.op, self.formula, inputs)
 
     def sample(self, size: int, generator: torch.Generator) -> dict[str, Any]:
-        """Random values on the patterns that the operator was made from, or else on some like them."""
+        """Return random values on the patterns that the operator was made from, or else on patterns like them."""
         op, specs = self.op, [spec for spec in self.op.inputs if isinstance(spec, SparseSpec)]
         if op.samples:
             keys = op.samples.keys if isinstance(op.samples, Samples) else torch.load(op.samples, weights_only=True)
-            patterns = [Pattern(spec.shape_at(), own) for spec, own in zip(specs, keys, strict=True)]
+            patterns = [Pattern(spec.shape_at(), spec_keys) for spec, spec_keys in zip(specs, keys, strict=True)]
         else:
             structures = op.structure, getattr(op, "other_structure", op.structure)
-            patterns = [random_pattern(s.shape_at(), own, generator) for s, own in zip(specs, structures, strict=False)]
+            patterns = [
+                random_pattern(spec.shape_at(), structure, generator)
+                for spec, structure in zip(specs, structures, strict=False)
+            ]
         return self._inputs(iter(patterns), size, generator)
 
     def checks(self, size: int, generator: torch.Generator) -> list[tuple[dict[str, Any], Expected]]:
-        """A kernel must be right for any matrix of its shape, so also for one that is nothing like the sample."""
+        """Return inputs with their expected results: the sample, and matrices that are nothing like it.
+
+        A kernel must be right for any matrix of its shape.
+        """
         op, cases = self.op, [self.sample(size, generator)]
         # The kernel for one vector of a Dynamic operator gets no other size.
-        more = sorted({1, size + 3}) if op.dynamic and (size > 1 or len(op.sizes) == 1) else [size]
-        for each in more:
-            patterns = (_awkward(s.shape_at(), generator) for s in op.inputs if isinstance(s, SparseSpec))
-            cases.append(self._inputs(patterns, each, generator))
+        sizes = sorted({1, size + 3}) if op.dynamic and (size > 1 or len(op.sizes) == 1) else [size]
+        for checked_size in sizes:
+            patterns = (_awkward(spec.shape_at(), generator) for spec in op.inputs if isinstance(spec, SparseSpec))
+            cases.append(self._inputs(patterns, checked_size, generator))
         return [(inputs, self.expected(inputs)) for inputs in cases]
 
-    def baseline(self) -> Callable[..., Any]:
+    def baseline(self) -> Callable[..., torch.Tensor]:
         return self.in_torch(self.op)
 
     def eager_calls(self, copies: Sequence[Constants], variables: Tensors) -> list[functools.partial[Any]]:
         return super().eager_calls(copies, self.for_baseline(variables))
 
     def for_baseline(self, constants: Constants) -> Tensors:
-        return {n: baselines.operand(self.op, x) if isinstance(x, Matrix) else x for n, x in constants.items()}
+        return {
+            name: baselines.operand(self.op, value) if isinstance(value, Matrix) else value
+            for name, value in constants.items()
+        }
 
     def showcase(self, size: int, generator: torch.Generator) -> tuple[Constants, Tensors, torch.Tensor]:
         inputs = self.sample(size, generator)
@@ -71,10 +80,10 @@ class SparseTensors(TensorSide):
         return constants, variables, self.expected(inputs).values
 
     def variant(self, constants: Constants, number: int) -> Constants:
-        def rolled(x: Any) -> Any:
-            return (
-                Matrix(Pattern(x.shape, x.pattern.keys), x.values.roll(number), x.style) if isinstance(x, Matrix) else x
-            )
+        def rolled(value: object) -> object:
+            if not isinstance(value, Matrix):
+                return value
+            return Matrix(Pattern(value.shape, value.pattern.keys), value.values.roll(number), value.style)
 
         return {name: rolled(x) for name, x in constants.items()}
 
@@ -85,7 +94,7 @@ class SparseTensors(TensorSide):
                 return torch.randint(-9, 10, shape, generator=generator).to(dtype)
             return torch.randn(shape, generator=generator, dtype=torch.promote_types(dtype, torch.float32)).to(dtype)
 
-        def operand(spec: TensorSpec) -> Any:
+        def operand(spec: TensorSpec) -> Matrix | torch.Tensor:
             if isinstance(spec, SparseSpec):
                 pattern = next(patterns)
                 return Matrix(pattern, random((len(pattern.keys),)), Style(torch.sparse_csr, index=torch.int32))
@@ -96,6 +105,8 @@ class SparseTensors(TensorSide):
 
 
 class SpmmTensors(SparseTensors):
+    """The tensor side of `Spmm` and `Spmv`."""
+
     formula = staticmethod(references.spmm)
     in_torch = staticmethod(baselines.spmm)
     pack = staticmethod(packing.spmm)
@@ -105,14 +116,16 @@ class SpmmTensors(SparseTensors):
         checks = super().checks(size, generator)
         if self.op.dtype not in INTEGERS and min(self.op.shape) > 3:
             # No element meets this infinity, but the zeros that pad a block or the dense format would.
-            inputs, wanted = checks[-1]
+            inputs, expected = checks[-1]
             x = inputs["x"].clone()
             (x.T if self.op.right else x)[..., 1, :] = math.inf
-            checks.append(({**inputs, "x": x}, wanted))
+            checks.append(({**inputs, "x": x}, expected))
         return checks
 
 
 class SddmmTensors(SparseTensors):
+    """The tensor side of `Sddmm`."""
+
     formula = staticmethod(references.sddmm)
     in_torch = staticmethod(baselines.sddmm)
     pack = staticmethod(packing.sddmm)
@@ -120,31 +133,42 @@ class SddmmTensors(SparseTensors):
 
 
 class SpgemmTensors(SparseTensors):
+    """The tensor side of `Spgemm`."""
+
     formula = staticmethod(references.spgemm)
     in_torch = staticmethod(baselines.spgemm)
     pack = staticmethod(packing.spgemm)
 
 
 class AddTensors(SparseTensors):
+    """The tensor side of `SparseAdd`."""
+
     formula = staticmethod(references.add)
     in_torch = staticmethod(baselines.add)
     pack = staticmethod(packing.add)
 
 
 class MultiplyTensors(SparseTensors):
+    """The tensor side of `SparseMultiply`."""
+
     formula = staticmethod(references.multiply)
     in_torch = staticmethod(baselines.multiply)
     pack = staticmethod(packing.multiply)
 
 
 class SumTensors(SparseTensors):
+    """The tensor side of `SparseSum`."""
+
     formula = staticmethod(references.summed)
     in_torch = staticmethod(baselines.summed)
     pack = staticmethod(packing.summed)
 
 
 def _awkward(shape: tuple[int, ...], generator: torch.Generator) -> Pattern:
-    """A long first row, a long last column, and a few elements in the upper half. Row 1 and column 1 are empty."""
+    """Return a pattern that is hard on kernels.
+
+    It has a long first row, a long last column, and a few elements in the upper half. Row 1 and column 1 are empty.
+    """
     total, (height, width) = math.prod(shape), (1, 1, *shape)[-2:]
     if not total:
         return Pattern(shape, torch.zeros(0, dtype=torch.int64))

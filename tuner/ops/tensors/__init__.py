@@ -1,1 +1,1 @@
-"""Each dense family on torch tensors: test cases, their references, and torch's baseline."""
+"""This package has each dense family's test cases, reference results and torch baseline."""

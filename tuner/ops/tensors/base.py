@@ -1,4 +1,4 @@
-"""The tensor side of an operator family: test cases, their reference, and torch's own way."""
+"""The tensor side of an operator family is all that needs torch tensors: test cases, references and a baseline."""
 
 from __future__ import annotations
 
@@ -20,21 +20,34 @@ Constants = Mapping[str, Any]  # tensors and quantised weights
 
 @dataclass(frozen=True)
 class Case:
-    """Inputs, the float64 result for them, and how far each element of a kernel's may lie from it."""
+    """A test case: inputs, their result in float64, and how far a kernel's result may lie from it.
+
+    Attributes:
+        variables: The inputs that are not constants, by name.
+        expected: The first output.
+        tolerance: The largest error allowed in each element of the first output.
+        more: The expected value and the tolerance of each further output.
+        like: Meta tensors with the outputs' shapes and strides. It is empty if the only output is contiguous.
+    """
 
     variables: Tensors
     expected: torch.Tensor
     tolerance: torch.Tensor
-    more: tuple[tuple[torch.Tensor, torch.Tensor], ...] = ()  # the same for further outputs
-    like: tuple[torch.Tensor, ...] = ()  # tensors with the outputs' shapes and strides, if not contiguous
+    more: tuple[tuple[torch.Tensor, torch.Tensor], ...] = ()
+    like: tuple[torch.Tensor, ...] = ()
 
     @property
     def results(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The expected value and the tolerance of every output."""
         return [(self.expected, self.tolerance), *self.more]
 
 
 class TensorSide(ABC):
-    """Cases and references are always on the CPU. `gpu` is where the kernel and the baseline run, if not there."""
+    """The base class of each family's test cases and baseline. Cases and references are always on the CPU.
+
+    Attributes:
+        gpu: The device on which the kernel and the baseline run, or None for the CPU.
+    """
 
     gpu: torch.device | None = None
 
@@ -43,46 +56,48 @@ class TensorSide(ABC):
 
     @abstractmethod
     def baseline(self) -> Callable[..., Any]:
-        """What a torch user would write. It takes the inputs by name."""
+        """Return the function that a torch user would write for the operator. It takes the inputs by name."""
 
     def eager_calls(self, copies: Sequence[Constants], variables: Tensors) -> list[functools.partial[Any]]:
-        """For each copy of the constants, torch's call in its most direct form."""
+        """Return torch's call, in its most direct form, for each copy of the constants."""
         baseline = self.baseline()
-        return [functools.partial(baseline, **variables, **self._placed(copy)) for copy in copies]
+        return [functools.partial(baseline, **variables, **self._on_device(copy)) for copy in copies]
 
-    def _placed(self, constants: Constants) -> Tensors:
+    def _on_device(self, constants: Constants) -> Tensors:
         return memory.all_moved(self.for_baseline(constants), self.gpu)
 
     def confirm(self, size: int) -> None:  # noqa: B027 (most families need none)
         """Check the reference itself, in the process that described the operator."""
 
     def for_baseline(self, constants: Constants) -> Tensors:
-        """Private copies of the constants, as the baseline takes them."""
+        """Return private copies of the constants, in the form that the baseline takes."""
         return {name: tensor.clone() for name, tensor in constants.items()}
 
     @abstractmethod
     def showcase(self, size: int, generator: torch.Generator) -> tuple[Constants, Tensors, torch.Tensor]:
-        """Constants and inputs for a benchmark, and the result from which everyone's error is taken."""
+        """Return constants and inputs for a benchmark, and the exact result against which errors are measured."""
 
     def variant(self, constants: Constants, number: int) -> Constants:
-        """Constants like these that differ for each number. Those for 0 are equal to them."""
+        """Return constants like these that differ for each `number`. Number 0 gives equal ones."""
         return {name: tensor.roll(number) for name, tensor in constants.items()}
 
 
 class DenseSide(TensorSide):
-    """Each constant packs into one tensor, and one set of them serves all cases."""
+    """The tensor side of a dense family. Each constant packs into one tensor, and all cases share the constants."""
 
     @abstractmethod
     def cases(self, size: int, generator: torch.Generator) -> tuple[Constants, list[Case]]:
-        """Random constants, and cases over them that reach all the code of a kernel tuned at `size`."""
+        """Return random constants, and cases over them that reach all the code of a kernel tuned at `size`."""
 
     def outlier_cases(self, size: int, constants: Constants, case: Case) -> list[Case]:
-        """Return variants of the first case with a few huge or non-finite inputs, if the operator has an algorithm
-        that could spread those to outputs that do not read them."""
+        """Return variants of the first case with a few huge or non-finite inputs.
+
+        Only operators with an algorithm that could spread such inputs to outputs that do not read them need these.
+        """
         return []
 
     def sample(self, size: int, generator: torch.Generator) -> dict[str, Any]:
-        """Random values for those inputs that cannot hold just any numbers."""
+        """Return random values for those inputs that cannot hold just any numbers."""
         return {}
 
     def showcase(self, size: int, generator: torch.Generator) -> tuple[Constants, Tensors, torch.Tensor]:
@@ -92,5 +107,8 @@ class DenseSide(TensorSide):
 
 
 def sizes_to_check(op: Operator, size: int) -> list[int]:
-    """A run-time m has a tile for every height, and more blocks past its tuned size."""
+    """Return the sizes at which to check a kernel that was tuned at `size`.
+
+    A kernel with a run-time m has a tile for every height, and runs more blocks past its tuned size.
+    """
     return sorted({size, *range(1, MAX_ROWS + 1), 2 * size + 1}) if op.dynamic else [size]

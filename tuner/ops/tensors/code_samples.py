@@ -1,4 +1,4 @@
-"""Random codes to check kernels on, which spill often, and to time them on, which do not."""
+"""This module draws random activation codes. Those for checking a kernel spill often, and those for timing do not."""
 
 from __future__ import annotations
 

@@ -1,21 +1,20 @@
-"""The layers of a calibrated model on torch tensors: random inputs, and the baseline."""
+"""This module has the random inputs and the baseline of a calibrated model's int8 layers."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from tilewright.ops import codes
 from tilewright.ops.reference import epilogues
-from tilewright.ops.tensors.programs import ProgramTensors, Sizes
+from tilewright.ops.tensors.programs import Distribution, ProgramTensors, Sizes
 from tilewright.search_space.ir.expressions import CODES
-from tilewright.search_space.operators.int8 import Int8Conv2d
+from tilewright.search_space.operators.int8 import Int8Conv2d, Int8Linear
 from tilewright.search_space.operators.named import LAYOUTS
 
-# The ends of each vector's random values. Those of the scale are over the size of a sum.
+# The range of each vector's random values. The scale is then divided by the typical size of a sum.
 _RANGES = {
     "scale": (0.5, 1.5),
     "residual_scale": (0.005, 0.01),
@@ -28,32 +27,44 @@ _PRODUCT_SIZE = 147 * 74  # the root mean squares of a random uint8 and a random
 
 
 class Int8Tensors(ProgramTensors):
-    op: Any
+    """The tensor side of `Int8Linear` and `Int8Conv2d`."""
 
-    def baseline(self) -> Callable[..., Any]:
-        """In float32, as an uncompiled model computes it."""
-        op, is_conv = self.op, isinstance(self.op, Int8Conv2d)
+    op: Int8Linear | Int8Conv2d
 
-        def run(x: torch.Tensor, weight: torch.Tensor, residual: Any = None, **vectors: torch.Tensor) -> torch.Tensor:
-            along = {name: vector.view(-1, 1, 1) if is_conv else vector for name, vector in vectors.items()}
-            values, residual = codes.plain(x).float(), None if residual is None else codes.plain(residual)
-            if "zero" in along:
-                values = F.pad(values - along["zero"], [op.padding[1]] * 2 + [op.padding[0]] * 2) + along["zero"]
-            if is_conv:
-                sums = F.conv2d(values, weight.float(), None, op.stride, 0, op.dilation, op.groups)
-            else:
+    def baseline(self) -> Callable[..., torch.Tensor]:
+        """Return the layer in float32, as an uncompiled model computes it."""
+        op = self.op
+        conv = op if isinstance(op, Int8Conv2d) else None
+
+        def run(
+            x: torch.Tensor, weight: torch.Tensor, residual: torch.Tensor | None = None, **vectors: torch.Tensor
+        ) -> torch.Tensor:
+            if conv is not None:  # the vectors run along the channels
+                vectors = {name: vector.view(-1, 1, 1) for name, vector in vectors.items()}
+            values = codes.plain(x).float()
+            if conv is None:
                 sums = F.linear(values, weight.float())
-            if "residual_scale" in along:
-                residual = residual * along["residual_scale"] + along.get("residual_shift", 0)
+            else:
+                if "zero" in vectors:  # the padding holds the zero point
+                    padding = [conv.padding[1]] * 2 + [conv.padding[0]] * 2
+                    values = F.pad(values - vectors["zero"], padding) + vectors["zero"]
+                sums = F.conv2d(values, weight.float(), None, conv.stride, 0, conv.dilation, conv.groups)
+            if residual is not None:
+                residual = codes.plain(residual)
+                if "residual_scale" in vectors:
+                    residual = residual * vectors["residual_scale"] + vectors.get("residual_shift", 0)
             steps = [step for step in op.steps if step == "residual" or not op.folds]
-            result = epilogues.finish(steps, sums * along["scale"] + along["shift"], residual)
-            if "multiplier" in along:
-                result = result * along["multiplier"] + along["offset"]
+            result = epilogues.finish(steps, sums * vectors["scale"] + vectors["shift"], residual)
+            if "multiplier" in vectors:
+                result = result * vectors["multiplier"] + vectors["offset"]
             if op.dtype == CODES:
-                result = result.clamp_(min=along["lowest"], max=along.get("highest")) if "lowest" in along else result
-                return codes.encode(result, codes.empty_codes(result, LAYOUTS[op.layout] if is_conv else (0, 1)))
+                if "lowest" in vectors:
+                    result = result.clamp_(min=vectors["lowest"], max=vectors.get("highest"))
+                return codes.encode(result, codes.empty_codes(result, (0, 1) if conv is None else LAYOUTS[conv.layout]))
             if op.dtype == "uint8":
-                result = result.nan_to_num_(0).clamp_(min=along.get("lowest", 0)).clamp_(max=along.get("highest", 255))
+                result = (
+                    result.nan_to_num_(0).clamp_(min=vectors.get("lowest", 0)).clamp_(max=vectors.get("highest", 255))
+                )
             return result.to(getattr(torch, op.dtype))
 
         return run
@@ -68,8 +79,10 @@ class Int8Tensors(ProgramTensors):
                 tensors["multiplier"] /= 2
         return tensors
 
-    def _drawn(self, sizes: Sizes, fill: Any, generator: torch.Generator) -> dict[str, torch.Tensor]:
-        tensors = super()._drawn(sizes, fill, generator)
+    def _draw_inputs(
+        self, sizes: Sizes, distribution: Distribution, generator: torch.Generator
+    ) -> dict[str, torch.Tensor]:
+        tensors = super()._draw_inputs(sizes, distribution, generator)
         for name in (name for name in _RANGES if name in tensors):
             tensors[name].uniform_(*_RANGES[name], generator=generator)
         tensors["scale"] /= _PRODUCT_SIZE * tensors["weight"][0].numel() ** 0.5

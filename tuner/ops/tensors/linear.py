@@ -1,4 +1,4 @@
-"""The linear layer on torch tensors: the float64 reference and the baseline."""
+"""This module has the linear layer's test cases, float64 reference and baseline."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _REFERENCE_BLOCK = 1 << 22
 
 
 class LinearTensors(DenseSide):
+    """The tensor side of `Linear`."""
+
     op: Linear
 
     def cases(self, size: int, generator: torch.Generator) -> tuple[Tensors, list[Case]]:
@@ -50,24 +52,26 @@ class LinearTensors(DenseSide):
         bias: torch.Tensor | None = None,
         residual: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The result in float64, and each element's tolerance for inputs of mean zero."""
+        """Return the result in float64, and each element's tolerance for inputs of mean zero."""
         op, x = self.op, x.double()
         products, norms = [], []
         for block in self._rows_of(weight).split(max(_REFERENCE_BLOCK // max(op.k, 1), 1)):
             products.append(x @ block.double().T)
             norms.append(block.double().norm(dim=1))
         value = torch.cat(products, dim=1).mul_(op.alpha)
-        size = torch.outer(x.norm(dim=1), torch.cat(norms)).mul_(abs(op.alpha))
-        truncated = size * epilogues.truncation(op.k) if self.gpu and op.dtype != "float32" else size.new_zeros(1, 1)
+        magnitude = torch.outer(x.norm(dim=1), torch.cat(norms)).mul_(abs(op.alpha))
+        truncation_error = (
+            magnitude * epilogues.truncation(op.k) if self.gpu and op.dtype != "float32" else magnitude.new_zeros(1, 1)
+        )
         if bias is not None and op.beta != 0:
             value += op.beta * bias.double()
-            size += (op.beta * bias.double()).abs()
+            magnitude += (op.beta * bias.double()).abs()
         if op.transpose_output:
-            value, size, truncated = value.T, size.T, truncated.T
+            value, magnitude, truncation_error = value.T, magnitude.T, truncation_error.T
         if residual is not None:
-            size += residual.abs()
+            magnitude += residual.abs()
         expected = epilogues.finish(op.steps, value, residual)
-        return expected, epilogues.tolerance(size, expected, op.dtype).add_(truncated)
+        return expected, epilogues.tolerance(magnitude, expected, op.dtype).add_(truncation_error)
 
     def baseline(self) -> Callable[..., torch.Tensor]:
         op = self.op
@@ -96,9 +100,10 @@ class LinearTensors(DenseSide):
         if not self.op.plain or self.op.epilogue:
             return super().eager_calls(copies, variables)
         return [
-            functools.partial(F.linear, variables["x"], c["weight"], c.get("bias")) for c in map(self._placed, copies)
+            functools.partial(F.linear, variables["x"], constants["weight"], constants.get("bias"))
+            for constants in map(self._on_device, copies)
         ]
 
     def _rows_of(self, weight: torch.Tensor) -> torch.Tensor:
-        """The weight as (n, k)."""
+        """Return the weight with shape (n, k)."""
         return weight if self.op.weight_layout == "nk" else weight.T

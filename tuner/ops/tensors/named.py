@@ -1,11 +1,10 @@
-"""Batched products, convolution and attention on torch tensors: the baseline of each."""
+"""This module has the baselines of batched products, convolution and attention."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,30 +18,33 @@ from tilewright.search_space.operators.named import Attention, BatchMatmul, Conv
 
 
 class BatchMatmulTensors(ProgramTensors):
+    """The tensor side of `BatchMatmul`."""
+
     op: BatchMatmul
 
-    def baseline(self) -> Callable[..., Any]:
+    def baseline(self) -> Callable[..., torch.Tensor]:
         multiply, steps = _integer_product if self.op.dtype == "int8" else torch.bmm, self.op.steps
 
         def run(a: torch.Tensor, b: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-            return epilogues.finish(steps, multiply(*self._sides(a, b)), residual)
+            return epilogues.finish(steps, multiply(*self._untransposed(a, b)), residual)
 
         return run
 
     def _case(self, inputs: Mapping[str, torch.Tensor], sizes: Sizes) -> Case:
-        a, b = self._sides(inputs["a"], inputs["b"])
+        """Widen the tolerance for a GPU's tensor cores, which truncate their sums."""
+        a, b = self._untransposed(inputs["a"], inputs["b"])
         case = super()._case(inputs, sizes)
         if not self.gpu or self.op.dtype not in HALVES:
             return case
         norms = a.double().norm(dim=2, keepdim=True) * b.double().norm(dim=1, keepdim=True)
         return dataclasses.replace(case, tolerance=case.tolerance + norms * epilogues.truncation(a.shape[2]))
 
-    def _sides(self, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _untransposed(self, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return a.mT if self.op.transpose_a else a, b.mT if self.op.transpose_b else b
 
 
 def _integer_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """torch has a kernel for one pair at a time, and for round sizes only."""
+    """Multiply batches of int8 matrices. torch's int8 kernel takes one pair at a time, and only round sizes."""
     if a.shape[1] <= 16 or b.shape[1] % 8 or b.shape[2] % 8 or not (a.is_contiguous() and b.mT.is_contiguous()):
         return torch.bmm(a.double(), b.double()).long().int()
     products = list(map(torch_compat.int_mm, a, b))
@@ -50,16 +52,23 @@ def _integer_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 class Conv2dTensors(ProgramTensors):
+    """The tensor side of `Conv2d`."""
+
     op: Conv2d
 
     def for_baseline(self, constants: Constants) -> Tensors:
         layout = torch.channels_last if self.op.layout == "nhwc" else torch.contiguous_format
         return {**super().for_baseline(constants), "weight": constants["weight"].clone(memory_format=layout)}
 
-    def baseline(self) -> Callable[..., Any]:
+    def baseline(self) -> Callable[..., torch.Tensor]:
         op, steps, window = self.op, self.op.steps, (self.op.stride, self.op.padding, self.op.dilation, self.op.groups)
 
-        def run(x: torch.Tensor, weight: torch.Tensor, bias: Any = None, residual: Any = None) -> torch.Tensor:
+        def run(
+            x: torch.Tensor,
+            weight: torch.Tensor,
+            bias: torch.Tensor | None = None,
+            residual: torch.Tensor | None = None,
+        ) -> torch.Tensor:
             if op.dtype == "int8":  # torch has no such convolution
                 sums = F.conv2d(x.double(), weight.double(), bias if bias is None else bias.double(), *window)
                 return epilogues.finish(steps, sums.long().int(), residual)
@@ -69,9 +78,11 @@ class Conv2dTensors(ProgramTensors):
 
 
 class AttentionTensors(ProgramTensors):
+    """The tensor side of `Attention`."""
+
     op: Attention
 
-    def baseline(self) -> Callable[..., Any]:
+    def baseline(self) -> Callable[..., torch.Tensor]:
         op = self.op
 
         def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:

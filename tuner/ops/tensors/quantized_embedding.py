@@ -1,4 +1,4 @@
-"""The look-up in a low-bit weight on torch tensors: the float64 reference and the baseline."""
+"""This module has the test cases, float64 reference and baseline of a look-up in a low-bit weight."""
 
 from __future__ import annotations
 
@@ -14,16 +14,18 @@ from tilewright.search_space.operators.quantized_embedding import QuantizedEmbed
 
 
 class QuantizedEmbeddingTensors(DenseSide):
+    """The tensor side of `QuantizedEmbedding`."""
+
     op: QuantizedEmbedding
 
     def cases(self, size: int, generator: torch.Generator) -> tuple[Constants, list[Case]]:
         op, cases, inputs = self.op, [], self.sample(size, generator)
-        ends = torch.cat([torch.arange(min(op.n, 70)), torch.arange(max(op.n - 70, 0), op.n)])
+        first_and_last_rows = torch.cat([torch.arange(min(op.n, 70)), torch.arange(max(op.n - 70, 0), op.n)])
         limits = torch.finfo(getattr(torch, op.dtype))
-        for ids in (inputs["ids"], *[ends] * op.dynamic):
+        for ids in [inputs["ids"], first_and_last_rows] if op.dynamic else [inputs["ids"]]:
             weight = inputs["weight"]._rows(ids)
-            sizes = weight._values(slice(None), torch.float64, magnitudes=True)
-            cases.append(Case({"ids": ids}, weight.dequantize("float64"), (sizes + limits.tiny) * 2 * limits.eps))
+            magnitudes = weight._values(slice(None), torch.float64, magnitudes=True)
+            cases.append(Case({"ids": ids}, weight.dequantize("float64"), (magnitudes + limits.tiny) * 2 * limits.eps))
         return {"weight": inputs["weight"]}, cases
 
     def sample(self, size: int, generator: torch.Generator) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""What a `QuantizedWeight` is made from: float weights, streams of bits, and other programs' layouts."""
+"""This package makes the tensors of a `QuantizedWeight`, from float weights and from other programs' layouts."""

@@ -1,4 +1,4 @@
-"""Rows of small codes as streams of bits, lowest first. Eight codes of b bits fill b bytes."""
+"""This module stores rows of small codes as streams of bits, lowest first. Eight codes of b bits fill b bytes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 
 def pack_bits(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """uint8 (rows, count) to (rows, ceil(count · bits / 8))."""
+    """Pack uint8 codes of shape (rows, count) into bytes of shape (rows, ceil(count · bits / 8))."""
     rows, count = codes.shape
     octets = F.pad(codes, (0, -count % 8)).reshape(rows, -1, 8)
     stream = codes.new_zeros(rows, octets.shape[1], bits)
@@ -20,7 +20,7 @@ def pack_bits(codes: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def unpack_bits(stream: torch.Tensor, bits: int, count: int) -> torch.Tensor:
-    """The first `count` codes of each row."""
+    """Return the first `count` codes of each row, as uint8."""
     if bits == 8:
         return stream[:, :count]
     cells = F.pad(stream, (0, -stream.shape[1] % bits)).reshape(len(stream), -1, bits)
@@ -35,5 +35,5 @@ def unpack_bits(stream: torch.Tensor, bits: int, count: int) -> torch.Tensor:
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The last axis as its bytes."""
+    """Return a tensor as uint8, with its last axis expanded into its bytes."""
     return tensor.contiguous().flatten().view(torch.uint8).view(*tensor.shape[:-1], -1)

@@ -1,14 +1,14 @@
-"""Other programs' layouts of a quantised weight. Each reader returns the arguments of a `QuantizedWeight`."""
+"""This module reads other programs' quantised weights. Each reader returns the arguments of a `QuantizedWeight`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from tilewright.errors import InputError
 from tilewright.ops.weights.bits import bytes_of, pack_bits, unpack_bits
+from tilewright.ops.weights.fields import WeightFields
 from tilewright.ops.weights.validation import expect
 from tilewright.search_space.arguments import dtype_of, flag, one_of, whole_number
 from tilewright.search_space.integers import ceil_div, round_up
@@ -17,6 +17,7 @@ from tilewright.search_space.weight_formats import CODE_TYPES, WeightFormat, cod
 
 _WORDS, _BYTES = ("int32", "uint32"), ("int8", "uint8")
 _PROPAGATED_TILE = 16  # BitBLAS permutes only weights that are made of whole tiles of this side
+# Fast decoding splits a 32-bit word into this many parts, by the dtype of the activations.
 _FAST_PARTS = {"float16": 2, "int8": 4, "int4": 8}
 # Where AWQ's GEMM layout keeps each of a word's eight columns.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -32,7 +33,8 @@ def read_gptq(
     group_size: int | None,
     writer: str | None,
     asymmetric: bool,
-) -> dict[str, Any]:
+) -> WeightFields:
+    """Read a GPTQ layer. `QuantizedWeight.from_gptq` describes the arguments."""
     if whole_number("bits", bits) not in (2, 3, 4, 8):
         raise InputError(f"bits must be 2, 3, 4 or 8, not {bits}")
     whole_number("version", version, lowest=1, highest=2)
@@ -64,16 +66,22 @@ def read_gptq(
 
 
 def _version_1_zeros(qzeros: torch.Tensor, bits: int, n: int) -> torch.Tensor:
-    """Each is stored minus one. GPTQModel subtracts from a whole word at once, so a zero point of 0 borrows from the
-    next field. At 3 bits, where fields straddle words, it subtracts from each field."""
+    """Unpack the zero points of a version 1 checkpoint, each of which is stored minus one.
+
+    GPTQModel subtracts from a whole word at once, so a zero point of 0 borrows from the next field. At 3 bits, where
+    fields straddle words, it subtracts from each field.
+    """
     if bits == 3:
         return (unpack_bits(bytes_of(qzeros), bits, n) + 1) & 7
-    ones = 0xFFFFFFFF // (2**bits - 1)  # one in every field
-    return unpack_bits(bytes_of((qzeros.long() + ones).int()), bits, n)
+    one_in_every_field = 0xFFFFFFFF // (2**bits - 1)
+    return unpack_bits(bytes_of((qzeros.long() + one_in_every_field).int()), bits, n)
 
 
 def _refuse_other_version(qzeros: torch.Tensor, bits: int, n: int, version: int) -> None:
-    """A symmetric weight has every zero point in the middle of the codes, which shows the version that wrote it."""
+    """Raise if the zero points were written by the other version of the format.
+
+    A symmetric weight has every zero point in the middle of the codes, which shows the version that wrote it.
+    """
     other, other_format = (2, "gptq_v2") if version == 1 else (1, "gptq")
     middle = 2 ** (bits - 1)
     stored_by_other = middle if other == 2 else middle - 1
@@ -86,8 +94,11 @@ def _refuse_other_version(qzeros: torch.Tensor, bits: int, n: int, version: int)
 
 
 def _refuse_lost_zeros(qzeros: torch.Tensor, bits: int) -> None:
-    """AutoGPTQ writes a zero point of 0 as -1, whose ones run to the top of the word. Such a word has lost something
-    if they cover a field and what there is of the next. GPTQModel can write the same word with nothing lost."""
+    """Raise if AutoGPTQ may have overwritten some zero points.
+
+    AutoGPTQ writes a zero point of 0 as -1, whose ones run to the top of the word. Such a word has lost something if
+    they cover a field and what there is of the next. GPTQModel can write the same word with nothing lost.
+    """
     starts = 32 * torch.arange(qzeros.shape[1], device=qzeros.device)
     second_highest = ((starts + 31) // bits - 1) * bits - starts  # where that field begins in its word
     if count := int((qzeros.int().long() >> second_highest == -1).sum()):
@@ -98,7 +109,8 @@ def _refuse_lost_zeros(qzeros: torch.Tensor, bits: int) -> None:
         )
 
 
-def read_awq(qweight: object, qzeros: object, scales: object, group_size: int | None, version: str) -> dict[str, Any]:
+def read_awq(qweight: object, qzeros: object, scales: object, group_size: int | None, version: str) -> WeightFields:
+    """Read a 4-bit AWQ layer. `QuantizedWeight.from_awq` describes the arguments."""
     if one_of("version", str(version).lower(), ("gemm", "gemv")) == "gemm":
         qweight = expect("qweight", qweight, _WORDS, ("k", "n/8"))
         k, n = len(qweight), 8 * qweight.shape[1]
@@ -126,10 +138,18 @@ def read_awq(qweight: object, qzeros: object, scales: object, group_size: int | 
 
 
 def read_compressed(
-    weight: object, scales: object, zeros: object, g_idx: Any, k: int, schemes: Sequence[tuple[int, int | None, int]]
-) -> dict[str, Any]:
-    """A layer of compressed-tensors. Each of the `schemes` is the bits, the group size and the rows that share a scale.
-    Signed codes and zero points are packed plus 2^(bits − 1), as ours are."""
+    weight: object,
+    scales: object,
+    zeros: object,
+    g_idx: torch.Tensor | None,
+    k: int,
+    schemes: Sequence[tuple[int, int | None, int]],
+) -> WeightFields:
+    """Read a layer of a compressed-tensors checkpoint.
+
+    Each of the `schemes` has the bits, the group size, and the number of rows that share a scale. Exactly one must fit
+    the tensors. Signed codes and zero points are packed plus 2^(bits − 1), as in the portable layout.
+    """
     weight = expect("weight", weight, ("int32", "int8", "float8_e4m3fn"), ("n", "columns"))
     if not isinstance(scales, torch.Tensor):
         raise InputError("its weight_scale is missing")
@@ -161,7 +181,12 @@ def read_compressed(
         zeros = (zeros.int() + 2 ** (bits - 1)).to(torch.uint8).repeat_interleave(rows, 0)[:n]
     else:
         zeros = torch.full((n, scales.shape[1]), 4, dtype=torch.uint8) if bits == 3 else None
-    dtype = "fp8_e4m3" if weight.is_floating_point() else f"int{bits}" if zeros is None else f"uint{bits}"
+    if weight.is_floating_point():
+        dtype = "fp8_e4m3"
+    elif zeros is None:
+        dtype = f"int{bits}"
+    else:
+        dtype = f"uint{bits}"
     form = WeightFormat(dtype, size, scale_dtype=scales.dtype, act_order=order is not None)
     return _arguments(form, (n, k), codes=codes, scales=scales.repeat_interleave(rows, 0)[:n], zeros=zeros, order=order)
 
@@ -176,7 +201,8 @@ def read_bitblas(
     a_dtype: str | None,
     fast_decoding: bool | None,
     propagate_b: int | None,
-) -> dict[str, Any]:
+) -> WeightFields:
+    """Read a BitBLAS layer. `QuantizedWeight.from_bitblas` describes the arguments."""
     if propagate_b:
         raise InputError("propagated weights cannot be read; transform the weight with propagate_b=False in BitBLAS")
     dtype = code_type_name(dtype)
@@ -226,28 +252,35 @@ def read_bitblas(
 
 
 def _without_interleaving(codes: torch.Tensor, bits: int, target: str | None) -> torch.Tensor:
-    """Fast decoding deals each 32-bit word's codes in turn to its halves, or to its bytes or nibbles.
-    Some widths then swap the word's nibbles about."""
-    parts = _FAST_PARTS[target := one_of("with fast decoding, a_dtype", target, _FAST_PARTS)]
+    """Undo the interleaving of BitBLAS's fast decoding. `target` is the dtype of the activations.
+
+    Fast decoding deals each 32-bit word's codes in turn to its halves, or to its bytes or nibbles. Some widths then
+    swap the word's nibbles about.
+    """
+    target = one_of("with fast decoding, a_dtype", target, _FAST_PARTS)
+    parts = _FAST_PARTS[target]
     if (bits, target) == (1, "float16"):
         raise InputError("BitBLAS loses bits when it interleaves 1-bit codes for float16, so they cannot be read")
     if bits not in (1, 2, 4) or codes.shape[1] % 4:
         raise InputError("fast decoding applies to whole 32-bit words of 1, 2 or 4-bit codes")
     nibbles = {(2, "float16"): [0, 1, 4, 5, 2, 3, 6, 7], (1, "int8"): [0, 4, 2, 6, 1, 5, 3, 7]}.get((bits, target))
     dealt = [i % parts * (32 // parts) + i // parts * bits for i in range(32 // bits)]
-    places = [(nibbles[bit // 4] * 4 + bit % 4 if nibbles else bit) // bits for bit in dealt]
-    words = unpack_bits(codes, bits, codes.shape[1] * 8 // bits).reshape(len(codes), -1, len(places))
-    return pack_bits(words[..., places].flatten(1), bits)
+    positions = [(nibbles[bit // 4] * 4 + bit % 4 if nibbles else bit) // bits for bit in dealt]
+    words = unpack_bits(codes, bits, codes.shape[1] * 8 // bits).reshape(len(codes), -1, len(positions))
+    return pack_bits(words[..., positions].flatten(1), bits)
 
 
-def _group_size(k: int, groups: int, given: int | None) -> int | None:
-    """None for one group. With no size given, it is k over the groups, or a power of two."""
-    if given is not None:
-        wanted = 1 if given == -1 else ceil_div(k, whole_number("group_size", given, lowest=1))
+def _group_size(k: int, groups: int, stated: int | None) -> int | None:
+    """Return the size of a group, or None if there is only one group.
+
+    If the caller stated no size, it is the one that fits among k / groups and the powers of two.
+    """
+    if stated is not None:
+        wanted = 1 if stated == -1 else ceil_div(k, whole_number("group_size", stated, lowest=1))
         if wanted != groups:
-            raise InputError(f"k={k} with group_size={given} must have scales for {wanted} groups, not {groups}")
-    if groups == 1 or given is not None:
-        return None if groups == 1 else given
+            raise InputError(f"k={k} with group_size={stated} must have scales for {wanted} groups, not {groups}")
+    if groups == 1 or stated is not None:
+        return None if groups == 1 else stated
     sizes = {1 << power for power in range(k.bit_length()) if ceil_div(k, 1 << power) == groups}
     sizes |= set() if k % groups else {k // groups}
     if len(sizes) != 1:
@@ -255,8 +288,8 @@ def _group_size(k: int, groups: int, given: int | None) -> int | None:
     return sizes.pop()
 
 
-def _groups_of(g_idx: torch.Tensor, groups: int, given: int | None) -> tuple[int | None, torch.Tensor | None]:
-    """The group size, and the order that puts the inputs into their groups if they are not there already."""
+def _groups_of(g_idx: torch.Tensor, groups: int, stated: int | None) -> tuple[int | None, torch.Tensor | None]:
+    """Return the group size, and the order that sorts the inputs into their groups, or None if they are sorted."""
     if int(g_idx.min()) < 0 or int(g_idx.max()) >= groups:
         raise InputError(f"g_idx must be from 0 to {groups - 1}, not from {int(g_idx.min())} to {int(g_idx.max())}")
     counts = g_idx.bincount(minlength=groups).tolist()
@@ -264,12 +297,26 @@ def _groups_of(g_idx: torch.Tensor, groups: int, given: int | None) -> tuple[int
         raise InputError(
             f"g_idx must give every group but the last one size, not {min(counts)} to {max(counts)} inputs"
         )
-    if given is not None and min(given if given != -1 else len(g_idx), len(g_idx)) != counts[0]:
-        raise InputError(f"group_size={given}, but g_idx has groups of {counts[0]}")
+    if stated is not None and min(stated if stated != -1 else len(g_idx), len(g_idx)) != counts[0]:
+        raise InputError(f"group_size={stated}, but g_idx has groups of {counts[0]}")
     order = None if (g_idx.diff() >= 0).all() else g_idx.argsort(stable=True).int()
     return counts[0] if groups > 1 else None, order
 
 
-def _arguments(form: WeightFormat, shape: tuple[int, int], **tensors: Any) -> dict[str, Any]:
-    copies = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items() if t is not None}
-    return {"format": form, "shape": shape, **copies}
+def _arguments(
+    form: WeightFormat,
+    shape: tuple[int, int],
+    codes: torch.Tensor,
+    scales: object,
+    zeros: object,
+    order: torch.Tensor | None = None,
+) -> WeightFields:
+    """Collect contiguous copies of validated tensors, so that the weight shares nothing with the checkpoint."""
+
+    def copy(tensor: object) -> torch.Tensor | None:
+        return tensor.clone(memory_format=torch.contiguous_format) if isinstance(tensor, torch.Tensor) else None
+
+    codes = codes.clone(memory_format=torch.contiguous_format)
+    return WeightFields(
+        format=form, shape=shape, codes=codes, scales=copy(scales), zeros=copy(zeros), order=copy(order)
+    )

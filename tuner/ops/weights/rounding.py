@@ -1,26 +1,30 @@
-"""From a float weight to codes, by rounding to the nearest level of a grid that spans each group or is searched for."""
+"""This module quantises a float weight by rounding to the nearest level.
+
+A group's scale and zero are called its grid. A grid spans the group's range, or is searched for.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
 
 import torch
 
 from tilewright.errors import InputError
 from tilewright.ops.weights.bits import pack_bits
+from tilewright.ops.weights.fields import WeightFields
 from tilewright.ops.weights.validation import expect
 from tilewright.search_space.specs import FLOATS
 from tilewright.search_space.weight_formats import CodeType, WeightFormat
 
-_SOURCES = (*FLOATS, "float64", "float8_e4m3fn", "float8_e5m2", "int8", "uint8", "int16", "int32", "int64")
-_SHARES = (1, 1.04, 0.97, 0.94, 0.91, 0.88, 0.84, 0.8)  # of a group's range, that a search tries
+_SOURCE_DTYPES = (*FLOATS, "float64", "float8_e4m3fn", "float8_e5m2", "int8", "uint8", "int16", "int32", "int64")
+# A search tries grids that span these shares of a group's range.
+_SHARES = (1, 1.04, 0.97, 0.94, 0.91, 0.88, 0.84, 0.8)
 
 
-def quantize(weight: object, form: WeightFormat, importance: torch.Tensor | None = None) -> dict[str, Any]:
-    """The arguments of a `QuantizedWeight`. With the `importance` of each input, scales and zeros are searched for."""
-    values = expect("weight", weight, _SOURCES, ("n", "k")).float()
+def quantize(weight: object, form: WeightFormat, importance: torch.Tensor | None = None) -> WeightFields:
+    """Return the arguments of a `QuantizedWeight`. Given each input's `importance`, search for the best grids."""
+    values = expect("weight", weight, _SOURCE_DTYPES, ("n", "k")).float()
     (n, k), (lowest, highest) = values.shape, form.codes.span
     least, most = map(float, values.aminmax())
     if form.act_order:
@@ -37,6 +41,7 @@ def quantize(weight: object, form: WeightFormat, importance: torch.Tensor | None
         raise InputError(f'{form.dtype} with zeros="none" cannot hold negative weights')
 
     def in_groups(matrix: torch.Tensor) -> list[torch.Tensor]:
+        """Split a matrix into its whole groups and its short last one, each of shape (rows, groups, size)."""
         if form.scales == "tensor":
             return [matrix.expand(n, k).reshape(1, 1, -1)]
         size = form.group_size or k
@@ -47,62 +52,80 @@ def quantize(weight: object, form: WeightFormat, importance: torch.Tensor | None
     if importance is None or form.scales == "none":
         grids = [_grid(*_range(part, form), form) for part in parts]
     else:
-        grids = [_searched(*pair, form) for pair in zip(parts, in_groups(importance[None]), strict=True)]
-    rounded = zip(*((codes_of(part, *grid, form), *grid) for part, grid in zip(parts, grids, strict=True)), strict=True)
-    codes, scales, zeros = (torch.cat([part.flatten(1) for part in column], dim=1) for column in rounded)
+        grids = [_best_grid(*pair, form) for pair in zip(parts, in_groups(importance[None]), strict=True)]
+    codes = torch.cat([codes_of(part, *grid, form).flatten(1) for part, grid in zip(parts, grids, strict=True)], dim=1)
+    scales = torch.cat([part_scales.flatten(1) for part_scales, _ in grids], dim=1)
+    zeros = torch.cat([part_zeros.flatten(1) for _, part_zeros in grids], dim=1)
     return {
         "format": form,
         "shape": (n, k),
         "codes": pack_bits(codes.reshape(n, k), form.codes.bits),
         "scales": None if form.scales == "none" else scales,
         "zeros": None if form.zeros == "none" else zeros,
+        "order": None,
     }
 
 
 def codes_of(values: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, form: WeightFormat) -> torch.Tensor:
+    """Return the nearest code for each value."""
     scale = scales.float()
     levels = (values + zeros).div_(scale) if form.zeros == "rescale" else (values / scale).add_(zeros)
     return _nearest(levels, form.codes)
 
 
 def values_of(codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, form: WeightFormat) -> torch.Tensor:
-    kind = form.codes
-    levels = codes.float().sub_(kind.offset) if kind.integer else torch.tensor(kind.levels, device="cpu")[codes.int()]
+    """Return the value that each code stands for."""
+    code_type = form.codes
+    levels = (
+        codes.float().sub_(code_type.offset)
+        if code_type.integer
+        else torch.tensor(code_type.levels, device="cpu")[codes.int()]
+    )
     return levels.mul_(scales).sub_(zeros) if form.zeros == "rescale" else levels.sub_(zeros).mul_(scales)
 
 
-def _searched(groups: torch.Tensor, importance: torch.Tensor, form: WeightFormat) -> tuple[torch.Tensor, torch.Tensor]:
-    """The grid of each group with the least weighted squared error. A smaller one clips the extremes, and is finer for
-    the rest. Signed integers have one more level below 0 than above, which a negative scale gives to the other side."""
+def _best_grid(groups: torch.Tensor, importance: torch.Tensor, form: WeightFormat) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each group's scale and zero with the least weighted squared error.
+
+    A smaller grid clips the extremes, and is finer for the rest. Signed integers have one more level below 0 than
+    above, which a negative scale gives to the other side.
+    """
     low, high = _range(groups, form)
     signs = (1, -1) if form.zeros == "none" and -form.codes.span[0] > form.codes.span[1] else (1,)
-    best: list[torch.Tensor] = []
+    best: list[torch.Tensor] = []  # the scales, the zeros and their loss
     for sign, share in itertools.product(signs, _SHARES):
         scales, zeros = _grid(low * share, high * share, form) if sign > 0 else _grid(-high * share, -low * share, form)
         grid = scales * sign, zeros, form
         error = values_of(codes_of(groups, *grid), *grid).sub_(groups)
-        found = [*grid[:2], error.square_().mul_(importance).sum(-1, keepdim=True)]
-        best = [torch.where(found[2] < best[2], *pair) for pair in zip(found, best, strict=True)] if best else found
+        loss = error.square_().mul_(importance).sum(-1, keepdim=True)
+        candidate = [*grid[:2], loss]
+        if best:
+            best = [torch.where(loss < best[2], new, old) for new, old in zip(candidate, best, strict=True)]
+        else:
+            best = candidate
     return best[0], best[1]
 
 
 def _grid(low: torch.Tensor, high: torch.Tensor, form: WeightFormat) -> tuple[torch.Tensor, torch.Tensor]:
-    """The scales and zeros whose levels span these ranges."""
+    """Return the scales and zeros whose levels span the ranges from `low` to `high`."""
     lowest, highest = form.codes.span
     if form.scales == "none":
-        wanted = torch.ones_like(high)
+        exact = torch.ones_like(high)
     elif form.zeros == "none":
-        wanted = torch.maximum(high / highest, low / lowest) if lowest else high / highest
+        exact = torch.maximum(high / highest, low / lowest) if lowest else high / highest
     else:
-        wanted = (high - low) / (highest - lowest)
-    wanted = torch.where(wanted > 0, wanted, 1)
-    # Rounded up, so that the ends of the range still have a code.
-    scales = wanted.to(getattr(torch, form.scale_dtype))
-    scales = torch.where(scales < wanted, scales.nextafter(torch.full_like(scales, math.inf)), scales)
+        exact = (high - low) / (highest - lowest)
+    exact = torch.where(exact > 0, exact, 1)
+    # The scales are rounded up, so that the ends of the range still have a code.
+    scales = exact.to(getattr(torch, form.scale_dtype))
+    scales = torch.where(scales < exact, scales.nextafter(torch.full_like(scales, math.inf)), scales)
     scale = scales.float()
 
     zero = lowest * scale - low if form.zeros == "rescale" else lowest - low / scale
-    zero = zero.round().clamp(0, highest) if form.zeros == "quantized" else zero * (form.zeros != "none")
+    if form.zeros == "quantized":
+        zero = zero.round().clamp(0, highest)
+    elif form.zeros == "none":
+        zero = zero * 0  # a zero that is not finite stays so, and is reported below
     zeros = zero.to(getattr(torch, form.zero_dtype))
     if not (scales.isfinite().all() and zeros.isfinite().all()):
         raise InputError(f"the weight's scales or zeros are too large for {form.scale_dtype}")
@@ -110,8 +133,11 @@ def _grid(low: torch.Tensor, high: torch.Tensor, form: WeightFormat) -> tuple[to
 
 
 def _range(groups: torch.Tensor, form: WeightFormat) -> tuple[torch.Tensor, torch.Tensor]:
-    """What the lowest and the highest level should stand for. With two or three levels, the extremes
-    would leave most weights far from any, so those are the means of what they replace."""
+    """Return the values that each group's lowest and highest level should stand for.
+
+    These are usually the group's extremes. With two or three levels, the extremes would leave most weights far from any
+    level, so each level is the mean of the weights that it replaces.
+    """
 
     def mean(values: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
         total = (values * chosen).sum(-1, keepdim=True, dtype=torch.float64)
@@ -132,9 +158,10 @@ def _range(groups: torch.Tensor, form: WeightFormat) -> tuple[torch.Tensor, torc
 
 
 def _nearest(values: torch.Tensor, codes: CodeType) -> torch.Tensor:
+    """Return the code of the level nearest to each value. `values` may be overwritten."""
     if codes.integer:
         return values.round_().clamp_(*codes.span).add_(codes.offset).to(torch.uint8)
     by_level = {level: code for code, level in reversed(list(enumerate(codes.levels))) if not math.isnan(level)}
     levels = values.new_tensor(sorted(by_level))
-    places = torch.bucketize(values.contiguous(), (levels[1:] + levels[:-1]) / 2, out_int32=True)
-    return values.new_tensor([by_level[level] for level in sorted(by_level)], dtype=torch.uint8)[places]
+    nearest = torch.bucketize(values.contiguous(), (levels[1:] + levels[:-1]) / 2, out_int32=True)
+    return values.new_tensor([by_level[level] for level in sorted(by_level)], dtype=torch.uint8)[nearest]

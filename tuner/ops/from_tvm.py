@@ -1,4 +1,4 @@
-"""Operators from a user's TE or TIR, with or without a schedule of the user's own. It needs TVM, as the user does."""
+"""This module makes operators from a user's TE or TIR, with or without the user's own schedule. It imports TVM."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import functools
 import hashlib
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import tvm
+from tvm import te, tirx
 
 from tilewright.errors import InputError, TuningError
 from tilewright.migrations.programs import upgraded
@@ -17,31 +18,52 @@ from tilewright.search_space.ir.program import Program
 from tilewright.search_space.operators.programs import Described, Origin, Scheduled
 from tilewright.search_space.specs import Dynamic
 
+if TYPE_CHECKING:
+    import torch
 
-def from_te(tensors: Sequence[Any], *options: Any) -> Described:
-    if not isinstance(tensors, list | tuple) or not all(isinstance(tensor, tvm.te.Tensor) for tensor in tensors):
+_DynamicSizes: TypeAlias = "Mapping[tirx.Var | str, Dynamic]"
+_Choices = Mapping[str, Sequence[int | str]]
+
+
+def from_te(
+    tensors: Sequence[te.Tensor],
+    dynamic: _DynamicSizes | None,
+    constants: Sequence[int],
+    knobs: _Choices | None,
+    schedule: object,
+) -> Described:
+    """Implement `tilewright.ops.from_te`."""
+    if not isinstance(tensors, list | tuple) or not all(isinstance(tensor, te.Tensor) for tensor in tensors):
         raise InputError("expected a list of TE tensors: the placeholders and the outputs")
-    return _described(reading.blocks_of(tensors), functools.partial(reading.loops_of, list(tensors)), *options)
+    reference = functools.partial(reading.loops_of, list(tensors))
+    return _make_operator(reading.blocks_of(tensors), reference, dynamic, constants, knobs, schedule)
 
 
-def from_tir(function: Any, *options: Any) -> Described:
+def from_tir(
+    function: tirx.PrimFunc,
+    dynamic: _DynamicSizes | None,
+    constants: Sequence[int],
+    knobs: _Choices | None,
+    schedule: object,
+) -> Described:
+    """Implement `tilewright.ops.from_tir`. An IRModule with a single function stands for that function."""
     if isinstance(function, tvm.IRModule) and len(function.functions) == 1:
         (function,) = function.functions.values()
-    return _described(function, lambda: function, *options)
+    return _make_operator(function, lambda: function, dynamic, constants, knobs, schedule)
 
 
-def _described(
-    function: Any,
-    reference: Callable[[], Any],
-    dynamic: Mapping[Any, Dynamic] | None,
+def _make_operator(
+    function: tirx.PrimFunc,
+    reference: Callable[[], tirx.PrimFunc],
+    dynamic: _DynamicSizes | None,
     constants: Sequence[int],
-    knobs: Any,
-    schedule: Callable[..., Any] | None,
+    knobs: _Choices | None,
+    schedule: object,
 ) -> Described:
-    """`function` is read and scheduled. `reference` gives the PrimFunc that the reading is compared with."""
+    """Read `function` into an operator. `reference` returns the PrimFunc against which that reading is checked."""
     read = reading.read(function, dynamic or {}, constants)
-    names = tuple(function.params[place].name for place in read.order[: len(read.program.inputs)])
-    run = functools.partial(_run_unscheduled, functools.cache(lambda: _built(reference())), read)
+    names = tuple(function.params[position].name for position in read.order[: len(read.program.inputs)])
+    run = functools.partial(_run_unscheduled, functools.cache(lambda: _compile_unscheduled(reference())), read)
     if knobs is None and schedule is None:
         return upgraded(Described(read.program.key[:16], read.text, read.program, origin=Origin(run, names=names)))
     if constants:
@@ -54,11 +76,11 @@ def _described(
     # A schedule may change its function in place, so each starts from a copy.
     original = tvm.ir.save_json(function.with_attr("global_symbol", "main"))
 
-    def scheduled(values: Mapping[str, Any]) -> str:
+    def scheduled(values: Mapping[str, int | str]) -> str:
         sch = tvm.s_tir.Schedule(tvm.ir.load_json(original))
         schedule(sch, **values)
         result = sch.mod["main"]
-        params = [result.params[place] for place in read.order]
+        params = [result.params[position] for position in read.order]
         return str(
             tvm.ir.save_json(tvm.tirx.PrimFunc(params, reading.kept_exact(result.body), result.ret_type, result.attrs))
         )
@@ -69,19 +91,21 @@ def _described(
     return upgraded(Scheduled(digest, read.text, read.program, origin=origin, knobs=choices))
 
 
-def _fingerprint(item: Any) -> Any:
-    """A function's code and plain values, without its local names. It does not follow calls."""
+def _fingerprint(item: object) -> object:
+    """Return what identifies a function: its code and the plain values that it captures, but not its local names.
+
+    The functions that it calls are not followed.
+    """
     if isinstance(item, types.FunctionType):
         cells = [cell.cell_contents for cell in item.__closure__ or ()]
-        return _fingerprint(item.__code__), [
-            c for c in (*cells, *(item.__defaults__ or ())) if isinstance(c, int | float | str)
-        ]
+        captured = [value for value in (*cells, *(item.__defaults__ or ())) if isinstance(value, int | float | str)]
+        return _fingerprint(item.__code__), captured
     if isinstance(item, types.CodeType):
         return item.co_code, item.co_names, list(map(_fingerprint, item.co_consts))
     return sorted(map(repr, item)) if isinstance(item, frozenset) else item
 
 
-def _built(function: Any) -> Any:
+def _compile_unscheduled(function: tirx.PrimFunc) -> tvm.runtime.Module:
     """Compile a PrimFunc with no schedule."""
     try:
         return tvm.tirx.build(
@@ -91,8 +115,11 @@ def _built(function: Any) -> Any:
         raise TuningError(f"TVM cannot build the original: {str(error).strip().splitlines()[-1]}") from None
 
 
-def _run_unscheduled(module: Callable[[], Any], read: reading.ReadFunction, *inputs: Any) -> list[Any]:
-    from tilewright.ops.tensors import programs
+def _run_unscheduled(
+    module: Callable[[], tvm.runtime.Module], read: reading.ReadFunction, *inputs: torch.Tensor
+) -> list[torch.Tensor]:
+    """Run the user's original function, as TVM compiles it, and return its outputs."""
+    from tilewright.ops.tensors import programs  # it loads torch
 
     program: Program = read.program
     sizes = programs.sizes_of(
@@ -100,5 +127,5 @@ def _run_unscheduled(module: Callable[[], Any], read: reading.ReadFunction, *inp
     )
     outputs = [programs.empty(output, sizes).zero_() for output in program.outputs]
     arguments = dict(zip(read.order, (*inputs, *outputs), strict=True))
-    module()(*(arguments[place] for place in sorted(arguments)))
+    module()(*(arguments[position] for position in sorted(arguments)))
     return outputs
