@@ -1,1 +1,1 @@
-"""From torch functions to programs: tracing, and one small lowering for each ATen operator."""
+"""This package turns torch functions into programs. It traces them, and has a small lowering for each ATen operator."""

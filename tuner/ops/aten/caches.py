@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from tilewright.ops.aten.registry import OutputSpec, converted, lowering
+from tilewright.ops.aten.registry import OutputSpec, Value, converted, lowering
 from tilewright.search_space.ir.expressions import Expr
 from tilewright.search_space.ir.library import IR
 from tilewright.search_space.ir.tensors import AFTER_CACHE
@@ -76,6 +76,5 @@ CACHED_ATTENTION = _defined(
 
 
 @lowering(CACHED_ATTENTION)
-def _lowered(out: OutputSpec, q: Expr, k: Expr, v: Expr, bias: Expr, scale: float) -> Expr:
-    attention: Expr = converted(IR.scaled_dot_product(q, k, v, bias, AFTER_CACHE, scale), out.dtype)
-    return attention
+def _lowered(out: OutputSpec, q: Expr, k: Expr, v: Expr, bias: Expr, scale: float) -> Value:
+    return converted(IR.scaled_dot_product(q, k, v, bias, AFTER_CACHE, scale), out.dtype)

@@ -1,4 +1,4 @@
-"""The two operators through which a fused group writes and reads codes, in the format of search_space/ir/codes.py."""
+"""A fused group writes and reads activation codes through these two operators. See search_space/ir/codes.py."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From a traced graph to an operator."""
+"""This module traces a torch function, lowers its graph node by node, and returns the result as an operator."""
 
 from __future__ import annotations
 
@@ -16,25 +16,37 @@ from tilewright import torch_compat
 from tilewright.errors import InputError
 from tilewright.ops.aten import graphs, layers, movement, pointwise, reductions, scans, scatters, sorting  # noqa: F401 (they register)
 from tilewright.ops.aten.codes import ENCODE, holds_codes
-from tilewright.ops.aten.registry import Complex, OutputSpec, cast, compute, converted, is_tensor, lowering_of, select
-from tilewright.ops.aten.resizing import blended
+from tilewright.ops.aten.interpolation import lower_blend
+from tilewright.ops.aten.registry import (
+    Argument,
+    Complex,
+    OutputSpec,
+    Value,
+    cast,
+    compute,
+    converted,
+    is_tensor,
+    lowering_of,
+    select,
+)
 from tilewright.ops.aten.ties import stable_ties
 from tilewright.ops.aten.tracing import DynamicAxes, Trace, memory_order, on_tensors, trace
 from tilewright.search_space.arguments import dtype_of, one_of
-from tilewright.search_space.ir.expressions import CODES, DTYPES, Expr, Index, apply, below
+from tilewright.search_space.ir.expressions import CODES, DTYPES, Expr, Index, Size, apply, below
 from tilewright.search_space.ir.program import COMPLEX, Operand, Program
 from tilewright.search_space.operators.programs import Origin, Traced
 from tilewright.torch_compat import pytree
 
 # A tensor that the function closes over is frozen into it. Only a literal should be.
 _LARGEST_LITERAL = 16
-_NUMBERS: dict[str, Callable[..., Any]] = {
+# These are the Python operations on run-time numbers that can be lowered.
+_NUMBER_OPERATIONS: dict[str, Callable[..., object]] = {
     **{f"operator.{name}": getattr(operator, name) for name in ("add", "sub", "mul", "neg", "truediv")},
     "operator.pow": lambda x, y: apply("pow", x, y),
     "torch.sym_float": lambda x: x,
     **dict.fromkeys(("math.sqrt", torch_compat.SYM_SQRT_NAME), lambda x: apply("sqrt", x)),
 }
-_SCALARS = {
+_SCALAR_DTYPES = {
     torch.SymFloat: "float64",
     float: "float64",
     torch.SymInt: "int64",
@@ -45,8 +57,9 @@ _SCALARS = {
 
 
 def from_function(
-    function: Callable[..., Any], examples: Any, dynamic: DynamicAxes | None, constants: Sequence[int]
+    function: Callable[..., object], examples: object, dynamic: DynamicAxes | None, constants: Sequence[int]
 ) -> Traced:
+    """Implement `tilewright.ops.from_function`."""
     if not callable(function):
         raise InputError(f"expected a function, not a {type(function).__name__}")
     examples = list(examples) if isinstance(examples, list | tuple) else [examples]
@@ -55,44 +68,46 @@ def from_function(
     graph = traced.module.graph
     literals = _literals(traced.module)
     values: dict[torch.fx.Node, Any] = {}
-    for place, (node, operand) in enumerate(zip(graph.find_nodes(op="placeholder"), traced.inputs, strict=True)):
+    for position, (node, operand) in enumerate(zip(graph.find_nodes(op="placeholder"), traced.inputs, strict=True)):
         if not holds_codes(node):
-            one_of(f"the dtype of example input {place}", operand.dtype, (*DTYPES, *COMPLEX))
+            one_of(f"the dtype of example input {position}", operand.dtype, (*DTYPES, *COMPLEX))
         real = operand.tensor
-        values[node] = (
-            compute(operand.shape, lambda *i, x=real: Complex(x[(*i, 0)], x[(*i, 1)]))
-            if operand.dtype in COMPLEX
-            else real
-        )
+        if operand.dtype in COMPLEX:  # the parts lie along one more axis
+            values[node] = compute(operand.shape, lambda *i, x=real: Complex(x[(*i, 0)], x[(*i, 1)]))
+        else:
+            values[node] = real
     for node in graph.nodes:
         if node.op in ("get_attr", "call_function"):
-            values[node] = _spelled_out(literals[node]) if node in literals else _lowered(node, values, traced)
+            values[node] = _literal_as_selects(literals[node]) if node in literals else _lowered(node, values, traced)
 
     leaves = list(graph.output_node().args[0])  # type: ignore[arg-type]
-    computed = [leaf for leaf in leaves if isinstance(leaf, torch.fx.Node)]
-    if not computed:
+    result_nodes = [leaf for leaf in leaves if isinstance(leaf, torch.fx.Node)]
+    if not result_nodes:
         raise InputError("the function returns no tensor")
     outputs, results = zip(
-        *(_output(f"out{i}", values[leaf], leaf.meta["val"]) for i, leaf in enumerate(computed)), strict=True
+        *(_output(f"out{i}", values[leaf], leaf.meta["val"]) for i, leaf in enumerate(result_nodes)), strict=True
     )
     program = Program(traced.inputs, outputs, results, tuple(traced.symbols.values), traced.conditions)
 
-    data = graphs.to_data(traced.named.graph, _literals(traced.named))
+    data = graphs.to_data(traced.uncorrected.graph, _literals(traced.uncorrected))
     layouts = [repr(operand.fields) for operand in (*program.inputs, *program.outputs)]
     digest = hashlib.sha256(json.dumps([data, layouts]).encode()).hexdigest()[:16]
-    targets = (node.target for node in traced.named.graph.nodes if isinstance(node.target, torch_compat.OpOverload))
+    targets = (
+        node.target for node in traced.uncorrected.graph.nodes if isinstance(node.target, torch_compat.OpOverload)
+    )
     names = [str(target).split(".")[1].strip("_") for target in targets]
     text = ",".join(dict.fromkeys(names))[:200] or "copy"
     origin = _origin(function, leaves, traced.structure, [target for target, *_ in data])
     return Traced(digest, text, program, data, origin)
 
 
-def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trace) -> Any:
+def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trace) -> object:
+    """Lower one call of the graph. `values` has the results of the earlier nodes: tensors, numbers or tuples."""
     example, name = node.meta.get("val"), graphs.name_of(node.target)
     if isinstance(example, torch.SymInt):
         with contextlib.suppress(InputError):  # then it comes from a tensor's item
             return traced.size(example)
-    if (blend := blended(node, values)) is not None:
+    if (blend := lower_blend(node, values)) is not None:
         return blend
     arguments: Any = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     args, kwargs = arguments
@@ -100,8 +115,8 @@ def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trac
         if args[1] >= len(args[0]):
             raise InputError(f"result {args[1]} of {node.args[0].target} cannot be computed")  # type: ignore[union-attr]
         return converted(args[0][args[1]], dtype_of(example.dtype))  # type: ignore[union-attr]
-    if name in _NUMBERS and type(example) in _SCALARS:
-        return _NUMBERS[name](*(cast(arg, _SCALARS[type(example)]) for arg in args))
+    if name in _NUMBER_OPERATIONS and type(example) in _SCALAR_DTYPES:
+        return _NUMBER_OPERATIONS[name](*(cast(arg, _SCALAR_DTYPES[type(example)]) for arg in args))
     if (lower := lowering_of(node.target)) is None:
         if not isinstance(node.target, torch_compat.OpOverload):
             raise InputError(f"{name} on a run-time number cannot be traced; compute it on a tensor")
@@ -118,7 +133,7 @@ def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trac
     try:
         result = lower(out, *args, **kwargs)
     except (ArithmeticError, AttributeError, InputError, LookupError, TypeError, ValueError) as error:
-        dtypes = sorted({each.dtype for each in pytree.tree_leaves(args) if is_tensor(each)})
+        dtypes = sorted({leaf.dtype for leaf in pytree.tree_leaves(args) if is_tensor(leaf)})
         raise InputError(f"cannot lower {name} on {' and '.join(dtypes) or 'numbers'}: {error}") from error
     if isinstance(example, torch.Tensor) and not (
         is_tensor(result) and (result.shape, result.dtype) == (out.shape, out.dtype)
@@ -132,13 +147,14 @@ def _literals(module: torch.fx.GraphModule) -> dict[torch.fx.Node, torch.Tensor]
 
 
 def _literal(module: torch.fx.GraphModule, node: torch.fx.Node) -> torch.Tensor:
+    """Return the tensor of a `get_attr` node. Only a small literal is accepted, not a tensor that is closed over."""
     tensor: torch.Tensor = operator.attrgetter(str(node.target))(module)
-    fresh = all("lift_fresh" in str(user.target) for user in node.users)
-    if fresh and tensor.numel() > _LARGEST_LITERAL:
+    is_literal = all("lift_fresh" in str(user.target) for user in node.users)
+    if is_literal and tensor.numel() > _LARGEST_LITERAL:
         raise InputError(
             f"a literal tensor may have {_LARGEST_LITERAL} elements, not {tensor.numel()}; pass it as an input"
         )
-    if not fresh:
+    if not is_literal:
         raise InputError(
             f"the function uses a tensor of shape {tuple(tensor.shape)} that is not among its inputs, and later "
             "changes to it would be missed; pass it as an input"
@@ -146,25 +162,28 @@ def _literal(module: torch.fx.GraphModule, node: torch.fx.Node) -> torch.Tensor:
     return tensor
 
 
-def _spelled_out(tensor: torch.Tensor) -> Any:
+def _literal_as_selects(tensor: torch.Tensor) -> Value:
+    """Describe a small constant tensor by a chain of selects on its indices."""
     dtype = dtype_of(tensor.dtype)
 
-    def element(items: Any, *indices: Any) -> Any:
+    def element(items: Any, *indices: Size) -> Value:
         if not indices:
             return cast(items, dtype)
         value = cast(0, dtype)
-        for place in reversed(range(len(items))):
-            value = select(below(indices[0], place + 1), element(items[place], *indices[1:]), value)
+        for position in reversed(range(len(items))):
+            value = select(below(indices[0], position + 1), element(items[position], *indices[1:]), value)
         return value
 
     return compute(tensor.shape, lambda *i: element(tensor.tolist(), *i))
 
 
-def _output(name: str, value: Any, example: Any) -> tuple[Operand, Expr]:
-    """It is laid out as eager's would be, but with no gaps."""
+def _output(name: str, value: Argument, example: object) -> tuple[Operand, Expr]:
+    """Return an output's operand and the real tensor that fills it. The layout is eager's, but with no gaps."""
     if not isinstance(example, torch.Tensor):
-        number = cast(value, _SCALARS[type(example)]) if isinstance(value, int | Index) else value
+        number = cast(value, _SCALAR_DTYPES[type(example)]) if isinstance(value, int | Index) else value
+        assert isinstance(number, Expr)
         return Operand.dense(name, (), number.dtype), compute((), lambda: number)
+    assert isinstance(value, Expr | Complex)
     operand = Operand.dense(name, value.shape, value.dtype, memory_order(example))
     if isinstance(value, Complex):
         return operand, compute(
@@ -175,36 +194,46 @@ def _output(name: str, value: Any, example: Any) -> tuple[Operand, Expr]:
 
 @dataclass(frozen=True)
 class Returned:
-    """Turns a kernel's outputs into what the function returns. A pickled kernel carries it."""
+    """A function that turns a kernel's outputs into what the traced function returns. A pickled kernel carries it.
 
-    fixed: list[Any]  # the result's leaves, with None for each output
-    places: list[int]  # each output's among them
-    numbers: list[int]  # those places that hold numbers
-    structure: Any
+    Attributes:
+        fixed: The leaves of the result, with None in place of each output.
+        places: The position of each output among the leaves.
+        numbers: The positions of the outputs that are returned as Python numbers.
+        structure: The pytree structure of the result.
+    """
 
-    def __call__(self, outputs: Sequence[Any]) -> Any:
+    fixed: list[object]
+    places: list[int]
+    numbers: list[int]
+    structure: pytree.TreeSpec
+
+    def __call__(self, outputs: Sequence[torch.Tensor]) -> object:
         filled = list(self.fixed)
-        for place, output in zip(self.places, outputs, strict=True):
-            filled[place] = output.item() if place in self.numbers else output
+        for position, output in zip(self.places, outputs, strict=True):
+            filled[position] = output.item() if position in self.numbers else output
         return pytree.tree_unflatten(filled, self.structure)
 
 
-def _origin(function: Callable[..., Any], leaves: Sequence[Any], structure: Any, operators: Sequence[str]) -> Origin:
-    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.fx.Node)]
-    numbers = {place for place in places if not isinstance(leaves[place].meta["val"], torch.Tensor)}
-    fixed = [None if place in places else leaf for place, leaf in enumerate(leaves)]
+def _origin(
+    function: Callable[..., object], leaves: Sequence[object], structure: pytree.TreeSpec, operators: Sequence[str]
+) -> Origin:
+    """Return the means to run the original function, and to give a kernel's outputs the structure of its result."""
+    nodes = {position: leaf for position, leaf in enumerate(leaves) if isinstance(leaf, torch.fx.Node)}
+    positions = list(nodes)
+    numbers = [position for position, node in nodes.items() if not isinstance(node.meta["val"], torch.Tensor)]
 
     def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
         with stable_ties(operators):
             results = pytree.tree_leaves(function(*inputs))
-        return [
-            torch.tensor(results[p], dtype=getattr(torch, _SCALARS[type(results[p])])) if p in numbers else results[p]
-            for p in places
-        ]
+        for position in numbers:
+            number = results[position]
+            results[position] = torch.tensor(number, dtype=getattr(torch, _SCALAR_DTYPES[type(number)]))
+        return [results[position] for position in positions]
 
-    native = pytree.tree_structure(tuple(places) if len(places) > 1 else 0)
-    return Origin(
-        run,
-        function,
-        None if structure == native and not numbers else Returned(fixed, places, sorted(numbers), structure),
-    )
+    # A kernel returns one tensor or a tuple of them by itself.
+    kernel_structure = pytree.tree_structure(tuple(positions) if len(positions) > 1 else 0)
+    if structure == kernel_structure and not numbers:
+        return Origin(run, function)
+    fixed = [None if position in nodes else leaf for position, leaf in enumerate(leaves)]
+    return Origin(run, function, Returned(fixed, positions, numbers, structure))

@@ -1,4 +1,4 @@
-"""An ATen graph as JSON data. Its hash names a traced operator, and workers replay it as the baseline."""
+"""This module stores an ATen graph as JSON data. Its hash names a traced operator, and workers replay it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tilewright.errors import InputError
 from tilewright.ops.aten.caches import CACHED_ATTENTION
 from tilewright.ops.aten.codes import DECODE, ENCODE
 
-_PYTHON = {
+_PYTHON_FUNCTIONS = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module, names in (
         (operator, ("getitem", "add", "sub", "mul", "neg", "floordiv", "truediv", "mod", "pow")),
@@ -27,17 +27,18 @@ _OWN_OPERATORS = tuple(map(str, (CACHED_ATTENTION, ENCODE, DECODE)))
 _TORCH_VALUES = (torch.dtype, torch.layout, torch.memory_format)
 
 
-def name_of(target: Any) -> str:
-    return next((name for name, function in _PYTHON.items() if function is target), str(target))
+def name_of(target: object) -> str:
+    """Return the name under which a node's target is stored."""
+    return next((name for name, function in _PYTHON_FUNCTIONS.items() if function is target), str(target))
 
 
 def to_data(graph: torch.fx.Graph, literals: Mapping[torch.fx.Node, torch.Tensor]) -> list[Any]:
-    """A list of [kind or target, arguments, keywords], with no names from the source."""
-    places = {node: place for place, node in enumerate(graph.nodes)}
+    """Return a graph as JSON data: [kind or target, arguments, keywords] for each node, with no source names."""
+    positions = {node: position for position, node in enumerate(graph.nodes)}
 
-    def encoded(value: Any) -> Any:
+    def encoded(value: object) -> object:
         if isinstance(value, torch.fx.Node):
-            return {"node": places[value]}
+            return {"node": positions[value]}
         if isinstance(value, list | tuple):
             return list(map(encoded, value))
         if isinstance(value, float | complex):
@@ -48,7 +49,7 @@ def to_data(graph: torch.fx.Graph, literals: Mapping[torch.fx.Node, torch.Tensor
             return value
         raise InputError(f"an operator's argument of type {type(value).__name__} cannot be traced")
 
-    def entry(node: torch.fx.Node) -> list[Any]:
+    def entry(node: torch.fx.Node) -> list[object]:
         if node in literals:
             return ["literal", [encoded(literals[node].tolist())], {"dtype": encoded(literals[node].dtype)}]
         target = name_of(node.target) if node.op == "call_function" else node.op
@@ -58,8 +59,12 @@ def to_data(graph: torch.fx.Graph, literals: Mapping[torch.fx.Node, torch.Tensor
 
 
 def replayed(data: Sequence[Any] | None, device: torch.device) -> Callable[..., Any] | None:
-    """The graph as a function of its inputs on `device`, or None if this process lacks one of its operators."""
-    graph, made = torch.fx.Graph(), []  # type: ignore[var-annotated]
+    """Return a stored graph as a function of its inputs on `device`.
+
+    Return None if there is no graph, or if this process lacks one of its operators.
+    """
+    graph = torch.fx.Graph()
+    nodes: list[torch.fx.Node] = []
 
     def decoded(value: Any) -> Any:
         if not isinstance(value, dict):
@@ -67,17 +72,22 @@ def replayed(data: Sequence[Any] | None, device: torch.device) -> Callable[..., 
         ((kind, text),) = value.items()
         if kind == "torch":
             return device if text.startswith(("cpu", "cuda")) else getattr(torch, text)
-        return made[text] if kind == "node" else complex(text) if kind == "complex" else float(text)
+        if kind == "node":
+            return nodes[text]
+        return complex(text) if kind == "complex" else float(text)
 
     for target, arguments, keywords in data or ():
         args, kwargs = tuple(decoded(arguments)), {name: decoded(value) for name, value in keywords.items()}
         if target in ("placeholder", "output"):
-            made.append(graph.placeholder(f"x{len(made)}") if target == "placeholder" else graph.output(*args))
-        elif target in ("literal", *_OWN_OPERATORS, *_PYTHON) or target.partition(".")[0] in ("aten", "prims"):
-            function: Any = torch.tensor if target == "literal" else _PYTHON.get(target)
+            nodes.append(graph.placeholder(f"x{len(nodes)}") if target == "placeholder" else graph.output(*args))
+        elif target in ("literal", *_OWN_OPERATORS, *_PYTHON_FUNCTIONS) or target.partition(".")[0] in (
+            "aten",
+            "prims",
+        ):
+            function: Any = torch.tensor if target == "literal" else _PYTHON_FUNCTIONS.get(target)
             function = function or operator.attrgetter(target)(torch.ops)
-            placed = {"device": device} if target == "literal" and isinstance(args[0], list) else {}
-            made.append(graph.call_function(function, args, kwargs | placed))
+            on_device = {"device": device} if target == "literal" and isinstance(args[0], list) else {}
+            nodes.append(graph.call_function(function, args, kwargs | on_device))
         else:
             return None
     return torch.fx.GraphModule(torch.nn.Module(), graph).forward if data else None

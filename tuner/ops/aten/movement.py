@@ -1,4 +1,4 @@
-"""Lowerings of operators that only move elements. They become index arithmetic, and copy nothing."""
+"""This module lowers operators that only move elements. They become index arithmetic, and copy nothing."""
 
 from __future__ import annotations
 
@@ -6,13 +6,26 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import overload
 
 import torch
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
-from tilewright.ops.aten.registry import Complex, OutputSpec, at, cast, compute, each_part, lowering, replaced, select
+from tilewright.ops.aten.registry import (
+    Argument,
+    Complex,
+    OutputSpec,
+    Value,
+    at,
+    cast,
+    cast_like,
+    compute,
+    each_part,
+    lowering,
+    replaced,
+    select,
+)
 from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.expressions import Expr, Size, below, checked, index_atom
 from tilewright.search_space.ir.simplify import never_negative
@@ -24,55 +37,62 @@ lowering("expand")(lambda out, x, *_, **__: compute(out.shape, lambda *i: at(x, 
 
 
 @lowering(aten.view.default, torch_compat.aten_unsafe_view, "squeeze", "unsqueeze")
-def _view(out: OutputSpec, x: Any, *_: Any) -> Any:
+def _view(out: OutputSpec, x: Value, *_: object) -> Value:
     return each_part(lambda part: tensors.reshaped(part, out.shape), x)
 
 
 @lowering("permute")
-def _permute(_: OutputSpec, x: Any, order: Sequence[int]) -> Any:
+def _permute(_: OutputSpec, x: Value, order: Sequence[int]) -> Value:
     return each_part(lambda part: tensors.permuted(part, [axis % len(order) for axis in order]), x)
 
 
 @lowering("transpose", "t")
-def _transpose(out: OutputSpec, x: Any, a: int = 0, b: int = -1) -> Any:
+def _transpose(out: OutputSpec, x: Value, a: int = 0, b: int = -1) -> Value:
     order = list(range(len(x.shape)))
     if order:
         order[a], order[b] = order[b], order[a]
     return _permute(out, x, order)
 
 
-def with_an_axis(x: Any) -> Any:
-    """torch lets an operator name axis 0 of a tensor that has none."""
+@overload
+def with_an_axis(x: Expr) -> Expr: ...
+@overload
+def with_an_axis(x: Value) -> Value: ...
+def with_an_axis(x: Value) -> Value:
+    """Give a tensor with no axes one of extent 1, since torch lets an operator name axis 0 of such a tensor."""
     return x if x.shape else _view(OutputSpec((1,), x.dtype), x)
 
 
-def _from_start(place: Size, extent: Size) -> Size:
-    return place if never_negative(place) or not never_negative(-place) else place + extent
+def _from_start(index: Size, extent: Size) -> Size:
+    """Turn an index that is known to be negative, and so counts from the end, into one from the start."""
+    return index if never_negative(index) or not never_negative(-index) else index + extent
 
 
 def _start(start: Size | None, extent: Size) -> Size:
-    """As Python clips a slice's start. Past the end, the slice is empty anyway."""
+    """Clip a slice's start as Python does. A start past the end needs no clipping, since the slice is then empty."""
     start = _from_start(start or 0, extent)
     return start if never_negative(start) else index_atom("most", start, 0)
 
 
 @lowering("slice")
-def _slice(out: OutputSpec, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1) -> Any:
+def _slice(
+    out: OutputSpec, x: Value, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
+) -> Value:
     dim %= len(x.shape)
     return compute(out.shape, lambda *i: x[replaced(i, dim, _start(start, x.shape[dim]) + i[dim] * step)])
 
 
 @lowering("select")
-def _select(out: OutputSpec, x: Any, dim: int, index: Size) -> Any:
+def _select(out: OutputSpec, x: Value, dim: int, index: Size) -> Value:
     dim %= len(x.shape)
-    place = _from_start(index, x.shape[dim])
-    if not (never_negative(place) and never_negative(x.shape[dim] - 1 - place)):
-        place = checked(cast(place, "int64"), x.shape[dim])
-    return compute(out.shape, lambda *i: x[(*i[:dim], place, *i[dim:])])
+    position = _from_start(index, x.shape[dim])
+    if not (never_negative(position) and never_negative(x.shape[dim] - 1 - position)):
+        position = checked(cast(position, "int64"), x.shape[dim])
+    return compute(out.shape, lambda *i: x[(*i[:dim], position, *i[dim:])])
 
 
 @lowering("unfold")
-def _unfold(out: OutputSpec, x: Any, dim: int, _: int, step: int) -> Any:
+def _unfold(out: OutputSpec, x: Value, dim: int, _: int, step: int) -> Value:
     if not x.shape:
         return compute(out.shape, lambda *_: x[()])
     dim %= len(x.shape)
@@ -80,10 +100,10 @@ def _unfold(out: OutputSpec, x: Any, dim: int, _: int, step: int) -> Any:
 
 
 @lowering("diagonal")
-def _diagonal(out: OutputSpec, x: Any, offset: int = 0, first: int = 0, second: int = 1) -> Any:
+def _diagonal(out: OutputSpec, x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
     shifts = {first % len(x.shape): max(-offset, 0), second % len(x.shape): max(offset, 0)}
 
-    def element(*i: Size) -> Any:
+    def element(*i: Size) -> Value:
         others = iter(i)
         return x[[i[-1] + shifts[axis] if axis in shifts else next(others) for axis in range(len(x.shape))]]
 
@@ -91,7 +111,7 @@ def _diagonal(out: OutputSpec, x: Any, offset: int = 0, first: int = 0, second: 
 
 
 @lowering("split_with_sizes")
-def _split(_: OutputSpec, x: Any, sizes: Sequence[Size], dim: int = 0) -> Any:
+def _split(_: OutputSpec, x: Value, sizes: Sequence[Size], dim: int = 0) -> list[Value]:
     dim %= len(x.shape)
     starts = itertools.accumulate(sizes, initial=0)
     return [
@@ -102,31 +122,37 @@ def _split(_: OutputSpec, x: Any, sizes: Sequence[Size], dim: int = 0) -> Any:
 
 @lowering("slice_scatter")
 def _slice_scatter(
-    out: OutputSpec, x: Any, part: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Any:
+    out: OutputSpec,
+    x: Value,
+    part: Value,
+    dim: int = 0,
+    start: Size | None = None,
+    end: Size | None = None,
+    step: int = 1,
+) -> Value:
     dim %= len(x.shape)
 
-    def element(*i: Size) -> Any:
-        place = i[dim] - _start(start, x.shape[dim])
-        inside = ~below(place, 0) & below(place, part.shape[dim] * step) & below(place % step, 1)
-        return select(inside, cast(part[replaced(i, dim, place // step)], out.dtype), x[i])
+    def element(*i: Size) -> Value:
+        position = i[dim] - _start(start, x.shape[dim])
+        inside = ~below(position, 0) & below(position, part.shape[dim] * step) & below(position % step, 1)
+        return select(inside, cast(part[replaced(i, dim, position // step)], out.dtype), x[i])
 
     return compute(out.shape, element)
 
 
 @lowering("select_scatter")
-def _select_scatter(out: OutputSpec, x: Any, part: Any, dim: int, index: Size) -> Any:
+def _select_scatter(out: OutputSpec, x: Value, part: Value, dim: int, index: Size) -> Value:
     dim %= len(x.shape)
     return _slice_scatter(out, x, _view(OutputSpec(replaced(x.shape, dim, 1), part.dtype), part), dim, index)
 
 
 @lowering("cat")
-def _cat(out: OutputSpec, parts: Sequence[Any], dim: int = 0) -> Any:
+def _cat(out: OutputSpec, parts: Sequence[Value], dim: int = 0) -> Value:
     dim %= len(out.shape)
     parts = [part for part in parts if math.prod(part.shape) != 0]
     starts = list(itertools.accumulate((part.shape[dim] for part in parts), initial=0))
 
-    def element(*i: Size) -> Any:
+    def element(*i: Size) -> Value:
         values = [
             cast(part[replaced(i, dim, i[dim] - start)], out.dtype) for part, start in zip(parts, starts, strict=False)
         ]
@@ -139,16 +165,25 @@ def _cat(out: OutputSpec, parts: Sequence[Any], dim: int = 0) -> Any:
 
 
 @lowering("constant_pad_nd")
-def _pad(out: OutputSpec, x: Any, pad: Sequence[Size], value: Any = 0) -> Any:
-    before, fill = [0] * (len(x.shape) - len(pad) // 2) + list(pad[::2])[::-1], cast(value, out.dtype)
+def _pad(out: OutputSpec, x: Value, pad: Sequence[Size], value: Argument = 0) -> Value:
+    before = _padding_before(x, pad)
     if isinstance(x, Complex):
-        return Complex(*(tensors.padded(getattr(x, p), before, out.shape, getattr(fill, p)) for p in ("real", "imag")))
-    return tensors.padded(x, before, out.shape, fill)
+        fill = cast_like(value, x)
+        return Complex(
+            tensors.padded(x.real, before, out.shape, fill.real), tensors.padded(x.imag, before, out.shape, fill.imag)
+        )
+    return tensors.padded(x, before, out.shape, cast_like(value, x))
+
+
+def _padding_before(x: Value, pad: Sequence[Size]) -> list[Size]:
+    """Return the padding before each axis of x. torch lists (before, after) pairs, from the last axis backwards."""
+    unpadded_axes = len(x.shape) - len(pad) // 2
+    return [*[0] * unpadded_axes, *reversed(pad[::2])]
 
 
 @lowering("replication_pad1d", "replication_pad2d", "replication_pad3d")
-def _pad_with_edges(out: OutputSpec, x: Any, pad: Sequence[Size], mirrored: bool = False) -> Any:
-    before = [0] * (len(x.shape) - len(pad) // 2) + list(pad[::2])[::-1]
+def _pad_with_edges(out: OutputSpec, x: Value, pad: Sequence[Size], mirrored: bool = False) -> Value:
+    before = _padding_before(x, pad)
 
     def source(index: Size, shift: Size, extent: Size, size: Size) -> Size:
         edge = index if (shift, extent) == (0, size) else index_atom("clamp", index - shift, 0, extent - 1)
@@ -161,7 +196,7 @@ lowering("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")(functools.p
 
 
 @lowering("flip")
-def _flip(out: OutputSpec, x: Any, dims: Sequence[int]) -> Any:
+def _flip(out: OutputSpec, x: Value, dims: Sequence[int]) -> Value:
     flipped = {dim % max(len(x.shape), 1) for dim in dims}
     return compute(
         out.shape, lambda *i: x[[x.shape[a] - 1 - index if a in flipped else index for a, index in enumerate(i)]]
@@ -169,40 +204,44 @@ def _flip(out: OutputSpec, x: Any, dims: Sequence[int]) -> Any:
 
 
 @lowering("repeat")
-def _repeat(out: OutputSpec, x: Any, _: Sequence[Size]) -> Any:
-    own = slice(len(out.shape) - len(x.shape), None)
+def _repeat(out: OutputSpec, x: Value, _: Sequence[Size]) -> Value:
+    trailing = slice(len(out.shape) - len(x.shape), None)
     return compute(
-        out.shape, lambda *i: x[[index_atom("remainder", index, n) for index, n in zip(i[own], x.shape, strict=True)]]
+        out.shape,
+        lambda *i: x[[index_atom("remainder", index, n) for index, n in zip(i[trailing], x.shape, strict=True)]],
     )
 
 
 @lowering("tril")
-def _tril(out: OutputSpec, x: Any, diagonal: Size = 0) -> Any:
+def _tril(out: OutputSpec, x: Value, diagonal: Size = 0) -> Value:
     return compute(out.shape, lambda *i: select(below(i[-1] - i[-2], diagonal + 1), x[i], cast(0, out.dtype)))
 
 
 @lowering("triu")
-def _triu(out: OutputSpec, x: Any, diagonal: Size = 0) -> Any:
+def _triu(out: OutputSpec, x: Value, diagonal: Size = 0) -> Value:
     return compute(out.shape, lambda *i: select(below(i[-1] - i[-2], diagonal), cast(0, out.dtype), x[i]))
 
 
 @lowering("view_as_real")
-def _view_as_real(out: OutputSpec, x: Complex) -> Any:
-    return compute(out.shape, lambda *i: select(below(i[-1], 1), x.real[i[:-1]], x.imag[i[:-1]]))
+def _view_as_real(out: OutputSpec, x: Complex) -> Value:
+    def element(*i: Size) -> Expr:
+        return select(below(i[-1], 1), x.real[i[:-1]], x.imag[i[:-1]])
+
+    return compute(out.shape, element)
 
 
 @lowering("view_as_complex")
-def _view_as_complex(out: OutputSpec, x: Expr) -> Any:
+def _view_as_complex(out: OutputSpec, x: Expr) -> Value:
     return compute(out.shape, lambda *i: Complex(x[(*i, 0)], x[(*i, 1)]))
 
 
 @lowering("embedding")
-def _embedding(out: OutputSpec, table: Any, indices: Expr, *_: Any) -> Any:
+def _embedding(out: OutputSpec, table: Value, indices: Expr, *_: object) -> Value:
     return compute(out.shape, lambda *i: table[checked(indices[i[:-1]], table.shape[0]), i[-1]])
 
 
 @lowering("gather")
-def _gather(out: OutputSpec, x: Any, dim: int, indices: Expr, **_: Any) -> Any:
+def _gather(out: OutputSpec, x: Value, dim: int, indices: Expr, **_: object) -> Value:
     if math.prod(out.shape) == 0:  # then the indices may have any rank
         return compute(out.shape, lambda *_: cast(0, out.dtype))
     x = with_an_axis(x)
@@ -211,7 +250,7 @@ def _gather(out: OutputSpec, x: Any, dim: int, indices: Expr, **_: Any) -> Any:
 
 
 @lowering("index_select")
-def _index_select(out: OutputSpec, x: Any, dim: int, indices: Expr) -> Any:
+def _index_select(out: OutputSpec, x: Value, dim: int, indices: Expr) -> Value:
     x = with_an_axis(x)
     dim %= len(x.shape)
     return compute(
@@ -220,21 +259,25 @@ def _index_select(out: OutputSpec, x: Any, dim: int, indices: Expr) -> Any:
 
 
 @lowering("index", torch_compat.aten_unsafe_index)
-def _index(out: OutputSpec, x: Any, indices: Sequence[Expr | None]) -> Any:
-    """The indices' shared axes stand where they stood if they are neighbours, and else in front."""
-    given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.dtype in ("bool", "uint8") for index in given.values()):
-        raise InputError("indexing by a mask gives a shape that depends on the data")
-    first = min(given) if max(given) - min(given) == len(given) - 1 else 0
-    shared = slice(first, first + len(out.shape) - len(x.shape) + len(given))
+def _index(out: OutputSpec, x: Value, indices: Sequence[Expr | None]) -> Value:
+    """Lower indexing by tensors.
 
-    def element(*i: Size) -> Any:
+    The axes that the indices broadcast to take the place of the indexed axes if those are adjacent, and else come
+    first.
+    """
+    by_axis = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(index.dtype in ("bool", "uint8") for index in by_axis.values()):
+        raise InputError("indexing by a mask gives a shape that depends on the data")
+    first = min(by_axis) if max(by_axis) - min(by_axis) == len(by_axis) - 1 else 0
+    shared = slice(first, first + len(out.shape) - len(x.shape) + len(by_axis))
+
+    def element(*i: Size) -> Value:
         others = iter((*i[: shared.start], *i[shared.stop :]))
 
-        def place(axis: int) -> Size:
-            value = cast(at(given[axis], i[shared]), "int64")
+        def source_index(axis: int) -> Size:
+            value = cast(at(by_axis[axis], i[shared]), "int64")
             return checked(select(value < 0, value + x.shape[axis], value), x.shape[axis])
 
-        return x[[place(axis) if axis in given else next(others) for axis in range(len(x.shape))]]
+        return x[[source_index(axis) if axis in by_axis else next(others) for axis in range(len(x.shape))]]
 
     return compute(out.shape, element)

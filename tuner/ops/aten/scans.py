@@ -1,13 +1,12 @@
-"""Lowerings of running sums and products, as reductions over blocks."""
+"""This module lowers running sums and products, as reductions over blocks."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright.errors import InputError
-from tilewright.ops.aten.registry import Complex, OutputSpec, compute, converted, each_part, lowering, replaced
+from tilewright.ops.aten.registry import Complex, OutputSpec, Value, compute, converted, each_part, lowering, replaced
 from tilewright.search_space.ir import tensors
 from tilewright.search_space.ir.expressions import Expr, Size, apply, below, compute_dtype, select
 
@@ -17,38 +16,48 @@ _RUN_TIME_LEVELS = 2
 
 
 def combined(kind: str, a: Expr, b: Expr) -> Expr:
-    """One step of a reduction."""
+    """Combine two values as one step of a reduction does. For bools, a sum is an or, and a product an and."""
     logical = {"sum": "max", "prod": "min"} if a.dtype == "bool" else {}
     return apply(logical.get(kind, tensors.REDUCTIONS[kind]), a, b)
 
 
 def scanned(kind: str, x: Expr, axis: int, runs: Expr | None = None, levels: int = _RUN_TIME_LEVELS) -> Expr:
-    """Each element, reduced with those before it. With `runs`, which broadcasts to x and ascends along the axis, only
-    with those of its own run. Each block is scanned for itself, and then so are the blocks' totals."""
-    length, nothing = x.shape[axis], tensors.identity(kind, x.dtype)
+    """Reduce each element of x with those before it along `axis`.
 
-    def term(values: Expr, i: Sequence[Size], source: Size, wanted: Expr, place: Size) -> Expr:
-        """`values` at `source` if it is wanted for element i, and if x's element at `place` is of the same run."""
+    Each block is scanned by itself, and then the blocks' totals are scanned in the same way.
+
+    Args:
+        runs: A label for each element, which broadcasts to x and ascends along the axis. If it is given, an element is
+            reduced only with those that have its label.
+        levels: The number of times that a run-time length may still be cut into blocks.
+    """
+    length, identity = x.shape[axis], tensors.identity(kind, x.dtype)
+
+    def term(values: Expr, i: Sequence[Size], source: Size, wanted: Expr, position: Size) -> Expr:
+        """Return `values` at `source` if that is wanted and `position` is in element i's run, else the identity."""
         if runs is not None:
-            own, other = (tensors.broadcast_at(runs, replaced(i, axis, each)) for each in (i[axis], place))
-            wanted &= apply("eq", own, other)
-        return select(wanted, values[replaced(i, axis, source)], nothing)
+            run, other_run = (tensors.broadcast_at(runs, replaced(i, axis, index)) for index in (i[axis], position))
+            wanted &= apply("eq", run, other_run)
+        return select(wanted, values[replaced(i, axis, source)], identity)
 
-    if length <= 4 * _BLOCK if isinstance(length, int) else not levels:
+    is_short = length <= 4 * _BLOCK if isinstance(length, int) else not levels
+    if is_short:
         return tensors.reduce(kind, x.shape, [length], lambda i, r: term(x, i, r[0], ~below(i[axis], r[0]), r[0]))
     blocks = (length + (_BLOCK - 1)) // _BLOCK
 
     def in_block(i: Sequence[Size], r: Sequence[Size]) -> Expr:
-        start, place = i[axis] * _BLOCK, i[axis + 1]
-        return term(x, (*i[:axis], start + place, *i[axis + 2 :]), start + r[0], ~below(place, r[0]), start + r[0])
+        start, position = i[axis] * _BLOCK, i[axis + 1]
+        return term(
+            x, (*i[:axis], start + position, *i[axis + 2 :]), start + r[0], ~below(position, r[0]), start + r[0]
+        )
 
     def end(i: Sequence[Size]) -> Sequence[Size]:
         return replaced(i, axis, i[axis] * _BLOCK + (_BLOCK - 1))
 
     def to_end(i: Sequence[Size], r: Sequence[Size]) -> Expr:
-        """The last block may reach past the end, but nothing reads its total."""
-        place = i[axis] * _BLOCK + r[0]
-        return term(x, end(i), place, below(0, 1), place)
+        """Return a term of a block's total. The last block may reach past the end, but nothing reads its total."""
+        position = i[axis] * _BLOCK + r[0]
+        return term(x, end(i), position, below(0, 1), position)
 
     within = tensors.reduce(kind, replaced(x.shape, axis, blocks, _BLOCK), [_BLOCK], in_block)
     totals = tensors.reduce(kind, replaced(x.shape, axis, blocks), [_BLOCK], to_end)
@@ -63,7 +72,7 @@ def scanned(kind: str, x: Expr, axis: int, runs: Expr | None = None, levels: int
     return tensors.compute(x.shape, element)
 
 
-def _cumulative(kind: str, out: OutputSpec, x: Any, dim: int, **_: Any) -> Any:
+def _cumulative(kind: str, out: OutputSpec, x: Value, dim: int, **_: object) -> Value:
     x = converted(x, out.dtype)
     if isinstance(x, Complex) and kind == "prod":
         raise InputError("a running product must be of real numbers")

@@ -1,4 +1,4 @@
-"""A torch function as an ATen graph over fake tensors, with its run-time sizes as symbols."""
+"""This module traces a torch function into an ATen graph over fake tensors, with its run-time sizes as symbols."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import torch
 
 from tilewright import torch_compat
 from tilewright.errors import InputError
+from tilewright.ops.aten.interpolation import Scales
 from tilewright.ops.aten.refusals import Refusals
 from tilewright.ops.aten.registry import lowering_of
-from tilewright.ops.aten.resizing import Scales
-from tilewright.ops.aten.sizes import Guards, size_of
+from tilewright.ops.aten.sizes import Guards, Names, size_of
 from tilewright.search_space.arguments import dtype_of, one_of
 from tilewright.search_space.ir.codes import STORAGE
 from tilewright.search_space.ir.expressions import DTYPES, Expr, Size
@@ -23,6 +23,7 @@ from tilewright.search_space.ir.program import COMPLEX, Operand, Symbols
 from tilewright.search_space.specs import Dynamic
 from tilewright.torch_compat import DimDynamic, FakeTensorMode, ShapeEnv, StatelessSymbolicContext, pytree
 
+# The run-time sizes, by the position of the input and by axis.
 DynamicAxes = Mapping[int, Mapping[int, Dynamic]]
 
 _ALSO_DECOMPOSED = ("linalg_vector_norm", "hardtanh", "elu", "split", "unbind")
@@ -30,55 +31,75 @@ _ALSO_DECOMPOSED = ("linalg_vector_norm", "hardtanh", "elu", "split", "unbind")
 
 @dataclass(frozen=True)
 class Trace:
+    """The result of tracing a function.
+
+    Attributes:
+        module: The graph to lower.
+        uncorrected: The graph before the scales of `interpolate` were corrected. The operator's key is made from it.
+        inputs: The description of each input.
+        symbols: The run-time sizes, with the values to tune them at.
+        names: The IR's size for each of torch's symbols.
+        conditions: The conditions on the run-time sizes that the trace relies on.
+        structure: The pytree structure of what the function returns.
+    """
+
     module: torch.fx.GraphModule
-    named: torch.fx.GraphModule  # the same, before any correction; keys rest on it
+    uncorrected: torch.fx.GraphModule
     inputs: tuple[Operand, ...]
     symbols: Symbols
-    names: Mapping[Any, Size]  # ours for torch's symbols
+    names: Names
     conditions: tuple[Expr, ...]
-    structure: Any  # of what the function returns
+    structure: pytree.TreeSpec
 
-    def size(self, value: Any) -> Size:
+    def size(self, value: int | torch.SymInt) -> Size:
+        """Convert an extent of a traced tensor to a size of the IR."""
         return size_of(value.node.expr, self.names) if isinstance(value, torch.SymInt) else int(value)
 
 
 def trace(
-    function: Callable[..., Any], examples: Sequence[Any], dynamic: DynamicAxes, constants: Sequence[int]
+    function: Callable[..., object], examples: Sequence[object], dynamic: DynamicAxes, constants: Sequence[int]
 ) -> Trace:
+    """Trace a function on fake tensors like `examples`, with a symbol for each size that `dynamic` names."""
     tensors = _as_tensors(examples)
     if not isinstance(dynamic, Mapping) or not isinstance(constants, list | tuple):
-        raise InputError("dynamic must map places of inputs to their axes, and constants must list places")
-    for place in (*dynamic, *constants):
-        known = isinstance(place, int) and 0 <= place < len(tensors) and isinstance(examples[place], torch.Tensor)
-        if not known or (place in dynamic and place in constants):
+        raise InputError("dynamic must map positions of inputs to their axes, and constants must list positions")
+    for position in (*dynamic, *constants):
+        known = (
+            isinstance(position, int) and 0 <= position < len(tensors) and isinstance(examples[position], torch.Tensor)
+        )
+        if not known or (position in dynamic and position in constants):
             raise InputError(
-                f"dynamic and constants name distinct tensors among the {len(tensors)} inputs, from 0; not {place!r}"
+                f"dynamic and constants name distinct tensors among the {len(tensors)} inputs, from 0; not {position!r}"
             )
-    environment, symbols, extents, names = ShapeEnv(duck_shape=False), Symbols(), {}, {}
+    environment, symbols, names = ShapeEnv(duck_shape=False), Symbols(), {}
     mode, fakes, inputs = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), [], []
     mode.cache_enabled = False  # few calls repeat, so the cache would cost more than it saves
-    for place, tensor in enumerate(tensors):
-        shape: list[Any] = [(extent, extent) for extent in tensor.shape]
-        for axis, size in sorted(_checked(dynamic.get(place, {}), tensor, place).items()):
-            if id(size) not in extents:  # one Dynamic object is one size
-                traced = _symbolic_extent(mode, max(size.sizes[-1], 2))
-                extents[id(size)] = symbols.extent(size), traced
-                names[traced.node.expr] = extents[id(size)][0]
-            shape[axis] = extents[id(size)]
-        inputs.append(_operand(f"x{place}", [ours for ours, _ in shape], tensor, place in constants))
+    # Each Dynamic object, by its id, is one size: a symbol of the IR and a symbol of torch.
+    extents: dict[int, tuple[Size, torch.SymInt]] = {}
+    for position, tensor in enumerate(tensors):
+        shape: list[Size] = list(tensor.shape)
+        torch_shape: list[int | torch.SymInt] = list(tensor.shape)
+        for axis, size in sorted(_checked_axes(dynamic.get(position, {}), tensor, position).items()):
+            if id(size) not in extents:
+                torch_extent = _symbolic_extent(mode, max(size.sizes[-1], 2))
+                extent = names[torch_extent.node.expr] = symbols.extent(size)
+                extents[id(size)] = extent, torch_extent
+            shape[axis], torch_shape[axis] = extents[id(size)]
+        inputs.append(_operand(f"x{position}", shape, tensor, position in constants))
         with mode:
-            fakes.append(
-                torch.empty_permuted([theirs for _, theirs in shape], memory_order(tensor), dtype=tensor.dtype)
-            )
+            fakes.append(torch.empty_permuted(torch_shape, memory_order(tensor), dtype=tensor.dtype))
 
     guards, scales = Guards(environment), Scales()
-    named, structure = _graph(function, fakes, mode, guards, scales)
-    module = _graph(function, fakes, mode, guards, scales)[0] if scales.settle() else named
-    return Trace(module, named, tuple(inputs), symbols, names, guards.conditions(names), structure)
+    uncorrected, structure = _graph(function, fakes, mode, guards, scales)
+    module = _graph(function, fakes, mode, guards, scales)[0] if scales.settle() else uncorrected
+    return Trace(module, uncorrected, tuple(inputs), symbols, names, guards.conditions(names), structure)
 
 
-def on_tensors(function: Callable[..., Any], examples: Sequence[Any]) -> Callable[..., Any]:
-    """A number travels as a tensor with no axes. The function still gets a number, which promotes as one."""
+def on_tensors(function: Callable[..., object], examples: Sequence[object]) -> Callable[..., object]:
+    """Wrap a function so that it takes each number among its inputs as a tensor with no axes.
+
+    The function itself still receives a number, so that torch promotes it as a number.
+    """
     numbers = [not isinstance(example, torch.Tensor) for example in examples]
     if not any(numbers):
         return function
@@ -86,72 +107,85 @@ def on_tensors(function: Callable[..., Any], examples: Sequence[Any]) -> Callabl
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
-    """Its axes from the outermost. An axis with no stride of its own stays where a contiguous tensor has it."""
-    strides = [s.node.hint if isinstance(s, torch.SymInt) else s for s in tensor.stride()]
-    own = [
+    """Return a tensor's axes in the order of their strides, the largest first.
+
+    An axis whose stride means nothing, because it is 0 or the extent is 1, stays where a contiguous tensor has it.
+    """
+    strides = [stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in tensor.stride()]
+    strided_axes = [
         axis
-        for axis, stride in enumerate(strides)
-        if stride and (isinstance(n := tensor.shape[axis], torch.SymInt) or n > 1)
+        for axis, extent in enumerate(tensor.shape)
+        if strides[axis] and (isinstance(extent, torch.SymInt) or extent > 1)
     ]
-    ordered = iter(sorted(own, key=lambda axis: -(strides[axis] or 0)))
-    return [next(ordered) if axis in own else axis for axis in range(tensor.ndim)]
+    ordered = iter(sorted(strided_axes, key=lambda axis: -(strides[axis] or 0)))
+    return [next(ordered) if axis in strided_axes else axis for axis in range(tensor.ndim)]
 
 
 @functools.cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> dict[torch_compat.OpOverload, Callable[..., Any]]:
+    """Return torch's decompositions, which break an operator with no lowering into simpler ones."""
     also = [*(getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED), torch_compat.aten_fused_rms_norm]
     return {**torch_compat.core_aten_decompositions(), **torch_compat.get_decompositions(also)}
 
 
-def _as_tensors(examples: Sequence[Any]) -> list[torch.Tensor]:
+def _as_tensors(examples: Sequence[object]) -> list[torch.Tensor]:
     kinds = {int: torch.int64, float: torch.float64}
     tensors = []
-    for place, example in enumerate(examples):
+    for position, example in enumerate(examples):
         tensor = torch.tensor(example, dtype=kinds[type(example)]) if type(example) in kinds else example
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
             raise InputError(
-                f"example input {place} must be a dense torch tensor, an int or a float, not a {type(example).__name__}"
+                f"example input {position} must be a dense torch tensor, an int or a float, "
+                f"not a {type(example).__name__}"
             )
         if dtype_of(tensor.dtype) != STORAGE:  # only the traced graph shows whether that is codes
-            one_of(f"the dtype of example input {place}", dtype_of(tensor.dtype), (*DTYPES, *COMPLEX))
+            one_of(f"the dtype of example input {position}", dtype_of(tensor.dtype), (*DTYPES, *COMPLEX))
         tensors.append(tensor)
     return tensors
 
 
-def _checked(axes: Any, tensor: torch.Tensor, place: int) -> dict[int, Dynamic]:
-    sound = isinstance(axes, Mapping) and all(
+def _checked_axes(axes: object, tensor: torch.Tensor, position: int) -> dict[int, Dynamic]:
+    """Validate one input's entry of `dynamic`, and return it with no negative axes."""
+    if not isinstance(axes, Mapping) or not all(
         isinstance(size, Dynamic) and isinstance(axis, int) and -tensor.ndim <= axis < tensor.ndim
         for axis, size in axes.items()
-    )
-    if not sound:
-        raise InputError(f"dynamic[{place}] must map some of the input's {tensor.ndim} axes to a Dynamic, not {axes!r}")
+    ):
+        raise InputError(
+            f"dynamic[{position}] must map some of the input's {tensor.ndim} axes to a Dynamic, not {axes!r}"
+        )
     return {axis % tensor.ndim: size for axis, size in axes.items()}
 
 
-def _symbolic_extent(mode: FakeTensorMode, hint: int) -> Any:
+def _symbolic_extent(mode: FakeTensorMode, hint: int) -> torch.SymInt:
+    """Return a new symbol of torch, whose example value is `hint`."""
     context = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])
-    return mode.from_tensor(torch.empty(hint), symbolic_context=context).shape[0]
+    extent: torch.SymInt = mode.from_tensor(torch.empty(hint), symbolic_context=context).shape[0]
+    return extent
 
 
 def _operand(name: str, shape: Sequence[Size], example: torch.Tensor, constant: bool) -> Operand:
-    """An example with gaps or repeats says that all strides but a unit one may be anything."""
+    """Describe an input. If its example has gaps or repeats, every stride but a unit one is left to run time."""
     order = memory_order(example)
     operand = Operand.dense(name, shape, dtype_of(example.dtype), order, constant)
     if constant or example.permute(order).is_contiguous():
         return operand
     unit = max((axis for axis in order if example.stride(axis) == 1 and shape[axis] != 1), default=None)
-    strides = (
-        0 if extent == 1 else 1 if axis == unit else operand.stride_symbol(axis) for axis, extent in enumerate(shape)
-    )
-    return dataclasses.replace(operand, strides=tuple(strides))
+
+    def stride(axis: int) -> Size:
+        if shape[axis] == 1:
+            return 0
+        return 1 if axis == unit else operand.stride_symbol(axis)
+
+    return dataclasses.replace(operand, strides=tuple(map(stride, range(len(shape)))))
 
 
 def _graph(
-    function: Callable[..., Any], fakes: Sequence[torch.Tensor], mode: FakeTensorMode, guards: Guards, scales: Scales
-) -> tuple[torch.fx.GraphModule, Any]:
+    function: Callable[..., object], fakes: Sequence[torch.Tensor], mode: FakeTensorMode, guards: Guards, scales: Scales
+) -> tuple[torch.fx.GraphModule, pytree.TreeSpec]:
+    """Return a function's graph, with no mutation and no dead code, and the structure of its result."""
     structures = []
 
-    def flat(*inputs: torch.Tensor) -> Any:
+    def flat(*inputs: torch.Tensor) -> object:
         with guards, scales, Refusals():
             leaves, structure = pytree.tree_flatten(function(*inputs))
         structures.append(structure)

@@ -1,4 +1,4 @@
-"""Transposed convolution, in which each pixel adds a window of products to the output."""
+"""This module lowers transposed convolution, in which each pixel adds a window of products to the output."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MOST_UNROLLED = 16
 
 @dataclass(frozen=True)
 class _Axis:
-    """One axis of the image. Tap t of pixel p lands on the output p · stride + t · dilation − padding."""
+    """An axis of the image. Tap t of pixel p lands on the output p · stride + t · dilation − padding."""
 
     pixels: Size
     taps: Size
@@ -34,13 +34,13 @@ class _Axis:
 
     def source(self, output: Size, term: Size) -> tuple[Size, Size, Expr]:
         """Return the pixel and the tap of one of an output's terms, and whether that term exists."""
-        place = output + self.padding
+        position = output + self.padding
         if self.dilation == 1:
-            pixel, tap = place // self.stride - term, place % self.stride + term * self.stride
+            pixel, tap = position // self.stride - term, position % self.stride + term * self.stride
             lands = below(tap, self.taps)
         else:
-            pixel, tap = (place - term * self.dilation) // self.stride, term
-            lands = below((place - term * self.dilation) % self.stride, 1)
+            pixel, tap = (position - term * self.dilation) // self.stride, term
+            lands = below((position - term * self.dilation) % self.stride, 1)
         return pixel, tap, lands & ~below(pixel, 0) & below(pixel, self.pixels)
 
 
@@ -77,7 +77,10 @@ def transposed_convolution(
 
 
 def _as_plain(x: Expr, weight: Expr, groups: int, extents: Sequence[Size], axes: Sequence[_Axis]) -> Expr:
-    """At a stride of 1 it is a plain convolution of a padded image with flipped filters, and gets its algorithms."""
+    """Compute a transposed convolution of stride 1 as a plain one of a padded image with flipped filters.
+
+    That makes the algorithms of plain convolution available to it.
+    """
     channels, filters, *window = weight.shape
     channels //= groups
 

@@ -16,7 +16,7 @@ _Other = TypeVar("_Other")
 
 @dataclass(frozen=True)
 class _Frame:
-    """All of a sparse tensor of torch except its values.
+    """A frame is everything that a sparse tensor of torch consists of, except its values.
 
     Attributes:
         indices: The index tensors, in the order in which torch's constructor takes them.

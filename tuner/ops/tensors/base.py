@@ -15,7 +15,8 @@ from tilewright.search_space.cpu.blocking import MAX_ROWS
 from tilewright.search_space.operators.base import Operator
 
 Tensors = Mapping[str, torch.Tensor]
-Constants = Mapping[str, Any]  # tensors and quantised weights
+# Each value is a tensor, a `QuantizedWeight` or a sparse `Matrix`. The operator's spec of that name says which.
+Constants = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
