@@ -32,7 +32,7 @@ def find(key: str) -> Path | None:
     if path := among(_listing):
         return path
     try:
-        _listing[:] = sorted(os.listdir(folder))
+        _listing[:] = sorted(path.name for path in folder.iterdir())
     except OSError:
         return None
     return among(_listing)
