@@ -1,1 +1,1 @@
-"""Models with sparse tensors, which torch.compile refuses. They are traced by torch.export."""
+"""Serves models with sparse tensors, which Dynamo refuses, on graphs that are captured ahead of time."""
