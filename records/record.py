@@ -81,7 +81,7 @@ class Run:
 
 @dataclass(frozen=True, kw_only=True)
 class Record(Run):
-    """One measurement of one candidate kernel. docs/records.md describes each field."""
+    """A record is one measurement of one candidate kernel. docs/records.md describes each field."""
 
     created: str
     stage: str
@@ -106,7 +106,7 @@ class Record(Run):
 
     @property
     def disturbed(self) -> bool:
-        """True if the kernel was timed on a busy machine, so that its times may be far off. `log` has the cause."""
+        """A timing is disturbed if the machine was busy, so that it may be far off. `log` has the cause."""
         return self.status == "ok" and self.log.startswith(DISTURBED)
 
     @property

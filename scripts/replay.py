@@ -63,7 +63,7 @@ class Replay:
             batch = [proposal.knobs for proposal in strategy.propose(BATCH)]
             if not batch:
                 break
-            times = [self.slowdowns[self._rated.place(knobs)] for knobs in batch]
+            times = [self.slowdowns[self._rated.index_of(knobs)] for knobs in batch]
             seen = [None if math.isinf(time) else time * noise.lognormvariate(0, 0.01) for time in times]
             strategy.observe(list(zip(batch, seen, strict=True)))
             order += times

@@ -19,6 +19,7 @@ from tilewright.search_space.layouts.base import Layouts
 from tilewright.search_space.operators.base import Operator
 
 Value = int | str
+KnobsId = tuple[tuple[str, Value], ...]  # the hashable form of knobs, which `identity` returns
 Knobs = Mapping[str, Any]  # each value is a `Value`, of the type that the knob's own space knows
 
 
@@ -57,7 +58,7 @@ class Cost:
     features: Mapping[str, float]
 
 
-def identity(knobs: Knobs) -> tuple[tuple[str, Value], ...]:
+def identity(knobs: Knobs) -> KnobsId:
     """Return a hashable form of `knobs`."""
     return tuple(sorted(knobs.items()))
 

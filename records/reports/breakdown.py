@@ -118,7 +118,7 @@ def _part(database: Store, step: ProfileStep, key: Key | None, run: str | None) 
     record = next(iter(database.standings(key, run)), None) if key else None
     torch_seconds, seconds, limit = step.seconds, step.seconds, 0.0
     reason = "it is not tuned yet" if key else step.reason
-    if record and record.disturbed:  # its times show neither a gain nor a loss
+    if record and record.disturbed:  # Disturbed times show neither a gain nor a loss.
         reason = None
     elif record and record.seconds and record.baseline_seconds:
         torch_seconds, kernel_seconds = step.calls * record.baseline_seconds, step.calls * record.seconds

@@ -66,7 +66,7 @@ def connect(path: Path, *, write: bool) -> sqlite3.Connection:
         try:
             if write and _is_empty(connection):
                 _initialise(connection)
-            if _is_empty(connection):  # created, but killed before its first commit
+            if _is_empty(connection):  # The file's creator was killed before its first commit.
                 connection.close()
                 connection = _open("file::memory:")
                 _initialise(connection)

@@ -276,7 +276,7 @@ def _profile_columns(profile: Profile) -> list[object]:
 
 def _parse_run(data: str) -> Run:
     _check_run(data)
-    return Run(**json.loads(data))  # parsed afresh, so that no two records share a dictionary
+    return Run(**json.loads(data))  # The text is parsed afresh, so that callers share no dictionary.
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,1 +1,1 @@
-"""What measurements have taught: features, the shipped prior, and the models that a database and a search add."""
+"""The cost model: features of candidates, the shipped prior, and corrections learned from a database or a search."""

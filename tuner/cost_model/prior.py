@@ -1,4 +1,4 @@
-"""The models that ship with the package, for CPUs and for GPUs. Each corrects the analytic time of each step.
+"""The cost models that ship with the package, for CPUs and for GPUs. They correct the analytic time of each step.
 
 Their files are in XGBoost's own format, and scripts/train_prior.py writes them. They are evaluated here with NumPy, so
 that a process which only serves kernels need not load XGBoost.
@@ -18,6 +18,8 @@ PATH, GPU_PATH = (Path(__file__).with_name(name) for name in ("prior.json", "pri
 
 
 class Prior:
+    """A forest of regression trees, read from XGBoost's JSON. The nodes of all trees are kept in flat arrays."""
+
     def __init__(self, text: str | bytes | bytearray) -> None:
         learner = json.loads(text)["learner"]
         self.names: list[str] = learner["feature_names"]
@@ -32,23 +34,25 @@ class Prior:
         self._children = np.stack([right, left]) + np.repeat(self._roots, sizes)
 
     def __call__(self, table: FeatureTable) -> FeatureTable:
-        """A kind of step that it was not trained on keeps its analytic time."""
+        """Return the table with corrected times. A kind of step that the model was not trained on is not corrected."""
         known = np.array([f"is_{kind}" in self.names for kind in table.kinds])
         return table.corrected(self._correction(table).reshape(table.times.shape) * known) if known.any() else table
 
     def _correction(self, table: FeatureTable) -> Floats:
+        """Return the correction of each row, by walking all rows down all trees at once, a level at a time."""
         rows = table.rows(self.names)
-        owners, nodes = np.repeat(np.arange(len(rows)), len(self._roots)), np.tile(self._roots, len(rows))
+        row_indices, nodes = np.repeat(np.arange(len(rows)), len(self._roots)), np.tile(self._roots, len(rows))
         walking = np.flatnonzero(~self._leaf[nodes])
         while len(walking):
-            at = nodes[walking]
-            values = rows[owners[walking], self._feature[at]]
-            goes_left = np.where(np.isnan(values), self._missing_left[at], values < self._split[at])
-            nodes[walking] = self._children[goes_left, at]
+            current = nodes[walking]
+            values = rows[row_indices[walking], self._feature[current]]
+            goes_left = np.where(np.isnan(values), self._missing_left[current], values < self._split[current])
+            nodes[walking] = self._children[goes_left, current]
             walking = walking[~self._leaf[nodes[walking]]]
         return self._split[nodes].reshape(len(rows), -1).sum(axis=1, dtype=np.float64)  # type: ignore[no-any-return]
 
 
 @functools.cache
 def shipped(gpu: bool = False) -> Prior:
+    """Return the package's prior for CPUs or for GPUs."""
     return Prior((GPU_PATH if gpu else PATH).read_bytes())

@@ -1,4 +1,4 @@
-"""Measured searches in the form that a model is trained on."""
+"""Turns measured trials into the form that a cost model is trained on."""
 
 from __future__ import annotations
 
@@ -11,14 +11,20 @@ from tilewright.cost_model.features import FeatureExtractor, FeatureTable, Float
 from tilewright.records import Record
 from tilewright.search_space.space import Knobs, Space
 
-# A failure counts as this much slower than the slowest that worked.
+# A failed candidate counts as this many times slower than the slowest one that worked.
 _FAILURE = 2.0
 _FEWEST = 3
 
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """Candidates of one workload whose times are on one scale. `times` are logs, and 0 for the fastest."""
+    """Measured candidates of one workload, whose times can be compared with each other.
+
+    Attributes:
+        times: The log of each candidate's time divided by the fastest time.
+        failed: A mask that is 1 for each candidate that failed.
+        weight: How much each of these candidates counts in training.
+    """
 
     table: FeatureTable
     times: Floats
@@ -27,7 +33,10 @@ class TrainingSet:
 
 
 def training_set(table: FeatureTable, costs: Sequence[float | None]) -> TrainingSet | None:
-    """`costs` are times in any one unit, and None for failures. Returns None if there is nothing to compare."""
+    """Return a training set, or None if there is too little to compare.
+
+    `costs` are the candidates' times in any one unit, with None for a failure.
+    """
     timed = [cost for cost in costs if cost]
     if not timed or len(costs) < _FEWEST:
         return None
@@ -36,12 +45,12 @@ def training_set(table: FeatureTable, costs: Sequence[float | None]) -> Training
 
 
 def cost_of(record: Record) -> float | None:
-    """Its time over torch's."""
+    """Return the kernel's time divided by torch's time, or None if the candidate failed."""
     return 1 / record.gain if record.gain else None
 
 
 def training_sets_of(space: Space, records: Iterable[Record]) -> list[TrainingSet]:
-    """One for each run among the records of one workload. Times of different runs are never compared."""
+    """Return a training set for each run among one workload's records. Times of different runs are never compared."""
     runs: dict[tuple[str, bool], list[Record]] = {}
     for record in records:
         if (
@@ -52,8 +61,8 @@ def training_sets_of(space: Space, records: Iterable[Record]) -> list[TrainingSe
         ):
             runs.setdefault((record.run, record.cold), []).append(record)
             space.note(record.knobs, record.log)
-    found = []
+    training_sets = []
     for (_, cold), trials in runs.items():
         candidates: list[Knobs] = [record.knobs for record in trials]
-        found.append(training_set(FeatureExtractor(space, cold)(candidates), list(map(cost_of, trials))))
-    return list(filter(None, found))
+        training_sets.append(training_set(FeatureExtractor(space, cold)(candidates), list(map(cost_of, trials))))
+    return list(filter(None, training_sets))

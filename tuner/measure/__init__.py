@@ -1,1 +1,1 @@
-"""Workers, and their processes that build, check and time candidates."""
+"""Builds, checks and times candidates in helper processes, on this machine or on the nodes of a cluster."""

@@ -1,4 +1,4 @@
-"""Which cached library belongs to a candidate. Only libraries that passed the check are cached."""
+"""Names the cached library of a candidate. Only libraries that passed the check are cached."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from tilewright.search_space.space import Knobs, Space
 
 
 def key(space: Space, knobs: Knobs) -> str:
+    """Return the cache key of a candidate's library."""
     workload = space.workload
     candidate = json.dumps(
         [workload.op.to_dict(), workload.size, workload.threads, knobs, sorted(space.flags(knobs))], sort_keys=True
@@ -23,7 +24,7 @@ def key(space: Space, knobs: Knobs) -> str:
 
 @functools.cache
 def generator() -> str:
-    """A hash of everything that turns knobs into code, so no binary outlives a change to it."""
+    """Return a hash of everything that turns knobs into code, so that no cached binary outlives a change to it."""
     sources = [*toolchain.LAUNCHER_SOURCES, Path(toolchain.__file__), Path(nvcc.__file__)]
     for package in ("tilewright.schedules", "tilewright.search_space"):
         spec = importlib.util.find_spec(package)
@@ -36,6 +37,7 @@ def generator() -> str:
 
 @functools.cache
 def versions() -> dict[str, str]:
+    """Return the versions of the software, as they are stored in a record."""
     tools = {name: _version(name) for name in ("tilewright", "apache-tvm", "apache-tvm-ffi", "torch")}
     return {**tools, "xgboost": vendored_xgboost.xgboost_version(), "generator": generator()[:12]}
 

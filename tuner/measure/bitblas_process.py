@@ -1,4 +1,4 @@
-"""What runs in BitBLAS's process. Nothing here may import this project's TVM."""
+"""The services that run in BitBLAS's process. Nothing here may import this project's TVM."""
 
 from __future__ import annotations
 
@@ -10,21 +10,22 @@ import sys
 import types
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsInt
 
+from tilewright.measure.messages import RollerHint
 from tilewright.runtime import cache
 from tilewright.search_space.hardware import Hardware
 
 
-def _import() -> Any:
-    """Importing it empties out.log in the working folder, so that must not be the user's."""
+def _import() -> types.ModuleType:
+    """Import BitBLAS. That empties out.log in the working folder, so first move out of the user's folder."""
     (folder := cache.directory() / "bitblas").mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
     return importlib.import_module("bitblas")
 
 
-def import_without_a_gpu(device: Any) -> Any:
-    """Importing it asks its TVM for a CUDA device's limits, so `device` answers."""
+def import_without_a_gpu(device: types.SimpleNamespace) -> types.ModuleType:
+    """Import BitBLAS without a GPU. It asks its TVM for a CUDA device's limits, and `device` answers instead."""
     spec = importlib.util.find_spec("bitblas")
     assert spec and spec.origin
     sys.path.insert(0, str(Path(spec.origin).parent / "3rdparty/tvm/python"))
@@ -33,19 +34,24 @@ def import_without_a_gpu(device: Any) -> Any:
     return _import()
 
 
-def stand_in() -> Any:
+def stand_in() -> types.SimpleNamespace:
+    """Return an object that looks like TVM's device for an A100."""
     limits = {"max_shared_memory_per_block": 49152, "multi_processor_count": 108, "warp_size": 32}
     return types.SimpleNamespace(exist=True, compute_version="8.0", **limits)
 
 
 class Roller:
-    """Its tile recommender, which measures nothing. It knows tensor cores up to sm_80, whose mma ours use too."""
+    """BitBLAS's tile recommender, which measures nothing.
+
+    It knows tensor cores up to sm_80, whose mma instructions Tilewright's kernels use too.
+    """
 
     def __init__(self) -> None:
         self._device = stand_in()
         self._bitblas = import_without_a_gpu(self._device)
 
-    def hints(self, config: Mapping[str, Any], hardware: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
+    def hints(self, config: Mapping[str, Any], hardware: Mapping[str, Any], count: int) -> list[RollerHint]:
+        """Return up to `count` recommended tilings of the matrix product that `config` describes, the best first."""
         self._device.multi_processor_count = Hardware.from_dict(hardware).cores
         arch = importlib.import_module("bitblas.base.arch").CUDA(self._bitblas.tvm.target.Target("cuda -arch=sm_80"))
         policies = importlib.import_module("bitblas.base.roller.policy")
@@ -54,10 +60,13 @@ class Roller:
         tensorized, tags = analysis.get_tensorized_func_and_tags(function, arch.target)
         policy = policies.TensorCorePolicy(tensorized, arch, tags) if tags else policies.DefaultPolicy(function, arch)
 
-        def sides(values: Sequence[Any]) -> list[int]:
-            """It leaves out an axis of one element."""
-            given = list(map(int, values[-2:]))
-            return given if len(given) == 2 else [1, *given, 1][config["M"] > 1 :][:2]
+        def sides(values: Sequence[SupportsInt]) -> list[int]:
+            """Return a tile's rows and columns. Roller leaves out an axis whose extent is 1."""
+            extents = list(map(int, values[-2:]))
+            if len(extents) == 2:
+                return extents
+            padded = [*extents, 1] if config["M"] > 1 else [1, *extents, 1]
+            return padded[:2]
 
         return [
             {
@@ -72,6 +81,7 @@ class Roller:
         ]
 
     def _definition(self, config: Mapping[str, Any]) -> Any:
+        """Return the product's definition, as a module of BitBLAS's own TVM."""
         fields, scripts = dict(config), "bitblas.ops.general_matmul.tirscript"
         inputs, weight = fields.pop("A_dtype"), fields.pop("W_dtype")
         if inputs == weight:
@@ -83,19 +93,22 @@ class Roller:
 
 
 class Peer:
-    """One of its kernels, tuned by its own search, on this machine's GPU."""
+    """A BitBLAS kernel to compare with, tuned by BitBLAS's own search on this machine's GPU."""
 
     def prepare(self, config: Mapping[str, Any], file: str, cold: bool) -> None:
-        """`file` has the operands, and then gets the result."""
+        """Tune the kernel, and run it once.
+
+        The operands are read from `file`, which is then overwritten by the result.
+        """
         import torch
 
         from tilewright.runtime import gpu
 
         bitblas = _import()
-        given = torch.load(file, map_location=gpu.device(), weights_only=True)
+        operands = torch.load(file, map_location=gpu.device(), weights_only=True)
         matmul = bitblas.Matmul(bitblas.MatmulConfig(**config), enable_tuning=True)
-        x, weight = given.pop("x"), matmul.transform_weight(given.pop("weight"))
-        self._call, self._clock = functools.partial(matmul, x, weight, **given), gpu.Clock(cold)
+        x, weight = operands.pop("x"), matmul.transform_weight(operands.pop("weight"))
+        self._call, self._clock = functools.partial(matmul, x, weight, **operands), gpu.Clock(cold)
         torch.save(self._call().cpu(), file)
 
     def time(self) -> float:

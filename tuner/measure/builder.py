@@ -1,4 +1,4 @@
-"""The builder process: knobs in, a shared library out."""
+"""The builder process, which compiles a candidate's knobs into a shared library."""
 
 from __future__ import annotations
 
@@ -6,14 +6,19 @@ import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilewright.ops import registry
 from tilewright.runtime import toolchain
 from tilewright.search_space.space import Knobs, Space
 
+if TYPE_CHECKING:
+    import tvm
+
 
 class Builder:
+    """The requests that a builder process answers. A workload arrives in the form of `registry.workload_to`."""
+
     def __init__(self) -> None:
         from tilewright.schedules.cpu import codegen
         from tilewright.schedules.cuda.codegen import source_of
@@ -21,7 +26,10 @@ class Builder:
         self._codegen, self._cuda_source = codegen, source_of
 
     def build(self, workload: Mapping[str, Any], knobs: Knobs, library: str, scheduled: str | None) -> str:
-        """`scheduled` is the candidate as TVM's JSON, if the user's own schedule made it. Returns nvcc's report."""
+        """Compile a candidate into the shared library at `library`, and return nvcc's report if there is one.
+
+        `scheduled` is the candidate as TVM's JSON, if the user's own schedule made it.
+        """
         hardware = _space(json.dumps(workload)).workload.hardware
         code = Path(library).with_suffix(toolchain.code_suffix(hardware))
         self.emit(workload, knobs, str(code), scheduled)
@@ -31,7 +39,7 @@ class Builder:
             code.unlink()
 
     def emit(self, workload: Mapping[str, Any], knobs: Knobs, path: str, scheduled: str | None) -> None:
-        """All of a build that needs TVM: an object file, or CUDA source."""
+        """Do the part of a build that needs TVM: write an object file, or CUDA source, to `path`."""
         space = _space(json.dumps(workload))
         if space.workload.hardware.gpu:
             Path(path).write_text(self.source(workload, knobs, "asm"))
@@ -39,6 +47,7 @@ class Builder:
             self._module(space, knobs, scheduled).write_to_file(path)
 
     def source(self, workload: Mapping[str, Any], knobs: Knobs, form: str) -> str:
+        """Return a candidate's source in the form "definition", "tir" or "asm". On a GPU, "asm" is CUDA source."""
         space = _space(json.dumps(workload))
         if form == "definition":
             return self._codegen.script_of(registry.definition(space.workload.op))
@@ -48,7 +57,7 @@ class Builder:
             return self._cuda_source(registry.schedule(space, knobs), space.workload.hardware.isa)
         return str(self._module(space, knobs).inspect_source("asm"))
 
-    def _module(self, space: Space, knobs: Knobs, scheduled: str | None = None) -> Any:
+    def _module(self, space: Space, knobs: Knobs, scheduled: str | None = None) -> tvm.runtime.Module:
         isa, flags = space.workload.hardware.vector, space.flags(knobs)
         if scheduled is not None:
             return self._codegen.compile_scheduled(scheduled, isa, flags, space.workload.threads)

@@ -1,4 +1,4 @@
-"""What a candidate is timed on: the values of its inputs, and where its weights lie."""
+"""The conditions that a candidate is timed under: the values of its inputs, and whether its weights are cached."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tilewright.search_space.operators.base import Operator
 
 DISTRIBUTIONS = ("normal", "uniform", "integers", "zeros", "ones")
 WEIGHTS = ("auto", "cold", "warm")
-# The seconds for which a disturbance is waited out.
+# A timing waits for at most this many seconds for a busy machine to become quiet.
 PATIENCE = 10.0
 
 # Below this, a weight takes less time to fetch than the call takes to make.
@@ -19,14 +19,21 @@ SMALLEST_COLD_BYTES = 64 << 10
 
 @dataclass(frozen=True)
 class Conditions:
-    inputs: str = "normal"  # a distribution, or "given" for the tensors in `file`
+    """The conditions of a timing.
+
+    Attributes:
+        inputs: The name of a distribution, or "given" for the caller's tensors in `file`.
+        cold: If true, each call finds its weights in memory rather than in a cache.
+    """
+
+    inputs: str = "normal"
     cold: bool = False
     seed: int = 0
     file: str | None = None
 
 
 def busy_policy() -> str:
-    """What to do with a timing that was disturbed."""
+    """Return what to do about a disturbed timing: "wait" and repeat it, only "mark" it, or "ignore" disturbances."""
     return one_of("TILEWRIGHT_BUSY", os.environ.get("TILEWRIGHT_BUSY") or "wait", ("wait", "mark", "ignore"))
 
 
@@ -35,8 +42,11 @@ def constant_bytes(op: Operator) -> int:
 
 
 def is_cold(op: Operator, size: int, weights: str, gpu: bool = False) -> bool:
-    """A model evicts each layer's weights before it comes round again. "auto" reproduces that wherever
-    it changes which kernel wins, and always on a GPU."""
+    """Return whether to time the operator on cold weights. `weights` is "cold", "warm" or "auto".
+
+    A model evicts each layer's weights from the caches before it needs them again. "auto" reproduces that wherever it
+    changes which kernel wins, and always on a GPU.
+    """
     if weights != "auto" or gpu:
         return weights != "warm"
     constants = constant_bytes(op)

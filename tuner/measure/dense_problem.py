@@ -1,10 +1,10 @@
-"""Checks and timed calls of a kernel with dense operands."""
+"""Checks a kernel with dense operands, and makes the calls that time it."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -22,10 +22,12 @@ from tilewright.search_space.stepped import ALGORITHM
 
 # Packed weights are kept for as many layouts as fit in this.
 _PACKED_BYTES = 600 << 20
-_Kept = TypeVar("_Kept")
+_Packed = TypeVar("_Packed")
 
 
 class DenseProblem:
+    """The test cases and the timing inputs of a dense workload. It implements the runner's `Problem`."""
+
     def __init__(self, workload: Workload, conditions: Conditions) -> None:
         self.workload, self.conditions, self.op = workload, conditions, workload.op
         self._gpu = gpu.device() if workload.hardware.gpu else None
@@ -35,7 +37,8 @@ class DenseProblem:
         size = max(constant_bytes(self.op), 1)
         self._copies = self._copies_of(size)
         self._most_layouts = max(_PACKED_BYTES // ((self._copies + 1) * size), 2)
-        self._kept: dict[Any, Any] = {}
+        # Packed weights are cached by their use and their layouts, with the most recently used last.
+        self._packed: dict[Hashable, Any] = {}
 
     def check(self, kernel: Kernel) -> float:
         packed = self._for_layouts(kernel, "check", lambda: kernel.code.pack(self.check_constants, self._gpu))
@@ -43,7 +46,7 @@ class DenseProblem:
         algorithm = kernel.knobs[self.workload.size].get(ALGORITHM, DIRECT)
         growth = ERROR_GROWTH.get(algorithm, 1)
         error = check.check(layer, self.cases, dtype, self._gpu, growth)
-        if algorithm in ERROR_GROWTH:  # its error on huge inputs says nothing of its usual one
+        if algorithm in ERROR_GROWTH:  # The error on outliers is not typical, so it is not reported.
             check.check(layer, self._outlier_cases, dtype, self._gpu, growth)
         return error
 
@@ -60,7 +63,10 @@ class DenseProblem:
         return lambda: baseline(**variables, **next(copies))
 
     def copies(self, kernel: Kernel) -> tuple[list[tuple[torch.Tensor, ...]], Iterator[int]]:
-        """Candidates of one layout share the turns, so none inherits a weight that another just read."""
+        """Return the copies of a kernel's packed weights, and an endless iterator of the index to use next.
+
+        Candidates with the same layouts share the iterator, so that none gets a copy which another has just read.
+        """
 
         def make() -> tuple[list[tuple[torch.Tensor, ...]], Iterator[int]]:
             first = kernel.code.pack(self._timing_inputs[0], self._gpu)
@@ -69,15 +75,17 @@ class DenseProblem:
 
         return self._for_layouts(kernel, "time", make)
 
-    def _for_layouts(self, kernel: Kernel, use: str, make: Callable[[], _Kept]) -> _Kept:
+    def _for_layouts(self, kernel: Kernel, use: str, make: Callable[[], _Packed]) -> _Packed:
+        """Return the cached weights for this use and the kernel's layouts, calling `make` if there are none."""
         key = use, *kernel.code.layouts.items()
-        found: _Kept = self._kept.pop(key) if key in self._kept else make()
-        self._kept[key] = found
-        if len(self._kept) > 2 * self._most_layouts:
-            del self._kept[next(iter(self._kept))]
-        return found
+        packed: _Packed = self._packed.pop(key) if key in self._packed else make()
+        self._packed[key] = packed
+        if len(self._packed) > 2 * self._most_layouts:
+            del self._packed[next(iter(self._packed))]
+        return packed
 
     def _copies_of(self, size: int) -> int:
+        """Return how many copies of weights of `size` bytes must take turns under these conditions."""
         return timing.cold_copies(size, self.workload.hardware) if self.conditions.cold and not self._gpu else 1
 
     @functools.cached_property

@@ -16,6 +16,8 @@ from tilewright.search_space.hardware import Hardware
 
 @dataclass(frozen=True)
 class Node:
+    """A machine of the fleet, with the thread count of its kernels and the number of its builder processes."""
+
     name: str
     hardware: Hardware
     threads: int
@@ -23,16 +25,16 @@ class Node:
 
     @property
     def kind(self) -> tuple[Hardware, int]:
-        """Nodes of one kind have the same spaces and the same record keys, and share a search."""
+        """A value that is equal for nodes with the same spaces and record keys. Such nodes can share a search."""
         return dataclasses.replace(self.hardware, l3=1, cores=1), self.threads
 
 
 class NodeLost(Exception):
-    """The batch's machine went away, which says nothing about its candidates."""
+    """Raised when a batch's machine goes away, which says nothing about the batch's candidates."""
 
 
 class Fleet(Protocol):
-    """A node has one batch at a time. One that is lost for good leaves `nodes`."""
+    """A set of machines that measure batches, each one batch at a time. A node that is lost for good leaves `nodes`."""
 
     @property
     def nodes(self) -> Sequence[Node]: ...
@@ -40,11 +42,14 @@ class Fleet(Protocol):
     def submit(self, node: Node, job: Job, batch: Batch, deadline: float) -> None: ...
 
     def collect(self) -> tuple[Node, Iterator[list[Outcome]]]:
-        """Wait for any batch. Its outcomes raise what the batch raised, or `NodeLost`."""
+        """Wait for any batch, and return its node and outcomes.
+
+        Iterating raises what the batch raised, or `NodeLost`.
+        """
 
 
-class Local:
-    """A batch runs while its outcomes are read, so each is committed as soon as it is measured."""
+class LocalFleet:
+    """A fleet of this machine alone. A batch runs as its outcomes are read, so each is stored once it is measured."""
 
     def __init__(self, worker: Worker, node: Node) -> None:
         self._worker = worker
@@ -62,8 +67,11 @@ class Local:
 
 @contextlib.contextmanager
 def local(threads: int | None, target: str) -> Iterator[Fleet]:
+    """Start the helper processes, and provide a fleet of this machine alone."""
     with pool.processes() as processes, contextlib.closing(Worker(processes)) as worker:
         processes.start(len(processes.builders))
         hardware = processes.hardware(target)
         toolchain.require(hardware.gpu)
-        yield Local(worker, Node("this machine", hardware, pool.thread_count(threads, target), len(processes.builders)))
+        yield LocalFleet(
+            worker, Node("this machine", hardware, pool.thread_count(threads, target), len(processes.builders))
+        )

@@ -1,11 +1,10 @@
-"""The tensors that kernels are timed on. Checks never use them: they have random data of their own."""
+"""Makes the tensors that kernels are timed on. Checks never use them, and have random data of their own."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -22,7 +21,7 @@ from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.search_space.space import Workload
 from tilewright.search_space.specs import TensorSpec
 
-_PLACES = ("cpu", "cuda")
+_DEVICES = ("cpu", "cuda")
 _FILLS: dict[str, Callable[[torch.Tensor, torch.Generator], torch.Tensor]] = {
     "normal": lambda tensor, generator: tensor.normal_(generator=generator),
     "uniform": lambda tensor, generator: tensor.uniform_(-1, 1, generator=generator),
@@ -32,19 +31,19 @@ _FILLS: dict[str, Callable[[torch.Tensor, torch.Generator], torch.Tensor]] = {
 }
 
 
-def save(op: Operator, given: Mapping[str, Any], path: Path) -> None:
+def save(op: Operator, user_tensors: Mapping[str, object], path: Path) -> None:
     """Copy a caller's tensors to a file for the runner, with their batch axes flattened."""
     if isinstance(op, SparseOperator):
         raise InputError("a sparse operator is timed on the matrix that it was made from, so inputs takes no tensors")
     names = [spec.name for spec in op.inputs]
-    if set(given) != set(names):
-        raise InputError(f"inputs must hold {', '.join(names)}, not {', '.join(map(str, given)) or 'nothing'}")
-    tensors: dict[str, Any] = {}
+    if set(user_tensors) != set(names):
+        raise InputError(f"inputs must hold {', '.join(names)}, not {', '.join(map(str, user_tensors)) or 'nothing'}")
+    tensors: dict[str, object] = {}
     for spec in op.constants:
-        value = dlpack.constant(given[spec.name], spec, _PLACES)
+        value = dlpack.constant(user_tensors[spec.name], spec, _DEVICES)
         tensors[spec.name] = value.tensors if isinstance(spec, WeightSpec) else value.cpu().clone()
     for spec in op.variables:
-        tensor = dlpack.view(given[spec.name], spec, _PLACES).cpu()
+        tensor = dlpack.view(user_tensors[spec.name], spec, _DEVICES).cpu()
         if isinstance(op, ProgramOperator):
             fixed = (n == size for n, size in zip(tensor.shape, spec.shape, strict=False) if isinstance(size, int))
             if tensor.ndim != len(spec.shape) or not all(fixed) or (op.dynamic and not tensor.numel()):
@@ -59,36 +58,40 @@ def save(op: Operator, given: Mapping[str, Any], path: Path) -> None:
 
 
 def make(workload: Workload, conditions: Conditions) -> tuple[Constants, Tensors]:
-    """The constants and the other inputs, at the workload's size."""
+    """Return the constants and the other inputs to time a workload on."""
     op, generator = workload.op, torch.Generator().manual_seed(conditions.seed)
-    given = torch.load(conditions.file, weights_only=True) if conditions.file else None
+    user_tensors = torch.load(conditions.file, weights_only=True) if conditions.file else None
     tensors = registry.dense_side(op).sample(workload.size, generator)
     for spec in op.inputs:
         if isinstance(spec, WeightSpec):
-            if given:
-                tensors[spec.name] = QuantizedWeight(spec.format, tensors[spec.name].shape, **given[spec.name])
+            if user_tensors:
+                tensors[spec.name] = QuantizedWeight(spec.format, tensors[spec.name].shape, **user_tensors[spec.name])
         elif spec.name in tensors:
-            _overwrite(tensors[spec.name], given and given[spec.name], conditions.inputs, generator)
-        elif given is None:
+            _overwrite(tensors[spec.name], user_tensors and user_tensors[spec.name], conditions.inputs, generator)
+        elif user_tensors is None:
             tensors[spec.name] = filled(spec, workload.size, conditions.inputs, generator)
-        elif None in spec.shape:  # the given rows, repeated or cut to this size
+        elif None in spec.shape:  # The user's rows are repeated or cut to this size.
             axis = spec.shape.index(None)
-            rows = torch.arange(workload.size) % max(given[spec.name].shape[axis], 1)
-            tensors[spec.name] = given[spec.name].index_select(axis, rows)
+            rows = torch.arange(workload.size) % max(user_tensors[spec.name].shape[axis], 1)
+            tensors[spec.name] = user_tensors[spec.name].index_select(axis, rows)
         else:
-            tensors[spec.name] = given[spec.name]
+            tensors[spec.name] = user_tensors[spec.name]
     return {s.name: tensors[s.name] for s in op.constants}, {s.name: tensors[s.name] for s in op.variables}
 
 
-def _overwrite(tensor: torch.Tensor, given: torch.Tensor | None, distribution: str, generator: torch.Generator) -> None:
-    if given is not None:
-        for axis, extent in enumerate(tensor.shape):  # repeated or cut to this size
-            given = given.index_select(axis, torch.arange(extent) % max(given.shape[axis], 1))
-        tensor.copy_(given)
+def _overwrite(
+    tensor: torch.Tensor, source: torch.Tensor | None, distribution: str, generator: torch.Generator
+) -> None:
+    """Overwrite a sample with the user's tensor, repeated or cut to fit, or else with another distribution."""
+    if source is not None:
+        for axis, extent in enumerate(tensor.shape):
+            source = source.index_select(axis, torch.arange(extent) % max(source.shape[axis], 1))
+        tensor.copy_(source)
     elif distribution != "normal" and tensor.is_floating_point():
         _FILLS[distribution](tensor, generator)
 
 
 def filled(spec: TensorSpec, size: int, distribution: str, generator: torch.Generator) -> torch.Tensor:
+    """Return a tensor for an operand at this size, with values from the named distribution."""
     values = _FILLS[distribution](torch.empty(spec.shape_at(size), dtype=torch.float32), generator)
     return values.to(getattr(torch, spec.dtype))

@@ -1,4 +1,4 @@
-"""The measured roofline of this machine: multiply-add peak, and read bandwidth."""
+"""Measures the roofline of this machine: its peak rate of multiply-adds, and its read bandwidth."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from tilewright.runtime import openmp, toolchain
 from tilewright.search_space.hardware import Hardware
 
 _OPTIONS = {"avx512": ("-mavx512f",), "avx2": ("-mavx2", "-mfma")}
-# The first whose flag the CPU has limits int8 arithmetic. Each lane takes that many products from it.
+# For each CPU flag, the instruction that limits int8 arithmetic and the products that it computes per lane. The first
+# flag that the CPU has applies.
 _INTEGER_STEPS = {
     "avx512_vnni": ("vpdpbusd %1, %1, %0", 4),
     "avx_vnni": ("%{vex%} vpdpbusd %1, %1, %0", 4),
@@ -28,23 +29,23 @@ _INTEGER_STEPS = {
 }
 _STEPS = 2000
 _PIECE_BYTES = 1 << 20
-# Streams and prefetch distance. Which reads fastest depends on the CPU.
+# Each read probe has a number of streams and a prefetch distance in bytes. Which is fastest depends on the CPU.
 _READS = ((1, 0), (1, 4096), (2, 0), (4, 0), (8, 0))
 
 
 @dataclass(frozen=True)
-class Probe:
-    """A call to time, and the operations or bytes that it gets through."""
+class RooflineProbe:
+    """A call to time, and the number of operations or bytes that it processes."""
 
     call: timing.Call
     amount: int
 
 
-def probes(hardware: Hardware, arithmetic: str) -> tuple[Probe, list[Probe]]:
-    """The multiply-add probe, and read probes of which the fastest counts, on torch's threads."""
+def probes(hardware: Hardware, arithmetic: str) -> tuple[RooflineProbe, list[RooflineProbe]]:
+    """Return the multiply-add probe and the read probes. They run on torch's threads."""
     isa, threads = hardware.vector, torch.get_num_threads()
-    sums = isa.registers * 3 // 4
-    options = [*_OPTIONS.get(isa.name, ()), "-ffp-contract=fast", f"-DLANES={isa.lanes}", f"-DSUMS={sums}"]
+    accumulators = isa.registers * 3 // 4
+    options = [*_OPTIONS.get(isa.name, ()), "-ffp-contract=fast", f"-DLANES={isa.lanes}", f"-DSUMS={accumulators}"]
     products = 1
     if arithmetic == "int8":
         instruction, products = next(step for flag, step in _INTEGER_STEPS.items() if flag in hardware.flags)
@@ -55,8 +56,8 @@ def probes(hardware: Hardware, arithmetic: str) -> tuple[Probe, list[Probe]]:
     library.read_memory.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 4]
 
     pieces = 128 * threads
-    operations = pieces * _STEPS * sums * isa.lanes * products * 2
-    multiply = Probe(functools.partial(library.multiply_add, pieces, _STEPS), operations)
+    operations = pieces * _STEPS * accumulators * isa.lanes * products * 2
+    multiply = RooflineProbe(functools.partial(library.multiply_add, pieces, _STEPS), operations)
     megabytes = min(16 * threads, 256)
     size = megabytes * _PIECE_BYTES
     blocks = itertools.cycle(
@@ -66,15 +67,15 @@ def probes(hardware: Hardware, arithmetic: str) -> tuple[Probe, list[Probe]]:
     def read(streams: int, ahead: int) -> None:
         library.read_memory(next(blocks).data_ptr(), megabytes, _PIECE_BYTES, streams, ahead)
 
-    return multiply, [Probe(functools.partial(read, *pattern), size) for pattern in _READS]
+    return multiply, [RooflineProbe(functools.partial(read, *pattern), size) for pattern in _READS]
 
 
 def measure(
     hardware: Hardware, arithmetic: str, time: Callable[[Sequence[timing.Call], timing.Goal], timing.Timing]
 ) -> tuple[float, float] | None:
-    """Operations/s and bytes/s at torch's thread count, in the machine's quietest moment. None if it had none."""
+    """Return the best operations/s and bytes/s at torch's thread count, or None if the timing was disturbed."""
     multiply, reads = probes(hardware, arithmetic)
-    every = [multiply, *reads]
-    timed = time([probe.call for probe in every], timing.Goal(0.15, most=200))
-    peak, *bandwidths = (probe.amount / min(taken) for probe, taken in zip(every, timed.samples, strict=True))
+    all_probes = [multiply, *reads]
+    timed = time([probe.call for probe in all_probes], timing.Goal(0.15, most=200))
+    peak, *bandwidths = (probe.amount / min(samples) for probe, samples in zip(all_probes, timed.samples, strict=True))
     return None if timed.disturbance else (peak, max(bandwidths))

@@ -27,6 +27,8 @@ _Made = TypeVar("_Made")
 
 
 class ProcessPool:
+    """Several builder processes and one runner process, which are shared by all tuning in this process."""
+
     def __init__(self) -> None:
         # tvm-ffi imports torch and ml_dtypes if it can, and each adds a second or more to a process's start.
         self.builders = [
@@ -40,12 +42,12 @@ class ProcessPool:
         self._depth = 0
 
     def start(self, builders: int) -> None:
-        """Let the processes' imports run side by side."""
+        """Start the runner and this many builders without waiting, so that their imports run side by side."""
         for process in (self.runner, *self.builders[:builders]):
             process.start()
 
     def hardware(self, target: str) -> Hardware:
-        """The runner looks for a GPU, since it is the one to use it."""
+        """Return the hardware of a target. A GPU is detected by the runner, which is the process that will use it."""
         if not targets.is_gpu(target):
             return targets.here(target)
         try:
@@ -54,12 +56,12 @@ class ProcessPool:
             raise TuningError(failure.log) from None
 
     def on_builders(self, work: Callable[[Process, _Item], _Made], items: Sequence[_Item]) -> list[_Made]:
-        """Do the work on all builders at once, and return only when none is still at it."""
+        """Call `work` with a builder and each item, on all builders at once. Return only when every builder is idle."""
         idle: queue.SimpleQueue[Process] = queue.SimpleQueue()
         for builder in self.builders:
             idle.put(builder)
 
-        def one(item: _Item) -> _Made:
+        def on_idle_builder(item: _Item) -> _Made:
             builder = idle.get()
             try:
                 return work(builder, item)
@@ -68,7 +70,7 @@ class ProcessPool:
 
         executor = ThreadPoolExecutor(len(self.builders))
         try:
-            return list(executor.map(one, items))
+            return list(executor.map(on_idle_builder, items))
         except BaseException:
             executor.shutdown(wait=False, cancel_futures=True)
             for builder in self.builders:
@@ -78,12 +80,16 @@ class ProcessPool:
             executor.shutdown()
 
     def stop(self) -> None:
-        if os.getpid() == self._pid:  # a forked child does not own them
+        if os.getpid() == self._pid:  # A forked child does not own the processes.
             for process in (self.runner, *self.builders):
                 process.stop()
 
     @contextmanager
     def lease(self) -> Iterator[ProcessPool]:
+        """Reserve the pool for this thread.
+
+        The processes restart if the environment has changed, and stop when idle.
+        """
         with self.lock:
             if self._timer:
                 self._timer.cancel()
@@ -112,7 +118,7 @@ _pools: dict[int, ProcessPool] = {}
 
 @contextmanager
 def processes() -> Iterator[ProcessPool]:
-    """The pool, for this thread alone: two users at once would disturb each other's timings."""
+    """Provide the pool to this thread alone, since two users at once would disturb each other's timings."""
     if os.getpid() not in _pools:
         atexit.register(_pools.setdefault(os.getpid(), ProcessPool()).stop)
     with _pools[os.getpid()].lease() as pool:
@@ -120,8 +126,10 @@ def processes() -> Iterator[ProcessPool]:
 
 
 def thread_count(threads: int | None, target: str = "cpu") -> int:
-    """`threads`, or else torch's current count, but no more than this process has CPUs for. If torch is not loaded
-    here, the runner has it. A GPU counts as 1."""
+    """Return the checked `threads`, or else torch's current count, limited to the CPUs that this process may use.
+
+    If torch is not loaded here, the runner is asked for its count. The count for a GPU is always 1.
+    """
     if targets.is_gpu(target):
         return 1
     if threads is not None:
@@ -133,7 +141,7 @@ def thread_count(threads: int | None, target: str = "cpu") -> int:
 
 
 def _environment() -> dict[str, str]:
-    """The variables that change what a process does."""
+    """Return the environment variables that change what a helper process does."""
     prefixes = ("TILEWRIGHT_", "OMP_", "GOMP_", "MKL_", "XDG_", "CUDA_")
     return {
         name: value for name, value in os.environ.items() if name.startswith(prefixes) or name in ("CC", "NVCC", "PATH")

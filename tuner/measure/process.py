@@ -27,11 +27,11 @@ from tilewright.search_space import cpus
 
 _START_SECONDS = 300
 _LOG_CHARACTERS = 4000
-_LONGEST_WAIT = 20 * 86400  # what poll can count in milliseconds
+_LONGEST_WAIT = 20 * 86400  # Longer waits overflow poll's count of milliseconds.
 
 
 class Failure(Exception):
-    """A request that did not succeed. `kind` is "error", "crash", "timeout", or "killed" from outside."""
+    """Raised when a request does not succeed. `kind` is "error", "crash", "timeout", or "killed" from outside."""
 
     def __init__(self, kind: str, log: str) -> None:
         super().__init__(log)
@@ -39,16 +39,19 @@ class Failure(Exception):
 
 
 class OutOfTime(Exception):
-    """The run's time limit ended a request, which says nothing about the candidate."""
+    """Raised when the run's time limit ends a request, which says nothing about the candidate."""
 
 
 class Process:
-    """`service` names a class whose methods are the requests. A dead process restarts when next used.
-    The modules in `without` cannot be imported there."""
+    """The handle of a helper process, which is restarted on its next use if it has died.
+
+    `service` names a class as "module:Class", and that class's methods are the requests. The modules in `without`
+    cannot be imported in the process.
+    """
 
     def __init__(self, service: str, environment: Mapping[str, str] | None = None, without: Sequence[str] = ()) -> None:
         self.service, self._environment, self._without = service, environment or {}, without
-        self.generation = 0  # changes whenever the process's state is lost
+        self.generation = 0  # This count changes whenever the process's state is lost.
         self._process: subprocess.Popen[bytes] | None = None
         self._ready = False
 
@@ -82,8 +85,11 @@ class Process:
         if process := self._process:
             process.kill()
 
-    def call(self, method: str, *, timeout: float, deadline: float = float("inf"), **arguments: Any) -> Any:
-        """`timeout` is what the request may take, and `deadline` the monotonic time when the run ends."""
+    def call(self, method: str, *, timeout: float, deadline: float = float("inf"), **arguments: object) -> Any:
+        """Call a method of the service, and return its result as JSON data.
+
+        `timeout` is the seconds that the request may take, and `deadline` is the monotonic time at which the run ends.
+        """
         self.start()
         if not self._ready:
             try:
@@ -93,7 +99,8 @@ class Process:
             self._ready = True
         return self._exchange({"method": method, "arguments": arguments}, timeout, deadline)
 
-    def _exchange(self, request: Any, timeout: float, deadline: float) -> Any:
+    def _exchange(self, request: Mapping[str, object] | None, timeout: float, deadline: float) -> Any:
+        """Send a request and wait for its reply. With no request, wait for the process to say that it is ready."""
         process = self._process
         assert process and process.stdin and process.stdout
         replies = select.poll()
@@ -102,12 +109,16 @@ class Process:
         logged = os.fstat(self._log.fileno()).st_size if request else 0
         try:
             if request:
-                with contextlib.suppress(BrokenPipeError):  # the read below reports it
+                with contextlib.suppress(BrokenPipeError):  # The read below reports the dead process.
                     process.stdin.write(json.dumps(request).encode() + b"\n")
             while not line.endswith(b"\n"):
-                if not replies.poll(1000 * min(max(min(end, deadline) - time.monotonic(), 0), _LONGEST_WAIT)):
-                    raise (OutOfTime if deadline < end else Failure("timeout", f"no answer within {timeout:.3g} s"))
-                if not (chunk := process.stdout.read(1 << 16)):
+                seconds_left = max(min(end, deadline) - time.monotonic(), 0)
+                if not replies.poll(1000 * min(seconds_left, _LONGEST_WAIT)):
+                    if deadline < end:
+                        raise OutOfTime
+                    raise Failure("timeout", f"no answer within {timeout:.3g} s")
+                chunk = process.stdout.read(1 << 16)
+                if not chunk:
                     output = os.pread(self._log.fileno(), 1 << 20, logged).decode(errors="replace")
                     status = process.wait()
                     kind = "killed" if -status in (signal.SIGKILL, signal.SIGTERM) else "crash"
@@ -129,21 +140,22 @@ def _cause_of_death(status: int) -> str:
     return f"the process exited with status {status}"
 
 
-def _leave_with(parent: int) -> None:
-    """A kernel that never returns must not outlive a tuner that was killed."""
+def _exit_with_parent(parent: int) -> None:
+    """Exit when the parent process has gone, so that a kernel which never returns does not outlive the tuner."""
     while os.getppid() == parent:
         time.sleep(1)
     os._exit(1)
 
 
 def _serve(service: str, without: Sequence[str]) -> None:
+    """Answer requests from standard input until it is closed."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever a library prints goes to the log
-    threading.Thread(target=_leave_with, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     sys.modules.update(dict.fromkeys(without))  # type: ignore[arg-type]
     gc.disable()  # imports make many objects and little garbage
     instance = pkgutil.resolve_name(service)()
-    gc.freeze()  # keeps collections, which can start inside a timing, short
+    gc.freeze()  # This keeps collections short, which matters because one can start inside a timing.
     gc.enable()
     print(json.dumps({"result": None}), file=replies)
     for line in sys.stdin:

@@ -1,4 +1,4 @@
-"""The nodes of an existing Ray cluster as a fleet. Only this module imports Ray, and it never starts a cluster."""
+"""Uses the nodes of a running Ray cluster as a fleet. Only this module imports Ray, and it never starts a cluster."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import re
 import socket
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -20,7 +20,7 @@ from tilewright.errors import Error, InputError, TuningError
 from tilewright.measure import binaries
 from tilewright.measure.bench import confirm, scheduled_source
 from tilewright.measure.fleet import Node, NodeLost
-from tilewright.measure.remote import Outpost, Parcel
+from tilewright.measure.remote import PortableJob, RemoteWorker
 from tilewright.measure.worker import Batch, Job, Outcome
 from tilewright.runtime import targets
 from tilewright.search_space.operators.programs import Scheduled
@@ -36,15 +36,16 @@ _RESTARTS = 2
 
 
 def checked_address(address: object) -> str:
-    found = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
-    if address != "auto" and not (found and 0 < int(found["port"]) < 65536):
+    """Return the `ray` argument, or raise if it is neither a cluster's address nor "auto"."""
+    match = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
+    if address != "auto" and not (match and 0 < int(match["port"]) < 65536):
         raise InputError(f"ray must be a running cluster's HOST:PORT or ray://HOST:PORT, or auto; not {address!r}")
     return str(address)
 
 
 @contextlib.contextmanager
 def connect(address: str, threads: int | None, target: str, deadline: float) -> Iterator[RayFleet]:
-    """A program that has joined a cluster already keeps that connection."""
+    """Provide a fleet of the cluster's nodes. A program that has already joined a cluster keeps that connection."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray
@@ -52,7 +53,7 @@ def connect(address: str, threads: int | None, target: str, deadline: float) -> 
         raise Error('tuning on a cluster needs Ray: run pip install ".[ray]" in the clone') from None
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
-            _knock(address)
+            _check_reachable(address)
             _join(ray, address)
             stack.callback(ray.shutdown)
         fleet = stack.enter_context(contextlib.closing(RayFleet(ray, threads, target)))
@@ -76,34 +77,44 @@ def _join(ray: ModuleType, address: str) -> None:
             ray.shutdown()
 
 
-def _knock(address: str) -> None:
-    """Ray itself tries a closed port for many minutes."""
-    if found := _ADDRESS.fullmatch(address):
+def _check_reachable(address: str) -> None:
+    """Raise if nothing listens at the address. Ray itself would keep trying a closed port for many minutes."""
+    if match := _ADDRESS.fullmatch(address):
         try:
-            socket.create_connection((found["host"].strip("[]"), int(found["port"])), _CONNECT_SECONDS).close()
+            socket.create_connection((match["host"].strip("[]"), int(match["port"])), _CONNECT_SECONDS).close()
         except (OSError, UnicodeError) as error:
             raise TuningError(f"no Ray cluster answers at {address}: {error}") from None
 
 
 @dataclass
 class _Member:
+    """A node of the cluster, or one GPU of a node, with the Ray actor that measures there.
+
+    Attributes:
+        id: Ray's id of the node.
+        node: The member as a node of the fleet, or None if it has not joined or was lost.
+        job: The job that the actor has open, which need not be sent again.
+    """
+
     id: str
     name: str
     cpus: float
     actor: Any = None
     node: Node | None = None
-    job: Job | None = None  # the one that its actor has open
+    job: Job | None = None
     restarts: int = 0
 
 
 class RayFleet:
-    """Each node gets one actor, which reserves all of its CPUs: Ray then runs nothing else there. For GPUs, each
-    gets an actor, with its share of the CPUs."""
+    """A fleet with one Ray actor on each node, which reserves all the node's CPUs so that Ray runs nothing else there.
 
-    def __init__(self, ray: Any, threads: int | None, target: str) -> None:
+    When the target is a GPU, there is an actor for each GPU, with its share of the node's CPUs.
+    """
+
+    def __init__(self, ray: ModuleType, threads: int | None, target: str) -> None:
         self._ray, self._threads, self._target, self._gpu = ray, threads, target, targets.is_gpu(target)
         self._members: list[_Member] = []
-        self._running: dict[Any, _Member] = {}
+        self._running: dict[Hashable, _Member] = {}  # The keys are Ray's references to the pending replies.
         self._confirmed: set[int] = set()
         self._deadline = math.inf
 
@@ -112,13 +123,14 @@ class RayFleet:
         return [member.node for member in self._members if member.node]
 
     def gather(self, deadline: float) -> None:
+        """Start an actor on every node and wait for them to join. Warn of nodes that do not, and raise if none does."""
         self._deadline = deadline
-        for found in self._ray.nodes():
-            if found["Alive"] and (cpus := found["Resources"].get("CPU", 0)) >= 1:
-                name = f"{found['NodeManagerAddress']} ({found['NodeID'][:8]})"
-                gpus = int(found["Resources"].get("GPU", 0))
+        for ray_node in self._ray.nodes():
+            if ray_node["Alive"] and (cpus := ray_node["Resources"].get("CPU", 0)) >= 1:
+                name = f"{ray_node['NodeManagerAddress']} ({ray_node['NodeID'][:8]})"
+                gpus = int(ray_node["Resources"].get("GPU", 0))
                 names = [f"GPU {number + 1} of {name}" for number in range(gpus)] if self._gpu else [name]
-                self._members += [_Member(found["NodeID"], each, cpus // len(names)) for each in names]
+                self._members += [_Member(ray_node["NodeID"], member_name, cpus // len(names)) for member_name in names]
         joining = {self._start(member): member for member in self._members}
         end, refusals = min(time.monotonic() + _JOIN_SECONDS, deadline), []
         while joining and (ready := self._ray.wait(list(joining), timeout=max(end - time.monotonic(), 0))[0]):
@@ -140,15 +152,17 @@ class RayFleet:
 
     def submit(self, node: Node, job: Job, batch: Batch, deadline: float) -> None:
         member, op = next(member for member in self._members if member.node == node), job.space.workload.op
-        if (own := hash((op, job.space.workload.size))) not in self._confirmed:
+        workload_hash = hash((op, job.space.workload.size))
+        if workload_hash not in self._confirmed:
             confirm(job.space.workload)
-            self._confirmed.add(own)
+            self._confirmed.add(workload_hash)
         if isinstance(op, Scheduled):
             candidates = [*batch.candidates, *([batch.anchor.knobs] if batch.anchor else [])]
             sources = {identity(knobs): source for knobs in candidates if (source := scheduled_source(op, knobs))}
             batch = dataclasses.replace(batch, sources=sources)
-        parcel, member.job = None if member.job is job else Parcel.of(job), job
-        self._running[member.actor.perform.remote(parcel, batch, deadline - time.monotonic())] = member
+        portable = None if member.job is job else PortableJob.of(job)
+        member.job = job
+        self._running[member.actor.perform.remote(portable, batch, deadline - time.monotonic())] = member
 
     def collect(self) -> tuple[Node, Iterator[list[Outcome]]]:
         (done,), _ = self._ray.wait(list(self._running))
@@ -164,16 +178,18 @@ class RayFleet:
             if member.actor is not None:
                 self._ray.kill(member.actor)
 
-    def _start(self, member: _Member) -> Any:
-        here = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(member.id, soft=False)
+    def _start(self, member: _Member) -> Hashable:
+        """Start a member's actor, and return Ray's reference to the `Node` that it will report."""
+        on_this_node = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(member.id, soft=False)
         reserved = {"num_cpus": member.cpus, "num_gpus": int(self._gpu)}
-        member.actor = self._ray.remote(Outpost).options(**reserved, scheduling_strategy=here).remote()
+        member.actor = self._ray.remote(RemoteWorker).options(**reserved, scheduling_strategy=on_this_node).remote()
         member.job = None
-        return member.actor.join.remote(
+        joining: Hashable = member.actor.join.remote(
             member.name, max(int(member.cpus), 1), self._threads, self._target, binaries.generator()
         )
+        return joining
 
-    def _outcomes(self, member: _Member, done: Any) -> Iterator[list[Outcome]]:
+    def _outcomes(self, member: _Member, done: Hashable) -> Iterator[list[Outcome]]:
         try:
             reply = self._ray.get(done)
         except self._ray.exceptions.RayError as error:
@@ -185,7 +201,7 @@ class RayFleet:
             raise reply.error
 
     def _recover(self, member: _Member) -> None:
-        """If only the actor died, its node gets a new one."""
+        """Try to replace a member's actor, in case only the actor died. Otherwise warn that the node is lost."""
         self._ray.kill(member.actor)
         node, member.node = member.node, None
         if member.restarts < _RESTARTS:
@@ -200,7 +216,7 @@ class RayFleet:
 
 
 def _cause(error: Exception) -> str:
-    """Ray wraps an error in a page of its own."""
+    """Return the last line of the real error, which Ray wraps in a page of its own text."""
     cause = getattr(error, "cause", None)
     lines = [
         line.strip() for line in str(cause if isinstance(cause, Exception) else error).splitlines() if line.strip()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.measure import binaries
 from tilewright.measure.bench import Bench, Rejected
@@ -16,6 +15,8 @@ from tilewright.search_space.space import Knobs
 
 @dataclass
 class Recorder:
+    """Makes the records of one search, which share the fields of a `Run`."""
+
     bench: Bench
     run: str
     name: str | None
@@ -30,7 +31,10 @@ class Recorder:
         error: float,
         disturbance: str | None,
     ) -> Record:
-        return self._record(
+        """Return the record of a candidate that was timed. `baseline` is torch's time in seconds."""
+        return Record(
+            **vars(self._run),
+            created=now(),
             stage=stage,
             status="ok",
             knobs=knobs,
@@ -42,15 +46,16 @@ class Recorder:
         )
 
     def failed(self, stage: str, knobs: Knobs, rejected: Rejected) -> Record:
-        return self._record(stage=stage, status=rejected.status, knobs=knobs, log=rejected.log)
-
-    def _record(self, **fields: Any) -> Record:
-        return Record(**vars(self._run), created=now(), **fields)
+        """Return the record of a candidate that was rejected."""
+        return Record(
+            **vars(self._run), created=now(), stage=stage, status=rejected.status, knobs=knobs, log=rejected.log
+        )
 
     @functools.cached_property
     def _run(self) -> Run:
         space = self.bench.space
-        peak, bandwidth = map(rounded, limits) if (limits := self.bench.limits()) else (None, None)
+        limits = self.bench.limits()
+        peak, bandwidth = map(rounded, limits) if limits else (None, None)
         workload = space.workload
         return Run(
             run=self.run,
@@ -71,5 +76,5 @@ class Recorder:
 
 
 def rounded(value: float) -> float:
-    """Five digits are more than any timing here has."""
+    """Round to five significant digits, which is more than any timing here has."""
     return float(f"{value:.5g}")

@@ -1,4 +1,4 @@
-"""A worker on another machine: what is sent to it, and the object that runs there."""
+"""The worker that runs on another machine, and the messages that are exchanged with it."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from tilewright.search_space.space import Workload
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """A job with the content of its files, since machines share no disk."""
+class PortableJob:
+    """A job together with the content of its files, for a machine that does not share this one's disk."""
 
     operator: Mapping[str, Any]
     size: int
@@ -35,18 +35,22 @@ class Parcel:
     files: Mapping[str, bytes]
 
     @classmethod
-    def of(cls, job: Job) -> Parcel:
+    def of(cls, job: Job) -> PortableJob:
         workload = job.space.workload
         operator = workload.op.for_workers()
         paths = {"samples": operator.get("samples"), "inputs": job.conditions.file}
         files = {name: Path(path).read_bytes() for name, path in paths.items() if path}
         return cls(operator, workload.size, job.conditions, job.run, job.name, job.timeout, files)
 
-    def opened(self, node: Node, folder: Path) -> Job:
+    def unpack(self, node: Node, folder: Path) -> Job:
+        """Write the files into `folder`, and return the job for the node's hardware and thread count."""
         paths = {name: str(folder / name) for name in self.files}
         for name, content in self.files.items():
             Path(paths[name]).write_bytes(content)
-        op = registry.operator_from({**self.operator, **({"samples": paths["samples"]} if "samples" in paths else {})})
+        operator = dict(self.operator)
+        if "samples" in paths:
+            operator["samples"] = paths["samples"]
+        op = registry.operator_from(operator)
         space = registry.space_of(Workload(op, self.size, node.hardware, node.threads))
         conditions = dataclasses.replace(self.conditions, file=paths.get("inputs"))
         return Job(space, conditions, self.run, self.name, self.timeout)
@@ -54,17 +58,20 @@ class Parcel:
 
 @dataclass(frozen=True)
 class Reply:
-    """The outcomes up to the `error`, if there was one."""
+    """The outcomes of a batch, and the error that ended it early, if there was one."""
 
     outcomes: list[Outcome]
     error: Exception | None = None
 
 
-class Outpost:
-    """It drives its machine's own builders and runner, so a candidate that crashes costs no more than at home."""
+class RemoteWorker:
+    """The actor on a cluster's node.
+
+    It drives that machine's own builder and runner processes, so a candidate that crashes does not kill the actor.
+    """
 
     def join(self, name: str, cpus: int, threads: int | None, target: str, generator: str) -> Node:
-        """Start the processes, and say what this machine is."""
+        """Start the helper processes, and return a description of this machine."""
         if binaries.generator() != generator:
             raise TuningError("it has another release of Tilewright or TVM, whose knobs would mean other kernels")
         toolchain.require(targets.is_gpu(target))
@@ -82,15 +89,15 @@ class Outpost:
         )
         return self._node
 
-    def perform(self, parcel: Parcel | None, batch: Batch, seconds: float) -> Reply:
-        """With no parcel, the job is that of the last batch. `seconds` are left of the whole run."""
+    def perform(self, job: PortableJob | None, batch: Batch, seconds: float) -> Reply:
+        """Measure a batch of `job`, or of the previous job if that is None. The whole run has `seconds` left."""
         outcomes: list[Outcome] = []
         try:
-            if parcel:
+            if job:
                 self._worker.close()
-                self._job = parcel.opened(self._node, self._folder)
-            for each in self._worker.perform(self._job, batch, time.monotonic() + seconds):
-                outcomes += each
+                self._job = job.unpack(self._node, self._folder)
+            for new_outcomes in self._worker.perform(self._job, batch, time.monotonic() + seconds):
+                outcomes += new_outcomes
         except (Error, OutOfTime) as error:
             return Reply(outcomes, error)
         return Reply(outcomes)

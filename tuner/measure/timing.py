@@ -1,4 +1,4 @@
-"""Timing on a noisy machine: many short samples, with the contestants taking turns."""
+"""Times calls on a noisy machine, by taking many short samples with the contestants taking turns."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tilewright.search_space.hardware import Hardware
 
 Call = Callable[[], object]
-Clock = Callable[[Call], float]  # the seconds of one call, on a GPU
+Clock = Callable[[Call], float]  # It runs a call on a GPU, and returns the seconds that it took.
 
 _SAMPLE_SECONDS = 1.5e-3
 FEWEST_ROUNDS = 3
@@ -22,29 +22,37 @@ _MAX_POOL_BYTES = 768 << 20
 
 @dataclass(frozen=True)
 class Goal:
-    """When a timing has enough rounds: after about `seconds` or `most` of them, or once the first call has taken over
-    `hopeless` times as long as the last in every round."""
+    """The rule for when a timing has enough rounds.
+
+    Attributes:
+        seconds: The timing ends after about this long.
+        most: The timing ends after this many rounds.
+        hopeless: The timing ends early if the first call took over this many times as long as the last in every round.
+    """
 
     seconds: float
     most: int
     hopeless: float = math.inf
 
-    def met(self, taken: Sequence[Sequence[float]], seconds: float) -> bool:
-        enough = seconds > self.seconds or all(each[0] > self.hopeless * each[-1] for each in taken)
-        return len(taken) >= self.most or (len(taken) >= FEWEST_ROUNDS and enough)
+    def met(self, done: Sequence[Sequence[float]], seconds: float) -> bool:
+        """Return whether these rounds, which took `seconds` in all, are enough."""
+        enough = seconds > self.seconds or all(samples[0] > self.hopeless * samples[-1] for samples in done)
+        return len(done) >= self.most or (len(done) >= FEWEST_ROUNDS and enough)
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Each call's samples, and the cause if they cannot be trusted."""
+    """The samples of each call in seconds, and what disturbed them if they cannot be trusted."""
 
     samples: list[list[float]]
     disturbance: str | None = None
 
 
 def rounds(calls: Sequence[Call], sample_seconds: float = _SAMPLE_SECONDS, settle: float = 0) -> Iterator[list[float]]:
-    """Endless rounds, each with one sample of every call, in seconds per call. Before its sample, a
-    call runs untimed for `settle` seconds."""
+    """Yield rounds without end. Each has one sample of every call, in seconds per call.
+
+    Before its sample, a call runs untimed for `settle` seconds.
+    """
     repeats = [_repeats(call, sample_seconds) for call in calls]
     for number in itertools.count():
         samples = [0.0] * len(calls)
@@ -55,56 +63,58 @@ def rounds(calls: Sequence[Call], sample_seconds: float = _SAMPLE_SECONDS, settl
             if repeats[i] > 1:
                 calls[i]()  # the last contestant has filled the caches with its own data
             samples[i] = _sample(calls[i], repeats[i])
-            if samples[i] * repeats[i] < sample_seconds / 2:  # the machine was busy when they were counted
+            if samples[i] * repeats[i] < sample_seconds / 2:  # The machine was busy when the repeats were chosen.
                 repeats[i] = round(sample_seconds / samples[i])
         yield samples
 
 
 def clocked_rounds(clocks: Sequence[Callable[[], float]]) -> Iterator[list[float]]:
-    """Like `rounds`, for contestants that take their own time."""
+    """Yield rounds as `rounds` does, for contestants that time themselves and return their seconds."""
     for number in itertools.count():
         samples = {i: clocks[i]() for i in _order(len(clocks), number)}
         yield [samples[i] for i in range(len(clocks))]
 
 
 def _order(count: int, number: int) -> list[int]:
-    """It turns from round to round, so that no call always follows the same neighbour."""
+    """Return the order of the calls in round `number`. It varies, so that no call always follows the same one."""
     return sorted(range(count), key=lambda i: (i + number) % count, reverse=number % 2 == 1)
 
 
 def interleave(
     calls: Sequence[Call], seconds: float, most: int, hopeless: float = math.inf, clock: Clock | None = None
 ) -> list[list[float]]:
-    """Each call's samples from as many rounds as meet this `Goal`, whatever else the machine does."""
-    start, goal, taken = time.monotonic(), Goal(seconds, most, hopeless), []
+    """Return each call's samples from enough rounds to meet the `Goal` of these arguments, ignoring disturbances."""
+    start, goal, done = time.monotonic(), Goal(seconds, most, hopeless), []
     for samples in clocked_rounds([functools.partial(clock, call) for call in calls]) if clock else rounds(calls):
-        taken.append(samples)
-        if goal.met(taken, time.monotonic() - start):
+        done.append(samples)
+        if goal.met(done, time.monotonic() - start):
             break
-    return by_call(taken)
+    return by_call(done)
 
 
-def by_call(taken: Sequence[Sequence[float]]) -> list[list[float]]:
-    return [list(column) for column in zip(*taken, strict=True)]
+def by_call(done: Sequence[Sequence[float]]) -> list[list[float]]:
+    """Turn the samples of each round into the samples of each call."""
+    return [list(column) for column in zip(*done, strict=True)]
 
 
 def ratio(samples: Sequence[float], others: Sequence[float]) -> float:
-    """The median of the rounds' ratios, in which a change of the machine's speed cancels."""
+    """Return the median of the rounds' ratios, in which a change in the machine's speed cancels out."""
     return statistics.median(a / b for a, b in zip(samples, others, strict=True))
 
 
 def cold_copies(constant_bytes: int, hardware: Hardware) -> int:
-    """How many copies of the constants must take turns for each to have left every cache."""
+    """Return how many copies of the constants must take turns, so that each has left every cache before its reuse."""
     pool = min(4 * (hardware.l3 + hardware.cores * hardware.l2), _MAX_POOL_BYTES)
     return min(math.ceil(pool / max(constant_bytes, 1)), 4096)
 
 
 def _repeats(call: Call, seconds: float) -> int:
+    """Return how many calls in a row take about `seconds`."""
     call()
     repeats = 1
-    while (each := _sample(call, repeats)) * repeats < seconds / 4:
+    while (per_call := _sample(call, repeats)) * repeats < seconds / 4:
         repeats *= 4
-    return max(round(seconds / each), 1)
+    return max(round(seconds / per_call), 1)
 
 
 def _sample(call: Call, repeats: int) -> float:

@@ -18,7 +18,7 @@ from tilewright.measure import binaries, pool
 from tilewright.measure.bench import Built, Rejected, open_bench
 from tilewright.measure.conditions import Conditions
 from tilewright.measure.fleet import Node
-from tilewright.measure.remote import Parcel
+from tilewright.measure.remote import PortableJob
 from tilewright.measure.worker import Batch, Outcome, Worker, finalists_of
 from tilewright.migrations import knobs as migrations
 from tilewright.ops import history, registry
@@ -119,8 +119,8 @@ class _Contest:
         scratch.mkdir()
         tensors = {role: contents[name] for role, name in entry.files.items() if role in ("samples", "inputs")}
         conditions, run = Conditions(**entry.conditions), secrets.token_hex(6)
-        parcel = Parcel(entry.operator, entry.size, conditions, run, entry.name, entry.timeout, tensors)
-        self.job = parcel.opened(Node("this machine", hardware, entry.threads, 0), scratch)
+        portable = PortableJob(entry.operator, entry.size, conditions, run, entry.name, entry.timeout, tensors)
+        self.job = portable.unpack(Node("this machine", hardware, entry.threads, 0), scratch)
         space, workload = self.job.space, self.job.space.workload
         if entry.knobs_version > space.version:
             raise InputError(f"{folder} has knobs of version {entry.knobs_version}, which need a newer Tilewright")

@@ -17,7 +17,7 @@ from tilewright.errors import InputError, TuningError
 from tilewright.measure import binaries, pool
 from tilewright.measure.bench import BUILD_SECONDS, Rejected, confirm, scheduled_source
 from tilewright.measure.process import Failure, Process
-from tilewright.measure.remote import Parcel
+from tilewright.measure.remote import PortableJob
 from tilewright.measure.worker import Job
 from tilewright.ops import history, registry
 from tilewright.packs import storage
@@ -118,19 +118,19 @@ class PackBuilder:
         options = self._options
         workload = Workload(task.op, task.size, self._hardware, pool.thread_count(options.threads, options.target))
         space = registry.space_of(workload)
-        conditions = options.conditions(task.op, task.size, task.weights, task.given)
+        conditions = options.conditions(task.op, task.size, task.weights, task.inputs_file)
         confirm(workload)
-        parcel = Parcel.of(Job(space, conditions, "", task.name, options.timeout))
+        portable = PortableJob.of(Job(space, conditions, "", task.name, options.timeout))
         first_choices = [*required(space), *self._portable_candidates(space, trials)]
         entry = PackEntry(
-            operator={name: value for name, value in parcel.operator.items() if name != "samples"},
+            operator={name: value for name, value in portable.operator.items() if name != "samples"},
             size=task.size,
             threads=workload.threads,
             name=task.name,
             conditions=dataclasses.asdict(dataclasses.replace(conditions, file=None)),
             timeout=options.timeout,
             knobs_version=space.version,
-            files={role: self._add_file(content, ".pt") for role, content in parcel.files.items()},
+            files={role: self._add_file(content, ".pt") for role, content in portable.files.items()},
             candidates=self._candidates(space, conditions.cold, trials, first_choices),
         )
         self._entries.append(entry)

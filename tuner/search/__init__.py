@@ -1,1 +1,1 @@
-"""The search loop, its cost model and its budget."""
+"""The search loop, the strategy that picks candidates, and the time budget."""

@@ -24,7 +24,7 @@ _SKIPPED = columns.TableLayout(wrapped=("left to torch", "why"))
 
 
 class Progress:
-    """On a terminal a bar for the latest search, and in a log a line for each."""
+    """Shows the progress of a run: a bar for the latest search on a terminal, and a line per search in a log."""
 
     def __init__(self, enabled: bool) -> None:
         self._console = Console(stderr=True, quiet=not enabled, markup=False, emoji=False, highlight=False)
@@ -52,6 +52,10 @@ class Progress:
             self._bar.stop()
 
     def begin(self, key: Key, label: str, done: int, trials: int, left: int) -> None:
+        """Show a new search that has `done` of its `trials` already.
+
+        `left` is the number of searches still to begin.
+        """
         label = text.printable(label) + (f" ({left} more to come)" if left else "")
         self._key, self._gain = key, 0.0
         self._bar.reset(self._task, description=label, completed=done, total=max(trials, done), note="")
@@ -59,13 +63,16 @@ class Progress:
             self._console.print(f"tuning {label}: {done} of {trials} trials are in the database", soft_wrap=True)
 
     def advance(self, record: Record) -> None:
+        """Count a new record, if it is a trial of the search that is shown."""
         if record.stage == "trial" and record.key == self._key:
             self._gain = max(self._gain, record.trusted_gain or 0)
-            note = f"{self._gain:.2f}× torch" if self._gain else "disturbed" if record.disturbed else record.status
+            status = "disturbed" if record.disturbed else record.status
+            note = f"{self._gain:.2f}× torch" if self._gain else status
             self._bar.update(self._task, advance=1, note=note, refresh=True)
 
 
 def warn_if_disturbed(records: Iterable[Record]) -> None:
+    """Warn if any of these records was timed on a busy machine, and say how to repeat the timings."""
     timed = [record for record in records if record.status == "ok"]
     if disturbed := [record for record in timed if record.disturbed]:
         cause = disturbed[-1].log.removeprefix(DISTURBED).partition("\n")[0]
@@ -80,7 +87,7 @@ def warn_if_disturbed(records: Iterable[Record]) -> None:
 
 
 def print_summary(results: Sequence[Result], *, stderr: bool, skipped: Mapping[str, str] | None = None) -> None:
-    """`skipped` has the steps of a model that are left to torch, each with the reason."""
+    """Print a table of the best kernels. `skipped` maps each step of a model that is left to torch to the reason."""
     rows = []
     for result in results:
         for size, best in (pair for by_size in (result.by_size, *result.others) for pair in by_size.items()):

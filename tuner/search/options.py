@@ -1,4 +1,4 @@
-"""What a tuning run is asked for, and what it returns."""
+"""The options of a tuning run, and its result."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import numbers
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.errors import InputError
 from tilewright.measure import pool
@@ -23,6 +22,7 @@ _LONGEST_TIMEOUT = 86400
 
 
 def seconds_or_none(name: str, value: float | None) -> float | None:
+    """Return the argument called `name`, or raise if it is neither None nor a number of seconds."""
     if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real) or not value >= 0):
         raise InputError(f"{name} must be a number of seconds, not {value!r}")
     return value
@@ -30,11 +30,13 @@ def seconds_or_none(name: str, value: float | None) -> float | None:
 
 @dataclass(frozen=True)
 class Options:
+    """The checked options of a tuning run. `tune` describes each of them."""
+
     trials: int | None
     time_limit: float | None
     threads: int | None
     seed: int
-    inputs: str | Mapping[str, Any]
+    inputs: str | Mapping[str, object]
     weights: str
     timeout: float | None
     progress: bool
@@ -59,19 +61,27 @@ class Options:
         if self.timeout is not None and not 0 < self.timeout < _LONGEST_TIMEOUT:
             raise InputError(f"timeout must be above 0 and under {_LONGEST_TIMEOUT} seconds, not {self.timeout}")
 
-    def conditions(self, op: Operator, size: int, weights: str, given: str | None) -> Conditions:
+    def conditions(self, op: Operator, size: int, weights: str, inputs_file: str | None) -> Conditions:
+        """Return the conditions to time an operator under. `inputs_file` holds the caller's tensors, if any."""
         distribution = self.inputs if isinstance(self.inputs, str) else "given"
-        return Conditions(distribution, is_cold(op, size, weights, targets.is_gpu(self.target)), int(self.seed), given)
+        return Conditions(
+            distribution, is_cold(op, size, weights, targets.is_gpu(self.target)), int(self.seed), inputs_file
+        )
 
     def deadline(self) -> float:
-        """The monotonic time at which a run that starts now must end."""
+        """Return the monotonic time at which a run that starts now must end."""
         return time.monotonic() + (math.inf if self.time_limit is None else self.time_limit)
 
 
 @dataclass(frozen=True)
 class Result:
-    """`by_size` has the best record of each tuned size, and `records` all that this call added. If a cluster has
-    several kinds of machine, `others` has the like of `by_size` for each further kind."""
+    """The result of tuning one operator.
+
+    Attributes:
+        by_size: The best record of each tuned size.
+        records: All the records that this call added.
+        others: A mapping like `by_size` for each further kind of machine, if a cluster has several kinds.
+    """
 
     op: Operator
     by_size: Mapping[int, Record]
@@ -80,5 +90,5 @@ class Result:
 
     @property
     def best(self) -> Record:
-        """The best record; for a Dynamic operator, that of its largest size."""
+        """The best record. For a Dynamic operator it is the best record of the largest size."""
         return self.by_size[max(self.by_size)]

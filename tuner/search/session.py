@@ -1,4 +1,4 @@
-"""One tuning run: it keeps every machine of a fleet busy with searches, and alone writes the database."""
+"""Runs the searches of one tuning run. The session keeps every machine busy, and is the only writer of the database."""
 
 from __future__ import annotations
 
@@ -30,17 +30,25 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TuningTask:
-    """An operator at one size. `given` is a file of the caller's tensors."""
+    """An operator to tune at one size. `inputs_file` holds the caller's tensors to time on, if there are any."""
 
     op: Operator
     size: int
     name: str | None
     weights: str
-    given: str | None = None
+    inputs_file: str | None = None
 
 
-class _Lane:
-    """The searches of one kind of machine. It is a run of its own, so its times never meet another kind's."""
+class _NodeGroup:
+    """The searches on all machines of one kind.
+
+    Each kind has a run id of its own, so that its times are never compared with another kind's.
+
+    Attributes:
+        example: Any one node of this kind.
+        waiting: The tasks that have not begun, with the next one last.
+        open: The searches that have begun and not ended, each with its task.
+    """
 
     def __init__(self, example: Node) -> None:
         self.example, self.run = example, secrets.token_hex(6)
@@ -54,101 +62,119 @@ class _Lane:
 
 
 class Session:
-    """`best` is of this machine's hardware if the fleet has it, or else of the kind that it has most of."""
+    """A tuning run on a fleet of machines.
+
+    Attributes:
+        best: The best record of each operator and size. It is for this machine's hardware if the fleet has that, and
+            otherwise for the fleet's most common kind of machine.
+        written: The records that were added for each operator.
+        failures: The error message of each operator whose tuning failed.
+    """
 
     def __init__(self, fleet: Fleet, database: Store, options: Options, progress: Progress, deadline: float) -> None:
         self.fleet, self.database, self.options = fleet, database, options
         self.progress, self.deadline = progress, deadline
         self._neighbourhood = Neighbourhood(database)
-        own, kinds = hardware_key(detect().to_dict()), [node.kind for node in fleet.nodes]
-        lanes = {node.kind: _Lane(node) for node in fleet.nodes}
-        ordered = sorted(lanes, key=lambda kind: (lanes[kind].hardware != own, -kinds.count(kind)))
-        self._lanes: dict[Hashable, _Lane] = {kind: lanes[kind] for kind in ordered}
-        first = lanes[ordered[0]]
+        local_hardware, kinds = hardware_key(detect().to_dict()), [node.kind for node in fleet.nodes]
+        groups = {node.kind: _NodeGroup(node) for node in fleet.nodes}
+        ordered = sorted(groups, key=lambda kind: (groups[kind].hardware != local_hardware, -kinds.count(kind)))
+        self._groups: dict[Hashable, _NodeGroup] = {kind: groups[kind] for kind in ordered}
+        first = groups[ordered[0]]
         self.best, self.threads, self.hardware = first.best, first.example.threads, first.example.hardware
         self.written: dict[Operator, list[Record]] = defaultdict(list)
         self.failures: dict[Operator, str] = {}
-        self._batches: dict[Node, tuple[Search, Batch]] = {}
-        self._last: dict[Node, Search] = {}
+        self._batches: dict[Node, tuple[Search, Batch]] = {}  # What each busy node is working on.
+        self._last_search: dict[Node, Search] = {}
 
     def result(self, op: Operator) -> Result:
-        lanes = [lane for lane in self._lanes.values() if lane.best.get(op)]
-        by_size = [dict(sorted(lane.best[op].items())) for lane in lanes]
+        groups = [group for group in self._groups.values() if group.best.get(op)]
+        by_size = [dict(sorted(group.best[op].items())) for group in groups]
         return Result(op, by_size[0], tuple(self.written[op]), tuple(by_size[1:]))
 
     def search(self, shares: Mapping[TuningTask, float], shortest: float = 0) -> None:
-        """Search each task on each kind of machine, in this order. They divide the time that is left in proportion to
-        their shares; with a share of 0 a task gets just one working kernel. No search is shorter than `shortest`."""
+        """Search each task on each kind of machine, in the order given.
+
+        The tasks divide the remaining time in proportion to their shares. A task with a share of 0 gets just one
+        working kernel. No search is given fewer than `shortest` seconds.
+        """
         self._shares, self._shortest = shares, shortest
-        for lane in self._lanes.values():
-            lane.waiting = list(shares)[::-1]
+        for group in self._groups.values():
+            group.waiting = list(shares)[::-1]
         while True:
             for node in self.fleet.nodes:
                 if node not in self._batches:
-                    self._employ(node, self._lanes[node.kind])
+                    self._assign(node, self._groups[node.kind])
             if not self._batches:
                 break
             self._collect(*self.fleet.collect())
-        for lane in self._lanes.values():  # only one with no machine left has work left
-            for task in (*lane.open.values(), *lane.waiting):
-                cause = f"every node with {lane.hardware} was lost; the same command resumes"
+        for group in self._groups.values():  # Work is left only where every machine was lost.
+            for task in (*group.open.values(), *group.waiting):
+                cause = f"every node with {group.hardware} was lost; the same command resumes"
                 self.failures.setdefault(task.op, f"{task.op} is not finished: {cause}")
-            lane.open.clear()
+            group.open.clear()
 
-    def _employ(self, node: Node, lane: _Lane) -> None:
-        """A node stays with its search, whose inputs it has ready. It helps with others once all have begun."""
-        nodes = sum(each.kind == node.kind for each in self.fleet.nodes)
-        for search in self._offers(node, lane, nodes):
-            sharing = max(nodes // (len(lane.open) + len(lane.waiting)), 1)
+    def _assign(self, node: Node, group: _NodeGroup) -> None:
+        """Give an idle node a batch if there is one, and conclude the searches that turn out to be over."""
+        nodes = sum(other.kind == node.kind for other in self.fleet.nodes)
+        for search in self._searches_for(node, group, nodes):
+            machines = max(nodes // (len(group.open) + len(group.waiting)), 1)
             if time.monotonic() >= self.deadline:
                 search.abandon()
-            if batch := search.next_batch(node.builders, sharing):
+            if batch := search.next_batch(node.builders, machines):
                 try:
                     self.fleet.submit(node, search.job, batch, self.deadline)
                 except TuningError as error:
                     search.finish(batch)
                     self._fail(search, error)
                 else:
-                    self._batches[node], self._last[node] = (search, batch), search
+                    self._batches[node], self._last_search[node] = (search, batch), search
                     return
             if not search.busy:
                 self.written[search.space.workload.op] += search.written
-                self._conclude(lane, lane.open.pop(search), search.space, search.trials)
+                self._conclude(group, group.open.pop(search), search.space, search.trials)
 
-    def _offers(self, node: Node, lane: _Lane, nodes: int) -> Iterator[Search]:
-        idle = [search for search in lane.open if not search.busy or search is self._last.get(node)]
-        yield from sorted(idle, key=lambda search: search is not self._last.get(node))
-        while lane.waiting:
-            task = lane.waiting.pop()
+    def _searches_for(self, node: Node, group: _NodeGroup, nodes: int) -> Iterator[Search]:
+        """Yield the searches that a node could work on, in order of preference.
+
+        A node stays with its last search, whose inputs it has ready. Next come searches that no node is working on, and
+        then new ones. It helps other nodes only once all searches have begun.
+        """
+        idle = [search for search in group.open if not search.busy or search is self._last_search.get(node)]
+        yield from sorted(idle, key=lambda search: search is not self._last_search.get(node))
+        while group.waiting:
+            task = group.waiting.pop()
             if time.monotonic() + self._shortest < self.deadline:
-                yield self._begin(lane, task, nodes)
+                yield self._begin(group, task, nodes)
             else:
-                self._conclude(lane, task, lane.space_of(task), [])
-        yield from sorted(lane.open, key=lambda search: len(search.trials))
+                self._conclude(group, task, group.space_of(task), [])
+        yield from sorted(group.open, key=lambda search: len(search.trials))
 
-    def _begin(self, lane: _Lane, task: TuningTask, nodes: int) -> Search:
+    def _begin(self, group: _NodeGroup, task: TuningTask, nodes: int) -> Search:
         from tilewright.search.loop import Budget, Search  # XGBoost loads while the processes start
 
-        options, share = self.options, self._shares[task]
-        portion = share and nodes * share / sum(self._shares[j] for j in (task, *lane.waiting, *lane.open.values()))
-        seconds = portion and max(min(portion, 1) * (self.deadline - time.monotonic()), self._shortest)
+        options, share, seconds = self.options, self._shares[task], 0.0
+        if share:
+            unfinished = (task, *group.waiting, *group.open.values())
+            portion = nodes * share / sum(self._shares[other] for other in unfinished)
+            seconds = max(min(portion, 1) * (self.deadline - time.monotonic()), self._shortest)
         trials = DEFAULT_TRIALS if options.trials is None else int(options.trials)
-        conditions = options.conditions(task.op, task.size, task.weights, task.given)
-        job = Job(lane.space_of(task), conditions, lane.run, task.name, options.timeout)
+        conditions = options.conditions(task.op, task.size, task.weights, task.inputs_file)
+        job = Job(group.space_of(task), conditions, group.run, task.name, options.timeout)
         budget = Budget(trials, options.trials is None, seconds)
         search = Search(job, budget, self.database, self._neighbourhood, self.progress.advance)
-        lane.open[search] = task
+        group.open[search] = task
         label = (task.name or str(task.op)) + (f" at {task.size}" if task.op.dynamic else "")
-        label += f" on {lane.hardware}" if len(self._lanes) > 1 else ""
-        self.progress.begin(search.key, label, len(search.trials), trials, len(lane.waiting))
+        label += f" on {group.hardware}" if len(self._groups) > 1 else ""
+        self.progress.begin(search.key, label, len(search.trials), trials, len(group.waiting))
         return search
 
     def _collect(self, node: Node, outcomes: Iterator[list[Outcome]]) -> None:
+        """Pass the outcomes of a node's batch to its search."""
         search, batch = self._batches.pop(node)
         try:
             try:
-                for each in outcomes:
-                    search.accept(each)
+                for committed_together in outcomes:
+                    search.accept(committed_together)
             except NodeLost as lost:
                 return search.lose(batch, str(lost))
         except OutOfTime:
@@ -161,15 +187,16 @@ class Session:
         search.abandon()
         self.failures.setdefault(search.space.workload.op, str(error))
 
-    def _conclude(self, lane: _Lane, task: TuningTask, space: Space, tried: list[Record]) -> None:
+    def _conclude(self, group: _NodeGroup, task: TuningTask, space: Space, tried: list[Record]) -> None:
+        """Note the best record of a task whose search has ended or was skipped, or else why it has none."""
         if best := next((record for record, _ in history.claims(self.database, space)), None):
-            lane.best[task.op][task.size] = best
+            group.best[task.op][task.size] = best
         else:
-            where = f" on {lane.hardware}" if len(self._lanes) > 1 else ""
+            where = f" on {group.hardware}" if len(self._groups) > 1 else ""
             what = f"no kernel for {task.op}" + (f" at size {task.size}" if task.op.dynamic else "") + where
-            self.failures.setdefault(task.op, f"{what}: {self._why_none(tried)}")
+            self.failures.setdefault(task.op, f"{what}: {self._why_no_kernel(tried)}")
 
-    def _why_none(self, tried: list[Record]) -> str:
+    def _why_no_kernel(self, tried: list[Record]) -> str:
         if tried and time.monotonic() < self.deadline:
             return f"all {len(tried)} candidates failed, the last with {tried[-1].status}: {tried[-1].log}"
         if self.options.trials == 0:

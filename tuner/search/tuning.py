@@ -1,4 +1,4 @@
-"""`tune`: searches for a list of operators under one budget."""
+"""The `tune` function, which searches for the kernels of a list of operators under one budget."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, overload
+from typing import overload
 
 from tilewright import temporary
 from tilewright.errors import TuningError
@@ -27,10 +27,10 @@ _FAILURES_SHOWN = 10
 
 
 @overload
-def tune(ops: Operator, db: str | os.PathLike[str] = ..., **options: Any) -> Result: ...
+def tune(ops: Operator, db: str | os.PathLike[str] = ..., **options: object) -> Result: ...
 @overload
 def tune(
-    ops: Iterable[Operator] | Mapping[str, Operator], db: str | os.PathLike[str] = ..., **options: Any
+    ops: Iterable[Operator] | Mapping[str, Operator], db: str | os.PathLike[str] = ..., **options: object
 ) -> list[Result]: ...
 def tune(  # type: ignore[misc]
     ops: Operator | Iterable[Operator] | Mapping[str, Operator],
@@ -40,7 +40,7 @@ def tune(  # type: ignore[misc]
     time_limit: float | None = None,
     threads: int | None = None,
     seed: int = 0,
-    inputs: str | Mapping[str, Any] = "normal",
+    inputs: str | Mapping[str, object] = "normal",
     weights: str = "auto",
     timeout: float | None = None,
     progress: bool = True,
@@ -51,17 +51,17 @@ def tune(  # type: ignore[misc]
 
     Args:
         ops: An operator, a list of them, or a dictionary whose keys become their names in the records.
-        trials: The total for each operator and size in the database, earlier runs included. Default: 64,
+        trials: The number of trials for each operator and size, including earlier runs'. Default: 64,
             or fewer if the search stalls or nears the roofline.
-        time_limit: Seconds for the whole call.
-        threads: Default: torch's current count.
+        time_limit: The seconds that the whole call may take.
+        threads: The number of threads that the kernels use. Default: torch's current count.
         inputs: What kernels are timed on: normal, uniform, integers, zeros, ones, or a dictionary of
             your own tensors by operand name, which are copied. Checks always use private random data.
-        weights: Time on cold or warm weights. auto is cold where fetching them decides the time.
+        weights: Time on cold or warm weights. auto means cold where fetching them decides the time.
         timeout: Seconds after which a candidate counts as hung. Default: 10, plus more for large work.
         progress: Show a progress bar and a closing table on standard error.
         ray: The address of a Ray cluster, or auto. Its nodes then build and measure, each kind of machine for itself.
-        target: cpu, or cuda for the first GPU that CUDA shows.
+        target: The target is cpu, or cuda for the first GPU that CUDA shows.
 
     Raises:
         TuningError: No candidate worked for an operator. The others are tuned first.
@@ -74,10 +74,12 @@ def tune(  # type: ignore[misc]
 
 
 def tune_named(ops: list[tuple[str | None, Operator]], db: str | os.PathLike[str], options: Options) -> list[Result]:
+    """Tune operators, each with its name or None, and return a result for each."""
     deadline = options.deadline()
     with tasks_for(ops, options) as tasks:
-        for task in tasks if options.ray is None else ():
-            refuse_oversized(task.op)
+        if options.ray is None:
+            for task in tasks:
+                refuse_oversized(task.op)
         with open_session(db, options, deadline) as session:
             session.search(dict.fromkeys(tasks, 1))
     if session.failures:
@@ -88,35 +90,44 @@ def tune_named(ops: list[tuple[str | None, Operator]], db: str | os.PathLike[str
 
 @contextlib.contextmanager
 def tasks_for(ops: list[tuple[str | None, Operator]], options: Options) -> Iterator[list[TuningTask]]:
-    """Layers of one shape are tuned once, under all their names."""
+    """Provide a task for each size of each distinct operator. Equal operators are tuned once, under all their names."""
     aliases: dict[Operator, dict[str | None, None]] = {}
     for name, op in ops:
         refuse_unsupported(op, options.target)
         aliases.setdefault(op, {})[name] = None
-    names = {op: ", ".join(filter(None, found))[: limits.NAME_CHARACTERS] or None for op, found in aliases.items()}
+    names = {
+        op: ", ".join(filter(None, op_names))[: limits.NAME_CHARACTERS] or None for op, op_names in aliases.items()
+    }
     with cache.scratch() as folder:
-        given = {op: _save_inputs(op, options.inputs, Path(folder, f"{i}.pt")) for i, op in enumerate(names)}
+        files = {op: _save_inputs(op, options.inputs, Path(folder, f"{i}.pt")) for i, op in enumerate(names)}
         yield [
-            TuningTask(op, size, name, options.weights, given[op]) for op, name in names.items() for size in op.sizes
+            TuningTask(op, size, name, options.weights, files[op]) for op, name in names.items() for size in op.sizes
         ]
 
 
 def refuse_unsupported(op: Operator, target: str) -> None:
+    """Raise if the target is a GPU and the operator has no CUDA schedule."""
     if targets.is_gpu(target):
         registry.space_of(Workload(op, op.sizes[0], typical("sm_80"), 1))
 
 
 @contextlib.contextmanager
 def open_session(db: str | os.PathLike[str], options: Options, deadline: float) -> Iterator[Session]:
-    temporary.sweep()  # the cache is swept whenever it is written
-    where = options.threads, options.target
-    opened = ray_fleet.connect(options.ray, *where, deadline) if options.ray else fleet.local(*where)
+    """Open the machines, the database and the progress bar of a run. Warn at the end if timings were disturbed."""
+    temporary.sweep()  # The cache's own leftovers are removed whenever it is written.
+    if options.ray:
+        opened: contextlib.AbstractContextManager[fleet.Fleet]
+        opened = ray_fleet.connect(options.ray, options.threads, options.target, deadline)
+    else:
+        opened = fleet.local(options.threads, options.target)
     with opened as machines, Store(db, write=True) as database, display.Progress(options.progress) as progress:
-        yield (session := Session(machines, database, options, progress, deadline))
+        session = Session(machines, database, options, progress, deadline)
+        yield session
     display.warn_if_disturbed(record for records in session.written.values() for record in records)
 
 
-def _save_inputs(op: Operator, inputs: str | Mapping[str, Any], path: Path) -> str | None:
+def _save_inputs(op: Operator, inputs: str | Mapping[str, object], path: Path) -> str | None:
+    """Save the caller's tensors and return the file's path, or return None if `inputs` names a distribution."""
     if isinstance(inputs, str):
         return None
     from tilewright.measure.inputs import save

@@ -10,7 +10,7 @@ from typing import Literal
 
 WIDTH, HEIGHT = 380, 310
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, WIDTH - 14, 30, HEIGHT - 68
-_MARGIN = 0.05  # of an axis, on both sides of the data
+_MARGIN = 0.05  # This share of the data's range is left free at each end of an axis.
 _MOST_TICKS = 6
 
 Point = tuple[float, float]

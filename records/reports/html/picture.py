@@ -68,6 +68,7 @@ def _kind(part: Part) -> str:
     if part.reason or not part.key:
         return _TORCH
     operator = json.loads(part.key.operator)
-    names = [operator["family"], *str(operator.get("text")).split(",")]  # a fused group counts as its heavy step
+    # A fused group takes the kind of its first step that has one, such as a matrix product.
+    names = [operator["family"], *str(operator.get("text")).split(",")]
     kinds = ("attention" if "attention" in name else _KINDS.get(name) for name in names)
     return next(filter(None, kinds), _OTHER)
