@@ -1,4 +1,4 @@
-"""The `graph` command, which prints a model's graph after any pass."""
+"""The `graph` command prints a model's graph after any pass."""
 
 import enum
 from typing import Annotated
@@ -29,7 +29,7 @@ def graph(
         str | None, Option(metavar="PASS", help="The last pass to run, or capture for none. Default: all.")
     ] = None,
     entry_point: Annotated[
-        EntryPointName, Option(help="A language model has prefill and step for generate.")
+        EntryPointName, Option(help="The entry point to print. A language model also has prefill and step.")
     ] = EntryPointName.forward,
     db: Db = DEFAULT_DB,
     dtype: Dtype = None,
