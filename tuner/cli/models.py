@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tilewright import temporary
-from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Ray, TargetDevice, Threads
+from tilewright.cli.options import DEFAULT_DB, Db, Format, OutputFormat, Ray, Seed, TargetDevice, Threads
 from tilewright.cli.sources import Loaded, Source, is_quantized, recipe_of
 from tilewright.errors import Error, InputError
 from tilewright.quantization.recipe import Recipe
@@ -57,7 +57,7 @@ def tune_model(
     image_size: ImageSize = None,
     trials: Trials = None,
     threads: Threads = None,
-    seed: int = 0,
+    seed: Seed = 0,
     ray: Ray = None,
     target_device: TargetDevice = "cpu",
 ) -> None:
@@ -123,7 +123,7 @@ def build(
     image_size: ImageSize = None,
     trials: Trials = None,
     threads: Threads = None,
-    seed: int = 0,
+    seed: Seed = 0,
     ray: Ray = None,
 ) -> None:
     """Tune a whole model, and save it for tilewright.load_model. A second run resumes the first."""
@@ -178,8 +178,8 @@ def build(
 def bench_model(
     model: Annotated[str, Argument(help="A saved model's folder, or what `build` takes.")],
     db: Db = DEFAULT_DB,
-    batch: Annotated[int | None, Option(min=1, help="Default: 1, or the file's.")] = None,
-    length: Annotated[int | None, Option(min=1, help="Default: 128, or the file's.")] = None,
+    batch: Annotated[int | None, Option(min=1, help="The batch size. Default: 1, or the file's.")] = None,
+    length: Annotated[int | None, Option(min=1, help="The number of tokens. Default: 128, or the file's.")] = None,
     head: Head = True,
     calibration: Annotated[
         Path | None, Option(help="Calibration data for the peers of an int8 model. Default: the model's own.")
