@@ -16,9 +16,11 @@ import torch
 
 from tilewright.graph import fake_tensors
 from tilewright.graph.layers import Arguments, Layer, layer_of
+from tilewright.graph.low_bit.layers import QuantizedLayer
 from tilewright.graph.lowering.assembly import LoweredGraph
 from tilewright.graph.weights import eviction
 from tilewright.graph.weights.changes import FixedStamp, Stamp
+from tilewright.graph.weights.slabs import Slabs
 from tilewright.ops.packing import memory
 from tilewright.ops.sparse.matrix import Matrix
 from tilewright.runtime.kernel import Kernel
@@ -96,14 +98,15 @@ class Packer:
         kept: list[object] = [
             weakref.ref(arguments[position], lambda _: by_identity.pop(identity, None)) for position in self._positions
         ]
+        slabs = Slabs()
         if self._release:
             # A weight is in memory twice while it is packed. The largest go first, while the rest are still on disk.
             largest_first = sorted(self._layers, key=lambda layer: -layer.kernel.op.constants[0].bytes_at(0))
-            kept += [self._packed_weight(layer, arguments) for layer in largest_first]
+            kept += [self._packed_weight(layer, arguments, slabs) for layer in largest_first]
         stamp = FixedStamp(weights)
         tensors: list[torch.Tensor] = []
         for kernel_layer in self._layers:
-            kept.append(packed := self._packed_weight(kernel_layer, arguments))
+            kept.append(packed := self._packed_weight(kernel_layer, arguments, slabs))
             tensors += packed.tensors
             if kernel_layer.layer.has_bias:
                 tensors.append(memory.moved(kernel_layer.layer.bias(arguments), kernel_layer.gpu))
@@ -113,11 +116,14 @@ class Packer:
         stamp.is_current(weights)  # packing took pointers, and the next call should not pay for that
         return Constants(tensors, ConstantTable(extents, tensors.__getitem__), stamp, kept)
 
-    def _packed_weight(self, kernel_layer: _KernelLayer, arguments: Arguments) -> _PackedWeight:
+    def _packed_weight(self, kernel_layer: _KernelLayer, arguments: Arguments, slabs: Slabs) -> _PackedWeight:
         layer, kernel, gpu = kernel_layer
         key = _packing_key(kernel_layer, arguments)
         if (packed := _packed_weights.get(key)) is None:
-            packed = _packed_weights[key] = _PackedWeight(layer.pack(kernel, arguments, gpu))
+            tensors = layer.pack(kernel, arguments, gpu)
+            if not isinstance(layer, QuantizedLayer):  # a low-bit weight keeps its packed tensors itself
+                tensors = list(map(slabs.moved, tensors))
+            packed = _packed_weights[key] = _PackedWeight(tensors)
             if self._release:
                 eviction.release(tensor for tensor in layer.originals(arguments) if tensor.is_cpu)
                 _packed_weights[_packing_key(kernel_layer, arguments)] = _packed_weights.pop(key)  # they have moved
