@@ -88,16 +88,16 @@ def test_running_statistics_are_followed(untuned):
 
 def test_tied_weights_are_packed_once_and_freed_with_the_model(untuned):
     gc.collect()
-    before, model = len(packing._weights), network()
+    before, model = len(packing._packed_weights), network()
     model[2].weight = model[0].weight
     fast = untuned(model)
     for rows in (4, 1):  # two graphs
         follows(fast, model, (rows, 32))
-    assert len(packing._weights) == before + 1
+    assert len(packing._packed_weights) == before + 1
     del model, fast
     torch._dynamo.reset()
     gc.collect()
-    assert len(packing._weights) == before
+    assert len(packing._packed_weights) == before
 
 
 def resident():
