@@ -1,6 +1,8 @@
-"""This module lists every field of every node of TE and TIR that can be read, and what becomes of it.
+"""This module refuses any TE or TIR whose meaning would be lost when it is *read*: translated to Tilewright's IR.
 
-A node or a field that is not listed is refused, so nothing that a later TVM adds is dropped in silence.
+`FIELDS` lists every supported kind of node, and says for each of its fields whether it is translated, ignored, or
+accepted only with a harmless value. A node or a field that is not listed is refused, so nothing that a later TVM adds
+is dropped in silence.
 """
 
 from __future__ import annotations
@@ -19,15 +21,20 @@ from tilewright.schedules.reading.nodes import Node, field_names, is_integer, ki
 
 
 class Use(enum.Enum):
-    """The use that reading makes of a field that may have any value."""
+    """The rule for a field that may have any value: the translation either reads it or ignores it."""
 
     READ = "It is part of the program's meaning."
     IGNORED = "It cannot change a result."
 
 
 @dataclass(frozen=True)
-class Only:
-    """A field that is refused unless it has a value that changes nothing."""
+class OnlyHarmless:
+    """The rule for a field that is not translated, and so is accepted only with a value that changes nothing.
+
+    Attributes:
+        is_harmless: The test of the field's value.
+        advice: The end of the error message for any other value.
+    """
 
     is_harmless: Callable[[Node], bool]
     advice: str
@@ -42,7 +49,7 @@ def _is_row_major(layout: Node) -> bool:
     return all(same(part.stride, math.prod(extents[axis + 1 :])) for axis, part in enumerate(layout.shard))
 
 
-Rules = Mapping[str, Use | Only]
+Rules = Mapping[str, Use | OnlyHarmless]
 
 
 def _read(*names: str) -> Rules:
@@ -53,8 +60,8 @@ def _ignored(*names: str) -> Rules:
     return dict.fromkeys(names, Use.IGNORED)
 
 
-def _absent(name: str, advice: str) -> Rules:
-    return {name: Only(lambda value: value is None or len(value) == 0, advice)}
+def _must_be_empty(name: str, advice: str) -> Rules:
+    return {name: OnlyHarmless(lambda value: value is None or len(value) == 0, advice)}
 
 
 _SPAN = _ignored("span")  # a node's position in the source text
@@ -76,26 +83,33 @@ FIELDS: dict[str, Rules] = {
     "Call": {
         **_VALUE,
         **_read("op", "args"),
-        "attrs": Only(lambda attrs: attrs is None, "call a function that takes none"),
-        **_absent("ty_args", "call a function that takes none"),
+        "attrs": OnlyHarmless(lambda attrs: attrs is None, "call a function that takes none"),
+        **_must_be_empty("ty_args", "call a function that takes none"),
     },
     "Op": {
         **_read("name"),
         **_ignored("span", "ty", "description", "arguments", "attrs_type_key", "num_inputs", "support_level"),
     },
     "Range": {**_SPAN, **_read("min", "extent")},
-    "IterVar": {**_SPAN, **_read("dom", "var", "iter_type"), **_absent("thread_tag", "leave threads to the schedule")},
+    "IterVar": {
+        **_SPAN,
+        **_read("dom", "var", "iter_type"),
+        **_must_be_empty("thread_tag", "leave threads to the schedule"),
+    },
     # Types.
-    "PrimType": {**_SPAN, "dtype": Only(lambda dtype: dtype.lanes == 1, "write scalars, and not vectors of lanes")},
+    "PrimType": {
+        **_SPAN,
+        "dtype": OnlyHarmless(lambda dtype: dtype.lanes == 1, "write scalars, and not vectors of lanes"),
+    },
     "BufferType": {
         **_SPAN,
         **_read("dtype", "shape"),
         **_ignored("storage_scope", "data_alignment", "offset_factor"),
-        **_absent("strides", "a buffer must be contiguous"),
-        **_absent("allocated_addr", "buffers at fixed addresses could overlap"),
-        "layout": Only(_is_row_major, "a buffer must be row-major"),
+        **_must_be_empty("strides", "a buffer must be contiguous"),
+        **_must_be_empty("allocated_addr", "buffers at fixed addresses could overlap"),
+        "layout": OnlyHarmless(_is_row_major, "a buffer must be row-major"),
         # A variable here takes its value from the tensor that is passed.
-        "elem_offset": Only(
+        "elem_offset": OnlyHarmless(
             lambda offset: is_integer(offset, 0) or kind_of(offset) == "Var", "index the buffer instead"
         ),
     },
@@ -105,21 +119,21 @@ FIELDS: dict[str, Rules] = {
     "Bind": {**_SPAN, **_read("var", "value")},
     "BufferStore": {**_SPAN, **_read("buffer", "value", "indices")},
     "AllocBuffer": {**_SPAN, **_read("buffer"), **_ignored("annotations")},
-    "Evaluate": {**_SPAN, "value": Only(lambda value: is_integer(value, 0), "only stores may have an effect")},
+    "Evaluate": {**_SPAN, "value": OnlyHarmless(lambda value: is_integer(value, 0), "only stores may have an effect")},
     "For": {
         **_SPAN,
         **_read("loop_var", "min", "extent", "body"),
         **_ignored("annotations"),
-        "kind": Only(lambda kind: kind != tirx.ForKind.THREAD_BINDING, "bind no loop to threads"),
-        "thread_binding": Only(lambda thread: thread is None, "bind no loop to threads"),
-        "step": Only(lambda step: step is None or is_integer(step, 1), "multiply the loop's variable instead"),
+        "kind": OnlyHarmless(lambda kind: kind != tirx.ForKind.THREAD_BINDING, "bind no loop to threads"),
+        "thread_binding": OnlyHarmless(lambda thread: thread is None, "bind no loop to threads"),
+        "step": OnlyHarmless(lambda step: step is None or is_integer(step, 1), "multiply the loop's variable instead"),
     },
     "SBlockRealize": {**_SPAN, **_read("iter_values", "predicate", "block")},
     "SBlock": {
         **_SPAN,
         **_read("iter_vars", "alloc_buffers", "init", "body"),
         **_ignored("name_hint", "annotations", "reads", "writes"),  # the regions only repeat what the body does
-        **_absent("match_buffers", "index the whole buffer instead"),
+        **_must_be_empty("match_buffers", "index the whole buffer instead"),
     },
     # TE.
     "Tensor": {**_read("shape", "dtype", "op", "value_index"), **_ignored("span", "ty")},
@@ -142,7 +156,7 @@ _ADVICE = {
 
 
 def refuse_unread(root: Node) -> None:
-    """Raise an `InputError` that names the first node or field under `root` that reading would lose."""
+    """Raise an `InputError` that names the first node or field under `root` that the translation would lose."""
     pending = [root]
     seen: dict[int, Node] = {}  # by address, since == on an expression builds a comparison
     while pending:
@@ -151,10 +165,11 @@ def refuse_unread(root: Node) -> None:
             pending += reversed(list(node))
         elif isinstance(node, tvm_ffi.Object) and node.__chandle__() not in seen:
             seen[node.__chandle__()] = node
-            pending += reversed(_read_parts(node))
+            pending += reversed(_checked_children(node))
 
 
-def _read_parts(node: Node) -> list[Node]:
+def _checked_children(node: Node) -> list[Node]:
+    """Check a node against `FIELDS`, and return the values of the fields that are translated."""
     kind, parts = kind_of(node), []
     if kind not in FIELDS:
         raise InputError(f"TVM's {kind} is not supported" + (f": {_ADVICE[kind]}" if kind in _ADVICE else ""))
@@ -164,6 +179,6 @@ def _read_parts(node: Node) -> list[Node]:
             raise InputError(f"this TVM's {kind} has a field `{name}`, whose meaning Tilewright does not know")
         if rule is Use.READ:
             parts.append(getattr(node, name))
-        elif isinstance(rule, Only) and not rule.is_harmless(getattr(node, name)):
+        elif isinstance(rule, OnlyHarmless) and not rule.is_harmless(getattr(node, name)):
             raise InputError(f"the `{name}` of a {kind} is not supported: {rule.advice}")
     return parts

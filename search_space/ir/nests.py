@@ -1,7 +1,11 @@
-"""Loop nests: a program's work on shared pointwise and reduction axes, as flat reads and writes.
+"""This module defines loop nests, the form that a tensor program has once its operators are fused.
 
-An effect is `write(buffer, offset, value)`, or `fold(slot, kind, value)`, which reduces into a slot. A slot
-has one value for each point of the pointwise axes, and later passes read it.
+A nest has outer *pointwise* axes, whose iterations (*points*) are independent. At each point it runs its *passes* in
+order, and each pass is a loop over reduction axes. Buffers are read and written at flat offsets.
+
+The statements of a pass are its *effects*: `write(buffer, offset, value)` stores a value, and `fold(slot, kind, value)`
+reduces it into a *slot*. A slot is a numbered accumulator with one value for each point, which later passes read. A
+softmax over rows, for example, has one pointwise axis and three passes: fold the maximum, fold the sum, and write.
 """
 
 from __future__ import annotations
@@ -26,7 +30,8 @@ from tilewright.search_space.ir.simplify import flatten, ranges_of, simplify, wi
 from tilewright.search_space.ir.tensors import AFTER_CACHE
 
 Axes = Mapping[str, Size]  # extents, outermost first
-# A variable that stands for all of a nest's pointwise axes.
+# A variable that stands for all of a nest's pointwise axes. A read of a slot has no index but this one, which shows
+# that its value differs from point to point.
 EVERY_POINT = "@"
 
 
@@ -69,16 +74,19 @@ class Nest:
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
+        """Every expression that the nest evaluates."""
         return self.effects
 
 
 @dataclass(frozen=True)
 class Repair(Nest):
-    """A nest that overwrites a few results of an earlier step, and in most calls none. Vectors run along its last axis.
+    """A nest that recomputes the few results that an earlier step flagged, such as Winograd's outlying tiles.
+
+    In most calls nothing is flagged. The nest is vectorised along its last axis.
 
     Attributes:
         condition: The condition under which a point is computed. It does not depend on the last axis.
-        flags: The name of a buffer of `flag_count` booleans. While all are false, so is the condition.
+        flags: The name of a buffer of `flag_count` booleans. If none is set, the whole nest can be skipped.
     """
 
     condition: Expr
@@ -127,14 +135,14 @@ class AttentionNest:
     """
 
     axes: Axes
-    keys: Size
-    depth: Size
+    keys: Size  # the number of keys
+    depth: Size  # the length of a query or a key
     group: int  # query heads for each head of k and v
     q: Expr
     k: Expr
     v: Expr
     bias: Expr | None
-    causal: int
+    causal: int  # 0 for no mask, 1 to align the queries with the first keys, or AFTER_CACHE for the last keys
     scale: Expr
     narrow: bool  # whether it may multiply in bfloat16
     effects: tuple[Expr, ...]
@@ -149,15 +157,16 @@ class AttentionNest:
         return self.q, self.k, self.v, *([] if self.bias is None else [self.bias]), *self.effects
 
 
-def split(axes: Axes, item: Tree, context: Axes) -> tuple[dict[str, Size], Tree]:
-    """Split axes for as long as that removes a division from `item`, and return the new axes and item.
+def split(axes: Axes, tree: Tree, context: Axes) -> tuple[dict[str, Size], Tree]:
+    """Split axes for as long as that removes a division from `tree`, and return the new axes and tree.
 
-    `context` has the extents of the other variables.
+    For example, `p // 8` splits p into pa and pb with p = 8·pa + pb, and so becomes pa. `tree` is an expression or a
+    tuple of them, and `context` has the extents of the other variables.
     """
     axes = dict(axes)
     while True:
-        item = simplify(item, ranges_of({**context, **axes}))
-        divisions = [node for node in nodes(item) if node.op in ("quotient", "remainder")]
+        tree = simplify(tree, ranges_of({**context, **axes}))
+        divisions = [node for node in nodes(tree) if node.op in ("quotient", "remainder")]
         tiles = ((name, tiling(node, name)) for node in divisions for name in axes if name in node.variables)
         for name, tile in tiles:
             count = None if tile is None else exact_quotient(axes[name], tile)
@@ -166,23 +175,23 @@ def split(axes: Axes, item: Tree, context: Axes) -> tuple[dict[str, Size], Tree]
                 unsplit, axes = axes, {}
                 for axis, extent in unsplit.items():
                     axes |= parts if axis == name else {axis: extent}
-                item = substitute(item, {name: variable(f"{name}a") * tile + variable(f"{name}b")})
+                tree = substitute(tree, {name: variable(f"{name}a") * tile + variable(f"{name}b")})
                 break
         else:
-            return axes, item
+            return axes, tree
 
 
-def merged(axes: Axes, item: Tree) -> tuple[dict[str, Size], Tree]:
-    """Merge each pair of axes that everything in `item` walks as one, and return the new axes and item."""
+def merged(axes: Axes, tree: Tree) -> tuple[dict[str, Size], Tree]:
+    """Merge each pair of axes that `tree` uses only as `outer * extent + inner`, and return the new axes and tree."""
     axes = dict(axes)
     while True:
         for outer, inner in ((a, b) for a in axes for b in axes if a != b):
-            joined = substitute(item, {outer: 0})
-            if substitute(joined, {inner: variable(outer) * axes[inner] + variable(inner)}) == item:
-                axes[inner], item = axes.pop(outer) * axes[inner], joined
+            without_outer = substitute(tree, {outer: 0})
+            if substitute(without_outer, {inner: variable(outer) * axes[inner] + variable(inner)}) == tree:
+                axes[inner], tree = axes.pop(outer) * axes[inner], without_outer
                 break
         else:
-            return axes, item
+            return axes, tree
 
 
 def in_memory_order(axes: Axes, effects: Iterable[Expr], estimate: SizeEstimate) -> dict[str, Size]:
@@ -190,17 +199,22 @@ def in_memory_order(axes: Axes, effects: Iterable[Expr], estimate: SizeEstimate)
     all_accesses = accesses(effects)
 
     def typical_stride(name: str) -> float:
-        steps = [(stride(access.offset, name), 2 if access.write else 1) for access in all_accesses]
-        logs = [(math.log(abs(estimate(step)) + 1), weight) for step, weight in steps if step is not None and step != 0]
+        """Return the mean log of the strides along an axis, in which a write counts twice as much as a read."""
+        strides = [(stride(access.offset, name), 2 if access.write else 1) for access in all_accesses]
+        logs = [
+            (math.log(abs(estimate(step)) + 1), weight) for step, weight in strides if step is not None and step != 0
+        ]
         return sum(log * weight for log, weight in logs) / sum(weight for _, weight in logs) if logs else 0
 
     return {name: axes[name] for name in sorted(axes, key=typical_stride, reverse=True)}
 
 
-def renamed(axes: Axes, item: Tree, names: Sequence[str]) -> tuple[dict[str, Size], Tree]:
-    """Give the axes these names, in order, and return the new axes and item."""
-    new = dict(zip(axes, names, strict=False))
-    return {new[old]: axes[old] for old in axes}, substitute(item, {old: variable(name) for old, name in new.items()})
+def renamed(axes: Axes, tree: Tree, names: Sequence[str]) -> tuple[dict[str, Size], Tree]:
+    """Give the axes these names, in order, and return the new axes and tree."""
+    new_names = dict(zip(axes, names, strict=False))
+    return {new_names[old]: axes[old] for old in axes}, substitute(
+        tree, {old: variable(name) for old, name in new_names.items()}
+    )
 
 
 def normalised(nest: Nest, estimate: SizeEstimate) -> Nest:

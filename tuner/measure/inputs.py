@@ -1,4 +1,4 @@
-"""Makes the tensors that kernels are timed on. Checks never use them, and have random data of their own."""
+"""This module makes the tensors that kernels are timed on. Checks of correctness draw their own data."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ _FILLS: dict[str, Callable[[torch.Tensor, torch.Generator], torch.Tensor]] = {
 
 
 def save(op: Operator, user_tensors: Mapping[str, object], path: Path) -> None:
-    """Copy a caller's tensors to a file for the runner, with their batch axes flattened."""
+    """Check the user's input tensors, and write them to a file for the process that times kernels.
+
+    The batch axes of a library operator's input are flattened into one.
+    """
     if isinstance(op, SparseOperator):
         raise InputError("a sparse operator is timed on the matrix that it was made from, so inputs takes no tensors")
     names = [spec.name for spec in op.inputs]
@@ -45,8 +48,10 @@ def save(op: Operator, user_tensors: Mapping[str, object], path: Path) -> None:
     for spec in op.variables:
         tensor = dlpack.view(user_tensors[spec.name], spec, _DEVICES).cpu()
         if isinstance(op, ProgramOperator):
-            fixed = (n == size for n, size in zip(tensor.shape, spec.shape, strict=False) if isinstance(size, int))
-            if tensor.ndim != len(spec.shape) or not all(fixed) or (op.dynamic and not tensor.numel()):
+            fixed_extents_match = (
+                n == size for n, size in zip(tensor.shape, spec.shape, strict=False) if isinstance(size, int)
+            )
+            if tensor.ndim != len(spec.shape) or not all(fixed_extents_match) or (op.dynamic and not tensor.numel()):
                 raise InputError(f"{spec.name} must have shape {spec.shape}, not {tuple(tensor.shape)}")
             tensors[spec.name] = tensor.clone()
             continue
@@ -58,7 +63,11 @@ def save(op: Operator, user_tensors: Mapping[str, object], path: Path) -> None:
 
 
 def make(workload: Workload, conditions: Conditions) -> tuple[Constants, Tensors]:
-    """Return the constants and the other inputs to time a workload on."""
+    """Return the constants and the other inputs to time a workload on.
+
+    The values come from the user's tensors if `save` wrote some to `conditions.file`, and are otherwise drawn from the
+    distribution that `conditions.inputs` names.
+    """
     op, generator = workload.op, torch.Generator().manual_seed(conditions.seed)
     user_tensors = torch.load(conditions.file, weights_only=True) if conditions.file else None
     tensors = registry.dense_side(op).sample(workload.size, generator)
@@ -66,11 +75,11 @@ def make(workload: Workload, conditions: Conditions) -> tuple[Constants, Tensors
         if isinstance(spec, WeightSpec):
             if user_tensors:
                 tensors[spec.name] = QuantizedWeight(spec.format, tensors[spec.name].shape, **user_tensors[spec.name])
-        elif spec.name in tensors:
+        elif spec.name in tensors:  # The operator's family supplied a sample, whose shape and strides are kept.
             _overwrite(tensors[spec.name], user_tensors and user_tensors[spec.name], conditions.inputs, generator)
         elif user_tensors is None:
             tensors[spec.name] = filled(spec, workload.size, conditions.inputs, generator)
-        elif None in spec.shape:  # The user's rows are repeated or cut to this size.
+        elif None in spec.shape:  # None marks the batch axis, along which the user's rows are repeated or cut.
             axis = spec.shape.index(None)
             rows = torch.arange(workload.size) % max(user_tensors[spec.name].shape[axis], 1)
             tensors[spec.name] = user_tensors[spec.name].index_select(axis, rows)

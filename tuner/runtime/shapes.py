@@ -1,4 +1,7 @@
-"""Makes an operator's results as empty tensors, for inputs whose sizes may be torch's symbols."""
+"""This module allocates an operator's results without computing them, as torch's tracing needs.
+
+The sizes of the inputs may be symbolic (`torch.SymInt`).
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,8 @@ from tilewright.search_space.ir.program import Operand
 from tilewright.search_space.operators.base import Operator
 from tilewright.search_space.operators.programs import ProgramOperator
 
-_ATOMS: dict[str, Callable[..., int]] = {
+# The torch equivalent of each operation, other than sums and products, that a size of the IR may contain.
+_SIZE_OPERATIONS: dict[str, Callable[..., int]] = {
     "quotient": operator.floordiv,
     "remainder": operator.mod,
     "least": torch.sym_min,
@@ -27,7 +31,10 @@ _ATOMS: dict[str, Callable[..., int]] = {
 
 
 def empty_results(op: Operator, inputs: Sequence[torch.Tensor], device: torch.device | str) -> list[torch.Tensor]:
-    """Return empty results with the kernel's strides. Unlike a call, this checks only some of the inputs' extents."""
+    """Return uninitialised results, with the shapes and strides that the kernel would give them.
+
+    Unlike a call of the kernel, this checks only some of the inputs' extents.
+    """
     for tensor, spec in zip(inputs, op.variables, strict=True):
         if dtype_of(tensor.dtype) != spec.dtype:
             raise InputError(f"{spec.name} must be {spec.dtype}, not {dtype_of(tensor.dtype)}")
@@ -39,32 +46,40 @@ def empty_results(op: Operator, inputs: Sequence[torch.Tensor], device: torch.de
     for spec in op.variables:
         if by_name[spec.name].ndim != len(spec.shape):
             raise InputError(f"{spec.name} has {by_name[spec.name].ndim} axes, but {op} takes {len(spec.shape)}")
+    # Each run-time size is solved from an input's axis whose extent is factor · size + constant.
     sizes = {
         name: (by_name[operand.name].shape[axis] - constant) // factor
         for name, (operand, axis, factor, constant) in op.program.sources.items()
     }
 
     def empty(output: Operand) -> torch.Tensor:
-        shape, strides = ([_value(item, sizes) for item in items] for items in (output.shape, output.strides))
+        shape, strides = ([_evaluate_size(item, sizes) for item in items] for items in (output.shape, output.strides))
         strides = natural_strides(shape, strides, [stride == 0 for stride in output.strides])
         return torch.empty_strided(shape, strides, dtype=getattr(torch, output.dtype), device=device)
 
     return list(map(empty, op.program.outputs))
 
 
-def natural_strides(shape: Sequence[int], strides: Sequence[int], lacking: Sequence[bool]) -> list[int]:
-    """Return the strides as torch would: an axis of extent 1, which is `lacking` one, spans the axes after it."""
+def natural_strides(shape: Sequence[int], strides: Sequence[int], needs_stride: Sequence[bool]) -> list[int]:
+    """Return `strides`, with the stride that torch would choose for each axis that `needs_stride` marks.
+
+    The IR gives an axis of extent 1 a stride of 0. In torch, its stride spans the axes after it.
+    """
     spans = [stride * extent for stride, extent in zip(strides, shape, strict=True)]
     return [
-        functools.reduce(torch.sym_max, spans[axis + 1 :], 1) if lacking[axis] else stride
+        functools.reduce(torch.sym_max, spans[axis + 1 :], 1) if needs_stride[axis] else stride
         for axis, stride in enumerate(strides)
     ]
 
 
-def _value(size: Size, sizes: Mapping[str, int]) -> int:
+def _evaluate_size(size: Size, sizes: Mapping[str, int]) -> int:
     """Compute a size of the IR. As in torch's own annotations, an `int` may be a `SymInt`."""
 
     def atom_value(atom: Expr) -> int:
-        return sizes[atom.name] if atom.op == "sym" else _ATOMS[atom.op](*(_value(arg, sizes) for arg in atom.args))
+        return (
+            sizes[atom.name]
+            if atom.op == "sym"
+            else _SIZE_OPERATIONS[atom.op](*(_evaluate_size(arg, sizes) for arg in atom.args))
+        )
 
     return sum(math.prod(map(atom_value, atoms), start=factor) for atoms, factor in terms_of(size).items())

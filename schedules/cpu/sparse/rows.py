@@ -1,4 +1,8 @@
-"""A kernel's view of a matrix in segments, as tilewright.ops.sparse.storage packs it."""
+"""This module emits the loops over a sparse matrix in the `Segments` layout, which tuner/ops/sparse/storage.py packs.
+
+The layout is CSR with more levels. Rows are grouped into *blocks*, blocks into *bands*, and bands into *parts* of equal
+work. A *segment* is the stored columns of one block of rows, within one range of columns.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,21 @@ from tilewright.schedules.cpu.sparse.numbers import Indices, Numbers
 from tilewright.search_space.layouts.base import Segments
 from tilewright.search_space.operators.sparse import SHORT_COLUMNS, SparseProduct
 
+# The packed matrix's tensors, in the order of the kernel's arguments:
+#   parts    each part's first band
+#   bands    each band's first block of rows
+#   firsts   each band's first segment
+#   starts   each segment's first position in `columns`
+#   rows     each segment's block of rows
+#   columns  the index of each stored column
+#   values   each stored column's values, one for each row of its block
+# The first four have one more entry, for the end.
 TENSORS = ("parts", "bands", "firsts", "starts", "rows", "columns", "values")
 
 
 @dataclass(frozen=True)
 class Band:
-    """A band: the rows from `start` to `stop`, counted in blocks, and the range of their segments."""
+    """A band covers the blocks of rows from `start` to `stop`. `segments` has its first segment and their end."""
 
     start: TirExpr
     stop: TirExpr
@@ -25,7 +38,7 @@ class Band:
 
 @dataclass(frozen=True)
 class Segment:
-    """A segment: the stored blocks from `start` to `stop`, all in one row of blocks."""
+    """A segment holds the stored columns from position `start` to `stop`, all in the block of rows numbered `row`."""
 
     number: TirExpr
     row: TirExpr
@@ -34,21 +47,24 @@ class Segment:
 
 
 class Rows:
-    """The loops over a packed matrix's bands and segments, and its `columns` and `values`."""
+    """This class emits the loops over a packed matrix's bands and segments, and reads its `columns` and `values`."""
 
     def __init__(self, op: SparseProduct, layout: Segments, tensors: Mapping[str, TirExpr]) -> None:
         self._parts, self._bands, self._firsts, self._starts, self._rows = (Indices(tensors[n]) for n in TENSORS[:5])
-        self._in_order = not (layout.sort or layout.block_k)
+        # Unless segments are sorted or cut into ranges of columns, segment i is block i, and `rows` need not be read.
+        self._segments_are_rows = not (layout.sort or layout.block_k)
         self.columns = Indices(tensors["columns"], "uint16" if op.columns <= SHORT_COLUMNS else "int32")
         self.values = Numbers(op.dtype).computed_array(tensors["values"])
 
     @contextmanager
     def bands(self, part: TirExpr) -> Iterator[Band]:
+        """Emit a loop over the bands of one part."""
         with loop(self._parts[part], self._parts[part + 1]) as band:
             yield Band(self._bands[band], self._bands[band + 1], (self._firsts[band], self._firsts[band + 1]))
 
     @contextmanager
     def segments(self, band: Band) -> Iterator[Segment]:
+        """Emit a loop over the segments of one band."""
         with loop(*band.segments) as number:
-            row = number if self._in_order else self._rows[number]
+            row = number if self._segments_are_rows else self._rows[number]
             yield Segment(number, row, self._starts[number], self._starts[number + 1])

@@ -8,7 +8,7 @@ from pathlib import Path
 from tilewright.errors import InputError
 from tilewright.transformers_compat import optional, summary
 
-# These small files say what a model is. Its weights are fetched only once they have been understood.
+# These small files describe a model. They are fetched first, so that an unsupported model's weights never are.
 _DESCRIPTION_FILES = (
     *("*config*.json", "modules.json", "*.index.json", "*chat_template.*", "*added_tokens.json"),
     "*tilewright.safetensors",  # `save_quantized` writes the configuration and the weights as one file

@@ -37,7 +37,7 @@ from tilewright.search_space.ir.program import COMPLEX, Operand, Program
 from tilewright.search_space.operators.programs import Origin, Traced
 from tilewright.torch_compat import pytree
 
-# A tensor that the function closes over is frozen into it. Only a literal should be.
+# The most elements of a literal, such as `torch.tensor([1, 2])`, whose values are compiled into the kernel.
 _LARGEST_LITERAL = 16
 # These are the Python operations on run-time numbers that can be lowered.
 _NUMBER_OPERATIONS: dict[str, Callable[..., object]] = {
@@ -59,7 +59,10 @@ _SCALAR_DTYPES = {
 def from_function(
     function: Callable[..., object], examples: object, dynamic: DynamicAxes | None, constants: Sequence[int]
 ) -> Traced:
-    """Implement `tilewright.ops.from_function`."""
+    """Trace a torch function on example inputs, and lower its ATen graph to an operator that holds an IR program.
+
+    The arguments are described at `tilewright.ops.from_function`.
+    """
     if not callable(function):
         raise InputError(f"expected a function, not a {type(function).__name__}")
     examples = list(examples) if isinstance(examples, list | tuple) else [examples]
@@ -69,16 +72,18 @@ def from_function(
     literals = _literals(traced.module)
     values: dict[torch.fx.Node, Any] = {}
     for position, (node, operand) in enumerate(zip(graph.find_nodes(op="placeholder"), traced.inputs, strict=True)):
-        if not holds_codes(node):
+        if not holds_codes(node):  # an int8 model's rounded activations have a dtype of their own
             one_of(f"the dtype of example input {position}", operand.dtype, (*DTYPES, *COMPLEX))
-        real = operand.tensor
-        if operand.dtype in COMPLEX:  # the parts lie along one more axis
-            values[node] = compute(operand.shape, lambda *i, x=real: Complex(x[(*i, 0)], x[(*i, 1)]))
+        real_tensor = operand.tensor
+        if operand.dtype in COMPLEX:  # the real and imaginary parts lie along one more axis
+            values[node] = compute(operand.shape, lambda *i, x=real_tensor: Complex(x[(*i, 0)], x[(*i, 1)]))
         else:
-            values[node] = real
+            values[node] = real_tensor
     for node in graph.nodes:
         if node.op in ("get_attr", "call_function"):
-            values[node] = _literal_as_selects(literals[node]) if node in literals else _lowered(node, values, traced)
+            values[node] = (
+                _literal_as_selects(literals[node]) if node in literals else _lower_node(node, values, traced)
+            )
 
     leaves = list(graph.output_node().args[0])  # type: ignore[arg-type]
     result_nodes = [leaf for leaf in leaves if isinstance(leaf, torch.fx.Node)]
@@ -89,25 +94,26 @@ def from_function(
     )
     program = Program(traced.inputs, outputs, results, tuple(traced.symbols.values), traced.conditions)
 
-    data = graphs.to_data(traced.uncorrected.graph, _literals(traced.uncorrected))
+    # The operator's key comes from the ATen graph and not from the program, so a better lowering keeps its records.
+    graph_data = graphs.to_data(traced.uncorrected.graph, _literals(traced.uncorrected))
     layouts = [repr(operand.fields) for operand in (*program.inputs, *program.outputs)]
-    digest = hashlib.sha256(json.dumps([data, layouts]).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(json.dumps([graph_data, layouts]).encode()).hexdigest()[:16]
     targets = (
         node.target for node in traced.uncorrected.graph.nodes if isinstance(node.target, torch_compat.OpOverload)
     )
     names = [str(target).split(".")[1].strip("_") for target in targets]
-    text = ",".join(dict.fromkeys(names))[:200] or "copy"
-    origin = _origin(function, leaves, traced.structure, [target for target, *_ in data])
-    return Traced(digest, text, program, data, origin)
+    summary = ",".join(dict.fromkeys(names))[:200] or "copy"
+    origin = _origin(function, leaves, traced.structure, [target for target, *_ in graph_data])
+    return Traced(digest, summary, program, graph_data, origin)
 
 
-def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trace) -> object:
+def _lower_node(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trace) -> object:
     """Lower one call of the graph. `values` has the results of the earlier nodes: tensors, numbers or tuples."""
     example, name = node.meta.get("val"), graphs.name_of(node.target)
     if isinstance(example, torch.SymInt):
-        with contextlib.suppress(InputError):  # then it comes from a tensor's item
+        with contextlib.suppress(InputError):  # a size that comes from `item()` is lowered below, like any number
             return traced.size(example)
-    if (blend := lower_blend(node, values)) is not None:
+    if (blend := lower_blend(node, values)) is not None:  # a step of a linear interpolation
         return blend
     arguments: Any = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     args, kwargs = arguments
@@ -122,14 +128,14 @@ def _lowered(node: torch.fx.Node, values: dict[torch.fx.Node, Any], traced: Trac
             raise InputError(f"{name} on a run-time number cannot be traced; compute it on a tensor")
         raise InputError(f"{name} has no lowering; register one with tilewright.lowering")
 
-    first = example[0] if isinstance(example, list | tuple) and example else example
+    first_result = example[0] if isinstance(example, list | tuple) and example else example
     out = OutputSpec((), "float64")
-    if isinstance(first, torch.Tensor):
+    if isinstance(first_result, torch.Tensor):
         examples = torch.fx.node.map_arg(node.args, lambda arg: arg.meta["val"])
-        dtype = dtype_of(first.dtype)
+        dtype = dtype_of(first_result.dtype)
         dtype = CODES if node.target is ENCODE else one_of(f"the dtype of {name}", dtype, (*DTYPES, *COMPLEX))
-        tuned = {symbol: sizes[-1] for symbol, sizes in traced.symbols.values}
-        out = OutputSpec(tuple(map(traced.size, first.shape)), dtype, examples, tuned)
+        largest_sizes = {symbol: sizes[-1] for symbol, sizes in traced.symbols.values}
+        out = OutputSpec(tuple(map(traced.size, first_result.shape)), dtype, examples, largest_sizes)
     try:
         result = lower(out, *args, **kwargs)
     except (ArithmeticError, AttributeError, InputError, LookupError, TypeError, ValueError) as error:
@@ -178,7 +184,10 @@ def _literal_as_selects(tensor: torch.Tensor) -> Value:
 
 
 def _output(name: str, value: Argument, example: object) -> tuple[Operand, Expr]:
-    """Return an output's operand and the real tensor that fills it. The layout is eager's, but with no gaps."""
+    """Return an output's operand, and the real-valued tensor that fills it.
+
+    The output's axes lie in memory in the same order as in eager torch, but with no gaps.
+    """
     if not isinstance(example, torch.Tensor):
         number = cast(value, _SCALAR_DTYPES[type(example)]) if isinstance(value, int | Index) else value
         assert isinstance(number, Expr)
@@ -231,7 +240,7 @@ def _origin(
             results[position] = torch.tensor(number, dtype=getattr(torch, _SCALAR_DTYPES[type(number)]))
         return [results[position] for position in positions]
 
-    # A kernel returns one tensor or a tuple of them by itself.
+    # A kernel already returns one tensor or a tuple of tensors. Only another structure needs a `Returned`.
     kernel_structure = pytree.tree_structure(tuple(positions) if len(positions) > 1 else 0)
     if structure == kernel_structure and not numbers:
         return Origin(run, function)

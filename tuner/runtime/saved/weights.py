@@ -1,4 +1,8 @@
-"""Reads and checks a saved model's file of weights."""
+"""This module loads a saved model's file of weights, by reading or by mapping it, and verifies its checksums.
+
+The file holds the constants for every kind of CPU that the model was built for. It is checksummed in pieces, so that
+only the pieces that this CPU needs are read.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from tilewright.errors import OutOfMemory
 from tilewright.runtime.saved.numpy_arrays import Array
 
 BLOCK = 4096  # each constant starts at a multiple of this many bytes, and is padded to one
-_MOST_THREADS = 8  # more would wait for memory
+_MOST_THREADS = 8  # more threads would be limited by the memory's bandwidth
 
 
 class Constant(NamedTuple):
@@ -43,7 +47,7 @@ class Checksums(TypedDict):
     """The manifest's checksums of the file. `kind` names their function."""
 
     kind: str
-    pieces: Sequence[Sequence[int]]
+    pieces: Sequence[Sequence[int]]  # the fields of each `Piece`
 
 
 def _crc32(content: Array) -> int:
@@ -51,11 +55,11 @@ def _crc32(content: Array) -> int:
 
 
 def _crc32_of_sums(content: Array) -> int:
-    """Return format 1's checksum, which misses words that change places within a block."""
+    """Return the checksum of saved models of format 1. It does not detect words that are swapped within a block."""
     return zlib.crc32(content.view(np.uint64).reshape(-1, BLOCK // 8).sum(axis=1).data)
 
 
-_FUNCTIONS = {"crc32": _crc32, "crc32 of sums": _crc32_of_sums}
+_CHECKSUM_FUNCTIONS = {"crc32": _crc32, "crc32 of sums": _crc32_of_sums}
 
 
 def read(path: Path, checksums: Checksums, constants: Collection[Constant], threads: int) -> Array:
@@ -86,10 +90,11 @@ def read(path: Path, checksums: Checksums, constants: Collection[Constant], thre
 def mapped(
     path: Path, checksums: Checksums, constants: Collection[Constant], packed: Collection[Constant], threads: int
 ) -> Array:
-    """Map the file, and check the pieces that hold `constants`. Nothing writes to them, so processes share the pages.
+    """Return the file's bytes as a memory map, after checking the pieces that hold `constants`.
 
-    Every call reads the `packed` constants whole. The others, such as a table of embeddings, take memory only where
-    they are read.
+    Nothing writes to the pages, so processes share them. `packed` lists the kernels' packed weights, which every call
+    of the model reads whole. The other constants, such as a table of embeddings, are dropped from memory after the
+    check, and so take memory only where they are read.
     """
     pieces, always_read = _overlapping_pieces(checksums, constants), set(_overlapping_pieces(checksums, packed))
     with _opened(path, max((piece.end for piece in pieces), default=BLOCK)) as file:
@@ -129,7 +134,7 @@ def _opened(path: Path, size: int) -> Iterator[int]:
 
 
 def _overlapping_pieces(checksums: Checksums, constants: Collection[Constant]) -> list[Piece]:
-    """Return the pieces that overlap `constants`. The others belong to other kinds of CPU."""
+    """Return the pieces of the file that overlap any of `constants`."""
     starts = np.array([constant.offset for constant in constants], np.int64)
     ends = starts + np.array([constant.bytes for constant in constants], np.int64)
     pieces = (Piece(*fields) for fields in checksums["pieces"])
@@ -137,7 +142,7 @@ def _overlapping_pieces(checksums: Checksums, constants: Collection[Constant]) -
 
 
 def _check(path: Path, content: Array, piece: Piece, kind: str) -> None:
-    if _FUNCTIONS[kind](content[piece.start : piece.end]) != piece.checksum:
+    if _CHECKSUM_FUNCTIONS[kind](content[piece.start : piece.end]) != piece.checksum:
         raise SAVED_MODEL.damaged(path, f"the bytes from {piece.start} to {piece.end} have changed")
 
 
