@@ -203,6 +203,56 @@ def test_a_call_that_does_more_than_its_graph_takes_no_shortcut(untuned, through
     assert effect != "returns its list" or result[1] is model.log
 
 
+@pytest.mark.parametrize("stores", [False, True])
+def test_a_value_that_is_only_passed_on_is_followed(untuned, through_dynamo, stores):
+    def function(x):
+        if stores:
+            log["request"] = local.request
+        return x.cos(), None if stores else local.request
+
+    local, log, x = threading.local(), {}, torch.randn(4, 8)
+    local.request = "first"
+    settle(fast := untuned(function), through_dynamo, x)
+    local.request = "second"
+    returned = fast(x)[1]
+    assert (log["request"] if stores else returned) == "second"
+
+
+def test_a_number_that_is_read_from_a_tensor_is_no_constant(untuned):
+    fast = untuned(lambda x: (x.cos(), x.sum().item()))
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        for x in torch.randn(6, 4, 8):
+            assert fast(x.clone())[1] == pytest.approx(x.sum().item(), abs=1e-4)
+
+
+def test_an_argument_that_is_marked_as_static_may_be_replaced(untuned):
+    fast, x = untuned(lambda x, weight: nn.functional.linear(x, weight)), torch.randn(4, 8)
+    first, second = torch.randn(8, 8), torch.randn(8, 8)
+    for weight in [first] * 4 + [second]:
+        torch._dynamo.mark_static_address(weight, guard=False)
+        torch._dynamo.mark_static(weight)
+        assert_close(fast(x, weight), x @ weight.T)
+
+
+def test_a_reset_of_dynamo_ends_the_shortcuts(untuned, through_dynamo, monkeypatch):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.SiLU()), torch.randn(4, 8)
+    settle(fast := untuned(model), through_dynamo, x)
+    monkeypatch.setattr(torch._C._nn, "silu", torch.cos)  # Dynamo has no guard on this
+    torch.compiler.reset()
+    assert_close(fast(x), model(x))
+    assert_close(settle(fast, through_dynamo, x), model(x))
+
+
+def test_a_model_that_changes_now_and_then_keeps_getting_shortcuts(untuned, through_dynamo):
+    model, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(4, 8)
+    fast = untuned(model)
+    for _ in range(6):
+        model[0].weight = nn.Parameter(torch.randn(8, 8))
+        assert_close(settle(fast, through_dynamo, x), model(x))
+        for _ in range(100):
+            fast(x)
+
+
 def test_results_have_eagers_form_and_are_new(untuned, through_dynamo):
     def function(x):
         y = x.cos()
@@ -259,12 +309,14 @@ def test_what_depends_only_on_weights_and_sizes_is_computed_once(untuned, throug
             assert_close(fast(x), model(x))
 
 
-def test_a_shortcut_keeps_no_argument_and_no_replaced_weight(untuned, through_dynamo):
+@pytest.mark.parametrize("next_call", [torch.no_grad, torch.enable_grad])
+def test_a_shortcut_keeps_no_argument_and_no_replaced_weight(untuned, through_dynamo, next_call):
     model, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(4, 8)
     settle(fast := untuned(model), through_dynamo, x)
     argument, weight = weakref.ref(x), weakref.ref(model[0].weight)
     model[0].weight, x = nn.Parameter(torch.randn(8, 8)), torch.randn(4, 8)
-    fast(x)
+    with next_call():
+        fast(x)
     gc.collect()
     assert (argument(), weight()) == (None, None)
 

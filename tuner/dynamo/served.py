@@ -54,6 +54,7 @@ class ServedGraph:
         report: Is called whenever the graph has made a plan, or has run in torch as a whole.
 
     Attributes:
+        weights: The positions of the inputs that are weights.
         rewritten: The graph after the passes, or None if it runs in torch at every size.
         refusal: Why the whole graph last ran in torch, if it ever did.
         last_call: When Dynamo last called the graph, by `time.perf_counter`.
@@ -66,7 +67,7 @@ class ServedGraph:
     ) -> None:
         self._eager: Callable[..., Sequence[object]] = module.forward
         self._options, self._report = options, report
-        self._first_weight = min(weights, default=None)
+        self.weights, self._first_weight = weights, min(weights, default=None)
         self._literals: list[torch.Tensor] = []
         self._candidates: _StepCandidates | None = None
         self._plans: dict[Hashable, GraphPlan] = {}

@@ -32,6 +32,7 @@ _MOST_SHORTCUTS = 1024
 # Starting to watch a model's state costs as much as dozens of calls save. Each time that it comes to nothing, this many
 # times as many calls pass before the next try.
 _PATIENCE_GROWTH = 4
+_CALLS_THAT_REPAY_A_WATCH = 100
 
 MISSED = object()  # what `Shortcuts.call` returns if the call must go through Dynamo
 
@@ -53,6 +54,7 @@ class _Shortcut(NamedTuple):
 
     has_same_settings: Callable[[], bool]
     has_same_layouts: Callable[..., bool]
+    watch: _Watch
     state: WatchedState
     plan: PreparedCall
     inputs: list[object]
@@ -67,9 +69,13 @@ class _Watch:
     state: WatchedState | None = None
     calls_to_wait: int = 0
     patience: int = 1
+    shortcuts_taken: int = 0
 
     def give_up(self) -> None:
-        """Drop the state, and wait longer than the last time before watching again."""
+        """Drop the state. Unless it has repaid its cost, wait longer than the last time before watching again."""
+        if self.shortcuts_taken >= _CALLS_THAT_REPAY_A_WATCH:
+            self.patience = 1
+        self.shortcuts_taken = 0
         self.state, self.calls_to_wait = None, self.patience - 1
         self.patience *= _PATIENCE_GROWTH
 
@@ -116,11 +122,12 @@ class Shortcuts:
         key, tensors = _key_and_tensors(args, kwargs)
         if (shortcut := self._by_key.get(key)) is None:
             return MISSED
-        has_same_settings, has_same_layouts, state, plan, inputs, positions, build_result = shortcut
+        has_same_settings, has_same_layouts, watch, state, plan, inputs, positions, build_result = shortcut
         if _is_intercepted() or not (has_same_settings() and has_same_layouts(*tensors)):
             return MISSED
         if not (state.is_unchanged() and state.held_ids.isdisjoint(map(id, tensors))):
             return MISSED
+        watch.shortcuts_taken += 1
         inputs = inputs.copy()
         for position, index in positions:
             inputs[position] = tensors[index]
@@ -129,10 +136,10 @@ class Shortcuts:
 
     def record(self, compiled: CompiledFunction, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """Make the call through Dynamo and return its result. If possible, leave a shortcut for calls like it."""
+        self._forget_changed_states()
         key, tensors = _key_and_tensors(args, kwargs)
         if key is None or torch.is_grad_enabled() or _is_intercepted():
             return compiled.call(*args, **kwargs)
-        self._forget_changed_states()
         states_before = {trace: watch.state for trace, watch in list(self._watches.items())}
         has_same_settings, caller = frames.settings_check(), inspect.currentframe()
         runs: list[_GraphRun] = []
@@ -189,6 +196,8 @@ class Shortcuts:
         inputs, positions = run.inputs, []
         for position, item in enumerate(inputs):
             if id(item) in indices:
+                if position in run.graph.weights:  # it was marked as static, and the next call may pass another
+                    return
                 positions.append((position, indices[id(item)]))
             elif type(item) not in CONSTANT_TYPES and id(item) not in state.tensor_ids:
                 return
@@ -205,7 +214,7 @@ class Shortcuts:
         if len(self._by_key) >= _MOST_SHORTCUTS:
             self._by_key.clear()
         checks = frames.settings_check(), frames.tensors_check(tensors)
-        self._by_key[key] = _Shortcut(*checks, state, plan, inputs, positions, build_result)
+        self._by_key[key] = _Shortcut(*checks, self._watches[run.trace], state, plan, inputs, positions, build_result)
 
 
 def _key_and_tensors(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Hashable, list[torch.Tensor]]:

@@ -138,6 +138,9 @@ class _Collector:
         self._note_name(self._frame.globals)
         for namespace, name in frames.ambient_variables():
             self._note_name(namespace, name)
+        # A reset is how a user has Dynamo take up a change that it has no guard for.
+        codes, code_id = frames.rewritten_codes(), self._frame.code_id
+        self._watch_words(codes, lambda: [codes.get(code_id)])
         values: list[object] = []
         for lookup in trace.lookups:
             values.append(self._looked_up(lookup, None if lookup.base is None else values[lookup.base]))
@@ -204,7 +207,7 @@ class _Collector:
         for part in (vars(kind), *kind.__mro__):
             self.watch(part)
 
-    def _watch_words(self, dictionary: Mapping[object, object] | Mapping[str, object], read: Contents) -> None:
+    def _watch_words(self, dictionary: Collection[object], read: Contents) -> None:
         """Watch the word that counts a dictionary's writes, and those that keep an ordered one's order."""
         offsets = [_version_offset()]
         if (earlier := self.words.get(id(dictionary) + offsets[0])) is not None:  # a module's globals, read as a whole

@@ -18,7 +18,9 @@ import torch
 from torch._C._dynamo import guards as native_guards
 from torch._dynamo import eval_frame, guards, symbolic_convert, utils
 from torch._dynamo.source import AttrSource, GenericAttrSource, GlobalSource, LocalSource, TensorPropertySource
+from torch._dynamo.variables.base import VariableTracker
 from torch._guards import ChainedSource, Source, TracingContext
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 if TYPE_CHECKING:
     from torch._dynamo.output_graph import OutputGraph
@@ -84,6 +86,7 @@ class FrameVariables:
     Attributes:
         variadic_names: The names of its `*args` and `**kwargs`.
         loaded_names: Every global and attribute that the code names.
+        code_id: The key of the frame's code in `rewritten_codes`.
     """
 
     def __init__(self, frame: types.FrameType, original: types.CodeType) -> None:
@@ -91,7 +94,7 @@ class FrameVariables:
         self.globals: dict[str, object] = frame.f_globals
         signature = inspect.getargs(original)
         self.variadic_names = [name for name in (signature.varargs, signature.varkw) if name]
-        self.loaded_names = frozenset(frame.f_code.co_names)
+        self.loaded_names, self.code_id = frozenset(frame.f_code.co_names), id(frame.f_code)
         self._scope = {**guards._get_closure_vars(), "L": self.locals, "G": self.globals}
 
     def evaluate(self, lookup: Lookup, base: object) -> object:
@@ -171,7 +174,7 @@ def _is_label(source: Source) -> bool:
 
 def current_trace() -> FrameTrace | None:
     """Describe the frame whose graph AOTAutograd is compiling. Return None if the frame has a graph break, changes a
-    tensor that it was given, or is opaque."""
+    tensor that it was given, reads a number out of a tensor, or is opaque."""
     translator = getattr(symbolic_convert.tls, "current_tx", None)
     if translator is None:
         return None
@@ -179,6 +182,9 @@ def current_trace() -> FrameTrace | None:
     # Dynamo's code draws random numbers, logs and registers hooks outside the graph.
     has_effects = output.random_calls or translator.debug_locals or output.side_effects.tensor_hooks
     if output.compile_subgraph_reason.graph_break or has_effects:
+        return None
+    # A number that depends on the data could not be told from a constant, where the frame returns or stores it.
+    if free_unbacked_symbols(list(output.shape_env.var_to_range)):
         return None
     metadata = TracingContext.get().fw_metadata
     assert metadata is not None
@@ -210,6 +216,20 @@ def _guards_of(output: OutputGraph, lookups: _Lookups) -> Iterator[Guard]:
     for changed in output.side_effects._get_modified_vars():
         if not type(changed.mutation_type).__name__.endswith("New"):
             yield Guard(GuardKind.CONTENTS, lookups.index_of(changed.source))
+    for source in _passed_on_sources(output):
+        yield Guard(GuardKind.TYPE, lookups.index_of(source))
+
+
+def _passed_on_sources(output: OutputGraph) -> list[Source]:
+    """List the sources of what the frame returns or stores. Dynamo's code loads them in each call, without a guard."""
+    variables: list[VariableTracker] = []
+    roots = [output.root_tx.stack, output.side_effects._get_modified_vars()]
+    VariableTracker.visit(variables.append, roots, side_effects=output.side_effects)
+    return [
+        variable.source
+        for variable in variables
+        if not variable.is_realized() and variable.source is not None  # realising a variable gives it a guard
+    ]
 
 
 def outermost_variables(trace: FrameTrace, caller: types.FrameType) -> FrameVariables | None:
@@ -231,6 +251,11 @@ def outermost_variables(trace: FrameTrace, caller: types.FrameType) -> FrameVari
 def ambient_variables() -> list[tuple[dict[str, object], str]]:
     """List the globals of torch's that decide whether a compiled graph runs, each with the dictionary that holds it."""
     return [(vars(eval_frame), "_stance"), (vars(torch.autograd.forward_ad), "_current_level")]
+
+
+def rewritten_codes() -> dict[int, types.CodeType]:
+    """Return the original of each code that Dynamo wrote, by that code's id. `torch.compiler.reset` clears this."""
+    return utils.orig_code_map.values
 
 
 def settings_check() -> Callable[[], bool]:
