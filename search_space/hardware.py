@@ -119,6 +119,7 @@ def detect() -> Hardware:
 
 @functools.cache
 def _detect(wanted: str) -> Hardware:
+    """Describe this CPU, with the instruction set named `wanted`, or with its best one if that is empty."""
     info = _cpu_info()
     flags = usable_flags(info.get("flags", "").split())
     if flags & _AMX and not may_use_tiles():

@@ -1,4 +1,7 @@
-"""A space of one or more algorithms, each made of its steps' spaces side by side."""
+"""This module has the search space of a kernel that runs several steps in order, each with knobs of its own.
+
+An *algorithm* is one such list of steps. A space may offer several, such as direct and Winograd convolution.
+"""
 
 from __future__ import annotations
 

@@ -115,14 +115,15 @@ def breakdown(database: Store, profile: Profile, where: Filter) -> Breakdown:
 
 
 def _part(database: Store, step: ProfileStep, key: Key | None, run: str | None) -> Part:
+    """Return one step's row of the breakdown. Its time is that of its best kernel or of torch, whichever is less."""
     record = next(iter(database.standings(key, run)), None) if key else None
-    torch_seconds, seconds, limit = step.seconds, step.seconds, 0.0
+    torch_seconds, seconds, roofline_seconds = step.seconds, step.seconds, 0.0
     reason = "it is not tuned yet" if key else step.reason
     if record and record.disturbed:  # Disturbed times show neither a gain nor a loss.
         reason = None
     elif record and record.seconds and record.baseline_seconds:
         torch_seconds, kernel_seconds = step.calls * record.baseline_seconds, step.calls * record.seconds
-        seconds, limit = min(torch_seconds, kernel_seconds), kernel_seconds * (record.roofline or 0)
+        seconds, roofline_seconds = min(torch_seconds, kernel_seconds), kernel_seconds * (record.roofline or 0)
         reason = "torch is faster" if torch_seconds < kernel_seconds else None
     if isinstance(step.operator, str):
         description = naming.step_in_words(step.operator)
@@ -137,7 +138,7 @@ def _part(database: Store, step: ProfileStep, key: Key | None, run: str | None) 
         reason=reason,
         torch_seconds=torch_seconds,
         seconds=seconds,
-        left_to_win=max(seconds - limit, 0),
+        left_to_win=max(seconds - roofline_seconds, 0),
     )
 
 

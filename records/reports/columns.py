@@ -76,6 +76,7 @@ def _fitted(rows: Sequence[Mapping[str, object]], layout: TableLayout, width: in
 
 
 def _wrapped(cell: str, width: int) -> list[str]:
+    """Break a cell into lines of at most `width` columns, between words where possible."""
     if text.width(cell) <= width:
         return [cell]
     lines = [""]
@@ -90,6 +91,7 @@ def _wrapped(cell: str, width: int) -> list[str]:
 
 
 def _clipped(cell: str, width: int) -> list[str]:
+    """Cut the start off a cell that is wider than `width`, and put an ellipsis in its place."""
     if text.width(cell) <= width:
         return [cell]
     end = cell[1 - width :]

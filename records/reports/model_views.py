@@ -24,7 +24,7 @@ def summary(model: Breakdown) -> list[str]:
     return [
         f"{model.name} on {text.machine(model.hardware, model.threads)}",
         f"Sum of its operators: {_gained(model.torch_seconds, model.seconds)}",
-        *_measured("Measured end to end", model),
+        *_measured_gain_line("Measured end to end", model),
     ]
 
 
@@ -34,12 +34,12 @@ def summary_of_change(old: Breakdown, new: Breakdown) -> list[str]:
         summary(new)[0],
         f"Old, sum of its operators: {_gained(old.torch_seconds, old.seconds)}",
         f"New, sum of its operators: {_gained(new.torch_seconds, new.seconds)}",
-        *_measured("Old, measured end to end", old),
-        *_measured("New, measured end to end", new),
+        *_measured_gain_line("Old, measured end to end", old),
+        *_measured_gain_line("New, measured end to end", new),
     ]
 
 
-def _measured(label: str, model: Breakdown) -> list[str]:
+def _measured_gain_line(label: str, model: Breakdown) -> list[str]:
     if model.eager_seconds and model.tuned_seconds:
         return [f"{label}: {_gained(model.eager_seconds, model.tuned_seconds)}"]
     return []

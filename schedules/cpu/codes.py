@@ -1,4 +1,7 @@
-"""The memory of codes, in the format of search_space/ir/codes.py, and the primitives that find those that spilled."""
+"""This module emits the accesses to an int8 model's rounded activations (*codes*), and the search for spills.
+
+A code *spills* if it does not fit in its byte. search_space/ir/codes.py describes the format.
+"""
 
 from __future__ import annotations
 

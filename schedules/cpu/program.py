@@ -65,6 +65,7 @@ def schedule(space: ProgramSpace, knobs: Knobs) -> tirx.PrimFunc:
     dtypes |= {"failure": "int32"} if op.can_fail else {}
 
     def body(size: TirExpr, tensors: Mapping[str, TirExpr]) -> None:
+        """Emit the kernel: read the run-time sizes from the operands, allocate the scratch, and emit each step."""
         numbers = dict.fromkeys(op.symbols, size)
         for name, source in op.symbols.items():
             if source:

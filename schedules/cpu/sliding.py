@@ -1,4 +1,8 @@
-"""The kernel of a depthwise convolution. A tile's sums stay in registers, and an input is loaded once a row of taps."""
+"""This module emits a depthwise convolution, with vectors along the filters.
+
+A *tap* is one weight of a filter's window, and a *tile* is a few neighbouring pixels of one output row. A tile's sums
+stay in registers, and each input is loaded once for a whole row of taps.
+"""
 
 from __future__ import annotations
 
@@ -72,13 +76,13 @@ class _Sliding(ABC):
             self._task(scope.at(**dict(zip(names, indices[:-3], strict=False))), *spans)
 
     @abstractmethod
-    def _task(self, scope: Scope, rows: Span, columns: Span, vectors: Span) -> None: ...
+    def _task(self, scope: Scope, rows: Span, columns: Span, vectors: Span) -> None:
+        """Emit one task: the results in these ranges of rows, columns and vectors of filters."""
 
     def _filters(self, scope: Scope, vectors: Span) -> Iterator[tuple[Scope, TirExpr, TirExpr]]:
-        """Loop over the task's vectors of filters. Yield the scope, the vector's number in the task, and its live
-        lanes.
+        """Emit the loop over the task's vectors of filters.
 
-        The last is None if all lanes are live.
+        Yield the scope, the vector's number in the task, and its count of live lanes, which is None if all are live.
         """
         with loop(*vectors) as vector:
             first, n = let(vector * self.lanes), self.step.axes["n"]
@@ -228,6 +232,7 @@ class _Staged(_Sliding):
                     scope.memories["patch"].store(y * (group * self.pitch) + x * lanes + c * self.pitch, value, lanes)
 
     def _tile(self, scope: Scope, row: TirExpr, tile: TirExpr) -> None:
+        """Emit the sums of one tile of pixels from the staged patch, and store them in the memory "sums"."""
         step, lanes, pixels, held = self.step, self.lanes, self.knobs["pixels"], self.space.held
         patch, taps, across = scope.memories["patch"], scope.memories["taps"], step.across
         sums = self._zeros()
@@ -242,6 +247,7 @@ class _Staged(_Sliding):
             scope.memories["sums"].store(tile * (pixels * lanes) + pixel * lanes, cell.load(0, lanes), lanes)
 
     def _finish(self, scope: Scope, live: TirExpr, columns: Span) -> None:
+        """Apply the epilogue to one row in the memory "sums", and write the results."""
         offset = (variable("column") - symbol("column.start")) * self.lanes + _LANE
         effects = rewrite(self.step.epilogue, lambda node: node, {slot(0, "float32"): read("sums", offset, "float32")})
         if self.space.transposed:

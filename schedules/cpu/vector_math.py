@@ -22,9 +22,9 @@ class _Format:
     """The constants of one floating-point format."""
 
     name: str
-    integer: str
+    integer: str  # the integer dtype of the same width
     fraction_bits: int
-    bias: int
+    bias: int  # the exponent's bias
     exp_range: tuple[float, float]  # past which exp is 0 or infinity
     exp_series: Sequence[float]  # (exp(r) − 1 − r) / r² on |r| ≤ ln(2) / 2
     ln2_high: float  # so short that its product with any exponent is exact
@@ -232,6 +232,7 @@ FUNCTIONS: dict[str, Callable[[TirExpr], TirExpr]] = {
 
 
 def _sign_bit(x: TirExpr) -> tuple[TirExpr, TirExpr]:
+    """Return the bits of x as an integer, and the mask of its sign bit."""
     bits = bits_as(_format(x).integer, x)
     return bits, like(bits, -(1 << x.ty.dtype.bits - 1))
 

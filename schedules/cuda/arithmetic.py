@@ -18,6 +18,7 @@ def is_set(value: TirExpr) -> TirExpr:
 
 
 def converted(x: TirExpr, dtype: str) -> TirExpr:
+    """Convert x to `dtype`, with that dtype's rounding or wrapping, and return it in its register type."""
     if dtype == "bool":
         return is_set(x).astype("int32")
     if dtype in HALVES:
@@ -48,6 +49,7 @@ def _real(op: str, dtype: str, *operands: TirExpr) -> TirExpr:
 
 
 def _integer(op: str, held: str, a: TirExpr, b: TirExpr = None) -> TirExpr:
+    """Emit an operation on integers that registers hold as the type `held`. An overflow wraps, as in torch."""
     zero, one = as_type(held, 0), as_type(held, 1)
     if op in _PLAIN:  # only unsigned arithmetic may wrap
         return _PLAIN[op](*(let(x).astype(f"u{held}") for x in (a, b))).astype(held)
@@ -56,10 +58,15 @@ def _integer(op: str, held: str, a: TirExpr, b: TirExpr = None) -> TirExpr:
         return negated if op == "neg" else select(a < zero, negated, a)
     if op == "not":
         return ~a
+    # Dividing by 0, or the least integer by -1, is undefined in C++, so both divisors are replaced by 1.
     minus_one = let(tirx.EQ(b, as_type(held, -1)))
-    safe = let(select(tirx.Or(minus_one, tirx.EQ(b, zero)), one, b))
-    rest = let(tirx.Mod(a, safe))
+    safe_divisor = let(select(tirx.Or(minus_one, tirx.EQ(b, zero)), one, b))
+    remainder = let(tirx.Mod(a, safe_divisor))
     if op == "fmod":
-        return rest
-    quotient = let(select(minus_one, _integer("neg", held, a), tirx.Div(a, safe)))
-    return quotient if op == "truncdiv" else select(tirx.And(is_set(rest), (rest ^ b) < zero), quotient - one, quotient)
+        return remainder
+    quotient = let(select(minus_one, _integer("neg", held, a), tirx.Div(a, safe_divisor)))
+    return (
+        quotient
+        if op == "truncdiv"
+        else select(tirx.And(is_set(remainder), (remainder ^ b) < zero), quotient - one, quotient)
+    )

@@ -91,6 +91,7 @@ class CodeSums:
                 thread.shared.write(offset, dtype, [value])
 
     def _cells(self) -> Iterator[tuple[int, int, int]]:
+        """Return the tile, the row's number and the half of the tile for each of a thread's sums."""
         return itertools.product(range(self._tiles), range(len(self._rows)), (0, 1))
 
     def _cell(self, tile: int, row: int, half: int) -> int:
@@ -104,6 +105,7 @@ class CodeSums:
         self._parts = Registers(dtype, count, None if self._wgmma and not self._space.whole else 0)
 
     def _step(self, chunk: Chunk, notes: Sequence[Notes], step: int) -> None:
+        """Decode the weights of one step of a chunk, and multiply them by x."""
         zeros = [tile["zeros"] if self._form.zeros == "quantized" else (None, None) for tile in notes]
         weights = [
             [self.decoder.decode(words, 2 * step + half, pair[half]) for half in (0, 1)]
@@ -140,6 +142,7 @@ class CodeSums:
     def _on_tensor_cores(
         self, weights: Sequence[Sequence[list[list[TirExpr]]]], x: Callable[[TirExpr, int], list[TirExpr]]
     ) -> None:
+        """Multiply one step's weights, which are indexed by tile, half and term, by x with mma instructions."""
         for pair, x_term in itertools.product(range(self._pairs), reversed(range(self._x.terms))):
             inputs = x(pair, x_term)
             for tile, (lower, upper) in enumerate(weights):
@@ -152,6 +155,7 @@ class CodeSums:
     def _on_cuda_cores(
         self, weights: Sequence[Sequence[list[list[TirExpr]]]], x: Callable[[TirExpr, int], list[TirExpr]]
     ) -> None:
+        """Multiply one step's weights by x with scalar multiply-adds, or with four-way dot products of integers."""
         integers = self._space.packed.integers
         rows = [x(row, 0) if integers else values_of(x(row, 0), self._x.dtype, 8) for row in self._rows]
         for (tile, halves), half in itertools.product(enumerate(weights), (0, 1)):

@@ -91,6 +91,8 @@ def _entry_point(candidate: Launches, arch: str) -> str:
     names, operands = candidate.names, candidate.operands
 
     def spelled(size: Size) -> str:
+        """Return a size as a C++ expression."""
+
         def atom(node: Expr) -> str:
             named = node.op == "sym"
             return names[f"${node.name}"] if named else f"tw_{node.op}({', '.join(map(spelled, node.args))})"

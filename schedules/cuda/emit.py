@@ -149,6 +149,7 @@ def words_of(values: Sequence[TirExpr], dtype: str) -> list[TirExpr]:
 
 
 def _value(field: TirExpr, dtype: str) -> TirExpr:
+    """Convert the stored bits of one element of `dtype` to the type that registers hold it in."""
     if dtype in ("float32", "bfloat16"):
         return pure("tw_float", "float32", field << word(32 - 8 * DTYPE_BYTES[dtype]))
     if dtype in ("float16", "float8_e5m2"):

@@ -24,13 +24,13 @@ _DEPTH = 4  # CUDA cores take this many k at a time: one vector
 
 @dataclass(frozen=True)
 class SharedTile:
-    """A side's tile, which lies `start` bytes into each buffer. `takers` warps or threads each have `share` of it."""
+    """One operand's tile in shared memory, and how it is divided among the warps or threads that multiply."""
 
     tile: Tile
-    start: int
-    along_k: bool
-    share: int
-    takers: int
+    start: int  # its offset in bytes within each of the pipeline's buffers
+    along_k: bool  # whether k is its contiguous axis
+    share: int  # the extent along m or n that one warp or thread takes
+    takers: int  # the number of such shares
 
 
 def on_tensor_cores(

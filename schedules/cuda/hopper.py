@@ -110,6 +110,7 @@ class Ring:
         self._position[0], self._position[1] = short(taken % self._stages), short(taken // self._stages % 2)
 
     def _turn(self) -> tuple[TirExpr, TirExpr]:
+        """Advance to the ring's next stage, and return the current stage and the parity of its lap."""
         stage, lap = let(self._position[0]), let(self._position[1])
         self._position[0] = stage + 1
         with when(stage >= self._stages - 1):

@@ -1,4 +1,4 @@
-"""A candidate as the kernels that it launches."""
+"""This module has the data that a GPU schedule returns: the CUDA kernels that one candidate launches."""
 
 from __future__ import annotations
 

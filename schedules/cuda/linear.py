@@ -39,6 +39,7 @@ def _launch(candidate: Launches, space: Warps, knobs: Knobs, results: Results) -
 
 
 def _product(thread: Thread, space: Warps, knobs: Knobs, results: Results, aligned: bool) -> None:
+    """Emit one block's tile of the product: a pipeline of copies to shared memory, the products, and the stores."""
     gemm, depth, tiles = space.gemm, knobs["block_k"], space.tiles(knobs)
     extents, k, itemsize = (knobs["block_m"], knobs["block_n"]), thread.size(gemm.k), gemm.itemsize
     origin = part, batch, *firsts = origin_of(thread.block, thread, gemm.result, knobs)
@@ -51,10 +52,11 @@ def _product(thread: Thread, space: Warps, knobs: Knobs, results: Results, align
         )
     ]
 
-    def left(total: TirExpr, first: TirExpr, size: int) -> TirExpr:
+    def remaining(total: TirExpr, first: TirExpr, size: int) -> TirExpr:
         return size if isinstance(total, int) and total % size == 0 else short(minimum(total - first, size))
 
     def fetch(step: TirExpr, buffer: TirExpr) -> None:
+        """Copy both sides' tiles for one step along k into a buffer in shared memory."""
         along = let(long(part * steps_per_part + step) * depth)
         for side, staged, first, extent in zip((gemm.a, gemm.b), sides, firsts, extents, strict=True):
             pitch, rows = thread.size(side.pitch), thread.size(side.extent) if side.along_k else k
@@ -63,7 +65,7 @@ def _product(thread: Thread, space: Warps, knobs: Knobs, results: Results, align
             known = isinstance(pitch, int) or not aligned
             piece = max(divisor(side.pitch * itemsize, knobs["vector"]), itemsize) if known else knobs["vector"]
             start = ((long(batch) * rows + row) * pitch + column) * itemsize
-            present = left(rows, row, height), left(pitch, column, width) * itemsize
+            present = remaining(rows, row, height), remaining(pitch, column, width) * itemsize
             source = thread.memories[side.name]
             staging.copy(thread, staged.tile, buffer + staged.start, source, start, pitch * itemsize, piece, present)
 

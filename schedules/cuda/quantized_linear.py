@@ -92,6 +92,7 @@ class _ThreadBlock:
             self._multiply(self._early if self.knobs["early"] else self._direct, results)
 
     def _multiply(self, add_all: Callable[[], None], results: Results, meet: Callable[[], None] = barrier) -> None:
+        """Set up the warp's sums, call `add_all` to emit its loop over k, and store the results."""
         knobs = self.knobs
         self.sums = CodeSums(self.thread, self.space, knobs)
         self.channel_notes = [] if self.packed.grouped else [self._channel_notes(tile) for tile in self.tiles]
@@ -180,6 +181,8 @@ class _ThreadBlock:
         return [let((tile * self.packed.chunks + chunk) * self.packed.chunk_bytes) for tile in self.tiles]
 
     def _reader(self, chunk: TirExpr) -> Callable[[int, int, int], list[TirExpr]]:
+        """Return a function that loads a thread's eight elements of x for one row, term and step of this chunk."""
+
         def read(number: int, term: int, step: int) -> list[TirExpr]:
             k = chunk * CHUNK + self.thread.lane % 4 * 8 + step * STEP
             offset = (self._row_of_x(self.sums.rows_read[number]) * self.x.terms + term) * self.pitch + k
@@ -235,6 +238,7 @@ class _ThreadBlock:
         return words
 
     def _chunk(self, words: Sequence[TirExpr], chunk: TirExpr, x: Callable[..., TirExpr]) -> Chunk:
+        """Return a chunk's operands. `words` has each tile's loaded words in turn: its codes, and then its notes."""
         packed, per_tile = self.packed, len(words) // len(self.tiles)
         blocks, codes = (
             CHUNK // packed.unit,

@@ -84,6 +84,7 @@ class ThreadValues:
                 self.thread.memories[run[0].buffer].write(offset, run[0].dtype, values)
 
     def __call__(self, root: Expr) -> TirExpr:
+        """Emit an expression and return its value. A subexpression is emitted only once."""
         if root.op in ("var", "sym"):
             return self.numbers[root.name] if root.op == "var" else self.thread.symbols[root.name]
         pending = [root]
@@ -97,6 +98,7 @@ class ThreadValues:
         return self.known[root]
 
     def _computed(self, node: Expr) -> TirExpr:
+        """Emit one node, given the values of its operands in `known`."""
         if node.op == "const":
             return tirx.const(float(node.number) if node.dtype in REALS else node.number, register_dtype(node.dtype))
         if node.op == "read":

@@ -87,6 +87,7 @@ class _Block:
         return (slab * (self.knobs["block_m"] + self.knobs["block_n"]) + row) * SLAB_BYTES
 
     def _copy(self) -> None:
+        """Emit the producer's loop, which has TMA fill the ring's buffers with both sides of each step along k."""
         knobs, gemm, depth = self.knobs, self.gemm, self.engine.slab
         with self._tiles() as (_, (part, batch, top, left), steps), loop(steps) as step:
             buffer, gate = self.ring.fill()
@@ -101,6 +102,7 @@ class _Block:
                     perform("tw_copy_box", to, number, batch, *corner, gate)
 
     def _multiply(self) -> None:
+        """Emit the consumers' loop, which multiplies the ring's buffers with wgmma and stores each finished tile."""
         knobs, gemm, ring = self.knobs, self.gemm, self.ring
         group, per_thread = let(ring.warp // _WARPS), knobs["block_n"] // 2
         first, first_turn = (0, group) if self.baton else (let(group * knobs["tile_m"]), 0)

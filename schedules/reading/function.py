@@ -1,4 +1,7 @@
-"""This module reads a PrimFunc as a program. Each store must fill a whole buffer, pointwise or by a reduction."""
+"""This module translates a PrimFunc to a program of the IR.
+
+Each store must fill a whole buffer, pointwise or by a reduction.
+"""
 
 from __future__ import annotations
 
@@ -88,6 +91,7 @@ class _Reader:
         return tuple(self._extent(extent) for extent in buffer.shape)
 
     def _extent(self, node: Node) -> Size:
+        """Translate a TIR extent to a size. A variable becomes a run-time size, and must be listed in `dynamic`."""
         if kind_of(node) == "Var" and node not in self.sizes:
             if not isinstance(size := self.dynamic.get(node.name), Dynamic):
                 raise InputError(
@@ -154,6 +158,7 @@ class _Reader:
         return max(extent, 0) if isinstance(extent, int) else extent
 
     def _fixed(self, node: Node, role: str, store: Store) -> Size:
+        """Translate a loop's bound to a size, and refuse one that varies. `role` names it in the error."""
         size = Values({}, self.sizes, {}, {}).index(node)
         if size is None:
             raise InputError(f"the {role} {node} of a loop around {store.buffer.name} depends on a loop or on data")

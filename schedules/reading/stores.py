@@ -1,4 +1,4 @@
-"""The stores of a PrimFunc in order, each with the loops and the block around it."""
+"""This module lists the stores of a PrimFunc in order, each with the loops and the block around it."""
 
 from __future__ import annotations
 
@@ -96,6 +96,7 @@ def _walk(statement: Node, context: Context, bound: dict[Node, Node]) -> Iterato
 
 
 def _entered(realize: Node, context: Context) -> Context:
+    """Return the context inside a block, which has the block's axes and their bindings to the outer loops."""
     block = realize.block
     if not _only_ends_a_tiling(realize.predicate, realize):
         raise InputError(f"the block {block.name_hint} has a `where`; write it as if_then_else in the stored value")

@@ -131,6 +131,11 @@ class Values:
         return _binary(kind, left, right)
 
     def _element(self, node: Node, guards: Sequence[Expr]) -> Expr:
+        """Translate a load, which stands under the conditions `guards`.
+
+        An index that comes from data is checked at run time, and under a guard it is first clamped to the extent. An
+        unguarded load that provably leaves the buffer is refused.
+        """
         if (tensor := self.contents.get(node.source)) is None:
             raise InputError(f"{node.source.name} is read before it is written, or within its own reduction")
         indices = []

@@ -16,6 +16,7 @@ def linear(op: Linear) -> list[te.Tensor]:
 
 
 def named(op: NamedOperator) -> list[te.Tensor]:
+    """Return the inputs and the result in TE of a batched product, a convolution or an attention."""
     known = programs.placeholders(op.program)
     inputs = {operand.name: known[operand.tensor] for operand in op.program.inputs}
     return [*inputs.values(), op.define(TE, **inputs)]

@@ -96,6 +96,7 @@ def _attention(node: Expr, known: _Known) -> te.Tensor:
 
 
 def _stage(node: Expr, known: _Known) -> te.Tensor:
+    """Return the `te.compute` of one tensor of the program, which is pointwise or a reduction."""
     over = axes("r", node.over) if node.op == "reduce" else {}
     inner = {
         name: te.reduce_axis((tirx.const(0, "int64"), _value(extent, known, {})), name) for name, extent in over.items()

@@ -110,6 +110,7 @@ def multiply(op: Pointwise) -> list[te.Tensor]:
 
 
 def summed(op: SparseSum) -> list[te.Tensor]:
+    """Return the inputs and the result in TE of a sparse tensor's sum over `op.axes`."""
     a = _Stored(op, "a", op.shape)
     kept = [0 if axis in op.axes else at for axis, at in enumerate(a.indices) if op.keepdim or axis not in op.axes]
     result = _scattered(op.output.shape, [a.axis], lambda *i: (zip(kept, i, strict=True), a.value))

@@ -83,6 +83,7 @@ class AttentionSpace(StepSpace):
         return [heads for heads in (4, 3, 2, 1) if group % heads == 0]
 
     def _vectors(self, knobs: Knobs) -> Sequence[int]:
+        """Return the choices for a tile's width in vectors, which must leave its sums room in the registers."""
         registers = self.hardware.vector.registers
         if knobs["vector"] == "depth":
             # The sums, a weight for each head, and a value.

@@ -152,6 +152,7 @@ class LoopSpace(StepSpace):
         return [name for name in options if self._work(name) <= 2 * self._work(options[0])][:3]
 
     def _tile(self, knobs: Knobs) -> Sequence[int]:
+        """Return the choices for a tile's length along the vector axis, or 0 if vectors run along a reduction."""
         vector, threads = knobs["vector"], knobs["threads"]
         if vector == INNER:
             return [0]

@@ -93,6 +93,8 @@ class SlidingSpace(StepSpace):
         return distinct(round_up(ceil_div(self.columns, count), knobs["pixels"]) for count in counts)
 
     def _rows(self, knobs: Knobs) -> Sequence[int]:
+        """Return the choices for a task's number of rows. A staged patch is sized by the L1 cache."""
+
         def most(budget: int) -> int:
             fitting = (n for n in range(1, 65) if self.patch_vectors(n, knobs["columns"]) * 4 * self.lanes <= budget)
             return ceil_div(self.rows, ceil_div(self.rows, max(fitting, default=1)))

@@ -35,12 +35,12 @@ def divisor(size: Size, most: int) -> int:
 
 @dataclass(frozen=True)
 class Side:
-    """A matrix of `extent` × k, or with `along_k` false its transpose, whose rows have `pitch` elements."""
+    """One operand of a product, as it lies in memory."""
 
     name: str
-    extent: Size
-    along_k: bool
-    pitch: Size
+    extent: Size  # m for the left operand, and n for the right one
+    along_k: bool  # whether it is stored as `extent` × k, and not as k × `extent`
+    pitch: Size  # the number of elements in a stored row
 
 
 @dataclass(frozen=True)
@@ -128,9 +128,9 @@ def tile_of(gemm: Gemm, side: Side, extent: int, depth: int, swizzled: bool) -> 
 
 
 class Engine(ABC):
-    """An engine is one way to compute a product of these extents.
+    """An engine is one way to compute a product on the GPU: by single warps, or by Hopper's warpgroups.
 
-    It has choices for each knob, and an analytic time.
+    It has choices for each knob, and an analytic time. `extents` are the batch, m, n and k.
     """
 
     def __init__(self, gemm: Gemm, extents: Sequence[int], hardware: Hardware) -> None:

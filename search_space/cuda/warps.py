@@ -84,12 +84,17 @@ class Warps(Engine):
         return list(filter(self._allowed, options))
 
     def _allowed(self, knobs: Knobs) -> bool:
+        """Return whether a block with this tiling has a workable number of threads, and fits registers and memory."""
         threads = self.threads(knobs)
-        sized = WARP <= threads <= _MOST_THREADS and knobs["block_m"] * knobs["block_n"] <= _MOST_SUMS * threads
+        threads_hold_sums = (
+            WARP <= threads <= _MOST_THREADS and knobs["block_m"] * knobs["block_n"] <= _MOST_SUMS * threads
+        )
         # Threads that each copy many rows hold too many addresses.
-        enough = knobs["block_m"] + knobs["block_n"] <= 4 * threads
-        roomy = self._registers(knobs) <= device.register_limit(threads) and self._fits(knobs, self._depths[-1], 2)
-        return sized and enough and roomy
+        few_rows_per_thread = knobs["block_m"] + knobs["block_n"] <= 4 * threads
+        fits_memory = self._registers(knobs) <= device.register_limit(threads) and self._fits(
+            knobs, self._depths[-1], 2
+        )
+        return threads_hold_sums and few_rows_per_thread and fits_memory
 
     def _registers(self, knobs: Knobs) -> int:
         """Estimate a thread's registers: the sums, two sets of operands, and addresses."""

@@ -42,7 +42,7 @@ class Operand:
     shape: tuple[Size, ...]
     dtype: str
     strides: tuple[Size, ...]
-    constant: bool = False
+    constant: bool = False  # whether `bind` fixes this input, as it does a weight
 
     @classmethod
     def dense(

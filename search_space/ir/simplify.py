@@ -98,6 +98,7 @@ def bounds(size: Size, ranges: Ranges) -> tuple[Size, Size] | None:
 
 
 def _atom_bounds(atom: Expr, ranges: Ranges) -> tuple[Size, Size] | None:
+    """Return the least and the greatest value of one factor of an index, or None if they are not known."""
     if atom.op == "var":
         return ranges.get(atom.name)
     if atom.op == "checked" or (atom.op == "remainder" and atom.variables):
@@ -241,6 +242,7 @@ def _coarser(size: Size, divisor: Size, ranges: Ranges) -> tuple[Size, Size, Siz
 
 
 def _quotient(size: Size, divisor: Size, ranges: Ranges) -> Size:
+    """Return `size // divisor`, with as much taken out of the division as the ranges allow."""
     whole, rest = _divided(size, divisor)
     if within(rest, 0, divisor - 1, ranges):
         return whole

@@ -240,6 +240,7 @@ def _at_any_strides(operand: Operand) -> Operand:
 
 
 def _pair(name: str, value: object, lowest: int) -> tuple[int, ...]:
+    """Return a value for the height and one for the width, from one number, two, or a text such as "3x5"."""
     if isinstance(value, str) and all(part.isdecimal() and len(part) < 10 for part in value.split("x")):
         value = list(map(int, value.split("x")))
     values = list(value) if isinstance(value, list | tuple) else [value]

@@ -74,6 +74,7 @@ def _read_bytes(kind: ArtifactKind, folder: Path) -> bytes:
 
 
 def _decode(kind: ArtifactKind, folder: Path, stored: bytes) -> Manifest:
+    """Parse a manifest's bytes, and refuse one that is damaged, another program's, or of a newer format."""
     path = folder / kind.manifest
     try:
         envelope = json.loads(stored)

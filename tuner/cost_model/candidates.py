@@ -85,6 +85,7 @@ class CandidatePool:
         return self.candidates[known:]
 
     def _rated(self, candidates: Sequence[Knobs]) -> FeatureTable:
+        """Return the candidates' features, with their times corrected by each model in turn."""
         table = self._extract_features(candidates)
         for model in self._models:
             table = model(table)

@@ -66,6 +66,7 @@ class FeatureExtractor:
         self.space, self.cold = space, cold
 
     def __call__(self, candidates: Sequence[Knobs]) -> FeatureTable:
+        """Return the features of the candidates. A feature that a step does not have is NaN."""
         costs = [self.space.costs(knobs) for knobs in candidates]
         steps = [
             {**self._context, f"is_{cost.kind}": 1, "slowdown": cost.cycles / least, "cycles": least, **cost.features}

@@ -268,7 +268,7 @@ class Layer:
         return torch.cat(weights) if len(weights) > 1 else weights[0]
 
     def _biased(self, bias: WeightView) -> Self | None:
-        """Implement `with_bias` for a layer whose operator has the field `bias`."""
+        """Return a copy of a layer with this bias, for a layer whose operator has the field `bias`."""
         if self.has_bias:
             return None
         (part,) = self.parts

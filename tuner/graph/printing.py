@@ -95,6 +95,7 @@ class _GraphPrinter:
         return lines
 
     def _call(self, node: Node) -> str:
+        """Return the text of the call that a node makes."""
         target = node.target
         if isinstance(target, str):
             return "literal"

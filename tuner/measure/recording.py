@@ -53,6 +53,7 @@ class Recorder:
 
     @functools.cached_property
     def _run(self) -> Run:
+        """Return the description of the run, which all of its records share."""
         space = self.bench.space
         limits = self.bench.limits()
         peak, bandwidth = map(rounded, limits) if limits else (None, None)

@@ -151,6 +151,11 @@ class Worker:
         return self._trials(batch, stop_at) if batch.stage == "trial" else self._final(batch.candidates, stop_at)
 
     def _trials(self, batch: Batch, stop_at: float) -> Iterator[list[Outcome]]:
+        """Build a batch's candidates, and yield the outcome of each as it is checked and timed.
+
+        A candidate whose binary has been seen before is not timed. The batch ends early at `stop_at`, but only once
+        some kernel works.
+        """
         self._bench.build([*batch.candidates, *([batch.anchor.knobs] if batch.anchor else [])])
         anchor, best_gain, binaries = self._usable(batch.anchor), batch.best_gain, set(batch.binaries)
         has_kernel = batch.has_kernel

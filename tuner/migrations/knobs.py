@@ -18,11 +18,10 @@ from tilewright.search_space.stepped import ALGORITHM, AnyStep, SteppedSpace
 
 @dataclass(frozen=True)
 class Migrated:
-    """A migration's result holds the knobs under their current names, and says if they name the kernel that was
-    timed."""
+    """The result of migrating a record's knobs."""
 
-    knobs: Knobs
-    same_kernel: bool = True
+    knobs: Knobs  # under their current names
+    same_kernel: bool = True  # whether they still describe the kernel that was timed
 
 
 # Version 1 had two schedules for a product within a program. The earlier one had these knobs, and padded its panels.

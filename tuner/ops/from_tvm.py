@@ -32,7 +32,7 @@ def from_te(
     knobs: _Choices | None,
     schedule: object,
 ) -> Described:
-    """Implement `tilewright.ops.from_te`."""
+    """Translate a TE definition to an operator. `tilewright.ops.from_te` describes the arguments."""
     if not isinstance(tensors, list | tuple) or not all(isinstance(tensor, te.Tensor) for tensor in tensors):
         raise InputError("expected a list of TE tensors: the placeholders and the outputs")
     reference = functools.partial(reading.loops_of, list(tensors))
@@ -46,7 +46,10 @@ def from_tir(
     knobs: _Choices | None,
     schedule: object,
 ) -> Described:
-    """Implement `tilewright.ops.from_tir`. An IRModule with a single function stands for that function."""
+    """Translate a PrimFunc to an operator. `tilewright.ops.from_tir` describes the arguments.
+
+    An IRModule with a single function stands for that function.
+    """
     if isinstance(function, tvm.IRModule) and len(function.functions) == 1:
         (function,) = function.functions.values()
     return _make_operator(function, lambda: function, dynamic, constants, knobs, schedule)

@@ -84,6 +84,7 @@ class LowBitMethod:
         args: tuple[Tensor, ...],
         kwargs: dict[str, Tensor],
     ) -> None:
+        """Add xᵀx of a layer's input x to the layer's entry in `sums`."""
         x = (*args, *kwargs.values())[0]
         if not x.isfinite().all():
             raise InputError(f"on {batch.name}, the input of {self._names[layer][0]} is not finite")

@@ -155,6 +155,7 @@ class QuantizedLinear(RefusesSavePretrained, torch_compat.OwnState, torch.nn.Mod
     def _load_state(
         self, state: dict[str, Any], prefix: str, missing_keys: list[str], unexpected: list[str], errors: list[str]
     ) -> None:
+        """Load this layer's entries of a state dict, and report faults in the lists that torch passes."""
         stored = {name: state[prefix + name] for name in _STATE_KEYS if prefix + name in state}
         unexpected[:] = [key for key in unexpected if key.removeprefix(prefix) not in stored]
         try:

@@ -74,6 +74,7 @@ class _ReadOnlyTensor(torch.Tensor):
 
 
 def _call_without_writing(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a torch function, and raise if it wrote to a read-only tensor. A view of one is read-only too."""
     if getattr(function, "__name__", "") == "__set__":  # as in `tensor.data = other`
         raise InputError(_READ_ONLY)
     guarded = [leaf for leaf in torch_compat.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, _ReadOnlyTensor)]

@@ -66,6 +66,7 @@ class BoundKernel:
         return self._traced(inputs, named)
 
     def _traced(self, inputs: Sequence[object], named: Mapping[str, Any]) -> object:
+        """Make the call through the torch operator `tilewright::kernel`, which torch's tracers can record."""
         keywords = {self._aliases.get(name, name): value for name, value in named.items() if name != "out"}
         arguments = dlpack.by_name(self._names, inputs, keywords)
         tensors = [
@@ -73,7 +74,7 @@ class BoundKernel:
         ]
         results = torch.ops.tilewright.kernel(tensors, self._handle, self._content, self._state, self._description)
         if (out := named.get("out")) is not None:
-            results = _delivered(results, list(out) if isinstance(out, (tuple, list)) else [out])
+            results = _copy_to_out(results, list(out) if isinstance(out, (tuple, list)) else [out])
         elif self._returned is not None:
             return self._returned(results)
         return tuple(results) if len(results) > 1 else results[0]
@@ -98,7 +99,7 @@ def _operand(name: str, value: object, dtype: torch.dtype) -> torch.Tensor:
     return torch.scalar_tensor(value, dtype=dtype, device="cpu")  # type: ignore[arg-type]
 
 
-def _delivered(results: Sequence[torch.Tensor], out: list[torch.Tensor]) -> list[torch.Tensor]:
+def _copy_to_out(results: Sequence[torch.Tensor], out: list[torch.Tensor]) -> list[torch.Tensor]:
     if len(out) != len(results):
         raise InputError(f"out must hold {len(results)} tensors, not {len(out)}")
     for result, target in zip(results, out, strict=True):

@@ -61,6 +61,7 @@ def scratch() -> Iterator[Path]:
 
 @contextmanager
 def _writing() -> Iterator[None]:
+    """Make the cache's folder, and turn a failure to write there into an `Error` that says what to do."""
     try:
         directory().mkdir(parents=True, exist_ok=True)
         yield

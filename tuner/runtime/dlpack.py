@@ -158,11 +158,12 @@ def _is_numpy(value: object) -> bool:
 
 
 def _imported(value: Any, name: str, writable: bool) -> torch.Tensor:
+    """Return another library's tensor as a torch view. A NumPy array that torch cannot view is copied first."""
     if _is_numpy(value):
-        foreign = min(value.strides, default=0) < 0 or not value.flags.aligned or not value.dtype.isnative
-        if writable and (foreign or not value.flags.writeable):
+        needs_copy = min(value.strides, default=0) < 0 or not value.flags.aligned or not value.dtype.isnative
+        if writable and (needs_copy or not value.flags.writeable):
             raise InputError(f"{name} must be a writable, aligned array with no negative stride")
-        if foreign:
+        if needs_copy:
             value = value.astype(value.dtype.newbyteorder("="), order="C")
     try:
         return torch.utils.dlpack.from_dlpack(value)

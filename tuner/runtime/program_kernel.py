@@ -71,6 +71,11 @@ class ProgramKernel(Kernel):
         return call
 
     def _run(self, constants: Sequence[torch.Tensor], arguments: Mapping[str, object], out: object) -> object:
+        """Check and lay out the arguments, run the kernel, and return its results.
+
+        The kernel writes straight into a tensor of `out` if that has the right layout and overlaps no operand.
+        Otherwise the result is copied there. A program that can fail also returns its flag of failure.
+        """
         dlpack.refuse_tracing()
         program = self.op.program
         variables = [operand for operand in program.inputs if not operand.constant]

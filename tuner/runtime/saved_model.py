@@ -1,4 +1,4 @@
-"""`load_model`: a saved model, ready to answer."""
+"""`load_model` opens a saved model, and returns an object that runs it."""
 
 from __future__ import annotations
 

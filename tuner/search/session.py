@@ -150,6 +150,7 @@ class Session:
         yield from sorted(group.open, key=lambda search: len(search.trials))
 
     def _begin(self, group: _NodeGroup, task: TuningTask, nodes: int) -> Search:
+        """Start a task's search on a group of machines, with its share of the time that is left."""
         from tilewright.search.loop import Budget, Search  # XGBoost loads while the processes start
 
         options, share, seconds = self.options, self._shares[task], 0.0

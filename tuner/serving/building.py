@@ -38,6 +38,7 @@ def _binary(size: int, choice: Choice) -> bundle.Binary:
 
 
 def _library(choice: Choice) -> Path:
+    """Return the path of a choice's library in the cache. A missing one is built and checked, under a file lock."""
     key = binaries.key(choice.space, choice.knobs)
     if cached := cache.find(key):
         return cached

@@ -222,6 +222,7 @@ def copy_of(weight: QuantizedWeight) -> QuantizedWeight:
 def _packed(
     kernel: Kernel, weight: QuantizedWeight, bias: torch.Tensor | None, device: torch.device | None
 ) -> _Binding:
+    """Pack the weight as the kernel reads it, and bind the kernel to it."""
     constants = kernel.code.pack({"weight": weight} if bias is None else {"weight": weight, "bias": bias}, device)
     is_provisional = device is None and bool(kernel.fallback) and _REHEARSING.get()
     return _bound(kernel, constants[0], bias, device, is_provisional)

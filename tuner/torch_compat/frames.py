@@ -152,6 +152,7 @@ class _Lookups:
         return self._by_source[source]
 
     def _lookup(self, source: Source) -> Lookup:
+        """Translate one of Dynamo's sources to a `Lookup`, or raise `_Opaque` if its kind is not known."""
         if isinstance(source, LocalSource):
             return Lookup(LookupKind.LOCAL, None, source.name, source.local_name)
         if isinstance(source, GlobalSource):
@@ -200,6 +201,7 @@ def current_trace() -> FrameTrace | None:
 
 
 def _guards_of(output: OutputGraph, lookups: _Lookups) -> Iterator[Guard]:
+    """Yield a guard for each value that the frame checks, takes as an input or changes."""
     for guard in output.guards:
         if (name := guard.create_fn_name()) in _SETTINGS_GUARDS:
             continue

@@ -45,6 +45,7 @@ def draw(trials: Sequence[Record], best: Record) -> str:
 
 
 def _progress(points: Sequence[Point], stride: int, unit: str) -> str:
+    """Plot every `stride`-th trial's time, and the best time so far as a staircase."""
     title, labels = "Best time against trials", ("trial", f"time ({unit})")
     if not points:
         return empty(title, labels, "the trials were pruned")
@@ -58,6 +59,7 @@ def _progress(points: Sequence[Point], stride: int, unit: str) -> str:
 
 
 def _roofline(best: Record, speeds: Sequence[float]) -> str:
+    """Plot the trials' speeds and torch's against the machine's limits of arithmetic and of memory bandwidth."""
     title, labels = "Roofline", ("FLOP per byte of operands", "GFLOP/s")
     if not (best.peak_flops and best.bandwidth and best.flops and best.bytes and best.seconds):
         return empty(title, labels, "no limits or no arithmetic were recorded")

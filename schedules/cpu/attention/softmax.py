@@ -52,6 +52,7 @@ def reciprocal(total: TirExpr) -> TirExpr:
 
 
 def filled(elements: int, lanes: int, value: float) -> Memory:
+    """Allocate a float32 array on the stack, and fill it with `value`."""
     memory = Memory.stack("float32", elements)
     with loop(0, elements // lanes) as v:
         memory.store(v * lanes, like(zeros("float32", lanes), value), lanes)

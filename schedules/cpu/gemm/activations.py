@@ -105,6 +105,11 @@ class Activations:
             self._block(row, whole, panels.last_block)
 
     def _block(self, row: TirExpr, block: TirExpr, length: int) -> None:
+        """Emit the conversion of one block of one row of x.
+
+        The block is read, and quantised if the product is in integers. It is then stored as look-up tables, or in the
+        order in which the steps read it.
+        """
         chunks = self._read(
             let(self._scope.at(m=row, k0=0).index(self._lhs.offset)), let(block * self.panels.block), length
         )
@@ -164,6 +169,7 @@ class Activations:
         return [let(bits_as("int32", chunk * boost * factor + _ROUND) - _ROUND_BITS) for chunk in chunks], opaque(scale)
 
     def _write_statistics(self, at: TirExpr, chunks: list[TirExpr], scale: TirExpr) -> None:
+        """Store a quantised block's scale, and each part's start and sum, as `BlockStatistics` reads them."""
         space, codes = self.space, self.space.weight.codes
 
         lanes = _CHUNK // self.panels.parts

@@ -125,6 +125,7 @@ class WeightDecoder:
         return code
 
     def _cells(self) -> Iterator[tuple[int, int]]:
+        """Yield every pair of a field and a cell, which is one of a word's four bytes."""
         return ((field, cell) for field in range(self.panels.fields) for cell in range(4))
 
     def _by_conversion(self, words: Sequence[TirExpr]) -> Iterator[TirExpr]:

@@ -232,6 +232,7 @@ class DenseMicrokernel(Microkernel):
         )
 
     def _along_k(self, at: Position) -> Iterator[Cells]:
+        """Emit a tile as dot products whose vectors run along k, for a group of rows at a time."""
         (memory, start), count = self.rhs(at), at.strip.columns
         together, ragged = rows_of_dots(self.rows, count), self.space.k % (self.lanes * self.packing)
         columns = [start + c * self.panels.depth(at.strip) for c in range(count)]

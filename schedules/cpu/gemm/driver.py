@@ -119,6 +119,7 @@ class _Driver:
                 self._finish(top, self._slot(top), self.grid.block_m * self.rows)
 
     def _blocks(self, at: Position) -> Iterator[Position]:
+        """Emit the loop over a task's blocks of k, and yield the position with the block's bounds filled in."""
         begin, end, length = 0, self.extent, self.knobs["block_k"]
         if self.grid.slices > 1:
             begin, end = let(at.task.chunks[0] * self.chunk), let(minimum(at.task.chunks[1] * self.chunk, end))

@@ -68,6 +68,7 @@ def block_sums(
     nibbles = splat(tirx.const(0x0F0F0F0F, "uint32"), lanes)
 
     def run(first: TirExpr, count: int) -> None:
+        """Emit the look-ups of `count` units from `first` on, add them up in bytes, and widen that into `sums`."""
         load, start = codes(first), let(first * WORDS_PER_UNIT)
         partial: dict[tuple[int, int, int], TirExpr] = {}
         for unit in range(count):

@@ -50,8 +50,8 @@ class _Block:
     """A block of k in one panel, or one `part` of it if the weight has subgroups."""
 
     number: TirExpr
-    units: int
-    width: int
+    units: int  # its length, in units of packed codes
+    width: int  # the panel's number of columns
     codes_at: TirExpr  # byte offsets into the packed weight
     scales_at: TirExpr
     within: TirExpr  # the block's number within its group
@@ -132,6 +132,7 @@ class LowBitMicrokernel(Microkernel):
         return part.units * self.x.unit_words // self.panels.parts
 
     def _add_part(self, at: Position, part: _Block, row: TirExpr, height: int, totals: Memory) -> None:
+        """Emit the sums of one part of a block for `height` rows, and add them to `totals` with scale and zero."""
         lanes, statistics = self.lanes, self.x.statistics(row, part.number, part.part, height)
         sums = self._block_sums(at, part, row, statistics)
         for v in range(part.width // lanes):
@@ -143,6 +144,7 @@ class LowBitMicrokernel(Microkernel):
                 )
 
     def _blocks(self, at: Position) -> Iterator[_Block]:
+        """Emit the loop over the whole blocks from `at.start` to `at.stop`, and then a shorter last block, if any."""
         panels, strip, column = self.panels, at.strip, at.column
 
         def block(number: TirExpr, units: int) -> _Block:

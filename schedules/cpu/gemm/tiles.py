@@ -1,4 +1,9 @@
-"""The innermost loops of a contraction: a tile of sums that stays in registers over a run of k."""
+"""The innermost loops of a contraction: a tile of sums that stays in registers over a run of k.
+
+A *step* is the part of k that one multiply-add instruction consumes. A *unit* is the number of steps that the right
+side yields at once, and a *run* is the units that one iteration of the loop unrolls. The left side (`lhs`) is broadcast
+a 32-bit word at a time, and the right side (`rhs`) is loaded as vectors of columns.
+"""
 
 from __future__ import annotations
 
@@ -64,14 +69,14 @@ class Rhs(Protocol):
 
 @dataclass(frozen=True)
 class RhsPanel:
-    """A right side in memory, with `stride` elements for each step. Narrower ones are widened as they are loaded."""
+    """A right side that is loaded from memory, which has `stride` elements for each step from `start` on."""
 
     memory: Memory
     start: TirExpr
     stride: int
-    vectors: int
-    operands: str
-    steps: int = 1
+    vectors: int  # the number of vectors in a step
+    operands: str  # the instruction's dtype, to which narrower elements are widened as they are loaded
+    steps: int = 1  # the number of steps in a unit
 
     def __call__(self, first: TirExpr, count: int) -> Iterator[Sequence[TirExpr]]:
         at, length = let(self.start + first * (self.steps * self.stride)), self.stride // self.vectors
@@ -81,6 +86,7 @@ class RhsPanel:
 
 
 def widened(memory: Memory, at: TirExpr, count: int, dtype: str) -> TirExpr:
+    """Load `count` elements, converted to `dtype` if the memory holds a narrower one."""
     if dtype == memory.dtype:
         return memory.load(at, count)
     return (
@@ -173,6 +179,11 @@ class RegisterTile:
         return cells
 
     def _run(self, lhs: LhsRows, rhs: Rhs, first: TirExpr, count: int, chain: int = 0) -> None:
+        """Emit the unrolled multiply-adds of `count` units of k from `first` on.
+
+        Each step broadcasts one word of each row of `lhs`, and multiplies it by each vector of `rhs`. The steps take
+        turns among the copies of the sums (see `chains_for`), beginning with copy number `chain`.
+        """
         multiplier, lanes = self.multiplier, self.lanes
         at, operands = let(first * (rhs.steps * lhs.step)), rhs(first, count)
         for begin in range(0, count * rhs.steps, multiplier.longest_run):
@@ -212,6 +223,7 @@ class PairTile(RegisterTile):
         self._cells = [[self._row(None, 2 * self.vectors) for _ in range(0, self.rows, 2)]]
 
     def _run(self, lhs: LhsRows, rhs: Rhs, first: TirExpr, count: int, chain: int = 0) -> None:
+        """Emit the multiply-adds two steps at a time, with pairs of rows and of columns shuffled into 2×2 tiles."""
         at, operands = let(first * (rhs.steps * lhs.step)), rhs(first, count)
         starts = [*lhs.starts, lhs.starts[-1]]  # an odd row is taken twice
         for step in range(0, count * rhs.steps, 2):
@@ -246,11 +258,15 @@ class MatrixTile(RegisterTile):
             _amx("tilezero", register)
 
     def _run(self, lhs: LhsRows, rhs: Rhs, first: TirExpr, count: int, chain: int = 0) -> None:
+        """Emit AMX's multiply-adds 16 steps at a time.
+
+        Tile registers 0 to 3 hold the sums, 4 and 5 the rows of `lhs`, and 6 and 7 the columns of `rhs`.
+        """
         assert isinstance(rhs, RhsPanel)
-        apart = index((lhs.starts[1] - lhs.starts[0]) * lhs.memory.itemsize)
+        row_bytes = index((lhs.starts[1] - lhs.starts[0]) * lhs.memory.itemsize)
         for step in (first * rhs.steps + 16 * number for number in range(count * rhs.steps // 16)):
             for number, start in enumerate(lhs.starts[::16]):
-                _amx("tileloadd64", 4 + number, lhs.memory.address(start + step * lhs.step), apart)
+                _amx("tileloadd64", 4 + number, lhs.memory.address(start + step * lhs.step), row_bytes)
             for v in range(self.vectors):
                 at = rhs.start + step * rhs.stride + v * (rhs.stride // self.vectors)
                 _amx("tileloadd64", 6 + v % 2, rhs.memory.address(at), index(64 * self.vectors))

@@ -1,4 +1,7 @@
-"""A program's operations on TIR scalars and vectors, with torch's results. Halves are held as float32."""
+"""This module emits a program's operations on TIR scalars and vectors, so that they give torch's results.
+
+Values of float16 and bfloat16 (*halves*) are held as float32.
+"""
 
 from __future__ import annotations
 
@@ -82,6 +85,7 @@ def _logical(op: str, a: TirExpr, b: TirExpr = None) -> TirExpr:
 
 
 def _real(op: str, dtype: str, a: TirExpr, b: TirExpr = None) -> TirExpr:
+    """Emit a unary or binary operation on floats. As in torch, min and max propagate a NaN."""
     if op in _PLAIN:
         return _PLAIN[op](a, b)
     if op in ("min", "max"):
@@ -96,6 +100,7 @@ def _real(op: str, dtype: str, a: TirExpr, b: TirExpr = None) -> TirExpr:
 
 
 def _integer(op: str, dtype: str, a: TirExpr, b: TirExpr = None) -> TirExpr:
+    """Emit a unary or binary operation on integers. As in torch, an overflow wraps around."""
     if op in _WRAPPING and dtype in ("int32", "int64"):
         return tirx.call_pure_extern(a.ty, f"{op}_{dtype}x{lanes_in(a)}", a, b)
     if op in ("neg", "abs"):

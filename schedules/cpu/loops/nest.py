@@ -116,6 +116,7 @@ class _Nest:
         return memories
 
     def _item(self, scope: Scope, spans: Mapping[str, Span]) -> None:
+        """Emit the nest's passes over one item, which covers `spans` of the pointwise axes."""
         block, tile, unroll = self.space.block_axis(self.vector), self.knobs["tile"], self.knobs["unroll"]
         if block is not None and self.space.transposes(self.vector) and len(self.passes) == 1:
             effects = self.passes[0].effects

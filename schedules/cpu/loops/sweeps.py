@@ -58,6 +58,7 @@ def _side_by_side(even: Expr, odd: Expr, axis: str) -> bool:
 
 
 def _write_pairs(values: Values, even: Expr, odd: Expr) -> None:
+    """Emit two writes to alternate elements as two contiguous stores of their interleaved values."""
     (buffer, offset, _), lanes = even.args, values.lanes
     both = [values(even.value), values(odd.value)]
     for half in (0, 1):

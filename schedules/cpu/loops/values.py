@@ -109,6 +109,10 @@ class Values:
         return functools.reduce(operator.add, reversed(terms), 0)
 
     def __call__(self, root: Expr) -> TirExpr:
+        """Emit an expression and return its value. A subexpression is emitted only once.
+
+        One that does not depend on the vector axis is computed as a scalar, and then broadcast.
+        """
         pending = [root]
         while pending:
             node = pending[-1]
@@ -177,6 +181,7 @@ class Values:
         return tirx.Shuffle([live] * self.lanes, [min(lane, self.count - 1) for lane in range(self.lanes)])
 
     def _store_lanes(self, memory: Memory, offset: Size, stored: TirExpr) -> None:
+        """Store the live lanes of a vector at consecutive offsets."""
         if self._exact_width:
             memory.store(self.index(offset), tirx.Shuffle([stored], list(range(self.count))), self.count)
         elif self.count is not None and "int" in memory.storage:
@@ -214,6 +219,7 @@ class Values:
         return self.axis is not None and (can_divide_by_zero(node) or _library_name(node) is not None)
 
     def _computed(self, node: Expr) -> TirExpr:
+        """Emit one node, given the values of its operands in `_known`."""
         if self._needs_lanes(node):
             return self._by_lane(node.dtype, lambda lane: lane(node))
         if node.op == "const":
@@ -271,6 +277,7 @@ class Values:
         )
 
     def _read(self, node: Expr) -> TirExpr:
+        """Emit a vector read, in the cheapest way that its stride along the vector axis allows."""
         (buffer, offset), lanes = node.args, self.lanes
         memory, step = self.scope.memories[buffer], stride(offset, self.axis) if self.axis else 1
         if node.dtype == CODES:
@@ -301,6 +308,7 @@ class Values:
         return self._known[atom]
 
     def _computed_atom(self, atom: Expr) -> TirExpr:
+        """Emit a scalar index operation other than a sum or a product. A bad `checked` index fails, and reads as 0."""
         if atom.op == "checked":
             value, bound = self(atom.value), index(let(self.index(atom.bound)))
             bad = let(tirx.Or(value < index(0), value >= bound))

@@ -27,6 +27,10 @@ def schedule(space: SddmmSpace, knobs: Knobs) -> tirx.PrimFunc:
         a, b, out = (numbers.array(tensors[name]) for name in ("a", "b", "out"))
 
         def dots(at: TirExpr, count: int, row: TirExpr, held: list[Value]) -> Value:
+            """Return the dot products for `count` non-zeros from position `at` on, one in each lane.
+
+            `row` is the offset of their row of a, and `held` has that row's vectors if they stay in registers.
+            """
             starts = [let(matrix.columns[at + i] * op.k) for i in range(count)]
             sums = [Sum(numbers, numbers.zeros(lanes)) for _ in starts]
             if knobs["prefetch"]:

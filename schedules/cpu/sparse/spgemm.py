@@ -47,12 +47,17 @@ def schedule(space: SpgemmSpace, knobs: Knobs) -> tirx.PrimFunc:
         values, other_values = numbers.array(tensors["values"]), numbers.array(tensors["other_values"])
 
         def part(number: TirExpr, write: Write, filling: bool) -> None:
+            """Emit one part's rows of the result. Values are computed only in the pass that is `filling`.
+
+            `marks` has a bit for each column that the row has touched, and `words` a bit for each word of `marks`.
+            Draining them visits the row's columns in order without scanning its whole width.
+            """
             marks, words = _zeros(ceil_div(width, 64)), _zeros(ceil_div(width, 64 * 64))
             sums = numbers.workspace(width if filling else 1)
             with loop(0, width if filling else 0) as column:
                 numbers.store(sums, column, numbers.zeros(1))
 
-            def taken(column: TirExpr) -> Value:
+            def take_and_clear(column: TirExpr) -> Value:
                 value = numbers.load(sums, column)
                 numbers.store(sums, column, numbers.zeros(1))
                 return value
@@ -77,7 +82,7 @@ def schedule(space: SpgemmSpace, knobs: Knobs) -> tirx.PrimFunc:
                     _drain(words, group) as word,
                     _drain(marks, word) as column,
                 ):
-                    write(row * width + column, lambda: taken(column))
+                    write(row * width + column, lambda: take_and_clear(column))
 
         in_two_passes(op.dtype, knobs, size, tensors, part)
 

@@ -1,4 +1,8 @@
-"""A sparse matrix times a dense one: the choice of storage, and what keeps padded storage exact."""
+"""This module emits the product of a sparse matrix and a dense one, x, in the storage format that the knobs choose.
+
+A format that pads with zeros would turn an infinity or a NaN in x into wrong NaNs. Such a kernel first scans x, and
+falls back to plain CSR if it is not finite.
+"""
 
 from __future__ import annotations
 

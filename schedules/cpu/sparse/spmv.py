@@ -24,6 +24,10 @@ def emit(space: SpmmSpace, knobs: Knobs, operands: Operands, matrix: Rows) -> No
 
 
 def _sums(space: SpmmSpace, knobs: Knobs, operands: Operands, matrix: Rows, segment: Segment) -> Value:
+    """Emit one segment's product with x, and return its sum for each row of the block.
+
+    With the knob `gather`, whole vectors of non-zeros go first, and the rest are taken one at a time.
+    """
     numbers, height, unroll, x = operands.numbers, knobs["height"], knobs["unroll"], operands.x
     position, results = Cursor(segment.start), []
     if knobs["gather"]:

@@ -43,7 +43,10 @@ class Operands:
 
 @dataclass(frozen=True)
 class _Tile:
-    """A tile of x: `columns` from `first` on. Its rows lie in `source`, `stride` apart from `start`."""
+    """A tile of x, which has `columns` of its columns from `first` on, and is `vectors` vectors wide.
+
+    The tile's first row begins at `start` in `source`, and each next row `stride` elements later.
+    """
 
     first: TirExpr
     columns: TirExpr
@@ -64,6 +67,7 @@ class Tiles:
 
     @classmethod
     def emit(cls, space: SpmmSpace, knobs: Knobs, operands: Operands, matrix: Rows) -> None:
+        """Emit a task for each tile of x's columns and each part of the matrix. A narrow last tile has its own code."""
         self, n = cls(space, knobs, operands, matrix), operands.n
         count = let(ceil_steps(n, self.width))
         with tasks(let(count * knobs["parts"]), knobs["threads"]) as task:
@@ -77,6 +81,11 @@ class Tiles:
                     self._task(first, n % self.width if isinstance(n, int) else let(n - first), part)
 
     def _task(self, first: TirExpr, columns: TirExpr, part: TirExpr) -> None:
+        """Emit the product of one part of the matrix with `columns` columns of x from `first` on.
+
+        A band's sums are staged in a workspace if its rows come in several segments, or if the result is transposed.
+        Otherwise each segment's rows are finished at once.
+        """
         vectors = ceil_div(columns, self.lanes) if isinstance(columns, int) else self.knobs["vectors"]
         tile = _Tile(first, columns, vectors, self.operands.x, first, self.operands.n, padded=False)
         if self.knobs["pack"]:
@@ -115,6 +124,7 @@ class Tiles:
         return [add(*(total.get() for total in same)) for same in zip(*sets, strict=True)]
 
     def _step(self, tile: _Tile, at: TirExpr, sums: Sequence[Sum]) -> None:
+        """Emit the multiply-adds of the stored column at position `at` with its row of x."""
         numbers, lanes, columns = self.numbers, self.lanes, self.matrix.columns
         if distance := self.knobs["prefetch"]:
             ahead = let((columns[at + distance] * tile.stride + tile.start) * numbers.halves)
@@ -185,6 +195,7 @@ class Tiles:
                 write(r, whole * lanes, columns % lanes)
 
     def _finish_transposed(self, tile: _Tile, sums: Memory, band: Band) -> None:
+        """Transpose a band's sums in squares of one vector's width, and finish and store them."""
         numbers, lanes, stride = self.numbers, self.lanes, tile.vectors * self.lanes
         first, rest = let(band.start * self.height), self.op.rows % lanes
         count, square = let(minimum(band.stop * self.height, self.op.rows) - first), numbers.stack(lanes * lanes)

@@ -126,12 +126,14 @@ class DenseSpace(ContractionSpace):
         return _analyse(self, knobs)
 
     def _packed(self, knobs: Knobs) -> Panels:
+        """Return the right side's packed layout, with the constant stage that computes its values."""
         batch = self.contraction.rhs_batch
         source = stage_of(self.stored_rhs(knobs), {**batch, "n": self.n, **self.contraction.depth})
         tables = tuple(map(stage_of_table, self.contraction.tables))
         return dataclasses.replace(self.panels(knobs), source=source, batch=len(batch), tables=tables)
 
     def _vectors(self, knobs: Knobs) -> Sequence[int]:
+        """Return the choices for a tile's width in vectors, with the default first."""
         dot, needed = self.instruction(knobs), max(ceil_div(self.n, self.lanes), 1)
         default = self._default_vectors(self.instructions[-1] if self.shared_layout else dot, needed)
         if self.shared_layout:  # one tuned size may choose among the tiles that are good at every height
@@ -142,7 +144,10 @@ class DenseSpace(ContractionSpace):
         return distinct([default, *(v for v in fitting if v > 1 or self.m <= MAX_ROWS or needed <= 2)])
 
     def _default_vectors(self, instruction: Instruction, needed: int) -> int:
+        """Return the default width of a tile in vectors, where `needed` vectors would cover all of n."""
+
         def speed(vectors: int) -> float:
+            """Estimate a tile's relative speed from the share of its vectors that n fills and its loads per product."""
             rows, filled = self._most_rows(vectors, instruction), needed / (ceil_div(needed, vectors) * vectors)
             return float(filled / (1 + 0.3 * (rows + vectors) / (rows * vectors)))
 
@@ -161,6 +166,7 @@ class DenseSpace(ContractionSpace):
         return most if instruction.tile_registers else min(most, limit - limit % instruction.rows)
 
     def _rows(self, knobs: Knobs) -> Sequence[int]:
+        """Return the choices for a tile's height, which are near the most rows that the registers hold."""
         dot = self.instruction(knobs)
         most = min(self._most_rows(knobs["vectors"], dot), ceil_div(self.m, dot.rows) * dot.rows)
         if self.m <= most:
@@ -172,6 +178,7 @@ class DenseSpace(ContractionSpace):
         return distinct([*self._even_rows(most, dot), *(rows for rows in lower if 3 * rows >= 2 * most), *few])
 
     def _blocks(self, knobs: Knobs) -> list[tuple[int, int]]:
+        """Return the choices for a task's size, as pairs of a number of tiles along m and of panels along n."""
         threads, rows, panels, l2 = knobs["threads"], knobs["rows"], self.panels(knobs), self.hardware.l2
         most_tiles = max(l2 // (rows * 4 * min(max(self.k, 128), 256)), 1)
         # A task's sums must fit in L2.
@@ -217,20 +224,23 @@ class DenseSpace(ContractionSpace):
         return [count for count in (4, 2, 1) if count <= most]
 
     def _prefetch(self, knobs: Knobs) -> Sequence[str]:
+        """Return the kinds of prefetching that may pay with these knobs, with the default first."""
         if self.bytes <= self.hardware.l1:
             return ["none"]
         one_run = len(self.contraction.depth) == 1
-        whole = one_run and knobs["block_k"] >= self.k
-        far = whole and not self.transposed and self.epilogue_bytes > self.hardware.l2 // 4 and self.m > MAX_ROWS
+        k_is_one_block = one_run and knobs["block_k"] >= self.k
+        epilogue_misses_cache = (
+            k_is_one_block and not self.transposed and self.epilogue_bytes > self.hardware.l2 // 4 and self.m > MAX_ROWS
+        )
         if not self.contraction.source:
-            return ["out", "none"] if far else ["none"]
+            return ["out", "none"] if epilogue_misses_cache else ["none"]
         reused = knobs["block_m"] > 1 and knobs["inner"] == "m"
         kinds = ["panel", "both", "none"] if reused else ["none", "near", "far"]
         few_rows = self.m <= MAX_ROWS and knobs["rows"] <= 4 and self.instruction(knobs).rows == 1
         if not reused and one_run and few_rows and knobs["block_k"] >= 128:
             kinds.insert(0, "streams")
         # In a tall, narrow product it is x that comes from afar.
-        if self.m > max(4 * self.n, 64) and whole and not knobs["pack_x"] and self.row_stride == self.k:
+        if self.m > max(4 * self.n, 64) and k_is_one_block and not knobs["pack_x"] and self.row_stride == self.k:
             kinds.append("x")
         if (
             self.m > MAX_ROWS
@@ -239,7 +249,7 @@ class DenseSpace(ContractionSpace):
             and not self.contraction.batch
         ):
             kinds.append("next")
-        return [*kinds, "out"] if far and reused else kinds
+        return [*kinds, "out"] if epilogue_misses_cache and reused else kinds
 
 
 def _analyse(space: DenseSpace, knobs: Knobs) -> Cost:

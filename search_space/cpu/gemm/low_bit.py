@@ -114,6 +114,7 @@ class LowBitSpace(ContractionSpace):
         return _analyse(self, knobs)
 
     def _packed(self, knobs: Knobs) -> CodePanels:
+        """Return the right side's packed layout, with the constant stages that give its codes, scales and zeros."""
         sources = []
         for name, value in self._parts:
             step, count = (1, self.k) if name == "codes" else (self.weight.group_size or 1, self.weight.groups(self.k))
@@ -123,6 +124,7 @@ class LowBitSpace(ContractionSpace):
         return dataclasses.replace(self.panels(knobs), sources=tuple(sources))
 
     def _instructions(self) -> list[Instruction]:
+        """Return the instructions that can multiply these codes on this CPU."""
         if not self.integers:
             return instructions_for("float32", self.hardware)
         bits, (vector, *tiled) = self.weight.codes.bits, instructions_for("int8", self.hardware)
@@ -137,6 +139,7 @@ class LowBitSpace(ContractionSpace):
         return [vector, *tiled, LOOKUP] if looks_up and not panels.by_field else [vector, *tiled]
 
     def _vectors(self, knobs: Knobs) -> Sequence[int]:
+        """Return the choices for a tile's width in vectors, with the default first."""
         isa, dot, needed = self.hardware.vector, self.instruction(knobs), ceil_div(self.n, self.lanes)
         if dot is LOOKUP:
             return [4, 8] if needed >= 8 and 8 * self.m <= isa.registers // 2 else [4]
@@ -171,6 +174,7 @@ class LowBitSpace(ContractionSpace):
         return ["tile", "registers"]
 
     def _rows(self, knobs: Knobs) -> Sequence[int]:
+        """Return the choices for a tile's height."""
         dot = self.instruction(knobs)
         most = min(self._most_rows(knobs, knobs["decode"]), ceil_div(self.m, dot.rows) * dot.rows)
         if self.m <= most <= 4:

@@ -35,10 +35,10 @@ class ArenaLayout:
 
 @dataclass(eq=False)
 class _Slot:
-    """Memory that several results use in turn. It has each one's size, and the largest in the call that was traced."""
+    """A slot is a range of the arena that several results use in turn."""
 
-    traced_bytes: int = 0
-    sizes: list[Term] = field(default_factory=list)
+    traced_bytes: int = 0  # the size of the largest result, in the call that was traced
+    sizes: list[Term] = field(default_factory=list)  # each result's size
 
 
 def lay_out_arena(calls: Mapping[Node, KernelCall], table: SizeTable) -> ArenaLayout:

@@ -166,6 +166,7 @@ class _PlanWriter:
                 self._table.require_program(op.program, call.sizes)
 
     def _add_kernel_step(self, node: Node) -> None:
+        """Append the step that calls a node's kernel. It allocates each result that has no memory assigned yet."""
         call, results = self._calls[node], results_of(node)
         allocated = [result for result in results if result not in self._arena.starts and result not in self._window_of]
         new = list(map(self._new_object, allocated))

@@ -44,6 +44,7 @@ def _with_bias(layer: Layer, result: Node, user: Node) -> Absorbed | None:
 
 
 def _with_norm(layer: Layer, result: Node, user: Node) -> Absorbed | None:
+    """Fold an inference-mode batch norm into the convolution before it, or return None if `user` is not one."""
     if user.target is not torch_compat.aten_native_batch_norm_legit_no_training.default:
         return None
     if not isinstance(layer, ImageLayer) or layer.norm:
@@ -59,6 +60,7 @@ def _with_norm(layer: Layer, result: Node, user: Node) -> Absorbed | None:
 
 
 def _with_gain(layer: Layer, result: Node, user: Node) -> Absorbed | None:
+    """Fold a multiplication by a number or a per-channel weight into an int8 linear layer, or return None."""
     factors = [argument for argument in user.args if argument is not result]
     if not isinstance(layer, CalibratedLinear) or user.target is not aten.mul.Tensor or len(factors) != 1:
         return None

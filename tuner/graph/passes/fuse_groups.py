@@ -212,6 +212,7 @@ def _collapse(nodes: Sequence[Node], groups: dict[str, Group]) -> None:
 
 
 def _group_of(nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]) -> Group:
+    """Copy `nodes` into a graph of their own with these inputs and outputs, and return it as a group."""
     inner = Graph()
     copies = {source: inner.placeholder(f"x{position}") for position, source in enumerate(inputs)}
     for node in nodes:

@@ -54,6 +54,7 @@ def _kernel_could_take(node: Node) -> bool:
 
 
 def _match_linear(node: Node) -> tuple[Layer, Node] | None:
+    """Return the layer and its input if the node multiplies by one weight matrix, and otherwise None."""
     if node.target not in (aten.mm.default, aten.addmm.default, aten.bmm.default) or node.kwargs:
         return None
     *summands, x, weight_node = operands_of(node)
@@ -74,6 +75,7 @@ def _match_linear(node: Node) -> tuple[Layer, Node] | None:
 
 
 def _match_convolution(node: Node) -> tuple[Layer, Node] | None:
+    """Return the layer and its input if the node is a 1-D or 2-D convolution that a kernel can run, or None."""
     if node.target is not aten.convolution.default or fake_tensors.gpu_of(node):
         return None
     _, _, bias_node, stride, padding, dilation, transposed, _, groups = node.args
@@ -89,6 +91,7 @@ def _match_convolution(node: Node) -> tuple[Layer, Node] | None:
 
 
 def _match_int8(node: Node) -> tuple[Layer, Node] | None:
+    """Return the layer and its input if the node is a calibrated int8 product or convolution, or None."""
     if node.target not in (int8_operators.LINEAR, int8_operators.CONVOLUTION):
         return None
     offset, weight, scale, shift = map(WeightView.of, node.args[1:5])

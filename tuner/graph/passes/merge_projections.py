@@ -33,6 +33,7 @@ def merge_projections(graph: ModelGraph, knobs: GraphKnobs) -> None:
 
 
 def _merge(layers: dict[Node, Layer]) -> None:
+    """Replace these layers by one wide layer, and each of their results by a slice of its columns."""
     first = next(iter(layers))
     width = sum(layer.width for layer in layers.values())
     merged = layers[first].with_op(n=width)

@@ -42,6 +42,7 @@ def narrow_shortcuts(graph: ModelGraph, knobs: GraphKnobs) -> None:
 
 
 def _narrow_attention(attention: Node) -> None:
+    """Make an attention and its q, k and v bfloat16, if only int8 layers feed it and its result is quantised."""
     query, key, values = operands_of(attention)[:3]
     readers = [reader for result in attention.users for reader in result.users]
     if tensor_of(query).dtype != torch.float32 or [reader.target for reader in readers] != [QUANTIZE]:

@@ -203,6 +203,7 @@ def _scatter(
     reduce: str | None = None,
     include_self: bool = True,
 ) -> Value:
+    """Lower a scatter along `dim`. A position beyond the extents of `index` keeps its value in x."""
     if math.prod(index.shape) == 0:  # then it may have any rank
         return x
     x, index, source = with_an_axis(x), with_an_axis(index), with_an_axis(source) if is_tensor(source) else source

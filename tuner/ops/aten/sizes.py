@@ -68,6 +68,7 @@ class Guards(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> object:
+        """Run a torch call, and remember its name for each guard on sizes that it adds."""
         before, name = len(self.environment.guards), getattr(func, "__name__", "")
         self._deciding = name.startswith("squeeze")  # the one call whose result's rank depends on a size
         try:

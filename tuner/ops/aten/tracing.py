@@ -129,6 +129,7 @@ def decompositions() -> dict[torch_compat.OpOverload, Callable[..., Any]]:
 
 
 def _as_tensors(examples: Sequence[object]) -> list[torch.Tensor]:
+    """Check the example inputs, and turn each Python number into a tensor with no axes."""
     kinds = {int: torch.int64, float: torch.float64}
     tensors = []
     for position, example in enumerate(examples):

@@ -259,6 +259,7 @@ class _Stage:
         return result * repeats if repeats > 1 else result
 
     def _bounded_contraction(self, a: Bounded, b: Bounded) -> Bounded:
+        """Contract a with b, and bound the error that comes from their errors and from rounding the sum."""
         value = self._contract(a.value, b.value)
         if not self.bounded:
             return Bounded(value)

@@ -53,6 +53,7 @@ class Reader:
         self._last: _LastRead | None = None
 
     def __call__(self, value: object) -> Matrix:
+        """Return a sparse tensor as a `Matrix`. The last call's pattern is reused if the indices are the same."""
         if isinstance(value, Matrix):
             return value
         tensor, last = _tensor(value, self._name), self._last

@@ -97,6 +97,7 @@ def multiply(op: Pointwise, a: Matrix, b: Matrix | torch.Tensor) -> Entries:
 
 
 def summed(op: SparseSum, a: Matrix) -> Entries:
+    """Return the entries of a sparse tensor's sum over `op.axes`."""
     keys = torch.zeros_like(a.pattern.keys)
     for axis, coordinate in enumerate(_coordinates(a)):
         if axis not in op.axes:

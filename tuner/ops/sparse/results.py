@@ -58,6 +58,7 @@ def to_torch(value: object, *, private: bool = False) -> object:
 
 
 def _coo_frame(pattern: Pattern, style: Style) -> _Frame:
+    """Return the indices of a pattern in COO form, in which the last `style.dense_axes` axes are dense."""
     rank = len(pattern.shape) - style.dense_axes
     width = max(math.prod(pattern.shape[rank:]), 1)
     outer, positions = _grouped(pattern.keys // width, pattern.keys % width, width)

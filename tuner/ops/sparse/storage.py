@@ -75,32 +75,36 @@ def balanced_cuts(work: torch.Tensor, parts: int) -> torch.Tensor:
 def _storage(
     op: SparseProduct, pattern: Pattern, parts: int, height: int, block_k: int, sort: int, band: int, granule: int
 ) -> Storage:
+    """Compute a pattern's index tensors. The arguments after `pattern` are the fields of `Segments`.
+
+    schedules/cpu/sparse/rows.py says what each tensor holds.
+    """
     rows, columns = pattern.rows_and_columns()
-    count, sources = ceil_div(op.rows, height), None
+    block_count, sources = ceil_div(op.rows, height), None
     # From here on, a row is a block of rows, which stores each column that any of its rows has.
     if height > 1:
         blocks, numbers = (rows // height * op.columns + columns).unique(return_inverse=True)
         sources = torch.full((len(blocks), height), len(rows))
         sources[numbers, rows % height] = torch.arange(len(rows))
         rows, columns = blocks // max(op.columns, 1), blocks % max(op.columns, 1)
-    lengths = rows.bincount(minlength=count)
+    lengths = rows.bincount(minlength=block_count)
     cuts = balanced_cuts(starts_of(lengths + _ROW_COST), parts)
-    cuts[:-1] = ((cuts[:-1] + granule // 2) // granule * granule).clamp_(max=count)
-    bands = torch.cat([cuts, torch.arange(0, count, band)]).unique()
+    cuts[:-1] = ((cuts[:-1] + granule // 2) // granule * granule).clamp_(max=block_count)
+    bands = torch.cat([cuts, torch.arange(0, block_count, band)]).unique()
 
-    ranges, lines, range_of = 1, torch.arange(count), torch.zeros(())
+    ranges, segment_rows, range_of = 1, torch.arange(block_count), torch.zeros(())
     if block_k:
         ranges = max(ceil_div(op.columns, block_k), 1)
         segments, lengths = (rows * ranges + columns // block_k).unique_consecutive(return_counts=True)
-        lines, range_of = segments // ranges, segments % ranges
+        segment_rows, range_of = segments // ranges, segments % ranges
     del rows
-    pattern_offsets, band_of = starts_of(lengths), torch.searchsorted(bands, lines, right=True) - 1
+    pattern_offsets, band_of = starts_of(lengths), torch.searchsorted(bands, segment_rows, right=True) - 1
     starts = pattern_offsets
     if sort or block_k:
         # The CPU predicts where loops end when equally long segments follow each other.
-        order = lengths.argsort(stable=True) if sort else torch.arange(len(lines))
+        order = lengths.argsort(stable=True) if sort else torch.arange(len(segment_rows))
         order = order[(band_of * ranges + range_of.long())[order].argsort(stable=True)]
-        lines, lengths, pattern_offsets = lines[order], lengths[order], pattern_offsets[order]
+        segment_rows, lengths, pattern_offsets = segment_rows[order], lengths[order], pattern_offsets[order]
         starts = starts_of(lengths)
         old_positions = (pattern_offsets - starts[:-1]).repeat_interleave(lengths).add_(torch.arange(len(columns)))
         columns, sources = columns[old_positions], old_positions if sources is None else sources[old_positions]
@@ -109,5 +113,8 @@ def _storage(
     columns = torch.nn.functional.pad(
         columns.to(torch.int16 if op.columns <= SHORT_COLUMNS else torch.int32), (0, _READ_AHEAD)
     )
-    indices = *(index.int() for index in (torch.searchsorted(bands, cuts), bands, firsts, starts, lines)), columns
+    indices = (
+        *(index.int() for index in (torch.searchsorted(bands, cuts), bands, firsts, starts, segment_rows)),
+        columns,
+    )
     return Storage(indices, None if sources is None else sources.flatten().int(), pattern_offsets.int())

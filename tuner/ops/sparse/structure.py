@@ -25,6 +25,7 @@ def summary(pattern: Pattern) -> Structure:
 
 
 def _summary(pattern: Pattern) -> Structure:
+    """Compute a pattern's structure. Each figure is rounded coarsely, so that similar matrices share records."""
     if not (count := len(pattern.keys)):
         return Structure(0)
     height, width = (1, 1, *pattern.shape)[-2:]
@@ -36,10 +37,12 @@ def _summary(pattern: Pattern) -> Structure:
     row, column = keys[picks] // width, keys[picks] % width
 
     def is_full(block: int) -> bool:
+        """Return whether nearly all of the aligned `block` rows around a sampled non-zero have its column too."""
         block_keys = ((row - row % block).unsqueeze(1) + torch.arange(block)) * width + column.unsqueeze(1)
         is_stored = keys[torch.searchsorted(keys, block_keys).clamp_(max=count - 1)] == block_keys
         return float(is_stored.double().mean()) >= _FULL
 
+    # Nine in ten non-zeros lie within this many columns of the diagonal.
     reach = float((column - (row % height).double() * width / height).abs().quantile(0.9))
     return Structure(
         nnz=round(2 ** (round(4 * math.log2(count)) / 4)),

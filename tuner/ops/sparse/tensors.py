@@ -88,6 +88,8 @@ class SparseTensors(TensorSide):
         return {name: rolled(x) for name, x in constants.items()}
 
     def _inputs(self, patterns: Iterator[Pattern], size: int, generator: torch.Generator) -> dict[str, Any]:
+        """Return random operands by name. Each sparse one takes the next of `patterns`."""
+
         def random(shape: tuple[int, ...]) -> torch.Tensor:
             dtype = getattr(torch, self.op.dtype)
             if self.op.dtype in INTEGERS:

@@ -103,6 +103,7 @@ def _rename(checkpoint: Checkpoint, model: Any) -> None:
     modules = dict(model.named_modules(remove_duplicate=False))
 
     def renamed(key: str) -> str:
+        """Return the model's name for one of the checkpoint's tensors."""
         owner, _, part = key.rpartition(".")
         if key in state or (owner in layers and owner in modules):
             return key

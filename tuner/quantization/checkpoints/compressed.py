@@ -23,11 +23,11 @@ _UNUSED = ("input_scale", "input_zero_point", "output_scale", "output_zero_point
 
 
 class Scheme(NamedTuple):
-    """A scheme has the bits of a weight's codes, and the inputs and the rows that share a scale."""
+    """A scheme says how a checkpoint's weight is quantised."""
 
-    bits: int
-    group_size: int | None
-    block_rows: int
+    bits: int  # the width of a code
+    group_size: int | None  # the number of inputs that share a scale
+    block_rows: int  # the number of rows that share a scale
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`save_quantized` and `load_quantized`."""
+"""`save_quantized` writes a quantised model to a folder, and `load_quantized` loads a quantised checkpoint."""
 
 from __future__ import annotations
 
@@ -148,6 +148,7 @@ class _Loader:
         return old.table if isinstance(old, QuantizedEmbedding) else old
 
     def _layer(self, name: str) -> QuantizedLinear:
+        """Take the named layer's weight and bias out of the checkpoint, and return its low-bit replacement."""
         old = self._replaced_layer(name)
         if isinstance(old, QuantizedLinear):
             shape, dtype = (old.op.n, old.op.k), old.op.dtype

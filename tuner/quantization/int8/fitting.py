@@ -1,4 +1,4 @@
-"""Chooses the steps of a tensor's channels, and rounds the weights that read it."""
+"""This module chooses each channel's quantisation step for an activation, and rounds the weights that read it."""
 
 from __future__ import annotations
 

@@ -73,7 +73,7 @@ class TensorLibrary(Protocol[TensorT]):
         """Return a view that starts `offset` bytes after the first element of `owner`."""
 
     def laid_out(self, tensor: TensorT, shape: Sequence[int], strides: Sequence[int], dtype: str) -> TensorT:
-        """Return an operator's result as it is, or a copy if it has other strides than these."""
+        """Return an operator's result with these strides, which is a copy only if it has others."""
 
 
 class ConstantExtent(NamedTuple):

@@ -64,6 +64,8 @@ def encoded_steps(plan: Plan, kernels: Sequence[KernelCode], devices: Sequence[D
 
 
 def _stages(plan: Plan, kernels: Sequence[KernelCode], devices: Sequence[Device]) -> list[_Stage]:
+    """Split a plan into stages: each run of kernels on one device, and each operator step by itself."""
+
     def device_of(step: KernelStep | OperatorStep) -> int:
         return devices.index(kernels[step.kernel].device) if isinstance(step, KernelStep) else _OPERATOR_STAGE
 

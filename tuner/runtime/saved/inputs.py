@@ -186,14 +186,15 @@ def _has_data(tensor: torch.Tensor) -> bool:
 
 
 class _Span(NamedTuple):
-    """The addresses from a tensor's first byte to past its last. An expanded tensor has several elements at one."""
+    """The addresses from a tensor's first byte to just past its last."""
 
     start: int
     end: int
-    is_expanded: bool
+    is_expanded: bool  # whether several elements share an address, through a stride of 0
 
 
 def _span(tensor: Tensor) -> _Span:
+    """Return the range of addresses that a tensor covers, and whether it repeats elements by a stride of 0."""
     if isinstance(tensor, np.ndarray | np.generic):
         address, strides = tensor.__array_interface__["data"][0], tensor.strides
     else:

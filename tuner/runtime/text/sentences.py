@@ -246,6 +246,7 @@ def _activated(logits: Floats, activation: Callable[[Any], Any]) -> Floats:
 
 
 def _listed(items: object, expectation: str) -> list[object]:
+    """Return an ordered collection as a list. Anything else is refused, with `expectation` as the message."""
     if isinstance(items, str | bytes | Mapping | set | frozenset) or not isinstance(items, Iterable):
         raise InputError(f"{expectation}, not a {type(items).__name__}")
     return list(items)

@@ -108,12 +108,12 @@ class Architecture:
 class _Sizes:
     """The sizes that every architecture has. They agree with the tensors, so a model of them fits in memory."""
 
-    blocks: int
-    width: int
+    blocks: int  # transformer layers
+    width: int  # the hidden size
     feed_forward: int
     heads: int
     key_heads: int
-    depth: int
+    depth: int  # the size of one head
 
 
 def _extent(shapes: Shapes, tensor: str, axis: int) -> int:
@@ -134,6 +134,7 @@ def _checked_size(keys: Metadata, key: str, shapes: Shapes, tensor: str, axis: i
 
 
 def _sizes(keys: Metadata, shapes: Shapes) -> _Sizes:
+    """Read the model's sizes from the metadata, and check them against the shapes of its tensors."""
     blocks = len({name.split(".")[1] for name in shapes if name.startswith("blk.")})
     if keys.size("block_count") != blocks:
         raise InputError(f"its {keys.prefix}block_count is {keys.size('block_count')}, but it has {blocks} blocks")

@@ -38,6 +38,7 @@ class BlockType:
         return QuantizedWeight(self.format, (len(rows), k), **tensors)
 
     def _tensors(self, rows: Tensor) -> dict[str, Tensor]:
+        """Split rows of GGUF blocks, given as bytes, into the codes, scales, zeros and factors of the weight."""
         sizes, form = list(self.fields.values()), self.format
         parts = dict(zip(self.fields, rows.reshape(-1, sum(sizes)).split(sizes, dim=1), strict=True))
         tensors = {"codes": pack_bits(self.codes(parts).reshape(len(rows), -1), form.codes.bits)}

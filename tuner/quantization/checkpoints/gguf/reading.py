@@ -61,6 +61,7 @@ def tokenizer_files(path: Path) -> dict[str, bytes]:
 
 @contextlib.contextmanager
 def _naming(path: Path) -> Iterator[None]:
+    """Put the file's path before the message of any `InputError` that is raised inside."""
     try:
         yield
     except InputError as error:
@@ -68,6 +69,7 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def _checkpoint(metadata: Metadata, stored: Mapping[str, ReaderTensor]) -> Checkpoint:
+    """Check a GGUF file's metadata and tensors, and return them as a checkpoint with transformers' names."""
     if metadata.get("split.count", 0) not in (0, 1):
         raise InputError("it is one part of several; join them with llama-gguf-split --merge")
     metadata.accept("general.type", "model")
