@@ -2,6 +2,10 @@
 
 The weight is mma's left side and x its right, so a lane has sums for two channels of each tile. Each block's sums
 start from 0, and are scaled when it ends.
+
+The layout is that of search_space/cuda/code_tiles.py. A *tile* is 16 output channels, a *chunk* is 128 positions
+along k, and a *step* is 32. A *block* is the inputs that share a scale, and its *notes* are its scales and zeros. A
+value that one 16-bit float cannot hold is split into a sum of several, its *terms*.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""The schedule of `quantized_linear` on a GPU, which decides where each warp's codes and inputs come from."""
+"""The schedule of `quantized_linear` on a GPU, which decides where each warp's codes and inputs come from.
+
+The words *tile*, *chunk*, *step*, *term* and *notes* are defined in code_sums.py.
+"""
 
 from __future__ import annotations
 

@@ -109,6 +109,7 @@ class LanguageStep:
         position_ids: torch.Tensor,
         attention_mask: torch.Tensor,
     ) -> torch.Tensor:
+        """Run the model on the new tokens with `state` as its cache, and return the last token's float32 logits."""
         batch, new_tokens = input_ids.shape
         batches = (position_ids.shape[0], attention_mask.shape[0], *(store.shape[2] for store in state.values()))
         # The comparisons tell a tracer that these sizes are equal.

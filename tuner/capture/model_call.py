@@ -31,7 +31,7 @@ class Slot(NamedTuple):
 
 
 class _Identity:
-    """A value that is equal only for one object. It keeps that alive, so that no other object gets its id."""
+    """A key that compares an object by identity. It keeps the object alive, so that no other gets its id."""
 
     def __init__(self, item: object) -> None:
         self._item = item
@@ -114,6 +114,7 @@ class ModelCall:
             before.restore()
 
     def _visit(self, module: torch.nn.Module) -> None:
+        """Record the tensors, hooks and other attributes of a module, and then those of its children."""
         attributes = vars(module)
         parameters, buffers = attributes[torch_compat.PARAMETERS], attributes[torch_compat.BUFFERS]
         hooks, pre_hooks = attributes[torch_compat.FORWARD_HOOKS], attributes[torch_compat.FORWARD_PRE_HOOKS]

@@ -1,4 +1,7 @@
-"""Remembers what a model's calls may change, and puts it back."""
+"""This module takes a snapshot of what a model's calls may change, and restores it.
+
+Capturing and tuning call the user's model, and must leave it as they found it.
+"""
 
 from __future__ import annotations
 
@@ -21,14 +24,14 @@ from tilewright.torch_compat import pytree
 
 # Copies of all larger weights would double the model's memory, so one is copied only before an operator writes to it.
 _LARGEST_COPIED_BYTES = 1 << 20
-_STANCE_LOCK = threading.RLock()  # torch has one stance for all threads
+_STANCE_LOCK = threading.RLock()  # `torch.compiler.set_stance` applies to all threads at once
 
 Container = dict[Any, Any] | list[Any] | set[Any] | collections.deque[Any]
 _CONTAINERS = (dict, list, set, collections.deque)
 
 
 class _SavedContainer(NamedTuple):
-    """A container with its items as they were. A dictionary's items are its keys, and it also has `values`."""
+    """A container and a copy of its contents. For a dictionary, `items` has the keys and `values` the values."""
 
     container: Container
     items: list[object]
@@ -48,20 +51,23 @@ class Contents:
         values = list(container.values()) if isinstance(container, dict) else None
         self._saved.append(_SavedContainer(container, list(container), values))
 
-    def changed(self, counts: Callable[[object], bool] = lambda _: True) -> str | None:
-        """Name an entry that has since been set to a value that `counts`, or return None. A deleted entry is None."""
+    def changed(self, is_relevant: Callable[[object], bool] = lambda _: True) -> str | None:
+        """Describe an entry that has changed since the snapshot, for an error message, or return None.
+
+        A change counts only if `is_relevant` accepts the entry's new value, which is None for a deleted entry.
+        """
         missing = object()
-        for container, items, values in self._changed():
+        for container, items, values in self._changed_containers():
             now = container if isinstance(container, dict) else dict(enumerate(container))
             before = dict(enumerate(items)) if values is None else dict(zip(items, values, strict=True))
             for key in {**now, **before}:
-                if now.get(key, missing) is not before.get(key, missing) and counts(now.get(key)):
+                if now.get(key, missing) is not before.get(key, missing) and is_relevant(now.get(key)):
                     return "an item of a list" if values is None else f"its attribute {key}"
         return None
 
     def restore(self) -> None:
         """Put the remembered items back into each container that has changed."""
-        for container, items, values in self._changed():
+        for container, items, values in self._changed_containers():
             if isinstance(container, dict):
                 _refill(container, dict(zip(items, values or (), strict=True)))
                 continue
@@ -71,8 +77,11 @@ class Contents:
             else:
                 container.extend(items)
 
-    def _changed(self) -> Iterator[_SavedContainer]:
-        """Yield the containers that differ. Each call of a sparse model pays for this, so no item is met in Python."""
+    def _changed_containers(self) -> Iterator[_SavedContainer]:
+        """Yield the saved containers whose contents have changed.
+
+        This runs in every call of a sparse model, so items are compared by `map` and not by a loop in Python.
+        """
         for saved in self._saved:
             container, items, values = saved
             is_same = len(container) == len(items) and (not items or all(map(operator.is_, container, items)))
@@ -93,10 +102,10 @@ def _refill(dictionary: dict[Any, Any], entries: dict[object, object]) -> None:
 
 
 class ModelState:
-    """The attributes of a model's modules, with the containers, objects and tensors that those hold. For a function,
-    these are the modules and the tensors that it refers to.
+    """A snapshot of the attributes of a model's modules, and of the containers, objects and tensors in them.
 
-    Training mode is no part of the state: `evaluating` restores that.
+    The snapshot of a plain function covers the modules and tensors that it refers to. Training mode is left out,
+    because `evaluating` restores it.
 
     Attributes:
         modules: The modules that are known so far.
@@ -117,12 +126,12 @@ class ModelState:
                 self._add_tensor(holder, may_be_weight=True)
 
     def reassigned(self) -> bool:
-        """Tell whether an attribute or an item has become another object. A call may then take another path."""
+        """Return whether an attribute or an item has become another object, so that a call may take another path."""
         return self._contents.changed() is not None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Follow eager calls, and then restore the state.
+        """Observe the eager calls of the model that are made inside this context, and restore the state on exit.
 
         The calls show which large weights the model writes to, and which other modules it calls. Those modules run in
         evaluation mode too.
@@ -140,7 +149,7 @@ class ModelState:
             try:
                 with (
                     _STANCE_LOCK,
-                    # Dynamo would give up for good on compiled code that it met under an observer.
+                    # If compiled code ran under the observer below, Dynamo would never compile it again.
                     torch.compiler.set_stance("force_eager"),
                     register_module_forward_pre_hook(before_module),
                     torch_compat.observing(self._before_operator, decomposed=False),
@@ -152,7 +161,7 @@ class ModelState:
                 self.restore()
 
     def restore(self) -> None:
-        """Put the state back. Only what differs is written, since a write to a weight has it packed again."""
+        """Put the state back. Only what differs is written, since a write makes kernels pack a weight again."""
         modes = [module.training for module in self.modules]
         self._contents.restore()
         for module, training in zip(self.modules, modes, strict=True):
@@ -187,6 +196,7 @@ class ModelState:
                 self._copies.append((view, view.clone()))
 
     def _before_operator(self, target: object, args: object, kwargs: object) -> None:
+        """Copy each large weight that this operator may write to, while it still has its old values."""
         # `numpy()` shows as `detach`, and writes through its result do not show at all.
         if torch_compat.mutates(target) or target is torch.ops.aten.detach.default:
             for tensor in filter(_is_plain_tensor, pytree.tree_leaves((args, kwargs))):
@@ -210,11 +220,12 @@ def _mutable_parts(item: object) -> Iterable[object]:
 
 
 def _is_plain_tensor(item: object) -> TypeGuard[torch.Tensor]:
+    """Return whether this is an ordinary strided tensor or parameter that has data, and no subclass."""
     if not isinstance(item, torch.Tensor) or type(item) not in (torch.Tensor, torch.nn.Parameter):
         return False
     return item.layout == torch.strided and not (item.is_meta or item.is_quantized or item.is_nested)
 
 
 def _placement(tensor: torch.Tensor) -> tuple[object, ...]:
-    """Say where a tensor lies, without `data_ptr`, which `tilewright.compile` would take for a write."""
+    """Return where a tensor lies in memory. It avoids `data_ptr`, which `tilewright.compile` takes for a write."""
     return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

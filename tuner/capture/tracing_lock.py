@@ -65,6 +65,7 @@ class TracingLock:
                     self._leave(thread)
 
     def __enter__(self) -> None:
+        """Take the lock for tracing: wait for this thread's turn, and until no other runs a model. It is reentrant."""
         if (thread := threading.get_ident()) != self._tracer:
             with self._changed:
                 in_call = thread in self._running

@@ -146,6 +146,7 @@ class Forward:
             self._sparse = SparseModel(self.owner, self.__wrapped__, self.backend, self._through_dynamo)
 
     def _through_dynamo(self, args: Sequence[object], kwargs: Keywords) -> object:
+        """Call the model through Dynamo, which compiles calls with images apart from those without."""
         first_inputs = (*args[:1], kwargs.get("pixel_values"))
         has_images = any(isinstance(x, torch.Tensor) and x.ndim > 3 for x in first_inputs)
         if has_images not in self._compiled:

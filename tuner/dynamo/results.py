@@ -34,6 +34,7 @@ class _Planner:
         self._containers: set[int] = set()
 
     def builder(self, item: object) -> Builder:
+        """Return a function that rebuilds `item` from a graph's outputs, or raise `UnknownResult` if none can."""
         if _is_constant(item):
             return lambda _: item
         if isinstance(item, torch.Tensor) and id(item) in self._positions and not frames.has_user_attributes(item):

@@ -85,6 +85,7 @@ class ServedGraph:
             self.refusal = str(reason)
 
     def __call__(self, inputs: list[object]) -> Sequence[object]:
+        """Run the graph on the plan for this call's sizes, or in eager if there is no plan or a step fails."""
         self.last_call = time.perf_counter()
         if self._first_weight is not None:
             self.owners.add(id(inputs[self._first_weight]))
@@ -132,6 +133,7 @@ class ServedGraph:
         return any(plan.has_kernels for plan in list(self._plans.values()))
 
     def _plan_at(self, call_sizes: tuple[int, ...]) -> GraphPlan:
+        """Return the plan for sizes that are not in the cache. Sizes that choose the same kernels share a plan."""
         candidates = self._candidates or self._find_candidates()
         if (numbers := candidates.evaluator.evaluate(call_sizes)) is None:
             raise Unsupported(_UNFIT)

@@ -33,6 +33,7 @@ def refusals(model: object) -> list[str]:
 
 
 def _graphs_and_refusals(model: object) -> tuple[Sequence[ServedGraph], Sequence[Refusal]]:
+    """Return the graphs that a compiled model was served on, and the refusals of its other graphs."""
     forward = getattr(model, "forward", model)
     if isinstance(forward, Forward):
         return forward.backend.graphs, forward.backend.refusals

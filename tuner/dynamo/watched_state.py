@@ -169,6 +169,7 @@ class _Collector:
             self._watch_parts(item)
 
     def _watch_parts(self, item: object) -> None:
+        """Watch whatever can change within one object: its items, its fields and its attributes."""
         if isinstance(item, type):
             self._watch_class(item)
             return

@@ -289,7 +289,10 @@ def is_tracing_this_thread() -> bool:
 
 @functools.cache
 def around_compilation(outer: contextlib.AbstractContextManager[object]) -> None:
-    """Make Dynamo enter `outer` whenever it finds no graph for a frame, before it takes its own lock. This lasts."""
+    """Make Dynamo enter `outer` whenever it finds no graph for a frame, before it takes its own lock.
+
+    The change lasts for the rest of the process.
+    """
     convert_frame = importlib.import_module("torch._dynamo.convert_frame")
     dynamo_lock = convert_frame.compile_lock
 

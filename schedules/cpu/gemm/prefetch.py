@@ -37,7 +37,10 @@ class Prefetcher:
         self.results = [a for a in touched if stride(a.offset, "n") == 1 and stride(a.offset, "m") not in (0, None)]
 
     def begin(self, at: Position, weight: Memory, start: TirExpr) -> Prefetch:
-        """Emit what comes before a tile's loop, and return what comes within it. Its panel's block is at `start`."""
+        """Emit the prefetches that precede a tile's loop, and return the function that emits those within it.
+
+        `start` is the offset in `weight` of the block that the tile reads.
+        """
         kind, per_step, parts = self.knobs["prefetch"], at.strip.width * self.panels.packing, []
         if kind in _STREAMS:
             distance, level = _STREAMS[kind]

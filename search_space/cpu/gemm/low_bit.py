@@ -198,7 +198,11 @@ class LowBitSpace(ContractionSpace):
         return [(m, n) for m in blocks_m for n in block_lengths(panels, threads, panels, 1)]
 
     def _best(self, blocking: Blocking, shares: dict[Blocking, float]) -> float:
-        """Compare an unsliced blocking only with its like, so that it stays on offer: stored records name it."""
+        """Return the best share among the blockings that this one competes with.
+
+        A blocking with no slices of k competes only with others that have none. It thus remains a choice, which it
+        must, because stored records name it.
+        """
         return max(share for other, share in shares.items() if blocking[0] > 1 or other[0] == 1)
 
     def _block_k(self, knobs: Knobs) -> Sequence[int]:

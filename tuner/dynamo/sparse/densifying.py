@@ -43,6 +43,7 @@ class Densifying(torch.overrides.TorchFunctionMode):
         return result
 
     def _run(self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call a torch function. If it fails on sparse tensors, call it again on dense copies of them."""
         try:
             return function(*args, **kwargs)
         except (RuntimeError, TypeError):  # NotImplementedError is a RuntimeError

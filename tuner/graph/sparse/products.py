@@ -104,6 +104,7 @@ def sampled_addmm(runner: Runner, s: Operand, a: Operand, b: Operand, *, beta: f
 
 
 def _sampled(runner: Runner, s: Matrix, a: torch.Tensor, b: torch.Tensor) -> Matrix:
+    """Return `s * (a @ b)` at the non-zeros of s (SDDMM), or raise `Declined` if no kernel takes these operands."""
     if not have_kernel_dtype(s, a, b) or min(s.ndim, a.ndim, b.ndim) < 2:
         raise Declined
     batch = s.shape[:-2]

@@ -94,6 +94,7 @@ class Packer:
         return constants
 
     def _new_constants(self, arguments: Arguments, identity: tuple[int, ...]) -> Constants:
+        """Pack the layers' weights for these arguments, and return them with a stamp that detects later changes."""
         by_identity, weights = self._by_identity, self.weights(arguments)
         kept: list[object] = [
             weakref.ref(arguments[position], lambda _: by_identity.pop(identity, None)) for position in self._positions
@@ -117,6 +118,7 @@ class Packer:
         return Constants(tensors, ConstantTable(extents, tensors.__getitem__), stamp, kept)
 
     def _packed_weight(self, kernel_layer: _KernelLayer, arguments: Arguments, slabs: Slabs) -> _PackedWeight:
+        """Return a layer's packed weight, from the cache that all plans share, or else by packing it."""
         layer, kernel, gpu = kernel_layer
         key = _packing_key(kernel_layer, arguments)
         if (packed := _packed_weights.get(key)) is None:

@@ -127,6 +127,7 @@ class _WeightsFile:
         return True
 
     def _append(self, content: memoryview) -> None:
+        """Add bytes to the file of weights. They are checksummed and written in pieces of one huge page."""
         while content:
             if self.pieces[-1].end - self.pieces[-1].start == HUGE_PAGE:
                 self.write_pending()

@@ -85,6 +85,7 @@ class Kernels:
             return InTorch(str(error))
 
     def _default(self, node: Node) -> SavedKernel | InTorch:
+        """Return a kernel with a default schedule for a step that has no record, or the reason why it runs in torch."""
         # All graphs share a default where they can, or each might pack the weights in its own way.
         step = step_operator(node, checked=self._defaults)
         if isinstance(step, StepOperator) and self._shared_default(step) is None:

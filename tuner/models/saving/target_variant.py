@@ -65,6 +65,7 @@ class TargetVariant:
         return graph
 
     def _graph(self, captured: Captured, tensor_names: Sequence[str]) -> GraphData:
+        """Choose a captured graph's kernels, lower it to a plan, store its constants, and return its description."""
         graph = captured.graph
         choices = {node: self._kernels.for_step(node) for node in graph.steps}
         kernels = {node: choice for node, choice in choices.items() if isinstance(choice, SavedKernel)}

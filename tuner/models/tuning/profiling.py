@@ -163,6 +163,7 @@ class Profiler:
         return torch_compat.boxed(run)
 
     def _counted(self, graph: ServedGraph) -> _CountedGraph:
+        """Return each step's site, with the arithmetic that gives its run-time sizes from those of a call."""
         assert graph.rewritten
         table, steps = SizeTable(graph.rewritten), list[_CountedStep | None]()
         for step in graph.steps():

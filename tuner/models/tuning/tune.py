@@ -203,7 +203,7 @@ def _tasks(model: object, ops: Mapping[Operator, Site], hardware: Hardware) -> C
 
 
 def _task_name(model: object, site: Site) -> str:
-    """Name a site by its first module, and the number of its others."""
+    """Return a site's name: that of its first module, followed by the number of its other modules."""
     first, *others = site.modules
     name = f"{type(module_in(model)).__name__}.{first}".rstrip(".")[: limits.NAME_CHARACTERS // 2]
     return f"{name} +{len(others)}" if others else name
