@@ -75,6 +75,41 @@ def test_a_copy_of_a_low_bit_layer_is_its_own_in_a_graph(in_torch):
     assert_close(in_torch(twin)(x), expected)
 
 
+def biased_layer():
+    return tw.QuantizedLinear(tw.QuantizedWeight.from_float(randn(64, 64), "uint4", 32), randn(64))
+
+
+def test_a_copy_of_a_low_bit_layer_has_a_bias_of_its_own():
+    layer = biased_layer()
+    bias = layer.bias.clone()
+    with torch.inference_mode():
+        copies = copy.copy(layer), copy.deepcopy(layer)
+    for other in copies:
+        other.bias.add_(1)
+        other.load_state_dict(biased_layer().state_dict())
+    assert torch.equal(layer.bias, bias)
+
+
+def test_a_bias_that_was_given_another_dtype_is_refused():
+    layer, x = biased_layer(), randn(3, 64)
+    layer(x)
+    layer.bias.data = layer.bias.double()
+    with pytest.raises(tw.InputError, match="bias must be float32"):
+        layer(x)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse .* beta state")
+def test_a_sparse_call_follows_the_layers_in_its_closure(in_torch):
+    layer, activation = biased_layer(), nn.LeakyReLU(0.1)
+    adjacency, x = torch.eye(3).to_sparse(), randn(3, 64)
+    fast = in_torch(lambda adjacency, x: adjacency @ activation(layer(x)))
+    fast(adjacency, x)
+    layer.load_state_dict(biased_layer().state_dict())
+    assert_close(fast(adjacency, x), activation(layer(x)))
+    activation.negative_slope = 0.5
+    assert_close(fast(adjacency, x), activation(layer(x)))
+
+
 def test_a_quantised_model_saves_and_loads(tmp_path):
     model = llama(tie_word_embeddings=True)
     tw.quantize(model, "uint4", group_size=32, activations="int8", skip="lm_head")

@@ -121,6 +121,9 @@ class QuantizedLinear(RefusesSavePretrained, torch_compat.OwnState, torch.nn.Mod
         state = dict(state)
         weight, options, offered_bundle = state.pop("_state"), state.pop("_source"), state.pop("_offered", None)
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if self._bias is not None:
+            with torch.inference_mode(False):  # Like the weight, the bias is this layer's own, also in a shallow copy.
+                self._bias = self._bias.to("cpu", copy=True)
         self._hold(weight, options, offered_bundle)
 
     def _hold(self, weight: QuantizedWeight, options: LoadOptions, offered_bundle: Path | None) -> None:

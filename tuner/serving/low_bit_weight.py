@@ -23,6 +23,7 @@ from tilewright.errors import Error, NotTuned
 from tilewright.ops.packing import code_panels, memory
 from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.ops.tensors.quantized_linear import QuantizedLinearTensors
+from tilewright.ops.weights.validation import expect
 from tilewright.records.store.connection import path_of
 from tilewright.runtime import dlpack, gpu, targets
 from tilewright.runtime.bound import BoundKernel
@@ -157,6 +158,8 @@ class LowBitWeight:
             with ThreadPoolExecutor(1) as thread:
                 bound: _Binding | None = thread.submit(self.bind, device, bias).result()
             return bound
+        if bias is not None:  # An assignment to its `data` can give the bias any dtype and shape.
+            expect("bias", bias, [self.op.out_dtype], (self.op.n,))
         with _BINDING, torch.device("cpu"):
             binding = self._binding_on(device)
             if binding is None or (binding.is_provisional and not _REHEARSING.get()):

@@ -134,7 +134,11 @@ class Surroundings:
         elif isinstance(item, functools.partial):
             yield from (item.func, item.args, item.keywords)
         elif isinstance(namespace := getattr(item, "__dict__", None), dict):
-            for name in self._attributes & namespace.keys():
+            names = self._attributes & namespace.keys()
+            if watch and isinstance(item, torch.nn.Module):
+                # A library's layer reads its settings and tensors in code that is not searched.
+                names |= {name for name, held in namespace.items() if type(held) in PLAIN or torch.is_tensor(held)}
+            for name in names:
                 yield self._watch_entry(namespace, name) if watch else namespace[name]
 
     def _watch_entry(self, namespace: dict[str, object], name: str) -> object:
