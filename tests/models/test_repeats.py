@@ -148,13 +148,54 @@ def by_equal_operands(self, x):
     return y * (y if self.index % 2 else x.cos()) + (0.0, -0.0, 1, True)[self.index]
 
 
+def with_a_list_that_changes(self, x):
+    y, axes = plain(self, x).sin(), [1, 0]
+    view = y.permute(axes)
+    axes.reverse()
+    view[0].mul_(2)
+    return y
+
+
+def around_inference_mode(self, x):
+    y = plain(self, x).sin()
+    view = y[0]
+    with torch.inference_mode():
+        z = y * (self.index + 2)
+    view.add_(1)
+    return y + z
+
+
+SCALES = [1.0]
+LIBRARY = torch.library.Library("repeats", "DEF")
+LIBRARY.define("scaled(Tensor x) -> Tensor")
+LIBRARY.impl("scaled", lambda x: x * SCALES[0], "CompositeImplicitAutograd")
+
+
+def with_a_users_operator(self, x):
+    SCALES[0] = self.index + 1.0
+    return torch.ops.repeats.scaled(x)
+
+
+def through_vmap(self, x):
+    y = self.layer(x).sin()
+    y.relu_()
+    return torch.vmap(torch.cos)(y)
+
+
+def through_torchscript(self, x):
+    y = self.layer(x).sin()
+    view = y[:2]
+    torch.jit.CompilationUnit("def triple(x):\n    return x.mul_(3)\n").triple(y)
+    return y + view.sum(0)
+
+
 def with_hook(self, x):
     with self.layer.register_forward_hook(lambda _, __, y: y.neg() if self.index == 2 else None):
         return plain(self, x)
 
 
 PURE = (plain, by_index, with_constant, with_sizes, under_autocast, with_attention)
-PURE += (through_an_earlier_view, by_identity, by_equal_operands)
+PURE += (through_an_earlier_view, by_identity, by_equal_operands, with_a_list_that_changes)
 
 
 @pytest.mark.parametrize("body", [*PURE, with_cache, through_a_view, reshaped_in_place])
@@ -176,6 +217,15 @@ def test_blocks_that_differ_ahead_of_time(watched, body):
     _, lines, repeats = watched(lambda: ahead_of_time_graph(model, x))
     _, plain_lines, _ = watched(lambda: ahead_of_time_graph(model, x), once=False)
     assert lines == plain_lines and lines and repeats >= 3
+
+
+@pytest.mark.parametrize(
+    "body", [with_a_list_that_changes, around_inference_mode, with_a_users_operator, through_vmap, through_torchscript]
+)
+def test_blocks_that_could_mislead_a_copy_compute_what_eager_does(body):
+    model, x = nn.Sequential(*(Block(body, index) for index in range(3))), randn(5, 8)
+    captured = ahead_of_time.capture(Example(model, x, None), [x], ())
+    assert_close(captured.traced.fx.owning_module(x, *captured.constants)[0], model(x))
 
 
 def test_a_deeper_model_traces_no_more_calls(monkeypatch):

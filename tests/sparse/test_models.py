@@ -240,10 +240,24 @@ class Counting(nn.Module):
         return a * self.calls
 
 
+def under_autocast(a):
+    with torch.autocast("cpu"):
+        return a @ torch.ones(3, 2)
+
+
+def assigning_data(a):
+    y = a @ torch.ones(3, 2)
+    y.data = y * 2
+    return y + 1
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
         (lambda: lambda a: a.to_dense() / a._nnz(), "_nnz"),
+        (lambda: lambda a: a.data.mul_(1), "in place"),
+        (lambda: under_autocast, "autocast"),
+        (lambda: assigning_data, "assigns to the data"),
         (lambda: lambda a: a.mul_(1), "in place"),
         (lambda: lambda a: a * (2 if a.to_sparse_csr().t().is_sparse_csr else 3), "asks for is_sparse_csr"),
         (Counting, "sets its attribute calls"),
@@ -254,6 +268,38 @@ def test_what_a_graph_would_get_wrong_runs_in_torch(db, make, reason):
     with pytest.warns(UserWarning, match=reason):
         for _ in range(2):
             assert_close(dense(fast(a)), dense(model(a)))
+
+
+def writing_to_a_dense_copy(a, x):
+    doubled = a * 2
+    doubled.to_dense().add_(1)
+    return doubled @ x
+
+
+@torch.library.custom_op("a_user::spmm", mutates_args=())
+def tripled_product(a: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return a @ x * 3
+
+
+tripled_product.register_fake(lambda a, x: torch.empty_like(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, x: [(a * 2).to_dense() for _ in range(2)],
+        lambda a, x: torch.sparse.sum(a, 1).to_dense()[:, None] * x,
+        lambda a, x: a.t().to_dense().view(-1),
+        lambda a, x: x + 1 if (a * 2).layout == torch.strided else x - 1,
+        lambda a, x: (x @ x.T).multiply_(a),
+        lambda a, x: torch.ops.a_user.spmm(a, x),
+        writing_to_a_dense_copy,
+    ],
+)
+def test_a_computed_tensor_is_sparse_or_dense_as_in_eager(compile_, thinned, function):
+    fast, inputs = compile_(function), (thinned(12, 12).to_sparse(), randn(12, 6))
+    assert_close(fast(*inputs), function(*inputs))
+    families(fast)  # it checks that the call has a graph
 
 
 def test_a_variable_around_the_function_is_followed(compile_):

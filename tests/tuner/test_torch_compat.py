@@ -316,6 +316,27 @@ def check_tracing_settings():
     return len({compat.tracing_settings(), *(within(each, compat.tracing_settings) for each in contexts)}) == 5
 
 
+def check_reporting_layout_calls():
+    seen = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append((compat.torch_function_name(function), id(args[0])))
+            return function(*args, **kwargs or {})
+
+    def function(x):
+        with compat.reporting_layout_calls(), Watching():
+            assert x.to_dense().layout == torch.strided
+        assert seen == [("to_dense", id(x)), ("layout", id(x))]
+        return [x]
+
+    before = dict(vars(compat.FunctionalTensor))
+    with compat.FakeTensorMode(shape_env=compat.ShapeEnv()):
+        x = torch.empty(3)
+    compat.trace_functionally(function, [x])
+    return vars(compat.FunctionalTensor) == before
+
+
 def check_torch_function_name():
     functions = (aten.neg.default, F.gelu, F.softmax, torch.sin, torch.Tensor.cos, torch.Tensor.__pow__, operator.mul)
     functions += (torch.Tensor.shape.__get__, check_fake_layout)
@@ -521,6 +542,10 @@ CHECKS = {
     **dict.fromkeys(("lazy_graph_module", "LazyGraphModule", "lazy_graph_modules"), check_lazy_graph_module),
     **dict.fromkeys(("fake_layout", "FakeTensor"), check_fake_layout),
     "tracing_settings": check_tracing_settings,
+    "reporting_layout_calls": check_reporting_layout_calls,
+    "is_transforming": lambda: (
+        torch.vmap(lambda x: x * compat.is_transforming())(torch.ones(1)) and not compat.is_transforming()
+    ),
     "lazy_size_nodes": check_lazy_size_nodes,
     "torch_function_name": check_torch_function_name,
     "compile_apart": check_compile_apart,

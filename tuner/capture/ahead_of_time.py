@@ -110,6 +110,8 @@ def trace(
 
     Return the graph, and the indices of the inputs that the function writes to, whose new values the graph also
     returns. Each node records the submodule of `model` that it came from.
+
+    `function` is called a second time if the trace that copies repeated calls fails.
     """
 
     def with_repeats(*inputs: torch.Tensor) -> list[object]:
@@ -117,8 +119,17 @@ def trace(
             results = function(*inputs)
         return [calls.traced(result) for result in results]
 
-    with _failing_as_unsupported(), _noting_modules(model), as_nodes():
-        module, updated = torch_compat.trace_functionally(with_repeats, list(fakes))
+    def trace_once(traced: Callable[..., Sequence[object]]) -> tuple[GraphModule, list[int]]:
+        with _noting_modules(model), as_nodes():
+            return torch_compat.trace_functionally(traced, list(fakes))
+
+    with _failing_as_unsupported():
+        try:
+            module, updated = trace_once(with_repeats)
+        except (InputError, Unsupported):
+            raise
+        except Exception:  # A `MissedCall` may come wrapped, and such a call may also fail on a stand-in first.
+            module, updated = trace_once(function)
     _detach_sizes(module.graph)
     _store_copies_densely(module.graph)
     return module, updated
@@ -147,7 +158,7 @@ def _captured(call: Traceable, tensors: Sequence[torch.Tensor], free: Collection
     def flat_call(*inputs: torch.Tensor) -> list[object]:
         dense = iter(inputs[count:])
         traced_weights = [tensor if is_sparse(tensor) else next(dense) for tensor in weights.tensors]
-        with guards, sparse, sizes_as_integers():
+        with guards, sparse.tracing(), sizes_as_integers():
             result = weights.run(lambda: call.call(inputs[:count]), traced_weights, _is_state)
         leaves: list[tuple[str, object]] = []
         results.append(structures.described(result, "the result", _is_computed, leaves))
@@ -170,7 +181,7 @@ def _captured(call: Traceable, tensors: Sequence[torch.Tensor], free: Collection
     # The passes ask about strides, which changes no result, and fix the sizes that a kernel is made for.
     binding += [guard.expr for guard in environment.guards[before_passes:] if isinstance(guard.expr, sympy.Eq)]
     extents = {(index, axis): expression(fakes[index].shape[axis]) for index, axis in free}
-    return Captured(traced, graph, constants, results[0], updated, symbols, extents, binding)
+    return Captured(traced, graph, constants, results[-1], updated, symbols, extents, binding)
 
 
 def _refuse_sparse_steps(graph: ModelGraph) -> None:

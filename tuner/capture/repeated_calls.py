@@ -8,13 +8,17 @@ copied, and nothing is traced.
 The result of such a repeat is a *stand-in*: a bare fake tensor that torch's functionalisation does not know. Stand-ins
 only ever reach other repeats. Before any call is traced, they are exchanged for traced tensors: those among its
 arguments, and all that are views. So torch sees every alias whenever it traces a write.
+
+That holds only while every call passes through here. TorchScript, a few constructors and `vmap` take tensors without
+telling a `TorchFunctionMode`. The mode then raises `MissedCall`, and the function must be traced again without it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -98,18 +102,24 @@ class _StandIn:
     """The layout, the node and the origin of a repeat's result.
 
     Attributes:
+        in_inference_mode: The repeat was made in inference mode, so the traced tensor must be too.
         view_of: The call that gave it and its index among the results, if that call returns views.
         traced: The traced tensor that it has been exchanged for.
     """
 
     layout: _Layout
     node: Node | None
+    in_inference_mode: bool
     view_of: tuple[_Call, int] | None
     traced: torch.Tensor | None = None
 
 
 class _Unrepeatable(Exception):
     """A call depends on more than its key can say, or does more than compute its results."""
+
+
+class MissedCall(Exception):
+    """Something used a tensor without passing through the mode, and may have taken a stand-in for a traced tensor."""
 
 
 class RepeatedCalls(torch.overrides.TorchFunctionMode):
@@ -124,9 +134,20 @@ class RepeatedCalls(torch.overrides.TorchFunctionMode):
         self._graph: Graph | None = torch_compat.traced_graph()  # AOTAutograd's first run writes none
         self._recordings: dict[Hashable, _Recording] = {}
         self._views: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._last_seen = self._last_node()  # the node that ended the graph after the mode's last call
+        self._missed_a_call = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.call(function, args, kwargs or {})
+        self._require_no_missed_call()
+        try:
+            return self.call(function, args, kwargs or {})
+        finally:
+            self._last_seen = self._last_node()
+
+    def __exit__(self, error_type: object, *error: object) -> None:
+        super().__exit__(error_type, *error)  # type: ignore[no-untyped-call]
+        if error_type is None:
+            self._require_no_missed_call()
 
     def call(self, function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         """Return `function(*args, **kwargs)`, and add its nodes to the graph."""
@@ -153,6 +174,14 @@ class RepeatedCalls(torch.overrides.TorchFunctionMode):
     def traced(self, tree: object) -> Any:
         """Return a nest of values with a traced tensor in place of each stand-in."""
         return pytree.tree_map_only(torch.Tensor, self._traced_tensor, tree)
+
+    def _require_no_missed_call(self) -> None:
+        """Raise MissedCall if a tensor was ever computed between the mode's calls, or wrapped by a transform."""
+        added = itertools.takewhile(lambda node: node is not self._last_seen, self._newest_nodes())
+        if torch_compat.is_transforming() or not all(isinstance(value(node), _SYMBOLIC) for node in added):
+            self._missed_a_call = True  # the model may catch the exception
+        if self._missed_a_call:
+            raise MissedCall
 
     def _key(self, item: object, operands: list[_Operand]) -> Hashable:
         """Describe an argument, but for its tensors' offsets, and append its new tensors to `operands`."""
@@ -242,8 +271,11 @@ class RepeatedCalls(torch.overrides.TorchFunctionMode):
         nodes = self._nodes_after(last, inputs, [output.node for output in results if isinstance(output, _Operand)])
         return _Recording(inputs, nodes, results, type(result) if items is result else None, returns_views)
 
+    def _newest_nodes(self) -> Iterator[Node]:
+        return iter(() if self._graph is None else reversed(self._graph.nodes))
+
     def _last_node(self) -> Node | None:
-        return None if self._graph is None else next(iter(reversed(self._graph.nodes)), None)
+        return next(self._newest_nodes(), None)
 
     def _nodes_after(
         self, last: Node | None, inputs: Sequence[Node | None], outputs: Sequence[Node | None]
@@ -278,13 +310,16 @@ class RepeatedCalls(torch.overrides.TorchFunctionMode):
                 kwargs: Any = map_arg(recorded.kwargs, lambda node: copies.get(node, node))
                 copies[recorded.node] = copy = torch_compat.append_node(self._graph, recorded.target, args, kwargs)
                 set_value(copy, recorded.result)
+        if recording.returns_views:  # The call may be made again later, when the model has changed its lists.
+            call = _Call(call.function, _copied(call.args), {name: _copied(item) for name, item in call.kwargs.items()})
         results = []
         for index, result in enumerate(recording.results):
             if isinstance(result, int):
                 results.append(operands[result].tensor)
                 continue
             fake, node = torch_compat.fake_like(result.tensor), copies.get(result.node)
-            setattr(fake, _STAND_IN, _StandIn(result.layout, node, (call, index) if recording.returns_views else None))
+            view_of = (call, index) if recording.returns_views else None
+            setattr(fake, _STAND_IN, _StandIn(result.layout, node, torch.is_inference_mode_enabled(), view_of))
             if node is not None:
                 torch_compat.set_node(fake, node)
             if recording.returns_views:
@@ -297,6 +332,9 @@ class RepeatedCalls(torch.overrides.TorchFunctionMode):
         stand_in = _stand_in(tensor)
         if stand_in is None:
             return tensor
+        if stand_in.traced is None and stand_in.in_inference_mode != torch.is_inference_mode_enabled():
+            with torch.inference_mode(stand_in.in_inference_mode), torch.no_grad():
+                return self._traced_tensor(tensor)
         if stand_in.traced is None:
             if stand_in.view_of is None:
                 stand_in.traced = torch_compat.as_functional(torch_compat.fake_like(tensor))
@@ -314,6 +352,11 @@ class RepeatedCalls(torch.overrides.TorchFunctionMode):
 
 def _stand_in(item: object) -> _StandIn | None:
     return getattr(item, _STAND_IN, None) if isinstance(item, torch.Tensor) else None
+
+
+def _copied(item: Any) -> Any:
+    """Return an argument with a copy of each list in it."""
+    return type(item)(map(_copied, item)) if type(item) in (list, tuple) else item
 
 
 def _exchanged(item: Any) -> Any:

@@ -76,9 +76,10 @@ def capture_sparse_call(
     log, sparse, result = _CallLog(), SparseTracer(frozen=False), _Result()
 
     def flat_call(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        log.calls.clear()  # `trace` may start over
         traced = iter(inputs)
         tensors = [tensor if is_sparse(tensor) else next(traced) for tensor in call.tensors]
-        with log, sparse:
+        with log, sparse.tracing():
             returned = call.run(function, tensors)
         return [sparse.traced(tensor) for tensor in result.take_apart(returned)]
 
@@ -116,6 +117,8 @@ class _CallLog(torch.overrides.TorchFunctionMode):
         self.calls: list[tuple[Callable[..., Any], Sequence[object], Mapping[str, object]]] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise Unsupported("it assigns to the data of a tensor, which tracing does not follow")
         result = function(*args, **kwargs or {})
         computes = isinstance(result, torch.Tensor | tuple) and not isinstance(result, torch.Size)
         if computes and args and isinstance(args[0], torch.Tensor) and not any(map(_is_huge, (*args, result))):

@@ -6,8 +6,10 @@ tensors have, are kept whole instead. Afterwards `infer_sparsity` finds out whic
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,8 +29,8 @@ from tilewright.torch_compat import pytree
 # of the second take indices and values.
 _CONVERSIONS = {"to_sparse": torch.sparse_coo}
 _CONSTRUCTORS = {"sparse_compressed_tensor": torch.sparse_csr}
-for _name in ("coo", "csr", "csc", "bsr", "bsc"):
-    _CONVERSIONS[f"to_sparse_{_name}"] = _CONSTRUCTORS[f"sparse_{_name}_tensor"] = getattr(torch, f"sparse_{_name}")
+for _name in ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc"):
+    _CONVERSIONS[f"to_{_name}"] = _CONSTRUCTORS["_".join((_name, "tensor"))] = getattr(torch, _name)
 MAKERS = frozenset({*_CONVERSIONS, *_CONSTRUCTORS})
 
 _PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "mv", "spmm", "dsmm", torch.sparse.mm.__name__)
@@ -83,7 +85,7 @@ class SparseTracer(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = torch_compat.torch_function_name(function) or getattr(function, "__name__", "")
+        name = _name_of(function)
         tensors = _tensors_in((*args, *kwargs.values()))
         if name not in MAKERS and not any(id(tensor) in self._maybe_sparse or is_sparse(tensor) for tensor in tensors):
             return function(*args, **kwargs)
@@ -92,6 +94,8 @@ class SparseTracer(torch.overrides.TorchFunctionMode):
             if is_query or not tensors or (self._frozen and name not in _TRANSPOSES):
                 with torch_compat.untraced():
                     return function(*args, **kwargs)
+        if torch.is_autocast_enabled("cpu"):
+            raise Unsupported("sparse kernels do not run under autocast")
         if name in _READERS:
             raise Unsupported(f"it calls {name}() on a sparse tensor, and a graph does not know how much that stores")
         args, kwargs = self.traced((args, kwargs))
@@ -101,11 +105,13 @@ class SparseTracer(torch.overrides.TorchFunctionMode):
         """Return a nest of values with a stand-in in the place of each real sparse tensor."""
         return pytree.tree_map_only(torch.Tensor, lambda x: self._stand_in(x) if is_sparse(x) else x, tree)
 
-    def __exit__(self, error_type: object, *error: object) -> None:
-        super().__exit__(error_type, *error)  # type: ignore[no-untyped-call]
-        if not error_type and any(
-            torch_compat.version(used.stand_in) != used.version for used in self._inputs.values()
-        ):
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Enter the mode for one trace, and forget any earlier one. Hold the tracing lock."""
+        self._calls, self._inputs, self._maybe_sparse = [], {}, {}
+        with self, torch_compat.reporting_layout_calls():
+            yield
+        if any(torch_compat.version(used.stand_in) != used.version for used in self._inputs.values()):
             raise Unsupported("it changes a sparse tensor in place")
 
     @property
@@ -161,6 +167,8 @@ class SparseTracer(torch.overrides.TorchFunctionMode):
             raise Unsupported(f"it calls {name}() on a sparse tensor that it computes")
         if name == "coalesce":
             return args[0]
+        if name == "data":  # Only `detach` shares the count of writes.
+            return self._mark(args[0].detach(), self._layout(args[0]))
         if name == "to_dense":
             dense = self._whole(args[0], aten.to_dense.default, args[0])
             return dense.to((args[1] if len(args) > 1 else kwargs.get("dtype")) or dense.dtype)
@@ -173,7 +181,7 @@ class SparseTracer(torch.overrides.TorchFunctionMode):
             result = self._whole(torch.matmul(*args[1:3]), aten.sparse_sampled_addmm.default, *args, **kwargs)
         elif name == torch_compat.aten_sparse_sum.__name__:
             result = torch.sum(*args, **kwargs)
-        elif name in ("mul_", "__imul__") and layouts[0] is None:  # A dense tensor stays dense.
+        elif name in ("mul_", "multiply_", "__imul__") and layouts[0] is None:  # A dense tensor stays dense.
             return function(args[0], self._whole(args[1], aten.to_dense.default, args[1]))
         else:
             result = function(*args, **kwargs)
@@ -254,6 +262,14 @@ def check_layout(tensor: torch.Tensor, query: str, answer: object) -> None:
     """Raise Unsupported unless the model was given the right answer when it asked for a tensor's layout."""
     if _LAYOUT_QUERIES[query](tensor.layout) != answer:
         raise Unsupported(f"it asks for {query} of a tensor that it computes from a sparse one")
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    """Return the name of one of torch's functions. Return "" for a user's, which may mean anything by its name."""
+    name = torch_compat.torch_function_name(function)
+    if name is None and inspect.isbuiltin(function):  # such as `torch.sparse.addmm`
+        name = function.__name__
+    return name or ""
 
 
 def _is_layout_check(node: Node) -> bool:

@@ -417,6 +417,22 @@ def untraced() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def reporting_layout_calls() -> Iterator[None]:
+    """Let a `TorchFunctionMode` see `to_dense()` and `layout` of traced tensors. Hold the tracing lock.
+
+    Their class answers those two by itself, and the first gives a strided tensor back as it is.
+    """
+    import torch
+
+    with contextlib.ExitStack() as stack:
+        traced = _get("FunctionalTensor")
+        for name in vars(traced).keys() & {"to_dense", "layout"}:
+            stack.callback(setattr, traced, name, vars(traced)[name])
+            setattr(traced, name, getattr(torch.Tensor, name))
+        yield
+
+
 def trace_on_values(function: Callable[..., Any]) -> Callable[..., torch.fx.GraphModule]:
     """Return `make_fx` on real tensors. What the function reads out of them becomes a constant."""
     tracer: Callable[..., torch.fx.GraphModule] = _get("make_fx")(function, _error_on_data_dependent_ops=False)
@@ -543,6 +559,13 @@ def fake_layout(fake: Any, tensor: torch.Tensor) -> tuple[torch.dtype, torch.dev
     return (fake.dtype, fake.fake_device, requires_grad, numbers) if operator.eq(*expressions) else None
 
 
+def is_transforming() -> bool:
+    """Tell whether a transform of `torch.func`, such as `vmap`, is running."""
+    import torch
+
+    return bool(torch._C._functorch.get_dynamic_layer_stack_depth())
+
+
 def tracing_settings() -> tuple[object, ...]:
     """Return what decides, beside a call's arguments, which operators it comes to and what they return."""
     import torch
@@ -568,15 +591,19 @@ def tracing_settings() -> tuple[object, ...]:
 
 
 _TORCH_MODULES = ("torch", "torch._tensor", "torch._C._nn", "torch.functional", "torch.nn.functional", "_operator")
+_STATELESS_NAMESPACES = ("aten", "prims", "tilewright")  # a user's operator may run any Python while it is traced
 
 
 def torch_function_name(function: Any) -> str | None:
-    """Return the name of an operator, of a tensor's method or property, or of one of torch's functions, none of which
-    keeps state. Return None for any other function."""
+    """Return the name of torch's or our operator, of a tensor's method or property, or of one of torch's functions.
+
+    None of those keeps state. Return None for any other function.
+    """
     import torch
 
     if isinstance(function, _get("OpOverload") | _get("OpOverloadPacket")):
-        return str(getattr(function, "overloadpacket", function).__name__)
+        namespace, _, operator_name = getattr(function, "overloadpacket", function)._qualified_op_name.partition("::")
+        return str(operator_name) if namespace in _STATELESS_NAMESPACES else None
     name: str | None = getattr(function, "__name__", None)
     if name == "__get__":
         function = function.__self__
