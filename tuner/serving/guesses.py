@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Sequence
+from pathlib import Path
 
 from tilewright import digests, temporary
 from tilewright.cost_model import prior
@@ -36,5 +37,6 @@ def remembered_guess(space: Space, cold: bool, winners: Sequence[Winner]) -> Kno
 
 @functools.cache
 def _guesser(gpu: bool) -> str:
-    """Return a digest of the spaces and of the prior, so that no guess outlives a change to them."""
-    return digests.of_bytes(binaries.generator(), (prior.GPU_PATH if gpu else prior.PATH).read_bytes())
+    """Return a digest of the spaces, the cost model and its prior, so that no guess outlives a change to them."""
+    files = [*sorted(Path(prior.__file__).parent.glob("*.py")), prior.GPU_PATH if gpu else prior.PATH]
+    return digests.of_bytes(binaries.generator(), *(file.read_bytes() for file in files))
