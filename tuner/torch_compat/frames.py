@@ -120,10 +120,11 @@ _GUARDS = {
     **dict.fromkeys(("SET_CONTAINS", "SET_NOT_CONTAINS", "SEQUENCE_LENGTH", "MAPPING_KEYS_CHECK"), GuardKind.CONTENTS),
     **dict.fromkeys(("NOT_PRESENT_IN_GENERIC_DICT", "EMPTY_NN_MODULE_HOOKS_DICT"), GuardKind.CONTENTS),
 }
-# `settings_check`, `tensors_check` and `ambient_variables` stand in for these. Hooks on saved tensors need gradients.
+# `settings_check`, `tensors_check` and `ambient_variables` stand in for these. Hooks on saved tensors need gradients,
+# and an annotation only labels the nodes of a trace.
 _SETTINGS_GUARDS = frozenset(
     {"GLOBAL_STATE", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "TORCH_FUNCTION_STATE", "DEFAULT_DEVICE", "DUAL_LEVEL"}
-    | {"SHAPE_ENV", "AUTOGRAD_SAVED_TENSORS_HOOKS"}
+    | {"SHAPE_ENV", "AUTOGRAD_SAVED_TENSORS_HOOKS", "FX_ANNOTATION"}
 )
 
 
