@@ -113,6 +113,7 @@ CHANGES = {
     "packed weight's strides": lambda m, patch: setattr(m.linear.weight, "data", m.linear.weight.data.T),
     "unpacked weight's storage": lambda m, patch: setattr(m.norm.weight, "data", torch.randn(8)),
     "forward": lambda m, patch: setattr(m, "forward", torch.cos),
+    "forward of the class": lambda m, patch: patch.setattr(Knobs, "forward", lambda _, x: x.cos()),
 }
 
 

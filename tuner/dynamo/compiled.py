@@ -91,6 +91,14 @@ def _instance_forward(model: torch.nn.Module) -> Callable[..., object] | None:
     return forward.function if isinstance(forward, Forward) else forward
 
 
+def _class_forward(model: torch.nn.Module | None) -> object:
+    """Return the `forward` as the model's class stores it. A descriptor may give a new object at each access."""
+    for kind in type(model).__mro__:
+        if "forward" in vars(kind):
+            return vars(kind)["forward"]
+    return None
+
+
 class Forward:
     """The `forward` of a twin. It calls `function`, or else the `forward` of the owner's class, through the back end.
 
@@ -103,7 +111,7 @@ class Forward:
         self.owner, self.function, self.backend = owner, function, backend
         self.called = False
         self._owner_attributes = {} if owner is None else vars(owner)
-        self._seen_forward = self._owner_attributes.get("forward")
+        self._seen_forward, self._seen_class_forward = self._owner_attributes.get("forward"), _class_forward(owner)
         self._compiled: dict[bool, CompiledFunction] = {}  # by whether the call has images
         self._shortcuts = Shortcuts()
         self._sparse: SparseModel | None = None
@@ -131,7 +139,8 @@ class Forward:
         return result
 
     def _run(self, args: Sequence[object], kwargs: Keywords) -> object:
-        if self._sparse is None or self._owner_attributes.get("forward") is not self._seen_forward:
+        has_new_forward = self._owner_attributes.get("forward") is not self._seen_forward
+        if self._sparse is None or has_new_forward or _class_forward(self.owner) is not self._seen_class_forward:
             with tracing_lock.lock:  # this also keeps other threads out until this first call has ended
                 self._prepare()
         if self._sparse and (self._is_always_sparse or has_sparse((*args, *kwargs.values()))):
@@ -141,6 +150,9 @@ class Forward:
     def _prepare(self) -> None:
         if self._owner_attributes.get("forward") is not self._seen_forward:
             self._follow_forward()
+        if (class_forward := _class_forward(self.owner)) is not self._seen_class_forward:
+            self._seen_class_forward = class_forward
+            self._compiled, self._sparse, self._shortcuts = {}, None, Shortcuts()
         if self._sparse is None:
             self._is_always_sparse = holds_or_makes_sparse(self.owner, self.function)
             self._sparse = SparseModel(self.owner, self.__wrapped__, self.backend, self._through_dynamo)
