@@ -598,7 +598,7 @@ def test_importing_it_loads_no_torch():
 
 # Our own attributes that a tensor has too, and those of other libraries.
 NOT_TORCH = ("self.", "weight._values", "kernel._values", "os.", "functools.", "declared_class(config)._from_config")
-NOT_TORCH += ("config._attn_implementation", "sys._getframe", "copy.deepcopy(stacked")
+NOT_TORCH += ("config._attn_implementation", "sys._getframe", "ctypes._CDataType", "copy.deepcopy(stacked")
 
 
 def is_private(name):
