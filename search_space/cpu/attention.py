@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.search_space.cpu.blocking import distinct
-from tilewright.search_space.cpu.costs import FAR_BYTES_PER_CYCLE, tile_features
+from tilewright.search_space.cpu.costs import (
+    FAR_BYTES_PER_CYCLE,
+    FMA_PER_CYCLE,
+    ROW_LOAD_CYCLES,
+    VECTOR_LOAD_CYCLES,
+    tile_features,
+)
 from tilewright.search_space.cpu.loops import access_lines, axes_text
 from tilewright.search_space.cpu.steps import Setting, StepSpace, span
 from tilewright.search_space.instructions import Instruction, instructions_for
@@ -16,7 +22,9 @@ from tilewright.search_space.ir.ranges import narrowed
 from tilewright.search_space.ir.tensors import AFTER_CACHE
 from tilewright.search_space.space import Cost, Knob, Knobs
 
-_SOFTMAX_CYCLES = 10
+_SOFTMAX_CYCLES = 10  # for one vector of scores
+_KEY_CYCLES = 3  # for each key and head beside the products, with vectors along the depth
+_L1_MISS_FACTOR = 1.03  # the slowdown of a task whose queries, scores and results do not fit L1
 
 
 class AttentionSpace(StepSpace):
@@ -112,7 +120,7 @@ class AttentionSpace(StepSpace):
         traffic = 4 * self.keys * (self.depth + self.out) / FAR_BYTES_PER_CYCLE
         if knobs["vector"] == "depth":
             tasks = heads // knobs["heads"] * self.queries
-            task = max(knobs["heads"] * self.keys * ((self.depth + self.out) / self.lanes + 3), traffic)
+            task = max(knobs["heads"] * self.keys * ((self.depth + self.out) / self.lanes + _KEY_CYCLES), traffic)
             if self.has_all_heads(knobs):
                 work, tasks = task * tasks, self.batch * self.queries * knobs["slices"]
                 task = work / tasks
@@ -120,15 +128,19 @@ class AttentionSpace(StepSpace):
             blocks, width = ceil_div(self.queries, vectors * self.lanes), vectors * self.lanes
             tasks, packing = heads * blocks, self.instruction(knobs).packing
             vectors = ceil_div(self.queries, self.lanes) / blocks
+            # This is the mean number of keys that a block of queries attends to.
             seen = (
                 min(self.keys, max(self.value(self.attention.cached), 0) + (self.queries + width) / 2)
                 if self.attention.causal
                 else self.keys
             )
-            step = max(rows * vectors / 2, 2) + 0.09 * rows + 0.15 * vectors
+            # One step of a register tile takes at least 2 cycles, and a task has `sums` such steps.
+            step = max(rows * vectors / FMA_PER_CYCLE, 2) + ROW_LOAD_CYCLES * rows + VECTOR_LOAD_CYCLES * vectors
             sums = seen * (self.depth + self.out) / rows / packing
             in_l1 = 4 * width * (knobs["block_k"] + self.depth + self.out) <= self.hardware.l1
-            task = (sums * step + seen * vectors * _SOFTMAX_CYCLES) * (1 if in_l1 else 1.03)
+            task = (sums * step + seen * vectors * _SOFTMAX_CYCLES) * (1 if in_l1 else _L1_MISS_FACTOR)
+            # Each vector of queries costs 4 cycles for an element of q or of the result, and one pass over its results
+            # for each block of keys. Each vector of v costs 2 cycles, and the blocks share the traffic.
             task += (
                 vectors * (4 * (self.depth + self.out) + self.out * ceil_div(int(seen), knobs["block_k"]))
                 + 2 * seen * self.out / self.lanes

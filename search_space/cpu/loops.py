@@ -29,8 +29,13 @@ from tilewright.search_space.space import Cost, Knob, Knobs
 INNER = "inner"
 # A value of this many instructions that two passes compute is worth keeping between them.
 _WORTH_KEEPING = 6
-_ITEM_ELEMENTS = 2048
+_ITEM_ELEMENTS = 2048  # the elements that pay for computing an item's indices
+# The cycles to begin an item, to begin a row of vectors, and to fold a vector's lanes into one value.
 _ITEM_CYCLES, _ROW_CYCLES, _FOLD_CYCLES = 20, 3, 30
+_SLOT_CYCLES = 0.3  # for each fold of a vector into its slot, with vectors along a pointwise axis
+_LOOP_SHARE = 0.2  # what a loop that is not unrolled adds to its work
+_KEPT_SHARE = 0.8  # the share of the work that remains if values are kept between passes
+_UNHIDDEN_SHARE = 0.2  # the share of the shorter of arithmetic and traffic that the longer does not hide
 
 
 def transposable(read: Access, vector: str, block: str | None) -> bool:
@@ -52,6 +57,7 @@ class LoopSpace(StepSpace):
     """
 
     def __init__(self, nest: Nest, setting: Setting) -> None:
+        """Evaluate the nest's extents at the tuned size, and count the bytes that it moves, once for each buffer."""
         super().__init__(setting)
         self.nest = nest
         self.extents = {name: self.extent(extent) for name, extent in nest.axes.items()}
@@ -76,7 +82,10 @@ class LoopSpace(StepSpace):
     def knobs(self) -> Sequence[Knob]:
         return [
             Knob("vector", self._vector),
-            Knob("threads", lambda knobs: self.thread_counts(self._work(knobs["vector"]) + self.bytes / 32)),
+            Knob(
+                "threads",
+                lambda knobs: self.thread_counts(self._work(knobs["vector"]) + self.bytes / L2_BYTES_PER_CYCLE),
+            ),
             Knob("tile", self._tile),
             Knob("unroll", self._unroll),
             Knob("keep", lambda knobs: [1, 0] if knobs["vector"] == INNER and self.shared else [0]),
@@ -194,8 +203,9 @@ class LoopSpace(StepSpace):
     def _access_work(self, target: Access, vector: str, block: str | None) -> float:
         """Estimate the cycles that an access takes for one vector."""
         step = stride(access.once_a_vector(target.offset, vector, self.lanes), vector)
-        if step in (0, 1):
+        if step in (0, 1):  # one whole vector, or one element for all lanes
             return 1.5 if target.write else 0.5
+        # Whole vectors are moved, and their lanes are shuffled.
         if step == 2 or (not target.write and (step == -1 or transposable(target, vector, block))):
             return 4
         irregular = any(
@@ -206,6 +216,7 @@ class LoopSpace(StepSpace):
             node.op in ("var", "sym", "clamp") for node in nodes(target.offset) if vector in node.variables
         ):
             return 2
+        # Otherwise the lanes are moved one by one. With no even stride, each lane's offset is computed too.
         if step is None:
             return 3 * self.lanes
         return 2 * self.lanes if target.write else self.lanes
@@ -223,7 +234,9 @@ class LoopSpace(StepSpace):
                 rows * (ceil_div(extents[vector], self.lanes) * per_vector + _ROW_CYCLES)
                 + folds * _FOLD_CYCLES * math.prod(self.extents.values())
             )
-        return float(rows * (ceil_div(extents.get(vector, 1), self.lanes) * (per_vector + 0.3 * folds) + _ROW_CYCLES))
+        return float(
+            rows * (ceil_div(extents.get(vector, 1), self.lanes) * (per_vector + _SLOT_CYCLES * folds) + _ROW_CYCLES)
+        )
 
     def _vector_work(self, vector: str) -> float:
         def axis(nest_pass: Pass) -> str:
@@ -237,7 +250,8 @@ class LoopSpace(StepSpace):
         vector, tile, threads = knobs["vector"], knobs["tile"], knobs["threads"]
         items = max(math.prod(self.value(count) for _, count in self.items(knobs).values()), 1)
         compute = (
-            self._work(vector) * (1 + 0.2 / knobs["unroll"]) * (0.8 if knobs["keep"] else 1) + items * _ITEM_CYCLES
+            self._work(vector) * (1 + _LOOP_SHARE / knobs["unroll"]) * (_KEPT_SHARE if knobs["keep"] else 1)
+            + items * _ITEM_CYCLES
         )
         far = self.bytes > threads * self.hardware.l2
         memory = self.bytes / (FAR_BYTES_PER_CYCLE if far else L2_BYTES_PER_CYCLE)
@@ -250,7 +264,8 @@ class LoopSpace(StepSpace):
         if revisited > self.hardware.l2:
             memory *= 2
         tasks = min(items, threads * knobs["tasks"])
-        cycles = span(max(compute, memory) + 0.2 * min(compute, memory), tasks, threads)
+        cycles = span(max(compute, memory) + _UNHIDDEN_SHARE * min(compute, memory), tasks, threads)
+        # With few items in a task, the task that has one more decides the time.
         cycles *= ceil_div(items, tasks) * tasks / items if items < 4 * tasks else 1
         features = {
             "compute_share": compute / threads / cycles,

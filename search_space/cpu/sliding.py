@@ -19,6 +19,8 @@ from tilewright.search_space.space import Cost, Knob, Knobs
 
 # A longer row of taps is walked by a loop, and no longer held in registers.
 MOST_TAPS = 9
+_TILE_CYCLES = 10  # to begin and end one tile
+_EXPOSED_SHARE = 0.2  # the share of a transfer's time, from L2 or beyond, that arithmetic does not hide
 
 
 class SlidingSpace(StepSpace):
@@ -44,6 +46,7 @@ class SlidingSpace(StepSpace):
         self.transposed = all(stride(access.offset, "column") == 1 for access in writes)
 
     def knobs(self) -> Sequence[Knob]:
+        # This rough time only chooses the thread counts. It allows 4 cycles to finish each vector of results.
         cycles = self.batch * self.rows * self.columns * self.vectors * (self.terms / FMA_PER_CYCLE + 4)
         small = self.step.group == 1 and self.terms <= MOST_TAPS and not self.transposed
         return [
@@ -110,13 +113,17 @@ class SlidingSpace(StepSpace):
         tiles = self.batch * self.rows * ceil_div(self.columns, pixels)
         patch = self.patch_vectors(rows, columns)
         loads = step.across.reach(int(pixels)) / self.held + 1 if self.held > 1 else pixels + 1
-        compute = tiles * (self.terms * max(pixels / FMA_PER_CYCLE, loads / 2, FMA_LATENCY) + 10)
+        compute = tiles * (self.terms * max(pixels / FMA_PER_CYCLE, loads / 2, FMA_LATENCY) + _TILE_CYCLES)
+        # Copying a vector of the patch or a tap takes 2 cycles, and finishing a vector 3, beside their arithmetic.
         staging = blocks * (patch * (2 + cost(step.image) / 2 / step.group) + 2 * self.terms)
         finishing = self.batch * self.rows * self.columns * (3 + cost(step.epilogue) / 2)
         over_l1 = patch * 4 * self.lanes / self.hardware.l1
-        spilled = tiles * self.terms * loads * 4 * self.lanes / L2_BYTES_PER_CYCLE * 0.2 if over_l1 > 1 else 0
-        far = blocks * patch * 4 * self.lanes / FAR_BYTES_PER_CYCLE * 0.2 / knobs["block_n"]
+        spilled = (
+            tiles * self.terms * loads * 4 * self.lanes / L2_BYTES_PER_CYCLE * _EXPOSED_SHARE if over_l1 > 1 else 0
+        )
+        far = blocks * patch * 4 * self.lanes / FAR_BYTES_PER_CYCLE * _EXPOSED_SHARE / knobs["block_n"]
         if not knobs["staged"]:
+            # This is the share of tiles at the image's edge. A load takes half a cycle, and more in those tiles.
             border = 1 - max(1 - 2 / self.rows, 0) * max(1 - 2 * pixels / self.columns, 0)
             reading = tiles * self.terms * loads * (0.5 + border * (1 + cost(step.image) / 2))
             staging, finishing, spilled, far = reading + blocks * 2 * self.terms, finishing / 2, 0, 0

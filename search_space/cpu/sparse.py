@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from tilewright.search_space.cpu.blocking import CYCLES_PER_THREAD, distinct
+from tilewright.search_space.cpu.costs import FMA_PER_CYCLE, L2_BYTES_PER_CYCLE, STRAGGLER_SHARE
 from tilewright.search_space.layouts.base import Layouts, Parts
 from tilewright.search_space.operators.sparse import SparseOperator
 from tilewright.search_space.space import Cost, Knob, Knobs, Space, Workload
 from tilewright.search_space.specs import DTYPE_BYTES
+
+_PART_CYCLES = 200  # to begin one part
+_LEAST_PART_ELEMENTS = 512  # the fewest non-zeros in a part, where a thread has several
 
 
 class SparseSpace(Space):
@@ -43,7 +47,7 @@ class SparseSpace(Space):
 
     def _threads(self, _: Knobs) -> Sequence[int]:
         op, size = self.workload.op, self.workload.size
-        cycles = self.nnz + op.flops(size) / (2 * self.lanes) + op.bytes(size) / 32
+        cycles = self.nnz + op.flops(size) / (FMA_PER_CYCLE * self.lanes) + op.bytes(size) / L2_BYTES_PER_CYCLE
         most = max(1, min(self.workload.threads, int(cycles / CYCLES_PER_THREAD)))
         return [most] if cycles / most > 10 * CYCLES_PER_THREAD and most <= 4 else distinct([most, max(most // 2, 1)])
 
@@ -53,14 +57,16 @@ class SparseSpace(Space):
         More runs than threads let an idle thread take over.
         """
         threads = knobs["threads"]
-        fine = [threads * per_thread for per_thread in (4, 16) if self.nnz >= 512 * threads * per_thread]
+        fine = [
+            threads * per_thread for per_thread in (4, 16) if self.nnz >= _LEAST_PART_ELEMENTS * threads * per_thread
+        ]
         return [1] if threads == 1 else [*fine, threads]
 
 
 class EntrySpace(SparseSpace):
     """The space of sums, and of pointwise work with a dense or a sparse tensor."""
 
-    _CYCLES: ClassVar[float] = 3
+    _CYCLES: ClassVar[float] = 3  # for each arithmetic operation
 
     def declare_knobs(self) -> Sequence[Knob]:
         return [Knob("threads", self._threads), Knob("parts", self._parts)]
@@ -70,7 +76,7 @@ class EntrySpace(SparseSpace):
 
     def costs(self, knobs: Knobs) -> Sequence[Cost]:
         work = self._CYCLES * max(self.workload.op.flops(1), 1)
-        cycles = work / knobs["threads"] + 0.1 * work / knobs["parts"] + 200 * knobs["parts"]
+        cycles = work / knobs["threads"] + STRAGGLER_SHARE * work / knobs["parts"] + _PART_CYCLES * knobs["parts"]
         return [Cost("entries", cycles, self._features(knobs))]
 
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tilewright.search_space.cpu.blocking import distinct
+from tilewright.search_space.cpu.costs import FMA_LATENCY, FMA_PER_CYCLE, STRAGGLER_SHARE
 from tilewright.search_space.cpu.program import ProgramSpace
 from tilewright.search_space.cpu.sparse import SparseSpace
 from tilewright.search_space.hardware import CACHE_LINE
@@ -21,7 +22,10 @@ from tilewright.search_space.specs import FLOATS, Dynamic
 _MOST_PADDING, _MOST_DENSE = 3, 12
 # The cycles that the end of a loop costs if the branch predictor missed its length, and if it foresaw it.
 _MISSED, _FORESEEN = 20, 4
-_SORT_WINDOW = 256
+_SORT_WINDOW = 256  # the rows that are sorted together, unless the knob `band` has a choice
+_TASK_CYCLES = 100  # to begin one task
+# The cycles to read one cache line of the dense operand: from L1, from L2, and from beyond with and without a prefetch.
+_L1_LINE_CYCLES, _L2_LINE_CYCLES, _PREFETCHED_LINE_CYCLES, _FAR_LINE_CYCLES = 0.6, 2, 6, 9
 
 
 class _RowSpace(SparseSpace):
@@ -65,17 +69,21 @@ class _RowSpace(SparseSpace):
 
     def _fetch(self, knobs: Knobs) -> float:
         """Estimate the cycles that reading one row of the dense operand takes."""
-        held, lines = (knobs["block_k"] or self._reach()) * self._width(knobs), max(self._width(knobs) / 64, 0.5)
+        held, lines = (
+            (knobs["block_k"] or self._reach()) * self._width(knobs),
+            max(self._width(knobs) / CACHE_LINE, 0.5),
+        )
         if held <= self.hardware.l1 * 3 // 4:
-            return 0.6 * lines
+            return _L1_LINE_CYCLES * lines
         if held <= self.hardware.l2:
-            return 2 * lines
-        return lines * (6 if knobs["prefetch"] else 9)
+            return _L2_LINE_CYCLES * lines
+        return lines * (_PREFETCHED_LINE_CYCLES if knobs["prefetch"] else _FAR_LINE_CYCLES)
 
     def _segment_count(self, knobs: Knobs) -> float:
         return float(self.op.rows * (ceil_div(self._reach(), knobs["block_k"]) if knobs["block_k"] else 1))
 
     def _features(self, knobs: Knobs) -> dict[str, float]:
+        """Return the features for the learned model. `held` is the bytes of the dense operand that are reused."""
         held = (knobs["block_k"] or self._reach()) * self._width(knobs)
         return {
             **super()._features(knobs),
@@ -159,13 +167,22 @@ class SpmmSpace(_RowSpace):
             return [Cost("spmm", self._dense_cycles, {"dense": True, "density": density})]
         height, vectors, unroll = knobs["height"], knobs["vectors"], knobs["unroll"]
         blocks, tiles = self.nnz * self._expansion(height) / height, self._tiles(knobs)
+        # `step` is the cycles for one stored block: the most of its loads, its arithmetic and the sums' latency.
         if self.single:
-            step = max(0.7 if knobs["gather"] else 1.5, 4 / unroll / (self.lanes if knobs["gather"] else 1))
+            step = max(0.7 if knobs["gather"] else 1.5, FMA_LATENCY / unroll / (self.lanes if knobs["gather"] else 1))
+            # The matrix streams at 8 bytes a cycle, and a block has about 3 bytes beside its values.
             step = max(step, (height * self.item + 3) / 8)
         else:
-            step = max(self._fetch(knobs) + (1 + height) / 2, height * vectors * self.halves**2 / 2, 4 / unroll)
+            step = max(
+                self._fetch(knobs) + (1 + height) / 2,
+                height * vectors * self.halves**2 / FMA_PER_CYCLE,
+                FMA_LATENCY / unroll,
+            )
+        # A segment's end adds up `unroll` sets of sums, loads and stores sums that are kept between blocks of columns,
+        # and takes 12 cycles more after gathers.
         staged = 2 * vectors * height if knobs["block_k"] else 0
         end = self._loop_end(knobs) + 2 * unroll + staged + 12 * knobs["gather"]
+        # Copying one vector of x takes 4 cycles, or 6 if it is transposed.
         copies = knobs["pack"] * knobs["parts"] * self.op.columns * vectors * (6 if self.op.right else 4)
         # Unpacked rows that lie a large power of two apart fall into few sets of the cache.
         crowded = 1.3 if not knobs["pack"] and tiles > 1 else 1
@@ -184,10 +201,11 @@ class SpmmSpace(_RowSpace):
             "pack_x": knobs["pack"],
             **{name: knobs[name] for name in ("unroll", "gather")},
         }
-        return [Cost("spmm", work / knobs["threads"] + 0.1 * work / count + 100 * count, features)]
+        return [Cost("spmm", work / knobs["threads"] + STRAGGLER_SHARE * work / count + _TASK_CYCLES * count, features)]
 
     @functools.cached_property
     def _dense_cycles(self) -> float:
+        # The dense product does 1.6 vector multiply-adds in a cycle, or reads 2 elements, and takes 2000 to start.
         elements = self.op.rows * self.op.columns
         return max(elements * self.n / (1.6 * self.lanes), elements / 2) / self.workload.threads + 2000
 
@@ -282,12 +300,14 @@ class SddmmSpace(_RowSpace):
         return Segments(knobs["parts"], 1, knobs["block_k"], knobs["sort"], knobs["band"], 1)
 
     def costs(self, knobs: Knobs) -> Sequence[Cost]:
+        """Model a candidate's time from the dot product of each non-zero and the end of each segment."""
         group, vectors = knobs["group"], ceil_div(self.op.k, self.dot_lanes)
+        # A non-zero costs its row's fetch or its products, 2 cycles of its own, and its share of adding up lanes.
         step = max(self._fetch(knobs), 2 * vectors / group) + 2 + 2 * math.log2(self.dot_lanes / group) / group
         work = self.nnz * step + self._segment_count(knobs) * (
             self._loop_end(knobs) + 2 * vectors + 3 * math.log2(group)
         )
-        cycles = work / knobs["threads"] + 0.1 * work / knobs["parts"] + 100 * knobs["parts"]
+        cycles = work / knobs["threads"] + STRAGGLER_SHARE * work / knobs["parts"] + _TASK_CYCLES * knobs["parts"]
         return [Cost("sddmm", cycles, {**self._features(knobs), "group": group})]
 
     def _width(self, _: Knobs) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.search_space.cpu.blocking import CYCLES_PER_THREAD, distinct, smallest_served
-from tilewright.search_space.cpu.costs import LAUNCH_CYCLES, TASK_CYCLES
+from tilewright.search_space.cpu.costs import LAUNCH_CYCLES, STRAGGLER_SHARE, TASK_CYCLES
 from tilewright.search_space.hardware import Hardware
 from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.ir.expressions import Size, SizeEstimate, fixed, nodes, substitute
@@ -83,4 +83,4 @@ class StepSpace(ABC):
 def span(work: float, tasks: int, threads: int) -> float:
     """Return the cycles until `tasks` equal parts of `work` are done. The last task cannot be stolen."""
     task = work / tasks + TASK_CYCLES
-    return float(ceil_div(tasks, threads) * task + (LAUNCH_CYCLES + 0.1 * task if threads > 1 else 0))
+    return float(ceil_div(tasks, threads) * task + (LAUNCH_CYCLES + STRAGGLER_SHARE * task if threads > 1 else 0))

@@ -21,14 +21,18 @@ WARPGROUPS = "warpgroups"  # the engine that uses wgmma
 VECTOR_BYTES = 16  # the widest load, and the alignment of every operand
 MOST_THREADS = 1024
 SWIZZLE_BYTES = 1024  # the period of TMA's swizzle, on a multiple of which its tiles start
-_REGISTERS, _THREAD_REGISTERS = 65536, 255
-_RESIDENT_THREADS, _RESIDENT_BLOCKS = 2048, 32
+_REGISTERS, _THREAD_REGISTERS = 65536, 255  # of a multiprocessor, and the most for one thread
+_RESIDENT_THREADS, _RESIDENT_BLOCKS = 2048, 32  # the most that a multiprocessor holds at once
 
 # For each multiprocessor and cycle, from NVIDIA's data sheets. mma.sync reaches about 5/8 of Hopper's peak.
 _PRODUCTS = {"sm_80": {"cores": 64, "tensor": 1024}, "sm_90": {"cores": 128, "tensor": 1280, WARPGROUPS: 2048}}
-_MEMORY_BYTES = {"sm_80": 11, "sm_90": 14}
-_L2_BYTES, _SHARED_BYTES, _INSTRUCTIONS = 60, 128, 96
+_MEMORY_BYTES = {"sm_80": 11, "sm_90": 14}  # to and from the device's memory
+_L2_BYTES, _SHARED_BYTES, _INSTRUCTIONS = 60, 128, 96  # bytes from L2 and shared memory, and threads' instructions
+# The cycles of one wait for memory, and of a kernel's launch.
 _LATENCY, LAUNCH_CYCLES = 700, 4000
+_LONE_WARP_STALLS = 0.25  # the share of its time that a scheduler with one warp is idle
+_DOUBLING_SPILL = 100  # the bytes that a thread has to spill to double a kernel's time
+_MOST_SPLIT_BLOCKS = 1200  # the most blocks that cutting a sum may lead to
 _REPORT = re.compile(r"^ptxas: (\w{1,40}) has (\d{1,3}) registers and spills (\d{1,9}) bytes$", re.MULTILINE)
 
 
@@ -101,7 +105,11 @@ def splits(blocks: int, steps: int, least: int = 2) -> list[int]:
 
     Blocks must stay few, and each part must keep `least` steps.
     """
-    many = (parts for parts in (2, 3, 4, 6, 8, 12, 16, 32) if blocks * parts <= 1200 and steps >= least * parts)
+    many = (
+        parts
+        for parts in (2, 3, 4, 6, 8, 12, 16, 32)
+        if blocks * parts <= _MOST_SPLIT_BLOCKS and steps >= least * parts
+    )
     return [1, *(parts for parts in many if ceil_div(steps, parts) * (parts - 1) < steps)]
 
 
@@ -114,7 +122,7 @@ def cost_of(work: Work, hardware: Hardware) -> Cost:
     together = max(min(resident, blocks_per_core), 1)
     # Each of four schedulers needs a warp, and a second one to hide the first one's stalls.
     warps = together * work.threads / WARP / 4
-    busy = min(warps, 1) * (1 - 0.25 / max(warps, 1))
+    busy = min(warps, 1) * (1 - _LONE_WARP_STALLS / max(warps, 1))
     parts = {
         "products": blocks_per_core * work.products / busy,
         "instructions": blocks_per_core * (work.instructions / _INSTRUCTIONS) / busy,
@@ -123,8 +131,8 @@ def cost_of(work: Work, hardware: Hardware) -> Cost:
         "waits": ceil_div(blocks_per_core, together) * work.waits * _LATENCY,
         "memory": work.traffic / (_MEMORY_BYTES[hardware.isa] * hardware.cores),
     }
-    # These times overlap, though never fully.
-    cycles = sum(part**3 for part in parts.values()) ** (1 / 3) * (1 + work.spilled / 100)
+    # These times overlap, though never fully. Their 3-norm lies between the longest of them and their sum.
+    cycles = sum(part**3 for part in parts.values()) ** (1 / 3) * (1 + work.spilled / _DOUBLING_SPILL)
     cycles += LAUNCH_CYCLES + work.others
     features = {
         **{f"{name}_share": part / cycles for name, part in parts.items()},

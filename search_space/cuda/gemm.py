@@ -35,7 +35,7 @@ def divisor(size: Size, most: int) -> int:
 
 @dataclass(frozen=True)
 class Side:
-    """One operand of a product, as it lies in memory."""
+    """A side is one operand of a product, as it lies in memory."""
 
     name: str
     extent: Size  # m for the left operand, and n for the right one

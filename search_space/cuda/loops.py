@@ -27,7 +27,10 @@ from tilewright.search_space.specs import DTYPE_BYTES
 INNER = "inner"
 # With a second contiguous axis, threads lie in squares of this side.
 PATCH_WIDTH = 8
-_SECTOR = 32
+_SECTOR = 32  # the fewest bytes that L2 delivers at a time
+_BASE_REGISTERS = 24  # what a thread needs beside its elements
+# A thread's instructions: to begin, for each access that it makes anew, and for each round of combining totals.
+_START_INSTRUCTIONS, _ACCESS_INSTRUCTIONS, _COMBINE_INSTRUCTIONS = 40.0, 6, 4
 # A thread's code is repeated for each element that it holds. These bound its registers, and the time to compile it.
 _MOST_VALUES, _MOST_INSTRUCTIONS = 96, 4000
 
@@ -36,12 +39,14 @@ class CudaLoopSpace:
     """The knobs and the analytic model of the kernel for one loop nest. `sweeps` are the passes that have axes."""
 
     def __init__(self, name: str, nest: Nest, hardware: Hardware, value: SizeEstimate) -> None:
+        """Analyse the nest: its passes' instructions for one element, and the contiguous bytes along each axis."""
         self.name, self.nest, self.hardware, self.value = name, nest, hardware, value
         self.extents = {axis: value(extent) for axis, extent in nest.axes.items()}
         self.sweeps = [nest_pass for nest_pass in nest.passes if nest_pass.axes]
         self.terms = max((value(math.prod(nest_pass.axes.values())) for nest_pass in self.sweeps), default=1)
         self.slots = {effect.slot: effect.dtype for effect in nest.effects if effect.op == "fold"}
         self._accesses = [accesses(nest_pass.effects) for nest_pass in nest.passes]
+        # An element takes its arithmetic, 2 instructions for each access, and one more.
         self._costs = [
             sum(map(cost, nest_pass.effects)) + 2 * len(accesses(nest_pass.effects)) + 1 for nest_pass in nest.passes
         ]
@@ -95,7 +100,7 @@ class CudaLoopSpace:
         threads, along, points = knobs["threads"], knobs["along"], math.prod(self.extents.values())
         per_thread = math.prod(self.widths(knobs).values()) * (1 if self.sweeps else knobs["unroll"])
         blocks = ceil_div(points, per_thread * threads // along)
-        instructions, loaded, waits, seen = 40.0 * threads, 0.0, 1.0, set()
+        instructions, loaded, waits, seen = _START_INSTRUCTIONS * threads, 0.0, 1.0, set()
         for number, nest_pass in enumerate(self.nest.passes):
             width = self.inner_width(knobs, number) if nest_pass.axes else 1
             terms = self.value(math.prod(nest_pass.axes.values()))
@@ -103,18 +108,21 @@ class CudaLoopSpace:
             visits = rounds * (knobs["unroll"] if nest_pass.axes else 1)
             fresh = [access for access in self._accesses[number] if rounds > 1 or access not in seen]
             seen.update(fresh)
-            instructions += threads * visits * (per_thread * width * self._costs[number] + 6 * len(fresh))
+            instructions += (
+                threads * visits * (per_thread * width * self._costs[number] + _ACCESS_INSTRUCTIONS * len(fresh))
+            )
             if nest_pass.axes:
-                instructions += threads * per_thread * 4 * math.log2(along)
+                instructions += threads * per_thread * _COMBINE_INSTRUCTIONS * math.log2(along)
             loaded += sum(self._sectors(access, number, knobs) for access in fresh) / blocks
             reads = any(not access.write for access in fresh)
+            # Combining totals across warps counts as a tenth of a wait for memory.
             waits += (rounds if reads else 0) + (0.1 if along > WARP else 0)
         return Work(
             kernel=self.name,
             shape=tuple(knobs.values()),
             blocks=blocks,
             threads=threads,
-            registers=self._held(knobs) + 24,
+            registers=self._held(knobs) + _BASE_REGISTERS,
             shared=self.shared_bytes(knobs),
             instructions=instructions,
             loaded=loaded,
@@ -196,7 +204,9 @@ class CudaLoopSpace:
     def _threads(self, knobs: Knobs) -> list[int]:
         least = knobs["along"] * (1 if knobs["coalesced"] == INNER else PATCH_WIDTH)
         counts = [count for count in (256, 128, 512, 64) if count >= least]
-        return [n for n in counts if 2 * self._held(knobs) + 24 <= device.register_limit(n)] or [max(least, 64)]
+        return [n for n in counts if 2 * self._held(knobs) + _BASE_REGISTERS <= device.register_limit(n)] or [
+            max(least, 64)
+        ]
 
     def _small(self, knobs: Knobs, name: str, counts: list[int]) -> list[int]:
         """Return the `counts` for a knob with which a thread's values and code stay within bounds. A 1 always stays."""
@@ -206,7 +216,7 @@ class CudaLoopSpace:
             registers = device.register_limit(
                 tried.get("along", 1) * (1 if tried["coalesced"] == INNER else PATCH_WIDTH)
             )
-            roomy = self._held(tried) <= min(_MOST_VALUES, (registers - 24) // 2)
+            roomy = self._held(tried) <= min(_MOST_VALUES, (registers - _BASE_REGISTERS) // 2)
             return roomy and elements * sum(self._costs) <= _MOST_INSTRUCTIONS
 
         return [count for count in counts if count == 1 or fits({**knobs, name: count})]

@@ -24,6 +24,7 @@ class CudaProgramSpace(CudaSpace, SteppedSpace[CudaLoopSpace]):
     version = 2
 
     def __init__(self, workload: Workload) -> None:
+        """Plan the program as plain loop nests, and make a space for each. Refuse a program with attention."""
         assert isinstance(workload.op, ProgramOperator)
         self.program = workload.op.program
         self.plan = plan(self.program, _WIDTH, contractions=False)

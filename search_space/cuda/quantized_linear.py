@@ -56,6 +56,7 @@ class CudaLowBitSpace(CudaSpace):
         super().__init__(workload)
 
     def declare_knobs(self) -> Sequence[Knob]:
+        """Return the knobs. The number of rows decides which engines are offered."""
         engines = {"gemv_mma": self.m <= 32, "gemv": self.m <= 4, "gemm": self.m > 4}
         engines[WARPGROUPS] = self.m > 4 and WGMMA in self.workload.hardware.extensions
         return [
@@ -123,6 +124,7 @@ class CudaLowBitSpace(CudaSpace):
             instructions += products / packed.unit * (4 if engine == "gemv" else 1) * (2 if packed.integers else 1)
         if engine == "gemv":
             instructions += products / 4 if packed.integers else products + codes
+        # This is how many times over a block reads its x.
         readers = knobs["warps_n"] * {"gemv": 8, WARPGROUPS: 1 / 4}.get(engine, 1)
         reads = x_bytes * readers + weight_bytes * (warps_m + 1 if staged else warps_m)
         # A NormalFloat is several halves, and the sums of x are a further tile.
@@ -145,9 +147,11 @@ class CudaLowBitSpace(CudaSpace):
             registers=self._registers(knobs),
             shared=self.shared_bytes(knobs),
             products=0 if engine == "gemv" else tensor_cycles,
+            # Each read of 16 bytes adds one instruction, and each slice's result adds 12.
             instructions=instructions + reads / 16 + 12 * rows * columns * knobs["slices"],
             shared_reads=reads,
             loaded=weight_bytes + x_bytes * min(self.m / rows, 1),
+            # A block waits twice whatever its length, and once for each round of the chunks in flight.
             waits=2 + ceil_div(chunks, knobs["slices"]) / in_flight,
             traffic=op.bytes(self.m),
             others=others,
@@ -214,6 +218,7 @@ class CudaLowBitSpace(CudaSpace):
         if knobs.get("early"):  # a second round of codes, and a round of x
             x = self.activations(knobs)
             loaded += loaded + 8 * x.terms * x.itemsize * (rows if knobs["engine"] == "gemv" else rows // 8) - 16
+        # The last term of each total below is a flat allowance, for addresses and all else.
         all_sums = sums if self.whole else 2 * sums
         if knobs["engine"] == WARPGROUPS:  # two steps are decoded at a time, and x stays in shared memory
             decoded = tiles * (48 if self.packed.tabled else 16)

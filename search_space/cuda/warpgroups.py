@@ -23,7 +23,7 @@ BARRIER_BYTES = 16  # of a stage: one says that it is full, and one that it is e
 # Beside two warpgroups that need many registers, the one that copies keeps few.
 FEW_REGISTERS, MANY_REGISTERS = 40, 232
 _PIECE_COLUMNS = 32
-_MOST_SUMS = 128
+_MOST_SUMS = 128  # in one thread
 
 
 class Warpgroups(Engine):
@@ -96,15 +96,17 @@ class Warpgroups(Engine):
         rows, columns, steps = knobs["block_m"], knobs["block_n"], self.steps(knobs)
         depth = knobs["block_k"] * steps * self.gemm.itemsize
         reads = ceil_div(rows, GROUP_ROWS) * (GROUP_ROWS + columns) * depth
+        # Storing a result takes 8 instructions and the epilogue's, at 100 instructions in a cycle.
         storing = rows * columns * (8 + cost(self.gemm.result.epilogue)) / 100
+        # `depth` is in bytes, and the tensor cores' rate is for 2-byte elements.
         cycles = device.product_cycles(self.hardware, rows * columns * depth / 2, WARPGROUPS)
         if knobs["turns"] == 1:  # nothing is multiplied while the sums are stored
             cycles += storing
         return self._work(
             knobs,
-            registers=knobs["tile_m"] * columns // WARPGROUP + 34,
+            registers=knobs["tile_m"] * columns // WARPGROUP + 34,  # a thread's sums, and 34 for all else
             products=cycles,
-            instructions=8 * rows * columns + 20 * self.threads(knobs) * steps,
+            instructions=8 * rows * columns + 20 * self.threads(knobs) * steps,  # by result, and by thread and step
             shared_reads=0.75 * reads,
             waits=1 + steps / (knobs["stages"] - 1),
         )

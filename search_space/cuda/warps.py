@@ -14,7 +14,7 @@ from tilewright.search_space.cuda.gemm import SUM_PADDING, Engine, Tile, divisor
 from tilewright.search_space.integers import ceil_div
 from tilewright.search_space.space import Knobs, Value
 
-_MOST_THREADS, _MOST_SUMS = 512, 128
+_MOST_THREADS, _MOST_SUMS = 512, 128  # the most threads in a block, and the most sums in a thread
 
 
 class Warps(Engine):
@@ -50,8 +50,9 @@ class Warps(Engine):
         rows, columns, depth, steps = knobs["block_m"], knobs["block_n"], knobs["block_k"], self.steps(knobs)
         products, loaded = rows * columns * depth * steps, (rows + columns) * depth * steps * gemm.itemsize
         reads = products * (1 / knobs["tile_m"] + 1 / knobs["tile_n"]) * gemm.itemsize
+        # The instructions beside the products are 3 for each copy, 20 for each thread and step, and 12 for each result.
         copies = 3 * loaded / knobs["vector"] + 20 * threads * steps + 12 * rows * columns
-        if gemm.tensor_cores:
+        if gemm.tensor_cores:  # their rate is for 2-byte elements, and 64 products count as one instruction
             cycles = device.product_cycles(hardware, products * gemm.itemsize / 2, "tensor")
             instructions = products / 64
         else:  # the threads of a warp share most of their reads
@@ -62,6 +63,7 @@ class Warps(Engine):
             products=cycles,
             instructions=instructions + copies + reads / VECTOR_BYTES,
             shared_reads=reads + loaded,
+            # A block waits twice whatever its length, and once for each round of the stages in flight.
             waits=2 + steps / (knobs["stages"] - 1),
         )
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from tilewright.search_space.contraction import Contraction
 from tilewright.search_space.cpu.blocking import BALANCE, Grid, busy_share, distinct, unevenness
-from tilewright.search_space.cpu.costs import FAR_BYTES_PER_CYCLE, LAUNCH_CYCLES
+from tilewright.search_space.cpu.costs import FAR_BYTES_PER_CYCLE, LAUNCH_CYCLES, STRAGGLER_SHARE
 from tilewright.search_space.cpu.loops import access_lines, axes_text
 from tilewright.search_space.cpu.steps import Setting, StepSpace
 from tilewright.search_space.instructions import INSTRUCTIONS, Instruction
@@ -94,8 +94,8 @@ class ContractionSpace(StepSpace):
         largest *= unevenness(max(self.n, 1) / width, grid.parts_n)
         span = (ceil_div(grid.count, threads) - 1) * task + largest
         # Cores never run quite alike, and the last task cannot be stolen.
-        cycles = span + (LAUNCH_CYCLES + 0.1 * task if threads > 1 else 0)
-        if grid.slices > 1:
+        cycles = span + (LAUNCH_CYCLES + STRAGGLER_SHARE * task if threads > 1 else 0)
+        if grid.slices > 1:  # each slice's partial sums are read back and added up
             cycles += grid.slices * self.m * self.n * 4 / FAR_BYTES_PER_CYCLE
         return cycles, span * threads / work
 

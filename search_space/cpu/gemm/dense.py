@@ -14,8 +14,11 @@ from tilewright.search_space.cpu.costs import (
     FMA_LATENCY,
     FMA_PER_CYCLE,
     L2_BYTES_PER_CYCLE,
+    ROW_LOAD_CYCLES,
     TASK_CYCLES,
     TILE_CYCLES,
+    USABLE_L2_SHARE,
+    VECTOR_LOAD_CYCLES,
     grid_features,
     tile_features,
 )
@@ -39,6 +42,8 @@ _L1_WAYS = 8
 # The share of the weight's transfer time that arithmetic does not hide, by kind of prefetch.
 _EXPOSED = {"none": 0.5, "near": 0.3, "far": 0.25, "panel": 0.2, "both": 0.22, "x": 0.5, "streams": 0.2, "next": 0.25}
 _EXPOSED["out"] = _EXPOSED["panel"]
+_LOOP_TURN_CYCLES = 0.3  # for each turn of the micro-kernel's loop
+_TRANSPOSE_CYCLES = 4  # for each vector that is transposed in registers
 
 
 class DenseSpace(ContractionSpace):
@@ -78,7 +83,7 @@ class DenseSpace(ContractionSpace):
         self._panels = functools.cache(functools.partial(Panels, self.n, self.k, self.lanes))
 
     def knobs(self) -> Sequence[Knob]:
-        cycles = self.batch * self.m * self.n * self.k / (2 * self.lanes) + self.bytes / 32
+        cycles = self.batch * self.m * self.n * self.k / (FMA_PER_CYCLE * self.lanes) + self.bytes / L2_BYTES_PER_CYCLE
         return [
             Knob("threads", lambda _: self.thread_counts(cycles, plenty=50)),
             Knob("dot", lambda _: [option.name for option in self.instructions if 4 * self.m > option.rows]),
@@ -149,6 +154,7 @@ class DenseSpace(ContractionSpace):
         def speed(vectors: int) -> float:
             """Estimate a tile's relative speed from the share of its vectors that n fills and its loads per product."""
             rows, filled = self._most_rows(vectors, instruction), needed / (ceil_div(needed, vectors) * vectors)
+            # The 0.3 is the time of a load, relative to that of a multiply-add.
             return float(filled / (1 + 0.3 * (rows + vectors) / (rows * vectors)))
 
         if instruction.tile_registers:
@@ -268,11 +274,18 @@ def _analyse(space: DenseSpace, knobs: Knobs) -> Cost:
     swept = x_bytes + 2 * panel_bytes if knobs["inner"] == "m" else panel_bytes * grid.block_n + rows * depth * 4
 
     compute = _compute_cycles(space, knobs, k_blocks)
+    # Rows that share one set of L1 slow a tile a little when they nearly fill its 8 ways, and much beyond that.
     aliased = space.aliased and not knobs["pack_x"] and rows > 6
     compute *= (1.05 if rows <= 8 else 1.3) if aliased else 1.0
     # With a short k the output's stores count, and more than eight rows at a time evict each other.
     compute = batch * (compute + m * space.n / panels.lanes * (1 + 2 / vectors) * (2 if rows > 8 else 1))
-    finishing = batch * m * space.n / panels.lanes * (_cost(product.epilogue) / 2 + (4 if space.transposed else 0))
+    finishing = (
+        batch
+        * m
+        * space.n
+        / panels.lanes
+        * (_cost(product.epilogue) / 2 + (_TRANSPOSE_CYCLES if space.transposed else 0))
+    )
     last = list(product.depth)[-1]
     packing = (
         knobs["pack_x"] * batch * grid.parts_n * m * k / panels.lanes * _copying(product.lhs, last, "m", space.lanes)
@@ -280,7 +293,7 @@ def _analyse(space: DenseSpace, knobs: Knobs) -> Cost:
     if not product.source:
         packing += batch * grid.parts_m * panels.elements / panels.lanes * _copying(product.rhs, "n", last, space.lanes)
 
-    resident, x_row = hardware.l2 * 0.7, max(space.run, 1) * 4
+    resident, x_row = hardware.l2 * USABLE_L2_SHARE, max(space.run, 1) * 4
     x_stays = m * x_row + 2 * panel_bytes < resident or (
         knobs["outer"] == "m" and block_rows * x_row / grid.slices + 2 * panel_bytes < resident
     )
@@ -296,6 +309,7 @@ def _analyse(space: DenseSpace, knobs: Knobs) -> Cost:
     weight_far = weight_reads * batch * panels.elements * item / FAR_BYTES_PER_CYCLE
 
     exposed = _EXPOSED[knobs["prefetch"]] * min(weight_far, compute)
+    # These factors are the share of x's transfer time that arithmetic does not hide.
     exposed += {"x": 0.1, "next": 0.2}.get(knobs["prefetch"], 0.3) * x_far
     if knobs["prefetch"] in ("panel", "both", "next", "out"):
         # Nothing fetches a thread's first panel, and a task of few tiles fetches the next in a burst.
@@ -347,7 +361,7 @@ def _copying(value: Expr, along: str, across: str, lanes: int) -> float:
     loads = 0
     for read in accesses([value]):
         if transposable(read, along, across):
-            loads += 4
+            loads += _TRANSPOSE_CYCLES
         else:
             loads += 1 if stride(read.offset, along) in (0, 1) else lanes
     return 1 + loads + cost(value) / 2
@@ -361,18 +375,22 @@ def _compute_cycles(space: DenseSpace, knobs: Knobs, k_blocks: int) -> float:
     cycles = 0.0
     for strip in panels.strips:
         if strip.along_k:
+            # Each result is a dot product, whose lanes take 8 cycles to add up after each block of k.
             cycles += m * strip.columns * (k / panels.lanes + 8 * k_blocks)
             continue
         vectors = strip.width // panels.lanes
         for rows, tiles in ((knobs["rows"], full), (tail, 1 if tail else 0)):
             loads = ceil_div(rows, instruction.rows)
+            # One step of k is limited by its multiply-adds, its loads, their latency, or the panel's way from L2.
             step = max(
                 loads * instruction.rows * vectors * instruction.cost / FMA_PER_CYCLE,
                 (loads + vectors) / 2,
                 FMA_LATENCY / knobs["unroll"] / instruction.steps,
                 vectors * panels.lanes * 4 / L2_BYTES_PER_CYCLE,
             )
-            step += 0.09 * loads + 0.15 * vectors + 0.3 / knobs["unroll"]
+            step += ROW_LOAD_CYCLES * loads + VECTOR_LOAD_CYCLES * vectors + _LOOP_TURN_CYCLES / knobs["unroll"]
+            # Each visit to a tile costs a cycle for each vector of sums. Where x is read in place in several runs, it
+            # also costs 5 cycles for each row, and each run costs 4.
             ends = k_blocks * (TILE_CYCLES + rows * vectors + (5 * rows if runs else 0)) + 4 * runs
             cycles += strip.count * tiles * (step * k / panels.packing + ends)
     return cycles

@@ -16,6 +16,7 @@ from tilewright.search_space.cpu.costs import (
     L2_BYTES_PER_CYCLE,
     TASK_CYCLES,
     TILE_CYCLES,
+    USABLE_L2_SHARE,
     grid_features,
     tile_features,
 )
@@ -42,6 +43,10 @@ _MOST_LOADS = 128
 _MOST_LINES = 16
 # The share of the weight's transfer time that arithmetic does not hide, by kind of prefetch.
 _EXPOSED = {"none": 0.5, "close": 0.3, "near": 0.25, "far": 0.3, "next": 0.15}
+_EXPOSED_X = 0.3  # the same share for x
+_L1_MISS_FACTOR = 1.03  # the slowdown of a step whose decoded tile does not fit L1
+_LOAD_CYCLES = 0.03  # what each load adds to a step, beyond the limit that the busiest unit sets
+_LOOP_TURN_CYCLES = 0.5  # for each turn of the micro-kernel's loop
 
 
 def shared_panels(n: int, k: int, weight: WeightFormat, hardware: Hardware) -> CodePanels:
@@ -80,6 +85,8 @@ class LowBitSpace(ContractionSpace):
         self._shared = shared_panels(self.n, self.k, self.weight, self.hardware)
 
     def knobs(self) -> Sequence[Knob]:
+        # This rough time only chooses the thread counts. Decoding counts as one more row, a lane does 16 integer or 4
+        # float operations in a cycle, and 16 bytes move in a cycle.
         cycles = 2 * (self.m + 1) * self.n * self.k / (self.lanes * (16 if self.integers else 4)) + self.bytes / 16
         return [
             Knob("threads", lambda _: self.thread_counts(cycles, plenty=10)),
@@ -254,28 +261,34 @@ def _analyse(space: LowBitSpace, knobs: Knobs) -> Cost:
         scaling = 2.5 if space.weight.zeros == "none" else 3.5  # instructions to scale one vector of a block's sums
     if space.exact:
         scaling = 1.5
-    scaling += 0 if space.totals_fit(knobs) else 2
+    scaling += 0 if space.totals_fit(knobs) else 2  # totals that lie in memory take a load and a store
     compute = 0.0
     for height, tiles in ((rows, m // rows), (m % rows, 1 if m % rows else 0)):
         operations = vectors * (height * dot.cost + (0 if in_tiles else decoding))
         if knobs["dot"] == "lookup":
+            # A look-up serves one bit for 4 vectors. It takes 0.4 shared instructions, and 1.2 for each row.
             operations = vectors * panels.bits * (0.4 + 1.2 * height) / 4
+        # One step is limited by its instructions, its loads, or their latency.
         step = max(operations / FMA_PER_CYCLE, (height / dot.rows + vectors) / 2, FMA_LATENCY / 2)
         if in_tiles and shared > hardware.l1:
-            step = 1.03 * max(step, vectors * panels.lanes * 4 / L2_BYTES_PER_CYCLE)
-        step += 0.03 * (height / dot.rows + vectors) + 0.5 * dot.packing / (knobs["unroll"] * panels.unit)
+            step = _L1_MISS_FACTOR * max(step, vectors * panels.lanes * 4 / L2_BYTES_PER_CYCLE)
+        step += _LOAD_CYCLES * (height / dot.rows + vectors) + _LOOP_TURN_CYCLES * dot.packing / (
+            knobs["unroll"] * panels.unit
+        )
+        # Each part of a block ends by scaling its sums, which also costs a cycle for each vector and 2 more.
         ends = panels.blocks * panels.parts * (height * vectors * scaling / FMA_PER_CYCLE + vectors + 2)
         compute += tiles * all_vectors / vectors * (step * steps + ends + k_blocks * (TILE_CYCLES + height * vectors))
+    # Decoding into a tile costs 2 cycles for each vector, beside the decoding itself.
     tile_decoding = grid.parts_m * all_vectors * steps * (2 + decoding / FMA_PER_CYCLE) if in_tiles else 0
 
     x_bytes = min(grid.block_m * rows, m) * space.k * 4 / dot.packing
     x_reads = grid.parts_n if knobs["outer"] == "n" else 1
-    if x_bytes + shared > 0.7 * hardware.l2:
+    if x_bytes + shared > USABLE_L2_SHARE * hardware.l2:
         x_reads = grid.panels
     x_far = (x_reads if grid.parts_m > 1 or x_reads == grid.panels else 1) * m * space.k * 4 / dot.packing
     x_far /= FAR_BYTES_PER_CYCLE
     weight_far = grid.parts_m * panels.bytes / FAR_BYTES_PER_CYCLE
-    exposed = _EXPOSED[knobs["prefetch"]] * min(weight_far, compute) + 0.3 * x_far
+    exposed = _EXPOSED[knobs["prefetch"]] * min(weight_far, compute) + _EXPOSED_X * x_far
 
     # A wide panel fetches its scales in bursts, and so do few tiles that fetch the next run.
     exposed *= 1 + 0.03 * abs(vectors - 4) + (2 / grid.block_m if knobs["prefetch"] == "next" else 0)
