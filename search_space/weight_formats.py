@@ -149,6 +149,7 @@ class WeightFormat:
         act_order: bool = False,
         subgroup_size: int | None = None,
     ) -> None:
+        """Check the options, and fill in their defaults so that equal formats have equal fields."""
         dtype = code_type_name(dtype)
         codes = CPU_CODE_TYPES[dtype]
         per_channel = group_size is None or (isinstance(group_size, int) and group_size == -1)

@@ -1,4 +1,4 @@
-"""These functions let a user teach `from_function` a new operator. docs/programs.md has an example."""
+"""This module lets a user teach `from_function` a new operator. docs/programs.md has an example."""
 
 from tilewright.ops.aten import functions as _builtin  # noqa: F401 (a user's entry must come after these)
 from tilewright.ops.aten.registry import at, cast, compute, select

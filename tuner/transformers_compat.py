@@ -11,7 +11,7 @@ import sys
 import textwrap
 from collections.abc import Mapping
 from types import ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
@@ -63,7 +63,7 @@ def optional(name: str) -> ModuleType:
         raise InputError(f"this needs the package {name}: install Tilewright with its extra 'models'") from None
 
 
-def skeleton(settings: Mapping[str, Any]) -> PreTrainedModel:
+def skeleton(settings: Mapping[str, object]) -> PreTrainedModel:
     """Build the model for a configuration, with parameters that have no memory yet."""
     refuse_own_code(settings)
     transformers = optional("transformers")
@@ -85,7 +85,7 @@ def skeleton(settings: Mapping[str, Any]) -> PreTrainedModel:
         raise InputError(f"transformers cannot build a model from the configuration: {summary(error)}") from None
 
 
-def refuse_own_code(settings: Mapping[str, Any]) -> None:
+def refuse_own_code(settings: Mapping[str, object]) -> None:
     """Refuse a configuration that names code of its own. Such code may differ from a stock class of the same name."""
     if classes := settings.get("auto_map"):
         named = ", ".join(sorted(set(map(str, classes.values())))) if isinstance(classes, dict) else classes

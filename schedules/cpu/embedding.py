@@ -38,6 +38,7 @@ def schedule(space: EmbeddingSpace, knobs: Knobs) -> tirx.PrimFunc:
     dtypes = {"weight": "uint8", "ids": "int64", "out": op.dtype, "failure": "int32"}
 
     def body(size: TirExpr, tensors: Mapping[str, TirExpr]) -> None:
+        """Emit the look-up, one code at a time. An id that is out of range is clamped and reported as a failure."""
         weight, ids, out, failure = (Memory.of(tensors[name], dtype) for name, dtype in dtypes.items())
         failure.store(0, tirx.const(0, "int32"))
         levels = Memory.stack("float32", len(op.weight.codes.levels))

@@ -123,6 +123,11 @@ class _InPlace(_Sliding):
     """
 
     def _task(self, scope: Scope, rows: Span, columns: Span, vectors: Span) -> None:
+        """Emit one task that reads the image where it lies.
+
+        A whole tile takes the first variant whose inner columns are clear of the image's borders. Any other tile takes
+        the general variant.
+        """
         step, pixels, size = self.step, self.knobs["pixels"], self.space.terms * self.lanes
         scope = scope.having(taps=Memory.workspace("float32", self.knobs["block_n"] * size))
         for here, number, live in self._filters(scope, vectors):
@@ -197,6 +202,7 @@ class _Staged(_Sliding):
     """
 
     def _task(self, scope: Scope, rows: Span, columns: Span, vectors: Span) -> None:
+        """Emit one task that copies the taps and the patch for each vector of filters, and then sums row by row."""
         knobs, lanes, space = self.knobs, self.lanes, self.space
         self.pitch = self.step.across.reach(knobs["columns"]) * lanes
         scope = scope.at(**{"column.start": columns[0]}).having(

@@ -51,6 +51,7 @@ class CodeSums:
     """An emitter of one warp's sums, for any of the engines."""
 
     def __init__(self, thread: Thread, space: CudaLowBitSpace, knobs: Knobs) -> None:
+        """Work out which rows this lane reads and sums, and declare the registers of its totals."""
         self._thread, self._space, self._form, self._x = thread, space, space.op.weight, space.activations(knobs)
         self._tiles, self._height, self._mma = knobs["tiles"], knobs["warp_m"], knobs["engine"] != "gemv"
         self.decoder = FragmentDecoder(space.packed, "float16" if self._x.dtype == "float32" else self._x.dtype)

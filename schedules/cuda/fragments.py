@@ -24,7 +24,7 @@ _DEPTH = 4  # CUDA cores take this many k at a time: one vector
 
 @dataclass(frozen=True)
 class SharedTile:
-    """One operand's tile in shared memory, and how it is divided among the warps or threads that multiply."""
+    """An operand's tile in shared memory, and how it is divided among the warps or threads that multiply."""
 
     tile: Tile
     start: int  # its offset in bytes within each of the pipeline's buffers

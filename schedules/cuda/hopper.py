@@ -75,6 +75,7 @@ class Ring:
     """
 
     def __init__(self, thread: Thread, stages: int, size: int, takers: int, gates: int, maps: int) -> None:
+        """Emit the set-up of each stage's two gates and the warming of `maps` tensor maps, and then a barrier."""
         self._thread, self._stages, self._size, self._gates = thread, stages, size, gates
         with when(thread.number < stages):
             perform("tw_gate", self._full(thread.number), 1)
@@ -110,7 +111,7 @@ class Ring:
         self._position[0], self._position[1] = short(taken % self._stages), short(taken // self._stages % 2)
 
     def _turn(self) -> tuple[TirExpr, TirExpr]:
-        """Advance to the ring's next stage, and return the current stage and the parity of its lap."""
+        """Return the current stage and the parity of its lap, and move the position on to the next stage."""
         stage, lap = let(self._position[0]), let(self._position[1])
         self._position[0] = stage + 1
         with when(stage >= self._stages - 1):

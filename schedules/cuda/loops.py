@@ -76,6 +76,7 @@ class _GridNest:
     """An emitter of one nest's kernel. `along` threads share a point, and a block has `side_by_side` such teams."""
 
     def __init__(self, space: CudaLoopSpace, knobs: Knobs) -> None:
+        """Work out the grid of threads' items, and the neighbouring points that each item covers."""
         self.space, self.knobs, self.along, self.inner = space, knobs, knobs["along"], knobs["coalesced"] == INNER
         self.part: TirExpr = 0  # the thread's number among those that share a point
         self.widths, second = space.widths(knobs), space.second_axis(knobs)
@@ -156,6 +157,10 @@ class _GridNest:
         terms = let(math.prod(grid))
 
         def visits(turn: TirExpr, count: int) -> list[tuple[ThreadValues, TirExpr]]:
+            """Return the thread's `count` terms of this turn, each with the condition that it exists.
+
+            A term past the end is clamped to the last one, so that it can be loaded without a branch.
+            """
             visited = []
             for i in range(count):
                 term = let(long(self.part) + (long(turn) * count + i) * self.along)
@@ -168,6 +173,7 @@ class _GridNest:
             return visited
 
         def visit(visited_terms: Sequence[tuple[ThreadValues, TirExpr]]) -> None:
+            """Load all these terms first. Then write those that exist, and fold them into the totals."""
             for values, _ in visited_terms:
                 values.load(effects)
             for values, live in visited_terms:

@@ -60,6 +60,7 @@ class _ThreadBlock:
     """An emitter of one block. Blocks that share a weight are neighbours, so that it is read from memory once."""
 
     def __init__(self, thread: Thread, space: CudaLowBitSpace, knobs: Knobs) -> None:
+        """Locate the block's rows, columns and chunks of k, and this warp's share of them."""
         self.thread = thread
         self.space = space
         self.knobs = knobs
@@ -117,6 +118,7 @@ class _ThreadBlock:
             return thread.shared.at(buffer + (slab * knobs["block_m"] * SLAB_BYTES + byte % SLAB_BYTES))
 
         def copy() -> None:
+            """Emit the copying thread's loop, which has TMA fill a stage with each chunk's codes and x."""
             with loop(self.count) as step:
                 (buffer, gate), chunk = ring.fill(codes.bytes + inputs.bytes), let(self.first + step)
                 for row in range(codes.rows):
@@ -200,6 +202,7 @@ class _ThreadBlock:
         tile, stream = let(self.left // CHANNELS), packed.chunks * packed.chunk_bytes
 
         def fetch(step: TirExpr, buffer: TirExpr) -> None:
+            """Emit the copies of one chunk's codes and x into the stage at `buffer`, cut short at the edges."""
             chunk = let(long(self.first + step))
             present = codes.rows if packed.tiles % codes.rows == 0 else packed.tiles - tile, codes.width
             start = long(tile) * stream + chunk * packed.chunk_bytes
@@ -219,6 +222,8 @@ class _ThreadBlock:
             )
 
         def compute(number: TirExpr, buffer: TirExpr) -> None:
+            """Add the products of the chunk in the stage at `buffer` to the warp's sums."""
+
             def read(which: int, term: int, step: int) -> list[TirExpr]:
                 row = self.sums.rows_read[which]
                 offset = staging.byte_offset(

@@ -54,6 +54,7 @@ class _Block:
     """
 
     def __init__(self, thread: Thread, engine: Warpgroups, knobs: Knobs, results: Results) -> None:
+        """Set up the ring of stages and, if warpgroups take turns, the baton that passes between them."""
         self.thread, self.engine, self.gemm, self.knobs, self.results = thread, engine, engine.gemm, knobs, results
         self.warps, self.slabs = engine.multiplying_warps(knobs), knobs["block_k"] // engine.slab
         gates = engine.shared_bytes(knobs) - knobs["stages"] * BARRIER_BYTES

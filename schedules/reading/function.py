@@ -122,6 +122,7 @@ class _Reader:
         inner = {name: extent for name, extent in extents.items() if name not in set(spatial) and extent != 1}
 
         def evaluated(node: Node, indices: Sequence[Size], terms: Sequence[Size] = ()) -> Expr:
+            """Return the node's value at these indices and terms. Refuse one that reads the buffer's other elements."""
             pairs = (*zip(targets, indices, strict=True), *zip(inner, terms, strict=False))
             known = {**starts, **self.sizes, **{name: starts[name] + at for name, at in pairs if name in starts}}
             ranges = ranges_of(tensors.axes("i", shape) | tensors.axes("r", list(inner.values())))

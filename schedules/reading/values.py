@@ -152,6 +152,7 @@ class Values:
 
 
 def _binary(kind: str, a: Expr, b: Expr) -> Expr:
+    """Return the IR for the binary TIR node of this kind."""
     real = a.dtype in REALS
     if kind in ("GT", "GE"):
         return apply("lt" if kind == "GT" else "le", b, a)

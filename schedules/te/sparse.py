@@ -22,6 +22,7 @@ class _Stored:
     """A sparse operand in TE. Each value of the reduction's `axis` picks one stored element: `value` at `indices`."""
 
     def __init__(self, op: SparseOperator, name: str, shape: Sequence[int]) -> None:
+        """Declare the placeholders for a sparse tensor's keys and values, and unravel a key into `indices`."""
         if op.dtype.startswith("complex"):
             raise InputError(f"TE has no complex numbers, so {op} is defined by its TIR")
         count = te.var(f"{name}_count", "int64")
@@ -70,6 +71,7 @@ def spmm(op: Spmm) -> list[te.Tensor]:
 
 
 def sddmm(op: Sddmm) -> list[te.Tensor]:
+    """Define a sampled product in TE: the whole dense product, scaled by the sparse operand's stored elements."""
     s, sums = _Stored(op, "s", op.shape), compute_dtype(op.dtype)
     a, b = TE.placeholders({spec.name: (spec.shape_at(), spec.dtype) for spec in op.variables}).values()
     dots = dense.matmul(TE.cast(a, sums), TE.cast(b, sums))
@@ -78,6 +80,7 @@ def sddmm(op: Sddmm) -> list[te.Tensor]:
 
 
 def spgemm(op: Spgemm) -> list[te.Tensor]:
+    """Define a product of two sparse matrices in TE, as a sum over the pairs of elements whose indices match."""
     a, b = _Stored(op, "a", op.shape), _Stored(op, "b", op.other)
 
     def term(*i: tirx.Expr) -> tuple[Iterable[tuple[tirx.Expr, tirx.Expr]], tirx.Expr]:
@@ -98,6 +101,7 @@ def add(op: Pointwise) -> list[te.Tensor]:
 
 
 def multiply(op: Pointwise) -> list[te.Tensor]:
+    """Define the pointwise product of a sparse tensor with another, sparse or dense, in TE."""
     a = _Stored(op, "a", op.shape)
     if op.other_structure:
         b = _Stored(op, "b", op.other)

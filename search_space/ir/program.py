@@ -129,6 +129,7 @@ class Program:
     conditions: tuple[Expr, ...] = ()
 
     def __post_init__(self) -> None:
+        """Refuse a program whose operands do not match its results, or whose run-time sizes cannot be tuned."""
         if not self.outputs or len(self.inputs) + len(self.outputs) > MAX_OPERANDS:
             raise InputError(f"a program needs an output, and has at most {MAX_OPERANDS} operands")
         for output, result in zip(self.outputs, self.results, strict=True):

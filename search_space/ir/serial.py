@@ -29,7 +29,7 @@ def from_data(data: list[Any]) -> Any:
     """Rebuild the item that `to_data` was given."""
     decoded_nodes: list[Expr] = []
 
-    def decoded(part: Any) -> Any:
+    def decoded(part: object) -> Any:
         if isinstance(part, dict) and "node" in part:
             return decoded_nodes[part["node"]]
         if isinstance(part, dict):

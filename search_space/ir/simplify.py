@@ -132,6 +132,7 @@ def simplify(item: Tree, ranges: Ranges) -> Tree:
     """Fold the divisions, comparisons and clamps of indices whose outcome the variables' ranges decide."""
 
     def rule(node: Expr) -> Expr | Size:
+        """Return a simpler node if the ranges decide its value or its division, and else the node itself."""
         if node.op == "var" and (ends := ranges.get(node.name)) and ends[0] == ends[1]:
             return ends[0]
         if node.op == "quotient":

@@ -125,6 +125,7 @@ def reshaped(tensor: Expr, shape: Sequence[Size]) -> Expr:
         return compute(shape, lambda *_: const(0, tensor.dtype))
 
     def element(*at: Size) -> Expr:
+        """Return the element of `tensor` that has the same row-major position as these indices in `shape`."""
         # Axes that both shapes have at their ends keep their indices, which keeps the arithmetic small.
         old, new, before, after = list(tensor.shape), list(shape), list[Size](), list[Size]()
         rest = list(at)

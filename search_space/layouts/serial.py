@@ -32,7 +32,7 @@ def to_data(layouts: Layouts) -> dict[str, Any]:
 
 
 def from_data(data: Mapping[str, Any]) -> Layouts:
-    def decoded(value: Any) -> Any:
+    def decoded(value: object) -> Any:
         if isinstance(value, dict):
             return WeightFormat(**value)
         return serial.from_data(value)[0] if isinstance(value, list) else value

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from tilewright.search_space.specs import Dynamic, TensorSpec
 
 
-def identifying(fields: Mapping[str, Any]) -> dict[str, Any]:
+def identifying(fields: Mapping[str, object]) -> dict[str, Any]:
     """Return an operator's fields without its `definition`, which a later release may spell otherwise."""
     return {name: value for name, value in fields.items() if name != "definition"}
 
@@ -64,13 +64,13 @@ class Operator(ABC):
         """Return `to_dict`, together with what a worker needs that records do not keep."""
         return self.to_dict()
 
-    def nearest(self, known: Callable[[], Iterable[Mapping[str, Any]]], limit: float = 1) -> Self:
+    def nearest(self, known: Callable[[], Iterable[Mapping[str, object]]], limit: float = 1) -> Self:
         """Return a recorded operator whose kernels serve this one too, or else this one. `known` lists their fields."""
         return self
 
     @classmethod
     @abstractmethod
-    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+    def from_fields(cls, fields: Mapping[str, object]) -> Self:
         """Make the operator from what `to_dict` returned, without the family."""
 
     @property

@@ -38,6 +38,7 @@ class Linear(LinearOperator):
     transpose_output: bool = False
 
     def __post_init__(self) -> None:
+        """Check each field, and replace it by its canonical form."""
         # Equal problems must have equal keys, however they were spelled.
         canonical = {
             "m": self.m if isinstance(self.m, Dynamic) else whole_number("m", self.m),

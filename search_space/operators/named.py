@@ -76,7 +76,7 @@ class NamedOperator(ProgramOperator):
         return data
 
     @classmethod
-    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+    def from_fields(cls, fields: Mapping[str, object]) -> Self:
         return cls(**{name: Dynamic(*value) if isinstance(value, list) else value for name, value in fields.items()})
 
 
@@ -115,6 +115,7 @@ class BatchMatmul(WithEpilogue, NamedOperator):
         return self.finish(lib, sums, _summed_in(self.dtype), None, residual)
 
     def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
+        """Return the inputs and the output. A transposed side has its last two axes swapped."""
         batch, m, n, k = (symbols.extent(getattr(self, name)) for name in self.extents)
         a = Operand.dense("a", (batch, k, m) if self.transpose_a else (batch, m, k), self.dtype)
         b = Operand.dense("b", (batch, n, k) if self.transpose_b else (batch, k, n), self.dtype)
@@ -149,6 +150,7 @@ class Conv2d(WithEpilogue, NamedOperator):
     epilogue: str | None = None
 
     def _check(self) -> None:
+        """Make the window, the layout and the epilogue canonical, and check the groups and the image's size."""
         for name in ("kernel", "stride", "padding", "dilation"):
             self._set(name, _pair(name, getattr(self, name), lowest=int(name != "padding")))
         self._set("layout", one_of("layout", "nhwc" if self.layout == "channels_last" else self.layout, LAYOUTS))
@@ -171,6 +173,7 @@ class Conv2d(WithEpilogue, NamedOperator):
         return self.finish(lib, sums, _summed_in(self.dtype), bias, residual, bias_axis=1)
 
     def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
+        """Return the inputs and the output. Shapes are in torch's order, and `layout` decides only the strides."""
         batch, *image = (symbols.extent(getattr(self, name)) for name in self.extents)
         order, sums = LAYOUTS[self.layout], _summed_in(self.dtype)
         x = Operand.dense("x", (batch, self.channels, *image), self.dtype, order)
@@ -220,6 +223,7 @@ class Attention(NamedOperator):
         return lib.cast(lib.scaled_dot_product(q, k, v, mask, self.causal, self.scale), self.dtype)
 
     def _operands(self, symbols: Symbols) -> tuple[list[Operand], Operand]:
+        """Return the inputs, which may have any strides, and the output."""
         batch, queries, keys = (symbols.extent(getattr(self, name)) for name in self.extents)
         shapes = {
             "q": (batch, self.heads, queries, self.depth),

@@ -124,7 +124,7 @@ class Traced(ProgramOperator):
         return self.program.to_data()
 
     @property
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> dict[str, object]:
         program = self.program
         sizes = {name: list(values) for name, values in program.symbols}
         dtype = (program.inputs or program.outputs)[0].dtype
@@ -132,7 +132,7 @@ class Traced(ProgramOperator):
         return {"family": self.family, "dtype": dtype, **described, **sizes}
 
     @classmethod
-    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+    def from_fields(cls, fields: Mapping[str, object]) -> Self:
         if "definition" not in fields:
             raise InputError(f"a {cls.family} operator is made in Python, and not from named values")
         return cls(
@@ -159,11 +159,11 @@ class Grouped(Traced):
     layouts: str = ""
 
     @property
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> dict[str, object]:
         return {**super()._identity, "layouts": self.layouts}
 
     @classmethod
-    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+    def from_fields(cls, fields: Mapping[str, object]) -> Self:
         return replace(super().from_fields(fields), layouts=str(fields.get("layouts")))
 
 
@@ -196,7 +196,7 @@ class Scheduled(Described):
         return {**super().to_dict(), "knobs": {name: list(values) for name, values in self.knobs}}
 
     @classmethod
-    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+    def from_fields(cls, fields: Mapping[str, object]) -> Self:
         return replace(super().from_fields(fields), knobs=cls.checked_knobs(fields.get("knobs")))
 
 

@@ -74,5 +74,5 @@ class QuantizedEmbedding(Operator):
         return {"family": self.family, **fields, **format_fields(self.weight)}
 
     @classmethod
-    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+    def from_fields(cls, fields: Mapping[str, object]) -> Self:
         return cls(**with_format(fields))

@@ -58,6 +58,7 @@ class QuantizedLinear(LinearOperator):
     epilogue: str | None = None
 
     def __post_init__(self) -> None:
+        """Check each field, fill in the default activations and output dtype, and refuse what cannot run."""
         dtype = one_of("dtype", dtype_of(self.dtype), INPUT_DTYPES)
         on_a_grid = self.weight.codes.grid is not None
         activations = self.activations or ("int8" if dtype in INTEGER_INPUTS and on_a_grid else "float32")
@@ -164,6 +165,7 @@ class QuantizedLinear(LinearOperator):
         return super().memory_bound_intensity * 32 / self.weight.codes.bits  # the same m as in float32
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the operator as JSON data, without unset options and without an `out_dtype` that equals `dtype`."""
         data: dict[str, Any] = {
             "family": self.family,
             "m": list(self.m.sizes) if isinstance(self.m, Dynamic) else self.m,
@@ -182,7 +184,7 @@ class QuantizedLinear(LinearOperator):
         return data | {name: value for name, value in optional.items() if value}
 
     @classmethod
-    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+    def from_fields(cls, fields: Mapping[str, object]) -> Self:
         return cls(**with_format(fields))
 
 

@@ -105,7 +105,7 @@ class SparseOperator(Operator):
     def flops(self, size: int) -> int:
         return self.structure.nnz
 
-    def nearest(self, known: Callable[[], Iterable[Mapping[str, Any]]], limit: float = 1) -> Self:
+    def nearest(self, known: Callable[[], Iterable[Mapping[str, object]]], limit: float = 1) -> Self:
         """Return this operator with the structure of the most similar among `known`, if one is within `limit`."""
         own_fields = self.to_dict()
         names = [name for name in own_fields if name.endswith("structure")]
@@ -135,7 +135,7 @@ class SparseOperator(Operator):
         return {**self.to_dict(), "samples": file}
 
     @classmethod
-    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+    def from_fields(cls, fields: Mapping[str, object]) -> Self:
         def parsed(name: str, value: object) -> Any:
             if name.endswith("structure"):
                 return Structure.parse(value)

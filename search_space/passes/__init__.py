@@ -1,1 +1,1 @@
-"""These passes rewrite a program in the IR, and plan it as loop nests and contractions."""
+"""The passes rewrite a program in the IR, and plan it as loop nests and contractions."""

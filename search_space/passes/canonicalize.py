@@ -37,6 +37,11 @@ def canonicalized(program: Program) -> Program:
     in_halves = all(output.dtype in HALVES for output in program.outputs)
 
     def canonical(tensor: Expr) -> Expr:
+        """Return a sum of products as a sum over two factors. Any other tensor is returned as it is.
+
+        If there are more than two factors and only some are constant, the constant ones are multiplied together to form
+        the right side.
+        """
         if not _is_sum(tensor):
             return tensor
         term = tensor.body

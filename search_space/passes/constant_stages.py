@@ -34,7 +34,7 @@ _LEAST_GROUP = 8
 
 
 class _HasExpressions(Protocol):
-    """Any step of a plan."""
+    """The protocol that every step of a plan meets."""
 
     @property
     def expressions(self) -> tuple[Expr, ...]: ...
@@ -50,6 +50,11 @@ def with_constant_stages(steps: Sequence[_Step], constants: Collection[str]) -> 
     """
 
     def staged(step: _Step) -> _Step | Contraction:
+        """Return the step with its right side packed or decoded from constants, if it is a contraction that can be.
+
+        The right side must have a fixed size, and read some constant that nothing else reads, since the packed form
+        takes that constant's place.
+        """
         if not (isinstance(step, Contraction) and reads_constants(step.rhs, constants)):
             return step
         extents = (*step.rhs_batch.values(), step.axes["n"], *step.depth.values())

@@ -98,6 +98,7 @@ class _Planner:
     """The planner starts with everything inlined, and stores each tensor for which an attempt raises `MustStore`."""
 
     def __init__(self, program: Program, threads: int, contractions: bool, tile: int) -> None:
+        """Place the outputs, and find the nodes that match a Winograd window or a depthwise convolution."""
         self.program, self.threads, self.contractions, self.tile = program, threads, contractions, tile
         self.estimate = estimator(program.hints(max(program.points)))
         self.constants = {operand.name for operand in program.inputs if operand.constant}

@@ -127,6 +127,7 @@ class _Steps:
     """
 
     def __init__(self, sums: Expr, window: Window, tile: int, name: str, inliner: Inliner) -> None:
+        """Divide the output into tiles, and declare the tables of the taps and of each channel's sum of squares."""
         self.window, self.tile, self.side, self.inliner = window, tile, tile + 2, inliner
         self.extents = tensors.axes("i", sums.shape) | tensors.axes("r", sums.over)
         self.channels, self.filters = fixed(self.extents[window.channel]), fixed(self.extents[window.filter])

@@ -21,6 +21,8 @@ def exported(peer: str, example: Example, folder: Path, calibration: Sequence[ru
     """Export the model for the example's shapes, and return the file. With `calibration` it is quantised to int8."""
 
     class FirstOutput(torch.nn.Module):
+        """The model, reduced to its first output."""
+
         def __init__(self) -> None:
             super().__init__()
             self.model = example.model
@@ -40,6 +42,7 @@ def exported(peer: str, example: Example, folder: Path, calibration: Sequence[ru
 
 
 def _for_openvino(path: Path, calibration: Sequence[runtimes.Inputs] | None) -> Path:
+    """Convert the model at `path` for OpenVINO, and return the new file. With `calibration`, NNCF quantises it."""
     library = runtimes.import_openvino()
     model = library.convert_model(path)
     if calibration is not None:
@@ -64,6 +67,8 @@ def _for_onnxruntime(path: Path, calibration: Sequence[runtimes.Inputs]) -> Path
     feeds = ({port.name: feed[port.name] for port in graph.input} for feed in calibration)
 
     class Reader:
+        """Hands the calibration inputs to ONNX Runtime's quantiser, one at a time."""
+
         def get_next(self) -> runtimes.Inputs | None:
             return next(feeds, None)
 

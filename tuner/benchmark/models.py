@@ -42,7 +42,7 @@ SampleReader = Callable[[Mapping[str, torch.Tensor]], Sequence[Mapping[str, torc
 
 
 class Row(TypedDict):
-    """One runtime's figures. They are None if it failed, and `note` then says why.
+    """A row has one runtime's figures. They are None if it failed, and `note` then says why.
 
     Attributes:
         speedup, low, high: Its time over ours, as the median of the rounds and as their quartiles.

@@ -53,6 +53,7 @@ def n_bits(op: QuantizedLinear, copies: Sequence[Constants], variables: Tensors)
     blocks = -(-op.k // size)
 
     def node(weight: QuantizedWeight, bias: torch.Tensor | None = None) -> OnnxNode:
+        """Return the MatMulNBits node for a weight, with its codes padded to whole blocks and its zeros packed."""
         assert weight.scales is not None
         codes = F.pad(weight.codes, (0, blocks * size * bits // 8 - weight.codes.shape[1])).view(op.n, blocks, -1)
         zeros = weight.zeros

@@ -38,6 +38,8 @@ def inductor(op: Operator, copies: Sequence[Constants], variables: Tensors) -> P
     baseline = registry.tensor_side(op).baseline()
 
     class Model(torch.nn.Module):
+        """Runs the baseline once for each copy of the constants, which it holds as parameters."""
+
         def __init__(self) -> None:
             super().__init__()
             self.layers: Any = torch.nn.ModuleList(torch.nn.ParameterDict(dict(copy)) for copy in copies)

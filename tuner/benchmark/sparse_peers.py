@@ -40,6 +40,7 @@ def scipy(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass
 
 
 def dense(op: Operator, copies: Sequence[Constants], variables: Tensors) -> Pass | None:
+    """Return torch's dense product as a peer of spmm or sddmm, or None if the operator is another or too large."""
     if not _usable(op) or not isinstance(op, Spmm | Sddmm) or op.rows * op.columns > _MOST_DENSE_ELEMENTS:
         return None
     if isinstance(op, Spmm):

@@ -91,6 +91,7 @@ class _Objective:
     """The loss that XGBoost minimises. Its rows are steps, but only the sum of a candidate's steps was measured."""
 
     def __init__(self, training_sets: Sequence[TrainingSet]) -> None:
+        """Join the training sets into flat arrays, with maps from each step to its candidate and on to its set."""
         counts = [len(training_set.times) for training_set in training_sets]
         steps = np.repeat([len(training_set.table.kinds) for training_set in training_sets], counts)
         self._known = np.concatenate([training_set.table.times.ravel() for training_set in training_sets])

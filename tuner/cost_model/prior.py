@@ -21,6 +21,7 @@ class Prior:
     """A forest of regression trees, read from XGBoost's JSON. The nodes of all trees are kept in flat arrays."""
 
     def __init__(self, text: str | bytes | bytearray) -> None:
+        """Read XGBoost's JSON, and join the nodes of all trees into flat arrays."""
         learner = json.loads(text)["learner"]
         self.names: list[str] = learner["feature_names"]
         trees = learner["gradient_booster"]["model"]["trees"]

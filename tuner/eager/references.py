@@ -18,7 +18,7 @@ _MOST_OBJECTS = 20_000
 _OPAQUE = (types.ModuleType, type, str, int, float)
 
 
-def module_in(model: Any) -> Any:
+def module_in(model: object) -> Any:
     """Return the model of a transformers pipeline. Anything else is returned as it is."""
     pipelines = sys.modules.get("transformers.pipelines.base")
     return model.model if pipelines and isinstance(model, pipelines.Pipeline) else model

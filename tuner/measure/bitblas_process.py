@@ -80,7 +80,7 @@ class Roller:
             for hint in policy.emit_config(count)
         ]
 
-    def _definition(self, config: Mapping[str, Any]) -> Any:
+    def _definition(self, config: Mapping[str, object]) -> Any:
         """Return the product's definition, as a module of BitBLAS's own TVM."""
         fields, scripts = dict(config), "bitblas.ops.general_matmul.tirscript"
         inputs, weight = fields.pop("A_dtype"), fields.pop("W_dtype")
@@ -95,7 +95,7 @@ class Roller:
 class Peer:
     """A BitBLAS kernel to compare with, tuned by BitBLAS's own search on this machine's GPU."""
 
-    def prepare(self, config: Mapping[str, Any], file: str, cold: bool) -> None:
+    def prepare(self, config: Mapping[str, object], file: str, cold: bool) -> None:
         """Tune the kernel, and run it once.
 
         The operands are read from `file`, which is then overwritten by the result.

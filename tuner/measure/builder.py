@@ -6,7 +6,7 @@ import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tilewright.ops import registry
 from tilewright.runtime import toolchain
@@ -25,7 +25,7 @@ class Builder:
 
         self._codegen, self._cuda_source = codegen, source_of
 
-    def build(self, workload: Mapping[str, Any], knobs: Knobs, library: str, scheduled: str | None) -> str:
+    def build(self, workload: Mapping[str, object], knobs: Knobs, library: str, scheduled: str | None) -> str:
         """Compile a candidate into the shared library at `library`, and return nvcc's report if there is one.
 
         `scheduled` is the candidate as TVM's JSON, if the user's own schedule made it.
@@ -38,7 +38,7 @@ class Builder:
         finally:
             code.unlink()
 
-    def emit(self, workload: Mapping[str, Any], knobs: Knobs, path: str, scheduled: str | None) -> None:
+    def emit(self, workload: Mapping[str, object], knobs: Knobs, path: str, scheduled: str | None) -> None:
         """Do the part of a build that needs TVM: write an object file, or CUDA source, to `path`."""
         space = _space(json.dumps(workload))
         if space.workload.hardware.gpu:
@@ -46,7 +46,7 @@ class Builder:
         else:
             self._module(space, knobs, scheduled).write_to_file(path)
 
-    def source(self, workload: Mapping[str, Any], knobs: Knobs, form: str) -> str:
+    def source(self, workload: Mapping[str, object], knobs: Knobs, form: str) -> str:
         """Return a candidate's source in the form "definition", "tir" or "asm". On a GPU, "asm" is CUDA source."""
         space = _space(json.dumps(workload))
         if form == "definition":

@@ -29,6 +29,7 @@ class DenseProblem:
     """The test cases and the timing inputs of a dense workload. It implements the runner's `Problem`."""
 
     def __init__(self, workload: Workload, conditions: Conditions) -> None:
+        """Draw the test cases, and work out how many copies of the constants to make and how many packings to keep."""
         self.workload, self.conditions, self.op = workload, conditions, workload.op
         self._gpu = gpu.device() if workload.hardware.gpu else None
         self.side = registry.dense_side(self.op, self._gpu)

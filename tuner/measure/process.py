@@ -99,7 +99,7 @@ class Process:
             self._ready = True
         return self._exchange({"method": method, "arguments": arguments}, timeout, deadline)
 
-    def _exchange(self, request: Mapping[str, object] | None, timeout: float, deadline: float) -> Any:
+    def _exchange(self, request: Mapping[str, object] | None, timeout: float, deadline: float) -> object:
         """Send a request and wait for its reply. With no request, wait for the process to say that it is ready."""
         process = self._process
         assert process and process.stdin and process.stdout

@@ -151,6 +151,7 @@ class RayFleet:
             warnings.warn(f"tuning without the node {refusal}", stacklevel=2)
 
     def submit(self, node: Node, job: Job, batch: Batch, deadline: float) -> None:
+        """Start a batch on a node's actor. The job itself is sent only if it is not the actor's last one."""
         member, op = next(member for member in self._members if member.node == node), job.space.workload.op
         workload_hash = hash((op, job.space.workload.size))
         if workload_hash not in self._confirmed:

@@ -59,7 +59,7 @@ class Runner:
         return targets.here(target).to_dict()
 
     def limits(
-        self, hardware: Mapping[str, Any], arithmetic: str, threads: int, patience: float
+        self, hardware: Mapping[str, object], arithmetic: str, threads: int, patience: float
     ) -> tuple[float, float] | None:
         """Return the machine's peak operations/s and bytes/s. They are measured until that succeeds once."""
         torch.set_num_threads(threads)

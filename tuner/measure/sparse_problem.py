@@ -77,6 +77,7 @@ class SparseProblem:
         return kernel.bind(**{spec.name: operands[spec.name] for spec in self.op.constants})
 
     def _error(self, kernel: SparseKernel, operands: Constants, expected: Expected) -> float:
+        """Run the kernel on guarded operands, check the result's pattern, and return the error of its values."""
         dtype = getattr(torch, self.op.output.dtype)
         guard = check.OperandGuard()
         kernel.allocate = lambda *shape: guard.output(torch.empty(shape, dtype=dtype, device="meta"))

@@ -10,7 +10,7 @@ _BLOCK = 4096
 _STEP_INPUTS = (("input_ids", "int64"), ("position_ids", "int64"), ("attention_mask", "bool"))
 
 
-def upgraded(model: dict[str, Any], version: int) -> Any:
+def upgraded(model: dict[str, object], version: int) -> Any:
     """Convert a saved model's description, as JSON data, from format `version` to the current format."""
     if version < 2:
         model = _from_format_1(model)
@@ -92,7 +92,7 @@ def _from_format_2(model: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _source(source: dict[str, Any], generates: bool) -> dict[str, Any]:
+def _source(source: dict[str, object], generates: bool) -> dict[str, object]:
     """Gather the options of quantisation, which format 2 kept under the names of `build`'s options, into a recipe."""
     other_fields = dict(source)
     dtype, group_size, max_error = (other_fields.pop(key, None) for key in ("quantize", "group_size", "max_error"))
@@ -123,7 +123,7 @@ def _entry_point(
     }
 
 
-def _caches(kinds: list[tuple[int, ...]], dtype: str) -> dict[str, Any]:
+def _caches(kinds: list[tuple[int, ...]], dtype: str) -> dict[str, object]:
     """Declare the caches, given the slots, the heads and the depth of each."""
     return {
         f"cache_{heads}x{depth}": {

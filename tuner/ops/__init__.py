@@ -1,4 +1,4 @@
-"""These constructors describe the operators that can be tuned.
+"""The constructors in this package describe the operators that can be tuned.
 
 An operator states what to compute: shapes, dtypes and options. `tilewright.tune` searches for a fast kernel for it.
 Describing an operator loads neither torch nor TVM, unless it is made from their objects.

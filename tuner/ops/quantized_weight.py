@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -47,6 +47,7 @@ class QuantizedWeight:
         order: torch.Tensor | None = None,
         factors: torch.Tensor | None = None,
     ) -> None:
+        """Check that exactly the format's tensors are given, with the right shapes, dtypes and values."""
         if not isinstance(format, WeightFormat):
             raise InputError(f"format must be a tilewright.WeightFormat, not a {type(format).__name__}")
         if not isinstance(shape, tuple | list) or len(shape) != 2:
@@ -64,7 +65,7 @@ class QuantizedWeight:
 
     @classmethod
     def from_float(
-        cls, weight: torch.Tensor, dtype: str | WeightFormat, group_size: int | None = None, **options: Any
+        cls, weight: torch.Tensor, dtype: str | WeightFormat, group_size: int | None = None, **options: object
     ) -> Self:
         """Quantise an (n, k) float weight by rounding each element to the nearest code.
 
@@ -208,6 +209,7 @@ class QuantizedWeight:
         return value.mul_(scale).sub_(zero) if form.zeros == "rescale" else value.sub_(zero).mul_(scale)
 
     def _check_values(self) -> None:
+        """Refuse non-finite scales or zeros, zeros out of range, an order that is no permutation, and NaN codes."""
         form, k = self.format, self.shape[1]
         for name, tensor in (("scales", self.scales), ("zeros", self.zeros)):
             if tensor is not None and not tensor.isfinite().all():

@@ -169,7 +169,7 @@ def part(name: str) -> Any:
     return pkgutil.resolve_name(f"tilewright.{name}")
 
 
-def operator_from(data: Mapping[str, Any]) -> Operator:
+def operator_from(data: Mapping[str, object]) -> Operator:
     """Rebuild an operator from the result of `Operator.to_dict`, and upgrade it if an earlier release wrote it."""
     fields = dict(data)
     family = fields.pop("family", None)
@@ -214,7 +214,7 @@ def key_of(workload: Workload) -> Key:
     return Key(workload.op.key, workload.size, hardware_key(workload.hardware.to_dict()), workload.threads)
 
 
-def workload_to(workload: Workload) -> dict[str, Any]:
+def workload_to(workload: Workload) -> dict[str, object]:
     """Turn a workload into JSON data, to send to a worker process."""
     return {
         "operator": workload.op.for_workers(),

@@ -116,6 +116,7 @@ class _Contest:
     def __init__(
         self, entry: PackEntry, contents: Mapping[str, bytes], folder: Path, hardware: Hardware, scratch: Path
     ) -> None:
+        """Rebuild the entry's job for this machine, and keep those of its candidates that suit the hardware."""
         scratch.mkdir()
         tensors = {role: contents[name] for role, name in entry.files.items() if role in ("samples", "inputs")}
         conditions, run = Conditions(**entry.conditions), secrets.token_hex(6)

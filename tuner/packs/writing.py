@@ -10,7 +10,7 @@ import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilewright.cost_model.neighbourhood import Neighbourhood
 from tilewright.errors import InputError, TuningError
@@ -51,7 +51,7 @@ def write_pack(
     trials: int = DEFAULT_TRIALS,
     threads: int | None = None,
     seed: int = 0,
-    inputs: str | Mapping[str, Any] = "normal",
+    inputs: str | Mapping[str, object] = "normal",
     weights: str = "auto",
     timeout: float | None = None,
 ) -> Path:

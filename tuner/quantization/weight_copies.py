@@ -59,7 +59,11 @@ class _ReadOnlyTensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        cls,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
     ) -> Any:
         # The base class calls a function with this hook turned off.
         call: Callable[..., Any] = torch.Tensor.__torch_function__
@@ -73,7 +77,9 @@ class _ReadOnlyTensor(torch.Tensor):
         return plain.__reduce_ex__(protocol)
 
 
-def _call_without_writing(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _call_without_writing(
+    function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> object:
     """Call a torch function, and raise if it wrote to a read-only tensor. A view of one is read-only too."""
     if getattr(function, "__name__", "") == "__set__":  # as in `tensor.data = other`
         raise InputError(_READ_ONLY)

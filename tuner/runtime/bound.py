@@ -34,6 +34,7 @@ class BoundKernel:
     """
 
     def __init__(self, kernel: BindableKernel, state: Sequence[torch.Tensor]) -> None:
+        """Bind the kernel to its state and, if it can be traced, register it under a random handle."""
         self._kernel, self._state, self._layer = kernel, list(state), kernel.layer_of(state)
         self._plain = self._layer if kernel.returned is None else kernel.layer_of(state, plain=True)
         self._description: str | None = None

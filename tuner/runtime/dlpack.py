@@ -158,7 +158,10 @@ def _is_numpy(value: object) -> bool:
 
 
 def _imported(value: Any, name: str, writable: bool) -> torch.Tensor:
-    """Return another library's tensor as a torch view. A NumPy array that torch cannot view is copied first."""
+    """Return another library's tensor as a torch view.
+
+    A NumPy array that torch cannot view is copied first, or refused if it has to be `writable`.
+    """
     if _is_numpy(value):
         needs_copy = min(value.strides, default=0) < 0 or not value.flags.aligned or not value.dtype.isnative
         if writable and (needs_copy or not value.flags.writeable):

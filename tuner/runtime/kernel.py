@@ -74,7 +74,7 @@ class Kernel:
             return torch.compiler.disable(self._once)(inputs, named)
         return self._once(inputs, named)
 
-    def _once(self, inputs: Sequence[object], named: dict[str, object]) -> Any:
+    def _once(self, inputs: Sequence[object], named: dict[str, object]) -> object:
         out = named.pop("out", None)
         arguments = self._by_name(self.op.inputs, inputs, named)
         layer = self.layer_of(self._state_of({spec.name: arguments.pop(spec.name) for spec in self.op.constants}))

@@ -57,6 +57,7 @@ class ProgramKernel(Kernel):
             return layer
 
         def call(*inputs: object, **named: object) -> Any:
+            """Run the kernel, raise if it set its failure flag, and return the results in the user's form."""
             arguments = (_scalar(x, scalars[i]) if i in scalars else x for i, x in enumerate(inputs))
             results = layer(*arguments, **named)
             results = results if isinstance(results, tuple) else (results,)

@@ -98,6 +98,7 @@ class SavedModel:
     def __init__(
         self, folder: Path, description: ModelDescription, target: TargetData, threads: int | None, mmap: bool
     ) -> None:
+        """Load the target's libraries and weights, settle the number of threads, and set up the entry points."""
         self._description, self._target, self._asked_threads, self._mmap = description, target, threads, mmap
         self.path, self.name, self.hardware = folder, description["name"], target["hardware"]
         self.files: Mapping[str, bytes] = folders.files(folder, description["files"])
@@ -200,7 +201,7 @@ class SavedModel:
     # NumPy arrays in give NumPy arrays out, and torch tensors give torch tensors. direct_call.py makes this function.
     __call__: Any = property(operator.attrgetter("_call"))
 
-    def _checked_call(self, /, *args: object, **kwargs: object) -> Any:
+    def _checked_call(self, /, *args: object, **kwargs: object) -> object:
         return self.run(self._signature.tensors(args, kwargs))
 
     def run(self, tensors: Sequence[Tensor]) -> Any:

@@ -47,7 +47,7 @@ class SparseKernel(Kernel):
             torch.empty(shape, dtype=dtype, device="cpu")
         )
 
-    def _once(self, inputs: Sequence[object], named: dict[str, object]) -> Any:
+    def _once(self, inputs: Sequence[object], named: dict[str, object]) -> object:
         """Run on all inputs. A sparse operand is packed again only if it differs from the last call's."""
         out = named.pop("out", None)
         return to_torch(self.apply(self._by_name(self._inputs, inputs, named), out), private=True)
@@ -96,7 +96,8 @@ class SparseKernel(Kernel):
         matrices = [self._matrix(arguments[spec.name], spec, readers[spec.name]) for spec in specs]
         return self._in_two_passes(*matrices) if self._paired else self._applied(matrices[0], arguments, out)
 
-    def _applied(self, matrix: Matrix, arguments: Mapping[str, object], out: object) -> Any:
+    def _applied(self, matrix: Matrix, arguments: Mapping[str, object], out: object) -> object:
+        """Run the kernel on one sparse matrix and the dense arguments. Return a `Matrix` if the result is sparse."""
         packed, by_columns = self._packed(matrix), self._side.by_columns
         dense = ((spec.name, dlpack.constant(arguments[spec.name], spec)) for spec in self._variables)
         tensors = (*packed.tensors, *(dlpack.compact(x.mT if name in by_columns else x) for name, x in dense))
@@ -155,7 +156,8 @@ class SpmmKernel(SparseKernel):
         for part in self._parts.values():
             part._packed(matrix)
 
-    def _applied(self, matrix: Matrix, arguments: Mapping[str, object], out: object) -> Any:
+    def _applied(self, matrix: Matrix, arguments: Mapping[str, object], out: object) -> object:
+        """Run the variant that serves x's size, with the matrix packed in that variant's layout."""
         op = self.op
         x = arguments["x"] if type(arguments["x"]) is torch.Tensor else dlpack.view(arguments["x"], self._variables[0])
         part = self._parts[

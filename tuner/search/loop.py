@@ -83,6 +83,7 @@ class Search:
         neighbourhood: Neighbourhood,
         report: Callable[[Record], None],
     ) -> None:
+        """Take up the stored trials that are still in the space, and set aside some time for the final stage."""
         self.job, self.space, self._budget = job, job.space, budget
         self._database, self._neighbourhood, self._report = database, neighbourhood, report
         self.key = registry.key_of(self.space.workload)

@@ -44,6 +44,7 @@ class Options:
     target: str = "cpu"
 
     def __post_init__(self) -> None:
+        """Refuse bad options before any tuning starts."""
         targets.checked(self.target)
         busy_policy()
         whole_number("seed", self.seed)

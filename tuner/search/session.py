@@ -72,6 +72,7 @@ class Session:
     """
 
     def __init__(self, fleet: Fleet, database: Store, options: Options, progress: Progress, deadline: float) -> None:
+        """Group the fleet's nodes by kind. This machine's hardware comes first, and then the commonest kind."""
         self.fleet, self.database, self.options = fleet, database, options
         self.progress, self.deadline = progress, deadline
         self._neighbourhood = Neighbourhood(database)

@@ -49,6 +49,7 @@ class Strategy:
     """
 
     def __init__(self, pool: CandidatePool, seed: int, seeds: Sequence[Knobs] = ()) -> None:
+        """Fill the pool with the `seeds`, with random candidates, and with the neighbours of the best of them."""
         self.pool, self._seed, self._seeds = pool, seed, list(seeds)
         self._rng = random.Random(seed)
         self._costs: dict[int, float | None] = {}  # Each measured candidate's time over torch's, or None if it failed.

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tilewright.errors import InputError, NotTuned
 from tilewright.measure.conditions import is_cold
@@ -123,7 +122,7 @@ def tuned_here(db: Path, target: str = "cpu") -> list[tuple[str | None, Operator
     return [(name, op) for op, name in names.items()]
 
 
-def _operators(db: Path, hardware: str) -> list[dict[str, Any]]:
+def _operators(db: Path, hardware: str) -> list[dict[str, object]]:
     if not db.exists():
         return []
     with Store(db) as database:

@@ -199,7 +199,7 @@ def mutates(target: object) -> bool:
     return isinstance(target, _get("OpOverload")) and bool(target._schema.is_mutable)
 
 
-def overload_of(function: Any) -> Any:
+def overload_of(function: object) -> Any:
     """Return the operator behind a `torch.library.custom_op`. Anything else is returned as it is."""
     return getattr(function, "_opoverload", function)
 
@@ -220,7 +220,7 @@ class OwnState:
         raise NotImplementedError
 
     def _load_state(
-        self, state: dict[str, Any], prefix: str, missing_keys: list[str], unexpected: list[str], errors: list[str]
+        self, state: dict[str, object], prefix: str, missing_keys: list[str], unexpected: list[str], errors: list[str]
     ) -> None:
         """Load this module's state, and note any problem in the lists.
 
@@ -234,7 +234,7 @@ class OwnState:
 
     def _load_from_state_dict(
         self,
-        state_dict: dict[str, Any],
+        state_dict: dict[str, object],
         prefix: str,
         local_metadata: dict[str, object],
         strict: bool,

@@ -202,7 +202,7 @@ def current_trace() -> FrameTrace | None:
 
 
 def _guards_of(output: OutputGraph, lookups: _Lookups) -> Iterator[Guard]:
-    """Yield a guard for each value that the frame checks, takes as an input or changes."""
+    """Yield a guard for each value that the frame checks, takes as an input, changes or passes on."""
     for guard in output.guards:
         if (name := guard.create_fn_name()) in _SETTINGS_GUARDS:
             continue

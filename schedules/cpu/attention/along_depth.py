@@ -141,6 +141,7 @@ class AlongDepth(Attention):
         fits = (_QUAD + 1) * heads < self.space.hardware.vector.registers
 
         def tile(rows: Sequence[TirExpr]) -> list[list[TirExpr]]:
+            """Return each head's products with the keys at `rows`, with two keys folded into each vector."""
             sums: list[list[TirExpr]] = [[zeros("float32", lanes)] * len(rows) for _ in range(heads)]
             for at in range(0, self.depth, lanes):
                 qs = [let(memories["queries"].load(queries_at + (h * self.depths + at), lanes)) for h in range(heads)]

@@ -70,6 +70,7 @@ class Activations:
     """
 
     def __init__(self, space: LowBitSpace, decoder: WeightDecoder, m: TirExpr, scope: Scope) -> None:
+        """Allocate the workspace for `m` prepared rows of x, each with its values and its blocks' statistics."""
         assert space.contraction.source
         self.space, self._decoder, self._scope, self._lhs = space, decoder, scope, space.contraction.lhs
         panels = self.panels = decoder.panels

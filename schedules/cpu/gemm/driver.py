@@ -54,6 +54,7 @@ class _Driver:
     """
 
     def __init__(self, micro: Microkernel, scope: Scope, space: ContractionSpace, knobs: Knobs) -> None:
+        """Work out the grid of tasks at the run-time sizes, and how many tiles and panels keep their sums."""
         self.micro, self.space, self.knobs, self.contraction = micro, space, knobs, space.contraction
         self.rows, self.width, self.slot_size = micro.rows, micro.width, micro.rows * micro.width
         self.extent, self.chunk = let(scope.index(space.extent)), space.chunk(knobs)

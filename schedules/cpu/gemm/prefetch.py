@@ -96,6 +96,7 @@ class Prefetcher:
         across = ceil_div(4 * at.strip.columns, CACHE_LINE)
 
         def prefetch(step: TirExpr, count: int) -> None:
+            """Prefetch the share of the tile's result lines that falls to the `count` steps at `step`."""
             lines, runs = self.rows * across, max(self.space.k // (count * self.panels.packing), 1)
             share = ceil_div(lines, runs)
             for number in range(share):

@@ -191,6 +191,7 @@ class _Nest:
             """Add the terms at these points to the slots. If they are `fresh`, the slots hold nothing yet."""
 
             def visit(values: Values, effects: Effects, _: int) -> None:
+                """Emit the effects at all the points for one vector, with one store for each slot."""
                 there = [Values(values.scope.at(**point), self.vector, values.count) for point in points]
                 for effect in effects:
                     if effect.op == "write":

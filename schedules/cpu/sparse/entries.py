@@ -89,6 +89,7 @@ def _merge(op: Pointwise, knobs: Knobs, size: TirExpr, tensors: Tensors) -> None
     values = [numbers.array(tensors[name]) for name in ("values", "other_values")]
 
     def part(number: TirExpr, write: Write, _: bool) -> None:
+        """Emit the merge of one part of both operands' sorted keys: a sum for a union, and else a product."""
         positions, stops = (
             [Cursor(side_cuts[number]) for side_cuts in cuts],
             [side_cuts[number + 1] for side_cuts in cuts],

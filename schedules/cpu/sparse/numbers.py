@@ -151,6 +151,7 @@ def totals(values: Sequence[Value]) -> Value:
     """Return one vector with the sum of each value's lanes. Their number is a power of two, and at most their lanes."""
 
     def fold(vectors: list[TirExpr]) -> TirExpr:
+        """Sum each vector's lanes by adding halves, while merging the vectors in pairs until one remains."""
         run = lanes = lanes_in(vectors[0])  # the lanes that still belong to one sum
         while run > 1:
             pairs = [vectors[i : i + 2] for i in range(0, len(vectors), 2)]

@@ -23,6 +23,7 @@ def schedule(space: SddmmSpace, knobs: Knobs) -> tirx.PrimFunc:
     resident = (len(offsets) + knobs["group"]) * numbers.halves <= space.hardware.vector.registers - 4
 
     def body(_: TirExpr, tensors: Mapping[str, TirExpr]) -> None:
+        """Emit the kernel, which takes a segment's non-zeros in groups, and the rest in groups of halving size."""
         matrix, result_starts = rows.Rows(op, space.segments(knobs), tensors), Indices(tensors["places"])
         a, b, out = (numbers.array(tensors[name]) for name in ("a", "b", "out"))
 

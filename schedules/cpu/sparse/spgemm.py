@@ -41,6 +41,7 @@ def schedule(space: SpgemmSpace, knobs: Knobs) -> tirx.PrimFunc:
     numbers, width = Numbers(op.dtype), max(op.other[-1], 1)
 
     def body(size: TirExpr, tensors: Mapping[str, TirExpr]) -> None:
+        """Emit the kernel, which builds each row of the result in a dense workspace from the other matrix's rows."""
         cuts, starts, columns, other_starts, other_columns = (
             Indices(tensors[n]) for n in _TENSORS if "values" not in n
         )

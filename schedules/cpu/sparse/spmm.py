@@ -50,6 +50,7 @@ def schedule(space: SpmmSpace, knobs: Knobs) -> tirx.PrimFunc:
         names.append("bias")
 
     def body(size: TirExpr, tensors: Mapping[str, TirExpr]) -> None:
+        """Emit the product. A matrix that is padded with zeros takes an exact path if x is not all finite."""
         operands = Operands(space, size, tensors)
 
         def product() -> None:

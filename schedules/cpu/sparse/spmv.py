@@ -14,6 +14,7 @@ from tilewright.search_space.space import Knobs
 
 
 def emit(space: SpmmSpace, knobs: Knobs, operands: Operands, matrix: Rows) -> None:
+    """Emit the product of a sparse matrix and one vector, which sums and finishes `height` rows at a time."""
     op, numbers, height = space.op, operands.numbers, knobs["height"]
     with tasks(knobs["parts"], knobs["threads"]) as part, matrix.bands(part) as band, matrix.segments(band) as segment:
         sums, first = numbers.stack(height), let(segment.row * height)

@@ -66,7 +66,7 @@ def replayed(data: Sequence[Any] | None, device: torch.device) -> Callable[..., 
     graph = torch.fx.Graph()
     nodes: list[torch.fx.Node] = []
 
-    def decoded(value: Any) -> Any:
+    def decoded(value: object) -> Any:
         if not isinstance(value, dict):
             return list(map(decoded, value)) if isinstance(value, list) else value
         ((kind, text),) = value.items()

@@ -33,7 +33,11 @@ class Scales(TorchFunctionMode):
         self._settled: list[list[float] | None] = []
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
     ) -> object:
         if func is not F.interpolate:
             return func(*args, **(kwargs or {}))

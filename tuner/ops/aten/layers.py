@@ -60,6 +60,7 @@ def _with_vector(out: OutputSpec, a: RealOrComplex, b: RealOrComplex) -> Value:
 def _addmm(
     out: OutputSpec, bias: Value, a: RealOrComplex, b: RealOrComplex, *, beta: Argument = 1, alpha: Argument = 1
 ) -> Value:
+    """Lower alpha · (a @ b) + beta · bias. If beta is 0 the bias is not read, so its NaNs do not spread."""
     sums = _product(a, b)
 
     def element(*i: Size) -> Value:
@@ -85,6 +86,7 @@ def _convolution(
     _output_padding: Sequence[int],
     groups: int,
 ) -> Value:
+    """Lower a plain or transposed convolution. One over a single axis becomes one over an image of height 1."""
     if len(x.shape) > 4 or isinstance(x, Complex):
         raise InputError("a convolution must be real, and over one or two axes")
     if len(x.shape) == 3:
@@ -141,6 +143,7 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor: int | None = None,
 ) -> Value:
+    """Lower average pooling. Each sum is divided by `divisor`, or else by its window's size after clipping."""
     if x.dtype not in REALS:
         raise InputError("average pooling needs floats")
     sums = _pool("sum", out, x, kernel, stride, padding, 1)
@@ -159,6 +162,7 @@ def _avg_pool(
 
 @lowering(torch_compat.aten_adaptive_avg_pool2d)
 def _adaptive_avg_pool(out: OutputSpec, x: Expr, size: Sequence[int]) -> Value:
+    """Lower adaptive average pooling whose windows divide the image evenly, as a reshape and a mean."""
     if any(extent % count != 0 for extent, count in zip(x.shape[-2:], size, strict=True)):
         raise InputError(
             f"adaptive pooling needs an output size that divides the input's, not {size} of {x.shape[-2:]}"
@@ -180,6 +184,7 @@ def _attention(
     attn_mask: Expr | None = None,
     scale: float | None = None,
 ) -> tuple[Value]:
+    """Lower the attention's result, which is the first of the ATen operator's outputs."""
     if (
         dropout
         or q.dtype == "float64"

@@ -84,6 +84,7 @@ def _slice(
 
 @lowering("select")
 def _select(out: OutputSpec, x: Value, dim: int, index: Size) -> Value:
+    """Lower taking one index along `dim`. An index that may be out of range is checked at run time."""
     dim %= len(x.shape)
     position = _from_start(index, x.shape[dim])
     if not (never_negative(position) and never_negative(x.shape[dim] - 1 - position)):
@@ -93,6 +94,7 @@ def _select(out: OutputSpec, x: Value, dim: int, index: Size) -> Value:
 
 @lowering("unfold")
 def _unfold(out: OutputSpec, x: Value, dim: int, _: int, step: int) -> Value:
+    """Lower sliding windows: `dim` counts the windows, and a new last axis runs within each."""
     if not x.shape:
         return compute(out.shape, lambda *_: x[()])
     dim %= len(x.shape)
@@ -101,6 +103,7 @@ def _unfold(out: OutputSpec, x: Value, dim: int, _: int, step: int) -> Value:
 
 @lowering("diagonal")
 def _diagonal(out: OutputSpec, x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
+    """Lower a diagonal. The other axes keep their order, and a new last axis steps along both of its axes."""
     shifts = {first % len(x.shape): max(-offset, 0), second % len(x.shape): max(offset, 0)}
 
     def element(*i: Size) -> Value:
@@ -130,6 +133,7 @@ def _slice_scatter(
     end: Size | None = None,
     step: int = 1,
 ) -> Value:
+    """Lower a write to a slice as a choice, for each element, between `part` and `x`."""
     dim %= len(x.shape)
 
     def element(*i: Size) -> Value:
@@ -148,6 +152,7 @@ def _select_scatter(out: OutputSpec, x: Value, part: Value, dim: int, index: Siz
 
 @lowering("cat")
 def _cat(out: OutputSpec, parts: Sequence[Value], dim: int = 0) -> Value:
+    """Lower a concatenation as a chain of choices by the index along `dim`. Empty parts are left out."""
     dim %= len(out.shape)
     parts = [part for part in parts if math.prod(part.shape) != 0]
     starts = list(itertools.accumulate((part.shape[dim] for part in parts), initial=0))
@@ -166,6 +171,7 @@ def _cat(out: OutputSpec, parts: Sequence[Value], dim: int = 0) -> Value:
 
 @lowering("constant_pad_nd")
 def _pad(out: OutputSpec, x: Value, pad: Sequence[Size], value: Argument = 0) -> Value:
+    """Lower padding with a constant. A complex tensor's two parts are padded separately."""
     before = _padding_before(x, pad)
     if isinstance(x, Complex):
         fill = cast_like(value, x)
@@ -183,6 +189,7 @@ def _padding_before(x: Value, pad: Sequence[Size]) -> list[Size]:
 
 @lowering("replication_pad1d", "replication_pad2d", "replication_pad3d")
 def _pad_with_edges(out: OutputSpec, x: Value, pad: Sequence[Size], mirrored: bool = False) -> Value:
+    """Lower padding that repeats the edge or, if `mirrored`, reflects the tensor about it."""
     before = _padding_before(x, pad)
 
     def source(index: Size, shift: Size, extent: Size, size: Size) -> Size:
@@ -242,6 +249,7 @@ def _embedding(out: OutputSpec, table: Value, indices: Expr, *_: object) -> Valu
 
 @lowering("gather")
 def _gather(out: OutputSpec, x: Value, dim: int, indices: Expr, **_: object) -> Value:
+    """Lower a gather along `dim`, whose indices are checked at run time."""
     if math.prod(out.shape) == 0:  # then the indices may have any rank
         return compute(out.shape, lambda *_: cast(0, out.dtype))
     x = with_an_axis(x)

@@ -58,6 +58,7 @@ def _by_elements(
     """
 
     def lower(out: OutputSpec, *args: Argument | str | None, **kwargs: object) -> Value:
+        """Return the tensor of `function` applied to the arguments, after broadcasting and converting them."""
         dtype = _common_dtype(*out.examples) if operands == "common" else out.dtype
 
         def operand(position: int, indices: Sequence[Size]) -> Value | str | None:
@@ -301,6 +302,7 @@ lowering("full", "full_like", "new_full", "fill", "scalar_tensor")(lambda out, *
 
 @lowering("arange")
 def _arange(out: OutputSpec, *ends: Argument, **_: object) -> Value:
+    """Lower a range. It is computed in int64 if its start and step are integers, and else in float64."""
     start, _end, step = (0, *ends, 1) if len(ends) == 1 else (*ends, 1)[:3]
     dtype: Literal["int64", "float64"] = (
         "int64" if all(isinstance(x, int | Index) for x in (start, step)) else "float64"

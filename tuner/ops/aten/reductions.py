@@ -109,6 +109,7 @@ def _mean(out: OutputSpec, x: Value, dim: _Dims = None, keepdim: bool = False, *
 
 @lowering("prod")
 def _prod(out: OutputSpec, x: Value, dim: _Dims = None, keepdim: bool = False, **_: object) -> Value:
+    """Lower a product. A complex one is written out factor by factor, so it must be short and of fixed length."""
     x, axes, count = converted(x, out.dtype), _axes(x, dim), _count(x, dim)
     if not isinstance(x, Complex):
         return _reduction("prod", out, x, dim)
@@ -134,6 +135,7 @@ def _var_mean(
     keepdim: bool = False,
     root: bool = False,
 ) -> tuple[Value, ...]:
+    """Return the variance and the mean. With `root`, the standard deviation takes the variance's place."""
     if isinstance(x, Complex):
         raise InputError("a variance must be of real numbers")
     moments = Moments(tensors.converted(x, compute_dtype(x.dtype)), _axes(x, dim))
@@ -178,6 +180,7 @@ lowering("argmin")(functools.partial(_argmax, kind="min"))
 
 @lowering(torch_compat.aten_softmax)
 def _softmax(out: OutputSpec, x: Expr, dim: int, _half_to_float: bool, log: bool = False) -> Value:
+    """Lower softmax, or with `log` its logarithm. The largest element is subtracted first, so exp cannot overflow."""
     x = tensors.converted(x, compute_dtype(x.dtype))
     largest = _reduce("max", x, dim)
     total = _reduce("sum", x, dim, lambda i: apply("exp", x[i] - at(largest, i)))
@@ -222,6 +225,7 @@ def _affine(
 def _layer_norm(
     out: OutputSpec, x: Expr, shape: Sequence[Size], weight: Expr | None, bias: Expr | None, eps: float
 ) -> tuple[Value, ...]:
+    """Lower layer norm over the last axes. Return the result, the mean and the reciprocal standard deviation."""
     result, centre, scale = _normalised(x, range(len(x.shape) - len(shape), len(x.shape)), eps)
     return _affine(out, result, weight, bias, lambda i: i), centre, scale
 
@@ -238,6 +242,7 @@ def _group_norm(
     groups: int,
     eps: float,
 ) -> tuple[Value, ...]:
+    """Lower group norm, by normalising x as (n, groups, channels of a group, area). Its statistics follow."""
     result, centre, scale = _normalised(tensors.reshaped(x, (n, groups, c // groups, area)), (2, 3), eps)
     statistics = (tensors.reshaped(statistic, (n, groups)) for statistic in (centre, scale))
     return _affine(out, tensors.reshaped(result, out.shape), weight, bias, lambda i: i[1:2]), *statistics
@@ -255,6 +260,7 @@ def _batch_norm(
     _momentum: float,
     eps: float,
 ) -> tuple[Value, ...]:
+    """Lower batch norm with the running statistics or, in training mode without any, with those of the batch."""
     if training and running_mean is not None:
         raise InputError("batch norm in training mode changes its running statistics; call eval() first")
     dtype = compute_dtype(x.dtype)

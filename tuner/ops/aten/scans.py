@@ -73,6 +73,7 @@ def scanned(kind: str, x: Expr, axis: int, runs: Expr | None = None, levels: int
 
 
 def _cumulative(kind: str, out: OutputSpec, x: Value, dim: int, **_: object) -> Value:
+    """Lower a running sum or product along `dim`. A float32 one is accumulated in float64."""
     x = converted(x, out.dtype)
     if isinstance(x, Complex) and kind == "prod":
         raise InputError("a running product must be of real numbers")

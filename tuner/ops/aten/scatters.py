@@ -203,7 +203,7 @@ def _scatter(
     reduce: str | None = None,
     include_self: bool = True,
 ) -> Value:
-    """Lower a scatter along `dim`. A position beyond the extents of `index` keeps its value in x."""
+    """Lower a scatter along `dim`. On the other axes, positions beyond the extents of `index` keep x's values."""
     if math.prod(index.shape) == 0:  # then it may have any rank
         return x
     x, index, source = with_an_axis(x), with_an_axis(index), with_an_axis(source) if is_tensor(source) else source
@@ -261,6 +261,7 @@ def _index_copy(
 
 @lowering("index_add")
 def _index_add(out: OutputSpec, x: Value, dim: int, index: Expr, source: RealOrComplex, alpha: Argument = 1) -> Value:
+    """Lower `index_add` as an `index_copy` that sums, after scaling the source by `alpha`."""
     if alpha == 1:
         return _index_copy(out, x, dim, index, source, "sum")
     terms = each_part(lambda part: tensors.converted(part, "uint8" if part.dtype == "bool" else part.dtype), source)

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import sympy
 import torch
@@ -66,7 +66,11 @@ class Guards(TorchFunctionMode):
         super().__exit__(*details)  # type: ignore[no-untyped-call]
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
     ) -> object:
         """Run a torch call, and remember its name for each guard on sizes that it adds."""
         before, name = len(self.environment.guards), getattr(func, "__name__", "")

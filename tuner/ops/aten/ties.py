@@ -36,6 +36,7 @@ class _StableTies(torch_compat.TorchDispatchMode):  # type: ignore[misc]
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> object:
+        """Run an operator so that ties and repeated indices are resolved in a fixed order."""
         if func in (aten.sort.default, aten.sort.stable):
             named = dict(zip(("dim", "descending"), args[1:], strict=False)) | (kwargs or {})
             return aten.sort.stable(args[0], **named | {"stable": True})

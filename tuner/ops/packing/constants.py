@@ -32,6 +32,7 @@ def pack(op: Operator, constants: Mapping[str, Any], layouts: Layouts) -> list[t
         return {name: torch.view_as_real(t).flatten() if t.is_complex() else t for name, t in tensors.items()}
 
     def pack_one(spec: TensorSpec) -> torch.Tensor:
+        """Return one constant in its layout, or a flat copy if it has none. An omitted one becomes a single byte."""
         layout, value = layouts.get(spec.name), constants[spec.name]
         if layout is None:
             return memory.duplicate(_flat(spec, value))

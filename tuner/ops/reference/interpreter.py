@@ -164,6 +164,7 @@ class _Stage:
         even_steps = [axis_steps for axis_steps in steps if axis_steps is not None]
 
         def take(tensor: torch.Tensor) -> torch.Tensor:
+            """Read the tensor at the indices: as a strided view if they step evenly, and else by a clamped gather."""
             if None in steps or not steps:
                 pairs = zip(indices, tensor.shape, strict=True)
                 return tensor[tuple(self._index(index, done).clamp(0, extent - 1) for index, extent in pairs)]

@@ -1,4 +1,4 @@
-"""These baselines are what a torch user would write for each sparse operator, in torch's fastest layout."""
+"""The baselines are what a torch user would write for each sparse operator, in torch's fastest layout."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def spmm(op: Spmm, multiply: Callable[[Any, torch.Tensor], torch.Tensor] = _prod
     """Return the baseline of `Spmm`. `multiply` computes a product with the sparse matrix on its left."""
 
     def run(
-        a: Any, x: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
+        a: object, x: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
         value = multiply(a, x.T if op.right else x.flatten(0, -2))
         value = value.T if op.right else value.view(op.output.shape_at(x.shape[-1]))
@@ -64,6 +64,8 @@ def spmm(op: Spmm, multiply: Callable[[Any, torch.Tensor], torch.Tensor] = _prod
 
 
 def sddmm(op: Sddmm) -> Callable[..., torch.Tensor]:
+    """Return torch's sampled product: gathered dot products for a COO operand, and else `sampled_addmm`."""
+
     def run(s: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         a, b = a.reshape(op.rows, op.k), b.mT.reshape(op.columns, op.k)
         if s.is_sparse:

@@ -102,6 +102,7 @@ class Matrix(_Memoizing):
         """Return the tensor with its axes permuted, in the style that torch would give the result."""
 
         def make() -> Matrix:
+            """Permute the elements. Swapping the last two sparse axes transposes a compressed layout and its blocks."""
             pattern, order = self.pattern.permuted(axes)
             sparse_axes = self.ndim - self.style.dense_axes
             keeps_dense_axes = sorted(axes[:sparse_axes]) == list(range(sparse_axes))

@@ -133,6 +133,10 @@ def summed(op: SparseSum, layout: Parts, matrix: Matrix) -> PackedMatrix:
     ordered = matrix.permuted((*kept, *op.axes))
 
     def make() -> tuple[Tensors, Pattern]:
+        """Return the index tensors and the result's pattern.
+
+        The tensors are the cuts between parts, the start of each piece, and the first piece of each result.
+        """
         results = ordered.pattern.keys // max(math.prod(op.shape[axis] for axis in op.axes), 1)
         keys, lengths = results.unique_consecutive(return_counts=True)
         if not sparse:

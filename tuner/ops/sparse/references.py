@@ -89,6 +89,7 @@ def add(op: Pointwise, a: Matrix, b: Matrix | torch.Tensor) -> Entries:
 
 
 def multiply(op: Pointwise, a: Matrix, b: Matrix | torch.Tensor) -> Entries:
+    """Return the entries of a pointwise product: at the keys that both have if b is sparse, and else at a's."""
     keys = a.pattern.keys
     if isinstance(b, Matrix):
         shared_in_a, shared_in_b = torch.isin(keys, b.pattern.keys), torch.isin(b.pattern.keys, keys)
@@ -121,6 +122,7 @@ def _merged(keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, tor
 
 
 def spmm(op: Spmm, a: Matrix, x: torch.Tensor, bias: torch.Tensor | None = None, **_: object) -> Entries:
+    """Return the dense result of spmm, from a COO matrix that has the batch along its diagonal."""
     batch, *sides = _triples(a)
     row, column = sides[::-1] if op.flipped else sides
     x = x.T.contiguous() if op.right else x.flatten(0, -2)
@@ -131,6 +133,7 @@ def spmm(op: Spmm, a: Matrix, x: torch.Tensor, bias: torch.Tensor | None = None,
 
 
 def sddmm(op: Sddmm, s: Matrix, a: torch.Tensor, b: torch.Tensor) -> Entries:
+    """Return the values and keys of sddmm, from dot products of rows that are gathered a chunk at a time."""
     batch, row, column = _triples(s)
     a, b = a.reshape(op.rows, op.k), b.mT.reshape(op.columns, op.k).contiguous()
     pairs = torch.stack([batch * op.sides[0] + row, batch * op.sides[1] + column])

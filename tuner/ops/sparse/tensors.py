@@ -30,7 +30,7 @@ class SparseTensors(TensorSide):
     pack: Callable[..., packing.PackedMatrix]
     by_columns: tuple[str, ...] = ()  # the dense inputs that its kernel reads transposed
 
-    def expected(self, inputs: Mapping[str, Any]) -> Expected:
+    def expected(self, inputs: Mapping[str, object]) -> Expected:
         return references.expected(self.op, self.formula, inputs)
 
     def sample(self, size: int, generator: torch.Generator) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class SparseTensors(TensorSide):
 
         return {name: rolled(x) for name, x in constants.items()}
 
-    def _inputs(self, patterns: Iterator[Pattern], size: int, generator: torch.Generator) -> dict[str, Any]:
+    def _inputs(self, patterns: Iterator[Pattern], size: int, generator: torch.Generator) -> dict[str, object]:
         """Return random operands by name. Each sparse one takes the next of `patterns`."""
 
         def random(shape: tuple[int, ...]) -> torch.Tensor:

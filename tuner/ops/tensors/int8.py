@@ -39,6 +39,7 @@ class Int8Tensors(ProgramTensors):
         def run(
             x: torch.Tensor, weight: torch.Tensor, residual: torch.Tensor | None = None, **vectors: torch.Tensor
         ) -> torch.Tensor:
+            """Compute the layer in float32 from its codes, and round the result to the operator's dtype."""
             if conv is not None:  # the vectors run along the channels
                 vectors = {name: vector.view(-1, 1, 1) for name, vector in vectors.items()}
             values = codes.plain(x).float()
@@ -82,6 +83,7 @@ class Int8Tensors(ProgramTensors):
     def _draw_inputs(
         self, sizes: Sizes, distribution: Distribution, generator: torch.Generator
     ) -> dict[str, torch.Tensor]:
+        """Draw inputs whose scales, shifts and bounds are sized so that the results spread over the codes' range."""
         tensors = super()._draw_inputs(sizes, distribution, generator)
         for name in (name for name in _RANGES if name in tensors):
             tensors[name].uniform_(*_RANGES[name], generator=generator)

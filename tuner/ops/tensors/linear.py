@@ -23,6 +23,7 @@ class LinearTensors(DenseSide):
     op: Linear
 
     def cases(self, size: int, generator: torch.Generator) -> tuple[Tensors, list[Case]]:
+        """Return random constants and a case for each size to check. All cases are the first rows of the largest."""
         op, sizes = self.op, sizes_to_check(self.op, size)
         # The scale keeps the product near 1, where the activations bend.
         scales = {"weight": max(op.k, 1) ** -0.5}
@@ -74,6 +75,7 @@ class LinearTensors(DenseSide):
         return expected, epilogues.tolerance(magnitude, expected, op.dtype).add_(truncation_error)
 
     def baseline(self) -> Callable[..., torch.Tensor]:
+        """Return torch's linear layer with the epilogue. It uses `addmm` only where a bias has to meet scaling."""
         op = self.op
         scaled = op.alpha != 1 or op.beta != 1
 

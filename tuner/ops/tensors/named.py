@@ -61,6 +61,7 @@ class Conv2dTensors(ProgramTensors):
         return {**super().for_baseline(constants), "weight": constants["weight"].clone(memory_format=layout)}
 
     def baseline(self) -> Callable[..., torch.Tensor]:
+        """Return torch's convolution with the epilogue. An int8 one is computed exactly, in float64."""
         op, steps, window = self.op, self.op.steps, (self.op.stride, self.op.padding, self.op.dilation, self.op.groups)
 
         def run(
@@ -83,6 +84,7 @@ class AttentionTensors(ProgramTensors):
     op: Attention
 
     def baseline(self) -> Callable[..., torch.Tensor]:
+        """Return torch's `scaled_dot_product_attention`, with causality folded into the mask if there are both."""
         op = self.op
 
         def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:

@@ -111,6 +111,7 @@ class ProgramTensors(DenseSide):
         return constants, cases
 
     def outlier_cases(self, size: int, constants: Constants, case: Case) -> list[Case]:
+        """Return the case with each kind of outlier put in, or nothing if the program casts floats to integers."""
         program = self.op.program
         casts = (node for node in program.nodes if node.op == "cast" and node.dtype in INTEGERS)
         if any(node.value.dtype in REALS for node in casts):  # an outlier has no defined value as an integer
@@ -249,6 +250,7 @@ class ProgramTensors(DenseSide):
     def _draw_inputs(
         self, sizes: Sizes, distribution: Distribution, generator: torch.Generator
     ) -> dict[str, torch.Tensor]:
+        """Draw each input by its dtype. Floats are normal if the distribution has one parameter, and else uniform."""
         floats, integers = distribution
         program, tensors = self.op.program, {}
         bounds = [evaluate(node.bound, sizes) for node in program.nodes if node.op == "checked"]

@@ -19,6 +19,7 @@ class QuantizedEmbeddingTensors(DenseSide):
     op: QuantizedEmbedding
 
     def cases(self, size: int, generator: torch.Generator) -> tuple[Constants, list[Case]]:
+        """Return a random weight and cases: random ids and, if their number may vary, the first and last rows."""
         op, cases, inputs = self.op, [], self.sample(size, generator)
         first_and_last_rows = torch.cat([torch.arange(min(op.n, 70)), torch.arange(max(op.n - 70, 0), op.n)])
         limits = torch.finfo(getattr(torch, op.dtype))

@@ -25,6 +25,7 @@ class QuantizedLinearTensors(DenseSide):
     op: QuantizedLinear
 
     def cases(self, size: int, generator: torch.Generator) -> tuple[Constants, list[Case]]:
+        """Return random constants and a case for each size to check. All cases are the first rows of the largest."""
         sizes = sizes_to_check(self.op, size)
         weight = random_weight(self.op, generator)
         constants, variables = self._with_operands(weight, sizes[-1], generator)

@@ -25,6 +25,7 @@ class Experts(torch.nn.ModuleList):
     """A mixture of experts that each have linear layers of their own. It replaces one that stacks their weights."""
 
     def __init__(self, stacked: Any) -> None:
+        """Make empty linear layers for each expert in `stacked`, a module that holds all their weights in stacks."""
         count, hidden, inner = stacked.down_proj.shape
 
         def layer(k: int, n: int) -> Module:

@@ -74,7 +74,7 @@ def foreign_settings(folder: Path) -> ForeignLayout:
         raise InputError(f"{folder}: {error}") from None
 
 
-def _settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
+def _settings_in(config: Mapping[str, object]) -> dict[str, Any]:
     """Find the quantisation settings of a configuration and of its parts, such as `text_config`, by their paths."""
     by_path = {key: config[key] for key in _CONFIG_KEYS if config.get(key)}
     for name, part in config.items():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.nn import Module
@@ -117,7 +116,7 @@ def _class_name(model: Module) -> str:
     return kind.__name__ if kind.__module__.startswith("transformers.") else f"{kind.__module__}.{kind.__name__}"
 
 
-def _settings(model: Module, name: str) -> dict[str, Any] | None:
+def _settings(model: Module, name: str) -> dict[str, object] | None:
     """Return a configuration of a transformers model as JSON data, or None if the model has none."""
     to_json = getattr(getattr(model, name, None), "to_json_string", None)
     return json.loads(to_json()) if to_json else None

@@ -104,7 +104,7 @@ class QuantizationConfig:
         return weight
 
 
-def read_config(sources: Mapping[str, Mapping[str, Any]]) -> QuantizationConfig:
+def read_config(sources: Mapping[str, Mapping[str, object]]) -> QuantizationConfig:
     """Combine the settings of several files, given by the files' names. A later file's bits and groups count."""
     sources = {file: _translate_auto_round(settings) for file, settings in sources.items()}
     pairs = [
@@ -148,7 +148,7 @@ def _names_gptqmodel(meta: object) -> bool:
     return any(str(name).partition(":")[0] == "gptqmodel" for name in names)
 
 
-def _translate_auto_round(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+def _translate_auto_round(settings: Mapping[str, object]) -> Mapping[str, object]:
     """Return auto-round's settings as those of the layout that it packs in, and any other settings as they are."""
     if settings.get("quant_method") != "auto-round":
         return settings
@@ -168,7 +168,7 @@ def _canonical_key(key: str) -> str:
     return _SYNONYMS.get(key.lower(), key.lower())
 
 
-def _agreed(name: str, pairs: list[tuple[str, Any]]) -> str | None:
+def _agreed(name: str, pairs: list[tuple[str, object]]) -> str | None:
     """Return the value that all files give a setting. The tensors do not show which of two claims would be true."""
     values = sorted({str(value).lower() for key, value in pairs if key == name and value})
     if len(values) > 1:
@@ -176,7 +176,7 @@ def _agreed(name: str, pairs: list[tuple[str, Any]]) -> str | None:
     return next(iter(values), None)
 
 
-def _check(settings: Mapping[str, Any], origin: str) -> None:
+def _check(settings: Mapping[str, object], origin: str) -> None:
     """Refuse any setting that is unsupported or unknown. `origin` names the file or the rule that has the settings."""
     for key, value in settings.items():
         name, said = _canonical_key(key), f"{origin} has {json.dumps(key)}: {json.dumps(value)[:60]}"

@@ -94,6 +94,7 @@ class Int8Layer(RefusesSavePretrained, Module):
     shift: Tensor
 
     def __init__(self, like: Module, quantizer: Quantizer, codes: Tensor, scale: Tensor, shift: Tensor) -> None:
+        """Make the int8 form of the float layer `like`, whose attributes and training mode it takes over."""
         super().__init__()
         self.quantizer, self.float_dtype = quantizer, like.get_parameter("weight").dtype
         for name, tensor in (("codes", codes), ("scale", scale), ("shift", shift)):
@@ -119,6 +120,7 @@ class Int8Layer(RefusesSavePretrained, Module):
         return self.shift.flatten().to(self.float_dtype)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Quantise the input, and run the int8 product or convolution. The result has x's or autocast's dtype."""
         x = input  # callers may pass it by torch's name for it
         if not x.is_floating_point():
             raise InputError(f"an int8 layer takes floats, not {x.dtype}")

@@ -154,6 +154,7 @@ class Driver:
         limits: SizeProgram = _NO_LIMITS,
         contiguous_inputs: bool = False,
     ) -> None:
+        """Encode the plan, its limits and its kernels as the words that the native driver reads."""
         self.plan, self.operators = plan, operators
         self.seconds, self._calls = array("d", [0] * plan.timers), array("q", [0])
         self.allocations = {new.object: new for new in plan.allocations()}

@@ -80,6 +80,11 @@ def _stages(plan: Plan, kernels: Sequence[KernelCode], devices: Sequence[Device]
 
 
 def _encoded_stage(stage: _Stage, kernels: Sequence[KernelCode], used: Sequence[int], released: Sequence[int]) -> bytes:
+    """Return a stage as words: its device and first step, and then five lists.
+
+    The lists are its allocations, `used`, its kernel calls with their variants and operands, the steps that have a
+    failure flag, and `released`.
+    """
     kernel_steps = [step for step in stage.steps if isinstance(step, KernelStep)]
     allocations = [word for step in kernel_steps for new in step.new for word in (new.object, new.layout, new.rank)]
     calls: list[int] = []

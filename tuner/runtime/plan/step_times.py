@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class StepTime(NamedTuple):
-    """One step's time in all calls so far.
+    """A step's time, summed over all calls so far.
 
     Attributes:
         operator: What the step computes, in words.

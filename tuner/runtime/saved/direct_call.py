@@ -67,6 +67,7 @@ class DirectCall:
     def __init__(
         self, launcher: Launcher, signature: Signature, inputs: Sequence[Input], general_call: Callable[..., object]
     ) -> None:
+        """Encode the inputs' dtypes and shapes, and make the native call, which falls back on `general_call`."""
         self._launcher = launcher
         self._free_axes = [
             (index, axis)

@@ -46,6 +46,7 @@ class SavedGraph:
         weights: Array,
         constants: Sequence[Constant],
     ) -> None:
+        """Decode the graph's plan, and make its driver, which is guarded by the graph's limits and rules."""
         self.data, self._weights, self._threads = data, weights, cpu.settings.threads
         self._constants = [constants[index] for index in data["constants"]]
         plan, self._limits = Plan.from_data(data["plan"]), SizeProgram.from_data(data["limits"])
@@ -146,7 +147,7 @@ def import_torch(graph: GraphData) -> None:
 class _Operator:
     """An operator step's function. Its ATen graph is read in the first call."""
 
-    def __init__(self, data: list[Any]) -> None:
+    def __init__(self, data: list[object]) -> None:
         self._data = data
 
     @functools.cached_property

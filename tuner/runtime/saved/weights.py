@@ -93,8 +93,8 @@ def mapped(
     """Return the file's bytes as a memory map, after checking the pieces that hold `constants`.
 
     Nothing writes to the pages, so processes share them. `packed` lists the kernels' packed weights, which every call
-    of the model reads whole. The other constants, such as a table of embeddings, are dropped from memory after the
-    check, and so take memory only where they are read.
+    of the model reads whole. Other pieces of a huge page or more, such as a table of embeddings, are dropped from
+    memory after the check, and so take memory only where they are read.
     """
     pieces, always_read = _overlapping_pieces(checksums, constants), set(_overlapping_pieces(checksums, packed))
     with _opened(path, max((piece.end for piece in pieces), default=BLOCK)) as file:

@@ -120,7 +120,7 @@ class Sentences:
         prompt_name: str | None = None,
         prompt: str | None = None,
         batch_size: int = 32,
-        activation_fn: Callable[[Any], Any] | None = None,
+        activation_fn: Callable[[Any], object] | None = None,
         apply_softmax: bool = False,
         **others: object,
     ) -> Floats:
@@ -237,7 +237,7 @@ def _chosen_prompt(task: Task, prompt: str | None, name: str | None) -> str:
     return task["prompts"][name]
 
 
-def _activated(logits: Floats, activation: Callable[[Any], Any]) -> Floats:
+def _activated(logits: Floats, activation: Callable[[Any], object]) -> Floats:
     """Apply the caller's activation. One that is a torch module gets a tensor, and any other a NumPy array."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(activation, torch.nn.Module):

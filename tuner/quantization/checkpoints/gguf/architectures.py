@@ -162,7 +162,7 @@ def _sizes(keys: Metadata, shapes: Shapes) -> _Sizes:
     return _Sizes(blocks, width, feed_forward, heads, key_heads, depth)
 
 
-def _rotary(keys: Metadata) -> dict[str, Any]:
+def _rotary(keys: Metadata) -> dict[str, object]:
     """Return transformers' `rope_parameters`."""
     rotary = {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base", 10000.0)}
     kind = keys.get("rope.scaling.type", "linear")
@@ -216,7 +216,7 @@ def _full_attention(keys: Metadata, shapes: Shapes) -> dict[str, Any]:
     return config
 
 
-def _llama(keys: Metadata, shapes: Shapes) -> dict[str, Any]:
+def _llama(keys: Metadata, shapes: Shapes) -> dict[str, object]:
     biases = {"attention_bias": "blk.0.attn_q.bias" in shapes, "mlp_bias": "blk.0.ffn_up.bias" in shapes}
     return _full_attention(keys, shapes) | biases
 
@@ -245,6 +245,7 @@ def _sliding_blocks(keys: Metadata, blocks: int) -> list[bool]:
 
 
 def _gemma3(keys: Metadata, shapes: Shapes) -> dict[str, Any]:
+    """Return Gemma 3's configuration, whose sliding and full attention layers have separate rotary settings."""
     config, window = _decoder(keys, shapes), _window(keys)
     blocks = config["num_hidden_layers"]
     if keys.get("final_logit_softcapping", 0.0):
@@ -261,7 +262,7 @@ def _gemma3(keys: Metadata, shapes: Shapes) -> dict[str, Any]:
     }
 
 
-def _gpt2(keys: Metadata, shapes: Shapes) -> dict[str, Any]:
+def _gpt2(keys: Metadata, shapes: Shapes) -> dict[str, object]:
     sizes = _sizes(keys, shapes)
     return {
         "n_embd": sizes.width,

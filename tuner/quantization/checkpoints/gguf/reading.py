@@ -101,7 +101,7 @@ def _checkpoint(metadata: Metadata, stored: Mapping[str, ReaderTensor]) -> Check
 
 def _config(
     architecture: Architecture, keys: Metadata, vocabulary: Vocabulary, stored: Mapping[str, ReaderTensor]
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Return the contents of a `config.json` for the file."""
     config = architecture.config(keys, {name: tuple(map(int, tensor.shape[::-1])) for name, tensor in stored.items()})
     if ROPE_FACTORS in stored:
