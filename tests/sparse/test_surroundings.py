@@ -101,3 +101,20 @@ def test_a_model_that_sets_globals_does_so_once_in_each_call(db, inputs, monkeyp
     for count in (1, 2, 3):
         assert_close(fast(*inputs), inputs[1] * count)
     assert SEEN == [1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("as_module", [False, True])
+def test_torchscript_that_makes_a_computed_sparse_tensor_dense_runs_as_in_eager(as_module):
+    class Densify(torch.nn.Module):
+        def forward(self, x):
+            return x.to_dense()
+
+    def densify(x):
+        return x.to_dense()
+
+    scripted = torch.jit.script(Densify() if as_module else densify)
+    matrix = torch.eye(4).to_sparse()
+    result = tw.jit(lambda a: scripted(a * 2), matrix)
+    assert result.layout == torch.strided
+    assert torch.equal(result, 2 * torch.eye(4))

@@ -25,6 +25,8 @@ from tilewright.ops.sparse.reader import Reader, is_sparse, parts
 from tilewright.ops.sparse.results import to_torch
 
 _MOST_TRACES = 64
+# In TorchScript, these operators would get a sparse tensor's dense stand-in.
+_LAYOUT_OPERATORS = re.compile(r"::\w*(dense|sparse|layout)")
 # A layer packs its matrix again whenever that changes. An input that changes more often than this is no longer packed.
 _MOST_CHANGES = 2
 _LACKING_OPERATOR = re.compile(r"sparse|strides|layout|\b([bc]s[rc]|coo)\b", re.IGNORECASE)
@@ -115,6 +117,10 @@ class SparseModel:
         self._trace_count += 1
         surroundings = Surroundings(self._model, self._function)
         try:
+            if any(map(_LAYOUT_OPERATORS.search, surroundings.scripts)):
+                raise Unsupported(
+                    "its TorchScript code converts tensors or asks their layout, which a trace cannot see"
+                )
             captured = capture_sparse_call(
                 self._model, self._function, call, lambda index, tensor: self._read(call, index, tensor), changing
             )

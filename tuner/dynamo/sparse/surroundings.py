@@ -9,6 +9,7 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -48,6 +49,9 @@ class Surroundings:
 
     They are found by the names in its code, and in the code that those lead to. What the model itself holds is only
     searched for more code, since a `ModelCall` follows that.
+
+    Attributes:
+        scripts: The printed graph of each TorchScript function and method that the search came upon.
     """
 
     def __init__(self, model: torch.nn.Module | None, function: Callable[..., object]) -> None:
@@ -76,6 +80,7 @@ class Surroundings:
     def _search(self, model: torch.nn.Module | None, function: Callable[..., object]) -> None:
         self._variables: list[_Variable] = []
         self._containers: list[Container] = []
+        self.scripts: list[str] = []
         seen: set[int] = set()
         inside: list[object] = [model]
         outside: list[object] = [function]
@@ -85,6 +90,7 @@ class Surroundings:
             if id(item) in seen or type(item) in PLAIN or isinstance(item, torch.Tensor):
                 continue
             seen.add(id(item))
+            self.scripts += self._script_graphs(item)
             if isinstance(item, types.FunctionType):
                 outside += self._read_by(item)
             elif isinstance(item, type | types.ModuleType):
@@ -92,6 +98,14 @@ class Surroundings:
             else:
                 outside.append(type(item))
                 (inside if in_model else outside).extend(self._held_by(item, watch=not in_model))
+
+    def _script_graphs(self, item: object) -> list[str]:
+        """Print the graph of a TorchScript function, or those of a scripted module's methods that the code names."""
+        members: list[Any] = [item]
+        if isinstance(item, torch.jit.ScriptModule):
+            members = [getattr(item, name, None) for name in self._attributes]
+        kinds = torch.ScriptFunction, torch.ScriptMethod
+        return [str(member.inlined_graph) for member in members if type(member) in kinds]
 
     def _read_by(self, function: types.FunctionType) -> Iterator[object]:
         """Watch and yield what a function takes from around it. A library's function may wrap one of the user's."""
