@@ -14,6 +14,7 @@ from tilewright.graph.lowering.choices import NO_KERNEL
 from tilewright.graph.lowering.signatures import sizes_at
 from tilewright.graph.printing import description
 from tilewright.migrations.group_keys import stored_group
+from tilewright.models.tuning.repeated_blocks import ShortModel
 from tilewright.models.tuning.requests import usage_of
 from tilewright.models.tuning.sites import compiled_sites
 
@@ -50,7 +51,7 @@ def test_a_step_copies_no_cache_and_leaves_the_copies_of_one_alone(untuned):
 
 def test_records_of_one_row_serve_the_steps_of_any_batch(db, monkeypatch):
     model = tiny(num_hidden_layers=1)
-    sites = compiled_sites(model, usage_of(model, (), {"input_ids": IDS[:1]}, generate=True).requests)
+    sites = compiled_sites(ShortModel(model), usage_of(model, (), {"input_ids": IDS[:1]}, generate=True).requests)
     recorded = [site.operator().to_dict() for site in sites]
     monkeypatch.setattr(Settings, "operators", lambda *_: recorded)
 

@@ -27,6 +27,7 @@ from tilewright.graph.lowering.signatures import SizePoint
 from tilewright.graph.lowering.sizes import SizeTable
 from tilewright.graph.printing import description
 from tilewright.models.saving.kernels import usable_options
+from tilewright.models.tuning.repeated_blocks import ShortModel
 from tilewright.runtime.plan.sizes import SizeEvaluator
 from tilewright.search_space.operators.base import Operator
 
@@ -89,10 +90,15 @@ class _PlannedOperators(Settings):
 
 
 class _CountedStep(NamedTuple):
-    """A step's site, and where its run-time sizes lie among the numbers of the graph's `SizeEvaluator`."""
+    """A step's site, and where its run-time sizes lie among the numbers of the graph's `SizeEvaluator`.
+
+    Attributes:
+        repeats: The number of steps in the user's model that this one stands for.
+    """
 
     site: Site
     sizes: slice
+    repeats: int
 
 
 class _CountedGraph(NamedTuple):
@@ -106,6 +112,7 @@ class Profiler:
     """Has a back end run every step in torch, and adds its time and its sizes to its site.
 
     Args:
+        short: The model that is traced. Each step counts once for each of the user's modules that it stands for.
         known: Sites that will be tuned anyway. A step that one of them can serve is not counted.
 
     Attributes:
@@ -113,7 +120,8 @@ class Profiler:
         weight: How many calls each call counts as. At 0 it only warms up.
     """
 
-    def __init__(self, known: Iterable[Site] = ()) -> None:
+    def __init__(self, short: ShortModel, known: Iterable[Site] = ()) -> None:
+        self._short = short
         settings = Settings(None, None, None, False)
         self.backend = Backend(settings, chooser=lambda: lambda _: _PROFILED, profiler=self._timed)
         self.sites: dict[Hashable, Site] = {}
@@ -138,7 +146,7 @@ class Profiler:
             for node in captured.graph.steps:
                 site, sizes = self._site_of(node)
                 if site is not None and id(site) not in before:
-                    site.calls[tuple(max(hint(size), 2) for size in sizes)] += 1
+                    site.calls[tuple(max(hint(size), 2) for size in sizes)] += len(self._paths(node))
 
     def _timed(self, graph: ServedGraph) -> GraphFunction:
         """Return a function that runs the graph, and adds each step's time to the step's site."""
@@ -156,8 +164,9 @@ class Profiler:
                 # A graph has steps only from its first call on.
                 for step, start, end in zip(counted.steps, before or [0.0] * len(after), after, strict=True):
                     if step is not None:
-                        step.site.seconds += (end - start) * self.weight
-                        step.site.calls[tuple(max(size, 1) for size in numbers[step.sizes])] += self.weight
+                        count = self.weight * step.repeats
+                        step.site.seconds += (end - start) * count
+                        step.site.calls[tuple(max(size, 1) for size in numbers[step.sizes])] += count
             return results
 
         return torch_compat.boxed(run)
@@ -169,8 +178,12 @@ class Profiler:
         for step in graph.steps():
             site, sizes = self._site_of(step.node)
             start = table.index_of(*sizes)
-            steps.append(None if site is None else _CountedStep(site, slice(start, start + len(sizes))))
+            numbers = slice(start, start + len(sizes))
+            steps.append(None if site is None else _CountedStep(site, numbers, len(self._paths(step.node))))
         return _CountedGraph(steps, SizeEvaluator(table.sizes()))
+
+    def _paths(self, node: Node) -> list[str]:
+        return self._short.real_paths(module_of(node))
 
     def _site_of(self, node: Node) -> tuple[Site | None, Sequence[Extent]]:
         """Return the step's site and its run-time sizes. It has no site if a known one serves it."""
@@ -183,7 +196,7 @@ class Profiler:
             site = self.sites.setdefault((text, step.reason, target), Site(text, None, step.reason, target))
         else:
             site = self.sites.setdefault((step.key, target), Site(text, step.at, None, target))
-        site.modules[module_of(node)] = None
+        site.modules |= dict.fromkeys(self._paths(node))
         return site, () if isinstance(step, InTorch) else step.sizes
 
 

@@ -16,6 +16,7 @@ from tilewright import torch_compat
 from tilewright.capture.ahead_of_time import Captured
 from tilewright.capture.examples import Example
 from tilewright.capture.model_state import ModelState
+from tilewright.capture.tracing_lock import rare_collections
 from tilewright.dynamo import compiled, twins
 from tilewright.eager.calls import at_threads, copied, evaluating, target_of
 from tilewright.eager.references import module_in
@@ -25,7 +26,8 @@ from tilewright.models.saving.forward import Forward
 from tilewright.models.saving.writer import EntryPointGroup
 from tilewright.models.sources import hugging_face
 from tilewright.models.tuning.profiling import Profiler, Site
-from tilewright.models.tuning.requests import Request, Usage
+from tilewright.models.tuning.repeated_blocks import ShortModel, shortened
+from tilewright.models.tuning.requests import Request, Usage, usage_of
 
 
 def find_sites(model: object, usage: Usage, threads: int, saved: CapturedModel | None = None) -> list[Site]:
@@ -35,19 +37,22 @@ def find_sites(model: object, usage: Usage, threads: int, saved: CapturedModel |
         saved: The model as it is about to be saved. Only its steps are then found. Otherwise they are those of
             `tilewright.compile`, and those that `save_model` would add if it can save the model.
     """
-    with at_threads(threads):
+    with at_threads(threads), rare_collections():
         if saved is not None:
-            sites = _saved_sites(saved, usage, [])
+            sites = _saved_sites(saved, ShortModel(model), usage, [])
         else:
-            sites = compiled_sites(model, usage.requests)
-            sites += _further_sites(model, usage, sites)
+            # A user's function may look at the results, so it gets the whole model.
+            short = ShortModel(model) if usage.example is None else shortened(model, usage.requests)
+            sites = compiled_sites(short, usage.requests)
+            sites += _further_sites(short, usage, sites)
     return sorted(sites, key=lambda site: -site.seconds)
 
 
-def compiled_sites(model: Any, requests: Sequence[Request]) -> list[Site]:
+def compiled_sites(short: ShortModel, requests: Sequence[Request]) -> list[Site]:
     """Return the sites of the graphs that Dynamo finds in these requests."""
+    model: Any = short.model
     original = twins.original_of(torch_compat.uncompiled(model))
-    module, profiler = module_in(original), Profiler()
+    module, profiler = module_in(original), Profiler(short)
     with evaluating(module):
         state = ModelState(module)
         # Writes to large weights can be watched only in eager. The traced calls then repeat them.
@@ -92,29 +97,31 @@ def _why_no_site(profiler: Profiler, twin: Any) -> str:
     return "torch.compile captured no graph"
 
 
-def _further_sites(model: object, usage: Usage, known: Sequence[Site]) -> list[Site]:
+def _further_sites(short: ShortModel, usage: Usage, known: Sequence[Site]) -> list[Site]:
     """Return the operators that `save_model` needs beside the known ones. A model that it refuses needs none."""
-    if target_of(model) != "cpu":
+    if target_of(short.model) != "cpu":
         return []
     try:
         with warnings.catch_warnings(action="ignore"):
             if usage.example is not None:
-                saved = CapturedModel(model, *usage.example)
-            elif hugging_face.is_sentence_model(model):
+                saved = CapturedModel(short.model, *usage.example)
+            elif hugging_face.is_sentence_model(short.model):
                 from tilewright.models.sources.sentence_models import from_library  # it loads transformers
 
-                texts = from_library(model)
-                saved = CapturedModel(texts.module, (), texts.example_inputs())
+                texts = from_library(short.model)
+                inputs = texts.example_inputs()
+                short = shortened(texts.module, usage_of(texts.module, (), inputs, generate=False).requests)
+                saved = CapturedModel(short.model, (), inputs)
             else:
                 return []
-            return [site for site in _saved_sites(saved, usage, known) if site.reason is None]
+            return [site for site in _saved_sites(saved, short, usage, known) if site.reason is None]
     except Exception:  # `save_model` would report it, and `tilewright.compile` can serve the model anyway
         return []
 
 
-def _saved_sites(saved: CapturedModel, usage: Usage, known: Sequence[Site]) -> list[Site]:
+def _saved_sites(saved: CapturedModel, short: ShortModel, usage: Usage, known: Sequence[Site]) -> list[Site]:
     """Return the sites of a saved model's graphs, but for the steps that the known ones serve."""
-    model, profiler = saved.example.model, Profiler(known)
+    model, profiler = saved.example.model, Profiler(short, known)
     calls = [Example(model, *copied(call)).tensors for call in usage.calls] or [saved.example.resized({})]
     graphs = _graphs_to_save(Forward(saved))
     for tensors in calls:
