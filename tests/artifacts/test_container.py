@@ -289,6 +289,26 @@ def test_exports_at_the_same_time_all_add_to_the_bundle(tmp_path):
     assert contents(tmp_path / "b").keys() == {"manifest.json", *(name for entry in entries for name in entry.files)}
 
 
+def test_weights_are_whole_after_short_writes_and_a_failed_write_is_an_error(tmp_path, monkeypatch):
+    tensors, writev = [torch.arange(count, dtype=torch.float32) for count in (5000, 3, 1024)], os.writev
+    monkeypatch.setattr(os, "writev", lambda file, buffers: writev(file, [b"".join(buffers)[:7001]]))
+    with draft.draft(tmp_path) as model:
+        constants = model.constants(tensors)
+        model.commit({}, {})
+    stored, before = next(tmp_path.glob("weights-*")).read_bytes(), contents(tmp_path)
+    for tensor, constant in zip(tensors, constants, strict=True):
+        assert stored[constant.offset : constant.offset + constant.bytes] == tensor.numpy().tobytes()
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "writev", full)
+    with pytest.raises(tw.InputError, match="No space left"), draft.draft(tmp_path) as model:
+        model.constants([torch.ones(9)])
+        model.commit({}, {})
+    assert contents(tmp_path) == before
+
+
 def test_equal_weights_are_stored_once_and_nearly_equal_ones_twice(tmp_path):
     large = torch.arange(700_000, dtype=torch.float32)
     nearly = large.clone()

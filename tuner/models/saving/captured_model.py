@@ -13,7 +13,6 @@ from tilewright import torch_compat
 from tilewright.capture.ahead_of_time import Captured, capture
 from tilewright.capture.examples import Axis, Example, Extents
 from tilewright.dynamo import compiled, twins
-from tilewright.eager.calls import evaluating
 from tilewright.errors import InputError
 from tilewright.graph.facts import value
 from tilewright.graph.int8_layers import CalibratedLayer
@@ -102,7 +101,7 @@ class CapturedModel:
 
         model: Any = self.example.model
         try:
-            with evaluating(model):
+            with self.reference.borrowing():
                 return Generation(model, self._cache_dtype)
         except Exception as error:  # a model that keeps another kind of state fails in its own way
             self.why_no_generation = short_reason(str(error))

@@ -63,7 +63,7 @@ def save_model(
         model, kwargs, files, task = texts.module, texts.example_inputs(), texts.preprocessor.files, texts.task
     with rare_collections():
         captured = CapturedModel(model, args, kwargs, dynamic, cache_dtype)
-    save(captured, folder, db, threads, files=files, task=task)
+        save(captured, folder, db, threads, files=files, task=task)
     return folder
 
 
@@ -91,13 +91,13 @@ def save(
     files = files or {}
     for dictionary in model.reference.unordered_dictionaries():
         model.example.allow_any_order(dictionary)
-    with drafts.draft(folder) as draft, rare_collections():
+    with rare_collections(), drafts.draft(folder) as draft:
         drafts.check(folder, files)
         cpus = kernels_for_each_cpu(model.first.graph.steps, db, threads, model.generates)
         variants = [TargetVariant(kernels, draft) for kernels in cpus]
         model.reference.refuse_state(model.tolerance)
         writer = ModelWriter(draft, describe(model.example, source or {}, task, draft, variants), variants)
-        writer.add(Forward(model))
+        writer.add(Forward(model), meanwhile=lambda: model.generation)
         if stateful:
             _add_stateful(writer, model, stateful)
         _add_generation(writer, model)

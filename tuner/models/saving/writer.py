@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import torch
+
 from tilewright.capture.ahead_of_time import Captured
+from tilewright.eager.calls import at_threads
 from tilewright.errors import Error
 from tilewright.models.saving.draft import Draft
 from tilewright.models.saving.target_variant import TargetVariant
@@ -107,14 +110,20 @@ class ModelWriter:
         self._draft, self._variants = draft, variants
         self._served: SavedModel | None = None  # the first variant, until it gets another graph
 
-    def add(self, group: EntryPointGroup) -> None:
-        """Add the group with graphs for all of its trials. If that fails, the description stays as it was."""
+    def add(self, group: EntryPointGroup, meanwhile: Callable[[], object] = lambda: None) -> None:
+        """Add the group with graphs for all of its trials. If that fails, the description stays as it was.
+
+        Args:
+            meanwhile: Work to do while another thread writes the group's weights, which the checks must wait for.
+        """
         before, first = self.description, self._variants[0]
         try:
             self._describe(before, group)
             for entry_point in group.entry_points.values():
                 for captured in entry_point.graphs:
                     first.add(entry_point.name, captured, entry_point.tensor_names)
+            with at_threads(max(torch.get_num_threads() - 1, 1)):  # the writing thread needs a core too
+                meanwhile()
             self._cover(group)
             group.settle()
             self._describe(before, group)
@@ -186,6 +195,7 @@ class ModelWriter:
         return self._served.entry_points[name]
 
     def _open(self, variant: TargetVariant) -> SavedModel:
+        self._draft.finish_writing()
         return SavedModel(self._draft.folder, self.description, variant.data, None, mmap=True)
 
 
