@@ -87,7 +87,9 @@ class SparseTracer(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         name = _name_of(function)
         tensors = _tensors_in((*args, *kwargs.values()))
-        if name not in MAKERS and not any(id(tensor) in self._maybe_sparse or is_sparse(tensor) for tensor in tensors):
+        with torch_compat.without_function_modes():  # each of them would see the question
+            is_dense = not any(id(tensor) in self._maybe_sparse or is_sparse(tensor) for tensor in tensors)
+        if is_dense and name not in MAKERS:
             return function(*args, **kwargs)
         if all(map(is_sparse, tensors)):  # No argument is traced.
             is_query = name in _LAYOUT_QUERIES or name in _FORM_QUERIES

@@ -82,7 +82,13 @@ def set_facts(node: Node, recorded: NodeFacts) -> None:
 
 def set_module(node: Node, path: str) -> None:
     """Record the path of the module that the node came from."""
-    set_facts(node, dataclasses.replace(facts(node), module=path))
+    recorded = facts(node)
+    set_facts(node, _only_module(path) if recorded is _NO_FACTS else dataclasses.replace(recorded, module=path))
+
+
+@functools.lru_cache(maxsize=64)
+def _only_module(path: str) -> NodeFacts:
+    return NodeFacts(module=path)
 
 
 def module_of(node: Node) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import TypeGuard
@@ -9,6 +10,7 @@ from typing import TypeGuard
 import sympy
 import torch
 from torch.fx import Graph, Node
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from tilewright import torch_compat
 from tilewright.graph.facts import tensor_of, value
@@ -31,6 +33,8 @@ _OTHER_VIEWS = {
 }
 # These views have each of their source's elements exactly once, as reshapes do.
 _REARRANGEMENTS = (aten.permute, aten.transpose, aten.t, aten.unsqueeze, aten.squeeze, aten.alias, aten.detach)
+# A fake tensor never changes and is slow to ask, and repeated blocks share theirs.
+_is_plain_by_tensor = WeakTensorKeyDictionary()
 
 
 class Unsupported(Exception):
@@ -56,13 +60,17 @@ def operands_of(node: Node) -> list[Node]:
 
 def is_plain(item: object) -> TypeGuard[torch.Tensor]:
     """Tell whether the item is a tensor that a kernel could take."""
-    return (
-        isinstance(item, torch.Tensor)
-        and (item.device.type == "cpu" or gpu.holds(item))  # a fake tensor takes far longer over `is_cpu`
-        and item.layout == torch.strided
-        and not (item.is_neg() or item.is_complex() or item.is_nested)
-        and not any(same(extent, 0) for extent in item.shape)
-    )
+    if not isinstance(item, torch.Tensor):
+        return False
+    answer: bool | None = _is_plain_by_tensor.get(item)
+    if answer is None:
+        answer = _is_plain_by_tensor[item] = (
+            (item.device.type == "cpu" or gpu.holds(item))  # a fake tensor takes far longer over `is_cpu`
+            and item.layout == torch.strided
+            and not (item.is_neg() or item.is_complex() or item.is_nested)
+            and not any(same(extent, 0) for extent in item.shape)
+        )
+    return answer
 
 
 def is_size(node: Node) -> bool:
@@ -125,6 +133,8 @@ def expression(extent: Extent) -> int | sympy.Expr:
 
 def hint(extent: Extent) -> int:
     """Return the extent's value in the call that was traced."""
+    if type(extent) is int:  # most are, and every pass asks thousands of times
+        return extent
     return int(extent.node.hint if isinstance(extent, torch.SymInt) else extent)
 
 
@@ -143,6 +153,8 @@ def depends_on_data(result: object) -> bool:
 
 def same(a: Extent, b: Extent) -> bool:
     """Tell whether two extents are known to be equal in every call."""
+    if type(a) is int and type(b) is int:
+        return a == b
     if hint(a) != hint(b):
         return False
     return bool(expression(a) == expression(b) or torch_compat.statically_known_true(a == b))
@@ -162,12 +174,12 @@ def same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
 def is_dense(tensor: torch.Tensor, order: Sequence[int] | None = None) -> bool:
     """Tell whether the tensor has no gaps, and its axes lie in `order` from the outermost. The default is row-major."""
     shape, strides = tensor.shape, tensor.stride()
-    step: Extent = 1
-    for axis in reversed(range(tensor.ndim) if order is None else order):
-        if not same(shape[axis], 1):
-            if not (same(strides[axis], step) or _same_unless_empty(tensor, strides[axis], step)):
-                return False
-            step = step * shape[axis]
+    axes = [axis for axis in reversed(range(tensor.ndim) if order is None else order) if not same(shape[axis], 1)]
+    # Multiplying symbolic sizes is slow, so a step is computed only once it is needed.
+    steps = itertools.accumulate((shape[axis] for axis in axes), operator.mul, initial=1)
+    for axis, step in zip(axes, steps, strict=False):
+        if not (same(strides[axis], step) or _same_unless_empty(tensor, strides[axis], step)):
+            return False
     return True
 
 

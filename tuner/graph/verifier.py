@@ -40,6 +40,7 @@ def verify(graph: ModelGraph, original: ModelGraph, after: str, layouts_are_sett
     try:
         _check_inputs(graph)
         defined: set[Node] = set()
+        reshapes: dict[tuple[int, int], Node] = {}  # Repeated blocks share their fake tensors.
         for node in graph.fx.nodes:
             for source in node.all_input_nodes:
                 if source not in defined:
@@ -51,7 +52,9 @@ def verify(graph: ModelGraph, original: ModelGraph, after: str, layouts_are_sett
             elif isinstance(target, Group):
                 _check_group(node, target)
             elif target is RESHAPES[0] or target is RESHAPES[1]:
-                _check_reshape(node)
+                reshapes.setdefault((id(value(node)), id(value(node.all_input_nodes[0]))), node)
+        for reshape in reshapes.values():
+            _check_reshape(reshape)
         _check_outputs(graph, original)
     except _Fault as fault:
         raise BrokenGraph(f"the pass {after} broke the graph: {fault}; this is a bug in Tilewright") from None

@@ -493,6 +493,14 @@ def fake_like(fake: Any) -> torch.Tensor:
     return copy
 
 
+def without_function_modes() -> contextlib.AbstractContextManager[object]:
+    """Return a context in which no `__torch_function__` is called."""
+    import torch
+
+    context: contextlib.AbstractContextManager[object] = torch._C.DisableTorchFunction()
+    return context
+
+
 def fake_memory(fake: Any) -> int:
     """Return a number that fake tensors share if they are views of the same memory."""
     import torch

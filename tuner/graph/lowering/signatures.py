@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from tilewright.graph import fake_tensors
 from tilewright.graph.facts import facts, tensor_of, value
-from tilewright.graph.fake_tensors import Extent, expression, is_dense, is_size, operands_of, root, same
+from tilewright.graph.fake_tensors import Extent, expression, hint, is_dense, is_size, operands_of, root, same
 from tilewright.graph.groups import Group
 from tilewright.ops.aten.functions import from_function
 from tilewright.ops.aten.tracing import memory_order
@@ -123,11 +123,16 @@ def _operand_signature(source: Node, shape: tuple[int | str, ...]) -> OperandSig
         return OperandSignature(operand_dtype(source), shape, (0,))
     tensor, owner = tensor_of(source), root(source)
     # A part of a larger tensor may lack gaps only because some size is 1 in this graph.
-    is_whole = owner is source or same(math.prod(tensor.shape), math.prod(tensor_of(owner).shape))
+    is_whole = owner is source or _same_product(tensor.shape, tensor_of(owner).shape)
     spacings = list(Spacing) if is_whole else [Spacing.STRIDED, Spacing.SCATTERED]
     order = _memory_order(source)
     options = (OperandSignature(operand_dtype(source), shape, order, spacing) for spacing in spacings)
     return next(option for option in options if _accepts_strides(option, tensor))
+
+
+def _same_product(a: Sequence[Extent], b: Sequence[Extent]) -> bool:
+    """Tell whether two shapes have equally many elements in every call. Slow symbolic products come last."""
+    return math.prod(map(hint, a)) == math.prod(map(hint, b)) and same(math.prod(a), math.prod(b))
 
 
 def _accepts_strides(operand: OperandSignature, tensor: torch.Tensor) -> bool:

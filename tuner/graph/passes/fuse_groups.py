@@ -7,7 +7,7 @@ outside, where they cost nothing, and kernels read them in place. A size that an
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -95,7 +95,7 @@ def fuse_groups(graph: ModelGraph, knobs: GraphKnobs) -> None:
             if cluster not in joined:
                 cluster.closed = True
 
-    groups: dict[str, Group] = {}
+    groups: dict[Hashable, Group] = {}
     for cluster in dict.fromkeys(cluster_of.values()):
         _collapse(sorted(cluster.nodes), groups)
 
@@ -193,22 +193,34 @@ def _outputs(nodes: Sequence[Node]) -> list[Node]:
     return [node for node in nodes if not members.issuperset(node.users)]
 
 
-def _collapse(nodes: Sequence[Node], groups: dict[str, Group]) -> None:
-    """Replace the nodes with one call of their group. Equal groups share one object, which `groups` has by digest."""
+def _collapse(nodes: Sequence[Node], groups: dict[Hashable, Group]) -> None:
+    """Replace the nodes with one call of their group. Equal groups share one object, from `groups`."""
     inputs, outputs = _inputs(nodes), _outputs(nodes)
-    try:
-        group = _group_of(nodes, inputs, outputs)
-    except InputError:  # An argument cannot be stored in a record, so torch runs these operators.
-        return
+    spelling = _spelling(nodes, inputs, outputs)
+    if spelling not in groups:  # Repeated blocks have the same groups, and making one is slow.
+        try:
+            group = _group_of(nodes, inputs, outputs)
+        except InputError:  # An argument cannot be stored in a record, so torch runs these operators.
+            return
+        groups[spelling] = next((known for known in groups.values() if known == group), group)
     # The items of a tuple do not count as last: a reader of one item may stand before the next item.
     last = next(node for node in reversed(nodes) if node.target is not operator.getitem)
     members = set(nodes)
-    call = inserted(last, groups.setdefault(group.digest, group), *inputs, result=tuple(map(value, outputs)))
+    call = inserted(last, groups[spelling], *inputs, result=tuple(map(value, outputs)))
     for index, node in enumerate(outputs):
         item = inserted(last, operator.getitem, call, index, result=value(node))
         node.replace_all_uses_with(item, delete_user_cb=lambda user: user not in members)
     for node in reversed(nodes):
         node.graph.erase_node(node)
+
+
+def _spelling(nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]) -> Hashable:
+    """Return a value that is equal for two lists of nodes only if `_group_of` makes equal groups of them."""
+    names = {node: f"node {index}" for index, node in enumerate((*inputs, *nodes))}
+    arguments = [torch.fx.node.map_arg((node.args, node.kwargs), names.__getitem__) for node in nodes]
+    gpus = [fake_tensors.gpu_of(node) for node in nodes if "device" in node.kwargs]
+    sizes, returned = list(map(is_size, inputs)), [names[node] for node in outputs]
+    return *(node.target for node in nodes), repr((arguments, gpus, sizes, returned))
 
 
 def _group_of(nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]) -> Group:
