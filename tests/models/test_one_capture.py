@@ -1,5 +1,6 @@
 """What `tune_model` tunes serves both `save_model` and `tilewright.compile`."""
 
+import gc
 import re
 import warnings
 
@@ -41,6 +42,14 @@ CASES = {
         TOKENS,
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def no_garbage_collection():
+    """A collection goes through all that torch and transformers have made, and these traces would set off many."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.mark.parametrize("name", CASES)
