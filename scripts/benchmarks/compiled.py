@@ -120,7 +120,37 @@ def low_bit_rows(dtype, settings):
     return [row | {"perplexity (float32's)": f"{perplexity(quantized)} ({perplexity(model)})"}]
 
 
+def rows_beside_saved(case, settings):
+    """Time `tw.compile` beside the saved model, both from the records of one `tune_model`."""
+    name, length, precision = case
+    model, cases = model_cases.encoder(name) if length else model_cases.vision(name)
+    inputs = model_cases.tokens(name, length) if length else cases["one image"]
+    if precision == "int8":
+        tw.quantize(model, "int8", activations="int8", calibration=[inputs] * 4)
+    with torch.autocast("cpu", enabled=precision == "bfloat16"), tempfile.TemporaryDirectory() as folder:
+        tw.tune_model(model, kwargs=inputs, db=settings.db, trials=settings.trials, progress=False)
+        saved = tw.load_model(tw.save_model(model, folder, kwargs=inputs, db=settings.db))
+        samples = timed(
+            {"compiled": call_of(tw.compile(model, settings.db), inputs), "saved": call_of(saved, inputs)}, 5
+        )
+    ratios = [ours / theirs for ours, theirs in zip(samples["compiled"], samples["saved"], strict=True)]
+    low, middle, high = statistics.quantiles(ratios)
+    seconds = text.duration(statistics.median(samples["saved"]))
+    return [{"saved": seconds, "compiled time over that": middle, "quartiles": f"{low:.2f}-{high:.2f}"}]
+
+
+E5 = "intfloat/e5-small-v2"
+# Each has a model, the tokens of its input or None for an image, and a precision.
+BESIDE_SAVED = {
+    "e5-small, int8": (E5, 128, "int8"),
+    "e5-small, bfloat16": (E5, 128, "bfloat16"),
+    "e5-small, float32": (E5, 128, "float32"),
+    "minilm, 128 tokens": (model_cases.MINILM, 128, "float32"),
+    "minilm, 16 tokens": (model_cases.MINILM, 16, "float32"),
+    "resnet50": ("microsoft/resnet-50", None, "float32"),
+}
 BENCHMARKS = {
+    "saved": Benchmark(BESIDE_SAVED, functools.partial(in_new_process, rows_beside_saved), trials=1),
     "listed": Benchmark({name: name for name in model_cases.LISTED}, beside_peers, time_limit=120),
     "more": Benchmark({name: name for name in model_cases.MORE}, beside_peers, time_limit=120),
     "low_bit": Benchmark(
