@@ -145,7 +145,7 @@ def serve(folder, answers):
             benchmark, case, trials = arguments
             call = CASES[benchmark][case](folder, trials)
             call()
-        seconds_per_call(call, SETTLE_SECONDS)  # the other process's threads stop spinning meanwhile
+        seconds_per_call(call, SETTLE_SECONDS)  # the other process has filled the caches with its own data
         print(seconds_per_call(call, SAMPLE_SECONDS), file=answers, flush=True)
 
 

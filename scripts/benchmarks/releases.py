@@ -7,6 +7,7 @@ records are merged into this tree's, so both run the same schedules wherever the
 import atexit
 import functools
 import json
+import signal
 import statistics
 import subprocess
 import sys
@@ -23,7 +24,10 @@ FEWEST_ROUNDS, SECONDS = 15, 1.5
 
 
 class Installation:
-    """A worker process on one installation, with a folder for its records and its saved models."""
+    """A worker process on one installation, with a folder for its records and its saved models.
+
+    It is paused between orders. Its idle threads would otherwise spin, and the other would share the CPUs with them.
+    """
 
     def __init__(self, python, folder):
         folder.mkdir(exist_ok=True)
@@ -31,14 +35,20 @@ class Installation:
         command = [python, "-m", "benchmarks.release_worker", folder]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._process = subprocess.Popen(command, cwd=Path(__file__).parents[1], **pipes)
-        atexit.register(self._process.communicate)
+        atexit.register(self._end)
 
     def order(self, *words):
         """Send an order, and return the seconds of one call of the case that is prepared."""
+        self._process.send_signal(signal.SIGCONT)
         print(json.dumps(words), file=self._process.stdin, flush=True)
         if not (answer := self._process.stdout.readline()):
             sys.exit(f"{self._process.args[0]} failed at {words}")
+        self._process.send_signal(signal.SIGSTOP)
         return float(answer)
+
+    def _end(self):
+        self._process.send_signal(signal.SIGCONT)
+        self._process.communicate()
 
 
 @functools.cache
