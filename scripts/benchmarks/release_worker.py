@@ -23,7 +23,8 @@ from benchmarks.operator_cases import low_bit_layers, sparse_products
 from tilewright.ops import registry
 
 THREADS = 2
-SETTLE_SECONDS, SAMPLE_SECONDS = 0.01, 0.01
+# A process that has seen the CPUs busy uses fewer threads, for up to a tenth of a second after they are free again.
+SETTLE_SECONDS, SAMPLE_SECONDS = 0.15, 0.04
 
 
 def kernel_call(make_operator, folder, trials):
@@ -145,7 +146,7 @@ def serve(folder, answers):
             benchmark, case, trials = arguments
             call = CASES[benchmark][case](folder, trials)
             call()
-        seconds_per_call(call, SETTLE_SECONDS)  # the other process has filled the caches with its own data
+        seconds_per_call(call, SETTLE_SECONDS)
         print(seconds_per_call(call, SAMPLE_SECONDS), file=answers, flush=True)
 
 

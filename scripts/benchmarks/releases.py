@@ -11,7 +11,6 @@ import signal
 import statistics
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import tilewright as tw
@@ -20,7 +19,7 @@ from benchmarks.runner import Benchmark
 from tilewright.measure import timing
 from tilewright.records import text
 
-FEWEST_ROUNDS, SECONDS = 15, 1.5
+ROUNDS = 7
 
 
 class Installation:
@@ -67,11 +66,8 @@ def beside_other(case, settings):
     other.order("prepare", *case, settings.trials)
     tw.records.merge([other.db], ours.db)
     ours.order("prepare", *case, settings.trials)
-    rounds, end = [], time.monotonic() + SECONDS
-    for samples in timing.clocked_rounds([functools.partial(side.order, "time") for side in (other, ours)]):
-        rounds.append(samples)
-        if len(rounds) >= FEWEST_ROUNDS and time.monotonic() > end:
-            break
+    turns = timing.clocked_rounds([functools.partial(side.order, "time") for side in (other, ours)])
+    rounds = [next(turns) for _ in range(ROUNDS)]
     low, middle, high = statistics.quantiles(theirs / mine for theirs, mine in rounds)
     seconds = statistics.median(mine for _, mine in rounds)
     yield {"time": text.duration(seconds), "speed over the other's": middle, "quartiles": f"{low:.2f}-{high:.2f}"}

@@ -95,6 +95,16 @@ def compiled_in_place():
     return module
 
 
+def check_without_function_modes():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return 2 * function(*args, **kwargs or {})
+
+    x = torch.ones(3)
+    with Doubling():
+        return (x.numel(), within(compat.without_function_modes(), x.numel)) == (6, 3)
+
+
 def check_aot_autograd():
     graphs = []
     result = through_aot(
