@@ -493,6 +493,7 @@ CHECKS = {
     "sym_sqrt": lambda: compat.sym_sqrt(9.0) == 3,
     "SYM_SQRT_NAME": lambda: compat.PATHS["sym_sqrt"].replace(":", ".") == compat.SYM_SQRT_NAME,
     "aot_autograd": check_aot_autograd,
+    "without_function_modes": check_without_function_modes,
     "make_boxed_func": lambda: compat.make_boxed_func(divmod)([7, 2]) == (3, 1),
     "boxed": check_boxed,
     "compile_session": lambda: (
