@@ -139,7 +139,7 @@ def speeds(served, model, prompt):
     for session in sessions:
         session.close()
     weights = next(served.path.glob("weights-*")).stat().st_size
-    cached = sum(store[:, : len(prompt) + NEW_TOKENS // 2].nbytes for store in state["cache"].stores)
+    cached = sum(store[:, : len(prompt) + NEW_TOKENS // 2].nbytes for store in state["cache"].state.tensors.values())
     return prefill, steps, steps[0] * (weights + cached) / (bandwidth := statistics.median(bandwidths)), bandwidth
 
 

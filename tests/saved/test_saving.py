@@ -354,6 +354,7 @@ def test_build_and_bench_model_from_a_folder(cli, tmp_path, db, monkeypatch):
     header, ours, eager = (line.split(",") for line in out.splitlines())
     ours = dict(zip(header, ours, strict=True))
     assert (status, eager[0]) == (0, "eager") and float(ours["error"]) < 1e-4 and int(ours["peak_bytes"]) > 0
+    assert int(eager[header.index("peak_bytes")]) > 0
     shutil.rmtree(tmp_path / "original")
     assert cli("bench-model", tmp_path / "m")[0] == 2
 

@@ -113,7 +113,7 @@ def compare(
     example = _example(served, original, sizes)
     inputs, checks = _feeds(example, None)[0], _feeds(example, precision.inputs)[-_CHECKED_INPUTS:]
     calibration = _feeds(example, precision.calibration) if precision.name == "int8" else None
-    torch.save(example.filled(example.tensors), scratch / "inputs.pt")
+    torch.save(tuple(example.filled(example.tensors)), scratch / "inputs.pt")  # `torch.load` takes only plain types
     np.savez(scratch / "inputs.npz", **inputs)  # type: ignore[arg-type]
     notes: dict[str, str] = {}
     with at_threads(threads), evaluating(original.module):
